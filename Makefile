@@ -1,0 +1,49 @@
+# Builds in place, or in any other folder with `make -f /path/to/Makefile`.
+PG_CONFIG ?= pg_config
+ROOT := $(patsubst %/,%,$(dir $(abspath $(lastword $(MAKEFILE_LIST)))))
+
+# These goals install what they need, so they must work before PostgreSQL is there.
+SCRIPT_GOALS = check demo bench lint
+
+ifneq ($(filter $(SCRIPT_GOALS),$(MAKECMDGOALS)),)
+.PHONY: $(SCRIPT_GOALS)
+$(SCRIPT_GOALS):
+	@$(ROOT)/scripts/$@ $(ARGS)
+else
+
+EXTENSION = trickle
+EXTVERSION = 0.1.0
+MODULE_big = trickle
+
+# A layer includes only the layers before it; the install script joins their SQL in this order.
+LAYERS = core pg feed plan engine table scheduler
+SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickle.cpp
+SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql)))
+
+OBJS = $(SOURCES:$(ROOT)/%.cpp=%.o)
+DATA_built = trickle--$(EXTVERSION).sql
+DATA = $(patsubst $(ROOT)/%,%,$(wildcard $(ROOT)/upgrade/trickle--*.sql))
+HEADERS = include/trickle.h
+REGRESS = $(basename $(notdir $(sort $(wildcard $(ROOT)/sql/*.sql))))
+REGRESS_OPTS = --inputdir=$(ROOT) --load-extension=trickle
+EXTRA_CLEAN = $(OBJS:.o=.d)
+
+PG_CPPFLAGS = -I$(ROOT)/src -I$(ROOT)/include -DXXH_INLINE_ALL
+PG_CXXFLAGS = -std=c++20 -fvisibility=hidden -fvisibility-inlines-hidden -fwrapv -fno-strict-aliasing -MMD -MP
+SHLIB_LINK = -lstdc++
+
+# PGXS compiles JIT bitcode without PG_CXXFLAGS, where C++20 fails.
+override with_llvm = no
+
+include $(shell $(PG_CONFIG) --pgxs)
+
+$(OBJS): | object-folders
+.PHONY: object-folders
+object-folders:
+	@mkdir -p $(LAYERS:%=src/%)
+
+$(DATA_built): $(SCRIPT_PARTS)
+	cat $^ > $@
+
+-include $(OBJS:.o=.d)
+endif
