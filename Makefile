@@ -35,7 +35,13 @@ SHLIB_LINK = -lstdc++
 # PGXS compiles JIT bitcode without PG_CXXFLAGS, where C++20 fails.
 override with_llvm = no
 
-include $(shell $(PG_CONFIG) --pgxs)
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+# Look in the checkout for sources only: objects built there may be for another PostgreSQL.
+VPATH =
+vpath %.cpp $(ROOT)
+vpath %.control $(ROOT)
 
 $(OBJS): | object-folders
 .PHONY: object-folders
