@@ -1,0 +1,43 @@
+# Builds for the pg_config on PATH. Sources and flags are read from the Makefile when meson configures, so
+# reconfigure after adding a file.
+project('trickle', 'cpp', meson_version: '>=0.61', default_options: ['buildtype=debugoptimized', 'b_lundef=false'])
+
+make = {}
+foreach name : ['EXTVERSION', 'SOURCES', 'SCRIPT_PARTS', 'DATA', 'HEADERS', 'PG_CPPFLAGS', 'PG_CXXFLAGS']
+  make += {name: run_command('scripts/make-variable', name, check: true).stdout().split()}
+endforeach
+
+pg_config = find_program('pg_config')
+server = {}
+foreach name : ['includedir-server', 'pkglibdir', 'sharedir', 'cppflags']
+  server += {name: run_command(pg_config, '--' + name, check: true).stdout().strip()}
+endforeach
+
+flags = ['-I' + server['includedir-server']] + server['cppflags'].split()
+foreach flag : make['PG_CPPFLAGS'] + make['PG_CXXFLAGS']
+  # Meson tracks headers by itself.
+  if not flag.startswith('-M')
+    flags += flag
+  endif
+endforeach
+
+shared_module(
+  'trickle',
+  make['SOURCES'],
+  cpp_args: flags,
+  name_prefix: '',
+  install: true,
+  install_dir: server['pkglibdir'],
+)
+
+extension_folder = server['sharedir'] / 'extension'
+custom_target(
+  input: make['SCRIPT_PARTS'],
+  output: 'trickle--@0@.sql'.format(make['EXTVERSION'][0]),
+  command: ['cat', '@INPUT@'],
+  capture: true,
+  install: true,
+  install_dir: extension_folder,
+)
+install_data('trickle.control', make['DATA'], install_dir: extension_folder)
+install_data(make['HEADERS'], install_dir: server['includedir-server'] / 'extension' / 'trickle')
