@@ -1,0 +1,30 @@
+"""Kills a server the way a power cut would."""
+
+import os
+import select
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+
+def children_of(parent: int) -> list[int]:
+    children = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError):
+            # The parent is the second field after the command's name, which may hold anything.
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == parent:
+                children.append(int(stat.parent.name))
+    return children
+
+
+def kill_with_children(parent: int) -> None:
+    """Sends SIGKILL to a child of ours and to its children, and waits until those have gone."""
+    # Stopped, it can neither start a child that we would miss nor free a process id for someone else.
+    os.kill(parent, signal.SIGSTOP)
+    os.waitid(os.P_PID, parent, os.WSTOPPED)
+    for child in children_of(parent):
+        handle = os.pidfd_open(child)
+        os.kill(child, signal.SIGKILL)
+        select.select([handle], [], [])
+        os.close(handle)
+    os.kill(parent, signal.SIGKILL)
