@@ -1,0 +1,22 @@
+# shellcheck shell=bash
+# Checks that meson.build and the Makefile make the same extension.
+
+# describe_install FOLDER: its files, the checksums of all but the library, and the library's C symbols.
+describe_install() (
+    cd "$1" || exit
+    find . -type f \( -name '*.so' -print -o -exec cksum {} + \) | sort
+    find . -name '*.so' -exec nm -D --defined-only --just-symbols {} + | grep -v '^_Z'
+)
+
+meson_matches_make() {
+    local folder=$BUILD/meson/build reconfigure=()
+    PATH=$(bindir_of 15):$PATH
+    # Sources are found by wildcard when meson configures, so it has to configure every time.
+    [[ ! -e $folder/build.ninja ]] || reconfigure=(--reconfigure)
+    quietly meson setup "${reconfigure[@]}" -Doptimization=0 -Ddebug=false "$folder" "$ROOT" &&
+        quietly meson compile -C "$folder" -j "$JOBS" &&
+        quietly meson install -C "$folder" --destdir "$SCRATCH/meson" &&
+        diff <("$ROOT/scripts/make-variable" SOURCES | tr ' ' '\n' | sort) \
+            <(cd "$folder" && sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' compile_commands.json | xargs realpath | sort) &&
+        diff <(locked "$BUILD/pg15" describe_install "$BUILD/pg15/stage") <(describe_install "$SCRATCH/meson")
+}

@@ -1,0 +1,101 @@
+"""Fixtures for every test that needs a server, and the choice of tests by path."""
+
+import re
+import shutil
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import pytest
+
+from support import Cluster, interrupt_on_termination
+
+SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off"}
+CRASH = re.compile(rb".*was terminated by signal.*")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only", action="append", default=[], type=Path, help="run only the tests under this path")
+    parser.addoption("--results", type=Path, default="results", help="where to leave logs and actual output")
+
+
+def pytest_configure():
+    interrupt_on_termination()
+
+
+def pytest_make_parametrize_id(val):
+    return f"{val.parent.name}/{val.stem}" if isinstance(val, Path) else None
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test is under a path if its module is, or the file that it is given as the parameter `file`."""
+    wanted = [path.resolve() for path in config.getoption("only")]
+
+    def is_wanted(item):
+        file = item.callspec.params.get("file") if hasattr(item, "callspec") else None
+        sources = [item.path, file] if isinstance(file, Path) else [item.path]
+        return any(source.is_relative_to(path) for source in sources for path in wanted)
+
+    if wanted:
+        items[:] = filter(is_wanted, items)
+
+
+@pytest.fixture(scope="session")
+def results(pytestconfig):
+    """A folder that outlives the run."""
+    folder = pytestconfig.getoption("results")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def logged_cluster(settings, log):
+    with Cluster({**SETTINGS, **settings}) as cluster:
+        try:
+            yield cluster
+        finally:
+            shutil.copyfile(cluster.log, log)
+
+
+@pytest.fixture(scope="session")
+def shared_cluster(results):
+    with logged_cluster({}, results / "server.log") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    """The cluster that tests share; one that restarts it or changes its settings takes new_cluster instead."""
+    with open(shared_cluster.log, "rb") as log:
+        log.seek(0, 2)
+        yield shared_cluster
+        written = log.read()
+    print(written.decode(errors="replace")[-4000:])
+    # A worker can crash without any statement of the test failing.
+    crash = CRASH.search(written)
+    assert not crash, crash[0]
+
+
+@pytest.fixture
+def new_cluster(request, results):
+    """Starts clusters for this test alone: new_cluster({"trickle.max_workers": 1})."""
+    logs = []
+    with ExitStack() as stack:
+
+        def start(settings=None):
+            name = re.sub(r"\W", "_", request.node.name)
+            logs.append(results / f"{name}.{len(logs)}.log")
+            return stack.enter_context(logged_cluster(settings or {}, logs[-1]))
+
+        yield start
+
+
+@pytest.fixture
+def database(cluster):
+    """An empty database with the extension."""
+    with cluster.scratch_database() as scratch:
+        yield scratch
+
+
+@pytest.fixture
+def session(database):
+    return database.connect()
