@@ -1,0 +1,80 @@
+"""Runs the files of test/cases; their README describes the format."""
+
+import re
+from dataclasses import dataclass
+
+import psycopg
+import pytest
+
+from support import ROOT, files
+
+CASES = files("test/cases/*/*.sql")
+REFUSED = {
+    ROOT / "test/cases" / f"{line}.sql"
+    for line in (ROOT / "test/cases/refused.txt").read_text().splitlines()
+    if line and not line.startswith("#")
+}
+
+
+@dataclass
+class Case:
+    incremental: bool
+    setup: str
+    query: str
+    steps: list[tuple[str, bool]]  # the statements, and whether they may fail
+
+    @classmethod
+    def read(cls, file):
+        head, *parts = re.split(r"^-- (setup|query|step|step may fail)\n", file.read_text("utf-8"), flags=re.M)
+        (expectation,) = re.findall(r"^-- expect: (incremental|correct)$", head, flags=re.M)
+        (_, setup), (_, query), *steps = zip(parts[::2], parts[1::2])
+        return cls(expectation == "incremental", setup, query, [(sql, kind != "step") for kind, sql in steps])
+
+
+def run_step(session, statements, may_fail):
+    try:
+        session.execute(statements)
+    except psycopg.Error as error:
+        # No SQLSTATE means a lost connection, and class XX a bug: neither is a refusal.
+        if not may_fail or error.sqlstate is None or error.sqlstate.startswith("XX"):
+            raise
+        session.rollback()
+
+
+def columns_of(session, relation):
+    return [(column.name, column.type_code) for column in session.execute(f"TABLE {relation} LIMIT 0").description]
+
+
+def assert_equals_query(session, moment):
+    assert columns_of(session, "checked.actual") == columns_of(session, "checked.expected"), moment
+    assert session.contents("TABLE checked.actual") == session.contents("TABLE checked.expected"), moment
+
+
+@pytest.mark.parametrize("mode", ["AUTO", "DIFFERENTIAL"])
+@pytest.mark.parametrize("file", CASES)
+def test_case(session, file, mode):
+    case = Case.read(file)
+    session.execute(case.setup)
+    session.execute("CREATE SCHEMA checked")
+
+    if mode == "DIFFERENTIAL" and file in REFUSED:
+        with pytest.raises(psycopg.errors.FeatureNotSupported):
+            session.create_stream_table("checked.actual", case.query, mode=mode)
+        return
+
+    session.create_stream_table("checked.actual", case.query, mode=mode)
+    # A view, because the query's text would not follow a rename.
+    session.execute(f"CREATE VIEW checked.expected AS {case.query}")
+    assert_equals_query(session, "at creation")
+
+    for number, (statements, may_fail) in enumerate(case.steps, start=1):
+        moment = f"after step {number}:\n{statements}"
+        run_step(session, statements, may_fail)
+        action = session.refresh("checked.actual")
+        assert_equals_query(session, moment)
+        if mode == "DIFFERENTIAL" and case.incremental:
+            assert action in ("DIFFERENTIAL", "NO_DATA"), moment
+
+
+def test_every_refused_case_exists():
+    assert REFUSED <= set(CASES)
