@@ -1,0 +1,49 @@
+"""Runs benchmarks, each in a cluster of its own, and prints their figures beside their targets.
+
+A stream table that differs from its query is an error. A missed target is only reported: timings depend on the machine.
+"""
+
+import argparse
+import os
+import sys
+
+from support import Cluster, interrupt_on_termination
+
+from . import bulk, latency, memory, scaling, tpcb, views
+
+BENCHMARKS = {module.__name__.split(".")[-1]: module for module in (tpcb, bulk, views, scaling, memory, latency)}
+SETTINGS = {"shared_buffers": "2GB", "max_wal_size": "8GB"}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(usage='make bench [ARGS="[15|18] [NAME...] [--scale X]"]', description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes; the targets are for 1")
+    arguments = parser.parse_args()
+    for name in arguments.names:
+        if name not in BENCHMARKS:
+            parser.error(f'there is no benchmark "{name}"; choose from {", ".join(BENCHMARKS)}')
+    if arguments.scale < 0.01:
+        parser.error("the scale must be at least 0.01")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    settings = ", ".join(f"{name} = {value}" for name, value in SETTINGS.items())
+    print(f"{os.cpu_count()} cores, scale {arguments.scale:g}, {settings}. Times are medians.")
+    verdicts = []
+    for name in arguments.names or BENCHMARKS:
+        print(f"\n{name}: {BENCHMARKS[name].__doc__}".rstrip(), end="\n\n", flush=True)
+        with Cluster(SETTINGS) as cluster:
+            for figure in BENCHMARKS[name].run(cluster, arguments.scale):
+                print(figure, flush=True)
+                verdicts.append(figure.met)
+    print(f"\n{verdicts.count(True)} targets met, {verdicts.count(False)} missed")
+
+
+interrupt_on_termination()
+try:
+    main()
+except KeyboardInterrupt:
+    sys.exit(130)

@@ -1,0 +1,69 @@
+"""Timing, checking and reporting."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from support import Session
+
+# Does one repetition, and returns the seconds that its timed part took.
+Trial = Callable[[], float]
+
+
+@dataclass
+class Figure:
+    label: str
+    value: float
+    detail: str
+    at_most: float | None = None
+    at_least: float | None = None
+    unit: str = "x"
+
+    @property
+    def met(self) -> bool | None:
+        if self.at_most is not None:
+            return self.value <= self.at_most
+        return None if self.at_least is None else self.value >= self.at_least
+
+    def __str__(self) -> str:
+        bound = f"<= {self.at_most}" if self.at_most is not None else f">= {self.at_least}"
+        target = "no target" if self.met is None else f"{bound}{self.unit} {'met' if self.met else 'MISSED'}"
+        return f"  {self.label:<24}{self.value:8.2f}{self.unit:<4} {target:<17} {self.detail}"
+
+
+def ratio(
+    label: str, above: float, below: float, *, at_most: float | None = None, at_least: float | None = None
+) -> Figure:
+    return Figure(label, above / below, f"{above * 1000:.2f} ms / {below * 1000:.2f} ms", at_most, at_least)
+
+
+def timed(action: Callable[..., object], *arguments: object) -> float:
+    start = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - start
+
+
+def interleave(repetitions: int, first: Trial, second: Trial) -> tuple[float, float]:
+    """The median of each trial, after a round to warm up. They take turns to lead, so that drift favours neither."""
+    firsts: list[float] = []
+    seconds: list[float] = []
+    turns = [(first, firsts), (second, seconds)]
+    for _ in range(repetitions + 1):
+        for trial, times in turns:
+            times.append(trial())
+        turns.reverse()
+    return statistics.median(firsts[1:]), statistics.median(seconds[1:])
+
+
+def refresh_incrementally(session: Session, stream_table: str) -> None:
+    action = session.refresh(stream_table)
+    if action != "DIFFERENTIAL":
+        raise AssertionError(f"{stream_table} was refreshed by {action}")
+
+
+def check_contents(session: Session, stream_table: str, query: str) -> None:
+    """Compares counts and sums of row hashes, which unlike EXCEPT ALL needs no sort of millions of rows."""
+    digest = "SELECT count(*), sum(hashtextextended(ROW(q.*)::text, 0)) FROM ({}) q"
+    if session.rows(digest.format(f"TABLE {stream_table}")) != session.rows(digest.format(query)):
+        raise AssertionError(f"{stream_table} differs from its query")
