@@ -1,0 +1,113 @@
+#include "pg/catalog.hpp"
+
+namespace trickle::pg {
+
+namespace {
+
+Oid store_relation(const char *name) {
+    Oid relation = get_relname_relid(name, store_schema_oid());
+    if (!OidIsValid(relation))
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+                errmsg("relation \"%s.%s\" does not exist", store_schema, name),
+                errhint("Reinstall the extension \"trickle\"."));
+    return relation;
+}
+
+Row row_of(std::initializer_list<NullableValue> values) {
+    Row row(static_cast<int>(values.size()));
+    int column = 0;
+    for (const NullableValue &value : values)
+        row.set(column++, value);
+    return row;
+}
+
+/// Equality on the first columns of an index, numbered as in its table.
+Vector<ScanKeyData> scan_keys(Oid index_oid, Catalog::Key key) {
+    Vector<ScanKeyData> keys;
+    Relation index = index_open(index_oid, AccessShareLock);
+    for (Datum value : key) {
+        int column = keys.size();
+        Oid equality = lookup_type_cache(index->rd_opcintype[column], TYPECACHE_EQ_OPR_FINFO)->eq_opr_finfo.fn_oid;
+        ScanKeyInit(&keys.push_back({}), index->rd_index->indkey.values[column], BTEqualStrategyNumber, equality,
+                    value);
+    }
+    index_close(index, NoLock);
+    return keys;
+}
+
+} // namespace
+
+Oid store_schema_oid() {
+    return get_namespace_oid(store_schema, false);
+}
+
+bool is_installed() {
+    return !creating_extension && OidIsValid(get_extension_oid("trickle", true));
+}
+
+Row::Row(int column_count) : values_(make_array<Datum>(column_count)), nulls_(make_array<bool>(column_count)) {}
+
+Oid Catalog::oid() const {
+    return store_relation(table_);
+}
+
+Vector<Row> Catalog::select(Key key, Snapshot snapshot) const {
+    Relation table = table_open(oid(), AccessShareLock);
+    TupleDesc columns = RelationGetDescr(table);
+    Oid index = index_ ? store_relation(index_) : store_relation(psprintf("%s_pkey", table_));
+    Vector<ScanKeyData> keys = scan_keys(index, key);
+
+    Vector<Row> rows;
+    SysScanDesc scan = systable_beginscan(table, index, true, snapshot, keys.size(), keys.begin());
+    while (HeapTuple tuple = systable_getnext(scan)) {
+        Row &row = rows.push_back(Row(columns->natts));
+        row.position_ = tuple->t_self;
+        tuple = HeapTupleHasExternal(tuple) ? toast_flatten_tuple(tuple, columns) : heap_copytuple(tuple);
+        heap_deform_tuple(tuple, columns, row.values_, row.nulls_);
+    }
+    systable_endscan(scan);
+    table_close(table, NoLock);
+    return rows;
+}
+
+std::optional<Row> Catalog::find(Key key, Snapshot snapshot) const {
+    Vector<Row> rows = select(key, snapshot);
+    return rows.empty() ? std::nullopt : std::optional(rows[0]);
+}
+
+void Catalog::write(const Row &row) const {
+    Relation table = table_open(oid(), RowExclusiveLock);
+    HeapTuple tuple = heap_form_tuple(RelationGetDescr(table), row.values_, row.nulls_);
+    ItemPointerData position = row.position_;
+    if (ItemPointerIsValid(&position))
+        CatalogTupleUpdate(table, &position, tuple);
+    else
+        CatalogTupleInsert(table, tuple);
+    table_close(table, NoLock);
+    CommandCounterIncrement();
+}
+
+void Catalog::insert(std::initializer_list<NullableValue> values) const {
+    write(row_of(values));
+}
+
+void Catalog::update(const Row &row) const {
+    write(row);
+}
+
+void Catalog::put(Key key, std::initializer_list<NullableValue> values) const {
+    Row row = row_of(values);
+    if (std::optional<Row> old = find(key))
+        row.position_ = old->position_;
+    write(row);
+}
+
+void Catalog::remove(Key key) const {
+    Relation table = table_open(oid(), RowExclusiveLock);
+    for (Row &row : select(key))
+        CatalogTupleDelete(table, &row.position_);
+    table_close(table, NoLock);
+    CommandCounterIncrement();
+}
+
+} // namespace trickle::pg

@@ -1,0 +1,65 @@
+// Rows of the extension's own tables, read and written as the server does its catalogs: with no planning,
+// no privilege check, and always as of now, whatever the transaction's isolation level.
+#pragma once
+
+#include "pg/values.hpp"
+
+namespace trickle::pg {
+
+/// The schema of everything that users do not see. They have no USAGE on it.
+inline constexpr const char *store_schema = "trickle_store";
+
+Oid store_schema_oid();
+/// False also while the extension is being created or dropped.
+bool is_installed();
+
+/// A copy of a catalog row. Columns count from 0.
+class Row {
+  public:
+    explicit Row(int column_count);
+
+    bool is_null(int column) const { return nulls_[column]; }
+    Datum operator[](int column) const { return values_[column]; }
+    Oid oid(int column) const { return DatumGetObjectId(values_[column]); }
+    int64 int8(int column) const { return DatumGetInt64(values_[column]); }
+    /// Null if the column is.
+    const char *string(int column) const { return nulls_[column] ? nullptr : TextDatumGetCString(values_[column]); }
+
+    void set(int column, NullableValue value) {
+        values_[column] = value.value_or(0);
+        nulls_[column] = !value;
+    }
+
+  private:
+    friend class Catalog;
+    Datum *values_;
+    bool *nulls_;
+    ItemPointerData position_ = {};
+};
+
+class Catalog {
+  public:
+    using Key = std::initializer_list<Datum>;
+
+    /// A table in the store schema. Keys are prefixes of its primary key, or of `index` if one is named.
+    constexpr explicit Catalog(const char *table, const char *index = nullptr) : table_(table), index_(index) {}
+
+    Oid oid() const;
+    Vector<Row> select(Key key, Snapshot snapshot = nullptr) const;
+    std::optional<Row> find(Key key, Snapshot snapshot = nullptr) const;
+
+    // The caller holds a lock that keeps others from changing the same rows.
+    void insert(std::initializer_list<NullableValue> values) const;
+    void update(const Row &row) const;
+    /// Inserts the row, or replaces the one with this key.
+    void put(Key key, std::initializer_list<NullableValue> values) const;
+    void remove(Key key) const;
+
+  private:
+    void write(const Row &row) const;
+
+    const char *table_;
+    const char *index_;
+};
+
+} // namespace trickle::pg

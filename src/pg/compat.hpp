@@ -1,0 +1,204 @@
+// Everything that differs between the supported server versions. Include server.hpp, not this.
+#pragma once
+
+#if PG_VERSION_NUM < 150000 || PG_VERSION_NUM >= 190000
+#error "trickle supports PostgreSQL 15 to 18"
+#endif
+
+namespace trickle::pg {
+
+#if PG_VERSION_NUM >= 160000
+
+using WalkerCallback = tree_walker_callback;
+using MutatorCallback = tree_mutator_callback;
+/// The node that says which privileges a query needs on a relation.
+using PermissionInfo = RTEPermissionInfo;
+
+inline bool owns(Oid catalog, Oid object) {
+    return object_ownercheck(catalog, object, GetUserId());
+}
+inline Oid file_number(Relation relation) {
+    return relation->rd_locator.relNumber;
+}
+inline List *parse_qualified_name(const char *name) {
+    return stringToQualifiedNameList(name, nullptr);
+}
+inline PermissionInfo *permission_info(Query *query, RangeTblEntry *entry) {
+    return entry->perminfoindex ? getRTEPermissionInfo(query->rteperminfos, entry) : nullptr;
+}
+/// For a relation whose privileges have been checked already.
+inline void require_no_permission(Query *query, RangeTblEntry *entry) {
+    addRTEPermissionInfo(&query->rteperminfos, entry);
+}
+inline void check_permissions(List *infos) {
+    List *entries = NIL;
+    for (int i = 0; i < list_length(infos); i++) {
+        RangeTblEntry *entry = makeNode(RangeTblEntry);
+        entry->relid = list_nth_node(RTEPermissionInfo, infos, i)->relid;
+        entry->perminfoindex = i + 1;
+        entries = lappend(entries, entry);
+    }
+    ExecCheckPermissions(entries, infos, true);
+}
+inline void init_row_recheck(EPQState *state, EState *estate) {
+    EvalPlanQualInit(state, estate, nullptr, NIL, -1, NIL);
+}
+inline List *insert_index_entries(ResultRelInfo *target, TupleTableSlot *row, EState *estate) {
+    return ExecInsertIndexTuples(target, row, estate, false, false, nullptr, NIL, false);
+}
+/// Returns the indexes whose deferred constraints need a recheck.
+inline List *update_row(ResultRelInfo *target, ItemPointer old_row, TupleTableSlot *row, EState *estate) {
+    TU_UpdateIndexes indexes;
+    simple_table_tuple_update(target->ri_RelationDesc, old_row, row, estate->es_snapshot, &indexes);
+    if (indexes == TU_None || target->ri_NumIndices == 0)
+        return NIL;
+    return ExecInsertIndexTuples(target, row, estate, false, false, nullptr, NIL, indexes == TU_Summarizing);
+}
+
+#else
+
+using WalkerCallback = bool (*)();
+using MutatorCallback = Node *(*)();
+using PermissionInfo = RangeTblEntry;
+
+inline bool owns(Oid catalog, Oid object) {
+    return catalog == RelationRelationId ? pg_class_ownercheck(object, GetUserId())
+                                         : pg_database_ownercheck(object, GetUserId());
+}
+inline Oid file_number(Relation relation) {
+    return relation->rd_node.relNode;
+}
+inline List *parse_qualified_name(const char *name) {
+    return stringToQualifiedNameList(name);
+}
+inline PermissionInfo *permission_info(Query *, RangeTblEntry *entry) {
+    return entry->rtekind == RTE_RELATION ? entry : nullptr;
+}
+inline void require_no_permission(Query *, RangeTblEntry *) {}
+inline void check_permissions(List *infos) {
+    ExecCheckRTPerms(infos, true);
+}
+inline void init_row_recheck(EPQState *state, EState *estate) {
+    EvalPlanQualInit(state, estate, nullptr, NIL, -1);
+}
+inline List *insert_index_entries(ResultRelInfo *target, TupleTableSlot *row, EState *estate) {
+    return ExecInsertIndexTuples(target, row, estate, false, false, nullptr, NIL);
+}
+inline List *update_row(ResultRelInfo *target, ItemPointer old_row, TupleTableSlot *row, EState *estate) {
+    bool indexes;
+    simple_table_tuple_update(target->ri_RelationDesc, old_row, row, estate->es_snapshot, &indexes);
+    return indexes && target->ri_NumIndices > 0 ? insert_index_entries(target, row, estate) : NIL;
+}
+
+#endif
+
+/// Whether the node is part of SQL/JSON syntax, which names no function.
+inline bool is_json_syntax([[maybe_unused]] const Node *node) {
+#if PG_VERSION_NUM >= 170000
+    return IsA(node, JsonConstructorExpr) || IsA(node, JsonExpr);
+#elif PG_VERSION_NUM >= 160000
+    return IsA(node, JsonConstructorExpr);
+#else
+    return false;
+#endif
+}
+
+/// Since 18 a NOT NULL constraint can be NOT VALID.
+inline bool is_proven_not_null(Relation relation, AttrNumber column) {
+#if PG_VERSION_NUM >= 180000
+    return TupleDescCompactAttr(RelationGetDescr(relation), column - 1)->attnullability == ATTNULLABLE_VALID;
+#else
+    return TupleDescAttr(RelationGetDescr(relation), column - 1)->attnotnull;
+#endif
+}
+
+/// Since 17 an interval can be infinite.
+inline bool is_infinite([[maybe_unused]] const Interval *interval) {
+#if PG_VERSION_NUM >= 170000
+    return INTERVAL_NOT_FINITE(interval);
+#else
+    return false;
+#endif
+}
+
+inline void init_range_table(EState *estate, Query *query) {
+#if PG_VERSION_NUM >= 180000
+    ExecInitRangeTable(estate, query->rtable, query->rteperminfos, bms_make_singleton(1));
+#elif PG_VERSION_NUM >= 160000
+    ExecInitRangeTable(estate, query->rtable, query->rteperminfos);
+#else
+    ExecInitRangeTable(estate, query->rtable);
+#endif
+}
+
+/// False if a trigger skips the row.
+inline bool fire_before_update(EState *estate, EPQState *recheck, ResultRelInfo *target, ItemPointer old_row,
+                               TupleTableSlot *row) {
+#if PG_VERSION_NUM >= 180000
+    return ExecBRUpdateTriggers(estate, recheck, target, old_row, nullptr, row, nullptr, nullptr, false);
+#elif PG_VERSION_NUM >= 160000
+    return ExecBRUpdateTriggers(estate, recheck, target, old_row, nullptr, row, nullptr, nullptr);
+#else
+    return ExecBRUpdateTriggers(estate, recheck, target, old_row, nullptr, row, nullptr);
+#endif
+}
+
+inline bool fire_before_delete(EState *estate, EPQState *recheck, ResultRelInfo *target, ItemPointer row) {
+#if PG_VERSION_NUM >= 180000
+    return ExecBRDeleteTriggers(estate, recheck, target, row, nullptr, nullptr, nullptr, nullptr, false);
+#elif PG_VERSION_NUM >= 160000
+    return ExecBRDeleteTriggers(estate, recheck, target, row, nullptr, nullptr, nullptr, nullptr);
+#else
+    return ExecBRDeleteTriggers(estate, recheck, target, row, nullptr, nullptr);
+#endif
+}
+
+#if PG_VERSION_NUM >= 180000
+
+inline IndexScanDesc begin_index_scan(Relation table, Relation index, Snapshot snapshot, int keys) {
+    return index_beginscan(table, index, snapshot, nullptr, keys, 0);
+}
+inline void run_to_end(QueryDesc *query) {
+    ExecutorRun(query, ForwardScanDirection, 0);
+}
+inline MinimalTuple form_minimal_tuple(TupleDesc columns, Datum *values, bool *nulls) {
+    return heap_form_minimal_tuple(columns, values, nulls, 0);
+}
+inline void expand_entry(RangeTblEntry *entry, int index, int levels_up, List **names, List **vars) {
+    expandRTE(entry, index, levels_up, VAR_RETURNING_DEFAULT, -1, true, names, vars);
+}
+/// Replaces references to grouping expressions by the expressions.
+inline Node *expand_group_references(Query *query, Node *expression) {
+    return query->hasGroupRTE ? flatten_group_exprs(nullptr, query, expression) : expression;
+}
+/// The expression of a column that is computed when read, else null.
+inline Node *virtual_column_expression(Relation relation, AttrNumber column) {
+    bool is_virtual =
+        TupleDescAttr(RelationGetDescr(relation), column - 1)->attgenerated == ATTRIBUTE_GENERATED_VIRTUAL;
+    return is_virtual ? build_generation_expression(relation, column) : nullptr;
+}
+
+#else
+
+inline IndexScanDesc begin_index_scan(Relation table, Relation index, Snapshot snapshot, int keys) {
+    return index_beginscan(table, index, snapshot, keys, 0);
+}
+inline void run_to_end(QueryDesc *query) {
+    ExecutorRun(query, ForwardScanDirection, 0, true);
+}
+inline MinimalTuple form_minimal_tuple(TupleDesc columns, Datum *values, bool *nulls) {
+    return heap_form_minimal_tuple(columns, values, nulls);
+}
+inline void expand_entry(RangeTblEntry *entry, int index, int levels_up, List **names, List **vars) {
+    expandRTE(entry, index, levels_up, -1, true, names, vars);
+}
+inline Node *expand_group_references(Query *, Node *expression) {
+    return expression;
+}
+inline Node *virtual_column_expression(Relation, AttrNumber) {
+    return nullptr;
+}
+
+#endif
+
+} // namespace trickle::pg

@@ -1,0 +1,68 @@
+// Where the server's errors and C++ exceptions meet.
+#pragma once
+
+#include "pg/server.hpp"
+
+namespace trickle::pg {
+
+constexpr int sqlstate(const char *code) {
+    return MAKE_SQLSTATE(code[0], code[1], code[2], code[3], code[4]);
+}
+
+/// The SQLSTATEs of class TK, listed in docs/errors.md.
+inline constexpr int history_lost = sqlstate("TK001");
+inline constexpr int feed_corrupt = sqlstate("TK002");
+inline constexpr int contents_diverged = sqlstate("TK003");
+inline constexpr int inputs_disagree = sqlstate("TK004");
+
+/// A copy of an exception that can outlive its handler.
+struct CaughtException {
+    int code;
+    const char *hint;
+    char message[1200];
+
+    /// Call only inside a handler.
+    void copy_current() noexcept;
+    [[noreturn]] void raise() const;
+};
+
+/// Runs core code, and raises what it throws as a server error. `work` must not call the server.
+template <class Work>
+auto call_core(Work &&work) {
+    CaughtException caught;
+    try {
+        return work();
+    } catch (...) {
+        caught.copy_current();
+    }
+    // Jump only once the handler has ended, or the exception leaks.
+    caught.raise();
+}
+
+/// Lets the core allocate from a memory context. Both last until that context is reset.
+core::Memory &arena(MemoryContext context = CurrentMemoryContext);
+
+/// Builds a core object that lasts as long as `memory`. Its destructor never runs.
+template <class T, class... Arguments>
+T *make_core(core::Memory &memory, Arguments &&...arguments) {
+    return call_core(
+        [&] { return new (core::allocate<T>(memory, 1).data()) T(std::forward<Arguments>(arguments)...); });
+}
+
+ErrorData *attempt(void (*work)(void *), void *argument);
+
+/// Runs `work` in a subtransaction. If it raises, undoes it and returns the error; cancellation is passed on.
+template <class Work>
+ErrorData *attempt(Work work) {
+    return attempt([](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
+}
+
+/// Runs `work` in a subtransaction that is then rolled back, so that it keeps no lock.
+void peek(void (*work)(void *), void *argument);
+
+template <class Work>
+void peek(Work work) {
+    peek([](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
+}
+
+} // namespace trickle::pg

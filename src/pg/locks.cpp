@@ -1,0 +1,49 @@
+#include "pg/locks.hpp"
+
+namespace trickle::pg {
+
+bool wait_points_enabled = false;
+
+namespace {
+
+bool acquire(Lock kind, Oid relation, LOCKMODE mode, bool only_try) {
+    LOCKTAG tag;
+    SET_LOCKTAG_OBJECT(tag, MyDatabaseId, RelationRelationId, relation, static_cast<uint16>(kind));
+    if (LockAcquire(&tag, mode, false, only_try) == LOCKACQUIRE_NOT_AVAIL)
+        return false;
+    AcceptInvalidationMessages();
+    return true;
+}
+
+uint32 hash_text(const char *string) {
+    return DatumGetUInt32(DirectFunctionCall1Coll(hashtext, C_COLLATION_OID, CStringGetTextDatum(string)));
+}
+
+} // namespace
+
+void lock(Lock kind, Oid relation, LOCKMODE mode) {
+    acquire(kind, relation, mode, false);
+}
+
+bool try_lock(Lock kind, Oid relation, LOCKMODE mode) {
+    return acquire(kind, relation, mode, true);
+}
+
+void wait_point(const char *name) {
+    if (!wait_points_enabled)
+        return;
+    constexpr uint16 two_key_advisory_lock = 2;
+    LOCKTAG tag;
+    SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, hash_text("trickle"), hash_text(name), two_key_advisory_lock);
+
+    // Workers give up on other locks quickly, but must stay here for as long as the test wants.
+    int timeout = std::exchange(LockTimeout, 0);
+    PG_TRY();
+    { LockAcquire(&tag, ShareLock, false, false); }
+    PG_FINALLY();
+    { LockTimeout = timeout; }
+    PG_END_TRY();
+    LockRelease(&tag, ShareLock, false);
+}
+
+} // namespace trickle::pg

@@ -1,0 +1,76 @@
+#include "pg/values.hpp"
+
+#include "pg/nodes.hpp"
+
+namespace trickle::pg {
+
+namespace {
+
+HeapTuple form_row(TupleDesc columns, std::initializer_list<NullableValue> values) {
+    Vector<Datum> datums;
+    Vector<bool> nulls;
+    for (const NullableValue &value : values) {
+        datums.push_back(value.value_or(0));
+        nulls.push_back(!value);
+    }
+    if (columns == nullptr || columns->natts != datums.size())
+        elog(ERROR, "function is declared with the wrong result columns");
+    return heap_form_tuple(columns, datums.begin(), nulls.begin());
+}
+
+} // namespace
+
+Datum int2_array(const Bitmapset *numbers) {
+    Vector<Datum> items;
+    for (int number : members(numbers))
+        items.push_back(Int16GetDatum(static_cast<int16>(number)));
+    return PointerGetDatum(construct_array(items.begin(), items.size(), INT2OID, sizeof(int16), true, TYPALIGN_SHORT));
+}
+
+Bitmapset *int2_array_members(Datum array) {
+    Datum *items;
+    int count;
+    deconstruct_array(DatumGetArrayTypeP(array), INT2OID, sizeof(int16), true, TYPALIGN_SHORT, &items, nullptr, &count);
+    Bitmapset *numbers = nullptr;
+    for (int i = 0; i < count; i++)
+        numbers = bms_add_member(numbers, DatumGetInt16(items[i]));
+    return numbers;
+}
+
+Datum text_array(std::span<const char *const> items) {
+    Vector<Datum> texts;
+    for (const char *item : items)
+        texts.push_back(CStringGetTextDatum(item));
+    return PointerGetDatum(construct_array(texts.begin(), texts.size(), TEXTOID, -1, false, TYPALIGN_INT));
+}
+
+Vector<const char *> text_array_items(Datum array) {
+    Datum *texts;
+    bool *nulls;
+    int count;
+    deconstruct_array(DatumGetArrayTypeP(array), TEXTOID, -1, false, TYPALIGN_INT, &texts, &nulls, &count);
+    Vector<const char *> items;
+    for (int i = 0; i < count; i++)
+        items.push_back(nulls[i] ? nullptr : TextDatumGetCString(texts[i]));
+    return items;
+}
+
+const char *qualified_name(Oid relation) {
+    const char *name = get_rel_name(relation);
+    if (name == nullptr)
+        return psprintf("%u", relation);
+    return quote_qualified_identifier(get_namespace_name(get_rel_namespace(relation)), name);
+}
+
+Datum result_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values) {
+    TupleDesc columns;
+    get_call_result_type(fcinfo, nullptr, &columns);
+    return HeapTupleGetDatum(form_row(BlessTupleDesc(columns), values));
+}
+
+void return_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values) {
+    auto *result = castNode(ReturnSetInfo, fcinfo->resultinfo);
+    tuplestore_puttuple(result->setResult, form_row(result->setDesc, values));
+}
+
+} // namespace trickle::pg

@@ -1,0 +1,60 @@
+// Conversions between datums and plain values.
+#pragma once
+
+#include "pg/memory.hpp"
+
+namespace trickle::pg {
+
+/// The bytes after the header of a variable-length value, fetched and decompressed if need be.
+inline std::string_view payload(Datum value) {
+    auto *plain = reinterpret_cast<varlena *>(DatumGetPointer(value));
+    if (VARATT_IS_EXTERNAL(plain) || VARATT_IS_COMPRESSED(plain))
+        plain = detoast_attr(plain);
+    return {VARDATA_ANY(plain), VARSIZE_ANY_EXHDR(plain)};
+}
+
+/// A variable-length value with this payload.
+inline Datum varlena_datum(std::string_view bytes) {
+    return PointerGetDatum(cstring_to_text_with_len(bytes.data(), static_cast<int>(bytes.size())));
+}
+
+/// A value's binary image: its bytes with no header or compression. `value` must outlive the result.
+inline std::string_view image(const Datum &value, int16 length, bool by_value, Datum &scratch) {
+    if (by_value) {
+        store_att_byval(&scratch, value, length);
+        return {reinterpret_cast<const char *>(&scratch), static_cast<std::size_t>(length)};
+    }
+    return length > 0 ? std::string_view(DatumGetPointer(value), length) : payload(value);
+}
+
+/// The reverse of image(). The result is a copy.
+inline Datum from_image(std::string_view bytes, int16 length, bool by_value) {
+    if (length < 0)
+        return varlena_datum(bytes);
+    Datum aligned = 0;
+    void *room = by_value ? &aligned : palloc(length);
+    memcpy(room, bytes.data(), length);
+    return fetch_att(room, by_value, length);
+}
+
+using NullableValue = std::optional<Datum>;
+
+inline NullableValue text_or_null(const char *string) {
+    return string ? NullableValue(CStringGetTextDatum(string)) : std::nullopt;
+}
+
+Datum int2_array(const Bitmapset *numbers);
+Bitmapset *int2_array_members(Datum array);
+Datum text_array(std::span<const char *const> items);
+/// A null element becomes a null pointer.
+Vector<const char *> text_array_items(Datum array);
+
+/// `schema.name`, quoted for SQL.
+const char *qualified_name(Oid relation);
+
+/// The row that a function returns.
+Datum result_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values);
+/// Adds a row to the result of a function that has called InitMaterializedSRF.
+void return_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values);
+
+} // namespace trickle::pg
