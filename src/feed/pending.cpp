@@ -1,0 +1,194 @@
+// Changes wait in chunks, each a batch under construction that belongs to one subtransaction level.
+//
+// A flush writes every chunk, but under the subtransaction that is current then. If that one aborts, it takes
+// along rows that belong to its ancestors. So an ancestor's chunk is kept after it is written, and counts as
+// unwritten again on such an abort; it is freed once the write has been committed down to its own level.
+#include "feed/pending.hpp"
+
+#include "feed/buffer.hpp"
+#include "feed/source.hpp"
+#include "pg/locks.hpp"
+
+namespace trickle::feed {
+
+namespace {
+
+constexpr Size max_unwritten_bytes = Size{256} * 1024;
+
+struct Chunk {
+    Oid source;
+    Oid buffer;
+    uint64 layout_serial;
+    int level;
+    /// The level at which it was written; zero while unwritten.
+    int written_level;
+    int changes;
+    int header_size;
+    /// A bytea: room for its length word, then the batch.
+    StringInfoData bytes;
+};
+
+struct Transaction {
+    MemoryContext context = nullptr;
+    /// In order of creation, so levels never fall along it.
+    pg::Vector<Chunk> chunks;
+    pg::Vector<Oid> changed_sources;
+    Size unwritten_bytes = 0;
+    uint64 last_flush = 0;
+    /// Another extension's pre-commit callback may still write after ours has run.
+    bool write_through = false;
+};
+
+Transaction transaction;
+CommitListener commit_listener = nullptr;
+
+/// The chunk among the first `count` that `size` more bytes of this source can join without changing their order.
+Chunk *open_chunk(int count, Oid source, uint64 layout_serial, int level, Size size) {
+    for (int i = count - 1; i >= 0 && transaction.chunks[i].level == level; i--) {
+        Chunk &chunk = transaction.chunks[i];
+        if (chunk.source == source) {
+            bool fits = chunk.bytes.len + size <= inline_batch_size;
+            return fits && chunk.written_level == 0 && chunk.layout_serial == layout_serial ? &chunk : nullptr;
+        }
+    }
+    return nullptr;
+}
+
+Chunk *add_chunk(const Layout &layout, int level) {
+    if (transaction.context == nullptr)
+        transaction.context = pg::make_context("trickle capture", TopTransactionContext);
+    return pg::in_context(transaction.context, [&] {
+        int header_size = VARHDRSZ + static_cast<int>(core::header_size(layout.columns));
+        Chunk chunk{layout.source, layout.buffer, layout.serial, level, 0, 0, header_size, {}};
+        initStringInfo(&chunk.bytes);
+        appendStringInfoSpaces(&chunk.bytes, header_size);
+        core::write_header(VARDATA(chunk.bytes.data), layout.version, layout.columns);
+        transaction.changed_sources.intern(layout.source);
+        return &transaction.chunks.push_back(chunk);
+    });
+}
+
+/// Frees the chunks that are `finished`, and counts what is left to write.
+template <class Finished>
+void sweep(Finished finished) {
+    int kept = 0;
+    transaction.unwritten_bytes = 0;
+    for (Chunk &chunk : transaction.chunks) {
+        if (finished(chunk)) {
+            pfree(chunk.bytes.data);
+            continue;
+        }
+        if (chunk.written_level == 0)
+            transaction.unwritten_bytes += chunk.bytes.len;
+        transaction.chunks[kept++] = chunk;
+    }
+    transaction.chunks.truncate(kept);
+}
+
+bool is_spent(const Chunk &chunk) {
+    return chunk.changes == 0 || chunk.written_level == chunk.level;
+}
+
+/// Hands the chunks of a committing subtransaction to its parent. They are merged where they fit, so that a
+/// loop with an exception block for each row does not write a batch for each.
+void commit_level(int level) {
+    for (int i = 0; i < transaction.chunks.size(); i++) {
+        Chunk &chunk = transaction.chunks[i];
+        chunk.written_level = std::min(chunk.written_level, level - 1);
+        if (chunk.level < level)
+            continue;
+        chunk.level = level - 1;
+        int size = chunk.bytes.len - chunk.header_size;
+        Chunk *earlier = open_chunk(i, chunk.source, chunk.layout_serial, chunk.level, size);
+        if (earlier && earlier->changes > 0 && earlier->bytes.len + size < earlier->bytes.maxlen) {
+            appendBinaryStringInfoNT(&earlier->bytes, chunk.bytes.data + chunk.header_size, size);
+            earlier->changes += std::exchange(chunk.changes, 0);
+        }
+    }
+    sweep(is_spent);
+}
+
+void abort_level(int level) {
+    for (Chunk &chunk : transaction.chunks)
+        if (chunk.written_level >= level)
+            chunk.written_level = 0;
+    sweep([&](const Chunk &chunk) { return chunk.level >= level; });
+}
+
+void on_subtransaction(SubXactEvent event, SubTransactionId, SubTransactionId, void *) {
+    // Neither may raise, so neither allocates.
+    if (event == SUBXACT_EVENT_COMMIT_SUB)
+        commit_level(GetCurrentTransactionNestLevel());
+    else if (event == SUBXACT_EVENT_ABORT_SUB)
+        abort_level(GetCurrentTransactionNestLevel());
+}
+
+void on_transaction(XactEvent event, void *) {
+    if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) {
+        transaction.write_through = true;
+        flush();
+        if (!transaction.changed_sources.empty())
+            pg::wait_point("capture_flushed");
+        return;
+    }
+    if (event == XACT_EVENT_COMMIT && commit_listener && !transaction.changed_sources.empty())
+        commit_listener(transaction.changed_sources.span());
+    transaction = {};
+}
+
+} // namespace
+
+void install_transaction_callbacks() {
+    RegisterXactCallback(on_transaction, nullptr);
+    RegisterSubXactCallback(on_subtransaction, nullptr);
+}
+
+void enqueue(const Layout &layout, std::string_view change) {
+    int level = GetCurrentTransactionNestLevel();
+    Chunk *chunk = open_chunk(transaction.chunks.size(), layout.source, layout.serial, level, change.size());
+    if (chunk == nullptr)
+        chunk = add_chunk(layout, level);
+    appendBinaryStringInfoNT(&chunk->bytes, change.data(), static_cast<int>(change.size()));
+    chunk->changes++;
+    transaction.unwritten_bytes += change.size();
+    if (transaction.unwritten_bytes > max_unwritten_bytes || transaction.write_through)
+        flush();
+}
+
+void flush() {
+    if (transaction.chunks.empty())
+        return;
+    // Storing a large batch out of line needs a snapshot, and pre-commit has none.
+    bool needs_snapshot = !ActiveSnapshotSet();
+    if (needs_snapshot)
+        PushActiveSnapshot(GetTransactionSnapshot());
+    MemoryContext scratch = pg::make_context("trickle flush");
+    MemoryContext outer = MemoryContextSwitchTo(scratch);
+    for (Chunk &chunk : transaction.chunks) {
+        if (chunk.written_level != 0 || chunk.changes == 0)
+            continue;
+        SET_VARSIZE(chunk.bytes.data, chunk.bytes.len);
+        core::seal({VARDATA(chunk.bytes.data), VARSIZE(chunk.bytes.data) - VARHDRSZ});
+        write_batch(chunk.buffer, ++transaction.last_flush, chunk.changes, reinterpret_cast<bytea *>(chunk.bytes.data));
+        chunk.written_level = GetCurrentTransactionNestLevel();
+    }
+    MemoryContextSwitchTo(outer);
+    MemoryContextDelete(scratch);
+    if (needs_snapshot)
+        PopActiveSnapshot();
+    sweep(is_spent);
+}
+
+core::Frontier current_frontier() {
+    flush();
+    core::Frontier frontier = committed_frontier(GetActiveSnapshot());
+    frontier.own_xid = U64FromFullTransactionId(GetTopFullTransactionIdIfAny());
+    frontier.own_flush = transaction.last_flush;
+    return frontier;
+}
+
+void set_commit_listener(CommitListener listener) {
+    commit_listener = listener;
+}
+
+} // namespace trickle::feed
