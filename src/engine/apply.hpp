@@ -1,0 +1,14 @@
+#pragma once
+
+#include "engine/delta.hpp"
+#include "engine/locator.hpp"
+
+namespace trickle::engine {
+
+/// Makes the change in the locator's table. A row that goes and one that comes with the same key are one update.
+/// Raises TK003 if a row to delete is not there.
+RowCounts apply(const Delta &delta, const Locator &locator);
+
+[[noreturn]] void raise_diverged(Relation table);
+
+} // namespace trickle::engine

@@ -1,0 +1,21 @@
+// The private tables in which all stages but the last keep their rows.
+#pragma once
+
+#include "engine/locator.hpp"
+#include "plan/circuit.hpp"
+
+namespace trickle::engine {
+
+/// It has no indexes yet. It is dropped with `parent`, and has the same owner.
+Oid create_arrangement(const plan::Stage &stage, Oid parent);
+
+/// Adds the index that finds its rows, and those by which later stages join to it.
+void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, Oid table);
+
+/// Empty if the table is gone, or no longer fits the stage.
+std::optional<Locator> locate_arrangement(const plan::Stage &stage, Oid table);
+
+/// Whether the table's columns have just these types. Lengths and precisions do not count.
+bool has_columns(Oid table, std::span<const pg::ColumnType> types);
+
+} // namespace trickle::engine

@@ -1,0 +1,33 @@
+
+-- What the engine's queries and indexes call.
+
+CREATE FUNCTION trickle.row_hash(VARIADIC "any") RETURNS bigint
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_row_hash';
+COMMENT ON FUNCTION trickle.row_hash("any") IS 'hash of binary images, indexed where a stream table has no primary key';
+
+CREATE FUNCTION trickle_store.accumulate_step(internal, integer, bigint, anyelement) RETURNS internal
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_accumulate_step';
+
+CREATE FUNCTION trickle_store.accumulate_combine(internal, internal) RETURNS internal
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_accumulate_combine';
+
+CREATE FUNCTION trickle_store.accumulate_send(internal) RETURNS bytea
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_accumulate_send';
+
+CREATE FUNCTION trickle_store.accumulate_receive(bytea, internal) RETURNS internal
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_accumulate_receive';
+
+CREATE FUNCTION trickle_store.accumulate_final(internal) RETURNS bytea
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_accumulate_final';
+
+-- The state of one accumulator of a fold over (kind, weight, value).
+CREATE AGGREGATE trickle_store.accumulate(integer, bigint, anyelement) (
+    SFUNC = trickle_store.accumulate_step,
+    STYPE = internal,
+    SSPACE = 128,
+    FINALFUNC = trickle_store.accumulate_final,
+    COMBINEFUNC = trickle_store.accumulate_combine,
+    SERIALFUNC = trickle_store.accumulate_send,
+    DESERIALFUNC = trickle_store.accumulate_receive,
+    PARALLEL = SAFE
+);

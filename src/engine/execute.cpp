@@ -1,0 +1,92 @@
+#include "engine/execute.hpp"
+
+#include "pg/ddl.hpp"
+
+namespace trickle::engine {
+
+namespace {
+
+/// What tools such as auto_explain show as the query's text.
+constexpr const char *query_text = "(stream table refresh)";
+
+struct Receiver {
+    DestReceiver destination;
+    RowSink sink;
+    MemoryContext row_context;
+};
+
+bool receive(TupleTableSlot *slot, DestReceiver *destination) {
+    auto *receiver = reinterpret_cast<Receiver *>(destination);
+    pg::in_context(receiver->row_context, [&] { receiver->sink(Row::of(slot)); });
+    MemoryContextReset(receiver->row_context);
+    return true;
+}
+
+void run(PlannedStmt *plan, ParamListInfo parameters, RowSink sink) {
+    Receiver receiver{*None_Receiver, sink, pg::make_context("trickle row")};
+    receiver.destination.receiveSlot = receive;
+    receiver.destination.mydest = DestTuplestore;
+    QueryDesc *query = CreateQueryDesc(plan, query_text, GetActiveSnapshot(), InvalidSnapshot, &receiver.destination,
+                                       parameters, nullptr, 0);
+    ExecutorStart(query, 0);
+    pg::run_to_end(query);
+    ExecutorFinish(query);
+    ExecutorEnd(query);
+    FreeQueryDesc(query);
+    MemoryContextDelete(receiver.row_context);
+}
+
+bool is_near(int64 a, int64 b) {
+    constexpr int64 tolerance = 4, smallest = 4;
+    if (a <= 0 || b <= 0)
+        return a == b;
+    return std::max(a, b) <= tolerance * std::max(std::min(a, b), smallest);
+}
+
+} // namespace
+
+void run_whole(Query *query, bool allow_parallel, RowSink sink) {
+    run(pg_plan_query(query, query_text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr), nullptr, sink);
+}
+
+PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs) {
+    PlannedStmt *plan = pg_plan_query(query, query_text, 0, delta_parameters(&inputs));
+    // Compiled code is not kept with a plan, so each refresh would pay for it again.
+    plan->jitFlags = 0;
+    return plan;
+}
+
+void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink) {
+    run(plan, delta_parameters(&inputs), sink);
+}
+
+void scan_table(Oid table, RowSink sink) {
+    Query *query = pg::make_select();
+    pg::add_table_entry(query, table, AccessShareLock);
+    pg::list_last_entry(query);
+    Relation relation = table_open(table, AccessShareLock);
+    for (Form_pg_attribute column : pg::live_columns(relation))
+        pg::add_output(query, pg::ColumnType::of(column).var(1, column->attnum));
+    table_close(relation, NoLock);
+    run_whole(query, false, sink);
+}
+
+PlannedStmt *PlanCache::find(const Sizes &sizes) const {
+    for (const Entry &entry : entries_)
+        if (entry.plan && std::equal(sizes.begin(), sizes.end(), entry.sizes.begin(), entry.sizes.end(), is_near))
+            return entry.plan;
+    return nullptr;
+}
+
+void PlanCache::add(const Sizes &sizes, const PlannedStmt *plan, MemoryContext parent) {
+    // It avoids an index that this transaction may not use yet, but later ones may.
+    if (plan->transientPlan)
+        return;
+    Entry &entry = entries_[next_victim_++ % entries_.size()];
+    if (MemoryContext old = std::exchange(entry, {}).context)
+        MemoryContextDelete(old);
+    MemoryContext context = pg::make_context("trickle plan", parent);
+    entry = pg::in_context(context, [&] { return Entry{context, sizes.copy(), pg::copy(plan)}; });
+}
+
+} // namespace trickle::engine

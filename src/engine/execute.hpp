@@ -1,0 +1,37 @@
+// Planning and running query trees under the active snapshot.
+#pragma once
+
+#include "engine/delta_scan.hpp"
+
+namespace trickle::engine {
+
+/// `sink` runs in a memory context that is reset after each row, and in parallel mode if `allow_parallel`.
+void run_whole(Query *query, bool allow_parallel, RowSink sink);
+
+/// For a query that scans deltas.
+PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs);
+void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink);
+
+/// Passes the row of each tuple of a table to `sink`, without its dropped columns.
+void scan_table(Oid table, RowSink sink);
+
+/// Plans for one query that differ in the sizes of the deltas and tables that they were made for.
+class PlanCache {
+  public:
+    /// Rows or pages of each thing that matters. Zero, and the sign, must match exactly; the rest roughly.
+    using Sizes = pg::Vector<int64>;
+
+    PlannedStmt *find(const Sizes &sizes) const;
+    void add(const Sizes &sizes, const PlannedStmt *plan, MemoryContext parent);
+
+  private:
+    struct Entry {
+        MemoryContext context;
+        Sizes sizes;
+        PlannedStmt *plan;
+    };
+    std::array<Entry, 12> entries_ = {};
+    std::size_t next_victim_ = 0;
+};
+
+} // namespace trickle::engine

@@ -1,0 +1,158 @@
+#include "engine/fold.hpp"
+
+#include "core/hash.hpp"
+#include "engine/apply.hpp"
+
+namespace trickle::engine {
+
+pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage) {
+    pg::Vector<pg::ColumnType> columns = stage.columns.copy();
+    if (stage.kind == plan::Stage::Kind::Fold) {
+        columns.push_back({INT8OID});
+        columns.push_back({BYTEAOID});
+    }
+    return columns;
+}
+
+GroupCodec::GroupCodec(const plan::Stage &stage)
+    : stage_(stage), shape_(stage.columns.span()),
+      accumulators_(pg::make_array<Accumulator *>(stage.fold.accumulators.size())), row_(stage.columns.size() + 2) {
+    for (int i = 0; i < stage.fold.keys.size(); i++) {
+        TypeCacheEntry *type = lookup_type_cache(stage.columns[i].type, TYPECACHE_EQ_OPR | TYPECACHE_HASH_PROC_FINFO);
+        bool can_hash = OidIsValid(type->hash_proc) && type->eq_opr == stage.fold.keys[i]->eqop;
+        Key &key = keys_.push_back({{}, can_hash ? &type->hash_proc_finfo : nullptr});
+        fmgr_info(get_opcode(stage.fold.keys[i]->eqop), &key.equal);
+    }
+    for (const plan::Accumulator &accumulator : stage.fold.accumulators) {
+        Oid type = exprType(static_cast<Node *>(list_nth(stage.input[0].outputs, accumulator.argument)));
+        types_.push_back(AccumulatorType::of(accumulator.kind, type, accumulator.collation));
+    }
+}
+
+int64 GroupCodec::hash(Row keys) const {
+    core::Digest digest;
+    for (int i = 0; i < keys_.size(); i++) {
+        if (keys.nulls[i])
+            digest.add(std::string_view());
+        else if (keys_[i].hash)
+            digest.add(DatumGetUInt32(FunctionCall1Coll(keys_[i].hash, stage_.columns[i].collation, keys.values[i])));
+        else if (stage_.fold.columns[i].accumulator < 0)
+            digest.add(shape_.hash(keys, {&i, 1}));
+    }
+    return static_cast<int64>(digest.value());
+}
+
+bool GroupCodec::same_keys(Row a, Row b) const {
+    for (int i = 0; i < keys_.size(); i++)
+        if (a.nulls[i] != b.nulls[i] ||
+            (!a.nulls[i] &&
+             !DatumGetBool(FunctionCall2Coll(&keys_[i].equal, stage_.columns[i].collation, a.values[i], b.values[i]))))
+            return false;
+    return true;
+}
+
+GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored) const {
+    int state_column = hash_column() + 1;
+    StateReader old_state(stored ? pg::payload(stored->values[state_column]) : std::string_view());
+    StateWriter new_state;
+    bool is_known = true;
+    Row changes = change.after(keys_.size());
+    for (int i = 0; i < types_.size(); i++) {
+        Accumulator *accumulator = accumulators_[i] = Accumulator::create(types_[i], CurrentMemoryContext);
+        if (stored)
+            accumulator->absorb(old_state);
+        if (!changes.nulls[i]) {
+            StateReader changed_state(pg::payload(changes.values[i]));
+            accumulator->absorb(changed_state);
+        }
+        is_known &= accumulator->settle();
+        accumulator->write(new_state);
+    }
+
+    int64 size = DatumGetInt64(accumulators_[0]->result(INT8OID, false).value_or(0));
+    for (int i = 0; i < stage_.columns.size() && is_known && size >= 0; i++) {
+        const plan::FoldColumn &column = stage_.fold.columns[i];
+        if (column.accumulator < 0) {
+            row_.set(i, change.values[i], change.nulls[i]);
+        } else {
+            pg::NullableValue value =
+                accumulators_[column.accumulator]->result(stage_.columns[i].type, column.is_average);
+            row_.set(i, value.value_or(0), !value);
+        }
+    }
+    row_.set(hash_column(), Int64GetDatum(hash));
+    row_.set(state_column, new_state.finish());
+    return {row_, size, is_known};
+}
+
+FoldWriter::FoldWriter(const plan::Stage &stage, const Locator &locator, Delta &output, MemoryContext pool)
+    : stage_(stage), codec_(stage), writer_(locator.table), lookup_(locator, writer_), output_(output), pool_(pool),
+      context_(CurrentMemoryContext), key_shape_(stage.columns.span().first(stage.fold.keys.size())),
+      probe_(writer_.shape().size()) {}
+
+void FoldWriter::add_change(Row change) {
+    write(change, true);
+}
+
+void FoldWriter::replace(Row group) {
+    write(group, false);
+    unknown_count_--;
+}
+
+void FoldWriter::write(Row change, bool adds_to_stored) {
+    int64 hash = codec_.hash(change);
+    probe_.set(codec_.hash_column(), Int64GetDatum(hash));
+    lookup_.start(probe_);
+    TupleTableSlot *stored = lookup_.next();
+    while (stored && !codec_.same_keys(Row::of(stored), change))
+        stored = lookup_.next();
+
+    Row old_row = stored ? Row::of(stored) : Row{};
+    GroupCodec::Group group = codec_.combine(change, hash, stored && adds_to_stored ? &old_row : nullptr);
+    if (group.size < 0)
+        raise_diverged(writer_.table());
+    // Without GROUP BY, the one group outlasts its rows.
+    bool exists = group.size > 0 || stage_.fold.keys.empty();
+    if (exists && !group.is_known) {
+        mark_unknown(change);
+        return;
+    }
+    if (exists && stored && writer_.shape().same(old_row, group.row))
+        return;
+
+    if (stored)
+        output_.add(old_row, -1);
+    if (exists)
+        output_.add(group.row, 1);
+    if (stored && exists)
+        writer_.update(stored, group.row);
+    else if (stored)
+        writer_.remove(stored);
+    else if (exists)
+        writer_.insert(group.row);
+}
+
+void FoldWriter::mark_unknown(Row keys) {
+    Bitmapset *null_keys = nullptr;
+    for (int key = 0; key < key_shape_.size(); key++)
+        if (keys.nulls[key])
+            null_keys = bms_add_member(null_keys, key);
+    UnknownGroups *groups = std::find_if(unknown_.begin(), unknown_.end(), [&](const UnknownGroups &other) {
+        return bms_equal(other.null_keys, null_keys);
+    });
+    if (groups == unknown_.end())
+        groups = pg::in_context(context_, [&] {
+            return &unknown_.push_back({bms_copy(null_keys), Delta::create(key_shape_, pool_)});
+        });
+    groups->keys->add(keys, 1);
+    unknown_count_++;
+}
+
+RowCounts FoldWriter::finish() {
+    if (unknown_count_ != 0)
+        raise_diverged(writer_.table());
+    lookup_.end();
+    return writer_.finish();
+}
+
+} // namespace trickle::engine

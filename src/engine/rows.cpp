@@ -1,0 +1,120 @@
+#include "engine/rows.hpp"
+
+#include "core/hash.hpp"
+#include "pg/values.hpp"
+
+namespace trickle::engine {
+
+namespace {
+
+Datum in_line(Datum value) {
+    auto *bytes = reinterpret_cast<varlena *>(DatumGetPointer(value));
+    return VARATT_IS_EXTERNAL(bytes) || VARATT_IS_COMPRESSED(bytes) ? PointerGetDatum(detoast_attr(bytes)) : value;
+}
+
+/// A composite value keeps its fields as it found them, compressed or not.
+Datum normalize_composite(Datum value) {
+    check_stack_depth();
+    HeapTupleData tuple = {};
+    tuple.t_data = DatumGetHeapTupleHeader(value);
+    tuple.t_len = HeapTupleHeaderGetDatumLength(tuple.t_data);
+    TupleDesc fields =
+        lookup_rowtype_tupdesc(HeapTupleHeaderGetTypeId(tuple.t_data), HeapTupleHeaderGetTypMod(tuple.t_data));
+    RowBuffer row(fields->natts);
+    heap_deform_tuple(&tuple, fields, row.values, row.nulls);
+    for (int i = 0; i < fields->natts; i++) {
+        Form_pg_attribute field = TupleDescAttr(fields, i);
+        row.nulls[i] |= field->attisdropped;
+        if (!row.nulls[i] && field->attlen == -1)
+            row.values[i] =
+                type_is_rowtype(field->atttypid) ? normalize_composite(row.values[i]) : in_line(row.values[i]);
+    }
+    Datum normal = HeapTupleGetDatum(heap_form_tuple(fields, row.values, row.nulls));
+    ReleaseTupleDesc(fields);
+    return normal;
+}
+
+} // namespace
+
+RowShape::RowShape(std::span<const pg::ColumnType> types) {
+    for (pg::ColumnType type : types) {
+        Column &column = columns_.push_back({type, 0, false, type_is_rowtype(type.type)});
+        get_typlenbyval(type.type, &column.length, &column.by_value);
+    }
+}
+
+TupleDesc RowShape::descriptor(int bigints_before, int bigints_after) const {
+    TupleDesc descriptor = CreateTemplateTupleDesc(bigints_before + size() + bigints_after);
+    for (AttrNumber number = 1; number <= descriptor->natts; number++) {
+        int column = number - 1 - bigints_before;
+        pg::ColumnType type = column >= 0 && column < size() ? columns_[column].type : pg::ColumnType{INT8OID};
+        TupleDescInitEntry(descriptor, number, nullptr, type.type, type.typmod, 0);
+        TupleDescInitEntryCollation(descriptor, number, type.collation);
+    }
+    return descriptor;
+}
+
+void RowShape::normalize(Row row, Datum *values, bool *nulls) const {
+    for (int i = 0; i < size(); i++) {
+        nulls[i] = row.nulls[i];
+        values[i] = row.nulls[i] || columns_[i].length != -1 ? row.values[i]
+                    : columns_[i].is_composite               ? normalize_composite(row.values[i])
+                                                             : in_line(row.values[i]);
+    }
+}
+
+bool RowShape::same_value(int column, Row a, Row b) const {
+    if (a.nulls[column] || b.nulls[column])
+        return a.nulls[column] == b.nulls[column];
+    const Column &type = columns_[column];
+    Datum a_scratch, b_scratch;
+    return pg::image(a.values[column], type.length, type.by_value, a_scratch) ==
+           pg::image(b.values[column], type.length, type.by_value, b_scratch);
+}
+
+bool RowShape::same(Row a, Row b) const {
+    for (int column = 0; column < size(); column++)
+        if (!same_value(column, a, b))
+            return false;
+    return true;
+}
+
+int64 RowShape::hash(Row row, std::span<const int> columns) const {
+    core::Digest digest;
+    for (int column : columns) {
+        Datum scratch;
+        const Column &type = columns_[column];
+        digest.add(row.nulls[column] ? std::string_view()
+                                     : pg::image(row.values[column], type.length, type.by_value, scratch));
+    }
+    return static_cast<int64>(digest.value());
+}
+
+} // namespace trickle::engine
+
+TRICKLE_SQL_FUNCTION(trickle_row_hash) {
+    using namespace trickle;
+    struct Call {
+        engine::RowShape shape;
+        pg::Vector<int> columns;
+        engine::RowBuffer row;
+    };
+    if (fcinfo->flinfo->fn_extra == nullptr)
+        fcinfo->flinfo->fn_extra = pg::in_context(fcinfo->flinfo->fn_mcxt, [&] {
+            pg::Vector<pg::ColumnType> types;
+            pg::Vector<int> columns;
+            for (int i = 0; i < PG_NARGS(); i++) {
+                Oid type = get_fn_expr_argtype(fcinfo->flinfo, i);
+                if (get_typlen(type) < -1 || get_typlen(type) == 0)
+                    ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH), errmsg("cannot hash argument %d", i + 1),
+                            errhint("Cast it to a type that a table can hold."));
+                types.push_back({type});
+                columns.push_back(i);
+            }
+            return pg::make<Call>(engine::RowShape(types.span()), columns, engine::RowBuffer(PG_NARGS()));
+        });
+    const auto *call = static_cast<Call *>(fcinfo->flinfo->fn_extra);
+    for (int i = 0; i < PG_NARGS(); i++)
+        call->row.set(i, PG_GETARG_DATUM(i), PG_ARGISNULL(i));
+    PG_RETURN_INT64(call->shape.hash(call->row, call->columns.span()));
+}

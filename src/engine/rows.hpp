@@ -1,0 +1,75 @@
+// Rows as the engine passes them around. Two rows are the same row when their binary images are.
+#pragma once
+
+#include "pg/nodes.hpp"
+
+namespace trickle::engine {
+
+/// A row's values, which belong to someone else.
+struct Row {
+    const Datum *values;
+    const bool *nulls;
+
+    static Row of(TupleTableSlot *slot) {
+        slot_getallattrs(slot);
+        return {slot->tts_values, slot->tts_isnull};
+    }
+    /// The row without its first columns.
+    Row after(int columns) const { return {values + columns, nulls + columns}; }
+};
+
+/// Room for a row's values.
+struct RowBuffer {
+    explicit RowBuffer(int columns) : values(pg::make_array<Datum>(columns)), nulls(pg::make_array<bool>(columns)) {}
+    operator Row() const { return {values, nulls}; }
+
+    void set(int column, Datum value, bool is_null = false) const {
+        values[column] = value;
+        nulls[column] = is_null;
+    }
+
+    Datum *values;
+    bool *nulls;
+};
+
+/// Something that is called with each row of a result. It refers to a callable, and must not outlive it.
+class RowSink {
+  public:
+    template <class Callable>
+    RowSink(const Callable &callable)
+        : callable_(&callable), call_([](const void *c, Row row) { (*static_cast<const Callable *>(c))(row); }) {}
+    void operator()(Row row) const { call_(callable_, row); }
+
+  private:
+    const void *callable_;
+    void (*call_)(const void *, Row);
+};
+
+/// The types of a row's columns, and the work that depends only on them.
+class RowShape {
+  public:
+    explicit RowShape(std::span<const pg::ColumnType> types);
+
+    int size() const { return columns_.size(); }
+    pg::ColumnType type(int column) const { return columns_[column].type; }
+    /// For tuples of these columns, with a bigint before or after them if asked.
+    TupleDesc descriptor(int bigints_before = 0, int bigints_after = 0) const;
+
+    /// Copies the row's datums, giving each value its one binary form: in line and not compressed.
+    void normalize(Row row, Datum *values, bool *nulls) const;
+    bool same_value(int column, Row a, Row b) const;
+    bool same(Row a, Row b) const;
+    /// What trickle.row_hash() returns for these columns.
+    int64 hash(Row row, std::span<const int> columns) const;
+
+  private:
+    struct Column {
+        pg::ColumnType type;
+        int16 length;
+        bool by_value;
+        bool is_composite;
+    };
+    pg::Vector<Column> columns_;
+};
+
+} // namespace trickle::engine

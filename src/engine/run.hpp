@@ -1,0 +1,65 @@
+// Running a circuit under the active snapshot, as the current role.
+#pragma once
+
+#include "engine/execute.hpp"
+#include "engine/locator.hpp"
+#include "engine/render.hpp"
+#include "feed/reader.hpp"
+
+namespace trickle::engine {
+
+/// A circuit with the tables that hold its stages, and the plans made for it so far.
+struct Program {
+    plan::Circuit circuit;
+    /// By stage. The last is the stream table.
+    pg::Vector<Locator> storage = {};
+    pg::Vector<PlanCache> plans = {};
+    /// Where the plans are kept.
+    MemoryContext context = nullptr;
+};
+
+struct StageActivity {
+    int64 changes_in = 0;
+    RowCounts rows = {};
+};
+
+/// One refresh of a program. Use one of the ways to bring it up to date, then finish().
+class Run {
+  public:
+    explicit Run(Program &program);
+
+    /// Loads the changes of the circuit's source with this index. Returns why it could not, if so.
+    const char *read_changes(int source, const feed::Reader &reader);
+    /// Passes the loaded changes through the stages.
+    void propagate();
+    /// Evaluates each stage whole, and applies the difference.
+    void recompute();
+    /// Replaces the rows of the stage's table, which needs no index for it. Earlier stages must be up to date.
+    void fill(const plan::Stage &stage);
+
+    /// A recompute stage that propagate() had to evaluate, if any.
+    const plan::Stage *recomputed_stage() const { return recomputed_; }
+    /// By stage.
+    pg::Vector<StageActivity> finish();
+
+  private:
+    Delta *new_delta(std::span<const pg::ColumnType> columns) const;
+    int64 changes_into(const plan::Stage &stage) const;
+    PlanCache::Sizes sizes_for(const plan::Stage &stage) const;
+    void run_changes(const plan::Stage &stage, RowSink sink);
+    void evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const;
+    Delta *recompute(const plan::Stage &stage);
+    Delta *propagate_linear(const plan::Stage &stage);
+    Delta *propagate_fold(const plan::Stage &stage);
+
+    Program &program_;
+    MemoryContext pool_;
+    Bindings bindings_;
+    pg::Vector<StageActivity> activity_;
+    const plan::Stage *recomputed_ = nullptr;
+};
+
+/// Compares a table with the server's own answer to a query: the rows that it lacks, and has too many.
+RowCounts compare(const Query *query, Oid table, std::span<const pg::ColumnType> columns);
+
+} // namespace trickle::engine

@@ -1,0 +1,66 @@
+// The compact form in which accumulators are stored and sent between parallel workers.
+#pragma once
+
+#include "pg/fence.hpp"
+
+namespace trickle::engine {
+
+class StateWriter {
+  public:
+    StateWriter() {
+        // Most states are a few bytes, and StringInfo would start at a kilobyte.
+        constexpr int first_size = 128;
+        bytes_ = {static_cast<char *>(palloc(first_size)), VARHDRSZ, first_size, 0};
+    }
+
+    /// Seven bits a byte, after moving the sign to the lowest bit.
+    void number(int128 value) {
+        uint128 rest = (static_cast<uint128>(value) << 1) ^ static_cast<uint128>(value >> 127);
+        for (; rest >= 0x80; rest >>= 7)
+            appendStringInfoCharMacro(&bytes_, static_cast<char>(rest | 0x80));
+        appendStringInfoCharMacro(&bytes_, static_cast<char>(rest));
+    }
+    void bytes(std::string_view value) {
+        number(value.size());
+        appendBinaryStringInfoNT(&bytes_, value.data(), static_cast<int>(value.size()));
+    }
+
+    /// A bytea.
+    Datum finish() const {
+        SET_VARSIZE(bytes_.data, bytes_.len);
+        return PointerGetDatum(bytes_.data);
+    }
+
+  private:
+    StringInfoData bytes_;
+};
+
+class StateReader {
+  public:
+    explicit StateReader(std::string_view bytes) : rest_(bytes) {}
+
+    int128 wide_number() {
+        uint128 value = 0;
+        for (int shift = 0;; shift += 7) {
+            auto byte = static_cast<unsigned char>(take(1)[0]);
+            value |= static_cast<uint128>(byte & 0x7f) << (shift % 128);
+            if (byte < 0x80)
+                return static_cast<int128>(value >> 1) ^ -static_cast<int128>(value & 1);
+        }
+    }
+    int64 number() { return static_cast<int64>(wide_number()); }
+    std::string_view bytes() { return take(number()); }
+
+  private:
+    std::string_view take(std::size_t size) {
+        if (size > rest_.size())
+            ereport(ERROR, errcode(pg::contents_diverged), errmsg("stored state of a group is corrupt"));
+        std::string_view taken(rest_.data(), size);
+        rest_.remove_prefix(size);
+        return taken;
+    }
+
+    std::string_view rest_;
+};
+
+} // namespace trickle::engine

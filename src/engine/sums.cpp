@@ -1,0 +1,322 @@
+// Accumulators for count, sum and avg. Each gives, to the digit, what the server's aggregate would.
+#include "engine/accumulator.hpp"
+
+extern "C" {
+#include "utils/float.h"
+#include "utils/numeric.h"
+}
+
+namespace trickle::engine {
+
+namespace {
+
+using plan::Accumulation;
+
+Datum numeric_of(int128 value) {
+    if (value == static_cast<int64>(value))
+        return NumericGetDatum(int64_to_numeric(static_cast<int64>(value)));
+    constexpr int64 base = 1'000'000'000'000'000'000;
+    Datum high = DirectFunctionCall2(numeric_mul, numeric_of(value / base), numeric_of(base));
+    return DirectFunctionCall2(numeric_add, high, numeric_of(value % base));
+}
+
+template <class Integer>
+Integer narrow(int128 value, int code, Oid type) {
+    if (value != static_cast<Integer>(value))
+        ereport(ERROR, errcode(code), errmsg("%s out of range", format_type_be(type)));
+    return static_cast<Integer>(value);
+}
+
+class Count final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+    void add(Datum, int64 weight) override { count_ += weight; }
+    void absorb(StateReader &state) override { count_ += state.number(); }
+    void write(StateWriter &state) const override { state.number(count_); }
+    pg::NullableValue result(Oid, bool) const override { return Int64GetDatum(count_); }
+
+  private:
+    int64 count_ = 0;
+};
+
+/// Also for money, which is a count of cents.
+class IntegerSum final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+
+    void add(Datum value, int64 weight) override {
+        int16 length = type().length;
+        count_ += weight;
+        sum_ += int128{weight} * (length == 2   ? DatumGetInt16(value)
+                                  : length == 4 ? DatumGetInt32(value)
+                                                : DatumGetInt64(value));
+    }
+    void absorb(StateReader &state) override {
+        count_ += state.number();
+        sum_ += state.wide_number();
+    }
+    void write(StateWriter &state) const override {
+        state.number(count_);
+        state.number(sum_);
+    }
+    pg::NullableValue result(Oid result_type, bool is_average) const override {
+        if (count_ == 0)
+            return std::nullopt;
+        if (result_type != NUMERICOID)
+            return Int64GetDatum(narrow<int64>(sum_, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, result_type));
+        return is_average ? DirectFunctionCall2(numeric_div, numeric_of(sum_), numeric_of(count_)) : numeric_of(sum_);
+    }
+
+  private:
+    int64 count_ = 0;
+    int128 sum_ = 0;
+};
+
+/// A sum has the scale of its widest value, and NaN and the infinities cannot be subtracted. So values are
+/// counted by their scale, and the three special ones as if they were scales.
+class NumericSum final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+
+    void add(Datum packed, int64 weight) override {
+        Numeric number = DatumGetNumeric(packed);
+        Datum value = NumericGetDatum(number);
+        if (numeric_is_nan(number)) {
+            tally(not_a_number, weight);
+        } else if (numeric_is_inf(number)) {
+            tally(DatumGetBool(DirectFunctionCall2(numeric_gt, value, numeric_of(0))) ? infinity : minus_infinity,
+                  weight);
+        } else {
+            tally(DatumGetInt32(DirectFunctionCall1(numeric_scale, value)), weight);
+            add_to_sum(weight == 1 ? value : DirectFunctionCall2(numeric_mul, value, numeric_of(weight)));
+        }
+    }
+    void absorb(StateReader &state) override {
+        for (int64 count = state.number(); count > 0; count--) {
+            auto scale = static_cast<int32>(state.number());
+            tally(scale, state.number());
+        }
+        if (std::string_view sum = state.bytes(); !sum.empty())
+            add_to_sum(pg::varlena_datum(sum));
+    }
+    void write(StateWriter &state) const override {
+        state.number(scales_.size());
+        for (const Tally &tally : scales_) {
+            state.number(tally.scale);
+            state.number(tally.count);
+        }
+        state.bytes(sum_ ? pg::payload(sum_) : std::string_view());
+    }
+    bool settle() override {
+        if (scales_.empty() || scales_.back().scale < 0)
+            sum_ = 0;
+        else if (DatumGetInt32(DirectFunctionCall1(numeric_scale, sum_)) != scales_.back().scale)
+            keep_sum(DirectFunctionCall2(numeric_round, sum_, Int32GetDatum(scales_.back().scale)));
+        return true;
+    }
+    pg::NullableValue result(Oid, bool is_average) const override {
+        if (scales_.empty())
+            return std::nullopt;
+        if (scales_[0].scale < 0) {
+            bool clash = scales_[0].scale == not_a_number || (scales_.size() > 1 && scales_[1].scale < 0);
+            const char *name = clash ? "NaN" : scales_[0].scale == infinity ? "Infinity" : "-Infinity";
+            return DirectFunctionCall3(numeric_in, CStringGetDatum(name), ObjectIdGetDatum(InvalidOid),
+                                       Int32GetDatum(-1));
+        }
+        int64 count = 0;
+        for (const Tally &tally : scales_)
+            count += tally.count;
+        return is_average ? DirectFunctionCall2(numeric_div, sum_, numeric_of(count)) : sum_;
+    }
+
+  private:
+    static constexpr int32 not_a_number = -3, infinity = -2, minus_infinity = -1;
+    struct Tally {
+        int32 scale;
+        int64 count;
+    };
+
+    void tally(int32 scale, int64 weight) {
+        int at = 0;
+        while (at < scales_.size() && scales_[at].scale < scale)
+            at++;
+        if (at == scales_.size() || scales_[at].scale != scale)
+            pg::in_context(context(), [&] { scales_.insert(at, {scale, 0}); });
+        if ((scales_[at].count += weight) == 0)
+            scales_.erase(at);
+    }
+    void add_to_sum(Datum value) { keep_sum(sum_ ? DirectFunctionCall2(numeric_add, sum_, value) : value); }
+    void keep_sum(Datum sum) {
+        Size size = VARSIZE(DatumGetPointer(sum));
+        if (sum_ == 0 || size > room_) {
+            room_ = size * 2;
+            sum_ =
+                PointerGetDatum(sum_ ? repalloc(DatumGetPointer(sum_), room_) : MemoryContextAlloc(context(), room_));
+        }
+        memcpy(DatumGetPointer(sum_), DatumGetPointer(sum), size);
+    }
+
+    /// In order of scale.
+    pg::Vector<Tally> scales_;
+    /// Of the finite values; a null pointer before the first.
+    Datum sum_ = 0;
+    Size room_ = 0;
+};
+
+/// Rounding makes subtraction inexact, so a deletion means reading the group again. The exception is a value
+/// that comes right back, as it does when an UPDATE changes another column.
+class FloatSum final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+
+    void add(Datum packed, int64 weight) override {
+        double value = type().type == FLOAT4OID ? DatumGetFloat4(packed) : DatumGetFloat8(packed);
+        count_ += weight;
+        for (; weight < 0 && removed_.size() < max_removed; weight++)
+            pg::in_context(context(), [&] { removed_.push_back(std::bit_cast<uint64>(value)); });
+        is_unknown_ |= weight < 0;
+        for (; weight > 0 && !is_unknown_; weight--) {
+            CHECK_FOR_INTERRUPTS();
+            if (int at = removed_.index_of(std::bit_cast<uint64>(value)); at < removed_.size())
+                removed_.erase(at);
+            else
+                add_to_sum(value);
+        }
+    }
+    void absorb(StateReader &state) override {
+        count_ += state.number();
+        is_unknown_ |= state.number() != 0;
+        add_to_sum(std::bit_cast<double>(state.number()));
+    }
+    void write(StateWriter &state) const override {
+        state.number(count_);
+        state.number(is_unknown_ || !removed_.empty());
+        state.number(std::bit_cast<int64>(sum_));
+    }
+    bool settle() override {
+        if (count_ == 0) {
+            is_unknown_ = false;
+            sum_ = empty_sum;
+        }
+        return !is_unknown_;
+    }
+    pg::NullableValue result(Oid result_type, bool is_average) const override {
+        if (count_ == 0)
+            return std::nullopt;
+        // An average starts from plus zero, a sum from its first value.
+        double value = is_average ? (0.0 + sum_) / static_cast<double>(count_) : sum_;
+        return result_type == FLOAT4OID ? Float4GetDatum(static_cast<float>(value)) : Float8GetDatum(value);
+    }
+
+  private:
+    static constexpr int max_removed = 64;
+    /// Adding anything to it, even minus zero, gives that.
+    static constexpr double empty_sum = -0.0;
+
+    void add_to_sum(double value) {
+        if (!is_unknown_)
+            sum_ = type().type == FLOAT4OID ? float4_pl(static_cast<float>(sum_), static_cast<float>(value))
+                                            : float8_pl(sum_, value);
+    }
+
+    int64 count_ = 0;
+    double sum_ = empty_sum;
+    bool is_unknown_ = false;
+    pg::Vector<uint64> removed_;
+};
+
+class IntervalSum final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+
+    void add(Datum packed, int64 weight) override {
+        const Interval *value = DatumGetIntervalP(packed);
+        parts_[count] += weight;
+        if (pg::is_infinite(value)) {
+            parts_[value->month > 0 ? infinities : minus_infinities] += weight;
+            return;
+        }
+        parts_[months] += int128{weight} * value->month;
+        parts_[days] += int128{weight} * value->day;
+        parts_[microseconds] += int128{weight} * value->time;
+    }
+    void absorb(StateReader &state) override {
+        for (int128 &part : parts_)
+            part += state.wide_number();
+    }
+    void write(StateWriter &state) const override {
+        for (int128 part : parts_)
+            state.number(part);
+    }
+    pg::NullableValue result(Oid, bool is_average) const override {
+        if (parts_[count] == 0)
+            return std::nullopt;
+        if (parts_[infinities] > 0 || parts_[minus_infinities] > 0)
+            return DirectFunctionCall2(interval_pl, parse(parts_[infinities] > 0 ? "infinity" : "0"),
+                                       parse(parts_[minus_infinities] > 0 ? "-infinity" : "0"));
+        auto *sum = pg::make<Interval>();
+        sum->month = narrow<int32>(parts_[months], ERRCODE_DATETIME_VALUE_OUT_OF_RANGE, INTERVALOID);
+        sum->day = narrow<int32>(parts_[days], ERRCODE_DATETIME_VALUE_OUT_OF_RANGE, INTERVALOID);
+        sum->time = narrow<int64>(parts_[microseconds], ERRCODE_DATETIME_VALUE_OUT_OF_RANGE, INTERVALOID);
+        Datum divisor = Float8GetDatum(static_cast<double>(parts_[count]));
+        return is_average ? DirectFunctionCall2(interval_div, IntervalPGetDatum(sum), divisor) : IntervalPGetDatum(sum);
+    }
+
+  private:
+    enum Part { count, infinities, minus_infinities, months, days, microseconds, part_count };
+
+    static Datum parse(const char *string) {
+        return DirectFunctionCall3(interval_in, CStringGetDatum(string), ObjectIdGetDatum(InvalidOid),
+                                   Int32GetDatum(-1));
+    }
+
+    int128 parts_[part_count] = {};
+};
+
+bool can_take(Accumulation kind, Oid type, const FmgrInfo &compare) {
+    switch (kind) {
+    case Accumulation::Count:
+    case Accumulation::Sample:
+        return true;
+    case Accumulation::IntegerSum:
+        return type == INT2OID || type == INT4OID || type == INT8OID || type == MONEYOID;
+    case Accumulation::NumericSum:
+        return type == NUMERICOID;
+    case Accumulation::FloatSum:
+        return type == FLOAT4OID || type == FLOAT8OID;
+    case Accumulation::IntervalSum:
+        return type == INTERVALOID;
+    case Accumulation::Min:
+    case Accumulation::Max:
+        return OidIsValid(compare.fn_oid);
+    }
+    return false;
+}
+
+} // namespace
+
+AccumulatorType AccumulatorType::of(Accumulation kind, Oid type, Oid collation) {
+    TypeCacheEntry *base = lookup_type_cache(getBaseType(type), TYPECACHE_CMP_PROC_FINFO);
+    if (base->typlen < -1 || !can_take(kind, base->type_id, base->cmp_proc_finfo))
+        ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH), errmsg("cannot accumulate type %s", format_type_be(type)));
+    return {kind, base->type_id, collation, base->typlen, base->typbyval, &base->cmp_proc_finfo};
+}
+
+Accumulator *Accumulator::create(const AccumulatorType &type, MemoryContext context) {
+    switch (type.kind) {
+    case Accumulation::Count:
+        return make<Count>(type, context);
+    case Accumulation::IntegerSum:
+        return make<IntegerSum>(type, context);
+    case Accumulation::NumericSum:
+        return make<NumericSum>(type, context);
+    case Accumulation::FloatSum:
+        return make<FloatSum>(type, context);
+    case Accumulation::IntervalSum:
+        return make<IntervalSum>(type, context);
+    default:
+        return create_extreme(type, context);
+    }
+}
+
+} // namespace trickle::engine

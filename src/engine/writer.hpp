@@ -1,0 +1,58 @@
+#pragma once
+
+#include "engine/rows.hpp"
+
+namespace trickle::engine {
+
+/// An updated row counts once in each.
+struct RowCounts {
+    int64 inserted = 0;
+    int64 deleted = 0;
+};
+
+/// Changes a table as a statement would, so that its indexes, constraints and triggers all hold, and records
+/// each change in the table's feed. Rows leave out the table's dropped columns.
+class Writer {
+  public:
+    explicit Writer(Oid table);
+
+    Relation table() const { return target_->ri_RelationDesc; }
+    const RowShape &shape() const { return shape_; }
+    /// Whether writing runs no code but ours, which makes it safe in parallel mode.
+    bool is_bare() const;
+    /// The columns that a unique or exclusion index other than this one depends on.
+    pg::Vector<int> constrained_columns(Oid except_index) const;
+
+    /// Valid until the next call.
+    Row row_in(TupleTableSlot *stored) const;
+
+    void insert(Row row);
+    void update(TupleTableSlot *stored, Row row);
+    void remove(TupleTableSlot *stored);
+    /// Removes every row that the active snapshot sees.
+    void clear();
+
+    /// Fires the triggers that wait for the end of the statement.
+    RowCounts finish();
+
+  private:
+    enum Command { insert_command, update_command, delete_command, command_count };
+
+    TransitionCaptureState *begin(Command command);
+    TupleTableSlot *fill_slot(Row row);
+    void require_unchanged(bool is_kept, Row row) const;
+
+    EState *estate_;
+    ResultRelInfo *target_;
+    EPQState *recheck_;
+    /// The table's column for each of a row's, counted from 0.
+    pg::Vector<int> positions_;
+    RowShape shape_;
+    RowBuffer stored_row_;
+    RowBuffer new_row_;
+    TupleTableSlot *slot_;
+    std::array<std::optional<TransitionCaptureState *>, command_count> commands_ = {};
+    RowCounts counts_;
+};
+
+} // namespace trickle::engine

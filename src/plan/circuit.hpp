@@ -1,0 +1,145 @@
+// A query as a circuit: stages that each store their rows, joined by linear expressions that store nothing.
+#pragma once
+
+#include "pg/nodes.hpp"
+
+namespace trickle::plan {
+
+struct Stage;
+
+/// One item in a block's FROM list.
+struct Input {
+    enum class Kind {
+        Table,
+        Stage,
+        /// Immutable functions or VALUES: rows that change only with the other inputs that they refer to.
+        Function,
+    };
+    Kind kind;
+    Oid table = InvalidOid;
+    const plan::Stage *stage = nullptr;
+    RangeTblEntry *function = nullptr;
+    const char *alias = nullptr;
+};
+
+/// SELECT outputs FROM inputs WHERE conditions. A Var's `varno` counts the inputs from 1.
+struct Block {
+    pg::Vector<Input> inputs;
+    List *conditions = NIL;
+    List *outputs = NIL;
+
+    const Input &input_of(const Var *var) const { return inputs[var->varno - 1]; }
+    /// Everything that may hold a Var.
+    List *expressions() const;
+    /// The columns that the block reads of one input, counted from 0.
+    Bitmapset *columns_read(int input) const;
+};
+
+/// The UNION ALL of its blocks.
+using Linear = pg::Vector<Block>;
+
+/// How a fold keeps track of one value in each group.
+enum class Accumulation : int32 {
+    Count,
+    IntegerSum,
+    NumericSum,
+    FloatSum,
+    IntervalSum,
+    Min,
+    Max,
+    /// Any one of the values that the group holds now.
+    Sample,
+};
+
+struct Accumulator {
+    Accumulation kind;
+    /// Which output of the stage's input it takes. Nulls are skipped.
+    int argument;
+    Oid collation;
+
+    bool operator==(const Accumulator &) const = default;
+    /// Whether a deletion can leave it unsure, so that the group has to be read again.
+    bool may_rescan() const { return kind == Accumulation::FloatSum || kind >= Accumulation::Min; }
+};
+
+struct FoldColumn {
+    /// For a key, negative unless equal keys can look different: then it samples the one to show.
+    int accumulator;
+    bool is_average = false;
+
+    bool operator==(const FoldColumn &) const = default;
+};
+
+/// GROUP BY. The keys are the first outputs of the stage's input, and the first columns of the stage.
+struct Fold {
+    pg::Vector<SortGroupClause *> keys;
+    /// The first one counts the group's rows.
+    pg::Vector<Accumulator> accumulators;
+    pg::Vector<FoldColumn> columns;
+};
+
+struct Source {
+    Oid table;
+    Bitmapset *columns;
+};
+
+/// A query that is evaluated whole and compared with its last result.
+struct Recompute {
+    Query *query;
+    /// The construct that has no incremental form.
+    const char *cause;
+    pg::Vector<Source> sources;
+    /// Its result can change with no captured write, so every refresh evaluates it.
+    bool is_polled;
+};
+
+struct Stage {
+    enum class Kind { Linear, Fold, Recompute };
+    Kind kind;
+    /// Its place in the circuit, from 0.
+    int number = 0;
+    pg::Vector<pg::ColumnType> columns = {};
+    pg::Vector<const char *> names = {};
+    /// Not for a recompute stage.
+    Linear input = {};
+    Fold fold = {};
+    Recompute recompute = {};
+};
+
+/// Output columns, counted from 0, that tell the rows apart. No columns means at most one row.
+struct Key {
+    pg::Vector<int> columns;
+    /// They are never null and always fit in an index.
+    bool is_primary;
+};
+
+struct Circuit {
+    /// The whole query, with its views and policies expanded.
+    Query *query;
+    /// Each after its inputs. The last one's rows are the query's.
+    pg::Vector<Stage *> stages;
+    /// The tables whose changes are needed, by OID.
+    pg::Vector<Source> sources;
+    /// Every table and view that the query reads.
+    pg::Vector<Oid> relations;
+    /// Of pg::PermissionInfo.
+    List *permissions;
+    std::optional<Key> key;
+
+    const Stage &root() const { return *stages.back(); }
+    /// The first recompute stage, if any.
+    const Stage *recompute_stage() const;
+    bool is_polled() const;
+};
+
+/// Raises if the query would change or lock rows.
+void refuse_unless_read_only(const Query *query);
+
+/// Plans an analyzed SELECT for the current role. It locks the relations that it reads, and writes nothing.
+/// With `recompute_cause`, the circuit is one recompute stage whatever the query.
+Circuit plan_circuit(const Query *analyzed, const char *recompute_cause);
+
+/// Adds columns to the entry for a table, keeping the entries in order of OID.
+void add_source(pg::Vector<Source> &sources, Oid table, const Bitmapset *columns);
+
+} // namespace trickle::plan

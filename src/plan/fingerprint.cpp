@@ -1,0 +1,64 @@
+#include "plan/fingerprint.hpp"
+
+#include "core/hash.hpp"
+#include "pg/values.hpp"
+#include "plan/purity.hpp"
+
+namespace trickle::plan {
+
+namespace {
+
+bool add_function(Oid function, void *argument) {
+    HeapTuple tuple = function >= FirstNormalObjectId ? SearchSysCache1(PROCOID, ObjectIdGetDatum(function)) : nullptr;
+    if (tuple == nullptr)
+        return false;
+    auto *digest = static_cast<core::Digest *>(argument);
+    const auto *form = reinterpret_cast<Form_pg_proc>(GETSTRUCT(tuple));
+    for (uint64 property : std::initializer_list<uint64>{form->prolang, form->proisstrict, form->prosecdef})
+        digest->add(property);
+    for (AttrNumber column : {Anum_pg_proc_prosrc, Anum_pg_proc_probin, Anum_pg_proc_prosqlbody, Anum_pg_proc_proconfig,
+                              Anum_pg_proc_proargdefaults}) {
+        bool is_null;
+        Datum value = SysCacheGetAttr(PROCOID, tuple, column, &is_null);
+        digest->add(is_null ? std::string_view() : pg::payload(value));
+    }
+    ReleaseSysCache(tuple);
+    return false;
+}
+
+void add_relation(core::Digest &digest, Oid oid) {
+    Relation relation = relation_open(oid, AccessShareLock);
+    if (relation->rd_rel->relkind == RELKIND_VIEW)
+        digest.add(nodeToString(get_view_query(relation)));
+    TupleDesc columns = RelationGetDescr(relation);
+    for (AttrNumber column = 1; column <= columns->natts; column++)
+        if (Node *expression = pg::virtual_column_expression(relation, column))
+            digest.add(nodeToString(expression));
+    relation_close(relation, NoLock);
+}
+
+} // namespace
+
+uint64 fingerprint(const Circuit &circuit) {
+    core::Digest digest;
+    for (Oid relation : circuit.relations)
+        add_relation(digest, relation);
+    pg::each_node(circuit.query, [&](Node *node, int) { any_function_of(node, add_function, &digest); });
+
+    for (const Source &source : circuit.sources) {
+        digest.add(source.table);
+        for (int column : pg::members(source.columns))
+            digest.add(column);
+    }
+    for (const Stage *stage : circuit.stages) {
+        digest.add(static_cast<uint64>(stage->kind));
+        digest.add(stage->recompute.is_polled);
+        for (const pg::ColumnType &column : stage->columns)
+            digest.add(core::bytes_of(column));
+        for (const Accumulator &accumulator : stage->fold.accumulators)
+            digest.add(core::bytes_of(accumulator));
+    }
+    return digest.value();
+}
+
+} // namespace trickle::plan

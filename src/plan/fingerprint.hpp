@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plan/circuit.hpp"
+
+namespace trickle::plan {
+
+/// A number that changes when rows stored for the circuit may no longer be right, though no row was written:
+/// a view or function was replaced, or the stages came out differently. Renames do not change it.
+uint64 fingerprint(const Circuit &circuit);
+
+} // namespace trickle::plan

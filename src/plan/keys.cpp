@@ -1,0 +1,192 @@
+// A set of columns is a key of a join if it pins down one row of every input: known values spread along
+// equalities, and an input whose own key is known makes all its columns known.
+#include "plan/keys.hpp"
+
+#include "plan/block.hpp"
+
+namespace trickle::plan {
+
+namespace {
+
+/// With its overheads, a key of this many bytes still fits in a B-tree entry.
+constexpr int max_key_bytes = 2000;
+
+struct UniqueColumns {
+    Bitmapset *columns;
+    bool is_primary_key;
+};
+
+/// Whether the index makes its columns unique, at every moment, under their types' own equality.
+bool proves_uniqueness(Relation table, Relation index) {
+    const FormData_pg_index *form = index->rd_index;
+    if (!form->indisunique || !form->indimmediate || !form->indisvalid || index->rd_rel->relam != BTREE_AM_OID ||
+        RelationGetIndexPredicate(index) != NIL)
+        return false;
+    for (int i = 0; i < form->indnkeyatts; i++) {
+        AttrNumber number = form->indkey.values[i];
+        if (number <= 0 || !pg::is_proven_not_null(table, number))
+            return false;
+        Form_pg_attribute column = TupleDescAttr(RelationGetDescr(table), number - 1);
+        if (index->rd_indcollation[i] != column->attcollation ||
+            index->rd_opfamily[i] != lookup_type_cache(column->atttypid, TYPECACHE_BTREE_OPFAMILY)->btree_opf)
+            return false;
+    }
+    return true;
+}
+
+pg::Vector<UniqueColumns> unique_columns(const Input &input) {
+    pg::Vector<UniqueColumns> found;
+    if (input.kind == Input::Kind::Stage && input.stage->kind == Stage::Kind::Fold)
+        found.push_back({bms_add_range(nullptr, 1, input.stage->fold.keys.size()), false});
+    if (input.kind != Input::Kind::Table)
+        return found;
+    Relation table = table_open(input.table, AccessShareLock);
+    for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
+        Relation index = index_open(index_oid, AccessShareLock);
+        if (proves_uniqueness(table, index)) {
+            UniqueColumns &unique = found.push_back({nullptr, index->rd_index->indisprimary});
+            for (int i = 0; i < index->rd_index->indnkeyatts; i++)
+                unique.columns = bms_add_member(unique.columns, index->rd_index->indkey.values[i]);
+        }
+        index_close(index, AccessShareLock);
+    }
+    table_close(table, NoLock);
+    return found;
+}
+
+/// Whether values that the comparison finds equal to one value are equal to each other, as an index sees it.
+bool pins_down(const OpExpr *comparison, const Var *column, Oid other_type) {
+    Oid family = lookup_type_cache(column->vartype, TYPECACHE_BTREE_OPFAMILY)->btree_opf;
+    if (!OidIsValid(family) || get_op_opfamily_strategy(comparison->opno, family) != BTEqualStrategyNumber)
+        return false;
+    Oid left, right;
+    op_input_types(comparison->opno, &left, &right);
+    bool same_kind = lookup_type_cache(other_type, TYPECACHE_BTREE_OPFAMILY)->btree_opf == family &&
+                     (left == right || family == lookup_type_cache(INT4OID, TYPECACHE_BTREE_OPFAMILY)->btree_opf);
+    return same_kind && comparison->inputcollid == column->varcollid;
+}
+
+const Var *output_column(const Block &block, int output) {
+    auto *value = static_cast<Node *>(list_nth(block.outputs, output));
+    return IsA(value, Var) ? castNode(Var, value) : nullptr;
+}
+
+bool is_never_null(const Block &block, int output) {
+    check_stack_depth();
+    const Var *var = output_column(block, output);
+    const Input *input = var ? &block.input_of(var) : nullptr;
+    if (input && input->kind == Input::Kind::Table) {
+        Relation table = table_open(input->table, AccessShareLock);
+        bool not_null = pg::is_proven_not_null(table, var->varattno);
+        table_close(table, NoLock);
+        return not_null;
+    }
+    if (input == nullptr || input->stage == nullptr || var->varattno > input->stage->fold.keys.size())
+        return false;
+    const Linear &grouped = input->stage->input;
+    return std::all_of(grouped.begin(), grouped.end(),
+                       [&](const Block &b) { return is_never_null(b, var->varattno - 1); });
+}
+
+class Prover {
+  public:
+    explicit Prover(const Block &block) : block_(block) {
+        for (const Input &input : block.inputs)
+            unique_.push_back(unique_columns(input));
+        for (const Equality &equality : equalities(block))
+            if (pins_down(equality.comparison, equality.right, equality.left->vartype) &&
+                equality.left->varcollid == equality.right->varcollid)
+                links_.push_back(equality);
+    }
+
+    bool is_key(const pg::Vector<int> &outputs) const {
+        int count = block_.inputs.size();
+        auto **known = pg::make_array<Bitmapset *>(count);
+        bool *pinned = pg::make_array<bool>(count);
+        auto knows = [&](const Var *var) {
+            return pinned[var->varno - 1] || bms_is_member(var->varattno, known[var->varno - 1]);
+        };
+        auto learn = [&](const Var *var) {
+            known[var->varno - 1] = bms_add_member(known[var->varno - 1], var->varattno);
+        };
+        for (int output : outputs)
+            learn(output_column(block_, output));
+
+        for (bool progress = true; std::exchange(progress, false);) {
+            CHECK_FOR_INTERRUPTS();
+            for (int i = 0; i < count; i++)
+                for (const UniqueColumns &unique : unique_[i])
+                    if (!pinned[i] && bms_is_subset(unique.columns, known[i]))
+                        progress = pinned[i] = true;
+            for (const Equality &link : links_)
+                if (knows(link.left) && !knows(link.right)) {
+                    learn(link.right);
+                    progress = true;
+                }
+        }
+        return std::all_of(pinned, pinned + count, [](bool is_pinned) { return is_pinned; });
+    }
+
+    /// Whether the outputs are all in one unique index of a table, which shows that they fit in one.
+    bool are_indexed_together(const pg::Vector<int> &outputs, bool primary_key_only) const {
+        int varno = output_column(block_, outputs[0])->varno;
+        Bitmapset *columns = nullptr;
+        for (int output : outputs) {
+            if (output_column(block_, output)->varno != varno)
+                return false;
+            columns = bms_add_member(columns, output_column(block_, output)->varattno);
+        }
+        const pg::Vector<UniqueColumns> &candidates = unique_[varno - 1];
+        return block_.inputs[varno - 1].kind == Input::Kind::Table &&
+               std::any_of(candidates.begin(), candidates.end(), [&](const UniqueColumns &unique) {
+                   return (unique.is_primary_key || !primary_key_only) && bms_is_subset(columns, unique.columns);
+               });
+    }
+
+  private:
+    const Block &block_;
+    pg::Vector<pg::Vector<UniqueColumns>> unique_;
+    pg::Vector<Equality> links_;
+};
+
+bool can_be_primary(const Stage &stage, const Prover &prover, const pg::Vector<int> &columns) {
+    int64 bytes = 0;
+    for (int column : columns) {
+        pg::ColumnType type = stage.columns[column];
+        if (!is_never_null(stage.input[0], column) || !OidIsValid(GetDefaultOpClass(type.type, BTREE_AM_OID)))
+            return false;
+        int32 size = get_typlen(type.type) > 0 ? get_typlen(type.type) : type_maximum_size(type.type, type.typmod);
+        bytes += size > 0 ? size : max_key_bytes + 1;
+    }
+    return !columns.empty() && columns.size() <= INDEX_MAX_KEYS &&
+           (bytes <= max_key_bytes || prover.are_indexed_together(columns, false));
+}
+
+} // namespace
+
+std::optional<Key> infer_key(const Stage &stage) {
+    if (stage.kind != Stage::Kind::Linear || stage.input.size() != 1)
+        return std::nullopt;
+    const Block &block = stage.input[0];
+    Prover prover(block);
+    pg::Vector<int> columns;
+    for (int output = 0; output < list_length(block.outputs); output++)
+        if (output_column(block, output))
+            columns.push_back(output);
+    if (!prover.is_key(columns))
+        return std::nullopt;
+
+    // Drop what is not needed, the columns of primary keys last.
+    for (bool spare_primary_keys : {true, false})
+        for (int i = columns.size() - 1; i >= 0; i--) {
+            if (spare_primary_keys && prover.are_indexed_together({columns[i]}, true))
+                continue;
+            pg::Vector<int> fewer = columns.copy();
+            fewer.erase(i);
+            if (prover.is_key(fewer))
+                columns = fewer;
+        }
+    return Key{columns, can_be_primary(stage, prover, columns)};
+}
+
+} // namespace trickle::plan

@@ -1,0 +1,185 @@
+#include "plan/purity.hpp"
+
+#include "pg/nodes.hpp"
+
+extern "C" {
+#include "catalog/pg_aggregate.h"
+#include "utils/ruleutils.h"
+}
+
+namespace trickle::plan {
+
+namespace {
+
+constexpr const char *settings[] = {"search_path",
+                                    "TimeZone",
+                                    "timezone_abbreviations",
+                                    "DateStyle",
+                                    "IntervalStyle",
+                                    "extra_float_digits",
+                                    "bytea_output",
+                                    "lc_monetary",
+                                    "lc_numeric",
+                                    "lc_time",
+                                    "xmlbinary",
+                                    "xmloption",
+                                    "array_nulls",
+                                    "default_text_search_config",
+                                    "quote_all_identifiers"};
+
+/// Built-in functions that are STABLE only because of pinned settings, or because of the output function of
+/// whatever type they are given. A name that ends in `*` is a prefix.
+constexpr std::string_view settled_functions[] = {"timestamptz*",
+                                                  "timestamp*",
+                                                  "date*",
+                                                  "time",
+                                                  "extract",
+                                                  "interval_out",
+                                                  "interval_pl_timestamptz",
+                                                  "in_range",
+                                                  "overlaps",
+                                                  "generate_series",
+                                                  "make_timestamptz",
+                                                  "to_char",
+                                                  "to_date",
+                                                  "to_timestamp",
+                                                  "to_number",
+                                                  "money",
+                                                  "numeric",
+                                                  "cash_*",
+                                                  "concat",
+                                                  "concat_ws",
+                                                  "format",
+                                                  "textanycat",
+                                                  "anytextcat",
+                                                  "quote_literal",
+                                                  "quote_nullable",
+                                                  "array_to_string",
+                                                  "array_out",
+                                                  "range_out",
+                                                  "multirange_out",
+                                                  "to_json",
+                                                  "to_jsonb",
+                                                  "array_to_json",
+                                                  "json_build_*",
+                                                  "jsonb_build_*",
+                                                  "json_agg_*",
+                                                  "jsonb_agg_*",
+                                                  "json_object_agg_*",
+                                                  "jsonb_object_agg_*"};
+
+bool is_listed(std::string_view name) {
+    // Input functions read 'now' and 'today'.
+    if (name.ends_with("_in"))
+        return false;
+    return std::any_of(std::begin(settled_functions), std::end(settled_functions), [&](std::string_view listed) {
+        return listed.ends_with('*') ? name.starts_with(listed.substr(0, listed.size() - 1)) : name == listed;
+    });
+}
+
+/// Whether a type's text depends on nothing in the catalogs, as the names of enums, fields and objects do.
+bool prints_the_same(Oid type) {
+    type = getBaseType(type);
+    if (Oid element = get_element_type(type); OidIsValid(element))
+        return prints_the_same(element);
+    if (type >= FirstGenbkiObjectId || type == ACLITEMOID || type_is_rowtype(type))
+        return false;
+    Oid output;
+    bool is_varlena;
+    getTypeOutputInfo(type, &output, &is_varlena);
+    return !std::string_view(get_func_name(output)).starts_with("reg");
+}
+
+List *arguments_of(Node *node) {
+    switch (nodeTag(node)) {
+    case T_FuncExpr:
+        return castNode(FuncExpr, node)->args;
+    case T_OpExpr:
+    case T_DistinctExpr:
+    case T_NullIfExpr:
+        return reinterpret_cast<OpExpr *>(node)->args;
+    case T_CoerceViaIO:
+        return list_make1(castNode(CoerceViaIO, node)->arg);
+    case T_WindowFunc:
+        return castNode(WindowFunc, node)->args;
+    case T_Aggref: {
+        List *arguments = NIL;
+        for (TargetEntry *entry : pg::each<TargetEntry>(castNode(Aggref, node)->args))
+            arguments = lappend(arguments, entry->expr);
+        return arguments;
+    }
+    default:
+        return NIL;
+    }
+}
+
+bool is_settled(Oid function, Node *call) {
+    if (function >= FirstGenbkiObjectId || !is_listed(get_func_name(function)))
+        return false;
+    std::span<Node *> arguments = pg::each<Node>(arguments_of(call));
+    return std::all_of(arguments.begin(), arguments.end(),
+                       [](Node *value) { return prints_the_same(exprType(value)); });
+}
+
+struct Search {
+    bool volatile_only;
+    Node *call = nullptr;
+    const char *found = nullptr;
+};
+
+bool is_impure(Oid function, void *argument) {
+    auto *search = static_cast<Search *>(argument);
+    char volatility = func_volatile(function);
+    if (volatility == PROVOLATILE_VOLATILE)
+        search->found = psprintf("volatile function %s()", get_func_name(function));
+    else if (volatility == PROVOLATILE_STABLE && !search->volatile_only && !is_settled(function, search->call))
+        search->found = psprintf("stable function %s()", get_func_name(function));
+    return search->found != nullptr;
+}
+
+const char *find_impure(const void *tree, bool volatile_only) {
+    Search search{volatile_only};
+    pg::any_node(tree, [&](Node *node, int) {
+        search.call = node;
+        if (!volatile_only && IsA(node, SQLValueFunction))
+            search.found = psprintf("the value of %s", deparse_expression(node, NIL, false, false));
+        else if (!volatile_only && pg::is_json_syntax(node) && contain_mutable_functions(node))
+            search.found = "an SQL/JSON expression that is not immutable";
+        else
+            any_function_of(node, is_impure, &search);
+        return search.found != nullptr;
+    });
+    return search.found;
+}
+
+} // namespace
+
+std::span<const char *const> pinned_settings() {
+    return settings;
+}
+
+const char *mutable_call_in(const void *tree) {
+    return find_impure(tree, false);
+}
+
+const char *volatile_call_in(const void *tree) {
+    return find_impure(tree, true);
+}
+
+bool any_function_of(Node *node, bool (*visit)(Oid, void *), void *argument) {
+    if (check_functions_in_node(node, visit, argument))
+        return true;
+    // Every aggregate is marked IMMUTABLE, whatever its parts are.
+    Oid function = IsA(node, Aggref)       ? castNode(Aggref, node)->aggfnoid
+                   : IsA(node, WindowFunc) ? castNode(WindowFunc, node)->winfnoid
+                                           : InvalidOid;
+    HeapTuple tuple = OidIsValid(function) ? SearchSysCache1(AGGFNOID, ObjectIdGetDatum(function)) : nullptr;
+    if (tuple == nullptr)
+        return false;
+    auto *aggregate = reinterpret_cast<Form_pg_aggregate>(GETSTRUCT(tuple));
+    Oid transition = aggregate->aggtransfn, final = aggregate->aggfinalfn;
+    ReleaseSysCache(tuple);
+    return visit(transition, argument) || (OidIsValid(final) && visit(final, argument));
+}
+
+} // namespace trickle::plan

@@ -1,0 +1,21 @@
+// The relations that a query reads, and which of them the feed can follow.
+#pragma once
+
+#include "plan/circuit.hpp"
+
+namespace trickle::plan {
+
+/// Tables, views and inheritance children, all locked. Raises if one is temporary.
+pg::Vector<Oid> relations_read(Query *query);
+List *permissions_needed(Query *query);
+
+/// Names what keeps a table's changes from being captured completely; null if nothing does.
+const char *capture_obstacle(const RangeTblEntry *entry);
+
+/// A stage that evaluates the query whole. The query must refer to nothing outside itself.
+Stage *recompute_stage(Query *query, const char *cause);
+
+/// A stage with the query's columns, and nothing else filled in.
+Stage *stage_for(Stage::Kind kind, const Query *query);
+
+} // namespace trickle::plan
