@@ -1,0 +1,114 @@
+#include "scheduler/job.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "scheduler/process.hpp"
+#include "table/lifecycle.hpp"
+#include "table/refresh.hpp"
+
+namespace trickle::scheduler {
+
+namespace {
+
+using Outcome = core::Agenda::Outcome;
+
+/// Returns the error, in the current context, if the transaction fails.
+template <class Work>
+ErrorData *try_transaction(Work work) {
+    MemoryContext context = CurrentMemoryContext;
+    ErrorData *volatile error = nullptr;
+    PG_TRY();
+    {
+        in_transaction([&] {
+            // Until the refresh takes its own: reading a large catalog value needs one.
+            PushActiveSnapshot(GetTransactionSnapshot());
+            work();
+            PopActiveSnapshot();
+        });
+    }
+    PG_CATCH();
+    {
+        InterruptHoldoffCount = InterruptHoldoffCount + 1; // HOLD_INTERRUPTS(), whose ++ C++20 deprecates
+        MemoryContextSwitchTo(context);
+        error = CopyErrorData();
+        FlushErrorState();
+        AbortOutOfAnyTransaction();
+        MemoryContextSwitchTo(context);
+        InterruptHoldoffCount = InterruptHoldoffCount - 1;
+    }
+    PG_END_TRY();
+    return error;
+}
+
+/// The schedule may have changed, or the table gone, since the job was queued.
+bool is_still_due(Oid table) {
+    std::optional<table::Definition> definition = pg::is_installed() ? table::find_definition(table) : std::nullopt;
+    if (definition && get_rel_name(table) == nullptr) {
+        // Dropped where no event trigger fires, as with the temporary function that it called.
+        table::forget(table);
+        return false;
+    }
+    return definition && definition->is_schedulable();
+}
+
+void record_failure(Oid table, TimestampTz started_at, const char *message) {
+    try_transaction([&] {
+        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+        LockRelationOid(table, AccessShareLock);
+        if (!is_still_due(table))
+            return;
+        table::State state = table::get_state(table);
+        if (state.last_error == nullptr || strcmp(state.last_error, message) != 0)
+            ereport(LOG, errmsg("could not refresh stream table %s: %s", pg::qualified_name(table), message));
+        table::Outcome outcome = {.started_at = started_at};
+        table::record_outcome(state, outcome, table::Initiator::Scheduler, message);
+    });
+}
+
+Outcome refresh(Oid table) {
+    TimestampTz started_at = GetCurrentTimestamp();
+    auto *request = pg::make<table::Request>(table, table::Upstream::Scheduled, table::Initiator::Scheduler);
+    ErrorData *error = try_transaction([&] {
+        if (!is_still_due(table))
+            return;
+        pgstat_report_activity(STATE_RUNNING, psprintf("refresh of stream table %s", pg::qualified_name(table)));
+        table::refresh(*request);
+    });
+    if (error && (error->sqlerrcode == pg::history_lost || error->sqlerrcode == pg::feed_corrupt)) {
+        record_failure(request->working_on, started_at, error->message);
+        error = try_transaction([&] { table::repair(request->working_on, table::Initiator::Scheduler); });
+        // If that was an upstream table, the job itself is still to do.
+        if (error == nullptr && request->working_on != table)
+            return Outcome::Busy;
+    }
+    if (error == nullptr)
+        return Outcome::Done;
+    if (error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE || error->sqlerrcode == ERRCODE_T_R_DEADLOCK_DETECTED)
+        return Outcome::Busy;
+
+    const char *message = psprintf("%s (SQLSTATE %s)", error->message, unpack_sql_state(error->sqlerrcode));
+    if (OidIsValid(request->working_on) && request->working_on != table) {
+        record_failure(request->working_on, started_at, message);
+        // The upstream table's error may quote data that this table's owner cannot read.
+        message = "a stream table that this one reads could not be refreshed";
+    }
+    record_failure(table, started_at, message);
+    return Outcome::Failed;
+}
+
+} // namespace
+
+Outcome run_job(Oid table) {
+    MemoryContext context = pg::make_context("trickle job");
+    Outcome outcome = pg::in_context(context, [&] { return refresh(table); });
+    MemoryContextDelete(context);
+    if (Database *database = find_database(MyDatabaseId)) {
+        pg_atomic_fetch_add_u32(&database->jobs_done, 1);
+        ConditionVariableBroadcast(&database->refreshed);
+    }
+    pgstat_report_stat(false);
+    pgstat_report_activity(STATE_IDLE, nullptr);
+    return outcome;
+}
+
+} // namespace trickle::scheduler

@@ -1,0 +1,101 @@
+// trickle.wait_until_fresh()
+#include "feed/source.hpp"
+#include "pg/fence.hpp"
+#include "scheduler/hooks.hpp"
+#include "scheduler/shared.hpp"
+#include "table/arguments.hpp"
+#include "table/definition.hpp"
+#include "table/freshness.hpp"
+
+extern "C" {
+#include "tcop/utility.h"
+}
+
+namespace trickle::scheduler {
+
+namespace {
+
+/// A manual refresh wakes nobody, so look again this often.
+constexpr long poll_milliseconds = 50;
+
+/// Whether the table has a timed schedule, or a dependant that will take it along.
+bool is_driven(Oid table) {
+    check_stack_depth();
+    table::Definition definition = table::get_definition(table);
+    if (!definition.is_schedulable() || definition.parsed_schedule().is_timed())
+        return definition.is_schedulable();
+    pg::Vector<feed::Subscription> readers = feed::subscriptions_to(table);
+    return std::any_of(readers.begin(), readers.end(),
+                       [](const feed::Subscription &reader) { return is_driven(reader.consumer); });
+}
+
+void require_driven(Oid table) {
+    std::optional<Absence> absent = absence();
+    if (!is_driven(table)) {
+        table::Definition definition = table::get_definition(table);
+        absent = definition.is_suspended
+                     ? Absence{"it is suspended", "Set its status to ACTIVE, or refresh it yourself."}
+                     : Absence{psprintf("its schedule is '%s'", definition.schedule),
+                               "Give it or a dependant a target lag, or refresh it yourself."};
+    }
+    if (absent)
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("nothing will refresh stream table \"%s\", because %s", get_rel_name(table), absent->reason),
+                errhint("%s", absent->hint));
+}
+
+bool is_fresh(Oid table, const core::Frontier &commits) {
+    bool fresh = false;
+    MemoryContext scratch = pg::make_context("trickle freshness");
+    // Holding on to the locks of a look could keep out the very refresh that we are waiting for.
+    pg::in_context(scratch, [&] {
+        pg::peek([&] {
+            pg::Vector<Oid> behind = table::tables_behind(table, commits);
+            for (int i = behind.size() - 1; i >= 0; i--)
+                require_driven(behind[i]);
+            fresh = behind.empty();
+        });
+    });
+    MemoryContextDelete(scratch);
+    return fresh;
+}
+
+} // namespace
+
+} // namespace trickle::scheduler
+
+TRICKLE_SQL_FUNCTION(trickle_wait_until_fresh) {
+    using namespace trickle;
+    using namespace trickle::scheduler;
+    enum { stream_table, timeout };
+    core::Frontier commits = feed::committed_frontier(GetLatestSnapshot());
+    table::Arguments arguments(fcinfo);
+    PreventCommandDuringRecovery("wait_until_fresh()");
+    Oid table = arguments.readable_stream_table(stream_table);
+    TimestampTz start = GetCurrentTimestamp();
+    TimestampTz deadline = DatumGetTimestampTz(
+        DirectFunctionCall2(timestamptz_pl_interval, TimestampTzGetDatum(start), arguments.get(timeout)));
+    if (deadline < start)
+        arguments.refuse(timeout, "it is negative", "Use '0' to ask without waiting.");
+
+    for (int round = 0;; round++) {
+        Database *database = find_database(MyDatabaseId);
+        uint32 jobs_before = database ? pg_atomic_read_u32(&database->jobs_done) : 0;
+        bool fresh = is_fresh(table, commits);
+        if (fresh || GetCurrentTimestamp() >= deadline)
+            PG_RETURN_BOOL(fresh);
+        // It is taking a while: what made the table stale may be DDL, which wakes nobody.
+        if (round == 1)
+            request_recheck();
+        long milliseconds = TimestampDifferenceMilliseconds(
+            GetCurrentTimestamp(),
+            std::min(deadline, TimestampTzPlusMilliseconds(GetCurrentTimestamp(), poll_milliseconds)));
+        if (database)
+            ConditionVariablePrepareToSleep(&database->refreshed);
+        if (database == nullptr || pg_atomic_read_u32(&database->jobs_done) == jobs_before)
+            WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, milliseconds, PG_WAIT_EXTENSION);
+        ResetLatch(MyLatch);
+        ConditionVariableCancelSleep();
+        CHECK_FOR_INTERRUPTS();
+    }
+}

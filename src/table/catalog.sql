@@ -1,0 +1,76 @@
+
+-- What is known of each stream table.
+
+CREATE TABLE trickle_store.definition (
+    stream_table oid PRIMARY KEY,
+    -- A hidden view holds the query, so that the server tracks what it depends on.
+    query_view oid NOT NULL,
+    schedule text NOT NULL,
+    refresh_mode text NOT NULL,
+    is_suspended boolean NOT NULL,
+    -- Column names of the query, in the order of the primary key; NULL if the key is left to inference.
+    declared_key text[],
+    -- name=value
+    pinned_settings text[] NOT NULL,
+    notify_channel text
+);
+
+CREATE TABLE trickle_store.state (
+    stream_table oid PRIMARY KEY,
+    refresh_count bigint NOT NULL,
+    fingerprint bigint NOT NULL,
+    storage_stamp bigint NOT NULL,
+    is_polled boolean NOT NULL,
+    -- The primary key that the extension added, which it may also take away.
+    own_key_columns smallint[] NOT NULL,
+    -- The snapshot of the base tables that the rows belong to. NULL before the first refresh.
+    moment bytea,
+    data_timestamp timestamptz,
+    last_refresh_at timestamptz,
+    last_action text,
+    last_reason text,
+    last_error text,
+    differential_ms_per_change double precision NOT NULL,
+    full_ms_per_source_row double precision NOT NULL
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_store.arrangement (
+    stream_table oid NOT NULL,
+    stage integer NOT NULL,
+    relation oid NOT NULL,
+    kind text NOT NULL,
+    generation bigint NOT NULL,
+    latest_refresh_id bigint NOT NULL,
+    row_count bigint NOT NULL,
+    changes_in bigint NOT NULL,
+    deltas_out bigint NOT NULL,
+    PRIMARY KEY (stream_table, stage)
+) WITH (fillfactor = 25);
+
+CREATE SEQUENCE trickle_store.refresh_id;
+
+-- A ring of slots for each table, overwritten in place.
+CREATE TABLE trickle_store.history (
+    stream_table oid NOT NULL,
+    slot integer NOT NULL,
+    refresh_id bigint NOT NULL,
+    started_at timestamptz NOT NULL,
+    duration interval NOT NULL,
+    initiated_by text NOT NULL,
+    action text,
+    reason text,
+    changes_read bigint,
+    rows_inserted bigint,
+    rows_deleted bigint,
+    error text,
+    PRIMARY KEY (stream_table, slot)
+) WITH (fillfactor = 70);
+
+CREATE FUNCTION trickle_store.refuse_write() RETURNS trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_refuse_write';
+
+CREATE FUNCTION trickle_store.forget_dropped() RETURNS event_trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_forget_dropped';
+
+CREATE EVENT TRIGGER trickle_forget_dropped ON sql_drop EXECUTE FUNCTION trickle_store.forget_dropped();
+ALTER EVENT TRIGGER trickle_forget_dropped ENABLE ALWAYS;

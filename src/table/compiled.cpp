@@ -1,0 +1,183 @@
+#include "table/compiled.hpp"
+
+#include "core/hash.hpp"
+#include "engine/arrangement.hpp"
+#include "feed/capture.hpp"
+#include "plan/fingerprint.hpp"
+
+namespace trickle::table {
+
+namespace {
+
+struct Entry {
+    Oid table;
+    Compiled *compiled;
+};
+
+HTAB *cache = nullptr;
+/// Counts invalidations of any kind, to notice one that arrives while a table is being planned.
+uint64 invalidations = 0;
+
+bool depends_on(const Compiled &compiled, Oid relation) {
+    const pg::Vector<engine::Locator> &storage = compiled.program.storage;
+    return relation == compiled.definition.table || relation == compiled.definition.view ||
+           compiled.circuit().relations.contains(relation) ||
+           std::any_of(storage.begin(), storage.end(), [&](const engine::Locator &l) { return l.table == relation; });
+}
+
+void invalidate(Datum, Oid relation) {
+    invalidations++;
+    HASH_SEQ_STATUS scan;
+    hash_seq_init(&scan, cache);
+    while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
+        if (entry->compiled->is_current && (!OidIsValid(relation) || depends_on(*entry->compiled, relation)))
+            entry->compiled->is_current = false;
+}
+
+void create_cache() {
+    HASHCTL shape = {};
+    shape.keysize = sizeof(Oid);
+    shape.entrysize = sizeof(Entry);
+    cache = hash_create("trickle stream tables", 16, &shape, HASH_ELEM | HASH_BLOBS);
+    CacheRegisterRelcacheCallback(invalidate, 0);
+    // Functions and operators may be inlined into plans, constraints of domains too, and roles decide on row security.
+    for (int catalog : {PROCOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM})
+        CacheRegisterSyscacheCallback(
+            catalog, [](Datum, int, uint32) { invalidate(0, InvalidOid); }, 0);
+}
+
+/// Callers may still hold the entries, so their memory goes only with the transaction.
+void evict_stale() {
+    HASH_SEQ_STATUS scan;
+    hash_seq_init(&scan, cache);
+    while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
+        if (!entry->compiled->is_current) {
+            MemoryContextSetParent(entry->compiled->program.context, TopTransactionContext);
+            hash_search(cache, &entry->table, HASH_REMOVE, nullptr);
+        }
+}
+
+plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
+    plan::Key key{{}, true};
+    for (const char *name : definition.key) {
+        const char **found =
+            std::find_if(root.names.begin(), root.names.end(), [&](const char *n) { return strcmp(n, name) == 0; });
+        if (found == root.names.end())
+            ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+                    errmsg("key column \"%s\" is not a column of the query", name),
+                    errhint("Name the columns as the select list does. Letter case matters."));
+        key.columns.push_back(static_cast<int>(found - root.names.begin()));
+    }
+    return key;
+}
+
+void stamp(Compiled &compiled) {
+    const plan::Circuit &circuit = compiled.circuit();
+    core::Digest meaning, storage;
+    meaning.add(plan::fingerprint(circuit));
+    meaning.add(pg::owner_of(compiled.definition.table));
+    meaning.add(circuit.key && circuit.key->is_primary);
+    for (int column : locating_columns(circuit))
+        meaning.add(column);
+    for (const plan::Source &source : circuit.sources) {
+        Relation table = table_open(source.table, NoLock);
+        std::optional<feed::Source> captured = feed::find_source(source.table);
+        meaning.add(captured ? captured->buffer : InvalidOid);
+        meaning.add(feed::capture_trigger_stamp(table));
+        storage.add(pg::file_number(table));
+        table_close(table, NoLock);
+    }
+    compiled.fingerprint = meaning.value();
+    compiled.storage_stamp = storage.value();
+}
+
+pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
+    const plan::Circuit &circuit = compiled.circuit();
+    Oid table = compiled.definition.table;
+    pg::Vector<Arrangement> arrangements = arrangements_of(table);
+    if (arrangements.size() != circuit.stages.size() || !engine::has_columns(table, circuit.root().columns.span()))
+        return {};
+    pg::Vector<engine::Locator> storage;
+    for (const plan::Stage *stage : circuit.stages) {
+        std::optional<engine::Locator> locator =
+            stage == &circuit.root() ? engine::find_locator(table, locating_columns(circuit))
+                                     : engine::locate_arrangement(*stage, arrangements[stage->number].relation);
+        if (!locator)
+            return {};
+        storage.push_back(*locator);
+    }
+    return storage;
+}
+
+Compiled *plan_table(Oid table) {
+    auto *compiled = pg::make<Compiled>(get_definition(table));
+    const Definition &definition = compiled->definition;
+    engine::Program &program = compiled->program;
+    program.context = CurrentMemoryContext;
+    run_as_table(definition, [&] {
+        program.circuit = plan::plan_circuit(stored_query(definition),
+                                             definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr);
+    });
+    if (!definition.key.empty())
+        program.circuit.key = declared_key(definition, program.circuit.root());
+    for (Oid relation : program.circuit.relations)
+        if (find_definition(relation))
+            compiled->upstream.push_back(relation);
+    stamp(*compiled);
+    program.storage = locate_storage(*compiled);
+    for (int i = 0; i < program.circuit.stages.size(); i++)
+        program.plans.push_back({});
+    return compiled;
+}
+
+} // namespace
+
+bool Compiled::follows_one_table() const {
+    return upstream.size() == 1 && circuit().sources.size() == 1 && !circuit().is_polled();
+}
+
+const char *Compiled::reason_to_reinitialize(const State &state) const {
+    return !state.moment ? "first fill"
+           : state.fingerprint != fingerprint
+               ? "something that the query depends on, or the capture of a source, has changed"
+           : program.storage.empty() ? "an index or a table that holds its state is missing"
+                                     : nullptr;
+}
+
+Compiled &compile(Oid table) {
+    if (cache == nullptr)
+        create_cache();
+    LockRelationOid(table, AccessShareLock);
+    auto *entry = static_cast<Entry *>(hash_search(cache, &table, HASH_FIND, nullptr));
+    if (entry && entry->compiled->is_current) {
+        // Taking a lock lets in the invalidations of whoever held it.
+        for (Oid relation : entry->compiled->circuit().relations)
+            LockRelationOid(relation, AccessShareLock);
+        for (const engine::Locator &stored : entry->compiled->program.storage)
+            LockRelationOid(stored.table, AccessShareLock);
+        if (entry->compiled->is_current)
+            return *entry->compiled;
+    }
+
+    evict_stale();
+    uint64 invalidations_before = invalidations;
+    MemoryContext context = pg::make_context("trickle stream table", CurTransactionContext);
+    Compiled *compiled = pg::in_context(context, [&] { return plan_table(table); });
+    static_cast<Entry *>(hash_search(cache, &table, HASH_ENTER, nullptr))->compiled = compiled;
+    MemoryContextSetParent(context, CacheMemoryContext);
+    compiled->is_current = invalidations == invalidations_before;
+    return *compiled;
+}
+
+const Query *stored_query(const Definition &definition) {
+    Relation view = table_open(definition.view, AccessShareLock);
+    const Query *query = pg::copy(get_view_query(view));
+    table_close(view, NoLock);
+    return query;
+}
+
+pg::Vector<int> locating_columns(const plan::Circuit &circuit) {
+    return circuit.key ? circuit.key->columns : engine::whole_row(circuit.root().columns.size());
+}
+
+} // namespace trickle::table

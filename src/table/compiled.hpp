@@ -1,0 +1,39 @@
+// Each backend's cache of planned stream tables.
+#pragma once
+
+#include "engine/run.hpp"
+#include "table/definition.hpp"
+#include "table/state.hpp"
+
+namespace trickle::table {
+
+struct Compiled {
+    Definition definition;
+    /// Its key is the declared one if there is one. Its storage is empty if any of it is missing.
+    engine::Program program;
+    /// The stream tables that the query reads.
+    pg::Vector<Oid> upstream = {};
+    /// Changes with anything that calls for a new fill: the query's meaning, its owner, the capture of a source.
+    uint64 fingerprint = 0;
+    /// Changes when a source gets new files, which may hold other rows.
+    uint64 storage_stamp = 0;
+    /// False once something that it was planned from has changed.
+    bool is_current = false;
+
+    const plan::Circuit &circuit() const { return program.circuit; }
+    /// Whether one stream table is all that it reads, so that it is right whenever that was refreshed.
+    bool follows_one_table() const;
+    /// Why what is stored cannot be brought up to date by changes or by a difference; null if it can.
+    const char *reason_to_reinitialize(const State &state) const;
+};
+
+/// Locks all that the table reads. The result lasts until the transaction ends.
+Compiled &compile(Oid table);
+
+/// The query in a stream table's hidden view.
+const Query *stored_query(const Definition &definition);
+
+/// The columns, of the circuit's last stage, by which rows of the stream table are found.
+pg::Vector<int> locating_columns(const plan::Circuit &circuit);
+
+} // namespace trickle::table

@@ -1,0 +1,105 @@
+#include "table/definition.hpp"
+
+#include "pg/fence.hpp"
+#include "plan/purity.hpp"
+
+namespace trickle::table {
+
+SchedulerHooks scheduler_hooks;
+
+namespace {
+
+constexpr pg::Catalog definitions("definition");
+
+Definition from_row(const pg::Row &row) {
+    const char *mode = row.string(3);
+    const auto *name = std::find_if(std::begin(mode_names), std::end(mode_names) - 1,
+                                    [&](const char *known) { return strcmp(known, mode) == 0; });
+    return {.table = row.oid(0),
+            .view = row.oid(1),
+            .schedule = row.string(2),
+            .mode = static_cast<RefreshMode>(name - mode_names),
+            .is_suspended = DatumGetBool(row[4]),
+            .key = row.is_null(5) ? pg::Vector<const char *>() : pg::text_array_items(row[5]),
+            .settings = pg::text_array_items(row[6]),
+            .notify_channel = row.string(7)};
+}
+
+} // namespace
+
+core::Schedule Definition::parsed_schedule() const {
+    return pg::call_core([&] { return core::parse_schedule(schedule); });
+}
+
+bool Definition::is_schedulable() const {
+    return !is_suspended && parsed_schedule().kind != core::Schedule::Kind::Manual;
+}
+
+const char *Definition::setting(const char *name) const {
+    std::size_t length = strlen(name);
+    for (const char *pinned : settings)
+        if (strncmp(pinned, name, length) == 0 && pinned[length] == '=')
+            return pinned + length + 1;
+    return nullptr;
+}
+
+std::optional<Definition> find_definition(Oid table) {
+    std::optional<pg::Row> row = definitions.find({table});
+    return row ? std::optional(from_row(*row)) : std::nullopt;
+}
+
+Definition get_definition(Oid table) {
+    std::optional<Definition> definition = find_definition(table);
+    const char *name = get_rel_name(table);
+    if (name == nullptr)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("stream table with OID %u does not exist", table));
+    if (!definition)
+        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE), errmsg("\"%s\" is not a stream table", name),
+                errhint("The view trickle.stream_tables lists them."));
+    return *definition;
+}
+
+pg::Vector<Definition> all_definitions() {
+    pg::Vector<Definition> all;
+    for (const pg::Row &row : definitions.select({}))
+        all.push_back(from_row(row));
+    return all;
+}
+
+void store_definition(const Definition &definition) {
+    CacheInvalidateRelcacheByRelid(definition.table);
+    definitions.put({definition.table},
+                    {definition.table, definition.view, CStringGetTextDatum(definition.schedule),
+                     CStringGetTextDatum(mode_names[static_cast<int>(definition.mode)]),
+                     BoolGetDatum(definition.is_suspended),
+                     definition.key.empty() ? pg::NullableValue() : pg::text_array(definition.key.span()),
+                     pg::text_array(definition.settings.span()), pg::text_or_null(definition.notify_channel)});
+    scheduler_hooks.tables_changed();
+}
+
+void remove_definition(Oid table) {
+    definitions.remove({table});
+    scheduler_hooks.tables_changed();
+}
+
+pg::Vector<const char *> current_settings() {
+    pg::Vector<const char *> settings;
+    for (const char *name : plan::pinned_settings()) {
+        const char *value = GetConfigOption(name, false, false);
+        // Unless it is named, the temporary schema of whoever refreshes would be searched first.
+        if (strcmp(name, "search_path") == 0)
+            value = *value ? psprintf("%s, pg_temp", value) : "pg_catalog, pg_temp";
+        settings.push_back(psprintf("%s=%s", name, value));
+    }
+    return settings;
+}
+
+void apply_settings(const Definition &definition) {
+    for (const char *pinned : definition.settings) {
+        const char *equals = strchr(pinned, '=');
+        pg::set_locally(pnstrdup(pinned, equals - pinned), equals + 1);
+    }
+    pg::set_locally("row_security", "on");
+}
+
+} // namespace trickle::table

@@ -1,0 +1,61 @@
+// What a user has said about a stream table.
+#pragma once
+
+#include "core/schedule.hpp"
+#include "pg/catalog.hpp"
+#include "pg/roles.hpp"
+
+namespace trickle::table {
+
+enum class RefreshMode { Auto, Differential, Full };
+inline constexpr const char *mode_names[] = {"AUTO", "DIFFERENTIAL", "FULL"};
+
+struct Definition {
+    Oid table;
+    Oid view;
+    const char *schedule;
+    RefreshMode mode;
+    bool is_suspended;
+    /// Empty if the key is left to inference.
+    pg::Vector<const char *> key;
+    /// name=value
+    pg::Vector<const char *> settings;
+    const char *notify_channel;
+
+    core::Schedule parsed_schedule() const;
+    /// Whether the scheduler may refresh it, if only for a dependant.
+    bool is_schedulable() const;
+    /// Null unless the setting is pinned.
+    const char *setting(const char *name) const;
+};
+
+std::optional<Definition> find_definition(Oid table);
+/// Raises unless the relation is a stream table.
+Definition get_definition(Oid table);
+pg::Vector<Definition> all_definitions();
+void store_definition(const Definition &definition);
+void remove_definition(Oid table);
+
+/// The session's values of the settings to pin.
+pg::Vector<const char *> current_settings();
+void apply_settings(const Definition &definition);
+
+/// Runs `work` as the query runs: as the table's owner, with its pinned settings.
+template <class Work>
+void run_as_table(const Definition &definition, Work &&work) {
+    pg::run_as(pg::owner_of(definition.table), [&] {
+        apply_settings(definition);
+        work();
+    });
+}
+
+/// How the scheduler, a layer above, hears of changes here.
+struct SchedulerHooks {
+    /// A table's options or inputs have changed in this transaction.
+    void (*tables_changed)();
+    /// Warns if a schedule would have no effect.
+    void (*check_available)();
+};
+extern SchedulerHooks scheduler_hooks;
+
+} // namespace trickle::table

@@ -1,0 +1,106 @@
+#include "table/finalize.hpp"
+
+#include "feed/pending.hpp"
+#include "feed/subscribe.hpp"
+#include "pg/locks.hpp"
+#include "table/storage.hpp"
+
+extern "C" {
+#include "commands/async.h"
+#include "optimizer/plancat.h"
+#include "utils/json.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+/// Autovacuum sees to the rest. Small tables whose rows all change at each refresh must not count.
+bool is_large_change(engine::RowCounts change, int64 rows_before) {
+    constexpr int64 min_growth = 1000, min_churn = 50'000;
+    return std::abs(change.inserted - change.deleted) >= std::max(min_growth, rows_before / 10) ||
+           change.inserted >= std::max(min_churn, rows_before / 2);
+}
+
+void update_arrangements(Oid table, const Finished &refresh) {
+    bool is_fill = refresh.outcome.action == Action::Reinitialize;
+    for (Arrangement &arrangement : refresh.activity.empty() ? pg::Vector<Arrangement>() : arrangements_of(table)) {
+        const engine::StageActivity &activity = refresh.activity[arrangement.stage];
+        int64 deltas = activity.rows.inserted + activity.rows.deleted;
+        if (!is_fill && activity.changes_in == 0 && deltas == 0)
+            continue;
+        if (!is_fill && is_large_change(activity.rows, arrangement.rows))
+            analyze(arrangement.relation);
+        arrangement.latest_refresh = refresh.outcome.refresh_id;
+        arrangement.rows += activity.rows.inserted - (is_fill ? 0 : activity.rows.deleted);
+        arrangement.changes_in += activity.changes_in;
+        arrangement.deltas_out += deltas;
+        store_arrangement(table, arrangement);
+    }
+}
+
+void learn_cost(const Compiled &compiled, State &state, const Outcome &outcome) {
+    double milliseconds = static_cast<double>(GetCurrentTimestamp() - outcome.started_at) / 1000;
+    if (outcome.action == Action::Differential)
+        state.costs.record_differential(outcome.changes_read, milliseconds);
+    else if (outcome.action != Action::NoData)
+        state.costs.record_full(source_rows(compiled), milliseconds);
+}
+
+void notify(const Definition &definition, const Outcome &outcome) {
+    StringInfo payload = makeStringInfo();
+    appendStringInfoString(payload, "{\"stream_table\": ");
+    escape_json(payload, pg::qualified_name(definition.table));
+    appendStringInfo(payload,
+                     ", \"refresh_id\": " INT64_FORMAT ", \"action\": \"%s\", \"rows_inserted\": " INT64_FORMAT
+                     ", \"rows_deleted\": " INT64_FORMAT "}",
+                     outcome.refresh_id, action_name(outcome.action), outcome.rows.inserted, outcome.rows.deleted);
+    Async_Notify(definition.notify_channel, payload->data);
+}
+
+} // namespace
+
+void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiator initiator) {
+    pg::wait_point("refresh_applied");
+    Oid table = compiled.definition.table;
+    Outcome &outcome = refresh.outcome;
+    if (!refresh.activity.empty())
+        outcome.rows = refresh.activity.back().rows;
+
+    // The table's own changes are complete, so they go to its feed.
+    feed::flush();
+    feed::store_cursor(table, refresh.frontier);
+    clean_up_sources(compiled);
+
+    state.moment = refresh.moment;
+    state.fingerprint = compiled.fingerprint;
+    state.storage_stamp = compiled.storage_stamp;
+    state.is_polled = compiled.circuit().is_polled();
+    learn_cost(compiled, state, outcome);
+    record_outcome(state, outcome, initiator, nullptr);
+    update_arrangements(table, refresh);
+
+    if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
+        notify(compiled.definition, outcome);
+    pg::wait_point("refresh_finalized");
+}
+
+double source_rows(const Compiled &compiled) {
+    double total = 0;
+    for (const plan::Source &source : compiled.circuit().sources) {
+        Relation table = table_open(source.table, AccessShareLock);
+        BlockNumber pages;
+        double rows, visible_share;
+        estimate_rel_size(table, nullptr, &pages, &rows, &visible_share);
+        table_close(table, NoLock);
+        total += rows;
+    }
+    return total;
+}
+
+void clean_up_sources(const Compiled &compiled) {
+    for (const plan::Source &source : compiled.circuit().sources)
+        feed::clean_up(source.table);
+}
+
+} // namespace trickle::table

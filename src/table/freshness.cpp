@@ -1,0 +1,71 @@
+#include "table/freshness.hpp"
+
+#include "table/compiled.hpp"
+
+namespace trickle::table {
+
+namespace {
+
+core::Frontier latest_commits() {
+    return feed::committed_frontier(GetLatestSnapshot());
+}
+
+bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &seen, pg::Vector<Oid> &behind) {
+    check_stack_depth();
+    if (seen.contains(table))
+        return behind.contains(table);
+    seen.push_back(table);
+    State state = get_state(table);
+    if (state.moment && state.moment->frontier.sees_all_of(commits))
+        return false;
+
+    const Compiled &compiled = compile(table);
+    bool is_behind = compiled.reason_to_reinitialize(state) || compiled.circuit().is_polled() ||
+                     compiled.storage_stamp != state.storage_stamp;
+    // Upstream first: what it wrote while catching up is then in its feed, where the next loop finds it.
+    for (Oid upstream : compiled.upstream)
+        is_behind |= add_if_behind(upstream, commits, seen, behind);
+    core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
+    for (const plan::Source &source : compiled.circuit().sources)
+        is_behind =
+            is_behind || feed::has_backlog(source.table, cursor,
+                                           compiled.upstream.contains(source.table) ? latest_commits() : commits);
+    if (is_behind)
+        behind.push_back(table);
+    return is_behind;
+}
+
+/// When the oldest change was made that the table does not show. Infinite if there is none.
+TimestampTz stale_since(Oid table, pg::Vector<Oid> &seen) {
+    check_stack_depth();
+    std::optional<State> state = seen.contains(table) ? std::nullopt : find_state(table);
+    if (!state || !state->moment)
+        return DT_NOEND;
+    seen.push_back(table);
+    TimestampTz refreshed = state->moment->time, since = state->is_polled ? refreshed : DT_NOEND;
+    core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
+    for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
+        std::optional<feed::Backlog> backlog = feed::measure_backlog(subscription.source, cursor, latest_commits());
+        since = std::min(
+            {since, backlog ? backlog->oldest.value_or(DT_NOEND) : refreshed, stale_since(subscription.source, seen)});
+    }
+    // A change may be written long before its transaction commits.
+    return std::max(since, refreshed);
+}
+
+} // namespace
+
+pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits) {
+    pg::Vector<Oid> seen, behind;
+    add_if_behind(table, commits, seen, behind);
+    return behind;
+}
+
+} // namespace trickle::table
+
+TRICKLE_SQL_FUNCTION(trickle_stale_since) {
+    trickle::pg::Vector<Oid> seen;
+    TimestampTz since = trickle::table::stale_since(PG_GETARG_OID(0), seen);
+    fcinfo->isnull = TIMESTAMP_IS_NOEND(since);
+    PG_RETURN_TIMESTAMPTZ(since);
+}

@@ -1,0 +1,188 @@
+// The SQL functions that manage stream tables: arguments in, results out.
+#include "pg/ddl.hpp"
+#include "pg/locks.hpp"
+#include "plan/explain.hpp"
+#include "table/arguments.hpp"
+#include "table/lifecycle.hpp"
+#include "table/refresh.hpp"
+
+using namespace trickle;
+using namespace trickle::table;
+
+namespace {
+
+void refuse_unreleased(const Arguments &arguments, int number, const char *keyword, const char *hint) {
+    if (pg_strcasecmp(arguments.string(number), keyword) == 0)
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("mode %s is not supported", keyword),
+                errhint("%s", hint));
+}
+
+RefreshMode mode_argument(const Arguments &arguments, int number) {
+    refuse_unreleased(arguments, number, "IMMEDIATE",
+                      "Use the schedule '0s', or refresh inside the writing transaction.");
+    return static_cast<RefreshMode>(arguments.keyword(number, mode_names));
+}
+
+void set_schedule(Definition &definition, const char *schedule) {
+    definition.schedule = schedule;
+    core::Schedule parsed = definition.parsed_schedule();
+    if (!parsed.is_timed())
+        definition.schedule = parsed.kind == core::Schedule::Kind::Manual ? "manual" : "downstream";
+}
+
+void check_scheduler(const Definition &definition) {
+    if (!definition.is_suspended && definition.parsed_schedule().is_timed())
+        scheduler_hooks.check_available();
+}
+
+pg::Vector<const char *> key_argument(const Arguments &arguments, int number) {
+    pg::Vector<const char *> names = pg::text_array_items(arguments.get(number));
+    if (names.size() > INDEX_MAX_KEYS)
+        arguments.refuse(number, "it has too many columns", psprintf("A key has at most %d.", INDEX_MAX_KEYS));
+    for (int i = 0; i < names.size(); i++) {
+        auto is_same = [&](const char *other) { return strcmp(other, names[i]) == 0; };
+        if (names[i] == nullptr || std::any_of(names.begin(), names.begin() + i, is_same))
+            arguments.refuse(number, "a column name is null or repeated", "Name each column of the key once.");
+    }
+    return names;
+}
+
+/// An empty name stands for none.
+const char *channel_argument(const Arguments &arguments, int number) {
+    const char *channel = arguments.string(number);
+    if (strlen(channel) >= NAMEDATALEN)
+        arguments.refuse(number, "it is too long", psprintf("A channel's name has at most %d bytes.", NAMEDATALEN - 1));
+    return *channel ? channel : nullptr;
+}
+
+Datum return_lines(FunctionCallInfo fcinfo, const pg::Vector<const char *> &lines) {
+    InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
+    for (const char *line : lines)
+        pg::return_row(fcinfo, {CStringGetTextDatum(line)});
+    return 0;
+}
+
+void drop(Oid table, bool cascade) {
+    require_writable("drop_stream_table()");
+    get_definition(table);
+    pg::run_sql("DROP TABLE %s %s", pg::qualified_name(table), cascade ? "CASCADE" : "RESTRICT");
+}
+
+} // namespace
+
+TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
+    enum { name, query, schedule, refresh_mode, initialize, orchestration_mode, key, if_not_exists, notify_channel };
+    require_writable("create_stream_table()");
+    Arguments arguments(fcinfo);
+    RangeVar *relation = makeRangeVarFromNameList(pg::parse_qualified_name(arguments.string(name)));
+    Definition definition = {};
+    set_schedule(definition, arguments.string(schedule));
+    definition.mode = mode_argument(arguments, refresh_mode);
+    refuse_unreleased(arguments, orchestration_mode, "EXTERNAL", "Use the schedule 'manual'.");
+    arguments.keyword(orchestration_mode, std::array{"MANAGED"});
+    if (arguments.has(key))
+        definition.key = key_argument(arguments, key);
+    if (arguments.has(notify_channel))
+        definition.notify_channel = channel_argument(arguments, notify_channel);
+
+    Oid existing = get_relname_relid(relation->relname, RangeVarGetCreationNamespace(relation));
+    if (arguments.flag(if_not_exists) && OidIsValid(existing) && find_definition(existing)) {
+        ereport(NOTICE, errcode(ERRCODE_DUPLICATE_TABLE),
+                errmsg("stream table \"%s\" already exists, skipping", relation->relname));
+        PG_RETURN_OID(existing);
+    }
+    Oid table = create(relation, analyze_query(arguments.string(query)), definition, arguments.flag(initialize));
+    check_scheduler(definition);
+    PG_RETURN_OID(table);
+}
+
+TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
+    enum { stream_table, query, schedule, refresh_mode, status, key, notify_channel };
+    require_writable("alter_stream_table()");
+    Arguments arguments(fcinfo);
+    Oid table = arguments.own_stream_table(stream_table);
+    if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key))
+        lock_with_upstream(table);
+    else
+        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    LockRelationOid(table, AccessShareLock);
+
+    Definition definition = get_definition(table);
+    if (arguments.has(schedule))
+        set_schedule(definition, arguments.string(schedule));
+    if (arguments.has(refresh_mode))
+        definition.mode = mode_argument(arguments, refresh_mode);
+    if (arguments.has(status))
+        definition.is_suspended = arguments.keyword(status, std::array{"ACTIVE", "SUSPENDED"}) == 1;
+    if (arguments.has(key))
+        definition.key = key_argument(arguments, key);
+    if (arguments.has(notify_channel))
+        definition.notify_channel = channel_argument(arguments, notify_channel);
+    alter(definition, arguments.has(query) ? analyze_query(arguments.string(query)) : nullptr);
+    if (arguments.has(schedule) || arguments.has(status))
+        check_scheduler(definition);
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_refresh_stream_table) {
+    enum { stream_table, force_full, upstream };
+    Arguments arguments(fcinfo);
+    Outcome outcome = refresh_for_user(DatumGetObjectId(arguments.get(stream_table)), arguments.flag(force_full),
+                                       arguments.flag(upstream));
+    return pg::result_row(fcinfo, {Int64GetDatum(outcome.refresh_id), CStringGetTextDatum(action_name(outcome.action)),
+                                   pg::text_or_null(outcome.reason), Int64GetDatum(outcome.rows.inserted),
+                                   Int64GetDatum(outcome.rows.deleted), duration_datum(outcome)});
+}
+
+TRICKLE_SQL_FUNCTION(trickle_drop_stream_table) {
+    enum { stream_table, cascade, if_exists };
+    Arguments arguments(fcinfo);
+    bool exists = arguments.has(stream_table) && get_rel_name(PG_GETARG_OID(stream_table));
+    if (exists || !arguments.flag(if_exists))
+        drop(DatumGetObjectId(arguments.get(stream_table)), arguments.flag(cascade));
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_drop_stream_table_by_name) {
+    enum { stream_table, cascade, if_exists };
+    Arguments arguments(fcinfo);
+    const char *name = arguments.string(stream_table);
+    bool is_oid = *name && name[strspn(name, "0123456789")] == '\0';
+    Oid table = is_oid ? DatumGetObjectId(DirectFunctionCall1(oidin, CStringGetDatum(name)))
+                       : RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock,
+                                          arguments.flag(if_exists));
+    if (get_rel_name(table) || !arguments.flag(if_exists))
+        drop(table, arguments.flag(cascade));
+    else
+        ereport(NOTICE, errmsg("stream table \"%s\" does not exist, skipping", name));
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_repair_stream_table) {
+    require_writable("repair_stream_table()");
+    repair(Arguments(fcinfo).own_stream_table(0), Initiator::Manual);
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_verify_stream_table) {
+    require_writable("verify_stream_table()");
+    Request request{Arguments(fcinfo).own_stream_table(0)};
+    request.afterwards = [](Request &verified, const Compiled &compiled) {
+        run_as_table(compiled.definition, [&] {
+            verified.returned =
+                engine::compare(compiled.circuit().query, verified.table, compiled.circuit().root().columns.span());
+        });
+    };
+    refresh(request);
+    return pg::result_row(fcinfo, {Int64GetDatum(request.returned.inserted), Int64GetDatum(request.returned.deleted)});
+}
+
+TRICKLE_SQL_FUNCTION(trickle_explain) {
+    plan::Circuit circuit = plan::plan_circuit(analyze_query(Arguments(fcinfo).string(0)), nullptr);
+    pg::check_permissions(circuit.permissions);
+    return return_lines(fcinfo, plan::explain(circuit));
+}
+
+TRICKLE_SQL_FUNCTION(trickle_explain_stream_table) {
+    return return_lines(fcinfo, plan::explain(compile(Arguments(fcinfo).readable_stream_table(0)).circuit()));
+}

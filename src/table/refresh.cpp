@@ -1,0 +1,308 @@
+// The order is what makes a refresh right: lock the stream tables, lock what they read, mend their capture,
+// and only then take the snapshot. Every member is then read and written under that one snapshot.
+#include "table/refresh.hpp"
+
+#include "feed/pending.hpp"
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "pg/snapshots.hpp"
+#include "plan/fingerprint.hpp"
+#include "table/storage.hpp"
+
+extern "C" {
+#include "tcop/utility.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+struct Member {
+    Oid table;
+    Compiled *compiled;
+    /// False if the table is only looked at, to see what moment it shows.
+    bool is_refreshed = false;
+    State state = {};
+    std::optional<Demand> demand = {};
+    /// Whether its rows are those of the refresh's own snapshot. Worked out when needed.
+    std::optional<bool> is_now = {};
+};
+
+void add_subscribed_upstream(Oid table, pg::Vector<Oid> &tables) {
+    check_stack_depth();
+    if (tables.contains(table))
+        return;
+    tables.push_back(table);
+    for (const feed::Subscription &subscription : feed::subscriptions_of(table))
+        if (std::optional<feed::Source> source = feed::find_source(subscription.source);
+            source && !source->uses_triggers)
+            add_subscribed_upstream(subscription.source, tables);
+}
+
+/// Calls `visit(compiled)` for the table and those that it is built on, each once, upstream ones first.
+template <class Enter, class Visit>
+void walk_upstream(Oid table, pg::Vector<Oid> &path, pg::Vector<Oid> &done, Enter &enter, Visit &visit) {
+    check_stack_depth();
+    if (path.contains(table))
+        ereport(ERROR, errcode(ERRCODE_INVALID_OBJECT_DEFINITION),
+                errmsg("stream table \"%s\" would depend on itself", get_rel_name(table)),
+                errhint("Stream tables cannot form a cycle. Use WITH RECURSIVE inside one query."));
+    if (done.contains(table))
+        return;
+    Compiled &compiled = enter(table);
+    path.push_back(table);
+    for (Oid upstream : compiled.upstream)
+        walk_upstream(upstream, path, done, enter, visit);
+    path.truncate(path.size() - 1);
+    done.push_back(table);
+    visit(compiled);
+}
+
+Compiled &lock_and_compile(Oid table) {
+    pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    return compile(table);
+}
+
+class Group {
+  public:
+    explicit Group(Request &request) : request_(request) {}
+
+    /// Returns with the refresh's snapshot pushed.
+    void begin();
+    Outcome run();
+
+  private:
+    void gather();
+    void prepare(Member &member);
+    bool is_unchanged() const;
+    Member *find(Oid table) const;
+    bool is_now(Member &member);
+    Moment moment_of(Member &member);
+
+    Request &request_;
+    /// Upstream tables first.
+    pg::Vector<Member> members_;
+    Moment now_ = {};
+};
+
+Member *Group::find(Oid table) const {
+    Member *found = std::find_if(members_.begin(), members_.end(), [&](const Member &m) { return m.table == table; });
+    return found == members_.end() ? nullptr : found;
+}
+
+void Group::gather() {
+    members_.truncate(0);
+    request_.working_on = request_.table;
+    // A table that follows one other needs no lock on it: whatever the snapshot shows of it is a real moment.
+    bool may_go_alone = request_.upstream != Upstream::All && feed::subscriptions_of(request_.table).size() == 1;
+    if (Compiled *alone = may_go_alone ? &lock_and_compile(request_.table) : nullptr;
+        alone && alone->follows_one_table()) {
+        if (alone->reason_to_reinitialize(get_state(request_.table)))
+            refuse_cycle(request_.table);
+        members_.push_back({request_.table, alone});
+    } else {
+        lock_with_upstream(request_.table);
+        pg::Vector<Oid> path, done;
+        auto add = [&](Compiled &compiled) { members_.push_back({compiled.definition.table, &compiled}); };
+        walk_upstream(request_.table, path, done, lock_and_compile, add);
+    }
+
+    members_.back().is_refreshed = true;
+    for (int i = members_.size() - 1; i >= 0 && request_.upstream != Upstream::None; i--)
+        for (Oid table : members_[i].compiled->upstream)
+            if (Member *upstream = find(table); upstream && members_[i].is_refreshed) {
+                const Definition &definition = upstream->compiled->definition;
+                upstream->is_refreshed =
+                    request_.upstream == Upstream::All ? !definition.is_suspended : definition.is_schedulable();
+            }
+}
+
+void Group::prepare(Member &member) {
+    request_.working_on = member.table;
+    member.state = get_state(member.table);
+    if (!member.is_refreshed)
+        return;
+    LockRelationOid(member.table, RowExclusiveLock);
+    if (member.table == request_.table)
+        member.demand = request_.demand;
+    bool is_demanded = member.demand && member.demand->action == Action::Reinitialize;
+    if (const char *reason = member.compiled->reason_to_reinitialize(member.state); reason && !is_demanded)
+        member.demand = {Action::Reinitialize, reason};
+    if (member.demand && member.demand->action == Action::Reinitialize) {
+        const plan::Circuit &before = member.compiled->circuit();
+        subscribe_to_sources(*member.compiled);
+        member.compiled = &compile(member.table);
+        // Planned again only for the new capture to be in its fingerprint; anything else means starting over.
+        if (plan::fingerprint(before) != plan::fingerprint(member.compiled->circuit()))
+            member.compiled = nullptr;
+    }
+}
+
+/// Some DDL needs no lock that ours conflict with, and may have slipped in before the snapshot.
+bool Group::is_unchanged() const {
+    AcceptInvalidationMessages();
+    return std::all_of(members_.begin(), members_.end(), [](Member &member) {
+        if (member.compiled == nullptr || member.compiled->is_current)
+            return member.compiled != nullptr;
+        const Compiled *before = std::exchange(member.compiled, &compile(member.table));
+        return before->fingerprint == member.compiled->fingerprint &&
+               before->program.storage.size() == member.compiled->program.storage.size() &&
+               std::ranges::equal(before->circuit().relations.span(), member.compiled->circuit().relations.span());
+    });
+}
+
+void Group::begin() {
+    for (;;) {
+        CHECK_FOR_INTERRUPTS();
+        gather();
+        for (Member &member : members_)
+            prepare(member);
+        pg::wait_point("refresh_locked");
+        now_.time = IsolationUsesXactSnapshot() ? GetCurrentTransactionStartTimestamp() : GetCurrentTimestamp();
+        pg::push_statement_snapshot();
+        if (is_unchanged())
+            break;
+        PopActiveSnapshot();
+    }
+    now_.frontier = feed::current_frontier();
+    pg::wait_point("refresh_snapshot");
+
+    for (const Member &member : members_) {
+        std::optional<State> seen =
+            IsolationUsesXactSnapshot() ? find_state(member.table, GetActiveSnapshot()) : member.state;
+        if (!seen || seen->refresh_count != member.state.refresh_count)
+            pg::snapshot_too_old(psprintf("Stream table \"%s\" was refreshed after this transaction began.",
+                                          get_rel_name(member.table)));
+    }
+}
+
+/// A table that is left alone still shows the present if nothing that it reads has changed.
+bool Group::is_now(Member &member) {
+    check_stack_depth();
+    if (member.is_now)
+        return *member.is_now;
+    const Compiled &compiled = *member.compiled;
+    bool is_current = !compiled.reason_to_reinitialize(member.state) && !compiled.circuit().is_polled() &&
+                      compiled.storage_stamp == member.state.storage_stamp;
+    for (Oid upstream : compiled.upstream)
+        is_current = is_current && is_now(*find(upstream));
+    core::Frontier cursor = feed::find_cursor(member.table).value_or(core::Frontier{});
+    for (const plan::Source &source : compiled.circuit().sources)
+        is_current = is_current && !feed::has_backlog(source.table, cursor, feed::current_frontier());
+    member.is_now = is_current;
+    return is_current;
+}
+
+/// The moment that the member will show once it is refreshed. Raises if its inputs show different ones.
+Moment Group::moment_of(Member &member) {
+    const Compiled &compiled = *member.compiled;
+    pg::Vector<Moment> shown;
+    Oid behind = InvalidOid;
+    for (Oid table : compiled.upstream) {
+        Member *upstream = find(table);
+        std::optional<Moment> moment =
+            upstream ? upstream->state.moment : find_state(table, GetActiveSnapshot()).value_or(State{}).moment;
+        if (!moment)
+            ereport(ERROR, errcode(pg::inputs_disagree),
+                    errmsg("upstream stream table \"%s\" has not been filled yet", get_rel_name(table)),
+                    errhint("Refresh it first."));
+        shown.push_back(*moment);
+        if (upstream == nullptr || !is_now(*upstream))
+            behind = table;
+    }
+    member.is_now = !OidIsValid(behind);
+    if (*member.is_now)
+        return now_;
+
+    bool reads_only_those = shown.size() == compiled.circuit().sources.size() && !compiled.circuit().is_polled();
+    auto is_same = [&](const Moment &other) {
+        return other.frontier.includes(shown[0].frontier) && shown[0].frontier.includes(other.frontier);
+    };
+    if (!reads_only_those || !std::all_of(shown.begin(), shown.end(), is_same))
+        ereport(ERROR, errcode(pg::inputs_disagree),
+                errmsg("the inputs of stream table \"%s\" show different moments", get_rel_name(member.table)),
+                errdetail("Stream table \"%s\" is behind, and is not part of this refresh.", get_rel_name(behind)),
+                errhint("Refresh it first, or give it a schedule, or refresh with upstream => true."));
+    return shown[0];
+}
+
+Outcome Group::run() {
+    Outcome outcome;
+    for (Member &member : members_) {
+        if (!member.is_refreshed)
+            continue;
+        request_.working_on = member.table;
+        Moment moment = moment_of(member);
+        Finished refresh = update(*member.compiled, member.state, member.demand);
+        refresh.moment = moment;
+        if (request_.initiator == Initiator::Scheduler && refresh.outcome.action == Action::NoData &&
+            !member.state.last_error)
+            // Two refreshes that overlapped have each left the other's batches.
+            clean_up_sources(*member.compiled);
+        else
+            finalize(*member.compiled, member.state, refresh, request_.initiator);
+        outcome = refresh.outcome;
+    }
+    pg::see_own_writes();
+    if (request_.afterwards)
+        request_.afterwards(request_, *members_.back().compiled);
+    return outcome;
+}
+
+void describe_refresh(void *request) {
+    if (const char *name = IsTransactionState() ? get_rel_name(static_cast<Request *>(request)->working_on) : nullptr)
+        errcontext("refresh of stream table \"%s\"", name);
+}
+
+} // namespace
+
+Outcome refresh(Request &request) {
+    MemoryContext context = pg::make_context("trickle refresh");
+    ErrorContextCallback description{error_context_stack, describe_refresh, &request};
+    error_context_stack = &description;
+    Outcome outcome = pg::in_context(context, [&] {
+        Group group(request);
+        group.begin();
+        return group.run();
+    });
+    PopActiveSnapshot();
+    error_context_stack = description.previous;
+    outcome.reason = outcome.reason ? pstrdup(outcome.reason) : nullptr;
+    MemoryContextDelete(context);
+    return outcome;
+}
+
+Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream) {
+    require_writable("refresh_stream_table()");
+    pg::require_owner(get_definition(table).table);
+    Request request{table, with_upstream ? Upstream::All : Upstream::None};
+    if (force_full)
+        request.demand = {Action::Full, "force_full was set"};
+    return refresh(request);
+}
+
+void lock_with_upstream(Oid table) {
+    pg::Vector<Oid> tables;
+    add_subscribed_upstream(table, tables);
+    std::sort(tables.begin(), tables.end());
+    for (Oid each : tables)
+        pg::lock(pg::Lock::Refresh, each, ExclusiveLock);
+}
+
+void refuse_cycle(Oid table) {
+    pg::Vector<Oid> path, done;
+    auto ignore = [](Compiled &) {};
+    walk_upstream(table, path, done, compile, ignore);
+}
+
+void require_writable(const char *function) {
+    PreventCommandIfReadOnly(function);
+    PreventCommandIfParallelMode(function);
+    // This also keeps a query or a trigger from starting a refresh in the middle of one.
+    if (InSecurityRestrictedOperation())
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("cannot call %s within a security-restricted operation", function),
+                errhint("Call it outside refreshes, index expressions and maintenance commands."));
+}
+
+} // namespace trickle::table

@@ -1,0 +1,44 @@
+// Refreshing a stream table, together with those that it is built on.
+#pragma once
+
+#include "table/update.hpp"
+
+namespace trickle::table {
+
+/// Which upstream stream tables are first brought to the same snapshot. Suspended ones never are.
+enum class Upstream {
+    None,
+    /// Those that are not manual, and none if the table just follows one other.
+    Scheduled,
+    All,
+};
+
+struct Request {
+    Oid table;
+    Upstream upstream = Upstream::All;
+    /// The scheduler's refreshes leave no trace when there is nothing to do.
+    Initiator initiator = Initiator::Manual;
+    std::optional<Demand> demand = {};
+    /// Runs last, under the refresh's snapshot, and can return something through the request.
+    void (*afterwards)(Request &request, const Compiled &compiled) = nullptr;
+    engine::RowCounts returned = {};
+    /// Kept up to date, so that a caller knows which table an error is about.
+    Oid working_on = InvalidOid;
+};
+
+/// The caller has checked who may do this.
+Outcome refresh(Request &request);
+
+/// A refresh that the current role asks for.
+Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream);
+
+/// Takes the refresh locks of the table and of all that it is built on, in the one order.
+void lock_with_upstream(Oid table);
+
+/// Raises if the table is built on itself.
+void refuse_cycle(Oid table);
+
+/// Raises unless this is a place where a stream table may be changed.
+void require_writable(const char *function);
+
+} // namespace trickle::table

@@ -1,0 +1,116 @@
+#include "table/state.hpp"
+
+#include "feed/source.hpp"
+
+extern "C" {
+#include "commands/sequence.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+constexpr pg::Catalog states("state");
+constexpr pg::Catalog arrangements("arrangement");
+constexpr pg::Catalog history("history");
+constexpr int history_length = 100;
+
+template <class Value>
+pg::NullableValue when(bool is_present, Value value) {
+    return is_present ? pg::NullableValue(value) : std::nullopt;
+}
+
+} // namespace
+
+const char *action_name(Action action) {
+    constexpr const char *names[] = {"NO_DATA", "DIFFERENTIAL", "FULL", "REINITIALIZE"};
+    return names[static_cast<int>(action)];
+}
+
+std::optional<State> find_state(Oid table, Snapshot snapshot) {
+    std::optional<pg::Row> found = states.find({table}, snapshot);
+    if (!found)
+        return std::nullopt;
+    const pg::Row &row = *found;
+    return State{.table = table,
+                 .refresh_count = row.int8(1),
+                 .fingerprint = DatumGetUInt64(row[2]),
+                 .storage_stamp = DatumGetUInt64(row[3]),
+                 .is_polled = DatumGetBool(row[4]),
+                 .own_key_columns = pg::int2_array_members(row[5]),
+                 .moment =
+                     row.is_null(6) ? std::nullopt : std::optional(Moment{feed::frontier_from(row[6]), row.int8(7)}),
+                 .last_refresh_at = row.is_null(8) ? std::nullopt : std::optional(row.int8(8)),
+                 .last_action = row.string(9),
+                 .last_reason = row.string(10),
+                 .last_error = row.string(11),
+                 .costs = {DatumGetFloat8(row[12]), DatumGetFloat8(row[13])}};
+}
+
+State get_state(Oid table) {
+    return find_state(table).value_or(State{table});
+}
+
+void store_state(const State &state) {
+    const std::optional<Moment> &moment = state.moment;
+    states.put(
+        {state.table},
+        {state.table, Int64GetDatum(state.refresh_count), UInt64GetDatum(state.fingerprint),
+         UInt64GetDatum(state.storage_stamp), BoolGetDatum(state.is_polled), pg::int2_array(state.own_key_columns),
+         moment ? pg::NullableValue(feed::frontier_datum(moment->frontier)) : std::nullopt,
+         moment ? pg::NullableValue(moment->time) : std::nullopt, state.last_refresh_at,
+         pg::text_or_null(state.last_action), pg::text_or_null(state.last_reason), pg::text_or_null(state.last_error),
+         Float8GetDatum(state.costs.differential_ms_per_change), Float8GetDatum(state.costs.full_ms_per_source_row)});
+}
+
+pg::Vector<Arrangement> arrangements_of(Oid table) {
+    pg::Vector<Arrangement> found;
+    for (const pg::Row &row : arrangements.select({table}))
+        found.push_back({DatumGetInt32(row[1]) - 1, row.oid(2), row.string(3), row.int8(4), row.int8(5), row.int8(6),
+                         row.int8(7), row.int8(8)});
+    std::sort(found.begin(), found.end(), [](const Arrangement &a, const Arrangement &b) { return a.stage < b.stage; });
+    return found;
+}
+
+void store_arrangement(Oid table, const Arrangement &arrangement) {
+    Datum stage = Int32GetDatum(arrangement.stage + 1);
+    arrangements.put({table, stage}, {table, stage, arrangement.relation, CStringGetTextDatum(arrangement.kind),
+                                      Int64GetDatum(arrangement.generation), Int64GetDatum(arrangement.latest_refresh),
+                                      Int64GetDatum(arrangement.rows), Int64GetDatum(arrangement.changes_in),
+                                      Int64GetDatum(arrangement.deltas_out)});
+}
+
+void remove_arrangements(Oid table) {
+    arrangements.remove({table});
+}
+
+Datum duration_datum(const Outcome &outcome) {
+    return IntervalPGetDatum(pg::make<Interval>(outcome.microseconds, 0, 0));
+}
+
+void record_outcome(State &state, Outcome &outcome, Initiator initiator, const char *error) {
+    TimestampTz now = GetCurrentTimestamp();
+    outcome.microseconds = now - outcome.started_at;
+    outcome.refresh_id = nextval_internal(pg::Catalog("refresh_id").oid(), false);
+    state.last_error = error;
+    if (error == nullptr) {
+        state.last_refresh_at = now;
+        state.last_action = action_name(outcome.action);
+        state.last_reason = outcome.reason;
+    }
+    Datum slot = Int32GetDatum(static_cast<int32>(state.refresh_count++ % history_length));
+    store_state(state);
+    history.put({state.table, slot},
+                {state.table, slot, Int64GetDatum(outcome.refresh_id), TimestampTzGetDatum(outcome.started_at),
+                 duration_datum(outcome), CStringGetTextDatum(initiator == Initiator::Manual ? "MANUAL" : "SCHEDULER"),
+                 pg::text_or_null(error ? nullptr : state.last_action), pg::text_or_null(outcome.reason),
+                 when(!error, Int64GetDatum(outcome.changes_read)), when(!error, Int64GetDatum(outcome.rows.inserted)),
+                 when(!error, Int64GetDatum(outcome.rows.deleted)), pg::text_or_null(error)});
+}
+
+void remove_records(Oid table) {
+    for (const pg::Catalog &catalog : {states, arrangements, history})
+        catalog.remove({table});
+}
+
+} // namespace trickle::table

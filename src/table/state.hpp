@@ -1,0 +1,77 @@
+// What refreshes have left on record. Write it only under the table's refresh lock.
+#pragma once
+
+#include "core/cost.hpp"
+#include "core/frontier.hpp"
+#include "engine/writer.hpp"
+
+namespace trickle::table {
+
+enum class Action { NoData, Differential, Full, Reinitialize };
+const char *action_name(Action action);
+
+enum class Initiator { Manual, Scheduler };
+
+/// The state of the base tables that a stream table's rows belong to.
+struct Moment {
+    core::Frontier frontier;
+    TimestampTz time;
+};
+
+struct State {
+    Oid table;
+    int64 refresh_count = 0;
+    uint64 fingerprint = 0;
+    uint64 storage_stamp = 0;
+    bool is_polled = false;
+    Bitmapset *own_key_columns = nullptr;
+    /// Empty before the first refresh.
+    std::optional<Moment> moment = {};
+    std::optional<TimestampTz> last_refresh_at = {};
+    const char *last_action = nullptr;
+    const char *last_reason = nullptr;
+    const char *last_error = nullptr;
+    core::RefreshCosts costs = {};
+};
+
+std::optional<State> find_state(Oid table, Snapshot snapshot = nullptr);
+State get_state(Oid table);
+void store_state(const State &state);
+
+struct Arrangement {
+    int stage;
+    Oid relation;
+    const char *kind;
+    int64 generation;
+    int64 latest_refresh = 0;
+    int64 rows = 0;
+    int64 changes_in = 0;
+    int64 deltas_out = 0;
+};
+
+/// By stage.
+pg::Vector<Arrangement> arrangements_of(Oid table);
+void store_arrangement(Oid table, const Arrangement &arrangement);
+void remove_arrangements(Oid table);
+
+/// What one refresh did.
+struct Outcome {
+    int64 refresh_id = 0;
+    Action action = Action::NoData;
+    const char *reason = nullptr;
+    int64 changes_read = 0;
+    engine::RowCounts rows = {};
+    TimestampTz started_at = 0;
+    int64 microseconds = 0;
+};
+
+Datum duration_datum(const Outcome &outcome);
+
+/// Gives the outcome its id, and enters it in the history and in `state`, which it stores.
+/// With `error`, the refresh failed and changed nothing.
+void record_outcome(State &state, Outcome &outcome, Initiator initiator, const char *error);
+
+/// Removes the state, arrangements and history of a table that is gone.
+void remove_records(Oid table);
+
+} // namespace trickle::table

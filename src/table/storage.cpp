@@ -1,0 +1,204 @@
+#include "table/storage.hpp"
+
+#include "engine/arrangement.hpp"
+#include "feed/subscribe.hpp"
+#include "pg/ddl.hpp"
+#include "pg/snapshots.hpp"
+#include "plan/explain.hpp"
+
+extern "C" {
+#include "catalog/pg_constraint.h"
+#include "utils/ruleutils.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+struct PrimaryKey {
+    Oid constraint = InvalidOid;
+    Bitmapset *columns = nullptr;
+};
+
+PrimaryKey primary_key_of(Oid table) {
+    PrimaryKey key;
+    for (int member : pg::members(get_primary_key_attnos(table, true, &key.constraint)))
+        key.columns = bms_add_member(key.columns, member + FirstLowInvalidHeapAttributeNumber);
+    return key;
+}
+
+pg::Vector<Form_pg_attribute> columns_of(Oid table_oid) {
+    Relation table = table_open(table_oid, AccessShareLock);
+    pg::Vector<Form_pg_attribute> columns = pg::live_columns(table);
+    table_close(table, NoLock);
+    return columns;
+}
+
+pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled) {
+    Oid table = compiled.definition.table;
+    int64 generation = 1;
+    for (const Arrangement &old : arrangements_of(table)) {
+        generation = old.generation + 1;
+        if (old.relation != table)
+            pg::drop_object(RelationRelationId, old.relation);
+    }
+    remove_arrangements(table);
+
+    pg::Vector<Arrangement> arrangements;
+    for (const plan::Stage *stage : compiled.circuit().stages) {
+        Oid relation = stage == &compiled.circuit().root() ? table : engine::create_arrangement(*stage, table);
+        store_arrangement(table,
+                          arrangements.push_back({stage->number, relation, plan::kind_name(stage->kind), generation}));
+    }
+    return arrangements;
+}
+
+} // namespace
+
+List *column_definitions(const Query *query) {
+    List *columns = NIL;
+    for (TargetEntry *entry : pg::each<TargetEntry>(query->targetList)) {
+        if (entry->resjunk)
+            continue;
+        pg::ColumnType type = pg::ColumnType::of(pg::node(entry->expr));
+        if (!OidIsValid(type.collation) && type_is_collatable(type.type))
+            ereport(ERROR, errcode(ERRCODE_INDETERMINATE_COLLATION),
+                    errmsg("could not determine the collation of column \"%s\"", entry->resname),
+                    errhint("Add a COLLATE clause to it."));
+        for (const ColumnDef *earlier : pg::each<ColumnDef>(columns))
+            if (strcmp(earlier->colname, entry->resname) == 0)
+                ereport(ERROR, errcode(ERRCODE_DUPLICATE_COLUMN),
+                        errmsg("the query has two columns named \"%s\"", entry->resname),
+                        errhint("Give each a name of its own with AS."));
+        columns = lappend(columns, pg::column_definition(entry->resname, type));
+    }
+    return columns;
+}
+
+void fit_columns(Oid table, const Query *query) {
+    std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
+    pg::Vector<Form_pg_attribute> present = columns_of(table);
+    auto [stale, missing] =
+        std::mismatch(present.begin(), present.end(), wanted.begin(), wanted.end(),
+                      [](Form_pg_attribute column, const ColumnDef *other) {
+                          return namestrcmp(&column->attname, other->colname) == 0 && !column->attgenerated &&
+                                 pg::ColumnType::of(column) ==
+                                     pg::ColumnType{other->typeName->typeOid, other->typeName->typemod, other->collOid};
+                      });
+    for (; stale != present.end(); ++stale)
+        pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), quote_identifier(NameStr((*stale)->attname)));
+    if (missing == wanted.end())
+        return;
+
+    // A domain may forbid the nulls that a new column starts with, so the rows, which are stale, go first.
+    pg::push_statement_snapshot();
+    engine::Writer writer(table);
+    writer.clear();
+    writer.finish();
+    PopActiveSnapshot();
+    for (; missing != wanted.end(); ++missing) {
+        const ColumnDef *column = *missing;
+        pg::run_sql(
+            "ALTER TABLE %s ADD %s %s %s", pg::qualified_name(table), quote_identifier(column->colname),
+            format_type_extended(column->typeName->typeOid, column->typeName->typemod, FORMAT_TYPE_TYPEMOD_GIVEN),
+            OidIsValid(column->collOid) ? psprintf("COLLATE %s", generate_collation_name(column->collOid)) : "");
+    }
+}
+
+void subscribe_to_sources(const Compiled &compiled) {
+    pg::Vector<feed::Interest> interests;
+    run_as_table(compiled.definition, [&] {
+        pg::check_permissions(compiled.circuit().permissions);
+        for (const plan::Source &source : compiled.circuit().sources) {
+            bool uses_triggers = !compiled.upstream.contains(source.table);
+            if (uses_triggers && pg_class_aclcheck(source.table, GetUserId(), ACL_TRIGGER) != ACLCHECK_OK)
+                ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                        errmsg("permission denied to capture the changes of table \"%s\"", get_rel_name(source.table)),
+                        errhint("Grant TRIGGER on it to the stream table's owner."));
+            interests.push_back({source.table, source.columns, uses_triggers});
+        }
+    });
+    feed::subscribe(compiled.definition.table, interests.span());
+    scheduler_hooks.tables_changed();
+}
+
+void drop_old_key(const Compiled &compiled, State &state) {
+    Oid table = compiled.definition.table;
+    const std::optional<plan::Key> &key = compiled.circuit().key;
+    pg::Vector<Form_pg_attribute> columns = columns_of(table);
+    Bitmapset *wanted = nullptr;
+    for (int column : key && key->is_primary ? key->columns : pg::Vector<int>())
+        wanted = bms_add_member(wanted, columns[column]->attnum);
+
+    if (!bms_equal(state.own_key_columns, wanted) && !bms_is_empty(state.own_key_columns)) {
+        PrimaryKey old = primary_key_of(table);
+        pg::run_as_extension_owner([&] {
+            const char *name = pg::qualified_name(table);
+            if (bms_equal(old.columns, state.own_key_columns))
+                pg::run_sql("ALTER TABLE %s DROP CONSTRAINT %s", name,
+                            quote_identifier(get_constraint_name(old.constraint)));
+            pg::run_sql("ALTER TABLE %s REPLICA IDENTITY FULL", name);
+            Bitmapset *still_in_key = primary_key_of(table).columns;
+            for (Form_pg_attribute column : columns)
+                if (bms_is_member(column->attnum, state.own_key_columns) &&
+                    !bms_is_member(column->attnum, still_in_key))
+                    pg::run_sql("ALTER TABLE %s ALTER %s DROP NOT NULL", name,
+                                quote_identifier(NameStr(column->attname)));
+        });
+        state.own_key_columns = nullptr;
+    }
+    std::optional<engine::Locator> kept = engine::find_locator(table, locating_columns(compiled.circuit()));
+    for (Oid index : engine::hash_indexes(table))
+        if (!kept || kept->index != index || (wanted && !OidIsValid(primary_key_of(table).constraint)))
+            pg::drop_object(RelationRelationId, index);
+}
+
+void add_key(const Compiled &compiled, State &state) {
+    Oid table = compiled.definition.table;
+    const std::optional<plan::Key> &key = compiled.circuit().key;
+    pg::Vector<int> columns = locating_columns(compiled.circuit());
+    if (key && key->is_primary && !OidIsValid(primary_key_of(table).constraint)) {
+        pg::run_as_extension_owner([&] {
+            pg::run_sql("ALTER TABLE %s ADD PRIMARY KEY (%s), REPLICA IDENTITY DEFAULT", pg::qualified_name(table),
+                        engine::column_list(table, columns));
+        });
+        state.own_key_columns = primary_key_of(table).columns;
+    }
+    if (!engine::find_locator(table, columns))
+        engine::create_hash_index(table, columns);
+}
+
+pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state) {
+    Oid table = compiled.definition.table;
+    const plan::Circuit &circuit = compiled.circuit();
+    if (!engine::has_columns(table, circuit.root().columns.span()))
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("stream table \"%s\" no longer has the columns of its query", get_rel_name(table)),
+                errhint("Call trickle.repair_stream_table() to restore them."));
+    drop_old_key(compiled, state);
+
+    // The program is stale from here on, in every backend; this copy serves only to fill.
+    CacheInvalidateRelcacheByRelid(table);
+    engine::Program program{circuit};
+    for (const Arrangement &arrangement : replace_arrangements(compiled))
+        program.storage.push_back({arrangement.relation});
+    engine::Run run(program);
+    for (const plan::Stage *stage : circuit.stages) {
+        pg::see_own_writes();
+        run.fill(*stage);
+        Oid relation = program.storage[stage->number].table;
+        if (relation == table)
+            add_key(compiled, state);
+        else
+            engine::index_arrangement(circuit, *stage, relation);
+        analyze(relation);
+    }
+    return run.finish();
+}
+
+void analyze(Oid relation) {
+    if (ConditionalLockRelationOid(relation, ShareUpdateExclusiveLock))
+        pg::run_as_extension_owner([&] { pg::run_sql("ANALYZE %s", pg::qualified_name(relation)); });
+}
+
+} // namespace trickle::table

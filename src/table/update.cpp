@@ -1,0 +1,153 @@
+#include "table/update.hpp"
+
+#include "feed/capture.hpp"
+#include "feed/pending.hpp"
+#include "pg/fence.hpp"
+#include "pg/snapshots.hpp"
+#include "table/storage.hpp"
+
+namespace trickle::table {
+
+namespace {
+
+/// Whether the error may come from the changes themselves rather than from the surroundings. The terms of a
+/// join pair old rows with new ones, and an expression can fail on a pair that never existed.
+bool may_be_phantom(const ErrorData *error) {
+    switch (ERRCODE_TO_CATEGORY(error->sqlerrcode)) {
+    case ERRCODE_TRANSACTION_ROLLBACK:
+    case ERRCODE_INSUFFICIENT_RESOURCES:
+    case ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE:
+    case ERRCODE_OPERATOR_INTERVENTION:
+    case ERRCODE_SYSTEM_ERROR:
+        return false;
+    default:
+        return error->sqlerrcode != pg::history_lost && error->sqlerrcode != pg::feed_corrupt;
+    }
+}
+
+/// A snapshot taken before this statement may be older than the capture, or the files, of a source.
+void require_usable_snapshot(const Compiled &compiled, const core::Frontier &frontier) {
+    for (const plan::Source &source : compiled.circuit().sources) {
+        std::optional<core::Frontier> cleaned = feed::find_cleaned_through(source.table);
+        if (cleaned && !frontier.sees_all_of(*cleaned))
+            pg::snapshot_too_old(psprintf("The changes to table \"%s\" since this transaction began are not on record.",
+                                          get_rel_name(source.table)));
+    }
+    for (Oid relation : compiled.circuit().relations)
+        if (pg::was_rewritten_since(relation, GetActiveSnapshot()))
+            pg::snapshot_too_old(psprintf("Table \"%s\" was truncated or rewritten after this transaction began.",
+                                          get_rel_name(relation)));
+}
+
+class Updater {
+  public:
+    Updater(Compiled &compiled, State &state, Finished &refresh)
+        : compiled_(compiled), state_(state), refresh_(refresh) {}
+
+    /// Follows the captured changes, unless it finds that another path is needed.
+    std::optional<Demand> follow_changes();
+    void recompute();
+    void refill() { refresh_.activity = reinitialize(compiled_, state_); }
+
+  private:
+    std::optional<Demand> propagate(const pg::Vector<feed::Reader> &readers);
+
+    Compiled &compiled_;
+    State &state_;
+    Finished &refresh_;
+};
+
+std::optional<Demand> Updater::follow_changes() {
+    const plan::Circuit &circuit = compiled_.circuit();
+    core::Frontier cursor = feed::find_cursor(compiled_.definition.table).value_or(core::Frontier{});
+    if (!refresh_.frontier.includes(cursor))
+        return Demand{Action::Reinitialize, "its last refresh is not in this database's past"};
+    pg::Vector<feed::Reader> readers;
+    int64 &changes = refresh_.outcome.changes_read;
+    for (const plan::Source &source : circuit.sources)
+        changes += readers.push_back(feed::Reader(source.table, cursor, refresh_.frontier)).backlog().changes;
+
+    if (state_.storage_stamp != compiled_.storage_stamp)
+        return Demand{Action::Full, "a source was truncated or rewritten"};
+    if (changes == 0 && !circuit.is_polled())
+        return std::nullopt;
+    if (circuit.root().kind == plan::Stage::Kind::Recompute)
+        return Demand{Action::Full, circuit.root().recompute.cause};
+    if (compiled_.definition.mode == RefreshMode::Auto && changes >= core::RefreshCosts::min_rows &&
+        state_.costs.full_is_cheaper(changes, source_rows(compiled_)))
+        return Demand{Action::Full, psprintf("cheaper than following " INT64_FORMAT " changes", changes)};
+
+    std::optional<Demand> demand;
+    MemoryContext outer = CurrentMemoryContext, work = pg::make_context("trickle differential");
+    MemoryContextSwitchTo(work);
+    ErrorData *error = pg::attempt([&] { demand = propagate(readers); });
+    MemoryContextSwitchTo(outer);
+    if (error && error->sqlerrcode == pg::contents_diverged) {
+        ereport(WARNING, errcode(error->sqlerrcode), errmsg_internal("%s", error->message),
+                errdetail("Stream table \"%s\" is being rebuilt.", get_rel_name(compiled_.definition.table)));
+        demand = {Action::Reinitialize, error->message};
+    } else if (error && may_be_phantom(error)) {
+        demand = {Action::Full, psprintf("following the changes failed: %s", error->message)};
+    } else if (error) {
+        ReThrowError(error);
+    }
+    if (demand)
+        demand->reason = pstrdup(demand->reason);
+    refresh_.activity = refresh_.activity.copy();
+    MemoryContextDelete(work);
+    return demand;
+}
+
+std::optional<Demand> Updater::propagate(const pg::Vector<feed::Reader> &readers) {
+    engine::Run run(compiled_.program);
+    for (int i = 0; i < readers.size(); i++)
+        if (const char *problem = readers[i].backlog().changes > 0 ? run.read_changes(i, readers[i]) : nullptr) {
+            run.finish();
+            return Demand{Action::Full,
+                          psprintf("table \"%s\" %s", get_rel_name(compiled_.circuit().sources[i].table), problem)};
+        }
+    run.propagate();
+    const plan::Stage *recomputed = run.recomputed_stage();
+    refresh_.outcome.action = recomputed ? Action::Full : Action::Differential;
+    refresh_.outcome.reason = recomputed ? recomputed->recompute.cause : nullptr;
+    refresh_.activity = run.finish();
+    return std::nullopt;
+}
+
+void Updater::recompute() {
+    engine::Run run(compiled_.program);
+    run.recompute();
+    refresh_.activity = run.finish();
+}
+
+} // namespace
+
+Finished update(Compiled &compiled, State &state, std::optional<Demand> demand) {
+    Finished refresh = {};
+    refresh.outcome.started_at = GetCurrentTimestamp();
+    for (const plan::Source &source : compiled.circuit().sources)
+        feed::require_captured(source.table);
+    refresh.frontier = feed::current_frontier();
+    pg::see_own_writes();
+    if (IsolationUsesXactSnapshot())
+        require_usable_snapshot(compiled, refresh.frontier);
+
+    run_as_table(compiled.definition, [&] {
+        pg::check_permissions(compiled.circuit().permissions);
+        Updater updater(compiled, state, refresh);
+        if (!demand)
+            demand = updater.follow_changes();
+        if (!demand)
+            return;
+        refresh.outcome.action = demand->action;
+        refresh.outcome.reason = demand->reason;
+        pg::see_own_writes();
+        if (demand->action == Action::Full)
+            updater.recompute();
+        else
+            updater.refill();
+    });
+    return refresh;
+}
+
+} // namespace trickle::table

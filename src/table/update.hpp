@@ -1,0 +1,17 @@
+// Choosing and taking the path that brings one stream table up to the active snapshot.
+#pragma once
+
+#include "table/finalize.hpp"
+
+namespace trickle::table {
+
+/// A path that the caller insists on, and why.
+struct Demand {
+    Action action;
+    const char *reason;
+};
+
+/// Writes the table's rows and arrangements, as its owner. The caller holds the locks, and finalizes.
+Finished update(Compiled &compiled, State &state, std::optional<Demand> demand);
+
+} // namespace trickle::table

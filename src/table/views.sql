@@ -1,0 +1,100 @@
+
+-- Watching stream tables. A role sees those that it may read, and errors, which can quote data, of its own.
+
+CREATE FUNCTION trickle_store.stale_since(stream_table oid) RETURNS timestamptz
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_stale_since';
+
+CREATE VIEW trickle_store.visible_table AS
+SELECT
+    c.oid AS stream_table,
+    c.relowner AS owner,
+    pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
+FROM pg_catalog.pg_class AS c
+WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT') OR pg_catalog.has_any_column_privilege(c.oid, 'SELECT');
+
+CREATE VIEW trickle.stream_tables WITH (security_barrier) AS
+SELECT
+    d.stream_table::regclass AS stream_table,
+    CASE
+        WHEN d.is_suspended THEN 'SUSPENDED'
+        WHEN s.last_error IS NOT NULL THEN 'ERROR'
+        WHEN s.moment IS NULL THEN 'INITIALIZING'
+        ELSE 'ACTIVE'
+    END AS status,
+    d.refresh_mode,
+    d.schedule,
+    CASE
+        WHEN s.moment IS NOT NULL
+            THEN greatest(pg_catalog.clock_timestamp() - trickle_store.stale_since(d.stream_table), interval '0')
+    END AS lag,
+    s.data_timestamp,
+    s.last_refresh_at,
+    s.last_action,
+    CASE WHEN v.is_own THEN s.last_error END AS last_error,
+    CASE WHEN v.is_own THEN s.last_reason END AS last_reason,
+    v.owner::regrole AS owner,
+    pg_catalog.pg_get_viewdef(d.query_view) AS query,
+    d.notify_channel
+FROM trickle_store.definition AS d
+INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
+INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;
+COMMENT ON VIEW trickle.stream_tables IS 'each stream table, and how fresh it is';
+
+CREATE VIEW trickle.refresh_history WITH (security_barrier) AS
+SELECT
+    h.refresh_id,
+    h.stream_table::regclass AS stream_table,
+    h.started_at,
+    h.duration,
+    h.initiated_by,
+    h.action,
+    CASE WHEN v.is_own THEN h.reason END AS reason,
+    h.changes_read,
+    h.rows_inserted,
+    h.rows_deleted,
+    CASE WHEN v.is_own THEN h.error END AS error
+FROM trickle_store.history AS h
+INNER JOIN trickle_store.visible_table AS v ON h.stream_table = v.stream_table;
+COMMENT ON VIEW trickle.refresh_history IS 'the latest 100 refreshes of each stream table';
+
+CREATE VIEW trickle.subscriptions AS
+SELECT
+    'STREAM_TABLE' AS kind,
+    s.consumer::regclass::text AS consumer,
+    s.source::regclass AS source,
+    CASE WHEN b.batches IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
+    b.changes AS queued_changes,
+    b.bytes AS queued_bytes,
+    greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0') AS lag
+FROM trickle_store.subscription AS s
+INNER JOIN trickle_store.visible_table AS v ON s.consumer = v.stream_table
+CROSS JOIN LATERAL trickle_store.backlog(s.source, s.consumer) AS b;
+COMMENT ON VIEW trickle.subscriptions IS 'each cursor on the feed of a source, and what it has yet to read';
+
+CREATE VIEW trickle.arrangements AS
+SELECT
+    a.stream_table::regclass AS stream_table,
+    a.stage,
+    a.kind,
+    a.relation::regclass AS relation,
+    a.generation,
+    a.latest_refresh_id,
+    a.row_count,
+    pg_catalog.pg_total_relation_size(a.relation) AS bytes,
+    pg_catalog.jsonb_build_object(
+        'STREAM_TABLE',
+        CASE
+            WHEN a.relation <> a.stream_table THEN 1
+            ELSE (
+                SELECT pg_catalog.count(*) FROM trickle_store.subscription AS s
+                WHERE s.source = a.relation
+            )
+        END
+    ) AS subscribers,
+    a.changes_in,
+    a.deltas_out
+FROM trickle_store.arrangement AS a
+INNER JOIN trickle_store.visible_table AS v ON a.stream_table = v.stream_table;
+COMMENT ON VIEW trickle.arrangements IS 'the rows that each stage of a stream table stores; the last is the table';
+
+GRANT SELECT ON trickle.stream_tables, trickle.refresh_history, trickle.subscriptions, trickle.arrangements TO public;
