@@ -1,0 +1,69 @@
+"""Checks stream tables of random queries against PostgreSQL's own answers, after random writes.
+
+Each new kind of failure is shrunk, and printed as a file of test/cases. The same options repeat the same run.
+"""
+
+import argparse
+import secrets
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from support import Cluster, interrupt_on_termination
+
+from .campaign import Campaign
+from .features import FEATURES
+from .server import CLUSTER_SETTINGS
+
+
+def feature_list(text: str) -> frozenset[str]:
+    names = frozenset(text.split(","))
+    if unknown := names - set(FEATURES):
+        raise argparse.ArgumentTypeError(f'there is no feature "{min(unknown)}"; choose from {", ".join(FEATURES)}')
+    return names
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        usage='make fuzz [ARGS="[15|18] [OPTION...]"]',
+        description=__doc__,
+        epilog="features:\n" + "\n".join(f"  {name:15}{meaning}" for name, meaning in FEATURES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("--seed", type=int, default=secrets.randbelow(10**6), help="random by default")
+    add("--queries", type=int, default=1000, help="how many; 1000 by default")
+    add("--only", type=feature_list, default=frozenset(FEATURES), metavar="A,B", help="use only these features")
+    add("--without", type=feature_list, default=frozenset(), metavar="A,B", help="leave out these features")
+    add("--require-differential", action="store_true", help="count a recompute stage as a failure")
+    add("--shrink-seconds", type=float, default=Campaign.shrink_seconds, metavar="S", help="the limit for one failure")
+    add("--wrong-answers", type=int, default=Campaign.wrong_answers, metavar="N", help="how many of them to shrink")
+    add("--out", type=Path, metavar="DIR", help="also save the failures here")
+    add("--dsn", help="a superuser's connection to a server with the extension, instead of a throwaway cluster")
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = parse_arguments()
+    campaign = Campaign(
+        options.seed,
+        options.queries,
+        options.only - options.without,
+        options.require_differential,
+        options.shrink_seconds,
+        options.wrong_answers,
+    )
+    print(f"seed {options.seed}", flush=True)
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        dsn = options.dsn or stack.enter_context(Cluster(CLUSTER_SETTINGS)).database().dsn
+        for name, text in campaign.run(dsn):
+            print(f"\n==> {name}.sql\n{text}", flush=True)
+            if options.out:
+                options.out.mkdir(parents=True, exist_ok=True)
+                (options.out / f"{name}.sql").write_text(text, "utf-8")
+    print(campaign.summary())
+    return 1 if campaign.failures or len(campaign.outcomes) < options.queries else 0
+
+
+interrupt_on_termination()
+sys.exit(main())

@@ -1,0 +1,83 @@
+"""Random tables and their rows."""
+
+from dataclasses import dataclass
+from random import Random
+
+from .datatypes import INT, OTHER_TYPES, Type
+
+# What a query may refer to, by name.
+DEFINITIONS = {
+    "caseless": "CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)",
+    "sum_squares": "CREATE FUNCTION add_square(int8, int8) RETURNS int8 IMMUTABLE STRICT RETURN $1 + $2 * $2;\n"
+    "CREATE AGGREGATE sum_squares(int8) (sfunc = add_square, stype = int8, initcond = 0)",
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: Type
+    declaration: str
+    values: tuple[str, ...]
+    null_share: float = 0
+    skew: float = 1
+
+    def value(self, random: Random) -> str:
+        if random.random() < self.null_share:
+            return "NULL"
+        return self.values[int(random.random() ** self.skew * len(self.values))]
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: tuple[Column, ...]
+    key: tuple[Column, ...]
+    indexes: tuple[str, ...]
+
+    def definition(self) -> str:
+        items = [f"{column.name} {column.declaration}" for column in self.columns]
+        if self.key:
+            items.append(f"PRIMARY KEY ({', '.join(column.name for column in self.key)})")
+        return f"CREATE TABLE {self.name} ({', '.join(items)})"
+
+    def row(self, random: Random) -> str:
+        return f"({', '.join(column.value(random) for column in self.columns)})"
+
+    def insert(self, rows: list[str] | tuple[str, ...]) -> str:
+        return f"INSERT INTO {self.name} VALUES {', '.join(rows)}" + (" ON CONFLICT DO NOTHING" if self.key else "")
+
+
+@dataclass(frozen=True)
+class Schema:
+    tables: tuple[Table, ...]
+    types: tuple[Type, ...]  # those of its columns, besides INT
+
+
+def random_column(random: Random, position: int, type: Type) -> Column:
+    null_share = random.choice((0, 0.1, 0.15, 0.3))
+    declaration = random.choice(type.declarations) + ("" if null_share else " NOT NULL")
+    values = type.values[: random.choice((3, 4, 9, 9))]
+    return Column(f"{type.letter}{position}", type, declaration, values, null_share, random.choice((1, 1, 1.5, 3)))
+
+
+def random_table(random: Random, name: str, types: tuple[Type, ...]) -> Table:
+    numbered = enumerate((INT, INT, *types), start=1)
+    columns = [random_column(random, n, type) for n, type in numbered if type is INT or random.random() < 0.85]
+    key: tuple[Column, ...] = ()
+    if random.random() < 0.5:
+        composite = random.random() < 0.3
+        columns[0] = Column("i1", INT, random.choice(INT.declarations), tuple(map(str, range(4 if composite else 9))))
+        key = (columns[0],)
+        if composite:
+            other = random.choice(columns[1:])
+            key += (Column(other.name, other.type, other.declaration, other.values),)
+            columns[columns.index(other)] = key[1]
+    indexed = [random.sample(columns, random.choice((1, 1, 2))) for _ in range(random.choice((0, 0, 1, 2)))]
+    indexes = tuple(f"CREATE INDEX ON {name} ({', '.join(column.name for column in index)})" for index in indexed)
+    return Table(name, tuple(columns), key, indexes)
+
+
+def random_schema(random: Random) -> Schema:
+    types = tuple(random.sample(OTHER_TYPES, random.randint(1, 3)))
+    return Schema(tuple(random_table(random, f"r{n}", types) for n in range(1, random.randint(2, 4) + 1)), types)
