@@ -50,7 +50,7 @@ def definition_of(stored: Node) -> str:
 
 def random_case(random: Random, features: frozenset[str], queries: int) -> Case:
     schema = random_schema(random)
-    sizes = [random.choice((0, 2, 4, 5, 6, 6, 7, 8)) for _ in schema.tables]
+    sizes = [random.randint(4, 9) if random.random() < 0.93 else 0 for _ in schema.tables]
     return Case(
         schema.tables,
         tuple((table.name, table.row(random)) for table, size in zip(schema.tables, sizes) for _ in range(size)),

@@ -9,6 +9,8 @@ from .operators import CLOCK_TESTS, OPERATORS, Signature
 from .tree import Node, fill
 
 COMPARISONS = ("=", "=", "<>", "<", "<=", ">", ">=")
+# Most filters must pass many rows, or nested queries would come out empty.
+LENIENT_COMPARISONS = ("<>", "<=", ">=", "IS DISTINCT FROM")
 
 
 def constant(g: Generator, type: Type) -> Node:
@@ -82,7 +84,7 @@ def subquery_test(g: Generator, scope: Scope, feature: str) -> Node:
 
 def link(g: Generator, left: Sequence[Value], right: Sequence[Value], equality: bool) -> Node:
     """A comparison between two sets of values."""
-    type = g.type()
+    type = g.type() if g.chance(0.7) else INT
     if not all(any(value.type is type for value in side) for side in (left, right)):
         type = INT
     operands = [column(g, side, type) for side in (left, right)]
@@ -116,8 +118,7 @@ def predicate(g: Generator, scope: Scope, size: int = 2) -> Node:
         right = expression(g, scope, type, min(size, 1))
         if right is left or g.chance(0.5):
             right = constant(g, type)
-    # Mostly tests that many rows pass, or nested queries would come out empty.
-    return fill(f"(@ {g.pick((*COMPARISONS, '<>', '<=', '>=', 'IS DISTINCT FROM'))} @)", left, right, kind=BOOL)
+    return fill(f"(@ {g.pick(COMPARISONS + LENIENT_COMPARISONS * 2)} @)", left, right, kind=BOOL)
 
 
 def direction(g: Generator) -> str:

@@ -46,7 +46,7 @@ OPERATORS: dict[Type, list[Signature]] = {
         ("(@ > 1)", (INT,)),
         ("(@ BETWEEN @ AND 3)", (INT, INT)),
         ("(@ IN (@, 2))", (INT, INT)),
-        ("(@ = ANY (@))", (INT, ARRAY)),
+        ("(@ = ANY ((@)::int[]))", (INT, ARRAY)),
         ("(@ && @)", (ARRAY, ARRAY)),
         ("(@ = @)", (INT, NUMERIC)),
         ("(@ = @)", (FLOAT, INT)),

@@ -172,5 +172,6 @@ class Runner:
         except psycopg.Error as error:
             what = "creation" if force_full is None else "refresh"
             context = (error.diag.context or "").partition("\n")[0][:200]
-            subject.outcome.failure = Failure(f"{what} failed: {message_of(error)}", f"{error.sqlstate} {context}")
+            detail = f"SQLSTATE {error.sqlstate} {context}" if error.sqlstate else ""
+            subject.outcome.failure = Failure(f"{what} failed: {message_of(error)}", detail)
         subject.is_live &= subject.outcome.failure is None

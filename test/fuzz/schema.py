@@ -67,7 +67,7 @@ def random_table(random: Random, name: str, types: tuple[Type, ...]) -> Table:
     key: tuple[Column, ...] = ()
     if random.random() < 0.5:
         composite = random.random() < 0.3
-        columns[0] = Column("i1", INT, random.choice(INT.declarations), tuple(map(str, range(4 if composite else 9))))
+        columns[0] = Column("i1", INT, random.choice(INT.declarations), tuple(map(str, range(4 if composite else 7))))
         key = (columns[0],)
         if composite:
             other = random.choice(columns[1:])

@@ -12,6 +12,9 @@ from .tree import Node
 
 T = TypeVar("T")
 
+# It is legal, but would hide which rows are wrong.
+EMPTY_SELECT_LIST = re.compile(r"SELECT +FROM")
+
 
 def without_each(items: tuple[T, ...]) -> Iterator[tuple[T, ...]]:
     return (items[:position] + items[position + 1 :] for position in range(len(items)))
@@ -48,7 +51,8 @@ def simpler_trees(root: Node) -> Iterator[Node]:
 
 
 def simpler_queries(case: Case) -> Iterator[Case]:
-    return (replace(case, queries=(tree,)) for tree in simpler_trees(case.queries[0]))
+    trees = simpler_trees(case.queries[0])
+    return (replace(case, queries=(tree,)) for tree in trees if not EMPTY_SELECT_LIST.search(tree.text(inline=True)))
 
 
 def fewer_tables(case: Case) -> Iterator[Case]:

@@ -127,6 +127,6 @@ def filtered_rows(g: Generator, scope: Scope, first: Relation | None = None) -> 
     conditions = []
     if scope.outer:
         conditions += [link(g, item.values, scope.outer, g.chance(0.75)) for _ in range(g.pick((0, 1, 1, 1, 1, 2)))]
-    if g.chance(0.25 if conditions else 0.5):
+    if g.chance(0.2 if conditions else 0.4):
         conditions.append(predicate(g, scope))
     return Rows(sql(" FROM ", item.node, listed(map(optional, conditions), " WHERE ", " AND ")), scope)

@@ -57,15 +57,15 @@ def update(random: Random, table: Table) -> str:
 
 def statement(random: Random, table: Table, may_truncate: bool) -> str:
     roll = random.random()
-    if roll < 0.36:
+    if roll < 0.42:
         return insert(random, table)
-    if roll < 0.66:
+    if roll < 0.72:
         return update(random, table)
-    if roll < 0.88:
+    if roll < 0.89:
         return f"DELETE FROM {table.name} WHERE {condition(random, table)}"
     if roll < 0.92:
-        empty = f"TRUNCATE {table.name}" if may_truncate and roll < 0.884 else f"DELETE FROM {table.name}"
-        return empty if random.random() < 0.5 else f"{empty}; {insert(random, table)}"
+        empty = f"TRUNCATE {table.name}" if may_truncate and roll < 0.894 else f"DELETE FROM {table.name}"
+        return empty if random.random() < 0.4 else f"{empty}; {insert(random, table)}"
     ending = random.choice(("ROLLBACK TO", "RELEASE"))
     return f"SAVEPOINT p; {statement(random, table, may_truncate)}; {ending} p"
 
