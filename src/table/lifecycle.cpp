@@ -32,7 +32,7 @@ Oid create_view(Oid table, const Query *query) {
     Oid view =
         pg::create_private_relation("query", table, DEPENDENCY_INTERNAL, column_definitions(query), RELKIND_VIEW,
                                     pg::extension_owner(), list_make1(pg::storage_option("security_invoker", "true")));
-    StoreViewQuery(view, pg::copy(query), false);
+    pg::run_as_extension_owner([&] { StoreViewQuery(view, pg::copy(query), false); });
     CommandCounterIncrement();
     return view;
 }
