@@ -1,7 +1,8 @@
 #pragma once
 
+// Boost's own exception classes would be exported from the library.
+#define BOOST_CONTAINER_USE_STD_EXCEPTIONS
 #include <boost/container/pmr/memory_resource.hpp>
-#include <boost/container/pmr/polymorphic_allocator.hpp>
 #include <boost/container/vector.hpp>
 
 #include <span>
@@ -11,13 +12,31 @@ namespace trickle::core {
 /// The core allocates only from an arena that its caller passes in and later frees whole.
 using Memory = boost::container::pmr::memory_resource;
 
+/// Boost's polymorphic_allocator falls back on a default resource, which would need its compiled library.
 template <class T>
-using Vector = boost::container::vector<T, boost::container::pmr::polymorphic_allocator<T>>;
+struct Allocator {
+    using value_type = T;
+
+    Allocator(Memory *arena) noexcept : memory(arena) {}
+    template <class Other>
+    Allocator(const Allocator<Other> &other) noexcept : memory(other.memory) {}
+
+    T *allocate(std::size_t count) { return static_cast<T *>(memory->allocate(count * sizeof(T), alignof(T))); }
+    void deallocate(T *values, std::size_t count) noexcept {
+        memory->deallocate(values, count * sizeof(T), alignof(T));
+    }
+    bool operator==(const Allocator &) const = default;
+
+    Memory *memory;
+};
+
+template <class T>
+using Vector = boost::container::vector<T, Allocator<T>>;
 
 /// Uninitialised room for `count` values, which lasts as long as the arena.
 template <class T>
 std::span<T> allocate(Memory &memory, std::size_t count) {
-    return {static_cast<T *>(memory.allocate(count * sizeof(T), alignof(T))), count};
+    return {Allocator<T>(&memory).allocate(count), count};
 }
 
 } // namespace trickle::core
