@@ -88,14 +88,15 @@ Agenda::Next Agenda::next(Microseconds now) noexcept {
     for (std::size_t index : order_) {
         Entry &entry = entries_[index];
         entry.stale = entry.progress.changed || entry.table.polled;
-        entry.blocked = entry.progress.job.has_value();
+        entry.busy = entry.progress.job.has_value();
         entry.held = false;
         entry.wanted_at = never;
         for (const Edge &edge : entry.inputs) {
             const Entry &upstream = entries_[edge.upstream];
             entry.stale |= upstream.stale && upstream.progress.retry_at <= now;
-            entry.blocked |= upstream.blocked && !entry.table.follows_one_table;
+            entry.busy |= upstream.busy;
         }
+        entry.blocked = entry.table.follows_one_table ? entry.progress.job.has_value() : entry.busy;
     }
 
     Next next;

@@ -71,6 +71,8 @@ class Agenda {
         std::span<const Edge> inputs;
         // Worked out by next():
         bool stale = false;
+        /// It, or any table upstream of it, is being refreshed.
+        bool busy = false;
         /// It, or a table that its job needs, is being refreshed.
         bool blocked = false;
         /// A blocked dependant is about to refresh it.
