@@ -84,8 +84,12 @@ std::string_view encode(const Frontier &frontier, Memory &memory) {
     return {reinterpret_cast<const char *>(words.data()), words.size_bytes()};
 }
 
+bool is_encoded_frontier(std::string_view bytes) noexcept {
+    return bytes.size() % sizeof(Xid) == 0 && bytes.size() >= fixed_words * sizeof(Xid);
+}
+
 Frontier decode_frontier(std::string_view bytes, Memory &memory) {
-    if (bytes.size() % sizeof(Xid) != 0 || bytes.size() < fixed_words * sizeof(Xid))
+    if (!is_encoded_frontier(bytes))
         throw Error("TK002", "stored frontier is corrupt", "Call trickle.repair_stream_table().");
     auto words = allocate<std::uint64_t>(memory, bytes.size() / sizeof(Xid));
     std::memcpy(words.data(), bytes.data(), bytes.size());

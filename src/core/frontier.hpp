@@ -42,6 +42,8 @@ std::span<const XidRange> candidates(const Frontier &from, const Frontier &to, M
 Frontier meet(const Frontier &a, const Frontier &b, Memory &memory);
 
 std::string_view encode(const Frontier &frontier, Memory &memory);
+bool is_encoded_frontier(std::string_view bytes) noexcept;
+/// Throws unless `is_encoded_frontier`.
 Frontier decode_frontier(std::string_view bytes, Memory &memory);
 
 } // namespace trickle::core

@@ -7,7 +7,9 @@ CREATE TABLE trickle_store.source (
     -- False for a stream table, whose refresh records its changes itself.
     uses_triggers boolean NOT NULL,
     column_numbers smallint[] NOT NULL,
-    layout_version bigint NOT NULL
+    layout_version bigint NOT NULL,
+    -- The frontier at which the latest column was added.
+    widened_at bytea NOT NULL
 );
 
 -- Apart from the source's row, which writers read and cleanup must not churn.

@@ -12,6 +12,7 @@ constexpr pg::Catalog retention("retention");
 constexpr pg::Catalog cursors("consumer_cursor");
 constexpr pg::Catalog subscriptions("subscription");
 constexpr pg::Catalog subscriptions_by_source("subscription", "subscription_by_source");
+constexpr int widened_at_column = 5;
 
 pg::Vector<Subscription> read_subscriptions(const pg::Catalog &catalog, Oid key) {
     pg::Vector<Subscription> found;
@@ -20,9 +21,12 @@ pg::Vector<Subscription> read_subscriptions(const pg::Catalog &catalog, Oid key)
     return found;
 }
 
-std::optional<core::Frontier> read_frontier(const pg::Catalog &catalog, Oid key) {
+/// A corrupt one counts as missing: that fails closed too, and unlike an error it lets a repair replace it.
+std::optional<core::Frontier> read_frontier(const pg::Catalog &catalog, Oid key, int column = 1) {
     std::optional<pg::Row> row = catalog.find({key});
-    return row ? std::optional(frontier_from((*row)[1])) : std::nullopt;
+    if (!row || !core::is_encoded_frontier(pg::payload((*row)[column])))
+        return std::nullopt;
+    return frontier_from((*row)[column]);
 }
 
 } // namespace
@@ -31,13 +35,19 @@ std::optional<Source> find_source(Oid relation) {
     std::optional<pg::Row> row = sources.find({relation});
     if (!row)
         return std::nullopt;
-    return Source{relation, row->oid(1), DatumGetBool((*row)[2]), pg::int2_array_members((*row)[3]), row->int8(4)};
+    return Source{relation,
+                  row->oid(1),
+                  DatumGetBool((*row)[2]),
+                  pg::int2_array_members((*row)[3]),
+                  row->int8(4),
+                  (*row)[widened_at_column]};
 }
 
 void store_source(const Source &source) {
     CacheInvalidateRelcacheByRelid(source.relation);
-    sources.put({source.relation}, {source.relation, source.buffer, BoolGetDatum(source.uses_triggers),
-                                    pg::int2_array(source.columns), Int64GetDatum(source.layout_version)});
+    sources.put({source.relation},
+                {source.relation, source.buffer, BoolGetDatum(source.uses_triggers), pg::int2_array(source.columns),
+                 Int64GetDatum(source.layout_version), source.widened_at});
 }
 
 void remove_source(Oid relation) {
@@ -82,6 +92,11 @@ std::optional<core::Frontier> find_cleaned_through(Oid source) {
 
 void store_cleaned_through(Oid source, const core::Frontier &frontier) {
     retention.put({source}, {source, frontier_datum(frontier)});
+}
+
+bool is_recorded_after(Oid source, const core::Frontier &frontier) {
+    auto is_behind = [&](const std::optional<core::Frontier> &mark) { return mark && !frontier.includes(*mark); };
+    return !is_behind(find_cleaned_through(source)) && !is_behind(read_frontier(sources, source, widened_at_column));
 }
 
 Datum frontier_datum(const core::Frontier &frontier) {

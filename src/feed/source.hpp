@@ -15,6 +15,8 @@ struct Source {
     bool uses_triggers;
     Bitmapset *columns;
     int64 layout_version;
+    /// An encoded frontier. What it covers may have been captured with fewer columns, or not at all.
+    Datum widened_at;
 };
 
 struct Subscription {
@@ -40,6 +42,9 @@ void remove_cursor(Consumer consumer);
 /// The source's buffer may lack any batch that this covers.
 std::optional<core::Frontier> find_cleaned_through(Oid source);
 void store_cleaned_through(Oid source, const core::Frontier &frontier);
+
+/// False if a change that the frontier does not cover may have been cleaned up, or captured too narrowly.
+bool is_recorded_after(Oid source, const core::Frontier &frontier);
 
 Datum frontier_datum(const core::Frontier &frontier);
 core::Frontier frontier_from(Datum stored);

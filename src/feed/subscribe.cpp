@@ -50,7 +50,7 @@ void ensure_capture(const Interest &interest) {
     table_close(table, NoLock);
 
     std::optional<Source> old = find_source(interest.source);
-    Source source = old.value_or(Source{interest.source, InvalidOid, interest.uses_triggers, nullptr, 0});
+    Source source = old.value_or(Source{interest.source, InvalidOid, interest.uses_triggers, nullptr, 0, 0});
     if (!old || !is_working(*old)) {
         if (old)
             remove_capture(*old);
@@ -60,6 +60,7 @@ void ensure_capture(const Interest &interest) {
         store_cleaned_through(source.relation, latest_frontier());
     }
     source.columns = bms_union(source.columns, interest.columns);
+    source.widened_at = frontier_datum(latest_frontier());
     source.layout_version++;
     store_source(source);
 }
