@@ -25,10 +25,19 @@ void insert_row(Relation buffer, core::Xid xid, uint64 flush, int changes, const
     static IndexInfo unused_by_btree;
     for (Oid index_oid : pg::oids(RelationGetIndexList(buffer))) {
         Relation index = index_open(index_oid, RowExclusiveLock);
-        index_insert(index, values, nulls, &tuple->t_self, buffer, UNIQUE_CHECK_NO, false, &unused_by_btree);
+        if (index->rd_index->indisready)
+            index_insert(index, values, nulls, &tuple->t_self, buffer, UNIQUE_CHECK_NO, false, &unused_by_btree);
         index_close(index, NoLock);
     }
     heap_freetuple(tuple);
+}
+
+/// During a concurrent REINDEX, and after one that failed, the buffer has other indexes that must not be read.
+Oid valid_index(Relation buffer) {
+    for (Oid index : pg::oids(RelationGetIndexList(buffer)))
+        if (get_index_isvalid(index))
+            return index;
+    return InvalidOid;
 }
 
 } // namespace
@@ -57,7 +66,7 @@ bool is_buffer_intact(Oid buffer) {
     Relation table = try_table_open(buffer, AccessShareLock);
     if (table == nullptr)
         return false;
-    bool indexed = list_length(RelationGetIndexList(table)) == 1;
+    bool indexed = OidIsValid(valid_index(table));
     table_close(table, NoLock);
     if (!indexed)
         return false;
@@ -76,8 +85,7 @@ void write_batch(Oid buffer, uint64 flush, int changes, const bytea *batch) {
 }
 
 BufferScan::BufferScan(Oid buffer, const core::Frontier &from, const core::Frontier &to, LOCKMODE mode)
-    : from_(from), to_(to), table_(table_open(buffer, mode)),
-      index_(index_open(linitial_oid(RelationGetIndexList(table_)), AccessShareLock)),
+    : from_(from), to_(to), table_(table_open(buffer, mode)), index_(index_open(valid_index(table_), AccessShareLock)),
       // The frontiers decide what is visible. Unlike an MVCC snapshot, this one takes no predicate locks.
       scan_(pg::begin_index_scan(table_, index_, SnapshotSelf, 2)), row_(table_slot_create(table_, nullptr)) {
     core::Memory &memory = pg::arena();
