@@ -26,8 +26,10 @@ struct News {
 
 void announce_changed_sources(std::span<const Oid> sources) {
     Database *database = find_database(MyDatabaseId);
+    if (database == nullptr)
+        return;
     bool is_new = false;
-    for (Oid source : database ? sources : std::span<const Oid>())
+    for (Oid source : sources)
         is_new |= database->changed.set(source);
     if (is_new)
         wake(database->scheduler);
@@ -103,10 +105,13 @@ void on_utility(PlannedStmt *plan, const char *sql, bool is_read_only, ProcessUt
     Node *statement = plan->utilityStmt;
     bool commits_prepared =
         IsA(statement, TransactionStmt) && castNode(TransactionStmt, statement)->kind == TRANS_STMT_COMMIT_PREPARED;
+    bool may_drop_extension = IsA(statement, DropStmt) || IsA(statement, DropOwnedStmt);
     bool changes_databases = make_way(statement);
     (next_utility_hook ? next_utility_hook : standard_ProcessUtility)(plan, sql, is_read_only, context, parameters,
                                                                       environment, destination, completion);
     news.databases_changed |= changes_databases;
+    // The extension's event trigger goes with it, and so reports none of the stream tables that go too.
+    news.tables_changed |= may_drop_extension && find_database(MyDatabaseId) && !pg::is_installed();
     // What a prepared transaction changed was forgotten when it was prepared. A reload rechecks every table.
     news.tables_changed |= commits_prepared && pg::is_installed();
 }

@@ -44,20 +44,22 @@ void Timetable::read_catalog(const core::Agenda *previous) {
     for (const table::Definition &definition : definitions)
         all.push_back(definition.table);
     for (const table::Definition &definition : definitions) {
-        if (!definition.is_schedulable())
+        // A table that was dropped a moment ago has no state.
+        std::optional<table::State> state = table::find_state(definition.table);
+        if (!state || !definition.is_schedulable())
             continue;
         pg::Vector<Oid> &own = sources.push_back({});
         for (const feed::Subscription &subscription : feed::subscriptions_of(definition.table))
             own.push_back(subscription.source);
-        table::State state = table::get_state(definition.table);
         const pg_tz *zone = pg_tzset(definition.setting("TimeZone"));
         schedulable.push_back(definition.table);
-        tables.push_back({.id = definition.table,
-                          .schedule = definition.parsed_schedule(),
-                          .zone = {zone ? zone_offsets : nullptr, zone},
-                          .data_timestamp = state.moment ? std::optional(unix_time(state.moment->time)) : std::nullopt,
-                          .polled = state.is_polled,
-                          .follows_one_table = own.size() == 1 && all.contains(own[0]) && !state.is_polled});
+        tables.push_back(
+            {.id = definition.table,
+             .schedule = definition.parsed_schedule(),
+             .zone = {zone ? zone_offsets : nullptr, zone},
+             .data_timestamp = state->moment ? std::optional(unix_time(state->moment->time)) : std::nullopt,
+             .polled = state->is_polled,
+             .follows_one_table = own.size() == 1 && all.contains(own[0]) && !state->is_polled});
     }
 
     pg::Vector<core::Edge> edges;
