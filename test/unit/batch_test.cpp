@@ -1,0 +1,130 @@
+#include "core/batch.hpp"
+
+#include "core/hash.hpp"
+#include "support.hpp"
+
+#include <optional>
+#include <random>
+
+namespace trickle::core {
+namespace {
+
+using Row = std::vector<std::optional<std::string>>;
+struct Change {
+    Operation operation;
+    std::vector<Row> rows;
+    bool operator==(const Change &) const = default;
+};
+
+std::string write(const std::vector<Column> &columns, const std::vector<Change> &changes) {
+    std::string batch(header_size(columns), '\0');
+    write_header(batch.data(), 1, columns);
+    for (const Change &change : changes) {
+        batch += static_cast<char>(change.operation);
+        for (const Row &row : change.rows) {
+            std::vector<Value> values;
+            for (const std::optional<std::string> &value : row)
+                values.push_back(value ? Value(*value) : Value());
+            std::vector<char> room(row_size_bound(values));
+            batch.append(room.data(), write_row(room.data(), columns, values));
+        }
+    }
+    seal(batch);
+    return batch;
+}
+
+std::vector<Change> read(const std::string &batch) {
+    // With no slack behind the bytes, the sanitizer catches a read past them.
+    std::vector<char> exact(batch.begin(), batch.end());
+    BatchReader reader({exact.data(), exact.size()});
+    std::vector<Change> changes;
+    std::vector<Value> values(reader.column_count());
+    while (!reader.at_end()) {
+        Change &change = changes.emplace_back(Change{reader.read_operation(), {}});
+        for (int left = has_old_row(change.operation) + has_new_row(change.operation); left > 0; left--) {
+            reader.read_row(values.data());
+            Row &row = change.rows.emplace_back();
+            for (Value value : values)
+                row.push_back(value.data() ? std::optional<std::string>(value) : std::nullopt);
+        }
+    }
+    return changes;
+}
+
+std::string failure_of(const std::string &batch) {
+    return sqlstate_of([&] { read(batch); });
+}
+
+std::string resealed(std::string batch) {
+    seal(batch);
+    return batch;
+}
+
+const std::vector<Column> columns = {{1, 4, 23}, {3, -1, 25}};
+const std::vector<Change> changes = {{Operation::Insert, {{"abcd", "text"}}},
+                                     {Operation::Update, {{"abcd", std::nullopt}, {std::nullopt, ""}}},
+                                     {Operation::Truncate, {}},
+                                     {Operation::Oversized, {}},
+                                     {Operation::Delete, {{"efgh", "last"}}}};
+
+TEST(Batch, KeepsEveryOperationAndTellsNullFromEmpty) {
+    EXPECT_EQ(read(write(columns, changes)), changes);
+}
+
+TEST(Batch, DescribesItsColumns) {
+    std::string batch = write(columns, {});
+    BatchReader reader(batch);
+    ASSERT_EQ(reader.column_count(), 2U);
+    EXPECT_EQ(bytes_of(reader.column(1)), bytes_of(columns[1]));
+    EXPECT_TRUE(reader.at_end());
+}
+
+TEST(Batch, KeepsValuesAtEachBoundaryOfTheSizeEncoding) {
+    for (std::size_t size : {127, 128, 16383, 16384, 2097151, 2097152}) {
+        std::vector<Change> one = {{Operation::Insert, {{"abcd", std::string(size, '\xff')}}}};
+        EXPECT_TRUE(read(write(columns, one)) == one) << size;
+    }
+}
+
+TEST(Batch, KeepsNullsAtEachWidthOfTheBitmap) {
+    for (std::size_t count : {0, 1, 7, 8, 9, 16, 17, 1600}) {
+        Row row(count);
+        for (std::size_t i = 1; i < count; i += 3)
+            row[i] = "x";
+        std::vector<Change> one = {{Operation::Update, {row, Row(count)}}};
+        EXPECT_TRUE(read(write(std::vector<Column>(count, {1, 1, 18}), one)) == one) << count;
+    }
+}
+
+TEST(Batch, AnyFlippedBitOrCutIsFoundBeforeDecoding) {
+    const std::string sound = write(columns, changes);
+    auto open = [](const std::string &batch) { return sqlstate_of([&] { BatchReader{batch}.at_end(); }); };
+    for (std::size_t bit = 0; bit < sound.size() * 8; bit++) {
+        std::string damaged = sound;
+        damaged[bit / 8] ^= static_cast<char>(1 << bit % 8);
+        EXPECT_EQ(open(damaged), "TK002") << bit;
+        EXPECT_EQ(open(sound.substr(0, bit / 8)), "TK002") << bit;
+    }
+}
+
+TEST(Batch, NonsenseUnderARightChecksumIsCorrupt) {
+    const std::string empty = write(columns, {});
+    std::string future = empty;
+    future[offsetof(BatchHeader, format_version)]++;
+    EXPECT_EQ(failure_of(resealed(future)), "TK002");
+    for (const char *tail : {"?", "I", "I\x01\x05xyz", "I\x01\xff\xff\xff\xff\xff\x01", "U\x03"})
+        EXPECT_EQ(failure_of(resealed(empty + tail)), "TK002") << tail;
+}
+
+TEST(Batch, RandomDamageUnderARightChecksumNeverReadsOutOfBounds) {
+    std::mt19937 dice(1);
+    for (int round = 0; round < 3000; round++) {
+        std::string batch = write(columns, changes);
+        for (int i = 0; i < 3; i++)
+            batch[dice() % batch.size()] = static_cast<char>(dice());
+        EXPECT_THAT(failure_of(resealed(batch)), testing::AnyOf("", "TK002"));
+    }
+}
+
+} // namespace
+} // namespace trickle::core
