@@ -7,9 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from support import Cluster, interrupt_on_termination
+pytest.register_assert_rewrite("support.checks")
 
-SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off"}
+from support import Cluster, interrupt_on_termination  # noqa: E402
+from support.checks import StreamTable  # noqa: E402
+
+SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off", "trickle.wait_points": "on"}
 CRASH = re.compile(rb".*was terminated by signal.*")
 
 
@@ -87,6 +90,10 @@ def new_cluster(request, results):
             return stack.enter_context(logged_cluster(settings or {}, logs[-1]))
 
         yield start
+    for log in logs:
+        written = log.read_bytes() if log.exists() else b""
+        crash = CRASH.search(written)
+        assert not crash, crash[0]
 
 
 @pytest.fixture
@@ -99,3 +106,15 @@ def database(cluster):
 @pytest.fixture
 def session(database):
     return database.connect()
+
+
+@pytest.fixture
+def other(database):
+    """A second session."""
+    return database.connect()
+
+
+@pytest.fixture
+def totals(session):
+    """Sums over a small table, item. Unlike a keyed copy, they go wrong if a change is applied twice."""
+    return StreamTable.totals(session)
