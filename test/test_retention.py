@@ -48,11 +48,13 @@ def test_cleanup_spares_a_subscriber_that_has_not_committed(database, other, tot
     late.follow()
 
 
-def test_refresh_passes_a_subscriber_that_has_no_snapshot_yet(database, session, totals):
-    with stopped_at(database, "subscribed", f"SELECT trickle.create_stream_table('late', '{TOTALS}', 'manual')"):
+@pytest.mark.parametrize("point, action", [("subscribed", "NO_DATA"), ("refresh_snapshot", "DIFFERENTIAL")])
+def test_cleanup_spares_a_subscriber_that_is_still_filling(database, session, totals, point, action):
+    session.execute("SET trickle.wait_points = off")
+    with stopped_at(database, point, f"SELECT trickle.create_stream_table('late', '{TOTALS}', 'manual')"):
         session.execute("INSERT INTO item VALUES (10)")
         totals.follow()
-    assert session.refresh("late") == "NO_DATA"
+    assert session.refresh("late") == action
     assert session.contents("TABLE late") == totals.contents()
 
 
