@@ -27,12 +27,10 @@ bool may_be_phantom(const ErrorData *error) {
 
 /// A snapshot taken before this statement may be older than the capture, or the files, of a source.
 void require_usable_snapshot(const Compiled &compiled, const core::Frontier &frontier) {
-    for (const plan::Source &source : compiled.circuit().sources) {
-        std::optional<core::Frontier> cleaned = feed::find_cleaned_through(source.table);
-        if (cleaned && !frontier.sees_all_of(*cleaned))
+    for (const plan::Source &source : compiled.circuit().sources)
+        if (!feed::is_recorded_after(source.table, frontier))
             pg::snapshot_too_old(psprintf("The changes to table \"%s\" since this transaction began are not on record.",
                                           get_rel_name(source.table)));
-    }
     for (Oid relation : compiled.circuit().relations)
         if (pg::was_rewritten_since(relation, GetActiveSnapshot()))
             pg::snapshot_too_old(psprintf("Table \"%s\" was truncated or rewritten after this transaction began.",
