@@ -130,8 +130,11 @@ void drop_old_key(const Compiled &compiled, State &state) {
     for (int column : key && key->is_primary ? key->columns : pg::Vector<int>())
         wanted = bms_add_member(wanted, columns[column]->attnum);
 
-    if (!bms_equal(state.own_key_columns, wanted) && !bms_is_empty(state.own_key_columns)) {
-        PrimaryKey old = primary_key_of(table);
+    PrimaryKey old = primary_key_of(table);
+    std::optional<engine::Locator> kept = engine::find_locator(table, locating_columns(compiled.circuit()));
+    bool is_reordered = bms_equal(old.columns, state.own_key_columns) && OidIsValid(old.constraint) &&
+                        (!kept || kept->index != get_constraint_index(old.constraint));
+    if ((is_reordered || !bms_equal(state.own_key_columns, wanted)) && !bms_is_empty(state.own_key_columns)) {
         pg::run_as_extension_owner([&] {
             const char *name = pg::qualified_name(table);
             if (bms_equal(old.columns, state.own_key_columns))
@@ -146,8 +149,8 @@ void drop_old_key(const Compiled &compiled, State &state) {
                                 quote_identifier(NameStr(column->attname)));
         });
         state.own_key_columns = nullptr;
+        kept = engine::find_locator(table, locating_columns(compiled.circuit()));
     }
-    std::optional<engine::Locator> kept = engine::find_locator(table, locating_columns(compiled.circuit()));
     for (Oid index : engine::hash_indexes(table))
         if (!kept || kept->index != index || (wanted && !OidIsValid(primary_key_of(table).constraint)))
             pg::drop_object(RelationRelationId, index);
