@@ -8,6 +8,9 @@ namespace trickle::engine {
 
 namespace {
 
+// RelationGetIndexPredicate() and RelationGetIndexExpressions() simplify what they return, which would call users'
+// functions as whatever role is current. So this file reads pg_index itself.
+
 /// Calls `visit(index)` for each B-tree that holds all the table's rows.
 template <class Visit>
 void each_btree(Oid table_oid, Visit visit) {
@@ -15,7 +18,7 @@ void each_btree(Oid table_oid, Visit visit) {
     for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
         Relation index = index_open(index_oid, AccessShareLock);
         if (index->rd_index->indisvalid && index->rd_rel->relam == BTREE_AM_OID &&
-            RelationGetIndexPredicate(index) == NIL)
+            heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, nullptr))
             visit(index);
         index_close(index, NoLock);
     }
@@ -33,8 +36,12 @@ pg::Vector<Form_pg_attribute> columns_of(Oid table_oid, const pg::Vector<int> &c
 
 /// The call that the index is on, if it is one of row_hash() and nothing else.
 const FuncExpr *hash_call(Relation index) {
-    List *expressions = RelationGetIndexExpressions(index);
-    if (index->rd_index->indnkeyatts != 1 || expressions == NIL || !is_funcclause(linitial(expressions)))
+    bool is_null;
+    Datum stored = SysCacheGetAttr(INDEXRELID, index->rd_indextuple, Anum_pg_index_indexprs, &is_null);
+    if (index->rd_index->indnkeyatts != 1 || is_null)
+        return nullptr;
+    const auto *expressions = static_cast<List *>(stringToNode(TextDatumGetCString(stored)));
+    if (!is_funcclause(linitial(expressions)))
         return nullptr;
     const auto *call = linitial_node(FuncExpr, expressions);
     return call->funcid == pg::find_function("trickle", "row_hash", {ANYOID}) ? call : nullptr;

@@ -109,25 +109,21 @@ pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
     return storage;
 }
 
-Compiled *plan_table(Oid table) {
-    auto *compiled = pg::make<Compiled>(get_definition(table));
-    const Definition &definition = compiled->definition;
-    engine::Program &program = compiled->program;
+void plan_table(Compiled &compiled) {
+    const Definition &definition = compiled.definition;
+    engine::Program &program = compiled.program;
     program.context = CurrentMemoryContext;
-    run_as_table(definition, [&] {
-        program.circuit = plan::plan_circuit(stored_query(definition),
-                                             definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr);
-    });
+    program.circuit = plan::plan_circuit(stored_query(definition),
+                                         definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr);
     if (!definition.key.empty())
         program.circuit.key = declared_key(definition, program.circuit.root());
     for (Oid relation : program.circuit.relations)
         if (find_definition(relation))
-            compiled->upstream.push_back(relation);
-    stamp(*compiled);
-    program.storage = locate_storage(*compiled);
+            compiled.upstream.push_back(relation);
+    stamp(compiled);
+    program.storage = locate_storage(compiled);
     for (int i = 0; i < program.circuit.stages.size(); i++)
         program.plans.push_back({});
-    return compiled;
 }
 
 } // namespace
@@ -162,7 +158,12 @@ Compiled &compile(Oid table) {
     evict_stale();
     uint64 invalidations_before = invalidations;
     MemoryContext context = pg::make_context("trickle stream table", CurTransactionContext);
-    Compiled *compiled = pg::in_context(context, [&] { return plan_table(table); });
+    Compiled *compiled = pg::in_context(context, [&] {
+        auto *planned = pg::make<Compiled>(get_definition(table));
+        // Even looking at a table can call users' functions, as the server simplifies the expressions that it reads.
+        run_as_table(planned->definition, [&] { plan_table(*planned); });
+        return planned;
+    });
     static_cast<Entry *>(hash_search(cache, &table, HASH_ENTER, nullptr))->compiled = compiled;
     MemoryContextSetParent(context, CacheMemoryContext);
     compiled->is_current = invalidations == invalidations_before;

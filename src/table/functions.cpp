@@ -184,5 +184,8 @@ TRICKLE_SQL_FUNCTION(trickle_explain) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_explain_stream_table) {
-    return return_lines(fcinfo, plan::explain(compile(Arguments(fcinfo).readable_stream_table(0)).circuit()));
+    const Compiled &compiled = compile(Arguments(fcinfo).readable_stream_table(0));
+    pg::Vector<const char *> lines;
+    run_as_table(compiled.definition, [&] { lines = plan::explain(compiled.circuit()); });
+    return return_lines(fcinfo, lines);
 }

@@ -161,6 +161,15 @@ void add_key(const Compiled &compiled, State &state) {
     const std::optional<plan::Key> &key = compiled.circuit().key;
     pg::Vector<int> columns = locating_columns(compiled.circuit());
     if (key && key->is_primary && !OidIsValid(primary_key_of(table).constraint)) {
+        // Setting NOT NULL calls the functions in the table's check constraints, so the owner must do that part.
+        // The rest takes CREATE on the schema, which an owner may lack.
+        run_as_table(compiled.definition, [&] {
+            StringInfo actions = makeStringInfo();
+            for (int column : columns)
+                appendStringInfo(actions, "%sALTER %s SET NOT NULL", actions->len > 0 ? ", " : "",
+                                 engine::column_list(table, {column}));
+            pg::run_sql("ALTER TABLE %s %s", pg::qualified_name(table), actions->data);
+        });
         pg::run_as_extension_owner([&] {
             pg::run_sql("ALTER TABLE %s ADD PRIMARY KEY (%s), REPLICA IDENTITY DEFAULT", pg::qualified_name(table),
                         engine::column_list(table, columns));
