@@ -41,7 +41,8 @@ void create_cache() {
     cache = hash_create("trickle stream tables", 16, &shape, HASH_ELEM | HASH_BLOBS);
     CacheRegisterRelcacheCallback(invalidate, 0);
     // Functions and operators may be inlined into plans, constraints of domains too, and roles decide on row security.
-    for (int catalog : {PROCOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM})
+    // The labels of an enum are part of what a query means.
+    for (int catalog : {PROCOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM, ENUMOID})
         CacheRegisterSyscacheCallback(
             catalog, [](Datum, int, uint32) { invalidate(0, InvalidOid); }, 0);
 }
