@@ -236,11 +236,14 @@ Outcome Group::run() {
         Finished refresh = update(*member.compiled, member.state, member.demand);
         refresh.moment = moment;
         if (request_.initiator == Initiator::Scheduler && refresh.outcome.action == Action::NoData &&
-            !member.state.last_error)
+            !member.state.last_error) {
+            // Nothing is stored, but later members must see that the rows are those of this moment too.
+            member.state.moment = moment;
             // Two refreshes that overlapped have each left the other's batches.
             clean_up_sources(*member.compiled);
-        else
+        } else {
             finalize(*member.compiled, member.state, refresh, request_.initiator);
+        }
         outcome = refresh.outcome;
     }
     pg::see_own_writes();
