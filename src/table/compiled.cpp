@@ -3,6 +3,7 @@
 #include "core/hash.hpp"
 #include "engine/arrangement.hpp"
 #include "feed/capture.hpp"
+#include "pg/ddl.hpp"
 #include "plan/fingerprint.hpp"
 
 namespace trickle::table {
@@ -80,6 +81,14 @@ void stamp(Compiled &compiled) {
     meaning.add(circuit.key && circuit.key->is_primary);
     for (int column : locating_columns(circuit))
         meaning.add(column);
+    // ALTER TABLE can change the stream table's own rows, and fires no trigger for them.
+    Relation own = table_open(compiled.definition.table, NoLock);
+    for (Form_pg_attribute column : pg::live_columns(own)) {
+        meaning.add(column->attnum);
+        meaning.add(column->atttypmod);
+    }
+    storage.add(pg::file_number(own));
+    table_close(own, NoLock);
     for (const plan::Source &source : circuit.sources) {
         Relation table = table_open(source.table, NoLock);
         std::optional<feed::Source> captured = feed::find_source(source.table);
@@ -136,7 +145,7 @@ bool Compiled::follows_one_table() const {
 const char *Compiled::reason_to_reinitialize(const State &state) const {
     return !state.moment ? "first fill"
            : state.fingerprint != fingerprint
-               ? "something that the query depends on, or the capture of a source, has changed"
+               ? "its columns, something that the query depends on, or the capture of a source has changed"
            : program.storage.empty() ? "an index or a table that holds its state is missing"
                                      : nullptr;
 }

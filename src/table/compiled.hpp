@@ -13,9 +13,9 @@ struct Compiled {
     engine::Program program;
     /// The stream tables that the query reads.
     pg::Vector<Oid> upstream = {};
-    /// Changes with anything that calls for a new fill: the query's meaning, its owner, the capture of a source.
+    /// Changes with anything that calls for a new fill: the query, the table's owner or columns, a source's capture.
     uint64 fingerprint = 0;
-    /// Changes when a source gets new files, which may hold other rows.
+    /// Changes when the table or a source gets new files, which may hold other rows.
     uint64 storage_stamp = 0;
     /// False once something that it was planned from has changed.
     bool is_current = false;

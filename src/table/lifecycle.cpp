@@ -1,6 +1,5 @@
 #include "table/lifecycle.hpp"
 
-#include "engine/arrangement.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
@@ -132,7 +131,7 @@ void repair(Oid table, Initiator initiator) {
     lock_with_upstream(table);
     Definition definition = get_definition(table);
     const Query *query = stored_query(definition);
-    if (initiator == Initiator::Manual && !engine::has_columns(table, pg::types_of(pg::outputs_of(query)).span()))
+    if (initiator == Initiator::Manual && !has_query_columns(table, query))
         run_as_table(definition, [&] { fit_columns(table, query); });
     Request request{table, initiator == Initiator::Manual ? Upstream::All : Upstream::Scheduled, initiator};
     request.demand = {Action::Reinitialize, "repair"};

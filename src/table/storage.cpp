@@ -75,6 +75,19 @@ List *column_definitions(const Query *query) {
     return columns;
 }
 
+bool has_query_columns(Oid table, const Query *query) {
+    if (!engine::has_columns(table, pg::types_of(pg::outputs_of(query)).span()))
+        return false;
+    // A column that is dropped and added again comes last, where it would take another one's values.
+    pg::Vector<Form_pg_attribute> present = columns_of(table);
+    std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
+    for (int i = 0; i < present.size(); i++)
+        for (const ColumnDef *other : wanted)
+            if (other != wanted[i] && namestrcmp(&present[i]->attname, other->colname) == 0)
+                return false;
+    return true;
+}
+
 void fit_columns(Oid table, const Query *query) {
     std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
     pg::Vector<Form_pg_attribute> present = columns_of(table);
@@ -183,7 +196,7 @@ void add_key(const Compiled &compiled, State &state) {
 pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state) {
     Oid table = compiled.definition.table;
     const plan::Circuit &circuit = compiled.circuit();
-    if (!engine::has_columns(table, circuit.root().columns.span()))
+    if (!has_query_columns(table, stored_query(compiled.definition)))
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("stream table \"%s\" no longer has the columns of its query", get_rel_name(table)),
                 errhint("Call trickle.repair_stream_table() to restore them."));

@@ -25,13 +25,15 @@ bool may_be_phantom(const ErrorData *error) {
     }
 }
 
-/// A snapshot taken before this statement may be older than the capture, or the files, of a source.
+/// A snapshot taken before this statement may be older than the capture, or the files, of a table that it uses.
 void require_usable_snapshot(const Compiled &compiled, const core::Frontier &frontier) {
     for (const plan::Source &source : compiled.circuit().sources)
         if (!feed::is_recorded_after(source.table, frontier))
             pg::snapshot_too_old(psprintf("The changes to table \"%s\" since this transaction began are not on record.",
                                           get_rel_name(source.table)));
-    for (Oid relation : compiled.circuit().relations)
+    pg::Vector<Oid> relations = compiled.circuit().relations.copy();
+    relations.push_back(compiled.definition.table);
+    for (Oid relation : relations)
         if (pg::was_rewritten_since(relation, GetActiveSnapshot()))
             pg::snapshot_too_old(psprintf("Table \"%s\" was truncated or rewritten after this transaction began.",
                                           get_rel_name(relation)));
