@@ -74,3 +74,11 @@ LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_forget_droppe
 
 CREATE EVENT TRIGGER trickle_forget_dropped ON sql_drop EXECUTE FUNCTION trickle_store.forget_dropped();
 ALTER EVENT TRIGGER trickle_forget_dropped ENABLE ALWAYS;
+
+CREATE FUNCTION trickle_store.check_altered() RETURNS event_trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_check_altered';
+
+CREATE EVENT TRIGGER trickle_check_altered ON ddl_command_end
+WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA')
+EXECUTE FUNCTION trickle_store.check_altered();
+ALTER EVENT TRIGGER trickle_check_altered ENABLE ALWAYS;

@@ -8,7 +8,6 @@
 
 extern "C" {
 #include "catalog/pg_extension.h"
-#include "commands/event_trigger.h"
 #include "commands/view.h"
 #include "parser/analyze.h"
 }
@@ -154,31 +153,5 @@ TRICKLE_SQL_FUNCTION(trickle_refuse_write) {
     ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
             errmsg("cannot change stream table \"%s\"", RelationGetRelationName(table)),
             errhint("Change the tables that its query reads."));
-    PG_RETURN_NULL();
-}
-
-TRICKLE_SQL_FUNCTION(trickle_forget_dropped) {
-    using namespace trickle;
-    if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
-        ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
-                errmsg("function was not called as an event trigger"));
-    if (!pg::is_installed())
-        PG_RETURN_NULL();
-    pg::run_as_extension_owner([] {
-        SPI_connect();
-        SPI_execute(
-            "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table' AND NOT is_temporary",
-            true, 0);
-        for (SPITupleTable *dropped = SPI_tuptable; HeapTuple row : std::span(dropped->vals, dropped->numvals)) {
-            bool is_null;
-            Oid relation = DatumGetObjectId(SPI_getbinval(row, dropped->tupdesc, 1, &is_null));
-            if (table::find_definition(relation))
-                table::forget(relation);
-            // A table behind a view that was replaced can go while a subscription to it is still on record.
-            if (feed::find_source(relation))
-                feed::remove_source(relation);
-        }
-        SPI_finish();
-    });
     PG_RETURN_NULL();
 }
