@@ -25,6 +25,41 @@ Definition from_row(const pg::Row &row) {
             .notify_channel = row.string(7)};
 }
 
+void apply_settings(const Definition &definition) {
+    for (const char *pinned : definition.settings) {
+        const char *equals = strchr(pinned, '=');
+        pg::set_locally(pnstrdup(pinned, equals - pinned), equals + 1);
+    }
+    pg::set_locally("row_security", "on");
+}
+
+/// Whether the error comes from the surroundings rather than from the data, and tells the caller to try again.
+bool is_transient(int code) {
+    return ERRCODE_TO_CATEGORY(code) == ERRCODE_TRANSACTION_ROLLBACK ||
+           ERRCODE_TO_CATEGORY(code) == ERRCODE_OPERATOR_INTERVENTION || code == ERRCODE_LOCK_NOT_AVAILABLE;
+}
+
+void run_in_private(const char *table_name, void (*work)(void *), void *argument) {
+    pg::set_locally("client_min_messages", "error");
+    MemoryContext context = CurrentMemoryContext;
+    PG_TRY();
+    { work(argument); }
+    PG_CATCH();
+    {
+        MemoryContextSwitchTo(context);
+        ErrorData *error = CopyErrorData();
+        if (is_transient(error->sqlerrcode))
+            PG_RE_THROW();
+        FlushErrorState();
+        error->elevel = LOG_SERVER_ONLY;
+        ThrowErrorData(error);
+        ereport(ERROR, errcode(error->sqlerrcode),
+                errmsg("stream table \"%s\" failed with an error that only its owner may see", table_name),
+                errhint("Ask its owner to refresh it, or look in the server log."));
+    }
+    PG_END_TRY();
+}
+
 } // namespace
 
 core::Schedule Definition::parsed_schedule() const {
@@ -94,12 +129,16 @@ pg::Vector<const char *> current_settings() {
     return settings;
 }
 
-void apply_settings(const Definition &definition) {
-    for (const char *pinned : definition.settings) {
-        const char *equals = strchr(pinned, '=');
-        pg::set_locally(pnstrdup(pinned, equals - pinned), equals + 1);
-    }
-    pg::set_locally("row_security", "on");
+void run_as_table(const Definition &definition, void (*work)(void *), void *argument) {
+    Oid owner = pg::owner_of(definition.table);
+    bool may_see_messages = has_privs_of_role(GetUserId(), owner);
+    pg::run_as(owner, [&] {
+        apply_settings(definition);
+        if (may_see_messages)
+            work(argument);
+        else
+            run_in_private(get_rel_name(definition.table), work, argument);
+    });
 }
 
 } // namespace trickle::table

@@ -38,15 +38,15 @@ void remove_definition(Oid table);
 
 /// The session's values of the settings to pin.
 pg::Vector<const char *> current_settings();
-void apply_settings(const Definition &definition);
 
-/// Runs `work` as the query runs: as the table's owner, with its pinned settings.
+void run_as_table(const Definition &definition, void (*work)(void *), void *argument);
+
+/// Runs `work` as the query runs: as the table's owner, with its pinned settings. Its errors and warnings can quote
+/// data, so unless the current role has the owner's privileges, their text goes only to the server log.
 template <class Work>
-void run_as_table(const Definition &definition, Work &&work) {
-    pg::run_as(pg::owner_of(definition.table), [&] {
-        apply_settings(definition);
-        work();
-    });
+void run_as_table(const Definition &definition, Work work) {
+    run_as_table(
+        definition, [](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
 }
 
 /// How the scheduler, a layer above, hears of changes here.
