@@ -22,7 +22,8 @@ bool is_large_change(engine::RowCounts change, int64 rows_before) {
            change.inserted >= std::max(min_churn, rows_before / 2);
 }
 
-void update_arrangements(Oid table, const Finished &refresh) {
+void update_arrangements(const Definition &definition, const Finished &refresh) {
+    Oid table = definition.table;
     bool is_fill = refresh.outcome.action == Action::Reinitialize;
     for (Arrangement &arrangement : refresh.activity.empty() ? pg::Vector<Arrangement>() : arrangements_of(table)) {
         const engine::StageActivity &activity = refresh.activity[arrangement.stage];
@@ -30,7 +31,7 @@ void update_arrangements(Oid table, const Finished &refresh) {
         if (!is_fill && activity.changes_in == 0 && deltas == 0)
             continue;
         if (!is_fill && is_large_change(activity.rows, arrangement.rows))
-            analyze(arrangement.relation);
+            analyze(definition, arrangement.relation);
         arrangement.latest_refresh = refresh.outcome.refresh_id;
         arrangement.rows += activity.rows.inserted - (is_fill ? 0 : activity.rows.deleted);
         arrangement.changes_in += activity.changes_in;
@@ -78,7 +79,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     state.is_polled = compiled.circuit().is_polled();
     learn_cost(compiled, state, outcome);
     record_outcome(state, outcome, initiator, nullptr);
-    update_arrangements(table, refresh);
+    update_arrangements(compiled.definition, refresh);
 
     if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
         notify(compiled.definition, outcome);

@@ -3,6 +3,7 @@
 #include "engine/arrangement.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
+#include "pg/fence.hpp"
 #include "pg/snapshots.hpp"
 #include "plan/explain.hpp"
 
@@ -216,14 +217,23 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
             add_key(compiled, state);
         else
             engine::index_arrangement(circuit, *stage, relation);
-        analyze(relation);
+        analyze(compiled.definition, relation);
     }
     return run.finish();
 }
 
-void analyze(Oid relation) {
-    if (ConditionalLockRelationOid(relation, ShareUpdateExclusiveLock))
-        pg::run_as_extension_owner([&] { pg::run_sql("ANALYZE %s", pg::qualified_name(relation)); });
+void analyze(const Definition &definition, Oid relation) {
+    if (!ConditionalLockRelationOid(relation, ShareUpdateExclusiveLock))
+        return;
+    auto run = [&] { pg::run_sql("ANALYZE %s", pg::qualified_name(relation)); };
+    run_as_table(definition, [&] {
+        // Functions in users' indexes may rely on the search path. The owner cannot name an arrangement.
+        ErrorData *error = pg::attempt([&] { relation == definition.table ? run() : pg::run_as_extension_owner(run); });
+        if (error)
+            ereport(WARNING, errcode(error->sqlerrcode),
+                    errmsg("could not analyze table \"%s\": %s", get_rel_name(relation), error->message),
+                    errhint("The refresh goes on. Queries on the table may get worse plans until it is analyzed."));
+    });
 }
 
 } // namespace trickle::table

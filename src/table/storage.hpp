@@ -25,7 +25,7 @@ void add_key(const Compiled &compiled, State &state);
 /// Replaces the table's rows and all its arrangements, under the active snapshot.
 pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state);
 
-/// Does nothing if a vacuum is at work on the table.
-void analyze(Oid relation);
+/// Analyzes the stream table or one of its arrangements, unless a vacuum is at work on it. A failure is a warning.
+void analyze(const Definition &definition, Oid relation);
 
 } // namespace trickle::table
