@@ -109,7 +109,7 @@ void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) 
     }
 }
 
-Delta *Run::recompute(const plan::Stage &stage) {
+Delta *Run::apply_difference(const plan::Stage &stage) {
     const Locator &locator = program_.storage[stage.number];
     Delta *difference = new_delta(arrangement_columns(stage).span());
     evaluate(stage, true, [&](Row row) { difference->add(row, 1); });
@@ -151,7 +151,7 @@ void Run::propagate() {
             continue;
         if (stage->kind == Kind::Recompute && recomputed_ == nullptr)
             recomputed_ = stage;
-        Delta *change = stage->kind == Kind::Recompute ? recompute(*stage)
+        Delta *change = stage->kind == Kind::Recompute ? apply_difference(*stage)
                         : stage->kind == Kind::Fold    ? propagate_fold(*stage)
                                                        : propagate_linear(*stage);
         bindings_.inputs[bindings_.index_of(*stage)].delta = change;
@@ -160,7 +160,11 @@ void Run::propagate() {
 
 void Run::recompute() {
     for (const plan::Stage *stage : program_.circuit.stages)
-        recompute(*stage)->release();
+        recompute(*stage);
+}
+
+void Run::recompute(const plan::Stage &stage) {
+    apply_difference(stage)->release();
 }
 
 void Run::fill(const plan::Stage &stage) {

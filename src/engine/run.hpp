@@ -34,6 +34,8 @@ class Run {
     void propagate();
     /// Evaluates each stage whole, and applies the difference.
     void recompute();
+    /// The same for one stage. Earlier stages must be up to date.
+    void recompute(const plan::Stage &stage);
     /// Replaces the rows of the stage's table, which needs no index for it. Earlier stages must be up to date.
     void fill(const plan::Stage &stage);
 
@@ -48,7 +50,7 @@ class Run {
     PlanCache::Sizes sizes_for(const plan::Stage &stage) const;
     void run_changes(const plan::Stage &stage, RowSink sink);
     void evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const;
-    Delta *recompute(const plan::Stage &stage);
+    Delta *apply_difference(const plan::Stage &stage);
     Delta *propagate_linear(const plan::Stage &stage);
     Delta *propagate_fold(const plan::Stage &stage);
 
