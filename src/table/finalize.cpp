@@ -33,7 +33,7 @@ void update_arrangements(const Definition &definition, const Finished &refresh) 
         if (!is_fill && is_large_change(activity.rows, arrangement.rows))
             analyze(definition, arrangement.relation);
         arrangement.latest_refresh = refresh.outcome.refresh_id;
-        arrangement.rows += activity.rows.inserted - (is_fill ? 0 : activity.rows.deleted);
+        arrangement.rows += activity.rows.inserted - activity.rows.deleted;
         arrangement.changes_in += activity.changes_in;
         arrangement.deltas_out += deltas;
         store_arrangement(table, arrangement);

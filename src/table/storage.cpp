@@ -35,7 +35,7 @@ pg::Vector<Form_pg_attribute> columns_of(Oid table_oid) {
     return columns;
 }
 
-pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled) {
+pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled, int64 table_rows) {
     Oid table = compiled.definition.table;
     int64 generation = 1;
     for (const Arrangement &old : arrangements_of(table)) {
@@ -48,10 +48,26 @@ pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled) {
     pg::Vector<Arrangement> arrangements;
     for (const plan::Stage *stage : compiled.circuit().stages) {
         Oid relation = stage == &compiled.circuit().root() ? table : engine::create_arrangement(*stage, table);
-        store_arrangement(table,
-                          arrangements.push_back({stage->number, relation, plan::kind_name(stage->kind), generation}));
+        Arrangement arrangement{stage->number, relation, plan::kind_name(stage->kind), generation};
+        arrangement.rows = relation == table ? table_rows : 0;
+        store_arrangement(table, arrangements.push_back(arrangement));
     }
     return arrangements;
+}
+
+/// Writes only the rows that differ, so that users' triggers and foreign keys see no more than that.
+/// Returns false, having written nothing, if the table's rows cannot be found one by one.
+bool try_difference(engine::Program &program, engine::Run &run, int64 table_rows) {
+    engine::Locator &stored = program.storage.back();
+    std::optional<engine::Locator> locator = engine::find_locator(stored.table, locating_columns(program.circuit));
+    // With no index, each deletion would scan the table.
+    if (table_rows == 0 || !locator || (table_rows > 1 && !OidIsValid(locator->index)))
+        return false;
+    stored = *locator;
+    ErrorData *error = pg::attempt([&] { run.recompute(program.circuit.root()); });
+    if (error && error->sqlerrcode != pg::contents_diverged)
+        ReThrowError(error);
+    return error == nullptr;
 }
 
 } // namespace
@@ -202,17 +218,21 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
                 errmsg("stream table \"%s\" no longer has the columns of its query", get_rel_name(table)),
                 errhint("Call trickle.repair_stream_table() to restore them."));
     drop_old_key(compiled, state);
+    // The count on record is wrong if the rows were changed by hand.
+    int64 table_rows = 0;
+    engine::scan_table(table, [&](engine::Row) { table_rows++; });
 
     // The program is stale from here on, in every backend; this copy serves only to fill.
     CacheInvalidateRelcacheByRelid(table);
     engine::Program program{circuit};
-    for (const Arrangement &arrangement : replace_arrangements(compiled))
+    for (const Arrangement &arrangement : replace_arrangements(compiled, table_rows))
         program.storage.push_back({arrangement.relation});
     engine::Run run(program);
     for (const plan::Stage *stage : circuit.stages) {
         pg::see_own_writes();
-        run.fill(*stage);
         Oid relation = program.storage[stage->number].table;
+        if (relation != table || !try_difference(program, run, table_rows))
+            run.fill(*stage);
         if (relation == table)
             add_key(compiled, state);
         else

@@ -22,7 +22,7 @@ void drop_old_key(const Compiled &compiled, State &state);
 /// Gives the table the index by which its rows are found, unless it has it.
 void add_key(const Compiled &compiled, State &state);
 
-/// Replaces the table's rows and all its arrangements, under the active snapshot.
+/// Replaces all the table's arrangements, and makes its rows those of its query, under the active snapshot.
 pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state);
 
 /// Analyzes the stream table or one of its arrangements, unless a vacuum is at work on it. A failure is a warning.
