@@ -115,8 +115,14 @@ void fit_columns(Oid table, const Query *query) {
                                  pg::ColumnType::of(column) ==
                                      pg::ColumnType{other->typeName->typeOid, other->typeName->typemod, other->collOid};
                       });
-    for (; stale != present.end(); ++stale)
-        pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), quote_identifier(NameStr((*stale)->attname)));
+    for (; stale != present.end(); ++stale) {
+        const char *name = NameStr((*stale)->attname);
+        ereport(
+            NOTICE, errmsg("dropping column \"%s\" of stream table \"%s\"", name, get_rel_name(table)),
+            errdetail("Its indexes, constraints and grants go with it, even if the query has a column of that name."),
+            errhint("Columns are kept up to the first one whose name or type differs from the query's."));
+        pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), quote_identifier(name));
+    }
     if (missing == wanted.end())
         return;
 
@@ -217,6 +223,13 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("stream table \"%s\" no longer has the columns of its query", get_rel_name(table)),
                 errhint("Call trickle.repair_stream_table() to restore them."));
+    // Such a query is refused when it is given, but a view or a function in it can be replaced afterwards.
+    if (const plan::Stage *stage = circuit.recompute_stage();
+        stage && compiled.definition.mode == RefreshMode::Differential)
+        ereport(WARNING, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("stream table \"%s\" now needs FULL refreshes, because of %s", get_rel_name(table),
+                       stage->recompute.cause),
+                errhint("Undo the change to what its query uses, or set its refresh mode to AUTO."));
     drop_old_key(compiled, state);
     // The count on record is wrong if the rows were changed by hand.
     int64 table_rows = 0;
