@@ -114,3 +114,14 @@ void remove_records(Oid table) {
 }
 
 } // namespace trickle::table
+
+/// A rebuild locks the arrangements that it drops until it commits, and a monitor must not wait for that.
+TRICKLE_SQL_FUNCTION(trickle_size_unless_locked) {
+    Oid relation = PG_GETARG_OID(0);
+    if (!ConditionalLockRelationOid(relation, AccessShareLock))
+        PG_RETURN_NULL();
+    // It takes the same argument, and returns null if the relation is gone.
+    Datum size = pg_total_relation_size(fcinfo);
+    UnlockRelationOid(relation, AccessShareLock);
+    return size;
+}

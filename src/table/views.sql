@@ -4,6 +4,9 @@
 CREATE FUNCTION trickle_store.stale_since(stream_table oid) RETURNS timestamptz
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_stale_since';
 
+CREATE FUNCTION trickle_store.size_unless_locked(relation oid) RETURNS bigint
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_size_unless_locked';
+
 CREATE VIEW trickle_store.visible_table AS
 SELECT
     c.oid AS stream_table,
@@ -80,7 +83,7 @@ SELECT
     a.generation,
     a.latest_refresh_id,
     a.row_count,
-    pg_catalog.pg_total_relation_size(a.relation) AS bytes,
+    trickle_store.size_unless_locked(a.relation) AS bytes,
     pg_catalog.jsonb_build_object(
         'STREAM_TABLE',
         CASE
