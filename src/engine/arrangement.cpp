@@ -1,69 +1,107 @@
 #include "engine/arrangement.hpp"
 
-#include "engine/fold.hpp"
 #include "pg/ddl.hpp"
 #include "pg/roles.hpp"
+#include "pg/values.hpp"
 #include "plan/block.hpp"
 
 namespace trickle::engine {
 
 namespace {
 
-bool is_fold(const plan::Stage &stage) {
-    return stage.kind == plan::Stage::Kind::Fold;
+using Kind = plan::Stage::Kind;
+
+/// Whether its rows are followed by their hash, and by state that changes while they stay.
+bool has_state(const plan::Stage &stage) {
+    return stage.kind == Kind::Fold || stage.kind == Kind::Fixpoint;
 }
 
 pg::Vector<int> locating_columns(const plan::Stage &stage) {
-    return is_fold(stage) ? pg::Vector<int>{stage.columns.size()} : whole_row(stage.columns.size());
+    return has_state(stage) ? pg::Vector<int>{stage.columns.size()}
+                            : whole_row(stage.kind == Kind::Clock ? 0 : stage.columns.size());
+}
+
+void create_index(Oid table, const char *method, const char *columns, const char *predicate = "") {
+    pg::run_as_extension_owner([&] {
+        pg::run_sql("CREATE INDEX ON %s USING %s (%s) %s", pg::qualified_name(table), method, columns, predicate);
+    });
+}
+
+/// What lets a keyed stage find the rows of a key in its input.
+void index_for_keys(const plan::Stage &reader, Oid table) {
+    const plan::Keyed &keyed = reader.keyed;
+    const char *hash = psprintf("c%d", reader.keyed_input().columns.size()), *ordered = hash;
+    for (const SortGroupClause *clause : pg::each<SortGroupClause>(keyed.top ? keyed.top->order : NIL)) {
+        Oid type = reader.keyed_input().columns[static_cast<int>(clause->tleSortGroupRef) - 1].type;
+        ordered = psprintf("%s, c%u %s NULLS %s", ordered, clause->tleSortGroupRef,
+                           clause->sortop == lookup_type_cache(type, TYPECACHE_LT_OPR)->lt_opr ? "ASC" : "DESC",
+                           clause->nulls_first ? "FIRST" : "LAST");
+    }
+    if (keyed.top && keyed.fits_column) {
+        create_index(table, "btree", ordered, psprintf("WHERE c%d", keyed.fits_column));
+        create_index(table, "btree", hash, psprintf("WHERE NOT c%d", keyed.fits_column));
+    } else {
+        create_index(table, "btree", ordered);
+    }
 }
 
 /// The first column of each way in which other stages look up this one's rows.
 pg::Vector<int> join_columns(const plan::Circuit &circuit, const plan::Stage &stage) {
     pg::Vector<int> columns;
     for (const plan::Stage *reader : circuit.stages)
-        for (const plan::Block &block : reader->input)
-            for (int input = 0; input < block.inputs.size(); input++)
-                if (block.inputs[input].stage == &stage)
-                    for (const Bitmapset *lookup : plan::lookup_columns(block, input))
+        for (const plan::Block *block : reader->blocks())
+            for (int input = 0; input < block->inputs.size(); input++)
+                if (block->inputs[input].stage == &stage && !stage.has_one_row())
+                    for (const Bitmapset *lookup : plan::lookup_columns(*block, input))
                         columns.intern(bms_next_member(lookup, -1) - 1);
     return columns;
 }
 
 } // namespace
 
+pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage) {
+    pg::Vector<pg::ColumnType> columns = stage.columns.copy();
+    if (has_state(stage))
+        columns.append(std::array{pg::ColumnType{INT8OID},
+                                  pg::ColumnType{static_cast<Oid>(stage.kind == Kind::Fold ? BYTEAOID : INT8OID)}});
+    return columns;
+}
+
 Oid create_arrangement(const plan::Stage &stage, Oid parent) {
     List *columns = NIL;
     for (pg::ColumnType type : arrangement_columns(stage))
         columns = lappend(columns, pg::column_definition(psprintf("c%d", list_length(columns) + 1), type));
-    if (is_fold(stage))
+    if (has_state(stage))
         list_nth_node(ColumnDef, columns, stage.columns.size())->is_not_null = true;
     // Groups are updated again and again, which is far cheaper when there is room on their page.
-    List *options = is_fold(stage) ? list_make1(pg::storage_option("fillfactor", "70")) : NIL;
+    List *options = has_state(stage) ? list_make1(pg::storage_option("fillfactor", "70")) : NIL;
     Oid table = pg::create_private_relation("arrangement", parent, DEPENDENCY_AUTO, columns, RELKIND_RELATION,
                                             pg::owner_of(parent), options);
     pg::run_as_extension_owner([&] { pg::run_sql("ALTER TABLE %s REPLICA IDENTITY FULL", pg::qualified_name(table)); });
+    // A recursion looks its rows up even as it first fills the table.
+    if (stage.kind == Kind::Fixpoint)
+        create_index(table, "btree", column_list(table, locating_columns(stage)));
     return table;
 }
 
 void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, Oid table) {
-    auto create_index = [&](const char *method, const pg::Vector<int> &columns) {
-        pg::run_as_extension_owner([&] {
-            pg::run_sql("CREATE INDEX ON %s USING %s (%s)", pg::qualified_name(table), method,
-                        column_list(table, columns));
-        });
-    };
-    if (is_fold(stage))
-        create_index("btree", locating_columns(stage));
-    else if (!stage.columns.empty())
+    if (stage.kind == Kind::Fold)
+        create_index(table, "btree", column_list(table, locating_columns(stage)));
+    else if (!has_state(stage) && !locating_columns(stage).empty())
         create_hash_index(table, locating_columns(stage));
+    if (stage.kind == Kind::Keyed)
+        create_index(table, "btree", column_list(table, {stage.columns.size() - 1}));
+    for (const plan::Stage *reader : circuit.stages)
+        if (reader->kind == Kind::Keyed && &reader->keyed_input() == &stage)
+            index_for_keys(*reader, table);
 
     for (int column : join_columns(circuit, stage)) {
         // A B-tree cannot hold a long value.
         Oid type = stage.columns[column].type;
         if (get_typlen(type) > 0 && OidIsValid(GetDefaultOpClass(type, BTREE_AM_OID)))
-            create_index("btree", {column});
+            create_index(table, "btree", column_list(table, {column}));
         else if (OidIsValid(lookup_type_cache(type, TYPECACHE_HASH_PROC)->hash_proc))
-            create_index("hash", {column});
+            create_index(table, "hash", column_list(table, {column}));
     }
 }
 

@@ -6,7 +6,10 @@
 
 namespace trickle::engine {
 
-/// It has no indexes yet. It is dropped with `parent`, and has the same owner.
+/// The stage's columns, then for a fold or a fixpoint a hash and its state.
+pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage);
+
+/// It has only the indexes that its first fill needs. It is dropped with `parent`, and has the same owner.
 Oid create_arrangement(const plan::Stage &stage, Oid parent);
 
 /// Adds the index that finds its rows, and those by which later stages join to it.

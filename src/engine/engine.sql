@@ -31,3 +31,24 @@ CREATE AGGREGATE trickle_store.accumulate(integer, bigint, anyelement) (
     DESERIALFUNC = trickle_store.accumulate_receive,
     PARALLEL = SAFE
 );
+
+CREATE FUNCTION trickle_store.key_hash(VARIADIC "any") RETURNS bigint
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_key_hash';
+
+CREATE FUNCTION trickle_store.image("any") RETURNS bytea
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_image';
+
+CREATE FUNCTION trickle_store.is_single_row(row_count bigint) RETURNS boolean
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_single_row';
+
+CREATE FUNCTION trickle_store.last_place(skipped bigint, taken bigint) RETURNS bigint
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_last_place';
+
+CREATE FUNCTION trickle_store.spread(
+    value_count bigint,
+    total numeric,
+    total_of_squares numeric,
+    is_of_sample boolean,
+    is_deviation boolean
+) RETURNS numeric
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_spread';

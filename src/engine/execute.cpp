@@ -1,6 +1,8 @@
 #include "engine/execute.hpp"
 
 #include "pg/ddl.hpp"
+#include "pg/queries.hpp"
+#include "pg/roles.hpp"
 
 namespace trickle::engine {
 
@@ -45,12 +47,22 @@ bool is_near(int64 a, int64 b) {
 
 } // namespace
 
-void run_whole(Query *query, bool allow_parallel, RowSink sink) {
-    run(pg_plan_query(query, query_text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr), nullptr, sink);
+void run_whole(const Query *query, bool allow_parallel, RowSink sink) {
+    run(pg_plan_query(pg::copy(query), query_text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr), nullptr,
+        sink);
 }
 
-PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs) {
-    PlannedStmt *plan = pg_plan_query(query, query_text, 0, delta_parameters(&inputs));
+PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs, bool by_index) {
+    int settings_level = NewGUCNestLevel();
+    // A join that is planned in parts may get a part with no delta to start from.
+    pg::set_locally("join_collapse_limit", "1000");
+    pg::set_locally("from_collapse_limit", "1000");
+    for (const char *method :
+         by_index ? pg::Vector<const char *>{"enable_seqscan", "enable_bitmapscan"} : pg::Vector<const char *>())
+        pg::set_locally(method, "off");
+    // The planner scribbles on its input, parts of which belong to the circuit.
+    PlannedStmt *plan = pg_plan_query(pg::copy(query), query_text, 0, delta_parameters(&inputs));
+    AtEOXact_GUC(false, settings_level);
     // Compiled code is not kept with a plan, so each refresh would pay for it again.
     plan->jitFlags = 0;
     return plan;

@@ -6,10 +6,10 @@
 namespace trickle::engine {
 
 /// `sink` runs in a memory context that is reset after each row, and in parallel mode if `allow_parallel`.
-void run_whole(Query *query, bool allow_parallel, RowSink sink);
+void run_whole(const Query *query, bool allow_parallel, RowSink sink);
 
-/// For a query that scans deltas.
-PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs);
+/// For a query that scans deltas. With `by_index`, it scans no table that it could look up.
+PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs, bool by_index = false);
 void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink);
 
 /// Passes the row of each tuple of a table to `sink`, without its dropped columns.

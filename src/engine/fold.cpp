@@ -1,54 +1,16 @@
 #include "engine/fold.hpp"
 
-#include "core/hash.hpp"
 #include "engine/apply.hpp"
 
 namespace trickle::engine {
 
-pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage) {
-    pg::Vector<pg::ColumnType> columns = stage.columns.copy();
-    if (stage.kind == plan::Stage::Kind::Fold) {
-        columns.push_back({INT8OID});
-        columns.push_back({BYTEAOID});
-    }
-    return columns;
-}
-
 GroupCodec::GroupCodec(const plan::Stage &stage)
-    : stage_(stage), shape_(stage.columns.span()),
+    : stage_(stage), keys_(stage.columns.span().first(stage.fold.keys.size()), stage.fold.keys.span()),
       accumulators_(pg::make_array<Accumulator *>(stage.fold.accumulators.size())), row_(stage.columns.size() + 2) {
-    for (int i = 0; i < stage.fold.keys.size(); i++) {
-        TypeCacheEntry *type = lookup_type_cache(stage.columns[i].type, TYPECACHE_EQ_OPR | TYPECACHE_HASH_PROC_FINFO);
-        bool can_hash = OidIsValid(type->hash_proc) && type->eq_opr == stage.fold.keys[i]->eqop;
-        Key &key = keys_.push_back({{}, can_hash ? &type->hash_proc_finfo : nullptr});
-        fmgr_info(get_opcode(stage.fold.keys[i]->eqop), &key.equal);
-    }
     for (const plan::Accumulator &accumulator : stage.fold.accumulators) {
         Oid type = exprType(static_cast<Node *>(list_nth(stage.input[0].outputs, accumulator.argument)));
         types_.push_back(AccumulatorType::of(accumulator.kind, type, accumulator.collation));
     }
-}
-
-int64 GroupCodec::hash(Row keys) const {
-    core::Digest digest;
-    for (int i = 0; i < keys_.size(); i++) {
-        if (keys.nulls[i])
-            digest.add(std::string_view());
-        else if (keys_[i].hash)
-            digest.add(DatumGetUInt32(FunctionCall1Coll(keys_[i].hash, stage_.columns[i].collation, keys.values[i])));
-        else if (stage_.fold.columns[i].accumulator < 0)
-            digest.add(shape_.hash(keys, {&i, 1}));
-    }
-    return static_cast<int64>(digest.value());
-}
-
-bool GroupCodec::same_keys(Row a, Row b) const {
-    for (int i = 0; i < keys_.size(); i++)
-        if (a.nulls[i] != b.nulls[i] ||
-            (!a.nulls[i] &&
-             !DatumGetBool(FunctionCall2Coll(&keys_[i].equal, stage_.columns[i].collation, a.values[i], b.values[i]))))
-            return false;
-    return true;
 }
 
 GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored) const {
@@ -100,11 +62,11 @@ void FoldWriter::replace(Row group) {
 }
 
 void FoldWriter::write(Row change, bool adds_to_stored) {
-    int64 hash = codec_.hash(change);
+    int64 hash = codec_.keys().hash(change);
     probe_.set(codec_.hash_column(), Int64GetDatum(hash));
     lookup_.start(probe_);
     TupleTableSlot *stored = lookup_.next();
-    while (stored && !codec_.same_keys(Row::of(stored), change))
+    while (stored && !codec_.keys().same(Row::of(stored), change))
         stored = lookup_.next();
 
     Row old_row = stored ? Row::of(stored) : Row{};
@@ -124,12 +86,7 @@ void FoldWriter::write(Row change, bool adds_to_stored) {
         output_.add(old_row, -1);
     if (exists)
         output_.add(group.row, 1);
-    if (stored && exists)
-        writer_.update(stored, group.row);
-    else if (stored)
-        writer_.remove(stored);
-    else if (exists)
-        writer_.insert(group.row);
+    writer_.replace(stored, exists ? std::optional(group.row) : std::nullopt);
 }
 
 void FoldWriter::mark_unknown(Row keys) {

@@ -4,12 +4,10 @@
 
 #include "engine/accumulator.hpp"
 #include "engine/delta.hpp"
+#include "engine/key_hash.hpp"
 #include "engine/locator.hpp"
 
 namespace trickle::engine {
-
-/// The columns of a fold's arrangement.
-pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage);
 
 /// Turns the rows of grouped() into rows of the arrangement.
 class GroupCodec {
@@ -17,9 +15,7 @@ class GroupCodec {
     explicit GroupCodec(const plan::Stage &stage);
 
     int hash_column() const { return stage_.columns.size(); }
-    /// The same for keys that are equal, whatever they look like.
-    int64 hash(Row keys) const;
-    bool same_keys(Row a, Row b) const;
+    const KeyColumns &keys() const { return keys_; }
 
     struct Group {
         /// Valid until the next call, and only if `is_known`.
@@ -31,15 +27,8 @@ class GroupCodec {
     Group combine(Row change, int64 hash, const Row *stored) const;
 
   private:
-    struct Key {
-        FmgrInfo equal;
-        /// Null if the type has no hash function.
-        FmgrInfo *hash;
-    };
-
     const plan::Stage &stage_;
-    RowShape shape_;
-    pg::Vector<Key> keys_;
+    KeyColumns keys_;
     pg::Vector<AccumulatorType> types_;
     Accumulator **accumulators_;
     RowBuffer row_;

@@ -2,10 +2,11 @@
 //
 //   change(A x B x C) = dA x old B x old C  +  new A x dB x old C  +  new A x new B x dC
 //
-// The snapshot shows only new states, so an old one is the new one with its delta subtracted. The first input
-// is never needed in that form, so the largest delta goes first.
+// Any order is right. Lookups and single rows go first, because their old states are the ones that no index
+// leads back from. Then comes the largest delta, so that it is seldom needed as part of an old state.
 #include "engine/render.hpp"
 
+#include "engine/term.hpp"
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "plan/block.hpp"
@@ -18,120 +19,93 @@ namespace trickle::engine {
 
 namespace {
 
-enum class Form { New, Old, Change };
-
-constexpr pg::ColumnType weight_type{INT8OID};
-
-int add_from(Query *query, RangeTblEntry *entry) {
-    query->rtable = lappend(query->rtable, entry);
-    return pg::list_last_entry(query);
-}
-
-RangeTblEntry *subquery_entry(Query *subquery) {
-    RangeTblEntry *entry = makeNode(RangeTblEntry);
-    entry->rtekind = RTE_SUBQUERY;
-    entry->subquery = subquery;
-    entry->eref = makeAlias("rows", NIL);
-    for (TargetEntry *output : pg::each<TargetEntry>(subquery->targetList))
-        entry->eref->colnames = lappend(entry->eref->colnames, makeString(output->resname));
-    return entry;
-}
-
-Query *union_all(const pg::Vector<Query *> &arms) {
-    if (arms.size() == 1)
-        return arms[0];
-    pg::Vector<pg::ColumnType> types = pg::types_of(pg::outputs_of(arms[0]));
-    for (const Query *arm : arms)
-        for (int i = 0; const pg::ColumnType &type : pg::types_of(pg::outputs_of(arm)))
-            if (pg::ColumnType &common = types[i++]; common.typmod != type.typmod)
-                common.typmod = -1;
-
-    Query *query = pg::make_select();
-    SetOperationStmt shape = {.type = T_SetOperationStmt, .op = SETOP_UNION, .all = true};
-    for (int i = 0; i < types.size(); i++) {
-        shape.colTypes = lappend_oid(shape.colTypes, types[i].type);
-        shape.colTypmods = lappend_int(shape.colTypmods, types[i].typmod);
-        shape.colCollations = lappend_oid(shape.colCollations, types[i].collation);
-        pg::add_output(query, types[i].var(1, i + 1));
-    }
-    for (Query *arm : arms) {
-        query->rtable = lappend(query->rtable, subquery_entry(arm));
-        RangeTblRef *reference = makeNode(RangeTblRef);
-        reference->rtindex = list_length(query->rtable);
-        shape.larg = query->setOperations;
-        shape.rarg = pg::node(reference);
-        query->setOperations = shape.larg ? pg::node(pg::make<SetOperationStmt>(shape)) : shape.rarg;
-    }
-    return query;
-}
-
-RangeTblEntry *old_state(const Bindings &bindings, int index) {
-    const DeltaInput &input = bindings.inputs[index];
-    Query *now = pg::make_select(), *undo = pg::make_select();
-    pg::add_table_entry(now, input.table, AccessShareLock);
-    pg::list_last_entry(now);
-    add_from(undo, delta_entry(bindings.inputs, index));
-    pg::add_output(now, pg::int8_const(1));
-    pg::add_output(undo, pg::call(F_INT8UM, INT8OID, list_make1(weight_type.var(1, 1))));
-    for (int i = 0; i < input.columns.size(); i++) {
-        pg::ColumnType type = input.delta->shape().type(i);
-        pg::add_output(now, type.var(1, input.columns[i]));
-        pg::add_output(undo, type.var(1, i + 2));
-    }
-    RangeTblEntry *entry = subquery_entry(union_all({now, undo}));
-    mark_as_old_state(entry, index);
-    return entry;
-}
-
-/// The block with each input in the given form.
-Query *render_block(const plan::Block &block, const Bindings &bindings, const Form *forms) {
-    auto convert = [&](Node *expression) {
-        return pg::rewrite(expression, [&](Node *node) -> Node * {
-            const auto *var = reinterpret_cast<Var *>(node);
-            if (!IsA(node, Var) || forms[var->varno - 1] == Form::New)
-                return nullptr;
-            const DeltaInput &input = bindings.inputs[bindings.index_of(block.input_of(var))];
-            return pg::ColumnType::of(node).var(var->varno, input.columns.index_of(var->varattno) + 2);
-        });
-    };
-
-    Query *query = pg::make_select();
-    Node *weight = nullptr;
-    for (int i = 0; i < block.inputs.size(); i++) {
-        int index = bindings.index_of(block.inputs[i]);
-        if (index < 0) {
-            add_from(query, pg::copy(plan::convert_function(block.inputs[i].function, convert)));
-        } else if (forms[i] == Form::New) {
-            pg::add_table_entry(query, bindings.inputs[index].table, AccessShareLock);
-            pg::list_last_entry(query);
-        } else {
-            add_from(query, forms[i] == Form::Old ? old_state(bindings, index) : delta_entry(bindings.inputs, index));
-            Node *factor = weight_type.var(i + 1, 1);
-            weight = weight ? pg::call(F_INT8MUL, INT8OID, list_make2(weight, factor)) : factor;
-        }
-    }
-    pg::add_output(query, weight ? weight : pg::int8_const(1));
-    for (Node *output : pg::each<Node>(block.outputs))
-        pg::add_output(query, convert(output));
-    if (block.conditions)
-        query->jointree->quals = convert(pg::node(make_ands_explicit(block.conditions)));
-    return query;
-}
-
 Query *render_new(const plan::Block &block, const Bindings &bindings) {
-    return render_block(block, bindings, pg::make_array<Form>(block.inputs.size()));
+    return render_term(block, bindings, pg::make_array<Form>(block.inputs.size()));
 }
 
-Node *equal_keys(const SortGroupClause *key, Node *left, Node *right) {
-    Oid input_type, same_type;
-    op_input_types(key->eqop, &input_type, &same_type);
-    Oid collation = exprCollation(right);
-    auto as_input = [&](Node *value) {
-        bool fits = exprType(value) == input_type || get_typtype(input_type) == TYPTYPE_PSEUDO;
-        return fits ? pg::expr(value)
-                    : pg::expr(makeRelabelType(pg::expr(value), input_type, -1, collation, COERCE_IMPLICIT_CAST));
+pg::Vector<int> changed_inputs(const plan::Block &block, const Bindings &bindings) {
+    pg::Vector<int> changed;
+    for (int i = 0; i < block.inputs.size(); i++)
+        if (bindings.has_changes(block.inputs[i]))
+            changed.push_back(i);
+    auto rank = [&](int i) {
+        const plan::Input &input = block.inputs[i];
+        bool goes_first = input.is_lookup || (input.stage && input.stage->has_one_row());
+        return std::pair(goes_first ? INT64_MIN : -bindings.inputs[bindings.index_of(input)].delta->size(), i);
     };
-    return pg::node(make_opclause(key->eqop, BOOLOID, false, as_input(left), as_input(right), InvalidOid, collation));
+    std::sort(changed.begin(), changed.end(), [&](int a, int b) { return rank(a) < rank(b); });
+    return changed;
+}
+
+bool moves_threshold(const plan::Block &block, int input, const Bindings &bindings) {
+    return bindings.has_changes(block.inputs[input]) && plan::is_threshold(block, input) &&
+           bindings.inputs[bindings.index_of(block.inputs[input])].delta->size() == 2;
+}
+
+/// The block's conditions with the values of one row in the place of an input's columns.
+List *conditions_at(const plan::Block &block, int input, const RowShape &shape, Row row) {
+    return pg::rewrite(block.conditions, [&](Node *node) -> Node * {
+        if (!IsA(node, Var) || castNode(Var, node)->varno != input + 1)
+            return nullptr;
+        int column = castNode(Var, node)->varattno - 1;
+        auto *value = castNode(Const, shape.type(column).null());
+        value->constisnull = row.nulls[column];
+        value->constvalue = row.nulls[column] ? 0 : datumCopy(row.values[column], value->constbyval, value->constlen);
+        return pg::node(value);
+    });
+}
+
+/// That a comparison is not true, for rows of which the same comparison with another bound is. Where it can,
+/// it says so as a bound too, so that the two make a range.
+Node *fails(Node *condition) {
+    auto *comparison = reinterpret_cast<OpExpr *>(condition);
+    if (!is_opclause(condition) || get_op_btree_interpretation(comparison->opno) == NIL ||
+        !OidIsValid(get_negator(comparison->opno)))
+        return pg::boolean_test(condition, IS_NOT_TRUE);
+    for (int side : {0, 1}) {
+        Node *bound = pg::nth(comparison->args, side);
+        if (plan::has_own_var(bound) || checkExprHasSubLink(bound))
+            continue;
+        bound = pg::node(evaluate_expr(expression_planner(pg::expr(bound)), exprType(bound), exprTypmod(bound),
+                                       exprCollation(bound)));
+        if (castNode(Const, bound)->constisnull)
+            return pg::bool_const(true);
+        return pg::node(make_opclause(
+            get_negator(comparison->opno), BOOLOID, false, static_cast<Expr *>(linitial(comparison->args)),
+            static_cast<Expr *>(lsecond(comparison->args)), InvalidOid, comparison->inputcollid));
+    }
+    return pg::boolean_test(condition, IS_NOT_TRUE);
+}
+
+/// When a threshold moves, only the rows between its old and its new value come or go.
+void add_threshold_terms(const plan::Block &block, int input, const Bindings &bindings, const Form *forms,
+                         pg::Vector<Query *> &terms) {
+    const Delta &delta = *bindings.inputs[bindings.index_of(block.inputs[input])].delta;
+    pg::Vector<List *> conditions;
+    pg::Vector<int64> weights;
+    for (Delta::Cursor cursor(delta); cursor.next();) {
+        conditions.push_back(conditions_at(block, input, delta.shape(), cursor.row()));
+        weights.push_back(cursor.weight());
+    }
+    for (int own : {0, 1}) {
+        List *failures = NIL;
+        for (int i = 0; i < list_length(block.conditions); i++) {
+            Node *other = pg::nth(conditions[1 - own], i);
+            if (equal(pg::nth(conditions[own], i), other))
+                continue;
+            // The shortcut needs the side that is not the bound to be the same at both values.
+            bool has_fixed_side = is_opclause(other) &&
+                                  std::ranges::any_of(pg::each<Node>(castNode(OpExpr, other)->args), [&](Node *side) {
+                                      return plan::has_own_var(side) &&
+                                             list_member(castNode(OpExpr, pg::nth(block.conditions, i))->args, side);
+                                  });
+            failures = lappend(failures, has_fixed_side ? fails(other) : pg::boolean_test(other, IS_NOT_TRUE));
+        }
+        Query *term = terms.push_back(render_term(
+            {block.inputs, lappend(list_copy(conditions[own]), pg::any_of(failures)), block.outputs}, bindings, forms));
+        Expr *&weight = linitial_node(TargetEntry, term->targetList)->expr;
+        weight = pg::expr(pg::call(F_INT8MUL, INT8OID, list_make2(weight, pg::int8_const(weights[own]))));
+    }
 }
 
 Node *accumulate(const plan::Accumulator &accumulator, Node *value) {
@@ -154,65 +128,62 @@ Node *accumulate(const plan::Accumulator &accumulator, Node *value) {
 
 } // namespace
 
-int Bindings::index_of_table(Oid table) const {
-    const pg::Vector<plan::Source> &sources = circuit->sources;
-    return std::find_if(sources.begin(), sources.end(), [&](const plan::Source &s) { return s.table == table; }) -
-           sources.begin();
-}
-
-int Bindings::index_of(const plan::Input &input) const {
-    return input.kind == plan::Input::Kind::Table   ? index_of_table(input.table)
-           : input.kind == plan::Input::Kind::Stage ? index_of(*input.stage)
-                                                    : -1;
-}
-
-bool Bindings::has_changes(const plan::Input &input) const {
-    int index = index_of(input);
-    return index >= 0 && inputs[index].has_changes();
-}
-
 Query *current_rows(const plan::Linear &linear, const Bindings &bindings) {
     pg::Vector<Query *> arms;
     for (const plan::Block &block : linear)
         arms.push_back(render_new(block, bindings));
-    return union_all(arms);
+    return pg::union_all(arms);
+}
+
+bool moves_threshold(const plan::Linear &linear, const Bindings &bindings) {
+    for (const plan::Block &block : linear)
+        for (int input = 0; input < block.inputs.size(); input++)
+            if (moves_threshold(block, input, bindings))
+                return true;
+    return false;
 }
 
 Query *changed_rows(const plan::Linear &linear, const Bindings &bindings) {
     pg::Vector<Query *> terms;
     for (const plan::Block &block : linear) {
         Form *forms = pg::make_array<Form>(block.inputs.size());
-        pg::Vector<int> changed;
-        for (int i = 0; i < block.inputs.size(); i++)
-            if (bindings.has_changes(block.inputs[i])) {
-                changed.push_back(i);
-                forms[i] = Form::Old;
-            }
-        auto size = [&](int i) { return bindings.inputs[bindings.index_of(block.inputs[i])].delta->size(); };
-        std::sort(changed.begin(), changed.end(), [&](int a, int b) { return size(a) > size(b); });
+        pg::Vector<int> changed = changed_inputs(block, bindings);
+        for (int i : changed)
+            forms[i] = Form::Old;
         for (int i : changed) {
-            forms[i] = Form::Change;
-            terms.push_back(render_block(block, bindings, forms));
+            auto add_term = [&](Form form) {
+                forms[i] = form;
+                terms.push_back(render_term(block, bindings, forms));
+            };
+            forms[i] = Form::New;
+            if (moves_threshold(block, i, bindings))
+                add_threshold_terms(block, i, bindings, forms, terms);
+            else
+                add_term(Form::Change);
+            if (block.inputs[i].is_lookup)
+                add_term(Form::Padding);
             forms[i] = Form::New;
         }
     }
-    return union_all(terms);
+    return pg::union_all(terms);
 }
 
 Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int keys_index, const Bitmapset *null_keys) {
     pg::Vector<Query *> arms;
     for (const plan::Block &block : fold.input) {
-        Query *query = arms.push_back(render_new(block, bindings));
-        int keys = add_from(query, delta_entry(bindings.inputs, keys_index));
+        Query *rows = render_new(block, bindings);
+        int keys = pg::add_from(rows, delta_entry(bindings.inputs, keys_index));
         for (int key = 0; key < fold.fold.keys.size(); key++) {
-            Node *value = pg::copy(static_cast<Node *>(list_nth(block.outputs, key)));
+            Node *value = pg::copy(pg::nth(pg::outputs_of(rows), key + 1));
             Node *match = bms_is_member(key, null_keys)
                               ? pg::null_test(value, IS_NULL)
-                              : equal_keys(fold.fold.keys[key], value, fold.columns[key].var(keys, key + 2));
-            query->jointree->quals = make_and_qual(query->jointree->quals, match);
+                              : pg::compare(fold.fold.keys[key]->eqop, value, fold.columns[key].var(keys, key + 2),
+                                            fold.columns[key].collation);
+            rows->jointree->quals = make_and_qual(rows->jointree->quals, match);
         }
+        arms.push_back(rows);
     }
-    return union_all(arms);
+    return pg::union_all(arms);
 }
 
 Query *grouped(const plan::Stage &fold, Query *rows) {
@@ -220,7 +191,7 @@ Query *grouped(const plan::Stage &fold, Query *rows) {
     auto argument = [&](int index) { return types[index + 1].var(1, index + 2); };
     Query *query = pg::make_select();
     query->hasAggs = true;
-    add_from(query, subquery_entry(rows));
+    pg::add_from(query, pg::subquery_entry(rows));
     for (int key = 0; key < fold.fold.keys.size(); key++) {
         SortGroupClause *clause = pg::copy(fold.fold.keys[key]);
         clause->tleSortGroupRef = pg::add_output(query, argument(key))->ressortgroupref = key + 1;

@@ -63,13 +63,15 @@ void RowShape::normalize(Row row, Datum *values, bool *nulls) const {
     }
 }
 
+std::string_view RowShape::image(int column, Row row, Datum &scratch) const {
+    return pg::image(row.values[column], columns_[column].length, columns_[column].by_value, scratch);
+}
+
 bool RowShape::same_value(int column, Row a, Row b) const {
     if (a.nulls[column] || b.nulls[column])
         return a.nulls[column] == b.nulls[column];
-    const Column &type = columns_[column];
     Datum a_scratch, b_scratch;
-    return pg::image(a.values[column], type.length, type.by_value, a_scratch) ==
-           pg::image(b.values[column], type.length, type.by_value, b_scratch);
+    return image(column, a, a_scratch) == image(column, b, b_scratch);
 }
 
 bool RowShape::same(Row a, Row b) const {
@@ -83,38 +85,9 @@ int64 RowShape::hash(Row row, std::span<const int> columns) const {
     core::Digest digest;
     for (int column : columns) {
         Datum scratch;
-        const Column &type = columns_[column];
-        digest.add(row.nulls[column] ? std::string_view()
-                                     : pg::image(row.values[column], type.length, type.by_value, scratch));
+        digest.add(row.nulls[column] ? std::string_view() : image(column, row, scratch));
     }
     return static_cast<int64>(digest.value());
 }
 
 } // namespace trickle::engine
-
-TRICKLE_SQL_FUNCTION(trickle_row_hash) {
-    using namespace trickle;
-    struct Call {
-        engine::RowShape shape;
-        pg::Vector<int> columns;
-        engine::RowBuffer row;
-    };
-    if (fcinfo->flinfo->fn_extra == nullptr)
-        fcinfo->flinfo->fn_extra = pg::in_context(fcinfo->flinfo->fn_mcxt, [&] {
-            pg::Vector<pg::ColumnType> types;
-            pg::Vector<int> columns;
-            for (int i = 0; i < PG_NARGS(); i++) {
-                Oid type = get_fn_expr_argtype(fcinfo->flinfo, i);
-                if (get_typlen(type) < -1 || get_typlen(type) == 0)
-                    ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH), errmsg("cannot hash argument %d", i + 1),
-                            errhint("Cast it to a type that a table can hold."));
-                types.push_back({type});
-                columns.push_back(i);
-            }
-            return pg::make<Call>(engine::RowShape(types.span()), columns, engine::RowBuffer(PG_NARGS()));
-        });
-    const auto *call = static_cast<Call *>(fcinfo->flinfo->fn_extra);
-    for (int i = 0; i < PG_NARGS(); i++)
-        call->row.set(i, PG_GETARG_DATUM(i), PG_ARGISNULL(i));
-    PG_RETURN_INT64(call->shape.hash(call->row, call->columns.span()));
-}

@@ -57,6 +57,8 @@ class RowShape {
 
     /// Copies the row's datums, giving each value its one binary form: in line and not compressed.
     void normalize(Row row, Datum *values, bool *nulls) const;
+    /// Of a value that is not null. It may point into `scratch`.
+    std::string_view image(int column, Row row, Datum &scratch) const;
     bool same_value(int column, Row a, Row b) const;
     bool same(Row a, Row b) const;
     /// What trickle.row_hash() returns for these columns.

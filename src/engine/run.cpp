@@ -1,60 +1,30 @@
 #include "engine/run.hpp"
 
 #include "engine/apply.hpp"
+#include "engine/arrangement.hpp"
+#include "engine/fixpoint.hpp"
 #include "engine/fold.hpp"
-#include "pg/locks.hpp"
+#include "engine/keyed.hpp"
+#include "engine/render.hpp"
 
 namespace trickle::engine {
 
-namespace {
-
 using Kind = plan::Stage::Kind;
 
-int64 pages_of(Oid table_oid) {
-    Relation table = table_open(table_oid, AccessShareLock);
-    int64 pages = RelationGetNumberOfBlocks(table);
-    table_close(table, NoLock);
-    return pages;
-}
-
-/// The indexes, in the bindings, of all that a stage reads.
-pg::Vector<int> inputs_of(const plan::Stage &stage, const Bindings &bindings) {
-    pg::Vector<int> indexes;
-    for (const plan::Source &source : stage.recompute.sources)
-        indexes.intern(bindings.index_of_table(source.table));
-    for (const plan::Block &block : stage.input)
-        for (const plan::Input &input : block.inputs)
-            if (int index = bindings.index_of(input); index >= 0)
-                indexes.intern(index);
-    return indexes;
-}
-
-} // namespace
-
-Run::Run(Program &program)
-    : program_(program), pool_(pg::make_context("trickle deltas")), bindings_{&program.circuit, {}} {
-    for (const plan::Source &source : program.circuit.sources)
-        bindings_.inputs.push_back({.table = source.table, .columns = pg::members(source.columns)});
-    for (const plan::Stage *stage : program.circuit.stages) {
-        Bitmapset *columns = bms_add_range(nullptr, 1, stage->columns.size());
-        bindings_.inputs.push_back({.table = program.storage[stage->number].table, .columns = pg::members(columns)});
+Run::Run(Program &program, Caution caution) : program_(program), evaluator_(program, caution) {
+    for (int stage = 0; stage < program.circuit.stages.size(); stage++)
         activity_.push_back({});
-    }
-}
-
-Delta *Run::new_delta(std::span<const pg::ColumnType> columns) const {
-    return Delta::create(RowShape(columns), pool_);
 }
 
 const char *Run::read_changes(int source, const feed::Reader &reader) {
-    DeltaInput &input = bindings_.inputs[source];
+    DeltaInput &input = evaluator_.bindings.inputs[source];
     pg::Vector<pg::ColumnType> types;
     Relation table = table_open(input.table, AccessShareLock);
     for (int column : input.columns)
         types.push_back(pg::ColumnType::of(TupleDescAttr(RelationGetDescr(table), column - 1)));
     table_close(table, NoLock);
 
-    input.delta = new_delta(types.span());
+    input.delta = evaluator_.new_delta(types.span());
     auto add = [](void *delta, const Datum *values, const bool *nulls, int weight) {
         static_cast<Delta *>(delta)->add({values, nulls}, weight);
     };
@@ -63,55 +33,24 @@ const char *Run::read_changes(int source, const feed::Reader &reader) {
     return problem;
 }
 
-int64 Run::changes_into(const plan::Stage &stage) const {
-    int64 changes = 0;
-    for (int index : inputs_of(stage, bindings_))
-        if (const Delta *delta = bindings_.inputs[index].delta)
-            changes += delta->size();
-    return changes;
-}
-
-PlanCache::Sizes Run::sizes_for(const plan::Stage &stage) const {
-    PlanCache::Sizes sizes;
-    bool joins =
-        std::any_of(stage.input.begin(), stage.input.end(), [](const plan::Block &b) { return b.inputs.size() > 1; });
-    for (int index : inputs_of(stage, bindings_)) {
-        const DeltaInput &input = bindings_.inputs[index];
-        sizes.push_back(input.has_changes() ? input.delta->size() : 0);
-        sizes.push_back(input.has_changes() && !input.delta->is_in_memory());
-        sizes.push_back(joins ? pages_of(input.table) + 1 : 0);
-    }
-    return sizes;
-}
-
-void Run::run_changes(const plan::Stage &stage, RowSink sink) {
-    PlanCache &cache = program_.plans[stage.number];
-    PlanCache::Sizes sizes = sizes_for(stage);
-    PlannedStmt *plan = cache.find(sizes);
-    if (plan == nullptr) {
-        Query *query = changed_rows(stage.input, bindings_);
-        plan = plan_with_deltas(stage.kind == Kind::Fold ? grouped(stage, query) : query, bindings_.inputs);
-        cache.add(sizes, plan, program_.context);
-    }
-    run_with_deltas(plan, bindings_.inputs, sink);
-}
-
 /// Passes `sink` the rows that the stage's table should hold.
 void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const {
-    if (stage.kind == Kind::Recompute) {
-        run_whole(pg::copy(stage.recompute.query), allow_parallel, sink);
-    } else if (stage.kind == Kind::Linear) {
-        run_whole(current_rows(stage.input, bindings_), allow_parallel, [&](Row row) { sink(row.after(1)); });
-    } else {
+    const Bindings &bindings = evaluator_.bindings;
+    if (stage.kind == Kind::Linear) {
+        run_whole(current_rows(stage.input, bindings), allow_parallel, [&](Row row) { sink(row.after(1)); });
+    } else if (stage.kind == Kind::Fold) {
         GroupCodec codec(stage);
-        run_whole(grouped(stage, current_rows(stage.input, bindings_)), allow_parallel,
-                  [&](Row group) { sink(codec.combine(group, codec.hash(group), nullptr).row); });
+        run_whole(grouped(stage, current_rows(stage.input, bindings)), allow_parallel,
+                  [&](Row group) { sink(codec.combine(group, codec.keys().hash(group), nullptr).row); });
+    } else {
+        run_whole(stage.kind == Kind::Keyed ? keyed_rows(stage, bindings) : stage.recompute.query, allow_parallel,
+                  sink);
     }
 }
 
 Delta *Run::apply_difference(const plan::Stage &stage) {
     const Locator &locator = program_.storage[stage.number];
-    Delta *difference = new_delta(arrangement_columns(stage).span());
+    Delta *difference = evaluator_.new_delta(arrangement_columns(stage).span());
     evaluate(stage, true, [&](Row row) { difference->add(row, 1); });
     scan_table(locator.table, [&](Row row) { difference->add(row, -1); });
     difference->finish();
@@ -119,24 +58,17 @@ Delta *Run::apply_difference(const plan::Stage &stage) {
     return difference;
 }
 
-Delta *Run::propagate_linear(const plan::Stage &stage) {
-    Delta *change = new_delta(stage.columns.span());
-    run_changes(stage, [&](Row row) { change->add(row.after(1), DatumGetInt64(row.values[0])); });
-    change->finish();
-    activity_[stage.number].rows = apply(*change, program_.storage[stage.number]);
-    return change;
-}
-
 Delta *Run::propagate_fold(const plan::Stage &stage) {
-    Delta *change = new_delta(stage.columns.span());
-    FoldWriter writer(stage, program_.storage[stage.number], *change, pool_);
-    run_changes(stage, [&](Row group) { writer.add_change(group); });
+    Bindings &bindings = evaluator_.bindings;
+    Delta *change = evaluator_.new_delta(stage.columns.span());
+    FoldWriter writer(stage, program_.storage[stage.number], *change, evaluator_.pool());
+    evaluator_.run_changes(stage, stage.input, [&](Row group) { writer.add_change(group); });
 
     for (const FoldWriter::UnknownGroups &unknown : writer.unknown_groups()) {
         unknown.keys->finish();
-        bindings_.inputs.push_back({.delta = unknown.keys});
-        Query *rows = rows_of_groups(stage, bindings_, bindings_.inputs.size() - 1, unknown.null_keys);
-        run_with_deltas(plan_with_deltas(grouped(stage, rows), bindings_.inputs), bindings_.inputs,
+        bindings.inputs.push_back({.delta = unknown.keys});
+        Query *rows = rows_of_groups(stage, bindings, bindings.inputs.size() - 1, unknown.null_keys);
+        run_with_deltas(plan_with_deltas(grouped(stage, rows), bindings.inputs), bindings.inputs,
                         [&](Row group) { writer.replace(group); });
     }
     activity_[stage.number].rows = writer.finish();
@@ -144,17 +76,36 @@ Delta *Run::propagate_fold(const plan::Stage &stage) {
     return change;
 }
 
+Delta *Run::propagate(const plan::Stage &stage) {
+    if (stage.kind == Kind::Recompute || stage.kind == Kind::Clock)
+        return apply_difference(stage);
+    if (stage.kind == Kind::Fold)
+        return propagate_fold(stage);
+    const Locator &locator = program_.storage[stage.number];
+    RowCounts &counts = activity_[stage.number].rows;
+    Delta *change = evaluator_.new_delta(stage.columns.span());
+    auto add = [&](Row row) { change->add(row.after(1), DatumGetInt64(row.values[0])); };
+    if (stage.kind == Kind::Fixpoint)
+        counts = propagate_fixpoint(stage, locator, evaluator_, *change);
+    else if (stage.kind == Kind::Keyed)
+        evaluator_.run_keyed(stage, add);
+    else
+        evaluator_.run_changes(stage, stage.input, add);
+    change->finish();
+    if (stage.kind != Kind::Fixpoint)
+        counts = apply(*change, locator);
+    return change;
+}
+
 void Run::propagate() {
     for (const plan::Stage *stage : program_.circuit.stages) {
-        int64 changes = activity_[stage->number].changes_in = changes_into(*stage);
+        int64 changes = activity_[stage->number].changes_in = evaluator_.changes_into(*stage);
         if (changes == 0 && !stage->recompute.is_polled)
             continue;
         if (stage->kind == Kind::Recompute && recomputed_ == nullptr)
             recomputed_ = stage;
-        Delta *change = stage->kind == Kind::Recompute ? apply_difference(*stage)
-                        : stage->kind == Kind::Fold    ? propagate_fold(*stage)
-                                                       : propagate_linear(*stage);
-        bindings_.inputs[bindings_.index_of(*stage)].delta = change;
+        Delta *change = propagate(*stage);
+        evaluator_.bindings.inputs[evaluator_.bindings.index_of(*stage)].delta = change;
     }
 }
 
@@ -164,27 +115,34 @@ void Run::recompute() {
 }
 
 void Run::recompute(const plan::Stage &stage) {
-    apply_difference(stage)->release();
+    if (stage.kind == Kind::Fixpoint)
+        fill(stage);
+    else
+        apply_difference(stage)->release();
 }
 
 void Run::fill(const plan::Stage &stage) {
-    Writer writer(program_.storage[stage.number].table);
+    Oid table = program_.storage[stage.number].table;
+    Writer writer(table);
     writer.clear();
-    evaluate(stage, writer.is_bare(), [&](Row row) { writer.insert(row); });
-    activity_[stage.number].rows = writer.finish();
+    if (stage.kind != Kind::Fixpoint)
+        evaluate(stage, writer.is_bare(), [&](Row row) { writer.insert(row); });
+    RowCounts &counts = activity_[stage.number].rows = writer.finish();
+    if (std::optional<Locator> locator =
+            stage.kind == Kind::Fixpoint ? locate_arrangement(stage, table) : std::nullopt) {
+        RowCounts filled = fill_fixpoint(stage, *locator, evaluator_);
+        counts.inserted = filled.inserted - filled.deleted;
+    }
 }
 
 pg::Vector<StageActivity> Run::finish() {
-    for (const DeltaInput &input : bindings_.inputs)
-        if (input.delta)
-            input.delta->release();
-    MemoryContextDelete(pool_);
+    evaluator_.finish();
     return activity_;
 }
 
 RowCounts compare(const Query *query, Oid table, std::span<const pg::ColumnType> columns) {
     Delta *difference = Delta::create(RowShape(columns), CurrentMemoryContext);
-    run_whole(pg::copy(query), true, [&](Row row) { difference->add(row, 1); });
+    run_whole(query, true, [&](Row row) { difference->add(row, 1); });
     scan_table(table, [&](Row row) { difference->add(row, -1); });
     difference->finish();
     RowCounts counts;

@@ -1,22 +1,10 @@
 // Running a circuit under the active snapshot, as the current role.
 #pragma once
 
-#include "engine/execute.hpp"
-#include "engine/locator.hpp"
-#include "engine/render.hpp"
+#include "engine/evaluator.hpp"
 #include "feed/reader.hpp"
 
 namespace trickle::engine {
-
-/// A circuit with the tables that hold its stages, and the plans made for it so far.
-struct Program {
-    plan::Circuit circuit;
-    /// By stage. The last is the stream table.
-    pg::Vector<Locator> storage = {};
-    pg::Vector<PlanCache> plans = {};
-    /// Where the plans are kept.
-    MemoryContext context = nullptr;
-};
 
 struct StageActivity {
     int64 changes_in = 0;
@@ -26,7 +14,7 @@ struct StageActivity {
 /// One refresh of a program. Use one of the ways to bring it up to date, then finish().
 class Run {
   public:
-    explicit Run(Program &program);
+    explicit Run(Program &program, Caution caution = Caution::Usual);
 
     /// Loads the changes of the circuit's source with this index. Returns why it could not, if so.
     const char *read_changes(int source, const feed::Reader &reader);
@@ -34,7 +22,6 @@ class Run {
     void propagate();
     /// Evaluates each stage whole, and applies the difference.
     void recompute();
-    /// The same for one stage. Earlier stages must be up to date.
     void recompute(const plan::Stage &stage);
     /// Replaces the rows of the stage's table, which needs no index for it. Earlier stages must be up to date.
     void fill(const plan::Stage &stage);
@@ -45,18 +32,13 @@ class Run {
     pg::Vector<StageActivity> finish();
 
   private:
-    Delta *new_delta(std::span<const pg::ColumnType> columns) const;
-    int64 changes_into(const plan::Stage &stage) const;
-    PlanCache::Sizes sizes_for(const plan::Stage &stage) const;
-    void run_changes(const plan::Stage &stage, RowSink sink);
     void evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const;
     Delta *apply_difference(const plan::Stage &stage);
-    Delta *propagate_linear(const plan::Stage &stage);
+    Delta *propagate(const plan::Stage &stage);
     Delta *propagate_fold(const plan::Stage &stage);
 
     Program &program_;
-    MemoryContext pool_;
-    Bindings bindings_;
+    Evaluator evaluator_;
     pg::Vector<StageActivity> activity_;
     const plan::Stage *recomputed_ = nullptr;
 };

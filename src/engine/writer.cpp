@@ -3,6 +3,7 @@
 #include "feed/capture.hpp"
 #include "feed/layout.hpp"
 #include "pg/ddl.hpp"
+#include "pg/queries.hpp"
 #include "pg/snapshots.hpp"
 
 namespace trickle::engine {
@@ -160,6 +161,15 @@ void Writer::remove(TupleTableSlot *stored) {
     simple_table_tuple_delete(table(), &stored->tts_tid, estate_->es_snapshot);
     ExecARDeleteTriggers(estate_, target_, &stored->tts_tid, nullptr, transition, false);
     counts_.deleted++;
+}
+
+void Writer::replace(TupleTableSlot *stored, std::optional<Row> row) {
+    if (stored && row)
+        update(stored, *row);
+    else if (stored)
+        remove(stored);
+    else if (row)
+        insert(*row);
 }
 
 void Writer::clear() {

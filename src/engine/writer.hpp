@@ -29,6 +29,8 @@ class Writer {
     void insert(Row row);
     void update(TupleTableSlot *stored, Row row);
     void remove(TupleTableSlot *stored);
+    /// Inserts, updates or removes, according to which of the two there are.
+    void replace(TupleTableSlot *stored, std::optional<Row> row);
     /// Removes every row that the active snapshot sees.
     void clear();
 

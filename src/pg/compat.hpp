@@ -17,6 +17,10 @@ using PermissionInfo = RTEPermissionInfo;
 inline bool owns(Oid catalog, Oid object) {
     return object_ownercheck(catalog, object, GetUserId());
 }
+/// Says that the outer join with this range table index can make the Var null.
+inline void mark_nullable(Var *var, int join) {
+    var->varnullingrels = bms_make_singleton(join);
+}
 inline Oid file_number(Relation relation) {
     return relation->rd_locator.relNumber;
 }
@@ -65,6 +69,7 @@ inline bool owns(Oid catalog, Oid object) {
     return catalog == RelationRelationId ? pg_class_ownercheck(object, GetUserId())
                                          : pg_database_ownercheck(object, GetUserId());
 }
+inline void mark_nullable(Var *, int) {}
 inline Oid file_number(Relation relation) {
     return relation->rd_node.relNode;
 }

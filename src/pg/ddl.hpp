@@ -26,6 +26,11 @@ void create_trigger(Oid table, const char *function, int16 timing, int16 events,
 /// The table's internal triggers that call this function in the store schema.
 Vector<Trigger> find_triggers(Relation table, const char *function);
 
+/// Unlike RelationGetIndexPredicate(), this calls none of the owner's functions.
+inline bool is_partial(Relation index) {
+    return !heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, nullptr);
+}
+
 /// The relation's columns, without the dropped ones.
 Vector<Form_pg_attribute> live_columns(Relation relation);
 

@@ -93,6 +93,44 @@ T *rewrite(T *tree, Replace replace) {
     return reinterpret_cast<T *>(Mutate::step(node(tree), &replace));
 }
 
+/// Like rewrite(), but it copies subqueries too, and `replace(node, depth)` is told how many it is inside.
+template <class T, class Replace>
+T *rewrite_deep(T *tree, Replace replace) {
+    struct Mutate {
+        Replace &replace;
+        int depth;
+        static Node *step(Node *node, Mutate *mutate) {
+            if (node == nullptr)
+                return nullptr;
+            CHECK_FOR_INTERRUPTS();
+            if (Node *replacement = mutate->replace(node, mutate->depth))
+                return replacement;
+            auto callback = reinterpret_cast<MutatorCallback>(reinterpret_cast<void (*)()>(step));
+            if (!IsA(node, Query))
+                return expression_tree_mutator(node, callback, mutate);
+            mutate->depth++;
+            Query *copy = query_tree_mutator(castNode(Query, node), callback, mutate, 0);
+            mutate->depth--;
+            return pg::node(copy);
+        }
+    } mutate{replace, 0};
+    return reinterpret_cast<T *>(Mutate::step(node(tree), &mutate));
+}
+
+/// An element of a list of expressions.
+inline Node *nth(const List *list, int index) {
+    return static_cast<Node *>(list_nth(list, index));
+}
+
+/// The index of an equal expression in the list, which is added if there is none.
+inline int intern(List *&list, Node *expression) {
+    for (int i = 0; i < list_length(list); i++)
+        if (equal(nth(list, i), expression))
+            return i;
+    list = lappend(list, expression);
+    return list_length(list) - 1;
+}
+
 struct ColumnType {
     Oid type;
     int32 typmod = -1;
@@ -118,73 +156,11 @@ inline Vector<ColumnType> types_of(const List *expressions) {
     return types;
 }
 
-inline Node *int8_const(int64 value) {
-    return node(makeConst(INT8OID, -1, InvalidOid, sizeof value, Int64GetDatum(value), false, FLOAT8PASSBYVAL));
-}
-
-inline Node *call(Oid function, Oid result_type, List *arguments) {
-    return node(makeFuncExpr(function, result_type, arguments, InvalidOid, InvalidOid, COERCE_EXPLICIT_CALL));
-}
-
-inline Node *null_test(Node *value, NullTestType kind) {
-    NullTest *test = makeNode(NullTest);
-    test->arg = expr(value);
-    test->nulltesttype = kind;
-    test->location = -1;
-    return node(test);
-}
-
 /// Looks through casts that change no bytes.
 inline Node *strip_relabels(Node *expression) {
     while (IsA(expression, RelabelType))
         expression = node(castNode(RelabelType, expression)->arg);
     return expression;
-}
-
-/// A SELECT with nothing in it yet.
-inline Query *make_select() {
-    Query *query = makeNode(Query);
-    query->commandType = CMD_SELECT;
-    query->canSetTag = true;
-    query->jointree = makeFromExpr(NIL, nullptr);
-    return query;
-}
-
-inline TargetEntry *add_output(Query *query, Node *expression) {
-    auto number = static_cast<AttrNumber>(list_length(query->targetList) + 1);
-    TargetEntry *entry = makeTargetEntry(expr(expression), number, psprintf("c%d", number), false);
-    query->targetList = lappend(query->targetList, entry);
-    return entry;
-}
-
-/// Adds a table that is locked, and whose privileges are checked, already.
-inline RangeTblEntry *add_table_entry(Query *query, Oid table, LOCKMODE lock) {
-    RangeTblEntry *entry = makeNode(RangeTblEntry);
-    entry->rtekind = RTE_RELATION;
-    entry->relid = table;
-    entry->relkind = RELKIND_RELATION;
-    entry->rellockmode = lock;
-    entry->eref = makeAlias(get_rel_name(table), NIL);
-    require_no_permission(query, entry);
-    query->rtable = lappend(query->rtable, entry);
-    return entry;
-}
-
-/// Adds the query's latest range table entry to its FROM list, and returns its index.
-inline int list_last_entry(Query *query) {
-    RangeTblRef *reference = makeNode(RangeTblRef);
-    reference->rtindex = list_length(query->rtable);
-    query->jointree->fromlist = lappend(query->jointree->fromlist, reference);
-    return reference->rtindex;
-}
-
-/// The expressions that a query returns.
-inline List *outputs_of(const Query *query) {
-    List *outputs = NIL;
-    for (TargetEntry *entry : each<TargetEntry>(query->targetList))
-        if (!entry->resjunk)
-            outputs = lappend(outputs, entry->expr);
-    return outputs;
 }
 
 } // namespace trickle::pg

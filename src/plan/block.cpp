@@ -1,5 +1,8 @@
 #include "plan/block.hpp"
 
+#include "pg/catalog.hpp"
+#include "pg/ddl.hpp"
+
 namespace trickle::plan {
 
 Block scan_of(const Stage *stage) {
@@ -12,6 +15,8 @@ Block scan_of(const Stage *stage) {
 
 List *add_conditions(List *conditions, Node *condition) {
     check_stack_depth();
+    if (condition && IsA(condition, BooleanTest) && castNode(BooleanTest, condition)->booltesttype == IS_TRUE)
+        return add_conditions(conditions, pg::node(castNode(BooleanTest, condition)->arg));
     if (!is_andclause(condition))
         return condition ? lappend(conditions, condition) : conditions;
     for (Node *term : pg::each<Node>(castNode(BoolExpr, condition)->args))
@@ -19,15 +24,98 @@ List *add_conditions(List *conditions, Node *condition) {
     return conditions;
 }
 
-bool is_correlated(const Linear &linear) {
-    return std::any_of(linear.begin(), linear.end(), [](const Block &block) {
-        return pg::any_node(block.expressions(),
-                            [](Node *node, int) { return IsA(node, Var) && castNode(Var, node)->varlevelsup > 0; });
+pg::Vector<pg::ColumnType> types_of(const Linear &rows) {
+    pg::Vector<pg::ColumnType> types = pg::types_of(rows[0].outputs);
+    for (const Block &block : rows)
+        pg::widen(types, block.outputs);
+    return types;
+}
+
+Node *substitute(Node *expression, const List *outputs) {
+    return pg::rewrite(expression, [&](Node *node) -> Node * {
+        const auto *var = reinterpret_cast<Var *>(node);
+        return IsA(node, Var) && var->varlevelsup == 0 ? pg::nth(outputs, var->varattno - 1) : nullptr;
     });
 }
 
+Linear project(const Linear &rows, List *outputs) {
+    Linear projected;
+    for (const Block &block : rows)
+        projected.push_back({block.inputs.copy(), list_copy(block.conditions),
+                             castNode(List, substitute(pg::node(outputs), block.outputs))});
+    return projected;
+}
+
+Linear filter(const Linear &rows, Node *condition) {
+    Linear filtered;
+    for (const Block &block : rows)
+        filtered.push_back({block.inputs.copy(),
+                            add_conditions(list_copy(block.conditions), substitute(condition, block.outputs)),
+                            list_copy(block.outputs)});
+    return filtered;
+}
+
+List *expressions_of(const Input &input) {
+    const RangeTblEntry *entry = input.function;
+    return entry ? list_make3(entry->functions, entry->values_lists, entry->tablefunc)
+                 : list_make2(input.match, input.sets);
+}
+
+Node *moved(const Var *var, int added_varno, int added_levels) {
+    return pg::node(makeVar(var->varno + added_varno, var->varattno, var->vartype, var->vartypmod, var->varcollid,
+                            var->varlevelsup + added_levels));
+}
+
+Node *moved_up(Node *expression, int added_levels) {
+    return pg::rewrite(
+        expression, [&](Node *node) { return IsA(node, Var) ? moved(castNode(Var, node), 0, added_levels) : nullptr; });
+}
+
+bool has_own_var(const void *expression) {
+    return pg::any_node(expression,
+                        [](Node *node, int) { return IsA(node, Var) && castNode(Var, node)->varlevelsup == 0; });
+}
+
+bool has_outer_var(const void *expression) {
+    return pg::any_node(expression,
+                        [](Node *node, int) { return IsA(node, Var) && castNode(Var, node)->varlevelsup > 0; });
+}
+
+bool is_correlated(const Linear &linear) {
+    return std::any_of(linear.begin(), linear.end(),
+                       [](const Block &block) { return has_outer_var(block.expressions()); });
+}
+
+void repeat_rows(Block &block, Node *count) {
+    Node *series = pg::call(F_GENERATE_SERIES_INT8_INT8, INT8OID, list_make2(pg::int8_const(1), count));
+    castNode(FuncExpr, series)->funcretset = true;
+    block.inputs.push_back({.kind = Input::Kind::Sets, .sets = list_make1(series), .alias = "copies"});
+}
+
+Node *call_private(const char *function, std::initializer_list<Oid> argument_types, Oid result_type, List *arguments) {
+    return pg::call(pg::find_function(pg::store_schema, function, argument_types), result_type, arguments);
+}
+
+Node *row_hash(List *values) {
+    return pg::call(pg::find_function("trickle", "row_hash", {ANYOID}), INT8OID, list_copy_head(values, FUNC_MAX_ARGS));
+}
+
+List *all_conditions(const Block &block) {
+    List *all = list_copy(block.conditions);
+    for (const Input &input : block.inputs)
+        all = list_concat(all, input.match);
+    return all;
+}
+
+bool is_threshold(const Block &block, int input) {
+    const Input &single = block.inputs[input];
+    Block rest = block;
+    rest.conditions = NIL;
+    return single.stage && single.stage->has_one_row() && !single.is_lookup && rest.columns_read(input) == nullptr;
+}
+
 bool can_store(std::span<const pg::ColumnType> columns) {
-    constexpr int bookkeeping_columns = 2;
+    constexpr int bookkeeping_columns = 4;
     return columns.size() + bookkeeping_columns <= MaxHeapAttributeNumber &&
            std::all_of(columns.begin(), columns.end(), [](const pg::ColumnType &column) {
                return get_typtype(column.type) != TYPTYPE_PSEUDO &&
@@ -37,7 +125,7 @@ bool can_store(std::span<const pg::ColumnType> columns) {
 
 pg::Vector<Equality> equalities(const Block &block) {
     pg::Vector<Equality> found;
-    for (Node *condition : pg::each<Node>(block.conditions)) {
+    for (Node *condition : pg::each<Node>(all_conditions(block))) {
         if (!is_opclause(condition) || list_length(castNode(OpExpr, condition)->args) != 2)
             continue;
         const auto *comparison = castNode(OpExpr, condition);
@@ -60,6 +148,22 @@ pg::Vector<Bitmapset *> lookup_columns(const Block &block, int input) {
                 columns = bms_add_member(columns, equality.left->varattno);
         if (columns)
             sets.push_back(columns);
+    }
+    auto is_bound = [&](Node *side) {
+        pg::Vector<int> read;
+        pg::each_node(side, [&](Node *node, int) {
+            if (IsA(node, Var))
+                read.intern(castNode(Var, node)->varno);
+        });
+        return read.size() == 1 && read[0] != input + 1 && is_threshold(block, read[0] - 1);
+    };
+    for (Node *condition : pg::each<Node>(block.conditions)) {
+        List *sides = is_opclause(condition) ? castNode(OpExpr, condition)->args : NIL;
+        for (int side = 0; list_length(sides) == 2 && side < 2; side++) {
+            const auto *var = reinterpret_cast<Var *>(pg::strip_relabels(pg::nth(sides, side)));
+            if (IsA(var, Var) && var->varno == input + 1 && is_bound(pg::nth(sides, 1 - side)))
+                sets.push_back(bms_make_singleton(var->varattno));
+        }
     }
     return sets;
 }

@@ -8,16 +8,66 @@ namespace trickle::plan {
 /// A block that returns a stage's rows as they are.
 Block scan_of(const Stage *stage);
 
-/// Copies a range table entry of functions or VALUES, passing its expressions through `convert`.
-template <class Convert>
-RangeTblEntry *convert_function(const RangeTblEntry *original, Convert convert) {
-    auto *entry = pg::make<RangeTblEntry>(*original);
-    entry->functions = reinterpret_cast<List *>(convert(pg::node(entry->functions)));
-    entry->values_lists = reinterpret_cast<List *>(convert(pg::node(entry->values_lists)));
-    entry->tablefunc = reinterpret_cast<TableFunc *>(convert(pg::node(entry->tablefunc)));
-    entry->lateral = true;
-    return entry;
+/// A column of the first input, counted from 0, as projections and match conditions refer to it.
+inline Node *column(const pg::Vector<pg::ColumnType> &types, int index) {
+    return types[index].var(1, index + 1);
 }
+pg::Vector<pg::ColumnType> types_of(const Linear &rows);
+
+/// Puts `outputs` in the place of the columns that the expression refers to. Vars of enclosing queries stay.
+Node *substitute(Node *expression, const List *outputs);
+/// The rows with new outputs, which are expressions of their old ones.
+Linear project(const Linear &rows, List *outputs);
+/// The rows for which an expression of their outputs holds.
+Linear filter(const Linear &rows, Node *condition);
+
+List *expressions_of(const Input &input);
+
+/// Copies an input, passing its expressions through `convert`.
+template <class Convert>
+Input convert_input(Input input, Convert convert) {
+    auto convert_list = [&](List *list) { return reinterpret_cast<List *>(convert(pg::node(list))); };
+    input.match = convert_list(input.match);
+    input.sets = convert_list(input.sets);
+    if (input.function) {
+        RangeTblEntry *entry = input.function = pg::make<RangeTblEntry>(*input.function);
+        entry->functions = convert_list(entry->functions);
+        entry->values_lists = convert_list(entry->values_lists);
+        entry->tablefunc = reinterpret_cast<TableFunc *>(convert(pg::node(entry->tablefunc)));
+        entry->lateral = true;
+    }
+    return input;
+}
+
+/// Copies a block, with `replace(var)` in the place of each Var for which it returns something.
+template <class Replace>
+Block replace_vars(const Block &block, Replace replace) {
+    auto convert = [&](Node *expression) {
+        return pg::rewrite(expression,
+                           [&](Node *node) { return IsA(node, Var) ? replace(castNode(Var, node)) : nullptr; });
+    };
+    Block copy{
+        {}, castNode(List, convert(pg::node(block.conditions))), castNode(List, convert(pg::node(block.outputs)))};
+    for (const Input &input : block.inputs)
+        copy.inputs.push_back(convert_input(input, convert));
+    return copy;
+}
+
+/// A plain copy of a Var, for another input or query level.
+Node *moved(const Var *var, int added_varno, int added_levels);
+/// The same for all the Vars of an expression that has no subqueries.
+Node *moved_up(Node *expression, int added_levels);
+/// Whether the expression has a Var of its own block, or of an enclosing query.
+bool has_own_var(const void *expression);
+bool has_outer_var(const void *expression);
+
+/// Adds an input that repeats each row as often as an expression of the block says.
+void repeat_rows(Block &block, Node *count);
+
+/// Calls a function in the extension's private schema.
+Node *call_private(const char *function, std::initializer_list<Oid> argument_types, Oid result_type, List *arguments);
+/// trickle.row_hash() of the values, or of the first of them if they are many.
+Node *row_hash(List *values);
 
 /// Appends a condition to a list, one entry for each of the terms that it ANDs.
 List *add_conditions(List *conditions, Node *condition);
@@ -37,7 +87,13 @@ struct Equality {
 /// Each one appears both ways round.
 pg::Vector<Equality> equalities(const Block &block);
 
-/// The sets of columns by which the block's other inputs look up rows of this one, which is counted from 0.
+/// The block's conditions, and those by which its lookups match.
+List *all_conditions(const Block &block);
+
+/// Whether the block reads an input of one row only to filter by it, and so can follow it as a moving threshold.
+bool is_threshold(const Block &block, int input);
+
+/// The sets of columns by which other inputs look up rows of this one, which is counted from 0, or scan a range.
 pg::Vector<Bitmapset *> lookup_columns(const Block &block, int input);
 
 } // namespace trickle::plan

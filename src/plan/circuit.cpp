@@ -1,10 +1,12 @@
 #include "plan/circuit.hpp"
 
-#include "plan/flatten.hpp"
+#include "plan/block.hpp"
 #include "plan/keys.hpp"
+#include "plan/planner.hpp"
 #include "plan/prune.hpp"
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
+#include "plan/trim.hpp"
 
 namespace trickle::plan {
 
@@ -16,22 +18,38 @@ Query *expand_views(const Query *analyzed) {
     return linitial_node(Query, QueryRewrite(query));
 }
 
-void add_stage(Circuit &circuit, Stage *stage) {
+/// Lists the stage after all that it reads.
+void add_stage(pg::Vector<Stage *> &stages, Stage *stage) {
     check_stack_depth();
-    if (circuit.stages.contains(stage))
+    if (stages.contains(stage))
         return;
-    for (const Block &block : stage->input)
-        for (int i = 0; i < block.inputs.size(); i++) {
-            const Input &input = block.inputs[i];
-            if (input.kind == Input::Kind::Stage)
-                add_stage(circuit, const_cast<Stage *>(input.stage));
-            else if (input.kind == Input::Kind::Table)
-                add_source(circuit.sources, input.table, block.columns_read(i));
-        }
-    for (const Source &source : stage->recompute.sources)
+    for (const Block *block : stage->blocks())
+        for (const Input &input : block->inputs)
+            if (input.stage && input.stage != stage)
+                add_stage(stages, const_cast<Stage *>(input.stage));
+    stage->number = stages.size();
+    stages.push_back(stage);
+}
+
+pg::Vector<Stage *> stages_of(Query *query) {
+    pg::Vector<Stage *> stages;
+    // How often a volatile function is called is part of the result, so such a query cannot be taken apart.
+    const char *cause = volatile_call_in(query);
+    add_stage(stages, cause ? recompute_stage(query, cause) : root_stage(query));
+    trim(stages);
+    if (std::all_of(stages.begin(), stages.end() - 1,
+                    [](const Stage *stage) { return can_store(stage->columns.span()); }))
+        return stages;
+    return {recompute_stage(query, "an intermediate value that no table can hold")};
+}
+
+void add_sources(Circuit &circuit, const Stage &stage) {
+    for (const Block *block : stage.blocks())
+        for (int i = 0; i < block->inputs.size(); i++)
+            if (block->inputs[i].kind == Input::Kind::Table)
+                add_source(circuit.sources, block->inputs[i].table, block->columns_read(i));
+    for (const Source &source : stage.recompute.sources)
         add_source(circuit.sources, source.table, source.columns);
-    stage->number = circuit.stages.size();
-    circuit.stages.push_back(stage);
 }
 
 } // namespace
@@ -39,8 +57,15 @@ void add_stage(Circuit &circuit, Stage *stage) {
 List *Block::expressions() const {
     List *all = list_make2(conditions, outputs);
     for (const Input &input : inputs)
-        if (const RangeTblEntry *entry = input.function)
-            all = lappend(all, list_make3(entry->functions, entry->values_lists, entry->tablefunc));
+        all = lappend(all, expressions_of(input));
+    return all;
+}
+
+pg::Vector<Block *> Stage::blocks() const {
+    pg::Vector<Block *> all;
+    for (const Linear &linear : {input, fixpoint.step})
+        for (Block &block : linear)
+            all.push_back(&block);
     return all;
 }
 
@@ -90,11 +115,12 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause) {
 
     Query *query = pg::copy(circuit.query);
     prune_unused_outputs(query);
-    // How often a volatile function is called is part of the result, so such a query cannot be taken apart.
-    const char *cause = volatile_call_in(query);
-    Stage *root = cause ? recompute_stage(query, cause) : root_stage(query);
-    circuit.key = infer_key(*root);
-    add_stage(circuit, recompute_cause ? recompute_stage(query, recompute_cause) : root);
+    circuit.stages = stages_of(query);
+    circuit.key = infer_key(circuit.root());
+    if (recompute_cause)
+        circuit.stages = {recompute_stage(query, recompute_cause)};
+    for (const Stage *stage : circuit.stages)
+        add_sources(circuit, *stage);
     return circuit;
 }
 

@@ -1,7 +1,7 @@
 // A query as a circuit: stages that each store their rows, joined by linear expressions that store nothing.
 #pragma once
 
-#include "pg/nodes.hpp"
+#include "pg/queries.hpp"
 
 namespace trickle::plan {
 
@@ -14,12 +14,18 @@ struct Input {
         Stage,
         /// Immutable functions or VALUES: rows that change only with the other inputs that they refer to.
         Function,
+        /// The rows of a select list that has set-returning functions.
+        Sets,
     };
     Kind kind;
     Oid table = InvalidOid;
     const plan::Stage *stage = nullptr;
     RangeTblEntry *function = nullptr;
+    List *sets = NIL;
     const char *alias = nullptr;
+    /// A lookup is LEFT JOINed to the inputs before it, and at most one of its rows ever matches.
+    bool is_lookup = false;
+    List *match = NIL;
 };
 
 /// SELECT outputs FROM inputs WHERE conditions. A Var's `varno` counts the inputs from 1.
@@ -78,6 +84,39 @@ struct Fold {
     pg::Vector<FoldColumn> columns;
 };
 
+/// A query that is evaluated again for just the keys whose rows have changed. It reads one stage, whose first
+/// columns are the keys and whose last is their hash. The same holds for its own columns.
+struct Keyed {
+    pg::Vector<SortGroupClause *> keys;
+    /// Its only range table entry is left for the input.
+    Query *query;
+    /// What it is there for, in a user's words.
+    const char *purpose;
+    /// Conditions on the query's rows, which its readers would all apply.
+    List *filter;
+    /// Counted from 1. They are stored as nulls, so that a rank which only filters does not rewrite every row.
+    Bitmapset *unread_columns;
+
+    /// If only the first rows of each key can pass the filter, an ordered index finds them.
+    struct Top {
+        int64 count;
+        bool with_ties;
+        /// SortGroupClauses that refer to columns of the input.
+        List *order;
+    };
+    std::optional<Top> top;
+    /// If not zero, the input's column that says whether a row is small enough for that index.
+    int fits_column;
+};
+
+/// WITH RECURSIVE. The stage's input is the first term, and its last column says how often each row occurs.
+struct Fixpoint {
+    /// Each block reads the stage itself once, and returns a derived row, then the parent's count and hash.
+    Linear step;
+    /// For UNION, a clause for each column. Empty for UNION ALL.
+    pg::Vector<SortGroupClause *> distinct;
+};
+
 struct Source {
     Oid table;
     Bitmapset *columns;
@@ -94,7 +133,15 @@ struct Recompute {
 };
 
 struct Stage {
-    enum class Kind { Linear, Fold, Recompute };
+    enum class Kind {
+        Linear,
+        Fold,
+        Keyed,
+        Fixpoint,
+        /// One row that holds an expression of now(). It is evaluated like a recompute stage, but costs nothing.
+        Clock,
+        Recompute,
+    };
     Kind kind;
     /// Its place in the circuit, from 0.
     int number = 0;
@@ -103,7 +150,14 @@ struct Stage {
     /// Not for a recompute stage.
     Linear input = {};
     Fold fold = {};
+    Keyed keyed = {};
+    Fixpoint fixpoint = {};
     Recompute recompute = {};
+
+    /// The blocks of its input and of its recursive step.
+    pg::Vector<Block *> blocks() const;
+    bool has_one_row() const { return kind == Kind::Clock || (kind == Kind::Fold && fold.keys.empty()); }
+    const Stage &keyed_input() const { return *input[0].inputs[0].stage; }
 };
 
 /// Output columns, counted from 0, that tell the rows apart. No columns means at most one row.

@@ -1,5 +1,6 @@
 #include "plan/explain.hpp"
 
+#include "pg/ddl.hpp"
 #include "pg/values.hpp"
 #include "plan/block.hpp"
 
@@ -20,10 +21,14 @@ const char *joined(const Lines &items, const char *separator = ", ") {
     return all->data;
 }
 
-const char *input_name(const Input &input) {
-    return input.kind == Input::Kind::Table   ? pg::qualified_name(input.table)
-           : input.kind == Input::Kind::Stage ? psprintf("stage %d", input.stage->number + 1)
-                                              : quote_identifier(input.alias);
+const char *input_name(const Block &block, int index) {
+    const Input &input = block.inputs[index];
+    const char *name = input.kind == Input::Kind::Table   ? pg::qualified_name(input.table)
+                       : input.kind == Input::Kind::Stage ? psprintf("stage %d", input.stage->number + 1)
+                                                          : quote_identifier(input.alias);
+    return input.is_lookup              ? psprintf("%s (looked up)", name)
+           : is_threshold(block, index) ? psprintf("%s (threshold)", name)
+                                        : name;
 }
 
 const char *deparse(const Block &block, Node *expression) {
@@ -34,17 +39,27 @@ const char *deparse(const Block &block, Node *expression) {
         if (input.kind == Input::Kind::Table) {
             entry->relid = input.table;
             entry->eref = makeAlias(input.alias, NIL);
-        } else if (input.kind == Input::Kind::Stage) {
+        } else if (input.kind != Input::Kind::Function) {
             entry->rtekind = RTE_SUBQUERY;
-            entry->eref = makeAlias(psprintf("stage%d", input.stage->number + 1), NIL);
-            for (const char *name : input.stage->names)
-                entry->eref->colnames = lappend(entry->eref->colnames, makeString(pstrdup(name)));
+            entry->eref = makeAlias(input.stage ? psprintf("stage%d", input.stage->number + 1) : input.alias, NIL);
+            for (int i = 0; i < (input.stage ? input.stage->names.size() : list_length(input.sets)); i++)
+                entry->eref->colnames =
+                    lappend(entry->eref->colnames, makeString(pstrdup(input.stage ? input.stage->names[i] : "value")));
         }
         statement->rtable = lappend(statement->rtable, entry);
         names = lappend(names, entry->eref->aliasname);
     }
     return deparse_expression(expression, deparse_context_for_plan_tree(statement, names), block.inputs.size() > 1,
                               false);
+}
+
+/// The first outputs of a stage's input. A constant is a key only so that there is one.
+Lines key_names(const Stage &stage, int count) {
+    Lines names;
+    for (Node *key : pg::each<Node>(list_copy_head(stage.input[0].outputs, count)))
+        if (!IsA(key, Const))
+            names.push_back(deparse(stage.input[0], key));
+    return names;
 }
 
 const char *column_names(const Stage &stage, const pg::Vector<int> &columns) {
@@ -61,12 +76,10 @@ bool may_rescan(const Fold &fold) {
 }
 
 void describe_fold(const Stage &stage, Lines &lines) {
-    Lines keys, aggregates;
-    for (int column = 0; column < stage.columns.size(); column++)
-        if (column < stage.fold.keys.size())
-            keys.push_back(deparse(stage.input[0], static_cast<Node *>(list_nth(stage.input[0].outputs, column))));
-        else if (stage.fold.accumulators[stage.fold.columns[column].accumulator].kind != Accumulation::Sample)
-            aggregates.intern(stage.names[column]);
+    Lines keys = key_names(stage, stage.fold.keys.size()), aggregates;
+    for (int column = stage.fold.keys.size(); column < stage.columns.size(); column++)
+        if (stage.fold.accumulators[stage.fold.columns[column].accumulator].kind != Accumulation::Sample)
+            aggregates.push_back(stage.names[column]);
     lines.push_back(keys.empty() ? "  key: none, so one group" : psprintf("  key: %s", joined(keys)));
     if (!aggregates.empty())
         lines.push_back(psprintf("  aggregates: %s", joined(aggregates)));
@@ -75,28 +88,61 @@ void describe_fold(const Stage &stage, Lines &lines) {
         lines.push_back("  reads a group again when its extremes run out, or a float leaves its sum");
 }
 
+void describe_keyed(const Stage &stage, Lines &lines) {
+    const Keyed &keyed = stage.keyed;
+    Lines keys = key_names(stage.keyed_input(), keyed.keys.size());
+    lines.push_back(psprintf("  for: %s", keyed.purpose));
+    lines.push_back(keys.empty() ? "  key: none, so one group" : psprintf("  key: %s", joined(keys)));
+    if (keyed.top)
+        lines.push_back(psprintf("  method: reads the first " INT64_FORMAT
+                                 " rows of each changed key from an ordered index",
+                                 keyed.top->count));
+    else
+        lines.push_back("  method: evaluates each changed key again, and applies the difference");
+    if (keys.empty() && !keyed.top)
+        lines.push_back("  warning: the whole input is one group, so every change costs as much as reading all of it");
+}
+
+void describe_recompute(const Stage &stage, Lines &lines) {
+    Lines sources;
+    for (const Source &source : stage.recompute.sources)
+        sources.push_back(pg::qualified_name(source.table));
+    lines.push_back(psprintf("  because of: %s", stage.recompute.cause));
+    if (!sources.empty())
+        lines.push_back(psprintf("  reads: %s", joined(sources)));
+    lines.push_back(psprintf("  method: evaluates its query whole %s, and applies the difference",
+                             stage.recompute.is_polled ? "at every refresh" : "when a source has changed"));
+}
+
 void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
-    lines.push_back(psprintf("Stage %d: %s", stage.number + 1, kind_name(stage.kind)));
-    for (const Block &block : stage.input) {
+    lines.push_back(psprintf("Stage %d: %s", stage.number + 1, kind_name(stage)));
+    for (const Block *block : stage.blocks()) {
         Lines inputs;
-        for (const Input &input : block.inputs)
-            inputs.push_back(input_name(input));
+        for (int i = 0; i < block->inputs.size(); i++)
+            inputs.push_back(input_name(*block, i));
         lines.push_back(
             psprintf("  %s: %s", inputs.size() > 1 ? "joins" : "reads", inputs.empty() ? "constants" : joined(inputs)));
     }
-    if (stage.kind == Stage::Kind::Linear) {
+    switch (stage.kind) {
+    case Stage::Kind::Linear:
         lines.push_back("  method: runs the query over the changed rows only");
-    } else if (stage.kind == Stage::Kind::Fold) {
+        break;
+    case Stage::Kind::Fold:
         describe_fold(stage, lines);
-    } else {
-        Lines sources;
-        for (const Source &source : stage.recompute.sources)
-            sources.push_back(pg::qualified_name(source.table));
-        lines.push_back(psprintf("  because of: %s", stage.recompute.cause));
-        if (!sources.empty())
-            lines.push_back(psprintf("  reads: %s", joined(sources)));
-        lines.push_back(psprintf("  method: evaluates its query whole %s, and applies the difference",
-                                 stage.recompute.is_polled ? "at every refresh" : "when a source has changed"));
+        break;
+    case Stage::Kind::Keyed:
+        describe_keyed(stage, lines);
+        break;
+    case Stage::Kind::Fixpoint:
+        lines.push_back("  key: the whole row");
+        lines.push_back("  method: steps on from new rows; retracts what follows from lost ones, and derives it again");
+        break;
+    case Stage::Kind::Clock:
+        lines.push_back(psprintf("  method: evaluates %s at every refresh",
+                                 deparse({}, pg::nth(pg::outputs_of(stage.recompute.query), 0))));
+        break;
+    case Stage::Kind::Recompute:
+        describe_recompute(stage, lines);
     }
     lines.push_back(is_root                           ? "  stores: the stream table"
                     : stage.kind == Stage::Kind::Fold ? "  stores: one row for each group"
@@ -109,7 +155,7 @@ void advise(Oid table_oid, const Bitmapset *columns, Lines &advice) {
     bool is_served = false;
     for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
         Relation index = index_open(index_oid, AccessShareLock);
-        is_served |= index->rd_index->indisvalid && RelationGetIndexPredicate(index) == NIL &&
+        is_served |= index->rd_index->indisvalid && !pg::is_partial(index) &&
                      bms_is_member(index->rd_index->indkey.values[0], columns);
         index_close(index, AccessShareLock);
     }
@@ -123,29 +169,29 @@ void advise(Oid table_oid, const Bitmapset *columns, Lines &advice) {
         advice.push_back(statement);
 }
 
-void advise_stage(const Stage &stage, Lines &advice) {
-    for (const Block &block : stage.input)
-        for (int input = 0; input < block.inputs.size(); input++) {
-            if (block.inputs[input].kind != Input::Kind::Table)
-                continue;
-            pg::Vector<Bitmapset *> lookups = lookup_columns(block, input);
-            Bitmapset *grouped = nullptr;
-            for (int key = 0; key < stage.fold.keys.size() && may_rescan(stage.fold); key++) {
-                Node *value = pg::strip_relabels(static_cast<Node *>(list_nth(block.outputs, key)));
-                if (IsA(value, Var) && castNode(Var, value)->varno == input + 1)
-                    grouped = bms_add_member(grouped, castNode(Var, value)->varattno);
-            }
-            if (grouped)
-                lookups.push_back(grouped);
-            for (const Bitmapset *columns : lookups)
-                advise(block.inputs[input].table, columns, advice);
+void advise_block(const Stage &stage, const Block &block, Lines &advice) {
+    for (int input = 0; input < block.inputs.size(); input++) {
+        if (block.inputs[input].kind != Input::Kind::Table)
+            continue;
+        pg::Vector<Bitmapset *> lookups = lookup_columns(block, input);
+        Bitmapset *grouped = nullptr;
+        for (int key = 0; key < stage.fold.keys.size() && may_rescan(stage.fold); key++) {
+            Node *value = pg::strip_relabels(static_cast<Node *>(list_nth(block.outputs, key)));
+            if (IsA(value, Var) && castNode(Var, value)->varno == input + 1)
+                grouped = bms_add_member(grouped, castNode(Var, value)->varattno);
         }
+        if (grouped)
+            lookups.push_back(grouped);
+        for (const Bitmapset *columns : lookups)
+            advise(block.inputs[input].table, columns, advice);
+    }
 }
 
 } // namespace
 
-const char *kind_name(Stage::Kind kind) {
-    return kind == Stage::Kind::Linear ? "linear" : kind == Stage::Kind::Fold ? "fold" : "recompute";
+const char *kind_name(const Stage &stage) {
+    constexpr const char *names[] = {"linear", "fold", "keyed recompute", "fixpoint", "clock", "recompute"};
+    return stage.keyed.top ? "top-k" : names[static_cast<int>(stage.kind)];
 }
 
 pg::Vector<const char *> explain(const Circuit &circuit) {
@@ -155,7 +201,8 @@ pg::Vector<const char *> explain(const Circuit &circuit) {
                               : "Refresh: DIFFERENTIAL");
     for (const Stage *stage : circuit.stages) {
         describe_stage(*stage, stage == &circuit.root(), lines);
-        advise_stage(*stage, advice);
+        for (const Block *block : stage->blocks())
+            advise_block(*stage, *block, advice);
     }
     if (!circuit.key)
         lines.push_back("Key: none; rows are found by a hash of their values");

@@ -7,6 +7,6 @@ namespace trickle::plan {
 /// Lines that tell a user how the circuit is maintained, and which indexes on its sources would help.
 pg::Vector<const char *> explain(const Circuit &circuit);
 
-const char *kind_name(Stage::Kind kind);
+const char *kind_name(const Stage &stage);
 
 } // namespace trickle::plan

@@ -57,149 +57,147 @@ std::optional<Method> extreme_method(const Aggref *aggregate) {
     return Method{order == type->lt_opr ? Accumulation::Min : Accumulation::Max};
 }
 
-/// Whether equal values of the type are always the same bytes. 1.0 and 1.00 are not.
-bool equal_means_identical(pg::ColumnType column) {
-    // char(n) claims so, but only a fixed length pads all its values alike.
-    if (getBaseType(column.type) == BPCHAROID && column.typmod < 0)
-        return false;
-    const TypeCacheEntry *type = lookup_type_cache(column.type, TYPECACHE_BTREE_OPFAMILY);
-    Oid check = OidIsValid(type->btree_opf)
-                    ? get_opfamily_proc(type->btree_opf, type->btree_opintype, type->btree_opintype, BTEQUALIMAGE_PROC)
-                    : InvalidOid;
-    if (!OidIsValid(check) || (type_is_collatable(column.type) && !OidIsValid(column.collation)))
-        return false;
-    return DatumGetBool(OidFunctionCall1Coll(check, column.collation, ObjectIdGetDatum(type->btree_opintype)));
+struct Spread {
+    bool is_of_sample;
+    bool is_deviation;
+};
+
+/// Of floats there is no exact sum to work from.
+std::optional<Spread> spread_method(const Aggref *aggregate) {
+    if (aggregate->aggfnoid >= FirstGenbkiObjectId || aggregate->aggtype != NUMERICOID)
+        return std::nullopt;
+    std::string_view name = get_func_name(aggregate->aggfnoid);
+    if (!name.starts_with("var") && !name.starts_with("stddev"))
+        return std::nullopt;
+    return Spread{!name.ends_with("_pop"), name.starts_with("stddev")};
 }
 
-Node *only_when(Node *condition, Node *value) {
-    CaseWhen *arm = makeNode(CaseWhen);
-    arm->expr = pg::expr(condition);
-    arm->result = pg::expr(value);
-    arm->location = -1;
-    CaseExpr *choice = makeNode(CaseExpr);
-    choice->casetype = exprType(value);
-    choice->casecollid = exprCollation(value);
-    choice->args = list_make1(arm);
-    choice->defresult = pg::expr(pg::ColumnType::of(value).null());
-    choice->location = -1;
-    return pg::node(choice);
+Node *as_numeric(Node *value) {
+    Oid type = getBaseType(exprType(value));
+    Oid cast = type == INT2OID ? F_NUMERIC_INT2 : type == INT4OID ? F_NUMERIC_INT4 : F_NUMERIC_INT8;
+    return type == NUMERICOID ? value : pg::call(cast, NUMERICOID, list_make1(value));
 }
 
-Node *argument_of(const Aggref *aggregate, Accumulation kind) {
-    Node *value = aggregate->args ? pg::node(linitial_node(TargetEntry, aggregate->args)->expr) : nullptr;
-    if (kind == Accumulation::Count)
-        value = value ? only_when(pg::null_test(value, IS_NOT_NULL), makeBoolConst(true, false))
-                      : makeBoolConst(true, false);
-    else if (aggregate->aggfnoid == F_AVG_FLOAT4)
-        value = pg::call(F_FLOAT8_FLOAT4, FLOAT8OID, list_make1(value));
-    return aggregate->aggfilter ? only_when(pg::node(aggregate->aggfilter), value) : value;
+/// What a measure's accumulator is fed, given its argument.
+Node *accumulated(const Measure &measure, Node *value) {
+    if (measure.kind == Accumulation::Count && exprType(value) != BOOLOID)
+        return pg::when(pg::null_test(value, IS_NOT_NULL), pg::bool_const(true));
+    if (measure.kind == Accumulation::FloatSum && getBaseType(exprType(value)) != measure.type.type)
+        return pg::call(F_FLOAT8_FLOAT4, FLOAT8OID, list_make1(value));
+    return value;
+}
+
+/// The input of a fold: the keys, then each measure's argument. The distinct values that a measure needs come
+/// from a fold of their own, as further rows in which all other arguments are null.
+Linear fold_input(const Frame &frame, const Linear &rows, List *keys, const pg::Vector<SortGroupClause *> &clauses,
+                  const pg::Vector<Measure> &measures) {
+    auto arm = [&](const Linear &from, List *own_keys, Node *distinct_argument, Node *distinct_value) {
+        List *outputs = list_copy(own_keys);
+        for (const Measure &measure : measures) {
+            bool is_fed = measure.distinct ? equal(measure.argument, distinct_argument) : distinct_argument == nullptr;
+            Node *value = accumulated(measure, is_fed && distinct_value ? distinct_value : measure.argument);
+            outputs = lappend(outputs, is_fed ? value : pg::ColumnType::of(value).null());
+        }
+        return project(from, outputs);
+    };
+    Linear input = arm(rows, keys, nullptr, nullptr);
+    List *done = NIL;
+    for (const Measure &measure : measures) {
+        if (int known = list_length(done); !measure.distinct || pg::intern(done, measure.argument) < known)
+            continue;
+        pg::Vector<SortGroupClause *> with_value = clauses.copy();
+        with_value.push_back(measure.distinct);
+        Block values = scan_of(fold_stage(frame, rows, lappend(list_copy(keys), measure.argument), with_value, {}));
+        input.append(arm({values}, list_copy_head(values.outputs, clauses.size()), measure.argument,
+                         pg::nth(values.outputs, clauses.size())));
+    }
+    return input;
 }
 
 } // namespace
 
-FoldBuilder::FoldBuilder() : stage_(pg::make<Stage>(Stage::Kind::Fold)) {}
+Stage *fold_stage(const Frame &frame, const Linear &rows, List *keys, const pg::Vector<SortGroupClause *> &clauses,
+                  const pg::Vector<Measure> &measures) {
+    pg::Vector<Measure> all = {Measure::count(pg::bool_const(true))};
+    all.append(measures);
+    Linear input = fold_input(frame, rows, keys, clauses, all);
+    pg::Vector<pg::ColumnType> types = types_of(input), columns;
+    Fold fold = {.keys = clauses};
 
-void FoldBuilder::add_key(Node *expression, SortGroupClause *clause) {
-    arguments_ = lappend(arguments_, expression);
-    stage_->fold.keys.push_back(clause);
-    stage_->fold.columns.push_back({-1});
-    stage_->columns.push_back(pg::ColumnType::of(expression));
-    stage_->names.push_back(psprintf("key%d", list_length(arguments_)));
-}
-
-void FoldBuilder::close_keys() {
-    Fold &fold = stage_->fold;
-    if (!fold.accumulators.empty())
-        return;
-    add_accumulator(Accumulation::Count, makeBoolConst(true, false), InvalidOid);
-    for (int key = 0; key < fold.keys.size(); key++)
-        if (!equal_means_identical(stage_->columns[key]))
-            fold.columns[key].accumulator = fold.accumulators.intern({Accumulation::Sample, key, InvalidOid});
-}
-
-int FoldBuilder::add_accumulator(Accumulation kind, Node *argument, Oid collation) {
-    std::span<Node *> known = pg::each<Node>(arguments_);
-    auto index =
-        std::find_if(known.begin(), known.end(), [&](Node *other) { return equal(other, argument); }) - known.begin();
-    if (index == list_length(arguments_))
-        arguments_ = lappend(arguments_, argument);
-    return stage_->fold.accumulators.intern({kind, static_cast<int>(index), collation});
-}
-
-Node *FoldBuilder::column(FoldColumn column, pg::ColumnType type, const char *name) {
-    int index = stage_->fold.columns.intern(column);
-    if (index == stage_->columns.size()) {
-        stage_->columns.push_back(type);
-        stage_->names.push_back(name);
-    }
-    return stage_->columns[index].var(1, index + 1);
-}
-
-Node *FoldBuilder::translate_aggregate(const Aggref *aggregate) {
-    const char *name = get_func_name(aggregate->aggfnoid);
-    pg::ColumnType type = pg::ColumnType::of(&reinterpret_cast<const Node &>(*aggregate));
-    std::optional<Method> method = extreme_method(aggregate);
-    if (!method && !aggregate->aggdistinct && !aggregate->aggorder)
-        method = sum_method(aggregate->aggfnoid);
-    if (!method) {
-        const char *form = aggregate->aggdistinct ? "DISTINCT" : aggregate->aggorder ? "ORDER BY" : "";
-        obstacle_ = obstacle_ ? obstacle_ : psprintf("aggregate %s(%s)", name, form);
-        return type.null();
-    }
-    int accumulator = add_accumulator(method->kind, argument_of(aggregate, method->kind), aggregate->inputcollid);
-    return column({accumulator, method->is_average}, type, name);
-}
-
-Node *FoldBuilder::translate(Node *expression) {
-    close_keys();
-    return pg::rewrite(expression, [&](Node *node) -> Node * {
-        if (IsA(node, Const) || (IsA(node, Var) && castNode(Var, node)->varlevelsup > 0))
-            return nullptr;
-        for (int key = 0; key < stage_->fold.keys.size(); key++)
-            if (equal(node, list_nth(arguments_, key)))
-                return stage_->columns[key].var(1, key + 1);
-        if (IsA(node, Aggref))
-            return translate_aggregate(castNode(Aggref, node));
-        // Not grouped, so it depends on a primary key that is.
-        if (IsA(node, Var))
-            return column({add_accumulator(Accumulation::Sample, node, InvalidOid)}, pg::ColumnType::of(node), "value");
-        return nullptr;
-    });
-}
-
-const char *FoldBuilder::obstacle() const {
-    if (obstacle_ == nullptr && !can_store(stage_->columns.span()))
-        return "grouping by a value that no table can hold";
-    return obstacle_;
-}
-
-Stage *FoldBuilder::finish(const Linear &input) {
-    stage_->input = input;
-    return stage_;
-}
-
-Stage *distinct_stage(const Linear &input, List *clauses) {
-    FoldBuilder builder;
-    pg::Vector<pg::ColumnType> types = pg::types_of(input[0].outputs);
-    for (int i = 0; i < list_length(clauses); i++) {
-        // Arms of a UNION may differ in length.
+    // Measures with the same argument in every block share it, and sum and avg then share an accumulator.
+    List *outputs = NIL, *arguments = NIL;
+    for (int key = 0; key < clauses.size(); key++)
+        outputs = lappend(outputs, column(types, key));
+    auto accumulator_for = [&](int measure) {
+        List *by_block = NIL;
         for (const Block &block : input)
-            if (exprTypmod(static_cast<Node *>(list_nth(block.outputs, i))) != types[i].typmod)
-                types[i].typmod = -1;
-        builder.add_key(types[i].var(1, i + 1), list_nth_node(SortGroupClause, clauses, i));
+            by_block = lappend(by_block, list_nth(block.outputs, clauses.size() + measure));
+        int argument = clauses.size() + pg::intern(arguments, pg::node(by_block));
+        if (argument == list_length(outputs))
+            outputs = lappend(outputs, column(types, clauses.size() + measure));
+        return fold.accumulators.intern({all[measure].kind, argument, all[measure].collation});
+    };
+    accumulator_for(0);
+    for (int key = 0; key < clauses.size(); key++) {
+        columns.push_back(types[key]);
+        fold.columns.push_back({pg::equal_means_identical(types[key])
+                                    ? -1
+                                    : fold.accumulators.intern({Accumulation::Sample, key, InvalidOid})});
     }
-    builder.translate(nullptr);
-    if (builder.obstacle())
+    for (int measure = 1; measure < all.size(); measure++) {
+        columns.push_back(all[measure].type);
+        fold.columns.push_back({accumulator_for(measure), all[measure].is_average});
+    }
+
+    Stage *stage = frame.add_stage(Stage::Kind::Fold, project(input, outputs), columns);
+    stage->fold = fold;
+    for (int i = 0; i < columns.size(); i++)
+        stage->names[i] = i < clauses.size() ? psprintf("key%d", i + 1) : measures[i - clauses.size()].name;
+    return stage;
+}
+
+Stage *fold_stage(const Frame &frame, const Linear &rows, const pg::Vector<SortGroupClause *> &clauses,
+                  const pg::Vector<Measure> &measures) {
+    pg::Vector<pg::ColumnType> types = types_of(rows);
+    List *keys = NIL;
+    for (int key = 0; key < clauses.size(); key++)
+        keys = lappend(keys, column(types, key));
+    return fold_stage(frame, rows, keys, clauses, measures);
+}
+
+Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures) {
+    if (aggregate->aggkind != AGGKIND_NORMAL)
         return nullptr;
-    Linear with_arguments;
-    for (Block block : input) {
-        List *outputs = block.outputs;
-        block.outputs = pg::rewrite(builder.arguments(), [&](Node *node) {
-            return IsA(node, Var) ? static_cast<Node *>(list_nth(outputs, castNode(Var, node)->varattno - 1)) : nullptr;
-        });
-        with_arguments.push_back(block);
-    }
-    return builder.finish(with_arguments);
+    const char *name = get_func_name(aggregate->aggfnoid);
+    pg::ColumnType type = {aggregate->aggtype, -1, aggregate->aggcollid};
+    SortGroupClause *distinct =
+        aggregate->aggdistinct ? linitial_node(SortGroupClause, aggregate->aggdistinct) : nullptr;
+    Node *value = aggregate->args ? pg::node(linitial_node(TargetEntry, aggregate->args)->expr) : pg::bool_const(true);
+    auto add = [&](Measure measure) {
+        if (aggregate->aggfilter)
+            measure.argument = pg::when(pg::node(aggregate->aggfilter), measure.argument);
+        measures.push_back(measure);
+        return measure.type.var(1, measures.size());
+    };
+
+    if (std::optional<Method> extreme = extreme_method(aggregate))
+        return add({extreme->kind, value, aggregate->inputcollid, type, name});
+    std::optional<Method> sum = sum_method(aggregate->aggfnoid);
+    // The order of addition decides how floats round.
+    if (sum && !(sum->kind == Accumulation::FloatSum && (aggregate->aggorder || distinct)))
+        return add({sum->kind, value, InvalidOid, type, name, sum->is_average, distinct});
+    std::optional<Spread> spread = distinct ? std::nullopt : spread_method(aggregate);
+    if (!spread)
+        return nullptr;
+    value = as_numeric(value);
+    Node *square = pg::call(F_NUMERIC_MUL, NUMERICOID, list_make2(value, value));
+    List *arguments = NIL;
+    for (const Measure &part : {Measure::count(value), Measure{Accumulation::NumericSum, value, InvalidOid, type, name},
+                                Measure{Accumulation::NumericSum, square, InvalidOid, type, name}})
+        arguments = lappend(arguments, add(part));
+    arguments =
+        list_concat(arguments, list_make2(pg::bool_const(spread->is_of_sample), pg::bool_const(spread->is_deviation)));
+    return call_private("spread", {INT8OID, NUMERICOID, NUMERICOID, BOOLOID, BOOLOID}, NUMERICOID, arguments);
 }
 
 } // namespace trickle::plan

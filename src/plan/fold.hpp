@@ -1,38 +1,36 @@
 #pragma once
 
-#include "plan/circuit.hpp"
+#include "plan/planner.hpp"
 
 namespace trickle::plan {
 
-/// Works out a fold stage from the expressions that are evaluated for each group.
-class FoldBuilder {
-  public:
-    FoldBuilder();
+/// A value that a fold works out for each group.
+struct Measure {
+    Accumulation kind;
+    /// An expression of the input's outputs. Nulls are skipped.
+    Node *argument;
+    Oid collation;
+    pg::ColumnType type;
+    const char *name;
+    bool is_average = false;
+    /// If set, each value counts once in its group.
+    SortGroupClause *distinct = nullptr;
 
-    /// Keys come first.
-    void add_key(Node *expression, SortGroupClause *clause);
-    /// Rewrites an expression over groups into one over the stage's columns, adding the columns that it needs.
-    Node *translate(Node *expression);
-
-    /// The expressions over input rows that the stage needs as its input's outputs.
-    List *arguments() const { return arguments_; }
-    /// Names the first thing that could not be folded, if any.
-    const char *obstacle() const;
-    Stage *finish(const Linear &input);
-
-  private:
-    int add_accumulator(Accumulation kind, Node *argument, Oid collation);
-    Node *column(FoldColumn column, pg::ColumnType type, const char *name);
-    Node *translate_aggregate(const Aggref *aggregate);
-    void close_keys();
-
-    Stage *stage_;
-    List *arguments_ = NIL;
-    const char *obstacle_ = nullptr;
+    static Measure count(Node *argument) { return {Accumulation::Count, argument, InvalidOid, {INT8OID}, "count"}; }
+    static Measure sample(Node *value) {
+        return {Accumulation::Sample, value, InvalidOid, pg::ColumnType::of(value), "value"};
+    }
 };
 
-/// The distinct rows of `input`, by these SortGroupClauses, one for each of its first columns.
-/// Null if they cannot be stored.
-Stage *distinct_stage(const Linear &input, List *clauses);
+/// A stage with one row for each group of the rows: the keys, which are expressions of the outputs, then the measures.
+Stage *fold_stage(const Frame &frame, const Linear &rows, List *keys, const pg::Vector<SortGroupClause *> &clauses,
+                  const pg::Vector<Measure> &measures);
+/// The same, with the first outputs as the keys.
+Stage *fold_stage(const Frame &frame, const Linear &rows, const pg::Vector<SortGroupClause *> &clauses,
+                  const pg::Vector<Measure> &measures);
+
+/// If the aggregate can be folded: adds its measures, and returns its value as an expression of them, in which
+/// measure i is column i of input 1. Else null.
+Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures);
 
 } // namespace trickle::plan

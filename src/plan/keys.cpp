@@ -2,6 +2,7 @@
 // equalities, and an input whose own key is known makes all its columns known.
 #include "plan/keys.hpp"
 
+#include "pg/ddl.hpp"
 #include "plan/block.hpp"
 
 namespace trickle::plan {
@@ -20,7 +21,7 @@ struct UniqueColumns {
 bool proves_uniqueness(Relation table, Relation index) {
     const FormData_pg_index *form = index->rd_index;
     if (!form->indisunique || !form->indimmediate || !form->indisvalid || index->rd_rel->relam != BTREE_AM_OID ||
-        RelationGetIndexPredicate(index) != NIL)
+        pg::is_partial(index))
         return false;
     for (int i = 0; i < form->indnkeyatts; i++) {
         AttrNumber number = form->indkey.values[i];
@@ -34,10 +35,27 @@ bool proves_uniqueness(Relation table, Relation index) {
     return true;
 }
 
+std::optional<Key> key_of(const Stage &stage) {
+    check_stack_depth();
+    auto first = [](int count) { return Key{pg::members(bms_add_range(nullptr, 0, count - 1)), false}; };
+    if (stage.kind == Stage::Kind::Fold || stage.kind == Stage::Kind::Clock)
+        return first(stage.fold.keys.size());
+    if (stage.kind != Stage::Kind::Keyed)
+        return infer_key(stage);
+    const Keyed &keyed = stage.keyed;
+    if (keyed.query->hasAggs || (keyed.top && keyed.top->count <= 1 && !keyed.top->with_ties))
+        return first(keyed.keys.size());
+    // Window functions add to the columns of their input. The first of those repeat later ones, as keys.
+    return infer_key(stage.keyed_input(), keyed.keys.size());
+}
+
 pg::Vector<UniqueColumns> unique_columns(const Input &input) {
     pg::Vector<UniqueColumns> found;
-    if (input.kind == Input::Kind::Stage && input.stage->kind == Stage::Kind::Fold)
-        found.push_back({bms_add_range(nullptr, 1, input.stage->fold.keys.size()), false});
+    if (std::optional<Key> key = input.stage ? key_of(*input.stage) : std::nullopt) {
+        UniqueColumns &unique = found.push_back({nullptr, false});
+        for (int column : key->columns)
+            unique.columns = bms_add_member(unique.columns, column + 1);
+    }
     if (input.kind != Input::Kind::Table)
         return found;
     Relation table = table_open(input.table, AccessShareLock);
@@ -54,16 +72,10 @@ pg::Vector<UniqueColumns> unique_columns(const Input &input) {
     return found;
 }
 
-/// Whether values that the comparison finds equal to one value are equal to each other, as an index sees it.
-bool pins_down(const OpExpr *comparison, const Var *column, Oid other_type) {
-    Oid family = lookup_type_cache(column->vartype, TYPECACHE_BTREE_OPFAMILY)->btree_opf;
-    if (!OidIsValid(family) || get_op_opfamily_strategy(comparison->opno, family) != BTEqualStrategyNumber)
-        return false;
-    Oid left, right;
-    op_input_types(comparison->opno, &left, &right);
-    bool same_kind = lookup_type_cache(other_type, TYPECACHE_BTREE_OPFAMILY)->btree_opf == family &&
-                     (left == right || family == lookup_type_cache(INT4OID, TYPECACHE_BTREE_OPFAMILY)->btree_opf);
-    return same_kind && comparison->inputcollid == column->varcollid;
+/// Whether all values of the column that the comparison finds equal to one value are the same key to an index.
+bool pins_down(const OpExpr *comparison, const Var *column) {
+    return pg::own_strategy(comparison->opno, column->vartype) == BTEqualStrategyNumber &&
+           comparison->inputcollid == column->varcollid;
 }
 
 const Var *output_column(const Block &block, int output) {
@@ -74,18 +86,31 @@ const Var *output_column(const Block &block, int output) {
 bool is_never_null(const Block &block, int output) {
     check_stack_depth();
     const Var *var = output_column(block, output);
-    const Input *input = var ? &block.input_of(var) : nullptr;
+    const Input *input = var && !block.input_of(var).is_lookup ? &block.input_of(var) : nullptr;
     if (input && input->kind == Input::Kind::Table) {
         Relation table = table_open(input->table, AccessShareLock);
         bool not_null = pg::is_proven_not_null(table, var->varattno);
         table_close(table, NoLock);
         return not_null;
     }
-    if (input == nullptr || input->stage == nullptr || var->varattno > input->stage->fold.keys.size())
+    const Stage *stage = input ? input->stage : nullptr;
+    if (stage && stage->kind == Stage::Kind::Keyed) {
+        auto *shown = list_nth_node(TargetEntry, stage->keyed.query->targetList, var->varattno - 1)->expr;
+        return IsA(shown, Var) && is_never_null(stage->input[0], castNode(Var, shown)->varattno - 1);
+    }
+    if (stage == nullptr || (stage->kind != Stage::Kind::Linear && var->varattno > stage->fold.keys.size()))
         return false;
-    const Linear &grouped = input->stage->input;
+    const Linear &grouped = stage->input;
     return std::all_of(grouped.begin(), grouped.end(),
                        [&](const Block &b) { return is_never_null(b, var->varattno - 1); });
+}
+
+/// A lookup's conditions do not hold for the rows that it pads.
+pg::Vector<Input> inner_inputs(const Block &block) {
+    pg::Vector<Input> inputs = block.inputs.copy();
+    for (Input &input : inputs)
+        input.match = NIL;
+    return inputs;
 }
 
 class Prover {
@@ -93,9 +118,8 @@ class Prover {
     explicit Prover(const Block &block) : block_(block) {
         for (const Input &input : block.inputs)
             unique_.push_back(unique_columns(input));
-        for (const Equality &equality : equalities(block))
-            if (pins_down(equality.comparison, equality.right, equality.left->vartype) &&
-                equality.left->varcollid == equality.right->varcollid)
+        for (const Equality &equality : equalities({inner_inputs(block), block.conditions}))
+            if (pins_down(equality.comparison, equality.right) && pins_down(equality.comparison, equality.left))
                 links_.push_back(equality);
     }
 
@@ -109,15 +133,19 @@ class Prover {
         auto learn = [&](const Var *var) {
             known[var->varno - 1] = bms_add_member(known[var->varno - 1], var->varattno);
         };
+        // A lookup adds no rows, but its columns are known only once everything before it is.
         for (int output : outputs)
             learn(output_column(block_, output));
 
         for (bool progress = true; std::exchange(progress, false);) {
             CHECK_FOR_INTERRUPTS();
             for (int i = 0; i < count; i++)
-                for (const UniqueColumns &unique : unique_[i])
-                    if (!pinned[i] && bms_is_subset(unique.columns, known[i]))
-                        progress = pinned[i] = true;
+                if (!pinned[i] && (block_.inputs[i].is_lookup
+                                       ? std::all_of(pinned, pinned + i, std::identity())
+                                       : std::ranges::any_of(unique_[i].span(), [&](const UniqueColumns &unique) {
+                                             return bms_is_subset(unique.columns, known[i]);
+                                         })))
+                    progress = pinned[i] = true;
             for (const Equality &link : links_)
                 if (knows(link.left) && !knows(link.right)) {
                     learn(link.right);
@@ -164,13 +192,33 @@ bool can_be_primary(const Stage &stage, const Prover &prover, const pg::Vector<i
 
 } // namespace
 
-std::optional<Key> infer_key(const Stage &stage) {
+Node *pinned_key_column(const Block &block) {
+    Bitmapset *pinned = nullptr;
+    const Var *any = nullptr;
+    for (Node *condition : pg::each<Node>(block.conditions)) {
+        List *sides = is_opclause(condition) ? castNode(OpExpr, condition)->args : NIL;
+        for (int side = 0; list_length(sides) == 2 && side < 2; side++) {
+            const auto *var = reinterpret_cast<Var *>(pg::strip_relabels(pg::nth(sides, side)));
+            if (IsA(var, Var) && var->varlevelsup == 0 && !has_own_var(pg::nth(sides, 1 - side)) &&
+                pins_down(castNode(OpExpr, condition), var)) {
+                pinned = bms_add_member(pinned, var->varattno);
+                any = var;
+            }
+        }
+    }
+    for (const UniqueColumns &unique : any ? unique_columns(block.inputs[0]) : pg::Vector<UniqueColumns>())
+        if (bms_is_subset(unique.columns, pinned))
+            return moved(any, 0, 0);
+    return nullptr;
+}
+
+std::optional<Key> infer_key(const Stage &stage, int first_column) {
     if (stage.kind != Stage::Kind::Linear || stage.input.size() != 1)
         return std::nullopt;
     const Block &block = stage.input[0];
     Prover prover(block);
     pg::Vector<int> columns;
-    for (int output = 0; output < list_length(block.outputs); output++)
+    for (int output = first_column; output < list_length(block.outputs); output++)
         if (output_column(block, output))
             columns.push_back(output);
     if (!prover.is_key(columns))

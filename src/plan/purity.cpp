@@ -137,10 +137,12 @@ bool is_impure(Oid function, void *argument) {
     return search->found != nullptr;
 }
 
-const char *find_impure(const void *tree, bool volatile_only) {
+const char *find_impure(const void *tree, bool volatile_only, bool allow_clock) {
     Search search{volatile_only};
     pg::any_node(tree, [&](Node *node, int) {
         search.call = node;
+        if (allow_clock && reads_clock(node))
+            return false;
         if (!volatile_only && IsA(node, SQLValueFunction))
             search.found = psprintf("the value of %s", deparse_expression(node, NIL, false, false));
         else if (!volatile_only && pg::is_json_syntax(node) && contain_mutable_functions(node))
@@ -159,11 +161,22 @@ std::span<const char *const> pinned_settings() {
 }
 
 const char *mutable_call_in(const void *tree) {
-    return find_impure(tree, false);
+    return find_impure(tree, false, false);
+}
+
+const char *mutable_call_besides_clock_in(const void *tree) {
+    return find_impure(tree, false, true);
+}
+
+bool reads_clock(const Node *node) {
+    if (IsA(node, SQLValueFunction))
+        return reinterpret_cast<const SQLValueFunction *>(node)->op <= SVFOP_LOCALTIMESTAMP_N;
+    Oid function = IsA(node, FuncExpr) ? reinterpret_cast<const FuncExpr *>(node)->funcid : InvalidOid;
+    return function == F_NOW || function == F_TRANSACTION_TIMESTAMP || function == F_STATEMENT_TIMESTAMP;
 }
 
 const char *volatile_call_in(const void *tree) {
-    return find_impure(tree, true);
+    return find_impure(tree, true, true);
 }
 
 bool any_function_of(Node *node, bool (*visit)(Oid, void *), void *argument) {

@@ -10,7 +10,12 @@ std::span<const char *const> pinned_settings();
 
 /// Names the first thing in the tree whose value can change by itself, given the pinned settings; else null.
 const char *mutable_call_in(const void *tree);
+/// The same, but now() and its like do not count.
+const char *mutable_call_besides_clock_in(const void *tree);
 const char *volatile_call_in(const void *tree);
+
+/// Whether the node is now(), current_date or their like.
+bool reads_clock(const Node *node);
 
 /// Calls `visit` with each function that the node itself calls.
 bool any_function_of(Node *node, bool (*visit)(Oid function, void *argument), void *argument);

@@ -48,7 +48,7 @@ pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled, int64 tab
     pg::Vector<Arrangement> arrangements;
     for (const plan::Stage *stage : compiled.circuit().stages) {
         Oid relation = stage == &compiled.circuit().root() ? table : engine::create_arrangement(*stage, table);
-        Arrangement arrangement{stage->number, relation, plan::kind_name(stage->kind), generation};
+        Arrangement arrangement{stage->number, relation, plan::kind_name(*stage), generation};
         arrangement.rows = relation == table ? table_rows : 0;
         store_arrangement(table, arrangements.push_back(arrangement));
     }

@@ -50,7 +50,7 @@ class Updater {
     void refill() { refresh_.activity = reinitialize(compiled_, state_); }
 
   private:
-    std::optional<Demand> propagate(const pg::Vector<feed::Reader> &readers);
+    std::optional<Demand> propagate(const pg::Vector<feed::Reader> &readers, engine::Caution caution);
 
     Compiled &compiled_;
     State &state_;
@@ -80,7 +80,12 @@ std::optional<Demand> Updater::follow_changes() {
     std::optional<Demand> demand;
     MemoryContext outer = CurrentMemoryContext, work = pg::make_context("trickle differential");
     MemoryContextSwitchTo(work);
-    ErrorData *error = pg::attempt([&] { demand = propagate(readers); });
+    ErrorData *error = pg::attempt([&] { demand = propagate(readers, engine::Caution::Usual); });
+    if (error && error->sqlerrcode != pg::contents_diverged && may_be_phantom(error)) {
+        MemoryContextReset(work);
+        pg::see_own_writes();
+        error = pg::attempt([&] { demand = propagate(readers, engine::Caution::CancelFirst); });
+    }
     MemoryContextSwitchTo(outer);
     if (error && error->sqlerrcode == pg::contents_diverged) {
         ereport(WARNING, errcode(error->sqlerrcode), errmsg_internal("%s", error->message),
@@ -98,8 +103,8 @@ std::optional<Demand> Updater::follow_changes() {
     return demand;
 }
 
-std::optional<Demand> Updater::propagate(const pg::Vector<feed::Reader> &readers) {
-    engine::Run run(compiled_.program);
+std::optional<Demand> Updater::propagate(const pg::Vector<feed::Reader> &readers, engine::Caution caution) {
+    engine::Run run(compiled_.program, caution);
     for (int i = 0; i < readers.size(); i++)
         if (const char *problem = readers[i].backlog().changes > 0 ? run.read_changes(i, readers[i]) : nullptr) {
             run.finish();
@@ -108,9 +113,13 @@ std::optional<Demand> Updater::propagate(const pg::Vector<feed::Reader> &readers
         }
     run.propagate();
     const plan::Stage *recomputed = run.recomputed_stage();
-    refresh_.outcome.action = recomputed ? Action::Full : Action::Differential;
-    refresh_.outcome.reason = recomputed ? recomputed->recompute.cause : nullptr;
     refresh_.activity = run.finish();
+    // With only a clock to look at, as for current_date within a day, nothing may have changed after all.
+    bool has_changes = refresh_.outcome.changes_read > 0 ||
+                       std::ranges::any_of(refresh_.activity.span(),
+                                           [](const engine::StageActivity &stage) { return stage.changes_in > 0; });
+    refresh_.outcome.action = recomputed ? Action::Full : has_changes ? Action::Differential : Action::NoData;
+    refresh_.outcome.reason = recomputed ? recomputed->recompute.cause : nullptr;
     return std::nullopt;
 }
 

@@ -1,0 +1,149 @@
+#include "engine/evaluator.hpp"
+
+#include "engine/keyed.hpp"
+#include "engine/render.hpp"
+#include "engine/term.hpp"
+#include "plan/block.hpp"
+
+namespace trickle::engine {
+
+namespace {
+
+int64 pages_of(Oid table_oid) {
+    Relation table = table_open(table_oid, AccessShareLock);
+    int64 pages = RelationGetNumberOfBlocks(table);
+    table_close(table, NoLock);
+    return pages;
+}
+
+void add_inputs(const plan::Linear &rows, const Bindings &bindings, pg::Vector<int> &indexes) {
+    for (const plan::Block &block : rows)
+        for (const plan::Input &input : block.inputs)
+            if (int index = bindings.index_of(input); index >= 0)
+                indexes.intern(index);
+}
+
+/// An equality of plain columns is what keeps a join from being a cross product, and does not fail.
+bool is_safe(Node *condition) {
+    auto is_column = [](Node *side) { return IsA(pg::strip_relabels(side), Var); };
+    return !contain_leaked_vars(condition) ||
+           (is_opclause(condition) && get_mergejoin_opfamilies(castNode(OpExpr, condition)->opno) &&
+            std::ranges::any_of(pg::each<Node>(castNode(OpExpr, condition)->args), is_column) &&
+            !pg::any_node(condition, [](Node *node, int) { return IsA(node, CaseExpr); }));
+}
+
+} // namespace
+
+Evaluator::Evaluator(Program &program, Caution caution)
+    : bindings{&program.circuit, {}}, program_(program), caution_(caution), pool_(pg::make_context("trickle deltas")) {
+    for (const plan::Source &source : program.circuit.sources)
+        bindings.inputs.push_back({.table = source.table, .columns = pg::members(source.columns)});
+    for (const plan::Stage *stage : program.circuit.stages) {
+        Bitmapset *columns = bms_add_range(nullptr, 1, stage->columns.size());
+        bindings.inputs.push_back({.table = program.storage[stage->number].table, .columns = pg::members(columns)});
+    }
+}
+
+int64 Evaluator::changes_into(const plan::Stage &stage) const {
+    pg::Vector<int> indexes;
+    for (const plan::Source &source : stage.recompute.sources)
+        indexes.intern(bindings.index_of_table(source.table));
+    add_inputs(stage.input, bindings, indexes);
+    add_inputs(stage.fixpoint.step, bindings, indexes);
+    int64 changes = 0;
+    for (int index : indexes)
+        if (const Delta *delta = bindings.inputs[index].delta)
+            changes += delta->size();
+    return changes;
+}
+
+template <class MakePlan>
+void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, MakePlan make_plan, RowSink sink) {
+    bool reads_tables = stage.kind == plan::Stage::Kind::Keyed ||
+                        std::ranges::any_of(rows.span(), [](const plan::Block &b) { return b.inputs.size() > 1; });
+    pg::Vector<int> indexes;
+    add_inputs(rows, bindings, indexes);
+    PlanCache::Sizes sizes = {&rows == &stage.input};
+    for (int index : indexes) {
+        const DeltaInput &input = bindings.inputs[index];
+        sizes.push_back(input.has_changes() ? input.delta->size() : 0);
+        sizes.push_back(input.has_changes() && !input.delta->is_in_memory());
+        sizes.push_back(reads_tables ? pages_of(input.table) + 1 : 0);
+    }
+
+    PlanCache *cache =
+        program_.plans.empty() || moves_threshold(rows, bindings) ? nullptr : &program_.plans[stage.number];
+    PlannedStmt *plan = cache ? cache->find(sizes) : nullptr;
+    if (plan == nullptr) {
+        plan = make_plan();
+        if (cache)
+            cache->add(sizes, plan, program_.context);
+    }
+    run_with_deltas(plan, bindings.inputs, sink);
+}
+
+/// Works out the change in the columns that the block reads, and returns a query for the rest of the block over that.
+Query *Evaluator::cancel_first(const plan::Block &block) {
+    plan::Block raw = {block.inputs};
+    List *deferred = NIL;
+    for (Node *condition : pg::each<Node>(block.conditions)) {
+        List *&conditions = is_safe(condition) ? raw.conditions : deferred;
+        conditions = lappend(conditions, condition);
+    }
+    auto over_raw = [&](List *expressions) {
+        return pg::rewrite(expressions, [&](Node *node) {
+            return IsA(node, Var) ? pg::ColumnType::of(node).var(1, pg::intern(raw.outputs, node) + 2) : nullptr;
+        });
+    };
+    Query *query = pg::make_select();
+    query->jointree->quals = pg::all_of(over_raw(deferred));
+    for (Node *output : pg::each<Node>(lcons(weight_type.var(1, 1), over_raw(block.outputs))))
+        pg::add_output(query, output);
+    query->hasSubLinks = checkExprHasSubLink(pg::node(block.expressions()));
+
+    Delta *change = new_delta(pg::types_of(raw.outputs).span());
+    run_with_deltas(plan_with_deltas(changed_rows({raw}, bindings), bindings.inputs), bindings.inputs,
+                    [&](Row row) { change->add(row.after(1), DatumGetInt64(row.values[0])); });
+    change->finish();
+    bindings.inputs.push_back({.delta = change});
+    pg::add_from(query, delta_entry(bindings.inputs, bindings.inputs.size() - 1));
+    return query;
+}
+
+void Evaluator::run_changes(const plan::Stage &stage, const plan::Linear &rows, RowSink sink) {
+    auto plan_for = [&](Query *changes) {
+        return plan_with_deltas(stage.kind == plan::Stage::Kind::Fold ? grouped(stage, changes) : changes,
+                                bindings.inputs);
+    };
+    if (!bindings.has_changes(rows))
+        return;
+    if (caution_ == Caution::Usual) {
+        run_cached(
+            stage, rows, [&] { return plan_for(changed_rows(rows, bindings)); }, sink);
+        return;
+    }
+    int inputs_before = bindings.inputs.size();
+    pg::Vector<Query *> arms;
+    for (const plan::Block &block : rows)
+        if (bindings.has_changes(plan::Linear{block}))
+            arms.push_back(cancel_first(block));
+    run_with_deltas(plan_for(pg::union_all(arms)), bindings.inputs, sink);
+    for (; bindings.inputs.size() > inputs_before; bindings.inputs.truncate(bindings.inputs.size() - 1))
+        bindings.inputs.back().delta->release();
+}
+
+void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {
+    run_cached(
+        stage, stage.input,
+        [&] { return plan_with_deltas(keyed_changes(stage, bindings), bindings.inputs, stage.keyed.top.has_value()); },
+        sink);
+}
+
+void Evaluator::finish() {
+    for (const DeltaInput &input : bindings.inputs)
+        if (input.delta)
+            input.delta->release();
+    MemoryContextDelete(pool_);
+}
+
+} // namespace trickle::engine

@@ -1,0 +1,57 @@
+// The deltas of one refresh, and the queries that stages run over them.
+#pragma once
+
+#include "engine/bindings.hpp"
+#include "engine/execute.hpp"
+#include "engine/locator.hpp"
+
+namespace trickle::engine {
+
+/// A circuit with the tables that hold its stages, and the plans made for it so far.
+struct Program {
+    plan::Circuit circuit;
+    /// By stage. The last is the stream table.
+    pg::Vector<Locator> storage = {};
+    /// By stage. Empty if no plans are to be kept.
+    pg::Vector<PlanCache> plans = {};
+    /// Where the plans are kept.
+    MemoryContext context = nullptr;
+};
+
+/// The terms of a join pair old rows with new ones, and an expression can fail on a pair that never existed.
+enum class Caution {
+    Usual,
+    /// Expressions wait until those pairs have cancelled. It is slower, so it is tried only after a failure.
+    CancelFirst,
+};
+
+class Evaluator {
+  public:
+    Evaluator(Program &program, Caution caution);
+
+    MemoryContext pool() const { return pool_; }
+    Delta *new_delta(std::span<const pg::ColumnType> columns) const { return Delta::create(RowShape(columns), pool_); }
+    /// The rows in the deltas of all that the stage reads.
+    int64 changes_into(const plan::Stage &stage) const;
+
+    /// Passes `sink` a weight and a row for each change of a stage's input or step; for a fold, each changed group.
+    void run_changes(const plan::Stage &stage, const plan::Linear &rows, RowSink sink);
+    /// The same for the rows of a keyed stage.
+    void run_keyed(const plan::Stage &stage, RowSink sink);
+
+    /// Frees the deltas.
+    void finish();
+
+    Bindings bindings;
+
+  private:
+    template <class MakePlan>
+    void run_cached(const plan::Stage &stage, const plan::Linear &rows, MakePlan make_plan, RowSink sink);
+    Query *cancel_first(const plan::Block &block);
+
+    Program &program_;
+    Caution caution_;
+    MemoryContext pool_;
+};
+
+} // namespace trickle::engine

@@ -1,0 +1,124 @@
+// The scalar functions that the engine's queries and indexes call.
+#include "engine/key_hash.hpp"
+#include "pg/values.hpp"
+
+extern "C" {
+#include "utils/numeric.h"
+}
+
+using namespace trickle;
+
+namespace {
+
+/// The arguments of a function that takes any types.
+struct AnyArguments {
+    engine::RowShape shape;
+    engine::KeyColumns keys;
+    pg::Vector<int> columns;
+    engine::RowBuffer row;
+
+    /// With the values of this call, normalized.
+    static const AnyArguments &of(FunctionCallInfo fcinfo);
+};
+
+pg::Vector<pg::ColumnType> argument_types(FunctionCallInfo fcinfo) {
+    Node *call = fcinfo->flinfo->fn_expr;
+    if (call == nullptr || !IsA(call, FuncExpr))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("this function can only be called in an expression"));
+    pg::Vector<pg::ColumnType> types = pg::types_of(castNode(FuncExpr, call)->args);
+    for (int i = 0; i < types.size(); i++) {
+        if (get_typlen(types[i].type) < -1)
+            ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH), errmsg("cannot hash argument %d", i + 1),
+                    errhint("Cast it to a type that a table can hold."));
+        // The same value may come with or without its length, and must hash the same.
+        types[i].typmod = -1;
+    }
+    return types;
+}
+
+const AnyArguments &AnyArguments::of(FunctionCallInfo fcinfo) {
+    if (fcinfo->flinfo->fn_extra == nullptr)
+        fcinfo->flinfo->fn_extra = pg::in_context(fcinfo->flinfo->fn_mcxt, [&] {
+            pg::Vector<pg::ColumnType> types = argument_types(fcinfo);
+            return pg::make<AnyArguments>(engine::RowShape(types.span()), engine::KeyColumns(types.span(), {}),
+                                          pg::members(bms_add_range(nullptr, 0, types.size() - 1)),
+                                          engine::RowBuffer(types.size()));
+        });
+    const auto *arguments = static_cast<AnyArguments *>(fcinfo->flinfo->fn_extra);
+    for (int i = 0; i < PG_NARGS(); i++)
+        arguments->row.set(i, PG_GETARG_DATUM(i), PG_ARGISNULL(i));
+    arguments->shape.normalize(arguments->row, arguments->row.values, arguments->row.nulls);
+    return *arguments;
+}
+
+Datum numeric_of(int64 value) {
+    return NumericGetDatum(int64_to_numeric(value));
+}
+
+} // namespace
+
+TRICKLE_SQL_FUNCTION(trickle_row_hash) {
+    const AnyArguments &arguments = AnyArguments::of(fcinfo);
+    PG_RETURN_INT64(arguments.shape.hash(arguments.row, arguments.columns.span()));
+}
+
+TRICKLE_SQL_FUNCTION(trickle_key_hash) {
+    const AnyArguments &arguments = AnyArguments::of(fcinfo);
+    PG_RETURN_INT64(arguments.keys.hash(arguments.row));
+}
+
+/// A value's binary image and a byte more, so that null has one of its own.
+TRICKLE_SQL_FUNCTION(trickle_image) {
+    const AnyArguments &arguments = AnyArguments::of(fcinfo);
+    Datum scratch;
+    std::string_view bytes = PG_ARGISNULL(0) ? std::string_view() : arguments.shape.image(0, arguments.row, scratch);
+    auto *image = static_cast<bytea *>(palloc(VARHDRSZ + bytes.size() + 1));
+    SET_VARSIZE(image, VARHDRSZ + bytes.size() + 1);
+    *std::copy(bytes.begin(), bytes.end(), VARDATA(image)) = PG_ARGISNULL(0) ? 'N' : 'V';
+    PG_RETURN_BYTEA_P(image);
+}
+
+TRICKLE_SQL_FUNCTION(trickle_is_single_row) {
+    if (PG_GETARG_INT64(0) > 1)
+        ereport(ERROR, errcode(ERRCODE_CARDINALITY_VIOLATION),
+                errmsg("more than one row returned by a subquery used as an expression"));
+    PG_RETURN_BOOL(true);
+}
+
+/// The number of the last row that OFFSET and LIMIT let through.
+TRICKLE_SQL_FUNCTION(trickle_last_place) {
+    int64 skipped = PG_ARGISNULL(0) ? 0 : PG_GETARG_INT64(0), taken = PG_ARGISNULL(1) ? INT64_MAX : PG_GETARG_INT64(1);
+    if (skipped < 0)
+        ereport(ERROR, errcode(ERRCODE_INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE),
+                errmsg("OFFSET must not be negative"));
+    if (taken < 0)
+        ereport(ERROR, errcode(ERRCODE_INVALID_ROW_COUNT_IN_LIMIT_CLAUSE), errmsg("LIMIT must not be negative"));
+    PG_RETURN_INT64(skipped + std::min(taken, INT64_MAX - skipped));
+}
+
+/// Variance or standard deviation from exact sums, rounded where the server's aggregates round.
+TRICKLE_SQL_FUNCTION(trickle_spread) {
+    enum { value_count, total, total_of_squares, is_of_sample, is_deviation };
+    int64 count = PG_GETARG_INT64(value_count), freedom = count - PG_GETARG_BOOL(is_of_sample);
+    if (freedom <= 0)
+        PG_RETURN_NULL();
+    Datum sum = PG_GETARG_DATUM(total);
+    Datum excess = DirectFunctionCall2(
+        numeric_sub, DirectFunctionCall2(numeric_mul, numeric_of(count), PG_GETARG_DATUM(total_of_squares)),
+        DirectFunctionCall2(numeric_mul, sum, sum));
+    if (numeric_is_nan(DatumGetNumeric(excess)))
+        return excess;
+    if (DatumGetBool(DirectFunctionCall2(numeric_le, excess, numeric_of(0))))
+        return numeric_of(0);
+    Datum variance = DirectFunctionCall2(numeric_div, excess,
+                                         DirectFunctionCall2(numeric_mul, numeric_of(count), numeric_of(freedom)));
+    if (!PG_GETARG_BOOL(is_deviation))
+        return variance;
+    // sqrt() picks a scale of its own. With this many digits to spare, rounding twice comes to the same.
+    constexpr int32 spare_digits = 60;
+    int32 scale = DatumGetInt32(DirectFunctionCall1(numeric_scale, variance));
+    Datum root = DirectFunctionCall1(numeric_sqrt,
+                                     DirectFunctionCall2(numeric_round, variance, Int32GetDatum(scale + spare_digits)));
+    return DirectFunctionCall2(numeric_round, root, Int32GetDatum(scale));
+}

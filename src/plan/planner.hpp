@@ -1,0 +1,89 @@
+// Turning a query tree into stages.
+//
+// Each query level yields blocks. Subqueries are merged into their parents, and joins are distributed over
+// UNION ALL, so that each block is one flat join whose changed input can look up the others by index. What is
+// not linear becomes a stage, which the blocks after it read. A correlated subquery yields blocks that still
+// hold Vars of the enclosing query; a stage cannot, so decorrelate() first turns those into keys.
+#pragma once
+
+#include "plan/scope.hpp"
+
+namespace trickle::plan {
+
+/// The stage whose rows are those of the query, which has its views expanded and calls no volatile function.
+Stage *root_stage(Query *query);
+
+/// What the levels of one query share.
+struct Planner {
+    struct Planned {
+        const void *origin;
+        Linear rows;
+    };
+
+    /// The first thing found that has no incremental form. Planning goes on, with any well-typed stand-in, and
+    /// the nearest level that refers to nothing outside itself becomes a recompute stage.
+    const char *obstacle = nullptr;
+    /// Subqueries that refer to no enclosing row, so that each is planned once.
+    pg::Vector<Planned> planned = {};
+    /// Subqueries whose parents read the columns that they sort by.
+    pg::Vector<const Query *> ordered = {};
+    /// A stage for each expression of the time.
+    List *clock_expressions = NIL;
+    pg::Vector<Stage *> clocks = {};
+    int last_entry = first_added_entry;
+    int stage_count = 0;
+    int block_count = 0;
+};
+
+/// One query level, or the far side of one of its outer joins, while it is being planned.
+struct Frame {
+    Planner &planner;
+    /// As it is when this level's rows are joined to it.
+    const Frame *parent;
+    Query *query;
+    bool is_side = false;
+    Scopes scopes = {Scope(is_side)};
+    int depth = parent ? parent->depth + 1 : 0;
+
+    void give_up(const char *obstacle) const;
+    /// Counts it against the limit on stages.
+    Stage *add_stage(Stage::Kind kind, const Linear &input, pg::Vector<pg::ColumnType> columns) const;
+
+    /// Joins the rows of a subquery to the scopes, as these entries.
+    void join(const Linear &rows, const Scope::Bindings &bindings);
+    /// The same as an entry of its own. Returns Vars for its columns.
+    List *join(const Linear &rows);
+    /// Replaces the scopes by one entry with rows that are at this level. Returns Vars for its columns.
+    List *restart_with(const Linear &rows, int entry);
+    int new_entry() const { return ++planner.last_entry; }
+};
+
+// planner.cpp
+
+/// The rows of a subquery: one output for each entry of its select list. Those that are there only to sort by
+/// are null unless its parent reads them.
+Linear plan_subquery(const Frame &parent, Query *query);
+/// A stage that holds the rows as they are.
+Linear store(const Frame &frame, const Linear &rows);
+/// Whether the rows come, through any stages, from one for which `test` holds.
+bool reads_stage(const Linear &rows, bool (*test)(const Stage *stage, const void *argument),
+                 const void *argument = nullptr);
+
+// select.cpp, sets.cpp, from.cpp, recursion.cpp
+
+Linear plan_select(Frame &frame);
+Linear plan_set_operation(Frame &frame, Node *operation);
+/// One side of a set operation, cast to its types.
+Linear plan_arm(Frame &frame, const SetOperationStmt *operation, Node *arm);
+void join_from_item(Frame &frame, Node *item);
+Linear plan_cte(const Frame &frame, const RangeTblEntry *reference);
+/// The CTE's query, as a subquery in the place of this reference.
+Query *inlined_cte(const Frame &frame, const RangeTblEntry *reference);
+
+// sublinks.cpp
+
+/// Joins to the scopes the subqueries and clocks in an expression, and returns it with Vars in their place.
+Node *lift(Frame &frame, Node *expression);
+void add_where(Frame &frame, Node *condition);
+
+} // namespace trickle::plan
