@@ -87,14 +87,32 @@ void release(Oid relation) {
     clean_up(relation);
 }
 
-void end_subscriptions(Consumer consumer, std::span<const Interest> except) {
-    for (const Subscription &old : subscriptions_of(consumer)) {
-        if (std::any_of(except.begin(), except.end(), [&](const Interest &kept) { return kept.source == old.source; }))
-            continue;
-        pg::lock(pg::Lock::Feed, old.source, ExclusiveLock);
-        remove_subscription(consumer, old.source);
-        release(old.source);
+/// Returns whether there were any.
+bool remove_read_batches(Oid relation) {
+    std::optional<Source> source = find_source(relation);
+    std::optional<core::Frontier> cleaned = find_cleaned_through(relation);
+    if (!source || !cleaned || !is_buffer_intact(source->buffer))
+        return false;
+
+    core::Memory &memory = pg::arena();
+    std::optional<core::Frontier> slowest;
+    for (const Subscription &subscription : subscriptions_to(relation)) {
+        core::Frontier cursor = find_cursor(subscription.consumer).value_or(core::Frontier{});
+        slowest = slowest ? pg::call_core([&] { return core::meet(*slowest, cursor, memory); }) : cursor;
     }
+    // A consumer that is further behind than this has to reseed, and the mark must not go back for it.
+    if (!slowest || !slowest->sees_all_of(*cleaned))
+        return false;
+    pg::wait_point("cleanup");
+
+    bool removed = false;
+    BufferScan scan(source->buffer, *cleaned, *slowest, RowExclusiveLock);
+    for (; scan.next(); removed = true)
+        scan.remove();
+    scan.end();
+    if (removed)
+        store_cleaned_through(relation, *slowest);
+    return removed;
 }
 
 } // namespace
@@ -109,8 +127,17 @@ void subscribe(Consumer consumer, std::span<const Interest> interests) {
     }
     if (!find_cursor(consumer))
         store_cursor(consumer, latest_frontier());
-    end_subscriptions(consumer, interests);
     pg::wait_point("subscribed");
+}
+
+void end_subscriptions(Consumer consumer, std::span<const Oid> except) {
+    for (const Subscription &old : subscriptions_of(consumer)) {
+        if (std::ranges::find(except, old.source) != except.end())
+            continue;
+        pg::lock(pg::Lock::Feed, old.source, ExclusiveLock);
+        remove_subscription(consumer, old.source);
+        release(old.source);
+    }
 }
 
 void unsubscribe(Consumer consumer) {
@@ -119,31 +146,9 @@ void unsubscribe(Consumer consumer) {
 }
 
 void clean_up(Oid relation) {
-    if (!pg::try_lock(pg::Lock::Feed, relation, ExclusiveLock))
-        return;
-    std::optional<Source> source = find_source(relation);
-    std::optional<core::Frontier> cleaned = find_cleaned_through(relation);
-    if (!source || !cleaned || !is_buffer_intact(source->buffer))
-        return;
-
-    core::Memory &memory = pg::arena();
-    std::optional<core::Frontier> slowest;
-    for (const Subscription &subscription : subscriptions_to(relation)) {
-        core::Frontier cursor = find_cursor(subscription.consumer).value_or(core::Frontier{});
-        slowest = slowest ? pg::call_core([&] { return core::meet(*slowest, cursor, memory); }) : cursor;
-    }
-    // A consumer that is further behind than this has to reseed, and the mark must not go back for it.
-    if (!slowest || !slowest->sees_all_of(*cleaned))
-        return;
-    pg::wait_point("cleanup");
-
-    bool removed = false;
-    BufferScan scan(source->buffer, *cleaned, *slowest, RowExclusiveLock);
-    for (; scan.next(); removed = true)
-        scan.remove();
-    scan.end();
-    if (removed)
-        store_cleaned_through(relation, *slowest);
+    // New subscribers wait for this lock, which is worth it only if something is about to vanish.
+    if (pg::try_lock(pg::Lock::Feed, relation, ExclusiveLock) && !remove_read_batches(relation))
+        pg::unlock(pg::Lock::Feed, relation, ExclusiveLock);
 }
 
 } // namespace trickle::feed

@@ -90,9 +90,8 @@ ErrorData *attempt(void (*work)(void *), void *argument) {
     return error;
 }
 
-void peek(void (*work)(void *), void *argument) {
-    if (ErrorData *error = run_in_subtransaction(work, argument, false))
-        ReThrowError(error);
+ErrorData *peek(void (*work)(void *), void *argument) {
+    return run_in_subtransaction(work, argument, false);
 }
 
 } // namespace trickle::pg

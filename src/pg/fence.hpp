@@ -57,12 +57,12 @@ ErrorData *attempt(Work work) {
     return attempt([](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
 }
 
-/// Runs `work` in a subtransaction that is then rolled back, so that it keeps no lock.
-void peek(void (*work)(void *), void *argument);
+/// Runs `work` in a subtransaction that is then rolled back, so that it keeps no lock or setting. Returns its error.
+ErrorData *peek(void (*work)(void *), void *argument);
 
 template <class Work>
-void peek(Work work) {
-    peek([](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
+ErrorData *peek(Work work) {
+    return peek([](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
 }
 
 } // namespace trickle::pg

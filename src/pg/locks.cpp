@@ -6,9 +6,14 @@ bool wait_points_enabled = false;
 
 namespace {
 
-bool acquire(Lock kind, Oid relation, LOCKMODE mode, bool only_try) {
+LOCKTAG tag_of(Lock kind, Oid relation) {
     LOCKTAG tag;
     SET_LOCKTAG_OBJECT(tag, MyDatabaseId, RelationRelationId, relation, static_cast<uint16>(kind));
+    return tag;
+}
+
+bool acquire(Lock kind, Oid relation, LOCKMODE mode, bool only_try) {
+    LOCKTAG tag = tag_of(kind, relation);
     if (LockAcquire(&tag, mode, false, only_try) == LOCKACQUIRE_NOT_AVAIL)
         return false;
     AcceptInvalidationMessages();
@@ -27,6 +32,11 @@ void lock(Lock kind, Oid relation, LOCKMODE mode) {
 
 bool try_lock(Lock kind, Oid relation, LOCKMODE mode) {
     return acquire(kind, relation, mode, true);
+}
+
+void unlock(Lock kind, Oid relation, LOCKMODE mode) {
+    LOCKTAG tag = tag_of(kind, relation);
+    LockRelease(&tag, mode, false);
 }
 
 void wait_point(const char *name) {

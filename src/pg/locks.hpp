@@ -15,6 +15,8 @@ enum class Lock : uint16 {
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);
 bool try_lock(Lock kind, Oid relation, LOCKMODE mode);
+/// For a lock under which nothing was changed.
+void unlock(Lock kind, Oid relation, LOCKMODE mode);
 
 /// Whether wait points are armed (trickle.wait_points).
 extern bool wait_points_enabled;

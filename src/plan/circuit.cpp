@@ -7,6 +7,7 @@
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
 #include "plan/trim.hpp"
+#include "plan/types.hpp"
 
 namespace trickle::plan {
 
@@ -35,6 +36,8 @@ pg::Vector<Stage *> stages_of(Query *query) {
     pg::Vector<Stage *> stages;
     // How often a volatile function is called is part of the result, so such a query cannot be taken apart.
     const char *cause = volatile_call_in(query);
+    if (cause == nullptr && may_print_objects(query))
+        cause = "a row that may hold the name of an object";
     add_stage(stages, cause ? recompute_stage(query, cause) : root_stage(query));
     trim(stages);
     if (std::all_of(stages.begin(), stages.end() - 1,
@@ -111,6 +114,9 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause) {
     circuit.query = expand_views(analyzed);
     refuse_unless_read_only(circuit.query);
     circuit.relations = relations_read(circuit.query);
+    for (Oid type : types_in(circuit.query))
+        if (Oid relation = get_typ_typrelid(type); OidIsValid(relation))
+            circuit.type_relations.push_back(relation);
     circuit.permissions = permissions_needed(circuit.query);
 
     Query *query = pg::copy(circuit.query);

@@ -176,6 +176,8 @@ struct Circuit {
     pg::Vector<Source> sources;
     /// Every table and view that the query reads.
     pg::Vector<Oid> relations;
+    /// The relations that define the composite types which it uses.
+    pg::Vector<Oid> type_relations;
     /// Of pg::PermissionInfo.
     List *permissions;
     std::optional<Key> key;

@@ -3,6 +3,12 @@
 #include "core/hash.hpp"
 #include "pg/values.hpp"
 #include "plan/purity.hpp"
+#include "plan/types.hpp"
+
+extern "C" {
+#include "catalog/pg_enum.h"
+#include "utils/catcache.h"
+}
 
 namespace trickle::plan {
 
@@ -37,6 +43,25 @@ void add_relation(core::Digest &digest, Oid oid) {
     relation_close(relation, NoLock);
 }
 
+void add_type(core::Digest &digest, Oid type, bool with_names) {
+    if (get_typtype(type) == TYPTYPE_COMPOSITE) {
+        TupleDesc fields = lookup_rowtype_tupdesc_copy(type, -1);
+        for (int i = 0; i < fields->natts; i++) {
+            digest.add(TupleDescAttr(fields, i)->atttypid);
+            digest.add(with_names ? NameStr(TupleDescAttr(fields, i)->attname) : "");
+        }
+    } else if (with_names && type_is_enum(type)) {
+        CatCList *labels = SearchSysCacheList1(ENUMTYPOIDNAME, ObjectIdGetDatum(type));
+        uint64 in_any_order = 0;
+        for (const CatCTup *label : std::span(labels->members, labels->n_members)) {
+            const auto *form = reinterpret_cast<Form_pg_enum>(GETSTRUCT(&label->tuple));
+            in_any_order += core::hash_bytes(NameStr(form->enumlabel), form->oid);
+        }
+        ReleaseSysCacheList(labels);
+        digest.add(in_any_order);
+    }
+}
+
 } // namespace
 
 uint64 fingerprint(const Circuit &circuit) {
@@ -44,6 +69,10 @@ uint64 fingerprint(const Circuit &circuit) {
     for (Oid relation : circuit.relations)
         add_relation(digest, relation);
     pg::each_node(circuit.query, [&](Node *node, int) { any_function_of(node, add_function, &digest); });
+
+    bool with_names = prints_names(circuit.query);
+    for (Oid type : types_in(circuit.query))
+        add_type(digest, type, with_names);
 
     for (const Source &source : circuit.sources) {
         digest.add(source.table);
@@ -53,6 +82,7 @@ uint64 fingerprint(const Circuit &circuit) {
     for (const Stage *stage : circuit.stages) {
         digest.add(static_cast<uint64>(stage->kind));
         digest.add(stage->recompute.is_polled);
+        digest.add(stage->keyed.top.has_value());
         for (const pg::ColumnType &column : stage->columns)
             digest.add(core::bytes_of(column));
         for (const Accumulator &accumulator : stage->fold.accumulators)

@@ -5,7 +5,7 @@
 namespace trickle::plan {
 
 /// A number that changes when rows stored for the circuit may no longer be right, though no row was written:
-/// a view or function was replaced, or the stages came out differently. Renames do not change it.
+/// a view, function or type was changed, or the stages came out differently. Renames do not change it.
 uint64 fingerprint(const Circuit &circuit);
 
 } // namespace trickle::plan

@@ -1,6 +1,6 @@
 #include "plan/purity.hpp"
 
-#include "pg/nodes.hpp"
+#include "plan/types.hpp"
 
 extern "C" {
 #include "catalog/pg_aggregate.h"
@@ -29,44 +29,17 @@ constexpr const char *settings[] = {"search_path",
 
 /// Built-in functions that are STABLE only because of pinned settings, or because of the output function of
 /// whatever type they are given. A name that ends in `*` is a prefix.
-constexpr std::string_view settled_functions[] = {"timestamptz*",
-                                                  "timestamp*",
-                                                  "date*",
-                                                  "time",
-                                                  "extract",
-                                                  "interval_out",
-                                                  "interval_pl_timestamptz",
-                                                  "in_range",
-                                                  "overlaps",
-                                                  "generate_series",
-                                                  "make_timestamptz",
-                                                  "to_char",
-                                                  "to_date",
-                                                  "to_timestamp",
-                                                  "to_number",
-                                                  "money",
-                                                  "numeric",
-                                                  "cash_*",
-                                                  "concat",
-                                                  "concat_ws",
-                                                  "format",
-                                                  "textanycat",
-                                                  "anytextcat",
-                                                  "quote_literal",
-                                                  "quote_nullable",
-                                                  "array_to_string",
-                                                  "array_out",
-                                                  "range_out",
-                                                  "multirange_out",
-                                                  "to_json",
-                                                  "to_jsonb",
-                                                  "array_to_json",
-                                                  "json_build_*",
-                                                  "jsonb_build_*",
-                                                  "json_agg_*",
-                                                  "jsonb_agg_*",
-                                                  "json_object_agg_*",
-                                                  "jsonb_object_agg_*"};
+// clang-format off
+constexpr std::string_view settled_functions[] = {
+    "timestamp*", "date*", "time", "extract", "interval_out", "interval_pl_timestamptz", "in_range", "overlaps",
+    "generate_series", "make_timestamptz", "to_char", "to_date", "to_timestamp", "to_number",
+    "money", "numeric", "cash_*",
+    "concat", "concat_ws", "format", "textanycat", "anytextcat", "quote_literal", "quote_nullable", "array_to_string",
+    "array_out", "range_out", "multirange_out", "enum_out", "record_out",
+    "to_json", "to_jsonb", "array_to_json", "row_to_json", "json_build_*", "jsonb_build_*", "json_agg*", "jsonb_agg*",
+    "json_object_agg*", "jsonb_object_agg*",
+    "to_tsvector", "to_tsquery", "plainto_tsquery", "phraseto_tsquery", "websearch_to_tsquery", "ts_match_*"};
+// clang-format on
 
 bool is_listed(std::string_view name) {
     // Input functions read 'now' and 'today'.
@@ -75,19 +48,6 @@ bool is_listed(std::string_view name) {
     return std::any_of(std::begin(settled_functions), std::end(settled_functions), [&](std::string_view listed) {
         return listed.ends_with('*') ? name.starts_with(listed.substr(0, listed.size() - 1)) : name == listed;
     });
-}
-
-/// Whether a type's text depends on nothing in the catalogs, as the names of enums, fields and objects do.
-bool prints_the_same(Oid type) {
-    type = getBaseType(type);
-    if (Oid element = get_element_type(type); OidIsValid(element))
-        return prints_the_same(element);
-    if (type >= FirstGenbkiObjectId || type == ACLITEMOID || type_is_rowtype(type))
-        return false;
-    Oid output;
-    bool is_varlena;
-    getTypeOutputInfo(type, &output, &is_varlena);
-    return !std::string_view(get_func_name(output)).starts_with("reg");
 }
 
 List *arguments_of(Node *node) {
@@ -177,6 +137,23 @@ bool reads_clock(const Node *node) {
 
 const char *volatile_call_in(const void *tree) {
     return find_impure(tree, true, true);
+}
+
+bool prints_names(const void *tree) {
+    auto has_names = [](Node *value) {
+        return std::ranges::any_of(types_in(pg::ColumnType::of(value).null()).span(),
+                                   [](Oid type) { return type_is_enum(type) || type_is_rowtype(type); });
+    };
+    auto is_stable = [](Oid function, void *) { return func_volatile(function) == PROVOLATILE_STABLE; };
+    return pg::any_node(tree, [&](Node *node, int) {
+        return std::ranges::any_of(pg::each<Node>(arguments_of(node)), has_names) &&
+               any_function_of(node, is_stable, nullptr);
+    });
+}
+
+bool may_print_objects(const void *tree) {
+    pg::Vector<Oid> types = types_in(tree);
+    return types.contains(RECORDOID) && !std::ranges::all_of(types.span(), prints_the_same) && prints_names(tree);
 }
 
 bool any_function_of(Node *node, bool (*visit)(Oid, void *), void *argument) {

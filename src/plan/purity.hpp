@@ -17,6 +17,12 @@ const char *volatile_call_in(const void *tree);
 /// Whether the node is now(), current_date or their like.
 bool reads_clock(const Node *node);
 
+/// Whether the tree may turn an enum or a row into text, so that labels and field names are part of its result.
+bool prints_names(const void *tree);
+
+/// Whether it may do so with an anonymous row, and has a value such as a regclass that could be in one.
+bool may_print_objects(const void *tree);
+
 /// Calls `visit` with each function that the node itself calls.
 bool any_function_of(Node *node, bool (*visit)(Oid function, void *argument), void *argument);
 

@@ -111,7 +111,8 @@ const char *capture_obstacle(const RangeTblEntry *entry) {
 Stage *recompute_stage(Query *query, const char *cause) {
     Stage *stage = stage_for(Stage::Kind::Recompute, query);
     Recompute &recompute = stage->recompute;
-    recompute = {.query = query, .cause = cause, .sources = {}, .is_polled = mutable_call_in(query) != nullptr};
+    recompute = {
+        .query = query, .cause = cause, .sources = {}, .is_polled = mutable_call_in(query) || may_print_objects(query)};
     each_relation(query, [&](Query *owner, RangeTblEntry *entry) {
         if (entry->rtekind != RTE_RELATION || entry->relkind == RELKIND_VIEW)
             return;

@@ -68,17 +68,25 @@ void record_failure(Oid table, TimestampTz started_at, const char *message) {
 Outcome refresh(Oid table) {
     TimestampTz started_at = GetCurrentTimestamp();
     auto *request = pg::make<table::Request>(table, table::Upstream::Scheduled, table::Initiator::Scheduler);
-    ErrorData *error = try_transaction([&] {
+    bool has_mended = false;
+    auto work = [&] {
         if (!is_still_due(table))
             return;
         pgstat_report_activity(STATE_RUNNING, psprintf("refresh of stream table %s", pg::qualified_name(table)));
-        table::refresh(*request);
-    });
+        if (has_mended || !(has_mended = table::mend_capture(table, false)))
+            table::refresh(*request);
+    };
+    ErrorData *error = try_transaction(work);
+    if (error == nullptr && has_mended)
+        error = try_transaction(work);
     if (error && (error->sqlerrcode == pg::history_lost || error->sqlerrcode == pg::feed_corrupt)) {
-        record_failure(request->working_on, started_at, error->message);
-        error = try_transaction([&] { table::repair(request->working_on, table::Initiator::Scheduler); });
+        Oid broken = request->working_on;
+        record_failure(broken, started_at, error->message);
+        error = try_transaction([&] { table::mend_capture(broken, true); });
+        if (error == nullptr)
+            error = try_transaction([&] { table::repair(broken, table::Initiator::Scheduler); });
         // If that was an upstream table, the job itself is still to do.
-        if (error == nullptr && request->working_on != table)
+        if (error == nullptr && broken != table)
             return Outcome::Busy;
     }
     if (error == nullptr)

@@ -48,14 +48,18 @@ bool is_fresh(Oid table, const core::Frontier &commits) {
     bool fresh = false;
     MemoryContext scratch = pg::make_context("trickle freshness");
     // Holding on to the locks of a look could keep out the very refresh that we are waiting for.
-    pg::in_context(scratch, [&] {
-        pg::peek([&] {
+    ErrorData *error = pg::in_context(scratch, [&] {
+        return pg::peek([&] {
+            NewGUCNestLevel();
+            pg::set_locally("lock_timeout", psprintf("%ld", poll_milliseconds));
             pg::Vector<Oid> behind = table::tables_behind(table, commits);
             for (int i = behind.size() - 1; i >= 0; i--)
                 require_driven(behind[i]);
             fresh = behind.empty();
         });
     });
+    if (error && error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE)
+        ReThrowError(error);
     MemoryContextDelete(scratch);
     return fresh;
 }

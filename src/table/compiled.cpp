@@ -22,7 +22,7 @@ uint64 invalidations = 0;
 bool depends_on(const Compiled &compiled, Oid relation) {
     const pg::Vector<engine::Locator> &storage = compiled.program.storage;
     return relation == compiled.definition.table || relation == compiled.definition.view ||
-           compiled.circuit().relations.contains(relation) ||
+           compiled.circuit().relations.contains(relation) || compiled.circuit().type_relations.contains(relation) ||
            std::any_of(storage.begin(), storage.end(), [&](const engine::Locator &l) { return l.table == relation; });
 }
 
@@ -105,10 +105,13 @@ pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
     const plan::Circuit &circuit = compiled.circuit();
     Oid table = compiled.definition.table;
     pg::Vector<Arrangement> arrangements = arrangements_of(table);
-    if (arrangements.size() != circuit.stages.size() || !engine::has_columns(table, circuit.root().columns.span()))
+    if ((arrangements.size() != circuit.stages.size() && !compiled.is_bypassed) ||
+        !engine::has_columns(table, circuit.root().columns.span()))
         return {};
     pg::Vector<engine::Locator> storage;
     for (const plan::Stage *stage : circuit.stages) {
+        if (compiled.is_bypassed && stage != &circuit.root())
+            continue;
         std::optional<engine::Locator> locator =
             stage == &circuit.root() ? engine::find_locator(table, locating_columns(circuit))
                                      : engine::locate_arrangement(*stage, arrangements[stage->number].relation);
@@ -131,6 +134,7 @@ void plan_table(Compiled &compiled) {
         if (find_definition(relation))
             compiled.upstream.push_back(relation);
     stamp(compiled);
+    compiled.is_bypassed = program.circuit.stages.size() > 1 && arrangements_of(definition.table).size() == 1;
     program.storage = locate_storage(compiled);
     for (int i = 0; i < program.circuit.stages.size(); i++)
         program.plans.push_back({});

@@ -17,6 +17,9 @@ struct Compiled {
     uint64 fingerprint = 0;
     /// Changes when the table or a source gets new files, which may hold other rows.
     uint64 storage_stamp = 0;
+    /// The stages failed on data that the query itself does not, so the table holds the query's own answer and
+    /// they hold nothing. Its storage is then only the table.
+    bool is_bypassed = false;
     /// False once something that it was planned from has changed.
     bool is_current = false;
 

@@ -81,6 +81,8 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     record_outcome(state, outcome, initiator, nullptr);
     update_arrangements(compiled.definition, refresh);
 
+    if (outcome.action == Action::Reinitialize)
+        leave_old_sources(compiled);
     if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
         notify(compiled.definition, outcome);
     pg::wait_point("refresh_finalized");

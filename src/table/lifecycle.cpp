@@ -56,6 +56,7 @@ void establish(const Definition &definition, bool fill, const char *reason_to_re
     State state = get_state(definition.table);
     if (!fill) {
         subscribe_to_sources(compiled);
+        leave_old_sources(compiled);
         drop_old_key(compiled, state);
         add_key(compiled, state);
         state.is_polled = compiled.circuit().is_polled();
@@ -135,6 +136,21 @@ void repair(Oid table, Initiator initiator) {
     Request request{table, initiator == Initiator::Manual ? Upstream::All : Upstream::Scheduled, initiator};
     request.demand = {Action::Reinitialize, "repair"};
     refresh(request);
+}
+
+bool mend_capture(Oid table, bool is_known_broken) {
+    if (!is_known_broken && !compile(table).reason_to_reinitialize(get_state(table)))
+        return false;
+    lock_with_upstream(table);
+    refuse_cycle(table);
+    const Compiled &compiled = compile(table);
+    subscribe_to_sources(compiled);
+    leave_old_sources(compiled);
+    // Even if the cause is undone before the fill, changes may have gone unrecorded meanwhile.
+    State state = get_state(table);
+    state.fingerprint = 0;
+    store_state(state);
+    return true;
 }
 
 void forget(Oid table) {

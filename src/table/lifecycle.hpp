@@ -17,6 +17,10 @@ void alter(Definition definition, Query *query);
 
 void repair(Oid table, Initiator initiator);
 
+/// If the table is due for a new fill, sets up the capture for it and returns true. That can lock a source, so a
+/// caller who commits before the fill spares its users the wait.
+bool mend_capture(Oid table, bool is_known_broken);
+
 /// Removes every trace of a stream table that has been dropped.
 void forget(Oid table);
 

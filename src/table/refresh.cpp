@@ -158,7 +158,11 @@ void Group::begin() {
         for (Member &member : members_)
             prepare(member);
         pg::wait_point("refresh_locked");
-        now_.time = IsolationUsesXactSnapshot() ? GetCurrentTransactionStartTimestamp() : GetCurrentTimestamp();
+        // A query that reads now() must get the very time that its rows are then said to belong to.
+        bool reads_now = std::ranges::any_of(
+            members_.span(), [](const Member &m) { return m.compiled && m.compiled->circuit().is_polled(); });
+        now_.time =
+            reads_now || IsolationUsesXactSnapshot() ? GetCurrentTransactionStartTimestamp() : GetCurrentTimestamp();
         pg::push_statement_snapshot();
         if (is_unchanged())
             break;

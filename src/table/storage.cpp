@@ -158,6 +158,13 @@ void subscribe_to_sources(const Compiled &compiled) {
     scheduler_hooks.tables_changed();
 }
 
+void leave_old_sources(const Compiled &compiled) {
+    pg::Vector<Oid> sources;
+    for (const plan::Source &source : compiled.circuit().sources)
+        sources.push_back(source.table);
+    feed::end_subscriptions(compiled.definition.table, sources.span());
+}
+
 void drop_old_key(const Compiled &compiled, State &state) {
     Oid table = compiled.definition.table;
     const std::optional<plan::Key> &key = compiled.circuit().key;
@@ -225,7 +232,7 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
                 errhint("Call trickle.repair_stream_table() to restore them."));
     // Such a query is refused when it is given, but a view or a function in it can be replaced afterwards.
     if (const plan::Stage *stage = circuit.recompute_stage();
-        stage && compiled.definition.mode == RefreshMode::Differential)
+        stage && compiled.definition.mode == RefreshMode::Differential && !compiled.is_bypassed)
         ereport(WARNING, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                 errmsg("stream table \"%s\" now needs FULL refreshes, because of %s", get_rel_name(table),
                        stage->recompute.cause),

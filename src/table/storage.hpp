@@ -17,6 +17,9 @@ void fit_columns(Oid table, const Query *query);
 /// Subscribes the table to its sources, if its owner may. This changes its fingerprint.
 void subscribe_to_sources(const Compiled &compiled);
 
+/// Ends its subscriptions to tables that it no longer reads.
+void leave_old_sources(const Compiled &compiled);
+
 /// Drops the indexes that were made for a key that the table no longer has. Its new rows might violate them.
 void drop_old_key(const Compiled &compiled, State &state);
 /// Gives the table the index by which its rows are found, unless it has it.

@@ -4,6 +4,7 @@
 #include "feed/pending.hpp"
 #include "pg/fence.hpp"
 #include "pg/snapshots.hpp"
+#include "plan/relations.hpp"
 #include "table/storage.hpp"
 
 namespace trickle::table {
@@ -46,11 +47,12 @@ class Updater {
 
     /// Follows the captured changes, unless it finds that another path is needed.
     std::optional<Demand> follow_changes();
-    void recompute();
-    void refill() { refresh_.activity = reinitialize(compiled_, state_); }
+    /// Takes the path that is demanded.
+    void evaluate_whole(Demand demand);
 
   private:
     std::optional<Demand> propagate(const pg::Vector<feed::Reader> &readers, engine::Caution caution);
+    void run_stages(Action action);
 
     Compiled &compiled_;
     State &state_;
@@ -71,6 +73,8 @@ std::optional<Demand> Updater::follow_changes() {
         return Demand{Action::Full, "a source was truncated or rewritten"};
     if (changes == 0 && !circuit.is_polled())
         return std::nullopt;
+    if (compiled_.is_bypassed)
+        return Demand{Action::Full, "its stages had failed, and were built again"};
     if (circuit.root().kind == plan::Stage::Kind::Recompute)
         return Demand{Action::Full, circuit.root().recompute.cause};
     if (compiled_.definition.mode == RefreshMode::Auto && changes >= core::RefreshCosts::min_rows &&
@@ -123,10 +127,40 @@ std::optional<Demand> Updater::propagate(const pg::Vector<feed::Reader> &readers
     return std::nullopt;
 }
 
-void Updater::recompute() {
+void Updater::run_stages(Action action) {
+    pg::see_own_writes();
+    if (action == Action::Reinitialize || compiled_.is_bypassed) {
+        refresh_.activity = reinitialize(compiled_, state_);
+        return;
+    }
     engine::Run run(compiled_.program);
     run.recompute();
     refresh_.activity = run.finish();
+}
+
+/// A stage works on all its input, where the server's plan may never get to a row that an expression fails on.
+/// So an error is the user's only if the query itself raises it.
+void Updater::evaluate_whole(Demand demand) {
+    refresh_.outcome.action = demand.action;
+    refresh_.outcome.reason = demand.reason;
+    if (compiled_.circuit().root().kind == plan::Stage::Kind::Recompute) {
+        run_stages(demand.action);
+        return;
+    }
+    State before = state_;
+    ErrorData *error = pg::attempt([&] { run_stages(demand.action); });
+    if (error == nullptr)
+        return;
+    if (!may_be_phantom(error) || ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION)
+        ReThrowError(error);
+
+    state_ = before;
+    Compiled direct = compiled_;
+    direct.is_bypassed = true;
+    direct.program.circuit.stages = {plan::recompute_stage(direct.circuit().query, "a stage that failed")};
+    pg::see_own_writes();
+    refresh_.activity = reinitialize(direct, state_);
+    refresh_.outcome.reason = psprintf("following the changes failed: %s", error->message);
 }
 
 } // namespace
@@ -146,15 +180,8 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand) 
         Updater updater(compiled, state, refresh);
         if (!demand)
             demand = updater.follow_changes();
-        if (!demand)
-            return;
-        refresh.outcome.action = demand->action;
-        refresh.outcome.reason = demand->reason;
-        pg::see_own_writes();
-        if (demand->action == Action::Full)
-            updater.recompute();
-        else
-            updater.refill();
+        if (demand)
+            updater.evaluate_whole(*demand);
     });
     return refresh;
 }
