@@ -9,9 +9,10 @@ import sys
 
 from support import Cluster, interrupt_on_termination
 
-from . import bulk, latency, memory, scaling, tpcb, views
+from . import bulk, hot_keys, latency, memory, scaling, stages, tpcb, views
 
-BENCHMARKS = {module.__name__.split(".")[-1]: module for module in (tpcb, bulk, views, scaling, memory, latency)}
+MODULES = (tpcb, bulk, views, scaling, stages, hot_keys, memory, latency)
+BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
 SETTINGS = {"shared_buffers": "2GB", "max_wal_size": "8GB"}
 
 

@@ -2,13 +2,16 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from support import Session
 
 # Does one repetition, and returns the seconds that its timed part took.
 Trial = Callable[[], float]
+# Work that followed the table would show as 10; deeper indexes and colder caches account for a little over 1.
+ABOUT_THE_SAME = 1.5
 
 
 @dataclass
@@ -67,3 +70,24 @@ def check_contents(session: Session, stream_table: str, query: str) -> None:
     digest = "SELECT count(*), sum(hashtextextended(ROW(q.*)::text, 0)) FROM ({}) q"
     if session.rows(digest.format(f"TABLE {stream_table}")) != session.rows(digest.format(query)):
         raise AssertionError(f"{stream_table} differs from its query")
+
+
+@contextmanager
+def advised_table(session: Session, query: str) -> Iterator[None]:
+    """Inside the block there is a stream table of the query, measured, and the indexes that trickle.explain advises."""
+    advice = [line for (line,) in session.rows("SELECT trickle.explain(%s)", (query,)) if "CREATE INDEX" in line]
+    for number, statement in enumerate(advice):
+        session.execute(statement.replace("CREATE INDEX", f"CREATE INDEX advised_{number}"))
+    session.create_stream_table("measured", query)
+    yield
+    moment = session.value("SELECT quote_literal(data_timestamp) FROM trickle.stream_tables")
+    check_contents(session, "measured", query.replace("now()", f"timestamptz {moment}"))
+    session.execute("SELECT trickle.drop_stream_table('measured')")
+    for number in range(len(advice)):
+        session.execute(f"DROP INDEX advised_{number}")
+
+
+def time_refresh_after(session: Session, change: str) -> float:
+    """Makes the change, and times the refresh of the table that advised_table made."""
+    session.execute(change)
+    return timed(refresh_incrementally, session, "measured")

@@ -5,11 +5,8 @@ from functools import partial
 
 from support import Cluster
 
-from .measure import Figure, check_contents, interleave, ratio
+from .measure import ABOUT_THE_SAME, Figure, check_contents, interleave, ratio
 from .shop import QUERIES, Shop
-
-# Work that followed the table would show as 10; deeper indexes and colder caches account for a little over 1.
-ABOUT_THE_SAME = 1.5
 
 
 def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
