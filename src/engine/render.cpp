@@ -59,8 +59,7 @@ List *conditions_at(const plan::Block &block, int input, const RowShape &shape, 
 /// it says so as a bound too, so that the two make a range.
 Node *fails(Node *condition) {
     auto *comparison = reinterpret_cast<OpExpr *>(condition);
-    if (!is_opclause(condition) || get_op_btree_interpretation(comparison->opno) == NIL ||
-        !OidIsValid(get_negator(comparison->opno)))
+    if (!is_opclause(condition) || !pg::is_comparison(comparison->opno) || !OidIsValid(get_negator(comparison->opno)))
         return pg::boolean_test(condition, IS_NOT_TRUE);
     for (int side : {0, 1}) {
         Node *bound = pg::nth(comparison->args, side);

@@ -108,6 +108,15 @@ inline bool is_json_syntax([[maybe_unused]] const Node *node) {
 #endif
 }
 
+/// Whether the operator is <, <=, =, <>, >= or > of some ordering, and so is null only if an operand is.
+inline bool is_comparison(Oid operation) {
+#if PG_VERSION_NUM >= 180000
+    return get_op_index_interpretation(operation) != NIL;
+#else
+    return get_op_btree_interpretation(operation) != NIL;
+#endif
+}
+
 /// Since 18 a NOT NULL constraint can be NOT VALID.
 inline bool is_proven_not_null(Relation relation, AttrNumber column) {
 #if PG_VERSION_NUM >= 180000

@@ -32,7 +32,7 @@ std::optional<std::array<List *, 2>> strict_operands(Node *test) {
     for (Node *part :
          pg::each<Node>(is_andclause(test) || is_orclause(test) ? castNode(BoolExpr, test)->args : list_make1(test))) {
         const auto *comparison = reinterpret_cast<OpExpr *>(part);
-        if (!is_opclause(part) || get_op_btree_interpretation(comparison->opno) == NIL || !op_strict(comparison->opno))
+        if (!is_opclause(part) || !pg::is_comparison(comparison->opno) || !op_strict(comparison->opno))
             return std::nullopt;
         for (int side : {0, 1})
             outer_and_inner[side] =
