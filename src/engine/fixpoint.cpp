@@ -184,7 +184,13 @@ Delta *Recursion::step(Delta *frontier) {
 }
 
 void Recursion::run(Delta *rows, bool is_counted, Phase phase) {
+    // The error makes the refresh run the query itself, which ends if only rows that it skips are on a cycle.
+    constexpr int max_correlated_rounds = 2000;
+    int rounds = 0;
     for (bool is_last = false; !is_last; is_counted = true) {
+        if (stage_.fixpoint.is_correlated && ++rounds > max_correlated_rounds)
+            ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+                    errmsg("a correlated recursion took more than %d steps", max_correlated_rounds));
         Delta *frontier = pass(rows, is_counted, phase);
         is_last = frontier->size() == 0;
         rows = step(frontier);

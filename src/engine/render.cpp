@@ -10,6 +10,7 @@
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "plan/block.hpp"
+#include "plan/threshold.hpp"
 
 extern "C" {
 #include "catalog/pg_aggregate.h"
@@ -38,16 +39,16 @@ pg::Vector<int> changed_inputs(const plan::Block &block, const Bindings &binding
 }
 
 bool moves_threshold(const plan::Block &block, int input, const Bindings &bindings) {
-    return bindings.has_changes(block.inputs[input]) && plan::is_threshold(block, input) &&
+    return bindings.has_changes(block.inputs[input]) && plan::threshold_comparisons(block, input) &&
            bindings.inputs[bindings.index_of(block.inputs[input])].delta->size() == 2;
 }
 
-/// The block's conditions with the values of one row in the place of an input's columns.
-List *conditions_at(const plan::Block &block, int input, const RowShape &shape, Row row) {
-    return pg::rewrite(block.conditions, [&](Node *node) -> Node * {
-        if (!IsA(node, Var) || castNode(Var, node)->varno != input + 1)
+/// The block with the values of one row in the place of an input's columns.
+plan::Block block_at(const plan::Block &block, int input, const RowShape &shape, Row row) {
+    return plan::replace_vars(block, [&](const Var *var) -> Node * {
+        if (var->varno != input + 1)
             return nullptr;
-        int column = castNode(Var, node)->varattno - 1;
+        int column = var->varattno - 1;
         auto *value = castNode(Const, shape.type(column).null());
         value->constisnull = row.nulls[column];
         value->constvalue = row.nulls[column] ? 0 : datumCopy(row.values[column], value->constbyval, value->constlen);
@@ -55,55 +56,46 @@ List *conditions_at(const plan::Block &block, int input, const RowShape &shape, 
     });
 }
 
-/// That a comparison is not true, for rows of which the same comparison with another bound is. Where it can,
-/// it says so as a bound too, so that the two make a range.
-Node *fails(Node *condition) {
-    auto *comparison = reinterpret_cast<OpExpr *>(condition);
-    if (!is_opclause(condition) || !pg::is_comparison(comparison->opno) || !OidIsValid(get_negator(comparison->opno)))
-        return pg::boolean_test(condition, IS_NOT_TRUE);
-    for (int side : {0, 1}) {
-        Node *bound = pg::nth(comparison->args, side);
-        if (plan::has_own_var(bound) || checkExprHasSubLink(bound))
-            continue;
+/// Holds for the rows that pass a comparison with one of its bounds and not with the other: two ranges.
+Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
+    for (Node *&bound : bounds) {
         bound = pg::node(evaluate_expr(expression_planner(pg::expr(bound)), exprType(bound), exprTypmod(bound),
                                        exprCollation(bound)));
         if (castNode(Const, bound)->constisnull)
             return pg::bool_const(true);
-        return pg::node(make_opclause(
-            get_negator(comparison->opno), BOOLOID, false, static_cast<Expr *>(linitial(comparison->args)),
-            static_cast<Expr *>(lsecond(comparison->args)), InvalidOid, comparison->inputcollid));
     }
-    return pg::boolean_test(condition, IS_NOT_TRUE);
+    auto test = [&](Oid operation, Node *bound) {
+        std::array<Node *, 2> operands = {comparison.value(), comparison.value()};
+        operands[comparison.bound_side] = bound;
+        return pg::compare(operation, operands[0], operands[1], comparison.test->inputcollid);
+    };
+    Oid passes = comparison.test->opno, fails = get_negator(passes);
+    return pg::any_of(list_make2(pg::all_of(list_make2(test(passes, bounds[0]), test(fails, bounds[1]))),
+                                 pg::all_of(list_make2(test(passes, bounds[1]), test(fails, bounds[0])))));
 }
 
-/// When a threshold moves, only the rows between its old and its new value come or go.
-void add_threshold_terms(const plan::Block &block, int input, const Bindings &bindings, const Form *forms,
+/// When a threshold moves, the block is evaluated at both its values, for just the rows that can tell them apart.
+void add_threshold_terms(plan::Block block, int input, const Bindings &bindings, const Form *forms,
                          pg::Vector<Query *> &terms) {
     const Delta &delta = *bindings.inputs[bindings.index_of(block.inputs[input])].delta;
-    pg::Vector<List *> conditions;
-    pg::Vector<int64> weights;
+    pg::Vector<plan::Comparison> comparisons =
+        plan::threshold_comparisons(block, input).value_or(pg::Vector<plan::Comparison>());
+    plan::Block bounds;
+    for (const plan::Comparison &comparison : comparisons)
+        bounds.outputs = lappend(bounds.outputs, comparison.bound());
+    pg::Vector<List *> values;
+    for (Delta::Cursor cursor(delta); cursor.next();)
+        values.push_back(block_at(bounds, input, delta.shape(), cursor.row()).outputs);
+    List *ranges = NIL;
+    for (int i = 0; i < comparisons.size(); i++)
+        ranges = lappend(ranges, flips(comparisons[i], {pg::nth(values[0], i), pg::nth(values[1], i)}));
+    block.conditions = lappend(list_copy(block.conditions), pg::any_of(ranges));
+
     for (Delta::Cursor cursor(delta); cursor.next();) {
-        conditions.push_back(conditions_at(block, input, delta.shape(), cursor.row()));
-        weights.push_back(cursor.weight());
-    }
-    for (int own : {0, 1}) {
-        List *failures = NIL;
-        for (int i = 0; i < list_length(block.conditions); i++) {
-            Node *other = pg::nth(conditions[1 - own], i);
-            if (equal(pg::nth(conditions[own], i), other))
-                continue;
-            // The shortcut needs the side that is not the bound to be the same at both values.
-            bool has_fixed_side = is_opclause(other) &&
-                                  std::ranges::any_of(pg::each<Node>(castNode(OpExpr, other)->args), [&](Node *side) {
-                                      return plan::has_own_var(side) &&
-                                             list_member(castNode(OpExpr, pg::nth(block.conditions, i))->args, side);
-                                  });
-            failures = lappend(failures, has_fixed_side ? fails(other) : pg::boolean_test(other, IS_NOT_TRUE));
-        }
-        Query *term = terms.push_back(render_term(
-            {block.inputs, lappend(list_copy(conditions[own]), pg::any_of(failures)), block.outputs}, bindings, forms));
+        Query *term =
+            terms.push_back(render_term(block_at(block, input, delta.shape(), cursor.row()), bindings, forms));
         Expr *&weight = linitial_node(TargetEntry, term->targetList)->expr;
-        weight = pg::expr(pg::call(F_INT8MUL, INT8OID, list_make2(weight, pg::int8_const(weights[own]))));
+        weight = pg::expr(pg::call(F_INT8MUL, INT8OID, list_make2(weight, pg::int8_const(cursor.weight()))));
     }
 }
 

@@ -3,6 +3,7 @@
 #include "engine/term.hpp"
 
 #include "plan/block.hpp"
+#include "plan/native.hpp"
 
 namespace trickle::engine {
 
@@ -179,6 +180,9 @@ void Term::add_input(const plan::Input &input, Form form) {
         sets->hasTargetSRFs = true;
         sets->hasSubLinks = checkExprHasSubLink(pg::node(input.sets));
         entry = pg::subquery_entry(sets);
+        entry->lateral = true;
+    } else if (input.kind == plan::Input::Kind::Subquery) {
+        entry = pg::subquery_entry(plan::with_arguments(input.subquery, castNode(List, convert(pg::node(input.sets)))));
         entry->lateral = true;
     } else if (form == Form::New) {
         pg::add_table_entry(query_, bindings_.inputs[index].table, AccessShareLock);

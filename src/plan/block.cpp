@@ -2,6 +2,7 @@
 
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
+#include "plan/threshold.hpp"
 
 namespace trickle::plan {
 
@@ -107,13 +108,6 @@ List *all_conditions(const Block &block) {
     return all;
 }
 
-bool is_threshold(const Block &block, int input) {
-    const Input &single = block.inputs[input];
-    Block rest = block;
-    rest.conditions = NIL;
-    return single.stage && single.stage->has_one_row() && !single.is_lookup && rest.columns_read(input) == nullptr;
-}
-
 bool can_store(std::span<const pg::ColumnType> columns) {
     constexpr int bookkeeping_columns = 4;
     return columns.size() + bookkeeping_columns <= MaxHeapAttributeNumber &&
@@ -149,22 +143,11 @@ pg::Vector<Bitmapset *> lookup_columns(const Block &block, int input) {
         if (columns)
             sets.push_back(columns);
     }
-    auto is_bound = [&](Node *side) {
-        pg::Vector<int> read;
-        pg::each_node(side, [&](Node *node, int) {
-            if (IsA(node, Var))
-                read.intern(castNode(Var, node)->varno);
-        });
-        return read.size() == 1 && read[0] != input + 1 && is_threshold(block, read[0] - 1);
-    };
-    for (Node *condition : pg::each<Node>(block.conditions)) {
-        List *sides = is_opclause(condition) ? castNode(OpExpr, condition)->args : NIL;
-        for (int side = 0; list_length(sides) == 2 && side < 2; side++) {
-            const auto *var = reinterpret_cast<Var *>(pg::strip_relabels(pg::nth(sides, side)));
-            if (IsA(var, Var) && var->varno == input + 1 && is_bound(pg::nth(sides, 1 - side)))
+    for (int other = 0; other < block.inputs.size(); other++)
+        for (const Comparison &comparison : threshold_comparisons(block, other).value_or(pg::Vector<Comparison>()))
+            if (const auto *var = reinterpret_cast<Var *>(pg::strip_relabels(comparison.value()));
+                IsA(var, Var) && var->varno == input + 1)
                 sets.push_back(bms_make_singleton(var->varattno));
-        }
-    }
     return sets;
 }
 

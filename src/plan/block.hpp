@@ -90,9 +90,6 @@ pg::Vector<Equality> equalities(const Block &block);
 /// The block's conditions, and those by which its lookups match.
 List *all_conditions(const Block &block);
 
-/// Whether the block reads an input of one row only to filter by it, and so can follow it as a moving threshold.
-bool is_threshold(const Block &block, int input);
-
 /// The sets of columns by which other inputs look up rows of this one, which is counted from 0, or scan a range.
 pg::Vector<Bitmapset *> lookup_columns(const Block &block, int input);
 

@@ -43,7 +43,7 @@ pg::Vector<Stage *> stages_of(Query *query) {
     if (std::all_of(stages.begin(), stages.end() - 1,
                     [](const Stage *stage) { return can_store(stage->columns.span()); }))
         return stages;
-    return {recompute_stage(query, "an intermediate value that no table can hold")};
+    return {recompute_stage(query, "an anonymous row to be stored, as for SEARCH, CYCLE or GROUP BY ROW()")};
 }
 
 void add_sources(Circuit &circuit, const Stage &stage) {

@@ -16,11 +16,15 @@ struct Input {
         Function,
         /// The rows of a select list that has set-returning functions.
         Sets,
+        /// A subquery that reads no table, with parameters in the place of the Vars of enclosing queries.
+        Subquery,
     };
     Kind kind;
     Oid table = InvalidOid;
     const plan::Stage *stage = nullptr;
     RangeTblEntry *function = nullptr;
+    const Query *subquery = nullptr;
+    /// The select list of a Sets input, or the arguments of a subquery.
     List *sets = NIL;
     const char *alias = nullptr;
     /// A lookup is LEFT JOINed to the inputs before it, and at most one of its rows ever matches.
@@ -115,6 +119,8 @@ struct Fixpoint {
     Linear step;
     /// For UNION, a clause for each column. Empty for UNION ALL.
     pg::Vector<SortGroupClause *> distinct;
+    /// It runs for every value of a domain, on some of which the query would not have started it.
+    bool is_correlated;
 };
 
 struct Source {

@@ -81,9 +81,13 @@ Node *image_of(Node *value) {
     return call_private("image", {ANYOID}, BYTEAOID, list_make1(value));
 }
 
-/// A stage with the distinct values of these Vars of the enclosing queries, and the column of each.
-Stage *domain_of(const Frame &frame, List *vars, pg::Vector<int> &columns) {
-    Linear values = select(frame.parent->scopes, castNode(List, moved_up(pg::node(vars), -1)));
+/// A stage with the distinct values of these Vars of the enclosing queries that meet the conditions,
+/// and the column of each.
+Stage *domain_of(const Frame &frame, List *vars, List *conditions, pg::Vector<int> &columns) {
+    Scopes scopes = copy_scopes(frame.parent->scopes);
+    for (Scope &scope : scopes)
+        scope.add_condition(conditions ? moved_up(pg::all_of(conditions), -1) : nullptr);
+    Linear values = select(scopes, castNode(List, moved_up(pg::node(vars), -1)));
     int first = decorrelate(*frame.parent, values).keys.size();
     pg::Vector<pg::ColumnType> types = types_of(values);
 
@@ -186,7 +190,11 @@ Correlation by_domain(const Frame &frame, Linear &rows) {
                 pg::intern(vars, moved(castNode(Var, node), 0, 0));
         });
     pg::Vector<int> columns;
-    const Stage *domain = domain_of(frame, vars, columns);
+    List *outer_conditions = NIL;
+    for (Node *condition : pg::each<Node>(rows.size() == 1 ? rows[0].conditions : NIL))
+        if (has_outer_var(condition) && !has_own_var(condition))
+            outer_conditions = lappend(outer_conditions, condition);
+    const Stage *domain = domain_of(frame, vars, outer_conditions, columns);
     List *values = NIL;
     for (int index : columns)
         values = lappend(values, column(domain->columns, index));

@@ -3,6 +3,7 @@
 #include "pg/ddl.hpp"
 #include "pg/values.hpp"
 #include "plan/block.hpp"
+#include "plan/threshold.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"
@@ -26,9 +27,9 @@ const char *input_name(const Block &block, int index) {
     const char *name = input.kind == Input::Kind::Table   ? pg::qualified_name(input.table)
                        : input.kind == Input::Kind::Stage ? psprintf("stage %d", input.stage->number + 1)
                                                           : quote_identifier(input.alias);
-    return input.is_lookup              ? psprintf("%s (looked up)", name)
-           : is_threshold(block, index) ? psprintf("%s (threshold)", name)
-                                        : name;
+    return input.is_lookup                       ? psprintf("%s (looked up)", name)
+           : threshold_comparisons(block, index) ? psprintf("%s (threshold)", name)
+                                                 : name;
 }
 
 const char *deparse(const Block &block, Node *expression) {
@@ -42,7 +43,9 @@ const char *deparse(const Block &block, Node *expression) {
         } else if (input.kind != Input::Kind::Function) {
             entry->rtekind = RTE_SUBQUERY;
             entry->eref = makeAlias(input.stage ? psprintf("stage%d", input.stage->number + 1) : input.alias, NIL);
-            for (int i = 0; i < (input.stage ? input.stage->names.size() : list_length(input.sets)); i++)
+            for (int i = 0; i < (input.stage ? input.stage->names.size()
+                                             : list_length(input.subquery ? input.subquery->targetList : input.sets));
+                 i++)
                 entry->eref->colnames =
                     lappend(entry->eref->colnames, makeString(pstrdup(input.stage ? input.stage->names[i] : "value")));
         }
@@ -114,6 +117,24 @@ void describe_recompute(const Stage &stage, Lines &lines) {
                              stage.recompute.is_polled ? "at every refresh" : "when a source has changed"));
 }
 
+/// An input that no plain column leads to is read whole when another one changes, unless an index on an expression
+/// fits.
+void warn_of_scans(const Block &block, Lines &lines) {
+    auto is_stored = [](const Input &input) {
+        return input.kind == Input::Kind::Table || input.kind == Input::Kind::Stage;
+    };
+    if (std::ranges::count_if(block.inputs.span(), is_stored) < 2)
+        return;
+    for (int i = 0; i < block.inputs.size(); i++) {
+        const Input &input = block.inputs[i];
+        bool is_small = input.stage && (input.stage->has_one_row() || (input.is_lookup && input.match == NIL));
+        if (is_stored(input) && !is_small && lookup_columns(block, i).empty())
+            lines.push_back(
+                psprintf("  warning: no plain column leads to %s, so a change of another input may read all of it",
+                         input_name(block, i)));
+    }
+}
+
 void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
     lines.push_back(psprintf("Stage %d: %s", stage.number + 1, kind_name(stage)));
     for (const Block *block : stage.blocks()) {
@@ -122,6 +143,7 @@ void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
             inputs.push_back(input_name(*block, i));
         lines.push_back(
             psprintf("  %s: %s", inputs.size() > 1 ? "joins" : "reads", inputs.empty() ? "constants" : joined(inputs)));
+        warn_of_scans(*block, lines);
     }
     switch (stage.kind) {
     case Stage::Kind::Linear:

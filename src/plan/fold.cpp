@@ -173,6 +173,9 @@ Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures) {
     SortGroupClause *distinct =
         aggregate->aggdistinct ? linitial_node(SortGroupClause, aggregate->aggdistinct) : nullptr;
     Node *value = aggregate->args ? pg::node(linitial_node(TargetEntry, aggregate->args)->expr) : pg::bool_const(true);
+    // A fold would have to store an anonymous row.
+    if (exprType(value) == RECORDOID && (distinct || aggregate->aggtype == RECORDOID))
+        return nullptr;
     auto add = [&](Measure measure) {
         if (aggregate->aggfilter)
             measure.argument = pg::when(pg::node(aggregate->aggfilter), measure.argument);

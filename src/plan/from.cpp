@@ -13,6 +13,8 @@ namespace {
 
 /// Each outer join can double the scopes, so past this many they are stored.
 constexpr int max_scopes_to_double = 4;
+/// The terms of a longer chain take the server too long to plan.
+constexpr int max_chained_lookups = 4;
 
 /// An entry's columns, followed by the whole row that they make.
 List *with_whole_row(RangeTblEntry *entry, int index, List *columns) {
@@ -99,28 +101,49 @@ void join_entry(Frame &frame, int index) {
     }
 }
 
-void store_scopes(Frame &frame) {
+Linear all_columns(const Scopes &scopes) {
     Linear rows;
-    for (const Scope &scope : frame.scopes)
+    for (const Scope &scope : scopes)
         rows.push_back(scope.select_all());
-    // A recursive term cannot be stored, and a correlated one would need a domain that is better made later.
-    if (!is_correlated(rows) && !reads_stage(rows, [](const Stage *stage, const void *) {
-            return stage->kind == Stage::Kind::Fixpoint && stage->input.empty();
-        }))
+    return rows;
+}
+
+/// How many lookups go by the result of another.
+int chained_lookups(const Block &block) {
+    auto reads_other_lookup = [&](const Input &input) {
+        return pg::any_node(input.match, [&](Node *node, int) {
+            const auto *var = reinterpret_cast<Var *>(node);
+            return IsA(node, Var) && var->varlevelsup == 0 && block.input_of(var).is_lookup &&
+                   &block.input_of(var) != &input;
+        });
+    };
+    return static_cast<int>(std::ranges::count_if(block.inputs.span(), reads_other_lookup));
+}
+
+void store_scopes_if_large(Frame &frame) {
+    Linear rows = all_columns(frame.scopes);
+    if ((rows.size() > max_scopes_to_double || chained_lookups(rows[0]) >= max_chained_lookups) && can_be_stored(rows))
         frame.scopes = {Scope(frame.is_side, store(frame, rows)[0], frame.scopes[0].bindings())};
+}
+
+/// A FULL join reads each side three times and looks it up by its columns, so a side that is a join is stored.
+void store_side(const Frame &frame, Node *item) {
+    if (!IsA(item, JoinExpr))
+        return;
+    Frame side{frame.planner, &frame, frame.query, true};
+    join_from_item(side, item);
+    if (Linear rows = all_columns(side.scopes); frame.planner.obstacle == nullptr && can_be_stored(rows))
+        frame.planner.planned.push_back({item, store(side, rows), side.scopes[0].bindings()});
 }
 
 /// Joins the item as the nullable side of an outer join; with `unmatched_only`, keeps just the rows that it pads.
 void join_optional(Frame &frame, Node *item, Node *condition, bool unmatched_only) {
-    if (frame.scopes.size() > max_scopes_to_double)
-        store_scopes(frame);
+    store_scopes_if_large(frame);
     Frame side{frame.planner, &frame, frame.query, true};
     join_from_item(side, item);
     add_where(side, condition);
     Scope::Bindings bindings = side.scopes[0].bindings();
-    Linear matches;
-    for (const Scope &scope : side.scopes)
-        matches.push_back(scope.select_all());
+    Linear matches = all_columns(side.scopes);
 
     if (std::optional<Block> lookup = unmatched_only ? std::nullopt : at_most_one(matches)) {
         frame.join({*lookup}, bindings);
@@ -144,6 +167,9 @@ void join_pair(Frame &frame, const JoinExpr *join) {
         add_where(frame, join->quals);
         return;
     }
+    for (Node *side : {join->larg, join->rarg})
+        if (join->jointype == JOIN_FULL)
+            store_side(frame, side);
     Frame mirror = frame;
     mirror.scopes = copy_scopes(frame.scopes);
     bool is_right = join->jointype == JOIN_RIGHT;
@@ -160,7 +186,9 @@ void join_pair(Frame &frame, const JoinExpr *join) {
 
 void join_from_item(Frame &frame, Node *item) {
     check_stack_depth();
-    if (IsA(item, RangeTblRef)) {
+    if (const Planner::Planned *stored = frame.planner.find(item)) {
+        frame.join(stored->rows, stored->bindings);
+    } else if (IsA(item, RangeTblRef)) {
         join_entry(frame, castNode(RangeTblRef, item)->rtindex);
     } else if (IsA(item, FromExpr)) {
         for (Node *member : pg::each<Node>(castNode(FromExpr, item)->fromlist))

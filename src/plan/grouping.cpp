@@ -133,20 +133,33 @@ Node *grouping_value(const GroupingFunc *call, List *set) {
     return pg::node(makeConst(INT4OID, -1, InvalidOid, sizeof bits, Int32GetDatum(bits), false, true));
 }
 
+/// The direct arguments of an ordered-set aggregate read the group, in which the keys of other sets are null.
+Node *without_keys(Node *value, List *absent_keys) {
+    if (!IsA(value, Aggref))
+        return value;
+    auto *aggregate = pg::make<Aggref>(*castNode(Aggref, value));
+    aggregate->aggdirectargs = pg::rewrite(aggregate->aggdirectargs, [&](Node *node) {
+        return !IsA(node, Const) && list_member(absent_keys, node) ? pg::ColumnType::of(node).null() : nullptr;
+    });
+    return pg::node(aggregate);
+}
+
 /// The groups of one grouping set, which lists sort-group references: all the query's keys, then the values.
 Block group_set(const Frame &frame, List *keys, List *values, List *set) {
     std::span<SortGroupClause *> clauses = pg::each<SortGroupClause>(frame.query->groupClause);
     auto is_in_set = [&](int key) { return list_member_int(set, static_cast<int>(clauses[key]->tleSortGroupRef)); };
-    List *outputs = NIL, *computed = NIL;
+    List *outputs = NIL, *computed = NIL, *absent_keys = NIL;
     pg::Vector<SortGroupClause *> own_clauses;
     for (int key = 0; key < list_length(keys); key++)
         if (is_in_set(key)) {
             outputs = lappend(outputs, list_nth(keys, key));
             own_clauses.push_back(clauses[key]);
+        } else {
+            absent_keys = lappend(absent_keys, list_nth(keys, key));
         }
     for (Node *value : pg::each<Node>(values))
         if (!IsA(value, GroupingFunc))
-            computed = lappend(computed, over_columns(frame, value, outputs));
+            computed = lappend(computed, over_columns(frame, without_keys(value, absent_keys), outputs));
 
     Block block = group_rows(frame, select(frame.scopes, outputs), own_clauses, computed);
     List *grouped = std::exchange(block.outputs, NIL);
@@ -225,8 +238,7 @@ List *plan_grouping(Frame &frame, List *targets, List *expressions) {
                     plain(query, pg::nth(targets, get_sortgroupclause_tle(clause, query->targetList)->resno - 1)));
         all_keys = lappend_int(all_keys, static_cast<int>(clause->tleSortGroupRef));
     }
-    if (expression_returns_set(pg::node(columns.keys)))
-        frame.give_up("a set-returning function in GROUP BY");
+
     // A constant stands for a key only where it is output as that key.
     Node *rewritten = pg::rewrite_deep(plain(query, pg::node(expressions)), [&](Node *node, int depth) {
         return IsA(node, Const) || IsA(node, List) ? nullptr : columns.refer(node, depth);
@@ -238,7 +250,7 @@ List *plan_grouping(Frame &frame, List *targets, List *expressions) {
         key++;
     }
 
-    List *keys = castNode(List, lift(frame, pg::node(columns.keys))), *values = NIL;
+    List *keys = plan_set_returning(frame, castNode(List, lift(frame, pg::node(columns.keys)))), *values = NIL;
     for (Node *value : pg::each<Node>(columns.values))
         values = lappend(values, IsA(value, GroupingFunc) ? value : lift(frame, value));
     Linear groups;

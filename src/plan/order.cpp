@@ -31,20 +31,24 @@ bool needs_order(Node *node) {
            !aggregate->aggorder && !aggregate->aggdistinct && aggregate->args && !fold_aggregate(aggregate, unused);
 }
 
-/// Adds the subquery's sort columns to a list of outputs, and returns clauses that sort by them.
-List *sort_by_subquery(List *&outputs, const Query *subquery, int entry) {
+/// Adds a value to a list of outputs, and returns a clause that sorts by it.
+SortGroupClause *sort_by(List *&outputs, Node *value, const SortGroupClause *order) {
     Index reference = 0;
     for (const TargetEntry *output : pg::each<TargetEntry>(outputs))
         reference = std::max(reference, output->ressortgroupref);
+    TargetEntry *output =
+        makeTargetEntry(pg::expr(value), static_cast<AttrNumber>(list_length(outputs) + 1), nullptr, true);
+    output->ressortgroupref = reference + 1;
+    outputs = lappend(outputs, output);
+    return pg::clause_for(order, output->ressortgroupref);
+}
+
+List *sort_by_subquery(List *&outputs, const Query *subquery, int entry) {
     List *clauses = NIL;
     for (SortGroupClause *clause : pg::each<SortGroupClause>(subquery->sortClause)) {
         const TargetEntry *sorted = get_sortgroupclause_tle(clause, subquery->targetList);
-        Node *value = pg::ColumnType::of(pg::node(sorted->expr)).var(entry, sorted->resno);
-        TargetEntry *output =
-            makeTargetEntry(pg::expr(value), static_cast<AttrNumber>(list_length(outputs) + 1), nullptr, true);
-        output->ressortgroupref = ++reference;
-        outputs = lappend(outputs, output);
-        clauses = lappend(clauses, pg::clause_for(clause, reference));
+        clauses = lappend(
+            clauses, sort_by(outputs, pg::ColumnType::of(pg::node(sorted->expr)).var(entry, sorted->resno), clause));
     }
     return clauses;
 }
@@ -53,17 +57,64 @@ List *sort_by_subquery(List *&outputs, const Query *subquery, int entry) {
 bool needs_order(const Query *query, const WindowClause *window) {
     if (window->orderClause)
         return false;
-    // With the default frame, sorting changes which rows are peers, so only functions that ignore peers allow it.
-    bool counts_rows = window->frameOptions & FRAMEOPTION_ROWS, is_needed = false, is_allowed = true;
+    // Without an order all rows are peers, and sorting would change that.
+    bool is_needed = false,
+         is_allowed = !(window->frameOptions & (FRAMEOPTION_EXCLUDE_GROUP | FRAMEOPTION_EXCLUDE_TIES));
     pg::each_node(query->targetList, [&](Node *node, int depth) {
         if (depth > 0 || !IsA(node, WindowFunc) || castNode(WindowFunc, node)->winref != window->winref)
             return;
         std::string_view name = get_func_name(castNode(WindowFunc, node)->winfnoid);
-        bool is_positional = name == "row_number" || name == "lag" || name == "lead" || name == "ntile";
+
         is_needed = true;
-        is_allowed &= is_positional || (counts_rows && !name.ends_with("rank") && name != "cume_dist");
+        is_allowed &= !name.ends_with("rank") && name != "cume_dist";
     });
     return is_needed && is_allowed;
+}
+
+/// Whether the server gives the rows in an order that people count on, though nothing sorts them.
+bool has_natural_order(const Query *query) {
+    const auto *operation = reinterpret_cast<SetOperationStmt *>(query->setOperations);
+    bool is_recursive = pg::any_node(query, [](Node *node, int) {
+        return IsA(node, RangeTblEntry) && castNode(RangeTblEntry, node)->self_reference;
+    });
+    auto is_sorted = [](const RangeTblEntry *arm) { return arm->subquery && arm->subquery->sortClause; };
+    return query->hasTargetSRFs ||
+           (operation && (is_recursive ||
+                          (operation->all && std::ranges::any_of(pg::each<RangeTblEntry>(query->rtable), is_sorted))));
+}
+
+/// Has order-dependent aggregates take the rows of the functions in FROM as those return them.
+Query *with_function_order(Query *original) {
+    auto aggregates_of = [](Query *query) {
+        pg::Vector<Aggref *> found;
+        pg::each_node(list_make2(query->targetList, query->havingQual), [&](Node *node, int depth) {
+            if (depth == 0 && needs_order(node))
+                found.push_back(castNode(Aggref, node));
+        });
+        return found;
+    };
+    auto is_function = [](const RangeTblEntry *entry) { return entry->rtekind == RTE_FUNCTION; };
+    if (!original->hasAggs || std::ranges::none_of(pg::each<RangeTblEntry>(original->rtable), is_function) ||
+        aggregates_of(original).empty())
+        return original;
+    Query *query = pg::copy(original);
+    pg::Vector<Aggref *> aggregates = aggregates_of(query);
+    for (int index = 1; index <= list_length(query->rtable); index++) {
+        RangeTblEntry *entry = rt_fetch(index, query->rtable);
+        // One more column would change the whole row.
+        if (!is_function(entry) || pg::any_node(query, [&](Node *node, int) {
+                return IsA(node, Var) && castNode(Var, node)->varno == index && castNode(Var, node)->varattno == 0;
+            }))
+            continue;
+        if (!std::exchange(entry->funcordinality, true))
+            entry->eref->colnames = lappend(entry->eref->colnames, makeString(pstrdup("ordinality")));
+        for (Aggref *aggregate : aggregates)
+            aggregate->aggorder =
+                lappend(aggregate->aggorder,
+                        sort_by(aggregate->args, pg::ColumnType{INT8OID}.var(index, list_length(entry->eref->colnames)),
+                                pg::default_clause(INT8OID)));
+    }
+    return query;
 }
 
 /// Returns the query itself if it inherits nothing.
@@ -88,6 +139,9 @@ Query *with_inherited_order(const Frame &frame, bool is_order_wanted) {
                                                                           : nullptr;
     if (subquery)
         subquery = with_inherited_order(Frame{frame.planner, &frame, subquery}, true);
+    if (subquery && !subquery->sortClause && has_natural_order(subquery) &&
+        (!query->hasDistinctOn || !query->sortClause) && !query->groupClause)
+        frame.give_up("an aggregate, a window or a LIMIT that relies on the order in which rows are produced");
     if (subquery == nullptr || subquery->sortClause == NIL)
         return query;
 
@@ -99,8 +153,14 @@ Query *with_inherited_order(const Frame &frame, bool is_order_wanted) {
     if (sorts)
         query->sortClause = list_concat(query->sortClause, sort_by_subquery(query->targetList, subquery, index));
     for (WindowClause *window : pg::each<WindowClause>(numbers ? query->windowClause : NIL))
-        if (needs_order(query, window))
+        if (needs_order(query, window)) {
             window->orderClause = sort_by_subquery(query->targetList, subquery, index);
+            // A frame of peers was the whole partition, and has to stay so.
+            if (!(window->frameOptions & FRAMEOPTION_ROWS))
+                window->frameOptions = (window->frameOptions & FRAMEOPTION_EXCLUSION) | FRAMEOPTION_NONDEFAULT |
+                                       FRAMEOPTION_ROWS | FRAMEOPTION_BETWEEN | FRAMEOPTION_START_UNBOUNDED_PRECEDING |
+                                       FRAMEOPTION_END_UNBOUNDED_FOLLOWING;
+        }
     pg::each_node(list_make2(query->targetList, query->havingQual), [&](Node *node, int depth) {
         if (depth == 0 && needs_order(node))
             castNode(Aggref, node)->aggorder = sort_by_subquery(castNode(Aggref, node)->args, subquery, index);
@@ -111,7 +171,7 @@ Query *with_inherited_order(const Frame &frame, bool is_order_wanted) {
 } // namespace
 
 void inherit_order(Frame &frame) {
-    frame.query = with_inherited_order(frame, false);
+    frame.query = with_function_order(with_inherited_order(frame, false));
 }
 
 } // namespace trickle::plan

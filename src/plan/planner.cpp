@@ -2,6 +2,7 @@
 
 #include "plan/block.hpp"
 #include "plan/correlation.hpp"
+#include "plan/native.hpp"
 #include "plan/relations.hpp"
 
 namespace trickle::plan {
@@ -13,10 +14,13 @@ constexpr int max_depth = 100;
 constexpr int max_stages = 500;
 constexpr int max_inputs = 200;
 constexpr int max_blocks = 20'000;
+constexpr int max_expression_size = 100'000;
 
 /// Past these, rows are stored rather than merged, because merging would multiply the work of planning.
 constexpr int max_merged_blocks = 16;
 constexpr int max_merged_inputs = 24;
+/// A merged expression is copied to each of its uses, which in nested subqueries is exponential.
+constexpr int max_merged_expression_size = 1000;
 
 void check_limit(int count, int limit, const char *what) {
     if (count > limit)
@@ -32,6 +36,18 @@ bool is_self_contained(Query *query) {
         const auto *entry = reinterpret_cast<RangeTblEntry *>(node);
         return IsA(node, RangeTblEntry) && entry->rtekind == RTE_CTE && static_cast<int>(entry->ctelevelsup) >= depth;
     });
+}
+
+/// The nodes in the largest output. A whole row is made of the others, and does not count.
+int largest_output(const Linear &rows) {
+    int largest = 0;
+    for (const Block &block : rows)
+        for (Node *output : pg::each<Node>(block.outputs)) {
+            int size = 0;
+            pg::each_node(IsA(output, RowExpr) ? nullptr : output, [&](Node *, int) { size++; });
+            largest = std::max(largest, size);
+        }
+    return largest;
 }
 
 Linear plan_level(Planner &planner, const Frame *parent, Query *query) {
@@ -73,9 +89,12 @@ Stage *Frame::add_stage(Stage::Kind kind, const Linear &input, pg::Vector<pg::Co
 
 void Frame::join(const Linear &given, const Scope::Bindings &bindings) {
     int inputs = given[0].inputs.size(), own_inputs = scopes[0].input_count();
+    int size = largest_output(given);
+    check_limit(size, max_expression_size, "operations in one expression");
     bool is_too_large = (scopes.size() > 1 && given.size() > 1 && scopes.size() * given.size() > max_merged_blocks) ||
-                        (inputs > 1 && own_inputs > 0 && own_inputs + inputs > max_merged_inputs);
-    Linear rows = is_too_large && !is_correlated(given) ? store(*this, given) : given;
+                        (inputs > 1 && own_inputs > 0 && own_inputs + inputs > max_merged_inputs) ||
+                        size > max_merged_expression_size;
+    Linear rows = is_too_large && can_be_stored(given) ? store(*this, given) : given;
     check_limit(planner.block_count += scopes.size() * rows.size(), max_blocks,
                 "joins, with those over UNION ALL multiplied out");
 
@@ -111,9 +130,14 @@ List *Frame::restart_with(const Linear &rows, int entry) {
 
 Linear plan_subquery(const Frame &parent, Query *query) {
     Planner &planner = parent.planner;
-    for (const Planner::Planned &known : planner.planned)
-        if (known.origin == query)
-            return known.rows;
+    if (const Planner::Planned *known = planner.find(query))
+        return known->rows;
+
+    // A recursion that only an outer LIMIT ends must be seen for what it is.
+    bool has_from = query->rtable != NIL || query->hasTargetSRFs;
+    if (has_from && !planner.ordered.contains(query) && !(query->hasRecursive && is_self_contained(query)) &&
+        is_pure_function(query))
+        return {call_of(query)};
 
     const char *earlier_obstacle = std::exchange(planner.obstacle, nullptr);
     int planned_before = planner.planned.size();
@@ -137,6 +161,13 @@ Linear store(const Frame &frame, const Linear &rows) {
 bool reads_stage(const Linear &rows, bool (*test)(const Stage *, const void *), const void *argument) {
     pg::Vector<const Stage *> seen;
     return reads_stage(rows, test, argument, seen);
+}
+
+bool can_be_stored(const Linear &rows) {
+    auto is_unfinished = [](const Stage *stage, const void *) {
+        return stage->kind == Stage::Kind::Fixpoint && stage->input.empty();
+    };
+    return !is_correlated(rows) && !reads_stage(rows, is_unfinished);
 }
 
 Stage *root_stage(Query *query) {

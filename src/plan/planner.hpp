@@ -18,6 +18,8 @@ struct Planner {
     struct Planned {
         const void *origin;
         Linear rows;
+        /// For a side of a join, the entries that the rows stand for.
+        Scope::Bindings bindings = {};
     };
 
     /// The first thing found that has no incremental form. Planning goes on, with any well-typed stand-in, and
@@ -33,6 +35,11 @@ struct Planner {
     int last_entry = first_added_entry;
     int stage_count = 0;
     int block_count = 0;
+
+    const Planned *find(const void *origin) const {
+        const Planned *found = std::ranges::find(planned, origin, &Planned::origin);
+        return found == planned.end() ? nullptr : found;
+    }
 };
 
 /// One query level, or the far side of one of its outer joins, while it is being planned.
@@ -65,6 +72,8 @@ struct Frame {
 Linear plan_subquery(const Frame &parent, Query *query);
 /// A stage that holds the rows as they are.
 Linear store(const Frame &frame, const Linear &rows);
+/// False within a recursive term, and for correlated rows, which would need a domain that is better made later.
+bool can_be_stored(const Linear &rows);
 /// Whether the rows come, through any stages, from one for which `test` holds.
 bool reads_stage(const Linear &rows, bool (*test)(const Stage *stage, const void *argument),
                  const void *argument = nullptr);
@@ -72,6 +81,8 @@ bool reads_stage(const Linear &rows, bool (*test)(const Stage *stage, const void
 // select.cpp, sets.cpp, from.cpp, recursion.cpp
 
 Linear plan_select(Frame &frame);
+/// Joins the set-returning expressions among these to the scopes, and returns the list with Vars in their place.
+List *plan_set_returning(Frame &frame, List *targets);
 Linear plan_set_operation(Frame &frame, Node *operation);
 /// One side of a set operation, cast to its types.
 Linear plan_arm(Frame &frame, const SetOperationStmt *operation, Node *arm);

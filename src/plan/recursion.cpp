@@ -109,10 +109,11 @@ Linear plan_recursive(const Frame &parent, const CommonTableExpr *cte, Query *qu
         is_correlated(first) || is_correlated(step) ? decorrelate_recursion(frame, stage, first, step) : Correlation();
     for (Block &block : step)
         if (!add_parent(block, stage))
-            frame.give_up("a recursive term that groups, ranks or limits its rows");
+            frame.give_up("a recursive term that groups or ranks its rows, or correlates a subquery with them");
     if (frame.planner.obstacle == nullptr) {
         stage->input = first;
         stage->fixpoint.step = step;
+        stage->fixpoint.is_correlated = correlation.is_needed();
         if (!operation->all)
             stage->fixpoint.distinct = correlation.keys.copy();
         stage->fixpoint.distinct.append(pg::each<SortGroupClause>(operation->groupClauses));
@@ -131,9 +132,8 @@ Query *inlined_cte(const Frame &frame, const RangeTblEntry *reference) {
 
 Linear plan_cte(const Frame &frame, const RangeTblEntry *reference) {
     auto [declaring, cte] = find_declaration(frame, reference);
-    for (const Planner::Planned &known : frame.planner.planned)
-        if (known.origin == cte)
-            return known.rows;
+    if (const Planner::Planned *known = frame.planner.find(cte))
+        return known->rows;
 
     // It sits directly below the level that declares it, and sees none of that level's rows.
     Frame level{frame.planner, declaring->parent, declaring->query};

@@ -101,28 +101,6 @@ List *plan_windows(Frame &frame, List *targets) {
     });
 }
 
-/// The set-returning entries of a select list run in step with each other, so they are one input.
-List *plan_set_returning(Frame &frame, List *targets) {
-    List *sets = NIL, *outputs = NIL;
-    int entry = frame.new_entry();
-    for (Node *target : pg::each<Node>(targets)) {
-        if (expression_returns_set(target)) {
-            sets = lappend(sets, target);
-            target = pg::ColumnType::of(target).var(entry, list_length(sets));
-        }
-        outputs = lappend(outputs, target);
-    }
-    for (Scope &scope : sets ? frame.scopes : Scopes()) {
-        int varno = scope.add_input(
-            {.kind = Input::Kind::Sets, .sets = castNode(List, scope.translate(pg::node(sets))), .alias = "sets"});
-        List *columns = NIL;
-        for (pg::ColumnType type : pg::types_of(sets))
-            columns = lappend(columns, type.var(varno, list_length(columns) + 1));
-        scope.bind({{entry, list_length(sets)}}, columns);
-    }
-    return outputs;
-}
-
 Linear plan_distinct(const Frame &frame, const Linear &rows) {
     const Query *query = frame.query;
     if (query->hasDistinctOn) {
@@ -147,12 +125,33 @@ Linear plan_distinct(const Frame &frame, const Linear &rows) {
     return {block};
 }
 
+/// Whether the server expands the select list's sets only after sorting, as it does if it need not sort by any.
+bool postpones_sets(const Query *query) {
+    return query->hasTargetSRFs && query->sortClause &&
+           std::ranges::none_of(pg::each<TargetEntry>(query->targetList), [](const TargetEntry *entry) {
+               return entry->ressortgroupref && expression_returns_set(pg::node(entry->expr));
+           });
+}
+
+/// DISTINCT ON, for targets that are yet to be expanded. Returns them, rewritten to read the rows that are left.
+List *plan_distinct_first(Frame &frame, List *targets) {
+    List *carried = NIL;
+    for (Node *target : pg::each<Node>(targets))
+        carried = lappend(carried, expression_returns_set(target) ? pg::bool_const(true) : target);
+    List *rewritten = castNode(List, over_columns(frame, pg::node(targets), carried));
+    List *columns = frame.restart_with(plan_distinct(frame, select(frame.scopes, carried)), frame.new_entry());
+    return castNode(List, substitute(pg::node(rewritten), columns));
+}
+
 Linear plan_limit(Frame &frame, const Linear &rows) {
     const Query *query = frame.query;
     // The server stops a recursion that nobody reads to the end, and some rely on that to end at all.
     if (query->sortClause == NIL &&
         reads_stage(rows, [](const Stage *stage, const void *) { return stage->kind == Stage::Kind::Fixpoint; }))
         frame.give_up("LIMIT without ORDER BY over WITH RECURSIVE");
+    if (postpones_sets(query) ||
+        (query->sortClause == NIL && (query->hasTargetSRFs || (query->setOperations && frame.parent))))
+        frame.give_up("a LIMIT that relies on the order in which rows are produced");
     List *outputs = frame.restart_with(rows, frame.new_entry());
     int width = list_length(outputs);
     Node *count = over_columns(frame, lift(frame, query->limitCount), outputs);
@@ -176,6 +175,28 @@ bool has_limit(const Query *query) {
 
 } // namespace
 
+/// The set-returning entries of a select list run in step with each other, so they are one input.
+List *plan_set_returning(Frame &frame, List *targets) {
+    List *sets = NIL, *outputs = NIL;
+    int entry = frame.new_entry();
+    for (Node *target : pg::each<Node>(targets)) {
+        if (expression_returns_set(target)) {
+            sets = lappend(sets, target);
+            target = pg::ColumnType::of(target).var(entry, list_length(sets));
+        }
+        outputs = lappend(outputs, target);
+    }
+    for (Scope &scope : sets ? frame.scopes : Scopes()) {
+        int varno = scope.add_input(
+            {.kind = Input::Kind::Sets, .sets = castNode(List, scope.translate(pg::node(sets))), .alias = "sets"});
+        List *columns = NIL;
+        for (pg::ColumnType type : pg::types_of(sets))
+            columns = lappend(columns, type.var(varno, list_length(columns) + 1));
+        scope.bind({{entry, list_length(sets)}}, columns);
+    }
+    return outputs;
+}
+
 Linear plan_select(Frame &frame) {
     bool keep_order = frame.planner.ordered.contains(frame.query);
     inherit_order(frame);
@@ -194,9 +215,11 @@ Linear plan_select(Frame &frame) {
         }
         if (query->hasWindowFuncs)
             targets = plan_windows(frame, targets);
-        targets = plan_set_returning(frame, castNode(List, lift(frame, pg::node(targets))));
+        targets = castNode(List, lift(frame, pg::node(targets)));
+        bool is_distinct_first = query->hasDistinctOn && postpones_sets(query);
+        targets = plan_set_returning(frame, is_distinct_first ? plan_distinct_first(frame, targets) : targets);
         rows = select(frame.scopes, targets);
-        if (query->distinctClause)
+        if (query->distinctClause && !is_distinct_first)
             rows = plan_distinct(frame, rows);
     }
     return has_limit(query) ? plan_limit(frame, rows) : rows;

@@ -3,6 +3,7 @@
 #include "plan/correlation.hpp"
 #include "plan/fold.hpp"
 #include "plan/grouping.hpp"
+#include "plan/native.hpp"
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
 
@@ -55,6 +56,8 @@ class Lifter {
     Node *any(Node *test, bool null_is_false);
     Block single_row(const Linear &rows) const;
     Query *as_aggregate() const;
+    Node *lift_whole();
+    Linear plan_lazy(Query *query) const;
 
     Frame &frame_;
     const SubLink *sublink_;
@@ -76,7 +79,7 @@ Node *Lifter::any_is_null(const Linear &rows, Node *test) {
 }
 
 Node *Lifter::any(Node *test, bool null_is_false) {
-    Linear rows = plan_subquery(frame_, inner_.query);
+    Linear rows = plan_lazy(inner_.query);
     Node *is_true = any_exist(filter(rows, test));
     if (null_is_false)
         return is_true;
@@ -127,7 +130,31 @@ Query *Lifter::as_aggregate() const {
     return query;
 }
 
+Node *Lifter::lift_whole() {
+    SubLink *own = pg::make<SubLink>(*sublink_);
+    own->testexpr = plan::lift(frame_, own->testexpr);
+    Query *query = pg::make_select();
+    query->hasSubLinks = true;
+    pg::add_output(query, pg::node(pg::copy(own)));
+    IncrementVarSublevelsUp(pg::node(query->targetList), 1, 0);
+    return pg::nth(frame_.join({call_of(query)}), 0);
+}
+
+/// For a sublink that the server stops reading at its answer, which may be all that ends a recursion.
+Linear Lifter::plan_lazy(Query *query) const {
+    Linear rows = plan_subquery(frame_, query);
+    auto reads_only_itself = [](const Stage *stage, const void *) {
+        return stage->kind == Stage::Kind::Fixpoint && !stage->fixpoint.step.empty() &&
+               stage->fixpoint.step[0].inputs.size() == 1 && list_length(stage->fixpoint.step[0].conditions) == 1;
+    };
+    if (reads_stage(rows, reads_only_itself))
+        frame_.give_up("a subquery over a recursion that has no condition to end it");
+    return rows;
+}
+
 Node *Lifter::lift(bool null_is_false) {
+    if (is_pure_function(inner_.query))
+        return lift_whole();
     switch (sublink_->subLinkType) {
     case EXISTS_SUBLINK: {
         // Neither its select list nor a LIMIT of at least one row can change whether it has rows.
@@ -141,7 +168,7 @@ Node *Lifter::lift(bool null_is_false) {
             if (count && IsA(count, Const) && DatumGetInt64(count->constvalue) > 0)
                 query->limitCount = nullptr;
         }
-        return any_exist(plan_subquery(frame_, query));
+        return any_exist(plan_lazy(query));
     }
     case ANY_SUBLINK:
         return any(test_of(frame_, sublink_), null_is_false);
