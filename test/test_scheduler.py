@@ -239,3 +239,21 @@ def test_wait_until_fresh_names_a_manual_upstream(session, totals):
     session.execute("INSERT INTO item VALUES (10)")
     with raises("55000", '"totals"'):
         session.execute("SELECT trickle.wait_until_fresh('follower', '1 hour')")
+
+
+def test_refill_for_a_replaced_view_locks_no_source(database, session):
+    session.execute("CREATE TABLE old (n int); CREATE TABLE new (n int); CREATE VIEW latest AS TABLE old")
+    table = StreamTable(session, "copy", "TABLE latest", schedule="0s")
+    with WaitPoint(database, "refresh_applied") as point:
+        session.execute("CREATE OR REPLACE VIEW latest AS TABLE new")
+        until(point.stopped)
+        session.execute("SET lock_timeout = '1s'; INSERT INTO old VALUES (1); INSERT INTO new VALUES (2)")
+    table.catch_up()
+
+
+def test_waiting_keeps_to_its_timeout_behind_a_lock(database, session):
+    StreamTable.totals(session, schedule="0s")
+    holder = database.connect()
+    session.execute("CREATE TABLE unrelated (); SET statement_timeout = '10s'")
+    holder.execute("BEGIN; LOCK item")
+    assert not session.value("SELECT trickle.wait_until_fresh('totals', '100ms')")

@@ -28,6 +28,8 @@ SMALL_CHANGES = {
     ),
     "threshold": ("SELECT id FROM visit WHERE score > (SELECT max(score) - 5 FROM visit)", LEADER_CHANGES),
     "threshold_of_another_type": ("SELECT id FROM visit WHERE score > (SELECT avg(score) FROM visit)", LEADER_CHANGES),
+    "above_all": ("SELECT id FROM visit WHERE score > ALL (SELECT score - 5 FROM visit)", LEADER_CHANGES),
+    "clock_in_filter": ("SELECT count(*) FILTER (WHERE at > now() - interval '1 week') FROM visit", LEADER_CHANGES),
     "clock": ("SELECT id FROM visit WHERE at > now() - interval '1 week'", LEADER_CHANGES),
     "window": ("SELECT id, lag(score) OVER (PARTITION BY page ORDER BY id) FROM visit", COLD_CHANGES),
     "ordered_aggregate": ("SELECT page, md5(array_agg(id ORDER BY id)::text) FROM visit GROUP BY page", COLD_CHANGES),
@@ -67,9 +69,7 @@ def follow_items(session, query, **options):
 
 
 @pytest.mark.parametrize("name", SMALL_CHANGES)
-def test_work_follows_the_change(request, session, name):
-    if name == "threshold_of_another_type":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="no index serves score::numeric"))
+def test_work_follows_the_change(session, name):
     query, changes = SMALL_CHANGES[name]
     session.execute(VISITS)
     table = StreamTable(session, "result", query)
@@ -163,7 +163,7 @@ def joined(count):
     [
         (nested, 100, "levels"),
         (grouped_arms, 500, "stages"),
-        pytest.param(joined, 200, "tables", marks=pytest.mark.xfail(strict=True, reason="plain tables go uncounted")),
+        (joined, 100, "tables"),
     ],
     ids=["nested", "grouped_arms", "joined"],
 )

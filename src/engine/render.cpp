@@ -56,6 +56,25 @@ plan::Block block_at(const plan::Block &block, int input, const RowShape &shape,
     });
 }
 
+/// A range of integers that takes in both numeric bounds, since an index on an integer serves no other.
+Node *integers_around(Node *integer, const std::array<Node *, 2> &bounds) {
+    // Up to here a double is exact to the unit.
+    constexpr double largest = 1e15;
+    auto as_double = [](Node *bound) {
+        return DatumGetFloat8(DirectFunctionCall1(numeric_float8_no_overflow, castNode(Const, bound)->constvalue));
+    };
+    std::array values = {as_double(bounds[0]), as_double(bounds[1])};
+    if (!std::ranges::all_of(values, [](double value) { return std::abs(value) < largest; }))
+        return pg::bool_const(true);
+    Oid family = lookup_type_cache(INT8OID, TYPECACHE_BTREE_OPFAMILY)->btree_opf;
+    auto limit = [&](int16 strategy, double value) {
+        return pg::compare(get_opfamily_member(family, getBaseType(exprType(integer)), INT8OID, strategy), integer,
+                           pg::int8_const(static_cast<int64>(value)), InvalidOid);
+    };
+    return pg::all_of(list_make2(limit(BTGreaterEqualStrategyNumber, std::floor(std::ranges::min(values))),
+                                 limit(BTLessEqualStrategyNumber, std::ceil(std::ranges::max(values)))));
+}
+
 /// Holds for the rows that pass a comparison with one of its bounds and not with the other: two ranges.
 Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
     for (Node *&bound : bounds) {
@@ -70,8 +89,10 @@ Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
         return pg::compare(operation, operands[0], operands[1], comparison.test->inputcollid);
     };
     Oid passes = comparison.test->opno, fails = get_negator(passes);
-    return pg::any_of(list_make2(pg::all_of(list_make2(test(passes, bounds[0]), test(fails, bounds[1]))),
-                                 pg::all_of(list_make2(test(passes, bounds[1]), test(fails, bounds[0])))));
+    Node *ranges = pg::any_of(list_make2(pg::all_of(list_make2(test(passes, bounds[0]), test(fails, bounds[1]))),
+                                         pg::all_of(list_make2(test(passes, bounds[1]), test(fails, bounds[0])))));
+    return comparison.integer() ? pg::all_of(list_make2(integers_around(comparison.integer(), bounds), ranges))
+                                : ranges;
 }
 
 /// When a threshold moves, the block is evaluated at both its values, for just the rows that can tell them apart.

@@ -190,6 +190,7 @@ void join_from_item(Frame &frame, Node *item) {
         frame.join(stored->rows, stored->bindings);
     } else if (IsA(item, RangeTblRef)) {
         join_entry(frame, castNode(RangeTblRef, item)->rtindex);
+        frame.check_width();
     } else if (IsA(item, FromExpr)) {
         for (Node *member : pg::each<Node>(castNode(FromExpr, item)->fromlist))
             join_from_item(frame, member);

@@ -12,7 +12,7 @@ namespace {
 // The limits in docs/queries.md.
 constexpr int max_depth = 100;
 constexpr int max_stages = 500;
-constexpr int max_inputs = 200;
+constexpr int max_inputs = 100;
 constexpr int max_blocks = 20'000;
 constexpr int max_expression_size = 100'000;
 
@@ -103,9 +103,14 @@ void Frame::join(const Linear &given, const Scope::Bindings &bindings) {
         for (const Block &block : rows) {
             Scope &next = joined.push_back(scope.copy());
             next.bind(bindings, next.merge(block));
-            check_limit(next.input_count(), max_inputs, "tables in one join");
         }
     scopes = joined;
+    check_width();
+}
+
+void Frame::check_width() const {
+    for (const Scope &scope : scopes)
+        check_limit(scope.input_count(), max_inputs, "tables in one join");
 }
 
 List *Frame::join(const Linear &rows) {

@@ -56,6 +56,9 @@ struct Frame {
     /// Counts it against the limit on stages.
     Stage *add_stage(Stage::Kind kind, const Linear &input, pg::Vector<pg::ColumnType> columns) const;
 
+    /// Raises if a scope is past the limit on inputs.
+    void check_width() const;
+
     /// Joins the rows of a subquery to the scopes, as these entries.
     void join(const Linear &rows, const Scope::Bindings &bindings);
     /// The same as an entry of its own. Returns Vars for its columns.

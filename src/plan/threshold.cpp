@@ -24,6 +24,12 @@ std::optional<Comparison> as_comparison(Node *node, int varno) {
 
 } // namespace
 
+Node *Comparison::integer() const {
+    Oid cast = is_funcclause(value()) ? castNode(FuncExpr, value())->funcid : InvalidOid;
+    bool widens = cast == F_NUMERIC_INT2 || cast == F_NUMERIC_INT4 || cast == F_NUMERIC_INT8;
+    return widens ? pg::nth(castNode(FuncExpr, value())->args, 0) : nullptr;
+}
+
 std::optional<pg::Vector<Comparison>> threshold_comparisons(const Block &block, int input) {
     const Input &single = block.inputs[input];
     if (single.stage == nullptr || !single.stage->has_one_row() || single.is_lookup)

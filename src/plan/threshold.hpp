@@ -13,6 +13,8 @@ struct Comparison {
 
     Node *bound() const { return pg::nth(test->args, bound_side); }
     Node *value() const { return pg::nth(test->args, 1 - bound_side); }
+    /// If the value is an integer that is cast to numeric, as it is beside an average: that integer. Else null.
+    Node *integer() const;
 };
 
 /// All the block's uses of the input, which is counted from 0, if it is a threshold.
