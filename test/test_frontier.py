@@ -241,3 +241,15 @@ def test_serializable_refresh_aborts_no_writer(session, other, totals):
     session.execute("COMMIT")
     other.execute("COMMIT")
     totals.follow()
+
+
+def test_key_that_an_old_snapshot_shows_twice(database, session):
+    session.execute("CREATE TABLE shelf (id int PRIMARY KEY, room text); INSERT INTO shelf VALUES (1, 'hall')")
+    table = StreamTable(session, "rooms", "SELECT n, room FROM (VALUES (1), (2)) v(n) LEFT JOIN shelf ON id = n")
+    session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    database.connect().execute("DELETE FROM shelf")
+    session.execute("INSERT INTO shelf VALUES (1, 'den')")
+    with raises("40001"):
+        table.refresh()
+    session.execute("ROLLBACK")
+    table.follow()

@@ -26,12 +26,27 @@ bool may_be_phantom(const ErrorData *error) {
     }
 }
 
+/// An old snapshot can show a key twice: in a row that others have deleted since, and in one that this transaction
+/// has written. A lookup counts on there being one.
+void require_unique_keys(const plan::Circuit &circuit, const core::Frontier &frontier) {
+    core::Frontier others = feed::committed_frontier(GetActiveSnapshot());
+    for (const plan::Stage *stage : circuit.stages)
+        for (const plan::Block *block : stage->blocks())
+            for (const plan::Input &input : block->inputs)
+                if (input.is_lookup && OidIsValid(input.table) && feed::has_backlog(input.table, others, frontier) &&
+                    feed::has_backlog(input.table, others, feed::committed_frontier(GetLatestSnapshot())))
+                    pg::snapshot_too_old(
+                        psprintf("Table \"%s\" was changed both by this transaction and by a later one.",
+                                 get_rel_name(input.table)));
+}
+
 /// A snapshot taken before this statement may be older than the capture, or the files, of a table that it uses.
 void require_usable_snapshot(const Compiled &compiled, const core::Frontier &frontier) {
     for (const plan::Source &source : compiled.circuit().sources)
         if (!feed::is_recorded_after(source.table, frontier))
             pg::snapshot_too_old(psprintf("The changes to table \"%s\" since this transaction began are not on record.",
                                           get_rel_name(source.table)));
+    require_unique_keys(compiled.circuit(), frontier);
     pg::Vector<Oid> relations = compiled.circuit().relations.copy();
     relations.push_back(compiled.definition.table);
     for (Oid relation : relations)
