@@ -100,7 +100,8 @@ class Applier {
     void each_stored(TupleTableSlot *deletion, Visit visit) {
         Row wanted = row(deletion);
         lookup_.start(wanted, locator_.is_hashed ? DatumGetInt64(wanted.values[writer_.shape().size()]) : 0);
-        for (int64 missing = -weight(deletion); missing > 0;) {
+        int64 missing = -weight(deletion);
+        while (missing > 0) {
             TupleTableSlot *stored = lookup_.next();
             if (stored == nullptr)
                 raise_diverged(writer_.table());

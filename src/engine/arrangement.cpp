@@ -69,10 +69,11 @@ pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage) {
 
 Oid create_arrangement(const plan::Stage &stage, Oid parent) {
     List *columns = NIL;
-    for (pg::ColumnType type : arrangement_columns(stage))
-        columns = lappend(columns, pg::column_definition(psprintf("c%d", list_length(columns) + 1), type));
-    if (has_state(stage))
-        list_nth_node(ColumnDef, columns, stage.columns.size())->is_not_null = true;
+    for (pg::ColumnType type : arrangement_columns(stage)) {
+        ColumnDef *column = pg::column_definition(psprintf("c%d", list_length(columns) + 1), type);
+        column->is_not_null = list_length(columns) == stage.columns.size();
+        columns = lappend(columns, column);
+    }
     // Groups are updated again and again, which is far cheaper when there is room on their page.
     List *options = has_state(stage) ? list_make1(pg::storage_option("fillfactor", "70")) : NIL;
     Oid table = pg::create_private_relation("arrangement", parent, DEPENDENCY_AUTO, columns, RELKIND_RELATION,

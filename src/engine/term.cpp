@@ -112,7 +112,7 @@ Node *Term::convert(Node *expression, const Place *own) const {
         if (!IsA(node, Var))
             return nullptr;
         const Var *var = castNode(Var, node);
-        return var->varno > places_.size() ? column(*own, var) : value(var);
+        return own && var->varno > places_.size() ? column(*own, var) : value(var);
     });
 }
 

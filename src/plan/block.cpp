@@ -16,10 +16,12 @@ Block scan_of(const Stage *stage) {
 
 List *add_conditions(List *conditions, Node *condition) {
     check_stack_depth();
-    if (condition && IsA(condition, BooleanTest) && castNode(BooleanTest, condition)->booltesttype == IS_TRUE)
+    if (condition == nullptr)
+        return conditions;
+    if (IsA(condition, BooleanTest) && castNode(BooleanTest, condition)->booltesttype == IS_TRUE)
         return add_conditions(conditions, pg::node(castNode(BooleanTest, condition)->arg));
     if (!is_andclause(condition))
-        return condition ? lappend(conditions, condition) : conditions;
+        return lappend(conditions, condition);
     for (Node *term : pg::each<Node>(castNode(BoolExpr, condition)->args))
         conditions = add_conditions(conditions, term);
     return conditions;

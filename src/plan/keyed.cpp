@@ -31,7 +31,7 @@ Node *fits_in_index(const pg::Vector<pg::ColumnType> &types, List *order) {
     List *tests = NIL;
     for (const SortGroupClause *clause : pg::each<SortGroupClause>(order)) {
         Node *value = column(types, static_cast<int>(clause->tleSortGroupRef) - 1);
-        int32 room = max_sort_key_bytes / list_length(order), size = get_typlen(exprType(value));
+        int32 room = max_sort_key_bytes / order->length, size = get_typlen(exprType(value));
         size = size > 0 ? size : type_maximum_size(exprType(value), exprTypmod(value));
         Node *length = pg::call(F_OCTET_LENGTH_BYTEA, INT4OID,
                                 list_make1(call_private("image", {ANYOID}, BYTEAOID, list_make1(value))));
