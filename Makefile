@@ -26,7 +26,7 @@ DATA = $(patsubst $(ROOT)/%,%,$(wildcard $(ROOT)/upgrade/trickle--*.sql))
 HEADERS = include/trickle.h
 REGRESS = $(basename $(notdir $(sort $(wildcard $(ROOT)/sql/*.sql))))
 REGRESS_OPTS = --inputdir=$(ROOT) --load-extension=trickle
-EXTRA_CLEAN = $(OBJS:.o=.d)
+EXTRA_CLEAN = $(OBJS:.o=.d) precompiled
 
 PG_CPPFLAGS = -I$(ROOT)/src -I$(ROOT)/include -DXXH_INLINE_ALL
 PG_CXXFLAGS = -std=c++20 -fvisibility=hidden -fvisibility-inlines-hidden -fwrapv -fno-strict-aliasing -MMD -MP
@@ -48,8 +48,16 @@ $(OBJS): | object-folders
 object-folders:
 	@mkdir -p $(LAYERS:%=src/%)
 
+# Reading the server's headers would otherwise be most of the work for each file.
+PRECOMPILED = precompiled/server.hpp
+$(filter-out src/core/%,$(OBJS)): $(PRECOMPILED).gch
+$(filter-out src/core/%,$(OBJS)): private override CPPFLAGS += -include $(PRECOMPILED)
+$(PRECOMPILED).gch:
+	@mkdir -p $(@D) && echo '#include "pg/server.hpp"' > $(PRECOMPILED)
+	$(CXX) $(CXXFLAGS) $(CFLAGS_SL) $(CPPFLAGS) -x c++-header -o $@ $(PRECOMPILED)
+
 $(DATA_built): $(SCRIPT_PARTS)
 	cat $^ > $@
 
--include $(OBJS:.o=.d)
+-include $(OBJS:.o=.d) $(PRECOMPILED).d
 endif

@@ -1,5 +1,8 @@
 // The library's entry point: settings, and the hooks of each layer.
 #include "engine/delta_scan.hpp"
+#include "feed/buffer.hpp"
+#include "feed/drain.hpp"
+#include "feed/janitor.hpp"
 #include "feed/pending.hpp"
 #include "pg/locks.hpp"
 #include "scheduler/hooks.hpp"
@@ -20,12 +23,28 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomIntVariable("trickle.refresh_memory", "Sets how much memory the changed rows of one refresh may use.",
                             "The rest goes to temporary files.", &engine::refresh_memory, engine::refresh_memory, 256,
                             MAX_KILOBYTES, PGC_USERSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
+    static const config_enum_entry durabilities[] = {{"logged", feed::logged, false},
+                                                     {"sync", feed::logged_and_flushed, false},
+                                                     {"unlogged", feed::unlogged, false},
+                                                     {}};
+    DefineCustomEnumVariable("trickle.change_buffer_durability", "Sets what captured changes survive.",
+                             "With logged, the default, they survive any crash that their transaction does. With sync, "
+                             "that transaction also commits synchronously. With unlogged, a crash loses them, and the "
+                             "stream tables are rebuilt.",
+                             &feed::durability, feed::durability, durabilities, PGC_SUSET, 0, nullptr, nullptr,
+                             nullptr);
+    DefineCustomIntVariable(
+        "trickle.max_retention", "Sets how much of the feed the stream tables of one role may hold back.",
+        "Those that are furthest behind are then cut off, and have to be rebuilt.", &feed::max_retention,
+        feed::max_retention, 256, MAX_KILOBYTES, PGC_SUSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
     MarkGUCPrefixReserved("trickle");
 
     feed::install_transaction_callbacks();
+    if (process_shared_preload_libraries_in_progress)
+        feed::request_decoder_memory();
     engine::install_delta_scans();
     scheduler::install();
 }

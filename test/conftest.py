@@ -13,6 +13,7 @@ from support import Cluster, interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
 
 SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off", "trickle.wait_points": "on"}
+LOGICAL = {"wal_level": "logical", "max_worker_processes": 16}
 CRASH = re.compile(rb".*was terminated by signal.*")
 
 
@@ -60,8 +61,8 @@ def logged_cluster(settings, log):
 
 
 @pytest.fixture(scope="session")
-def shared_cluster(results):
-    with logged_cluster({}, results / "server.log") as cluster:
+def shared_cluster(results, worker_id):
+    with logged_cluster({}, results / f"server.{worker_id}.log") as cluster:
         yield cluster
 
 

@@ -25,9 +25,11 @@ def watch(session, table):
     )
 
 
-def tamper(session, statement):
-    session.execute(f"SET session_replication_role = replica; ALTER TABLE totals DISABLE TRIGGER ALL; {statement}")
-    session.execute("RESET session_replication_role")
+def tamper(session, statements):
+    """Hides the table's triggers without touching them, for that alone would be noticed."""
+    has_triggers = "UPDATE pg_class SET relhastriggers = {} WHERE oid = 'totals'::regclass"
+    for statement in (has_triggers.format(False), statements, has_triggers.format(True)):
+        session.execute(statement)
 
 
 @PATHS

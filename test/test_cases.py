@@ -6,14 +6,9 @@ from dataclasses import dataclass
 import psycopg
 import pytest
 
-from support import ROOT, files
+from support import files
 
 CASES = files("test/cases/*/*.sql")
-REFUSED = {
-    ROOT / "test/cases" / f"{line}.sql"
-    for line in (ROOT / "test/cases/refused.txt").read_text().splitlines()
-    if line and not line.startswith("#")
-}
 
 
 @dataclass
@@ -57,11 +52,6 @@ def test_case(session, file, mode):
     session.execute(case.setup)
     session.execute("CREATE SCHEMA checked")
 
-    if mode == "DIFFERENTIAL" and file in REFUSED:
-        with pytest.raises(psycopg.errors.FeatureNotSupported):
-            session.create_stream_table("checked.actual", case.query, mode=mode)
-        return
-
     session.create_stream_table("checked.actual", case.query, mode=mode)
     # A view, because the query's text would not follow a rename.
     session.execute(f"CREATE VIEW checked.expected AS {case.query}")
@@ -74,7 +64,3 @@ def test_case(session, file, mode):
         assert_equals_query(session, moment)
         if mode == "DIFFERENTIAL" and case.incremental:
             assert action in ("DIFFERENTIAL", "NO_DATA"), moment
-
-
-def test_every_refused_case_exists():
-    assert REFUSED <= set(CASES)

@@ -5,6 +5,8 @@ import time
 import psycopg
 import pytest
 
+from support.checks import alter_unseen
+
 QUERY = "SELECT id, x, price FROM t"
 
 
@@ -47,7 +49,7 @@ def test_a_key_can_be_reordered(session):
     ],
 )
 def test_rows_changed_by_ddl_are_put_back(session, change, action):
-    session.execute(f"ALTER TABLE s {change}")
+    alter_unseen(session, f"ALTER TABLE s {change}")
     assert session.refresh("s") == action
     assert_follows(session)
     assert session.refresh("s") == "NO_DATA"
@@ -55,7 +57,7 @@ def test_rows_changed_by_ddl_are_put_back(session, change, action):
 
 def test_columns_that_changed_places_need_a_repair(session):
     session.create_stream_table("pair", "SELECT id, x FROM t")
-    session.execute("ALTER TABLE pair DROP id, ADD id int")
+    alter_unseen(session, "ALTER TABLE pair DROP id, ADD id int")
     with pytest.raises(psycopg.errors.ObjectNotInPrerequisiteState):
         session.refresh("pair")
     session.execute("SELECT trickle.repair_stream_table('pair')")
@@ -64,7 +66,7 @@ def test_columns_that_changed_places_need_a_repair(session):
 
 def test_a_snapshot_older_than_a_rewrite_of_the_table_is_refused(database, session):
     session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
-    database.connect().execute("ALTER TABLE s ALTER x TYPE int USING x + 1")
+    alter_unseen(database.connect(), "ALTER TABLE s ALTER x TYPE int USING x + 1")
     with pytest.raises(psycopg.errors.SerializationFailure):
         session.refresh("s")
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises
+from support.checks import ITEMS, TOTALS, StreamTable, alter_unseen, inventory, raises
 
 # It stores state beside the table's rows.
 TWO_STAGES = "SELECT items, count(*) FROM (SELECT count(*) AS items FROM item GROUP BY kind) k GROUP BY items"
@@ -205,7 +205,7 @@ def test_renamed_and_moved_table_goes_on(session, totals):
 
 
 def test_repair_restores_a_dropped_column(session, totals):
-    session.execute("ALTER TABLE totals DROP total")
+    alter_unseen(session, "ALTER TABLE totals DROP total")
     with raises("55000", "repair"):
         totals.refresh()
     totals.repair()

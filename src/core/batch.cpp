@@ -92,6 +92,7 @@ Operation BatchReader::read_operation() {
     case Operation::Delete:
     case Operation::Truncate:
     case Operation::Oversized:
+    case Operation::Incomplete:
         return operation;
     }
     corrupt("unknown operation");

@@ -21,6 +21,8 @@ enum class Operation : char {
     Truncate = 'T',
     /// A row changed but was too large to store.
     Oversized = 'O',
+    /// A row changed, and the WAL does not say all of how.
+    Incomplete = 'N',
 };
 
 constexpr bool has_old_row(Operation operation) {

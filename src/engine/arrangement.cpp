@@ -76,9 +76,7 @@ Oid create_arrangement(const plan::Stage &stage, Oid parent) {
     }
     // Groups are updated again and again, which is far cheaper when there is room on their page.
     List *options = has_state(stage) ? list_make1(pg::storage_option("fillfactor", "70")) : NIL;
-    Oid table = pg::create_private_relation("arrangement", parent, DEPENDENCY_AUTO, columns, RELKIND_RELATION,
-                                            pg::owner_of(parent), options);
-    pg::run_as_extension_owner([&] { pg::run_sql("ALTER TABLE %s REPLICA IDENTITY FULL", pg::qualified_name(table)); });
+    Oid table = pg::create_private_table("arrangement", parent, columns, pg::owner_of(parent), options);
     // A recursion looks its rows up even as it first fills the table.
     if (stage.kind == Kind::Fixpoint)
         create_index(table, "btree", column_list(table, locating_columns(stage)));

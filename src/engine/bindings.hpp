@@ -11,15 +11,18 @@ struct Bindings {
     /// One for each source, then one for each stage. More may follow.
     pg::Vector<DeltaInput> inputs;
 
-    int index_of_table(Oid table) const {
-        const pg::Vector<plan::Source> &sources = circuit->sources;
-        return static_cast<int>(std::ranges::find(sources.span(), table, &plan::Source::table) -
-                                sources.span().begin());
+    int index_of_table(Oid table, bool with_children) const {
+        auto is_it = [&](const plan::Source &source) {
+            return source.table == table && source.with_children == with_children;
+        };
+        return static_cast<int>(std::ranges::find_if(circuit->sources, is_it) - circuit->sources.begin());
     }
     int index_of(const plan::Stage &stage) const { return circuit->sources.size() + stage.number; }
     /// Negative for functions.
     int index_of(const plan::Input &input) const {
-        return input.stage ? index_of(*input.stage) : OidIsValid(input.table) ? index_of_table(input.table) : -1;
+        return input.stage               ? index_of(*input.stage)
+               : OidIsValid(input.table) ? index_of_table(input.table, input.with_children)
+                                         : -1;
     }
 
     bool has_changes(const plan::Input &input) const {

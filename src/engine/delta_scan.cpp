@@ -268,8 +268,8 @@ bool borrow_statistics(PlannerInfo *root, RangeTblEntry *entry, AttrNumber numbe
     if (input == nullptr || !OidIsValid(input->table) || number < 2)
         return next_statistics_hook && next_statistics_hook(root, entry, number, statistics);
     auto column = static_cast<AttrNumber>(input->columns[number - 2]);
-    statistics->statsTuple =
-        SearchSysCache3(STATRELATTINH, ObjectIdGetDatum(input->table), Int16GetDatum(column), BoolGetDatum(false));
+    statistics->statsTuple = SearchSysCache3(STATRELATTINH, ObjectIdGetDatum(input->table), Int16GetDatum(column),
+                                             BoolGetDatum(input->with_children));
     statistics->freefunc = ReleaseSysCache;
     statistics->acl_ok = pg_class_aclcheck(input->table, GetUserId(), ACL_SELECT) == ACLCHECK_OK;
     return true;

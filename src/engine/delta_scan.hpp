@@ -11,6 +11,7 @@ struct DeltaInput {
     Delta *delta = nullptr;
     /// The table that the rows belong to, if any, and its column for each of theirs.
     Oid table = InvalidOid;
+    bool with_children = false;
     pg::Vector<int> columns = {};
 
     bool has_changes() const { return delta && delta->size() > 0; }

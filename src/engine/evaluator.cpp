@@ -9,10 +9,13 @@ namespace trickle::engine {
 
 namespace {
 
-int64 pages_of(Oid table_oid) {
-    Relation table = table_open(table_oid, AccessShareLock);
-    int64 pages = RelationGetNumberOfBlocks(table);
-    table_close(table, NoLock);
+int64 pages_of(const plan::Circuit &circuit, int index, const DeltaInput &input) {
+    int64 pages = 0;
+    for (Oid oid : index < circuit.sources.size() ? circuit.sources[index].tables.span() : std::span(&input.table, 1)) {
+        Relation table = table_open(oid, AccessShareLock);
+        pages += RelationGetNumberOfBlocks(table);
+        table_close(table, NoLock);
+    }
     return pages;
 }
 
@@ -37,7 +40,8 @@ bool is_safe(Node *condition) {
 Evaluator::Evaluator(Program &program, Caution caution)
     : bindings{&program.circuit, {}}, program_(program), caution_(caution), pool_(pg::make_context("trickle deltas")) {
     for (const plan::Source &source : program.circuit.sources)
-        bindings.inputs.push_back({.table = source.table, .columns = pg::members(source.columns)});
+        bindings.inputs.push_back(
+            {.table = source.table, .with_children = source.with_children, .columns = pg::members(source.columns)});
     for (const plan::Stage *stage : program.circuit.stages) {
         Bitmapset *columns = bms_add_range(nullptr, 1, stage->columns.size());
         bindings.inputs.push_back({.table = program.storage[stage->number].table, .columns = pg::members(columns)});
@@ -47,7 +51,7 @@ Evaluator::Evaluator(Program &program, Caution caution)
 int64 Evaluator::changes_into(const plan::Stage &stage) const {
     pg::Vector<int> indexes;
     for (const plan::Source &source : stage.recompute.sources)
-        indexes.intern(bindings.index_of_table(source.table));
+        indexes.intern(bindings.index_of_table(source.table, source.with_children));
     add_inputs(stage.input, bindings, indexes);
     add_inputs(stage.fixpoint.step, bindings, indexes);
     int64 changes = 0;
@@ -68,7 +72,7 @@ void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, M
         const DeltaInput &input = bindings.inputs[index];
         sizes.push_back(input.has_changes() ? input.delta->size() : 0);
         sizes.push_back(input.has_changes() && !input.delta->is_in_memory());
-        sizes.push_back(reads_tables ? pages_of(input.table) + 1 : 0);
+        sizes.push_back(reads_tables ? pages_of(program_.circuit, index, input) + 1 : 0);
     }
 
     PlanCache *cache =

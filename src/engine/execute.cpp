@@ -72,13 +72,16 @@ void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, Ro
     run(plan, delta_parameters(&inputs), sink);
 }
 
-void scan_table(Oid table, RowSink sink) {
+void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> columns) {
     Query *query = pg::make_select();
     pg::add_table_entry(query, table, AccessShareLock);
     pg::list_last_entry(query);
     Relation relation = table_open(table, AccessShareLock);
+    pg::Vector<int> all;
     for (Form_pg_attribute column : pg::live_columns(relation))
-        pg::add_output(query, pg::ColumnType::of(column).var(1, column->attnum));
+        all.push_back(column->attnum);
+    for (int number : columns.value_or(all.span()))
+        pg::add_output(query, pg::ColumnType::of(TupleDescAttr(RelationGetDescr(relation), number - 1)).var(1, number));
     table_close(relation, NoLock);
     run_whole(query, false, sink);
 }

@@ -13,7 +13,7 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
 void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink);
 
 /// Passes the row of each tuple of a table to `sink`, without its dropped columns.
-void scan_table(Oid table, RowSink sink);
+void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> columns = std::nullopt);
 
 /// Plans for one query that differ in the sizes of the deltas and tables that they were made for.
 class PlanCache {

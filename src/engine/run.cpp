@@ -16,7 +16,7 @@ Run::Run(Program &program, Caution caution) : program_(program), evaluator_(prog
         activity_.push_back({});
 }
 
-const char *Run::read_changes(int source, const feed::Reader &reader) {
+const char *Run::read_changes(int source, std::span<const TableChanges> tables) {
     DeltaInput &input = evaluator_.bindings.inputs[source];
     pg::Vector<pg::ColumnType> types;
     Relation table = table_open(input.table, AccessShareLock);
@@ -28,9 +28,17 @@ const char *Run::read_changes(int source, const feed::Reader &reader) {
     auto add = [](void *delta, const Datum *values, const bool *nulls, int weight) {
         static_cast<Delta *>(delta)->add({values, nulls}, weight);
     };
-    const char *problem = reader.read(program_.circuit.sources[source].columns, add, input.delta);
+    for (const TableChanges &changes : tables) {
+        if (const char *problem =
+                changes.captured ? changes.captured->read(changes.columns.span(), add, input.delta) : nullptr)
+            return psprintf("table \"%s\" %s", get_rel_name(changes.table), problem);
+        if (changes.contents_weight != 0)
+            scan_table(
+                changes.table, [&](Row row) { input.delta->add(row, changes.contents_weight); },
+                changes.columns.span());
+    }
     input.delta->finish();
-    return problem;
+    return nullptr;
 }
 
 /// Passes `sink` the rows that the stage's table should hold.

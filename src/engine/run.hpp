@@ -11,13 +11,23 @@ struct StageActivity {
     RowCounts rows = {};
 };
 
+/// How one of the tables of a source has changed it.
+struct TableChanges {
+    Oid table;
+    /// The source's columns, as this table numbers them.
+    pg::Vector<int> columns;
+    std::optional<feed::Reader> captured;
+    /// The weight of each row that it has now: 1 if it has joined the source, -1 if it has left, else 0.
+    int contents_weight;
+};
+
 /// One refresh of a program. Use one of the ways to bring it up to date, then finish().
 class Run {
   public:
     explicit Run(Program &program, Caution caution = Caution::Usual);
 
     /// Loads the changes of the circuit's source with this index. Returns why it could not, if so.
-    const char *read_changes(int source, const feed::Reader &reader);
+    const char *read_changes(int source, std::span<const TableChanges> tables);
     /// Passes the loaded changes through the stages.
     void propagate();
     /// Evaluates each stage whole, and applies the difference.

@@ -13,10 +13,14 @@ Node *negated(Node *weight) {
     return pg::call(F_INT8UM, INT8OID, list_make1(weight));
 }
 
+void add_table(Query *query, const DeltaInput &input) {
+    pg::add_table_entry(query, input.table, AccessShareLock)->inh = input.with_children;
+}
+
 RangeTblEntry *old_state(const Bindings &bindings, int index) {
     const DeltaInput &input = bindings.inputs[index];
     Query *now = pg::make_select(), *undo = pg::make_select();
-    pg::add_table_entry(now, input.table, AccessShareLock);
+    add_table(now, input);
     pg::list_last_entry(now);
     pg::add_from(undo, delta_entry(bindings.inputs, index));
     pg::add_output(now, pg::int8_const(1));
@@ -147,7 +151,7 @@ void Term::add_lookup(const plan::Input &input, Form form) {
     auto delta = [&] { return append(delta_entry(bindings_.inputs, index), true); };
     Places places;
     if (form == Form::New || form == Form::Old) {
-        pg::add_table_entry(query_, bindings_.inputs[index].table, AccessShareLock);
+        add_table(query_, bindings_.inputs[index]);
         places.main = left_join(append(nullptr, false), input, nullptr);
     } else {
         places.main = delta();
@@ -185,7 +189,7 @@ void Term::add_input(const plan::Input &input, Form form) {
         entry = pg::subquery_entry(plan::with_arguments(input.subquery, castNode(List, convert(pg::node(input.sets)))));
         entry->lateral = true;
     } else if (form == Form::New) {
-        pg::add_table_entry(query_, bindings_.inputs[index].table, AccessShareLock);
+        add_table(query_, bindings_.inputs[index]);
     } else {
         entry = form == Form::Old ? old_state(bindings_, index) : delta_entry(bindings_.inputs, index);
     }

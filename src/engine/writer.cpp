@@ -59,7 +59,7 @@ Writer::Writer(Oid table_oid)
 bool Writer::is_bare() const {
     const TupleConstr *constraints = RelationGetDescr(table())->constr;
     return target_->ri_NumIndices == 0 && (!target_->ri_TrigDesc || target_->ri_TrigDesc->numtriggers == 0) &&
-           (!constraints || constraints->num_check == 0) && !OidIsValid(feed::layout_of(table()).buffer);
+           (!constraints || constraints->num_check == 0) && !OidIsValid(feed::layout_of(table()).segment);
 }
 
 pg::Vector<int> Writer::constrained_columns(Oid except_index) const {

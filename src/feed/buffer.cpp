@@ -1,11 +1,14 @@
 #include "feed/buffer.hpp"
 
+#include "feed/janitor.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/roles.hpp"
 #include "pg/values.hpp"
 
 namespace trickle::feed {
+
+int durability = logged;
 
 namespace {
 
@@ -14,9 +17,9 @@ enum BufferColumn { xid_column = 1, flush_column, changes_column, written_at_col
 /// The sentinel is filed under a transaction id that no transaction has.
 constexpr core::Xid sentinel_xid = 1;
 
-void insert_row(Relation buffer, core::Xid xid, uint64 flush, int changes, const bytea *batch) {
-    Datum values[] = {UInt64GetDatum(xid), UInt64GetDatum(flush), Int32GetDatum(changes),
-                      TimestampTzGetDatum(GetCurrentTimestamp()), PointerGetDatum(batch)};
+void insert_row(Relation buffer, const Batch &batch) {
+    Datum values[] = {UInt64GetDatum(batch.xid), UInt64GetDatum(batch.flush), Int32GetDatum(batch.changes),
+                      TimestampTzGetDatum(batch.written_at), PointerGetDatum(batch.bytes)};
     bool nulls[std::size(values)] = {};
     HeapTuple tuple = heap_form_tuple(RelationGetDescr(buffer), values, nulls);
     simple_heap_insert(buffer, tuple);
@@ -40,60 +43,113 @@ Oid valid_index(Relation buffer) {
     return InvalidOid;
 }
 
+void add_sentinel(Oid segment) {
+    Relation table = table_open(segment, RowExclusiveLock);
+    insert_row(table, {sentinel_xid, 0, 0, GetCurrentTimestamp(), cstring_to_text("")});
+    table_close(table, NoLock);
+}
+
+int64 file_size(Oid oid, Oid *toast = nullptr) {
+    Relation table = OidIsValid(oid) ? try_relation_open(oid, AccessShareLock) : nullptr;
+    if (table == nullptr)
+        return 0;
+    int64 size = int64{BLCKSZ} * RelationGetNumberOfBlocks(table);
+    if (toast)
+        *toast = table->rd_rel->reltoastrelid;
+    relation_close(table, AccessShareLock);
+    return size;
+}
+
 } // namespace
 
-Oid create_buffer(Oid source) {
+Oid create_segment(const Source &source) {
     List *columns =
         list_make5(pg::column_definition("xid", {XID8OID}), pg::column_definition("flush", {INT8OID}),
                    pg::column_definition("changes", {INT4OID}), pg::column_definition("written_at", {TIMESTAMPTZOID}),
                    pg::column_definition("batch", {BYTEAOID}));
     // Compressing batches, or moving them out of line, would cost writers more than it saves.
     List *options = list_make1(pg::storage_option("toast_tuple_target", psprintf("%zu", TOAST_TUPLE_TARGET_MAIN)));
-    Oid buffer = pg::create_private_relation("buffer", source, DEPENDENCY_AUTO, columns, RELKIND_RELATION,
-                                             pg::extension_owner(), options);
+    Oid segment =
+        pg::create_private_table("buffer", source.relation, columns, pg::extension_owner(), options, source.is_logged);
     pg::run_as_extension_owner([&] {
-        const char *name = pg::qualified_name(buffer);
-        pg::run_sql("ALTER TABLE %s ALTER batch SET STORAGE EXTERNAL, REPLICA IDENTITY FULL", name);
+        const char *name = pg::qualified_name(segment);
+        pg::run_sql("ALTER TABLE %s ALTER batch SET STORAGE EXTERNAL", name);
         pg::run_sql("CREATE INDEX ON %s (xid, flush)", name);
     });
-    Relation table = table_open(buffer, RowExclusiveLock);
-    insert_row(table, sentinel_xid, 0, 0, cstring_to_text(""));
-    table_close(table, NoLock);
-    return buffer;
+    add_sentinel(segment);
+    return segment;
 }
 
-bool is_buffer_intact(Oid buffer) {
-    Relation table = try_table_open(buffer, AccessShareLock);
-    if (table == nullptr)
-        return false;
-    bool indexed = OidIsValid(valid_index(table));
-    table_close(table, NoLock);
-    if (!indexed)
-        return false;
-    BufferScan scan(buffer, {.xmax = sentinel_xid}, {.xmax = sentinel_xid + 1});
-    bool found = scan.next();
-    scan.end();
-    return found;
+int64 segment_size(Oid segment) {
+    Oid toast = InvalidOid;
+    int64 size = file_size(segment, &toast);
+    return size + file_size(toast);
 }
 
-void write_batch(Oid buffer, uint64 flush, int changes, const bytea *batch) {
-    Relation table = try_table_open(buffer, RowExclusiveLock);
+void empty_segment(Oid segment) {
+    pg::run_as_extension_owner([&] { pg::run_sql("TRUNCATE %s", pg::qualified_name(segment)); });
+    add_sentinel(segment);
+}
+
+bool is_buffer_intact(const Source &source) {
+    return each_batch(source, {}, {}, [](SegmentScan &) { return true; });
+}
+
+void set_buffer_logged(Source &source, bool is_logged) {
+    source.is_logged = is_logged;
+    pg::run_as_extension_owner([&] {
+        for (Oid segment : source.segments)
+            pg::run_sql("ALTER TABLE %s SET %s", pg::qualified_name(segment), is_logged ? "LOGGED" : "UNLOGGED");
+    });
+}
+
+void write_batch(Oid source, Oid segment, const Batch &batch) {
+    if (!ConditionalLockRelationOid(segment, RowExclusiveLock)) {
+        segment = find_source(source).value_or(Source{}).active_segment;
+        LockRelationOid(segment, RowExclusiveLock);
+    }
+    Relation table = try_table_open(segment, NoLock);
     if (table == nullptr)
         return;
-    insert_row(table, U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, batch);
+    insert_row(table, batch);
     table_close(table, NoLock);
+    count_written(VARSIZE_ANY(batch.bytes) + batch_overhead);
 }
 
-BufferScan::BufferScan(Oid buffer, const core::Frontier &from, const core::Frontier &to, LOCKMODE mode)
-    : from_(from), to_(to), table_(table_open(buffer, mode)), index_(index_open(valid_index(table_), AccessShareLock)),
+std::optional<SegmentScan> SegmentScan::begin(Oid segment, const core::Frontier &from, const core::Frontier &to) {
+    Relation table = try_table_open(segment, AccessShareLock);
+    if (table == nullptr)
+        return std::nullopt;
+    // A standby has no files for an unlogged table.
+    Oid index = RelationIsPermanent(table) || !RecoveryInProgress() ? valid_index(table) : InvalidOid;
+    if (!OidIsValid(index)) {
+        table_close(table, AccessShareLock);
+        return std::nullopt;
+    }
+    SegmentScan scan(table, index);
+    scan.start({.xmax = sentinel_xid}, {.xmax = sentinel_xid + 1});
+    if (!scan.next()) {
+        scan.end();
+        return std::nullopt;
+    }
+    scan.start(from, to);
+    return scan;
+}
+
+SegmentScan::SegmentScan(Relation table, Oid index)
+    : table_(table), index_(index_open(index, AccessShareLock)),
       // The frontiers decide what is visible. Unlike an MVCC snapshot, this one takes no predicate locks.
-      scan_(pg::begin_index_scan(table_, index_, SnapshotSelf, 2)), row_(table_slot_create(table_, nullptr)) {
+      scan_(pg::begin_index_scan(table_, index_, SnapshotSelf, 2)), row_(table_slot_create(table_, nullptr)) {}
+
+void SegmentScan::start(const core::Frontier &from, const core::Frontier &to) {
+    from_ = from;
+    to_ = to;
     core::Memory &memory = pg::arena();
     ranges_ = pg::call_core([&] { return core::candidates(from, to, memory); });
     start_range();
 }
 
-void BufferScan::start_range() {
+void SegmentScan::start_range() {
     if (ranges_.empty())
         return;
     ScanKeyData keys[2];
@@ -102,7 +158,7 @@ void BufferScan::start_range() {
     index_rescan(scan_, keys, 2, nullptr, 0);
 }
 
-bool BufferScan::next() {
+bool SegmentScan::next() {
     while (!ranges_.empty()) {
         CHECK_FOR_INTERRUPTS();
         if (!index_getnext_slot(scan_, ForwardScanDirection, row_)) {
@@ -119,38 +175,39 @@ bool BufferScan::next() {
     return false;
 }
 
-Datum BufferScan::column(int number) const {
+Datum SegmentScan::column(int number) const {
     if (row_->tts_isnull[number - 1])
         ereport(ERROR, errcode(pg::feed_corrupt), errmsg("change batch is corrupt: it has a null column"),
                 errhint("Call trickle.repair_stream_table() to rebuild the stream table."));
     return row_->tts_values[number - 1];
 }
 
-int BufferScan::changes() const {
+int SegmentScan::changes() const {
     return DatumGetInt32(column(changes_column));
 }
 
-TimestampTz BufferScan::written_at() const {
+TimestampTz SegmentScan::written_at() const {
     return DatumGetTimestampTz(column(written_at_column));
 }
 
-int64 BufferScan::size() const {
+int64 SegmentScan::size() const {
     return static_cast<int64>(toast_raw_datum_size(column(batch_column))) - VARHDRSZ;
 }
 
-std::string_view BufferScan::batch() const {
+std::string_view SegmentScan::batch() const {
     return pg::payload(column(batch_column));
 }
 
-void BufferScan::remove() {
+void SegmentScan::remove() {
+    LockRelationOid(RelationGetRelid(table_), RowExclusiveLock);
     simple_heap_delete(table_, &row_->tts_tid);
 }
 
-void BufferScan::end() {
+void SegmentScan::end() {
     ExecDropSingleTupleTableSlot(row_);
     index_endscan(scan_);
-    index_close(index_, NoLock);
-    table_close(table_, NoLock);
+    index_close(index_, AccessShareLock);
+    table_close(table_, AccessShareLock);
 }
 
 } // namespace trickle::feed

@@ -1,26 +1,47 @@
-// A source's buffer: a table of batches, indexed by transaction, with one sentinel row that proves it was
-// never emptied behind our back.
+// A source's buffer is one or more segments: tables of batches, indexed by transaction, each with a sentinel row
+// that proves it was never emptied behind our back. Any segment may take any batch, and readers read them all.
 #pragma once
 
-#include "core/frontier.hpp"
-#include "pg/memory.hpp"
+#include "feed/source.hpp"
 
 namespace trickle::feed {
 
 /// The largest batch that stays inline in a buffer's row.
 inline constexpr int inline_batch_size = 7900;
+/// What a batch's row takes besides the batch.
+inline constexpr int batch_overhead = 64;
 
-Oid create_buffer(Oid source);
-bool is_buffer_intact(Oid buffer);
+enum Durability { logged, logged_and_flushed, unlogged };
+/// trickle.change_buffer_durability
+extern int durability;
 
-/// Does nothing if the buffer is gone: its consumers will notice, and a writer must not fail on their account.
-void write_batch(Oid buffer, uint64 flush, int changes, const bytea *batch);
+Oid create_segment(const Source &source);
+/// Including what is dead and what is out of line. Zero if it is missing.
+int64 segment_size(Oid segment);
+/// The caller has it locked exclusively.
+void empty_segment(Oid segment);
 
-/// Visits the batches that `to` covers and `from` does not, those of one transaction in the order written.
-class BufferScan {
+bool is_buffer_intact(const Source &source);
+/// Rewrites the buffer; the caller keeps out the source's writers.
+void set_buffer_logged(Source &source, bool is_logged);
+
+struct Batch {
+    core::Xid xid;
+    uint64 flush;
+    int changes;
+    TimestampTz written_at;
+    const bytea *bytes;
+};
+
+/// Writes to `segment` if that needs no waiting, and else to the one that has taken over. Does nothing if the buffer
+/// is gone: its consumers will notice, and a writer must not fail on their account.
+void write_batch(Oid source, Oid segment, const Batch &batch);
+
+/// Visits the batches of one segment that `to` covers and `from` does not.
+class SegmentScan {
   public:
-    /// The buffer must exist.
-    BufferScan(Oid buffer, const core::Frontier &from, const core::Frontier &to, LOCKMODE mode = AccessShareLock);
+    /// Empty if the segment is missing or was emptied. It stays locked only until end().
+    static std::optional<SegmentScan> begin(Oid segment, const core::Frontier &from, const core::Frontier &to);
 
     bool next();
     int changes() const;
@@ -32,8 +53,10 @@ class BufferScan {
     void end();
 
   private:
-    Datum column(int number) const;
+    SegmentScan(Relation table, Oid index);
+    void start(const core::Frontier &from, const core::Frontier &to);
     void start_range();
+    Datum column(int number) const;
 
     core::Frontier from_;
     core::Frontier to_;
@@ -43,5 +66,21 @@ class BufferScan {
     IndexScanDesc scan_;
     TupleTableSlot *row_;
 };
+
+/// Calls `visit(scan)` for each such batch of the buffer until it returns false. Returns whether all the segments
+/// that it came to were intact.
+template <class Visit>
+bool each_batch(const Source &source, const core::Frontier &from, const core::Frontier &to, Visit visit) {
+    bool goes_on = true;
+    for (int i = 0; i < source.segments.size() && goes_on; i++) {
+        std::optional<SegmentScan> scan = SegmentScan::begin(source.segments[i], from, to);
+        if (!scan)
+            return false;
+        while (goes_on && scan->next())
+            goes_on = visit(*scan);
+        scan->end();
+    }
+    return true;
+}
 
 } // namespace trickle::feed

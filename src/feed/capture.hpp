@@ -1,4 +1,4 @@
-// Turning changed rows into feed entries.
+// Capture in the writer's own transaction: by triggers, or by a stream table's refresh.
 #pragma once
 
 #include "core/batch.hpp"
@@ -9,12 +9,19 @@ namespace trickle::feed {
 /// Records a change of `source`, if anything subscribes to it. The rows are those that the operation has.
 void record(Relation source, core::Operation operation, TupleTableSlot *old_row, TupleTableSlot *new_row);
 
-void add_capture_triggers(Oid source);
-void drop_capture_triggers(Relation source);
-/// A number that changes if the triggers are ever disabled or replaced; zero unless they are in working order.
-uint64 capture_trigger_stamp(Relation source);
+/// Returns their stamp.
+uint64 add_capture_triggers(Oid source);
+void drop_capture_triggers(Oid source);
+/// Zero unless they are in working order.
+uint64 capture_trigger_stamp(Oid source, Snapshot snapshot);
 
-/// Raises if a statement of this backend has changed rows of `source` that are not captured yet.
+/// Whether this transaction may have written to the table.
+bool has_written(Oid source);
+
+/// Whether a running statement of this backend has changed rows for which the triggers have yet to fire.
+bool has_uncaptured_rows(Oid source);
+
+/// Raises if this transaction has changed rows of `source` that the feed does not have yet.
 void require_captured(Oid source);
 
 } // namespace trickle::feed

@@ -1,21 +1,32 @@
 
 -- The change feed.
 
+-- The decoder reads this as it reads the server's catalogs: as it was when each change was made.
 CREATE TABLE trickle_store.source (
     source oid PRIMARY KEY,
-    buffer oid NOT NULL,
-    -- False for a stream table, whose refresh records its changes itself.
-    uses_triggers boolean NOT NULL,
+    -- TRIGGER, WAL, or REFRESH for a stream table, whose refresh records its changes itself.
+    method text NOT NULL,
+    wants_wal boolean NOT NULL,
+    -- What shows that the method has worked throughout: a stamp of the triggers, or the origin of the slot.
+    proof bigint NOT NULL,
+    -- The tables that make up its buffer, oldest first, and the one that is written to now.
+    segments oid[] NOT NULL,
+    active_segment oid NOT NULL,
+    is_logged boolean NOT NULL,
+    -- False while it has no subscriber, and nothing is recorded.
+    is_read boolean NOT NULL,
     column_numbers smallint[] NOT NULL,
-    layout_version bigint NOT NULL,
-    -- The frontier at which the latest column was added.
-    widened_at bytea NOT NULL
-);
+    layout_version bigint NOT NULL
+) WITH (user_catalog_table = true);
+-- Vacuum does not keep out-of-line values for the decoder.
+ALTER TABLE trickle_store.source ALTER column_numbers SET STORAGE MAIN;
 
 -- Apart from the source's row, which writers read and cleanup must not churn.
 CREATE TABLE trickle_store.retention (
     source oid PRIMARY KEY,
-    cleaned_through bytea NOT NULL
+    cleaned_through bytea NOT NULL,
+    -- The frontier at which the latest column was added.
+    widened_at bytea NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.subscription (
@@ -29,6 +40,14 @@ CREATE INDEX subscription_by_source ON trickle_store.subscription (source);
 CREATE TABLE trickle_store.consumer_cursor (
     consumer oid PRIMARY KEY,
     frontier bytea NOT NULL
+) WITH (fillfactor = 25);
+
+-- How far the database's replication slot has been decoded into the buffers.
+CREATE TABLE trickle_store.slot (
+    database oid PRIMARY KEY,
+    -- Where the slot began, which tells it from any other of its name.
+    origin pg_lsn NOT NULL,
+    stored_through pg_lsn NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE FUNCTION trickle_store.capture() RETURNS trigger
@@ -48,7 +67,7 @@ LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_backlo
 CREATE VIEW trickle.sources AS
 SELECT
     s.source::regclass AS source,
-    CASE WHEN s.uses_triggers THEN 'TRIGGER' ELSE 'REFRESH' END AS capture,
+    s.method AS capture,
     b.bytes AS retained_bytes,
     b.changes AS retained_changes,
     ARRAY(
@@ -56,7 +75,9 @@ SELECT
         FROM pg_catalog.pg_attribute AS a
         WHERE a.attrelid = s.source AND a.attnum = ANY(s.column_numbers) AND NOT a.attisdropped
         ORDER BY a.attnum
-    ) AS captured_columns
+    ) AS captured_columns,
+    CASE WHEN s.wants_wal THEN 'WAL' ELSE s.method END AS requested_capture,
+    s.is_logged
 FROM trickle_store.source AS s
 CROSS JOIN LATERAL trickle_store.backlog(s.source, 0) AS b
 WHERE pg_catalog.has_any_column_privilege(s.source, 'SELECT');

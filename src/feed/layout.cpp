@@ -1,6 +1,5 @@
 #include "feed/layout.hpp"
 
-#include "feed/source.hpp"
 #include "pg/ddl.hpp"
 
 namespace trickle::feed {
@@ -9,8 +8,11 @@ namespace {
 
 HTAB *layouts = nullptr;
 uint64 last_serial = 0;
+bool is_flushing = false;
 
 void invalidate(Datum, Oid relation) {
+    if (is_flushing)
+        return;
     if (OidIsValid(relation)) {
         if (auto *layout = static_cast<Layout *>(hash_search(layouts, &relation, HASH_FIND, nullptr)))
             layout->is_current = false;
@@ -35,7 +37,8 @@ void load(Layout &layout, Relation table) {
     if (layout.columns.data())
         pfree(layout.columns.data());
     layout.columns = {kept, columns.span().size()};
-    layout.buffer = source ? source->buffer : InvalidOid;
+    layout.method = source ? source->method : Method::Trigger;
+    layout.segment = source && source->is_read ? source->active_segment : InvalidOid;
     layout.version = source ? source->layout_version : 0;
     layout.serial = ++last_serial;
     layout.is_current = true;
@@ -63,6 +66,12 @@ const Layout &layout_of(Relation source) {
     if (!latest->is_current)
         load(*latest, source);
     return *latest;
+}
+
+void flush_server_caches() {
+    is_flushing = true;
+    InvalidateSystemCaches();
+    is_flushing = false;
 }
 
 } // namespace trickle::feed

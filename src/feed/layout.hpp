@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/batch.hpp"
-#include "pg/memory.hpp"
+#include "feed/source.hpp"
 
 namespace trickle::feed {
 
@@ -9,8 +9,9 @@ namespace trickle::feed {
 struct Layout {
     Oid source;
     bool is_current;
-    /// Invalid if nothing subscribes to the table.
-    Oid buffer;
+    Method method;
+    /// Where its batches go. Invalid if nothing subscribes to the table.
+    Oid segment;
     uint32 version;
     /// Differs between any two layouts that this backend has loaded.
     uint64 serial;
@@ -19,5 +20,8 @@ struct Layout {
 
 /// Valid until the next call for the same table.
 const Layout &layout_of(Relation source);
+
+/// Empties the server's catalog caches, and keeps the layouts.
+void flush_server_caches();
 
 } // namespace trickle::feed

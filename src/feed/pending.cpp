@@ -6,7 +6,8 @@
 #include "feed/pending.hpp"
 
 #include "feed/buffer.hpp"
-#include "feed/source.hpp"
+#include "feed/encode.hpp"
+#include "feed/janitor.hpp"
 #include "pg/locks.hpp"
 
 namespace trickle::feed {
@@ -17,7 +18,7 @@ constexpr Size max_unwritten_bytes = Size{256} * 1024;
 
 struct Chunk {
     Oid source;
-    Oid buffer;
+    Oid segment;
     uint64 layout_serial;
     int level;
     /// The level at which it was written; zero while unwritten.
@@ -55,16 +56,11 @@ Chunk *open_chunk(int count, Oid source, uint64 layout_serial, int level, Size s
 }
 
 Chunk *add_chunk(const Layout &layout, int level) {
-    if (transaction.context == nullptr)
-        transaction.context = pg::make_context("trickle capture", TopTransactionContext);
+    note_change(layout.source);
     return pg::in_context(transaction.context, [&] {
-        int header_size = VARHDRSZ + static_cast<int>(core::header_size(layout.columns));
-        Chunk chunk{layout.source, layout.buffer, layout.serial, level, 0, 0, header_size, {}};
-        initStringInfo(&chunk.bytes);
-        appendStringInfoSpaces(&chunk.bytes, header_size);
-        core::write_header(VARDATA(chunk.bytes.data), layout.version, layout.columns);
-        transaction.changed_sources.intern(layout.source);
-        return &transaction.chunks.push_back(chunk);
+        StringInfoData bytes = start_batch(layout);
+        return &transaction.chunks.push_back(
+            {layout.source, layout.segment, layout.serial, level, 0, 0, bytes.len, bytes});
     });
 }
 
@@ -127,13 +123,17 @@ void on_transaction(XactEvent event, void *) {
     if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) {
         transaction.write_through = true;
         flush();
-        if (!transaction.changed_sources.empty())
-            pg::wait_point("capture_flushed");
+        if (transaction.changed_sources.empty())
+            return;
+        if (durability == logged_and_flushed && synchronous_commit < SYNCHRONOUS_COMMIT_ON)
+            set_config_option("synchronous_commit", "on", PGC_SUSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+        pg::wait_point("capture_flushed");
         return;
     }
     if (event == XACT_EVENT_COMMIT && commit_listener && !transaction.changed_sources.empty())
         commit_listener(transaction.changed_sources.span());
     transaction = {};
+    summon_janitor_if_due();
 }
 
 } // namespace
@@ -141,6 +141,12 @@ void on_transaction(XactEvent event, void *) {
 void install_transaction_callbacks() {
     RegisterXactCallback(on_transaction, nullptr);
     RegisterSubXactCallback(on_subtransaction, nullptr);
+}
+
+void note_change(Oid source) {
+    if (transaction.context == nullptr)
+        transaction.context = pg::make_context("trickle capture", TopTransactionContext);
+    pg::in_context(transaction.context, [&] { transaction.changed_sources.intern(source); });
 }
 
 void enqueue(const Layout &layout, std::string_view change) {
@@ -167,9 +173,9 @@ void flush() {
     for (Chunk &chunk : transaction.chunks) {
         if (chunk.written_level != 0 || chunk.changes == 0)
             continue;
-        SET_VARSIZE(chunk.bytes.data, chunk.bytes.len);
-        core::seal({VARDATA(chunk.bytes.data), VARSIZE(chunk.bytes.data) - VARHDRSZ});
-        write_batch(chunk.buffer, ++transaction.last_flush, chunk.changes, reinterpret_cast<bytea *>(chunk.bytes.data));
+        write_batch(chunk.source, chunk.segment,
+                    {U64FromFullTransactionId(GetTopFullTransactionId()), ++transaction.last_flush, chunk.changes,
+                     GetCurrentTimestamp(), seal_batch(chunk.bytes)});
         chunk.written_level = GetCurrentTransactionNestLevel();
     }
     MemoryContextSwitchTo(outer);

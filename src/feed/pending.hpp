@@ -8,6 +8,9 @@ namespace trickle::feed {
 
 void install_transaction_callbacks();
 
+/// Has the commit listener told of the source.
+void note_change(Oid source);
+
 /// Queues one encoded change.
 void enqueue(const Layout &layout, std::string_view change);
 

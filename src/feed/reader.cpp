@@ -1,7 +1,8 @@
 #include "feed/reader.hpp"
 
 #include "core/batch.hpp"
-#include "feed/buffer.hpp"
+#include "feed/cleanup.hpp"
+#include "feed/drain.hpp"
 #include "pg/fence.hpp"
 #include "pg/nodes.hpp"
 
@@ -9,17 +10,35 @@ namespace trickle::feed {
 
 namespace {
 
-Backlog count_batches(Oid buffer, const core::Frontier &from, const core::Frontier &to, int64 max_batches) {
-    Backlog backlog;
-    BufferScan scan(buffer, from, to);
-    while (backlog.batches < max_batches && scan.next()) {
-        backlog.batches++;
+/// Returns whether the buffer is intact.
+bool count_batches(const Source &source, const core::Frontier &from, const core::Frontier &to, int64 max_batches,
+                   Backlog &backlog) {
+    return each_batch(source, from, to, [&](const SegmentScan &scan) {
         backlog.changes += scan.changes();
         backlog.bytes += scan.size();
         backlog.oldest = std::min(backlog.oldest.value_or(DT_NOEND), scan.written_at());
-    }
-    scan.end();
-    return backlog;
+        return ++backlog.batches < max_batches;
+    });
+}
+
+/// The source as it is once its buffer has all that `to` covers. Empty if it never will.
+std::optional<Source> drained_source(Oid relation, const core::Frontier &to) {
+    std::optional<Source> source = find_source(relation);
+    if (!source || source->method != Method::Wal)
+        return source;
+    Drain drained = drain(*source, to);
+    if (drained == Drain::Stalled)
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("could not get the latest changes to table \"%s\" from the WAL", get_rel_name(relation)),
+                errdetail("The decoder has made no progress for 10 seconds."),
+                errhint("Look in the server log for its errors, and check that max_worker_processes has room for it."));
+    // The buffer may have got another segment meanwhile.
+    return drained == Drain::Done ? find_source(relation) : std::nullopt;
+}
+
+bool reaches(Oid source, const core::Frontier &from) {
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source);
+    return cleaned && from.includes(*cleaned);
 }
 
 [[noreturn]] void raise_history_lost(Oid source, const char *detail) {
@@ -34,12 +53,15 @@ class Projection {
     Projection(const core::BatchReader &batch, std::span<const Form_pg_attribute> wanted)
         : wanted_(wanted), stored_(pg::make_array<core::Value>(batch.column_count())),
           values_(pg::make_array<Datum>(wanted.size())), nulls_(pg::make_array<bool>(wanted.size())) {
-        // Both lists are in order of column number.
-        for (std::size_t i = 0; i < batch.column_count() && !is_complete(); i++) {
-            core::Column column = batch.column(i);
-            Form_pg_attribute next = wanted[positions_.size()];
-            if (column.number == next->attnum && column.type == next->atttypid && column.length == next->attlen)
-                positions_.push_back(i);
+        for (Form_pg_attribute next : wanted) {
+            // Both are nearly always in order of column number, so the search starts where the last one ended.
+            std::size_t count = batch.column_count(), start = positions_.empty() ? 0 : positions_.back() + 1;
+            for (std::size_t i = start; i < start + count; i++)
+                if (core::Column column = batch.column(i % count);
+                    column.number == next->attnum && column.type == next->atttypid && column.length == next->attlen) {
+                    positions_.push_back(i % count);
+                    break;
+                }
         }
     }
 
@@ -75,6 +97,8 @@ const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute
             return "was truncated";
         if (operation == core::Operation::Oversized)
             return "had a change to a row too large to capture";
+        if (operation == core::Operation::Incomplete)
+            return "had a change whose old row is not in the WAL, which needs REPLICA IDENTITY FULL";
         if (core::has_old_row(operation))
             projection.pass_row(batch, -1, sink, argument);
         if (core::has_new_row(operation))
@@ -88,37 +112,49 @@ const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute
 std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, const core::Frontier &to,
                                        int64 max_batches) {
     std::optional<Source> captured = find_source(source);
-    if (!captured || !is_buffer_intact(captured->buffer))
-        return std::nullopt;
-    return count_batches(captured->buffer, from, to, max_batches);
+    Backlog backlog;
+    return captured && count_batches(*captured, from, to, max_batches, backlog) ? std::optional(backlog) : std::nullopt;
 }
 
-Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to)
-    : source_(source), from_(from), to_(to) {
-    std::optional<Source> captured = find_source(source);
-    if (!captured || !is_buffer_intact(captured->buffer))
-        raise_history_lost(source, "Its change buffer is missing or was emptied.");
-    std::optional<core::Frontier> cleaned = find_cleaned_through(source);
-    if (!cleaned || !from.includes(*cleaned))
-        raise_history_lost(source, "Its change buffer does not reach back to the last refresh.");
-    buffer_ = captured->buffer;
-    backlog_ = count_batches(buffer_, from, to, INT64_MAX);
+bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to) {
+    std::optional<Source> captured = drained_source(source, to);
+    Backlog backlog;
+    return !captured || !count_batches(*captured, from, to, 1, backlog) || backlog.batches > 0 ||
+           !reaches(source, from);
 }
 
-const char *Reader::read(const Bitmapset *columns, Sink sink, void *argument) const {
-    Relation table = table_open(source_, AccessShareLock);
+Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to) : source_{}, from_(from), to_(to) {
+    std::optional<Source> captured = drained_source(source, to);
+    if (!captured)
+        raise_history_lost(source, "Its capture, or the replication slot that it was captured from, is gone.");
+    source_ = *captured;
+    require_whole(count_batches(source_, from, to, INT64_MAX, backlog_));
+}
+
+/// After each scan, because a consumer can be cut off in the middle of one.
+void Reader::require_whole(bool is_intact) const {
+    if (!is_intact)
+        raise_history_lost(source_.relation, source_.is_logged
+                                                 ? "Its change buffer is missing or was emptied."
+                                                 : "Its change buffer is unlogged, and was emptied, as by a crash.");
+    if (!reaches(source_.relation, from_))
+        raise_history_lost(source_.relation, "Its change buffer does not reach back to the last refresh. That happens "
+                                             "to a table that falls further behind than trickle.max_retention allows.");
+}
+
+const char *Reader::read(std::span<const int> columns, Sink sink, void *argument) const {
+    Relation table = table_open(source_.relation, AccessShareLock);
     pg::Vector<Form_pg_attribute> wanted;
-    for (int column : pg::members(columns))
+    for (int column : columns)
         wanted.push_back(TupleDescAttr(RelationGetDescr(table), column - 1));
 
     const char *problem = nullptr;
     MemoryContext scratch = pg::make_context("trickle batch");
-    BufferScan scan(buffer_, from_, to_);
-    while (problem == nullptr && scan.next()) {
+    require_whole(each_batch(source_, from_, to_, [&](const SegmentScan &scan) {
         problem = pg::in_context(scratch, [&] { return read_batch(scan.batch(), wanted.span(), sink, argument); });
         MemoryContextReset(scratch);
-    }
-    scan.end();
+        return problem == nullptr;
+    }));
     MemoryContextDelete(scratch);
     table_close(table, NoLock);
     return problem;
@@ -132,7 +168,7 @@ TRICKLE_SQL_FUNCTION(trickle_backlog) {
     Oid source = PG_GETARG_OID(0);
     Oid consumer = PG_GETARG_OID(1);
     std::optional<core::Frontier> from =
-        OidIsValid(consumer) ? feed::find_cursor(consumer) : feed::find_cleaned_through(source);
+        OidIsValid(consumer) ? feed::live_cursor(consumer, source) : feed::find_cleaned_through(source);
     std::optional<feed::Backlog> backlog =
         from ? feed::measure_backlog(source, *from, feed::committed_frontier(GetActiveSnapshot())) : std::nullopt;
     if (!backlog)

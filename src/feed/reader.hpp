@@ -1,7 +1,7 @@
 // Reading a source's changes between two frontiers.
 #pragma once
 
-#include "feed/source.hpp"
+#include "feed/buffer.hpp"
 
 namespace trickle::feed {
 
@@ -10,17 +10,17 @@ struct Backlog {
     int64 changes = 0;
     int64 bytes = 0;
     std::optional<TimestampTz> oldest;
+
+    int64 stored_bytes() const { return bytes + batches * batch_overhead; }
 };
 
 /// Counts up to `max_batches` of what `to` covers and `from` does not. Empty if the source has no sound buffer.
+/// It does not wait for the decoder.
 std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, const core::Frontier &to,
                                        int64 max_batches = INT64_MAX);
 
 /// True also if there is no telling.
-inline bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to) {
-    std::optional<Backlog> backlog = measure_backlog(source, from, to, 1);
-    return !backlog || backlog->batches > 0;
-}
+bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to);
 
 /// A source whose buffer is proven to hold every change after a frontier.
 class Reader {
@@ -33,13 +33,14 @@ class Reader {
     /// Receives a row that came (weight 1) or went (-1), in a memory context that is reset soon after.
     using Sink = void (*)(void *argument, const Datum *values, const bool *nulls, int weight);
 
-    /// Passes these columns of each changed row to `sink`. If the changes cannot all be told as such rows,
-    /// it stops and returns why, as words that follow the source's name.
-    const char *read(const Bitmapset *columns, Sink sink, void *argument) const;
+    /// Passes these columns, in this order, of each changed row to `sink`. If the changes cannot all be told as such
+    /// rows, it stops and returns why, as words that follow the source's name.
+    const char *read(std::span<const int> columns, Sink sink, void *argument) const;
 
   private:
-    Oid source_;
-    Oid buffer_;
+    void require_whole(bool is_intact) const;
+
+    Source source_;
     core::Frontier from_;
     core::Frontier to_;
     Backlog backlog_;

@@ -12,7 +12,7 @@ constexpr pg::Catalog retention("retention");
 constexpr pg::Catalog cursors("consumer_cursor");
 constexpr pg::Catalog subscriptions("subscription");
 constexpr pg::Catalog subscriptions_by_source("subscription", "subscription_by_source");
-constexpr int widened_at_column = 5;
+constexpr int cleaned_through_column = 1, widened_at_column = 2;
 
 pg::Vector<Subscription> read_subscriptions(const pg::Catalog &catalog, Oid key) {
     pg::Vector<Subscription> found;
@@ -29,25 +29,50 @@ std::optional<core::Frontier> read_frontier(const pg::Catalog &catalog, Oid key,
     return frontier_from((*row)[column]);
 }
 
+void store_retention_column(Oid source, int column, const core::Frontier &frontier) {
+    if (std::optional<pg::Row> row = retention.find({source})) {
+        row->set(column, frontier_datum(frontier));
+        retention.update(*row);
+    }
+}
+
+Source source_from(const pg::Row &row) {
+    const char *method = row.string(1);
+    const auto *name = std::find_if(std::begin(method_names), std::end(method_names) - 1,
+                                    [&](const char *known) { return strcmp(known, method) == 0; });
+    return {.relation = row.oid(0),
+            .method = static_cast<Method>(name - method_names),
+            .wants_wal = DatumGetBool(row[2]),
+            .proof = DatumGetUInt64(row[3]),
+            .segments = pg::oid_array_items(row[4]),
+            .active_segment = row.oid(5),
+            .is_logged = DatumGetBool(row[6]),
+            .is_read = DatumGetBool(row[7]),
+            .columns = pg::int2_array_members(row[8]),
+            .layout_version = row.int8(9)};
+}
+
 } // namespace
 
-std::optional<Source> find_source(Oid relation) {
-    std::optional<pg::Row> row = sources.find({relation});
-    if (!row)
-        return std::nullopt;
-    return Source{relation,
-                  row->oid(1),
-                  DatumGetBool((*row)[2]),
-                  pg::int2_array_members((*row)[3]),
-                  row->int8(4),
-                  (*row)[widened_at_column]};
+std::optional<Source> find_source(Oid relation, Snapshot snapshot) {
+    std::optional<pg::Row> row = sources.find({relation}, snapshot);
+    return row ? std::optional(source_from(*row)) : std::nullopt;
+}
+
+pg::Vector<Source> all_sources() {
+    pg::Vector<Source> all;
+    for (const pg::Row &row : sources.select({}))
+        all.push_back(source_from(row));
+    return all;
 }
 
 void store_source(const Source &source) {
     CacheInvalidateRelcacheByRelid(source.relation);
     sources.put({source.relation},
-                {source.relation, source.buffer, BoolGetDatum(source.uses_triggers), pg::int2_array(source.columns),
-                 Int64GetDatum(source.layout_version), source.widened_at});
+                {source.relation, CStringGetTextDatum(method_names[static_cast<int>(source.method)]),
+                 BoolGetDatum(source.wants_wal), UInt64GetDatum(source.proof), pg::oid_array(source.segments.span()),
+                 source.active_segment, BoolGetDatum(source.is_logged), BoolGetDatum(source.is_read),
+                 pg::int2_array(source.columns), Int64GetDatum(source.layout_version)});
 }
 
 void remove_source(Oid relation) {
@@ -55,6 +80,7 @@ void remove_source(Oid relation) {
         CacheInvalidateRelcacheByRelid(relation);
     sources.remove({relation});
     retention.remove({relation});
+    subscriptions_by_source.remove({relation});
 }
 
 pg::Vector<Subscription> subscriptions_of(Consumer consumer) {
@@ -91,12 +117,20 @@ std::optional<core::Frontier> find_cleaned_through(Oid source) {
 }
 
 void store_cleaned_through(Oid source, const core::Frontier &frontier) {
-    retention.put({source}, {source, frontier_datum(frontier)});
+    store_retention_column(source, cleaned_through_column, frontier);
+}
+
+void store_widened_at(Oid source, const core::Frontier &frontier) {
+    store_retention_column(source, widened_at_column, frontier);
+}
+
+void start_retention(Oid source, const core::Frontier &frontier) {
+    retention.put({source}, {source, frontier_datum(frontier), frontier_datum(frontier)});
 }
 
 bool is_recorded_after(Oid source, const core::Frontier &frontier) {
     auto is_behind = [&](const std::optional<core::Frontier> &mark) { return mark && !frontier.includes(*mark); };
-    return !is_behind(find_cleaned_through(source)) && !is_behind(read_frontier(sources, source, widened_at_column));
+    return !is_behind(find_cleaned_through(source)) && !is_behind(read_frontier(retention, source, widened_at_column));
 }
 
 Datum frontier_datum(const core::Frontier &frontier) {

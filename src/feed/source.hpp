@@ -9,14 +9,21 @@ namespace trickle::feed {
 /// The OID of the object that reads the feed.
 using Consumer = Oid;
 
+enum class Method { Trigger, Wal, Refresh };
+inline constexpr const char *method_names[] = {"TRIGGER", "WAL", "REFRESH"};
+
+/// A row of trickle_store.source, which explains the fields.
 struct Source {
     Oid relation;
-    Oid buffer;
-    bool uses_triggers;
-    Bitmapset *columns;
-    int64 layout_version;
-    /// An encoded frontier. What it covers may have been captured with fewer columns, or not at all.
-    Datum widened_at;
+    Method method;
+    bool wants_wal = false;
+    uint64 proof = 0;
+    pg::Vector<Oid> segments = {};
+    Oid active_segment = InvalidOid;
+    bool is_logged = true;
+    bool is_read = false;
+    Bitmapset *columns = nullptr;
+    int64 layout_version = 0;
 };
 
 struct Subscription {
@@ -25,7 +32,8 @@ struct Subscription {
     Bitmapset *columns;
 };
 
-std::optional<Source> find_source(Oid relation);
+std::optional<Source> find_source(Oid relation, Snapshot snapshot = nullptr);
+pg::Vector<Source> all_sources();
 /// Also tells every backend's capture of the change.
 void store_source(const Source &source);
 void remove_source(Oid relation);
@@ -43,6 +51,11 @@ void remove_cursor(Consumer consumer);
 std::optional<core::Frontier> find_cleaned_through(Oid source);
 void store_cleaned_through(Oid source, const core::Frontier &frontier);
 
+/// What the frontier covers may have been captured with fewer columns.
+void store_widened_at(Oid source, const core::Frontier &frontier);
+/// Sets both.
+void start_retention(Oid source, const core::Frontier &frontier);
+
 /// False if a change that the frontier does not cover may have been cleaned up, or captured too narrowly.
 bool is_recorded_after(Oid source, const core::Frontier &frontier);
 
@@ -51,5 +64,8 @@ core::Frontier frontier_from(Datum stored);
 
 /// What the snapshot sees of other transactions, and none of this one.
 core::Frontier committed_frontier(Snapshot snapshot);
+inline core::Frontier latest_frontier() {
+    return committed_frontier(GetLatestSnapshot());
+}
 
 } // namespace trickle::feed

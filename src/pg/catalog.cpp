@@ -1,5 +1,9 @@
 #include "pg/catalog.hpp"
 
+extern "C" {
+#include "catalog/pg_extension.h"
+}
+
 namespace trickle::pg {
 
 namespace {
@@ -22,16 +26,14 @@ Row row_of(std::initializer_list<NullableValue> values) {
 }
 
 /// Equality on the first columns of an index, numbered as in its table.
-Vector<ScanKeyData> scan_keys(Oid index_oid, Catalog::Key key) {
+Vector<ScanKeyData> scan_keys(Relation index, Catalog::Key key) {
     Vector<ScanKeyData> keys;
-    Relation index = index_open(index_oid, AccessShareLock);
     for (Datum value : key) {
         int column = keys.size();
         Oid equality = lookup_type_cache(index->rd_opcintype[column], TYPECACHE_EQ_OPR_FINFO)->eq_opr_finfo.fn_oid;
         ScanKeyInit(&keys.push_back({}), index->rd_index->indkey.values[column], BTEqualStrategyNumber, equality,
                     value);
     }
-    index_close(index, NoLock);
     return keys;
 }
 
@@ -45,33 +47,52 @@ bool is_installed() {
     return !creating_extension && OidIsValid(get_extension_oid("trickle", true));
 }
 
+bool hold_extension() {
+    Oid extension = get_extension_oid("trickle", true);
+    if (OidIsValid(extension))
+        LockDatabaseObject(ExtensionRelationId, extension, 0, AccessShareLock);
+    return OidIsValid(extension) && extension == get_extension_oid("trickle", true);
+}
+
 Row::Row(int column_count) : values_(make_array<Datum>(column_count)), nulls_(make_array<bool>(column_count)) {}
 
 Oid Catalog::oid() const {
     return store_relation(table_);
 }
 
-Vector<Row> Catalog::select(Key key, Snapshot snapshot) const {
+Vector<Row> Catalog::scan(Key key, Snapshot snapshot, bool is_unique) const {
     Relation table = table_open(oid(), AccessShareLock);
     TupleDesc columns = RelationGetDescr(table);
-    Oid index = index_ ? store_relation(index_) : store_relation(psprintf("%s_pkey", table_));
+    Relation index = index_open(store_relation(index_ ? index_ : psprintf("%s_pkey", table_)), AccessShareLock);
     Vector<ScanKeyData> keys = scan_keys(index, key);
 
+    // Decoding finds the files that a table has now, but for its index those that it had then.
+    bool by_index = !HistoricSnapshotActive();
+    SysScanDesc scan = by_index ? systable_beginscan_ordered(table, index, snapshot, keys.size(), keys.begin())
+                                : systable_beginscan(table, InvalidOid, false, snapshot, keys.size(), keys.begin());
+    // An old transaction keeps every version of a row from being removed, and the newest tends to come last.
+    ScanDirection direction = is_unique ? BackwardScanDirection : ForwardScanDirection;
     Vector<Row> rows;
-    SysScanDesc scan = systable_beginscan(table, index, true, snapshot, keys.size(), keys.begin());
-    while (HeapTuple tuple = systable_getnext(scan)) {
+    while (HeapTuple tuple = by_index ? systable_getnext_ordered(scan, direction) : systable_getnext(scan)) {
         Row &row = rows.push_back(Row(columns->natts));
         row.position_ = tuple->t_self;
         tuple = HeapTupleHasExternal(tuple) ? toast_flatten_tuple(tuple, columns) : heap_copytuple(tuple);
         heap_deform_tuple(tuple, columns, row.values_, row.nulls_);
+        if (is_unique)
+            break;
     }
-    systable_endscan(scan);
+    (by_index ? systable_endscan_ordered : systable_endscan)(scan);
+    index_close(index, NoLock);
     table_close(table, NoLock);
     return rows;
 }
 
+Vector<Row> Catalog::select(Key key, Snapshot snapshot) const {
+    return scan(key, snapshot, false);
+}
+
 std::optional<Row> Catalog::find(Key key, Snapshot snapshot) const {
-    Vector<Row> rows = select(key, snapshot);
+    Vector<Row> rows = scan(key, snapshot, true);
     return rows.empty() ? std::nullopt : std::optional(rows[0]);
 }
 

@@ -12,6 +12,8 @@ inline constexpr const char *store_schema = "trickle_store";
 Oid store_schema_oid();
 /// False also while the extension is being created or dropped.
 bool is_installed();
+/// The same, and it stays so until the transaction ends. That spares a deadlock with DROP EXTENSION.
+bool hold_extension();
 
 /// A copy of a catalog row. Columns count from 0.
 class Row {
@@ -56,6 +58,7 @@ class Catalog {
     void remove(Key key) const;
 
   private:
+    Vector<Row> scan(Key key, Snapshot snapshot, bool is_unique) const;
     void write(const Row &row) const;
 
     const char *table_;

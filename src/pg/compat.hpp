@@ -97,6 +97,49 @@ inline List *update_row(ResultRelInfo *target, ItemPointer old_row, TupleTableSl
 
 #endif
 
+inline bool is_held(const LOCKTAG &tag, LOCKMODE mode) {
+#if PG_VERSION_NUM >= 170000
+    return LockHeldByMe(&tag, mode, false);
+#else
+    return LockHeldByMe(&tag, mode);
+#endif
+}
+
+/// Creates and acquires a logical slot that goes again unless it is made persistent.
+inline void create_ephemeral_slot(const char *name) {
+#if PG_VERSION_NUM >= 170000
+    ReplicationSlotCreate(name, true, RS_EPHEMERAL, false, false, false);
+#else
+    ReplicationSlotCreate(name, true, RS_EPHEMERAL, false);
+#endif
+}
+
+inline void acquire_slot(const char *name) {
+#if PG_VERSION_NUM >= 180000
+    ReplicationSlotAcquire(name, true, true);
+#else
+    ReplicationSlotAcquire(name, true);
+#endif
+}
+
+inline bool is_invalidated(const ReplicationSlotPersistentData &slot) {
+#if PG_VERSION_NUM >= 160000
+    return slot.invalidated != RS_INVAL_NONE;
+#else
+    return slot.invalidated_at != InvalidXLogRecPtr;
+#endif
+}
+
+/// The old or new row of a decoded change, which is wrapped before 17.
+template <class Decoded>
+HeapTuple decoded_tuple(Decoded *row) {
+#if PG_VERSION_NUM >= 170000
+    return row;
+#else
+    return row ? &row->tuple : nullptr;
+#endif
+}
+
 /// Whether the node is part of SQL/JSON syntax, which names no function.
 inline bool is_json_syntax([[maybe_unused]] const Node *node) {
 #if PG_VERSION_NUM >= 170000

@@ -4,11 +4,37 @@
 #include "pg/roles.hpp"
 
 extern "C" {
+#include "catalog/pg_extension.h"
 #include "catalog/toasting.h"
 #include "commands/tablecmds.h"
 }
 
 namespace trickle::pg {
+
+namespace {
+
+void set_catalog_column(Oid catalog_oid, int cache, Oid object, int column, NullableValue value) {
+    Relation catalog = table_open(catalog_oid, RowExclusiveLock);
+    HeapTuple tuple = SearchSysCacheCopy1(cache, ObjectIdGetDatum(object));
+    if (!HeapTupleIsValid(tuple))
+        elog(ERROR, "cache lookup failed for relation %u", object);
+    Datum datum = value.value_or(0);
+    bool is_null = !value;
+    tuple = heap_modify_tuple_by_cols(tuple, RelationGetDescr(catalog), 1, &column, &datum, &is_null);
+    CatalogTupleUpdate(catalog, &tuple->t_self, tuple);
+    table_close(catalog, RowExclusiveLock);
+    CommandCounterIncrement();
+}
+
+/// ALTER DEFAULT PRIVILEGES would show a private table's statistics to others, and put its name in dumps.
+void forget_default_grants(Oid table) {
+    Oid owner = owner_of(table);
+    set_catalog_column(RelationRelationId, RELOID, table, Anum_pg_class_relacl, std::nullopt);
+    deleteSharedDependencyRecordsFor(RelationRelationId, table, 0);
+    recordDependencyOnOwner(RelationRelationId, table, owner);
+}
+
+} // namespace
 
 void run_sql(const char *format, ...) {
     StringInfoData statement;
@@ -34,41 +60,55 @@ DefElem *storage_option(const char *name, const char *value) {
     return makeDefElem(pstrdup(name), node(makeString(pstrdup(value))), -1);
 }
 
-Oid create_relation(RangeVar *name, List *columns, char kind, Oid owner, List *options) {
+Oid create_table(RangeVar *name, List *columns, Oid owner, List *options) {
     CreateStmt *statement = makeNode(CreateStmt);
     statement->relation = name;
     statement->tableElts = columns;
     statement->options = options;
-    if (kind == RELKIND_RELATION)
-        statement->accessMethod = pstrdup("heap");
-    Oid relation = DefineRelation(statement, kind, owner, nullptr, nullptr).objectId;
+    statement->accessMethod = pstrdup("heap");
+    Oid table = DefineRelation(statement, RELKIND_RELATION, owner, nullptr, nullptr).objectId;
     CommandCounterIncrement();
-    if (kind == RELKIND_RELATION)
-        NewRelationCreateToastTable(relation, 0);
-    return relation;
+    NewRelationCreateToastTable(table, 0);
+    return table;
 }
 
-Oid create_private_relation(const char *prefix, Oid parent, DependencyType dependency, List *columns, char kind,
-                            Oid owner, List *options) {
-    ObjectAddress child{RelationRelationId, InvalidOid, 0};
+Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owner, List *options, bool is_logged) {
+    ObjectAddress table{RelationRelationId, InvalidOid, 0};
     run_as_extension_owner([&] {
         char *name = ChooseRelationName(prefix, psprintf("%u", parent), "n", store_schema_oid(), false);
-        child.objectId = create_relation(makeRangeVar(pstrdup(store_schema), name, -1), columns, kind, owner, options);
+        RangeVar *relation = makeRangeVar(pstrdup(store_schema), name, -1);
+        relation->relpersistence = is_logged ? RELPERSISTENCE_PERMANENT : RELPERSISTENCE_UNLOGGED;
+        table.objectId = create_table(relation, columns, owner, options);
     });
-    ObjectAddress parent_address{RelationRelationId, parent, 0};
-    recordDependencyOn(&child, &parent_address, dependency);
-    CommandCounterIncrement();
-    return child.objectId;
+    forget_default_grants(table.objectId);
+    set_full_replica_identity(table.objectId);
+    depend_on_extension(table.objectId, DEPENDENCY_EXTENSION);
+    return table.objectId;
 }
 
-void drop_object(Oid catalog, Oid object) {
-    if (catalog == RelationRelationId && !SearchSysCacheExists1(RELOID, ObjectIdGetDatum(object)))
-        return;
-    // An internal dependency would forbid dropping the object without its parent.
-    deleteDependencyRecordsForClass(catalog, object, RelationRelationId, DEPENDENCY_INTERNAL);
+void depend_on_extension(Oid table, DependencyType kind) {
+    ObjectAddress address{RelationRelationId, table, 0},
+        extension{ExtensionRelationId, get_extension_oid("trickle", false), 0};
+    recordDependencyOn(&address, &extension, kind);
     CommandCounterIncrement();
-    ObjectAddress address{catalog, object, 0};
-    performDeletion(&address, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+}
+
+void set_full_replica_identity(Oid table) {
+    Relation relation = table_open(table, ShareRowExclusiveLock);
+    Oid index =
+        relation->rd_rel->relreplident == REPLICA_IDENTITY_INDEX ? RelationGetReplicaIndex(relation) : InvalidOid;
+    table_close(relation, NoLock);
+    if (OidIsValid(index))
+        set_catalog_column(IndexRelationId, INDEXRELID, index, Anum_pg_index_indisreplident, BoolGetDatum(false));
+    set_catalog_column(RelationRelationId, RELOID, table, Anum_pg_class_relreplident,
+                       CharGetDatum(REPLICA_IDENTITY_FULL));
+}
+
+void drop_relation(Oid relation) {
+    if (!SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation)))
+        return;
+    ObjectAddress address{RelationRelationId, relation, 0};
+    performDeletion(&address, DROP_RESTRICT, PERFORM_DELETION_INTERNAL | PERFORM_DELETION_SKIP_EXTENSIONS);
     CommandCounterIncrement();
 }
 
@@ -82,28 +122,6 @@ Oid find_function(const char *schema, const char *name, std::initializer_list<Oi
     return function;
 }
 
-void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row) {
-    CreateTrigStmt *statement = makeNode(CreateTrigStmt);
-    statement->trigname = psprintf("trickle_%s", function);
-    statement->row = for_each_row;
-    statement->timing = timing;
-    statement->events = events;
-    CreateTriggerFiringOn(statement, nullptr, table, InvalidOid, InvalidOid, InvalidOid,
-                          find_function(store_schema, function, {}), InvalidOid, nullptr, true, false,
-                          TRIGGER_FIRES_ALWAYS);
-    CommandCounterIncrement();
-}
-
-Vector<Trigger> find_triggers(Relation table, const char *function) {
-    Oid function_oid = find_function(store_schema, function, {});
-    Vector<Trigger> found;
-    if (const TriggerDesc *triggers = table->trigdesc)
-        for (const Trigger &trigger : std::span(triggers->triggers, triggers->numtriggers))
-            if (trigger.tgisinternal && trigger.tgfoid == function_oid)
-                found.push_back(trigger);
-    return found;
-}
-
 Vector<Form_pg_attribute> live_columns(Relation relation) {
     TupleDesc columns = CreateTupleDescCopyConstr(RelationGetDescr(relation));
     Vector<Form_pg_attribute> live;
@@ -111,6 +129,13 @@ Vector<Form_pg_attribute> live_columns(Relation relation) {
         if (!TupleDescAttr(columns, i)->attisdropped)
             live.push_back(TupleDescAttr(columns, i));
     return live;
+}
+
+Vector<Form_pg_attribute> live_columns(Oid oid) {
+    Relation table = table_open(oid, AccessShareLock);
+    Vector<Form_pg_attribute> columns = live_columns(table);
+    table_close(table, NoLock);
+    return columns;
 }
 
 } // namespace trickle::pg

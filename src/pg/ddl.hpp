@@ -1,4 +1,4 @@
-// Creating and dropping the relations and triggers that the extension manages.
+// Creating and dropping the relations that the extension manages.
 #pragma once
 
 #include "pg/nodes.hpp"
@@ -11,20 +11,20 @@ void run_sql(const char *format, ...) pg_attribute_printf(1, 2);
 ColumnDef *column_definition(const char *name, ColumnType type);
 DefElem *storage_option(const char *name, const char *value);
 
-/// Creates a table or a view with the current role's privileges.
-Oid create_relation(RangeVar *name, List *columns, char kind, Oid owner, List *options);
-/// Creates one in the store schema, named after `parent`, and dropped with it.
-Oid create_private_relation(const char *prefix, Oid parent, DependencyType dependency, List *columns, char kind,
-                            Oid owner, List *options);
-/// Drops an object that the extension made, if it still exists.
-void drop_object(Oid catalog, Oid object);
+/// Creates it with the current role's privileges.
+Oid create_table(RangeVar *name, List *columns, Oid owner, List *options);
+/// Creates a table in the store schema, named after `parent`. It belongs to the extension, which keeps it out of
+/// dumps, but also means that no dependency can take it along with its parent.
+Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owner, List *options,
+                         bool is_logged = true);
+/// Drops a table or an index that the extension made, if it still exists.
+void drop_relation(Oid relation);
+
+void depend_on_extension(Oid table, DependencyType kind);
+/// Unlike ALTER TABLE, this keeps out only the table's writers.
+void set_full_replica_identity(Oid table);
 
 Oid find_function(const char *schema, const char *name, std::initializer_list<Oid> argument_types);
-
-/// Adds an internal trigger, calling a function in the store schema, that fires in every replication role.
-void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row);
-/// The table's internal triggers that call this function in the store schema.
-Vector<Trigger> find_triggers(Relation table, const char *function);
 
 /// Unlike RelationGetIndexPredicate(), this calls none of the owner's functions.
 inline bool is_partial(Relation index) {
@@ -33,5 +33,6 @@ inline bool is_partial(Relation index) {
 
 /// The relation's columns, without the dropped ones.
 Vector<Form_pg_attribute> live_columns(Relation relation);
+Vector<Form_pg_attribute> live_columns(Oid table);
 
 } // namespace trickle::pg

@@ -39,12 +39,17 @@ void unlock(Lock kind, Oid relation, LOCKMODE mode) {
     LockRelease(&tag, mode, false);
 }
 
-void wait_point(const char *name) {
-    if (!wait_points_enabled)
-        return;
+LOCKTAG advisory_tag(const char *name) {
     constexpr uint16 two_key_advisory_lock = 2;
     LOCKTAG tag;
     SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, hash_text("trickle"), hash_text(name), two_key_advisory_lock);
+    return tag;
+}
+
+void wait_point(const char *name) {
+    if (!wait_points_enabled)
+        return;
+    LOCKTAG tag = advisory_tag(name);
 
     // Workers give up on other locks quickly, but must stay here for as long as the test wants.
     int timeout = std::exchange(LockTimeout, 0);

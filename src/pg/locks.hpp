@@ -11,6 +11,8 @@ enum class Lock : uint16 {
     Refresh = 0x7401,
     /// On a source: shared to subscribe, exclusive to clean up or to remove capture.
     Feed = 0x7402,
+    /// On no relation: shared to ask for WAL capture, exclusive to drop the database's slot.
+    Slot = 0x7403,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);
@@ -18,10 +20,13 @@ bool try_lock(Lock kind, Oid relation, LOCKMODE mode);
 /// For a lock under which nothing was changed.
 void unlock(Lock kind, Oid relation, LOCKMODE mode);
 
+/// An advisory lock, which users and tests know as (hashtext('trickle'), hashtext(name)).
+LOCKTAG advisory_tag(const char *name);
+
 /// Whether wait points are armed (trickle.wait_points).
 extern bool wait_points_enabled;
 
-/// A place where a test can stop this backend, by holding the advisory lock (hashtext('trickle'), hashtext(name)).
+/// A place where a test can stop this backend, by holding the advisory lock of this name.
 void wait_point(const char *name);
 
 } // namespace trickle::pg

@@ -26,6 +26,13 @@ inline Vector<int> members(const Bitmapset *set) {
     return found;
 }
 
+inline Bitmapset *set_of(const Vector<int> &members) {
+    Bitmapset *set = nullptr;
+    for (int member : members)
+        set = bms_add_member(set, member);
+    return set;
+}
+
 template <class T>
 Node *node(T *value) {
     return reinterpret_cast<Node *>(value);

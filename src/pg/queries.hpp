@@ -26,7 +26,7 @@ inline RangeTblEntry *add_table_entry(Query *query, Oid table, LOCKMODE lock) {
     RangeTblEntry *entry = makeNode(RangeTblEntry);
     entry->rtekind = RTE_RELATION;
     entry->relid = table;
-    entry->relkind = RELKIND_RELATION;
+    entry->relkind = get_rel_relkind(table);
     entry->rellockmode = lock;
     entry->eref = makeAlias(get_rel_name(table), NIL);
     require_no_permission(query, entry);

@@ -37,6 +37,23 @@ Bitmapset *int2_array_members(Datum array) {
     return numbers;
 }
 
+Datum oid_array(std::span<const Oid> oids) {
+    Vector<Datum> items;
+    for (Oid oid : oids)
+        items.push_back(ObjectIdGetDatum(oid));
+    return PointerGetDatum(construct_array(items.begin(), items.size(), OIDOID, sizeof(Oid), true, TYPALIGN_INT));
+}
+
+Vector<Oid> oid_array_items(Datum array) {
+    Datum *items;
+    int count;
+    deconstruct_array(DatumGetArrayTypeP(array), OIDOID, sizeof(Oid), true, TYPALIGN_INT, &items, nullptr, &count);
+    Vector<Oid> oids;
+    for (Datum item : std::span(items, count))
+        oids.push_back(DatumGetObjectId(item));
+    return oids;
+}
+
 Datum text_array(std::span<const char *const> items) {
     Vector<Datum> texts;
     for (const char *item : items)

@@ -45,6 +45,8 @@ inline NullableValue text_or_null(const char *string) {
 
 Datum int2_array(const Bitmapset *numbers);
 Bitmapset *int2_array_members(Datum array);
+Datum oid_array(std::span<const Oid> oids);
+Vector<Oid> oid_array_items(Datum array);
 Datum text_array(std::span<const char *const> items);
 /// A null element becomes a null pointer.
 Vector<const char *> text_array_items(Datum array);

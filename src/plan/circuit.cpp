@@ -1,6 +1,7 @@
 #include "plan/circuit.hpp"
 
 #include "plan/block.hpp"
+#include "plan/family.hpp"
 #include "plan/keys.hpp"
 #include "plan/planner.hpp"
 #include "plan/prune.hpp"
@@ -49,10 +50,10 @@ pg::Vector<Stage *> stages_of(Query *query) {
 void add_sources(Circuit &circuit, const Stage &stage) {
     for (const Block *block : stage.blocks())
         for (int i = 0; i < block->inputs.size(); i++)
-            if (block->inputs[i].kind == Input::Kind::Table)
-                add_source(circuit.sources, block->inputs[i].table, block->columns_read(i));
+            if (const Input &input = block->inputs[i]; input.kind == Input::Kind::Table)
+                add_source(circuit.sources, {input.table, input.with_children, block->columns_read(i)});
     for (const Source &source : stage.recompute.sources)
-        add_source(circuit.sources, source.table, source.columns);
+        add_source(circuit.sources, source);
 }
 
 } // namespace
@@ -91,13 +92,14 @@ bool Circuit::is_polled() const {
     return std::any_of(stages.begin(), stages.end(), [](const Stage *stage) { return stage->recompute.is_polled; });
 }
 
-void add_source(pg::Vector<Source> &sources, Oid table, const Bitmapset *columns) {
-    Source *place = std::find_if(sources.begin(), sources.end(), [&](const Source &s) { return s.table >= table; });
-    if (place != sources.end() && place->table == table) {
-        place->columns = bms_add_members(place->columns, columns);
-        return;
-    }
-    sources.insert(static_cast<int>(place - sources.begin()), {table, bms_copy(columns)});
+void add_source(pg::Vector<Source> &sources, const Source &source) {
+    auto key = [](const Source &each) { return std::pair(each.table, each.with_children); };
+    Source *place = std::ranges::lower_bound(sources, key(source), {}, key);
+    if (place != sources.end() && key(*place) == key(source))
+        place->columns = bms_add_members(place->columns, source.columns);
+    else
+        sources.insert(static_cast<int>(place - sources.begin()),
+                       {source.table, source.with_children, bms_copy(source.columns)});
 }
 
 void refuse_unless_read_only(const Query *query) {
@@ -127,6 +129,8 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause) {
         circuit.stages = {recompute_stage(query, recompute_cause)};
     for (const Stage *stage : circuit.stages)
         add_sources(circuit, *stage);
+    for (Source &source : circuit.sources)
+        source.tables = tables_of(source.table, source.with_children);
     return circuit;
 }
 

@@ -21,6 +21,7 @@ struct Input {
     };
     Kind kind;
     Oid table = InvalidOid;
+    bool with_children = false;
     const plan::Stage *stage = nullptr;
     RangeTblEntry *function = nullptr;
     const Query *subquery = nullptr;
@@ -125,7 +126,10 @@ struct Fixpoint {
 
 struct Source {
     Oid table;
+    bool with_children;
     Bitmapset *columns;
+    /// Those that store its rows, in order of OID. Only the circuit's own list has them.
+    pg::Vector<Oid> tables = {};
 };
 
 /// A query that is evaluated whole and compared with its last result.
@@ -201,7 +205,7 @@ void refuse_unless_read_only(const Query *query);
 /// With `recompute_cause`, the circuit is one recompute stage whatever the query.
 Circuit plan_circuit(const Query *analyzed, const char *recompute_cause);
 
-/// Adds columns to the entry for a table, keeping the entries in order of OID.
-void add_source(pg::Vector<Source> &sources, Oid table, const Bitmapset *columns);
+/// Adds the columns to the entry for the table, keeping the entries in order of OID.
+void add_source(pg::Vector<Source> &sources, const Source &source);
 
 } // namespace trickle::plan

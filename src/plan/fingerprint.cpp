@@ -66,9 +66,15 @@ void add_type(core::Digest &digest, Oid type, bool with_names) {
 
 uint64 fingerprint(const Circuit &circuit) {
     core::Digest digest;
-    for (Oid relation : circuit.relations)
-        add_relation(digest, relation);
-    pg::each_node(circuit.query, [&](Node *node, int) { any_function_of(node, add_function, &digest); });
+    pg::each_node(circuit.query, [&](Node *node, int) {
+        if (const auto *entry = reinterpret_cast<RangeTblEntry *>(node); IsA(node, RangeTblEntry) && entry->relid) {
+            add_relation(digest, entry->relid);
+            digest.add(nodeToString(entry->securityQuals));
+        }
+        if (names_current_role(node))
+            digest.add(GetUserNameFromId(GetUserId(), false));
+        any_function_of(node, add_function, &digest);
+    });
 
     bool with_names = prints_names(circuit.query);
     for (Oid type : types_in(circuit.query))
@@ -76,6 +82,7 @@ uint64 fingerprint(const Circuit &circuit) {
 
     for (const Source &source : circuit.sources) {
         digest.add(source.table);
+        digest.add(source.with_children);
         for (int column : pg::members(source.columns))
             digest.add(column);
     }

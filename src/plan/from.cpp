@@ -5,6 +5,7 @@
 // where there is no match.
 #include "plan/block.hpp"
 #include "plan/correlation.hpp"
+#include "plan/family.hpp"
 #include "plan/relations.hpp"
 
 namespace trickle::plan {
@@ -60,14 +61,34 @@ List *table_columns(Oid table, int varno) {
     return columns;
 }
 
+void join_rows(Frame &frame, int index, const Linear &rows) {
+    List *columns = frame.join(rows);
+    for (Scope &scope : frame.scopes)
+        bind_entry(scope, rt_fetch(index, frame.query->rtable), index,
+                   castNode(List, scope.translate(pg::node(columns))));
+}
+
+/// Merging a security barrier would let the outer query's functions see the rows that it hides.
+void join_subquery(Frame &frame, int index, Query *subquery, bool is_barrier) {
+    Linear rows = plan_subquery(frame, subquery);
+    join_rows(frame, index, is_barrier ? store(Frame{frame.planner, &frame, subquery}, rows) : rows);
+}
+
 void join_entry(Frame &frame, int index) {
     RangeTblEntry *entry = rt_fetch(index, frame.query->rtable);
     const char *alias = entry->eref->aliasname;
     switch (entry->rtekind) {
     case RTE_RELATION:
         frame.give_up(capture_obstacle(entry));
+        if (entry->securityQuals) {
+            join_subquery(frame, index, visible_rows(frame.query, index), true);
+            return;
+        }
         for (Scope &scope : frame.scopes) {
-            int varno = scope.add_input({.kind = Input::Kind::Table, .table = entry->relid, .alias = alias});
+            int varno = scope.add_input({.kind = Input::Kind::Table,
+                                         .table = entry->relid,
+                                         .with_children = reads_children(entry),
+                                         .alias = alias});
             bind_entry(scope, entry, index, table_columns(entry->relid, varno));
         }
         return;
@@ -86,16 +107,11 @@ void join_entry(Frame &frame, int index) {
         return;
     }
     case RTE_SUBQUERY:
-    case RTE_CTE: {
-        Linear rows = entry->rtekind == RTE_CTE ? plan_cte(frame, entry) : plan_subquery(frame, entry->subquery);
-        // Merging a security barrier would let the outer query's functions see the rows that it hides.
-        if (entry->security_barrier)
-            rows = store(Frame{frame.planner, &frame, entry->subquery}, rows);
-        List *columns = frame.join(rows);
-        for (Scope &scope : frame.scopes)
-            bind_entry(scope, entry, index, castNode(List, scope.translate(pg::node(columns))));
+        join_subquery(frame, index, entry->subquery, entry->security_barrier);
         return;
-    }
+    case RTE_CTE:
+        join_rows(frame, index, plan_cte(frame, entry));
+        return;
     default:
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a stream table cannot read \"%s\"", alias));
     }

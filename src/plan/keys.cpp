@@ -35,6 +35,12 @@ bool proves_uniqueness(Relation table, Relation index) {
     return true;
 }
 
+/// Whether it is a table whose constraints hold for all its rows. Those of a parent by inheritance do not.
+bool has_constraints(const Input &input) {
+    return input.kind == Input::Kind::Table &&
+           (!input.with_children || get_rel_relkind(input.table) == RELKIND_PARTITIONED_TABLE);
+}
+
 std::optional<Key> key_of(const Stage &stage) {
     check_stack_depth();
     auto first = [](int count) { return Key{pg::members(bms_add_range(nullptr, 0, count - 1)), false}; };
@@ -56,7 +62,7 @@ pg::Vector<UniqueColumns> unique_columns(const Input &input) {
         for (int column : key->columns)
             unique.columns = bms_add_member(unique.columns, column + 1);
     }
-    if (input.kind != Input::Kind::Table)
+    if (!has_constraints(input))
         return found;
     Relation table = table_open(input.table, AccessShareLock);
     for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
@@ -87,7 +93,7 @@ bool is_never_null(const Block &block, int output) {
     check_stack_depth();
     const Var *var = output_column(block, output);
     const Input *input = var && !block.input_of(var).is_lookup ? &block.input_of(var) : nullptr;
-    if (input && input->kind == Input::Kind::Table) {
+    if (input && has_constraints(*input)) {
         Relation table = table_open(input->table, AccessShareLock);
         bool not_null = pg::is_proven_not_null(table, var->varattno);
         table_close(table, NoLock);

@@ -101,7 +101,7 @@ const char *find_impure(const void *tree, bool volatile_only, bool allow_clock) 
     Search search{volatile_only};
     pg::any_node(tree, [&](Node *node, int) {
         search.call = node;
-        if (allow_clock && reads_clock(node))
+        if ((allow_clock && reads_clock(node)) || names_current_role(node))
             return false;
         if (!volatile_only && IsA(node, SQLValueFunction))
             search.found = psprintf("the value of %s", deparse_expression(node, NIL, false, false));
@@ -133,6 +133,13 @@ bool reads_clock(const Node *node) {
         return reinterpret_cast<const SQLValueFunction *>(node)->op <= SVFOP_LOCALTIMESTAMP_N;
     Oid function = IsA(node, FuncExpr) ? reinterpret_cast<const FuncExpr *>(node)->funcid : InvalidOid;
     return function == F_NOW || function == F_TRANSACTION_TIMESTAMP || function == F_STATEMENT_TIMESTAMP;
+}
+
+bool names_current_role(const Node *node) {
+    if (!IsA(node, SQLValueFunction))
+        return false;
+    SQLValueFunctionOp value = reinterpret_cast<const SQLValueFunction *>(node)->op;
+    return value == SVFOP_CURRENT_ROLE || value == SVFOP_CURRENT_USER || value == SVFOP_USER;
 }
 
 const char *volatile_call_in(const void *tree) {

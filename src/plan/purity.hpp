@@ -16,6 +16,8 @@ const char *volatile_call_in(const void *tree);
 
 /// Whether the node is now(), current_date or their like.
 bool reads_clock(const Node *node);
+/// That is always the table's owner, so it counts as a constant.
+bool names_current_role(const Node *node);
 
 /// Whether the tree may turn an enum or a row into text, so that labels and field names are part of its result.
 bool prints_names(const void *tree);

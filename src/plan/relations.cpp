@@ -1,6 +1,7 @@
 #include "plan/relations.hpp"
 
 #include "pg/ddl.hpp"
+#include "plan/family.hpp"
 #include "plan/purity.hpp"
 
 extern "C" {
@@ -10,6 +11,9 @@ extern "C" {
 namespace trickle::plan {
 
 namespace {
+
+/// A set of selected columns has each column's number plus this, which on its own stands for the whole row.
+constexpr int column_offset = -FirstLowInvalidHeapAttributeNumber;
 
 /// Calls `visit(query, entry)` for each table and view in the tree.
 template <class Visit>
@@ -22,12 +26,10 @@ void each_relation(Query *tree, Visit visit) {
     });
 }
 
-const char *kind_obstacle(const RangeTblEntry *entry, Relation table) {
+const char *kind_obstacle(Relation table) {
     switch (table->rd_rel->relkind) {
     case RELKIND_RELATION:
         break;
-    case RELKIND_PARTITIONED_TABLE:
-        return "partitioned table";
     case RELKIND_FOREIGN_TABLE:
         return "foreign table";
     case RELKIND_MATVIEW:
@@ -35,41 +37,34 @@ const char *kind_obstacle(const RangeTblEntry *entry, Relation table) {
     default:
         return "relation";
     }
-    if (entry->relid < FirstNormalObjectId)
+    if (RelationGetRelid(table) < FirstNormalObjectId)
         return "system catalog";
     if (RelationGetNamespace(table) == get_namespace_oid("trickle_store", false))
         return "private table";
-    if (table->rd_rel->relpersistence != RELPERSISTENCE_PERMANENT)
-        return "unlogged table";
-    if (table->rd_rel->relam != HEAP_TABLE_AM_OID)
-        return "non-heap table";
-    if (entry->inh && find_inheritance_children(entry->relid, NoLock) != NIL)
-        return "inheritance parent";
-    if (entry->securityQuals)
-        return "row security on table";
-    return entry->tablesample ? "TABLESAMPLE on table" : nullptr;
+    if (table->rd_rel->relpersistence == RELPERSISTENCE_TEMP)
+        return "temporary table";
+    return table->rd_rel->relam != HEAP_TABLE_AM_OID ? "non-heap table" : nullptr;
 }
 
 /// The stored columns behind those that a query selects of a table. Empty if it selects a system column.
 std::optional<Bitmapset *> stored_columns(Oid table_oid, const Bitmapset *selected) {
-    constexpr int offset = -FirstLowInvalidHeapAttributeNumber;
-    if (int first = bms_next_member(selected, -1); first >= 0 && first < offset)
+    if (int first = bms_next_member(selected, -1); first >= 0 && first < column_offset)
         return std::nullopt;
     Relation table = table_open(table_oid, AccessShareLock);
     Bitmapset *shifted = nullptr;
     for (Form_pg_attribute column : pg::live_columns(table)) {
-        if (!bms_is_member(offset, selected) && !bms_is_member(column->attnum + offset, selected))
+        if (!bms_is_member(column_offset, selected) && !bms_is_member(column->attnum + column_offset, selected))
             continue;
         if (Node *expression = pg::virtual_column_expression(table, column->attnum))
             pull_varattnos(expression, 1, &shifted);
         else
-            shifted = bms_add_member(shifted, column->attnum + offset);
+            shifted = bms_add_member(shifted, column->attnum + column_offset);
     }
     table_close(table, NoLock);
     Bitmapset *columns = nullptr;
     for (int member : pg::members(shifted))
-        if (member > offset)
-            columns = bms_add_member(columns, member - offset);
+        if (member > column_offset)
+            columns = bms_add_member(columns, member - column_offset);
     return columns;
 }
 
@@ -100,12 +95,45 @@ List *permissions_needed(Query *query) {
     return permissions;
 }
 
-const char *capture_obstacle(const RangeTblEntry *entry) {
-    Relation table = relation_open(entry->relid, AccessShareLock);
-    const char *kind = kind_obstacle(entry, table);
+const char *capture_obstacle(Oid relation) {
+    Relation table = relation_open(relation, AccessShareLock);
+    const char *kind = kind_obstacle(table);
     const char *obstacle = kind ? psprintf("%s \"%s\"", kind, RelationGetRelationName(table)) : nullptr;
     relation_close(table, NoLock);
     return obstacle;
+}
+
+const char *capture_obstacle(const RangeTblEntry *entry) {
+    for (Oid table : tables_of(entry->relid, reads_children(entry)))
+        if (const char *obstacle = capture_obstacle(table))
+            return obstacle;
+    return entry->tablesample ? psprintf("TABLESAMPLE on table \"%s\"", get_rel_name(entry->relid)) : nullptr;
+}
+
+Query *visible_rows(Query *owner, int index) {
+    RangeTblEntry *entry = rt_fetch(index, owner->rtable);
+    const Bitmapset *selected = pg::permission_info(owner, entry)->selectedCols;
+    Query *rows = pg::make_select();
+    RangeTblEntry *plain = pg::add_table_entry(rows, entry->relid, AccessShareLock);
+    plain->inh = entry->inh;
+    plain->eref = entry->eref;
+    pg::permission_info(rows, plain)->selectedCols = bms_make_singleton(column_offset);
+    pg::list_last_entry(rows);
+    rows->jointree->quals = pg::all_of(pg::copy(entry->securityQuals));
+    ChangeVarNodes(rows->jointree->quals, index, 1, 0);
+    rows->hasSubLinks = checkExprHasSubLink(rows->jointree->quals);
+
+    // Its rows are stored, so they must not have columns that the role may not read.
+    Relation table = table_open(entry->relid, AccessShareLock);
+    for (int i = 0; i < RelationGetNumberOfAttributes(table); i++) {
+        Form_pg_attribute column = TupleDescAttr(RelationGetDescr(table), i);
+        pg::ColumnType type = column->attisdropped ? pg::ColumnType{INT4OID} : pg::ColumnType::of(column);
+        bool is_read = !column->attisdropped && (bms_is_member(column_offset, selected) ||
+                                                 bms_is_member(column->attnum + column_offset, selected));
+        pg::add_output(rows, is_read ? type.var(1, column->attnum) : type.null());
+    }
+    table_close(table, NoLock);
+    return rows;
 }
 
 Stage *recompute_stage(Query *query, const char *cause) {
@@ -117,10 +145,13 @@ Stage *recompute_stage(Query *query, const char *cause) {
         if (entry->rtekind != RTE_RELATION || entry->relkind == RELKIND_VIEW)
             return;
         std::optional<Bitmapset *> columns;
+        Bitmapset *selected = bms_copy(pg::permission_info(owner, entry)->selectedCols);
+        // A policy may read any of them.
         if (capture_obstacle(entry) == nullptr)
-            columns = stored_columns(entry->relid, pg::permission_info(owner, entry)->selectedCols);
+            columns =
+                stored_columns(entry->relid, entry->securityQuals ? bms_add_member(selected, column_offset) : selected);
         if (columns)
-            add_source(recompute.sources, entry->relid, *columns);
+            add_source(recompute.sources, {entry->relid, reads_children(entry), *columns});
         else
             recompute.is_polled = true;
     });

@@ -10,7 +10,11 @@ pg::Vector<Oid> relations_read(Query *query);
 List *permissions_needed(Query *query);
 
 /// Names what keeps a table's changes from being captured completely; null if nothing does.
+const char *capture_obstacle(Oid relation);
 const char *capture_obstacle(const RangeTblEntry *entry);
+
+/// For the query's entry with this index, which has row security: a query for the rows that its policies let through.
+Query *visible_rows(Query *owner, int index);
 
 /// A stage that evaluates the query whole. The query must refer to nothing outside itself.
 Stage *recompute_stage(Query *query, const char *cause);

@@ -1,5 +1,6 @@
 #include "scheduler/hooks.hpp"
 
+#include "feed/drain.hpp"
 #include "feed/pending.hpp"
 #include "pg/catalog.hpp"
 #include "pg/nodes.hpp"
@@ -58,9 +59,10 @@ void on_transaction(XactEvent event, void *) {
 /// so that their replacements wait at the door until it is over.
 void vacate(const char *name, LOCKMODE mode) {
     Oid oid = get_database_oid(name, true);
-    if (!OidIsValid(oid) || !find_database(oid) || !pg::owns(DatabaseRelationId, oid))
+    if (!OidIsValid(oid) || (!find_database(oid) && !feed::can_decode()) || !pg::owns(DatabaseRelationId, oid))
         return;
     LockSharedObject(DatabaseRelationId, oid, 0, mode);
+    feed::stop_decoder(oid);
     Database *database = find_database(oid);
     if (database == nullptr)
         return;
@@ -130,7 +132,7 @@ void install() {
     if (!process_shared_preload_libraries_in_progress)
         return;
     request_shared_memory();
-    BackgroundWorker launcher = describe_process("launcher");
+    BackgroundWorker launcher = pg::describe_process("launcher");
     launcher.bgw_restart_time = 1;
     // pg_upgrade must find the databases unused.
     if (!IsBinaryUpgrade)

@@ -5,40 +5,13 @@
 #include "scheduler/process.hpp"
 #include "table/lifecycle.hpp"
 #include "table/refresh.hpp"
+#include "table/restore.hpp"
 
 namespace trickle::scheduler {
 
 namespace {
 
 using Outcome = core::Agenda::Outcome;
-
-/// Returns the error, in the current context, if the transaction fails.
-template <class Work>
-ErrorData *try_transaction(Work work) {
-    MemoryContext context = CurrentMemoryContext;
-    ErrorData *volatile error = nullptr;
-    PG_TRY();
-    {
-        in_transaction([&] {
-            // Until the refresh takes its own: reading a large catalog value needs one.
-            PushActiveSnapshot(GetTransactionSnapshot());
-            work();
-            PopActiveSnapshot();
-        });
-    }
-    PG_CATCH();
-    {
-        InterruptHoldoffCount = InterruptHoldoffCount + 1; // HOLD_INTERRUPTS(), whose ++ C++20 deprecates
-        MemoryContextSwitchTo(context);
-        error = CopyErrorData();
-        FlushErrorState();
-        AbortOutOfAnyTransaction();
-        MemoryContextSwitchTo(context);
-        InterruptHoldoffCount = InterruptHoldoffCount - 1;
-    }
-    PG_END_TRY();
-    return error;
-}
 
 /// The schedule may have changed, or the table gone, since the job was queued.
 bool is_still_due(Oid table) {
@@ -52,7 +25,7 @@ bool is_still_due(Oid table) {
 }
 
 void record_failure(Oid table, TimestampTz started_at, const char *message) {
-    try_transaction([&] {
+    pg::try_transaction([&] {
         pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
         LockRelationOid(table, AccessShareLock);
         if (!is_still_due(table))
@@ -68,30 +41,30 @@ void record_failure(Oid table, TimestampTz started_at, const char *message) {
 Outcome refresh(Oid table) {
     TimestampTz started_at = GetCurrentTimestamp();
     auto *request = pg::make<table::Request>(table, table::Upstream::Scheduled, table::Initiator::Scheduler);
-    bool has_mended = false;
+    bool has_mended = false, is_early = false;
     auto work = [&] {
-        if (!is_still_due(table))
+        if (!is_still_due(table) || (is_early = table::awaits_restore(table)))
             return;
         pgstat_report_activity(STATE_RUNNING, psprintf("refresh of stream table %s", pg::qualified_name(table)));
         if (has_mended || !(has_mended = table::mend_capture(table, false)))
             table::refresh(*request);
     };
-    ErrorData *error = try_transaction(work);
+    ErrorData *error = pg::try_transaction(work);
     if (error == nullptr && has_mended)
-        error = try_transaction(work);
+        error = pg::try_transaction(work);
     if (error && (error->sqlerrcode == pg::history_lost || error->sqlerrcode == pg::feed_corrupt)) {
         Oid broken = request->working_on;
         record_failure(broken, started_at, error->message);
-        error = try_transaction([&] { table::mend_capture(broken, true); });
+        error = pg::try_transaction([&] { table::mend_capture(broken, true); });
         if (error == nullptr)
-            error = try_transaction([&] { table::repair(broken, table::Initiator::Scheduler); });
+            error = pg::try_transaction([&] { table::repair(broken, table::Initiator::Scheduler); });
         // If that was an upstream table, the job itself is still to do.
         if (error == nullptr && broken != table)
             return Outcome::Busy;
     }
     if (error == nullptr)
-        return Outcome::Done;
-    if (error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE || error->sqlerrcode == ERRCODE_T_R_DEADLOCK_DETECTED)
+        return is_early ? Outcome::Busy : Outcome::Done;
+    if (pg::is_busy(error))
         return Outcome::Busy;
 
     const char *message = psprintf("%s (SQLSTATE %s)", error->message, unpack_sql_state(error->sqlerrcode));

@@ -1,6 +1,7 @@
 // The launcher starts a scheduler in each database. One that finds nothing to schedule ends, and is started
-// again only when a backend there asks for it.
-#include "pg/memory.hpp"
+// again only when a backend there asks for it. It also keeps the decoders running.
+#include "feed/drain.hpp"
+#include "feed/slot.hpp"
 #include "scheduler/process.hpp"
 
 extern "C" {
@@ -42,7 +43,7 @@ class Launcher {
 
 void Launcher::list_databases() {
     MemoryContext lasting = CurrentMemoryContext;
-    in_transaction([&] {
+    pg::in_transaction([&] {
         pg::Vector<Oid> present;
         Relation catalog = table_open(DatabaseRelationId, AccessShareLock);
         TableScanDesc scan = table_beginscan_catalog(catalog, 0, nullptr);
@@ -139,13 +140,28 @@ core::Microseconds Launcher::step() {
     return wake_at;
 }
 
+/// A slot that nobody reads holds back the WAL, so each gets a decoder, if only to be dropped by it. Returns when to
+/// look again.
+core::Microseconds start_decoders() {
+    static core::Microseconds next_look = 0;
+    if (!feed::can_decode())
+        return core::Agenda::never;
+    if (now() < next_look)
+        return next_look;
+    MemoryContext scratch = pg::make_context("trickle slots");
+    for (Oid database : pg::in_context(scratch, feed::databases_with_idle_slots))
+        feed::start_decoder(database);
+    MemoryContextDelete(scratch);
+    return next_look = now() + core::second;
+}
+
 /// The schedulers of an earlier launcher report to nobody, so they make way for new ones.
 void dismiss_orphans() {
     for (Database &database : shared->databases()) {
         pg_atomic_exchange_u32(&database.oid, InvalidOid);
         while (with_mutex([&] { return database.scheduler.pid; }) != 0) {
             wake(database.scheduler);
-            sleep_until(now() + 10 * core::millisecond);
+            pg::sleep_until(now() + 10 * core::millisecond);
         }
     }
 }
@@ -155,10 +171,11 @@ void dismiss_orphans() {
 } // namespace trickle::scheduler
 
 extern "C" PGDLLEXPORT void trickle_launcher_main(Datum) {
+    using namespace trickle;
     using namespace trickle::scheduler;
     enter(shared->launcher);
-    connect(InvalidOid);
+    pg::connect(InvalidOid);
     dismiss_orphans();
     for (Launcher launcher;;)
-        sleep_until(launcher.step());
+        pg::sleep_until(std::min(launcher.step(), start_decoders()));
 }

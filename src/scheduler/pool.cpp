@@ -94,6 +94,7 @@ void Pool::dismiss_all() {
 } // namespace trickle::scheduler
 
 extern "C" PGDLLEXPORT void trickle_worker_main(Datum) {
+    using namespace trickle;
     using namespace trickle::scheduler;
     Assignment assignment = own_assignment();
     Database &database = shared->databases()[assignment.slot];
@@ -102,14 +103,14 @@ extern "C" PGDLLEXPORT void trickle_worker_main(Datum) {
     if (read_mailbox().ticket != assignment.ticket)
         return;
     enter(mailbox.worker);
-    connect(assignment.database);
+    pg::connect(assignment.database);
 
-    for (Mailbox seen; (seen = read_mailbox()).ticket == assignment.ticket; sleep_until(trickle::core::Agenda::never)) {
+    for (Mailbox seen; (seen = read_mailbox()).ticket == assignment.ticket; pg::sleep_until(core::Agenda::never)) {
         if (seen.status != Status::Assigned) {
             pgstat_report_stat(false);
             continue;
         }
-        trickle::core::Agenda::Outcome outcome = run_job(seen.table);
+        core::Agenda::Outcome outcome = run_job(seen.table);
         with_mutex([&] {
             if (mailbox.ticket == assignment.ticket) {
                 mailbox.outcome = outcome;

@@ -1,22 +1,8 @@
 #include "scheduler/process.hpp"
 
-extern "C" {
-#include "postmaster/interrupt.h"
-}
-
 namespace trickle::scheduler {
 
 namespace {
-
-/// Ends the process as a plain SIGTERM would, but with no alarming line in the log if it is only waiting.
-volatile sig_atomic_t is_sleeping = false;
-
-void on_terminate(SIGNAL_ARGS) {
-    if (is_sleeping)
-        SignalHandlerForShutdownRequest(postgres_signal_arg);
-    else
-        die(postgres_signal_arg);
-}
 
 void leave(int, Datum argument) {
     auto *presence = reinterpret_cast<Presence *>(DatumGetPointer(argument));
@@ -28,20 +14,8 @@ void leave(int, Datum argument) {
 
 } // namespace
 
-BackgroundWorker describe_process(const char *role) {
-    BackgroundWorker process = {};
-    snprintf(process.bgw_name, sizeof process.bgw_name, "trickle %s", role);
-    snprintf(process.bgw_type, sizeof process.bgw_type, "trickle %s", role);
-    snprintf(process.bgw_library_name, sizeof process.bgw_library_name, "trickle");
-    snprintf(process.bgw_function_name, sizeof process.bgw_function_name, "trickle_%s_main", role);
-    process.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION;
-    process.bgw_start_time = BgWorkerStart_RecoveryFinished;
-    process.bgw_restart_time = BGW_NEVER_RESTART;
-    return process;
-}
-
 BackgroundWorkerHandle *start_process(const char *role, Assignment assignment) {
-    BackgroundWorker process = describe_process(role);
+    BackgroundWorker process = pg::describe_process(role);
     process.bgw_notify_pid = MyProcPid;
     memcpy(process.bgw_extra, &assignment, sizeof assignment);
     BackgroundWorkerHandle *handle = nullptr;
@@ -65,43 +39,6 @@ Assignment own_assignment() {
 void enter(Presence &presence) {
     before_shmem_exit(leave, PointerGetDatum(&presence));
     with_mutex([&] { presence = {MyProcPid, MyLatch}; });
-}
-
-void connect(Oid database) {
-    pqsignal(SIGHUP, SignalHandlerForConfigReload);
-    pqsignal(SIGTERM, on_terminate);
-    BackgroundWorkerUnblockSignals();
-    BackgroundWorkerInitializeConnectionByOid(database, InvalidOid, 0);
-
-    // Whatever the database's defaults are: no snapshot may be older than its locks; a job yields to any lock
-    // that it meets rather than hold up others; and a commit that is lost in a crash is simply done again.
-    constexpr std::pair<const char *, const char *> settings[] = {{"default_transaction_isolation", "read committed"},
-                                                                  {"default_transaction_read_only", "off"},
-                                                                  {"lock_timeout", "200ms"},
-                                                                  {"synchronous_commit", "off"}};
-    for (auto [name, value] : settings)
-        SetConfigOption(name, value, PGC_SUSET, PGC_S_OVERRIDE);
-    MemoryContextSwitchTo(TopMemoryContext);
-}
-
-void sleep_until(core::Microseconds deadline) {
-    constexpr core::Microseconds longest = 3600 * core::second;
-    core::Microseconds span = std::clamp<core::Microseconds>(deadline - now(), 0, longest);
-    is_sleeping = true;
-    WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-              (span + core::millisecond - 1) / core::millisecond, PG_WAIT_EXTENSION);
-    is_sleeping = false;
-    ResetLatch(MyLatch);
-    // The launcher is restarted after any exit but that with code 0.
-    if (ShutdownRequestPending)
-        proc_exit(OidIsValid(MyDatabaseId) ? 0 : 1);
-    // A cancel that was meant for a job which has ended since.
-    QueryCancelPending = false;
-    CHECK_FOR_INTERRUPTS();
-    if (ConfigReloadPending) {
-        ConfigReloadPending = false;
-        ProcessConfigFile(PGC_SIGHUP);
-    }
 }
 
 } // namespace trickle::scheduler

@@ -1,9 +1,12 @@
 // One database's scheduler: it turns commits and the clock into jobs for its pool.
-#include "feed/source.hpp"
+#include "feed/drain.hpp"
+#include "feed/janitor.hpp"
+#include "feed/method.hpp"
 #include "pg/fence.hpp"
 #include "scheduler/job.hpp"
 #include "scheduler/pool.hpp"
 #include "table/definition.hpp"
+#include "table/restore.hpp"
 #include "table/state.hpp"
 
 namespace trickle::scheduler {
@@ -12,6 +15,8 @@ namespace {
 
 /// DDL can change a result with no captured write, so now and then every table is looked at. That writes nothing.
 constexpr core::Microseconds recheck_period = 5 * core::second;
+
+constexpr core::Microseconds chore_period = 60 * core::second;
 
 core::Zone::Offsets zone_offsets(const void *rules, int64_t time) noexcept {
     pg_time_t at = time, boundary;
@@ -57,7 +62,7 @@ void Timetable::read_catalog(const core::Agenda *previous) {
             {.id = definition.table,
              .schedule = definition.parsed_schedule(),
              .zone = {zone ? zone_offsets : nullptr, zone},
-             .data_timestamp = state->moment ? std::optional(unix_time(state->moment->time)) : std::nullopt,
+             .data_timestamp = state->moment ? std::optional(pg::unix_time(state->moment->time)) : std::nullopt,
              .polled = state->is_polled,
              .follows_one_table = own.size() == 1 && all.contains(own[0]) && !state->is_polled});
     }
@@ -83,6 +88,7 @@ class Scheduler {
 
   private:
     void reload();
+    void do_chores();
     void notice_changes();
     void start(std::size_t index);
 
@@ -90,18 +96,32 @@ class Scheduler {
     Pool pool_;
     Timetable timetable_;
     core::Microseconds recheck_at_ = 0;
+    core::Microseconds chores_at_ = 0;
 };
 
 void Scheduler::reload() {
     Timetable fresh;
     fresh.context = pg::make_context("trickle timetable", TopMemoryContext);
-    in_transaction([&] {
-        PushActiveSnapshot(GetTransactionSnapshot());
-        pg::in_context(fresh.context, [&] { fresh.read_catalog(timetable_.agenda); });
-        PopActiveSnapshot();
-    });
+    pg::in_transaction([&] { pg::in_context(fresh.context, [&] { fresh.read_catalog(timetable_.agenda); }); });
     if (MemoryContext old = std::exchange(timetable_, fresh).context)
         MemoryContextDelete(old);
+}
+
+/// What an upgrade, a lost slot or a lack of background workers may have left undone.
+void Scheduler::do_chores() {
+    bool is_first = std::exchange(chores_at_, now() + chore_period) == 0;
+    MemoryContext scratch = pg::make_context("trickle chores");
+    pg::in_context(scratch, [&] {
+        pg::try_transaction([&] {
+            if (feed::can_decode() && feed::is_wal_wanted())
+                feed::start_decoder(MyDatabaseId);
+            if (is_first && pg::is_installed())
+                table::guard_all();
+        });
+    });
+    MemoryContextDelete(scratch);
+    if (!is_first && !pg::start_for_database("janitor", MyDatabaseId))
+        feed::tidy();
 }
 
 void Scheduler::notice_changes() {
@@ -131,6 +151,8 @@ void Scheduler::start(std::size_t index) {
 }
 
 std::optional<core::Microseconds> Scheduler::step() {
+    if (now() >= chores_at_)
+        do_chores();
     if (pg_atomic_exchange_u32(&database_.reload, 0) != 0 || timetable_.agenda == nullptr)
         reload();
     core::Agenda &agenda = *timetable_.agenda;
@@ -168,7 +190,7 @@ extern "C" PGDLLEXPORT void trickle_scheduler_main(Datum) {
     Assignment assignment = own_assignment();
     Database &database = shared->databases()[assignment.slot];
     enter(database.scheduler);
-    connect(assignment.database);
+    pg::connect(assignment.database);
 
     auto *scheduler = pg::make<Scheduler>(database, assignment.slot);
     before_shmem_exit([](int, Datum pool) { reinterpret_cast<Pool *>(DatumGetPointer(pool))->dismiss_all(); },
@@ -179,6 +201,6 @@ extern "C" PGDLLEXPORT void trickle_scheduler_main(Datum) {
             with_mutex([&] { database.has_no_work = true; });
             return;
         }
-        sleep_until(*wake_at);
+        pg::sleep_until(*wake_at);
     }
 }

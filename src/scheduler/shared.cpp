@@ -1,9 +1,5 @@
 #include "scheduler/shared.hpp"
 
-extern "C" {
-#include "storage/shmem.h"
-}
-
 namespace trickle::scheduler {
 
 bool enabled = true;
@@ -12,37 +8,22 @@ Shared *shared = nullptr;
 
 namespace {
 
-shmem_request_hook_type next_request_hook = nullptr;
-shmem_startup_hook_type next_startup_hook = nullptr;
-
 Size shared_size() {
     static_assert(sizeof(Shared) % alignof(Database) == 0);
     return sizeof(Shared) + sizeof(Database) * max_worker_processes;
 }
 
-void request() {
-    if (next_request_hook)
-        next_request_hook();
-    RequestAddinShmemSpace(shared_size());
-}
-
-void start_up() {
-    if (next_startup_hook)
-        next_startup_hook();
-    LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
-    bool exists;
-    shared = static_cast<Shared *>(ShmemInitStruct("trickle", shared_size(), &exists));
-    if (!exists) {
-        memset(static_cast<void *>(shared), 0, shared_size());
-        SpinLockInit(&shared->mutex);
-        for (Database &database : shared->databases()) {
-            for (pg_atomic_uint32 *word : {&database.oid, &database.reload, &database.recheck, &database.jobs_done})
-                pg_atomic_init_u32(word, 0);
-            database.changed.init();
-            ConditionVariableInit(&database.refreshed);
-        }
+void attach(void *memory, bool is_new) {
+    shared = static_cast<Shared *>(memory);
+    if (!is_new)
+        return;
+    SpinLockInit(&shared->mutex);
+    for (Database &database : shared->databases()) {
+        for (pg_atomic_uint32 *word : {&database.oid, &database.reload, &database.recheck, &database.jobs_done})
+            pg_atomic_init_u32(word, 0);
+        database.changed.init();
+        ConditionVariableInit(&database.refreshed);
     }
-    LWLockRelease(AddinShmemInitLock);
 }
 
 } // namespace
@@ -67,8 +48,7 @@ bool ChangeBits::clear(Oid table) {
 }
 
 void request_shared_memory() {
-    next_request_hook = std::exchange(shmem_request_hook, request);
-    next_startup_hook = std::exchange(shmem_startup_hook, start_up);
+    pg::request_shared_area({"trickle scheduler", shared_size, attach});
 }
 
 Database *find_database(Oid oid) {

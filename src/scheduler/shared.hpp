@@ -3,12 +3,7 @@
 #pragma once
 
 #include "core/agenda.hpp"
-#include "pg/server.hpp"
-
-extern "C" {
-#include "storage/condition_variable.h"
-#include "storage/spin.h"
-}
+#include "pg/shared_memory.hpp"
 
 namespace trickle::scheduler {
 
@@ -95,18 +90,9 @@ void request_shared_memory();
 /// Null if the database has no scheduler.
 Database *find_database(Oid oid);
 
-/// Runs `work`, which must be short and must not raise, under the shared mutex.
 template <class Work>
 auto with_mutex(Work work) {
-    SpinLockAcquire(&shared->mutex);
-    if constexpr (std::is_void_v<decltype(work())>) {
-        work();
-        SpinLockRelease(&shared->mutex);
-    } else {
-        auto result = work();
-        SpinLockRelease(&shared->mutex);
-        return result;
-    }
+    return pg::with_spinlock(shared->mutex, work);
 }
 
 void wake(const Presence &process);

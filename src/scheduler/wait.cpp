@@ -6,6 +6,7 @@
 #include "table/arguments.hpp"
 #include "table/definition.hpp"
 #include "table/freshness.hpp"
+#include "table/restore.hpp"
 
 extern "C" {
 #include "tcop/utility.h"
@@ -72,9 +73,10 @@ TRICKLE_SQL_FUNCTION(trickle_wait_until_fresh) {
     using namespace trickle;
     using namespace trickle::scheduler;
     enum { stream_table, timeout };
-    core::Frontier commits = feed::committed_frontier(GetLatestSnapshot());
+    core::Frontier commits = feed::latest_frontier();
     table::Arguments arguments(fcinfo);
     PreventCommandDuringRecovery("wait_until_fresh()");
+    table::end_restore();
     Oid table = arguments.readable_stream_table(stream_table);
     TimestampTz start = GetCurrentTimestamp();
     TimestampTz deadline = DatumGetTimestampTz(

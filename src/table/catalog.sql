@@ -3,8 +3,8 @@
 
 CREATE TABLE trickle_store.definition (
     stream_table oid PRIMARY KEY,
-    -- A hidden view holds the query, so that the server tracks what it depends on.
-    query_view oid NOT NULL,
+    -- As the user wrote it; NULL after a restore. The query itself is in the table's rule, with a copy of its options.
+    query_text text,
     schedule text NOT NULL,
     refresh_mode text NOT NULL,
     is_suspended boolean NOT NULL,
@@ -12,14 +12,16 @@ CREATE TABLE trickle_store.definition (
     declared_key text[],
     -- name=value
     pinned_settings text[] NOT NULL,
-    notify_channel text
+    notify_channel text,
+    -- True only within an ALTER TABLE, while the rule lacks the query.
+    is_set_aside boolean NOT NULL
 );
 
 CREATE TABLE trickle_store.state (
     stream_table oid PRIMARY KEY,
     refresh_count bigint NOT NULL,
     fingerprint bigint NOT NULL,
-    storage_stamp bigint NOT NULL,
+    own_file oid NOT NULL,
     is_polled boolean NOT NULL,
     -- The primary key that the extension added, which it may also take away.
     own_key_columns smallint[] NOT NULL,
@@ -31,7 +33,11 @@ CREATE TABLE trickle_store.state (
     last_reason text,
     last_error text,
     differential_ms_per_change double precision NOT NULL,
-    full_ms_per_source_row double precision NOT NULL
+    full_ms_per_source_row double precision NOT NULL,
+    -- The tables whose rows it was made from.
+    parts bytea NOT NULL,
+    -- It came from a dump, and has not been refreshed since.
+    is_restored boolean NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (
@@ -75,10 +81,20 @@ LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_forget_droppe
 CREATE EVENT TRIGGER trickle_forget_dropped ON sql_drop EXECUTE FUNCTION trickle_store.forget_dropped();
 ALTER EVENT TRIGGER trickle_forget_dropped ENABLE ALWAYS;
 
-CREATE FUNCTION trickle_store.check_altered() RETURNS event_trigger
-LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_check_altered';
+CREATE FUNCTION trickle_store.before_ddl() RETURNS event_trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_before_ddl';
 
-CREATE EVENT TRIGGER trickle_check_altered ON ddl_command_end
-WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA')
-EXECUTE FUNCTION trickle_store.check_altered();
-ALTER EVENT TRIGGER trickle_check_altered ENABLE ALWAYS;
+CREATE EVENT TRIGGER trickle_before_ddl ON ddl_command_start
+WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'CREATE RULE', 'ALTER RULE', 'DROP RULE', 'DROP OWNED')
+EXECUTE FUNCTION trickle_store.before_ddl();
+ALTER EVENT TRIGGER trickle_before_ddl ENABLE ALWAYS;
+
+CREATE FUNCTION trickle_store.after_ddl() RETURNS event_trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_after_ddl';
+
+CREATE EVENT TRIGGER trickle_after_ddl ON ddl_command_end
+WHEN TAG IN (
+    'ALTER TABLE', 'ALTER FOREIGN TABLE', 'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE RULE'
+)
+EXECUTE FUNCTION trickle_store.after_ddl();
+ALTER EVENT TRIGGER trickle_after_ddl ENABLE ALWAYS;

@@ -2,9 +2,10 @@
 
 #include "core/hash.hpp"
 #include "engine/arrangement.hpp"
-#include "feed/capture.hpp"
 #include "pg/ddl.hpp"
 #include "plan/fingerprint.hpp"
+#include "table/guard.hpp"
+#include "table/rule.hpp"
 
 namespace trickle::table {
 
@@ -21,8 +22,8 @@ uint64 invalidations = 0;
 
 bool depends_on(const Compiled &compiled, Oid relation) {
     const pg::Vector<engine::Locator> &storage = compiled.program.storage;
-    return relation == compiled.definition.table || relation == compiled.definition.view ||
-           compiled.circuit().relations.contains(relation) || compiled.circuit().type_relations.contains(relation) ||
+    return relation == compiled.definition.table || compiled.circuit().relations.contains(relation) ||
+           compiled.circuit().type_relations.contains(relation) ||
            std::any_of(storage.begin(), storage.end(), [&](const engine::Locator &l) { return l.table == relation; });
 }
 
@@ -75,9 +76,10 @@ plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
 
 void stamp(Compiled &compiled) {
     const plan::Circuit &circuit = compiled.circuit();
-    core::Digest meaning, storage;
+    core::Digest meaning;
     meaning.add(plan::fingerprint(circuit));
     meaning.add(pg::owner_of(compiled.definition.table));
+    meaning.add(guard_stamp(compiled.definition.table));
     meaning.add(circuit.key && circuit.key->is_primary);
     for (int column : locating_columns(circuit))
         meaning.add(column);
@@ -87,18 +89,10 @@ void stamp(Compiled &compiled) {
         meaning.add(column->attnum);
         meaning.add(column->atttypmod);
     }
-    storage.add(pg::file_number(own));
+    compiled.own_file = pg::file_number(own);
     table_close(own, NoLock);
-    for (const plan::Source &source : circuit.sources) {
-        Relation table = table_open(source.table, NoLock);
-        std::optional<feed::Source> captured = feed::find_source(source.table);
-        meaning.add(captured ? captured->buffer : InvalidOid);
-        meaning.add(feed::capture_trigger_stamp(table));
-        storage.add(pg::file_number(table));
-        table_close(table, NoLock);
-    }
     compiled.fingerprint = meaning.value();
-    compiled.storage_stamp = storage.value();
+    compiled.parts = parts_of(circuit);
 }
 
 pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
@@ -126,7 +120,7 @@ void plan_table(Compiled &compiled) {
     const Definition &definition = compiled.definition;
     engine::Program &program = compiled.program;
     program.context = CurrentMemoryContext;
-    program.circuit = plan::plan_circuit(stored_query(definition),
+    program.circuit = plan::plan_circuit(stored_query(definition.table),
                                          definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr);
     if (!definition.key.empty())
         program.circuit.key = declared_key(definition, program.circuit.root());
@@ -147,11 +141,24 @@ bool Compiled::follows_one_table() const {
 }
 
 const char *Compiled::reason_to_reinitialize(const State &state) const {
-    return !state.moment ? "first fill"
-           : state.fingerprint != fingerprint
-               ? "its columns, something that the query depends on, or the capture of a source has changed"
-           : program.storage.empty() ? "an index or a table that holds its state is missing"
-                                     : nullptr;
+    auto has_lapsed = [&](const Part &part) {
+        const Part *old = find_part(state.parts, part);
+        return old && (part.capture == 0 || part.capture != old->capture);
+    };
+    return state.is_restored                  ? "it was restored from a dump"
+           : !state.moment                    ? "first fill"
+           : state.fingerprint != fingerprint ? "its columns, or something that the query depends on, have changed"
+           : std::ranges::any_of(parts, has_lapsed) ? "the capture of a source was interrupted"
+           : program.storage.empty()                ? "an index or a table that holds its state is missing"
+                                                    : nullptr;
+}
+
+bool Compiled::has_new_parts(const State &state) const {
+    return std::ranges::any_of(parts, [&](const Part &part) { return !find_part(state.parts, part); });
+}
+
+bool Compiled::is_as_last_refreshed(const State &state) const {
+    return !reason_to_reinitialize(state) && own_file == state.own_file && std::ranges::equal(parts, state.parts);
 }
 
 Compiled &compile(Oid table) {
@@ -182,13 +189,6 @@ Compiled &compile(Oid table) {
     MemoryContextSetParent(context, CacheMemoryContext);
     compiled->is_current = invalidations == invalidations_before;
     return *compiled;
-}
-
-const Query *stored_query(const Definition &definition) {
-    Relation view = table_open(definition.view, AccessShareLock);
-    const Query *query = pg::copy(get_view_query(view));
-    table_close(view, NoLock);
-    return query;
 }
 
 pg::Vector<int> locating_columns(const plan::Circuit &circuit) {

@@ -13,10 +13,11 @@ struct Compiled {
     engine::Program program;
     /// The stream tables that the query reads.
     pg::Vector<Oid> upstream = {};
-    /// Changes with anything that calls for a new fill: the query, the table's owner or columns, a source's capture.
+    /// Changes with anything that calls for a new fill: the query, or the table's owner or columns.
     uint64 fingerprint = 0;
-    /// Changes when the table or a source gets new files, which may hold other rows.
-    uint64 storage_stamp = 0;
+    /// A new one may hold other rows.
+    Oid own_file = InvalidOid;
+    Parts parts = {};
     /// The stages failed on data that the query itself does not, so the table holds the query's own answer and
     /// they hold nothing. Its storage is then only the table.
     bool is_bypassed = false;
@@ -28,13 +29,14 @@ struct Compiled {
     bool follows_one_table() const;
     /// Why what is stored cannot be brought up to date by changes or by a difference; null if it can.
     const char *reason_to_reinitialize(const State &state) const;
+    /// Whether a source has a table that it may not be subscribed to.
+    bool has_new_parts(const State &state) const;
+    /// Whether nothing but captured changes, and the clock, can have made the table stale.
+    bool is_as_last_refreshed(const State &state) const;
 };
 
 /// Locks all that the table reads. The result lasts until the transaction ends.
 Compiled &compile(Oid table);
-
-/// The query in a stream table's hidden view.
-const Query *stored_query(const Definition &definition);
 
 /// The columns, of the circuit's last stage, by which rows of the stream table are found.
 pg::Vector<int> locating_columns(const plan::Circuit &circuit);

@@ -16,13 +16,14 @@ Definition from_row(const pg::Row &row) {
     const auto *name = std::find_if(std::begin(mode_names), std::end(mode_names) - 1,
                                     [&](const char *known) { return strcmp(known, mode) == 0; });
     return {.table = row.oid(0),
-            .view = row.oid(1),
+            .query_text = row.string(1),
             .schedule = row.string(2),
             .mode = static_cast<RefreshMode>(name - mode_names),
             .is_suspended = DatumGetBool(row[4]),
             .key = row.is_null(5) ? pg::Vector<const char *>() : pg::text_array_items(row[5]),
             .settings = pg::text_array_items(row[6]),
-            .notify_channel = row.string(7)};
+            .notify_channel = row.string(7),
+            .is_set_aside = DatumGetBool(row[8])};
 }
 
 void apply_settings(const Definition &definition) {
@@ -103,12 +104,13 @@ pg::Vector<Definition> all_definitions() {
 
 void store_definition(const Definition &definition) {
     CacheInvalidateRelcacheByRelid(definition.table);
-    definitions.put({definition.table},
-                    {definition.table, definition.view, CStringGetTextDatum(definition.schedule),
-                     CStringGetTextDatum(mode_names[static_cast<int>(definition.mode)]),
-                     BoolGetDatum(definition.is_suspended),
-                     definition.key.empty() ? pg::NullableValue() : pg::text_array(definition.key.span()),
-                     pg::text_array(definition.settings.span()), pg::text_or_null(definition.notify_channel)});
+    definitions.put(
+        {definition.table},
+        {definition.table, pg::text_or_null(definition.query_text), CStringGetTextDatum(definition.schedule),
+         CStringGetTextDatum(mode_names[static_cast<int>(definition.mode)]), BoolGetDatum(definition.is_suspended),
+         definition.key.empty() ? pg::NullableValue() : pg::text_array(definition.key.span()),
+         pg::text_array(definition.settings.span()), pg::text_or_null(definition.notify_channel),
+         BoolGetDatum(definition.is_set_aside)});
     scheduler_hooks.tables_changed();
 }
 

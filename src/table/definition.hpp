@@ -12,7 +12,8 @@ inline constexpr const char *mode_names[] = {"AUTO", "DIFFERENTIAL", "FULL"};
 
 struct Definition {
     Oid table;
-    Oid view;
+    /// Null if it is not known.
+    const char *query_text;
     const char *schedule;
     RefreshMode mode;
     bool is_suspended;
@@ -21,6 +22,7 @@ struct Definition {
     /// name=value
     pg::Vector<const char *> settings;
     const char *notify_channel;
+    bool is_set_aside;
 
     core::Schedule parsed_schedule() const;
     /// Whether the scheduler may refresh it, if only for a dependant.

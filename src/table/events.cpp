@@ -1,10 +1,13 @@
-// The event triggers, which follow or refuse DDL on stream tables.
-#include "feed/source.hpp"
-#include "pg/nodes.hpp"
+// The event triggers, which follow or refuse DDL on stream tables and their sources.
+#include "feed/subscribe.hpp"
+#include "pg/ddl.hpp"
+#include "table/guard.hpp"
 #include "table/lifecycle.hpp"
+#include "table/restore.hpp"
+#include "table/retype.hpp"
+#include "table/rule.hpp"
 
 extern "C" {
-#include "catalog/pg_inherits.h"
 #include "commands/event_trigger.h"
 #include "commands/tablecmds.h"
 }
@@ -14,18 +17,17 @@ using namespace trickle::table;
 
 namespace {
 
-const EventTriggerData &event_of(FunctionCallInfo fcinfo) {
+/// Null while the extension is not all there.
+Node *statement_of(FunctionCallInfo fcinfo) {
     if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
         ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
                 errmsg("function was not called as an event trigger"));
-    return *reinterpret_cast<EventTriggerData *>(fcinfo->context);
+    return pg::is_installed() ? reinterpret_cast<EventTriggerData *>(fcinfo->context)->parsetree : nullptr;
 }
 
 /// Calls `visit(oid)`, as the extension's owner, for each row of the query.
 template <class Visit>
 void each_relation(const char *query, Visit visit) {
-    if (!pg::is_installed())
-        return;
     pg::run_as_extension_owner([&] {
         SPI_connect();
         SPI_execute(query, false, 0);
@@ -39,32 +41,62 @@ void each_relation(const char *query, Visit visit) {
     });
 }
 
-/// Lets most DDL pass without a query.
-bool may_concern_stream_table(Node *statement) {
-    if (IsA(statement, AlterTableStmt))
-        return std::ranges::any_of(pg::each<AlterTableCmd>(castNode(AlterTableStmt, statement)->cmds),
-                                   [](const AlterTableCmd *command) {
-                                       AlterTableType type = command->subtype;
-                                       return type == AT_SetUnLogged || type == AT_AddInherit ||
-                                              type == AT_AttachPartition || type == AT_ChangeOwner;
-                                   });
-    if (IsA(statement, CreateStmt) || IsA(statement, CreateForeignTableStmt)) {
-        const auto *create = reinterpret_cast<CreateStmt *>(statement);
-        return create->inhRelations != NIL && create->partbound == nullptr;
-    }
-    return IsA(statement, CreateSchemaStmt) && castNode(CreateSchemaStmt, statement)->schemaElts != NIL;
+/// Invalid if the command is going to fail for want of the table, or of owning it.
+Oid own_relation(const RangeVar *name) {
+    Oid relation = RangeVarGetRelid(name, NoLock, true);
+    return OidIsValid(relation) && pg::owns(RelationRelationId, relation) ? relation : InvalidOid;
 }
 
-/// Raises if the table's rows could change without a refresh.
-void require_self_contained(Oid table) {
-    if (get_rel_persistence(table) != RELPERSISTENCE_PERMANENT)
+bool has_command(const Node *statement, std::initializer_list<AlterTableType> types) {
+    return IsA(statement, AlterTableStmt) &&
+           std::ranges::any_of(
+               pg::each<AlterTableCmd>(reinterpret_cast<const AlterTableStmt *>(statement)->cmds),
+               [&](const AlterTableCmd *command) { return std::ranges::count(types, command->subtype); });
+}
+
+void refuse_if_stream_table(Oid relation, const char *what) {
+    if (find_definition(relation))
         ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-                errmsg("stream table \"%s\" cannot be unlogged", get_rel_name(table)),
-                errhint("Leave it logged: a crash would empty it, but keep its place in the feed."));
-    if (has_superclass(table) || find_inheritance_children(table, NoLock) != NIL)
-        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-                errmsg("stream table \"%s\" cannot be a partition, a parent or a child", get_rel_name(table)),
-                errhint("Combine it with other tables in a view, with UNION ALL."));
+                errmsg("cannot change the %s of stream table \"%s\"", what, get_rel_name(relation)),
+                errhint("Give it another query, with trickle.alter_stream_table()."));
+}
+
+void before_alter_table(AlterTableStmt *statement) {
+    if (!has_command(pg::node(statement), {AT_AddColumn, AT_DropColumn, AT_AlterColumnType}))
+        return;
+    Oid relation = own_relation(statement->relation);
+    // Our own changes are made in such an operation. Any other that gets past here makes refreshes fail.
+    if (!InSecurityRestrictedOperation())
+        refuse_if_stream_table(relation, "columns");
+    if (OidIsValid(relation))
+        set_queries_aside(relation, statement);
+}
+
+void before_drop_rules(const DropStmt *statement) {
+    for (List *name : pg::each<List>(statement->objects))
+        if (list_length(name) > 1 && strcmp(strVal(llast(name)), rule_name) == 0)
+            if (Oid table = own_relation(makeRangeVarFromNameList(list_copy_head(name, list_length(name) - 1)));
+                find_definition(table))
+                disown(table);
+}
+
+/// The server would refuse to drop them, as parts of the extension.
+void before_drop_owned(const DropOwnedStmt *statement) {
+    for (const RoleSpec *name : pg::each<RoleSpec>(statement->roles))
+        if (Oid role = get_rolespec_oid(name, false); has_privs_of_role(GetUserId(), role))
+            for (const Definition &definition : all_definitions())
+                if (get_rel_name(definition.table) && pg::owner_of(definition.table) == role) {
+                    LockRelationOid(definition.table, AccessExclusiveLock);
+                    drop_arrangements(definition.table);
+                }
+}
+
+/// Whether it may give a table a partition or a child, or take one away. It lets most DDL pass without a query.
+bool changes_families(Node *statement) {
+    if (IsA(statement, CreateStmt) || IsA(statement, CreateForeignTableStmt))
+        return reinterpret_cast<CreateStmt *>(statement)->inhRelations != NIL;
+    return has_command(statement, {AT_AddInherit, AT_DropInherit, AT_AttachPartition, AT_DetachPartition}) ||
+           (IsA(statement, CreateSchemaStmt) && castNode(CreateSchemaStmt, statement)->schemaElts != NIL);
 }
 
 /// Otherwise a former owner could not be dropped until the next refresh.
@@ -77,8 +109,37 @@ void hand_over_arrangements(Oid table) {
 
 } // namespace
 
-TRICKLE_SQL_FUNCTION(trickle_check_altered) {
-    if (may_concern_stream_table(event_of(fcinfo).parsetree))
+TRICKLE_SQL_FUNCTION(trickle_before_ddl) {
+    Node *statement = statement_of(fcinfo);
+    if (statement == nullptr)
+        PG_RETURN_NULL();
+    if (IsA(statement, AlterTableStmt)) {
+        before_alter_table(castNode(AlterTableStmt, statement));
+    } else if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->removeType == OBJECT_RULE) {
+        before_drop_rules(castNode(DropStmt, statement));
+    } else if (IsA(statement, DropOwnedStmt)) {
+        before_drop_owned(castNode(DropOwnedStmt, statement));
+    } else if (auto *rule = reinterpret_cast<RuleStmt *>(statement); IsA(statement, RuleStmt)) {
+        if (rule->replace && strcmp(rule->rulename, rule_name) == 0)
+            refuse_if_stream_table(own_relation(rule->relation), "rule");
+    } else if (auto *rename = reinterpret_cast<RenameStmt *>(statement); IsA(statement, RenameStmt)) {
+        if (rename->renameType == OBJECT_RULE && strcmp(rename->subname, rule_name) == 0)
+            refuse_if_stream_table(own_relation(rename->relation), "rule");
+    }
+    PG_RETURN_NULL();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
+    Node *statement = statement_of(fcinfo);
+    if (statement == nullptr)
+        PG_RETURN_NULL();
+    if (IsA(statement, RuleStmt) && strcmp(castNode(RuleStmt, statement)->rulename, rule_name) == 0)
+        adopt(RangeVarGetRelid(castNode(RuleStmt, statement)->relation, NoLock, false));
+    if (has_command(statement, {AT_AlterColumnType}))
+        take_queries_back();
+    if (changes_families(statement))
+        scheduler_hooks.tables_changed();
+    if (changes_families(statement) || has_command(statement, {AT_SetUnLogged, AT_ChangeOwner}))
         each_relation("SELECT DISTINCT unnest(ARRAY[c.objid, i.inhrelid, i.inhparent]) "
                       "FROM pg_event_trigger_ddl_commands() c "
                       "LEFT JOIN pg_inherits i ON c.objid IN (i.inhrelid, i.inhparent) "
@@ -93,15 +154,17 @@ TRICKLE_SQL_FUNCTION(trickle_check_altered) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_forget_dropped) {
-    event_of(fcinfo);
-    each_relation(
-        "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table' AND NOT is_temporary",
-        [](Oid relation) {
-            if (find_definition(relation))
-                forget(relation);
-            // A table behind a view that was replaced can go while a subscription to it is still on record.
-            if (feed::find_source(relation))
-                feed::remove_source(relation);
-        });
+    if (statement_of(fcinfo))
+        each_relation(
+            "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table' AND NOT is_temporary",
+            [](Oid relation) {
+                if (find_definition(relation))
+                    forget(relation);
+                // A partition can go while it is subscribed to, and so can a table behind a view that was replaced.
+                if (feed::find_source(relation)) {
+                    feed::remove_if_unused(relation);
+                    scheduler_hooks.tables_changed();
+                }
+            });
     PG_RETURN_NULL();
 }

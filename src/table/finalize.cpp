@@ -1,13 +1,12 @@
 #include "table/finalize.hpp"
 
+#include "feed/cleanup.hpp"
 #include "feed/pending.hpp"
-#include "feed/subscribe.hpp"
 #include "pg/locks.hpp"
 #include "table/storage.hpp"
 
 extern "C" {
 #include "commands/async.h"
-#include "optimizer/plancat.h"
 #include "utils/json.h"
 }
 
@@ -75,13 +74,17 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
 
     state.moment = refresh.moment;
     state.fingerprint = compiled.fingerprint;
-    state.storage_stamp = compiled.storage_stamp;
+    state.own_file = compiled.own_file;
+    bool may_have_old_sources =
+        outcome.action == Action::Reinitialize || !std::ranges::equal(state.parts, compiled.parts);
+    state.parts = compiled.parts;
+    state.is_restored = false;
     state.is_polled = compiled.circuit().is_polled();
     learn_cost(compiled, state, outcome);
     record_outcome(state, outcome, initiator, nullptr);
     update_arrangements(compiled.definition, refresh);
 
-    if (outcome.action == Action::Reinitialize)
+    if (may_have_old_sources)
         leave_old_sources(compiled);
     if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
         notify(compiled.definition, outcome);
@@ -90,20 +93,14 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
 
 double source_rows(const Compiled &compiled) {
     double total = 0;
-    for (const plan::Source &source : compiled.circuit().sources) {
-        Relation table = table_open(source.table, AccessShareLock);
-        BlockNumber pages;
-        double rows, visible_share;
-        estimate_rel_size(table, nullptr, &pages, &rows, &visible_share);
-        table_close(table, NoLock);
-        total += rows;
-    }
+    for (const Part &part : compiled.parts)
+        total += estimated_rows(part.table);
     return total;
 }
 
 void clean_up_sources(const Compiled &compiled) {
-    for (const plan::Source &source : compiled.circuit().sources)
-        feed::clean_up(source.table);
+    for (const Part &part : compiled.parts)
+        feed::clean_up(part.table);
 }
 
 } // namespace trickle::table

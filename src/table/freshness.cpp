@@ -6,10 +6,6 @@ namespace trickle::table {
 
 namespace {
 
-core::Frontier latest_commits() {
-    return feed::committed_frontier(GetLatestSnapshot());
-}
-
 bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &seen, pg::Vector<Oid> &behind) {
     check_stack_depth();
     if (seen.contains(table))
@@ -20,16 +16,15 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
         return false;
 
     const Compiled &compiled = compile(table);
-    bool is_behind = compiled.reason_to_reinitialize(state) || compiled.circuit().is_polled() ||
-                     compiled.storage_stamp != state.storage_stamp;
+    bool is_behind = !compiled.is_as_last_refreshed(state) || compiled.circuit().is_polled();
     // Upstream first: what it wrote while catching up is then in its feed, where the next loop finds it.
     for (Oid upstream : compiled.upstream)
         is_behind |= add_if_behind(upstream, commits, seen, behind);
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
-    for (const plan::Source &source : compiled.circuit().sources)
+    for (const Part &part : compiled.parts)
         is_behind =
-            is_behind || feed::has_backlog(source.table, cursor,
-                                           compiled.upstream.contains(source.table) ? latest_commits() : commits);
+            is_behind || feed::has_backlog(part.table, cursor,
+                                           compiled.upstream.contains(part.table) ? feed::latest_frontier() : commits);
     if (is_behind)
         behind.push_back(table);
     return is_behind;
@@ -45,7 +40,8 @@ TimestampTz stale_since(Oid table, pg::Vector<Oid> &seen) {
     TimestampTz refreshed = state->moment->time, since = state->is_polled ? refreshed : DT_NOEND;
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
     for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
-        std::optional<feed::Backlog> backlog = feed::measure_backlog(subscription.source, cursor, latest_commits());
+        std::optional<feed::Backlog> backlog =
+            feed::measure_backlog(subscription.source, cursor, feed::latest_frontier());
         since = std::min(
             {since, backlog ? backlog->oldest.value_or(DT_NOEND) : refreshed, stale_since(subscription.source, seen)});
     }

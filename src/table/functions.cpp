@@ -1,7 +1,10 @@
 // The SQL functions that manage stream tables: arguments in, results out.
+#include "feed/method.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
 #include "plan/explain.hpp"
+#include "plan/family.hpp"
+#include "plan/relations.hpp"
 #include "table/arguments.hpp"
 #include "table/lifecycle.hpp"
 #include "table/refresh.hpp"
@@ -91,7 +94,8 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
                 errmsg("stream table \"%s\" already exists, skipping", relation->relname));
         PG_RETURN_OID(existing);
     }
-    Oid table = create(relation, analyze_query(arguments.string(query)), definition, arguments.flag(initialize));
+    definition.query_text = arguments.string(query);
+    Oid table = create(relation, analyze_query(definition.query_text), definition, arguments.flag(initialize));
     check_scheduler(definition);
     PG_RETURN_OID(table);
 }
@@ -118,7 +122,9 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
         definition.key = key_argument(arguments, key);
     if (arguments.has(notify_channel))
         definition.notify_channel = channel_argument(arguments, notify_channel);
-    alter(definition, arguments.has(query) ? analyze_query(arguments.string(query)) : nullptr);
+    if (arguments.has(query))
+        definition.query_text = arguments.string(query);
+    alter(definition, arguments.has(query) ? analyze_query(definition.query_text) : nullptr);
     if (arguments.has(schedule) || arguments.has(status))
         check_scheduler(definition);
     PG_RETURN_VOID();
@@ -175,6 +181,27 @@ TRICKLE_SQL_FUNCTION(trickle_verify_stream_table) {
     };
     refresh(request);
     return pg::result_row(fcinfo, {Int64GetDatum(request.returned.inserted), Int64GetDatum(request.returned.deleted)});
+}
+
+TRICKLE_SQL_FUNCTION(trickle_set_capture) {
+    enum { source, method };
+    require_writable("set_capture()");
+    Arguments arguments(fcinfo);
+    Oid relation = DatumGetObjectId(arguments.get(source));
+    auto wanted = static_cast<feed::Method>(arguments.keyword(method, std::span(feed::method_names, 2)));
+    pg::require_owner(relation);
+    LockRelationOid(relation, AccessShareLock);
+    pg::Vector<Oid> tables = plan::tables_of(relation, true);
+    for (Oid table : tables) {
+        pg::require_owner(table);
+        if (const char *obstacle =
+                find_definition(table) ? "a stream table records its own changes" : plan::capture_obstacle(table))
+            ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+                    errmsg("cannot set the capture of \"%s\": %s", get_rel_name(relation), obstacle),
+                    errhint("Name an ordinary or a partitioned table."));
+    }
+    feed::set_method(tables.span(), wanted);
+    PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_explain) {

@@ -66,6 +66,10 @@ CREATE FUNCTION trickle.verify_stream_table(stream_table regclass, OUT missing_r
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_verify_stream_table';
 COMMENT ON FUNCTION trickle.verify_stream_table IS 'refresh a stream table, and compare it with its query';
 
+CREATE FUNCTION trickle.set_capture(source regclass, method text) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_set_capture';
+COMMENT ON FUNCTION trickle.set_capture IS 'capture the changes of a table by TRIGGER or from the WAL';
+
 CREATE FUNCTION trickle.explain(query text) RETURNS SETOF text
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_explain';
 COMMENT ON FUNCTION trickle.explain IS 'show how a query would be maintained';

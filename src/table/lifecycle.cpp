@@ -3,12 +3,13 @@
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
+#include "table/columns.hpp"
+#include "table/guard.hpp"
 #include "table/refresh.hpp"
+#include "table/rule.hpp"
 #include "table/storage.hpp"
 
 extern "C" {
-#include "catalog/pg_extension.h"
-#include "commands/view.h"
 #include "parser/analyze.h"
 }
 
@@ -25,22 +26,9 @@ void point_into_query(void *sql) {
     }
 }
 
-Oid create_view(Oid table, const Query *query) {
-    // As an invoker's view it lends nobody its owner's privileges.
-    Oid view =
-        pg::create_private_relation("query", table, DEPENDENCY_INTERNAL, column_definitions(query), RELKIND_VIEW,
-                                    pg::extension_owner(), list_make1(pg::storage_option("security_invoker", "true")));
-    pg::run_as_extension_owner([&] { StoreViewQuery(view, pg::copy(query), false); });
-    CommandCounterIncrement();
-    return view;
-}
-
 void check_mode(const Compiled &compiled) {
+    require_mode(compiled);
     const plan::Stage *stage = compiled.circuit().recompute_stage();
-    if (stage && compiled.definition.mode == RefreshMode::Differential)
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("cannot refresh this query differentially, because of %s", stage->recompute.cause),
-                errhint("Use refresh mode AUTO, which recomputes that part of the query."));
     if (stage && compiled.definition.mode == RefreshMode::Auto)
         ereport(NOTICE,
                 errmsg("stream table \"%s\" needs FULL refreshes, because of %s",
@@ -92,19 +80,14 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a stream table cannot be temporary"),
                 errhint("Create it in a permanent schema."));
     // Room on each page lets most updates stay on it, and so leave the indexes alone.
-    Oid table = pg::create_relation(name, column_definitions(query), RELKIND_RELATION, GetUserId(),
-                                    list_make1(pg::storage_option("fillfactor", "80")));
-    pg::run_as_extension_owner([&] { pg::run_sql("ALTER TABLE %s REPLICA IDENTITY FULL", pg::qualified_name(table)); });
-    pg::create_trigger(table, "refuse_write", TRIGGER_TYPE_BEFORE,
-                       TRIGGER_TYPE_INSERT | TRIGGER_TYPE_UPDATE | TRIGGER_TYPE_DELETE | TRIGGER_TYPE_TRUNCATE, false);
-    ObjectAddress address{RelationRelationId, table, 0},
-        extension{ExtensionRelationId, get_extension_oid("trickle", false), 0};
-    recordDependencyOn(&address, &extension, DEPENDENCY_NORMAL);
-
+    Oid table = pg::create_table(name, column_definitions(query), GetUserId(),
+                                 list_make1(pg::storage_option("fillfactor", "80")));
+    pg::set_full_replica_identity(table);
     definition.table = table;
-    definition.view = create_view(table, query);
     definition.settings = current_settings();
     store_definition(definition);
+    store_rule(definition, query);
+    guard(table);
     store_state({table});
     establish(definition, initialize, "first fill");
     return table;
@@ -112,44 +95,65 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
 
 void alter(Definition definition, Query *query) {
     Definition old = get_definition(definition.table);
-    if (query) {
-        pg::drop_object(RelationRelationId, definition.view);
-        definition.view = create_view(definition.table, query);
-    }
+    pg::Vector<Oid> filled = query ? filled_tables() : pg::Vector<Oid>();
+    bool is_filled = get_state(definition.table).moment || get_state(definition.table).is_restored;
     store_definition(definition);
+    store_rule(definition, query ? query : stored_query(definition.table));
     if (query) {
         refuse_cycle(definition.table);
-        run_as_table(definition, [&] { fit_columns(definition.table, query); });
+        fit_columns(definition, query, Naming::AsInQuery);
     }
     auto is_same = [](const char *a, const char *b) { return strcmp(a, b) == 0; };
     if (query || definition.mode != old.mode || !std::ranges::equal(definition.key.span(), old.key.span(), is_same))
-        establish(definition, get_state(definition.table).moment.has_value(),
-                  query ? "its query was changed" : nullptr);
+        establish(definition, is_filled, query ? "its query was changed" : nullptr);
+    refill(filled.span());
+}
+
+void refill(std::span<const Oid> tables) {
+    for (Oid table : tables)
+        if (std::optional<State> state = find_state(table); state && !state->moment) {
+            Request request{table};
+            request.demand = {Action::Reinitialize, "the type of a column was changed"};
+            refresh(request);
+        }
+}
+
+void require_mode(const Compiled &compiled) {
+    const plan::Stage *stage = compiled.circuit().recompute_stage();
+    if (stage && compiled.definition.mode == RefreshMode::Differential)
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("cannot refresh this query differentially, because of %s", stage->recompute.cause),
+                errhint("Use refresh mode AUTO, which recomputes that part of the query."));
 }
 
 void repair(Oid table, Initiator initiator) {
     lock_with_upstream(table);
-    Definition definition = get_definition(table);
-    const Query *query = stored_query(definition);
-    if (initiator == Initiator::Manual && !has_query_columns(table, query))
-        run_as_table(definition, [&] { fit_columns(table, query); });
+    const Query *query = stored_query(table);
+    pg::Vector<Oid> filled;
+    if (initiator == Initiator::Manual && !has_query_columns(table, query)) {
+        filled = filled_tables();
+        fit_columns(get_definition(table), query, Naming::AsInQuery);
+    }
     Request request{table, initiator == Initiator::Manual ? Upstream::All : Upstream::Scheduled, initiator};
     request.demand = {Action::Reinitialize, "repair"};
     refresh(request);
+    refill(filled.span());
 }
 
 bool mend_capture(Oid table, bool is_known_broken) {
-    if (!is_known_broken && !compile(table).reason_to_reinitialize(get_state(table)))
+    auto is_due_for_fill = [&] { return is_known_broken || compile(table).reason_to_reinitialize(get_state(table)); };
+    if (!is_due_for_fill() && !compile(table).has_new_parts(get_state(table)))
         return false;
     lock_with_upstream(table);
     refuse_cycle(table);
-    const Compiled &compiled = compile(table);
-    subscribe_to_sources(compiled);
-    leave_old_sources(compiled);
-    // Even if the cause is undone before the fill, changes may have gone unrecorded meanwhile.
-    State state = get_state(table);
-    state.fingerprint = 0;
-    store_state(state);
+    if (is_due_for_fill()) {
+        // Even if the cause is undone before the fill, changes may have gone unrecorded meanwhile.
+        State state = get_state(table);
+        state.fingerprint = 0;
+        store_state(state);
+        leave_old_sources(compile(table));
+    }
+    subscribe_to_sources(compile(table));
     return true;
 }
 
@@ -160,14 +164,3 @@ void forget(Oid table) {
 }
 
 } // namespace trickle::table
-
-TRICKLE_SQL_FUNCTION(trickle_refuse_write) {
-    if (!CALLED_AS_TRIGGER(fcinfo))
-        ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
-                errmsg("function was not called as a trigger"));
-    Relation table = reinterpret_cast<TriggerData *>(fcinfo->context)->tg_relation;
-    ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-            errmsg("cannot change stream table \"%s\"", RelationGetRelationName(table)),
-            errhint("Change the tables that its query reads."));
-    PG_RETURN_NULL();
-}

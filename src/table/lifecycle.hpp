@@ -1,8 +1,7 @@
 // Creating, altering, repairing and forgetting stream tables.
 #pragma once
 
-#include "table/definition.hpp"
-#include "table/state.hpp"
+#include "table/compiled.hpp"
 
 namespace trickle::table {
 
@@ -15,10 +14,16 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
 /// Stores options that have changed, and a new query if there is one. The caller holds the refresh lock.
 void alter(Definition definition, Query *query);
 
+/// Fills those of the tables that a change to their columns has left unfilled.
+void refill(std::span<const Oid> tables);
+
+/// Raises if the table is DIFFERENTIAL and its query cannot be.
+void require_mode(const Compiled &compiled);
+
 void repair(Oid table, Initiator initiator);
 
-/// If the table is due for a new fill, sets up the capture for it and returns true. That can lock a source, so a
-/// caller who commits before the fill spares its users the wait.
+/// If the table is due for a new fill, or has a new partition to read, sets up the capture and returns true. That can
+/// lock a source, so a caller who commits before refreshing spares its users the wait.
 bool mend_capture(Oid table, bool is_known_broken);
 
 /// Removes every trace of a stream table that has been dropped.

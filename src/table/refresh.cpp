@@ -7,6 +7,7 @@
 #include "pg/locks.hpp"
 #include "pg/snapshots.hpp"
 #include "plan/fingerprint.hpp"
+#include "table/restore.hpp"
 #include "table/storage.hpp"
 
 extern "C" {
@@ -35,7 +36,7 @@ void add_subscribed_upstream(Oid table, pg::Vector<Oid> &tables) {
     tables.push_back(table);
     for (const feed::Subscription &subscription : feed::subscriptions_of(table))
         if (std::optional<feed::Source> source = feed::find_source(subscription.source);
-            source && !source->uses_triggers)
+            source && source->method == feed::Method::Refresh)
             add_subscribed_upstream(subscription.source, tables);
 }
 
@@ -69,9 +70,11 @@ class Group {
 
     /// Returns with the refresh's snapshot pushed.
     void begin();
-    Outcome run();
+    /// Empty if it has to be begun again.
+    std::optional<Outcome> try_run();
 
   private:
+    Outcome run();
     void gather();
     void prepare(Member &member);
     bool is_unchanged() const;
@@ -96,7 +99,7 @@ void Group::gather() {
     // A table that follows one other needs no lock on it: whatever the snapshot shows of it is a real moment.
     bool may_go_alone = request_.upstream != Upstream::All && feed::subscriptions_of(request_.table).size() == 1;
     if (Compiled *alone = may_go_alone ? &lock_and_compile(request_.table) : nullptr;
-        alone && alone->follows_one_table()) {
+        alone && alone->follows_one_table() && !get_state(alone->upstream[0]).is_restored) {
         if (alone->reason_to_reinitialize(get_state(request_.table)))
             refuse_cycle(request_.table);
         members_.push_back({request_.table, alone});
@@ -112,8 +115,10 @@ void Group::gather() {
         for (Oid table : members_[i].compiled->upstream)
             if (Member *upstream = find(table); upstream && members_[i].is_refreshed) {
                 const Definition &definition = upstream->compiled->definition;
+                // The rows of a restored table belong to no moment of this database, and nothing can be built on them.
                 upstream->is_refreshed =
-                    request_.upstream == Upstream::All ? !definition.is_suspended : definition.is_schedulable();
+                    (request_.upstream == Upstream::All ? !definition.is_suspended : definition.is_schedulable()) ||
+                    get_state(table).is_restored;
             }
 }
 
@@ -128,12 +133,14 @@ void Group::prepare(Member &member) {
     bool is_demanded = member.demand && member.demand->action == Action::Reinitialize;
     if (const char *reason = member.compiled->reason_to_reinitialize(member.state); reason && !is_demanded)
         member.demand = {Action::Reinitialize, reason};
-    if (member.demand && member.demand->action == Action::Reinitialize) {
+    if ((member.demand && member.demand->action == Action::Reinitialize) ||
+        member.compiled->has_new_parts(member.state)) {
         const plan::Circuit &before = member.compiled->circuit();
         subscribe_to_sources(*member.compiled);
         member.compiled = &compile(member.table);
-        // Planned again only for the new capture to be in its fingerprint; anything else means starting over.
-        if (plan::fingerprint(before) != plan::fingerprint(member.compiled->circuit()))
+        // Planned again only for the new capture to be on record; anything else means starting over.
+        if (plan::fingerprint(before) != plan::fingerprint(member.compiled->circuit()) ||
+            !std::ranges::equal(before.relations, member.compiled->circuit().relations))
             member.compiled = nullptr;
     }
 }
@@ -146,6 +153,7 @@ bool Group::is_unchanged() const {
             return member.compiled != nullptr;
         const Compiled *before = std::exchange(member.compiled, &compile(member.table));
         return before->fingerprint == member.compiled->fingerprint &&
+               std::ranges::equal(before->parts, member.compiled->parts) &&
                before->program.storage.size() == member.compiled->program.storage.size() &&
                std::ranges::equal(before->circuit().relations.span(), member.compiled->circuit().relations.span());
     });
@@ -186,13 +194,12 @@ bool Group::is_now(Member &member) {
     if (member.is_now)
         return *member.is_now;
     const Compiled &compiled = *member.compiled;
-    bool is_current = !compiled.reason_to_reinitialize(member.state) && !compiled.circuit().is_polled() &&
-                      compiled.storage_stamp == member.state.storage_stamp;
+    bool is_current = compiled.is_as_last_refreshed(member.state) && !compiled.circuit().is_polled();
     for (Oid upstream : compiled.upstream)
         is_current = is_current && is_now(*find(upstream));
     core::Frontier cursor = feed::find_cursor(member.table).value_or(core::Frontier{});
-    for (const plan::Source &source : compiled.circuit().sources)
-        is_current = is_current && !feed::has_backlog(source.table, cursor, feed::current_frontier());
+    for (const Part &part : compiled.parts)
+        is_current = is_current && !feed::has_backlog(part.table, cursor, feed::current_frontier());
     member.is_now = is_current;
     return is_current;
 }
@@ -238,6 +245,8 @@ Outcome Group::run() {
         request_.working_on = member.table;
         Moment moment = moment_of(member);
         Finished refresh = update(*member.compiled, member.state, member.demand);
+        if (!has_same_tables(member.compiled->circuit()))
+            pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.moment = moment;
         if (request_.initiator == Initiator::Scheduler && refresh.outcome.action == Action::NoData &&
             !member.state.last_error) {
@@ -256,6 +265,25 @@ Outcome Group::run() {
     return outcome;
 }
 
+/// The server's planner takes a source's partitions as they are at the moment, whatever the circuit's are.
+std::optional<Outcome> Group::try_run() {
+    auto reads_family = [](const Member &member) {
+        return std::ranges::any_of(member.compiled->circuit().sources, &plan::Source::with_children);
+    };
+    if (std::ranges::none_of(members_, reads_family))
+        return run();
+    std::optional<Outcome> outcome;
+    ErrorData *error = pg::attempt([&] { outcome = run(); });
+    for (const Member &member : error ? members_ : pg::Vector<Member>())
+        if (!has_same_tables(member.compiled->circuit())) {
+            member.compiled->is_current = false;
+            error = nullptr;
+        }
+    if (error)
+        ReThrowError(error);
+    return outcome;
+}
+
 void describe_refresh(void *request) {
     if (const char *name = IsTransactionState() ? get_rel_name(static_cast<Request *>(request)->working_on) : nullptr)
         errcontext("refresh of stream table \"%s\"", name);
@@ -268,11 +296,15 @@ Outcome refresh(Request &request) {
     ErrorContextCallback description{error_context_stack, describe_refresh, &request};
     error_context_stack = &description;
     Outcome outcome = pg::in_context(context, [&] {
-        Group group(request);
-        group.begin();
-        return group.run();
+        for (;;) {
+            Group group(request);
+            group.begin();
+            std::optional<Outcome> done = group.try_run();
+            PopActiveSnapshot();
+            if (done)
+                return *done;
+        }
     });
-    PopActiveSnapshot();
     error_context_stack = description.previous;
     outcome.reason = outcome.reason ? pstrdup(outcome.reason) : nullptr;
     MemoryContextDelete(context);
@@ -305,6 +337,7 @@ void refuse_cycle(Oid table) {
 void require_writable(const char *function) {
     PreventCommandIfReadOnly(function);
     PreventCommandIfParallelMode(function);
+    end_restore();
     // This also keeps a query or a trigger from starting a refresh in the middle of one.
     if (InSecurityRestrictedOperation())
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),

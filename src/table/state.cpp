@@ -1,6 +1,7 @@
 #include "table/state.hpp"
 
 #include "feed/source.hpp"
+#include "pg/ddl.hpp"
 
 extern "C" {
 #include "commands/sequence.h"
@@ -20,6 +21,13 @@ pg::NullableValue when(bool is_present, Value value) {
     return is_present ? pg::NullableValue(value) : std::nullopt;
 }
 
+Parts parts_from(Datum stored) {
+    Parts parts;
+    for (std::string_view rest = pg::payload(stored); rest.size() >= sizeof(Part); rest.remove_prefix(sizeof(Part)))
+        memcpy(&parts.push_back({}), rest.data(), sizeof(Part));
+    return parts;
+}
+
 } // namespace
 
 const char *action_name(Action action) {
@@ -35,7 +43,7 @@ std::optional<State> find_state(Oid table, Snapshot snapshot) {
     return State{.table = table,
                  .refresh_count = row.int8(1),
                  .fingerprint = DatumGetUInt64(row[2]),
-                 .storage_stamp = DatumGetUInt64(row[3]),
+                 .own_file = row.oid(3),
                  .is_polled = DatumGetBool(row[4]),
                  .own_key_columns = pg::int2_array_members(row[5]),
                  .moment =
@@ -44,7 +52,9 @@ std::optional<State> find_state(Oid table, Snapshot snapshot) {
                  .last_action = row.string(9),
                  .last_reason = row.string(10),
                  .last_error = row.string(11),
-                 .costs = {DatumGetFloat8(row[12]), DatumGetFloat8(row[13])}};
+                 .costs = {DatumGetFloat8(row[12]), DatumGetFloat8(row[13])},
+                 .parts = parts_from(row[14]),
+                 .is_restored = DatumGetBool(row[15])};
 }
 
 State get_state(Oid table) {
@@ -55,12 +65,22 @@ void store_state(const State &state) {
     const std::optional<Moment> &moment = state.moment;
     states.put(
         {state.table},
-        {state.table, Int64GetDatum(state.refresh_count), UInt64GetDatum(state.fingerprint),
-         UInt64GetDatum(state.storage_stamp), BoolGetDatum(state.is_polled), pg::int2_array(state.own_key_columns),
+        {state.table, Int64GetDatum(state.refresh_count), UInt64GetDatum(state.fingerprint), state.own_file,
+         BoolGetDatum(state.is_polled), pg::int2_array(state.own_key_columns),
          moment ? pg::NullableValue(feed::frontier_datum(moment->frontier)) : std::nullopt,
          moment ? pg::NullableValue(moment->time) : std::nullopt, state.last_refresh_at,
          pg::text_or_null(state.last_action), pg::text_or_null(state.last_reason), pg::text_or_null(state.last_error),
-         Float8GetDatum(state.costs.differential_ms_per_change), Float8GetDatum(state.costs.full_ms_per_source_row)});
+         Float8GetDatum(state.costs.differential_ms_per_change), Float8GetDatum(state.costs.full_ms_per_source_row),
+         pg::varlena_datum({reinterpret_cast<const char *>(state.parts.begin()), state.parts.span().size_bytes()}),
+         BoolGetDatum(state.is_restored)});
+}
+
+pg::Vector<Oid> filled_tables() {
+    pg::Vector<Oid> tables;
+    for (const pg::Row &row : states.select({}))
+        if (!row.is_null(6))
+            tables.push_back(row.oid(0));
+    return tables;
 }
 
 pg::Vector<Arrangement> arrangements_of(Oid table) {
@@ -80,7 +100,10 @@ void store_arrangement(Oid table, const Arrangement &arrangement) {
                                       Int64GetDatum(arrangement.deltas_out)});
 }
 
-void remove_arrangements(Oid table) {
+void drop_arrangements(Oid table) {
+    for (const Arrangement &arrangement : arrangements_of(table))
+        if (arrangement.relation != table)
+            pg::drop_relation(arrangement.relation);
     arrangements.remove({table});
 }
 
@@ -109,8 +132,9 @@ void record_outcome(State &state, Outcome &outcome, Initiator initiator, const c
 }
 
 void remove_records(Oid table) {
-    for (const pg::Catalog &catalog : {states, arrangements, history})
-        catalog.remove({table});
+    drop_arrangements(table);
+    states.remove({table});
+    history.remove({table});
 }
 
 } // namespace trickle::table

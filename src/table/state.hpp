@@ -4,6 +4,7 @@
 #include "core/cost.hpp"
 #include "core/frontier.hpp"
 #include "engine/writer.hpp"
+#include "table/parts.hpp"
 
 namespace trickle::table {
 
@@ -22,7 +23,7 @@ struct State {
     Oid table;
     int64 refresh_count = 0;
     uint64 fingerprint = 0;
-    uint64 storage_stamp = 0;
+    Oid own_file = InvalidOid;
     bool is_polled = false;
     Bitmapset *own_key_columns = nullptr;
     /// Empty before the first refresh.
@@ -32,11 +33,14 @@ struct State {
     const char *last_reason = nullptr;
     const char *last_error = nullptr;
     core::RefreshCosts costs = {};
+    Parts parts = {};
+    bool is_restored = false;
 };
 
 std::optional<State> find_state(Oid table, Snapshot snapshot = nullptr);
 State get_state(Oid table);
 void store_state(const State &state);
+pg::Vector<Oid> filled_tables();
 
 struct Arrangement {
     int stage;
@@ -52,7 +56,8 @@ struct Arrangement {
 /// By stage.
 pg::Vector<Arrangement> arrangements_of(Oid table);
 void store_arrangement(Oid table, const Arrangement &arrangement);
-void remove_arrangements(Oid table);
+/// Drops their tables too.
+void drop_arrangements(Oid table);
 
 /// What one refresh did.
 struct Outcome {

@@ -6,10 +6,13 @@
 #include "pg/fence.hpp"
 #include "pg/snapshots.hpp"
 #include "plan/explain.hpp"
+#include "plan/family.hpp"
+#include "table/columns.hpp"
+#include "table/guard.hpp"
+#include "table/rule.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
-#include "utils/ruleutils.h"
 }
 
 namespace trickle::table {
@@ -28,22 +31,24 @@ PrimaryKey primary_key_of(Oid table) {
     return key;
 }
 
-pg::Vector<Form_pg_attribute> columns_of(Oid table_oid) {
-    Relation table = table_open(table_oid, AccessShareLock);
-    pg::Vector<Form_pg_attribute> columns = pg::live_columns(table);
-    table_close(table, NoLock);
-    return columns;
+/// Whether a new partition should be captured from the WAL: all those that are captured already are.
+bool is_decoded(const plan::Source &source) {
+    bool any = false;
+    for (Oid table : source.tables) {
+        std::optional<feed::Source> captured = feed::find_source(table);
+        if (captured && !captured->wants_wal)
+            return false;
+        any |= captured.has_value();
+    }
+    return any;
 }
 
 pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled, int64 table_rows) {
     Oid table = compiled.definition.table;
     int64 generation = 1;
-    for (const Arrangement &old : arrangements_of(table)) {
+    for (const Arrangement &old : arrangements_of(table))
         generation = old.generation + 1;
-        if (old.relation != table)
-            pg::drop_object(RelationRelationId, old.relation);
-    }
-    remove_arrangements(table);
+    drop_arrangements(table);
 
     pg::Vector<Arrangement> arrangements;
     for (const plan::Stage *stage : compiled.circuit().stages) {
@@ -72,108 +77,55 @@ bool try_difference(engine::Program &program, engine::Run &run, int64 table_rows
 
 } // namespace
 
-List *column_definitions(const Query *query) {
-    List *columns = NIL;
-    for (TargetEntry *entry : pg::each<TargetEntry>(query->targetList)) {
-        if (entry->resjunk)
-            continue;
-        pg::ColumnType type = pg::ColumnType::of(pg::node(entry->expr));
-        if (!OidIsValid(type.collation) && type_is_collatable(type.type))
-            ereport(ERROR, errcode(ERRCODE_INDETERMINATE_COLLATION),
-                    errmsg("could not determine the collation of column \"%s\"", entry->resname),
-                    errhint("Add a COLLATE clause to it."));
-        for (const ColumnDef *earlier : pg::each<ColumnDef>(columns))
-            if (strcmp(earlier->colname, entry->resname) == 0)
-                ereport(ERROR, errcode(ERRCODE_DUPLICATE_COLUMN),
-                        errmsg("the query has two columns named \"%s\"", entry->resname),
-                        errhint("Give each a name of its own with AS."));
-        columns = lappend(columns, pg::column_definition(entry->resname, type));
-    }
-    return columns;
-}
-
-bool has_query_columns(Oid table, const Query *query) {
-    if (!engine::has_columns(table, pg::types_of(pg::outputs_of(query)).span()))
-        return false;
-    // A column that is dropped and added again comes last, where it would take another one's values.
-    pg::Vector<Form_pg_attribute> present = columns_of(table);
-    std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
-    for (int i = 0; i < present.size(); i++)
-        for (const ColumnDef *other : wanted)
-            if (other != wanted[i] && namestrcmp(&present[i]->attname, other->colname) == 0)
-                return false;
-    return true;
-}
-
-void fit_columns(Oid table, const Query *query) {
-    std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
-    pg::Vector<Form_pg_attribute> present = columns_of(table);
-    auto [stale, missing] =
-        std::mismatch(present.begin(), present.end(), wanted.begin(), wanted.end(),
-                      [](Form_pg_attribute column, const ColumnDef *other) {
-                          return namestrcmp(&column->attname, other->colname) == 0 && !column->attgenerated &&
-                                 pg::ColumnType::of(column) ==
-                                     pg::ColumnType{other->typeName->typeOid, other->typeName->typemod, other->collOid};
-                      });
-    for (; stale != present.end(); ++stale) {
-        const char *name = NameStr((*stale)->attname);
-        ereport(
-            NOTICE, errmsg("dropping column \"%s\" of stream table \"%s\"", name, get_rel_name(table)),
-            errdetail("Its indexes, constraints and grants go with it, even if the query has a column of that name."),
-            errhint("Columns are kept up to the first one whose name or type differs from the query's."));
-        pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), quote_identifier(name));
-    }
-    if (missing == wanted.end())
-        return;
-
-    // A domain may forbid the nulls that a new column starts with, so the rows, which are stale, go first.
-    pg::push_statement_snapshot();
-    engine::Writer writer(table);
-    writer.clear();
-    writer.finish();
-    PopActiveSnapshot();
-    for (; missing != wanted.end(); ++missing) {
-        const ColumnDef *column = *missing;
-        pg::run_sql(
-            "ALTER TABLE %s ADD %s %s %s", pg::qualified_name(table), quote_identifier(column->colname),
-            format_type_extended(column->typeName->typeOid, column->typeName->typemod, FORMAT_TYPE_TYPEMOD_GIVEN),
-            OidIsValid(column->collOid) ? psprintf("COLLATE %s", generate_collation_name(column->collOid)) : "");
-    }
-}
-
 void subscribe_to_sources(const Compiled &compiled) {
-    pg::Vector<feed::Interest> interests;
+    pg::Vector<plan::Source> tables;
+    pg::Vector<Oid> decoded;
     run_as_table(compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
         for (const plan::Source &source : compiled.circuit().sources) {
-            bool uses_triggers = !compiled.upstream.contains(source.table);
-            if (uses_triggers && pg_class_aclcheck(source.table, GetUserId(), ACL_TRIGGER) != ACLCHECK_OK)
+            // As in a query, the privilege on a parent does for its partitions and children.
+            if (!compiled.upstream.contains(source.table) &&
+                pg_class_aclcheck(source.table, GetUserId(), ACL_TRIGGER) != ACLCHECK_OK)
                 ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
                         errmsg("permission denied to capture the changes of table \"%s\"", get_rel_name(source.table)),
                         errhint("Grant TRIGGER on it to the stream table's owner."));
-            interests.push_back({source.table, source.columns, uses_triggers});
+            for (Oid table : source.tables)
+                plan::add_source(
+                    tables, {table, false, pg::set_of(plan::columns_in(source, table).value_or(pg::Vector<int>()))});
+            if (is_decoded(source))
+                decoded.append(source.tables);
         }
     });
+    pg::Vector<feed::Interest> interests;
+    for (const plan::Source &table : tables)
+        interests.push_back({table.table, table.columns,
+                             compiled.upstream.contains(table.table) ? feed::Method::Refresh
+                             : decoded.contains(table.table)         ? feed::Method::Wal
+                                                                     : feed::Method::Trigger});
     feed::subscribe(compiled.definition.table, interests.span());
+    guard(compiled.definition.table);
     scheduler_hooks.tables_changed();
 }
 
 void leave_old_sources(const Compiled &compiled) {
-    pg::Vector<Oid> sources;
-    for (const plan::Source &source : compiled.circuit().sources)
-        sources.push_back(source.table);
-    feed::end_subscriptions(compiled.definition.table, sources.span());
+    pg::Vector<Oid> tables;
+    for (const Part &part : compiled.parts)
+        tables.push_back(part.table);
+    feed::end_subscriptions(compiled.definition.table, tables.span(), feed::Waiting::Never);
 }
 
 void drop_old_key(const Compiled &compiled, State &state) {
     Oid table = compiled.definition.table;
     const std::optional<plan::Key> &key = compiled.circuit().key;
-    pg::Vector<Form_pg_attribute> columns = columns_of(table);
+    pg::Vector<Form_pg_attribute> columns = pg::live_columns(table);
     Bitmapset *wanted = nullptr;
     for (int column : key && key->is_primary ? key->columns : pg::Vector<int>())
         wanted = bms_add_member(wanted, columns[column]->attnum);
 
     PrimaryKey old = primary_key_of(table);
+    // A dump does not say who added the key.
+    if (state.is_restored && bms_equal(old.columns, wanted))
+        state.own_key_columns = wanted;
     std::optional<engine::Locator> kept = engine::find_locator(table, locating_columns(compiled.circuit()));
     bool is_reordered = bms_equal(old.columns, state.own_key_columns) && OidIsValid(old.constraint) &&
                         (!kept || kept->index != get_constraint_index(old.constraint));
@@ -196,7 +148,7 @@ void drop_old_key(const Compiled &compiled, State &state) {
     }
     for (Oid index : engine::hash_indexes(table))
         if (!kept || kept->index != index || (wanted && !OidIsValid(primary_key_of(table).constraint)))
-            pg::drop_object(RelationRelationId, index);
+            pg::drop_relation(index);
 }
 
 void add_key(const Compiled &compiled, State &state) {
@@ -226,7 +178,7 @@ void add_key(const Compiled &compiled, State &state) {
 pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state) {
     Oid table = compiled.definition.table;
     const plan::Circuit &circuit = compiled.circuit();
-    if (!has_query_columns(table, stored_query(compiled.definition)))
+    if (!has_query_columns(table, stored_query(table)))
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("stream table \"%s\" no longer has the columns of its query", get_rel_name(table)),
                 errhint("Call trickle.repair_stream_table() to restore them."));

@@ -5,16 +5,7 @@
 
 namespace trickle::table {
 
-/// The columns of a table or a view for the query's result. Raises if it cannot have them.
-List *column_definitions(const Query *query);
-
-/// Whether the table's columns can take the query's, one by one. They may have been renamed, but not after each other.
-bool has_query_columns(Oid table, const Query *query);
-
-/// Keeps the table's first columns for as long as they match the query's, and replaces the rest.
-void fit_columns(Oid table, const Query *query);
-
-/// Subscribes the table to its sources, if its owner may. This changes its fingerprint.
+/// Subscribes the table to its sources, if its owner may, and guards it. It has to be compiled again afterwards.
 void subscribe_to_sources(const Compiled &compiled);
 
 /// Ends its subscriptions to tables that it no longer reads.

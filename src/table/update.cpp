@@ -4,6 +4,7 @@
 #include "feed/pending.hpp"
 #include "pg/fence.hpp"
 #include "pg/snapshots.hpp"
+#include "plan/family.hpp"
 #include "plan/relations.hpp"
 #include "table/storage.hpp"
 
@@ -30,11 +31,15 @@ bool may_be_phantom(const ErrorData *error) {
 /// has written. A lookup counts on there being one.
 void require_unique_keys(const plan::Circuit &circuit, const core::Frontier &frontier) {
     core::Frontier others = feed::committed_frontier(GetActiveSnapshot());
+    auto is_changed = [&](const plan::Input &input, const core::Frontier &by) {
+        return std::ranges::any_of(plan::tables_of(input.table, input.with_children),
+                                   [&](Oid table) { return feed::has_backlog(table, others, by); });
+    };
     for (const plan::Stage *stage : circuit.stages)
         for (const plan::Block *block : stage->blocks())
             for (const plan::Input &input : block->inputs)
-                if (input.is_lookup && OidIsValid(input.table) && feed::has_backlog(input.table, others, frontier) &&
-                    feed::has_backlog(input.table, others, feed::committed_frontier(GetLatestSnapshot())))
+                if (input.is_lookup && OidIsValid(input.table) && is_changed(input, frontier) &&
+                    is_changed(input, feed::latest_frontier()))
                     pg::snapshot_too_old(
                         psprintf("Table \"%s\" was changed both by this transaction and by a later one.",
                                  get_rel_name(input.table)));
@@ -42,10 +47,10 @@ void require_unique_keys(const plan::Circuit &circuit, const core::Frontier &fro
 
 /// A snapshot taken before this statement may be older than the capture, or the files, of a table that it uses.
 void require_usable_snapshot(const Compiled &compiled, const core::Frontier &frontier) {
-    for (const plan::Source &source : compiled.circuit().sources)
-        if (!feed::is_recorded_after(source.table, frontier))
+    for (const Part &part : compiled.parts)
+        if (!feed::is_recorded_after(part.table, frontier))
             pg::snapshot_too_old(psprintf("The changes to table \"%s\" since this transaction began are not on record.",
-                                          get_rel_name(source.table)));
+                                          get_rel_name(part.table)));
     require_unique_keys(compiled.circuit(), frontier);
     pg::Vector<Oid> relations = compiled.circuit().relations.copy();
     relations.push_back(compiled.definition.table);
@@ -66,7 +71,7 @@ class Updater {
     void evaluate_whole(Demand demand);
 
   private:
-    std::optional<Demand> propagate(const pg::Vector<feed::Reader> &readers, engine::Caution caution);
+    std::optional<Demand> propagate(const PartChanges &parts, engine::Caution caution);
     void run_stages(Action action);
 
     Compiled &compiled_;
@@ -79,14 +84,12 @@ std::optional<Demand> Updater::follow_changes() {
     core::Frontier cursor = feed::find_cursor(compiled_.definition.table).value_or(core::Frontier{});
     if (!refresh_.frontier.includes(cursor))
         return Demand{Action::Reinitialize, "its last refresh is not in this database's past"};
-    pg::Vector<feed::Reader> readers;
-    int64 &changes = refresh_.outcome.changes_read;
-    for (const plan::Source &source : circuit.sources)
-        changes += readers.push_back(feed::Reader(source.table, cursor, refresh_.frontier)).backlog().changes;
+    PartChanges parts(circuit, state_.parts, compiled_.parts, cursor, refresh_.frontier);
+    int64 changes = refresh_.outcome.changes_read = parts.count();
 
-    if (state_.storage_stamp != compiled_.storage_stamp)
-        return Demand{Action::Full, "a source was truncated or rewritten"};
-    if (changes == 0 && !circuit.is_polled())
+    if (parts.obstacle() || state_.own_file != compiled_.own_file)
+        return Demand{Action::Full, parts.obstacle() ? parts.obstacle() : "the table was rewritten"};
+    if (changes == 0 && !parts.any_moved() && !circuit.is_polled())
         return std::nullopt;
     if (compiled_.is_bypassed)
         return Demand{Action::Full, "its stages had failed, and were built again"};
@@ -99,11 +102,11 @@ std::optional<Demand> Updater::follow_changes() {
     std::optional<Demand> demand;
     MemoryContext outer = CurrentMemoryContext, work = pg::make_context("trickle differential");
     MemoryContextSwitchTo(work);
-    ErrorData *error = pg::attempt([&] { demand = propagate(readers, engine::Caution::Usual); });
+    ErrorData *error = pg::attempt([&] { demand = propagate(parts, engine::Caution::Usual); });
     if (error && error->sqlerrcode != pg::contents_diverged && may_be_phantom(error)) {
         MemoryContextReset(work);
         pg::see_own_writes();
-        error = pg::attempt([&] { demand = propagate(readers, engine::Caution::CancelFirst); });
+        error = pg::attempt([&] { demand = propagate(parts, engine::Caution::CancelFirst); });
     }
     MemoryContextSwitchTo(outer);
     if (error && error->sqlerrcode == pg::contents_diverged) {
@@ -122,19 +125,17 @@ std::optional<Demand> Updater::follow_changes() {
     return demand;
 }
 
-std::optional<Demand> Updater::propagate(const pg::Vector<feed::Reader> &readers, engine::Caution caution) {
+std::optional<Demand> Updater::propagate(const PartChanges &parts, engine::Caution caution) {
     engine::Run run(compiled_.program, caution);
-    for (int i = 0; i < readers.size(); i++)
-        if (const char *problem = readers[i].backlog().changes > 0 ? run.read_changes(i, readers[i]) : nullptr) {
-            run.finish();
-            return Demand{Action::Full,
-                          psprintf("table \"%s\" %s", get_rel_name(compiled_.circuit().sources[i].table), problem)};
-        }
+    if (const char *problem = parts.load(run)) {
+        run.finish();
+        return Demand{Action::Full, problem};
+    }
     run.propagate();
     const plan::Stage *recomputed = run.recomputed_stage();
     refresh_.activity = run.finish();
     // With only a clock to look at, as for current_date within a day, nothing may have changed after all.
-    bool has_changes = refresh_.outcome.changes_read > 0 ||
+    bool has_changes = parts.count() > 0 || parts.any_moved() ||
                        std::ranges::any_of(refresh_.activity.span(),
                                            [](const engine::StageActivity &stage) { return stage.changes_in > 0; });
     refresh_.outcome.action = recomputed ? Action::Full : has_changes ? Action::Differential : Action::NoData;
@@ -183,8 +184,8 @@ void Updater::evaluate_whole(Demand demand) {
 Finished update(Compiled &compiled, State &state, std::optional<Demand> demand) {
     Finished refresh = {};
     refresh.outcome.started_at = GetCurrentTimestamp();
-    for (const plan::Source &source : compiled.circuit().sources)
-        feed::require_captured(source.table);
+    for (const Part &part : compiled.parts)
+        feed::require_captured(part.table);
     refresh.frontier = feed::current_frontier();
     pg::see_own_writes();
     if (IsolationUsesXactSnapshot())

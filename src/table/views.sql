@@ -4,6 +4,9 @@
 CREATE FUNCTION trickle_store.stale_since(stream_table oid) RETURNS timestamptz
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_stale_since';
 
+CREATE FUNCTION trickle_store.query_of(stream_table oid) RETURNS text
+LANGUAGE c STABLE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_query_of';
+
 CREATE FUNCTION trickle_store.size_unless_locked(relation oid) RETURNS bigint
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_size_unless_locked';
 
@@ -36,7 +39,7 @@ SELECT
     CASE WHEN v.is_own THEN s.last_error END AS last_error,
     CASE WHEN v.is_own THEN s.last_reason END AS last_reason,
     v.owner::regrole AS owner,
-    pg_catalog.pg_get_viewdef(d.query_view) AS query,
+    trickle_store.query_of(d.stream_table) AS query,
     d.notify_channel
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table

@@ -48,6 +48,8 @@ class Sales:
                 id int PRIMARY KEY, customer int NOT NULL, follows int, amount numeric NOT NULL,
                 sold_at timestamptz NOT NULL
             );
+            -- The server's own answers, against which the tables are checked, take hours without it.
+            CREATE INDEX ON sales (customer);
             INSERT INTO customers SELECT i, 'customer ' || i FROM generate_series(0, {size // 10 - 1}) i;
             """
         )

@@ -99,8 +99,22 @@ def retained(session: Session, source: str = "item") -> int:
 
 
 def buffer_of(session: Session, source: str = "item") -> str:
-    query = "SELECT buffer::regclass::text FROM trickle_store.source WHERE source = %s::regclass"
+    query = "SELECT active_segment::regclass::text FROM trickle_store.source WHERE source = %s::regclass"
     return str(session.value(query, (source,)))
+
+
+def alter_unseen(session: Session, statement: str) -> None:
+    """Runs DDL that the extension would refuse, as where event triggers do not fire."""
+    trigger = "ALTER EVENT TRIGGER trickle_before_ddl"
+    session.execute(f"{trigger} DISABLE; {statement}; {trigger} ENABLE ALWAYS")
+
+
+def set_capture(session: Session, method: str, source: str = "item") -> None:
+    session.execute("SELECT trickle.set_capture(%s::regclass, %s)", (source, method))
+
+
+def capture_of(session: Session, source: str = "item") -> str:
+    return str(session.value("SELECT capture FROM trickle.sources WHERE source = %s::regclass", (source,)))
 
 
 def inventory(session: Session) -> dict[str, int]:

@@ -1,0 +1,14 @@
+// The cap on how much the consumers of one role may hold back: trickle.max_retention.
+#pragma once
+
+#include "feed/source.hpp"
+
+namespace trickle::feed {
+
+/// The subscriptions without which every owner is within its cap, the largest backlogs first.
+pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources);
+
+/// Stops keeping the source's changes for those of the subscriptions that are to it.
+void cut_off(Oid source, std::span<const Subscription> over_cap);
+
+} // namespace trickle::feed

@@ -1,0 +1,70 @@
+#include "feed/cleanup.hpp"
+
+#include "feed/buffer.hpp"
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+
+namespace trickle::feed {
+
+namespace {
+
+/// How far the buffer can be cleaned without these subscribers. Empty if that is not past `cleaned`.
+std::optional<core::Frontier> slowest_cursor(Oid source, const core::Frontier &cleaned,
+                                             std::span<const Consumer> ignored) {
+    core::Memory &memory = pg::arena();
+    std::optional<core::Frontier> slowest;
+    for (const Subscription &subscription : subscriptions_to(source)) {
+        std::optional<core::Frontier> cursor = find_cursor(subscription.consumer);
+        // One that has to reseed anyway holds nothing back.
+        if (cursor && cursor->includes(cleaned) && std::ranges::count(ignored, subscription.consumer) == 0)
+            slowest = slowest ? pg::call_core([&] { return core::meet(*slowest, *cursor, memory); }) : cursor;
+    }
+    if (!slowest)
+        slowest = latest_frontier();
+    return slowest->includes(cleaned) && !cleaned.includes(*slowest) ? slowest : std::nullopt;
+}
+
+/// Returns whether there were any.
+bool remove_read_batches(Oid relation) {
+    std::optional<Source> source = find_source(relation);
+    std::optional<core::Frontier> cleaned = find_cleaned_through(relation);
+    if (!source || !cleaned)
+        return false;
+    std::optional<core::Frontier> slowest = slowest_cursor(relation, *cleaned, {});
+    if (!slowest)
+        return false;
+    pg::wait_point("cleanup");
+
+    bool removed = false;
+    each_batch(*source, *cleaned, *slowest, [&](SegmentScan &scan) {
+        scan.remove();
+        return removed = true;
+    });
+    if (removed)
+        store_cleaned_through(relation, *slowest);
+    return removed;
+}
+
+} // namespace
+
+std::optional<core::Frontier> live_cursor(Consumer consumer, Oid source) {
+    // The mark first: it passes a cursor's old place once the cursor has moved on.
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source), cursor = find_cursor(consumer);
+    return cursor && cleaned && cursor->includes(*cleaned) ? cursor : std::nullopt;
+}
+
+void clean_up(Oid relation) {
+    // New subscribers wait for this lock, which is worth it only if something is about to vanish.
+    if (pg::try_lock(pg::Lock::Feed, relation, ExclusiveLock) && !remove_read_batches(relation))
+        pg::unlock(pg::Lock::Feed, relation, ExclusiveLock);
+}
+
+/// Only the mark moves. The batches behind it go with their segment, which is far cheaper than one by one.
+void abandon(Oid source, std::span<const Consumer> consumers) {
+    pg::lock(pg::Lock::Feed, source, ExclusiveLock);
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source);
+    if (std::optional<core::Frontier> slowest = cleaned ? slowest_cursor(source, *cleaned, consumers) : std::nullopt)
+        store_cleaned_through(source, *slowest);
+}
+
+} // namespace trickle::feed

@@ -1,0 +1,273 @@
+// A database's decoder: it owns the slot, keeps one decoding context open on it, and moves what that yields into the
+// buffers. It also switches the sources that are waiting for it, and drops the slot when there are none.
+#include "feed/layout.hpp"
+#include "feed/method.hpp"
+#include "feed/plugin.hpp"
+#include "feed/slot.hpp"
+#include "pg/locks.hpp"
+#include "pg/process.hpp"
+#include "pg/roles.hpp"
+
+#pragma GCC visibility push(default)
+extern "C" {
+#include "access/xlogutils.h"
+#include "replication/decode.h"
+#include "replication/logical.h"
+#include "replication/origin.h"
+}
+#pragma GCC visibility pop
+
+namespace trickle::feed {
+
+namespace {
+
+constexpr core::Microseconds poll_period = 50 * core::millisecond;
+constexpr core::Microseconds review_period = core::second;
+constexpr Size max_spooled_bytes = Size{4} * 1024 * 1024;
+/// Far more than recording a position writes, or an idle database would never come to rest.
+constexpr XLogRecPtr wal_worth_releasing = XLogRecPtr{64} * 1024;
+
+XLogReaderRoutine wal_reader = {read_local_xlog_page, wal_segment_open, wal_segment_close};
+
+/// The caches hold the catalogs of the past while decoding, and those of the present otherwise.
+template <class Work>
+void in_the_present(Work work) {
+    flush_server_caches();
+    work();
+    flush_server_caches();
+}
+
+class Decoder {
+  public:
+    explicit Decoder(DecoderPost &post) : post_(post) {}
+
+    /// Returns when it is no longer needed, or has to start afresh.
+    void run();
+
+  private:
+    bool retire_if_unused();
+    void create_slot();
+    void open_slot();
+    void decode_through(XLogRecPtr limit);
+    bool is_worth_recording() const;
+    void store();
+    void confirm();
+    bool review();
+
+    DecoderPost &post_;
+    Sightings *sightings_ = nullptr;
+    LogicalDecodingContext *context_ = nullptr;
+    SlotRecord record_ = {};
+    core::Microseconds stored_at_ = 0;
+
+    /// A stored position, which the slot may be told once the WAL is on disk up to `commit_end`.
+    struct Unconfirmed {
+        XLogRecPtr position;
+        XLogRecPtr commit_end;
+    };
+    pg::Vector<Unconfirmed> unconfirmed_;
+};
+
+bool Decoder::retire_if_unused() {
+    bool is_unused = false;
+    pg::in_transaction([&] {
+        pg::hold_extension();
+        // Whoever holds the lock is about to commit a use.
+        is_unused = !is_wal_wanted() && pg::try_lock(pg::Lock::Slot, InvalidOid, ExclusiveLock) && !is_wal_wanted();
+        if (!is_unused)
+            return;
+        if (MyReplicationSlot)
+            ReplicationSlotRelease();
+        drop_slot();
+        if (pg::is_installed())
+            remove_slot_record();
+        post_.leave();
+    });
+    return is_unused;
+}
+
+/// Waits for the transactions that are running now.
+void Decoder::create_slot() {
+    if (find_slot_record())
+        ereport(WARNING, errmsg("replication slot \"%s\" is lost, and is being made anew", slot_name()),
+                errdetail("The stream tables that depended on it will be rebuilt."));
+    drop_slot();
+    pg::create_ephemeral_slot(slot_name());
+    LogicalDecodingContext *first =
+        CreateInitDecodingContext(plugin_name, NIL, false, InvalidXLogRecPtr, &wal_reader, nullptr, nullptr, nullptr);
+    DecodingContextFindStartpoint(first);
+    FreeDecodingContext(first);
+    ReplicationSlotPersist();
+    record_.origin = record_.stored_through = MyReplicationSlot->data.confirmed_flush;
+    pg::wait_point("slot_created");
+    remove_slot_record();
+    store_slot_record(record_);
+}
+
+/// Outside a transaction, starting a context would hide this process's later ones from everyone's snapshots.
+void Decoder::open_slot() {
+    MemoryContext lasting = CurrentMemoryContext;
+    pg::in_transaction([&] {
+        CheckLogicalDecodingRequirements();
+        sightings_ = &pg::in_context(lasting, [&] { return std::ref(start_spool(post_)); }).get();
+        if (find_sound_slot())
+            pg::acquire_slot(slot_name());
+        // Look again, now that nobody else can move it.
+        if (std::optional<SlotRecord> sound = MyReplicationSlot ? find_sound_slot() : std::nullopt) {
+            record_ = *sound;
+        } else {
+            if (MyReplicationSlot)
+                ReplicationSlotRelease();
+            create_slot();
+        }
+        // It skips the transactions that committed before the stored position, though the slot may replay them.
+        context_ = pg::in_context(lasting, [&] {
+            return CreateDecodingContext(record_.stored_through, NIL, false, &wal_reader, nullptr, nullptr, nullptr);
+        });
+    });
+    XLogBeginRead(context_->reader, MyReplicationSlot->data.restart_lsn);
+    flush_server_caches();
+}
+
+void Decoder::decode_through(XLogRecPtr limit) {
+    XLogFlush(limit);
+    while (context_->reader->EndRecPtr < limit) {
+        CHECK_FOR_INTERRUPTS();
+        char *problem = nullptr;
+        if (XLogReadRecord(context_->reader, &problem) == nullptr)
+            ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED),
+                    errmsg("could not read the WAL: %s", problem ? problem : ""));
+        LogicalDecodingProcessRecord(context_, context_->reader);
+        post_.show_progress();
+        if (sightings_->spooled_bytes > max_spooled_bytes)
+            store();
+    }
+    if (sightings_->spooled_bytes > 0 || is_worth_recording())
+        store();
+}
+
+/// The slot must move on while the captured tables are quiet, or it would hold back the WAL of all the others.
+bool Decoder::is_worth_recording() const {
+    XLogRecPtr read = context_->reader->EndRecPtr;
+    if (read <= record_.stored_through || pg::now() - stored_at_ < review_period)
+        return false;
+    const ReplicationSlot &slot = *MyReplicationSlot;
+    bool can_release = slot.candidate_restart_valid != InvalidXLogRecPtr &&
+                       slot.candidate_restart_lsn > slot.data.restart_lsn + wal_worth_releasing;
+    return sightings_->any_commit || can_release || read > record_.stored_through + wal_worth_releasing;
+}
+
+/// The commit need not wait for the disk: a refresh that relies on it commits after it.
+void Decoder::store() {
+    record_.stored_through = context_->reader->EndRecPtr;
+    in_the_present([&] {
+        pg::in_transaction([&] {
+            // A mark by which the plug-in skips these writes when it comes to them.
+            replorigin_session_origin = DoNotReplicateId;
+            pg::hold_extension();
+            store_spool();
+            store_slot_record(record_);
+            pg::wait_point("decoder_stored");
+        });
+        replorigin_session_origin = InvalidRepOriginId;
+    });
+    pg::in_context(TopMemoryContext, [&] { unconfirmed_.push_back({record_.stored_through, XactLastCommitEnd}); });
+    *sightings_ = {.catalog_change = sightings_->catalog_change};
+    stored_at_ = pg::now();
+    confirm();
+}
+
+void Decoder::confirm() {
+    XLogRecPtr position = InvalidXLogRecPtr;
+    for (; !unconfirmed_.empty() && unconfirmed_[0].commit_end <= GetFlushRecPtr(nullptr); unconfirmed_.erase(0))
+        position = unconfirmed_[0].position;
+    if (position == InvalidXLogRecPtr)
+        return;
+    pg::wait_point("decoder_confirming");
+    LogicalConfirmReceivedLocation(position);
+}
+
+/// Returns whether to go on.
+bool Decoder::review() {
+    if (retire_if_unused())
+        return false;
+    bool is_current = false;
+    pg::Vector<Oid> waiting;
+    MemoryContext context = pg::make_context("trickle review");
+    pg::in_transaction([&] {
+        std::optional<SlotRecord> record = pg::hold_extension() ? find_slot_record() : std::nullopt;
+        is_current = record && record->origin == record_.origin;
+        for (const Source &source : is_current ? all_sources() : pg::Vector<Source>())
+            if (source.wants_wal && source.method == Method::Trigger)
+                pg::in_context(context, [&] { waiting.push_back(source.relation); });
+    });
+    pg::in_context(context, [&] {
+        for (Oid relation : waiting)
+            finish_switch_to_wal(relation, record_.origin);
+    });
+    MemoryContextDelete(context);
+    return is_current;
+}
+
+void Decoder::run() {
+    if (retire_if_unused())
+        return;
+    open_slot();
+    XLogRecPtr earlier_end = InvalidXLogRecPtr;
+    for (core::Microseconds review_at = 0;; pg::sleep_until(pg::now() + poll_period)) {
+        // What is not on disk yet is left for a round, by when its writer has usually paid for the flush.
+        XLogRecPtr end = end_of_wal();
+        XLogRecPtr limit = GetFlushRecPtr(nullptr) >= end ? end : std::max(earlier_end, post_.wanted());
+        earlier_end = end;
+        decode_through(limit);
+        post_.publish(record_.origin, context_->reader->EndRecPtr);
+        confirm();
+
+        bool goes_on = true;
+        if (std::exchange(sightings_->catalog_change, false) || pg::now() >= review_at) {
+            in_the_present([&] { goes_on = review(); });
+            review_at = pg::now() + review_period;
+        }
+        if (!goes_on)
+            return;
+        pgstat_report_stat(false);
+    }
+}
+
+/// Any other error would come again at the same place in the WAL, while the slot held back all that follows.
+bool may_pass(const ErrorData *error) {
+    int category = ERRCODE_TO_CATEGORY(error->sqlerrcode);
+    return category == ERRCODE_INSUFFICIENT_RESOURCES || category == ERRCODE_OPERATOR_INTERVENTION ||
+           error->sqlerrcode == ERRCODE_OBJECT_IN_USE || pg::is_busy(error);
+}
+
+} // namespace
+
+} // namespace trickle::feed
+
+extern "C" PGDLLEXPORT void trickle_decoder_main(Datum database) {
+    using namespace trickle;
+    using namespace trickle::feed;
+    DecoderPost *post = DecoderPost::take(DatumGetObjectId(database));
+    if (post == nullptr)
+        return;
+    pg::connect(DatumGetObjectId(database));
+    SetConfigOption("lock_timeout", "0", PGC_SUSET, PGC_S_OVERRIDE);
+    // That list says what replication clients may load. This process loads only the library that it is part of.
+    if (GetConfigOption("output_plugin_libraries", true, false))
+        SetConfigOption("output_plugin_libraries", plugin_name, PGC_SUSET, PGC_S_OVERRIDE);
+
+    ErrorData *error = pg::catch_error([&] { Decoder(*post).run(); });
+    if (error == nullptr)
+        return;
+    LWLockReleaseAll();
+    TeardownHistoricSnapshot(true);
+    flush_server_caches();
+    error->elevel = LOG;
+    ThrowErrorData(error);
+    if (!may_pass(error))
+        pg::in_transaction([] {
+            if (pg::is_installed())
+                remove_slot_record();
+        });
+}

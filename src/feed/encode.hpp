@@ -1,0 +1,24 @@
+// Turning changed rows into the bytes of a batch, for either method of capture.
+#pragma once
+
+#include "feed/layout.hpp"
+
+namespace trickle::feed {
+
+/// All the columns of a row, as far as the layout needs them. Null where the operation has no such row.
+struct RowView {
+    const Datum *values = nullptr;
+    const bool *nulls = nullptr;
+};
+
+using ChangeSink = void (*)(const Layout &layout, std::string_view change);
+
+/// Passes the change to `sink`, unless it is an update that leaves the layout's columns as they were.
+void encode_change(const Layout &layout, TupleDesc columns, core::Operation operation, RowView old_row, RowView new_row,
+                   ChangeSink sink);
+
+/// Room for a bytea's length word, then the header. Changes are to be appended.
+StringInfoData start_batch(const Layout &layout);
+const bytea *seal_batch(const StringInfoData &batch);
+
+} // namespace trickle::feed

@@ -1,0 +1,160 @@
+#include "feed/method.hpp"
+
+#include "feed/buffer.hpp"
+#include "feed/capture.hpp"
+#include "feed/drain.hpp"
+#include "feed/setup.hpp"
+#include "feed/slot.hpp"
+#include "pg/ddl.hpp"
+#include "pg/locks.hpp"
+#include "pg/process.hpp"
+#include "pg/roles.hpp"
+
+namespace trickle::feed {
+
+namespace {
+
+void require_decodable(std::span<const Oid> tables) {
+    auto refuse = [](int code, const char *need, const char *hint) {
+        ereport(ERROR, errcode(code), errmsg("WAL capture needs %s", need), errhint("%s", hint));
+    };
+    if (wal_level < WAL_LEVEL_LOGICAL)
+        refuse(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "wal_level = logical", "Set it, and restart the server.");
+    if (!has_room_for_slot())
+        refuse(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "a free replication slot", "Increase max_replication_slots.");
+    if (!can_decode())
+        refuse(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "the library to be preloaded",
+               "Add trickle to shared_preload_libraries, and restart the server.");
+    for (Oid table : tables)
+        if (get_rel_persistence(table) != RELPERSISTENCE_PERMANENT)
+            refuse(ERRCODE_WRONG_OBJECT_TYPE, psprintf("table \"%s\" to be logged", get_rel_name(table)),
+                   "Leave it to triggers, or use ALTER TABLE ... SET LOGGED.");
+    pg::lock(pg::Lock::Slot, InvalidOid, ShareLock);
+    if (!start_decoder(MyDatabaseId))
+        refuse(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "a background worker", "Increase max_worker_processes.");
+}
+
+/// Raises if a publication would then make the server refuse the table's updates.
+void log_old_rows(Oid relation) {
+    Relation table = table_open(relation, NoLock);
+    if (table->rd_rel->relreplident != REPLICA_IDENTITY_FULL) {
+        ereport(NOTICE, errmsg("setting REPLICA IDENTITY FULL on table \"%s\"", RelationGetRelationName(table)),
+                errdetail("Stream tables need the old rows, which the WAL has only then."));
+        pg::set_full_replica_identity(relation);
+        CheckCmdReplicaIdentity(table, CMD_UPDATE);
+        CheckCmdReplicaIdentity(table, CMD_DELETE);
+    }
+    table_close(table, NoLock);
+}
+
+void switch_to_wal(Source &source, XLogRecPtr origin) {
+    if (!source.is_logged)
+        set_buffer_logged(source, true);
+    drop_capture_triggers(source.relation);
+    source.method = Method::Wal;
+    source.proof = origin;
+}
+
+void ask_for_wal(Oid relation, std::optional<XLogRecPtr> origin) {
+    lock_out_writers(relation, Method::Trigger);
+    log_old_rows(relation);
+    Source source = working_source(relation, Method::Trigger);
+    source.wants_wal = true;
+    if (origin && source.method == Method::Trigger)
+        switch_to_wal(source, *origin);
+    store_source(source);
+}
+
+void switch_to_triggers(Oid relation) {
+    // Most of the backlog goes while the writers still run.
+    if (std::optional<Source> source = find_source(relation))
+        drain(*source, latest_frontier());
+    lock_out_writers(relation, Method::Trigger);
+    std::optional<Source> source = find_source(relation);
+    if (!source || !source->wants_wal)
+        return;
+    if (!source->is_read) {
+        remove_capture(*source);
+        return;
+    }
+    if (source->method == Method::Wal && has_written(relation))
+        ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+                errmsg("cannot stop WAL capture of table \"%s\" in a transaction that has changed it",
+                       get_rel_name(relation)),
+                errhint("Commit the changes first."));
+    bool is_drained = drain(*source, latest_frontier()) == Drain::Done;
+    source->wants_wal = false;
+    if (!is_drained) {
+        ereport(WARNING, errmsg("could not take the last changes of table \"%s\" from the WAL", get_rel_name(relation)),
+                errdetail("The stream tables that read it will be rebuilt."));
+        rebuild_capture(*source);
+    } else if (source->method == Method::Wal) {
+        source->method = Method::Trigger;
+        source->proof = add_capture_triggers(relation);
+    }
+    store_source(*source);
+}
+
+} // namespace
+
+void set_method(std::span<const Oid> tables, Method method) {
+    std::optional<XLogRecPtr> origin;
+    if (method == Method::Wal) {
+        require_decodable(tables);
+        // A new slot waits for every transaction that has written, and so would for this one.
+        origin = TransactionIdIsValid(GetTopTransactionIdIfAny()) ? decoded_origin() : await_decoder();
+        if (!origin)
+            ereport(NOTICE, errmsg("WAL capture will start once the transactions that are running now have ended"),
+                    errdetail("Triggers capture the changes until then."));
+    }
+    for (Oid table : tables)
+        pg::lock(pg::Lock::Feed, table, ShareLock);
+    for (Oid table : tables)
+        if (method == Method::Wal)
+            ask_for_wal(table, origin);
+        else
+            switch_to_triggers(table);
+    pg::wait_point("capture_switched");
+}
+
+bool is_wal_wanted() {
+    return pg::is_installed() && std::ranges::any_of(all_sources(), &Source::wants_wal);
+}
+
+void ask_for_decoder() {
+    pg::lock(pg::Lock::Slot, InvalidOid, ShareLock);
+    if (can_decode())
+        start_decoder(MyDatabaseId);
+    else
+        drop_slot();
+}
+
+void finish_switch_to_wal(Oid relation, XLogRecPtr origin) {
+    // Writers queue behind a request for the lock, so it is withdrawn at once if it has to wait for a slow one.
+    auto if_waiting = [&](auto work) {
+        return pg::try_transaction([&] {
+            set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+            pg::lock(pg::Lock::Feed, relation, ShareLock);
+            LockRelationOid(relation, ShareRowExclusiveLock);
+            // Triggers that have failed are for a repair to notice.
+            if (std::optional<Source> source = find_source(relation);
+                source && source->wants_wal && source->method == Method::Trigger && is_working(*source)) {
+                work(*source);
+                store_source(*source);
+            }
+        });
+    };
+    ErrorData *error = if_waiting([&](Source &source) {
+        log_old_rows(relation);
+        switch_to_wal(source, origin);
+    });
+    if (error == nullptr || pg::is_busy(error))
+        return;
+    if_waiting([&](Source &source) {
+        ereport(WARNING, errcode(error->sqlerrcode),
+                errmsg("table \"%s\" stays with trigger capture: %s", get_rel_name(relation), error->message));
+        source.wants_wal = false;
+    });
+}
+
+} // namespace trickle::feed

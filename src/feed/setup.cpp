@@ -1,0 +1,101 @@
+#include "feed/setup.hpp"
+
+#include "feed/buffer.hpp"
+#include "feed/capture.hpp"
+#include "feed/drain.hpp"
+#include "feed/method.hpp"
+#include "feed/slot.hpp"
+#include "pg/ddl.hpp"
+#include "pg/locks.hpp"
+
+namespace trickle::feed {
+
+namespace {
+
+bool is_permanent(Oid relation) {
+    return get_rel_persistence(relation) == RELPERSISTENCE_PERMANENT;
+}
+
+void dismantle(const Source &source) {
+    if (get_rel_name(source.relation) != nullptr && source.method == Method::Trigger)
+        drop_capture_triggers(source.relation);
+    // With changes still to store, the decoder would wait for the lock on the buffer, and we perhaps for the decoder.
+    if (source.is_read)
+        drain(source, latest_frontier());
+    for (Oid segment : source.segments)
+        pg::drop_relation(segment);
+}
+
+} // namespace
+
+void lock_out_writers(Oid relation, Method method) {
+    if (method == Method::Refresh) {
+        pg::lock(pg::Lock::Refresh, relation, ExclusiveLock);
+        return;
+    }
+    Relation table = table_open(relation, ShareRowExclusiveLock);
+    bool is_open = table->rd_refcnt > 1;
+    table_close(table, NoLock);
+    if (is_open || has_uncaptured_rows(relation))
+        ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+                errmsg("cannot change the capture of table \"%s\" while a query of this session is using it",
+                       get_rel_name(relation)),
+                errhint("Make this call in a statement that does not use the table."));
+}
+
+uint64 capture_stamp(Oid relation) {
+    // One snapshot, because a switch changes the row and the triggers under no lock that keeps us out.
+    Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
+    std::optional<Source> source = find_source(relation, snapshot);
+    // A crash empties an unlogged table, and only an unlogged buffer shows that.
+    bool is_unbroken =
+        source && !source->segments.empty() && (is_permanent(relation) || !source->is_logged) &&
+        (source->method != Method::Wal || source->wants_wal) &&
+        (source->method != Method::Trigger || capture_trigger_stamp(relation, snapshot) == source->proof);
+    UnregisterSnapshot(snapshot);
+    return is_unbroken ? source->segments[0] : 0;
+}
+
+bool is_working(const Source &source) {
+    if (source.method == Method::Wal) {
+        std::optional<SlotRecord> slot = can_decode() ? find_sound_slot() : std::nullopt;
+        if (!slot || slot->origin != source.proof)
+            return false;
+    }
+    return capture_stamp(source.relation) != 0 && is_buffer_intact(source) && find_cleaned_through(source.relation);
+}
+
+bool should_be_logged(const Source &source) {
+    return is_permanent(source.relation) && (source.wants_wal || durability != unlogged);
+}
+
+Source working_source(Oid relation, Method method) {
+    Source source = find_source(relation).value_or(Source{relation, method});
+    if (source.segments.empty() || !is_working(source))
+        rebuild_capture(source);
+    return source;
+}
+
+void rebuild_capture(Source &source) {
+    dismantle(source);
+    source.wants_wal = source.wants_wal && is_permanent(source.relation);
+    if (source.wants_wal)
+        ask_for_decoder();
+    source.is_logged = should_be_logged(source);
+    source.active_segment = create_segment(source);
+    source.segments = {source.active_segment};
+    if (source.method != Method::Refresh) {
+        source.method = Method::Trigger;
+        source.proof = add_capture_triggers(source.relation);
+    }
+    start_retention(source.relation, latest_frontier());
+}
+
+void remove_capture(const Source &source) {
+    if (get_rel_name(source.relation) != nullptr && source.method != Method::Refresh)
+        LockRelationOid(source.relation, ShareRowExclusiveLock);
+    dismantle(source);
+    remove_source(source.relation);
+}
+
+} // namespace trickle::feed

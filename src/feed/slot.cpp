@@ -1,0 +1,100 @@
+#include "feed/slot.hpp"
+
+#include "pg/catalog.hpp"
+#include "pg/shared_memory.hpp"
+
+extern "C" {
+#include "access/xlog_internal.h"
+}
+
+namespace trickle::feed {
+
+namespace {
+
+constexpr pg::Catalog records("slot");
+
+const char *slot_name_for(Oid database) {
+    return psprintf("trickle_%u", database);
+}
+
+struct SlotState {
+    ReplicationSlotPersistentData data;
+    bool is_active;
+};
+
+pg::Vector<SlotState> all_slots() {
+    pg::Vector<SlotState> slots;
+    LWLockAcquire(ReplicationSlotControlLock, LW_SHARED);
+    for (int i = 0; i < max_replication_slots; i++)
+        if (ReplicationSlot &slot = ReplicationSlotCtl->replication_slots[i]; slot.in_use)
+            slots.push_back(pg::with_spinlock(slot.mutex, [&] { return SlotState{slot.data, slot.active_pid != 0}; }));
+    LWLockRelease(ReplicationSlotControlLock);
+    return slots;
+}
+
+std::optional<SlotState> find_slot() {
+    const char *name = slot_name();
+    for (const SlotState &slot : all_slots())
+        if (strcmp(NameStr(slot.data.name), name) == 0)
+            return slot;
+    return std::nullopt;
+}
+
+bool is_ours(const ReplicationSlotPersistentData &slot) {
+    return strcmp(NameStr(slot.plugin), plugin_name) == 0 &&
+           strcmp(NameStr(slot.name), slot_name_for(slot.database)) == 0;
+}
+
+} // namespace
+
+const char *slot_name() {
+    return slot_name_for(MyDatabaseId);
+}
+
+std::optional<SlotRecord> find_slot_record() {
+    std::optional<pg::Row> row = records.find({MyDatabaseId});
+    return row ? std::optional(SlotRecord{DatumGetUInt64((*row)[1]), DatumGetUInt64((*row)[2])}) : std::nullopt;
+}
+
+void store_slot_record(const SlotRecord &record) {
+    records.put({MyDatabaseId}, {MyDatabaseId, UInt64GetDatum(record.origin), UInt64GetDatum(record.stored_through)});
+}
+
+void remove_slot_record() {
+    records.remove({});
+}
+
+std::optional<SlotRecord> find_sound_slot() {
+    // The slot first: the decoder moves it only after the record.
+    std::optional<SlotState> slot = find_slot();
+    std::optional<SlotRecord> record = find_slot_record();
+    bool is_sound = slot && record && is_ours(slot->data) && slot->data.persistency == RS_PERSISTENT &&
+                    !pg::is_invalidated(slot->data) && slot->data.confirmed_flush <= record->stored_through;
+    return is_sound ? record : std::nullopt;
+}
+
+bool has_room_for_slot() {
+    return find_slot() || all_slots().size() < max_replication_slots;
+}
+
+void drop_slot() {
+    if (find_slot())
+        ReplicationSlotDrop(slot_name(), true);
+}
+
+pg::Vector<Oid> databases_with_idle_slots() {
+    pg::Vector<Oid> databases;
+    for (const SlotState &slot : all_slots())
+        if (!slot.is_active && is_ours(slot.data))
+            databases.push_back(slot.data.database);
+    return databases;
+}
+
+XLogRecPtr end_of_wal() {
+    // That is where the next record would begin: on a new page, past a header which is not there yet.
+    XLogRecPtr next = GetXLogInsertRecPtr();
+    Size header = XLogSegmentOffset(next, wal_segment_size) < XLOG_BLCKSZ ? SizeOfXLogLongPHD : SizeOfXLogShortPHD;
+    return next % XLOG_BLCKSZ == header ? next - header : next;
+}
+
+} // namespace trickle::feed

@@ -1,0 +1,62 @@
+// The tables that hold the rows of a circuit's sources: each source itself, or its partitions and children.
+//
+// One that has joined since the last refresh brings all its rows. One that has left takes away the rows that it had
+// then, which are those that it has now with its captured changes undone. Neither needs a rebuild.
+#pragma once
+
+#include "engine/run.hpp"
+
+namespace trickle::table {
+
+/// Stored as it is, so it has no padding.
+struct Part {
+    /// The index of its source in the circuit.
+    int64 source;
+    Oid table;
+    Oid file;
+    /// Changes when its capture breaks or its columns move. Zero while it is broken.
+    uint64 capture;
+
+    bool operator==(const Part &) const = default;
+};
+/// In order of source, then of table.
+using Parts = pg::Vector<Part>;
+
+Parts parts_of(const plan::Circuit &circuit);
+/// Whether the sources consist of the same tables as when they were planned. No lock of ours holds off ATTACH.
+bool has_same_tables(const plan::Circuit &circuit);
+
+/// The entry for the same source and table; null if there is none.
+const Part *find_part(const Parts &parts, const Part &wanted);
+
+/// What happened to the parts between two refreshes.
+class PartChanges {
+  public:
+    /// Raises TK001 if the changes to a part that has stayed are lost.
+    PartChanges(const plan::Circuit &circuit, const Parts &before, const Parts &now, const core::Frontier &from,
+                const core::Frontier &to);
+
+    /// Why they cannot be told as rows; null if they can.
+    const char *obstacle() const { return obstacle_; }
+    bool any_moved() const { return any_moved_; }
+    /// The captured changes, plus an estimate of the rows in parts that have come or gone.
+    int64 count() const { return count_; }
+
+    /// Gives the run its deltas. Returns why it could not, if so.
+    const char *load(engine::Run &run) const;
+
+  private:
+    void add(const Part &part, std::optional<feed::Reader> reader, int contents_weight);
+
+    const plan::Circuit &circuit_;
+    /// By source.
+    pg::Vector<pg::Vector<engine::TableChanges>> changes_;
+    const char *obstacle_ = nullptr;
+    bool any_moved_ = false;
+    int64 count_ = 0;
+};
+
+/// About how many rows the table holds.
+double estimated_rows(Oid table);
+
+} // namespace trickle::table

@@ -1,0 +1,73 @@
+#include "table/restore.hpp"
+
+#include "feed/setup.hpp"
+#include "pg/locks.hpp"
+#include "table/guard.hpp"
+#include "table/lifecycle.hpp"
+#include "table/rule.hpp"
+
+namespace trickle::table {
+
+namespace {
+
+/// The sessions that have restored a table share this lock. It is advisory, so that it outlasts errors, and goes when
+/// a pooler resets the session.
+constexpr const char *restore_lock = "restoring";
+bool is_restoring = false;
+
+/// A stream table's changes are captured in another way than a plain one's.
+void end_capture(Oid table) {
+    pg::lock(pg::Lock::Feed, table, ExclusiveLock);
+    if (std::optional<feed::Source> source = feed::find_source(table))
+        feed::remove_capture(*source);
+}
+
+} // namespace
+
+void adopt(Oid table) {
+    Definition definition = definition_in_rule(table);
+    require_self_contained(table);
+    end_capture(table);
+    store_definition(definition);
+    store_state({.table = table, .is_restored = true});
+    guard(table);
+    LOCKTAG tag = pg::advisory_tag(restore_lock);
+    if (!pg::is_held(tag, ShareLock))
+        LockAcquire(&tag, ShareLock, true, false);
+    is_restoring = true;
+}
+
+void disown(Oid table) {
+    pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    LockRelationOid(table, AccessExclusiveLock);
+    if (!find_definition(table))
+        return;
+    end_capture(table);
+    unguard(table);
+    forget(table);
+}
+
+bool awaits_restore(Oid table) {
+    if (!get_state(table).is_restored)
+        return false;
+    LOCKTAG tag = pg::advisory_tag(restore_lock);
+    return LockAcquire(&tag, ExclusiveLock, false, true) == LOCKACQUIRE_NOT_AVAIL ||
+           !LockRelease(&tag, ExclusiveLock, false);
+}
+
+void end_restore() {
+    if (!std::exchange(is_restoring, false))
+        return;
+    if (LOCKTAG tag = pg::advisory_tag(restore_lock); pg::is_held(tag, ShareLock))
+        LockRelease(&tag, ShareLock, true);
+}
+
+void guard_all() {
+    for (const Definition &definition : all_definitions())
+        if (get_rel_name(definition.table) && guard_stamp(definition.table) == 0) {
+            pg::lock(pg::Lock::Refresh, definition.table, ExclusiveLock);
+            guard(definition.table);
+        }
+}
+
+} // namespace trickle::table
