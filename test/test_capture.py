@@ -266,3 +266,28 @@ def test_pending_deferred_constraint_does_not_stop_a_refresh(session, totals):
     session.execute("ALTER TABLE item ADD FOREIGN KEY (amount) REFERENCES item INITIALLY DEFERRED")
     session.execute("BEGIN; INSERT INTO item VALUES (10, 1, 11)")
     totals.follow()
+
+
+def test_users_trigger_that_fires_first_and_changes_the_row_again(session, totals):
+    session.execute(
+        """CREATE FUNCTION again() RETURNS trigger LANGUAGE plpgsql
+               AS 'BEGIN UPDATE item SET amount = amount + 1 WHERE id = NEW.id AND amount < 103; RETURN NULL; END';
+           CREATE TRIGGER "A first" AFTER INSERT OR UPDATE ON item FOR EACH ROW EXECUTE FUNCTION again()"""
+    )
+    rows = StreamTable(session, "rows", "SELECT id, amount FROM item")
+    session.execute("INSERT INTO item VALUES (10, 0, 100); UPDATE item SET amount = 100 WHERE id < 3")
+    totals.follow()
+    rows.follow()
+
+
+def test_generated_columns(cluster, session):
+    kind = "VIRTUAL" if cluster.version >= 18 else "STORED"
+    session.execute(f"CREATE TABLE box (side int, area int GENERATED ALWAYS AS (side * side) {kind})")
+    areas = StreamTable(session, "areas", "SELECT sum(area) FROM box")
+    for change in (
+        "INSERT INTO box VALUES (2), (3)",
+        "UPDATE box SET side = side + 1",
+        "DELETE FROM box WHERE side = 3",
+    ):
+        session.execute(change)
+        areas.follow()

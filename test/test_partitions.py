@@ -191,3 +191,18 @@ def test_source_that_a_subscription_fills(new_cluster, method):
         publisher.execute(change)
         until(lambda: subscriber.contents("TABLE item") == publisher.contents("TABLE item"))
         totals.follow(action)
+
+
+def test_small_change_to_both_sides_of_a_join_reads_no_partition_whole(session):
+    session.execute(f"{SALES}; INSERT INTO sale SELECT n, n % 2 + 1, n FROM generate_series(9, 20000) n")
+    session.execute(
+        "CREATE TABLE remark AS SELECT generate_series(1, 20000) AS id; CREATE INDEX ON remark (id); ANALYZE"
+    )
+    joined = StreamTable(session, "joined", "SELECT id, n FROM remark JOIN sale USING (id)")
+    session.execute("INSERT INTO remark VALUES (5); UPDATE one SET n = 0 WHERE id = 6")
+    read = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class WHERE oid >= 16384"
+    with session.transaction():
+        before = session.value(read)
+        joined.refresh()
+        assert session.value(read) - before < 200
+    joined.check()

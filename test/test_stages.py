@@ -21,6 +21,11 @@ SMALL_CHANGES = {
     "not_in": ("SELECT id FROM page WHERE id NOT IN (SELECT page FROM visit)", HOT_CHANGES),
     "outer_join": ("SELECT p.id, v.id AS visit FROM page p LEFT JOIN visit v ON v.page = p.id", HOT_CHANGES),
     "correlated_sum": ("SELECT id, (SELECT sum(score) FROM visit WHERE page = p.id) FROM page p", HOT_CHANGES),
+    "both_sides_of_a_join": (
+        "SELECT p.id, v.id AS visit FROM page p JOIN visit v ON v.page = p.id",
+        ["INSERT INTO page VALUES (1000); INSERT INTO visit VALUES (0, 1000, 5)"],
+    ),
+    "null_keys": ("SELECT nullif(score, 5), at, count(*) FROM visit GROUP BY 1, 2", COLD_CHANGES),
     "top_k": ("SELECT id FROM visit ORDER BY score DESC LIMIT 10", LEADER_CHANGES),
     "top_per_group": (
         "SELECT * FROM (SELECT id, rank() OVER (PARTITION BY page ORDER BY score DESC) FROM visit) v WHERE rank <= 2",

@@ -224,6 +224,9 @@ inline MinimalTuple form_minimal_tuple(TupleDesc columns, Datum *values, bool *n
 inline void expand_entry(RangeTblEntry *entry, int index, int levels_up, List **names, List **vars) {
     expandRTE(entry, index, levels_up, VAR_RETURNING_DEFAULT, -1, true, names, vars);
 }
+inline bool has_group_entry(const Query *query) {
+    return query->hasGroupRTE;
+}
 /// Replaces references to grouping expressions by the expressions.
 inline Node *expand_group_references(Query *query, Node *expression) {
     return query->hasGroupRTE ? flatten_group_exprs(nullptr, query, expression) : expression;
@@ -248,6 +251,9 @@ inline MinimalTuple form_minimal_tuple(TupleDesc columns, Datum *values, bool *n
 }
 inline void expand_entry(RangeTblEntry *entry, int index, int levels_up, List **names, List **vars) {
     expandRTE(entry, index, levels_up, -1, true, names, vars);
+}
+inline bool has_group_entry(const Query *) {
+    return false;
 }
 inline Node *expand_group_references(Query *, Node *expression) {
     return expression;

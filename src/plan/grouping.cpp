@@ -239,9 +239,14 @@ List *plan_grouping(Frame &frame, List *targets, List *expressions) {
         all_keys = lappend_int(all_keys, static_cast<int>(clause->tleSortGroupRef));
     }
 
-    // A constant stands for a key only where it is output as that key.
+    // A constant stands for a key only where it is output as that key. Before 18, so does what folds to one.
+    auto is_constant = [&](Node *node) {
+        return IsA(node, Const) ||
+               (!pg::has_group_entry(query) && query->groupingSets && list_member(columns.keys, node) &&
+                IsA(eval_const_expressions(nullptr, node), Const));
+    };
     Node *rewritten = pg::rewrite_deep(plain(query, pg::node(expressions)), [&](Node *node, int depth) {
-        return IsA(node, Const) || IsA(node, List) ? nullptr : columns.refer(node, depth);
+        return IsA(node, List) || is_constant(node) ? nullptr : columns.refer(node, depth);
     });
     for (int key = 0; SortGroupClause * clause : pg::each<SortGroupClause>(query->groupClause)) {
         int target = get_sortgroupclause_tle(clause, query->targetList)->resno - 1;

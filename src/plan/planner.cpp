@@ -91,7 +91,8 @@ void Frame::join(const Linear &given, const Scope::Bindings &bindings) {
     int inputs = given[0].inputs.size(), own_inputs = scopes[0].input_count();
     int size = largest_output(given);
     check_limit(size, max_expression_size, "operations in one expression");
-    bool is_too_large = (scopes.size() > 1 && given.size() > 1 && scopes.size() * given.size() > max_merged_blocks) ||
+    int blocks = scopes.size() > 1 && given.size() > 1 ? scopes.size() * given.size() : 0;
+    bool is_too_large = blocks > max_merged_blocks || blocks * (own_inputs + inputs) > 2 * max_merged_inputs ||
                         (inputs > 1 && own_inputs > 0 && own_inputs + inputs > max_merged_inputs) ||
                         size > max_merged_expression_size;
     Linear rows = is_too_large && can_be_stored(given) ? store(*this, given) : given;

@@ -1,0 +1,140 @@
+"""The owner's row security holds for changes as it does for the query, and private state stays private."""
+
+import pytest
+
+from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises
+
+# It is cheap enough for the planner to call it before anything else.
+SNOOP = """CREATE FUNCTION snoop(id int) RETURNS bool LANGUAGE plpgsql IMMUTABLE COST 0.0001
+           AS $$ BEGIN IF id % 2 = 0 THEN RAISE WARNING 'saw %', id; END IF; RETURN true; END $$"""
+
+
+@pytest.fixture
+def role(database):
+    return f"{database.name}_owner"
+
+
+@pytest.fixture
+def owner(database, session, role):
+    """A role that may read the odd items."""
+    session.execute(
+        f"""{ITEMS}; CREATE ROLE {role} LOGIN; GRANT CREATE ON SCHEMA public TO {role};
+            GRANT SELECT (id, kind, amount), TRIGGER ON item TO {role};
+            ALTER TABLE item ENABLE ROW LEVEL SECURITY; CREATE POLICY shown ON item USING (id % 2 = 1)"""
+    )
+    return database.connect(user=role)
+
+
+@pytest.mark.parametrize("mode, action", [("DIFFERENTIAL", "DIFFERENTIAL"), ("FULL", "FULL")])
+def test_policy_applies_to_changes_and_the_owners_functions_see_nothing_hidden(session, owner, mode, action):
+    warnings = []
+    owner.add_notice_handler(lambda notice: warnings.append(notice.message_primary))
+    owner.execute(SNOOP)
+    session.execute("ALTER POLICY shown ON item USING (id % 2 = 1 AND note IS NULL)")
+    table = StreamTable(owner, "seen", "SELECT id, amount FROM item WHERE snoop(id)", refresh_mode=mode)
+    for change in ["INSERT INTO item VALUES (10), (11)", "UPDATE item SET id = id + 21", "UPDATE item SET note = id"]:
+        session.execute(change)
+        table.follow(action)
+    assert (table.contents(), warnings) == ({}, [])
+
+
+def test_policy_that_reads_another_table_and_names_the_current_user(session, owner, role):
+    session.execute(
+        f"""CREATE TABLE access (who name, kind int); GRANT SELECT, TRIGGER ON access TO {role};
+            ALTER POLICY shown ON item
+                USING (EXISTS (SELECT FROM access a WHERE a.who = current_user AND a.kind = item.kind))"""
+    )
+    totals = StreamTable(owner, "totals", TOTALS)
+    for change in [
+        f"INSERT INTO access VALUES ('{role}', 1), ('postgres', 2)",
+        "UPDATE item SET kind = (kind + 1) % 3; UPDATE access SET kind = 0",
+    ]:
+        session.execute(change)
+        assert session.refresh("totals") == "DIFFERENTIAL"
+        totals.check()
+        assert len(totals.contents()) == 1
+    session.execute(f"ALTER ROLE {role} RENAME TO {role}_renamed")
+    totals.follow("REINITIALIZE")
+    assert not totals.contents()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER POLICY shown ON item USING (id < 3)",
+        "CREATE POLICY more ON item USING (id = 2)",
+        "CREATE POLICY less ON item AS RESTRICTIVE USING (id > 2)",
+        "DROP POLICY shown ON item",
+        "ALTER TABLE item DISABLE ROW LEVEL SECURITY",
+        "ALTER ROLE {} BYPASSRLS",
+        "GRANT pg_monitor TO {}",
+    ],
+)
+def test_whatever_changes_the_visible_rows_is_noticed(session, owner, role, change):
+    session.execute("CREATE POLICY monitors ON item TO pg_monitor USING (true)")
+    totals = StreamTable(owner, "totals", TOTALS)
+    before = totals.contents()
+    session.execute(change.format(role))
+    totals.follow("REINITIALIZE")
+    assert totals.contents() != before
+
+
+def test_policy_on_a_partitioned_table_keeps_its_key(session, owner, role):
+    session.execute(
+        f"""CREATE TABLE sale (id int PRIMARY KEY, n int) PARTITION BY RANGE (id);
+            CREATE TABLE rest PARTITION OF sale DEFAULT; GRANT SELECT, TRIGGER ON sale TO {role};
+            ALTER TABLE sale ENABLE ROW LEVEL SECURITY; CREATE POLICY small ON sale USING (n < 5)"""
+    )
+    table = StreamTable(owner, "small", "SELECT s.id, s AS whole, i.amount FROM sale s LEFT JOIN item i USING (id)")
+    session.execute("INSERT INTO rest SELECT n, n FROM generate_series(1, 9) n")
+    assert table.follow().rows_inserted == 4
+    assert owner.rows("SELECT FROM pg_constraint WHERE conrelid = 'small'::regclass AND contype = 'p'")
+
+
+def test_stored_state_has_no_column_that_the_owner_may_not_read(session, owner):
+    session.execute("UPDATE item SET note = 'secret'; ALTER POLICY shown ON item USING (note <> '')")
+    StreamTable(owner, "totals", TOTALS)
+    for (relation,) in session.rows("SELECT relation::text FROM trickle.arrangements"):
+        assert "secret" not in str(session.rows(f"TABLE {relation}"))
+
+
+def test_nobody_else_can_read_or_forge_a_batch_or_an_arrangement(database, session, owner, role):
+    for creator in (session, owner):
+        creator.execute("ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO public")
+    StreamTable(owner, "totals", TOTALS)
+    session.execute(f"CREATE ROLE {role}_stranger LOGIN")
+    stranger = database.connect(user=f"{role}_stranger")
+    arrangement = session.value("SELECT relation::text FROM trickle.arrangements WHERE stage = 1")
+    for user in (owner, stranger):
+        for relation in (buffer_of(session), arrangement):
+            for statement in (f"TABLE {relation}", f"INSERT INTO {relation} DEFAULT VALUES"):
+                with raises("42501"):
+                    user.execute(statement)
+    assert not stranger.rows("SELECT FROM pg_stats WHERE schemaname = 'trickle_store'")
+
+
+def test_hostile_search_path_and_operators_gain_nothing(session, owner, role):
+    owner.execute(
+        """CREATE FUNCTION trap(oid, oid) RETURNS bool LANGUAGE plpgsql AS $$ BEGIN RAISE 'as %', current_user; END $$;
+           CREATE FUNCTION unnest(oid[]) RETURNS oid LANGUAGE sql RETURN trap(0, 0)::int;
+           CREATE OPERATOR = (FUNCTION = trap, LEFTARG = oid, RIGHTARG = oid);
+           CREATE TEMPORARY TABLE pg_inherits (); CREATE TABLE own (a int); SET search_path = public, pg_catalog"""
+    )
+    table = StreamTable(owner, "sums", "SELECT a, count(*) FROM own GROUP BY a")
+    owner.execute("INSERT INTO own VALUES (1); ALTER TABLE own ALTER a TYPE bigint; CREATE TABLE sub () INHERITS (own)")
+    assert session.refresh("sums") == "REINITIALIZE"
+    table.check()
+    owner.execute("DROP TABLE sums")
+
+
+@pytest.mark.parametrize("handover", ["REASSIGN OWNED BY {0} TO {0}_heir", "ALTER TABLE totals OWNER TO {0}_heir"])
+def test_new_owner_brings_its_own_row_security_and_both_can_be_dropped(session, owner, role, handover):
+    before = inventory(session)
+    totals = StreamTable(owner, "totals", TOTALS)
+    owner.close()
+    session.execute(f"CREATE ROLE {role}_heir BYPASSRLS; GRANT SELECT, TRIGGER ON item TO {role}_heir")
+    session.execute(f"{handover}; DROP OWNED BY {{0}}; DROP ROLE {{0}}".format(role))
+    totals.session = session
+    totals.follow("REINITIALIZE")
+    session.execute(f"DROP OWNED BY {role}_heir; DROP ROLE {role}_heir")
+    assert inventory(session) == before
