@@ -3,6 +3,7 @@
 import pytest
 
 from support.checks import ITEMS, TOTALS, StreamTable, alter_unseen, inventory, raises
+from support.waiting import impatient
 
 # It stores state beside the table's rows.
 TWO_STAGES = "SELECT items, count(*) FROM (SELECT count(*) AS items FROM item GROUP BY kind) k GROUP BY items"
@@ -157,6 +158,21 @@ def test_new_query_keeps_the_table(session, totals, query):
     assert session.value("SELECT 'totals'::regclass::oid") == oid
 
 
+def test_new_query_keeps_what_users_added_and_readers_see_the_old_rows_until_it_commits(database, session, totals):
+    session.execute(
+        """CREATE INDEX by_total ON totals (total); GRANT SELECT ON totals TO pg_monitor;
+           ALTER TABLE totals ENABLE ROW LEVEL SECURITY; CREATE POLICY most ON totals USING (kind > 0)"""
+    )
+    reader = impatient(database)
+    reader.execute("SET ROLE pg_monitor")
+    before = reader.contents("TABLE totals")
+    with session.transaction():
+        totals.alter(query=TOTALS.replace("sum(amount)", "sum(-amount)"))
+        assert reader.contents("TABLE totals") == before
+    assert reader.contents("TABLE totals") == session.contents(f"{totals.query} HAVING kind > 0")
+    assert session.value("SELECT to_regclass('by_total') IS NOT NULL")
+
+
 def test_new_query_moves_capture_and_reaches_dependants(session, totals):
     follower = StreamTable(session, "follower", "SELECT sum(total) FROM totals")
     session.execute("CREATE TABLE part AS SELECT * FROM item WHERE id < 4")
@@ -210,3 +226,11 @@ def test_repair_restores_a_dropped_column(session, totals):
         totals.refresh()
     totals.repair()
     totals.check()
+
+
+def test_dropping_a_type_that_an_arrangement_stores_takes_the_table_and_spares_the_extension(session, totals):
+    before = inventory(session)
+    session.execute("CREATE SCHEMA app; CREATE TYPE app.mood AS ENUM ('a'); CREATE TABLE app.post (mood app.mood)")
+    StreamTable(session, "moods", "SELECT count(*) FROM (SELECT DISTINCT mood, p FROM app.post p) m")
+    session.execute("DROP SCHEMA app CASCADE")
+    assert inventory(session) == before
