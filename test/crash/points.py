@@ -1,0 +1,45 @@
+"""The extension's wait points, and how to get a process to each."""
+
+import re
+from dataclasses import dataclass
+
+from support import files
+
+from .bank import SHIFT
+
+METHODS = ["TRIGGER", "WAL"]
+REFRESH = "SELECT trickle.refresh_stream_table('located')"
+
+
+@dataclass
+class Point:
+    name: str
+    # Takes a session there; {other} is the method that is not in use. None if only background processes get there.
+    statement: str | None = None
+    # Whether the workload gets there by itself.
+    is_routine: bool = True
+    methods: tuple[str, ...] = tuple(METHODS)
+
+    def statement_under(self, method):
+        return self.statement.format(other="WAL" if method == "TRIGGER" else "TRIGGER")
+
+
+POINTS = [
+    # Under WAL capture, only the stream table's own feed is flushed.
+    Point("capture_flushed", f"DO $$BEGIN {REFRESH.replace('SELECT', 'PERFORM')}; {SHIFT}; END$$"),
+    Point("refresh_locked", REFRESH),
+    Point("refresh_snapshot", REFRESH),
+    Point("refresh_applied", REFRESH),
+    Point("cleanup", REFRESH),
+    Point("refresh_finalized", REFRESH),
+    Point("subscribed", "SELECT trickle.create_stream_table('notes', 'SELECT id, note FROM account')", False),
+    Point("capture_switched", "SELECT trickle.set_capture('account', '{other}')", False),
+    Point("segment_spent"),
+    Point("slot_created", is_routine=False, methods=()),
+    Point("decoder_stored", methods=("WAL",)),
+    Point("decoder_confirming", methods=("WAL",)),
+]
+
+
+def names_in_the_source():
+    return {name for file in files("src/*/*.[ch]pp") for name in re.findall(r'wait_point\("(\w+)"', file.read_text())}
