@@ -9,10 +9,11 @@ import sys
 
 from support import Cluster, interrupt_on_termination
 
-from . import bulk, hot_keys, latency, memory, scaling, stages, tpcb, views
+from . import bulk, hot_keys, latency, memory, old_transaction, scaling, stages, tpcb, views, wal
 
-MODULES = (tpcb, bulk, views, scaling, stages, hot_keys, memory, latency)
+MODULES = (tpcb, wal, bulk, views, scaling, stages, hot_keys, old_transaction, memory, latency)
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
+# A benchmark may add SETTINGS of its own.
 SETTINGS = {"shared_buffers": "2GB", "max_wal_size": "8GB"}
 
 
@@ -36,7 +37,7 @@ def main() -> None:
     verdicts = []
     for name in arguments.names or BENCHMARKS:
         print(f"\n{name}: {BENCHMARKS[name].__doc__}".rstrip(), end="\n\n", flush=True)
-        with Cluster(SETTINGS) as cluster:
+        with Cluster({**SETTINGS, **getattr(BENCHMARKS[name], "SETTINGS", {})}) as cluster:
             for figure in BENCHMARKS[name].run(cluster, arguments.scale):
                 print(figure, flush=True)
                 verdicts.append(figure.met)

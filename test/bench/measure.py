@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from support import Session
+from support import Cluster, Session
 
 # Does one repetition, and returns the seconds that its timed part took.
 Trial = Callable[[], float]
@@ -57,6 +57,11 @@ def interleave(repetitions: int, first: Trial, second: Trial) -> tuple[float, fl
             times.append(trial())
         turns.reverse()
     return statistics.median(firsts[1:]), statistics.median(seconds[1:])
+
+
+def twin_of(cluster: Cluster) -> Cluster:
+    """For a baseline that must not share a cluster with what it is compared with."""
+    return Cluster({name: value for name, value in cluster.settings.items() if name != "unix_socket_directories"})
 
 
 def refresh_incrementally(session: Session, stream_table: str) -> None:
