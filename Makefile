@@ -3,7 +3,7 @@ PG_CONFIG ?= pg_config
 ROOT := $(patsubst %/,%,$(dir $(abspath $(lastword $(MAKEFILE_LIST)))))
 
 # These goals install what they need, so they must work before PostgreSQL is there.
-SCRIPT_GOALS = check demo bench fuzz lint
+SCRIPT_GOALS = check demo bench fuzz lint sanitize
 
 ifneq ($(filter $(SCRIPT_GOALS),$(MAKECMDGOALS)),)
 .PHONY: $(SCRIPT_GOALS)
