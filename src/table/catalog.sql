@@ -37,7 +37,9 @@ CREATE TABLE trickle_store.state (
     -- The tables whose rows it was made from.
     parts bytea NOT NULL,
     -- It came from a dump, and has not been refreshed since.
-    is_restored boolean NOT NULL
+    is_restored boolean NOT NULL,
+    -- The database and the timeline in which it was last refreshed.
+    home bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (

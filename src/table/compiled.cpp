@@ -5,6 +5,7 @@
 #include "pg/ddl.hpp"
 #include "plan/fingerprint.hpp"
 #include "table/guard.hpp"
+#include "table/home.hpp"
 #include "table/rule.hpp"
 
 namespace trickle::table {
@@ -149,8 +150,9 @@ const char *Compiled::reason_to_reinitialize(const State &state) const {
            : !state.moment                    ? "first fill"
            : state.fingerprint != fingerprint ? "its columns, or something that the query depends on, have changed"
            : std::ranges::any_of(parts, has_lapsed) ? "the capture of a source was interrupted"
-           : program.storage.empty()                ? "an index or a table that holds its state is missing"
-                                                    : nullptr;
+           : has_left_changes_behind(state) ? "the database was copied or promoted without the changes to a source"
+           : program.storage.empty()        ? "an index or a table that holds its state is missing"
+                                            : nullptr;
 }
 
 bool Compiled::has_new_parts(const State &state) const {

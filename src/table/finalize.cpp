@@ -1,5 +1,6 @@
 #include "table/finalize.hpp"
 
+#include "table/home.hpp"
 #include "feed/cleanup.hpp"
 #include "feed/pending.hpp"
 #include "pg/locks.hpp"
@@ -79,6 +80,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
         outcome.action == Action::Reinitialize || !std::ranges::equal(state.parts, compiled.parts);
     state.parts = compiled.parts;
     state.is_restored = false;
+    state.home = current_home();
     state.is_polled = compiled.circuit().is_polled();
     learn_cost(compiled, state, outcome);
     record_outcome(state, outcome, initiator, nullptr);

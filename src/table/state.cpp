@@ -54,7 +54,8 @@ std::optional<State> find_state(Oid table, Snapshot snapshot) {
                  .last_error = row.string(11),
                  .costs = {DatumGetFloat8(row[12]), DatumGetFloat8(row[13])},
                  .parts = parts_from(row[14]),
-                 .is_restored = DatumGetBool(row[15])};
+                 .is_restored = DatumGetBool(row[15]),
+                 .home = DatumGetUInt64(row[16])};
 }
 
 State get_state(Oid table) {
@@ -72,7 +73,7 @@ void store_state(const State &state) {
          pg::text_or_null(state.last_action), pg::text_or_null(state.last_reason), pg::text_or_null(state.last_error),
          Float8GetDatum(state.costs.differential_ms_per_change), Float8GetDatum(state.costs.full_ms_per_source_row),
          pg::varlena_datum({reinterpret_cast<const char *>(state.parts.begin()), state.parts.span().size_bytes()}),
-         BoolGetDatum(state.is_restored)});
+         BoolGetDatum(state.is_restored), UInt64GetDatum(state.home)});
 }
 
 pg::Vector<Oid> filled_tables() {

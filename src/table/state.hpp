@@ -35,6 +35,8 @@ struct State {
     core::RefreshCosts costs = {};
     Parts parts = {};
     bool is_restored = false;
+    /// current_home() at the last refresh.
+    uint64 home = 0;
 };
 
 std::optional<State> find_state(Oid table, Snapshot snapshot = nullptr);
