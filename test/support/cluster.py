@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -31,14 +32,28 @@ def interrupt_on_termination() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
+@dataclass(frozen=True)
+class Installation:
+    """A version of the server with the extension built for it, as scripts/lib/server.sh exports it."""
+
+    bindir: Path
+    pkglibdir: Path
+    sharedir: Path
+
+    @classmethod
+    def exported(cls, prefix: str = "TRICKLE") -> "Installation":
+        if f"{prefix}_BINDIR" not in os.environ:
+            raise RuntimeError("there is no server to run; start this with make check, make bench or make demo")
+        return cls(*(Path(os.environ[f"{prefix}_{folder}"]) for folder in ("BINDIR", "PKGLIBDIR", "SHAREDIR")))
+
+
 class Cluster:
     """Runs inside a `with` block. The extension is preloaded unless the settings say otherwise."""
 
-    def __init__(self, settings: Settings | None = None) -> None:
-        if "TRICKLE_BINDIR" not in os.environ:
-            raise RuntimeError("there is no server to run; start this with make check, make bench or make demo")
-        self.bindir = Path(os.environ["TRICKLE_BINDIR"])
-        self.pkglibdir = Path(os.environ["TRICKLE_PKGLIBDIR"])
+    def __init__(self, settings: Settings | None = None, installation: Installation | None = None) -> None:
+        self.installation = installation or Installation.exported()
+        self.bindir = self.installation.bindir
+        self.pkglibdir = self.installation.pkglibdir
         self.folder = Path(tempfile.mkdtemp(prefix="cluster."))
         self.data = self.folder / "data"
         self.log = self.folder / "server.log"
@@ -59,15 +74,7 @@ class Cluster:
 
     def __enter__(self) -> "Cluster":
         try:
-            options = "--username=postgres --auth=trust --encoding=UTF8 --locale=C.UTF-8 --no-sync".split()
-            initdb = [self.program("initdb"), *options, str(self.data)]
-            subprocess.run(initdb, check=True, stdout=subprocess.DEVNULL, **self._as_owner)
-            with open(self.data / "postgresql.conf", "a") as configuration:
-                # Older servers run from a private copy that holds the extension; see scripts/lib/server.sh.
-                if self.version >= 18:
-                    configuration.write(f"dynamic_library_path = '{self.pkglibdir}:$libdir'\n")
-                    configuration.write(f"extension_control_path = '{os.environ['TRICKLE_SHAREDIR']}:$system'\n")
-                configuration.write("include 'overrides.conf'\n")
+            self.make_data()
             self.start()
         except BaseException:
             self.__exit__()
@@ -80,6 +87,17 @@ class Cluster:
         finally:
             shutil.rmtree(self.folder)
 
+    def make_data(self, *initdb_options: str) -> None:
+        """Fills the data folder. A subclass may get it from another cluster."""
+        options = "--username=postgres --auth=trust --encoding=UTF8 --locale=C.UTF-8 --no-sync".split()
+        self.run("initdb", *options, *initdb_options, self.data)
+        with open(self.data / "postgresql.conf", "a") as configuration:
+            # Older servers run from a private copy that holds the extension; see scripts/lib/server.sh.
+            if self.version >= 18:
+                configuration.write(f"dynamic_library_path = '{self.pkglibdir}:$libdir'\n")
+                configuration.write(f"extension_control_path = '{self.installation.sharedir}:$system'\n")
+            configuration.write("include 'overrides.conf'\n")
+
     @property
     def version(self) -> int:
         return int((self.data / "PG_VERSION").read_text())
@@ -88,12 +106,24 @@ class Cluster:
         """The path of psql, pgbench or another program of this version."""
         return str(self.bindir / name)
 
-    def start(self, settings: Settings | None = None) -> None:
-        """Returns once the server accepts connections. New settings stay in force for later starts."""
-        assert self._server is None, "the server is already running"
+    def run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
+        """Runs a program of this version in the cluster's folder, as the server's user. Raises if it fails."""
+        command = [self.program(program), *map(str, arguments)]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, **self._as_owner)
+        if done.returncode != 0:
+            raise RuntimeError(f"{program} failed:\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}")
+        return done
+
+    def configure(self, settings: Settings | None = None) -> None:
+        """Writes the settings for the next start."""
         self.settings.update(settings or {})
         quoted = {name: str(value).replace("'", "''") for name, value in self.settings.items()}
         (self.data / "overrides.conf").write_text("".join(f"{name} = '{value}'\n" for name, value in quoted.items()))
+
+    def start(self, settings: Settings | None = None) -> None:
+        """Returns once the server accepts connections. New settings stay in force for later starts."""
+        assert self._server is None, "the server is already running"
+        self.configure(settings)
 
         # The server shuts down when the thread that started it ends, even by SIGKILL. A session of its own keeps a
         # Ctrl-C that was meant for psql away from it.
