@@ -65,7 +65,7 @@ prepare_server() {
 
     # conda-forge's programs ignore their own path when moved, but 18 has settings that say where extensions are.
     if [[ $version == 15 ]]; then
-        mirror_server "$tree" || return
+        [[ -d $tree ]] || mirror_server "$tree" || return
         TRICKLE_BINDIR=$tree$TRICKLE_BINDIR
     fi
 
@@ -73,4 +73,11 @@ prepare_server() {
     # pgTAP is plain SQL, so Debian's copy serves every version.
     locked "$BUILD/pg$version" build_into "$BUILD/pg$version" "$tree" &&
         find /usr/share/postgresql/15/extension -name 'pgtap*' -exec ln -sft "$TRICKLE_SHAREDIR/extension" {} +
+}
+
+# prepare_old_server VERSION: the same, for the server that an upgrade starts from. Call prepare_server afterwards.
+prepare_old_server() {
+    prepare_server "$1" || return
+    export TRICKLE_OLD_BINDIR=$TRICKLE_BINDIR TRICKLE_OLD_PKGLIBDIR=$TRICKLE_PKGLIBDIR
+    export TRICKLE_OLD_SHAREDIR=$TRICKLE_SHAREDIR
 }

@@ -1,0 +1,73 @@
+"""pg_upgrade from the oldest version to the newest. scripts/check runs this with the newest, and provides both."""
+
+import shutil
+
+from conftest import CRASH, LOGICAL, SETTINGS
+from support import Cluster
+from support.cluster import Installation
+from support.shop import ROLES, Shop, instance_id
+from support.waiting import until
+
+BOTH = {**SETTINGS, **LOGICAL}
+
+# pg_upgrade would look for the library in the new server's own folder, where the tests install nothing. And the old
+# server may be the later minor release, which gives every column of every table an option that the new one refuses.
+FIT_FOR_THE_TEST_SERVERS = """
+    UPDATE pg_proc SET probin = 'trickle' WHERE probin = '$libdir/trickle';
+    UPDATE pg_attribute SET attoptions = NULL WHERE attrelid >= 16384 AND attoptions[1] LIKE 'pg_attver=%'
+"""
+
+
+class Upgraded(Cluster):
+    def __init__(self, old):
+        super().__init__(BOTH)
+        self.old = old
+
+    def make_data(self):
+        super().make_data("--no-data-checksums")
+        self.configure()
+        folders = {"old-bindir": self.old.bindir, "old-datadir": self.old.data, "new-datadir": self.data}
+        folders |= {"new-bindir": self.bindir, "socketdir": self.folder}
+        options = [f"--{name}={folder}" for name, folder in folders.items()]
+        try:
+            self.run("pg_upgrade", "--username=postgres", "--no-sync", *options)
+        except RuntimeError:
+            for report in self.data.glob("pg_upgrade_output.d/**/*"):
+                if report.suffix in (".txt", ".log"):
+                    print(report.name, report.read_text(errors="replace")[-1000:], sep="\n")
+            raise
+
+
+def test_tables_follow_after_an_upgrade(results):
+    with Cluster(BOTH, Installation.exported("TRICKLE_OLD")) as old:
+        old.database().connect().execute(ROLES)
+        shops = {method: Shop(old.create_database(method.lower())) for method in ("TRIGGER", "WAL")}
+        shops["WAL"].capture_from_wal()
+        identities = {method: instance_id(shop.database) for method, shop in shops.items()}
+        old.restart({"trickle.enabled": "off"})
+        for shop in shops.values():
+            shop.moved_to(shop.database).write()
+            shop.database.connect().execute(FIT_FOR_THE_TEST_SERVERS)
+        old.stop()
+
+        with Upgraded(old) as new:
+            try:
+                assert new.version > old.version
+                for method, shop in shops.items():
+                    moved = shop.moved_to(new.database(shop.database.name))
+                    assert instance_id(moved.database) == identities[method]
+                    # The server gives back no trigger of ours, so at first nothing captures this.
+                    moved.write()
+                    moved.tables["totals"].catch_up()
+                    moved.check_writes_are_refused()
+                    assert set(moved.catch_up().values()) <= {"REINITIALIZE", "NO_DATA"}
+                    until(lambda: moved.capture_methods() == {method})
+                    moved.check_it_follows()
+
+                    assert "trickle_store" not in new.run("pg_dump", moved.database.dsn).stdout
+                    moved.session.execute("DROP SCHEMA shop, rented CASCADE")
+                    private = "SELECT tablename FROM pg_tables WHERE tablename ~ '^(buffer|arrangement)_'"
+                    assert moved.session.rows(private) == []
+            finally:
+                shutil.copyfile(new.log, results / "upgrade.log")
+            assert not CRASH.search(new.log.read_bytes())
