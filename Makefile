@@ -43,6 +43,8 @@ VPATH =
 vpath %.cpp $(ROOT)
 vpath %.control $(ROOT)
 
+# PGXS takes objects for intermediate files, and would not make a missing one whose source is older than the library.
+all: $(OBJS)
 $(OBJS): | object-folders
 .PHONY: object-folders
 object-folders:

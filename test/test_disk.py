@@ -109,3 +109,24 @@ def test_writer_does_not_wait_for_a_segment_that_is_being_emptied(database, sess
         assert (
             session.value(f"SELECT count(*) FROM {buffer_of(session)} WHERE length(batch) < 100 AND changes = 1") == 2
         )
+
+
+def test_what_was_given_up_is_freed_in_small_buffers_too(session):
+    session.execute("CREATE TABLE sale (zone int, note text) PARTITION BY LIST (zone)")
+    for zone in range(12):
+        session.execute(f"CREATE TABLE p{zone} PARTITION OF sale FOR VALUES IN ({zone})")
+    StreamTable(session, "notes", "SELECT length(note) FROM sale")
+    session.execute("INSERT INTO sale SELECT n % 12, repeat('x', 5000) FROM generate_series(1, 600) n")
+    until(lambda: buffer_size(session) < 2 * CAP)
+
+
+def test_superusers_own_cap_is_not_everyones(database, session, notes):
+    session.execute(f"ALTER ROLE postgres IN DATABASE {database.name} SET trickle.max_retention = '256kB'")
+    session.execute(f"CREATE ROLE {database.name}_other SUPERUSER; ALTER TABLE notes OWNER TO {database.name}_other")
+    notes.refresh()
+    session.execute("CREATE TABLE second AS TABLE item")
+    own = StreamTable(session, "own", NOTES.replace("item", "second"))
+    for _ in range(4):
+        session.execute(CHURN)
+    until(lambda: session.execute(CHURN.replace("item", "second")) and state_of(own) == "RESEED_REQUIRED")
+    notes.follow()

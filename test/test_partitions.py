@@ -6,7 +6,7 @@ import pytest
 
 from conftest import LOGICAL
 from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises
-from support.waiting import impatient, stopped_at, until
+from support.waiting import Pending, impatient, stopped_at, until
 
 SALES = """
     CREATE TABLE sale (id int, zone int, n int NOT NULL, PRIMARY KEY (id, zone)) PARTITION BY LIST (zone);
@@ -206,3 +206,55 @@ def test_small_change_to_both_sides_of_a_join_reads_no_partition_whole(session):
         joined.refresh()
         assert session.value(read) - before < 200
     joined.check()
+
+
+def test_detach_concurrently_while_a_refresh_waits(database, session, other, sums):
+    reader = database.connect()
+    reader.execute("BEGIN; TABLE sale")
+    other.execute(f"BEGIN; {sums.refresh_statement}")
+    refresh = Pending(database.connect(), sums.refresh_statement).wait_until_blocked(session)
+    detach = Pending(database.connect(), "ALTER TABLE sale DETACH PARTITION two CONCURRENTLY")
+    detach.wait_until_blocked(session)
+    other.commit()
+    assert refresh.finish() == "DIFFERENTIAL"
+    reader.commit()
+    detach.finish()
+    sums.check()
+
+
+def test_snapshot_older_than_a_detach_is_refused(session, other, sums):
+    session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    other.execute("UPDATE sale SET zone = 1; ALTER TABLE sale DETACH PARTITION two")
+    with raises("40001"):
+        sums.refresh()
+
+
+@pytest.mark.parametrize("addition", [ATTACH, "DROP TABLE three; CREATE TABLE three PARTITION OF sale DEFAULT"])
+def test_open_writer_of_a_new_partition_holds_up_no_refresh(database, session, other, sums, addition):
+    session.execute(addition)
+    other.execute("BEGIN; INSERT INTO sale VALUES (30, 3, 1)")
+    assert impatient(database).refresh("sums") == "DIFFERENTIAL"
+    other.commit()
+    sums.follow()
+
+
+def test_partition_that_comes_and_goes_between_refreshes_is_let_go(session, sums):
+    session.execute(f"{ATTACH}; ALTER TABLE sale DETACH PARTITION three")
+    sums.follow("NO_DATA")
+    assert captured(session) == {"one", "two"}
+    until(lambda: not session.rows("SELECT FROM pg_trigger WHERE tgrelid = 'three'::regclass"))
+
+
+def test_refresh_after_a_detach_keeps_no_lock_on_that_table(database, session, sums):
+    session.execute("ALTER TABLE sale DETACH PARTITION two")
+    with session.transaction():
+        sums.follow()
+        impatient(database).execute("DELETE FROM two; TABLE trickle.sources")
+
+
+def test_starting_capture_does_not_deadlock_with_a_writer(session, other):
+    session.execute(SALES)
+    other.execute("BEGIN; INSERT INTO sale VALUES (20, 2, 1)")
+    creation = Pending(session, f"SELECT trickle.create_stream_table('sums', '{SUMS}')").wait_until_blocked(other)
+    other.execute("INSERT INTO sale VALUES (20, 1, 1); COMMIT")
+    assert creation.finish() == "sums"

@@ -126,3 +126,28 @@ def test_dropping_the_rule_leaves_a_plain_table_that_can_be_followed(session, to
     session.execute("UPDATE totals SET total = total + 1")
     top.follow()
     assert session.rows("SELECT stream_table::text FROM trickle.stream_tables") == [("top",)]
+
+
+def test_other_commands_in_the_statement_do_not_change_what_the_query_means(session, totals):
+    everything = StreamTable(session, "everything", "SELECT * FROM item")
+    with raises("2BP01"):
+        session.execute("ALTER TABLE item DROP note, ADD other text, ALTER id TYPE bigint")
+    session.execute("ALTER TABLE item ADD secret int, ALTER id TYPE bigint")
+    everything.query = "SELECT id, kind, amount, note FROM item"
+    everything.check()
+    session.execute("ALTER TABLE item DROP note CASCADE, ALTER amount TYPE bigint")
+    assert session.value("SELECT to_regclass('everything')") is None
+    totals.check()
+
+
+def test_old_type_can_be_dropped_at_once(session):
+    session.execute("CREATE TYPE few AS ENUM ('a'); CREATE TYPE many AS ENUM ('a', 'b'); CREATE TABLE post (mood few)")
+    moods = StreamTable(session, "moods", "SELECT count(DISTINCT mood) FROM post")
+    session.execute("ALTER TABLE post ALTER mood TYPE many USING mood::text::many; DROP TYPE few")
+    moods.follow("REINITIALIZE")
+
+
+def test_columns_can_take_each_others_names(session, totals):
+    session.execute("ALTER TABLE totals RENAME total TO worth; ALTER TABLE totals RENAME items TO total")
+    session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+    totals.follow("REINITIALIZE")

@@ -138,3 +138,48 @@ def test_new_owner_brings_its_own_row_security_and_both_can_be_dropped(session, 
     totals.follow("REINITIALIZE")
     session.execute(f"DROP OWNED BY {role}_heir; DROP ROLE {role}_heir")
     assert inventory(session) == before
+
+
+TENANT = "current_setting('app.tenant', true)::int"
+
+
+@pytest.mark.parametrize("is_in_function", [False, True])
+def test_custom_settings_of_whoever_refreshes_do_not_reach_a_policy(database, session, owner, role, is_in_function):
+    session.execute(
+        f"""CREATE FUNCTION tenant() RETURNS int LANGUAGE plpgsql STABLE AS $$ BEGIN RETURN {TENANT}; END $$;
+            ALTER POLICY shown ON item USING (kind = {'tenant()' if is_in_function else TENANT});
+            ALTER ROLE {role} SET app.tenant = 1; SET app.tenant = 2"""
+    )
+    totals = StreamTable(database.connect(user=role), "totals", TOTALS, refresh_mode="AUTO")
+    session.execute("UPDATE item SET amount = amount + 1")
+    assert session.refresh("totals") == ("FULL" if is_in_function else "DIFFERENTIAL")
+    assert session.rows("SELECT kind FROM totals") == [(1,)]
+    totals.alter(schedule="0s")
+    session.execute("UPDATE item SET amount = amount + 1")
+    totals.catch_up()
+    assert session.value("SHOW app.tenant") == "2"
+
+
+def test_custom_setting_that_a_policy_names_is_pinned(session, owner):
+    session.execute("ALTER POLICY shown ON item USING (kind = current_setting('app.tenant')::int)")
+    with raises("42704", "app.tenant"):
+        StreamTable(owner, "totals", TOTALS)
+    owner.execute("SET app.tenant = 2")
+    totals = StreamTable(owner, "totals", TOTALS, schedule="0s")
+    session.execute("UPDATE item SET amount = 0")
+    totals.catch_up()
+    assert len(totals.contents()) == 1
+
+
+def test_policy_on_the_session_user_is_refused(session, owner):
+    session.execute("ALTER POLICY shown ON item USING (note = session_user)")
+    with raises("0A000", "session_user"):
+        StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO")
+
+
+def test_policy_for_the_owner_of_the_database_follows_that(database, session, owner, role):
+    session.execute(f"ALTER POLICY shown ON item TO pg_database_owner; ALTER DATABASE {database.name} OWNER TO {role}")
+    totals = StreamTable(owner, "totals", TOTALS)
+    totals.follow("NO_DATA")
+    session.execute(f"ALTER DATABASE {database.name} OWNER TO postgres")
+    totals.follow("REINITIALIZE")

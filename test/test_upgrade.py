@@ -10,10 +10,8 @@ from support.waiting import until
 
 BOTH = {**SETTINGS, **LOGICAL}
 
-# pg_upgrade would look for the library in the new server's own folder, where the tests install nothing. And the old
-# server may be the later minor release, which gives every column of every table an option that the new one refuses.
+# The old server may be the later minor release, which gives every column an option that the new one refuses.
 FIT_FOR_THE_TEST_SERVERS = """
-    UPDATE pg_proc SET probin = 'trickle' WHERE probin = '$libdir/trickle';
     UPDATE pg_attribute SET attoptions = NULL WHERE attrelid >= 16384 AND attoptions[1] LIKE 'pg_attver=%'
 """
 

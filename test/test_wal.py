@@ -6,13 +6,14 @@ from conftest import LOGICAL, logged_cluster
 from support.checks import ITEMS, TOTALS, StreamTable, capture_of, raises, retained, set_capture
 from support.waiting import Pending, WaitPoint, stopped_at, until
 
+SPILLING = {"logical_decoding_work_mem": "64kB", "work_mem": "64kB"}
 SLOT = "FROM pg_replication_slots WHERE database = current_database()"
 DECODER = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'trickle decoder' AND datname = current_database()"
 
 
 @pytest.fixture(scope="module")
 def shared_cluster(results):
-    with logged_cluster({**LOGICAL, "logical_decoding_work_mem": "64kB"}, results / "wal.log") as cluster:
+    with logged_cluster({**LOGICAL, **SPILLING}, results / "wal.log") as cluster:
         yield cluster
 
 
@@ -75,11 +76,13 @@ def test_large_values_that_an_update_leaves_alone(session, decoded):
         notes.follow()
 
 
-def test_transaction_that_spills(session, decoded):
+def test_transaction_that_spills_past_the_limit_for_queries(database, session, totals):
+    session.execute(f"ALTER DATABASE {database.name} SET temp_file_limit = '1MB'")
+    set_capture(session, "WAL")
     session.execute("BEGIN; INSERT INTO item SELECT n, n % 7, n FROM generate_series(10, 150000) n")
     session.execute("UPDATE item SET amount = -amount; COMMIT")
-    assert decoded.follow().rows_inserted == 7
-    assert decoded.history("changes_read")[-1] == (2 * 150000 - 9,)
+    assert totals.follow().rows_inserted == 7
+    assert totals.history("changes_read")[-1] == (2 * 150000 - 9,)
 
 
 def test_idle_and_prepared_writers_delay_nothing(database, session, other, decoded):
@@ -257,6 +260,8 @@ def test_switch_behind_an_open_transaction_is_finished_by_the_decoder(session, t
 
 def test_partitions_are_switched_together_and_new_ones_follow(session):
     session.execute("CREATE TABLE sale (zone int, n int) PARTITION BY LIST (zone)")
+    with raises("55000", "no partitions"):
+        set_capture(session, "WAL", "sale")
     session.execute("CREATE TABLE one PARTITION OF sale FOR VALUES IN (1)")
     sums = StreamTable(session, "sums", "SELECT zone, sum(n) FROM sale GROUP BY zone")
     set_capture(session, "WAL", "sale")

@@ -2,45 +2,18 @@
 
 #include "feed/buffer.hpp"
 #include "feed/cleanup.hpp"
-#include "feed/janitor.hpp"
 #include "feed/reader.hpp"
 #include "pg/fence.hpp"
 #include "pg/roles.hpp"
-
-extern "C" {
-#include "catalog/pg_db_role_setting.h"
-}
 
 namespace trickle::feed {
 
 namespace {
 
-constexpr std::string_view setting_prefix = "trickle.max_retention=";
-
-/// What ALTER ROLE has set, in kilobytes; for all databases if `database` is invalid.
-std::optional<int> role_setting(Oid role, Oid database) {
-    Relation catalog = table_open(DbRoleSettingRelationId, AccessShareLock);
-    ScanKeyData keys[2];
-    ScanKeyInit(&keys[0], Anum_pg_db_role_setting_setdatabase, BTEqualStrategyNumber, F_OIDEQ, database);
-    ScanKeyInit(&keys[1], Anum_pg_db_role_setting_setrole, BTEqualStrategyNumber, F_OIDEQ, role);
-    SysScanDesc scan = systable_beginscan(catalog, DbRoleSettingDatidRolidIndexId, true, nullptr, 2, keys);
-    HeapTuple tuple = systable_getnext(scan);
-    bool is_null = true;
-    Datum settings =
-        tuple ? heap_getattr(tuple, Anum_pg_db_role_setting_setconfig, RelationGetDescr(catalog), &is_null) : 0;
-    std::optional<int> found;
-    for (const char *setting : is_null ? pg::Vector<const char *>() : pg::text_array_items(settings))
-        if (int value; std::string_view(setting).starts_with(setting_prefix) &&
-                       parse_int(setting + setting_prefix.size(), &value, GUC_UNIT_KB, nullptr))
-            found = value;
-    systable_endscan(scan);
-    table_close(catalog, AccessShareLock);
-    return found;
-}
-
-int64 cap_of(Oid role) {
-    return int64{1024} *
-           role_setting(role, MyDatabaseId).value_or(role_setting(role, InvalidOid).value_or(max_retention));
+int64 cap_of(Oid role, int server_cap) {
+    const char *own = pg::setting_in(pg::login_settings(role).span(), "trickle.max_retention");
+    int kilobytes;
+    return int64{1024} * (own && parse_int(own, &kilobytes, GUC_UNIT_KB, nullptr) ? kilobytes : server_cap);
 }
 
 struct Hold {
@@ -71,7 +44,7 @@ int64 backlog_bytes(const Subscription &subscription) {
 
 } // namespace
 
-pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources) {
+pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources, int server_cap) {
     pg::Vector<Hold> holds;
     pg::Vector<Oid> owners;
     for (const Source &source : sources) {
@@ -89,7 +62,7 @@ pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources)
         for (const Hold &hold : holds)
             if (hold.owner == owner)
                 own.push_back(hold);
-        int64 cap = cap_of(owner);
+        int64 cap = cap_of(owner, server_cap);
         if (held_back(own.span()) <= cap)
             continue;
         for (Hold &hold : own)
@@ -101,7 +74,7 @@ pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources)
     return over;
 }
 
-void cut_off(Oid source, std::span<const Subscription> over_cap) {
+bool cut_off(Oid source, std::span<const Subscription> over_cap) {
     pg::Vector<Consumer> consumers;
     for (const Subscription &subscription : over_cap)
         if (subscription.source == source)
@@ -113,7 +86,7 @@ void cut_off(Oid source, std::span<const Subscription> over_cap) {
     bool is_for_nobody = cleaned && std::ranges::none_of(all, is_live) &&
                          measure_backlog(source, *cleaned, latest_frontier(), 1).value_or(Backlog{}).batches > 0;
     if (consumers.empty() && !is_for_nobody)
-        return;
+        return false;
     abandon(source, consumers.span());
     for (Consumer consumer : consumers)
         if (!live_cursor(consumer, source))
@@ -121,6 +94,7 @@ void cut_off(Oid source, std::span<const Subscription> over_cap) {
                     errmsg("%s has fallen too far behind table %s, and has to be rebuilt", pg::qualified_name(consumer),
                            pg::qualified_name(source)),
                     errhint("Refresh it more often, or raise trickle.max_retention for its owner."));
+    return true;
 }
 
 } // namespace trickle::feed

@@ -5,10 +5,12 @@
 
 namespace trickle::feed {
 
-/// The subscriptions without which every owner is within its cap, the largest backlogs first.
-pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources);
+/// The subscriptions without which every owner is within its cap, the largest backlogs first. `server_cap`, in
+/// kilobytes, is for the owners that have none of their own.
+pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources, int server_cap);
 
-/// Stops keeping the source's changes for those of the subscriptions that are to it.
-void cut_off(Oid source, std::span<const Subscription> over_cap);
+/// Stops keeping the source's changes for those of the subscriptions that are to it. Returns whether it gave up
+/// any, which are then still in its buffer.
+bool cut_off(Oid source, std::span<const Subscription> over_cap);
 
 } // namespace trickle::feed

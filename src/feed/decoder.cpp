@@ -234,11 +234,12 @@ void Decoder::run() {
     }
 }
 
-/// Any other error would come again at the same place in the WAL, while the slot held back all that follows.
+/// Any other error, a lack of memory or disk included, may come again at the same place in the WAL, while the slot held
+/// back all that follows.
 bool may_pass(const ErrorData *error) {
     int category = ERRCODE_TO_CATEGORY(error->sqlerrcode);
-    return category == ERRCODE_INSUFFICIENT_RESOURCES || category == ERRCODE_OPERATOR_INTERVENTION ||
-           error->sqlerrcode == ERRCODE_OBJECT_IN_USE || pg::is_busy(error);
+    return category == ERRCODE_OPERATOR_INTERVENTION || error->sqlerrcode == ERRCODE_OBJECT_IN_USE ||
+           pg::is_busy(error);
 }
 
 } // namespace
@@ -253,6 +254,7 @@ extern "C" PGDLLEXPORT void trickle_decoder_main(Datum database) {
         return;
     pg::connect(DatumGetObjectId(database));
     SetConfigOption("lock_timeout", "0", PGC_SUSET, PGC_S_OVERRIDE);
+    SetConfigOption("temp_file_limit", "-1", PGC_SUSET, PGC_S_OVERRIDE);
     // That list says what replication clients may load. This process loads only the library that it is part of.
     if (GetConfigOption("output_plugin_libraries", true, false))
         SetConfigOption("output_plugin_libraries", plugin_name, PGC_SUSET, PGC_S_OVERRIDE);

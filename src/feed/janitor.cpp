@@ -1,7 +1,6 @@
 #include "feed/janitor.hpp"
 
 #include "feed/cap.hpp"
-#include "feed/cleanup.hpp"
 #include "feed/rotation.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/process.hpp"
@@ -32,11 +31,20 @@ void count_written(Size bytes) {
 }
 
 void summon_janitor_if_due() {
-    if (visit_progress.value_or(0) >= 1 && pg::start_for_database("janitor", MyDatabaseId))
-        visit_progress = 0;
+    if (visit_progress.value_or(0) < 1)
+        return;
+    visit_progress = 0;
+    if (!pg::start_for_database("janitor", MyDatabaseId))
+        ereport(LOG, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+                errmsg("could not start a trickle janitor, which enforces trickle.max_retention"),
+                errhint("Increase max_worker_processes."));
 }
 
-bool tidy() {
+void summon_janitor_at_commit() {
+    visit_progress = 1;
+}
+
+bool tidy(int server_cap) {
     MemoryContext context = pg::make_context("trickle janitor");
     MemoryContext outer = MemoryContextSwitchTo(context);
     bool is_done = true;
@@ -52,7 +60,7 @@ bool tidy() {
     pg::Vector<Subscription> over_cap;
     step([&] {
         pg::Vector<Source> all = all_sources();
-        pg::Vector<Subscription> over = subscriptions_over_cap(all.span());
+        pg::Vector<Subscription> over = subscriptions_over_cap(all.span(), server_cap);
         pg::in_context(context, [&] {
             for (const Source &source : all)
                 sources.push_back(source.relation);
@@ -61,11 +69,8 @@ bool tidy() {
         return true;
     });
     for (Oid source : sources) {
-        step([&] {
-            cut_off(source, over_cap.span());
-            return remove_if_unused(source);
-        });
-        step([&] { return rotate(source); });
+        step([&] { return remove_if_unused(source); });
+        step([&] { return rotate(source, cut_off(source, over_cap.span()) ? Rotation::Now : Rotation::WhenFull); });
         step([&] { return empty_spent_segments(source); });
     }
     MemoryContextSwitchTo(outer);
@@ -77,8 +82,10 @@ bool tidy() {
 
 extern "C" PGDLLEXPORT void trickle_janitor_main(Datum database) {
     using namespace trickle;
+    // Connecting applies the superuser's own settings, which are not everyone's.
+    int server_cap = feed::max_retention;
     pg::connect(DatumGetObjectId(database));
     // What is in the way is usually a transaction that is about to end, such as the one that called.
-    for (int attempts = 5; !feed::tidy() && --attempts > 0;)
+    for (int attempts = 5; !feed::tidy(server_cap) && --attempts > 0;)
         pg::sleep_until(pg::now() + 100 * core::millisecond);
 }

@@ -66,9 +66,6 @@ void ask_for_wal(Oid relation, std::optional<XLogRecPtr> origin) {
 }
 
 void switch_to_triggers(Oid relation) {
-    // Most of the backlog goes while the writers still run.
-    if (std::optional<Source> source = find_source(relation))
-        drain(*source, latest_frontier());
     lock_out_writers(relation, Method::Trigger);
     std::optional<Source> source = find_source(relation);
     if (!source || !source->wants_wal)
@@ -97,7 +94,7 @@ void switch_to_triggers(Oid relation) {
 
 } // namespace
 
-void set_method(std::span<const Oid> tables, Method method) {
+void set_method(Oid relation, std::span<const Oid> tables, Method method) {
     std::optional<XLogRecPtr> origin;
     if (method == Method::Wal) {
         require_decodable(tables);
@@ -107,8 +104,13 @@ void set_method(std::span<const Oid> tables, Method method) {
             ereport(NOTICE, errmsg("WAL capture will start once the transactions that are running now have ended"),
                     errdetail("Triggers capture the changes until then."));
     }
+    // Most of the backlog goes while the writers still run.
+    if (std::optional<Source> source = method == Method::Trigger ? find_source(tables[0]) : std::nullopt)
+        drain(*source, latest_frontier());
     for (Oid table : tables)
         pg::lock(pg::Lock::Feed, table, ShareLock);
+    // Writers come through the parent, and then take its partitions in any order.
+    LockRelationOid(relation, ShareRowExclusiveLock);
     for (Oid table : tables)
         if (method == Method::Wal)
             ask_for_wal(table, origin);

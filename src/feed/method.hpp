@@ -8,8 +8,8 @@
 
 namespace trickle::feed {
 
-/// The caller has checked that they are ordinary tables of the current role.
-void set_method(std::span<const Oid> tables, Method method);
+/// `tables` hold the rows of `relation`. The caller has checked that they are ordinary tables of the current role.
+void set_method(Oid relation, std::span<const Oid> tables, Method method);
 
 /// Whether any source is captured from the WAL, or waiting to be.
 bool is_wal_wanted();

@@ -27,19 +27,20 @@ bool is_spent(Oid segment, const core::Frontier &cleaned) {
 
 } // namespace
 
-bool rotate(Oid relation) {
+bool rotate(Oid relation, Rotation when) {
+    int64 limit = when == Rotation::Now ? 2 * BLCKSZ : full_size();
     std::optional<Source> source = find_source(relation);
-    if (!source || segment_size(source->active_segment) < full_size())
+    if (!source || segment_size(source->active_segment) < limit)
         return true;
     if (!ConditionalLockRelationOid(relation, AccessShareLock))
         return false;
     pg::lock(pg::Lock::Feed, relation, ExclusiveLock);
     source = find_source(relation);
-    if (!source || segment_size(source->active_segment) < full_size())
+    if (!source || segment_size(source->active_segment) < limit)
         return true;
 
     Oid smallest = std::ranges::min(source->segments, {}, segment_size);
-    if (segment_size(smallest) < full_size() / 2)
+    if (segment_size(smallest) <= limit / 2)
         source->active_segment = smallest;
     else if (source->segments.size() < max_segments)
         source->active_segment = source->segments.push_back(create_segment(*source));

@@ -6,7 +6,9 @@
 
 namespace trickle::feed {
 
-bool rotate(Oid source);
+enum class Rotation { WhenFull, Now };
+
+bool rotate(Oid source, Rotation when);
 bool empty_spent_segments(Oid source);
 
 } // namespace trickle::feed

@@ -91,6 +91,10 @@ pg::Vector<Subscription> subscriptions_to(Oid source) {
     return read_subscriptions(subscriptions_by_source, source);
 }
 
+bool is_subscribed(Consumer consumer, Oid source) {
+    return subscriptions.find({consumer, source}).has_value();
+}
+
 void store_subscription(const Subscription &subscription) {
     subscriptions.put({subscription.consumer, subscription.source},
                       {subscription.consumer, subscription.source, pg::int2_array(subscription.columns)});

@@ -40,6 +40,7 @@ void remove_source(Oid relation);
 
 pg::Vector<Subscription> subscriptions_of(Consumer consumer);
 pg::Vector<Subscription> subscriptions_to(Oid source);
+bool is_subscribed(Consumer consumer, Oid source);
 void store_subscription(const Subscription &subscription);
 void remove_subscription(Consumer consumer, Oid source);
 

@@ -2,6 +2,7 @@
 
 #include "feed/buffer.hpp"
 #include "feed/cleanup.hpp"
+#include "feed/janitor.hpp"
 #include "feed/method.hpp"
 #include "feed/setup.hpp"
 #include "pg/locks.hpp"
@@ -16,8 +17,6 @@ bool satisfies(const std::optional<Source> &source, const Interest &interest) {
 }
 
 void ensure_capture(const Interest &interest) {
-    if (satisfies(find_source(interest.source), interest))
-        return;
     lock_out_writers(interest.source, interest.method);
     bool is_new = !find_source(interest.source);
     Source source = working_source(interest.source, interest.method);
@@ -40,16 +39,11 @@ bool exists(Oid relation) {
 }
 
 /// Stops capturing what nobody wants any more.
-void release(Oid relation, Waiting waiting) {
+void release(Oid relation) {
     std::optional<Source> source = find_source(relation);
-    if (!source)
+    if (!source || !exists(relation))
         return;
     pg::Vector<Subscription> others = subscriptions_to(relation);
-    if (!exists(relation) || (others.empty() && (waiting == Waiting::ForWriters ||
-                                                 ConditionalLockRelationOid(relation, ShareRowExclusiveLock)))) {
-        remove_capture(*source);
-        return;
-    }
     Bitmapset *wanted = nullptr;
     for (const Subscription &other : others)
         wanted = bms_add_members(wanted, other.columns);
@@ -61,36 +55,65 @@ void release(Oid relation, Waiting waiting) {
         source->layout_version++;
         store_source(*source);
     }
-    clean_up(relation);
+    if (others.empty())
+        summon_janitor_at_commit();
+    else
+        clean_up(relation);
 }
 
 } // namespace
+
+Method method_for_new(std::span<const Oid> family) {
+    Method method = Method::Trigger;
+    for (Oid table : family)
+        if (std::optional<Source> source = find_source(table)) {
+            if (!source->wants_wal)
+                return Method::Trigger;
+            method = Method::Wal;
+        }
+    return method;
+}
 
 void subscribe(Consumer consumer, std::span<const Interest> interests) {
     // Cleanup cannot see this consumer's cursor until it commits, so keep cleanup out until then.
     for (const Interest &interest : interests)
         pg::lock(pg::Lock::Feed, interest.source, ShareLock);
-    for (const Interest &interest : interests) {
+    pg::Vector<Interest> unmet;
+    for (const Interest &interest : interests)
+        if (!satisfies(find_source(interest.source), interest))
+            unmet.push_back(interest);
+    // Writers come through the parent, and then take its partitions in any order.
+    for (const Interest &interest : unmet)
+        if (OidIsValid(interest.parent) && unmet.size() > 1)
+            LockRelationOid(interest.parent, ShareRowExclusiveLock);
+    for (const Interest &interest : unmet)
         ensure_capture(interest);
+    for (const Interest &interest : interests)
         store_subscription({consumer, interest.source, bms_copy(interest.columns)});
-    }
     if (!find_cursor(consumer))
         store_cursor(consumer, latest_frontier());
     pg::wait_point("subscribed");
 }
 
-void end_subscriptions(Consumer consumer, std::span<const Oid> except, Waiting waiting) {
+void end_subscriptions(Consumer consumer, std::span<const Oid> except) {
     for (const Subscription &old : subscriptions_of(consumer)) {
-        if (std::ranges::find(except, old.source) != except.end())
+        if (std::ranges::binary_search(except, old.source))
             continue;
         pg::lock(pg::Lock::Feed, old.source, ExclusiveLock);
         remove_subscription(consumer, old.source);
-        release(old.source, waiting);
+        release(old.source);
     }
 }
 
 void unsubscribe(Consumer consumer) {
-    end_subscriptions(consumer, {}, Waiting::ForWriters);
+    for (const Subscription &old : subscriptions_of(consumer)) {
+        pg::lock(pg::Lock::Feed, old.source, ExclusiveLock);
+        remove_subscription(consumer, old.source);
+        if (std::optional<Source> source = find_source(old.source); source && subscriptions_to(old.source).empty())
+            remove_capture(*source);
+        else
+            release(old.source);
+    }
     remove_cursor(consumer);
 }
 

@@ -10,20 +10,22 @@ struct Interest {
     const Bitmapset *columns;
     /// How to capture it, if nobody does yet.
     Method method;
+    /// The table through which it is read, if it is a partition or a child.
+    Oid parent = InvalidOid;
 };
+
+/// For a new member of a family: WAL if that is asked for for all those that are captured already.
+Method method_for_new(std::span<const Oid> family);
 
 /// Subscribes the consumer to these sources, and mends their capture where it is broken. A new consumer's
 /// cursor starts now. Writers of a source are locked out only if its capture is new, wider or broken.
 void subscribe(Consumer consumer, std::span<const Interest> interests);
 
-enum class Waiting { ForWriters, Never };
+/// Ends its subscriptions but to these, which are sorted. It locks no source: the capture of one that has no more is
+/// left idle, for the janitor to remove.
+void end_subscriptions(Consumer consumer, std::span<const Oid> except);
 
-/// Ends its other subscriptions, and the capture of each source that has no more. That locks out the writers of such
-/// a source, so it is best done last. Where it does not wait for them, the triggers stay, idle, until the janitor
-/// comes.
-void end_subscriptions(Consumer consumer, std::span<const Oid> except, Waiting waiting);
-
-/// Ends all its subscriptions, and forgets its cursor.
+/// Ends all its subscriptions, removes the capture that nobody needs any more, and forgets its cursor.
 void unsubscribe(Consumer consumer);
 
 /// Removes the capture of a table that is gone, or that nobody reads or has asked to have decoded. Returns false if

@@ -105,6 +105,16 @@ inline bool is_held(const LOCKTAG &tag, LOCKMODE mode) {
 #endif
 }
 
+inline std::span<config_generic *> all_settings() {
+#if PG_VERSION_NUM >= 160000
+    int count;
+    config_generic **settings = get_guc_variables(&count);
+    return {settings, static_cast<std::size_t>(count)};
+#else
+    return {get_guc_variables(), static_cast<std::size_t>(GetNumConfigOptions())};
+#endif
+}
+
 /// Creates and acquires a logical slot that goes again unless it is made persistent.
 inline void create_ephemeral_slot(const char *name) {
 #if PG_VERSION_NUM >= 170000
@@ -224,9 +234,6 @@ inline MinimalTuple form_minimal_tuple(TupleDesc columns, Datum *values, bool *n
 inline void expand_entry(RangeTblEntry *entry, int index, int levels_up, List **names, List **vars) {
     expandRTE(entry, index, levels_up, VAR_RETURNING_DEFAULT, -1, true, names, vars);
 }
-inline bool has_group_entry(const Query *query) {
-    return query->hasGroupRTE;
-}
 /// Replaces references to grouping expressions by the expressions.
 inline Node *expand_group_references(Query *query, Node *expression) {
     return query->hasGroupRTE ? flatten_group_exprs(nullptr, query, expression) : expression;
@@ -251,9 +258,6 @@ inline MinimalTuple form_minimal_tuple(TupleDesc columns, Datum *values, bool *n
 }
 inline void expand_entry(RangeTblEntry *entry, int index, int levels_up, List **names, List **vars) {
     expandRTE(entry, index, levels_up, -1, true, names, vars);
-}
-inline bool has_group_entry(const Query *) {
-    return false;
 }
 inline Node *expand_group_references(Query *, Node *expression) {
     return expression;

@@ -27,10 +27,4 @@ Oid extension_owner() {
     return owner;
 }
 
-void set_locally(const char *name, const char *value) {
-    // Comparing is far cheaper than setting, and most pinned settings are the session's too.
-    if (strcmp(GetConfigOption(name, false, false), value) != 0)
-        set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
-}
-
 } // namespace trickle::pg

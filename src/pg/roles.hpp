@@ -1,7 +1,7 @@
 // Running work as another role.
 #pragma once
 
-#include "pg/server.hpp"
+#include "pg/settings.hpp"
 
 namespace trickle::pg {
 
@@ -24,9 +24,6 @@ void run_as(Oid role, Work &&work) {
     AtEOXact_GUC(false, settings_level);
     SetUserIdAndSecContext(outer_role, outer_context);
 }
-
-/// Changes a setting until the enclosing run_as() ends.
-void set_locally(const char *name, const char *value);
 
 template <class Work>
 void run_as_extension_owner(Work &&work) {

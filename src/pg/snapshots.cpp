@@ -1,5 +1,11 @@
 #include "pg/snapshots.hpp"
 
+#include "pg/memory.hpp"
+
+extern "C" {
+#include "catalog/pg_inherits.h"
+}
+
 namespace trickle::pg {
 
 uint64 full_xid(TransactionId xid) {
@@ -30,6 +36,25 @@ bool was_rewritten_since(Oid table, Snapshot snapshot) {
         return file;
     };
     bool differs = file_at(snapshot) != file_at(nullptr);
+    table_close(catalog, AccessShareLock);
+    return differs;
+}
+
+bool children_changed_since(Oid table, Snapshot snapshot) {
+    Relation catalog = table_open(InheritsRelationId, AccessShareLock);
+    auto children_at = [&](Snapshot when) {
+        ScanKeyData key;
+        ScanKeyInit(&key, Anum_pg_inherits_inhparent, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(table));
+        SysScanDesc scan = systable_beginscan(catalog, InheritsParentIndexId, true, when, 1, &key);
+        Vector<Oid> children;
+        while (HeapTuple tuple = systable_getnext(scan))
+            if (auto *child = reinterpret_cast<Form_pg_inherits>(GETSTRUCT(tuple)); !child->inhdetachpending)
+                children.push_back(child->inhrelid);
+        systable_endscan(scan);
+        std::ranges::sort(children);
+        return children;
+    };
+    bool differs = !std::ranges::equal(children_at(snapshot), children_at(nullptr));
     table_close(catalog, AccessShareLock);
     return differs;
 }

@@ -16,6 +16,9 @@ void see_own_writes();
 /// Whether the table has got new files since the snapshot, which then shows it as empty.
 bool was_rewritten_since(Oid table, Snapshot snapshot);
 
+/// Whether it has other partitions or children than the snapshot shows. Queries read the present ones.
+bool children_changed_since(Oid table, Snapshot snapshot);
+
 /// Raises SQLSTATE 40001. `detail` says what happened after the transaction's snapshot.
 [[noreturn]] void snapshot_too_old(const char *detail);
 

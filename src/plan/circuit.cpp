@@ -1,5 +1,6 @@
 #include "plan/circuit.hpp"
 
+#include "pg/settings.hpp"
 #include "plan/block.hpp"
 #include "plan/family.hpp"
 #include "plan/keys.hpp"
@@ -7,6 +8,7 @@
 #include "plan/prune.hpp"
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
+#include "plan/settings.hpp"
 #include "plan/trim.hpp"
 #include "plan/types.hpp"
 
@@ -18,6 +20,20 @@ Query *expand_views(const Query *analyzed) {
     Query *query = pg::copy(analyzed);
     AcquireRewriteLocks(query, true, false);
     return linitial_node(Query, QueryRewrite(query));
+}
+
+/// The rows would be those of whoever refreshes, which for the scheduler is a superuser.
+void refuse_policies_on_session_user(const Query *query) {
+    auto is_session_user = [](Node *node, int) {
+        return IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER;
+    };
+    pg::each_node(query, [&](Node *node, int) {
+        if (IsA(node, RangeTblEntry) && pg::any_node(castNode(RangeTblEntry, node)->securityQuals, is_session_user))
+            ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                    errmsg("a stream table cannot read table \"%s\", whose row security depends on session_user",
+                           get_rel_name(castNode(RangeTblEntry, node)->relid)),
+                    errhint("Use current_user in the policy, which is the stream table's owner."));
+    });
 }
 
 /// Lists the stage after all that it reads.
@@ -111,9 +127,18 @@ void refuse_unless_read_only(const Query *query) {
                 errhint("Remove FOR UPDATE and FOR SHARE."));
 }
 
-Circuit plan_circuit(const Query *analyzed, const char *recompute_cause) {
+pg::Vector<const char *> session_settings_for(const Query *analyzed) {
+    pg::Vector<const char *> settings;
+    for (const char *name : custom_settings_in(expand_views(analyzed)))
+        if (const char *value = GetConfigOption(name, true, false); value && !pg::setting_in(settings.span(), name))
+            settings.push_back(psprintf("%s=%s", name, value));
+    return settings;
+}
+
+Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings) {
     Circuit circuit = {};
-    circuit.query = expand_views(analyzed);
+    circuit.query = with_custom_settings(expand_views(analyzed), settings);
+    refuse_policies_on_session_user(circuit.query);
     refuse_unless_read_only(circuit.query);
     circuit.relations = relations_read(circuit.query);
     for (Oid type : types_in(circuit.query))

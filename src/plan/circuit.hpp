@@ -202,8 +202,12 @@ struct Circuit {
 void refuse_unless_read_only(const Query *query);
 
 /// Plans an analyzed SELECT for the current role. It locks the relations that it reads, and writes nothing.
-/// With `recompute_cause`, the circuit is one recompute stage whatever the query.
-Circuit plan_circuit(const Query *analyzed, const char *recompute_cause);
+/// With `recompute_cause`, the circuit is one recompute stage whatever the query. `settings` give the custom settings
+/// that it reads their values.
+Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings);
+
+/// The session's values of the custom settings that the query or its policies read, as name=value.
+pg::Vector<const char *> session_settings_for(const Query *analyzed);
 
 /// Adds the columns to the entry for the table, keeping the entries in order of OID.
 void add_source(pg::Vector<Source> &sources, const Source &source);

@@ -239,11 +239,10 @@ List *plan_grouping(Frame &frame, List *targets, List *expressions) {
         all_keys = lappend_int(all_keys, static_cast<int>(clause->tleSortGroupRef));
     }
 
-    // A constant stands for a key only where it is output as that key. Before 18, so does what folds to one.
+    // A constant stands for a key only where it is output as that key. The same goes for what folds to one.
     auto is_constant = [&](Node *node) {
-        return IsA(node, Const) ||
-               (!pg::has_group_entry(query) && query->groupingSets && list_member(columns.keys, node) &&
-                IsA(eval_const_expressions(nullptr, node), Const));
+        return IsA(node, Const) || (query->groupingSets && list_member(columns.keys, node) &&
+                                    IsA(eval_const_expressions(nullptr, node), Const));
     };
     Node *rewritten = pg::rewrite_deep(plain(query, pg::node(expressions)), [&](Node *node, int depth) {
         return IsA(node, List) || is_constant(node) ? nullptr : columns.refer(node, depth);

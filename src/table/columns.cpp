@@ -111,7 +111,7 @@ bool has_query_columns(Oid table, const Query *query) {
     // A column that is dropped and added again comes last, where it would take another one's values.
     pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
     std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
-    for (int i = 0; i < present.size(); i++)
+    for (int i = 0; i < present.size() && present.back()->attnum > present.size(); i++)
         for (const ColumnDef *other : wanted)
             if (other != wanted[i] && namestrcmp(&present[i]->attname, other->colname) == 0)
                 return false;

@@ -8,7 +8,7 @@ namespace trickle::table {
 /// The columns of a table for the query's result. Raises if it cannot have them.
 List *column_definitions(const Query *query);
 
-/// Whether the table's columns can take the query's, one by one. They may have been renamed, but not after each other.
+/// Whether the table's columns can take the query's, one by one. They may have been renamed.
 bool has_query_columns(Oid table, const Query *query);
 
 /// The user may have renamed the table's.

@@ -3,6 +3,7 @@
 #include "core/hash.hpp"
 #include "engine/arrangement.hpp"
 #include "pg/ddl.hpp"
+#include "pg/snapshots.hpp"
 #include "plan/fingerprint.hpp"
 #include "table/guard.hpp"
 #include "table/home.hpp"
@@ -43,20 +44,27 @@ void create_cache() {
     shape.entrysize = sizeof(Entry);
     cache = hash_create("trickle stream tables", 16, &shape, HASH_ELEM | HASH_BLOBS);
     CacheRegisterRelcacheCallback(invalidate, 0);
-    // Functions and operators may be inlined into plans, constraints of domains too, and roles decide on row security.
-    // The labels of an enum are part of what a query means.
-    for (int catalog : {PROCOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM, ENUMOID})
+    // Functions and operators may be inlined into plans, constraints of domains too, and roles and the
+    // database's owner decide on row security. The labels of an enum are part of what a query means.
+    for (int catalog : {PROCOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM, DATABASEOID, ENUMOID})
         CacheRegisterSyscacheCallback(
             catalog, [](Datum, int, uint32) { invalidate(0, InvalidOid); }, 0);
 }
 
-/// Callers may still hold the entries, so their memory goes only with the transaction.
+/// Callers may still hold evicted entries, so their memory waits here. It goes with the transaction at the latest.
+MemoryContext evicted = nullptr;
+
 void evict_stale() {
+    if (evicted == nullptr) {
+        static MemoryContextCallback forget = {[](void *) { evicted = nullptr; }};
+        evicted = pg::make_context("trickle evicted plans", TopTransactionContext);
+        MemoryContextRegisterResetCallback(evicted, &forget);
+    }
     HASH_SEQ_STATUS scan;
     hash_seq_init(&scan, cache);
     while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
         if (!entry->compiled->is_current) {
-            MemoryContextSetParent(entry->compiled->program.context, TopTransactionContext);
+            MemoryContextSetParent(entry->compiled->program.context, evicted);
             hash_search(cache, &entry->table, HASH_REMOVE, nullptr);
         }
 }
@@ -122,7 +130,8 @@ void plan_table(Compiled &compiled) {
     engine::Program &program = compiled.program;
     program.context = CurrentMemoryContext;
     program.circuit = plan::plan_circuit(stored_query(definition.table),
-                                         definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr);
+                                         definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
+                                         definition.settings_and_defaults().span());
     if (!definition.key.empty())
         program.circuit.key = declared_key(definition, program.circuit.root());
     for (Oid relation : program.circuit.relations)
@@ -184,13 +193,26 @@ Compiled &compile(Oid table) {
     Compiled *compiled = pg::in_context(context, [&] {
         auto *planned = pg::make<Compiled>(get_definition(table));
         // Even looking at a table can call users' functions, as the server simplifies the expressions that it reads.
+        // The active snapshot decides whether a partition that is being detached still counts, and may be old.
+        pg::push_statement_snapshot();
         run_as_table(planned->definition, [&] { plan_table(*planned); });
+        PopActiveSnapshot();
         return planned;
     });
     static_cast<Entry *>(hash_search(cache, &table, HASH_ENTER, nullptr))->compiled = compiled;
     MemoryContextSetParent(context, CacheMemoryContext);
     compiled->is_current = invalidations == invalidations_before;
     return *compiled;
+}
+
+void free_evicted_plans() {
+    if (evicted)
+        MemoryContextDelete(evicted);
+}
+
+void hide_session_settings(const Compiled &compiled) {
+    if (compiled.circuit().recompute_stage() && compiled.circuit().is_polled())
+        pg::set_custom_settings_locally(compiled.definition.settings_and_defaults().span());
 }
 
 pg::Vector<int> locating_columns(const plan::Circuit &circuit) {

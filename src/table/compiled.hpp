@@ -35,8 +35,13 @@ struct Compiled {
     bool is_as_last_refreshed(const State &state) const;
 };
 
-/// Locks all that the table reads. The result lasts until the transaction ends.
+/// Locks all that the table reads. The result lasts until the transaction ends, or until free_evicted_plans().
 Compiled &compile(Oid table);
+/// For where no caller can be holding a result of compile().
+void free_evicted_plans();
+
+/// Within run_as_table(): keeps the query's functions from reading the custom settings of whoever refreshes.
+void hide_session_settings(const Compiled &compiled);
 
 /// The columns, of the circuit's last stage, by which rows of the stream table are found.
 pg::Vector<int> locating_columns(const plan::Circuit &circuit);

@@ -27,10 +27,8 @@ Definition from_row(const pg::Row &row) {
 }
 
 void apply_settings(const Definition &definition) {
-    for (const char *pinned : definition.settings) {
-        const char *equals = strchr(pinned, '=');
-        pg::set_locally(pnstrdup(pinned, equals - pinned), equals + 1);
-    }
+    for (const char *name : plan::pinned_settings())
+        pg::set_locally(name, definition.setting(name));
     pg::set_locally("row_security", "on");
 }
 
@@ -71,12 +69,10 @@ bool Definition::is_schedulable() const {
     return !is_suspended && parsed_schedule().kind != core::Schedule::Kind::Manual;
 }
 
-const char *Definition::setting(const char *name) const {
-    std::size_t length = strlen(name);
-    for (const char *pinned : settings)
-        if (strncmp(pinned, name, length) == 0 && pinned[length] == '=')
-            return pinned + length + 1;
-    return nullptr;
+pg::Vector<const char *> Definition::settings_and_defaults() const {
+    pg::Vector<const char *> all = settings.copy();
+    all.append(pg::login_settings(pg::owner_of(table)));
+    return all;
 }
 
 std::optional<Definition> find_definition(Oid table) {

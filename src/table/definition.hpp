@@ -28,7 +28,9 @@ struct Definition {
     /// Whether the scheduler may refresh it, if only for a dependant.
     bool is_schedulable() const;
     /// Null unless the setting is pinned.
-    const char *setting(const char *name) const;
+    const char *setting(const char *name) const { return pg::setting_in(settings.span(), name); }
+    /// The pinned ones, then those that the owner would get at login.
+    pg::Vector<const char *> settings_and_defaults() const;
 };
 
 std::optional<Definition> find_definition(Oid table);

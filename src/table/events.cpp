@@ -1,4 +1,5 @@
 // The event triggers, which follow or refuse DDL on stream tables and their sources.
+#include "feed/siblings.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
 #include "table/guard.hpp"
@@ -137,8 +138,6 @@ TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
         adopt(RangeVarGetRelid(castNode(RuleStmt, statement)->relation, NoLock, false));
     if (has_command(statement, {AT_AlterColumnType}))
         take_queries_back();
-    if (changes_families(statement))
-        scheduler_hooks.tables_changed();
     if (changes_families(statement) || has_command(statement, {AT_SetUnLogged, AT_ChangeOwner}))
         each_relation("SELECT DISTINCT unnest(ARRAY[c.objid, i.inhrelid, i.inhparent]) "
                       "FROM pg_event_trigger_ddl_commands() c "
@@ -150,6 +149,12 @@ TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
                           require_self_contained(relation);
                           hand_over_arrangements(relation);
                       });
+    if (changes_families(statement)) {
+        if (!has_command(statement, {AT_DropInherit, AT_DetachPartition}))
+            each_relation("SELECT DISTINCT objid FROM pg_event_trigger_ddl_commands() WHERE object_type = 'table'",
+                          feed::extend_subscriptions);
+        scheduler_hooks.tables_changed();
+    }
     PG_RETURN_NULL();
 }
 

@@ -76,8 +76,6 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     state.moment = refresh.moment;
     state.fingerprint = compiled.fingerprint;
     state.own_file = compiled.own_file;
-    bool may_have_old_sources =
-        outcome.action == Action::Reinitialize || !std::ranges::equal(state.parts, compiled.parts);
     state.parts = compiled.parts;
     state.is_restored = false;
     state.home = current_home();
@@ -86,8 +84,6 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     record_outcome(state, outcome, initiator, nullptr);
     update_arrangements(compiled.definition, refresh);
 
-    if (may_have_old_sources)
-        leave_old_sources(compiled);
     if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
         notify(compiled.definition, outcome);
     pg::wait_point("refresh_finalized");
@@ -103,6 +99,7 @@ double source_rows(const Compiled &compiled) {
 void clean_up_sources(const Compiled &compiled) {
     for (const Part &part : compiled.parts)
         feed::clean_up(part.table);
+    leave_old_sources(compiled);
 }
 
 } // namespace trickle::table

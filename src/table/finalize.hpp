@@ -20,6 +20,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
 /// About how many rows the table's sources hold.
 double source_rows(const Compiled &compiled);
 
+/// Lets go of the changes that the table has read, and of the tables that it no longer reads.
 void clean_up_sources(const Compiled &compiled);
 
 } // namespace trickle::table

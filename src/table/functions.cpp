@@ -175,6 +175,7 @@ TRICKLE_SQL_FUNCTION(trickle_verify_stream_table) {
     Request request{Arguments(fcinfo).own_stream_table(0)};
     request.afterwards = [](Request &verified, const Compiled &compiled) {
         run_as_table(compiled.definition, [&] {
+            hide_session_settings(compiled);
             verified.returned =
                 engine::compare(compiled.circuit().query, verified.table, compiled.circuit().root().columns.span());
         });
@@ -200,12 +201,17 @@ TRICKLE_SQL_FUNCTION(trickle_set_capture) {
                     errmsg("cannot set the capture of \"%s\": %s", get_rel_name(relation), obstacle),
                     errhint("Name an ordinary or a partitioned table."));
     }
-    feed::set_method(tables.span(), wanted);
+    if (tables.empty())
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("table \"%s\" has no partitions", get_rel_name(relation)),
+                errhint("Create one first. Later ones are captured as the others are."));
+    feed::set_method(relation, tables.span(), wanted);
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_explain) {
-    plan::Circuit circuit = plan::plan_circuit(analyze_query(Arguments(fcinfo).string(0)), nullptr);
+    const Query *query = analyze_query(Arguments(fcinfo).string(0));
+    plan::Circuit circuit = plan::plan_circuit(query, nullptr, plan::session_settings_for(query).span());
     pg::check_permissions(circuit.permissions);
     return return_lines(fcinfo, plan::explain(circuit));
 }

@@ -85,6 +85,7 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
     pg::set_full_replica_identity(table);
     definition.table = table;
     definition.settings = current_settings();
+    definition.settings.append(plan::session_settings_for(query));
     store_definition(definition);
     store_rule(definition, query);
     guard(table);
@@ -96,6 +97,9 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
 void alter(Definition definition, Query *query) {
     Definition old = get_definition(definition.table);
     pg::Vector<Oid> filled = query ? filled_tables() : pg::Vector<Oid>();
+    for (const char *setting : query ? plan::session_settings_for(query) : pg::Vector<const char *>())
+        if (!definition.setting(pnstrdup(setting, strcspn(setting, "="))))
+            definition.settings.push_back(setting);
     bool is_filled = get_state(definition.table).moment || get_state(definition.table).is_restored;
     store_definition(definition);
     store_rule(definition, query ? query : stored_query(definition.table));

@@ -18,6 +18,8 @@ namespace trickle::table {
 
 namespace {
 
+constexpr int max_attempts = 10;
+
 struct Member {
     Oid table;
     Compiled *compiled;
@@ -296,7 +298,9 @@ Outcome refresh(Request &request) {
     ErrorContextCallback description{error_context_stack, describe_refresh, &request};
     error_context_stack = &description;
     Outcome outcome = pg::in_context(context, [&] {
-        for (;;) {
+        for (int attempts = 1;; attempts++) {
+            if (attempts > max_attempts)
+                pg::snapshot_too_old("The partitions of a source kept changing during the refresh.");
             Group group(request);
             group.begin();
             std::optional<Outcome> done = group.try_run();
@@ -343,6 +347,8 @@ void require_writable(const char *function) {
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
                 errmsg("cannot call %s within a security-restricted operation", function),
                 errhint("Call it outside refreshes, index expressions and maintenance commands."));
+    // For the same reason, no other call of ours is under way.
+    free_evicted_plans();
 }
 
 } // namespace trickle::table

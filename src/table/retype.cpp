@@ -16,20 +16,33 @@ namespace trickle::table {
 
 namespace {
 
-/// The user's own words if they still mean the query, for the server's spell out casts to the old types.
-const char *text_of(const Definition &definition) {
+/// The user's own words if they still mean the query, for the server's spell out casts to the old types. But a new
+/// column could change what a * or a bare name in them stands for.
+const char *text_of(const Definition &definition, bool adds_columns) {
     const char *text = nullptr;
     run_as_table(definition, [&] {
         pg::set_locally("client_min_messages", "error");
         pg::set_locally("extra_float_digits", "3");
         text = pg_get_querydef(stored_query(definition.table), false);
-        if (definition.query_text)
+        if (definition.query_text && !adds_columns)
             pg::peek([&] {
                 if (strcmp(pg_get_querydef(analyze_query(definition.query_text), false), text) == 0)
                     text = definition.query_text;
             });
     });
     return text;
+}
+
+/// The stream tables that use a column which a command of this kind names, in order of OID.
+pg::Vector<Oid> tables_affected(Oid relation, const AlterTableStmt *statement, AlterTableType kind) {
+    pg::Vector<Oid> tables;
+    for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
+        for (Oid member : pg::oids(command->subtype == kind ? find_all_inheritors(relation, NoLock, nullptr) : NIL))
+            if (AttrNumber column = get_attnum(member, command->name); column > 0)
+                for (Oid table : tables_using(member, column))
+                    tables.intern(table);
+    std::ranges::sort(tables);
+    return tables;
 }
 
 void take_back(Definition definition) {
@@ -54,27 +67,28 @@ void take_back(Definition definition) {
     State state = get_state(definition.table);
     state.fingerprint = 0;
     store_state(state);
+    // They may be all that keeps the old type from being dropped.
+    drop_arrangements(definition.table);
     fit_columns(definition, query, Naming::AsInTable);
 }
 
 } // namespace
 
 void set_queries_aside(Oid relation, const AlterTableStmt *statement) {
-    pg::Vector<Oid> tables;
-    for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
-        for (Oid member :
-             pg::oids(command->subtype == AT_AlterColumnType ? find_all_inheritors(relation, NoLock, nullptr) : NIL))
-            if (AttrNumber column = get_attnum(member, command->name); column > 0)
-                for (Oid table : tables_using(member, column))
-                    tables.intern(table);
-    std::ranges::sort(tables);
+    pg::Vector<Oid> tables = tables_affected(relation, statement, AT_AlterColumnType);
+    pg::Vector<Oid> losing_columns = tables_affected(relation, statement, AT_DropColumn);
+    bool adds_columns =
+        std::ranges::count(pg::each<AlterTableCmd>(statement->cmds), AT_AddColumn, &AlterTableCmd::subtype) > 0;
     for (Oid table : tables) {
+        // The server refuses that, or with CASCADE drops the table.
+        if (losing_columns.contains(table))
+            continue;
         pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
         LockRelationOid(table, AccessShareLock);
         std::optional<Definition> definition = find_definition(table);
         if (!definition)
             continue;
-        definition->query_text = text_of(*definition);
+        definition->query_text = text_of(*definition, adds_columns);
         definition->is_set_aside = true;
         store_definition(*definition);
         store_rule(*definition, pg::make_select());

@@ -102,7 +102,7 @@ bool take_option(Definition &definition, const char *option) {
         return *channel && strlen(channel) < NAMEDATALEN;
     } else {
         definition.settings.push_back(option);
-        return std::ranges::any_of(plan::pinned_settings(), value_of);
+        return std::ranges::any_of(plan::pinned_settings(), value_of) || strcspn(option, ".") < strcspn(option, "=");
     }
     return true;
 }

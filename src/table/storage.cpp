@@ -31,18 +31,6 @@ PrimaryKey primary_key_of(Oid table) {
     return key;
 }
 
-/// Whether a new partition should be captured from the WAL: all those that are captured already are.
-bool is_decoded(const plan::Source &source) {
-    bool any = false;
-    for (Oid table : source.tables) {
-        std::optional<feed::Source> captured = feed::find_source(table);
-        if (captured && !captured->wants_wal)
-            return false;
-        any |= captured.has_value();
-    }
-    return any;
-}
-
 pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled, int64 table_rows) {
     Oid table = compiled.definition.table;
     int64 generation = 1;
@@ -79,7 +67,6 @@ bool try_difference(engine::Program &program, engine::Run &run, int64 table_rows
 
 void subscribe_to_sources(const Compiled &compiled) {
     pg::Vector<plan::Source> tables;
-    pg::Vector<Oid> decoded;
     run_as_table(compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
         for (const plan::Source &source : compiled.circuit().sources) {
@@ -92,16 +79,20 @@ void subscribe_to_sources(const Compiled &compiled) {
             for (Oid table : source.tables)
                 plan::add_source(
                     tables, {table, false, pg::set_of(plan::columns_in(source, table).value_or(pg::Vector<int>()))});
-            if (is_decoded(source))
-                decoded.append(source.tables);
         }
     });
     pg::Vector<feed::Interest> interests;
     for (const plan::Source &table : tables)
         interests.push_back({table.table, table.columns,
-                             compiled.upstream.contains(table.table) ? feed::Method::Refresh
-                             : decoded.contains(table.table)         ? feed::Method::Wal
-                                                                     : feed::Method::Trigger});
+                             compiled.upstream.contains(table.table) ? feed::Method::Refresh : feed::Method::Trigger});
+    for (const plan::Source &source : compiled.circuit().sources) {
+        feed::Method method = source.with_children ? feed::method_for_new(source.tables.span()) : feed::Method::Trigger;
+        for (Oid table : source.with_children ? source.tables : pg::Vector<Oid>()) {
+            feed::Interest *interest = std::ranges::lower_bound(interests, table, {}, &feed::Interest::source);
+            interest->method = method;
+            interest->parent = source.table;
+        }
+    }
     feed::subscribe(compiled.definition.table, interests.span());
     guard(compiled.definition.table);
     scheduler_hooks.tables_changed();
@@ -111,7 +102,8 @@ void leave_old_sources(const Compiled &compiled) {
     pg::Vector<Oid> tables;
     for (const Part &part : compiled.parts)
         tables.push_back(part.table);
-    feed::end_subscriptions(compiled.definition.table, tables.span(), feed::Waiting::Never);
+    std::ranges::sort(tables);
+    feed::end_subscriptions(compiled.definition.table, tables.span());
 }
 
 void drop_old_key(const Compiled &compiled, State &state) {

@@ -58,6 +58,10 @@ void require_usable_snapshot(const Compiled &compiled, const core::Frontier &fro
         if (pg::was_rewritten_since(relation, GetActiveSnapshot()))
             pg::snapshot_too_old(psprintf("Table \"%s\" was truncated or rewritten after this transaction began.",
                                           get_rel_name(relation)));
+    for (Oid relation : relations)
+        if (pg::children_changed_since(relation, GetActiveSnapshot()))
+            pg::snapshot_too_old(psprintf("Table \"%s\" gained or lost a partition after this transaction began.",
+                                          get_rel_name(relation)));
 }
 
 class Updater {
@@ -193,6 +197,7 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand) 
 
     run_as_table(compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
+        hide_session_settings(compiled);
         Updater updater(compiled, state, refresh);
         if (!demand)
             demand = updater.follow_changes();

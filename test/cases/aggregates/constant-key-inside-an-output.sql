@@ -1,4 +1,4 @@
--- Whether the total row shows the constant or a null differs between versions of PostgreSQL.
+-- PostgreSQL folds the output before it looks for keys in it, so the total row shows the constant.
 -- expect: incremental
 -- setup
 CREATE TABLE t (a int);

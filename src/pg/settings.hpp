@@ -1,0 +1,23 @@
+// Settings, written as name=value.
+#pragma once
+
+#include "pg/memory.hpp"
+
+namespace trickle::pg {
+
+/// That of the first one with this name. Null if there is none.
+const char *setting_in(std::span<const char *const> settings, const char *name);
+
+/// What ALTER ROLE and ALTER DATABASE give a new session of the role, those that win first.
+Vector<const char *> login_settings(Oid role);
+
+/// Whether it is a name that an application has made up, such as app.tenant, whether or not it is set.
+bool is_custom_setting(const char *name);
+
+/// Changes a setting until the enclosing run_as() ends.
+void set_locally(const char *name, const char *value);
+
+/// Gives every custom setting its value in the list; failing that the server's, or the empty string.
+void set_custom_settings_locally(std::span<const char *const> settings);
+
+} // namespace trickle::pg
