@@ -55,7 +55,7 @@ PRECOMPILED = precompiled/server.hpp
 $(filter-out src/core/%,$(OBJS)): $(PRECOMPILED).gch
 $(filter-out src/core/%,$(OBJS)): private override CPPFLAGS += -include $(PRECOMPILED)
 $(PRECOMPILED).gch:
-	@mkdir -p $(@D) && echo '#include "pg/server.hpp"' > $(PRECOMPILED)
+	@mkdir -p $(@D) && cp $(ROOT)/scripts/lib/precompiled.hpp $(PRECOMPILED)
 	$(CXX) $(CXXFLAGS) $(CFLAGS_SL) $(CPPFLAGS) -x c++-header -o $@ $(PRECOMPILED)
 
 $(DATA_built): $(SCRIPT_PARTS)

@@ -21,10 +21,23 @@ foreach flag : make['PG_CPPFLAGS'] + make['PG_CXXFLAGS']
   endif
 endforeach
 
+# The core must not see the server's headers, which the rest gets precompiled.
+core = []
+rest = []
+foreach source : make['SOURCES']
+  if source.contains('/src/core/')
+    core += source
+  else
+    rest += source
+  endif
+endforeach
+
 shared_module(
   'trickle',
-  make['SOURCES'],
+  rest,
+  link_whole: static_library('core', core, cpp_args: flags, pic: true),
   cpp_args: flags,
+  cpp_pch: 'scripts/lib/precompiled.hpp',
   name_prefix: '',
   install: true,
   install_dir: server['pkglibdir'],

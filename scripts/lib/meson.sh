@@ -17,6 +17,7 @@ meson_matches_make() {
         quietly meson compile -C "$folder" -j "$JOBS" &&
         quietly meson install -C "$folder" --destdir "$SCRATCH/meson" &&
         diff <("$ROOT/scripts/make-variable" SOURCES | tr ' ' '\n' | sort) \
-            <(cd "$folder" && sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' compile_commands.json | xargs realpath | sort) &&
+            <(cd "$folder" && sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' compile_commands.json | grep '[.]cpp$' |
+                xargs realpath | sort) &&
         diff <(locked "$BUILD/pg15" describe_install "$BUILD/pg15/stage") <(describe_install "$SCRATCH/meson")
 }

@@ -96,9 +96,9 @@ void Decoder::create_slot() {
     LogicalDecodingContext *first =
         CreateInitDecodingContext(plugin_name, NIL, false, InvalidXLogRecPtr, &wal_reader, nullptr, nullptr, nullptr);
     DecodingContextFindStartpoint(first);
+    record_.origin = record_.stored_through = first->slot->data.confirmed_flush;
     FreeDecodingContext(first);
     ReplicationSlotPersist();
-    record_.origin = record_.stored_through = MyReplicationSlot->data.confirmed_flush;
     pg::wait_point("slot_created");
     remove_slot_record();
     store_slot_record(record_);
@@ -125,7 +125,7 @@ void Decoder::open_slot() {
             return CreateDecodingContext(record_.stored_through, NIL, false, &wal_reader, nullptr, nullptr, nullptr);
         });
     });
-    XLogBeginRead(context_->reader, MyReplicationSlot->data.restart_lsn);
+    XLogBeginRead(context_->reader, context_->slot->data.restart_lsn);
     flush_server_caches();
 }
 
@@ -151,7 +151,7 @@ bool Decoder::is_worth_recording() const {
     XLogRecPtr read = context_->reader->EndRecPtr;
     if (read <= record_.stored_through || pg::now() - stored_at_ < review_period)
         return false;
-    const ReplicationSlot &slot = *MyReplicationSlot;
+    const ReplicationSlot &slot = *context_->slot;
     bool can_release = slot.candidate_restart_valid != InvalidXLogRecPtr &&
                        slot.candidate_restart_lsn > slot.data.restart_lsn + wal_worth_releasing;
     return sightings_->any_commit || can_release || read > record_.stored_through + wal_worth_releasing;

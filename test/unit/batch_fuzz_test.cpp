@@ -42,6 +42,7 @@ class BatchFuzz : public testing::Test {
     std::string row(const std::vector<Column> &columns) {
         static const std::string filler(200, 'I');
         std::vector<Value> values;
+        values.reserve(columns.size());
         for (const Column &column : columns)
             values.push_back(below(4) ? Value(filler.data(), column.length < 0 ? below(filler.size()) : column.length)
                                       : Value());
