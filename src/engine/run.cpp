@@ -125,6 +125,8 @@ void Run::recompute() {
 void Run::recompute(const plan::Stage &stage) {
     if (stage.kind == Kind::Fixpoint)
         fill(stage);
+    else if (&stage == &program_.circuit.root())
+        evaluator_.bindings.inputs[evaluator_.bindings.index_of(stage)].delta = apply_difference(stage);
     else
         apply_difference(stage)->release();
 }
@@ -141,6 +143,10 @@ void Run::fill(const plan::Stage &stage) {
         RowCounts filled = fill_fixpoint(stage, *locator, evaluator_);
         counts.inserted = filled.inserted - filled.deleted;
     }
+}
+
+const Delta *Run::output() const {
+    return evaluator_.bindings.inputs[evaluator_.bindings.index_of(program_.circuit.root())].delta;
 }
 
 pg::Vector<StageActivity> Run::finish() {

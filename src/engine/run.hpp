@@ -38,6 +38,8 @@ class Run {
 
     /// A recompute stage that propagate() had to evaluate, if any.
     const plan::Stage *recomputed_stage() const { return recomputed_; }
+    /// What propagate() or recompute() changed in the last stage's table, until finish(). Null if it did not get there.
+    const Delta *output() const;
     /// By stage.
     pg::Vector<StageActivity> finish();
 

@@ -60,9 +60,9 @@ Oid Catalog::oid() const {
     return store_relation(table_);
 }
 
-Vector<Row> Catalog::scan(Key key, Snapshot snapshot, bool is_unique) const {
+template <class Visit>
+void Catalog::scan(Key key, Snapshot snapshot, bool is_unique, Visit visit) const {
     Relation table = table_open(oid(), AccessShareLock);
-    TupleDesc columns = RelationGetDescr(table);
     Relation index = index_open(store_relation(index_ ? index_ : psprintf("%s_pkey", table_)), AccessShareLock);
     Vector<ScanKeyData> keys = scan_keys(index, key);
 
@@ -72,28 +72,40 @@ Vector<Row> Catalog::scan(Key key, Snapshot snapshot, bool is_unique) const {
                                 : systable_beginscan(table, InvalidOid, false, snapshot, keys.size(), keys.begin());
     // An old transaction keeps every version of a row from being removed, and the newest tends to come last.
     ScanDirection direction = is_unique ? BackwardScanDirection : ForwardScanDirection;
-    Vector<Row> rows;
     while (HeapTuple tuple = by_index ? systable_getnext_ordered(scan, direction) : systable_getnext(scan)) {
-        Row &row = rows.push_back(Row(columns->natts));
-        row.position_ = tuple->t_self;
-        tuple = HeapTupleHasExternal(tuple) ? toast_flatten_tuple(tuple, columns) : heap_copytuple(tuple);
-        heap_deform_tuple(tuple, columns, row.values_, row.nulls_);
+        visit(table, tuple);
         if (is_unique)
             break;
     }
     (by_index ? systable_endscan_ordered : systable_endscan)(scan);
     index_close(index, NoLock);
     table_close(table, NoLock);
-    return rows;
+}
+
+Row::Row(HeapTuple tuple, TupleDesc columns) : Row(columns->natts) {
+    position_ = tuple->t_self;
+    tuple = HeapTupleHasExternal(tuple) ? toast_flatten_tuple(tuple, columns) : heap_copytuple(tuple);
+    heap_deform_tuple(tuple, columns, values_, nulls_);
 }
 
 Vector<Row> Catalog::select(Key key, Snapshot snapshot) const {
-    return scan(key, snapshot, false);
+    Vector<Row> rows;
+    scan(key, snapshot, false, [&](Relation table, HeapTuple tuple) {
+        rows.push_back({tuple, RelationGetDescr(table)});
+    });
+    return rows;
 }
 
 std::optional<Row> Catalog::find(Key key, Snapshot snapshot) const {
-    Vector<Row> rows = scan(key, snapshot, true);
-    return rows.empty() ? std::nullopt : std::optional(rows[0]);
+    std::optional<Row> row;
+    scan(key, snapshot, true, [&](Relation table, HeapTuple tuple) { row = {tuple, RelationGetDescr(table)}; });
+    return row;
+}
+
+int64 Catalog::count(Key key, Snapshot snapshot) const {
+    int64 count = 0;
+    scan(key, snapshot, false, [&](Relation, HeapTuple) { count++; });
+    return count;
 }
 
 void Catalog::write(const Row &row) const {
@@ -124,10 +136,8 @@ void Catalog::put(Key key, std::initializer_list<NullableValue> values) const {
 }
 
 void Catalog::remove(Key key) const {
-    Relation table = table_open(oid(), RowExclusiveLock);
-    for (Row &row : select(key))
-        CatalogTupleDelete(table, &row.position_);
-    table_close(table, NoLock);
+    LockRelationOid(oid(), RowExclusiveLock);
+    scan(key, nullptr, false, [](Relation table, HeapTuple tuple) { CatalogTupleDelete(table, &tuple->t_self); });
     CommandCounterIncrement();
 }
 

@@ -19,6 +19,7 @@ bool hold_extension();
 class Row {
   public:
     explicit Row(int column_count);
+    Row(HeapTuple tuple, TupleDesc columns);
 
     bool is_null(int column) const { return nulls_[column]; }
     Datum operator[](int column) const { return values_[column]; }
@@ -49,6 +50,7 @@ class Catalog {
     Oid oid() const;
     Vector<Row> select(Key key, Snapshot snapshot = nullptr) const;
     std::optional<Row> find(Key key, Snapshot snapshot = nullptr) const;
+    int64 count(Key key, Snapshot snapshot = nullptr) const;
 
     // The caller holds a lock that keeps others from changing the same rows.
     void insert(std::initializer_list<NullableValue> values) const;
@@ -58,7 +60,8 @@ class Catalog {
     void remove(Key key) const;
 
   private:
-    Vector<Row> scan(Key key, Snapshot snapshot, bool is_unique) const;
+    template <class Visit>
+    void scan(Key key, Snapshot snapshot, bool is_unique, Visit visit) const;
     void write(const Row &row) const;
 
     const char *table_;

@@ -5,8 +5,10 @@
 
 extern "C" {
 #include "catalog/pg_extension.h"
+#include "catalog/pg_rewrite.h"
 #include "catalog/toasting.h"
 #include "commands/tablecmds.h"
+#include "rewrite/rewriteSupport.h"
 }
 
 namespace trickle::pg {
@@ -56,6 +58,15 @@ ColumnDef *column_definition(const char *name, ColumnType type) {
     return makeColumnDef(name, type.type, type.typmod, type.collation);
 }
 
+const char *declared_type(ColumnType type) {
+    const char *name =
+        format_type_extended(type.type, type.typmod, FORMAT_TYPE_TYPEMOD_GIVEN | FORMAT_TYPE_FORCE_QUALIFY);
+    if (!OidIsValid(type.collation))
+        return name;
+    ObjectAddress collation{CollationRelationId, type.collation, 0};
+    return psprintf("%s COLLATE %s", name, getObjectIdentity(&collation, false));
+}
+
 DefElem *storage_option(const char *name, const char *value) {
     return makeDefElem(pstrdup(name), node(makeString(pstrdup(value))), -1);
 }
@@ -84,6 +95,22 @@ Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owne
     set_full_replica_identity(table.objectId);
     depend_on_extension(table.objectId, DEPENDENCY_EXTENSION);
     return table.objectId;
+}
+
+Oid create_private_view(const char *prefix, Oid parent, const char *query) {
+    Oid schema = get_namespace_oid("trickle", false);
+    const char *name = ChooseRelationName(prefix, nullptr, psprintf("%u", parent), schema, false);
+    run_as_extension_owner([&] { run_sql("CREATE VIEW trickle.%s AS %s", quote_identifier(name), query); });
+    Oid view = get_relname_relid(name, schema);
+    ATExecChangeOwner(view, owner_of(parent), true, AccessExclusiveLock);
+    CommandCounterIncrement();
+    forget_default_grants(view);
+    // Through the view, dropping one of a user's types or collations would take along the whole extension.
+    Oid rule = get_rewrite_oid(view, ViewSelectRuleName, false);
+    for (Oid catalog : {TypeRelationId, CollationRelationId})
+        deleteDependencyRecordsForClass(RewriteRelationId, rule, catalog, DEPENDENCY_NORMAL);
+    depend_on_extension(view, DEPENDENCY_EXTENSION);
+    return view;
 }
 
 void depend_on_extension(Oid table, DependencyType kind) {

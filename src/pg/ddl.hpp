@@ -9,6 +9,8 @@ namespace trickle::pg {
 void run_sql(const char *format, ...) pg_attribute_printf(1, 2);
 
 ColumnDef *column_definition(const char *name, ColumnType type);
+/// The type as a column's definition gives it, qualified as in a dump.
+const char *declared_type(ColumnType type);
 DefElem *storage_option(const char *name, const char *value);
 
 /// Creates it with the current role's privileges.
@@ -17,7 +19,9 @@ Oid create_table(RangeVar *name, List *columns, Oid owner, List *options);
 /// dumps, but also means that no dependency can take it along with its parent.
 Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owner, List *options,
                          bool is_logged = true);
-/// Drops a table or an index that the extension made, if it still exists.
+/// The same for a view, in the schema that users see and owned by its parent's owner.
+Oid create_private_view(const char *prefix, Oid parent, const char *query);
+/// Drops a table, a view or an index that the extension made, if it still exists.
 void drop_relation(Oid relation);
 
 void depend_on_extension(Oid table, DependencyType kind);

@@ -14,6 +14,23 @@ inline constexpr int history_lost = sqlstate("TK001");
 inline constexpr int feed_corrupt = sqlstate("TK002");
 inline constexpr int contents_diverged = sqlstate("TK003");
 inline constexpr int inputs_disagree = sqlstate("TK004");
+inline constexpr int wrong_orchestration = sqlstate("TK010");
+inline constexpr int contract_mismatch = sqlstate("TK011");
+inline constexpr int full_refused = sqlstate("TK012");
+inline constexpr int member_suspended = sqlstate("TK013");
+inline constexpr int no_such_consumer = sqlstate("TK020");
+inline constexpr int consumer_exists = sqlstate("TK021");
+inline constexpr int not_pristine = sqlstate("TK022");
+inline constexpr int wrong_consumer_state = sqlstate("TK023");
+inline constexpr int consumer_invalidated = sqlstate("TK024");
+inline constexpr int invalid_batch_token = sqlstate("TK025");
+inline constexpr int batch_not_applicable = sqlstate("TK026");
+inline constexpr int baseline_not_locked = sqlstate("TK027");
+inline constexpr int invalid_resnapshot_token = sqlstate("TK028");
+inline constexpr int has_consumers = sqlstate("TK029");
+inline constexpr int log_full = sqlstate("TK030");
+inline constexpr int log_filling = sqlstate("TK031");
+inline constexpr int log_incomplete = sqlstate("TK032");
 
 /// A copy of an exception that can outlive its handler.
 struct CaughtException {

@@ -34,6 +34,10 @@ bool try_lock(Lock kind, Oid relation, LOCKMODE mode) {
     return acquire(kind, relation, mode, true);
 }
 
+bool is_locked(Lock kind, Oid relation, LOCKMODE mode) {
+    return is_held(tag_of(kind, relation), mode);
+}
+
 void unlock(Lock kind, Oid relation, LOCKMODE mode) {
     LOCKTAG tag = tag_of(kind, relation);
     LockRelease(&tag, mode, false);

@@ -13,10 +13,20 @@ enum class Lock : uint16 {
     Feed = 0x7402,
     /// On no relation: shared to ask for WAL capture, exclusive to drop the database's slot.
     Slot = 0x7403,
+    /// On a stream table: recording its contract.
+    Contract = 0x7404,
+    /// On a stream table, beside its refresh lock: the mark of a call after which it may be read whole.
+    Baseline = 0x7405,
+    /// On a stream table: removing output batches.
+    Log = 0x7406,
+    /// On a hash of an output delta consumer's id: changing it.
+    Consumer = 0x7407,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);
 bool try_lock(Lock kind, Oid relation, LOCKMODE mode);
+/// By this transaction.
+bool is_locked(Lock kind, Oid relation, LOCKMODE mode);
 /// For a lock under which nothing was changed.
 void unlock(Lock kind, Oid relation, LOCKMODE mode);
 

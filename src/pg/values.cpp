@@ -6,7 +6,7 @@ namespace trickle::pg {
 
 namespace {
 
-HeapTuple form_row(TupleDesc columns, std::initializer_list<NullableValue> values) {
+HeapTuple form_row(TupleDesc columns, std::span<const NullableValue> values) {
     Vector<Datum> datums;
     Vector<bool> nulls;
     for (const NullableValue &value : values) {
@@ -79,13 +79,13 @@ const char *qualified_name(Oid relation) {
     return quote_qualified_identifier(get_namespace_name(get_rel_namespace(relation)), name);
 }
 
-Datum result_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values) {
+Datum result_row(FunctionCallInfo fcinfo, std::span<const NullableValue> values) {
     TupleDesc columns;
     get_call_result_type(fcinfo, nullptr, &columns);
     return HeapTupleGetDatum(form_row(BlessTupleDesc(columns), values));
 }
 
-void return_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values) {
+void return_row(FunctionCallInfo fcinfo, std::span<const NullableValue> values) {
     auto *result = castNode(ReturnSetInfo, fcinfo->resultinfo);
     tuplestore_puttuple(result->setResult, form_row(result->setDesc, values));
 }

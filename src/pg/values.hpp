@@ -55,8 +55,14 @@ Vector<const char *> text_array_items(Datum array);
 const char *qualified_name(Oid relation);
 
 /// The row that a function returns.
-Datum result_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values);
+Datum result_row(FunctionCallInfo fcinfo, std::span<const NullableValue> values);
+inline Datum result_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values) {
+    return result_row(fcinfo, std::span(values));
+}
 /// Adds a row to the result of a function that has called InitMaterializedSRF.
-void return_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values);
+void return_row(FunctionCallInfo fcinfo, std::span<const NullableValue> values);
+inline void return_row(FunctionCallInfo fcinfo, std::initializer_list<NullableValue> values) {
+    return_row(fcinfo, std::span(values));
+}
 
 } // namespace trickle::pg

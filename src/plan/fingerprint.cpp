@@ -14,41 +14,55 @@ namespace trickle::plan {
 
 namespace {
 
+/// Definitions, written one after the other so that no two sequences of them give the same bytes.
+struct Transcript {
+    StringInfo bytes = makeStringInfo();
+    pg::Vector<Oid> functions;
+
+    void add(uint64 number) { appendStringInfo(bytes, UINT64_FORMAT " ", number); }
+    void add(std::string_view text) {
+        add(text.size());
+        if (!text.empty())
+            appendBinaryStringInfo(bytes, text.data(), static_cast<int>(text.size()));
+    }
+};
+
 bool add_function(Oid function, void *argument) {
     HeapTuple tuple = function >= FirstNormalObjectId ? SearchSysCache1(PROCOID, ObjectIdGetDatum(function)) : nullptr;
     if (tuple == nullptr)
         return false;
-    auto *digest = static_cast<core::Digest *>(argument);
+    auto *transcript = static_cast<Transcript *>(argument);
+    transcript->functions.intern(function);
     const auto *form = reinterpret_cast<Form_pg_proc>(GETSTRUCT(tuple));
     for (uint64 property : std::initializer_list<uint64>{form->prolang, form->proisstrict, form->prosecdef})
-        digest->add(property);
+        transcript->add(property);
     for (AttrNumber column : {Anum_pg_proc_prosrc, Anum_pg_proc_probin, Anum_pg_proc_prosqlbody, Anum_pg_proc_proconfig,
                               Anum_pg_proc_proargdefaults}) {
         bool is_null;
         Datum value = SysCacheGetAttr(PROCOID, tuple, column, &is_null);
-        digest->add(is_null ? std::string_view() : pg::payload(value));
+        transcript->add(is_null ? std::string_view() : pg::payload(value));
     }
     ReleaseSysCache(tuple);
     return false;
 }
 
-void add_relation(core::Digest &digest, Oid oid) {
+void add_relation(Transcript &transcript, Oid oid) {
     Relation relation = relation_open(oid, AccessShareLock);
     if (relation->rd_rel->relkind == RELKIND_VIEW)
-        digest.add(nodeToString(get_view_query(relation)));
+        transcript.add(nodeToString(get_view_query(relation)));
     TupleDesc columns = RelationGetDescr(relation);
     for (AttrNumber column = 1; column <= columns->natts; column++)
         if (Node *expression = pg::virtual_column_expression(relation, column))
-            digest.add(nodeToString(expression));
+            transcript.add(nodeToString(expression));
     relation_close(relation, NoLock);
 }
 
-void add_type(core::Digest &digest, Oid type, bool with_names) {
+void add_type(Transcript &transcript, Oid type, bool with_names) {
     if (get_typtype(type) == TYPTYPE_COMPOSITE) {
         TupleDesc fields = lookup_rowtype_tupdesc_copy(type, -1);
         for (int i = 0; i < fields->natts; i++) {
-            digest.add(TupleDescAttr(fields, i)->atttypid);
-            digest.add(with_names ? NameStr(TupleDescAttr(fields, i)->attname) : "");
+            transcript.add(TupleDescAttr(fields, i)->atttypid);
+            transcript.add(with_names ? NameStr(TupleDescAttr(fields, i)->attname) : "");
         }
     } else if (with_names && type_is_enum(type)) {
         CatCList *labels = SearchSysCacheList1(ENUMTYPOIDNAME, ObjectIdGetDatum(type));
@@ -58,28 +72,37 @@ void add_type(core::Digest &digest, Oid type, bool with_names) {
             in_any_order += core::hash_bytes(NameStr(form->enumlabel), form->oid);
         }
         ReleaseSysCacheList(labels);
-        digest.add(in_any_order);
+        transcript.add(in_any_order);
     }
 }
 
 } // namespace
 
-uint64 fingerprint(const Circuit &circuit) {
-    core::Digest digest;
+Meaning meaning_of(const Circuit &circuit) {
+    Transcript transcript;
+    pg::Vector<Oid> relations;
     pg::each_node(circuit.query, [&](Node *node, int) {
         if (const auto *entry = reinterpret_cast<RangeTblEntry *>(node); IsA(node, RangeTblEntry) && entry->relid) {
-            add_relation(digest, entry->relid);
-            digest.add(nodeToString(entry->securityQuals));
+            relations.intern(entry->relid);
+            add_relation(transcript, entry->relid);
+            transcript.add(nodeToString(entry->securityQuals));
         }
         if (names_current_role(node))
-            digest.add(GetUserNameFromId(GetUserId(), false));
-        any_function_of(node, add_function, &digest);
+            transcript.add(GetUserNameFromId(GetUserId(), false));
+        any_function_of(node, add_function, &transcript);
     });
 
     bool with_names = prints_names(circuit.query);
     for (Oid type : types_in(circuit.query))
-        add_type(digest, type, with_names);
+        add_type(transcript, type, with_names);
+    std::ranges::sort(relations);
+    std::ranges::sort(transcript.functions);
+    return {relations, transcript.functions, {transcript.bytes->data, static_cast<std::size_t>(transcript.bytes->len)}};
+}
 
+uint64 fingerprint(const Circuit &circuit) {
+    core::Digest digest;
+    digest.add(meaning_of(circuit).definitions);
     for (const Source &source : circuit.sources) {
         digest.add(source.table);
         digest.add(source.with_children);

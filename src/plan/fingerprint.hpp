@@ -4,6 +4,15 @@
 
 namespace trickle::plan {
 
+/// What a query's result depends on, besides the query and the rows of its tables.
+struct Meaning {
+    /// The tables and views that it names, directly or not, and the functions that are not built in. In order of OID.
+    pg::Vector<Oid> relations, functions;
+    /// Those of its views, policies, functions and types.
+    std::string_view definitions;
+};
+Meaning meaning_of(const Circuit &circuit);
+
 /// A number that changes when rows stored for the circuit may no longer be right, though no row was written:
 /// a view, function, type or policy was changed, or the stages came out differently. Renames do not change it, and
 /// neither do partitions that come and go.

@@ -34,7 +34,8 @@ void require_driven(Oid table) {
     std::optional<Absence> absent = absence();
     if (!is_driven(table)) {
         table::Definition definition = table::get_definition(table);
-        absent = definition.is_suspended
+        absent = definition.is_external ? Absence{"it is EXTERNAL", "Call trickle.refresh_graph_strict()."}
+                 : definition.is_suspended
                      ? Absence{"it is suspended", "Set its status to ACTIVE, or refresh it yourself."}
                      : Absence{psprintf("its schedule is '%s'", definition.schedule),
                                "Give it or a dependant a target lag, or refresh it yourself."};

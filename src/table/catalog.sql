@@ -14,7 +14,8 @@ CREATE TABLE trickle_store.definition (
     pinned_settings text[] NOT NULL,
     notify_channel text,
     -- True only within an ALTER TABLE, while the rule lacks the query.
-    is_set_aside boolean NOT NULL
+    is_set_aside boolean NOT NULL,
+    is_external boolean NOT NULL
 );
 
 CREATE TABLE trickle_store.state (

@@ -7,26 +7,12 @@
 #include "pg/snapshots.hpp"
 #include "table/state.hpp"
 
-extern "C" {
-#include "utils/ruleutils.h"
-}
-
 namespace trickle::table {
 
 namespace {
 
 pg::ColumnType type_of(const ColumnDef *column) {
     return {column->typeName->typeOid, column->typeName->typemod, column->collOid};
-}
-
-const char *type_name(const ColumnDef *column) {
-    return format_type_extended(column->typeName->typeOid, column->typeName->typemod, FORMAT_TYPE_TYPEMOD_GIVEN);
-}
-
-const char *declared_type(const ColumnDef *column) {
-    return OidIsValid(column->collOid)
-               ? psprintf("%s COLLATE %s", type_name(column), generate_collation_name(column->collOid))
-               : type_name(column);
 }
 
 void delete_rows(Oid table) {
@@ -39,9 +25,11 @@ void delete_rows(Oid table) {
 
 /// The rows are stale, but as long as they stay, so does what refers to them.
 void change_type(Oid table, const ColumnDef *column) {
+    pg::ColumnType type = type_of(column);
     auto alter = [&](const char *value) {
         pg::run_sql("ALTER TABLE %s ALTER %s TYPE %s USING %s::%s", pg::qualified_name(table),
-                    quote_identifier(column->colname), declared_type(column), value, type_name(column));
+                    quote_identifier(column->colname), pg::declared_type(type), value,
+                    pg::declared_type({type.type, type.typmod}));
     };
     ErrorData *error = pg::attempt([&] { alter(quote_identifier(column->colname)); });
     if (error && pg::is_busy(error))
@@ -78,7 +66,7 @@ bool change_columns(Oid table, std::span<ColumnDef *> wanted) {
         if (get_typtype(column->typeName->typeOid) == TYPTYPE_DOMAIN)
             delete_rows(table);
         pg::run_sql("ALTER TABLE %s ADD %s %s", pg::qualified_name(table), quote_identifier(column->colname),
-                    declared_type(column));
+                    pg::declared_type(type_of(column)));
     }
     return has_changed;
 }

@@ -23,7 +23,8 @@ Definition from_row(const pg::Row &row) {
             .key = row.is_null(5) ? pg::Vector<const char *>() : pg::text_array_items(row[5]),
             .settings = pg::text_array_items(row[6]),
             .notify_channel = row.string(7),
-            .is_set_aside = DatumGetBool(row[8])};
+            .is_set_aside = DatumGetBool(row[8]),
+            .is_external = DatumGetBool(row[9])};
 }
 
 void apply_settings(const Definition &definition) {
@@ -66,7 +67,7 @@ core::Schedule Definition::parsed_schedule() const {
 }
 
 bool Definition::is_schedulable() const {
-    return !is_suspended && parsed_schedule().kind != core::Schedule::Kind::Manual;
+    return !is_suspended && !is_external && parsed_schedule().kind != core::Schedule::Kind::Manual;
 }
 
 pg::Vector<const char *> Definition::settings_and_defaults() const {
@@ -106,7 +107,7 @@ void store_definition(const Definition &definition) {
          CStringGetTextDatum(mode_names[static_cast<int>(definition.mode)]), BoolGetDatum(definition.is_suspended),
          definition.key.empty() ? pg::NullableValue() : pg::text_array(definition.key.span()),
          pg::text_array(definition.settings.span()), pg::text_or_null(definition.notify_channel),
-         BoolGetDatum(definition.is_set_aside)});
+         BoolGetDatum(definition.is_set_aside), BoolGetDatum(definition.is_external)});
     scheduler_hooks.tables_changed();
 }
 

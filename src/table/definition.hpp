@@ -9,6 +9,7 @@ namespace trickle::table {
 
 enum class RefreshMode { Auto, Differential, Full };
 inline constexpr const char *mode_names[] = {"AUTO", "DIFFERENTIAL", "FULL"};
+inline constexpr const char *orchestration_names[] = {"MANAGED", "EXTERNAL"};
 
 struct Definition {
     Oid table;
@@ -23,6 +24,8 @@ struct Definition {
     pg::Vector<const char *> settings;
     const char *notify_channel;
     bool is_set_aside;
+    /// Only refresh_graph_strict() refreshes it.
+    bool is_external;
 
     core::Schedule parsed_schedule() const;
     /// Whether the scheduler may refresh it, if only for a dependant.

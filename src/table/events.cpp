@@ -2,6 +2,8 @@
 #include "feed/siblings.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
+#include "pg/locks.hpp"
+#include "table/consumer.hpp"
 #include "table/guard.hpp"
 #include "table/lifecycle.hpp"
 #include "table/restore.hpp"
@@ -63,6 +65,10 @@ void refuse_if_stream_table(Oid relation, const char *what) {
 }
 
 void before_alter_table(AlterTableStmt *statement) {
+    for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
+        if (Oid table = command->subtype == AT_ChangeOwner ? own_relation(statement->relation) : InvalidOid;
+            OidIsValid(table) && get_rolespec_oid(command->newowner, false) != pg::owner_of(table))
+            refuse_if_consumed(table, "be given another owner");
     if (!has_command(pg::node(statement), {AT_AddColumn, AT_DropColumn, AT_AlterColumnType}))
         return;
     Oid relation = own_relation(statement->relation);
@@ -81,15 +87,27 @@ void before_drop_rules(const DropStmt *statement) {
                 disown(table);
 }
 
-/// The server would refuse to drop them, as parts of the extension.
+/// The server would refuse to drop arrangements and delta relations, as parts of the extension.
+void drop_private_objects(Oid role) {
+    for (const Definition &definition : all_definitions()) {
+        Oid table = definition.table;
+        if (get_rel_name(table) && pg::owner_of(table) == role) {
+            LockRelationOid(table, AccessExclusiveLock);
+            drop_arrangements(table);
+            forget_consumers(table);
+        }
+        for (const Consumer &consumer : consumers_of(table))
+            if (consumer.owner == role) {
+                pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+                remove_consumer(consumer);
+            }
+    }
+}
+
 void before_drop_owned(const DropOwnedStmt *statement) {
     for (const RoleSpec *name : pg::each<RoleSpec>(statement->roles))
         if (Oid role = get_rolespec_oid(name, false); has_privs_of_role(GetUserId(), role))
-            for (const Definition &definition : all_definitions())
-                if (get_rel_name(definition.table) && pg::owner_of(definition.table) == role) {
-                    LockRelationOid(definition.table, AccessExclusiveLock);
-                    drop_arrangements(definition.table);
-                }
+            drop_private_objects(role);
 }
 
 /// Whether it may give a table a partition or a child, or take one away. It lets most DDL pass without a query.
@@ -126,6 +144,8 @@ TRICKLE_SQL_FUNCTION(trickle_before_ddl) {
     } else if (auto *rename = reinterpret_cast<RenameStmt *>(statement); IsA(statement, RenameStmt)) {
         if (rename->renameType == OBJECT_RULE && strcmp(rename->subname, rule_name) == 0)
             refuse_if_stream_table(own_relation(rename->relation), "rule");
+        if (rename->renameType == OBJECT_COLUMN)
+            refuse_if_consumed(own_relation(rename->relation), "have a column renamed");
     }
     PG_RETURN_NULL();
 }
@@ -159,10 +179,12 @@ TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_forget_dropped) {
-    if (statement_of(fcinfo))
+    if (Node *statement = statement_of(fcinfo))
         each_relation(
             "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table' AND NOT is_temporary",
-            [](Oid relation) {
+            [&](Oid relation) {
+                if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->behavior == DROP_RESTRICT)
+                    refuse_if_consumed(relation, "be dropped without CASCADE");
                 if (find_definition(relation))
                     forget(relation);
                 // A partition can go while it is subscribed to, and so can a table behind a view that was replaced.

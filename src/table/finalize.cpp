@@ -4,6 +4,7 @@
 #include "feed/cleanup.hpp"
 #include "feed/pending.hpp"
 #include "pg/locks.hpp"
+#include "table/output_log.hpp"
 #include "table/storage.hpp"
 
 extern "C" {
@@ -82,6 +83,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     state.is_polled = compiled.circuit().is_polled();
     learn_cost(compiled, state, outcome);
     record_outcome(state, outcome, initiator, nullptr);
+    append_batch(compiled.definition, refresh);
     update_arrangements(compiled.definition, refresh);
 
     if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)

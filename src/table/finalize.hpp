@@ -4,6 +4,33 @@
 
 namespace trickle::table {
 
+struct Finished;
+
+/// A refresh of several tables together, on the caller's terms.
+class Graph {
+  public:
+    std::span<const Oid> roots;
+    bool forbids_full = false;
+    int64 id = 0;
+    Datum boundary_digest = 0;
+
+    /// With the members locked, and before anything is changed.
+    virtual void check(const pg::Vector<Compiled *> &members) = 0;
+    /// With the snapshot taken. It sets the id and the digest, and may be called anew.
+    virtual void begin(const Moment &moment) = 0;
+    virtual void report(Oid table, const Finished &refresh) = 0;
+
+  protected:
+    ~Graph() = default;
+};
+
+/// The rows of an output batch, as written.
+struct Payload {
+    engine::RowCounts rows;
+    int64 chunks = 0;
+    int64 bytes = 0;
+};
+
 /// A refresh whose rows are written.
 struct Finished {
     Outcome outcome;
@@ -12,6 +39,11 @@ struct Finished {
     Moment moment;
     /// By stage; empty if nothing ran.
     pg::Vector<engine::StageActivity> activity;
+    /// Null outside a graph.
+    const Graph *graph;
+    /// Empty if its difference is not known, or not wanted.
+    std::optional<Payload> payload;
+    std::optional<int64> batch_token;
 };
 
 /// The one end of every refresh, in its transaction. Completes the outcome.

@@ -34,7 +34,7 @@ void set_schedule(Definition &definition, const char *schedule) {
 }
 
 void check_scheduler(const Definition &definition) {
-    if (!definition.is_suspended && definition.parsed_schedule().is_timed())
+    if (definition.is_schedulable() && definition.parsed_schedule().is_timed())
         scheduler_hooks.check_available();
 }
 
@@ -81,8 +81,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
     Definition definition = {};
     set_schedule(definition, arguments.string(schedule));
     definition.mode = mode_argument(arguments, refresh_mode);
-    refuse_unreleased(arguments, orchestration_mode, "EXTERNAL", "Use the schedule 'manual'.");
-    arguments.keyword(orchestration_mode, std::array{"MANAGED"});
+    definition.is_external = arguments.keyword(orchestration_mode, orchestration_names) == 1;
     if (arguments.has(key))
         definition.key = key_argument(arguments, key);
     if (arguments.has(notify_channel))

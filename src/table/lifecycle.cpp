@@ -4,6 +4,8 @@
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
 #include "table/columns.hpp"
+#include "table/consumer.hpp"
+#include "table/contract.hpp"
 #include "table/guard.hpp"
 #include "table/refresh.hpp"
 #include "table/rule.hpp"
@@ -101,15 +103,21 @@ void alter(Definition definition, Query *query) {
         if (!definition.setting(pnstrdup(setting, strcspn(setting, "="))))
             definition.settings.push_back(setting);
     bool is_filled = get_state(definition.table).moment || get_state(definition.table).is_restored;
+    auto is_same = [](const char *a, const char *b) { return strcmp(a, b) == 0; };
+    bool changes_contract =
+        query || definition.mode != old.mode || !std::ranges::equal(definition.key.span(), old.key.span(), is_same);
+    if (changes_contract)
+        refuse_if_consumed(definition.table, "be given another query, key or refresh mode");
     store_definition(definition);
     store_rule(definition, query ? query : stored_query(definition.table));
     if (query) {
         refuse_cycle(definition.table);
         fit_columns(definition, query, Naming::AsInQuery);
     }
-    auto is_same = [](const char *a, const char *b) { return strcmp(a, b) == 0; };
-    if (query || definition.mode != old.mode || !std::ranges::equal(definition.key.span(), old.key.span(), is_same))
+    if (changes_contract) {
         establish(definition, is_filled, query ? "its query was changed" : nullptr);
+        note_contract(definition.table);
+    }
     refill(filled.span());
 }
 
@@ -138,6 +146,11 @@ void repair(Oid table, Initiator initiator) {
         filled = filled_tables();
         fit_columns(get_definition(table), query, Naming::AsInQuery);
     }
+    // Its fill is for its coordinator to ask for.
+    if (get_definition(table).is_external) {
+        mend_capture(table, true);
+        return;
+    }
     Request request{table, initiator == Initiator::Manual ? Upstream::All : Upstream::Scheduled, initiator};
     request.demand = {Action::Reinitialize, "repair"};
     refresh(request);
@@ -162,6 +175,7 @@ bool mend_capture(Oid table, bool is_known_broken) {
 }
 
 void forget(Oid table) {
+    forget_consumers(table);
     feed::unsubscribe(table);
     remove_records(table);
     remove_definition(table);

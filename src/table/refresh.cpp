@@ -66,6 +66,31 @@ Compiled &lock_and_compile(Oid table) {
     return compile(table);
 }
 
+pg::Vector<Compiled *> walk_all(std::span<const Oid> roots, Compiled &(*enter)(Oid)) {
+    pg::Vector<Compiled *> members;
+    pg::Vector<Oid> path, done;
+    auto add = [&](Compiled &compiled) { members.push_back(&compiled); };
+    for (Oid root : roots)
+        walk_upstream(root, path, done, enter, add);
+    return members;
+}
+
+void lock_closure(std::span<const Oid> roots) {
+    pg::Vector<Oid> tables;
+    for (Oid root : roots)
+        add_subscribed_upstream(root, tables);
+    std::ranges::sort(tables);
+    for (Oid table : tables)
+        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+}
+
+void require_managed(const Definition &definition) {
+    if (definition.is_external)
+        ereport(ERROR, errcode(pg::wrong_orchestration),
+                errmsg("stream table \"%s\" is EXTERNAL", get_rel_name(definition.table)),
+                errhint("Refresh it with trickle.refresh_graph_strict(), or set its orchestration mode to MANAGED."));
+}
+
 class Group {
   public:
     explicit Group(Request &request) : request_(request) {}
@@ -98,6 +123,14 @@ Member *Group::find(Oid table) const {
 void Group::gather() {
     members_.truncate(0);
     request_.working_on = request_.table;
+    if (Graph *graph = request_.graph) {
+        lock_closure(graph->roots);
+        pg::Vector<Compiled *> all = walk_all(graph->roots, lock_and_compile);
+        graph->check(all);
+        for (Compiled *compiled : all)
+            members_.push_back({compiled->definition.table, compiled, true});
+        return;
+    }
     // A table that follows one other needs no lock on it: whatever the snapshot shows of it is a real moment.
     bool may_go_alone = request_.upstream != Upstream::All && feed::subscriptions_of(request_.table).size() == 1;
     if (Compiled *alone = may_go_alone ? &lock_and_compile(request_.table) : nullptr;
@@ -107,20 +140,25 @@ void Group::gather() {
         members_.push_back({request_.table, alone});
     } else {
         lock_with_upstream(request_.table);
-        pg::Vector<Oid> path, done;
-        auto add = [&](Compiled &compiled) { members_.push_back({compiled.definition.table, &compiled}); };
-        walk_upstream(request_.table, path, done, lock_and_compile, add);
+        for (Compiled *compiled : walk_all({&request_.table, 1}, lock_and_compile))
+            members_.push_back({compiled->definition.table, compiled});
     }
 
-    members_.back().is_refreshed = true;
+    // Only now, under its lock, is it sure to stay so. Creating or altering a table fills it whoever refreshes it.
+    const Definition &own = members_.back().compiled->definition;
+    bool is_fill = request_.demand && request_.demand->action == Action::Reinitialize;
+    if (request_.initiator == Initiator::Manual && !is_fill)
+        require_managed(own);
+    members_.back().is_refreshed = request_.initiator == Initiator::Manual || !own.is_external;
     for (int i = members_.size() - 1; i >= 0 && request_.upstream != Upstream::None; i--)
         for (Oid table : members_[i].compiled->upstream)
             if (Member *upstream = find(table); upstream && members_[i].is_refreshed) {
                 const Definition &definition = upstream->compiled->definition;
                 // The rows of a restored table belong to no moment of this database, and nothing can be built on them.
                 upstream->is_refreshed =
-                    (request_.upstream == Upstream::All ? !definition.is_suspended : definition.is_schedulable()) ||
-                    get_state(table).is_restored;
+                    !definition.is_external &&
+                    ((request_.upstream == Upstream::All ? !definition.is_suspended : definition.is_schedulable()) ||
+                     get_state(table).is_restored);
             }
 }
 
@@ -181,13 +219,10 @@ void Group::begin() {
     now_.frontier = feed::current_frontier();
     pg::wait_point("refresh_snapshot");
 
-    for (const Member &member : members_) {
-        std::optional<State> seen =
-            IsolationUsesXactSnapshot() ? find_state(member.table, GetActiveSnapshot()) : member.state;
-        if (!seen || seen->refresh_count != member.state.refresh_count)
-            pg::snapshot_too_old(psprintf("Stream table \"%s\" was refreshed after this transaction began.",
-                                          get_rel_name(member.table)));
-    }
+    for (const Member &member : members_)
+        require_latest_refresh(member.table);
+    if (request_.graph)
+        request_.graph->begin(now_);
 }
 
 /// A table that is left alone still shows the present if nothing that it reads has changed.
@@ -246,7 +281,7 @@ Outcome Group::run() {
             continue;
         request_.working_on = member.table;
         Moment moment = moment_of(member);
-        Finished refresh = update(*member.compiled, member.state, member.demand);
+        Finished refresh = update(*member.compiled, member.state, member.demand, request_.graph);
         if (!has_same_tables(member.compiled->circuit()))
             pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.moment = moment;
@@ -259,6 +294,8 @@ Outcome Group::run() {
         } else {
             finalize(*member.compiled, member.state, refresh, request_.initiator);
         }
+        if (request_.graph)
+            request_.graph->report(member.table, refresh);
         outcome = refresh.outcome;
     }
     pg::see_own_writes();
@@ -325,17 +362,26 @@ Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream) {
 }
 
 void lock_with_upstream(Oid table) {
-    pg::Vector<Oid> tables;
-    add_subscribed_upstream(table, tables);
-    std::sort(tables.begin(), tables.end());
-    for (Oid each : tables)
-        pg::lock(pg::Lock::Refresh, each, ExclusiveLock);
+    lock_closure({&table, 1});
+}
+
+pg::Vector<Compiled *> closure_of(std::span<const Oid> roots) {
+    return walk_all(roots, compile);
 }
 
 void refuse_cycle(Oid table) {
-    pg::Vector<Oid> path, done;
-    auto ignore = [](Compiled &) {};
-    walk_upstream(table, path, done, compile, ignore);
+    closure_of({&table, 1});
+}
+
+void require_latest_refresh(Oid table) {
+    if (!IsolationUsesXactSnapshot())
+        return;
+    pg::push_statement_snapshot();
+    std::optional<State> seen = find_state(table, GetActiveSnapshot());
+    PopActiveSnapshot();
+    if (!seen || seen->refresh_count != get_state(table).refresh_count)
+        pg::snapshot_too_old(
+            psprintf("Stream table \"%s\" was refreshed after this transaction began.", get_rel_name(table)));
 }
 
 void require_writable(const char *function) {

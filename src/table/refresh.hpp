@@ -5,7 +5,7 @@
 
 namespace trickle::table {
 
-/// Which upstream stream tables are first brought to the same snapshot. Suspended ones never are.
+/// Which upstream stream tables are first brought to the same snapshot. Suspended and EXTERNAL ones never are.
 enum class Upstream {
     None,
     /// Those that are not manual, and none if the table just follows one other.
@@ -24,6 +24,8 @@ struct Request {
     engine::RowCounts returned = {};
     /// Kept up to date, so that a caller knows which table an error is about.
     Oid working_on = InvalidOid;
+    /// If set, its roots take the place of `table`, and all that they are built on is refreshed.
+    Graph *graph = nullptr;
 };
 
 /// The caller has checked who may do this.
@@ -34,6 +36,12 @@ Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream);
 
 /// Takes the refresh locks of the table and of all that it is built on, in the one order.
 void lock_with_upstream(Oid table);
+
+/// The tables and all that they are built on, upstream ones first.
+pg::Vector<Compiled *> closure_of(std::span<const Oid> roots);
+
+/// Raises 40001 if the transaction's snapshot does not show the table's latest refresh.
+void require_latest_refresh(Oid table);
 
 /// Raises if the table is built on itself.
 void refuse_cycle(Oid table);

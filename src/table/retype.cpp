@@ -4,6 +4,7 @@
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "table/columns.hpp"
+#include "table/consumer.hpp"
 #include "table/lifecycle.hpp"
 #include "table/rule.hpp"
 
@@ -88,6 +89,7 @@ void set_queries_aside(Oid relation, const AlterTableStmt *statement) {
         std::optional<Definition> definition = find_definition(table);
         if (!definition)
             continue;
+        refuse_if_consumed(table, "follow a change of a column's type");
         definition->query_text = text_of(*definition, adds_columns);
         definition->is_set_aside = true;
         store_definition(*definition);

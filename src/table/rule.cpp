@@ -3,6 +3,7 @@
 #include "pg/ddl.hpp"
 #include "pg/queries.hpp"
 #include "plan/purity.hpp"
+#include "table/consumer.hpp"
 
 extern "C" {
 #include "catalog/pg_depend.h"
@@ -63,11 +64,14 @@ Query *options_action(const Definition &definition) {
                                         psprintf("refresh_mode=%s", mode_names[static_cast<int>(definition.mode)])};
     if (definition.is_suspended)
         options.push_back("status=SUSPENDED");
+    if (definition.is_external)
+        options.push_back("orchestration_mode=EXTERNAL");
     for (const char *column : definition.key)
         options.push_back(psprintf("key=%s", column));
     if (definition.notify_channel)
         options.push_back(psprintf("notify_channel=%s", definition.notify_channel));
     options.append(definition.settings);
+    options.append(consumer_options(definition.table));
     Query *action = pg::make_select();
     Const *array = makeConst(TEXTARRAYOID, -1, DEFAULT_COLLATION_OID, -1, pg::text_array(options.span()), false, false);
     pg::add_output(action, pg::node(array))->resname = pstrdup("options");
@@ -95,14 +99,17 @@ bool take_option(Definition &definition, const char *option) {
         return name != std::end(mode_names);
     } else if (strcmp(option, "status=SUSPENDED") == 0) {
         definition.is_suspended = true;
+    } else if (strcmp(option, "orchestration_mode=EXTERNAL") == 0) {
+        definition.is_external = true;
     } else if (const char *column = value_of("key")) {
         definition.key.push_back(column);
     } else if (const char *channel = value_of("notify_channel")) {
         definition.notify_channel = channel;
         return *channel && strlen(channel) < NAMEDATALEN;
-    } else {
+    } else if (std::ranges::any_of(plan::pinned_settings(), value_of) || strcspn(option, ".") < strcspn(option, "=")) {
         definition.settings.push_back(option);
-        return std::ranges::any_of(plan::pinned_settings(), value_of) || strcspn(option, ".") < strcspn(option, "=");
+    } else {
+        return restore_consumer_option(definition.table, option);
     }
     return true;
 }

@@ -14,7 +14,8 @@ void store_rule(const Definition &definition, const Query *query);
 
 Query *stored_query(Oid table);
 
-/// The options in a rule that someone else has created. Raises if it is not one that store_rule() could have made.
+/// The options in a rule that someone else has created; its consumers are registered. Raises if it is not one that
+/// store_rule() could have made.
 Definition definition_in_rule(Oid table);
 
 /// Makes the table go when the rule does, and when the extension does; or undoes that.

@@ -108,6 +108,10 @@ void drop_arrangements(Oid table) {
     arrangements.remove({table});
 }
 
+int64 next_refresh_id() {
+    return nextval_internal(pg::Catalog("refresh_id").oid(), false);
+}
+
 Datum duration_datum(const Outcome &outcome) {
     return IntervalPGetDatum(pg::make<Interval>(outcome.microseconds, 0, 0));
 }
@@ -115,7 +119,7 @@ Datum duration_datum(const Outcome &outcome) {
 void record_outcome(State &state, Outcome &outcome, Initiator initiator, const char *error) {
     TimestampTz now = GetCurrentTimestamp();
     outcome.microseconds = now - outcome.started_at;
-    outcome.refresh_id = nextval_internal(pg::Catalog("refresh_id").oid(), false);
+    outcome.refresh_id = next_refresh_id();
     state.last_error = error;
     if (error == nullptr) {
         state.last_refresh_at = now;

@@ -72,6 +72,7 @@ struct Outcome {
     int64 microseconds = 0;
 };
 
+int64 next_refresh_id();
 Datum duration_datum(const Outcome &outcome);
 
 /// Gives the outcome its id, and enters it in the history and in `state`, which it stores.

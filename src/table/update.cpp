@@ -6,6 +6,8 @@
 #include "pg/snapshots.hpp"
 #include "plan/family.hpp"
 #include "plan/relations.hpp"
+#include "table/output_log.hpp"
+#include "table/output_rows.hpp"
 #include "table/storage.hpp"
 
 namespace trickle::table {
@@ -67,7 +69,7 @@ void require_usable_snapshot(const Compiled &compiled, const core::Frontier &fro
 class Updater {
   public:
     Updater(Compiled &compiled, State &state, Finished &refresh)
-        : compiled_(compiled), state_(state), refresh_(refresh) {}
+        : compiled_(compiled), state_(state), refresh_(refresh), batch_token_(next_wanted_batch(compiled.definition)) {}
 
     /// Follows the captured changes, unless it finds that another path is needed.
     std::optional<Demand> follow_changes();
@@ -77,10 +79,13 @@ class Updater {
   private:
     std::optional<Demand> propagate(const PartChanges &parts, engine::Caution caution);
     void run_stages(Action action);
+    void finish(engine::Run &run);
+    bool forbids_full() const { return refresh_.graph && refresh_.graph->forbids_full; }
 
     Compiled &compiled_;
     State &state_;
     Finished &refresh_;
+    std::optional<int64> batch_token_;
 };
 
 std::optional<Demand> Updater::follow_changes() {
@@ -99,7 +104,7 @@ std::optional<Demand> Updater::follow_changes() {
         return Demand{Action::Full, "its stages had failed, and were built again"};
     if (circuit.root().kind == plan::Stage::Kind::Recompute)
         return Demand{Action::Full, circuit.root().recompute.cause};
-    if (compiled_.definition.mode == RefreshMode::Auto && changes >= core::RefreshCosts::min_rows &&
+    if (compiled_.definition.mode == RefreshMode::Auto && !forbids_full() && changes >= core::RefreshCosts::min_rows &&
         state_.costs.full_is_cheaper(changes, source_rows(compiled_)))
         return Demand{Action::Full, psprintf("cheaper than following " INT64_FORMAT " changes", changes)};
 
@@ -137,7 +142,7 @@ std::optional<Demand> Updater::propagate(const PartChanges &parts, engine::Cauti
     }
     run.propagate();
     const plan::Stage *recomputed = run.recomputed_stage();
-    refresh_.activity = run.finish();
+    finish(run);
     // With only a clock to look at, as for current_date within a day, nothing may have changed after all.
     bool has_changes = parts.count() > 0 || parts.any_moved() ||
                        std::ranges::any_of(refresh_.activity.span(),
@@ -155,12 +160,22 @@ void Updater::run_stages(Action action) {
     }
     engine::Run run(compiled_.program);
     run.recompute();
+    finish(run);
+}
+
+/// The output is written here, where it is at hand, and undone with the rest if this path fails.
+void Updater::finish(engine::Run &run) {
+    // After a rewrite, the rows that the difference starts from may not be those that the consumers have.
+    if (batch_token_ && state_.own_file == compiled_.own_file)
+        refresh_.payload =
+            run.output() ? write_payload(compiled_.definition.table, *batch_token_, *run.output()) : Payload{};
     refresh_.activity = run.finish();
 }
 
 /// A stage works on all its input, where the server's plan may never get to a row that an expression fails on.
 /// So an error is the user's only if the query itself raises it.
 void Updater::evaluate_whole(Demand demand) {
+    refresh_.payload.reset();
     refresh_.outcome.action = demand.action;
     refresh_.outcome.reason = demand.reason;
     if (compiled_.circuit().root().kind == plan::Stage::Kind::Recompute) {
@@ -175,6 +190,7 @@ void Updater::evaluate_whole(Demand demand) {
         ReThrowError(error);
 
     state_ = before;
+    refresh_.payload.reset();
     Compiled direct = compiled_;
     direct.is_bypassed = true;
     direct.program.circuit.stages = {plan::recompute_stage(direct.circuit().query, "a stage that failed")};
@@ -185,8 +201,8 @@ void Updater::evaluate_whole(Demand demand) {
 
 } // namespace
 
-Finished update(Compiled &compiled, State &state, std::optional<Demand> demand) {
-    Finished refresh = {};
+Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph) {
+    Finished refresh = {.graph = graph};
     refresh.outcome.started_at = GetCurrentTimestamp();
     for (const Part &part : compiled.parts)
         feed::require_captured(part.table);
@@ -201,6 +217,12 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand) 
         Updater updater(compiled, state, refresh);
         if (!demand)
             demand = updater.follow_changes();
+        if (graph && graph->forbids_full && (demand || refresh.outcome.action == Action::Full))
+            ereport(ERROR, errcode(pg::full_refused),
+                    errmsg("stream table \"%s\" needs a %s refresh", get_rel_name(compiled.definition.table),
+                           action_name(demand ? demand->action : Action::Full)),
+                    errdetail("The reason: %s.", demand ? demand->reason : refresh.outcome.reason),
+                    errhint("Refresh the graph with full_policy ALLOW."));
         if (demand)
             updater.evaluate_whole(*demand);
     });

@@ -12,6 +12,6 @@ struct Demand {
 };
 
 /// Writes the table's rows and arrangements, as its owner. The caller holds the locks, and finalizes.
-Finished update(Compiled &compiled, State &state, std::optional<Demand> demand);
+Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph);
 
 } // namespace trickle::table

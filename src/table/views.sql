@@ -40,7 +40,8 @@ SELECT
     CASE WHEN v.is_own THEN s.last_reason END AS last_reason,
     v.owner::regrole AS owner,
     trickle_store.query_of(d.stream_table) AS query,
-    d.notify_channel
+    d.notify_channel,
+    CASE WHEN d.is_external THEN 'EXTERNAL' ELSE 'MANAGED' END AS orchestration_mode
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;

@@ -8,7 +8,7 @@ from random import Random
 
 from .case import Case, random_case
 from .features import FEATURES
-from .runner import Failure, Outcome, Runner
+from .runner import Failure, Outcome, Runner, Subject
 from .server import Server
 from .shrinker import shrink
 
@@ -21,6 +21,7 @@ class Campaign:
     queries: int
     features: frozenset[str] = frozenset(FEATURES)
     require_differential: bool = False
+    subject: type[Subject] = Subject
     shrink_seconds: float = 20
     wrong_answers: int = 5  # how many to report: unlike errors, they all have the same message
     outcomes: list[Outcome] = field(default_factory=list)
@@ -30,7 +31,7 @@ class Campaign:
     def run(self, dsn: str) -> Iterator[tuple[str, str]]:
         """Yields a name and a file of test/cases for each new kind of failure."""
         with Server(dsn) as server:
-            runner = Runner(server, self.require_differential)
+            runner = Runner(server, self.require_differential, self.subject)
             for first in range(0, self.queries, QUERIES_PER_SCHEMA):
                 count = min(QUERIES_PER_SCHEMA, self.queries - first)
                 case = random_case(Random(f"{self.seed}/{first}"), self.features, count)

@@ -95,8 +95,7 @@ class Subject:
         if not self.is_live:
             return
         try:
-            call = f"trickle.refresh_stream_table('{self.name}', {force_full})"
-            ((action, reason),) = self.session.rows(f"SELECT action, reason FROM {call}")
+            action, reason = self.run_refresh(force_full)
         except psycopg.Error as error:
             if expected is None and not (error.sqlstate or "XX").startswith("XX"):
                 return
@@ -109,6 +108,11 @@ class Subject:
             raise Failure(reason)
         if expected is not None:
             self.compare(expected, f"after a {action} refresh")
+
+    def run_refresh(self, force_full: bool) -> tuple[str, str | None]:
+        call = f"trickle.refresh_stream_table('{self.name}', {force_full})"
+        ((action, reason),) = self.session.rows(f"SELECT action, reason FROM {call}")
+        return action, reason
 
     def check_notices(self) -> None:
         for severity, message in self.runner.server.notices:
@@ -129,14 +133,14 @@ class Subject:
 
 
 class Runner:
-    def __init__(self, server: Server, require_differential: bool) -> None:
-        self.server, self.require_differential = server, require_differential
+    def __init__(self, server: Server, require_differential: bool, subject: type[Subject] = Subject) -> None:
+        self.server, self.require_differential, self.subject = server, require_differential, subject
 
     def run(self, case: Case) -> list[Outcome]:
         """An outcome for each query. A crash is the failure of the query that met it, and ends the others early."""
         self.session = self.server.empty_schema(len(case.queries))
         self.session.execute(case.setup())
-        subjects = [Subject(self, f"result_{number}", query) for number, query in enumerate(case.queries)]
+        subjects = [self.subject(self, f"result_{number}", query) for number, query in enumerate(case.queries)]
         for number, step in enumerate((None, *case.steps)):
             live = [subject for subject in subjects if subject.is_live]
             if not live or self.session.closed:

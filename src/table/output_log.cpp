@@ -1,0 +1,143 @@
+#include "table/output_log.hpp"
+
+#include "pg/ddl.hpp"
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "table/consumer.hpp"
+#include "table/output_rows.hpp"
+
+namespace trickle::table {
+
+namespace {
+
+constexpr pg::Catalog logs("output_log");
+constexpr pg::Catalog batches("output_batch");
+
+/// About what a batch's own row takes, so that empty ones count towards the limits too.
+constexpr int64 batch_overhead = 160;
+
+/// The slowest of the consumers that keep their place. Empty if there is none.
+std::optional<LogPosition> slowest_position(Oid table) {
+    std::optional<LogPosition> slowest;
+    for (const Consumer &consumer : consumers_of(table))
+        if (consumer.keeps_place() && (!slowest || consumer.cursor.token < slowest->token))
+            slowest = consumer.cursor;
+    return slowest;
+}
+
+void require_room(const OutputLog &log, int64 retained_bytes) {
+    if (retained_bytes > log.hard_bytes)
+        ereport(ERROR, errcode(pg::log_full),
+                errmsg("the output deltas of stream table \"%s\" would exceed their limit", get_rel_name(log.table)),
+                errdetail("Its consumers would hold back " INT64_FORMAT " bytes, and may hold " INT64_FORMAT ".",
+                          retained_bytes, log.hard_bytes),
+                errhint("Acknowledge batches, raise the limit, or set the slowest consumer to RESNAPSHOT_REQUIRED "
+                        "and commit that."));
+}
+
+} // namespace
+
+OutputLog get_log(Oid table, Snapshot snapshot) {
+    std::optional<pg::Row> row = logs.find({table}, snapshot);
+    if (!row)
+        return {table};
+    return {table,
+            row->oid(1),
+            pg::members(pg::int2_array_members((*row)[2])),
+            {row->int8(3), row->int8(4), row->int8(5)},
+            row->int8(6),
+            row->int8(7)};
+}
+
+void store_log(const OutputLog &log) {
+    logs.put({log.table}, {log.table, log.delta_relation, pg::int2_array(pg::set_of(log.identity_columns)),
+                           Int64GetDatum(log.head.token), Int64GetDatum(log.head.rows), Int64GetDatum(log.head.bytes),
+                           Int64GetDatum(log.advisory_bytes), Int64GetDatum(log.hard_bytes)});
+}
+
+std::optional<OutputBatch> find_batch(Oid table, int64 token, Snapshot snapshot) {
+    std::optional<pg::Row> row = batches.find({table, Int64GetDatum(token)}, snapshot);
+    if (!row)
+        return std::nullopt;
+    return OutputBatch{.end = {token, row->int8(2), row->int8(3)},
+                       .refresh_id = row->int8(4),
+                       .graph_refresh_id = row->int8(5),
+                       .is_exact = DatumGetBool((*row)[6]),
+                       .rows = {row->int8(7), row->int8(8)},
+                       .chunks = row->int8(9),
+                       .boundary_digest = (*row)[10],
+                       .created_at = row->int8(11)};
+}
+
+std::optional<int64> next_wanted_batch(const Definition &definition) {
+    std::optional<LogPosition> slowest = definition.is_external ? slowest_position(definition.table) : std::nullopt;
+    if (!slowest)
+        return std::nullopt;
+    OutputLog log = get_log(definition.table);
+    require_room(log, log.head.bytes - slowest->bytes + batch_overhead);
+    return log.head.token + 1;
+}
+
+void append_batch(const Definition &definition, Finished &refresh) {
+    Oid table = definition.table;
+    OutputLog log = definition.is_external ? get_log(table) : OutputLog{table};
+    if (!OidIsValid(log.delta_relation))
+        return;
+    if (refresh.graph == nullptr)
+        elog(ERROR, "stream table \"%s\" has consumers, and was refreshed outside a graph", get_rel_name(table));
+    const Outcome &outcome = refresh.outcome;
+    std::optional<Payload> payload = outcome.action == Action::NoData ? Payload{} : refresh.payload;
+    if (payload && (payload->rows.inserted != outcome.rows.inserted || payload->rows.deleted != outcome.rows.deleted))
+        elog(ERROR, "the output delta of stream table \"%s\" is not what was applied", get_rel_name(table));
+
+    Payload written = payload.value_or(Payload{});
+    log.head = {log.head.token + 1, log.head.rows + written.rows.inserted + written.rows.deleted,
+                log.head.bytes + written.bytes + batch_overhead};
+    int64 retained_bytes = log.head.bytes - slowest_position(table).value_or(log.head).bytes;
+    require_room(log, retained_bytes);
+    if (retained_bytes > log.advisory_bytes)
+        ereport(WARNING, errcode(pg::log_filling),
+                errmsg("the consumers of stream table \"%s\" hold back " INT64_FORMAT " bytes of output deltas",
+                       get_rel_name(table), retained_bytes),
+                errhint("trickle.output_delta_consumer_status() shows which are behind."));
+    batches.insert({table, Int64GetDatum(log.head.token), Int64GetDatum(log.head.rows), Int64GetDatum(log.head.bytes),
+                    Int64GetDatum(outcome.refresh_id), Int64GetDatum(refresh.graph->id),
+                    BoolGetDatum(payload.has_value()), Int64GetDatum(written.rows.inserted),
+                    Int64GetDatum(written.rows.deleted), Int64GetDatum(written.chunks), refresh.graph->boundary_digest,
+                    TimestampTzGetDatum(GetCurrentTimestamp())});
+    store_log(log);
+    refresh.batch_token = log.head.token;
+    trim_log(table);
+}
+
+/// Another transaction's acknowledgement counts only once it has committed. One that is resnapshotting holds the
+/// refresh lock, so it will start from the head that is read here, or from a later one.
+void trim_log(Oid table) {
+    LogPosition head = get_log(table).head;
+    int64 token = std::min(head.token, slowest_position(table).value_or(head).token);
+    if (!find_batch(table, token) || !pg::try_lock(pg::Lock::Log, table, ExclusiveLock))
+        return;
+    for (; find_batch(table, token); token--) {
+        CHECK_FOR_INTERRUPTS();
+        remove_chunks({table, Int64GetDatum(token)});
+        batches.remove({table, Int64GetDatum(token)});
+    }
+}
+
+void close_log(Oid table) {
+    OutputLog log = get_log(table);
+    if (!OidIsValid(log.delta_relation))
+        return;
+    pg::lock(pg::Lock::Log, table, ExclusiveLock);
+    remove_chunks({table});
+    batches.remove({table});
+    pg::drop_relation(std::exchange(log.delta_relation, InvalidOid));
+    store_log(log);
+}
+
+void forget_log(Oid table) {
+    close_log(table);
+    logs.remove({table});
+}
+
+} // namespace trickle::table
