@@ -86,10 +86,10 @@ pg::Vector<Oid> filled_tables() {
 
 pg::Vector<Arrangement> arrangements_of(Oid table) {
     pg::Vector<Arrangement> found;
-    for (const pg::Row &row : arrangements.select({table}))
-        found.push_back({DatumGetInt32(row[1]) - 1, row.oid(2), row.string(3), row.int8(4), row.int8(5), row.int8(6),
-                         row.int8(7), row.int8(8)});
-    std::sort(found.begin(), found.end(), [](const Arrangement &a, const Arrangement &b) { return a.stage < b.stage; });
+    // One by one, since a scan would visit every version that an old transaction keeps of them.
+    while (std::optional<pg::Row> row = arrangements.find({table, Int32GetDatum(found.size() + 1)}))
+        found.push_back({found.size(), row->oid(2), row->string(3), row->int8(4), row->int8(5), row->int8(6),
+                         row->int8(7), row->int8(8)});
     return found;
 }
 
