@@ -111,6 +111,7 @@ def test_crash_keeps_a_consumer_and_a_copy_does_not(new_cluster):
         "ALTER TABLE totals OWNER TO pg_monitor",
         "ALTER TABLE item ALTER amount TYPE bigint",
         "DROP TABLE totals",
+        "DROP RULE trickle_query ON totals",
         "SELECT trickle.drop_stream_table('totals')",
     ],
 )
@@ -160,3 +161,30 @@ def test_only_the_owner_gets_anything(database, session):
     for role in (deputy, owner):
         session.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")
     assert call(session, "output_delta_consumer_status") == []
+
+
+def test_invalidated_consumer_holds_nothing_back(session, consumer):
+    session.execute("SELECT trickle.adopt_instance(current_database())")
+    Consumer(session, "totals", "new").resnapshot()
+    assert not session.rows("TABLE trickle_store.output_batch")
+
+
+def test_view_on_a_delta_relation_does_not_keep_it_and_a_grant_does_not_reach_a_dump(
+    cluster, database, session, consumer
+):
+    session.execute(f"GRANT SELECT ON {consumer.relation} TO public")
+    assert b"output_delta" not in subprocess.check_output([cluster.program("pg_dump"), database.dsn])
+    session.execute(f"CREATE TEMPORARY VIEW held AS TABLE {consumer.relation}")
+    consumer.call("drop_output_delta_consumer")
+    assert session.value("SELECT to_regclass('held')") is None
+
+
+def test_role_keeps_its_consumer_when_its_table_is_reassigned(database, session):
+    role = f"{database.name}_first"
+    session.execute(f"{ITEMS}; CREATE ROLE {role} SUPERUSER; SET ROLE {role}")
+    consumer = start(session)
+    session.execute(f"RESET ROLE; REASSIGN OWNED BY {role} TO postgres")
+    assert standing(consumer) == ("INVALIDATED", "CONTRACT_CHANGED")
+    with raises("2BP01"):
+        session.execute(f"DROP ROLE {role}")
+    session.execute(f"DROP OWNED BY {role}; DROP ROLE {role}")

@@ -229,3 +229,56 @@ def test_coordinator_in_the_manual(session):
         assert session.contents("TABLE report") == session.contents(
             "SELECT customer, sum(amount) FROM orders GROUP BY 1"
         )
+
+
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
+def test_batch_that_another_transaction_has_taken_cannot_be_acknowledged_with_a_later_one(
+    session, other, consumer, isolation
+):
+    for _ in range(2):
+        change(session)
+    other.execute(f"BEGIN ISOLATION LEVEL {isolation}")
+    assert len(call(other, "output_delta_batches", consumer.id)) == 2
+    consumer.call("ack_output_delta", 1)
+    with raises("TK025", "another transaction"):
+        call(other, "ack_output_delta", consumer.id, 2)
+
+
+@pytest.mark.parametrize(
+    "statement, outcome",
+    [
+        ("SELECT count(*) FROM wait, trickle.output_delta_batches(id)", "0"),
+        ("SELECT trickle.ack_output_delta(id, 1) FROM wait", None),
+        (
+            "SELECT trickle.ack_output_delta_resnapshot(id, resnapshot_token)"
+            " FROM wait, trickle.begin_output_delta_resnapshot(id)",
+            None,
+        ),
+    ],
+)
+def test_one_statement_takes_no_batch_or_baseline_that_its_snapshot_lacks(session, other, consumer, statement, outcome):
+    session.execute("SELECT pg_advisory_lock(1)")
+    wait = f"WITH wait AS MATERIALIZED (SELECT '{consumer.id}'::uuid AS id, pg_advisory_lock(1))"
+    pending = Pending(other, f"{wait} {statement}").wait_until_blocked(session)
+    change(session)
+    session.execute("SELECT pg_advisory_unlock(1)")
+    if outcome:
+        assert pending.finish() == outcome
+    else:
+        with raises("40001"):
+            pending.finish()
+
+
+def test_refresh_past_the_hard_limit_writes_no_rows_and_beginning_a_resnapshot_is_no_way_round(session, consumer):
+    change(session)
+    call(session, "set_output_delta_limits", "totals", 0, 400)
+    size = "SELECT pg_relation_size('trickle_store.output_chunk')"
+    before = session.value(size)
+    with raises("TK030"):
+        change(session, "INSERT INTO item SELECT n, n FROM generate_series(10, 5000) n")
+    assert session.value(size) == before
+    session.execute("DELETE FROM item WHERE id > 9")
+    call(session, "set_output_delta_limits", "totals", 0, 200)
+    with raises("TK030"), session.transaction():
+        consumer.call("begin_output_delta_resnapshot")
+        refresh_graph(session, "totals")

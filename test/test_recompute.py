@@ -112,3 +112,24 @@ def test_replaced_function_causes_a_rebuild(session, totals):
     table = StreamTable(session, "scaled", "SELECT id, scaled(amount) FROM item")
     session.execute(define.format(3))
     table.follow("REINITIALIZE")
+
+
+@pytest.mark.parametrize(
+    "change, action",
+    [
+        ("CREATE OR REPLACE FUNCTION factor() RETURNS int IMMUTABLE RETURN 3", "REINITIALIZE"),
+        ("CREATE OR REPLACE AGGREGATE total(int) (sfunc = step, stype = int, initcond = 5)", "REINITIALIZE"),
+        ("SELECT 1; CREATE OR REPLACE VIEW shown AS   SELECT kind, amount FROM item", "NO_DATA"),
+    ],
+)
+def test_replaced_aggregate_and_inner_function_are_noticed_and_the_same_view_is_not(session, totals, change, action):
+    session.execute(
+        """CREATE FUNCTION factor() RETURNS int IMMUTABLE RETURN 2;
+           CREATE FUNCTION step(int, int) RETURNS int IMMUTABLE RETURN $1 + $2 * factor();
+           CREATE AGGREGATE total(int) (sfunc = step, stype = int, initcond = 0);
+           CREATE VIEW shown AS SELECT kind, amount FROM item"""
+    )
+    table = StreamTable(session, "sums", "SELECT kind, total(amount) FROM shown GROUP BY kind")
+    table.follow("NO_DATA")
+    session.execute(change)
+    table.follow(action)

@@ -4,7 +4,9 @@ import shutil
 
 from conftest import CRASH, LOGICAL, SETTINGS
 from support import Cluster
+from support.checks import StreamTable
 from support.cluster import Installation
+from support.outputs import Consumer, refresh_graph
 from support.shop import ROLES, Shop, instance_id
 from support.waiting import until
 
@@ -36,12 +38,29 @@ class Upgraded(Cluster):
             raise
 
 
+def check_consumer_starts_afresh(session, consumer):
+    consumer.session = session
+    assert (consumer.status().state, consumer.status().state_reason) == ("INVALIDATED", "CONTRACT_CHANGED")
+    consumer.call("drop_output_delta_consumer")
+    refresh_graph(session, "totals")
+    consumer = Consumer(session, "totals").resnapshot()
+    session.execute("DELETE FROM item WHERE id = 2")
+    refresh_graph(session, "totals")
+    assert consumer.catch_up() == ["EXACT"]
+
+
 def test_tables_follow_after_an_upgrade(results):
     with Cluster(BOTH, Installation.exported("TRICKLE_OLD")) as old:
         old.database().connect().execute(ROLES)
         shops = {method: Shop(old.create_database(method.lower())) for method in ("TRIGGER", "WAL")}
         shops["WAL"].capture_from_wal()
         identities = {method: instance_id(shop.database) for method, shop in shops.items()}
+        with old.create_database("coordinated").connect() as session:
+            StreamTable.totals(session, orchestration_mode="EXTERNAL")
+            consumer = Consumer(session, "totals").resnapshot()
+            session.execute("DELETE FROM item WHERE id = 1")
+            refresh_graph(session, "totals")
+            session.execute(FIT_FOR_THE_TEST_SERVERS)
         old.restart({"trickle.enabled": "off"})
         for shop in shops.values():
             shop.moved_to(shop.database).write()
@@ -66,6 +85,7 @@ def test_tables_follow_after_an_upgrade(results):
                     moved.session.execute("DROP SCHEMA shop, rented CASCADE")
                     private = "SELECT tablename FROM pg_tables WHERE tablename ~ '^(buffer|arrangement)_'"
                     assert moved.session.rows(private) == []
+                check_consumer_starts_afresh(new.database("coordinated").connect(), consumer)
             finally:
                 shutil.copyfile(new.log, results / "upgrade.log")
             assert not CRASH.search(new.log.read_bytes())

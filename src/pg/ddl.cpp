@@ -28,15 +28,20 @@ void set_catalog_column(Oid catalog_oid, int cache, Oid object, int column, Null
     CommandCounterIncrement();
 }
 
-/// ALTER DEFAULT PRIVILEGES would show a private table's statistics to others, and put its name in dumps.
-void forget_default_grants(Oid table) {
+} // namespace
+
+void forget_grants(Oid table) {
     Oid owner = owner_of(table);
     set_catalog_column(RelationRelationId, RELOID, table, Anum_pg_class_relacl, std::nullopt);
     deleteSharedDependencyRecordsFor(RelationRelationId, table, 0);
     recordDependencyOnOwner(RelationRelationId, table, owner);
+    CommandCounterIncrement();
 }
 
-} // namespace
+bool has_grants(Oid relation) {
+    HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relation));
+    return tuple && !heap_attisnull(tuple, Anum_pg_class_relacl, nullptr);
+}
 
 void run_sql(const char *format, ...) {
     StringInfoData statement;
@@ -91,7 +96,7 @@ Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owne
         relation->relpersistence = is_logged ? RELPERSISTENCE_PERMANENT : RELPERSISTENCE_UNLOGGED;
         table.objectId = create_table(relation, columns, owner, options);
     });
-    forget_default_grants(table.objectId);
+    forget_grants(table.objectId);
     set_full_replica_identity(table.objectId);
     depend_on_extension(table.objectId, DEPENDENCY_EXTENSION);
     return table.objectId;
@@ -104,7 +109,7 @@ Oid create_private_view(const char *prefix, Oid parent, const char *query) {
     Oid view = get_relname_relid(name, schema);
     ATExecChangeOwner(view, owner_of(parent), true, AccessExclusiveLock);
     CommandCounterIncrement();
-    forget_default_grants(view);
+    forget_grants(view);
     // Through the view, dropping one of a user's types or collations would take along the whole extension.
     Oid rule = get_rewrite_oid(view, ViewSelectRuleName, false);
     for (Oid catalog : {TypeRelationId, CollationRelationId})
@@ -135,7 +140,8 @@ void drop_relation(Oid relation) {
     if (!SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation)))
         return;
     ObjectAddress address{RelationRelationId, relation, 0};
-    performDeletion(&address, DROP_RESTRICT, PERFORM_DELETION_INTERNAL | PERFORM_DELETION_SKIP_EXTENSIONS);
+    // Anyone can build a view on one that they cannot read.
+    performDeletion(&address, DROP_CASCADE, PERFORM_DELETION_INTERNAL | PERFORM_DELETION_SKIP_EXTENSIONS);
     CommandCounterIncrement();
 }
 

@@ -24,6 +24,10 @@ Oid create_private_view(const char *prefix, Oid parent, const char *query);
 /// Drops a table, a view or an index that the extension made, if it still exists.
 void drop_relation(Oid relation);
 
+/// Grants, also those of ALTER DEFAULT PRIVILEGES, would show a private table's statistics and put its name in dumps.
+void forget_grants(Oid relation);
+bool has_grants(Oid relation);
+
 void depend_on_extension(Oid table, DependencyType kind);
 /// Unlike ALTER TABLE, this keeps out only the table's writers.
 void set_full_replica_identity(Oid table);

@@ -6,6 +6,7 @@
 #include "plan/types.hpp"
 
 extern "C" {
+#include "catalog/pg_aggregate.h"
 #include "catalog/pg_enum.h"
 #include "utils/catcache.h"
 }
@@ -27,7 +28,34 @@ struct Transcript {
     }
 };
 
+/// Without its place in the statement that it came from, so that the same definition made again is the same.
+void add_tree(Transcript &transcript, Node *tree) {
+    pg::each_node(tree, [](Node *node, int) {
+        if (IsA(node, Query))
+            castNode(Query, node)->stmt_location = castNode(Query, node)->stmt_len = 0;
+    });
+    transcript.add(nodeToString(tree));
+}
+
+void add_aggregate(Transcript &transcript, Oid function) {
+    HeapTuple tuple = SearchSysCacheCopy1(AGGFNOID, ObjectIdGetDatum(function));
+    if (tuple == nullptr)
+        return;
+    const auto *form = reinterpret_cast<Form_pg_aggregate>(GETSTRUCT(tuple));
+    for (Oid part : {form->aggtransfn, form->aggfinalfn, form->aggmtransfn, form->aggminvtransfn, form->aggmfinalfn})
+        transcript.add(part);
+    for (AttrNumber column : {Anum_pg_aggregate_agginitval, Anum_pg_aggregate_aggminitval}) {
+        bool is_null;
+        Datum value = SysCacheGetAttr(AGGFNOID, tuple, column, &is_null);
+        transcript.add(is_null);
+        transcript.add(is_null ? std::string_view() : pg::payload(value));
+    }
+}
+
 bool add_function(Oid function, void *argument) {
+    check_stack_depth();
+    if (static_cast<Transcript *>(argument)->functions.contains(function))
+        return false;
     HeapTuple tuple = function >= FirstNormalObjectId ? SearchSysCache1(PROCOID, ObjectIdGetDatum(function)) : nullptr;
     if (tuple == nullptr)
         return false;
@@ -36,20 +64,27 @@ bool add_function(Oid function, void *argument) {
     const auto *form = reinterpret_cast<Form_pg_proc>(GETSTRUCT(tuple));
     for (uint64 property : std::initializer_list<uint64>{form->prolang, form->proisstrict, form->prosecdef})
         transcript->add(property);
-    for (AttrNumber column : {Anum_pg_proc_prosrc, Anum_pg_proc_probin, Anum_pg_proc_prosqlbody, Anum_pg_proc_proconfig,
-                              Anum_pg_proc_proargdefaults}) {
+    for (AttrNumber column :
+         {Anum_pg_proc_prosrc, Anum_pg_proc_probin, Anum_pg_proc_proconfig, Anum_pg_proc_proargdefaults}) {
         bool is_null;
         Datum value = SysCacheGetAttr(PROCOID, tuple, column, &is_null);
         transcript->add(is_null ? std::string_view() : pg::payload(value));
     }
+    // Only a body in the standard's syntax says which functions it calls.
+    bool has_no_body;
+    Datum stored = SysCacheGetAttr(PROCOID, tuple, Anum_pg_proc_prosqlbody, &has_no_body);
+    auto *body = static_cast<Node *>(has_no_body ? nullptr : stringToNode(TextDatumGetCString(stored)));
     ReleaseSysCache(tuple);
+    add_aggregate(*transcript, function);
+    add_tree(*transcript, body);
+    pg::each_node(body, [&](Node *node, int) { any_function_of(node, add_function, transcript); });
     return false;
 }
 
 void add_relation(Transcript &transcript, Oid oid) {
     Relation relation = relation_open(oid, AccessShareLock);
     if (relation->rd_rel->relkind == RELKIND_VIEW)
-        transcript.add(nodeToString(get_view_query(relation)));
+        add_tree(transcript, pg::node(pg::copy(get_view_query(relation))));
     TupleDesc columns = RelationGetDescr(relation);
     for (AttrNumber column = 1; column <= columns->natts; column++)
         if (Node *expression = pg::virtual_column_expression(relation, column))

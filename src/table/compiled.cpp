@@ -46,7 +46,7 @@ void create_cache() {
     CacheRegisterRelcacheCallback(invalidate, 0);
     // Functions and operators may be inlined into plans, constraints of domains too, and roles and the
     // database's owner decide on row security. The labels of an enum are part of what a query means.
-    for (int catalog : {PROCOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM, DATABASEOID, ENUMOID})
+    for (int catalog : {PROCOID, AGGFNOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM, DATABASEOID, ENUMOID})
         CacheRegisterSyscacheCallback(
             catalog, [](Datum, int, uint32) { invalidate(0, InvalidOid); }, 0);
 }

@@ -25,6 +25,10 @@ std::string_view uuid_bytes(Datum uuid) {
     return {DatumGetPointer(uuid), UUID_LEN};
 }
 
+Oid lock_key(Datum id) {
+    return static_cast<Oid>(core::hash_bytes(uuid_bytes(id)));
+}
+
 Consumer from_row(const pg::Row &row) {
     const auto *state = std::find(std::begin(state_names), std::end(state_names) - 1, std::string_view(row.string(8)));
     return {.id = row[0],
@@ -74,7 +78,7 @@ void publish_consumers(Oid table) {
     if (Oid view = get_log(table).delta_relation; get_rel_name(view) != nullptr) {
         pg::Vector<Oid> owners;
         for (const Consumer &consumer : consumers_of(table))
-            if (consumer.owner != pg::owner_of(view) && SearchSysCacheExists1(AUTHOID, consumer.owner))
+            if (SearchSysCacheExists1(AUTHOID, consumer.owner))
                 owners.intern(consumer.owner);
         deleteSharedDependencyRecordsFor(RelationRelationId, view, 0);
         recordDependencyOnOwner(RelationRelationId, view, pg::owner_of(view));
@@ -106,7 +110,11 @@ pg::Vector<Consumer> all_consumers(Snapshot snapshot) {
 }
 
 void lock_consumer(Datum id) {
-    pg::lock(pg::Lock::Consumer, static_cast<Oid>(core::hash_bytes(uuid_bytes(id))), ExclusiveLock);
+    pg::lock(pg::Lock::Consumer, lock_key(id), ExclusiveLock);
+}
+
+bool is_consumer_locked(Datum id) {
+    return pg::is_locked(pg::Lock::Consumer, lock_key(id), ExclusiveLock);
 }
 
 void store_consumer(const Consumer &consumer) {
@@ -139,7 +147,10 @@ Standing standing_of(const Consumer &consumer, Snapshot snapshot, int64 through)
 
 void add_consumer(const Consumer &consumer) {
     OutputLog log = get_log(consumer.table);
-    if (get_rel_name(log.delta_relation) == nullptr || pg::owner_of(log.delta_relation) != pg::owner_of(log.table)) {
+    // One that was made under another contract may have other columns, or another owner.
+    if (get_rel_name(log.delta_relation) == nullptr ||
+        std::ranges::count(consumers_of(log.table), consumer.contract_generation, &Consumer::contract_generation) ==
+            0) {
         pg::drop_relation(log.delta_relation);
         log.delta_relation = create_delta_relation(log.table);
     }
@@ -157,6 +168,18 @@ void remove_consumer(const Consumer &consumer) {
     else
         trim_log(consumer.table);
     publish_consumers(consumer.table);
+}
+
+void withdraw_grants() {
+    for (const Consumer &consumer : all_consumers())
+        if (Oid view = get_log(consumer.table).delta_relation; pg::has_grants(view)) {
+            ereport(WARNING, errcode(ERRCODE_WARNING_PRIVILEGE_NOT_GRANTED),
+                    errmsg("no privileges were granted for \"%s\"", get_rel_name(view)),
+                    errdetail("Only the owner of its stream table can read a delta relation."));
+            pg::lock(pg::Lock::Refresh, consumer.table, ExclusiveLock);
+            pg::forget_grants(view);
+            publish_consumers(consumer.table);
+        }
 }
 
 void forget_consumers(Oid table) {
@@ -208,9 +231,13 @@ bool restore_consumer_option(Oid table, const char *option) {
 }
 
 void refuse_if_consumed(Oid table, const char *what) {
-    pg::Vector<Consumer> found = consumers_of(table);
+    if (!find_definition(table))
+        return;
+    // A registration may be under way, unless the table is being dropped.
     const char *name = get_rel_name(table);
-    if (!found.empty())
+    if (name)
+        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    if (!consumers_of(table).empty())
         ereport(ERROR, errcode(pg::has_consumers),
                 errmsg("%s cannot %s while it has output delta consumers",
                        name ? psprintf("stream table \"%s\"", name) : "a stream table", what),

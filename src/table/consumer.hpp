@@ -48,6 +48,7 @@ pg::Vector<Consumer> all_consumers(Snapshot snapshot = nullptr);
 
 /// Keeps others from changing the consumer until this transaction ends.
 void lock_consumer(Datum id);
+bool is_consumer_locked(Datum id);
 void store_consumer(const Consumer &consumer);
 
 /// What the consumer really is. It checks the log as far as `through`, or to its head.
@@ -59,6 +60,9 @@ void add_consumer(const Consumer &consumer);
 void remove_consumer(const Consumer &consumer);
 /// Removes the consumers, the log and the contract of a table that is no stream table any more.
 void forget_consumers(Oid table);
+
+/// Undoes grants on delta relations. They would give nothing, and put in dumps a name that a restore does not have.
+void withdraw_grants();
 
 /// What a dump is to carry of the table's consumers and limits, as name=value.
 pg::Vector<const char *> consumer_options(Oid table);

@@ -10,6 +10,10 @@
 #include "table/refresh.hpp"
 #include "table/rule.hpp"
 
+extern "C" {
+#include "utils/uuid.h"
+}
+
 using namespace trickle;
 using namespace trickle::table;
 
@@ -70,6 +74,40 @@ void require_baseline(Oid table) {
                 errmsg("stream table \"%s\" is not held still by this transaction", get_rel_name(table)),
                 errhint("Call trickle.refresh_graph_strict() or trickle.begin_output_delta_resnapshot() first, in the "
                         "same transaction."));
+    require_latest_refresh(table);
+}
+
+/// Where a consumer's cursor was when this transaction first listed its batches.
+struct Listing {
+    pg_uuid_t consumer;
+    int64 cursor;
+};
+pg::Vector<Listing> listings;
+
+const Listing *find_listing(const Consumer &consumer) {
+    const Listing *found = std::ranges::find_if(listings, [&](const Listing &listing) {
+        return memcmp(&listing.consumer, DatumGetPointer(consumer.id), UUID_LEN) == 0;
+    });
+    return found == listings.end() ? nullptr : found;
+}
+
+void note_listing(const Consumer &consumer) {
+    if (listings.empty()) {
+        static MemoryContextCallback forget = {[](void *) { listings = {}; }};
+        MemoryContextRegisterResetCallback(TopTransactionContext, &forget);
+    }
+    if (!find_listing(consumer))
+        pg::in_context(TopTransactionContext, [&] {
+            listings.push_back({*DatumGetUUIDP(consumer.id), consumer.cursor.token});
+        });
+}
+
+/// Two transactions that have each applied a batch must not both commit.
+void require_unmoved_since_listing(const Consumer &consumer) {
+    if (const Listing *listing = find_listing(consumer); listing && listing->cursor != consumer.cursor.token)
+        ereport(ERROR, errcode(pg::invalid_batch_token),
+                errmsg("another transaction has acknowledged batches that this one has listed"),
+                errhint("Roll back, and list the batches again."));
 }
 
 void move_cursor(Consumer &consumer, LogPosition position) {
@@ -166,8 +204,7 @@ TRICKLE_SQL_FUNCTION(trickle_output_delta_batches) {
     enum { consumer_id, through_token };
     Arguments arguments(fcinfo);
     InitMaterializedSRF(fcinfo, 0);
-    // As the delta relation will be read.
-    pg::push_statement_snapshot();
+    // That of the statement, under which it reads the delta relation too.
     Snapshot snapshot = GetActiveSnapshot();
     Consumer consumer = get_own(arguments.get(consumer_id), snapshot);
     int64 head = get_log(consumer.table, snapshot).head.token;
@@ -175,6 +212,7 @@ TRICKLE_SQL_FUNCTION(trickle_output_delta_batches) {
     if (Standing standing = standing_of(consumer, snapshot, through); !standing.has_cursor())
         refuse_standing(consumer, standing);
     require_token(through, 0, head);
+    note_listing(consumer);
     for (int64 token = consumer.cursor.token + 1; token <= through; token++)
         if (std::optional<OutputBatch> batch = find_batch(consumer.table, token, snapshot))
             pg::return_row(fcinfo, {Int64GetDatum(token), Int64GetDatum(batch->refresh_id),
@@ -184,7 +222,6 @@ TRICKLE_SQL_FUNCTION(trickle_output_delta_batches) {
                                     Int64GetDatum(batch->rows.inserted), Int64GetDatum(batch->rows.deleted),
                                     consumer.contract_digest, Int16GetDatum(row_identity_version),
                                     batch->boundary_digest, TimestampTzGetDatum(batch->created_at)});
-    PopActiveSnapshot();
     return 0;
 }
 
@@ -194,7 +231,10 @@ TRICKLE_SQL_FUNCTION(trickle_ack_output_delta) {
     Arguments arguments(fcinfo);
     int64 through = DatumGetInt64(arguments.get(through_token));
     bool has_reread = arguments.keyword(disposition, std::array{"APPLIED", "RESYNCHRONIZED"}) == 1;
+    bool was_locked = is_consumer_locked(arguments.get(consumer_id));
     Consumer consumer = lock_own(arguments.get(consumer_id));
+    if (!was_locked && !has_reread)
+        require_unmoved_since_listing(consumer);
     if (Standing standing = latest_standing(consumer, through); standing.state != ConsumerState::Active)
         refuse_standing(consumer, standing);
     LogPosition position = get_log(consumer.table).head;
@@ -204,6 +244,8 @@ TRICKLE_SQL_FUNCTION(trickle_ack_output_delta) {
     } else {
         // Not the cursor's own: two transactions that have each applied the same batches must not both commit.
         require_token(through, consumer.cursor.token + 1, position.token);
+        if (!find_batch(consumer.table, through, GetActiveSnapshot()))
+            pg::snapshot_too_old("The batch is newer than the snapshot under which it would have been read.");
         position = consumer.cursor;
     }
     while (position.token < through) {
@@ -225,19 +267,23 @@ TRICKLE_SQL_FUNCTION(trickle_begin_output_delta_resnapshot) {
     Oid table = get_own(id).table;
     lock_table(table);
     pg::lock(pg::Lock::Baseline, table, ExclusiveLock);
-    require_latest_refresh(table);
+    if (IsolationUsesXactSnapshot())
+        require_latest_refresh(table);
     Consumer consumer = lock_own(id);
     Standing standing = latest_standing(consumer);
     if (!standing.can_resnapshot)
         refuse_standing(consumer, standing);
 
-    // The token is for this head. The cursor goes there at once, so that later batches are kept.
+    // The token is for this head. What the consumer holds back stays until that is acknowledged, or this commits.
+    LogPosition head = get_log(table).head;
+    if (!consumer.keeps_place())
+        consumer.cursor = head;
     reset(consumer, standing.reason ? standing.reason : "ADMIN_RESET");
-    consumer.cursor = get_log(table).head;
+    consumer.discarded_through = head.token;
     consumer.bound_to = U64FromFullTransactionId(GetTopFullTransactionId());
     consumer.resnapshot_token = OidFunctionCall0(F_GEN_RANDOM_UUID);
     store_consumer(consumer);
-    return pg::result_row(fcinfo, {table, Int64GetDatum(consumer.cursor.token), consumer.resnapshot_token});
+    return pg::result_row(fcinfo, {table, Int64GetDatum(head.token), consumer.resnapshot_token});
 }
 
 TRICKLE_SQL_FUNCTION(trickle_ack_output_delta_resnapshot) {
@@ -254,11 +300,13 @@ TRICKLE_SQL_FUNCTION(trickle_ack_output_delta_resnapshot) {
     if (Standing standing = latest_standing(consumer); !standing.can_resnapshot)
         refuse_standing(consumer, standing);
     // Otherwise there would be no telling whether the rows were read before that refresh or after it.
-    if (get_log(consumer.table).head.token != consumer.cursor.token)
+    LogPosition head = get_log(consumer.table).head;
+    if (head.token != consumer.discarded_through)
         ereport(ERROR, errcode(pg::invalid_resnapshot_token),
                 errmsg("stream table \"%s\" was refreshed during the resnapshot", get_rel_name(consumer.table)),
                 errhint("Refresh before you begin the resnapshot, or after you have acknowledged it."));
-    move_cursor(consumer, consumer.cursor);
+    require_baseline(consumer.table);
+    move_cursor(consumer, head);
     PG_RETURN_VOID();
 }
 

@@ -73,8 +73,13 @@ Contract contract_of(const Compiled &compiled) {
 }
 
 void note_contract(Oid table) {
-    if (contracts.find({table}))
+    if (contracts.find({table}) || get_definition(table).is_external)
         contract_of(compile(table));
+}
+
+int64 recorded_generation(Oid table) {
+    std::optional<pg::Row> row = contracts.find({table});
+    return row ? row->int8(2) : 0;
 }
 
 void forget_contract(Oid table) {

@@ -20,8 +20,10 @@ struct Contract {
 /// the transaction is read-only.
 Contract contract_of(const Compiled &compiled);
 
-/// Brings the record up to date, if anyone has ever asked for the contract.
+/// Brings the record up to date, if the table is EXTERNAL or anyone has ever asked for its contract.
 void note_contract(Oid table);
+/// Zero if there is no record.
+int64 recorded_generation(Oid table);
 void forget_contract(Oid table);
 
 /// The columns, counted from 0, that identify an output row.

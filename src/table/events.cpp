@@ -83,8 +83,11 @@ void before_drop_rules(const DropStmt *statement) {
     for (List *name : pg::each<List>(statement->objects))
         if (list_length(name) > 1 && strcmp(strVal(llast(name)), rule_name) == 0)
             if (Oid table = own_relation(makeRangeVarFromNameList(list_copy_head(name, list_length(name) - 1)));
-                find_definition(table))
+                find_definition(table)) {
+                if (statement->behavior == DROP_RESTRICT)
+                    refuse_if_consumed(table, "lose its rule without CASCADE");
                 disown(table);
+            }
 }
 
 /// The server would refuse to drop arrangements and delta relations, as parts of the extension.
@@ -156,6 +159,8 @@ TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
         PG_RETURN_NULL();
     if (IsA(statement, RuleStmt) && strcmp(castNode(RuleStmt, statement)->rulename, rule_name) == 0)
         adopt(RangeVarGetRelid(castNode(RuleStmt, statement)->relation, NoLock, false));
+    if (IsA(statement, GrantStmt))
+        withdraw_grants();
     if (has_command(statement, {AT_AlterColumnType}))
         take_queries_back();
     if (changes_families(statement) || has_command(statement, {AT_SetUnLogged, AT_ChangeOwner}))

@@ -135,6 +135,8 @@ TRICKLE_SQL_FUNCTION(trickle_set_orchestration_mode) {
     if (std::exchange(definition.is_external, is_external) && !is_external)
         refuse_if_consumed(table, "return to MANAGED");
     alter(definition, nullptr);
+    if (is_external)
+        note_contract(table);
     if (definition.is_schedulable() && definition.parsed_schedule().is_timed())
         scheduler_hooks.check_available();
     PG_RETURN_VOID();

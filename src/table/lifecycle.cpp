@@ -93,6 +93,7 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
     guard(table);
     store_state({table});
     establish(definition, initialize, "first fill");
+    note_contract(table);
     return table;
 }
 

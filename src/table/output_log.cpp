@@ -4,6 +4,7 @@
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "table/consumer.hpp"
+#include "table/contract.hpp"
 #include "table/output_rows.hpp"
 
 namespace trickle::table {
@@ -19,8 +20,11 @@ constexpr int64 batch_overhead = 160;
 /// The slowest of the consumers that keep their place. Empty if there is none.
 std::optional<LogPosition> slowest_position(Oid table) {
     std::optional<LogPosition> slowest;
+    int64 generation = recorded_generation(table);
     for (const Consumer &consumer : consumers_of(table))
-        if (consumer.keeps_place() && (!slowest || consumer.cursor.token < slowest->token))
+        // One that is bound to an earlier contract, or to another instance, will never read again.
+        if (consumer.keeps_place() && consumer.contract_generation == generation &&
+            (!slowest || consumer.cursor.token < slowest->token))
             slowest = consumer.cursor;
     return slowest;
 }
@@ -69,13 +73,13 @@ std::optional<OutputBatch> find_batch(Oid table, int64 token, Snapshot snapshot)
                        .created_at = row->int8(11)};
 }
 
-std::optional<int64> next_wanted_batch(const Definition &definition) {
+std::optional<WantedBatch> next_wanted_batch(const Definition &definition) {
     std::optional<LogPosition> slowest = definition.is_external ? slowest_position(definition.table) : std::nullopt;
     if (!slowest)
         return std::nullopt;
     OutputLog log = get_log(definition.table);
     require_room(log, log.head.bytes - slowest->bytes + batch_overhead);
-    return log.head.token + 1;
+    return WantedBatch{log.head.token + 1, log.hard_bytes - (log.head.bytes - slowest->bytes)};
 }
 
 void append_batch(const Definition &definition, Finished &refresh) {

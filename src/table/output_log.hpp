@@ -41,9 +41,15 @@ struct OutputBatch {
 
 std::optional<OutputBatch> find_batch(Oid table, int64 token, Snapshot snapshot = nullptr);
 
-/// The token of the batch for which the coming refresh is to write its rows. Empty if nobody would read them.
+struct WantedBatch {
+    int64 token;
+    /// The bytes that are left below the hard limit.
+    int64 room;
+};
+
+/// The batch for which the coming refresh is to write its rows. Empty if nobody would read them.
 /// Raises if the log is at its hard limit.
-std::optional<int64> next_wanted_batch(const Definition &definition);
+std::optional<WantedBatch> next_wanted_batch(const Definition &definition);
 
 /// The finalizer's part: adds the refresh's batch, if the table has consumers. Raises past the hard limit.
 void append_batch(const Definition &definition, Finished &refresh);

@@ -5,7 +5,6 @@
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/json.hpp"
-#include "table/output_log.hpp"
 
 extern "C" {
 #include "libpq/pqformat.h"
@@ -21,8 +20,8 @@ enum { ordinal_column, action_column, identity_column, leading_columns };
 
 class PayloadWriter {
   public:
-    PayloadWriter(Oid table, int64 token, const engine::RowShape &shape)
-        : table_(table), token_(token), shape_(shape), values_(pg::make_array<core::Value>(shape.size())),
+    PayloadWriter(Oid table, WantedBatch batch, const engine::RowShape &shape)
+        : table_(table), batch_(batch), shape_(shape), values_(pg::make_array<core::Value>(shape.size())),
           scratch_(pg::make_array<Datum>(shape.size())), context_(pg::make_context("trickle output")) {
         pg::Vector<core::Column> columns;
         for (int i = 0; i < shape.size(); i++)
@@ -57,8 +56,9 @@ class PayloadWriter {
         if (chunk_.len == header_size_)
             return;
         pg::in_context(context_, [&] {
-            chunks.insert({table_, Int64GetDatum(token_), Int64GetDatum(first_ordinal_),
-                           PointerGetDatum(feed::seal_batch(chunk_))});
+            if (payload_.bytes + chunk_.len <= batch_.room)
+                chunks.insert({table_, Int64GetDatum(batch_.token), Int64GetDatum(first_ordinal_),
+                               PointerGetDatum(feed::seal_batch(chunk_))});
         });
         MemoryContextReset(context_);
         payload_.chunks++;
@@ -67,7 +67,7 @@ class PayloadWriter {
     }
 
     Oid table_;
-    int64 token_;
+    WantedBatch batch_;
     const engine::RowShape &shape_;
     core::Value *values_;
     Datum *scratch_;
@@ -105,8 +105,8 @@ bool fits(const core::BatchReader &chunk, TupleDesc result, const pg::Vector<int
 
 } // namespace
 
-Payload write_payload(Oid table, int64 token, const engine::Delta &delta) {
-    PayloadWriter writer(table, token, delta.shape());
+Payload write_payload(Oid table, WantedBatch batch, const engine::Delta &delta) {
+    PayloadWriter writer(table, batch, delta.shape());
     for (int sign : {-1, 1})
         for (engine::Delta::Cursor cursor(delta); cursor.next();)
             for (int64 copies = sign * cursor.weight(); copies > 0; copies--)
@@ -123,6 +123,11 @@ void remove_chunks(pg::Catalog::Key key) {
 }
 
 Oid create_delta_relation(Oid table) {
+    for (const char *name : {"_batch_token", "_ordinal", "_action", "_row_identity"})
+        if (get_attnum(table, name) != InvalidAttrNumber)
+            ereport(ERROR, errcode(ERRCODE_DUPLICATE_COLUMN),
+                    errmsg("a delta relation has a column \"%s\" of its own", name),
+                    errhint("Rename that column of stream table \"%s\".", get_rel_name(table)));
     StringInfo columns = makeStringInfo();
     for (Form_pg_attribute column : pg::live_columns(table))
         appendStringInfo(columns, ", %s %s", quote_identifier(NameStr(column->attname)),

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "engine/delta.hpp"
-#include "table/finalize.hpp"
+#include "table/output_log.hpp"
 
 namespace trickle::table {
 
-/// The deletions, then the insertions.
-Payload write_payload(Oid table, int64 token, const engine::Delta &delta);
+/// The deletions, then the insertions. What there is no room for is only counted, for the finalizer to refuse.
+Payload write_payload(Oid table, WantedBatch batch, const engine::Delta &delta);
 
 int64 count_chunks(Oid table, int64 token, Snapshot snapshot);
 /// Those of a table, or of a table and a token.

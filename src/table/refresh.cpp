@@ -219,7 +219,7 @@ void Group::begin() {
     now_.frontier = feed::current_frontier();
     pg::wait_point("refresh_snapshot");
 
-    for (const Member &member : members_)
+    for (const Member &member : IsolationUsesXactSnapshot() ? members_ : pg::Vector<Member>())
         require_latest_refresh(member.table);
     if (request_.graph)
         request_.graph->begin(now_);
@@ -270,7 +270,7 @@ Moment Group::moment_of(Member &member) {
         ereport(ERROR, errcode(pg::inputs_disagree),
                 errmsg("the inputs of stream table \"%s\" show different moments", get_rel_name(member.table)),
                 errdetail("Stream table \"%s\" is behind, and is not part of this refresh.", get_rel_name(behind)),
-                errhint("Refresh it first, or give it a schedule, or refresh with upstream => true."));
+                errhint("Refresh it first. Unless it is EXTERNAL, a schedule or upstream => true does that."));
     return shown[0];
 }
 
@@ -374,14 +374,10 @@ void refuse_cycle(Oid table) {
 }
 
 void require_latest_refresh(Oid table) {
-    if (!IsolationUsesXactSnapshot())
-        return;
-    pg::push_statement_snapshot();
     std::optional<State> seen = find_state(table, GetActiveSnapshot());
-    PopActiveSnapshot();
     if (!seen || seen->refresh_count != get_state(table).refresh_count)
         pg::snapshot_too_old(
-            psprintf("Stream table \"%s\" was refreshed after this transaction began.", get_rel_name(table)));
+            psprintf("Stream table \"%s\" was refreshed after this snapshot was taken.", get_rel_name(table)));
 }
 
 void require_writable(const char *function) {

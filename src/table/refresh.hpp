@@ -40,7 +40,7 @@ void lock_with_upstream(Oid table);
 /// The tables and all that they are built on, upstream ones first.
 pg::Vector<Compiled *> closure_of(std::span<const Oid> roots);
 
-/// Raises 40001 if the transaction's snapshot does not show the table's latest refresh.
+/// Raises 40001 if the active snapshot does not show the table's latest refresh.
 void require_latest_refresh(Oid table);
 
 /// Raises if the table is built on itself.

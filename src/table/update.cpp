@@ -69,7 +69,7 @@ void require_usable_snapshot(const Compiled &compiled, const core::Frontier &fro
 class Updater {
   public:
     Updater(Compiled &compiled, State &state, Finished &refresh)
-        : compiled_(compiled), state_(state), refresh_(refresh), batch_token_(next_wanted_batch(compiled.definition)) {}
+        : compiled_(compiled), state_(state), refresh_(refresh), batch_(next_wanted_batch(compiled.definition)) {}
 
     /// Follows the captured changes, unless it finds that another path is needed.
     std::optional<Demand> follow_changes();
@@ -85,7 +85,7 @@ class Updater {
     Compiled &compiled_;
     State &state_;
     Finished &refresh_;
-    std::optional<int64> batch_token_;
+    std::optional<WantedBatch> batch_;
 };
 
 std::optional<Demand> Updater::follow_changes() {
@@ -166,9 +166,8 @@ void Updater::run_stages(Action action) {
 /// The output is written here, where it is at hand, and undone with the rest if this path fails.
 void Updater::finish(engine::Run &run) {
     // After a rewrite, the rows that the difference starts from may not be those that the consumers have.
-    if (batch_token_ && state_.own_file == compiled_.own_file)
-        refresh_.payload =
-            run.output() ? write_payload(compiled_.definition.table, *batch_token_, *run.output()) : Payload{};
+    if (batch_ && state_.own_file == compiled_.own_file)
+        refresh_.payload = run.output() ? write_payload(compiled_.definition.table, *batch_, *run.output()) : Payload{};
     refresh_.activity = run.finish();
 }
 

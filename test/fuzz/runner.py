@@ -104,7 +104,7 @@ class Subject:
         self.check_notices()
         if action == "REINITIALIZE":
             raise Failure(f"REINITIALIZE: {reason}")
-        if (reason or "").startswith("following the changes failed") and not DATA_EXCEPTION.search(reason):
+        if reason and reason.startswith("following the changes failed") and not DATA_EXCEPTION.search(reason):
             raise Failure(reason)
         if expected is not None:
             self.compare(expected, f"after a {action} refresh")
