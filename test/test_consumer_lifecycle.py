@@ -143,7 +143,7 @@ def test_only_the_owner_gets_anything(database, session):
     assert session.value(f"SELECT min(kind) FROM {consumer.relation}") == 1
     with raises("55000"):
         session.execute(f"DELETE FROM {consumer.relation}")
-    session.execute(f"GRANT SELECT ON totals, {consumer.relation} TO {stranger}; SET ROLE {stranger}")
+    session.execute(f"RESET ROLE; GRANT pg_read_all_data TO {stranger}; SET ROLE {stranger}")
     assert call(session, "output_delta_consumer_status") == []
     for attempt in (lambda: session.execute(f"TABLE {consumer.relation}"), lambda: Consumer(session, "totals")):
         with raises("42501"):
