@@ -137,7 +137,8 @@ def test_only_the_owner_gets_anything(database, session):
     session.execute(
         f"""{ITEMS}; CREATE ROLE {owner}; CREATE ROLE {stranger}; CREATE ROLE {deputy} IN ROLE {owner};
             GRANT CREATE ON SCHEMA public TO {owner}; GRANT ALL ON item TO {owner};
-            ALTER TABLE item ENABLE ROW LEVEL SECURITY; CREATE POLICY shown ON item USING (kind > 0); SET ROLE {owner}"""
+            ALTER TABLE item ENABLE ROW LEVEL SECURITY; CREATE POLICY shown ON item USING (kind > 0);
+            SET ROLE {owner}"""
     )
     consumer = start(session)
     assert session.value(f"SELECT min(kind) FROM {consumer.relation}") == 1

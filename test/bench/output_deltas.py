@@ -1,6 +1,6 @@
 """A graph refresh after 1% of 500,000 orders change, with output delta consumers / without; the WAL and the buffers of
-a refresh that has no consumer, as an EXTERNAL table / as a MANAGED one; and reading a batch of 100 rows beside a million
-retained rows / alone."""
+a refresh that has no consumer, as an EXTERNAL table / as a MANAGED one; and reading a batch of 100 rows beside a
+million retained rows / alone."""
 
 from collections.abc import Iterator
 from functools import partial
