@@ -11,7 +11,7 @@ DAMAGE = {
     "null_batch": ("TK002", "UPDATE {} SET batch = NULL WHERE changes > 0"),
     "emptied": ("TK001", "DELETE FROM {}"),
     "truncated": ("TK001", "TRUNCATE {}"),
-    "dropped": ("TK001", "ALTER EXTENSION trickle DROP TABLE {0}; DROP TABLE {0}"),
+    "dropped": ("TK001", "DELETE FROM pg_depend WHERE objid = '{0}'::regclass AND deptype = 'e'; DROP TABLE {0}"),
     "retention_lost": ("TK001", "DELETE FROM trickle_store.retention"),
     "cursor_corrupt": ("TK001", "UPDATE trickle_store.consumer_cursor SET frontier = 'x'"),
     "retention_corrupt": ("TK001", "UPDATE trickle_store.retention SET cleaned_through = 'x'"),
