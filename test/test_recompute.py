@@ -97,6 +97,16 @@ def test_notice_explain_and_reason_all_name_the_cause(session, totals):
     assert len(notices) == 1
 
 
+def test_rollup_key_under_a_second_collation_gets_the_servers_answer(session, totals):
+    """Before 18 the total row shows a value, where SQL has NULL."""
+    key = '(chr(65 + s.n) COLLATE "POSIX")'
+    query = f'SELECT lower({key} COLLATE "C") FROM (SELECT 1 AS n FROM item) s GROUP BY ROLLUP ({key})'
+    table = StreamTable(session, "letters", query, refresh_mode="AUTO")
+    table.check()
+    session.execute("DELETE FROM item")
+    table.follow("FULL")
+
+
 def test_full_mode_still_knows_when_nothing_changed(session):
     totals = StreamTable.totals(session, refresh_mode="FULL")
     totals.follow("NO_DATA")

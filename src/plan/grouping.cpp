@@ -174,6 +174,20 @@ Block group_set(const Frame &frame, List *keys, List *values, List *set) {
     return block;
 }
 
+/// Before 18 the server merges two changes of type or collation in a row, and so loses sight of a key that is the
+/// inner one. What it then shows in the other grouping sets depends on its plan.
+bool hides_key(Node *expression, List *keys) {
+    auto relabelled = [](Node *node) {
+        return IsA(node, CollateExpr)   ? pg::node(castNode(CollateExpr, node)->arg)
+               : IsA(node, RelabelType) ? pg::node(castNode(RelabelType, node)->arg)
+                                        : nullptr;
+    };
+    return pg::any_node(expression, [&](Node *node, int) {
+        Node *inner = relabelled(node);
+        return inner && relabelled(inner) && list_member(keys, inner);
+    });
+}
+
 /// No table can hold an anonymous row, so its fields are carried instead.
 Node *whole_row_by_fields(const Frame &frame, const Var *var, List *&vars) {
     List *names = NIL, *fields = NIL;
@@ -238,6 +252,9 @@ List *plan_grouping(Frame &frame, List *targets, List *expressions) {
                     plain(query, pg::nth(targets, get_sortgroupclause_tle(clause, query->targetList)->resno - 1)));
         all_keys = lappend_int(all_keys, static_cast<int>(clause->tleSortGroupRef));
     }
+
+    if (query->groupingSets && hides_key(plain(query, pg::node(expressions)), columns.keys))
+        frame.give_up("a COLLATE or a cast directly on a key of grouping sets that has one itself");
 
     // A constant stands for a key only where it is output as that key. The same goes for what folds to one.
     auto is_constant = [&](Node *node) {

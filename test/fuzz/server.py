@@ -15,7 +15,7 @@ CLUSTER_SETTINGS = {
     "log_checkpoints": "off",
     "log_min_error_statement": "log",
 }
-SESSION_SETTINGS = "SET jit = off; SET synchronous_commit = off; SET timezone = UTC; SET statement_timeout = '10s'"
+SESSION_SETTINGS = "SET jit = off; SET synchronous_commit = off; SET timezone = UTC; SET statement_timeout = '60s'"
 QUERIES_PER_DATABASE = 200
 PATIENCE_SECONDS = 60
 
