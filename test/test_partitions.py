@@ -61,7 +61,10 @@ def test_attach_and_detach_cost_only_that_partition(session, sums):
 @pytest.mark.parametrize(
     "change",
     [
-        "DROP TABLE two",
+        "SET trickle.max_retention = '256kB'; INSERT INTO two SELECT 1, 2, generate_series(9, 3000); DROP TABLE two",
+        "ALTER TABLE two DISABLE TRIGGER ALL; DELETE FROM two; DROP TABLE two",
+        "CREATE SCHEMA old; ALTER TABLE two SET SCHEMA old; DROP SCHEMA old CASCADE",
+        "TRUNCATE two; DROP TABLE two",
         "TRUNCATE two",
         "ALTER TABLE sale DETACH PARTITION two; TRUNCATE two",
         "ALTER TABLE sale DETACH PARTITION two; ALTER TABLE two DROP n, ADD n int",
@@ -73,6 +76,43 @@ def test_partition_whose_old_rows_are_gone_takes_a_full_refresh(session, sums, c
     sums.follow("FULL")
     session.execute("UPDATE sale SET n = 1")
     sums.follow()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "DROP TABLE two",
+        "DROP TABLE two, two, three",
+        "UPDATE sale SET n = n + 1, zone = 3 - zone WHERE id < 4; DROP TABLE two",
+        "ALTER TABLE sale DETACH PARTITION two; DELETE FROM two WHERE id = 1; DROP TABLE two",
+        "DROP TABLE two; ALTER TABLE sale ADD extra int; CREATE TABLE two PARTITION OF sale DEFAULT",
+        "BEGIN; DROP TABLE two; ROLLBACK; DELETE FROM two WHERE id = 1; DROP TABLE one",
+    ],
+)
+def test_dropped_partition_takes_its_rows_away_incrementally(session, sums, change):
+    slower = StreamTable(session, "slower", "SELECT id, n FROM sale")
+    session.execute("UPDATE two SET n = n + 5")
+    sums.follow()
+    session.execute(change)
+    sums.follow()
+    slower.follow()
+    until(lambda: not session.rows("TABLE trickle_store.remains"))
+    session.execute("UPDATE sale SET n = 1")
+    sums.follow()
+
+
+def test_partition_is_dropped_and_the_table_refreshed_in_one_transaction(session, sums):
+    with session.transaction():
+        session.execute("UPDATE two SET n = 3; DROP TABLE two")
+        sums.follow()
+    sums.follow("NO_DATA")
+
+
+def test_detached_table_that_is_dropped_after_the_snapshot_is_not_lost(database, session, sums):
+    session.execute("ALTER TABLE sale DETACH PARTITION two")
+    with stopped_at(database, "refresh_snapshot", sums.refresh_statement):
+        impatient(database).execute("DROP TABLE two")
+    sums.check()
 
 
 def test_dropping_leaves_nothing(session):

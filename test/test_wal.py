@@ -45,6 +45,47 @@ def tamper_with_slot(session, call):
     until(attempt)
 
 
+def test_dropped_partition_is_followed(session):
+    session.execute(
+        """CREATE TABLE sale (n int) PARTITION BY LIST (n); CREATE TABLE one PARTITION OF sale FOR VALUES IN (1);
+           CREATE TABLE rest PARTITION OF sale DEFAULT; INSERT INTO sale VALUES (1), (2)"""
+    )
+    sums = StreamTable(session, "sums", "SELECT count(*), sum(n) FROM sale")
+    set_capture(session, "WAL", "sale")
+    session.execute("INSERT INTO sale VALUES (1), (3); DROP TABLE rest")
+    sums.follow()
+
+
+@pytest.mark.parametrize("old_write", ["INSERT INTO unrelated VALUES ('')", "INSERT INTO item VALUES (20)"])
+def test_old_transaction_cannot_make_the_slot_fill_the_disk(new_cluster, old_write):
+    settings = {"max_wal_size": "32MB", "min_wal_size": "32MB", "trickle.max_retention": "1MB"}
+    database = new_cluster({**LOGICAL, **settings}).create_database()
+    session, old = database.connect(), database.connect()
+    totals = StreamTable.totals(session)
+    session.execute("CREATE TABLE unrelated (filler text)")
+    set_capture(session, "WAL")
+    old.execute(f"BEGIN; {old_write}")
+    session.execute("UPDATE item SET amount = 5")
+    segments = 3 if "unrelated" in old_write else 9
+    for _ in range(segments):
+        session.execute("INSERT INTO unrelated VALUES (''); SELECT pg_switch_wal()")
+    until(lambda: slots(session) == 0)
+
+    if "unrelated" in old_write:
+        assert capture_of(session) == "TRIGGER"
+        session.execute("DELETE FROM item WHERE id = 1")
+        totals.follow()
+        old.commit()
+    else:
+        with raises("TK001"):
+            totals.refresh()
+        old.commit()
+        totals.repair()
+    until(lambda: capture_of(session) == "WAL")
+    session.execute("DELETE FROM item WHERE id = 2")
+    totals.follow()
+
+
 def test_every_kind_of_write_is_decoded(session, decoded):
     assert triggers(session) == 0
     for change in [

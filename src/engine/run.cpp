@@ -19,9 +19,11 @@ Run::Run(Program &program, Caution caution) : program_(program), evaluator_(prog
 const char *Run::read_changes(int source, std::span<const TableChanges> tables) {
     DeltaInput &input = evaluator_.bindings.inputs[source];
     pg::Vector<pg::ColumnType> types;
+    pg::Vector<Form_pg_attribute> columns;
     Relation table = table_open(input.table, AccessShareLock);
+    TupleDesc all_columns = CreateTupleDescCopy(RelationGetDescr(table));
     for (int column : input.columns)
-        types.push_back(pg::ColumnType::of(TupleDescAttr(RelationGetDescr(table), column - 1)));
+        types.push_back(pg::ColumnType::of(columns.push_back(TupleDescAttr(all_columns, column - 1))));
     table_close(table, NoLock);
 
     input.delta = evaluator_.new_delta(types.span());
@@ -29,9 +31,11 @@ const char *Run::read_changes(int source, std::span<const TableChanges> tables) 
         static_cast<Delta *>(delta)->add({values, nulls}, weight);
     };
     for (const TableChanges &changes : tables) {
-        if (const char *problem =
-                changes.captured ? changes.captured->read(changes.columns.span(), add, input.delta) : nullptr)
-            return psprintf("table \"%s\" %s", get_rel_name(changes.table), problem);
+        for (int i = 0; i < changes.columns.size(); i++)
+            columns[i]->attnum = static_cast<AttrNumber>(changes.columns[i]);
+        if (const char *problem = changes.captured ? changes.captured->read(columns.span(), add, input.delta) : nullptr)
+            return psprintf("table \"%s\" %s", get_rel_name(pg::exists(changes.table) ? changes.table : input.table),
+                            problem);
         if (changes.contents_weight != 0)
             scan_table(
                 changes.table, [&](Row row) { input.delta->add(row, changes.contents_weight); },

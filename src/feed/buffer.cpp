@@ -49,17 +49,6 @@ void add_sentinel(Oid segment) {
     table_close(table, NoLock);
 }
 
-int64 file_size(Oid oid, Oid *toast = nullptr) {
-    Relation table = OidIsValid(oid) ? try_relation_open(oid, AccessShareLock) : nullptr;
-    if (table == nullptr)
-        return 0;
-    int64 size = int64{BLCKSZ} * RelationGetNumberOfBlocks(table);
-    if (toast)
-        *toast = table->rd_rel->reltoastrelid;
-    relation_close(table, AccessShareLock);
-    return size;
-}
-
 } // namespace
 
 Oid create_segment(const Source &source) {
@@ -78,12 +67,6 @@ Oid create_segment(const Source &source) {
     });
     add_sentinel(segment);
     return segment;
-}
-
-int64 segment_size(Oid segment) {
-    Oid toast = InvalidOid;
-    int64 size = file_size(segment, &toast);
-    return size + file_size(toast);
 }
 
 void empty_segment(Oid segment) {

@@ -16,8 +16,6 @@ enum Durability { logged, logged_and_flushed, unlogged };
 extern int durability;
 
 Oid create_segment(const Source &source);
-/// Including what is dead and what is out of line. Zero if it is missing.
-int64 segment_size(Oid segment);
 /// The caller has it locked exclusively.
 void empty_segment(Oid segment);
 

@@ -50,9 +50,9 @@ pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources,
     for (const Source &source : sources) {
         int64 size = 0;
         for (Oid segment : source.segments)
-            size += segment_size(segment);
+            size += pg::table_size(segment);
         for (const Subscription &subscription : subscriptions_to(source.relation))
-            if (get_rel_name(subscription.consumer) != nullptr)
+            if (pg::exists(subscription.consumer))
                 owners.intern(holds.push_back({subscription, pg::owner_of(subscription.consumer), size}).owner);
     }
 

@@ -1,9 +1,11 @@
 // A database's decoder: it owns the slot, keeps one decoding context open on it, and moves what that yields into the
 // buffers. It also switches the sources that are waiting for it, and drops the slot when there are none.
+#include "feed/janitor.hpp"
 #include "feed/layout.hpp"
 #include "feed/method.hpp"
 #include "feed/plugin.hpp"
 #include "feed/slot.hpp"
+#include "feed/slot_cap.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "pg/roles.hpp"
@@ -14,6 +16,7 @@ extern "C" {
 #include "replication/decode.h"
 #include "replication/logical.h"
 #include "replication/origin.h"
+#include "storage/procarray.h"
 }
 #pragma GCC visibility pop
 
@@ -92,6 +95,9 @@ void Decoder::create_slot() {
         ereport(WARNING, errmsg("replication slot \"%s\" is lost, and is being made anew", slot_name()),
                 errdetail("The stream tables that depended on it will be rebuilt."));
     drop_slot();
+    // The slot would wait for them too, and hold back the WAL meanwhile.
+    for (TransactionId next = ReadNextTransactionId(); TransactionIdPrecedes(GetOldestActiveTransactionId(), next);)
+        pg::sleep_until(pg::now() + poll_period);
     pg::create_ephemeral_slot(slot_name());
     LogicalDecodingContext *first =
         CreateInitDecodingContext(plugin_name, NIL, false, InvalidXLogRecPtr, &wal_reader, nullptr, nullptr, nullptr);
@@ -198,7 +204,7 @@ bool Decoder::review() {
         std::optional<SlotRecord> record = pg::hold_extension() ? find_slot_record() : std::nullopt;
         is_current = record && record->origin == record_.origin;
         for (const Source &source : is_current ? all_sources() : pg::Vector<Source>())
-            if (source.wants_wal && source.method == Method::Trigger)
+            if (source.wants_wal && source.method == Method::Trigger && held_wal() <= slot_cap(max_retention))
                 pg::in_context(context, [&] { waiting.push_back(source.relation); });
     });
     pg::in_context(context, [&] {

@@ -42,6 +42,14 @@ CREATE TABLE trickle_store.consumer_cursor (
     frontier bytea NOT NULL
 ) WITH (fillfactor = 25);
 
+-- Sources that were dropped, and left their rows in their buffers as deletions.
+CREATE TABLE trickle_store.remains (
+    source oid PRIMARY KEY,
+    file oid NOT NULL,
+    capture_stamp bigint NOT NULL,
+    column_names text[] NOT NULL
+);
+
 -- How far the database's replication slot has been decoded into the buffers.
 CREATE TABLE trickle_store.slot (
     database oid PRIMARY KEY,

@@ -2,6 +2,7 @@
 
 #include "feed/cap.hpp"
 #include "feed/rotation.hpp"
+#include "feed/slot_cap.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/process.hpp"
 
@@ -56,6 +57,7 @@ bool tidy(int server_cap) {
         is_done &= error == nullptr;
     };
 
+    relieve_slot(server_cap);
     pg::Vector<Oid> sources;
     pg::Vector<Subscription> over_cap;
     step([&] {

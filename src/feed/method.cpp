@@ -26,7 +26,7 @@ void require_decodable(std::span<const Oid> tables) {
         refuse(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE, "the library to be preloaded",
                "Add trickle to shared_preload_libraries, and restart the server.");
     for (Oid table : tables)
-        if (get_rel_persistence(table) != RELPERSISTENCE_PERMANENT)
+        if (!pg::is_permanent(table))
             refuse(ERRCODE_WRONG_OBJECT_TYPE, psprintf("table \"%s\" to be logged", get_rel_name(table)),
                    "Leave it to triggers, or use ALTER TABLE ... SET LOGGED.");
     pg::lock(pg::Lock::Slot, InvalidOid, ShareLock);
@@ -92,6 +92,23 @@ void switch_to_triggers(Oid relation) {
     store_source(*source);
 }
 
+/// In a transaction of its own, changes a source that wants WAL capture and has this method.
+template <class Change>
+ErrorData *change_unless_busy(Oid relation, Method method, Change change) {
+    return pg::try_transaction([&] {
+        // Writers queue behind a request for the lock, so it is withdrawn at once if it has to wait for a slow one.
+        set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+        pg::lock(pg::Lock::Feed, relation, ShareLock);
+        LockRelationOid(relation, ShareRowExclusiveLock);
+        // Capture that has failed is for a repair to notice.
+        if (std::optional<Source> source = find_source(relation);
+            source && source->wants_wal && source->method == method && is_working(*source)) {
+            change(*source);
+            store_source(*source);
+        }
+    });
+}
+
 } // namespace
 
 void set_method(Oid relation, std::span<const Oid> tables, Method method) {
@@ -132,30 +149,27 @@ void ask_for_decoder() {
 }
 
 void finish_switch_to_wal(Oid relation, XLogRecPtr origin) {
-    // Writers queue behind a request for the lock, so it is withdrawn at once if it has to wait for a slow one.
-    auto if_waiting = [&](auto work) {
-        return pg::try_transaction([&] {
-            set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
-            pg::lock(pg::Lock::Feed, relation, ShareLock);
-            LockRelationOid(relation, ShareRowExclusiveLock);
-            // Triggers that have failed are for a repair to notice.
-            if (std::optional<Source> source = find_source(relation);
-                source && source->wants_wal && source->method == Method::Trigger && is_working(*source)) {
-                work(*source);
-                store_source(*source);
-            }
-        });
-    };
-    ErrorData *error = if_waiting([&](Source &source) {
+    ErrorData *error = change_unless_busy(relation, Method::Trigger, [&](Source &source) {
         log_old_rows(relation);
         switch_to_wal(source, origin);
     });
     if (error == nullptr || pg::is_busy(error))
         return;
-    if_waiting([&](Source &source) {
+    change_unless_busy(relation, Method::Trigger, [&](Source &source) {
         ereport(WARNING, errcode(error->sqlerrcode),
                 errmsg("table \"%s\" stays with trigger capture: %s", get_rel_name(relation), error->message));
         source.wants_wal = false;
+    });
+}
+
+void fall_back_to_triggers(Oid relation) {
+    // Most of the backlog goes while the writers still run.
+    pg::try_transaction([&] { drain(find_source(relation).value_or(Source{}), latest_frontier()); });
+    change_unless_busy(relation, Method::Wal, [&](Source &source) {
+        if (drain(source, latest_frontier()) != Drain::Done)
+            return;
+        source.method = Method::Trigger;
+        source.proof = add_capture_triggers(relation);
     });
 }
 

@@ -19,5 +19,7 @@ void ask_for_decoder();
 
 /// For the decoder, outside any transaction: switches a source that has been waiting, unless it is busy.
 void finish_switch_to_wal(Oid relation, XLogRecPtr origin);
+/// The way back, for any other background process. The source goes on waiting for the decoder.
+void fall_back_to_triggers(Oid relation);
 
 } // namespace trickle::feed

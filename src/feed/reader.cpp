@@ -42,7 +42,8 @@ bool reaches(Oid source, const core::Frontier &from) {
 }
 
 [[noreturn]] void raise_history_lost(Oid source, const char *detail) {
-    ereport(ERROR, errcode(pg::history_lost), errmsg("changes to table \"%s\" have been lost", get_rel_name(source)),
+    ereport(ERROR, errcode(pg::history_lost),
+            errmsg("changes to table \"%s\" have been lost", pg::exists(source) ? get_rel_name(source) : "(dropped)"),
             errdetail("%s", detail), errhint("Call trickle.repair_stream_table() to rebuild the stream table."));
     pg_unreachable();
 }
@@ -142,21 +143,15 @@ void Reader::require_whole(bool is_intact) const {
                                              "to a table that falls further behind than trickle.max_retention allows.");
 }
 
-const char *Reader::read(std::span<const int> columns, Sink sink, void *argument) const {
-    Relation table = table_open(source_.relation, AccessShareLock);
-    pg::Vector<Form_pg_attribute> wanted;
-    for (int column : columns)
-        wanted.push_back(TupleDescAttr(RelationGetDescr(table), column - 1));
-
+const char *Reader::read(std::span<const Form_pg_attribute> columns, Sink sink, void *argument) const {
     const char *problem = nullptr;
     MemoryContext scratch = pg::make_context("trickle batch");
     require_whole(each_batch(source_, from_, to_, [&](const SegmentScan &scan) {
-        problem = pg::in_context(scratch, [&] { return read_batch(scan.batch(), wanted.span(), sink, argument); });
+        problem = pg::in_context(scratch, [&] { return read_batch(scan.batch(), columns, sink, argument); });
         MemoryContextReset(scratch);
         return problem == nullptr;
     }));
     MemoryContextDelete(scratch);
-    table_close(table, NoLock);
     return problem;
 }
 

@@ -35,7 +35,7 @@ class Reader {
 
     /// Passes these columns, in this order, of each changed row to `sink`. If the changes cannot all be told as such
     /// rows, it stops and returns why, as words that follow the source's name.
-    const char *read(std::span<const int> columns, Sink sink, void *argument) const;
+    const char *read(std::span<const Form_pg_attribute> columns, Sink sink, void *argument) const;
 
   private:
     void require_whole(bool is_intact) const;

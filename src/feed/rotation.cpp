@@ -30,17 +30,17 @@ bool is_spent(Oid segment, const core::Frontier &cleaned) {
 bool rotate(Oid relation, Rotation when) {
     int64 limit = when == Rotation::Now ? 2 * BLCKSZ : full_size();
     std::optional<Source> source = find_source(relation);
-    if (!source || segment_size(source->active_segment) < limit)
+    if (!source || pg::table_size(source->active_segment) < limit)
         return true;
     if (!ConditionalLockRelationOid(relation, AccessShareLock))
         return false;
     pg::lock(pg::Lock::Feed, relation, ExclusiveLock);
     source = find_source(relation);
-    if (!source || segment_size(source->active_segment) < limit)
+    if (!source || pg::table_size(source->active_segment) < limit)
         return true;
 
-    Oid smallest = std::ranges::min(source->segments, {}, segment_size);
-    if (segment_size(smallest) <= limit / 2)
+    Oid smallest = std::ranges::min(source->segments, {}, pg::table_size);
+    if (pg::table_size(smallest) <= limit / 2)
         source->active_segment = smallest;
     else if (source->segments.size() < max_segments)
         source->active_segment = source->segments.push_back(create_segment(*source));
@@ -57,7 +57,7 @@ bool empty_spent_segments(Oid relation) {
         return true;
     bool is_done = true;
     for (Oid segment : source->segments) {
-        if (segment == source->active_segment || segment_size(segment) <= BLCKSZ || !is_spent(segment, *cleaned))
+        if (segment == source->active_segment || pg::table_size(segment) <= BLCKSZ || !is_spent(segment, *cleaned))
             continue;
         // With the lock, nobody has a batch in it that is still to commit. The other keeps it from becoming active.
         if (!pg::try_lock(pg::Lock::Feed, relation, ShareLock) ||

@@ -4,6 +4,7 @@
 #include "feed/capture.hpp"
 #include "feed/drain.hpp"
 #include "feed/method.hpp"
+#include "feed/remains.hpp"
 #include "feed/slot.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
@@ -12,18 +13,15 @@ namespace trickle::feed {
 
 namespace {
 
-bool is_permanent(Oid relation) {
-    return get_rel_persistence(relation) == RELPERSISTENCE_PERMANENT;
-}
-
 void dismantle(const Source &source) {
-    if (get_rel_name(source.relation) != nullptr && source.method == Method::Trigger)
+    if (pg::exists(source.relation) && source.method == Method::Trigger)
         drop_capture_triggers(source.relation);
     // With changes still to store, the decoder would wait for the lock on the buffer, and we perhaps for the decoder.
     if (source.is_read)
         drain(source, latest_frontier());
     for (Oid segment : source.segments)
         pg::drop_relation(segment);
+    remove_remains(source.relation);
 }
 
 } // namespace
@@ -49,8 +47,8 @@ uint64 capture_stamp(Oid relation) {
     std::optional<Source> source = find_source(relation, snapshot);
     // A crash empties an unlogged table, and only an unlogged buffer shows that.
     bool is_unbroken =
-        source && !source->segments.empty() && (is_permanent(relation) || !source->is_logged) &&
-        (source->method != Method::Wal || source->wants_wal) &&
+        source && !source->segments.empty() && (pg::is_permanent(relation) || !source->is_logged) &&
+        (source->method != Method::Wal || source->wants_wal) && !find_remains(relation, snapshot) &&
         (source->method != Method::Trigger || capture_trigger_stamp(relation, snapshot) == source->proof);
     UnregisterSnapshot(snapshot);
     return is_unbroken ? source->segments[0] : 0;
@@ -66,7 +64,7 @@ bool is_working(const Source &source) {
 }
 
 bool should_be_logged(const Source &source) {
-    return is_permanent(source.relation) && (source.wants_wal || durability != unlogged);
+    return pg::is_permanent(source.relation) && (source.wants_wal || durability != unlogged);
 }
 
 Source working_source(Oid relation, Method method) {
@@ -78,7 +76,7 @@ Source working_source(Oid relation, Method method) {
 
 void rebuild_capture(Source &source) {
     dismantle(source);
-    source.wants_wal = source.wants_wal && is_permanent(source.relation);
+    source.wants_wal = source.wants_wal && pg::is_permanent(source.relation);
     if (source.wants_wal)
         ask_for_decoder();
     source.is_logged = should_be_logged(source);
@@ -92,7 +90,7 @@ void rebuild_capture(Source &source) {
 }
 
 void remove_capture(const Source &source) {
-    if (get_rel_name(source.relation) != nullptr && source.method != Method::Refresh)
+    if (pg::exists(source.relation) && source.method != Method::Refresh)
         LockRelationOid(source.relation, ShareRowExclusiveLock);
     dismantle(source);
     remove_source(source.relation);

@@ -82,12 +82,18 @@ void drop_slot() {
         ReplicationSlotDrop(slot_name(), true);
 }
 
-pg::Vector<Oid> databases_with_idle_slots() {
-    pg::Vector<Oid> databases;
+pg::Vector<OwnSlot> own_slots() {
+    pg::Vector<OwnSlot> own;
     for (const SlotState &slot : all_slots())
-        if (!slot.is_active && is_ours(slot.data))
-            databases.push_back(slot.data.database);
-    return databases;
+        if (XLogRecPtr start = slot.data.restart_lsn; is_ours(slot.data))
+            own.push_back({slot.data.database, slot.is_active, start ? static_cast<int64>(end_of_wal() - start) : 0});
+    return own;
+}
+
+int64 held_wal() {
+    pg::Vector<OwnSlot> slots = own_slots();
+    const OwnSlot *own = std::ranges::find(slots, MyDatabaseId, &OwnSlot::database);
+    return own == slots.end() ? 0 : own->held_wal;
 }
 
 XLogRecPtr end_of_wal() {

@@ -29,8 +29,16 @@ bool has_room_for_slot();
 /// Nobody may be using it. This is not undone by a rollback.
 void drop_slot();
 
-/// Those that have a slot of ours which nobody is using.
-pg::Vector<Oid> databases_with_idle_slots();
+struct OwnSlot {
+    Oid database;
+    bool is_in_use;
+    int64 held_wal;
+};
+
+/// Those of all databases.
+pg::Vector<OwnSlot> own_slots();
+/// How many bytes this database's slot holds back.
+int64 held_wal();
 
 /// The end of the last WAL record that anyone has begun to write.
 XLogRecPtr end_of_wal();

@@ -37,11 +37,8 @@ void store_retention_column(Oid source, int column, const core::Frontier &fronti
 }
 
 Source source_from(const pg::Row &row) {
-    const char *method = row.string(1);
-    const auto *name = std::find_if(std::begin(method_names), std::end(method_names) - 1,
-                                    [&](const char *known) { return strcmp(known, method) == 0; });
     return {.relation = row.oid(0),
-            .method = static_cast<Method>(name - method_names),
+            .method = row.keyword<Method>(1, method_names),
             .wants_wal = DatumGetBool(row[2]),
             .proof = DatumGetUInt64(row[3]),
             .segments = pg::oid_array_items(row[4]),
@@ -67,7 +64,8 @@ pg::Vector<Source> all_sources() {
 }
 
 void store_source(const Source &source) {
-    CacheInvalidateRelcacheByRelid(source.relation);
+    if (pg::exists(source.relation))
+        CacheInvalidateRelcacheByRelid(source.relation);
     sources.put({source.relation},
                 {source.relation, CStringGetTextDatum(method_names[static_cast<int>(source.method)]),
                  BoolGetDatum(source.wants_wal), UInt64GetDatum(source.proof), pg::oid_array(source.segments.span()),
@@ -76,7 +74,7 @@ void store_source(const Source &source) {
 }
 
 void remove_source(Oid relation) {
-    if (SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation)))
+    if (pg::exists(relation))
         CacheInvalidateRelcacheByRelid(relation);
     sources.remove({relation});
     retention.remove({relation});

@@ -4,6 +4,7 @@
 #include "feed/cleanup.hpp"
 #include "feed/janitor.hpp"
 #include "feed/method.hpp"
+#include "feed/remains.hpp"
 #include "feed/setup.hpp"
 #include "pg/locks.hpp"
 
@@ -20,7 +21,7 @@ void ensure_capture(const Interest &interest) {
     lock_out_writers(interest.source, interest.method);
     bool is_new = !find_source(interest.source);
     Source source = working_source(interest.source, interest.method);
-    if (is_new && interest.method == Method::Wal && get_rel_persistence(source.relation) == RELPERSISTENCE_PERMANENT) {
+    if (is_new && interest.method == Method::Wal && pg::is_permanent(source.relation)) {
         source.wants_wal = true;
         ask_for_decoder();
     }
@@ -34,14 +35,10 @@ void ensure_capture(const Interest &interest) {
     store_source(source);
 }
 
-bool exists(Oid relation) {
-    return SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation));
-}
-
 /// Stops capturing what nobody wants any more.
 void release(Oid relation) {
     std::optional<Source> source = find_source(relation);
-    if (!source || !exists(relation))
+    if (!source)
         return;
     pg::Vector<Subscription> others = subscriptions_to(relation);
     Bitmapset *wanted = nullptr;
@@ -120,7 +117,8 @@ void unsubscribe(Consumer consumer) {
 bool remove_if_unused(Oid relation) {
     auto unused = [&] {
         std::optional<Source> source = find_source(relation);
-        return source && (!exists(relation) || (!source->is_read && !source->wants_wal)) ? source : std::nullopt;
+        bool is_gone = !pg::exists(relation) && !find_remains(relation);
+        return source && (is_gone || (!source->is_read && !source->wants_wal)) ? source : std::nullopt;
     };
     if (!unused())
         return true;

@@ -28,8 +28,8 @@ void end_subscriptions(Consumer consumer, std::span<const Oid> except);
 /// Ends all its subscriptions, removes the capture that nobody needs any more, and forgets its cursor.
 void unsubscribe(Consumer consumer);
 
-/// Removes the capture of a table that is gone, or that nobody reads or has asked to have decoded. Returns false if
-/// the table is busy.
+/// Removes the capture of a table that is gone without remains, or that nobody reads or has asked to have decoded.
+/// Returns false if the table is busy.
 bool remove_if_unused(Oid source);
 
 } // namespace trickle::feed

@@ -28,6 +28,12 @@ class Row {
     /// Null if the column is.
     const char *string(int column) const { return nulls_[column] ? nullptr : TextDatumGetCString(values_[column]); }
 
+    /// The enumerator that the column names; the last one if it names none.
+    template <class Enum>
+    Enum keyword(int column, std::span<const char *const> names) const {
+        return static_cast<Enum>(std::find(names.begin(), names.end() - 1, payload(values_[column])) - names.begin());
+    }
+
     void set(int column, NullableValue value) {
         values_[column] = value.value_or(0);
         nulls_[column] = !value;

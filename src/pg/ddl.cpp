@@ -137,7 +137,7 @@ void set_full_replica_identity(Oid table) {
 }
 
 void drop_relation(Oid relation) {
-    if (!SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation)))
+    if (!exists(relation))
         return;
     ObjectAddress address{RelationRelationId, relation, 0};
     // Anyone can build a view on one that they cannot read.

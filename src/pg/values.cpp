@@ -18,6 +18,17 @@ HeapTuple form_row(TupleDesc columns, std::span<const NullableValue> values) {
     return heap_form_tuple(columns, datums.begin(), nulls.begin());
 }
 
+int64 file_size(Oid oid, Oid *toast = nullptr) {
+    Relation table = OidIsValid(oid) ? try_relation_open(oid, AccessShareLock) : nullptr;
+    if (table == nullptr)
+        return 0;
+    int64 size = int64{BLCKSZ} * RelationGetNumberOfBlocks(table);
+    if (toast)
+        *toast = table->rd_rel->reltoastrelid;
+    relation_close(table, AccessShareLock);
+    return size;
+}
+
 } // namespace
 
 Datum int2_array(const Bitmapset *numbers) {
@@ -70,6 +81,12 @@ Vector<const char *> text_array_items(Datum array) {
     for (int i = 0; i < count; i++)
         items.push_back(nulls[i] ? nullptr : TextDatumGetCString(texts[i]));
     return items;
+}
+
+int64 table_size(Oid table) {
+    Oid toast = InvalidOid;
+    int64 size = file_size(table, &toast);
+    return size + file_size(toast);
 }
 
 const char *qualified_name(Oid relation) {

@@ -51,6 +51,15 @@ Datum text_array(std::span<const char *const> items);
 /// A null element becomes a null pointer.
 Vector<const char *> text_array_items(Datum array);
 
+inline bool exists(Oid relation) {
+    return SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation));
+}
+inline bool is_permanent(Oid relation) {
+    return get_rel_persistence(relation) == RELPERSISTENCE_PERMANENT;
+}
+/// With its out-of-line values and what is dead. Zero if it is missing.
+int64 table_size(Oid table);
+
 /// `schema.name`, quoted for SQL.
 const char *qualified_name(Oid relation);
 

@@ -16,7 +16,7 @@ using Outcome = core::Agenda::Outcome;
 /// The schedule may have changed, or the table gone, since the job was queued.
 bool is_still_due(Oid table) {
     std::optional<table::Definition> definition = pg::is_installed() ? table::find_definition(table) : std::nullopt;
-    if (definition && get_rel_name(table) == nullptr) {
+    if (definition && !pg::exists(table)) {
         // Dropped where no event trigger fires, as with the temporary function that it called.
         table::forget(table);
         return false;
@@ -26,8 +26,7 @@ bool is_still_due(Oid table) {
 
 void record_failure(Oid table, TimestampTz started_at, const char *message) {
     pg::try_transaction([&] {
-        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-        LockRelationOid(table, AccessShareLock);
+        table::lock_table(table);
         if (!is_still_due(table))
             return;
         table::State state = table::get_state(table);

@@ -1,7 +1,9 @@
 // The launcher starts a scheduler in each database. One that finds nothing to schedule ends, and is started
 // again only when a backend there asks for it. It also keeps the decoders running.
 #include "feed/drain.hpp"
+#include "feed/janitor.hpp"
 #include "feed/slot.hpp"
+#include "feed/slot_cap.hpp"
 #include "scheduler/process.hpp"
 
 extern "C" {
@@ -140,17 +142,20 @@ core::Microseconds Launcher::step() {
     return wake_at;
 }
 
-/// A slot that nobody reads holds back the WAL, so each gets a decoder, if only to be dropped by it. Returns when to
-/// look again.
-core::Microseconds start_decoders() {
+/// A slot that nobody reads holds back the WAL, so each gets a decoder, if only to be dropped by it. One that
+/// holds back too much gets a janitor. Returns when to look again.
+core::Microseconds watch_slots() {
     static core::Microseconds next_look = 0;
     if (!feed::can_decode())
         return core::Agenda::never;
     if (now() < next_look)
         return next_look;
     MemoryContext scratch = pg::make_context("trickle slots");
-    for (Oid database : pg::in_context(scratch, feed::databases_with_idle_slots))
-        feed::start_decoder(database);
+    for (const feed::OwnSlot &slot : pg::in_context(scratch, feed::own_slots))
+        if (!slot.is_in_use)
+            feed::start_decoder(slot.database);
+        else if (slot.held_wal > feed::slot_cap(feed::max_retention))
+            pg::start_for_database("janitor", slot.database);
     MemoryContextDelete(scratch);
     return next_look = now() + core::second;
 }
@@ -177,5 +182,5 @@ extern "C" PGDLLEXPORT void trickle_launcher_main(Datum) {
     pg::connect(InvalidOid);
     dismiss_orphans();
     for (Launcher launcher;;)
-        pg::sleep_until(std::min(launcher.step(), start_decoders()));
+        pg::sleep_until(std::min(launcher.step(), watch_slots()));
 }

@@ -30,7 +30,6 @@ Oid lock_key(Datum id) {
 }
 
 Consumer from_row(const pg::Row &row) {
-    const auto *state = std::find(std::begin(state_names), std::end(state_names) - 1, std::string_view(row.string(8)));
     return {.id = row[0],
             .table = row.oid(1),
             .name = row.string(2),
@@ -39,7 +38,7 @@ Consumer from_row(const pg::Row &row) {
             .instance = row[5],
             .contract_digest = row[6],
             .contract_generation = row.int8(7),
-            .stored = {static_cast<ConsumerState>(state - state_names), row.string(9)},
+            .stored = {row.keyword<ConsumerState>(8, state_names), row.string(9)},
             .cursor = {row.int8(10), row.int8(11), row.int8(12)},
             .discarded_through = row.int8(13),
             .bound_to = DatumGetUInt64(row[14]),
@@ -75,7 +74,7 @@ std::optional<Standing> gap_in_log(const Consumer &consumer, int64 through, Snap
 /// DROP ROLE finds the consumers' owners as if they had privileges on the delta relation, and dumps find the consumers
 /// in the table's rule.
 void publish_consumers(Oid table) {
-    if (Oid view = get_log(table).delta_relation; get_rel_name(view) != nullptr) {
+    if (Oid view = get_log(table).delta_relation; pg::exists(view)) {
         pg::Vector<Oid> owners;
         for (const Consumer &consumer : consumers_of(table))
             if (SearchSysCacheExists1(AUTHOID, consumer.owner))
@@ -136,7 +135,7 @@ Standing standing_of(const Consumer &consumer, Snapshot snapshot, int64 through)
         contract.generation != consumer.contract_generation)
         return {ConsumerState::Invalidated, "CONTRACT_CHANGED", false};
     OutputLog log = get_log(consumer.table, snapshot);
-    if (get_rel_name(log.delta_relation) == nullptr)
+    if (!pg::exists(log.delta_relation))
         return {ConsumerState::Invalidated, "LOG_INCOMPLETE", false};
     if (!consumer.stored.has_cursor())
         return consumer.stored;
@@ -148,9 +147,8 @@ Standing standing_of(const Consumer &consumer, Snapshot snapshot, int64 through)
 void add_consumer(const Consumer &consumer) {
     OutputLog log = get_log(consumer.table);
     // One that was made under another contract may have other columns, or another owner.
-    if (get_rel_name(log.delta_relation) == nullptr ||
-        std::ranges::count(consumers_of(log.table), consumer.contract_generation, &Consumer::contract_generation) ==
-            0) {
+    if (!pg::exists(log.delta_relation) || std::ranges::count(consumers_of(log.table), consumer.contract_generation,
+                                                              &Consumer::contract_generation) == 0) {
         pg::drop_relation(log.delta_relation);
         log.delta_relation = create_delta_relation(log.table);
     }

@@ -37,11 +37,6 @@ Consumer get_own(Datum id, Snapshot snapshot = nullptr) {
     return *consumer;
 }
 
-void lock_table(Oid table) {
-    pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-    LockRelationOid(table, AccessShareLock);
-}
-
 Consumer lock_own(Datum id) {
     LockRelationOid(get_own(id).table, AccessShareLock);
     lock_consumer(id);

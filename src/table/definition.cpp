@@ -1,5 +1,6 @@
 #include "table/definition.hpp"
 
+#include "pg/locks.hpp"
 #include "pg/fence.hpp"
 #include "plan/purity.hpp"
 
@@ -12,13 +13,10 @@ namespace {
 constexpr pg::Catalog definitions("definition");
 
 Definition from_row(const pg::Row &row) {
-    const char *mode = row.string(3);
-    const auto *name = std::find_if(std::begin(mode_names), std::end(mode_names) - 1,
-                                    [&](const char *known) { return strcmp(known, mode) == 0; });
     return {.table = row.oid(0),
             .query_text = row.string(1),
             .schedule = row.string(2),
-            .mode = static_cast<RefreshMode>(name - mode_names),
+            .mode = row.keyword<RefreshMode>(3, mode_names),
             .is_suspended = DatumGetBool(row[4]),
             .key = row.is_null(5) ? pg::Vector<const char *>() : pg::text_array_items(row[5]),
             .settings = pg::text_array_items(row[6]),
@@ -109,6 +107,11 @@ void store_definition(const Definition &definition) {
          pg::text_array(definition.settings.span()), pg::text_or_null(definition.notify_channel),
          BoolGetDatum(definition.is_set_aside), BoolGetDatum(definition.is_external)});
     scheduler_hooks.tables_changed();
+}
+
+void lock_table(Oid table) {
+    pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    LockRelationOid(table, AccessShareLock);
 }
 
 void remove_definition(Oid table) {

@@ -42,6 +42,8 @@ Definition get_definition(Oid table);
 pg::Vector<Definition> all_definitions();
 void store_definition(const Definition &definition);
 void remove_definition(Oid table);
+/// Keeps out refreshes and DROP.
+void lock_table(Oid table);
 
 /// The session's values of the settings to pin.
 pg::Vector<const char *> current_settings();

@@ -6,6 +6,7 @@
 #include "table/consumer.hpp"
 #include "table/guard.hpp"
 #include "table/lifecycle.hpp"
+#include "table/parts.hpp"
 #include "table/restore.hpp"
 #include "table/retype.hpp"
 #include "table/rule.hpp"
@@ -90,11 +91,19 @@ void before_drop_rules(const DropStmt *statement) {
             }
 }
 
+void before_drop_tables(const DropStmt *statement) {
+    pg::Vector<Oid> tables;
+    for (List *name : pg::each<List>(statement->objects))
+        if (Oid table = own_relation(makeRangeVarFromNameList(name)); OidIsValid(table))
+            tables.push_back(table);
+    keep_rows_of_parts(tables.span());
+}
+
 /// The server would refuse to drop arrangements and delta relations, as parts of the extension.
 void drop_private_objects(Oid role) {
     for (const Definition &definition : all_definitions()) {
         Oid table = definition.table;
-        if (get_rel_name(table) && pg::owner_of(table) == role) {
+        if (pg::exists(table) && pg::owner_of(table) == role) {
             LockRelationOid(table, AccessExclusiveLock);
             drop_arrangements(table);
             forget_consumers(table);
@@ -124,7 +133,7 @@ bool changes_families(Node *statement) {
 /// Otherwise a former owner could not be dropped until the next refresh.
 void hand_over_arrangements(Oid table) {
     for (const Arrangement &arrangement : arrangements_of(table))
-        if (get_rel_name(arrangement.relation) && pg::owner_of(arrangement.relation) != pg::owner_of(table))
+        if (pg::exists(arrangement.relation) && pg::owner_of(arrangement.relation) != pg::owner_of(table))
             ATExecChangeOwner(arrangement.relation, pg::owner_of(table), true, AccessExclusiveLock);
     CommandCounterIncrement();
 }
@@ -139,6 +148,8 @@ TRICKLE_SQL_FUNCTION(trickle_before_ddl) {
         before_alter_table(castNode(AlterTableStmt, statement));
     } else if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->removeType == OBJECT_RULE) {
         before_drop_rules(castNode(DropStmt, statement));
+    } else if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->removeType == OBJECT_TABLE) {
+        before_drop_tables(castNode(DropStmt, statement));
     } else if (IsA(statement, DropOwnedStmt)) {
         before_drop_owned(castNode(DropOwnedStmt, statement));
     } else if (auto *rule = reinterpret_cast<RuleStmt *>(statement); IsA(statement, RuleStmt)) {

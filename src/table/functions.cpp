@@ -106,9 +106,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
     Oid table = arguments.own_stream_table(stream_table);
     if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key))
         lock_with_upstream(table);
-    else
-        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-    LockRelationOid(table, AccessShareLock);
+    lock_table(table);
 
     Definition definition = get_definition(table);
     if (arguments.has(schedule))

@@ -129,8 +129,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_orchestration_mode) {
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     bool is_external = arguments.keyword(mode, orchestration_names) == 1;
-    pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-    LockRelationOid(table, AccessShareLock);
+    lock_table(table);
     Definition definition = get_definition(table);
     if (std::exchange(definition.is_external, is_external) && !is_external)
         refuse_if_consumed(table, "return to MANAGED");

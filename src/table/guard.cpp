@@ -34,7 +34,7 @@ uint64 guard_stamp(Oid table) {
 }
 
 void require_self_contained(Oid table) {
-    if (get_rel_persistence(table) != RELPERSISTENCE_PERMANENT)
+    if (!pg::is_permanent(table))
         ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
                 errmsg("stream table \"%s\" cannot be unlogged", get_rel_name(table)),
                 errhint("Leave it logged: a crash would empty it, but keep its place in the feed."));

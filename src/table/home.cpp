@@ -14,7 +14,7 @@ bool has_left_changes_behind(const State &state) {
         return false;
     return std::ranges::any_of(state.parts, [](const Part &part) {
         std::optional<feed::Source> source = feed::find_source(part.table);
-        return source && get_rel_name(part.table) && !feed::is_working(*source);
+        return source && pg::exists(part.table) && !feed::is_working(*source);
     });
 }
 

@@ -2,10 +2,14 @@
 
 #include "core/hash.hpp"
 #include "feed/capture.hpp"
+#include "feed/remains.hpp"
 #include "feed/setup.hpp"
 #include "plan/family.hpp"
+#include "table/state.hpp"
 
 extern "C" {
+#include "catalog/partition.h"
+#include "catalog/pg_inherits.h"
 #include "optimizer/plancat.h"
 }
 
@@ -17,15 +21,34 @@ const plan::Source &source_of(const plan::Circuit &circuit, const Part &part) {
     return circuit.sources[static_cast<int>(part.source)];
 }
 
-/// Empty if the table is gone.
+/// Where the source's columns are in the table, or were when it was dropped.
+std::optional<pg::Vector<int>> positions_in(const plan::Source &source, Oid table) {
+    std::optional<feed::Remains> remains = pg::exists(table) ? std::nullopt : feed::find_remains(table);
+    if (!remains)
+        return plan::columns_in(source, table);
+    pg::Vector<int> columns = pg::members(source.columns);
+    for (int &column : columns) {
+        std::string_view name = get_attname(source.table, static_cast<AttrNumber>(column), false);
+        column = static_cast<int>(std::ranges::find(remains->column_names, name) - remains->column_names.begin()) + 1;
+    }
+    return columns;
+}
+
+/// Empty if the table is gone, unless the active snapshot shows its remains.
 std::optional<Part> describe(const plan::Circuit &circuit, int64 source, Oid oid) {
-    Relation table = try_table_open(oid, AccessShareLock);
-    if (table == nullptr)
+    Part part{source, oid, InvalidOid, 0};
+    uint64 stamp = 0;
+    if (Relation table = try_table_open(oid, AccessShareLock)) {
+        part.file = pg::file_number(table);
+        table_close(table, NoLock);
+        stamp = feed::capture_stamp(oid);
+    } else if (std::optional<feed::Remains> remains = feed::find_remains(oid, GetActiveSnapshot())) {
+        part.file = remains->file;
+        stamp = remains->capture_stamp;
+    } else {
         return std::nullopt;
-    Part part{source, oid, pg::file_number(table), 0};
-    table_close(table, NoLock);
-    std::optional<pg::Vector<int>> columns = plan::columns_in(source_of(circuit, part), oid);
-    if (uint64 stamp = columns ? feed::capture_stamp(oid) : 0; stamp != 0) {
+    }
+    if (std::optional<pg::Vector<int>> columns = stamp ? positions_in(source_of(circuit, part), oid) : std::nullopt) {
         core::Digest digest;
         digest.add(stamp);
         for (int column : *columns)
@@ -33,6 +56,18 @@ std::optional<Part> describe(const plan::Circuit &circuit, int64 source, Oid oid
         part.capture = digest.value();
     }
     return part;
+}
+
+bool has_lasting_sibling(Oid table, const pg::Vector<Oid> &dropped) {
+    for (const feed::Subscription &subscription : feed::subscriptions_to(table)) {
+        Parts parts = find_state(subscription.consumer).value_or(State{}).parts;
+        for (const Part &part : parts)
+            if (part.table == table && std::ranges::any_of(parts, [&](const Part &other) {
+                    return other.source == part.source && !dropped.contains(other.table);
+                }))
+                return true;
+    }
+    return false;
 }
 
 } // namespace
@@ -72,11 +107,12 @@ PartChanges::PartChanges(const plan::Circuit &circuit, const Parts &before, cons
         if (find_part(now, old))
             continue;
         if (describe(circuit, old.source, old.table) != old) {
-            obstacle_ = "a partition or child was dropped, or altered after it had left";
+            obstacle_ = "a partition or child was dropped without its rows being kept, or altered after it had left";
             continue;
         }
         feed::require_captured(old.table);
-        add(old, feed::Reader(old.table, from, to), -1);
+        any_moved_ = true;
+        add(old, feed::Reader(old.table, from, to), pg::exists(old.table) ? -1 : 0);
     }
 }
 
@@ -89,7 +125,7 @@ void PartChanges::add(const Part &part, std::optional<feed::Reader> reader, int 
     count_ += (reader ? reader->backlog().changes : 0) +
               (contents_weight != 0 ? static_cast<int64>(estimated_rows(part.table)) : 0);
     changes_[static_cast<int>(part.source)].push_back(
-        {part.table, plan::columns_in(source_of(circuit_, part), part.table).value_or(pg::Vector<int>()), reader,
+        {part.table, positions_in(source_of(circuit_, part), part.table).value_or(pg::Vector<int>()), reader,
          contents_weight});
 }
 
@@ -99,6 +135,24 @@ const char *PartChanges::load(engine::Run &run) const {
                 changes_[source].empty() ? nullptr : run.read_changes(source, changes_[source].span()))
             return problem;
     return nullptr;
+}
+
+void keep_rows_of_parts(std::span<const Oid> named) {
+    pg::Vector<Oid> dropped;
+    for (Oid table : named)
+        dropped.append(pg::oids(find_all_inheritors(table, NoLock, nullptr)));
+    auto is_kept = [&](Oid table) { return has_lasting_sibling(table, dropped); };
+    if (std::ranges::none_of(dropped, is_kept))
+        return;
+    // The locks of the command itself, in its order.
+    for (Oid table : named) {
+        if (get_rel_relispartition(table))
+            LockRelationOid(get_partition_parent(table, true), AccessExclusiveLock);
+        LockRelationOid(table, AccessExclusiveLock);
+        for (Oid member : pg::oids(find_all_inheritors(table, AccessExclusiveLock, nullptr)))
+            if (pg::exists(member) && is_kept(member))
+                feed::leave_remains(member);
+    }
 }
 
 double estimated_rows(Oid oid) {

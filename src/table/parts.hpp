@@ -1,7 +1,8 @@
 // The tables that hold the rows of a circuit's sources: each source itself, or its partitions and children.
 //
 // One that has joined since the last refresh brings all its rows. One that has left takes away the rows that it had
-// then, which are those that it has now with its captured changes undone. Neither needs a rebuild.
+// then, which are those that it has now with its captured changes undone; one that was dropped, with its remains.
+// None of that needs a rebuild.
 #pragma once
 
 #include "engine/run.hpp"
@@ -55,6 +56,10 @@ class PartChanges {
     bool any_moved_ = false;
     int64 count_ = 0;
 };
+
+/// Before DROP TABLE of these tables and their children: keeps the rows of those that are one part of a source that
+/// goes on.
+void keep_rows_of_parts(std::span<const Oid> dropped);
 
 /// About how many rows the table holds.
 double estimated_rows(Oid table);

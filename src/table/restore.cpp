@@ -64,7 +64,7 @@ void end_restore() {
 
 void guard_all() {
     for (const Definition &definition : all_definitions())
-        if (get_rel_name(definition.table) && guard_stamp(definition.table) == 0) {
+        if (pg::exists(definition.table) && guard_stamp(definition.table) == 0) {
             pg::lock(pg::Lock::Refresh, definition.table, ExclusiveLock);
             guard(definition.table);
         }

@@ -84,8 +84,7 @@ void set_queries_aside(Oid relation, const AlterTableStmt *statement) {
         // The server refuses that, or with CASCADE drops the table.
         if (losing_columns.contains(table))
             continue;
-        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-        LockRelationOid(table, AccessShareLock);
+        lock_table(table);
         std::optional<Definition> definition = find_definition(table);
         if (!definition)
             continue;
