@@ -10,7 +10,15 @@ namespace trickle::core {
 
 namespace {
 
-constexpr std::size_t max_varint_size = 5;
+constexpr std::size_t max_varint_size = max_sequence_size - 1;
+constexpr char sequence_tag = '#', gaps_tag = '?';
+
+char *write_varint(char *out, std::uint64_t number) {
+    for (; number >= 0x80; number >>= 7)
+        *out++ = static_cast<char>(number | 0x80);
+    *out++ = static_cast<char>(number);
+    return out;
+}
 
 std::size_t bitmap_size(std::size_t columns) {
     return (columns + 7) / 8;
@@ -37,6 +45,18 @@ void write_header(char *out, std::uint32_t layout_version, std::span<const Colum
     std::copy_n(reinterpret_cast<const char *>(columns.data()), columns.size_bytes(), out + sizeof header);
 }
 
+char *write_sequence(char *out, std::uint64_t sequence) noexcept {
+    *out++ = sequence_tag;
+    return write_varint(out, sequence);
+}
+
+char *write_gaps(char *out, std::span<const Gap> old_row, std::span<const Gap> new_row) noexcept {
+    *out++ = gaps_tag;
+    for (std::span<const Gap> row : {old_row, new_row})
+        out = std::transform(row.begin(), row.end(), out, [](Gap gap) { return static_cast<char>(gap); });
+    return out;
+}
+
 std::size_t row_size_bound(std::span<const Value> values) noexcept {
     std::size_t size = bitmap_size(values.size());
     for (Value value : values)
@@ -52,12 +72,8 @@ char *write_row(char *out, std::span<const Column> columns, std::span<const Valu
             nulls[i / 8] |= 1U << (i % 8);
             continue;
         }
-        if (columns[i].length < 0) {
-            std::size_t size = values[i].size();
-            for (; size >= 0x80; size >>= 7)
-                *out++ = static_cast<char>(size | 0x80);
-            *out++ = static_cast<char>(size);
-        }
+        if (columns[i].length < 0)
+            out = write_varint(out, values[i].size());
         out = std::copy(values[i].begin(), values[i].end(), out);
     }
     return out;
@@ -85,28 +101,41 @@ Column BatchReader::column(std::size_t index) const noexcept {
 }
 
 Operation BatchReader::read_operation() {
+    auto takes = [&](char tag) { return rest_.starts_with(tag) && !take(1).empty(); };
+    sequence_ = takes(sequence_tag) ? take_varint() : 0;
+    std::string_view gaps = takes(gaps_tag) ? take(2 * column_count()) : std::string_view();
+    gaps_ = {reinterpret_cast<const Gap *>(gaps.data()), gaps.size()};
+    if (std::ranges::any_of(gaps_, [](Gap gap) { return gap < Gap::None || gap > Gap::TooLarge; }))
+        corrupt("unknown kind of gap");
+
     auto operation = static_cast<Operation>(take(1)[0]);
     switch (operation) {
     case Operation::Insert:
     case Operation::Update:
     case Operation::Delete:
     case Operation::Truncate:
-    case Operation::Oversized:
-    case Operation::Incomplete:
         return operation;
     }
     corrupt("unknown operation");
 }
 
-void BatchReader::read_row(Value *values) {
+template <class Visit>
+void BatchReader::take_row(Visit visit) {
     std::string_view nulls = take(bitmap_size(column_count()));
     for (std::size_t i = 0; i < column_count(); i++) {
         std::int16_t length = column(i).length;
-        if ((static_cast<unsigned char>(nulls[i / 8]) >> (i % 8)) & 1U)
-            values[i] = {};
-        else
-            values[i] = take(length < 0 ? take_varint() : length);
+        bool is_null = (static_cast<unsigned char>(nulls[i / 8]) >> (i % 8)) & 1U;
+        visit(i, is_null ? Value() : take(length < 0 ? take_varint() : length));
     }
+}
+
+void BatchReader::read_row(Value *values) {
+    take_row([&](std::size_t index, Value value) { values[index] = value; });
+}
+
+void BatchReader::skip_rows(Operation operation) {
+    for (int rows = has_old_row(operation) + has_new_row(operation); rows > 0; rows--)
+        take_row([](std::size_t, Value) {});
 }
 
 std::string_view BatchReader::take(std::size_t size) {
@@ -117,11 +146,11 @@ std::string_view BatchReader::take(std::size_t size) {
     return taken;
 }
 
-std::size_t BatchReader::take_varint() {
-    std::size_t number = 0;
+std::uint64_t BatchReader::take_varint() {
+    std::uint64_t number = 0;
     for (std::size_t i = 0; i < max_varint_size; i++) {
         auto byte = static_cast<unsigned char>(take(1)[0]);
-        number |= static_cast<std::size_t>(byte & 0x7f) << (7 * i);
+        number |= static_cast<std::uint64_t>(byte & 0x7f) << (7 * i);
         if (byte < 0x80)
             return number;
     }

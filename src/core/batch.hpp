@@ -1,7 +1,8 @@
 // The stored form of captured changes, in the machine's byte order:
 //
 //   batch  = BatchHeader, Column..., change...
-//   change = Operation, then the old row and the new row where the operation has them
+//   change = ['#', varint sequence number], ['?', a Gap for each column of the old row and of the new],
+//            Operation, then the old row and the new row where the operation has them
 //   row    = a bitmap of nulls, then each other value; one of variable length follows its varint size
 #pragma once
 
@@ -19,11 +20,10 @@ enum class Operation : char {
     Update = 'U',
     Delete = 'D',
     Truncate = 'T',
-    /// A row changed but was too large to store.
-    Oversized = 'O',
-    /// A row changed, and the WAL does not say all of how.
-    Incomplete = 'N',
 };
+
+/// Why a value was not captured. The row has a null in its place.
+enum class Gap : char { None, OldUnavailable, UnchangedToast, TooLarge };
 
 constexpr bool has_old_row(Operation operation) {
     return operation == Operation::Update || operation == Operation::Delete;
@@ -53,6 +53,11 @@ using Value = std::string_view;
 std::size_t header_size(std::span<const Column> columns) noexcept;
 void write_header(char *out, std::uint32_t layout_version, std::span<const Column> columns) noexcept;
 
+inline constexpr std::size_t max_sequence_size = 11;
+/// These return the end of what they wrote.
+char *write_sequence(char *out, std::uint64_t sequence) noexcept;
+char *write_gaps(char *out, std::span<const Gap> old_row, std::span<const Gap> new_row) noexcept;
+
 /// At least as many bytes as `write_row` writes.
 std::size_t row_size_bound(std::span<const Value> values) noexcept;
 /// Returns the end of what it wrote.
@@ -68,18 +73,29 @@ class BatchReader {
 
     std::size_t column_count() const noexcept { return columns_.size() / sizeof(Column); }
     Column column(std::size_t index) const noexcept;
+    /// Equal for batches with the same columns.
+    std::string_view layout() const noexcept { return columns_; }
 
     bool at_end() const noexcept { return rest_.empty(); }
     Operation read_operation();
+    /// Of the change whose operation was read last: its place among its transaction's, or zero if that was not kept.
+    std::uint64_t sequence() const noexcept { return sequence_; }
+    /// Of the same change: those of the old row, then those of the new. Empty if it has none.
+    std::span<const Gap> gaps() const noexcept { return gaps_; }
     /// Fills `column_count()` values.
     void read_row(Value *values);
+    void skip_rows(Operation operation);
 
   private:
     std::string_view take(std::size_t size);
-    std::size_t take_varint();
+    std::uint64_t take_varint();
+    template <class Visit>
+    void take_row(Visit visit);
 
     std::string_view columns_;
     std::string_view rest_;
+    std::uint64_t sequence_ = 0;
+    std::span<const Gap> gaps_;
 };
 
 } // namespace trickle::core

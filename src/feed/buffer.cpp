@@ -12,14 +12,15 @@ int durability = logged;
 
 namespace {
 
-enum BufferColumn { xid_column = 1, flush_column, changes_column, written_at_column, batch_column };
+enum BufferColumn { xid_column = 1, flush_column, changes_column, written_at_column, stamp_column, batch_column };
 
 /// The sentinel is filed under a transaction id that no transaction has.
 constexpr core::Xid sentinel_xid = 1;
 
 void insert_row(Relation buffer, const Batch &batch) {
-    Datum values[] = {UInt64GetDatum(batch.xid), UInt64GetDatum(batch.flush), Int32GetDatum(batch.changes),
-                      TimestampTzGetDatum(batch.written_at), PointerGetDatum(batch.bytes)};
+    Datum values[] = {UInt64GetDatum(batch.xid),    UInt64GetDatum(batch.flush),
+                      Int32GetDatum(batch.changes), TimestampTzGetDatum(batch.written_at),
+                      UInt64GetDatum(batch.stamp),  PointerGetDatum(batch.bytes ? batch.bytes : cstring_to_text(""))};
     bool nulls[std::size(values)] = {};
     HeapTuple tuple = heap_form_tuple(RelationGetDescr(buffer), values, nulls);
     simple_heap_insert(buffer, tuple);
@@ -45,7 +46,7 @@ Oid valid_index(Relation buffer) {
 
 void add_sentinel(Oid segment) {
     Relation table = table_open(segment, RowExclusiveLock);
-    insert_row(table, {sentinel_xid, 0, 0, GetCurrentTimestamp(), cstring_to_text("")});
+    insert_row(table, {sentinel_xid, 0, 0, GetCurrentTimestamp(), InvalidXLogRecPtr, nullptr});
     table_close(table, NoLock);
 }
 
@@ -55,7 +56,8 @@ Oid create_segment(const Source &source) {
     List *columns =
         list_make5(pg::column_definition("xid", {XID8OID}), pg::column_definition("flush", {INT8OID}),
                    pg::column_definition("changes", {INT4OID}), pg::column_definition("written_at", {TIMESTAMPTZOID}),
-                   pg::column_definition("batch", {BYTEAOID}));
+                   pg::column_definition("stamp", {PG_LSNOID}));
+    columns = lappend(columns, pg::column_definition("batch", {BYTEAOID}));
     // Compressing batches, or moving them out of line, would cost writers more than it saves.
     List *options = list_make1(pg::storage_option("toast_tuple_target", psprintf("%zu", TOAST_TUPLE_TARGET_MAIN)));
     Oid segment =
@@ -96,7 +98,7 @@ void write_batch(Oid source, Oid segment, const Batch &batch) {
         return;
     insert_row(table, batch);
     table_close(table, NoLock);
-    count_written(VARSIZE_ANY(batch.bytes) + batch_overhead);
+    count_written((batch.bytes ? VARSIZE_ANY(batch.bytes) : 0) + batch_overhead);
 }
 
 std::optional<SegmentScan> SegmentScan::begin(Oid segment, const core::Frontier &from, const core::Frontier &to) {
@@ -141,7 +143,25 @@ void SegmentScan::start_range() {
     index_rescan(scan_, keys, 2, nullptr, 0);
 }
 
+void SegmentScan::seek(core::Xid xid, uint64 run) {
+    ScanKeyData keys[3];
+    ScanKeyInit(&keys[0], xid_column, BTEqualStrategyNumber, F_XID8EQ, UInt64GetDatum(xid));
+    ScanKeyInit(&keys[1], flush_column, BTGreaterEqualStrategyNumber, F_INT8GE, UInt64GetDatum(run << run_shift));
+    ScanKeyInit(&keys[2], flush_column, BTLessStrategyNumber, F_INT8LT, UInt64GetDatum((run + 1) << run_shift));
+    if (!std::exchange(is_in_run_, true)) {
+        index_endscan(scan_);
+        scan_ = pg::begin_index_scan(table_, index_, SnapshotSelf, std::size(keys));
+    }
+    index_rescan(scan_, keys, std::size(keys), nullptr, 0);
+}
+
 bool SegmentScan::next() {
+    if (is_in_run_) {
+        bool is_found = index_getnext_slot(scan_, ForwardScanDirection, row_);
+        if (is_found)
+            slot_getallattrs(row_);
+        return is_found;
+    }
     while (!ranges_.empty()) {
         CHECK_FOR_INTERRUPTS();
         if (!index_getnext_slot(scan_, ForwardScanDirection, row_)) {
@@ -150,9 +170,7 @@ bool SegmentScan::next() {
             continue;
         }
         slot_getallattrs(row_);
-        core::Xid xid = DatumGetUInt64(column(xid_column));
-        uint64 flush = DatumGetUInt64(column(flush_column));
-        if (to_.covers(xid, flush) && !from_.covers(xid, flush))
+        if (to_.covers(xid(), flush()) && !from_.covers(xid(), flush()))
             return true;
     }
     return false;
@@ -163,6 +181,18 @@ Datum SegmentScan::column(int number) const {
         ereport(ERROR, errcode(pg::feed_corrupt), errmsg("change batch is corrupt: it has a null column"),
                 errhint("Call trickle.repair_stream_table() to rebuild the stream table."));
     return row_->tts_values[number - 1];
+}
+
+core::Xid SegmentScan::xid() const {
+    return DatumGetUInt64(column(xid_column));
+}
+
+uint64 SegmentScan::flush() const {
+    return DatumGetUInt64(column(flush_column));
+}
+
+XLogRecPtr SegmentScan::stamp() const {
+    return DatumGetUInt64(column(stamp_column));
 }
 
 int SegmentScan::changes() const {

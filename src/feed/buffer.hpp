@@ -9,7 +9,22 @@ namespace trickle::feed {
 /// The largest batch that stays inline in a buffer's row.
 inline constexpr int inline_batch_size = 7900;
 /// What a batch's row takes besides the batch.
-inline constexpr int batch_overhead = 64;
+inline constexpr int batch_overhead = 72;
+
+/// A transaction's batches come in runs, whose flush numbers differ only in their low bits. A run has all the changes
+/// to any table between two moments, and about this many bytes at most.
+inline constexpr Size max_run_bytes = Size{256} * 1024;
+inline constexpr int run_shift = 24;
+constexpr uint64 start_of_next_run(uint64 flush) {
+    return ((flush >> run_shift) + 1) << run_shift;
+}
+/// Above any flush number of the writer's own. A transaction that refreshed and then wrote must not take the batches
+/// that are decoded from it for ones that it has read.
+inline constexpr uint64 first_decoded_flush = uint64{1} << 61;
+
+/// The flush numbers of empty batches that tell the readers of an ordered source what DDL has done to it.
+/// The last is for a table that has joined or left a family with no rows.
+enum class Mark : uint64 { Altered = uint64{1} << 62, RowsChanged, MovedEmpty };
 
 enum Durability { logged, logged_and_flushed, unlogged };
 /// trickle.change_buffer_durability
@@ -28,6 +43,9 @@ struct Batch {
     uint64 flush;
     int changes;
     TimestampTz written_at;
+    /// Where the WAL stood. The greatest of a transaction's orders it among the others.
+    XLogRecPtr stamp;
+    /// Null for a batch that is there only for its stamp, or as a mark.
     const bytea *bytes;
 };
 
@@ -41,7 +59,14 @@ class SegmentScan {
     /// Empty if the segment is missing or was emptied. It stays locked only until end().
     static std::optional<SegmentScan> begin(Oid segment, const core::Frontier &from, const core::Frontier &to);
 
+    /// Goes over to the batches of one run, whatever the frontiers were.
+    void seek(core::Xid xid, uint64 run);
+
     bool next();
+    core::Xid xid() const;
+    uint64 flush() const;
+    XLogRecPtr stamp() const;
+    bool is_empty() const { return changes() == 0 && size() == 0; }
     int changes() const;
     TimestampTz written_at() const;
     int64 size() const;
@@ -63,6 +88,7 @@ class SegmentScan {
     Relation index_;
     IndexScanDesc scan_;
     TupleTableSlot *row_;
+    bool is_in_run_ = false;
 };
 
 /// Calls `visit(scan)` for each such batch of the buffer until it returns false. Returns whether all the segments

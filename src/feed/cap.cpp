@@ -2,18 +2,26 @@
 
 #include "feed/buffer.hpp"
 #include "feed/cleanup.hpp"
+#include "feed/followers.hpp"
 #include "feed/reader.hpp"
 #include "pg/fence.hpp"
 #include "pg/roles.hpp"
 
 namespace trickle::feed {
 
-namespace {
-
 int64 cap_of(Oid role, int server_cap) {
     const char *own = pg::setting_in(pg::login_settings(role).span(), "trickle.max_retention");
     int kilobytes;
     return int64{1024} * (own && parse_int(own, &kilobytes, GUC_UNIT_KB, nullptr) ? kilobytes : server_cap);
+}
+
+namespace {
+
+/// Empty if it is gone.
+std::optional<Follower> describe(Consumer consumer) {
+    if (consumer < FirstNormalObjectId || !pg::exists(consumer))
+        return find_follower(consumer);
+    return Follower{consumer, consumer, pg::owner_of(consumer), pg::qualified_name(consumer)};
 }
 
 struct Hold {
@@ -36,7 +44,7 @@ int64 held_back(std::span<const Hold> largest_first) {
 }
 
 int64 backlog_bytes(const Subscription &subscription) {
-    std::optional<core::Frontier> cursor = live_cursor(subscription.consumer, subscription.source);
+    std::optional<core::Frontier> cursor = live_cursor(subscription);
     std::optional<Backlog> backlog =
         cursor ? measure_backlog(subscription.source, *cursor, latest_frontier()) : std::nullopt;
     return backlog ? backlog->stored_bytes() : 0;
@@ -51,9 +59,9 @@ pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources,
         int64 size = 0;
         for (Oid segment : source.segments)
             size += pg::table_size(segment);
-        for (const Subscription &subscription : subscriptions_to(source.relation))
-            if (pg::exists(subscription.consumer))
-                owners.intern(holds.push_back({subscription, pg::owner_of(subscription.consumer), size}).owner);
+        for (const Subscription &subscription : holds_on(source.relation))
+            if (std::optional<Follower> consumer = describe(subscription.consumer))
+                owners.intern(holds.push_back({subscription, consumer->owner, size}).owner);
     }
 
     pg::Vector<Subscription> over;
@@ -80,20 +88,21 @@ bool cut_off(Oid source, std::span<const Subscription> over_cap) {
         if (subscription.source == source)
             consumers.push_back(subscription.consumer);
     // With no consumer left that could read them, batches would pile up for nobody.
-    pg::Vector<Subscription> all = subscriptions_to(source);
-    auto is_live = [&](const Subscription &each) { return live_cursor(each.consumer, source).has_value(); };
+    pg::Vector<Subscription> all = holds_on(source);
+    auto is_live = [&](const Subscription &each) { return live_cursor(each).has_value(); };
     std::optional<core::Frontier> cleaned = find_cleaned_through(source);
     bool is_for_nobody = cleaned && std::ranges::none_of(all, is_live) &&
                          measure_backlog(source, *cleaned, latest_frontier(), 1).value_or(Backlog{}).batches > 0;
     if (consumers.empty() && !is_for_nobody)
         return false;
     abandon(source, consumers.span());
-    for (Consumer consumer : consumers)
-        if (!live_cursor(consumer, source))
+    for (const Subscription &subscription : over_cap)
+        if (const char *name = describe(subscription.consumer).value_or(Follower{}).description;
+            name && subscription.source == source && !live_cursor(subscription))
             ereport(WARNING, errcode(pg::history_lost),
-                    errmsg("%s has fallen too far behind table %s, and has to be rebuilt", pg::qualified_name(consumer),
+                    errmsg("%s has fallen too far behind table %s, and has to be reseeded", name,
                            pg::qualified_name(source)),
-                    errhint("Refresh it more often, or raise trickle.max_retention for its owner."));
+                    errhint("Have it catch up more often, or raise trickle.max_retention for its owner."));
     return true;
 }
 

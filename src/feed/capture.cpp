@@ -2,6 +2,7 @@
 
 #include "feed/encode.hpp"
 #include "feed/pending.hpp"
+#include "pg/ddl.hpp"
 #include "pg/triggers.hpp"
 
 namespace trickle::feed {
@@ -18,20 +19,70 @@ RowView view_of(const Layout &layout, TupleTableSlot *row) {
     return {row->tts_values, row->tts_isnull};
 }
 
+/// No call that the parser makes has a collation for a boolean result, so users cannot forge a change.
+constexpr Oid seal = C_COLLATION_OID;
+
+/// Triggers fire when their statement ends, after those of any statement that a user's trigger has run meanwhile.
+/// Their WHEN condition is tested as each row is written, so that is where an ordered source is captured.
+Node *capture_condition(Oid table, int16 event) {
+    auto position = [](int row, bool is_there) {
+        return is_there ? pg::node(makeVar(row, SelfItemPointerAttributeNumber, TIDOID, -1, InvalidOid, 0))
+                        : pg::ColumnType{TIDOID}.null();
+    };
+    List *arguments = list_make3(makeConst(OIDOID, -1, InvalidOid, sizeof table, table, false, true),
+                                 position(PRS2_OLD_VARNO, event != TRIGGER_TYPE_INSERT),
+                                 position(PRS2_NEW_VARNO, event != TRIGGER_TYPE_DELETE));
+    return pg::node(makeFuncExpr(pg::find_function(pg::store_schema, "capture_at_once", {OIDOID, TIDOID, TIDOID}),
+                                 BOOLOID, arguments, seal, InvalidOid, COERCE_EXPLICIT_CALL));
+}
+
+/// A row that this command has just written or replaced.
+class StoredRow {
+  public:
+    StoredRow(Relation table, NullableDatum position) {
+        if (position.isnull)
+            return;
+        HeapTupleData tuple = {.t_self = *reinterpret_cast<ItemPointer>(DatumGetPointer(position.value))};
+        if (!heap_fetch(table, SnapshotAny, &tuple, &page_, false))
+            elog(ERROR, "could not fetch a changed row of table \"%s\"", RelationGetRelationName(table));
+        auto *values = pg::make_array<Datum>(RelationGetNumberOfAttributes(table));
+        auto *nulls = pg::make_array<bool>(RelationGetNumberOfAttributes(table));
+        heap_deform_tuple(&tuple, RelationGetDescr(table), values, nulls);
+        view = {values, nulls};
+    }
+
+    void release() const {
+        if (BufferIsValid(page_))
+            ReleaseBuffer(page_);
+    }
+
+    RowView view;
+
+  private:
+    Buffer page_ = InvalidBuffer;
+};
+
 } // namespace
 
 void record(Relation source, core::Operation operation, TupleTableSlot *old_row, TupleTableSlot *new_row) {
     const Layout &layout = layout_of(source);
     if (OidIsValid(layout.segment))
         encode_change(layout, RelationGetDescr(source), operation, view_of(layout, old_row), view_of(layout, new_row),
-                      enqueue);
+                      // A reader must find together the partitions that one statement truncates.
+                      operation == core::Operation::Truncate ? enqueue_in_same_run : enqueue);
 }
 
-uint64 add_capture_triggers(Oid source) {
+uint64 add_capture_triggers(const Source &source) {
+    Oid table = source.relation;
     constexpr int16 row_events = TRIGGER_TYPE_INSERT | TRIGGER_TYPE_UPDATE | TRIGGER_TYPE_DELETE;
-    pg::create_trigger(source, trigger_function, TRIGGER_TYPE_AFTER, row_events, true);
-    pg::create_trigger(source, trigger_function, TRIGGER_TYPE_AFTER, TRIGGER_TYPE_TRUNCATE, false);
-    return capture_trigger_stamp(source, nullptr);
+    if (source.is_ordered)
+        for (int16 event : {TRIGGER_TYPE_INSERT, TRIGGER_TYPE_UPDATE, TRIGGER_TYPE_DELETE})
+            pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, event, true,
+                               capture_condition(table, event));
+    else
+        pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, row_events, true);
+    pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, TRIGGER_TYPE_TRUNCATE, false);
+    return capture_trigger_stamp(table, nullptr);
 }
 
 void drop_capture_triggers(Oid source) {
@@ -39,7 +90,8 @@ void drop_capture_triggers(Oid source) {
 }
 
 uint64 capture_trigger_stamp(Oid source, Snapshot snapshot) {
-    return pg::trigger_stamp(source, trigger_function, 2, snapshot);
+    uint64 stamp = pg::trigger_stamp(source, trigger_function, 2, snapshot);
+    return stamp != 0 ? stamp : pg::trigger_stamp(source, trigger_function, 4, snapshot);
 }
 
 bool has_written(Oid source) {
@@ -60,14 +112,12 @@ bool has_uncaptured_rows(Oid source) {
 void require_captured(Oid source) {
     if (has_uncaptured_rows(source))
         ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
-                errmsg("cannot refresh a stream table while a statement is changing its source \"%s\"",
-                       get_rel_name(source)),
-                errhint("Refresh in a statement of its own, after the change."));
+                errmsg("cannot catch up with table \"%s\" while a statement is changing it", get_rel_name(source)),
+                errhint("Make this call in a statement of its own, after the change."));
     if (std::optional<Source> captured = has_written(source) ? find_source(source) : std::nullopt;
         captured && captured->method == Method::Wal)
         ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
-                errmsg("cannot refresh a stream table in a transaction that has changed its source \"%s\"",
-                       get_rel_name(source)),
+                errmsg("cannot catch up with table \"%s\" in a transaction that has changed it", get_rel_name(source)),
                 errdetail("That table is captured from the WAL, where a change shows only once it is committed."),
                 errhint("Commit first, or call trickle.set_capture() with TRIGGER."));
 }
@@ -91,4 +141,27 @@ TRICKLE_SQL_FUNCTION(trickle_capture) {
     else
         record(event->tg_relation, Operation::Truncate, nullptr, nullptr);
     return PointerGetDatum(nullptr);
+}
+
+TRICKLE_SQL_FUNCTION(trickle_capture_at_once) {
+    using namespace trickle::feed;
+    using trickle::core::Operation;
+    enum { source, old_position, new_position };
+
+    Node *call = fcinfo->flinfo->fn_expr;
+    if (call == nullptr || !IsA(call, FuncExpr) || castNode(FuncExpr, call)->funccollid != seal)
+        ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+                errmsg("changes can be captured only by the extension's own triggers"));
+    Relation table = RelationIdGetRelation(PG_GETARG_OID(source));
+    if (const Layout &layout = layout_of(table); OidIsValid(layout.segment)) {
+        StoredRow old_row(table, fcinfo->args[old_position]), new_row(table, fcinfo->args[new_position]);
+        Operation operation = PG_ARGISNULL(old_position)   ? Operation::Insert
+                              : PG_ARGISNULL(new_position) ? Operation::Delete
+                                                           : Operation::Update;
+        encode_change(layout, RelationGetDescr(table), operation, old_row.view, new_row.view, enqueue);
+        old_row.release();
+        new_row.release();
+    }
+    RelationClose(table);
+    PG_RETURN_BOOL(false);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/batch.hpp"
-#include "pg/server.hpp"
+#include "feed/source.hpp"
 
 namespace trickle::feed {
 
@@ -10,7 +10,7 @@ namespace trickle::feed {
 void record(Relation source, core::Operation operation, TupleTableSlot *old_row, TupleTableSlot *new_row);
 
 /// Returns their stamp.
-uint64 add_capture_triggers(Oid source);
+uint64 add_capture_triggers(const Source &source);
 void drop_capture_triggers(Oid source);
 /// Zero unless they are in working order.
 uint64 capture_trigger_stamp(Oid source, Snapshot snapshot);

@@ -1,6 +1,7 @@
 #include "feed/cleanup.hpp"
 
 #include "feed/buffer.hpp"
+#include "feed/followers.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 
@@ -8,13 +9,18 @@ namespace trickle::feed {
 
 namespace {
 
+std::optional<core::Frontier> find_place(const Subscription &subscription) {
+    std::optional<core::Frontier> cursor = find_cursor(subscription.consumer);
+    return cursor ? std::optional(place_in(subscription, *cursor)) : std::nullopt;
+}
+
 /// How far the buffer can be cleaned without these subscribers. Empty if that is not past `cleaned`.
 std::optional<core::Frontier> slowest_cursor(Oid source, const core::Frontier &cleaned,
                                              std::span<const Consumer> ignored) {
     core::Memory &memory = pg::arena();
     std::optional<core::Frontier> slowest;
-    for (const Subscription &subscription : subscriptions_to(source)) {
-        std::optional<core::Frontier> cursor = find_cursor(subscription.consumer);
+    for (const Subscription &subscription : holds_on(source)) {
+        std::optional<core::Frontier> cursor = find_place(subscription);
         // One that has to reseed anyway holds nothing back.
         if (cursor && cursor->includes(cleaned) && std::ranges::count(ignored, subscription.consumer) == 0)
             slowest = slowest ? pg::call_core([&] { return core::meet(*slowest, *cursor, memory); }) : cursor;
@@ -47,9 +53,20 @@ bool remove_read_batches(Oid relation) {
 
 } // namespace
 
-std::optional<core::Frontier> live_cursor(Consumer consumer, Oid source) {
+bool reaches(Oid source, const core::Frontier &from) {
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source);
+    return cleaned && from.includes(*cleaned);
+}
+
+core::Frontier place_in(const Subscription &subscription, const core::Frontier &cursor) {
+    const std::optional<core::Frontier> &since = subscription.ordered_since;
+    return since && !cursor.includes(*since) ? *since : cursor;
+}
+
+std::optional<core::Frontier> live_cursor(const Subscription &subscription) {
     // The mark first: it passes a cursor's old place once the cursor has moved on.
-    std::optional<core::Frontier> cleaned = find_cleaned_through(source), cursor = find_cursor(consumer);
+    std::optional<core::Frontier> cleaned = find_cleaned_through(subscription.source),
+                                  cursor = find_place(subscription);
     return cursor && cleaned && cursor->includes(*cleaned) ? cursor : std::nullopt;
 }
 

@@ -5,8 +5,14 @@
 
 namespace trickle::feed {
 
-/// The consumer's cursor, unless the source's buffer no longer reaches back to it.
-std::optional<core::Frontier> live_cursor(Consumer consumer, Oid source);
+/// Whether the source's buffer holds every batch that the frontier does not cover.
+bool reaches(Oid source, const core::Frontier &from);
+
+/// Where a consumer with this cursor has got to in the source.
+core::Frontier place_in(const Subscription &subscription, const core::Frontier &cursor);
+
+/// The consumer's place, unless the source's buffer no longer reaches back to it.
+std::optional<core::Frontier> live_cursor(const Subscription &subscription);
 
 /// Deletes the batches that every subscriber has read. It leaves them for later rather than wait.
 void clean_up(Oid source);

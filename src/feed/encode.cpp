@@ -4,9 +4,12 @@ namespace trickle::feed {
 
 namespace {
 
-/// Two rows of this size still fit in one allocation. A larger one is recorded as a change without its values.
+/// Two rows of this size still fit in one allocation. A larger one is recorded without its large values.
 constexpr Size max_row_size = Size{256} * 1024 * 1024;
+constexpr Size large_value_size = max_row_size / MaxHeapAttributeNumber;
 constexpr std::size_t usual_max_columns = 32;
+
+uint64 last_sequence = 0;
 
 /// The subscribed values of a row, pointing into the row where they can.
 class RowValues {
@@ -21,16 +24,31 @@ class RowValues {
         for (std::size_t i = 0; i < count; i++) {
             int index = layout.columns[i].number - 1;
             bool by_value = TupleDescAttr(columns, index)->attbyval;
-            values[i] = row.nulls[index] ? core::Value()
-                                         : pg::image(row.values[index], layout.columns[i].length, by_value, scratch[i]);
+            bool is_absent = row.nulls[index] || (row.gaps && row.gaps[index] != core::Gap::None);
+            values[i] = is_absent ? core::Value()
+                                  : pg::image(row.values[index], layout.columns[i].length, by_value, scratch[i]);
         }
         values_ = {values, count};
     }
 
     std::span<const core::Value> get() const { return values_; }
 
+    /// One for each column of the layout. It leaves out the values that make the row too large.
+    std::span<const core::Gap> make_gaps(const Layout &layout, RowView row) {
+        auto *gaps = pg::make_array<core::Gap>(layout.columns.size());
+        bool is_too_large = core::row_size_bound(values_) > max_row_size;
+        for (std::size_t i = 0; i < values_.size(); i++)
+            if (is_too_large && values_[i].size() > large_value_size) {
+                values_[i] = {};
+                gaps[i] = core::Gap::TooLarge;
+            } else if (row.gaps) {
+                gaps[i] = row.gaps[layout.columns[i].number - 1];
+            }
+        return {gaps, layout.columns.size()};
+    }
+
   private:
-    std::span<const core::Value> values_;
+    std::span<core::Value> values_;
     // Left uninitialised: this is built once or twice for each row that anyone writes.
     alignas(core::Value) char value_room_[usual_max_columns * sizeof(core::Value)];
     Datum scratch_[usual_max_columns];
@@ -51,24 +69,36 @@ bool same_values(const Layout &layout, TupleDesc columns, RowView a, RowView b) 
 
 void encode_change(const Layout &layout, TupleDesc columns, core::Operation operation, RowView old_row, RowView new_row,
                    ChangeSink sink) {
-    if (operation == core::Operation::Update && same_values(layout, columns, old_row, new_row))
+    bool has_gaps = old_row.gaps || new_row.gaps;
+    if (operation == core::Operation::Update && !layout.is_ordered && !has_gaps &&
+        same_values(layout, columns, old_row, new_row))
         return;
     RowValues old_values(layout, columns, old_row), new_values(layout, columns, new_row);
-    Size old_size = core::row_size_bound(old_values.get()), new_size = core::row_size_bound(new_values.get());
-    if (std::max(old_size, new_size) > max_row_size) {
-        encode_change(layout, columns, core::Operation::Oversized, {}, {}, sink);
-        return;
+    Size rows_size = core::row_size_bound(old_values.get()) + core::row_size_bound(new_values.get());
+    std::span<const core::Gap> old_gaps, new_gaps;
+    if (has_gaps || rows_size > max_row_size) {
+        old_gaps = old_values.make_gaps(layout, old_row);
+        new_gaps = new_values.make_gaps(layout, new_row);
+        rows_size = core::row_size_bound(old_values.get()) + core::row_size_bound(new_values.get());
+        auto is_gap = [](core::Gap gap) { return gap != core::Gap::None; };
+        has_gaps = std::ranges::any_of(old_gaps, is_gap) || std::ranges::any_of(new_gaps, is_gap);
     }
     char usual_room[1024];
-    Size size = 1 + old_size + new_size;
+    Size size = core::max_sequence_size + 2 + 2 * old_gaps.size() + rows_size;
     char *change = size <= sizeof usual_room ? usual_room : static_cast<char *>(palloc(size));
-    char *end = change;
+    char *end = layout.is_ordered ? core::write_sequence(change, ++last_sequence) : change;
+    if (has_gaps)
+        end = core::write_gaps(end, old_gaps, new_gaps);
     *end++ = static_cast<char>(operation);
     if (old_row.values)
         end = core::write_row(end, layout.columns, old_values.get());
     if (new_row.values)
         end = core::write_row(end, layout.columns, new_values.get());
     sink(layout, {change, end});
+}
+
+void restart_sequence() {
+    last_sequence = 0;
 }
 
 StringInfoData start_batch(const Layout &layout) {

@@ -9,13 +9,18 @@ namespace trickle::feed {
 struct RowView {
     const Datum *values = nullptr;
     const bool *nulls = nullptr;
+    /// Null if the row has none.
+    const core::Gap *gaps = nullptr;
 };
 
 using ChangeSink = void (*)(const Layout &layout, std::string_view change);
 
-/// Passes the change to `sink`, unless it is an update that leaves the layout's columns as they were.
+/// Passes the change to `sink`, unless it is an update that leaves an unordered layout's columns as they were.
 void encode_change(const Layout &layout, TupleDesc columns, core::Operation operation, RowView old_row, RowView new_row,
                    ChangeSink sink);
+
+/// The changes of ordered sources are numbered across tables, from the last call of this.
+void restart_sequence();
 
 /// Room for a bytea's length word, then the header. Changes are to be appended.
 StringInfoData start_batch(const Layout &layout);

@@ -16,7 +16,9 @@ CREATE TABLE trickle_store.source (
     -- False while it has no subscriber, and nothing is recorded.
     is_read boolean NOT NULL,
     column_numbers smallint[] NOT NULL,
-    layout_version bigint NOT NULL
+    layout_version bigint NOT NULL,
+    -- A subscriber wants all its columns, and the order of its changes.
+    is_ordered boolean NOT NULL
 ) WITH (user_catalog_table = true);
 -- Vacuum does not keep out-of-line values for the decoder.
 ALTER TABLE trickle_store.source ALTER column_numbers SET STORAGE MAIN;
@@ -33,9 +35,21 @@ CREATE TABLE trickle_store.subscription (
     consumer oid NOT NULL,
     source oid NOT NULL,
     column_numbers smallint[] NOT NULL,
+    -- Only for a consumer that wants the order of changes: the frontier at which it began with this source.
+    ordered_since bytea,
     PRIMARY KEY (consumer, source)
 );
 CREATE INDEX subscription_by_source ON trickle_store.subscription (source);
+
+-- Consumers that are no relation, and have a cursor of their own on the subscriptions of another.
+CREATE TABLE trickle_store.follower (
+    consumer oid PRIMARY KEY,
+    leader oid NOT NULL,
+    owner oid NOT NULL,
+    -- NULL for one whose being cut off is no news.
+    description text
+);
+CREATE INDEX follower_by_leader ON trickle_store.follower (leader);
 
 CREATE TABLE trickle_store.consumer_cursor (
     consumer oid PRIMARY KEY,
@@ -62,10 +76,15 @@ CREATE FUNCTION trickle_store.capture() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_capture';
 REVOKE ALL ON FUNCTION trickle_store.capture() FROM public;
 
+-- Writers call it, from the condition of a trigger.
+CREATE FUNCTION trickle_store.capture_at_once(source oid, old_position tid, new_position tid) RETURNS boolean
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_capture_at_once';
+GRANT EXECUTE ON FUNCTION trickle_store.capture_at_once TO public;
+
 CREATE FUNCTION trickle_store.backlog(
     source oid,
     consumer oid,
-    OUT batches bigint,
+    OUT transactions bigint,
     OUT changes bigint,
     OUT bytes bigint,
     OUT oldest timestamptz
@@ -81,7 +100,8 @@ SELECT
     ARRAY(
         SELECT a.attname::text
         FROM pg_catalog.pg_attribute AS a
-        WHERE a.attrelid = s.source AND a.attnum = ANY(s.column_numbers) AND NOT a.attisdropped
+        WHERE a.attrelid = s.source AND NOT a.attisdropped
+            AND (a.attnum = ANY(s.column_numbers) OR s.is_ordered AND a.attnum > 0)
         ORDER BY a.attnum
     ) AS captured_columns,
     CASE WHEN s.wants_wal THEN 'WAL' ELSE s.method END AS requested_capture,

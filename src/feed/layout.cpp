@@ -29,7 +29,7 @@ void load(Layout &layout, Relation table) {
     std::optional<Source> source = find_source(layout.source);
     pg::Vector<core::Column> columns;
     for (Form_pg_attribute column : pg::live_columns(table))
-        if (source && bms_is_member(column->attnum, source->columns))
+        if (source && (source->is_ordered || bms_is_member(column->attnum, source->columns)))
             columns.push_back({column->attnum, column->attlen, column->atttypid});
 
     auto *kept = static_cast<core::Column *>(MemoryContextAlloc(CacheMemoryContext, columns.span().size_bytes()));
@@ -39,6 +39,7 @@ void load(Layout &layout, Relation table) {
     layout.columns = {kept, columns.span().size()};
     layout.method = source ? source->method : Method::Trigger;
     layout.segment = source && source->is_read ? source->active_segment : InvalidOid;
+    layout.is_ordered = source && source->is_ordered;
     layout.version = source ? source->layout_version : 0;
     layout.serial = ++last_serial;
     layout.is_current = true;

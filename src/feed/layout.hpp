@@ -12,6 +12,8 @@ struct Layout {
     Method method;
     /// Where its batches go. Invalid if nothing subscribes to the table.
     Oid segment;
+    /// Then it has all the columns, and its changes are numbered.
+    bool is_ordered;
     uint32 version;
     /// Differs between any two layouts that this backend has loaded.
     uint64 serial;

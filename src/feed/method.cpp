@@ -39,7 +39,7 @@ void log_old_rows(Oid relation) {
     Relation table = table_open(relation, NoLock);
     if (table->rd_rel->relreplident != REPLICA_IDENTITY_FULL) {
         ereport(NOTICE, errmsg("setting REPLICA IDENTITY FULL on table \"%s\"", RelationGetRelationName(table)),
-                errdetail("Stream tables need the old rows, which the WAL has only then."));
+                errdetail("Its consumers need the old rows, which the WAL has only then."));
         pg::set_full_replica_identity(relation);
         CheckCmdReplicaIdentity(table, CMD_UPDATE);
         CheckCmdReplicaIdentity(table, CMD_DELETE);
@@ -87,7 +87,7 @@ void switch_to_triggers(Oid relation) {
         rebuild_capture(*source);
     } else if (source->method == Method::Wal) {
         source->method = Method::Trigger;
-        source->proof = add_capture_triggers(relation);
+        source->proof = add_capture_triggers(*source);
     }
     store_source(*source);
 }
@@ -169,7 +169,7 @@ void fall_back_to_triggers(Oid relation) {
         if (drain(source, latest_frontier()) != Drain::Done)
             return;
         source.method = Method::Trigger;
-        source.proof = add_capture_triggers(relation);
+        source.proof = add_capture_triggers(source);
     });
 }
 

@@ -14,8 +14,6 @@ namespace trickle::feed {
 
 namespace {
 
-constexpr Size max_unwritten_bytes = Size{256} * 1024;
-
 struct Chunk {
     Oid source;
     Oid segment;
@@ -29,11 +27,20 @@ struct Chunk {
     StringInfoData bytes;
 };
 
+struct OrderedSource {
+    Oid source;
+    Oid segment;
+    bool operator==(const OrderedSource &) const = default;
+};
+
 struct Transaction {
     MemoryContext context = nullptr;
     /// In order of creation, so levels never fall along it.
     pg::Vector<Chunk> chunks;
     pg::Vector<Oid> changed_sources;
+    bool changes_ordered_source = false;
+    /// Those whose changes went through the chunks.
+    pg::Vector<OrderedSource> ordered;
     Size unwritten_bytes = 0;
     uint64 last_flush = 0;
     /// Another extension's pre-commit callback may still write after ours has run.
@@ -42,6 +49,14 @@ struct Transaction {
 
 Transaction transaction;
 CommitListener commit_listener = nullptr;
+void (*ordered_commit_listener)() = nullptr;
+
+void write_now(Oid source, Oid segment, uint64 flush, int changes, const bytea *bytes) {
+    XLogRecPtr stamp = transaction.changes_ordered_source ? GetXLogInsertRecPtr() : InvalidXLogRecPtr;
+    write_batch(
+        source, segment,
+        {U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, GetCurrentTimestamp(), stamp, bytes});
+}
 
 /// The chunk among the first `count` that `size` more bytes of this source can join without changing their order.
 Chunk *open_chunk(int count, Oid source, uint64 layout_serial, int level, Size size) {
@@ -56,8 +71,10 @@ Chunk *open_chunk(int count, Oid source, uint64 layout_serial, int level, Size s
 }
 
 Chunk *add_chunk(const Layout &layout, int level) {
-    note_change(layout.source);
+    note_change(layout.source, layout.is_ordered);
     return pg::in_context(transaction.context, [&] {
+        if (layout.is_ordered)
+            transaction.ordered.intern({layout.source, layout.segment});
         StringInfoData bytes = start_batch(layout);
         return &transaction.chunks.push_back(
             {layout.source, layout.segment, layout.serial, level, 0, 0, bytes.len, bytes});
@@ -119,10 +136,23 @@ void on_subtransaction(SubXactEvent event, SubTransactionId, SubTransactionId, v
         abort_level(GetCurrentTransactionNestLevel());
 }
 
+/// Each ordered source gets a batch now, if only for the stamp: whoever waits for our locks will get a later one.
+void flush_before_commit() {
+    pg::Vector<OrderedSource> unstamped;
+    for (const OrderedSource &ordered : transaction.ordered)
+        if (std::ranges::none_of(transaction.chunks, [&](const Chunk &chunk) {
+                return chunk.source == ordered.source && chunk.written_level == 0 && chunk.changes > 0;
+            }))
+            unstamped.push_back(ordered);
+    flush();
+    for (const OrderedSource &ordered : unstamped)
+        write_now(ordered.source, ordered.segment, ++transaction.last_flush, 0, nullptr);
+}
+
 void on_transaction(XactEvent event, void *) {
     if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) {
         transaction.write_through = true;
-        flush();
+        flush_before_commit();
         if (transaction.changed_sources.empty())
             return;
         if (durability == logged_and_flushed && synchronous_commit < SYNCHRONOUS_COMMIT_ON)
@@ -132,7 +162,10 @@ void on_transaction(XactEvent event, void *) {
     }
     if (event == XACT_EVENT_COMMIT && commit_listener && !transaction.changed_sources.empty())
         commit_listener(transaction.changed_sources.span());
+    if (event == XACT_EVENT_COMMIT && ordered_commit_listener && transaction.changes_ordered_source)
+        ordered_commit_listener();
     transaction = {};
+    restart_sequence();
     summon_janitor_if_due();
 }
 
@@ -143,13 +176,22 @@ void install_transaction_callbacks() {
     RegisterSubXactCallback(on_subtransaction, nullptr);
 }
 
-void note_change(Oid source) {
+void note_change(Oid source, bool is_ordered) {
+    transaction.changes_ordered_source |= is_ordered;
     if (transaction.context == nullptr)
         transaction.context = pg::make_context("trickle capture", TopTransactionContext);
     pg::in_context(transaction.context, [&] { transaction.changed_sources.intern(source); });
 }
 
-void enqueue(const Layout &layout, std::string_view change) {
+void mark(Oid relation, Mark mark) {
+    if (std::optional<Source> source = find_source(relation); source && source->is_ordered) {
+        flush();
+        note_change(relation, true);
+        write_now(relation, source->active_segment, static_cast<uint64>(mark), 0, nullptr);
+    }
+}
+
+void enqueue_in_same_run(const Layout &layout, std::string_view change) {
     int level = GetCurrentTransactionNestLevel();
     Chunk *chunk = open_chunk(transaction.chunks.size(), layout.source, layout.serial, level, change.size());
     if (chunk == nullptr)
@@ -157,7 +199,13 @@ void enqueue(const Layout &layout, std::string_view change) {
     appendBinaryStringInfoNT(&chunk->bytes, change.data(), static_cast<int>(change.size()));
     chunk->changes++;
     transaction.unwritten_bytes += change.size();
-    if (transaction.unwritten_bytes > max_unwritten_bytes || transaction.write_through)
+    if (transaction.write_through)
+        flush();
+}
+
+void enqueue(const Layout &layout, std::string_view change) {
+    enqueue_in_same_run(layout, change);
+    if (transaction.unwritten_bytes > max_run_bytes)
         flush();
 }
 
@@ -170,12 +218,11 @@ void flush() {
         PushActiveSnapshot(GetTransactionSnapshot());
     MemoryContext scratch = pg::make_context("trickle flush");
     MemoryContext outer = MemoryContextSwitchTo(scratch);
+    transaction.last_flush = start_of_next_run(transaction.last_flush);
     for (Chunk &chunk : transaction.chunks) {
         if (chunk.written_level != 0 || chunk.changes == 0)
             continue;
-        write_batch(chunk.source, chunk.segment,
-                    {U64FromFullTransactionId(GetTopFullTransactionId()), ++transaction.last_flush, chunk.changes,
-                     GetCurrentTimestamp(), seal_batch(chunk.bytes)});
+        write_now(chunk.source, chunk.segment, ++transaction.last_flush, chunk.changes, seal_batch(chunk.bytes));
         chunk.written_level = GetCurrentTransactionNestLevel();
     }
     MemoryContextSwitchTo(outer);
@@ -193,8 +240,19 @@ core::Frontier current_frontier() {
     return frontier;
 }
 
+core::Frontier present_frontier() {
+    PushActiveSnapshot(GetLatestSnapshot());
+    core::Frontier frontier = current_frontier();
+    PopActiveSnapshot();
+    return frontier;
+}
+
 void set_commit_listener(CommitListener listener) {
     commit_listener = listener;
+}
+
+void set_ordered_commit_listener(void (*listener)()) {
+    ordered_commit_listener = listener;
 }
 
 } // namespace trickle::feed

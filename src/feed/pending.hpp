@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/frontier.hpp"
+#include "feed/buffer.hpp"
 #include "feed/layout.hpp"
 
 namespace trickle::feed {
@@ -9,19 +10,28 @@ namespace trickle::feed {
 void install_transaction_callbacks();
 
 /// Has the commit listener told of the source.
-void note_change(Oid source);
+void note_change(Oid source, bool is_ordered);
+
+/// Does nothing unless the source is ordered.
+void mark(Oid source, Mark mark);
 
 /// Queues one encoded change.
 void enqueue(const Layout &layout, std::string_view change);
+/// The same, however full the run is.
+void enqueue_in_same_run(const Layout &layout, std::string_view change);
 
 /// Writes what is queued.
 void flush();
 
 /// Flushes, and returns the frontier of the active snapshot and this transaction's writes so far.
 core::Frontier current_frontier();
+/// The same, for a snapshot that is taken now.
+core::Frontier present_frontier();
 
 /// Called once a commit is visible, with the sources that it changed. It must not raise.
 using CommitListener = void (*)(std::span<const Oid> sources);
 void set_commit_listener(CommitListener listener);
+/// The same, for a commit that changed an ordered source.
+void set_ordered_commit_listener(void (*listener)());
 
 } // namespace trickle::feed

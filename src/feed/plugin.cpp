@@ -15,10 +15,6 @@ namespace trickle::feed {
 
 namespace {
 
-/// Above any flush number of the writer's own. A transaction that refreshed and then wrote must not take the batches
-/// that are decoded from it for ones that it has read.
-constexpr uint64 first_decoded_flush = uint64{1} << 48;
-
 /// A batch that the transaction being decoded is still adding to.
 struct OpenBatch {
     Oid source;
@@ -44,11 +40,14 @@ struct Spool {
     pg::Vector<OpenBatch> open;
     core::Xid xid = 0;
     uint64 last_flush = 0;
+    Size run_bytes = 0;
     TimestampTz committed_at = 0;
+    XLogRecPtr commit_end = InvalidXLogRecPtr;
 } spool;
 
 void close_batch(const OpenBatch &open) {
-    Spooled head{open.source, {spool.xid, ++spool.last_flush, open.changes, spool.committed_at, nullptr}};
+    Spooled head{open.source,
+                 {spool.xid, ++spool.last_flush, open.changes, spool.committed_at, spool.commit_end, nullptr}};
     Datum values[] = {pg::varlena_datum({reinterpret_cast<const char *>(&head), sizeof head}),
                       PointerGetDatum(seal_batch(open.bytes))};
     bool nulls[std::size(values)] = {};
@@ -70,6 +69,15 @@ void add_change(const Layout &layout, std::string_view change) {
     }
     appendBinaryStringInfoNT(&open->bytes, change.data(), static_cast<int>(change.size()));
     open->changes++;
+    spool.run_bytes += change.size();
+}
+
+void end_run() {
+    std::ranges::for_each(spool.open, close_batch);
+    spool.open = {};
+    MemoryContextReset(spool.transaction_context);
+    spool.last_flush = start_of_next_run(spool.last_flush);
+    spool.run_bytes = 0;
 }
 
 /// The catalogs are those that the writer saw, so this is null exactly if triggers, or nothing, captured the change.
@@ -79,15 +87,21 @@ const Layout *decoded_layout(Relation table) {
 }
 
 struct DecodedRow {
+    int count;
     Datum *values = nullptr;
     bool *nulls = nullptr;
+    core::Gap *gaps = nullptr;
 
-    DecodedRow(HeapTuple tuple, TupleDesc columns) {
-        if (tuple == nullptr)
+    /// With no tuple, it is a row of nulls.
+    DecodedRow(bool is_needed, HeapTuple tuple, TupleDesc columns) : count(columns->natts) {
+        if (!is_needed)
             return;
-        values = pg::make_array<Datum>(columns->natts);
-        nulls = pg::make_array<bool>(columns->natts);
-        heap_deform_tuple(tuple, columns, values, nulls);
+        values = pg::make_array<Datum>(count);
+        nulls = pg::make_array<bool>(count);
+        if (tuple)
+            heap_deform_tuple(tuple, columns, values, nulls);
+        else
+            std::fill_n(nulls, count, true);
     }
 
     /// The WAL has only a pointer to a large value that the change left alone, and the value may be gone by now.
@@ -96,25 +110,40 @@ struct DecodedRow {
         return values && column.length == -1 && !nulls[index] &&
                VARATT_IS_EXTERNAL_ONDISK(DatumGetPointer(values[index]));
     }
+
+    void add_gap(int index, core::Gap gap) {
+        if (gaps == nullptr)
+            gaps = pg::make_array<core::Gap>(count);
+        gaps[index] = gap;
+    }
+
+    RowView view() const { return {values, nulls, gaps}; }
 };
 
 void decode_row_change(const Layout &layout, Relation table, core::Operation operation, ReorderBufferChange *change) {
     TupleDesc columns = RelationGetDescr(table);
-    DecodedRow old_row(pg::decoded_tuple(change->data.tp.oldtuple), columns);
-    DecodedRow new_row(pg::decoded_tuple(change->data.tp.newtuple), columns);
-    bool is_whole =
-        core::has_new_row(operation) == (new_row.values != nullptr) &&
-        (!core::has_old_row(operation) || (old_row.values && table->rd_rel->relreplident == REPLICA_IDENTITY_FULL));
+    HeapTuple old_tuple = pg::decoded_tuple(change->data.tp.oldtuple);
+    DecodedRow old_row(core::has_old_row(operation), old_tuple, columns);
+    DecodedRow new_row(core::has_new_row(operation), pg::decoded_tuple(change->data.tp.newtuple), columns);
+    bool has_whole_old_row = old_tuple && table->rd_rel->relreplident == REPLICA_IDENTITY_FULL;
+    Bitmapset *identity = old_row.values && !has_whole_old_row ? RelationGetIdentityKeyBitmap(table) : nullptr;
     for (const core::Column &column : layout.columns) {
-        if (is_whole && old_row.values && new_row.lacks(column))
-            new_row.values[column.number - 1] = old_row.values[column.number - 1];
-        is_whole = is_whole && !old_row.lacks(column) && !new_row.lacks(column);
+        int index = column.number - 1;
+        bool is_identity = bms_is_member(column.number - FirstLowInvalidHeapAttributeNumber, identity);
+        // An update logs the old identity only if it changes it.
+        if (is_identity && old_tuple == nullptr && new_row.values) {
+            old_row.values[index] = new_row.values[index];
+            old_row.nulls[index] = new_row.nulls[index];
+        }
+        bool has_old = (has_whole_old_row || (is_identity && !old_row.nulls[index])) && !old_row.lacks(column);
+        if (old_row.values && !has_old)
+            old_row.add_gap(index, core::Gap::OldUnavailable);
+        if (new_row.lacks(column) && has_old)
+            new_row.values[index] = old_row.values[index];
+        else if (new_row.lacks(column))
+            new_row.add_gap(index, core::Gap::UnchangedToast);
     }
-    if (is_whole)
-        encode_change(layout, columns, operation, {old_row.values, old_row.nulls}, {new_row.values, new_row.nulls},
-                      add_change);
-    else
-        encode_change(layout, columns, core::Operation::Incomplete, {}, {}, add_change);
+    encode_change(layout, columns, operation, old_row.view(), new_row.view(), add_change);
 }
 
 template <class Work>
@@ -137,6 +166,8 @@ void on_begin(LogicalDecodingContext *, ReorderBufferTXN *transaction) {
     spool.xid = pg::full_xid(transaction->xid);
     spool.last_flush = first_decoded_flush;
     spool.committed_at = transaction->xact_time.commit_time;
+    spool.commit_end = transaction->end_lsn;
+    restart_sequence();
 }
 
 void on_change(LogicalDecodingContext *, ReorderBufferTXN *, Relation table, ReorderBufferChange *change) {
@@ -146,6 +177,8 @@ void on_change(LogicalDecodingContext *, ReorderBufferTXN *, Relation table, Reo
     with_change_memory([&] {
         if (const Layout *layout = decoded_layout(table))
             decode_row_change(*layout, table, operation, change);
+        if (spool.run_bytes > max_run_bytes)
+            end_run();
     });
 }
 
@@ -158,9 +191,7 @@ void on_truncate(LogicalDecodingContext *, ReorderBufferTXN *, int count, Relati
 }
 
 void on_commit(LogicalDecodingContext *, ReorderBufferTXN *transaction, XLogRecPtr) {
-    with_change_memory([] { std::ranges::for_each(spool.open, close_batch); });
-    spool.open = {};
-    MemoryContextReset(spool.transaction_context);
+    with_change_memory(end_run);
     spool.sightings.any_commit = true;
     spool.sightings.catalog_change |= rbtxn_has_catalog_changes(transaction);
 }
@@ -194,7 +225,7 @@ void store_spool() {
         if (known == segments.size()) {
             std::optional<Source> source = find_source(head.source);
             segments.push_back(source ? source->active_segment : InvalidOid);
-            note_change(head.source);
+            note_change(head.source, source && source->is_ordered);
         }
         if (OidIsValid(segments[known]))
             with_change_memory([&] { write_batch(head.source, segments[known], head.batch); });

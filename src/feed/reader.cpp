@@ -13,7 +13,11 @@ namespace {
 /// Returns whether the buffer is intact.
 bool count_batches(const Source &source, const core::Frontier &from, const core::Frontier &to, int64 max_batches,
                    Backlog &backlog) {
+    core::Xid last_xid = 0;
     return each_batch(source, from, to, [&](const SegmentScan &scan) {
+        if (scan.is_empty())
+            return true;
+        backlog.transactions += std::exchange(last_xid, scan.xid()) != scan.xid();
         backlog.changes += scan.changes();
         backlog.bytes += scan.size();
         backlog.oldest = std::min(backlog.oldest.value_or(DT_NOEND), scan.written_at());
@@ -34,11 +38,6 @@ std::optional<Source> drained_source(Oid relation, const core::Frontier &to) {
                 errhint("Look in the server log for its errors, and check that max_worker_processes has room for it."));
     // The buffer may have got another segment meanwhile.
     return drained == Drain::Done ? find_source(relation) : std::nullopt;
-}
-
-bool reaches(Oid source, const core::Frontier &from) {
-    std::optional<core::Frontier> cleaned = find_cleaned_through(source);
-    return cleaned && from.includes(*cleaned);
 }
 
 [[noreturn]] void raise_history_lost(Oid source, const char *detail) {
@@ -96,9 +95,9 @@ const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute
         core::Operation operation = pg::call_core([&] { return batch.read_operation(); });
         if (operation == core::Operation::Truncate)
             return "was truncated";
-        if (operation == core::Operation::Oversized)
+        if (std::ranges::count(batch.gaps(), core::Gap::TooLarge) > 0)
             return "had a change to a row too large to capture";
-        if (operation == core::Operation::Incomplete)
+        if (!batch.gaps().empty())
             return "had a change whose old row is not in the WAL, which needs REPLICA IDENTITY FULL";
         if (core::has_old_row(operation))
             projection.pass_row(batch, -1, sink, argument);
@@ -147,6 +146,8 @@ const char *Reader::read(std::span<const Form_pg_attribute> columns, Sink sink, 
     const char *problem = nullptr;
     MemoryContext scratch = pg::make_context("trickle batch");
     require_whole(each_batch(source_, from_, to_, [&](const SegmentScan &scan) {
+        if (scan.is_empty())
+            return true;
         problem = pg::in_context(scratch, [&] { return read_batch(scan.batch(), columns, sink, argument); });
         MemoryContextReset(scratch);
         return problem == nullptr;
@@ -163,11 +164,11 @@ TRICKLE_SQL_FUNCTION(trickle_backlog) {
     Oid source = PG_GETARG_OID(0);
     Oid consumer = PG_GETARG_OID(1);
     std::optional<core::Frontier> from =
-        OidIsValid(consumer) ? feed::live_cursor(consumer, source) : feed::find_cleaned_through(source);
+        OidIsValid(consumer) ? feed::live_cursor({consumer, source, nullptr}) : feed::find_cleaned_through(source);
     std::optional<feed::Backlog> backlog =
         from ? feed::measure_backlog(source, *from, feed::committed_frontier(GetActiveSnapshot())) : std::nullopt;
     if (!backlog)
         PG_RETURN_NULL();
-    return pg::result_row(fcinfo, {Int64GetDatum(backlog->batches), Int64GetDatum(backlog->changes),
+    return pg::result_row(fcinfo, {Int64GetDatum(backlog->transactions), Int64GetDatum(backlog->changes),
                                    Int64GetDatum(backlog->bytes), backlog->oldest});
 }

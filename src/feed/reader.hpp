@@ -7,6 +7,8 @@ namespace trickle::feed {
 
 struct Backlog {
     int64 batches = 0;
+    /// One that was written across a rotation counts twice.
+    int64 transactions = 0;
     int64 changes = 0;
     int64 bytes = 0;
     std::optional<TimestampTz> oldest;
@@ -36,6 +38,12 @@ class Reader {
     /// Passes these columns, in this order, of each changed row to `sink`. If the changes cannot all be told as such
     /// rows, it stops and returns why, as words that follow the source's name.
     const char *read(std::span<const Form_pg_attribute> columns, Sink sink, void *argument) const;
+
+    /// Calls `visit(scan)` for each batch, empty ones included.
+    template <class Visit>
+    void each(Visit visit) const {
+        require_whole(each_batch(source_, from_, to_, [&](const SegmentScan &scan) { return visit(scan), true; }));
+    }
 
   private:
     void require_whole(bool is_intact) const;

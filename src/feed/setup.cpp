@@ -84,7 +84,7 @@ void rebuild_capture(Source &source) {
     source.segments = {source.active_segment};
     if (source.method != Method::Refresh) {
         source.method = Method::Trigger;
-        source.proof = add_capture_triggers(source.relation);
+        source.proof = add_capture_triggers(source);
     }
     start_retention(source.relation, latest_frontier());
 }

@@ -36,7 +36,7 @@ bool can_capture_now(Oid table) {
 void extend(const Subscription &model, const pg::Vector<Oid> &tables, Method method) {
     pg::Vector<Interest> interests;
     for (Oid table : tables) {
-        if (is_subscribed(model.consumer, table))
+        if (find_subscription(model.consumer, table))
             continue;
         if (!can_capture_now(table))
             return;
@@ -65,7 +65,8 @@ void extend_subscriptions(Oid relation) {
     const Oid *model = std::ranges::find_if(tables, [](Oid table) { return find_source(table).has_value(); });
     for (const Subscription &subscription :
          model == tables.end() ? pg::Vector<Subscription>() : subscriptions_to(*model))
-        extend(subscription, tables, method_for_new(tables.span()));
+        if (!subscription.ordered_since)
+            extend(subscription, tables, method_for_new(tables.span()));
 }
 
 } // namespace trickle::feed

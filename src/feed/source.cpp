@@ -14,10 +14,15 @@ constexpr pg::Catalog subscriptions("subscription");
 constexpr pg::Catalog subscriptions_by_source("subscription", "subscription_by_source");
 constexpr int cleaned_through_column = 1, widened_at_column = 2;
 
+Subscription subscription_from(const pg::Row &row) {
+    return {row.oid(0), row.oid(1), pg::int2_array_members(row[2]),
+            row.is_null(3) ? std::nullopt : std::optional(frontier_from(row[3]))};
+}
+
 pg::Vector<Subscription> read_subscriptions(const pg::Catalog &catalog, Oid key) {
     pg::Vector<Subscription> found;
     for (const pg::Row &row : catalog.select({key}))
-        found.push_back({row.oid(0), row.oid(1), pg::int2_array_members(row[2])});
+        found.push_back(subscription_from(row));
     return found;
 }
 
@@ -46,7 +51,8 @@ Source source_from(const pg::Row &row) {
             .is_logged = DatumGetBool(row[6]),
             .is_read = DatumGetBool(row[7]),
             .columns = pg::int2_array_members(row[8]),
-            .layout_version = row.int8(9)};
+            .layout_version = row.int8(9),
+            .is_ordered = DatumGetBool(row[10])};
 }
 
 } // namespace
@@ -70,7 +76,8 @@ void store_source(const Source &source) {
                 {source.relation, CStringGetTextDatum(method_names[static_cast<int>(source.method)]),
                  BoolGetDatum(source.wants_wal), UInt64GetDatum(source.proof), pg::oid_array(source.segments.span()),
                  source.active_segment, BoolGetDatum(source.is_logged), BoolGetDatum(source.is_read),
-                 pg::int2_array(source.columns), Int64GetDatum(source.layout_version)});
+                 pg::int2_array(source.columns), Int64GetDatum(source.layout_version),
+                 BoolGetDatum(source.is_ordered)});
 }
 
 void remove_source(Oid relation) {
@@ -89,13 +96,16 @@ pg::Vector<Subscription> subscriptions_to(Oid source) {
     return read_subscriptions(subscriptions_by_source, source);
 }
 
-bool is_subscribed(Consumer consumer, Oid source) {
-    return subscriptions.find({consumer, source}).has_value();
+std::optional<Subscription> find_subscription(Consumer consumer, Oid source) {
+    std::optional<pg::Row> row = subscriptions.find({consumer, source});
+    return row ? std::optional(subscription_from(*row)) : std::nullopt;
 }
 
 void store_subscription(const Subscription &subscription) {
-    subscriptions.put({subscription.consumer, subscription.source},
-                      {subscription.consumer, subscription.source, pg::int2_array(subscription.columns)});
+    subscriptions.put(
+        {subscription.consumer, subscription.source},
+        {subscription.consumer, subscription.source, pg::int2_array(subscription.columns),
+         subscription.ordered_since ? pg::NullableValue(frontier_datum(*subscription.ordered_since)) : std::nullopt});
 }
 
 void remove_subscription(Consumer consumer, Oid source) {

@@ -6,7 +6,7 @@
 
 namespace trickle::feed {
 
-/// The OID of the object that reads the feed.
+/// The OID of the relation that reads the feed, or the number of a follower.
 using Consumer = Oid;
 
 enum class Method { Trigger, Wal, Refresh };
@@ -24,12 +24,15 @@ struct Source {
     bool is_read = false;
     Bitmapset *columns = nullptr;
     int64 layout_version = 0;
+    bool is_ordered = false;
 };
 
 struct Subscription {
     Consumer consumer;
     Oid source;
     Bitmapset *columns;
+    /// Only for a consumer that wants the order of changes. It reads none that this covers.
+    std::optional<core::Frontier> ordered_since = {};
 };
 
 std::optional<Source> find_source(Oid relation, Snapshot snapshot = nullptr);
@@ -40,7 +43,7 @@ void remove_source(Oid relation);
 
 pg::Vector<Subscription> subscriptions_of(Consumer consumer);
 pg::Vector<Subscription> subscriptions_to(Oid source);
-bool is_subscribed(Consumer consumer, Oid source);
+std::optional<Subscription> find_subscription(Consumer consumer, Oid source);
 void store_subscription(const Subscription &subscription);
 void remove_subscription(Consumer consumer, Oid source);
 

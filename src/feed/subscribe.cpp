@@ -1,9 +1,11 @@
 #include "feed/subscribe.hpp"
 
 #include "feed/buffer.hpp"
+#include "feed/capture.hpp"
 #include "feed/cleanup.hpp"
 #include "feed/janitor.hpp"
 #include "feed/method.hpp"
+#include "feed/pending.hpp"
 #include "feed/remains.hpp"
 #include "feed/setup.hpp"
 #include "pg/locks.hpp"
@@ -14,7 +16,8 @@ namespace {
 
 bool satisfies(const std::optional<Source> &source, const Interest &interest) {
     return source && source->is_read && bms_is_subset(interest.columns, source->columns) &&
-           source->is_logged == should_be_logged(*source) && is_working(*source);
+           (source->is_ordered || !interest.is_ordered) && source->is_logged == should_be_logged(*source) &&
+           is_working(*source);
 }
 
 void ensure_capture(const Interest &interest) {
@@ -29,10 +32,18 @@ void ensure_capture(const Interest &interest) {
         set_buffer_logged(source, !source.is_logged);
     if (!std::exchange(source.is_read, true))
         start_retention(source.relation, latest_frontier());
+    if (interest.is_ordered && !std::exchange(source.is_ordered, true) && source.method == Method::Trigger) {
+        drop_capture_triggers(source.relation);
+        source.proof = add_capture_triggers(source);
+    }
     source.columns = bms_union(source.columns, interest.columns);
     source.layout_version++;
     store_widened_at(source.relation, latest_frontier());
     store_source(source);
+}
+
+bool is_ordered(const Subscription &subscription) {
+    return subscription.ordered_since.has_value();
 }
 
 /// Stops capturing what nobody wants any more.
@@ -45,7 +56,9 @@ void release(Oid relation) {
     for (const Subscription &other : others)
         wanted = bms_add_members(wanted, other.columns);
     // Open writers may go on capturing too much, which is harmless, so narrowing needs no lock on them.
-    if (others.empty() || !bms_equal(wanted, source->columns)) {
+    bool stays_ordered = std::ranges::any_of(others, is_ordered);
+    if (others.empty() || !bms_equal(wanted, source->columns) || source->is_ordered != stays_ordered) {
+        source->is_ordered = stays_ordered;
         source->is_read = !others.empty();
         source->wants_wal &= source->is_read;
         source->columns = wanted;
@@ -85,8 +98,15 @@ void subscribe(Consumer consumer, std::span<const Interest> interests) {
             LockRelationOid(interest.parent, ShareRowExclusiveLock);
     for (const Interest &interest : unmet)
         ensure_capture(interest);
-    for (const Interest &interest : interests)
-        store_subscription({consumer, interest.source, bms_copy(interest.columns)});
+    std::optional<core::Frontier> now;
+    for (const Interest &interest : interests) {
+        if (interest.is_ordered) {
+            require_captured(interest.source);
+            now = now ? now : present_frontier();
+        }
+        store_subscription(
+            {consumer, interest.source, bms_copy(interest.columns), interest.is_ordered ? now : std::nullopt});
+    }
     if (!find_cursor(consumer))
         store_cursor(consumer, latest_frontier());
     pg::wait_point("subscribed");
@@ -117,7 +137,8 @@ void unsubscribe(Consumer consumer) {
 bool remove_if_unused(Oid relation) {
     auto unused = [&] {
         std::optional<Source> source = find_source(relation);
-        bool is_gone = !pg::exists(relation) && !find_remains(relation);
+        bool is_gone = !pg::exists(relation) && !find_remains(relation) &&
+                       std::ranges::none_of(subscriptions_to(relation), is_ordered);
         return source && (is_gone || (!source->is_read && !source->wants_wal)) ? source : std::nullopt;
     };
     if (!unused())

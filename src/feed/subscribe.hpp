@@ -12,6 +12,8 @@ struct Interest {
     Method method;
     /// The table through which it is read, if it is a partition or a child.
     Oid parent = InvalidOid;
+    /// In all the columns that it will ever have, and in the order of its changes, from now on.
+    bool is_ordered = false;
 };
 
 /// For a new member of a family: WAL if that is asked for for all those that are captured already.
@@ -28,8 +30,8 @@ void end_subscriptions(Consumer consumer, std::span<const Oid> except);
 /// Ends all its subscriptions, removes the capture that nobody needs any more, and forgets its cursor.
 void unsubscribe(Consumer consumer);
 
-/// Removes the capture of a table that is gone without remains, or that nobody reads or has asked to have decoded.
-/// Returns false if the table is busy.
+/// Removes the capture of a table that is gone with nothing left to read, or that nobody reads or has asked to have
+/// decoded. Returns false if the table is busy.
 bool remove_if_unused(Oid source);
 
 } // namespace trickle::feed

@@ -21,6 +21,8 @@ enum class Lock : uint16 {
     Log = 0x7406,
     /// On a hash of an output delta consumer's id: changing it.
     Consumer = 0x7407,
+    /// On no relation: giving out a follower's number.
+    Follower = 0x7408,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

@@ -26,14 +26,14 @@ void each_trigger(Oid table, const char *function, LOCKMODE mode, Snapshot snaps
 
 } // namespace
 
-void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row) {
+void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row, Node *condition) {
     CreateTrigStmt *statement = makeNode(CreateTrigStmt);
     statement->trigname = psprintf("trickle_%s", function);
     statement->row = for_each_row;
     statement->timing = timing;
     statement->events = events;
     CreateTriggerFiringOn(statement, nullptr, table, InvalidOid, InvalidOid, InvalidOid,
-                          find_function(store_schema, function, {}), InvalidOid, nullptr, true, false,
+                          find_function(store_schema, function, {}), InvalidOid, condition, true, false,
                           TRIGGER_FIRES_ALWAYS);
     CommandCounterIncrement();
 }

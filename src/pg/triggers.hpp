@@ -6,7 +6,8 @@
 namespace trickle::pg {
 
 /// It fires in every replication role.
-void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row);
+void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row,
+                    Node *condition = nullptr);
 
 /// Like creating them, this waits for the table's writers but not for its readers.
 void drop_triggers(Oid table, const char *function);

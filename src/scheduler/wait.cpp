@@ -26,8 +26,9 @@ bool is_driven(Oid table) {
     if (!definition.is_schedulable() || definition.parsed_schedule().is_timed())
         return definition.is_schedulable();
     pg::Vector<feed::Subscription> readers = feed::subscriptions_to(table);
-    return std::any_of(readers.begin(), readers.end(),
-                       [](const feed::Subscription &reader) { return is_driven(reader.consumer); });
+    return std::any_of(readers.begin(), readers.end(), [](const feed::Subscription &reader) {
+        return !reader.ordered_since && is_driven(reader.consumer);
+    });
 }
 
 void require_driven(Oid table) {

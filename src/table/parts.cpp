@@ -60,6 +60,9 @@ std::optional<Part> describe(const plan::Circuit &circuit, int64 source, Oid oid
 
 bool has_lasting_sibling(Oid table, const pg::Vector<Oid> &dropped) {
     for (const feed::Subscription &subscription : feed::subscriptions_to(table)) {
+        if (subscription.ordered_since && get_rel_relispartition(table) &&
+            !dropped.contains(llast_oid(get_partition_ancestors(table))))
+            return true;
         Parts parts = find_state(subscription.consumer).value_or(State{}).parts;
         for (const Part &part : parts)
             if (part.table == table && std::ranges::any_of(parts, [&](const Part &other) {

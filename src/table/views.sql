@@ -69,7 +69,7 @@ SELECT
     'STREAM_TABLE' AS kind,
     s.consumer::regclass::text AS consumer,
     s.source::regclass AS source,
-    CASE WHEN b.batches IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
+    CASE WHEN b.changes IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
     b.changes AS queued_changes,
     b.bytes AS queued_bytes,
     greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0') AS lag

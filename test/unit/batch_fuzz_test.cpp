@@ -18,7 +18,7 @@ class BatchFuzz : public testing::Test {
 
     /// Often bytes that mean something to the reader, so that it gets far.
     std::string noise(std::size_t size) {
-        constexpr std::string_view telling("IUDTON\x00\x01\x7f\x80\xff", 11);
+        constexpr std::string_view telling("IUDT#?\x00\x01\x7f\x80\xff", 11);
         std::string bytes(size, '\0');
         for (char &byte : bytes)
             byte = below(2) ? telling[below(telling.size())] : static_cast<char>(dice_());
@@ -54,7 +54,7 @@ class BatchFuzz : public testing::Test {
         std::vector<Column> columns = any_columns();
         std::string batch = header(columns);
         for (std::size_t left = below(5); left > 0; left--) {
-            auto operation = static_cast<Operation>("IUDTON"[below(6)]);
+            auto operation = static_cast<Operation>("IUDT"[below(4)]);
             batch += static_cast<char>(operation);
             for (int rows = has_old_row(operation) + has_new_row(operation); rows > 0; rows--)
                 batch += row(columns);
@@ -137,9 +137,14 @@ TEST_F(BatchFuzz, DamageUnderARightChecksumReachesEveryRefusal) {
     std::map<std::string, int> outcomes;
     for (int round = 0; round < rounds && !HasFailure(); round++)
         outcomes[read(sealed(mutated(sound_batch())))]++;
-    for (const char *outcome : {"", "it ends early", "unknown format version", "unknown operation", "bad value size"})
+    for (const char *outcome :
+         {"", "it ends early", "unknown format version", "unknown operation", "unknown kind of gap"})
         EXPECT_GT(outcomes[outcome], 0) << outcome;
     EXPECT_EQ(outcomes["wrong checksum"], 0);
+}
+
+TEST_F(BatchFuzz, EndlessVarintIsRefused) {
+    EXPECT_EQ(read(sealed(header(any_columns()) + '#' + std::string(max_sequence_size, '\x80'))), "bad value size");
 }
 
 TEST_F(BatchFuzz, RandomBytes) {

@@ -64,11 +64,28 @@ const std::vector<Column> columns = {{1, 4, 23}, {3, -1, 25}};
 const std::vector<Change> changes = {{Operation::Insert, {{"abcd", "text"}}},
                                      {Operation::Update, {{"abcd", std::nullopt}, {std::nullopt, ""}}},
                                      {Operation::Truncate, {}},
-                                     {Operation::Oversized, {}},
                                      {Operation::Delete, {{"efgh", "last"}}}};
 
 TEST(Batch, KeepsEveryOperationAndTellsNullFromEmpty) {
     EXPECT_EQ(read(write(columns, changes)), changes);
+}
+
+TEST(Batch, KeepsTheSequenceNumberAndGapsOfOneChangeOnly) {
+    const std::vector<Gap> old_gaps = {Gap::None, Gap::OldUnavailable}, new_gaps = {Gap::TooLarge, Gap::None};
+    char prefix[32];
+    std::string batch = write(columns, changes);
+    batch.insert(header_size(columns), {prefix, write_gaps(write_sequence(prefix, UINT64_MAX), old_gaps, new_gaps)});
+    seal(batch);
+    EXPECT_EQ(read(batch), changes);
+
+    BatchReader reader(batch);
+    reader.skip_rows(reader.read_operation());
+    EXPECT_EQ(reader.sequence(), UINT64_MAX);
+    EXPECT_EQ(std::vector(reader.gaps().begin(), reader.gaps().end()),
+              std::vector({Gap::None, Gap::OldUnavailable, Gap::TooLarge, Gap::None}));
+    EXPECT_EQ(reader.read_operation(), Operation::Update);
+    EXPECT_EQ(reader.sequence(), 0);
+    EXPECT_TRUE(reader.gaps().empty());
 }
 
 TEST(Batch, DescribesItsColumns) {
