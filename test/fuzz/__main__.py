@@ -49,9 +49,9 @@ def main() -> int:
         options.seed,
         options.queries,
         options.only - options.without,
-        options.require_differential,
-        options.shrink_seconds,
-        options.wrong_answers,
+        require_differential=options.require_differential,
+        shrink_seconds=options.shrink_seconds,
+        wrong_answers=options.wrong_answers,
     )
     print(f"seed {options.seed}", flush=True)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
