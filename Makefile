@@ -16,7 +16,7 @@ EXTVERSION = 0.1.0
 MODULE_big = trickle
 
 # A layer includes only the layers before it; the install script joins their SQL in this order.
-LAYERS = core pg feed plan engine table scheduler
+LAYERS = core pg feed plan engine table scheduler relay
 SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickle.cpp
 SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql)))
 

@@ -5,6 +5,7 @@
 #include "feed/janitor.hpp"
 #include "feed/pending.hpp"
 #include "pg/locks.hpp"
+#include "relay/worker.hpp"
 #include "scheduler/hooks.hpp"
 #include "scheduler/shared.hpp"
 
@@ -34,9 +35,13 @@ PGDLLEXPORT void _PG_init(void) {
                              &feed::durability, feed::durability, durabilities, PGC_SUSET, 0, nullptr, nullptr,
                              nullptr);
     DefineCustomIntVariable(
-        "trickle.max_retention", "Sets how much of the feed the stream tables of one role may hold back.",
-        "Those that are furthest behind are then cut off, and have to be rebuilt.", &feed::max_retention,
+        "trickle.max_retention", "Sets how much of the feed the consumers of one role may hold back.",
+        "Those that are furthest behind are then cut off, and have to be reseeded.", &feed::max_retention,
         feed::max_retention, 256, MAX_KILOBYTES, PGC_SUSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
+    static char *relay_schema;
+    DefineCustomStringVariable("trickle.relay_schema", "Sets the name of the schema for the relay's tables.",
+                               "CREATE EXTENSION reads it.", &relay_schema, "trickle_relay", PGC_SUSET, GUC_IS_NAME,
+                               nullptr, nullptr, nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
@@ -47,5 +52,6 @@ PGDLLEXPORT void _PG_init(void) {
         feed::request_decoder_memory();
     engine::install_delta_scans();
     scheduler::install();
+    relay::install();
 }
 }

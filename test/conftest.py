@@ -2,12 +2,13 @@
 
 import re
 import shutil
+import uuid
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("support.checks")
+pytest.register_assert_rewrite("support.checks", "support.streams")
 
 from support import Cluster, interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
@@ -113,6 +114,25 @@ def session(database):
 def other(database):
     """A second session."""
     return database.connect()
+
+
+@pytest.fixture
+def new_user(database, session):
+    """Connects as a new role that may create objects in the schema public."""
+    users = []
+
+    def connect():
+        name = f"user_{uuid.uuid4().hex}"
+        session.execute(f"CREATE ROLE {name}; GRANT CREATE ON SCHEMA public TO {name}")
+        user = database.connect()
+        user.execute(f"SET SESSION AUTHORIZATION {name}")
+        users.append((name, user))
+        return user
+
+    yield connect
+    for name, user in users:
+        user.close()
+        session.execute(f"DROP OWNED BY {name} CASCADE; DROP ROLE {name}")
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """Whose privileges users' code runs with, and who gets to see what it says."""
 
-import uuid
-
 import psycopg
 import pytest
 
@@ -13,25 +11,6 @@ ONLY_AS = """
         RETURN 0;
     END $$
 """
-
-
-@pytest.fixture
-def new_user(database, session):
-    """Connects as a new role that may create objects in the schema public."""
-    users = []
-
-    def connect():
-        name = f"user_{uuid.uuid4().hex}"
-        session.execute(f"CREATE ROLE {name}; GRANT CREATE ON SCHEMA public TO {name}")
-        user = database.connect()
-        user.execute(f"SET SESSION AUTHORIZATION {name}")
-        users.append((name, user))
-        return user
-
-    yield connect
-    for name, user in users:
-        user.close()
-        session.execute(f"DROP OWNED BY {name} CASCADE; DROP ROLE {name}")
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
+#include "pg/inheritance.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -10,19 +11,6 @@ extern "C" {
 namespace trickle::feed {
 
 namespace {
-
-pg::Vector<Oid> parents_of(Oid relation) {
-    pg::Vector<Oid> parents;
-    Relation catalog = table_open(InheritsRelationId, AccessShareLock);
-    ScanKeyData key;
-    ScanKeyInit(&key, Anum_pg_inherits_inhrelid, BTEqualStrategyNumber, F_OIDEQ, relation);
-    SysScanDesc scan = systable_beginscan(catalog, InheritsRelidSeqnoIndexId, true, nullptr, 1, &key);
-    while (HeapTuple row = systable_getnext(scan))
-        parents.push_back(reinterpret_cast<Form_pg_inherits>(GETSTRUCT(row))->inhparent);
-    systable_endscan(scan);
-    table_close(catalog, AccessShareLock);
-    return parents;
-}
 
 bool can_capture_now(Oid table) {
     if (!CheckRelationOidLockedByMe(table, AccessExclusiveLock, false))
@@ -54,7 +42,7 @@ void extend(const Subscription &model, const pg::Vector<Oid> &tables, Method met
 
 void extend_subscriptions(Oid relation) {
     check_stack_depth();
-    for (Oid parent : parents_of(relation))
+    for (Oid parent : pg::parents_of(relation))
         extend_subscriptions(parent);
     pg::Vector<Oid> tables;
     for (Oid table : pg::oids(find_all_inheritors(relation, NoLock, nullptr)))

@@ -8,15 +8,6 @@ namespace trickle::pg {
 
 namespace {
 
-Oid store_relation(const char *name) {
-    Oid relation = get_relname_relid(name, store_schema_oid());
-    if (!OidIsValid(relation))
-        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
-                errmsg("relation \"%s.%s\" does not exist", store_schema, name),
-                errhint("Reinstall the extension \"trickle\"."));
-    return relation;
-}
-
 Row row_of(std::initializer_list<NullableValue> values) {
     Row row(static_cast<int>(values.size()));
     int column = 0;
@@ -25,14 +16,15 @@ Row row_of(std::initializer_list<NullableValue> values) {
     return row;
 }
 
-/// Equality on the first columns of an index, numbered as in its table.
-Vector<ScanKeyData> scan_keys(Relation index, Catalog::Key key) {
+/// Equality on the first columns of an index, numbered as in its table; the last is compared by `last_strategy`.
+Vector<ScanKeyData> scan_keys(Relation index, Catalog::Key key, int16 last_strategy) {
     Vector<ScanKeyData> keys;
     for (Datum value : key) {
         int column = keys.size();
-        Oid equality = lookup_type_cache(index->rd_opcintype[column], TYPECACHE_EQ_OPR_FINFO)->eq_opr_finfo.fn_oid;
-        ScanKeyInit(&keys.push_back({}), index->rd_index->indkey.values[column], BTEqualStrategyNumber, equality,
-                    value);
+        int16 strategy = column + 1 == std::ssize(key) ? last_strategy : int16{BTEqualStrategyNumber};
+        Oid type = index->rd_opcintype[column];
+        Oid comparison = get_opcode(get_opfamily_member(index->rd_opfamily[column], type, type, strategy));
+        ScanKeyInit(&keys.push_back({}), index->rd_index->indkey.values[column], strategy, comparison, value);
     }
     return keys;
 }
@@ -56,25 +48,38 @@ bool hold_extension() {
 
 Row::Row(int column_count) : values_(make_array<Datum>(column_count)), nulls_(make_array<bool>(column_count)) {}
 
+Oid Catalog::relation(const char *name) const {
+    Oid relation = get_relname_relid(name, schema_());
+    if (!OidIsValid(relation))
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+                errmsg("relation \"%s.%s\" does not exist", get_namespace_name(schema_()), name),
+                errhint("Reinstall the extension \"trickle\"."));
+    return relation;
+}
+
 Oid Catalog::oid() const {
-    return store_relation(table_);
+    return relation(table_);
 }
 
 template <class Visit>
-void Catalog::scan(Key key, Snapshot snapshot, bool is_unique, Visit visit) const {
+void Catalog::scan(Key key, Snapshot snapshot, Match match, Visit visit) const {
     Relation table = table_open(oid(), AccessShareLock);
-    Relation index = index_open(store_relation(index_ ? index_ : psprintf("%s_pkey", table_)), AccessShareLock);
-    Vector<ScanKeyData> keys = scan_keys(index, key);
+    Relation index = index_open(relation(index_ ? index_ : psprintf("%s_pkey", table_)), AccessShareLock);
+    Vector<ScanKeyData> keys = scan_keys(index, key,
+                                         match == Match::AtLeast  ? BTGreaterEqualStrategyNumber
+                                         : match == Match::AtMost ? BTLessEqualStrategyNumber
+                                                                  : BTEqualStrategyNumber);
 
     // Decoding finds the files that a table has now, but for its index those that it had then.
     bool by_index = !HistoricSnapshotActive();
     SysScanDesc scan = by_index ? systable_beginscan_ordered(table, index, snapshot, keys.size(), keys.begin())
                                 : systable_beginscan(table, InvalidOid, false, snapshot, keys.size(), keys.begin());
     // An old transaction keeps every version of a row from being removed, and the newest tends to come last.
-    ScanDirection direction = is_unique ? BackwardScanDirection : ForwardScanDirection;
+    ScanDirection direction =
+        match == Match::One || match == Match::AtMost ? BackwardScanDirection : ForwardScanDirection;
     while (HeapTuple tuple = by_index ? systable_getnext_ordered(scan, direction) : systable_getnext(scan)) {
         visit(table, tuple);
-        if (is_unique)
+        if (match != Match::All)
             break;
     }
     (by_index ? systable_endscan_ordered : systable_endscan)(scan);
@@ -90,7 +95,7 @@ Row::Row(HeapTuple tuple, TupleDesc columns) : Row(columns->natts) {
 
 Vector<Row> Catalog::select(Key key, Snapshot snapshot) const {
     Vector<Row> rows;
-    scan(key, snapshot, false, [&](Relation table, HeapTuple tuple) {
+    scan(key, snapshot, Match::All, [&](Relation table, HeapTuple tuple) {
         rows.push_back({tuple, RelationGetDescr(table)});
     });
     return rows;
@@ -98,13 +103,22 @@ Vector<Row> Catalog::select(Key key, Snapshot snapshot) const {
 
 std::optional<Row> Catalog::find(Key key, Snapshot snapshot) const {
     std::optional<Row> row;
-    scan(key, snapshot, true, [&](Relation table, HeapTuple tuple) { row = {tuple, RelationGetDescr(table)}; });
+    scan(key, snapshot, Match::One, [&](Relation table, HeapTuple tuple) { row = {tuple, RelationGetDescr(table)}; });
+    return row;
+}
+
+std::optional<Row> Catalog::nearest(Key key, ScanDirection direction) const {
+    std::optional<Row> row;
+    scan(key, nullptr, direction == ForwardScanDirection ? Match::AtLeast : Match::AtMost,
+         [&](Relation table, HeapTuple tuple) {
+             row = {tuple, RelationGetDescr(table)};
+         });
     return row;
 }
 
 int64 Catalog::count(Key key, Snapshot snapshot) const {
     int64 count = 0;
-    scan(key, snapshot, false, [&](Relation, HeapTuple) { count++; });
+    scan(key, snapshot, Match::All, [&](Relation, HeapTuple) { count++; });
     return count;
 }
 
@@ -137,7 +151,7 @@ void Catalog::put(Key key, std::initializer_list<NullableValue> values) const {
 
 void Catalog::remove(Key key) const {
     LockRelationOid(oid(), RowExclusiveLock);
-    scan(key, nullptr, false, [](Relation table, HeapTuple tuple) { CatalogTupleDelete(table, &tuple->t_self); });
+    scan(key, nullptr, Match::All, [](Relation table, HeapTuple tuple) { CatalogTupleDelete(table, &tuple->t_self); });
     CommandCounterIncrement();
 }
 

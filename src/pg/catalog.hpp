@@ -50,12 +50,15 @@ class Catalog {
   public:
     using Key = std::initializer_list<Datum>;
 
-    /// A table in the store schema. Keys are prefixes of its primary key, or of `index` if one is named.
-    constexpr explicit Catalog(const char *table, const char *index = nullptr) : table_(table), index_(index) {}
+    /// Keys are prefixes of the table's primary key, or of `index` if one is named.
+    constexpr explicit Catalog(const char *table, const char *index = nullptr, Oid (*schema)() = store_schema_oid)
+        : table_(table), index_(index), schema_(schema) {}
 
     Oid oid() const;
     Vector<Row> select(Key key, Snapshot snapshot = nullptr) const;
     std::optional<Row> find(Key key, Snapshot snapshot = nullptr) const;
+    /// The nearest row that has the key, but for a last column that may be greater; or, going backward, less.
+    std::optional<Row> nearest(Key key, ScanDirection direction = ForwardScanDirection) const;
     int64 count(Key key, Snapshot snapshot = nullptr) const;
 
     // The caller holds a lock that keeps others from changing the same rows.
@@ -66,12 +69,34 @@ class Catalog {
     void remove(Key key) const;
 
   private:
+    enum class Match { All, One, AtLeast, AtMost };
+
+    Oid relation(const char *name) const;
     template <class Visit>
-    void scan(Key key, Snapshot snapshot, bool is_unique, Visit visit) const;
+    void scan(Key key, Snapshot snapshot, Match match, Visit visit) const;
     void write(const Row &row) const;
 
     const char *table_;
     const char *index_;
+    Oid (*schema_)();
 };
+
+/// Calls `visit(tuple)` for each row of one of the server's catalogs that has this OID in the index's first column.
+template <class Visit>
+void each_system_row(Oid catalog, Oid index, AttrNumber column, Oid value, Snapshot snapshot, Visit visit) {
+    Relation table = table_open(catalog, AccessShareLock);
+    ScanKeyData key;
+    ScanKeyInit(&key, column, BTEqualStrategyNumber, F_OIDEQ, value);
+    SysScanDesc scan = systable_beginscan(table, index, true, snapshot, 1, &key);
+    while (HeapTuple tuple = systable_getnext(scan))
+        visit(tuple);
+    systable_endscan(scan);
+    table_close(table, AccessShareLock);
+}
+
+template <class Form>
+const Form &form_of(HeapTuple tuple) {
+    return *reinterpret_cast<const Form *>(GETSTRUCT(tuple));
+}
 
 } // namespace trickle::pg

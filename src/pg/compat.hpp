@@ -105,6 +105,32 @@ inline bool is_held(const LOCKTAG &tag, LOCKMODE mode) {
 #endif
 }
 
+/// The value belongs to the caller. False at the end.
+inline bool next_sorted(Tuplesortstate *sort, Datum &value) {
+    bool is_null;
+#if PG_VERSION_NUM >= 160000
+    return tuplesort_getdatum(sort, true, true, &value, &is_null, nullptr);
+#else
+    return tuplesort_getdatum(sort, true, &value, &is_null, nullptr);
+#endif
+}
+
+inline bool is_virtual([[maybe_unused]] const FormData_pg_attribute &column) {
+#if PG_VERSION_NUM >= 180000
+    return column.attgenerated == ATTRIBUTE_GENERATED_VIRTUAL;
+#else
+    return false;
+#endif
+}
+
+inline bool may_execute(Oid function, Oid role) {
+#if PG_VERSION_NUM >= 160000
+    return object_aclcheck(ProcedureRelationId, function, role, ACL_EXECUTE) == ACLCHECK_OK;
+#else
+    return pg_proc_aclcheck(function, role, ACL_EXECUTE) == ACLCHECK_OK;
+#endif
+}
+
 inline std::span<config_generic *> all_settings() {
 #if PG_VERSION_NUM >= 160000
     int count;
@@ -240,9 +266,9 @@ inline Node *expand_group_references(Query *query, Node *expression) {
 }
 /// The expression of a column that is computed when read, else null.
 inline Node *virtual_column_expression(Relation relation, AttrNumber column) {
-    bool is_virtual =
-        TupleDescAttr(RelationGetDescr(relation), column - 1)->attgenerated == ATTRIBUTE_GENERATED_VIRTUAL;
-    return is_virtual ? build_generation_expression(relation, column) : nullptr;
+    return is_virtual(*TupleDescAttr(RelationGetDescr(relation), column - 1))
+               ? build_generation_expression(relation, column)
+               : nullptr;
 }
 
 #else

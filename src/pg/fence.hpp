@@ -31,6 +31,13 @@ inline constexpr int has_consumers = sqlstate("TK029");
 inline constexpr int log_full = sqlstate("TK030");
 inline constexpr int log_filling = sqlstate("TK031");
 inline constexpr int log_incomplete = sqlstate("TK032");
+inline constexpr int lease_lost = sqlstate("TK040");
+inline constexpr int reseed_required = sqlstate("TK041");
+inline constexpr int checkpoint_mismatch = sqlstate("TK042");
+inline constexpr int group_paused = sqlstate("TK043");
+inline constexpr int schema_changed = sqlstate("TK044");
+inline constexpr int decode_failed = sqlstate("TK045");
+inline constexpr int invalid_position = sqlstate("TK046");
 
 /// A copy of an exception that can outlive its handler.
 struct CaughtException {

@@ -23,6 +23,14 @@ enum class Lock : uint16 {
     Consumer = 0x7407,
     /// On no relation: giving out a follower's number.
     Follower = 0x7408,
+    /// On a stream: putting its transactions in order, or changing what it is.
+    Order = 0x7409,
+    /// On a stream: shared to start a group, exclusive to let go of anything that the stream has kept.
+    Retain = 0x740a,
+    /// On a group's number: changing its options, checkpoint or lease.
+    Group = 0x740b,
+    /// On a hash of a name: creating the stream, group or transformation.
+    Name = 0x740c,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

@@ -1,10 +1,7 @@
 #include "pg/snapshots.hpp"
 
-#include "pg/memory.hpp"
-
-extern "C" {
-#include "catalog/pg_inherits.h"
-}
+#include "pg/catalog.hpp"
+#include "pg/inheritance.hpp"
 
 namespace trickle::pg {
 
@@ -25,38 +22,17 @@ void see_own_writes() {
 }
 
 bool was_rewritten_since(Oid table, Snapshot snapshot) {
-    Relation catalog = table_open(RelationRelationId, AccessShareLock);
-    ScanKeyData key;
-    ScanKeyInit(&key, Anum_pg_class_oid, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(table));
     auto file_at = [&](Snapshot when) {
-        SysScanDesc scan = systable_beginscan(catalog, ClassOidIndexId, true, when, 1, &key);
-        HeapTuple tuple = systable_getnext(scan);
-        Oid file = tuple ? reinterpret_cast<Form_pg_class>(GETSTRUCT(tuple))->relfilenode : InvalidOid;
-        systable_endscan(scan);
+        Oid file = InvalidOid;
+        each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, when,
+                        [&](HeapTuple row) { file = form_of<FormData_pg_class>(row).relfilenode; });
         return file;
     };
-    bool differs = file_at(snapshot) != file_at(nullptr);
-    table_close(catalog, AccessShareLock);
-    return differs;
+    return file_at(snapshot) != file_at(nullptr);
 }
 
 bool children_changed_since(Oid table, Snapshot snapshot) {
-    Relation catalog = table_open(InheritsRelationId, AccessShareLock);
-    auto children_at = [&](Snapshot when) {
-        ScanKeyData key;
-        ScanKeyInit(&key, Anum_pg_inherits_inhparent, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(table));
-        SysScanDesc scan = systable_beginscan(catalog, InheritsParentIndexId, true, when, 1, &key);
-        Vector<Oid> children;
-        while (HeapTuple tuple = systable_getnext(scan))
-            if (auto *child = reinterpret_cast<Form_pg_inherits>(GETSTRUCT(tuple)); !child->inhdetachpending)
-                children.push_back(child->inhrelid);
-        systable_endscan(scan);
-        std::ranges::sort(children);
-        return children;
-    };
-    bool differs = !std::ranges::equal(children_at(snapshot), children_at(nullptr));
-    table_close(catalog, AccessShareLock);
-    return differs;
+    return !std::ranges::equal(children_of(table, snapshot), children_of(table, nullptr));
 }
 
 void snapshot_too_old(const char *detail) {

@@ -89,6 +89,15 @@ int64 table_size(Oid table) {
     return size + file_size(toast);
 }
 
+bool is_permanent(Oid relation) {
+    HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relation));
+    if (!HeapTupleIsValid(tuple))
+        return false;
+    char persistence = reinterpret_cast<Form_pg_class>(GETSTRUCT(tuple))->relpersistence;
+    ReleaseSysCache(tuple);
+    return persistence == RELPERSISTENCE_PERMANENT;
+}
+
 const char *qualified_name(Oid relation) {
     const char *name = get_rel_name(relation);
     if (name == nullptr)

@@ -54,9 +54,8 @@ Vector<const char *> text_array_items(Datum array);
 inline bool exists(Oid relation) {
     return SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation));
 }
-inline bool is_permanent(Oid relation) {
-    return get_rel_persistence(relation) == RELPERSISTENCE_PERMANENT;
-}
+/// False if it is missing.
+bool is_permanent(Oid relation);
 /// With its out-of-line values and what is dead. Zero if it is missing.
 int64 table_size(Oid table);
 

@@ -5,6 +5,7 @@
 #include "pg/catalog.hpp"
 #include "pg/nodes.hpp"
 #include "scheduler/process.hpp"
+#include "scheduler/service.hpp"
 #include "table/definition.hpp"
 
 extern "C" {
@@ -59,10 +60,12 @@ void on_transaction(XactEvent event, void *) {
 /// so that their replacements wait at the door until it is over.
 void vacate(const char *name, LOCKMODE mode) {
     Oid oid = get_database_oid(name, true);
-    if (!OidIsValid(oid) || (!find_database(oid) && !feed::can_decode()) || !pg::owns(DatabaseRelationId, oid))
+    if (!OidIsValid(oid) || (!find_database(oid) && !feed::can_decode() && !has_services(oid)) ||
+        !pg::owns(DatabaseRelationId, oid))
         return;
     LockSharedObject(DatabaseRelationId, oid, 0, mode);
     feed::stop_decoder(oid);
+    stop_services(oid);
     Database *database = find_database(oid);
     if (database == nullptr)
         return;
@@ -132,6 +135,7 @@ void install() {
     if (!process_shared_preload_libraries_in_progress)
         return;
     request_shared_memory();
+    request_service_memory();
     BackgroundWorker launcher = pg::describe_process("launcher");
     launcher.bgw_restart_time = 1;
     // pg_upgrade must find the databases unused.

@@ -1,10 +1,11 @@
 // The launcher starts a scheduler in each database. One that finds nothing to schedule ends, and is started
-// again only when a backend there asks for it. It also keeps the decoders running.
+// again only when a backend there asks for it. It also keeps the decoders and the services running.
 #include "feed/drain.hpp"
 #include "feed/janitor.hpp"
 #include "feed/slot.hpp"
 #include "feed/slot_cap.hpp"
 #include "scheduler/process.hpp"
+#include "scheduler/service.hpp"
 
 extern "C" {
 #include "catalog/pg_database.h"
@@ -182,5 +183,5 @@ extern "C" PGDLLEXPORT void trickle_launcher_main(Datum) {
     pg::connect(InvalidOid);
     dismiss_orphans();
     for (Launcher launcher;;)
-        pg::sleep_until(std::min(launcher.step(), watch_slots()));
+        pg::sleep_until(std::min({launcher.step(), watch_slots(), start_services()}));
 }

@@ -5,6 +5,7 @@
 #include "pg/fence.hpp"
 #include "scheduler/job.hpp"
 #include "scheduler/pool.hpp"
+#include "scheduler/service.hpp"
 #include "table/definition.hpp"
 #include "table/restore.hpp"
 #include "table/state.hpp"
@@ -118,6 +119,8 @@ void Scheduler::do_chores() {
             if (is_first && pg::is_installed())
                 table::guard_all();
         });
+        if (summon_services)
+            pg::try_transaction(summon_services);
     });
     MemoryContextDelete(scratch);
     if (!is_first && !pg::start_for_database("janitor", MyDatabaseId))

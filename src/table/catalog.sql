@@ -40,7 +40,10 @@ CREATE TABLE trickle_store.state (
     -- It came from a dump, and has not been refreshed since.
     is_restored boolean NOT NULL,
     -- The database and the timeline in which it was last refreshed.
-    home bigint NOT NULL
+    home bigint NOT NULL,
+    -- How often it has been built anew since it was first filled, and why last.
+    reseed_count bigint NOT NULL,
+    reseed_reason text
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (

@@ -2,6 +2,7 @@
 #include "feed/siblings.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
+#include "pg/events.hpp"
 #include "pg/locks.hpp"
 #include "table/consumer.hpp"
 #include "table/guard.hpp"
@@ -12,7 +13,6 @@
 #include "table/rule.hpp"
 
 extern "C" {
-#include "commands/event_trigger.h"
 #include "commands/tablecmds.h"
 }
 
@@ -21,41 +21,16 @@ using namespace trickle::table;
 
 namespace {
 
-/// Null while the extension is not all there.
-Node *statement_of(FunctionCallInfo fcinfo) {
-    if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
-        ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
-                errmsg("function was not called as an event trigger"));
-    return pg::is_installed() ? reinterpret_cast<EventTriggerData *>(fcinfo->context)->parsetree : nullptr;
-}
-
 /// Calls `visit(oid)`, as the extension's owner, for each row of the query.
 template <class Visit>
 void each_relation(const char *query, Visit visit) {
-    pg::run_as_extension_owner([&] {
-        SPI_connect();
-        SPI_execute(query, false, 0);
-        for (SPITupleTable *found = SPI_tuptable; HeapTuple row : std::span(found->vals, found->numvals)) {
-            bool is_null;
-            Datum relation = SPI_getbinval(row, found->tupdesc, 1, &is_null);
-            if (!is_null)
-                visit(DatumGetObjectId(relation));
-        }
-        SPI_finish();
-    });
+    pg::run_as_extension_owner([&] { std::ranges::for_each(pg::relations_from(query), visit); });
 }
 
 /// Invalid if the command is going to fail for want of the table, or of owning it.
 Oid own_relation(const RangeVar *name) {
     Oid relation = RangeVarGetRelid(name, NoLock, true);
     return OidIsValid(relation) && pg::owns(RelationRelationId, relation) ? relation : InvalidOid;
-}
-
-bool has_command(const Node *statement, std::initializer_list<AlterTableType> types) {
-    return IsA(statement, AlterTableStmt) &&
-           std::ranges::any_of(
-               pg::each<AlterTableCmd>(reinterpret_cast<const AlterTableStmt *>(statement)->cmds),
-               [&](const AlterTableCmd *command) { return std::ranges::count(types, command->subtype); });
 }
 
 void refuse_if_stream_table(Oid relation, const char *what) {
@@ -70,7 +45,7 @@ void before_alter_table(AlterTableStmt *statement) {
         if (Oid table = command->subtype == AT_ChangeOwner ? own_relation(statement->relation) : InvalidOid;
             OidIsValid(table) && get_rolespec_oid(command->newowner, false) != pg::owner_of(table))
             refuse_if_consumed(table, "be given another owner");
-    if (!has_command(pg::node(statement), {AT_AddColumn, AT_DropColumn, AT_AlterColumnType}))
+    if (!pg::has_command(pg::node(statement), {AT_AddColumn, AT_DropColumn, AT_AlterColumnType}))
         return;
     Oid relation = own_relation(statement->relation);
     // Our own changes are made in such an operation. Any other that gets past here makes refreshes fail.
@@ -122,14 +97,6 @@ void before_drop_owned(const DropOwnedStmt *statement) {
             drop_private_objects(role);
 }
 
-/// Whether it may give a table a partition or a child, or take one away. It lets most DDL pass without a query.
-bool changes_families(Node *statement) {
-    if (IsA(statement, CreateStmt) || IsA(statement, CreateForeignTableStmt))
-        return reinterpret_cast<CreateStmt *>(statement)->inhRelations != NIL;
-    return has_command(statement, {AT_AddInherit, AT_DropInherit, AT_AttachPartition, AT_DetachPartition}) ||
-           (IsA(statement, CreateSchemaStmt) && castNode(CreateSchemaStmt, statement)->schemaElts != NIL);
-}
-
 /// Otherwise a former owner could not be dropped until the next refresh.
 void hand_over_arrangements(Oid table) {
     for (const Arrangement &arrangement : arrangements_of(table))
@@ -141,7 +108,7 @@ void hand_over_arrangements(Oid table) {
 } // namespace
 
 TRICKLE_SQL_FUNCTION(trickle_before_ddl) {
-    Node *statement = statement_of(fcinfo);
+    Node *statement = pg::statement_of(fcinfo);
     if (statement == nullptr)
         PG_RETURN_NULL();
     if (IsA(statement, AlterTableStmt)) {
@@ -165,16 +132,16 @@ TRICKLE_SQL_FUNCTION(trickle_before_ddl) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
-    Node *statement = statement_of(fcinfo);
+    Node *statement = pg::statement_of(fcinfo);
     if (statement == nullptr)
         PG_RETURN_NULL();
     if (IsA(statement, RuleStmt) && strcmp(castNode(RuleStmt, statement)->rulename, rule_name) == 0)
         adopt(RangeVarGetRelid(castNode(RuleStmt, statement)->relation, NoLock, false));
     if (IsA(statement, GrantStmt))
         withdraw_grants();
-    if (has_command(statement, {AT_AlterColumnType}))
+    if (pg::has_command(statement, {AT_AlterColumnType}))
         take_queries_back();
-    if (changes_families(statement) || has_command(statement, {AT_SetUnLogged, AT_ChangeOwner}))
+    if (pg::changes_families(statement) || pg::has_command(statement, {AT_SetUnLogged, AT_ChangeOwner}))
         each_relation("SELECT DISTINCT unnest(ARRAY[c.objid, i.inhrelid, i.inhparent]) "
                       "FROM pg_event_trigger_ddl_commands() c "
                       "LEFT JOIN pg_inherits i ON c.objid IN (i.inhrelid, i.inhparent) "
@@ -185,8 +152,8 @@ TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
                           require_self_contained(relation);
                           hand_over_arrangements(relation);
                       });
-    if (changes_families(statement)) {
-        if (!has_command(statement, {AT_DropInherit, AT_DetachPartition}))
+    if (pg::changes_families(statement)) {
+        if (!pg::has_command(statement, {AT_DropInherit, AT_DetachPartition}))
             each_relation("SELECT DISTINCT objid FROM pg_event_trigger_ddl_commands() WHERE object_type = 'table'",
                           feed::extend_subscriptions);
         scheduler_hooks.tables_changed();
@@ -195,7 +162,7 @@ TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_forget_dropped) {
-    if (Node *statement = statement_of(fcinfo))
+    if (Node *statement = pg::statement_of(fcinfo))
         each_relation(
             "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table' AND NOT is_temporary",
             [&](Oid relation) {

@@ -74,6 +74,10 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     feed::store_cursor(table, refresh.frontier);
     clean_up_sources(compiled);
 
+    if (outcome.action == Action::Reinitialize && state.moment) {
+        state.reseed_count++;
+        state.reseed_reason = outcome.reason;
+    }
     state.moment = refresh.moment;
     state.fingerprint = compiled.fingerprint;
     state.own_file = compiled.own_file;

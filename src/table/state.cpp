@@ -55,7 +55,9 @@ std::optional<State> find_state(Oid table, Snapshot snapshot) {
                  .costs = {DatumGetFloat8(row[12]), DatumGetFloat8(row[13])},
                  .parts = parts_from(row[14]),
                  .is_restored = DatumGetBool(row[15]),
-                 .home = DatumGetUInt64(row[16])};
+                 .home = DatumGetUInt64(row[16]),
+                 .reseed_count = row.int8(17),
+                 .reseed_reason = row.string(18)};
 }
 
 State get_state(Oid table) {
@@ -73,7 +75,8 @@ void store_state(const State &state) {
          pg::text_or_null(state.last_action), pg::text_or_null(state.last_reason), pg::text_or_null(state.last_error),
          Float8GetDatum(state.costs.differential_ms_per_change), Float8GetDatum(state.costs.full_ms_per_source_row),
          pg::varlena_datum({reinterpret_cast<const char *>(state.parts.begin()), state.parts.span().size_bytes()}),
-         BoolGetDatum(state.is_restored), UInt64GetDatum(state.home)});
+         BoolGetDatum(state.is_restored), UInt64GetDatum(state.home), Int64GetDatum(state.reseed_count),
+         pg::text_or_null(state.reseed_reason)});
 }
 
 pg::Vector<Oid> filled_tables() {

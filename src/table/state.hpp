@@ -37,6 +37,8 @@ struct State {
     bool is_restored = false;
     /// current_home() at the last refresh.
     uint64 home = 0;
+    int64 reseed_count = 0;
+    const char *reseed_reason = nullptr;
 };
 
 std::optional<State> find_state(Oid table, Snapshot snapshot = nullptr);

@@ -64,20 +64,6 @@ FROM trickle_store.history AS h
 INNER JOIN trickle_store.visible_table AS v ON h.stream_table = v.stream_table;
 COMMENT ON VIEW trickle.refresh_history IS 'the latest 100 refreshes of each stream table';
 
-CREATE VIEW trickle.subscriptions AS
-SELECT
-    'STREAM_TABLE' AS kind,
-    s.consumer::regclass::text AS consumer,
-    s.source::regclass AS source,
-    CASE WHEN b.changes IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
-    b.changes AS queued_changes,
-    b.bytes AS queued_bytes,
-    greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0') AS lag
-FROM trickle_store.subscription AS s
-INNER JOIN trickle_store.visible_table AS v ON s.consumer = v.stream_table
-CROSS JOIN LATERAL trickle_store.backlog(s.source, s.consumer) AS b;
-COMMENT ON VIEW trickle.subscriptions IS 'each cursor on the feed of a source, and what it has yet to read';
-
 CREATE VIEW trickle.arrangements AS
 SELECT
     a.stream_table::regclass AS stream_table,
@@ -94,9 +80,16 @@ SELECT
             WHEN a.relation <> a.stream_table THEN 1
             ELSE (
                 SELECT pg_catalog.count(*) FROM trickle_store.subscription AS s
-                WHERE s.source = a.relation
+                WHERE s.source = a.relation AND s.ordered_since IS NULL
             )
         END
+    ) || coalesce(
+        (
+            SELECT pg_catalog.jsonb_build_object('STREAM', pg_catalog.count(*)) FROM trickle_store.subscription AS s
+            WHERE s.source = a.relation AND s.ordered_since IS NOT NULL
+            HAVING pg_catalog.count(*) > 0
+        ),
+        '{}'
     ) AS subscribers,
     a.changes_in,
     a.deltas_out
@@ -104,4 +97,4 @@ FROM trickle_store.arrangement AS a
 INNER JOIN trickle_store.visible_table AS v ON a.stream_table = v.stream_table;
 COMMENT ON VIEW trickle.arrangements IS 'the rows that each stage of a stream table stores; the last is the table';
 
-GRANT SELECT ON trickle.stream_tables, trickle.refresh_history, trickle.subscriptions, trickle.arrangements TO public;
+GRANT SELECT ON trickle.stream_tables, trickle.refresh_history, trickle.arrangements TO public;

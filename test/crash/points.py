@@ -40,6 +40,9 @@ POINTS = [
     Point("decoder_confirming", methods=("WAL",)),
 ]
 
+# test_stream_recovery.py crashes at these.
+STREAM_POINTS = ["snapshot_taken", "stream_ordered", "stream_acknowledged", "transformation_applied"]
+
 
 def names_in_the_source():
     return {name for file in files("src/*/*.[ch]pp") for name in re.findall(r'wait_point\("(\w+)"', file.read_text())}

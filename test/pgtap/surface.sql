@@ -30,7 +30,29 @@ FROM (VALUES
     ('verify_stream_table', 'stream_table regclass, OUT missing_rows bigint, OUT extra_rows bigint', 'record'),
     ('wait_until_fresh', $$stream_table regclass, timeout interval DEFAULT '00:00:10'$$, 'boolean'),
     ('explain', 'query text', 'SETOF text'),
-    ('explain_stream_table', 'stream_table regclass', 'SETOF text')
+    ('explain_stream_table', 'stream_table regclass', 'SETOF text'),
+    ('create_stream',
+        $$name text, tables regclass[] DEFAULT NULL::regclass[], options jsonb DEFAULT '{}'::jsonb, if_not_exists$$,
+        'void'),
+    ('alter_stream', 'name text, tables regclass[] DEFAULT NULL::regclass[], options jsonb DEFAULT NULL', 'void'),
+    ('drop_stream', 'name text, if_exists boolean', 'void'),
+    ('create_group', $$stream text, group_name text, start text DEFAULT 'SNAPSHOT', options jsonb DEFAULT '{}'$$, 'void'),
+    ('alter_group', 'stream text, group_name text, status text DEFAULT NULL, options jsonb DEFAULT NULL', 'void'),
+    ('reset_group', 'stream text, group_name text, start text, confirm text', 'void'),
+    ('drop_group', 'stream text, group_name text, if_exists boolean', 'void'),
+    ('acquire_lease', $$stream text, group_name text, holder text, ttl interval DEFAULT '00:00:30'$$, 'bigint'),
+    ('release_lease', 'stream text, group_name text, fencing_token bigint', 'void'),
+    ('read_stream',
+        'stream text, group_name text, fencing_token bigint, max_rows integer DEFAULT 1000, '
+        'after_position bigint DEFAULT NULL::bigint, after_ordinal bigint DEFAULT NULL',
+        'TABLE(epoch bigint, stream_position bigint, ordinal bigint, is_last boolean, change_id text, xid xid8, '
+        'commit_lsn pg_lsn, committed_at timestamp with time zone, relation text, op text, key jsonb, old jsonb, '
+        'new jsonb, column_states jsonb, changed_columns text[])'),
+    ('ack_stream', 'stream text, group_name text, fencing_token bigint, through_position bigint', 'void'),
+    ('wait_for_stream', $$stream text, group_name text, timeout interval DEFAULT '00:00:10'$$, 'boolean'),
+    ('create_transformation', $$name text, stream text, handler regprocedure, options jsonb DEFAULT '{}'$$, 'void'),
+    ('drop_transformation', 'name text, if_exists boolean', 'void'),
+    ('resolve_poison', 'name text, change_id text, action text', 'void')
 ) AS expected (name, arguments, result);
 
 SELECT has_column('trickle', view, name, view || '.' || name)

@@ -1,0 +1,60 @@
+#include "pg/events.hpp"
+
+#include "pg/catalog.hpp"
+#include "pg/roles.hpp"
+
+extern "C" {
+#include "commands/event_trigger.h"
+}
+
+namespace trickle::pg {
+
+Node *statement_of(FunctionCallInfo fcinfo) {
+    if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
+        ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
+                errmsg("function was not called as an event trigger"));
+    return is_installed() ? reinterpret_cast<EventTriggerData *>(fcinfo->context)->parsetree : nullptr;
+}
+
+Vector<Oid> relations_from(const char *query) {
+    MemoryContext context = CurrentMemoryContext;
+    Vector<Oid> relations;
+    run_as_extension_owner([&] {
+        SPI_connect();
+        SPI_execute(query, false, 0);
+        for (SPITupleTable *found = SPI_tuptable; HeapTuple row : std::span(found->vals, found->numvals)) {
+            bool is_null;
+            Datum relation = SPI_getbinval(row, found->tupdesc, 1, &is_null);
+            if (!is_null)
+                in_context(context, [&] { relations.push_back(DatumGetObjectId(relation)); });
+        }
+        SPI_finish();
+    });
+    return relations;
+}
+
+bool has_command(const Node *statement, std::initializer_list<AlterTableType> types) {
+    return IsA(statement, AlterTableStmt) &&
+           std::ranges::any_of(
+               each<AlterTableCmd>(reinterpret_cast<const AlterTableStmt *>(statement)->cmds),
+               [&](const AlterTableCmd *command) { return std::ranges::count(types, command->subtype); });
+}
+
+bool changes_families(Node *statement) {
+    if (IsA(statement, CreateStmt) || IsA(statement, CreateForeignTableStmt))
+        return reinterpret_cast<CreateStmt *>(statement)->inhRelations != NIL;
+    return has_command(statement, {AT_AddInherit, AT_DropInherit, AT_AttachPartition, AT_DetachPartition,
+                                   AT_DetachPartitionFinalize}) ||
+           (IsA(statement, CreateSchemaStmt) && castNode(CreateSchemaStmt, statement)->schemaElts != NIL);
+}
+
+Vector<Oid> disinherited_parents(Node *statement) {
+    Vector<Oid> parents;
+    if (IsA(statement, AlterTableStmt))
+        for (const AlterTableCmd *command : each<AlterTableCmd>(castNode(AlterTableStmt, statement)->cmds))
+            if (command->subtype == AT_DropInherit)
+                parents.push_back(RangeVarGetRelid(castNode(RangeVar, command->def), NoLock, true));
+    return parents;
+}
+
+} // namespace trickle::pg

@@ -1,0 +1,73 @@
+#include "relay/arguments.hpp"
+
+#include "pg/roles.hpp"
+
+namespace trickle::relay {
+
+const char *Arguments::new_name(int number, std::size_t max_size) const {
+    const char *name = string(number);
+    if (*name == '\0' || strlen(name) > max_size)
+        refuse(number, "it is empty or too long", psprintf("Use 1 to %zu bytes.", max_size));
+    return name;
+}
+
+TimestampTz Arguments::deadline(int number) const {
+    double seconds = DatumGetFloat8(DirectFunctionCall2(interval_part, CStringGetTextDatum("epoch"), get(number)));
+    if (seconds < 0 || seconds > SECS_PER_YEAR)
+        refuse(number, "it is negative or too long", "Give an interval of at most a year.");
+    return GetCurrentTimestamp() + static_cast<int64>(seconds * USECS_PER_SEC);
+}
+
+std::optional<bool> Arguments::is_paused(int number) const {
+    constexpr const char *statuses[] = {"ACTIVE", "PAUSED"};
+    return has(number) ? std::optional(keyword(number, statuses) == 1) : std::nullopt;
+}
+
+Oid Arguments::stream(int number) const {
+    std::optional<Stream> found = find_stream(string(number));
+    if (!found)
+        report_missing("stream", string(number), false);
+    return found.value_or(Stream{}).view;
+}
+
+Oid Arguments::readable_stream() const {
+    Oid view = stream(0);
+    require_reader(view);
+    return view;
+}
+
+Group Arguments::group() const {
+    std::optional<Group> found = find_group(readable_stream(), string(1));
+    if (!found)
+        report_missing("group", string(1), false);
+    return found.value_or(Group{});
+}
+
+Group Arguments::consumers_group() const {
+    Group found = group();
+    if (found.handler)
+        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE), errmsg("only its handler reads for %s", found.description()),
+                errhint("Create a group of your own."));
+    return found;
+}
+
+void require_group_owner(const Group &group) {
+    if (!(OidIsValid(group.owner) && has_privs_of_role(GetUserId(), group.owner)) &&
+        !pg::owns(RelationRelationId, group.stream))
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE), errmsg("must be owner of %s", group.description()),
+                errhint("Do this as the role that created it, or as the stream's owner."));
+}
+
+void report_taken(const char *kind, const char *name, bool is_excused) {
+    ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
+            errmsg("%s \"%s\" already exists%s", kind, name, is_excused ? ", skipping" : ""),
+            is_excused ? 0 : errhint("Choose another name, or pass if_not_exists."));
+}
+
+void report_missing(const char *kind, const char *name, bool is_excused) {
+    ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+            errmsg("%s \"%s\" does not exist%s", kind, name, is_excused ? ", skipping" : ""),
+            is_excused ? 0 : errhint("The view trickle.%ss lists those that you may read.", kind));
+}
+
+} // namespace trickle::relay

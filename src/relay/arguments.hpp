@@ -1,0 +1,36 @@
+// The arguments of the relay's SQL functions, and who may pass them.
+#pragma once
+
+#include "relay/group.hpp"
+#include "table/arguments.hpp"
+
+namespace trickle::relay {
+
+class Arguments : public table::Arguments {
+  public:
+    using table::Arguments::Arguments;
+
+    /// For a stream, a group, a transformation or a lease's holder that is to have it.
+    const char *new_name(int number, std::size_t max_size = NAMEDATALEN - 1) const;
+    Options options(int number, std::span<const char *const> known) const { return {get(number), known}; }
+    /// The time that is this interval from now, which must be from nothing to a year.
+    TimestampTz deadline(int number) const;
+    /// Empty for null.
+    std::optional<bool> is_paused(int number) const;
+
+    Oid stream(int number) const;
+    /// The first two name a stream that the current role may read, and one of its groups.
+    Oid readable_stream() const;
+    Group group() const;
+    /// One that is no transformation.
+    Group consumers_group() const;
+};
+
+/// Raises unless the current role owns the group or its stream.
+void require_group_owner(const Group &group);
+
+/// For `if_not_exists` and `if_exists`: a notice if `is_excused`, and an error if not.
+void report_taken(const char *kind, const char *name, bool is_excused);
+void report_missing(const char *kind, const char *name, bool is_excused);
+
+} // namespace trickle::relay

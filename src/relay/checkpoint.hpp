@@ -1,0 +1,61 @@
+// How far a group has acknowledged, and the proof that this still means what it did.
+#pragma once
+
+#include "relay/group.hpp"
+
+namespace trickle::relay {
+
+inline constexpr int checkpoint_format_version = 1;
+
+/// A row of the table `checkpoint`, but for the slot and the plug-in, which are only on record. Written under the
+/// group's lock.
+struct Checkpoint {
+    feed::Consumer group;
+    int format_version = 0;
+    uint64 system_identifier = 0;
+    Oid database = InvalidOid;
+    Datum instance = 0;
+    int64 timeline = 0;
+    uint64 tables_fingerprint = 0;
+    uint64 mapping_fingerprint = 0;
+    int64 position = 0;
+    int64 generation = 0;
+    int64 tolerated_through = 0;
+    int64 started_at = 0;
+    std::optional<core::Frontier> start_frontier = {};
+    uint64 start_mapping = 0;
+    int64 snapshot = 0;
+    int64 snapshot_epoch = 0;
+};
+
+/// All that there is to know of a group, as of one moment.
+struct Standing {
+    Group group;
+    Selection selection;
+    /// All zeros for a group that came from a dump.
+    Checkpoint checkpoint;
+    Hold hold;
+    Progress progress;
+    pg::Vector<core::Xid> own_writes;
+
+    /// Empty if the group is gone.
+    static std::optional<Standing> find(feed::Consumer group);
+    static Standing of(const Group &group);
+
+    /// There is nothing for it up to here, but for a snapshot that it has yet to acknowledge.
+    int64 position() const { return std::max(checkpoint.position, hold.skipped_through); }
+
+    /// Why the checkpoint was not made for this database as it is; null if it was.
+    const char *mismatch(bool may_change_timeline = false) const;
+    /// Why the stream no longer has all that follows the checkpoint; null if it has.
+    const char *loss() const;
+    /// Raises TK042 or TK041 for those.
+    void require_sound() const;
+
+    /// Stores the checkpoint at this position, as made here and now. Raises unless it is the one that was loaded.
+    void save_at(int64 position);
+};
+
+[[noreturn]] void raise_loss(const Group &group, const char *reason);
+
+} // namespace trickle::relay

@@ -1,0 +1,197 @@
+
+-- The relay's tables. Their schema gets its name at the end of views.sql.
+
+CREATE SCHEMA trickle_control;
+COMMENT ON SCHEMA trickle_control IS 'private state of the trickle extension''s relay';
+
+CREATE SCHEMA trickle_streams;
+GRANT USAGE ON SCHEMA trickle_streams TO public;
+COMMENT ON SCHEMA trickle_streams IS 'a view for each stream: SELECT on it is the right to read the stream';
+
+CREATE TABLE trickle_control.stream (
+    -- Its view.
+    stream oid PRIMARY KEY,
+    tables oid[] NOT NULL,
+    publication text,
+    resume_window interval NOT NULL,
+    -- The follower that holds back the feed for the resume window.
+    window_follower oid NOT NULL,
+    -- In place of the tables' OIDs, from a restore until the stream is first used.
+    restored_tables text[]
+);
+
+-- Shows which schema the others are in.
+CREATE TABLE trickle_store.control_table (control_table oid PRIMARY KEY);
+INSERT INTO trickle_store.control_table VALUES ('trickle_control.stream'::regclass);
+
+-- A restored stream has no row here until it is first used.
+CREATE TABLE trickle_control.progress (
+    stream oid PRIMARY KEY,
+    epoch bigint NOT NULL,
+    -- The database and the timeline of that epoch.
+    home bigint NOT NULL,
+    -- The last position given out, with the totals and the greatest stamp up to there.
+    head bigint NOT NULL,
+    changes bigint NOT NULL,
+    bytes bigint NOT NULL,
+    stamp pg_lsn NOT NULL,
+    -- What follows these positions is kept: for anyone, and for the resume window.
+    retained_after bigint NOT NULL,
+    window_after bigint NOT NULL,
+    -- Changes were lost just before this position.
+    restarted_at bigint NOT NULL,
+    restart_reason text,
+    -- Why the relay cannot go on, and whether that is because the owner may not read a table.
+    error text,
+    is_denied boolean NOT NULL
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_control.envelope (
+    stream oid NOT NULL,
+    last_position bigint NOT NULL,
+    first_position bigint NOT NULL,
+    epoch bigint NOT NULL,
+    ordered_at timestamptz NOT NULL,
+    changes_before bigint NOT NULL,
+    bytes_before bigint NOT NULL,
+    -- It covers none of these transactions.
+    frontier bytea NOT NULL,
+    transactions bytea NOT NULL,
+    PRIMARY KEY (stream, last_position)
+) WITH (toast_tuple_target = 8160);
+ALTER TABLE trickle_control.envelope ALTER transactions SET STORAGE EXTERNAL;
+
+-- The stream's tables from a position on. No transaction has that position.
+CREATE TABLE trickle_control.shape (
+    stream oid NOT NULL,
+    stream_position bigint NOT NULL,
+    -- Up to here, transactions may have changes to the tables that are marked as gone.
+    round_end bigint NOT NULL,
+    tables bytea NOT NULL,
+    PRIMARY KEY (stream, stream_position)
+);
+
+-- A transformation is a group with a handler.
+CREATE TABLE trickle_control.consumer_group (
+    -- Its number as a follower.
+    id oid PRIMARY KEY,
+    stream oid NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    -- 0 stands for the stream's owner.
+    owner oid NOT NULL,
+    start text NOT NULL,
+    options jsonb NOT NULL,
+    handler text,
+    -- For the handler and the callback.
+    search_path text NOT NULL,
+    is_paused boolean NOT NULL,
+    poison_change text,
+    poison_position bigint,
+    error text,
+    reseed_count bigint NOT NULL,
+    reseed_reason text
+);
+CREATE UNIQUE INDEX consumer_group_by_name ON trickle_control.consumer_group (stream, name);
+
+-- A group with no row here takes everything.
+CREATE TABLE trickle_control.selection (
+    group_id oid NOT NULL,
+    -- 0 for a row that says that tables with no row of their own are left out.
+    relation oid NOT NULL,
+    column_numbers smallint[],
+    key_columns smallint[],
+    -- An array with an array for each key.
+    keys jsonb,
+    PRIMARY KEY (group_id, relation)
+);
+
+-- A restored group has none.
+CREATE TABLE trickle_control.checkpoint (
+    group_id oid PRIMARY KEY,
+    format_version integer NOT NULL,
+    system_identifier bigint NOT NULL,
+    database oid NOT NULL,
+    instance_id uuid NOT NULL,
+    timeline bigint NOT NULL,
+    -- NULL if no table is captured from the WAL.
+    slot text,
+    plugin text,
+    tables_fingerprint bigint NOT NULL,
+    mapping_fingerprint bigint NOT NULL,
+    stream_position bigint NOT NULL,
+    generation bigint NOT NULL,
+    -- Up to here, neither a schema change nor a decoding failure stops the group.
+    tolerated_through bigint NOT NULL,
+    -- Where the group started. It is not given what the frontier covers, nor told of the mapping that it had then.
+    started_at bigint NOT NULL,
+    start_frontier bytea,
+    start_mapping bigint NOT NULL,
+    -- The snapshot that it has yet to acknowledge, or 0.
+    snapshot_id bigint NOT NULL,
+    snapshot_epoch bigint NOT NULL
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_control.lease (
+    group_id oid PRIMARY KEY,
+    -- NULL once it is released.
+    holder text,
+    fencing_token bigint NOT NULL,
+    expires_at timestamptz NOT NULL
+) WITH (fillfactor = 25);
+
+-- What the relay has found out about a group. Apart from the checkpoint, so that neither waits for the other.
+CREATE TABLE trickle_control.hold (
+    group_id oid PRIMARY KEY,
+    -- Between its checkpoint and here there is nothing for it.
+    skipped_through bigint NOT NULL,
+    is_cut_off boolean NOT NULL
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_control.snapshot (
+    stream oid NOT NULL,
+    id bigint NOT NULL,
+    frontier bytea NOT NULL,
+    tables bytea NOT NULL,
+    row_count bigint NOT NULL,
+    bytes bigint NOT NULL,
+    taken_at timestamptz NOT NULL,
+    PRIMARY KEY (stream, id)
+);
+
+CREATE TABLE trickle_control.snapshot_batch (
+    stream oid NOT NULL,
+    snapshot_id bigint NOT NULL,
+    last_row bigint NOT NULL,
+    first_row bigint NOT NULL,
+    source oid NOT NULL,
+    batch bytea NOT NULL,
+    PRIMARY KEY (stream, snapshot_id, last_row)
+) WITH (toast_tuple_target = 8160);
+ALTER TABLE trickle_control.snapshot_batch ALTER batch SET STORAGE EXTERNAL;
+
+-- The transactions in which a transformation wrote to its own stream's tables.
+CREATE TABLE trickle_control.own_write (
+    group_id oid NOT NULL,
+    xid xid8 NOT NULL,
+    PRIMARY KEY (group_id, xid)
+);
+
+-- A transaction that was set aside, in the parts in which its handler would get it.
+CREATE TABLE trickle_control.quarantine (
+    group_id oid NOT NULL,
+    change_id text COLLATE "C" NOT NULL,
+    part bigint NOT NULL,
+    stream_position bigint NOT NULL,
+    error text NOT NULL,
+    quarantined_at timestamptz NOT NULL,
+    changes jsonb NOT NULL,
+    PRIMARY KEY (group_id, change_id, part)
+);
+
+-- Those that the handler is to be given again.
+CREATE TABLE trickle_control.replay (
+    group_id oid NOT NULL,
+    stream_position bigint NOT NULL,
+    change_id text NOT NULL,
+    PRIMARY KEY (group_id, stream_position)
+);

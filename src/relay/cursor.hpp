@@ -1,0 +1,20 @@
+// Moving a group's checkpoint. The caller holds the group's lock, and but for acknowledge() shares the Retain lock.
+#pragma once
+
+#include "relay/policy.hpp"
+
+namespace trickle::relay {
+
+/// Puts it where a new group with this start would be.
+void start_group(const Stream &stream, Standing &standing, Start start);
+/// The same, on record as a reseed.
+void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason);
+
+/// Lets it past the schema changes and decoding failures so far, if one has stopped it; with `looks_ahead`, also if
+/// one is going to. If they hide changes to rows, a group that began with a snapshot gets another.
+void resume_group(const Stream &stream, Standing &standing, bool looks_ahead);
+
+/// Raises TK046 for a position that is behind the checkpoint, or that the group cannot have read.
+void acknowledge(Standing &standing, int64 position);
+
+} // namespace trickle::relay

@@ -1,0 +1,192 @@
+#include "relay/decoder.hpp"
+
+#include "pg/fence.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+using core::Gap;
+using core::Operation;
+
+/// A value up to this size is too small to be too deep for jsonb, and a row of them too small to be too large.
+constexpr Size modest_size = Size{8} * 1024;
+/// What is left of jsonb's limit for the larger ones.
+constexpr Size room_for_large_values = Size{200} * 1024 * 1024;
+
+constexpr const char *state_names[] = {nullptr,           "JSON_NULL",       "JSON_TEXT",    "NOT_PUBLISHED",
+                                       "OLD_UNAVAILABLE", "UNCHANGED_TOAST", "DECODE_FAILED"};
+
+} // namespace
+
+Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice)
+    : table_(table), leaf_(leaf), choice_(choice), relation_(CStringGetTextDatum(table.name)),
+      no_states_(jsonb_datum(json_object({}))), states_(pg::make_array<State>(table.columns.size())),
+      members_(pg::make_array<JsonbPair>(table.columns.size())),
+      key_members_(pg::make_array<JsonbPair>(table.key.size())) {
+    for (int i = 0; const Column &column : table.columns)
+        fields_.push_back({&column, leaf.columns[i++], json_string(column.name), CStringGetTextDatum(column.name),
+                           column.is_published && choice.wants(table, column), table.key.contains(column.number), -1,
+                           nullptr});
+    for (const Field &field : fields_)
+        sorted_.push_back(&field);
+    std::ranges::sort(sorted_, precedes_in_jsonb, [](const Field *field) { return field->column->name; });
+}
+
+/// A batch says what type each of its columns had, so a value is never read as another.
+void Decoder::follow(const core::BatchReader &batch) {
+    if (layout_ == batch.layout())
+        return;
+    pg::in_context(context_, [&] {
+        layout_ = pg::payload(pg::varlena_datum(batch.layout()));
+        for (Field &field : fields_) {
+            field.index = -1;
+            for (std::size_t i = 0; i < batch.column_count(); i++)
+                field.index = batch.column(i).number == field.number ? static_cast<int>(i) : field.index;
+            Oid type = field.index < 0 ? InvalidOid : batch.column(field.index).type;
+            field.type = JsonType::of(type);
+            // The server keeps the fields of a composite type from changing only while a column has that type.
+            if (field.type && field.type->has_composite() && get_atttype(leaf_.table, field.number) != type)
+                field.type = nullptr;
+        }
+    });
+}
+
+Decoder::State Decoder::fail(const Field &field, const char *reason) {
+    failure_ = psprintf("Column \"%s\" of table %s cannot be decoded: %s.", field.column->name, table_.name, reason);
+    return State::Failed;
+}
+
+Decoder::State Decoder::convert(const Field &field, const Side &side, JsonbValue &value) {
+    if (field.index < 0)
+        return State::NotPublished;
+    if (Gap gap = side.gap(field); gap != Gap::None)
+        return gap == Gap::OldUnavailable   ? State::OldUnavailable
+               : gap == Gap::UnchangedToast ? State::UnchangedToast
+                                            : fail(field, "its row was too large to capture");
+    core::Value image = side.values[field.index];
+    value = {jbvNull};
+    if (image.data() == nullptr)
+        return State::Present;
+    if (field.type == nullptr)
+        return fail(field, "the type that it had is gone, or may have changed");
+    State state = State::Present;
+    if (field.type->can_fail() || image.size() > modest_size)
+        state = convert_with_care(field, image, value);
+    else
+        value = field.type->convert_image(image);
+    return state == State::Present && value.type == jbvNull ? State::JsonNull : state;
+}
+
+Decoder::State Decoder::convert_with_care(const Field &field, core::Value image, JsonbValue &value) {
+    Size size = image.size();
+    ErrorData *error = pg::attempt([&] {
+        value = field.type->convert_image(image);
+        JsonbValue in_a_row = json_array({&value, 1});
+        size = value.type == jbvString ? value.val.string.len : VARSIZE(JsonbValueToJsonb(&in_a_row));
+    });
+    if (error && error->sqlerrcode == ERRCODE_OUT_OF_MEMORY)
+        ReThrowError(error);
+    if (error && !field.type->is_json_text())
+        return fail(field, error->message);
+    if (size > room_)
+        return fail(field, "its row is too large for jsonb");
+    room_ -= size;
+    // The type json takes some texts that jsonb does not.
+    return error ? (value = json_string(image), State::JsonText) : State::Present;
+}
+
+/// Empty if the row lacks part of the key.
+std::optional<bool> Decoder::wants_row(const Side &side) {
+    pg::Vector<JsonbValue> key;
+    room_ = room_for_large_values;
+    for (const Field &field : fields_)
+        if (bms_is_member(field.column->number, choice_.key_columns) &&
+            convert(field, side, key.push_back({})) != State::Present)
+            return std::nullopt;
+    return choice_.wants_key(DatumGetJsonbP(jsonb_datum(json_array(key))));
+}
+
+std::optional<pg::Vector<Datum>> Decoder::changed_columns(const Side &old_row, const Side &new_row) const {
+    pg::Vector<Datum> names;
+    for (const Field &field : fields_) {
+        if (!field.is_wanted || field.index < 0 || new_row.gap(field) == Gap::UnchangedToast)
+            continue;
+        if (old_row.gap(field) != Gap::None || new_row.gap(field) != Gap::None)
+            return std::nullopt;
+        core::Value before = old_row.values[field.index], after = new_row.values[field.index];
+        if (before != after || (before.data() == nullptr) != (after.data() == nullptr))
+            names.push_back(field.name_text);
+    }
+    return names;
+}
+
+void Decoder::fill(const Side &side, Change::Field row, bool gives_key, Change &change) {
+    std::size_t count = 0, key_count = 0;
+    room_ = room_for_large_values;
+    for (const Field *field : sorted_) {
+        JsonbPair &member = members_[count];
+        State state = field->is_wanted ? convert(*field, side, member.value) : State::NotPublished;
+        // A column has one state for both rows: the greatest lack. How a value is shown is told of the last row only.
+        State &known = states_[field - fields_.begin()];
+        known = known > State::JsonText ? std::max(known, state) : state;
+        if (state > State::JsonText)
+            continue;
+        member.key = field->name;
+        count++;
+        if (field->is_key)
+            key_members_[key_count++] = member;
+    }
+    change[row] = jsonb_datum(json_object({members_, count}));
+    if (key_count > 0 && key_count == table_.key.span().size() && gives_key)
+        change[Change::key] = jsonb_datum(json_object({key_members_, key_count}));
+}
+
+Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, Change &change) {
+    follow(batch);
+    std::size_t width = batch.column_count();
+    const Gap *gaps = batch.gaps().empty() ? nullptr : batch.gaps().data();
+    Side old_row, new_row;
+    if (core::has_old_row(operation))
+        old_row = {pg::make_array<core::Value>(width), gaps};
+    if (core::has_new_row(operation))
+        new_row = {pg::make_array<core::Value>(width), gaps ? gaps + width : nullptr};
+    for (const Side *side : {&old_row, &new_row})
+        if (side->values)
+            pg::call_core([&] { batch.read_row(side->values); });
+
+    // To this group, a row whose key moves into its selection is new, and one whose key moves out is gone.
+    failure_ = nullptr;
+    if (choice_.key_columns) {
+        std::optional<bool> was = old_row.values ? wants_row(old_row) : std::nullopt;
+        std::optional<bool> is = new_row.values ? wants_row(new_row) : std::nullopt;
+        bool is_unknown = !was && !is && failure_;
+        old_row.values = was.value_or(is.value_or(is_unknown)) ? old_row.values : nullptr;
+        new_row.values = is.value_or(was.value_or(is_unknown)) ? new_row.values : nullptr;
+        if (!old_row.values && !new_row.values)
+            return Outcome::Unwanted;
+    }
+    if (std::optional<pg::Vector<Datum>> names =
+            old_row.values && new_row.values ? changed_columns(old_row, new_row) : std::nullopt) {
+        if (names->empty() && choice_.columns)
+            return Outcome::Unwanted;
+        change[Change::changed_columns] =
+            PointerGetDatum(construct_array(names->begin(), names->size(), TEXTOID, -1, false, TYPALIGN_INT));
+    }
+
+    change[Change::relation] = relation_;
+    change[Change::op] = CStringGetTextDatum(!old_row.values ? "INSERT" : new_row.values ? "UPDATE" : "DELETE");
+    std::fill_n(states_, fields_.size(), State::Present);
+    if (new_row.values && old_row.values)
+        fill(old_row, Change::old_row, gaps != nullptr, change);
+    fill(new_row.values ? new_row : old_row, new_row.values ? Change::new_row : Change::old_row, true, change);
+
+    std::size_t count = 0;
+    for (const Field *field : sorted_)
+        if (const char *name = state_names[static_cast<int>(states_[field - fields_.begin()])])
+            members_[count++] = {field->name, json_string(name)};
+    change[Change::column_states] = count == 0 ? no_states_ : jsonb_datum(json_object({members_, count}));
+    return failure_ ? Outcome::Failed : Outcome::Whole;
+}
+
+} // namespace trickle::relay

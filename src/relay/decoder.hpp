@@ -1,0 +1,86 @@
+// Turning the changes in batches into what one group gets of them.
+#pragma once
+
+#include "core/batch.hpp"
+#include "relay/change.hpp"
+#include "relay/json_values.hpp"
+#include "relay/selection.hpp"
+
+namespace trickle::relay {
+
+/// For one leaf under one shape.
+class Decoder {
+  public:
+    /// What it keeps goes in the current context.
+    Decoder(const Table &table, const Leaf &leaf, const Choice &choice);
+
+    enum class Outcome {
+        /// The group does not want the change.
+        Unwanted,
+        Whole,
+        /// Some of its columns are DECODE_FAILED.
+        Failed,
+    };
+
+    /// Reads the rows of the change whose operation `batch` has just read, and fills the fields from `relation` on.
+    Outcome decode(core::BatchReader &batch, core::Operation operation, Change &change);
+
+    const Table &table() const { return table_; }
+    Datum relation() const { return relation_; }
+    /// After Outcome::Failed.
+    const char *failure() const { return failure_; }
+
+  private:
+    enum class State { Present, JsonNull, JsonText, NotPublished, OldUnavailable, UnchangedToast, Failed };
+
+    struct Field {
+        const Column *column;
+        /// Its number in the leaf.
+        AttrNumber number;
+        JsonbValue name;
+        Datum name_text;
+        bool is_wanted;
+        bool is_key;
+        /// These two follow the batch. The index is negative if it lacks the column.
+        int index;
+        JsonType *type;
+    };
+
+    /// One row of the change.
+    struct Side {
+        core::Value *values = nullptr;
+        const core::Gap *gaps = nullptr;
+
+        core::Gap gap(const Field &field) const {
+            return gaps && field.index >= 0 ? gaps[field.index] : core::Gap::None;
+        }
+    };
+
+    void follow(const core::BatchReader &batch);
+    State convert(const Field &field, const Side &side, JsonbValue &value);
+    State convert_with_care(const Field &field, core::Value image, JsonbValue &value);
+    State fail(const Field &field, const char *reason);
+    std::optional<bool> wants_row(const Side &side);
+    std::optional<pg::Vector<Datum>> changed_columns(const Side &old_row, const Side &new_row) const;
+    void fill(const Side &side, Change::Field row, bool gives_key, Change &change);
+
+    const Table &table_;
+    const Leaf &leaf_;
+    Choice choice_;
+    MemoryContext context_ = CurrentMemoryContext;
+    Datum relation_;
+    Datum no_states_;
+    /// In the table's order, and in jsonb's.
+    pg::Vector<Field> fields_;
+    pg::Vector<const Field *> sorted_;
+    std::optional<std::string_view> layout_;
+
+    // Of the change at hand.
+    State *states_;
+    JsonbPair *members_;
+    JsonbPair *key_members_;
+    Size room_ = 0;
+    const char *failure_ = nullptr;
+};
+
+} // namespace trickle::relay

@@ -1,0 +1,292 @@
+#include "relay/delivery.hpp"
+
+#include "feed/instance.hpp"
+#include "pg/fence.hpp"
+#include "pg/roles.hpp"
+#include "relay/hints.hpp"
+#include "relay/snapshot.hpp"
+#include "relay/translator.hpp"
+
+#include <charconv>
+
+namespace trickle::relay {
+
+namespace {
+
+/// A transaction's changes have ids that begin alike. This runs for each, so it avoids printf.
+class ChangeIds {
+  public:
+    ChangeIds() {
+        appendStringInfo(text_, "%s:", DatumGetCString(DirectFunctionCall1(uuid_out, feed::instance_id())));
+        instance_size_ = text_->len;
+    }
+
+    void begin(int64 epoch, const core::TransactionHead &head, std::string_view kind) {
+        text_->len = instance_size_;
+        add(epoch, 10, ':');
+        add(head.stamp >> 32, 16, '/');
+        add(head.stamp & PG_UINT32_MAX, 16, ':');
+        add(head.xid, 10, ':');
+        appendBinaryStringInfo(text_, kind.data(), static_cast<int>(kind.size()));
+        prefix_size_ = text_->len;
+    }
+
+    Datum of(int64 ordinal) {
+        text_->len = prefix_size_;
+        add(ordinal, 10, '\0');
+        return pg::varlena_datum({text_->data, static_cast<Size>(text_->len - 1)});
+    }
+
+  private:
+    void add(uint64 number, int base, char separator) {
+        char digits[24];
+        char *end = std::to_chars(digits, std::end(digits) - 1, number, base).ptr;
+        std::transform(digits, end, digits, pg_ascii_toupper);
+        *end++ = separator;
+        appendBinaryStringInfo(text_, digits, static_cast<int>(end - digits));
+    }
+
+    StringInfo text_ = makeStringInfo();
+    int instance_size_;
+    int prefix_size_ = 0;
+};
+
+class Delivery {
+  public:
+    Delivery(const Standing &standing, Place start, bool may_call, Sink sink)
+        : standing_(standing), start_(start), judge_(standing, may_call), outlet_(sink, start) {}
+
+    /// Returns false if something that it needs is not kept.
+    bool run();
+    Delivered result() const {
+        return {outlet_.place(), outlet_.rows(), outlet_.last_position(), outlet_.is_full(), stop_};
+    }
+
+  private:
+    bool is_over() const { return outlet_.is_full() || stop_; }
+    bool accepts(const Translation &translation, const Change &change);
+    bool pass_snapshot();
+    bool pass_log(int64 position);
+    bool enter_era(int64 position);
+    bool pass_position(const Envelope &envelope, int64 position, const core::Transaction &transaction);
+    void pass_news(const Change &model, int64 after);
+    bool pass_transaction(const Change &model, const core::Transaction &transaction, int64 after);
+    bool wants_run(core::Xid xid, std::span<const core::Part> parts);
+
+    const Standing &standing_;
+    Place start_;
+    Judge judge_;
+    Outlet outlet_;
+    ChangeIds ids_;
+    RunReader runs_;
+    std::optional<Stop> stop_;
+    MemoryContext context_ = CurrentMemoryContext;
+    MemoryContext run_context_ = pg::make_context("trickle run");
+    MemoryContext era_context_ = pg::make_context("trickle era");
+    Translator *translator_ = nullptr;
+    int64 next_era_ = 0;
+};
+
+bool Delivery::accepts(const Translation &translation, const Change &change) {
+    if (translation.failure)
+        stop_ = pg::in_context(context_, [&] {
+            return judge_.on_failure(change.number(Change::position), TextDatumGetCString(change.get(Change::id)),
+                                     translation.failure, translation.lacks_rows);
+        });
+    return translation.is_wanted && !stop_;
+}
+
+bool Delivery::pass_snapshot() {
+    const Checkpoint &checkpoint = standing_.checkpoint;
+    std::optional<StoredSnapshot> snapshot = find_snapshot(standing_.group.stream, checkpoint.snapshot);
+    if (!snapshot)
+        return false;
+    Change model;
+    model[Change::epoch] = Int64GetDatum(checkpoint.snapshot_epoch);
+    model[Change::position] = Int64GetDatum(checkpoint.position);
+    model[Change::committed_at] = TimestampTzGetDatum(snapshot->taken_at);
+    auto id = [&](const char *rest) {
+        return CStringGetTextDatum(psprintf(INT64_FORMAT ":%s", checkpoint.snapshot_epoch, rest));
+    };
+    auto pass_marker = [&](int64 ordinal, const char *name) {
+        if (start_.ordinal < ordinal && !is_over())
+            outlet_.offer(model, ordinal, [&](Change &change) {
+                change[Change::id] = id(name);
+                change[Change::op] = CStringGetTextDatum(name);
+                return true;
+            });
+    };
+
+    pass_marker(1, "SNAPSHOT_BEGIN");
+    Translator translator(standing_, snapshot->shape);
+    Datum op = CStringGetTextDatum("SNAPSHOT");
+    // A row's ordinal is one more than its number.
+    for (int64 row = std::max<int64>(start_.ordinal, 1); row <= snapshot->rows && !is_over();
+         MemoryContextReset(run_context_)) {
+        CHECK_FOR_INTERRUPTS();
+        std::optional<SnapshotBatch> batch =
+            pg::in_context(run_context_, [&] { return find_snapshot_batch(*snapshot, row); });
+        if (!batch)
+            return false;
+        for (; row - batch->first_row < batch->rows.size() && !is_over(); row++)
+            outlet_.offer(model, row + 1, [&](Change &change) {
+                Translation translation =
+                    translator.translate(batch->rows, static_cast<int>(row - batch->first_row), 0, 0, change);
+                if (!translation.is_wanted)
+                    return false;
+                const char *key = change[Change::key]
+                                      ? JsonbToCString(nullptr, &DatumGetJsonbP(change.get(Change::key))->root, 0)
+                                      : psprintf(INT64_FORMAT, row);
+                change[Change::id] = id(psprintf("%s:%s", TextDatumGetCString(change.get(Change::relation)), key));
+                change[Change::op] = op;
+                return accepts(translation, change);
+            });
+    }
+    pass_marker(snapshot->rows + 2, "SNAPSHOT_END");
+    stop_ ? outlet_.break_off() : outlet_.end_transaction(checkpoint.position);
+    return true;
+}
+
+bool Delivery::enter_era(int64 position) {
+    MemoryContextReset(era_context_);
+    return pg::in_context(era_context_, [&] {
+        Era era = era_at(standing_.group.stream, position);
+        next_era_ = era_after(standing_.group.stream, position).value_or(Era{PG_INT64_MAX}).position;
+        translator_ = pg::make<Translator>(standing_, era.shape);
+        return era.position != 0;
+    });
+}
+
+void Delivery::pass_news(const Change &model, int64 after) {
+    int64 position = model.number(Change::position);
+    pg::Vector<News> news = news_at(standing_, position);
+    stop_ = pg::in_context(context_, [&] { return judge_.on_news(position, news.span()); });
+    if (stop_ && stop_->limit() < position)
+        return;
+    for (int64 ordinal = after + 1; ordinal <= news.size() && !outlet_.is_full(); ordinal++)
+        outlet_.offer(model, ordinal, [&](Change &change) {
+            const News &each = news[static_cast<int>(ordinal - 1)];
+            change[Change::id] = ids_.of(ordinal);
+            change[Change::relation] = CStringGetTextDatum(each.relation);
+            change[Change::op] = CStringGetTextDatum("SCHEMA");
+            change[Change::new_row] = each.body.jsonb();
+            return true;
+        });
+    outlet_.end_transaction(position);
+}
+
+bool Delivery::wants_run(core::Xid xid, std::span<const core::Part> parts) {
+    const std::optional<core::Frontier> &start = standing_.checkpoint.start_frontier;
+    return !(start && start->covers(xid, parts[0].run << feed::run_shift)) &&
+           !std::ranges::binary_search(standing_.own_writes, xid) &&
+           std::ranges::any_of(parts, [&](const core::Part &part) { return translator_->wants(part.source); });
+}
+
+bool Delivery::pass_transaction(const Change &model, const core::Transaction &transaction, int64 after) {
+    core::Xid xid = transaction.head.xid;
+    int64 passed = 0;
+    for (std::span<const core::Part> rest = transaction.parts; !rest.empty() && !is_over();
+         MemoryContextReset(run_context_)) {
+        CHECK_FOR_INTERRUPTS();
+        uint64 run = rest[0].run;
+        std::span<const core::Part> parts(rest.begin(), std::ranges::upper_bound(rest, run, {}, &core::Part::run));
+        rest = rest.subspan(parts.size());
+        int64 before = std::exchange(passed, passed + core::Transaction{{}, parts}.changes());
+        if (passed <= after || !wants_run(xid, parts))
+            continue;
+        std::optional<pg::Vector<Entry>> entries = pg::in_context(run_context_, [&] { return runs_.read(xid, parts); });
+        if (!entries)
+            return false;
+        for (int64 ordinal = std::max(before, after) + 1; ordinal <= passed && !is_over(); ordinal++)
+            outlet_.offer(model, ordinal, [&](Change &change) {
+                change[Change::id] = ids_.of(ordinal);
+                return accepts(
+                    translator_->translate(*entries, static_cast<int>(ordinal - before - 1), xid, run, change), change);
+            });
+    }
+    stop_ ? outlet_.break_off() : outlet_.end_transaction(model.number(Change::position));
+    return true;
+}
+
+bool Delivery::pass_position(const Envelope &envelope, int64 position, const core::Transaction &transaction) {
+    if (position >= next_era_ && !enter_era(position))
+        return false;
+    Change model;
+    model[Change::epoch] = Int64GetDatum(envelope.epoch);
+    model[Change::position] = Int64GetDatum(position);
+    model[Change::commit_lsn] = UInt64GetDatum(transaction.head.stamp);
+    model[Change::committed_at] = TimestampTzGetDatum(transaction.head.committed_at);
+    int64 after = position == start_.position ? start_.ordinal : 0;
+    ids_.begin(envelope.epoch, transaction.head, transaction.parts.empty() ? "s" : "");
+    if (transaction.parts.empty())
+        return pass_news(model, after), true;
+    model[Change::xid] = UInt64GetDatum(transaction.head.xid);
+    return pass_transaction(model, transaction, after);
+}
+
+bool Delivery::pass_log(int64 position) {
+    MemoryContext context = pg::make_context("trickle envelope");
+    for (bool is_kept = true; position <= standing_.progress.head && !is_over(); MemoryContextReset(context)) {
+        pg::in_context(context, [&] {
+            std::optional<Envelope> envelope = find_envelope(standing_.group.stream, position);
+            if (!(is_kept = envelope.has_value()))
+                return;
+            for (const core::Transaction &transaction : envelope->open().subspan(position - envelope->first))
+                if (is_kept && !is_over())
+                    is_kept = pass_position(*envelope, position++, transaction);
+        });
+        if (!is_kept)
+            return false;
+    }
+    return true;
+}
+
+bool Delivery::run() {
+    bool is_in_snapshot = standing_.checkpoint.snapshot != 0 && start_.passed() < standing_.checkpoint.position;
+    stop_ = judge_.first_stop_through(start_.passed());
+    bool is_kept = stop_ || ((!is_in_snapshot || pass_snapshot()) && pass_log(outlet_.place().passed() + 1));
+    runs_.end();
+    return is_kept;
+}
+
+} // namespace
+
+Place cursor_of(const Standing &standing) {
+    return standing.checkpoint.snapshot != 0 ? Place{standing.checkpoint.position, 0} : Place{standing.position()};
+}
+
+Delivered deliver(const Standing &standing, Place after, bool may_call, Sink sink) {
+    Delivered delivered;
+    bool is_kept = true;
+    MemoryContext context = pg::make_context("trickle delivery");
+    pg::run_as(pg::owner_of(standing.group.stream), [&] {
+        pin_output_settings();
+        pg::in_context(context, [&] {
+            Delivery delivery(standing, std::max(after, cursor_of(standing)), may_call, sink);
+            is_kept = delivery.run();
+            delivered = delivery.result();
+        });
+    });
+    if (delivered.stop)
+        delivered.stop->detail = pstrdup(delivered.stop->detail);
+    MemoryContextDelete(context);
+    if (is_kept)
+        return delivered;
+    // The group may have been moved past it meanwhile, and then it is let go of.
+    Standing now = Standing::of(standing.group);
+    if (now.loss() || cursor_of(now) <= delivered.place)
+        raise_loss(standing.group, now.loss() ? now.loss() : "the feed no longer has its next changes");
+    return delivered;
+}
+
+void note_delivery(const Group &group, const Delivered &delivered) {
+    Hint hint = get_hint(group.id);
+    hint.delivered = std::max(hint.delivered, delivered.last_position);
+    if (delivered.stop && delivered.stop->code == pg::decode_failed) {
+        hint.failed_at = delivered.stop->position;
+        hint.lacks_rows = delivered.stop->lacks_rows;
+    }
+    store_hint(group.id, hint);
+}
+
+} // namespace trickle::relay

@@ -1,0 +1,137 @@
+// The event triggers that follow DDL on streams and their tables. They leave marks in the feed, from which the relay
+// learns when a table changed, and whether its rows did.
+#include "feed/pending.hpp"
+#include "feed/remains.hpp"
+#include "pg/events.hpp"
+#include "pg/fence.hpp"
+#include "pg/inheritance.hpp"
+#include "pg/locks.hpp"
+#include "relay/capture.hpp"
+#include "relay/definition.hpp"
+#include "relay/lifecycle.hpp"
+
+extern "C" {
+#include "catalog/pg_inherits.h"
+#include "commands/event_trigger.h"
+}
+
+namespace trickle::relay {
+
+using feed::Mark;
+
+namespace {
+
+constexpr const char *altered_relations =
+    "SELECT DISTINCT objid FROM pg_event_trigger_ddl_commands() WHERE classid = 'pg_class'::regclass";
+
+constexpr const char *dropped_relations = "SELECT DISTINCT objid FROM pg_event_trigger_dropped_objects() "
+                                          "WHERE object_type IN ('table', 'table column', 'view') AND NOT is_temporary";
+
+bool is_in_streams_schema(Oid relation) {
+    return get_rel_namespace(relation) == get_namespace_oid(streams_schema, false);
+}
+
+pg::Vector<Oid> family_of(Oid relation) {
+    return pg::oids(find_all_inheritors(relation, NoLock, nullptr));
+}
+
+/// For a table that has joined or left a stream. Unless the command has kept out its writers, it may have rows.
+void mark_move(Oid leaf) {
+    bool is_empty = false;
+    if (CheckRelationOidLockedByMe(leaf, ShareRowExclusiveLock, true)) {
+        Relation table = table_open(leaf, NoLock);
+        is_empty = RelationGetNumberOfBlocks(table) == 0;
+        table_close(table, NoLock);
+    }
+    feed::mark(leaf, is_empty ? Mark::MovedEmpty : Mark::Altered);
+}
+
+/// At once, so that no change to a new partition goes by before the relay looks.
+void follow_tables(const Stream &stream) {
+    pg::lock(pg::Lock::Retain, stream.view, ShareLock);
+    if (!find_stream(stream.view))
+        return;
+    Shape shape = present_shape(stream);
+    for (Oid leaf : subscribe_to_new(stream.view, shape))
+        mark_move(leaf);
+    pg::Vector<Oid> leaves = shape.leaves();
+    for (const feed::Subscription &old : feed::subscriptions_of(stream.view))
+        if (!std::ranges::binary_search(leaves, old.source) && pg::exists(old.source) &&
+            CheckRelationOidLockedByMe(old.source, ShareUpdateExclusiveLock, true))
+            mark_move(old.source);
+}
+
+void follow_streams(const pg::Vector<Oid> &relations, bool changes_families) {
+    pg::Vector<Oid> related = relations.copy();
+    for (Oid relation : relations)
+        related.append(pg::ancestors_of(relation));
+    for (const Stream &stream : all_streams()) {
+        bool is_concerned =
+            stream.publication ||
+            (changes_families && std::ranges::find_first_of(stream.tables, related) != stream.tables.end());
+        // The command is not the stream's to refuse. The relay meets the same error, and shows it.
+        if (is_concerned && !stream.restored_tables)
+            pg::attempt([&] { follow_tables(stream); });
+    }
+}
+
+void follow_view(Oid view) {
+    if (is_in_streams_schema(view))
+        adopt_view(view);
+    else if (find_stream(view))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("cannot move stream \"%s\" to another schema", get_rel_name(view)),
+                errhint("A stream's view stays in %s.", streams_schema));
+}
+
+} // namespace
+
+TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
+    Node *statement = pg::statement_of(fcinfo);
+    bool is_view = statement && IsA(statement, ViewStmt);
+    // Our own views are made in such an operation.
+    if (statement == nullptr || (is_view ? InSecurityRestrictedOperation() : all_streams().empty()))
+        PG_RETURN_NULL();
+    pg::Vector<Oid> tables;
+    for (Oid relation : pg::relations_from(altered_relations))
+        if (char kind = get_rel_relkind(relation); kind == RELKIND_VIEW)
+            follow_view(relation);
+        else if ((kind == RELKIND_RELATION || kind == RELKIND_PARTITIONED_TABLE || kind == RELKIND_FOREIGN_TABLE) &&
+                 get_rel_persistence(relation) != RELPERSISTENCE_TEMP)
+            tables.push_back(relation);
+    if (tables.empty() && !IsA(statement, AlterPublicationStmt) && !IsA(statement, CreatePublicationStmt))
+        PG_RETURN_NULL();
+
+    bool changes_families = pg::changes_families(statement);
+    pg::Vector<Oid> concerned = pg::disinherited_parents(statement);
+    concerned.append(tables);
+    follow_streams(concerned, changes_families);
+    for (Oid table : tables)
+        for (Oid member : family_of(table))
+            if (!changes_families || CheckRelationOidLockedByMe(member, AccessExclusiveLock, false))
+                feed::mark(member, Mark::Altered);
+    PG_RETURN_NULL();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_follow_rewrite) {
+    if (pg::statement_of(fcinfo) == nullptr)
+        PG_RETURN_NULL();
+    if (DatumGetInt32(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_REASON)) &
+        (AT_REWRITE_COLUMN_REWRITE | AT_REWRITE_DEFAULT_VAL))
+        feed::mark(DatumGetObjectId(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_OID)), Mark::RowsChanged);
+    PG_RETURN_NULL();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_follow_drops) {
+    if (pg::statement_of(fcinfo) == nullptr || all_streams().empty())
+        PG_RETURN_NULL();
+    for (Oid relation : pg::relations_from(dropped_relations))
+        if (find_stream(relation))
+            forget_stream(relation);
+        else
+            // With remains, its rows have just been deleted one by one.
+            feed::mark(relation, feed::find_remains(relation) ? Mark::MovedEmpty : Mark::Altered);
+    PG_RETURN_NULL();
+}
+
+} // namespace trickle::relay

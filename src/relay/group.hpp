@@ -1,0 +1,61 @@
+// What a group is, and where it stands. Each struct is a row of a control table, which explains the fields.
+#pragma once
+
+#include "relay/selection.hpp"
+
+namespace trickle::relay {
+
+enum class Start { Snapshot, Earliest, Latest, Checkpoint };
+inline constexpr const char *start_names[] = {"SNAPSHOT", "EARLIEST", "LATEST", "CHECKPOINT"};
+
+/// Written under its Group lock.
+struct Group {
+    feed::Consumer id;
+    Oid stream;
+    const char *name;
+    Oid owner;
+    Start start;
+    Options options = Options::none();
+    const char *handler = nullptr;
+    const char *search_path = "";
+    bool is_paused = false;
+    const char *poison_change = nullptr;
+    int64 poison_position = 0;
+    const char *error = nullptr;
+    int64 reseed_count = 0;
+    const char *reseed_reason = nullptr;
+
+    /// As in `group "a" of stream "b"`.
+    const char *description() const;
+};
+
+std::optional<Group> find_group(feed::Consumer id, Snapshot snapshot = nullptr);
+std::optional<Group> find_group(Oid stream, const char *name);
+std::optional<Group> find_transformation(const char *name);
+pg::Vector<Group> groups_of(Oid stream);
+pg::Vector<Group> all_groups();
+/// Gives it its id.
+void add_group(Group &group);
+void store_group(const Group &group);
+/// With all that it has.
+void remove_group(feed::Consumer id);
+
+/// Takes its lock, and returns it as it is then. Raises if it has been dropped.
+Group lock_group(const Group &group);
+
+/// Written under the stream's Retain lock.
+struct Hold {
+    int64 skipped_through = 0;
+    bool is_cut_off = false;
+};
+
+Hold get_hold(feed::Consumer group, Snapshot snapshot);
+void store_hold(feed::Consumer group, const Hold &hold);
+
+/// The transactions in which a transformation has changed its own stream's tables, in order of id.
+pg::Vector<core::Xid> own_writes(feed::Consumer group, Snapshot snapshot);
+/// If the current transaction is one.
+void note_own_writes(const Group &group);
+void forget_own_writes(feed::Consumer group, const core::Frontier &passed);
+
+} // namespace trickle::relay

@@ -1,0 +1,217 @@
+#include "relay/json_values.hpp"
+
+#include "pg/settings.hpp"
+
+extern "C" {
+#include "utils/datetime.h"
+#include "utils/json.h"
+#include "utils/numeric.h"
+}
+
+namespace trickle::relay {
+
+namespace {
+
+JsonbValue json_number(Numeric number) {
+    return {jbvNumeric, {.numeric = number}};
+}
+
+/// Takes the elements from the front of `rest`.
+JsonbValue nest(std::span<const int> dimensions, std::span<JsonbValue> &rest) {
+    if (dimensions.size() == 1)
+        return json_array(std::exchange(rest, rest.subspan(dimensions[0])).first(dimensions[0]));
+    std::span rows(pg::make_array<JsonbValue>(dimensions[0]), dimensions[0]);
+    for (JsonbValue &row : rows)
+        row = nest(dimensions.subspan(1), rest);
+    return json_array(rows);
+}
+
+} // namespace
+
+void pin_output_settings() {
+    constexpr std::pair<const char *, const char *> settings[] = {{"search_path", "pg_catalog, pg_temp"},
+                                                                  {"TimeZone", "UTC"},
+                                                                  {"DateStyle", "ISO, MDY"},
+                                                                  {"IntervalStyle", "postgres"},
+                                                                  {"extra_float_digits", "1"},
+                                                                  {"bytea_output", "hex"},
+                                                                  {"lc_monetary", "C"},
+                                                                  {"quote_all_identifiers", "off"}};
+    for (auto [name, value] : settings)
+        pg::set_locally(name, value);
+}
+
+JsonType::Kind JsonType::kind_of(Oid type) {
+    switch (type) {
+    case BOOLOID:
+        return Kind::Boolean;
+    case INT2OID:
+    case INT4OID:
+    case INT8OID:
+        return Kind::Integer;
+    case FLOAT4OID:
+    case FLOAT8OID:
+    case NUMERICOID:
+        return Kind::Number;
+    case TEXTOID:
+    case VARCHAROID:
+    case BPCHAROID:
+        return Kind::String;
+    case DATEOID:
+    case TIMESTAMPOID:
+    case TIMESTAMPTZOID:
+        return Kind::Time;
+    case JSONOID:
+        return Kind::Json;
+    case JSONBOID:
+        return Kind::Jsonb;
+    default:
+        return type_is_array(type) ? Kind::Array : type_is_rowtype(type) ? Kind::Composite : Kind::Other;
+    }
+}
+
+JsonType *JsonType::of(Oid declared) {
+    check_stack_depth();
+    if (!SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(declared)))
+        return nullptr;
+    auto *made = pg::make<JsonType>();
+    Oid type = made->type_ = getBaseType(declared), output;
+    made->kind_ = kind_of(type);
+    get_typlenbyvalalign(type, &made->length_, &made->is_by_value_, &made->alignment_);
+    bool is_varlena;
+    getTypeOutputInfo(type, &output, &is_varlena);
+    fmgr_info(output, &made->output_);
+
+    Oid inner = made->kind_ == Kind::Array ? get_element_type(type)
+                : type_is_multirange(type) ? get_multirange_range(type)
+                                           : get_range_subtype(type);
+    made->element_ = OidIsValid(inner) ? of(inner) : nullptr;
+    made->has_composite_ = made->element_ ? made->element_->has_composite_ : made->kind_ == Kind::Composite;
+    made->can_fail_ = made->element_
+                          ? made->element_->can_fail_
+                          : made->kind_ == Kind::Json || made->has_composite_ || output >= FirstNormalObjectId;
+    return made;
+}
+
+JsonbValue JsonType::convert_image(std::string_view image) {
+    return kind_ == Kind::String ? json_string(image) : convert(pg::from_image(image, length_, is_by_value_));
+}
+
+JsonbValue JsonType::convert(Datum value) {
+    constexpr int utc = 0;
+    switch (kind_) {
+    case Kind::Boolean:
+        return {jbvBool, {.boolean = DatumGetBool(value)}};
+    case Kind::Integer:
+        return json_number(int64_to_numeric(length_ == 2   ? DatumGetInt16(value)
+                                            : length_ == 4 ? DatumGetInt32(value)
+                                                           : DatumGetInt64(value)));
+    case Kind::Number:
+        return convert_number(value);
+    case Kind::String:
+        return json_string(pg::payload(value));
+    case Kind::Time:
+        return json_string(JsonEncodeDateTime(nullptr, value, type_, &utc));
+    case Kind::Json:
+        return json_tree(DirectFunctionCall1(jsonb_in, CStringGetDatum(TextDatumGetCString(value))));
+    case Kind::Jsonb:
+        return json_tree(value);
+    case Kind::Array:
+        return convert_array(value);
+    case Kind::Composite:
+        return convert_composite(value);
+    case Kind::Other:
+        break;
+    }
+    return printed(value);
+}
+
+JsonbValue JsonType::printed(Datum value) {
+    return json_string(OutputFunctionCall(&output_, value));
+}
+
+/// A JSON number cannot be NaN, infinite or a negative zero.
+JsonbValue JsonType::convert_number(Datum value) {
+    if (type_ == NUMERICOID) {
+        Numeric number = DatumGetNumeric(value);
+        return numeric_is_nan(number) || numeric_is_inf(number) ? printed(value) : json_number(number);
+    }
+    double number = type_ == FLOAT4OID ? DatumGetFloat4(value) : DatumGetFloat8(value);
+    if (!std::isfinite(number) || (number == 0 && std::signbit(number)))
+        return printed(value);
+    return json_number(DatumGetNumeric(DirectFunctionCall3(
+        numeric_in, CStringGetDatum(OutputFunctionCall(&output_, value)), InvalidOid, Int32GetDatum(-1))));
+}
+
+JsonbValue JsonType::convert_array(Datum value) {
+    ArrayType *array = DatumGetArrayTypeP(value);
+    if (ARR_NDIM(array) == 0)
+        return json_array({});
+    if (std::ranges::count(std::span(ARR_LBOUND(array), ARR_NDIM(array)), 1) != ARR_NDIM(array))
+        return printed(value);
+    Datum *items;
+    bool *nulls;
+    int count;
+    deconstruct_array(array, ARR_ELEMTYPE(array), element_->length_, element_->is_by_value_, element_->alignment_,
+                      &items, &nulls, &count);
+    std::span elements(pg::make_array<JsonbValue>(count), count);
+    for (int i = 0; i < count; i++)
+        elements[i] = nulls[i] ? JsonbValue{jbvNull} : element_->convert(items[i]);
+    return nest(std::span(ARR_DIMS(array), ARR_NDIM(array)), elements);
+}
+
+JsonbValue JsonType::convert_composite(Datum value) {
+    HeapTupleHeader header = DatumGetHeapTupleHeader(value);
+    HeapTupleData row = {.t_len = static_cast<uint32>(HeapTupleHeaderGetDatumLength(header)), .t_data = header};
+    TupleDesc fields = lookup_rowtype_tupdesc_copy(type_, -1);
+    pg::Vector<JsonbPair> members;
+    for (int i = 0; i < fields->natts; i++)
+        if (Form_pg_attribute field = TupleDescAttr(fields, i); !field->attisdropped) {
+            bool is_null;
+            Datum member = heap_getattr(&row, i + 1, fields, &is_null);
+            members.push_back({json_string(NameStr(field->attname)),
+                               is_null ? JsonbValue{jbvNull} : of(field->atttypid)->convert(member)});
+        }
+    return sorted_json_object(members);
+}
+
+JsonbValue json_string(std::string_view text) {
+    return {jbvString, {.string = {static_cast<int>(text.size()), const_cast<char *>(text.data())}}};
+}
+
+JsonbValue json_tree(Datum jsonb) {
+    JsonbContainer *root = &DatumGetJsonbP(jsonb)->root;
+    JsonbValue value{}, *tree = &value;
+    if (JsonbExtractScalar(root, &value))
+        return value;
+    JsonbParseState *state = nullptr;
+    JsonbIterator *walk = JsonbIteratorInit(root);
+    while (JsonbIteratorToken token = JsonbIteratorNext(&walk, &value, false))
+        tree = pushJsonbValue(&state, token, token < WJB_BEGIN_ARRAY ? &value : nullptr);
+    return *tree;
+}
+
+JsonbValue json_array(std::span<JsonbValue> elements) {
+    return {jbvArray, {.array = {static_cast<int>(elements.size()), elements.data(), false}}};
+}
+
+JsonbValue json_object(std::span<JsonbPair> members) {
+    return {jbvObject, {.object = {static_cast<int>(members.size()), members.data()}}};
+}
+
+bool precedes_in_jsonb(std::string_view a, std::string_view b) {
+    return a.size() != b.size() ? a.size() < b.size() : a < b;
+}
+
+JsonbValue sorted_json_object(std::span<JsonbPair> members) {
+    std::ranges::sort(members, precedes_in_jsonb, [](const JsonbPair &member) {
+        return std::string_view(member.key.val.string.val, member.key.val.string.len);
+    });
+    return json_object(members);
+}
+
+Datum jsonb_datum(JsonbValue value) {
+    return PointerGetDatum(JsonbValueToJsonb(&value));
+}
+
+} // namespace trickle::relay

@@ -1,0 +1,64 @@
+// Values as JSON. They look as to_jsonb() shows them, except where that would lose something, depend on a setting or
+// call a user's cast.
+#pragma once
+
+#include "pg/values.hpp"
+
+extern "C" {
+#include "utils/jsonb.h"
+}
+
+namespace trickle::relay {
+
+/// Until the enclosing run_as() ends, types are printed the same whatever the session has set.
+void pin_output_settings();
+
+/// How the values of one type become JSON.
+class JsonType {
+  public:
+    /// Null if the type has been dropped.
+    static JsonType *of(Oid type);
+
+    bool is_by_value() const { return is_by_value_; }
+    /// Its stored values can be read only while the definitions of some composite types stay as they are.
+    bool has_composite() const { return has_composite_; }
+    /// Whether a sound value of modest size can make convert() raise.
+    bool can_fail() const { return can_fail_; }
+    bool is_json_text() const { return kind_ == Kind::Json; }
+
+    /// The result may point into the value.
+    JsonbValue convert(Datum value);
+    /// The same for a value as a batch has it.
+    JsonbValue convert_image(std::string_view image);
+
+  private:
+    enum class Kind { Boolean, Integer, Number, String, Time, Json, Jsonb, Array, Composite, Other };
+
+    static Kind kind_of(Oid type);
+    JsonbValue printed(Datum value);
+    JsonbValue convert_number(Datum value);
+    JsonbValue convert_array(Datum value);
+    JsonbValue convert_composite(Datum value);
+
+    Oid type_;
+    Kind kind_;
+    int16 length_;
+    bool is_by_value_;
+    char alignment_;
+    bool has_composite_;
+    bool can_fail_;
+    FmgrInfo output_;
+    JsonType *element_;
+};
+
+JsonbValue json_string(std::string_view text);
+JsonbValue json_tree(Datum jsonb);
+JsonbValue json_array(std::span<JsonbValue> elements);
+/// The members must be in jsonb's order.
+JsonbValue json_object(std::span<JsonbPair> members);
+bool precedes_in_jsonb(std::string_view a, std::string_view b);
+/// Puts the members in that order first.
+JsonbValue sorted_json_object(std::span<JsonbPair> members);
+Datum jsonb_datum(JsonbValue value);
+
+} // namespace trickle::relay

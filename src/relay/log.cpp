@@ -1,0 +1,111 @@
+#include "relay/log.hpp"
+
+#include "core/hash.hpp"
+#include "pg/fence.hpp"
+#include "relay/control.hpp"
+#include "table/home.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+constexpr pg::Catalog envelopes = control("envelope");
+/// Two fit in a page.
+constexpr Size usual_size = 3800;
+
+uint64 address_of(Oid stream, int64 first, int64 last, int64 epoch) {
+    core::Digest address;
+    for (int64 number : {int64{stream}, first, last, epoch})
+        address.add(number);
+    return address.value();
+}
+
+} // namespace
+
+std::span<const core::Transaction> Envelope::open() const {
+    std::string_view bytes = pg::payload(sealed);
+    core::Memory &memory = pg::arena();
+    return pg::call_core([&] { return core::open_envelope(bytes, address_of(stream, first, last, epoch), memory); });
+}
+
+std::optional<Envelope> find_envelope(Oid stream, int64 position) {
+    std::optional<pg::Row> found = envelopes.nearest({stream, Int64GetDatum(position)});
+    if (!found || found->int8(2) > position)
+        return std::nullopt;
+    const pg::Row &row = *found;
+    return Envelope{.stream = stream,
+                    .first = row.int8(2),
+                    .last = row.int8(1),
+                    .epoch = row.int8(3),
+                    .ordered_at = row.int8(4),
+                    .changes_before = row.int8(5),
+                    .bytes_before = row.int8(6),
+                    .frontier = feed::frontier_from(row[7]),
+                    .sealed = row[8]};
+}
+
+void remove_envelopes(Oid stream, int64 after, int64 through) {
+    MemoryContext scratch = pg::make_context("trickle envelope");
+    pg::in_context(scratch, [&] {
+        for (std::optional<pg::Row> row;
+             (row = envelopes.nearest({stream, Int64GetDatum(after + 1)})) && row->int8(1) <= through;
+             MemoryContextReset(scratch)) {
+            after = row->int8(1);
+            envelopes.remove({stream, Int64GetDatum(after)});
+        }
+    });
+    MemoryContextDelete(scratch);
+}
+
+std::optional<core::Frontier> frontier_after(Oid stream, int64 position) {
+    // The cursor first: it is right for the head, and for any that has been given out since.
+    std::optional<core::Frontier> cursor = feed::find_cursor(stream);
+    if (position >= get_progress(stream).head)
+        return cursor;
+    std::optional<Envelope> envelope = find_envelope(stream, position + 1);
+    return envelope ? std::optional(envelope->frontier) : std::nullopt;
+}
+
+LogWriter::LogWriter(Progress &progress, const core::Frontier &frontier)
+    : progress_(progress), before_(progress), frontier_(feed::frontier_datum(frontier)),
+      context_(pg::make_context("trickle envelope")) {}
+
+void LogWriter::append(const core::Transaction &transaction) {
+    // After a failover or a restore, a position or a transaction id may have been given out before.
+    if (std::exchange(progress_.home, table::current_home()) != table::current_home())
+        progress_.epoch = next_token(progress_.epoch);
+    if (size_ + transaction.stored_size() > usual_size)
+        finish();
+    pg::in_context(context_, [&] {
+        auto *parts = pg::make_array<core::Part>(transaction.parts.size());
+        std::ranges::copy(transaction.parts, parts);
+        transactions_.push_back({transaction.head, {parts, transaction.parts.size()}});
+    });
+    size_ += transaction.stored_size();
+    progress_.head++;
+    progress_.changes += transaction.changes();
+    progress_.bytes += transaction.head.bytes;
+    progress_.stamp = std::max(progress_.stamp, transaction.head.stamp);
+}
+
+void LogWriter::finish() {
+    if (transactions_.empty())
+        return;
+    pg::in_context(context_, [&] {
+        int64 first = before_.head + 1;
+        uint64 address = address_of(progress_.stream, first, progress_.head, progress_.epoch);
+        core::Memory &memory = pg::arena();
+        std::string_view sealed =
+            pg::call_core([&] { return core::seal_envelope(transactions_.span(), address, memory); });
+        envelopes.insert({progress_.stream, Int64GetDatum(progress_.head), Int64GetDatum(first),
+                          Int64GetDatum(progress_.epoch), TimestampTzGetDatum(GetCurrentTimestamp()),
+                          Int64GetDatum(before_.changes), Int64GetDatum(before_.bytes), frontier_,
+                          pg::varlena_datum(sealed)});
+    });
+    MemoryContextReset(context_);
+    transactions_ = {};
+    size_ = 0;
+    before_ = progress_;
+}
+
+} // namespace trickle::relay

@@ -1,0 +1,51 @@
+// A stream's transactions in order, as envelopes. Positions have no gaps.
+#pragma once
+
+#include "core/envelope.hpp"
+#include "relay/stream.hpp"
+
+namespace trickle::relay {
+
+/// A row of the table `envelope`.
+struct Envelope {
+    Oid stream;
+    int64 first;
+    int64 last;
+    int64 epoch;
+    TimestampTz ordered_at;
+    int64 changes_before;
+    int64 bytes_before;
+    core::Frontier frontier;
+    Datum sealed;
+
+    /// Raises TK002 if its version or its checksum is wrong.
+    std::span<const core::Transaction> open() const;
+};
+
+/// The one that has this position, if it is kept.
+std::optional<Envelope> find_envelope(Oid stream, int64 position);
+/// Those that end after one position, and at or before the other.
+void remove_envelopes(Oid stream, int64 after, int64 through);
+
+/// A frontier that covers no transaction after this position. Empty if they are not kept.
+std::optional<core::Frontier> frontier_after(Oid stream, int64 position);
+
+/// Gives transactions the next positions. The caller holds the Order lock, and stores the progress.
+class LogWriter {
+  public:
+    /// `frontier` covers none of them.
+    LogWriter(Progress &progress, const core::Frontier &frontier);
+
+    void append(const core::Transaction &transaction);
+    void finish();
+
+  private:
+    Progress &progress_;
+    Progress before_;
+    Datum frontier_;
+    MemoryContext context_;
+    pg::Vector<core::Transaction> transactions_;
+    Size size_ = 0;
+};
+
+} // namespace trickle::relay

@@ -1,0 +1,46 @@
+// The `options` argument: a JSON object. A key whose value is null counts as absent, which is how an option is reset.
+#pragma once
+
+#include "pg/values.hpp"
+
+extern "C" {
+#include "utils/jsonb.h"
+}
+
+namespace trickle::relay {
+
+class Options {
+  public:
+    explicit Options(Datum object);
+    /// Raises if it has a key that is not among these.
+    Options(Datum object, std::span<const char *const> known);
+
+    static Options none();
+
+    Datum datum() const { return PointerGetDatum(object_); }
+    Options merged_with(const Options &later) const;
+    pg::Vector<const char *> keys() const;
+    /// Even with null.
+    bool names(const char *key) const;
+    bool has(const char *key) const { return find(key) != nullptr; }
+
+    // These raise if the value is of another kind. For an absent one they give null, the first keyword, or `otherwise`.
+    const char *string(const char *key) const;
+    int keyword(const char *key, std::span<const char *const> keywords) const;
+    int integer(const char *key, int otherwise) const;
+    std::optional<Options> object(const char *key) const;
+    pg::Vector<const char *> strings(const char *key) const;
+    pg::Vector<Options> objects(const char *key) const;
+    /// A string's content, or the JSON text of anything else.
+    const char *text(const char *key) const;
+
+    [[noreturn]] static void refuse(const char *key, const char *hint);
+
+  private:
+    JsonbValue *find(const char *key) const;
+    pg::Vector<JsonbValue *> elements(const char *key, const char *hint) const;
+
+    Jsonb *object_;
+};
+
+} // namespace trickle::relay

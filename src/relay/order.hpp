@@ -1,0 +1,17 @@
+// One round of the relay for one stream: it gives positions to the transactions that have committed since the last.
+#pragma once
+
+#include "relay/stream.hpp"
+
+namespace trickle::relay {
+
+struct Ordered {
+    bool has_news = false;
+    /// It has left something for another round.
+    bool has_more = false;
+};
+
+/// The caller holds the Order lock. Raises TK001 if changes have been lost.
+Ordered order_transactions(const Stream &stream);
+
+} // namespace trickle::relay

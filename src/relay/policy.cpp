@@ -1,0 +1,198 @@
+#include "relay/policy.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/roles.hpp"
+#include "relay/hints.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+using pg::Json;
+
+constexpr const char *policy_names[] = {"pause", "fail", "dynamic", "callback"};
+
+template <class Work>
+void run_as_stream_owner(const Group &group, Work work) {
+    pg::run_as(pg::owner_of(group.stream), [&] {
+        pg::set_locally("search_path", group.search_path);
+        work();
+    });
+}
+
+/// Whether the group started after the DDL, and so has never known the tables otherwise.
+bool started_after(const Standing &standing, const Era &era) {
+    const std::optional<core::Frontier> &start = standing.checkpoint.start_frontier;
+    std::optional<Envelope> envelope = start ? find_envelope(standing.group.stream, era.position) : std::nullopt;
+    if (!start || !envelope)
+        return false;
+    core::Xid xid = envelope->open()[era.position - envelope->first].head.xid;
+    if (xid != 0 && xid != start->own_xid)
+        return start->sees(xid);
+    // Nothing says which came first, but a mapping that is new to the stream and not to the group did.
+    const Selection &selection = standing.selection;
+    Era before = era_at(standing.group.stream, era.position - 1);
+    uint64 known = standing.checkpoint.start_mapping;
+    return before.position <= standing.checkpoint.started_at && known == selection.mapping_fingerprint(era.shape) &&
+           known != selection.mapping_fingerprint(before.shape);
+}
+
+} // namespace
+
+Policy schema_policy(const Options &options) {
+    return static_cast<Policy>(options.keyword("on_schema_change", policy_names));
+}
+
+Policy decode_policy(const Options &options) {
+    return static_cast<Policy>(options.keyword("on_decode_failure", policy_names));
+}
+
+void check_policies(const Group &group) {
+    Policy policies[] = {schema_policy(group.options), decode_policy(group.options)};
+    const char *callback = group.options.string("callback");
+    if (callback ? get_func_rettype(find_group_function(group, callback)) != BOOLOID
+                 : std::ranges::count(policies, Policy::Callback) > 0)
+        Options::refuse("callback", "Name a function that takes jsonb and returns boolean.");
+}
+
+Oid find_group_function(const Group &group, const char *name) {
+    Oid function = InvalidOid;
+    run_as_stream_owner(group, [&] {
+        const char *signature = std::string_view(name).ends_with(')') ? name : psprintf("%s(pg_catalog.jsonb)", name);
+        function = DatumGetObjectId(DirectFunctionCall1(regprocedurein, CStringGetDatum(signature)));
+    });
+    Oid *arguments;
+    int count;
+    get_func_signature(function, &arguments, &count);
+    if (count != 1 || arguments[0] != JSONBOID || get_func_prokind(function) != PROKIND_FUNCTION ||
+        get_func_retset(function))
+        ereport(ERROR, errcode(ERRCODE_INVALID_FUNCTION_DEFINITION),
+                errmsg("a stream cannot call %s", format_procedure(function)),
+                errhint("Name a plain function with one argument, of type jsonb, that returns no set."));
+    if (!pg::may_execute(function, pg::owner_of(group.stream)))
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("permission denied for function %s", format_procedure(function)),
+                errhint("Grant EXECUTE on it to the stream's owner."));
+    return function;
+}
+
+pg::NullableValue call_group_function(const Group &group, Oid function, Datum argument) {
+    pg::NullableValue result;
+    run_as_stream_owner(group, [&] {
+        // Any later, deferred triggers would run as whoever commits.
+        if (group.handler)
+            AfterTriggerSetState(makeNode(ConstraintsSetStmt));
+        FmgrInfo info;
+        fmgr_info(function, &info);
+        LOCAL_FCINFO(call, 1);
+        InitFunctionCallInfoData(*call, &info, 1, InvalidOid, nullptr, nullptr);
+        call->args[0] = {argument, false};
+        if (Datum value = FunctionCallInvoke(call); !call->isnull)
+            result = value;
+    });
+    return result;
+}
+
+Json describe_change(const Selection &selection, const Table *old, const Table &table, bool has_other_rows) {
+    return Json::object({{"change", Json::string(table.is_gone ? "REMOVED"
+                                                 : old         ? "ALTERED"
+                                                               : "ADDED")},
+                         {"previous_relation", Json::string(old ? old->name : nullptr)},
+                         {"rows_changed", Json::boolean(has_other_rows)},
+                         {"columns", selection.describe_columns(old, table)},
+                         {"key", Selection::describe_key(table)}});
+}
+
+pg::Vector<News> news_at(const Standing &standing, int64 position) {
+    const Selection &selection = standing.selection;
+    Era era = era_at(standing.group.stream, position);
+    pg::Vector<News> news;
+    if (era.position != position || position <= standing.checkpoint.started_at || started_after(standing, era))
+        return news;
+    Shape before = era_at(standing.group.stream, position - 1).shape;
+    for (const Table &table : era.shape.tables) {
+        const Table *old = before.find(table.root);
+        if (!selection.choice_for(table.root) ||
+            (old && !table.is_gone && !table.has_other_rows &&
+             selection.mapping_fingerprint({{*old}}) == selection.mapping_fingerprint({{table}})))
+            continue;
+        news.push_back(
+            {table.name, table.has_other_rows, describe_change(selection, old, table, table.has_other_rows)});
+    }
+    return news;
+}
+
+int64 Stop::limit() const {
+    return code == pg::group_paused ? position : position - 1;
+}
+
+void Stop::raise(const Group &group) const {
+    ereport(ERROR, errcode(code),
+            errmsg("%s has stopped at position " INT64_FORMAT ", at %s", group.description(), position,
+                   code == pg::decode_failed ? "a change that cannot be decoded" : "a schema change"),
+            errdetail("%s", detail),
+            errhint("Call trickle.alter_group() with ACTIVE to go on, or trickle.reset_group() to start again."));
+    pg_unreachable();
+}
+
+bool Judge::goes_on(Policy policy, const Json &event) const {
+    if (policy != Policy::Callback || !may_call_)
+        return policy == Policy::Dynamic;
+    const Group &group = standing_.group;
+    Oid callback = find_group_function(group, group.options.string("callback"));
+    return DatumGetBool(call_group_function(group, callback, event.jsonb()).value_or(BoolGetDatum(false)));
+}
+
+std::optional<Stop> Judge::on_news(int64 position, std::span<const News> news) const {
+    Policy policy = schema_policy(standing_.group.options);
+    for (const News &each : position > standing_.checkpoint.tolerated_through ? news : std::span<const News>())
+        if (!goes_on(policy, Json::object({{"event", Json::string("SCHEMA")},
+                                           {"stream_position", Json::number(position)},
+                                           {"relation", Json::string(each.relation)},
+                                           {"new", each.body}})))
+            return Stop{policy == Policy::Fail ? pg::schema_changed : pg::group_paused, position,
+                        psprintf("Table %s has changed.", each.relation)};
+    return std::nullopt;
+}
+
+std::optional<Stop> Judge::on_failure(int64 position, const char *change_id, const char *detail,
+                                      bool lacks_rows) const {
+    if (position <= standing_.checkpoint.tolerated_through ||
+        goes_on(decode_policy(standing_.group.options), Json::object({{"event", Json::string("DECODE_FAILED")},
+                                                                      {"stream_position", Json::number(position)},
+                                                                      {"change_id", Json::string(change_id)},
+                                                                      {"detail", Json::string(detail)}})))
+        return std::nullopt;
+    return Stop{pg::decode_failed, position, psprintf("%s The change is %s.", detail, change_id), lacks_rows};
+}
+
+std::optional<Stop> Judge::first_stop_through(int64 position) const {
+    Oid stream = standing_.group.stream;
+    for (std::optional<Era> era =
+             era_after(stream, std::max(standing_.checkpoint.tolerated_through, standing_.hold.skipped_through));
+         era && era->position <= position; era = era_after(stream, era->position))
+        if (std::optional<Stop> stop = on_news(era->position, news_at(standing_, era->position).span()))
+            return stop;
+    return std::nullopt;
+}
+
+std::optional<Stop> known_stop(const Standing &standing) {
+    // A group that is to fail is stopped before the marker, and any other after it.
+    Hint hint = get_hint(standing.group.id);
+    Policy policy = schema_policy(standing.group.options);
+    int64 reached = policy == Policy::Callback
+                        ? standing.position()
+                        : std::max(standing.position(), hint.delivered) + (policy == Policy::Fail);
+    if (std::optional<Stop> stop = Judge(standing, false).first_stop_through(reached))
+        return stop;
+    return known_failure(standing);
+}
+
+std::optional<Stop> known_failure(const Standing &standing) {
+    Hint hint = get_hint(standing.group.id);
+    if (hint.failed_at > standing.checkpoint.tolerated_through && hint.failed_at >= standing.position())
+        return Stop{pg::decode_failed, hint.failed_at, "A change cannot be decoded.", hint.lacks_rows};
+    return std::nullopt;
+}
+
+} // namespace trickle::relay

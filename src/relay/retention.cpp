@@ -1,0 +1,148 @@
+#include "relay/retention.hpp"
+
+#include "feed/cap.hpp"
+#include "feed/cleanup.hpp"
+#include "feed/followers.hpp"
+#include "feed/subscribe.hpp"
+#include "pg/fence.hpp"
+#include "pg/roles.hpp"
+#include "relay/delivery.hpp"
+#include "relay/snapshot.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+/// Returns whether the cursor moved.
+bool move_follower(feed::Consumer follower, const core::Frontier &to) {
+    std::optional<core::Frontier> cursor = feed::find_cursor(follower);
+    if (cursor && cursor->includes(to))
+        return false;
+    feed::store_cursor(follower, to);
+    return true;
+}
+
+void set_owner(feed::Consumer consumer, Oid owner) {
+    if (std::optional<feed::Follower> follower = feed::find_follower(consumer);
+        follower && std::exchange(follower->owner, owner) != owner)
+        feed::store_follower(*follower);
+}
+
+/// The window gives way at half its owner's cap, so that it is not what gets a group cut off.
+int64 start_of_window(const Stream &stream, const Progress &progress, int server_cap) {
+    TimestampTz oldest = DatumGetTimestampTz(
+        DirectFunctionCall2(timestamptz_mi_interval, TimestampTzGetDatum(GetCurrentTimestamp()), stream.resume_window));
+    int64 room = feed::cap_of(pg::owner_of(stream.view), server_cap) / 2, position = progress.window_after;
+    auto pass_envelope = [&] {
+        std::optional<Envelope> next = find_envelope(stream.view, position + 1);
+        if (!next || (next->ordered_at > oldest && progress.bytes - next->bytes_before <= room &&
+                      is_kept_after(stream.view, next->frontier)))
+            return false;
+        position = next->last;
+        return true;
+    };
+    MemoryContext scratch = pg::make_context("trickle envelope");
+    while (pg::in_context(scratch, pass_envelope))
+        MemoryContextReset(scratch);
+    MemoryContextDelete(scratch);
+    return position;
+}
+
+/// A consumer acknowledges only what it gets, so a group whose tables are quiet would hold back all the others.
+void skip_unwanted(Standing &standing) {
+    // Where each group was when there was last something next for it, which may take long to find again.
+    static std::pair<int64, int64> found_at[FirstNormalObjectId];
+    auto place = [&] { return std::pair(standing.checkpoint.generation, standing.position()); };
+    if (standing.checkpoint.snapshot != 0 || standing.position() == standing.progress.head ||
+        found_at[standing.group.id] == place() || standing.mismatch())
+        return;
+    auto take = [](const Change &) { return false; };
+    Delivered delivered;
+    if (pg::peek([&] { delivered = deliver(standing, {}, false, Sink::of(take)); }))
+        return;
+    int64 through = delivered.rows > 0 ? delivered.last_position - 1 : delivered.place.passed();
+    if (through > standing.position()) {
+        standing.hold.skipped_through = through;
+        store_hold(standing.group.id, standing.hold);
+    }
+    if (delivered.rows > 0)
+        found_at[standing.group.id] = place();
+}
+
+struct Needs {
+    int64 after;
+    pg::Vector<int64> snapshots = {};
+    bool has_moved = false;
+};
+
+void add_needs(Standing &standing, Needs &needs) {
+    const Group &group = standing.group;
+    if (!OidIsValid(group.owner))
+        set_owner(group.id, pg::owner_of(group.stream));
+    std::optional<core::Frontier> frontier;
+    if (!standing.loss()) {
+        skip_unwanted(standing);
+        frontier = frontier_after(group.stream, standing.position());
+        if (!is_kept_after(group.stream, frontier))
+            store_hold(group.id, standing.hold = {standing.hold.skipped_through, true});
+    }
+    if (!frontier || standing.loss()) {
+        needs.has_moved |= feed::find_cursor(group.id).has_value();
+        return feed::remove_cursor(group.id);
+    }
+    needs.after = std::min(needs.after, standing.position());
+    needs.snapshots.push_back(standing.checkpoint.snapshot);
+    needs.has_moved |= move_follower(group.id, *frontier);
+    forget_own_writes(group.id, *frontier);
+}
+
+/// A table that has left the stream is subscribed to for as long as changes to it are kept.
+void end_old_subscriptions(Oid stream, int64 retained_after) {
+    pg::Vector<Oid> wanted;
+    for (std::optional<Era> era = era_at(stream, retained_after); era; era = era_after(stream, era->position))
+        wanted.append(era->shape.leaves(era->round_end > retained_after));
+    core::Frontier ordered = feed::find_cursor(stream).value_or(core::Frontier{});
+    for (const feed::Subscription &subscription : feed::subscriptions_of(stream))
+        if (subscription.ordered_since && !ordered.sees(subscription.ordered_since->own_xid))
+            wanted.push_back(subscription.source);
+    std::ranges::sort(wanted);
+    feed::end_subscriptions(stream, wanted.span());
+}
+
+} // namespace
+
+bool is_kept_after(Oid stream, const std::optional<core::Frontier> &frontier) {
+    return frontier && std::ranges::all_of(feed::subscriptions_of(stream), [&](const feed::Subscription &each) {
+               return feed::reaches(each.source, feed::place_in(each, *frontier));
+           });
+}
+
+void apply_retention(const Stream &stream, int server_cap) {
+    Progress progress = get_progress(stream.view);
+    int64 window_after = start_of_window(stream, progress, server_cap);
+    Needs needs{window_after};
+    set_owner(stream.window_follower, pg::owner_of(stream.view));
+    if (std::optional<core::Frontier> frontier = frontier_after(stream.view, window_after))
+        needs.has_moved = move_follower(stream.window_follower, *frontier);
+    for (const Group &group : groups_of(stream.view))
+        if (std::optional<Standing> standing = Standing::find(group.id);
+            standing && standing->checkpoint.generation != 0)
+            add_needs(*standing, needs);
+
+    if (window_after != progress.window_after || needs.after > progress.retained_after) {
+        remove_envelopes(stream.view, progress.retained_after, needs.after);
+        progress.window_after = window_after;
+        progress.retained_after = std::max(progress.retained_after, needs.after);
+        store_progress(progress);
+        // A marker is told by comparing its shape with the one before.
+        remove_eras_before(stream.view,
+                           era_at(stream.view, era_at(stream.view, progress.retained_after).position - 1).position);
+    }
+    remove_snapshots_except(stream.view, needs.snapshots.span());
+    end_old_subscriptions(stream.view, progress.retained_after);
+    if (needs.has_moved)
+        for (const feed::Subscription &subscription : feed::subscriptions_of(stream.view))
+            feed::clean_up(subscription.source);
+}
+
+} // namespace trickle::relay

@@ -1,0 +1,196 @@
+#include "relay/selection.hpp"
+
+#include "core/hash.hpp"
+#include "pg/nodes.hpp"
+#include "pg/roles.hpp"
+#include "relay/control.hpp"
+#include "relay/json_values.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+constexpr pg::Catalog selections = control("selection");
+
+bool is_before(Jsonb *a, Jsonb *b) {
+    return compareJsonbContainers(&a->root, &b->root) < 0;
+}
+
+/// A reader needs no privilege on the table's schema, so a name as the stream gives it is not looked up.
+const Table &table_named(const char *name, const Shape &shape) {
+    const Table *table = std::ranges::find(shape.tables, std::string_view(name), &Table::name);
+    if (table == shape.tables.end())
+        table = shape.find(RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock, true));
+    if (table == nullptr)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("the stream has no table \"%s\"", name),
+                errhint("The view trickle.streams lists its tables."));
+    return *table;
+}
+
+const Column &column_named(const char *name, const Table &table) {
+    const Column *column = std::ranges::find(table.columns, std::string_view(name), &Column::name);
+    if (column == table.columns.end() || !column->is_published)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+                errmsg("the stream has no column \"%s\" of table %s", name, table.name),
+                errhint("Write the name as it is in the table, with no quotes."));
+    return *column;
+}
+
+/// Through the column's type, so that every way to write a value is the same key.
+Jsonb *parse_key(const Options &key, const Table &table, const Bitmapset *columns) {
+    pg::Vector<JsonbValue> values;
+    for (int number : pg::members(columns)) {
+        const Column &column = *table.find_column(number);
+        const char *text = key.text(column.name);
+        if (text == nullptr || key.keys().size() != table.key.size())
+            Options::refuse(
+                "keys", psprintf("A key of %s has the members %s.", table.name, Selection::describe_key(table).source));
+        Oid input, parameter, collation, type;
+        int32 modifier;
+        get_atttypetypmodcoll(table.root, column.number, &type, &modifier, &collation);
+        getTypeInputInfo(type, &input, &parameter);
+        Datum value = OidInputFunctionCall(input, pstrdup(text), parameter, modifier);
+        pg::run_as(GetUserId(), [&] {
+            pin_output_settings();
+            values.push_back(JsonType::of(type)->convert(value));
+        });
+    }
+    return DatumGetJsonbP(jsonb_datum(json_array(values)));
+}
+
+} // namespace
+
+bool Choice::wants(const Table &of, const Column &column) const {
+    return !columns || bms_is_member(column.number, *columns) || of.key.contains(column.number);
+}
+
+bool Choice::wants_key(Jsonb *key) const {
+    return std::ranges::binary_search(keys, key, is_before);
+}
+
+Choice &Selection::choice_to_change(const Table &table) {
+    Choice *found = std::ranges::find(choices_, table.root, &Choice::table);
+    if (found == choices_.end() && !wants_others_)
+        Options::refuse("tables", psprintf("List %s too, since the other options name it.", table.name));
+    return found == choices_.end() ? choices_.push_back({table.root}) : *found;
+}
+
+Selection Selection::parse(const Options &options, const Shape &shape) {
+    Selection selection;
+    for (const char *name : options.strings("tables"))
+        selection.choice_to_change(table_named(name, shape));
+    selection.wants_others_ = !options.has("tables");
+
+    std::optional<Options> columns = options.object("columns"), keys = options.object("keys");
+    for (const char *name : columns ? columns->keys() : pg::Vector<const char *>()) {
+        const Table &table = table_named(name, shape);
+        Bitmapset *wanted = nullptr;
+        for (const char *column : columns->strings(name))
+            wanted = bms_add_member(wanted, column_named(column, table).number);
+        selection.choice_to_change(table).columns = wanted;
+    }
+    for (const char *name : keys ? keys->keys() : pg::Vector<const char *>()) {
+        const Table &table = table_named(name, shape);
+        if (table.key.empty())
+            Options::refuse("keys", psprintf("Table %s has no key to select by.", table.name));
+        Choice &choice = selection.choice_to_change(table);
+        for (AttrNumber column : table.key)
+            choice.key_columns = bms_add_member(choice.key_columns, column);
+        for (const Options &key : keys->objects(name))
+            choice.keys.push_back(parse_key(key, table, choice.key_columns));
+        std::ranges::sort(choice.keys, is_before);
+    }
+    return selection;
+}
+
+Selection Selection::load(feed::Consumer group, Snapshot snapshot) {
+    Selection selection;
+    for (const pg::Row &row : selections.select({group}, snapshot)) {
+        selection.wants_others_ &= OidIsValid(row.oid(1));
+        Choice &choice = selection.choices_.push_back({row.oid(1)});
+        if (!row.is_null(2))
+            choice.columns = pg::int2_array_members(row[2]);
+        if (row.is_null(3))
+            continue;
+        choice.key_columns = pg::int2_array_members(row[3]);
+        JsonbContainer *keys = &DatumGetJsonbP(row[4])->root;
+        for (uint32 i = 0; i < JsonContainerSize(keys); i++)
+            choice.keys.push_back(JsonbValueToJsonb(getIthJsonbValueFromContainer(keys, i)));
+    }
+    return selection;
+}
+
+void Selection::store(feed::Consumer group) const {
+    selections.remove({group});
+    if (!wants_others_)
+        selections.insert({group, InvalidOid, std::nullopt, std::nullopt, std::nullopt});
+    for (const Choice &choice : choices_) {
+        pg::Vector<JsonbValue> keys;
+        for (Jsonb *key : choice.keys)
+            keys.push_back(json_tree(PointerGetDatum(key)));
+        selections.insert({group, choice.table, choice.columns ? pg::int2_array(*choice.columns) : pg::NullableValue(),
+                           choice.key_columns ? pg::int2_array(choice.key_columns) : pg::NullableValue(),
+                           jsonb_datum(json_array(keys))});
+    }
+}
+
+std::optional<Choice> Selection::choice_for(Oid table) const {
+    if (const Choice *found = std::ranges::find(choices_, table, &Choice::table); found != choices_.end())
+        return *found;
+    return wants_others_ ? std::optional(Choice{table}) : std::nullopt;
+}
+
+Shape Selection::applied_to(const Shape &shape) const {
+    Shape wanted;
+    for (const Table &table : shape.tables)
+        if (!table.is_gone && choice_for(table.root))
+            wanted.tables.push_back(table);
+    return wanted;
+}
+
+uint64 Selection::tables_fingerprint(const Shape &shape) const {
+    core::Digest digest;
+    for (const Table &table : applied_to(shape).tables)
+        digest.add(table.root);
+    return digest.value();
+}
+
+uint64 Selection::mapping_fingerprint(const Shape &shape) const {
+    core::Digest digest;
+    for (const Table &table : applied_to(shape).tables) {
+        digest.add(table.name);
+        Choice choice = choice_for(table.root).value_or(Choice{});
+        for (const Column &column : table.columns)
+            if (column.is_published && choice.wants(table, column)) {
+                digest.add(column.number);
+                digest.add(column.name);
+                digest.add(column.type_name);
+            }
+        for (AttrNumber column : table.key)
+            digest.add(column);
+    }
+    return digest.value();
+}
+
+pg::Json Selection::describe_columns(const Table *old, const Table &table) const {
+    Choice choice = choice_for(table.root).value_or(Choice{});
+    pg::Vector<pg::Json> columns;
+    for (const Column &column : table.columns) {
+        const Column *before = old ? old->find_column(column.number) : nullptr;
+        if (column.is_published && choice.wants(table, column))
+            columns.push_back(pg::Json::object(
+                {{"name", pg::Json::string(column.name)},
+                 {"type", pg::Json::string(column.type_name)},
+                 {"previous_name", pg::Json::string(before && before->is_published ? before->name : nullptr)}}));
+    }
+    return pg::Json::array(columns);
+}
+
+pg::Json Selection::describe_key(const Table &table) {
+    pg::Vector<pg::Json> names;
+    for (AttrNumber column : table.key)
+        names.push_back(pg::Json::string(table.find_column(column)->name));
+    return pg::Json::array(names);
+}
+
+} // namespace trickle::relay

@@ -1,0 +1,76 @@
+// A stream's tables as they were at some time: all that is needed to tell their changes by name.
+#pragma once
+
+#include "relay/tables.hpp"
+
+namespace trickle::relay {
+
+struct Column {
+    AttrNumber number;
+    Oid type;
+    const char *name;
+    const char *type_name;
+    bool is_published;
+    /// Not stored.
+    bool has_default = false;
+};
+
+/// A table that stores rows.
+struct Leaf {
+    Oid table;
+    /// Its number for each of the root's columns.
+    pg::Vector<AttrNumber> columns;
+    /// It left with the change that made this shape.
+    bool is_gone = false;
+};
+
+struct Table {
+    Oid root;
+    /// Qualified and quoted.
+    const char *name;
+    pg::Vector<Column> columns = {};
+    /// Column numbers. Empty if it has no key.
+    pg::Vector<AttrNumber> key = {};
+    pg::Vector<Leaf> leaves = {};
+    bool is_gone = false;
+    /// With the change that made this shape, rows came, went or changed that the stream does not tell of.
+    bool has_other_rows = false;
+
+    const Column *find_column(int number) const;
+    const Leaf *find_leaf(Oid table) const;
+};
+
+struct Shape {
+    pg::Vector<Table> tables = {};
+
+    /// These two do not find what is gone.
+    const Table *find(Oid root) const;
+    const Table *table_of(Oid leaf) const;
+    /// Sorted.
+    pg::Vector<Oid> leaves(bool with_gone = false) const;
+};
+
+/// From the catalogs as the snapshot shows them. It takes no lock on the tables, so DDL on one holds up nothing.
+Shape read_shape(std::span<const Root> roots, Snapshot snapshot);
+
+Datum shape_datum(const Shape &shape);
+Shape shape_from(Datum stored);
+
+/// Whether they are the same but for what is gone, and for `has_other_rows`.
+bool is_same_shape(const Shape &a, const Shape &b);
+
+/// A row of the table `shape`.
+struct Era {
+    int64 position;
+    int64 round_end;
+    Shape shape;
+};
+
+/// The one that applies at the position.
+Era era_at(Oid stream, int64 position);
+/// The next to begin after the position.
+std::optional<Era> era_after(Oid stream, int64 position);
+void store_era(Oid stream, const Era &era);
+void remove_eras_before(Oid stream, int64 position);
+
+} // namespace trickle::relay

@@ -1,0 +1,64 @@
+// The SQL functions that manage streams: arguments in, results out.
+#include "pg/ddl.hpp"
+#include "relay/arguments.hpp"
+#include "relay/control.hpp"
+#include "relay/lifecycle.hpp"
+#include "table/refresh.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+pg::Vector<Oid> tables_argument(const Arguments &arguments, int number) {
+    if (array_contains_nulls(DatumGetArrayTypeP(arguments.get(number))))
+        arguments.refuse(number, "one is null", "Name a table in each element.");
+    pg::Vector<Oid> tables;
+    for (Oid table : pg::oid_array_items(arguments.get(number))) {
+        if (!pg::exists(table))
+            arguments.refuse(number, psprintf("there is no table with OID %u", table), "Name a table in each element.");
+        tables.intern(table);
+    }
+    return tables;
+}
+
+} // namespace
+
+TRICKLE_SQL_FUNCTION(trickle_create_stream) {
+    table::require_writable("create_stream()");
+    Arguments arguments(fcinfo);
+    const char *name = arguments.new_name(0);
+    pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
+    Options options = arguments.options(2, stream_options);
+    lock_name(InvalidOid, name);
+    AcceptInvalidationMessages();
+    if (find_stream(name))
+        report_taken("stream", name, arguments.flag(3));
+    else
+        create_stream(name, tables, options);
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
+    table::require_writable("alter_stream()");
+    Arguments arguments(fcinfo);
+    Oid stream = arguments.stream(0);
+    require_stream_owner(stream);
+    alter_stream(stream, arguments.has(1) ? std::optional(tables_argument(arguments, 1)) : std::nullopt,
+                 arguments.has(2) ? arguments.options(2, stream_options) : Options::none());
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
+    table::require_writable("drop_stream()");
+    Arguments arguments(fcinfo);
+    if (std::optional<Stream> stream = find_stream(arguments.string(0))) {
+        require_stream_owner(stream->view);
+        forget_stream(stream->view);
+        pg::drop_relation(stream->view);
+    } else {
+        report_missing("stream", arguments.string(0), arguments.flag(1));
+    }
+    PG_RETURN_VOID();
+}
+
+} // namespace trickle::relay

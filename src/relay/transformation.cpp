@@ -1,0 +1,170 @@
+#include "relay/transformation.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "relay/cursor.hpp"
+#include "relay/handler_batch.hpp"
+#include "relay/quarantine.hpp"
+
+#include <numeric>
+
+namespace trickle::relay {
+
+namespace {
+
+int max_rows_of(const Group &group) {
+    return group.options.integer("max_rows", 1000);
+}
+
+bool quarantines(const Group &group) {
+    constexpr const char *choices[] = {"pause", "quarantine"};
+    return group.options.keyword("on_error", choices) == 1;
+}
+
+/// Conflicts, overload and outages say nothing about the change.
+bool may_pass(const ErrorData &error) {
+    int category = ERRCODE_TO_CATEGORY(error.sqlerrcode);
+    return error.sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE || category == ERRCODE_TRANSACTION_ROLLBACK ||
+           category == ERRCODE_INSUFFICIENT_RESOURCES || category == ERRCODE_OPERATOR_INTERVENTION ||
+           category == ERRCODE_SYSTEM_ERROR || category == ERRCODE_CONNECTION_EXCEPTION;
+}
+
+/// Calls `visit(batch)` for the next batch, and for the others of a transaction that is too large for one. Returns the
+/// last position of which there was a change, or 0.
+template <class Visit>
+int64 each_part(const Standing &standing, int max_rows, Visit visit) {
+    MemoryContext context = pg::make_context("trickle handler");
+    int64 position = 0;
+    for (Place place = {}; position == 0 || place.ordinal != Place::whole; MemoryContextReset(context)) {
+        HandlerBatch batch =
+            pg::in_context(context, [&] { return collect_batch(standing, place, position == 0 ? max_rows : 1); });
+        if (batch.changes.empty())
+            break;
+        place = batch.end;
+        position = place.position;
+        pg::in_context(context, [&] { visit(batch); });
+    }
+    MemoryContextDelete(context);
+    return position;
+}
+
+class Handler {
+  public:
+    explicit Handler(Standing &standing)
+        : standing_(standing), function_(find_group_function(standing.group, standing.group.handler)) {}
+
+    enum class Result { Applied, Nothing, Failed };
+
+    /// If it fails, it has no effect, and with `max_rows` 1 the group says why.
+    Result apply(int max_rows);
+    void replay(const char *change_id);
+
+  private:
+    void call(Datum changes) const { call_group_function(standing_.group, function_, changes); }
+    const char *name_poison(const HandlerBatch &batch) const;
+
+    Standing &standing_;
+    Oid function_;
+};
+
+/// The last change of the shortest beginning of the batch that fails.
+const char *Handler::name_poison(const HandlerBatch &batch) const {
+    int passes = 0, fails = batch.changes.size();
+    MemoryContext scratch = pg::make_context("trickle handler");
+    for (; fails - passes > 1; MemoryContextReset(scratch)) {
+        int count = std::midpoint(passes, fails);
+        (pg::in_context(scratch, [&] { return pg::peek([&] { call(batch.array(count)); }); }) ? fails : passes) = count;
+    }
+    return batch.change_id(fails - 1);
+}
+
+Handler::Result Handler::apply(int max_rows) {
+    Group &group = standing_.group;
+    MemoryContext context = CurrentMemoryContext;
+    int64 position = 0;
+    bool is_handlers_fault = false;
+    ErrorData *error = pg::attempt([&] {
+        position = each_part(standing_, max_rows, [&](const HandlerBatch &batch) {
+            ErrorData *failure = pg::attempt([&] { call(batch.array()); });
+            is_handlers_fault = failure && !may_pass(*failure);
+            if (is_handlers_fault && max_rows == 1) {
+                group.poison_change = MemoryContextStrdup(context, name_poison(batch));
+                group.poison_position = batch.end.position;
+                group.error = MemoryContextStrdup(context, failure->message);
+            }
+            if (failure)
+                ReThrowError(failure);
+        });
+    });
+    if (error && !is_handlers_fault)
+        ReThrowError(error);
+    if (error || position == 0)
+        return error ? Result::Failed : Result::Nothing;
+    pg::wait_point("transformation_applied");
+    note_own_writes(group);
+    acknowledge(standing_, position);
+    return Result::Applied;
+}
+
+void Handler::replay(const char *change_id) {
+    const Group &group = standing_.group;
+    ErrorData *error = pg::attempt([&] {
+        for (int64 part = 1; pg::NullableValue changes = find_quarantined_part(group, change_id, part); part++)
+            call(*changes);
+    });
+    if (error && may_pass(*error))
+        ReThrowError(error);
+    note_own_writes(group);
+    end_replay(group, change_id, error ? error->message : nullptr);
+}
+
+} // namespace
+
+void check_transformation(const Group &group) {
+    find_group_function(group, group.handler);
+    max_rows_of(group);
+    quarantines(group);
+}
+
+bool advance_transformation(Standing &standing) {
+    using Result = Handler::Result;
+    Group &group = standing.group;
+    if (const char *change_id = next_replay(group))
+        return Handler(standing).replay(change_id), true;
+    std::optional<Stop> stop = known_stop(standing);
+    if (group.poison_change || (stop && stop->limit() <= standing.position()) ||
+        cursor_of(standing).passed() == standing.progress.head)
+        return false;
+
+    Handler handler(standing);
+    Result result = handler.apply(max_rows_of(group));
+    if (result != Result::Failed)
+        return result == Result::Applied;
+    // The transactions before the one at fault take effect. A handler may also fail only on batches of several.
+    for (int left = max_rows_of(group); left > 0 && !group.poison_change && result != Result::Nothing; left--)
+        result = handler.apply(1);
+    if (group.poison_change == nullptr)
+        return true;
+    ereport(WARNING, errcode(pg::group_paused),
+            errmsg("the handler of %s failed on change %s: %s", group.description(), group.poison_change, group.error));
+    store_group(group);
+    if (quarantines(group))
+        quarantine_poison(standing);
+    return true;
+}
+
+void quarantine_poison(Standing &standing) {
+    int64 part = 0;
+    int64 position = each_part(
+        standing, 1, [&](const HandlerBatch &batch) { quarantine_part(standing.group, ++part, batch.array()); });
+    if (position != 0)
+        acknowledge(standing, position);
+    clear_poison(standing.group);
+}
+
+void clear_poison(Group &group) {
+    group.poison_change = group.error = nullptr;
+    store_group(group);
+}
+
+} // namespace trickle::relay

@@ -1,0 +1,19 @@
+// Giving a transformation's handler its changes. The caller holds the transformation's lock.
+#pragma once
+
+#include "relay/checkpoint.hpp"
+
+namespace trickle::relay {
+
+/// Raises unless the handler can be called, and the options are sound.
+void check_transformation(const Group &group);
+
+/// Applies a batch and acknowledges it, or pauses the transformation at the change that its handler fails on. Returns
+/// whether there may be more. Raises if the failure is one that may pass.
+bool advance_transformation(Standing &standing);
+
+/// Lets a transformation that a change has paused go on: after that change's transaction, or at it.
+void quarantine_poison(Standing &standing);
+void clear_poison(Group &group);
+
+} // namespace trickle::relay

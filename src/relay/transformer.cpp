@@ -1,0 +1,73 @@
+#include "relay/transformer.hpp"
+
+#include "pg/locks.hpp"
+#include "pg/process.hpp"
+#include "relay/transformation.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+/// Before the process looks for new transformations.
+constexpr core::Microseconds longest_round = core::second;
+
+/// Empty if it is busy, paused or gone, or has to be reset.
+std::optional<Standing> take(feed::Consumer id) {
+    if (!pg::hold_extension() || !pg::try_lock(pg::Lock::Group, id, ExclusiveLock))
+        return std::nullopt;
+    AcceptInvalidationMessages();
+    std::optional<Standing> standing = Standing::find(id);
+    bool can_run =
+        standing && standing->group.handler && !standing->group.is_paused && !standing->mismatch() && !standing->loss();
+    return can_run ? standing : std::nullopt;
+}
+
+/// For a failure that is no change's fault, and so is tried again. Null once it has passed.
+void record_error(Group &group, const char *error) {
+    if (group.poison_change || (group.error && error ? strcmp(group.error, error) == 0 : group.error == error))
+        return;
+    group.error = error;
+    store_group(group);
+}
+
+/// Returns whether there may be more to do.
+bool run(feed::Consumer id) {
+    bool has_more = false;
+    ErrorData *error = pg::try_transaction([&] {
+        if (std::optional<Standing> standing = take(id)) {
+            has_more = advance_transformation(*standing);
+            record_error(standing->group, nullptr);
+        }
+    });
+    if (error)
+        pg::try_transaction([&] {
+            if (std::optional<Standing> standing = take(id))
+                record_error(standing->group, error->message);
+        });
+    return has_more && !error;
+}
+
+scheduler::Service::Round do_round() {
+    MemoryContext context = CurrentMemoryContext;
+    pg::Vector<feed::Consumer> pending;
+    if (pg::try_transaction([&] {
+            for (const Group &group : pg::hold_extension() ? all_groups() : pg::Vector<Group>())
+                if (group.handler)
+                    pg::in_context(context, [&] { pending.push_back(group.id); });
+        }))
+        return {};
+    bool has_work = !pending.empty();
+    for (core::Microseconds end = pg::now() + longest_round; !pending.empty() && pg::now() < end;)
+        pending.truncate(static_cast<int>(std::ranges::remove_if(pending, std::not_fn(run)).begin() - pending.begin()));
+    if (!pending.empty())
+        transformer.summon();
+    return {has_work};
+}
+
+} // namespace
+
+} // namespace trickle::relay
+
+extern "C" PGDLLEXPORT void trickle_transformer_main(Datum database) {
+    trickle::relay::transformer.serve(DatumGetObjectId(database), trickle::relay::do_round);
+}

@@ -1,0 +1,103 @@
+#include "relay/transition.hpp"
+
+namespace trickle::relay {
+
+using feed::Mark;
+
+Transition::Transition(const Shape &before, const Shape &after, std::span<const Sighting> marks, bool was_denied)
+    : marks_(marks),
+      is_change_(!is_same_shape(before, after) || std::ranges::count(marks, Mark::RowsChanged, &Sighting::mark) > 0) {
+    if (!is_change_)
+        return;
+    if (!marks.empty())
+        begins_at_ = std::ranges::min(marks, {}, &Sighting::stamp).stamp;
+    for (const Table &fresh : after.tables) {
+        Table &table = shape_.tables.push_back(fresh);
+        table.leaves = fresh.leaves.copy();
+        if (const Table *old = before.find(table.root))
+            compare(*old, table);
+        else
+            table.has_other_rows = true;
+    }
+    for (const Table &old : before.tables)
+        if (!old.is_gone && !after.find(old.root)) {
+            Table &table = shape_.tables.push_back({old.root, old.name, old.columns, old.key, {}, true});
+            for (const Leaf &leaf : old.leaves)
+                if (!leaf.is_gone)
+                    table.leaves.push_back({leaf.table, leaf.columns, true});
+        }
+
+    for (Oid leaf : after.leaves())
+        if (!before.table_of(leaf))
+            note_arrival(leaf);
+    for (Oid leaf : before.leaves())
+        if (!after.table_of(leaf))
+            note_departure(leaf, was_denied && !after.find(before.table_of(leaf)->root));
+}
+
+bool Transition::has_mark(Oid leaf, Mark mark) const {
+    return std::ranges::any_of(marks_, [&](const Sighting &seen) { return seen.leaf == leaf && seen.mark == mark; });
+}
+
+void Transition::compare(const Table &before, Table &after) {
+    for (const Column &column : after.columns) {
+        const Column *old = before.find_column(column.number);
+        // To a consumer that goes by names, a column that is dropped and added again has lost its values.
+        bool is_filled_anew =
+            old ? old->type != column.type || !old->is_published
+                : column.has_default ||
+                      std::ranges::count(before.columns, std::string_view(column.name), &Column::name) > 0;
+        after.has_other_rows |= column.is_published && is_filled_anew;
+    }
+    auto has_moved_rows = [&](Oid leaf, const Table &other) {
+        const Leaf *same = other.find_leaf(leaf);
+        return has_mark(leaf, Mark::RowsChanged) || ((!same || same->is_gone) && !has_mark(leaf, Mark::MovedEmpty));
+    };
+    for (const Leaf &leaf : after.leaves)
+        after.has_other_rows |= has_moved_rows(leaf.table, before);
+    for (const Leaf &leaf : before.leaves) {
+        if (leaf.is_gone || after.find_leaf(leaf.table))
+            continue;
+        after.has_other_rows |= has_moved_rows(leaf.table, after);
+        Leaf &gone = after.leaves.push_back({leaf.table, {}, true});
+        for (const Column &column : after.columns) {
+            const Column *old = before.find_column(column.number);
+            gone.columns.push_back(old ? leaf.columns[static_cast<int>(old - before.columns.begin())]
+                                       : AttrNumber{InvalidAttrNumber});
+        }
+    }
+}
+
+void Transition::note_arrival(Oid leaf) {
+    XLogRecPtr first = PG_UINT64_MAX;
+    for (const Sighting &seen : marks_)
+        if (seen.leaf == leaf)
+            first = std::min(first, seen.stamp);
+    stays_.push_back({leaf, first == PG_UINT64_MAX ? begins_at_ : first});
+}
+
+void Transition::note_departure(Oid leaf, bool is_denied) {
+    Stay &stay = stays_.push_back({.leaf = leaf, .through = begins_at_});
+    for (const Sighting &seen : marks_)
+        if (seen.leaf == leaf && seen.stamp >= stay.through) {
+            stay.through = seen.stamp;
+            stay.last_xid = seen.xid;
+        }
+    if (is_denied)
+        stay = {.leaf = leaf, .through = InvalidXLogRecPtr};
+}
+
+core::TransactionHead Transition::cause() const {
+    if (marks_.empty())
+        return {0, InvalidXLogRecPtr, GetCurrentTimestamp(), 0};
+    Sighting last = std::ranges::max(marks_, {}, &Sighting::stamp);
+    return {last.xid, begins_at_, last.time, 0};
+}
+
+bool Transition::includes(Oid leaf, const core::TransactionHead &transaction) const {
+    const Stay *stay = std::ranges::find(stays_, leaf, &Stay::leaf);
+    return stay == stays_.end() || transaction.xid == stay->last_xid ||
+           (transaction.stamp >= stay->from && transaction.stamp <= stay->through);
+}
+
+} // namespace trickle::relay

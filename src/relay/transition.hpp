@@ -1,0 +1,57 @@
+// What DDL has done to a stream's tables between two rounds of the relay.
+#pragma once
+
+#include "core/envelope.hpp"
+#include "feed/buffer.hpp"
+#include "relay/shape.hpp"
+
+namespace trickle::relay {
+
+/// A mark that DDL has left in a leaf's buffer.
+struct Sighting {
+    Oid leaf;
+    feed::Mark mark;
+    core::Xid xid;
+    XLogRecPtr stamp;
+    TimestampTz time;
+};
+
+class Transition {
+  public:
+    /// With `was_denied`, the owner has been unable to read some table since the last round.
+    Transition(const Shape &before, const Shape &after, std::span<const Sighting> marks, bool was_denied);
+
+    /// Whether the stream needs a new shape.
+    bool is_change() const { return is_change_; }
+    /// It applies to the transactions with this stamp or a later one.
+    XLogRecPtr begins_at() const { return begins_at_; }
+    /// The later shape, with what is gone from the earlier.
+    const Shape &shape() const { return shape_; }
+    /// The latest DDL that is known to have had a part in it. Its xid is zero if there is none.
+    core::TransactionHead cause() const;
+
+    /// Whether the leaf was in the stream when this transaction committed.
+    bool includes(Oid leaf, const core::TransactionHead &transaction) const;
+
+  private:
+    /// For a leaf that came or went.
+    struct Stay {
+        Oid leaf;
+        XLogRecPtr from = InvalidXLogRecPtr;
+        XLogRecPtr through = PG_UINT64_MAX;
+        core::Xid last_xid = 0;
+    };
+
+    bool has_mark(Oid leaf, feed::Mark mark) const;
+    void compare(const Table &before, Table &after);
+    void note_arrival(Oid leaf);
+    void note_departure(Oid leaf, bool is_denied);
+
+    std::span<const Sighting> marks_;
+    Shape shape_;
+    bool is_change_;
+    XLogRecPtr begins_at_ = InvalidXLogRecPtr;
+    pg::Vector<Stay> stays_;
+};
+
+} // namespace trickle::relay

@@ -1,0 +1,180 @@
+
+-- Watching streams. A role sees those that it may read.
+
+CREATE FUNCTION trickle_store.group_status(
+    group_id oid,
+    OUT state text,
+    OUT reason text,
+    OUT delivered_position bigint,
+    OUT acknowledged_position bigint,
+    OUT transactions bigint,
+    OUT changes bigint,
+    OUT bytes bigint,
+    OUT oldest timestamptz
+)
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_group_status';
+
+CREATE VIEW trickle_store.visible_stream AS
+SELECT
+    c.oid AS stream,
+    c.relname::text COLLATE pg_catalog."default" AS name,
+    c.relowner AS owner,
+    pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
+FROM trickle_control.stream AS s
+INNER JOIN pg_catalog.pg_class AS c ON s.stream = c.oid
+WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT');
+
+CREATE VIEW trickle_store.visible_group AS
+SELECT
+    g.id,
+    v.stream,
+    v.name AS stream_name,
+    v.is_own,
+    g.name COLLATE pg_catalog."default" AS name,
+    coalesce(nullif(g.owner, 0), v.owner)::regrole AS owner,
+    g.start,
+    g.options,
+    g.handler,
+    g.poison_change,
+    g.error,
+    g.reseed_count,
+    g.reseed_reason,
+    s.state,
+    s.reason,
+    s.delivered_position,
+    s.acknowledged_position,
+    s.transactions AS queued_transactions,
+    s.changes AS queued_changes,
+    s.bytes AS queued_bytes,
+    greatest(pg_catalog.clock_timestamp() - s.oldest, interval '0') AS lag
+FROM trickle_control.consumer_group AS g
+INNER JOIN trickle_store.visible_stream AS v ON g.stream = v.stream
+CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s;
+
+CREATE VIEW trickle.streams WITH (security_barrier) AS
+SELECT
+    v.name AS stream,
+    CASE WHEN p.stream IS NULL THEN 'RESTORED' WHEN p.error IS NOT NULL THEN 'ERROR' ELSE 'ACTIVE' END AS status,
+    s.tables::regclass[] AS tables,
+    s.publication,
+    s.resume_window,
+    p.epoch,
+    p.head AS head_position,
+    p.retained_after AS retained_after_position,
+    p.error AS last_error,
+    v.owner::regrole AS owner
+FROM trickle_control.stream AS s
+INNER JOIN trickle_store.visible_stream AS v ON s.stream = v.stream
+LEFT JOIN trickle_control.progress AS p ON s.stream = p.stream;
+COMMENT ON VIEW trickle.streams IS 'each stream, and the positions that it keeps';
+
+CREATE VIEW trickle.groups WITH (security_barrier) AS
+SELECT
+    g.stream_name AS stream,
+    g.name AS group_name,
+    g.state AS status,
+    g.reason,
+    g.start,
+    g.options,
+    g.owner,
+    CASE WHEN l.expires_at > pg_catalog.clock_timestamp() THEN l.holder END AS lease_holder,
+    CASE WHEN l.expires_at > pg_catalog.clock_timestamp() THEN l.expires_at END AS lease_expires_at,
+    g.acknowledged_position,
+    g.queued_transactions,
+    g.lag,
+    c.snapshot_id <> 0 AS is_in_snapshot,
+    c.format_version,
+    c.system_identifier,
+    c.database AS database_oid,
+    c.instance_id,
+    c.timeline,
+    c.slot,
+    c.plugin,
+    c.tables_fingerprint,
+    c.mapping_fingerprint,
+    c.generation
+FROM trickle_store.visible_group AS g
+LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
+LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
+WHERE g.handler IS NULL;
+COMMENT ON VIEW trickle.groups IS 'each group of a stream, with its lease and its checkpoint';
+
+CREATE VIEW trickle.transformations WITH (security_barrier) AS
+SELECT
+    name,
+    stream_name AS stream,
+    handler,
+    state AS status,
+    reason,
+    poison_change AS poison_change_id,
+    CASE WHEN is_own THEN error END AS last_error,
+    options,
+    owner,
+    acknowledged_position,
+    queued_transactions,
+    lag
+FROM trickle_store.visible_group
+WHERE handler IS NOT NULL;
+COMMENT ON VIEW trickle.transformations IS 'each transformation, and what has stopped it';
+
+CREATE VIEW trickle.quarantine WITH (security_barrier) AS
+SELECT
+    g.name COLLATE pg_catalog."default" AS name,
+    v.name AS stream,
+    q.change_id COLLATE pg_catalog."default" AS change_id,
+    q.stream_position,
+    q.part,
+    q.error,
+    q.quarantined_at,
+    q.changes
+FROM trickle_control.quarantine AS q
+INNER JOIN trickle_control.consumer_group AS g ON q.group_id = g.id
+INNER JOIN trickle_store.visible_stream AS v ON g.stream = v.stream
+WHERE v.is_own;
+COMMENT ON VIEW trickle.quarantine IS 'the transactions that transformations have set aside';
+
+CREATE VIEW trickle.subscriptions WITH (security_barrier) AS
+SELECT
+    'STREAM_TABLE' AS kind,
+    s.consumer::regclass::text AS consumer,
+    s.source::regclass AS source,
+    CASE WHEN b.changes IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
+    b.transactions AS queued_transactions,
+    b.changes AS queued_changes,
+    b.bytes AS queued_bytes,
+    t.refresh_count AS delivered_position,
+    t.refresh_count AS acknowledged_position,
+    greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0') AS lag,
+    t.reseed_count,
+    CASE WHEN v.is_own THEN t.reseed_reason END AS reseed_reason
+FROM trickle_store.subscription AS s
+INNER JOIN trickle_store.state AS t ON s.consumer = t.stream_table
+INNER JOIN trickle_store.visible_table AS v ON s.consumer = v.stream_table
+CROSS JOIN LATERAL trickle_store.backlog(s.source, s.consumer) AS b
+UNION ALL
+SELECT
+    CASE WHEN handler IS NULL THEN 'GROUP' ELSE 'TRANSFORMATION' END AS kind,
+    name AS consumer,
+    stream::regclass AS source,
+    state,
+    queued_transactions,
+    queued_changes,
+    queued_bytes,
+    delivered_position,
+    acknowledged_position,
+    lag,
+    reseed_count,
+    CASE WHEN state = 'RESEED_REQUIRED' THEN reason ELSE reseed_reason END AS reseed_reason
+FROM trickle_store.visible_group;
+COMMENT ON VIEW trickle.subscriptions IS 'each cursor on the feed, and what it has yet to read';
+
+GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.quarantine, trickle.subscriptions
+TO public;
+
+DO $$
+BEGIN
+    EXECUTE pg_catalog.format(
+        'ALTER SCHEMA trickle_control RENAME TO %I', pg_catalog.current_setting('trickle.relay_schema')
+    );
+END
+$$;

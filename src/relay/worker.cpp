@@ -1,0 +1,194 @@
+#include "relay/worker.hpp"
+
+#include "core/hash.hpp"
+#include "feed/janitor.hpp"
+#include "feed/pending.hpp"
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "pg/process.hpp"
+#include "relay/capture.hpp"
+#include "relay/definition.hpp"
+#include "relay/group.hpp"
+#include "relay/hints.hpp"
+#include "relay/order.hpp"
+#include "relay/retention.hpp"
+#include "relay/transformer.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+constexpr scheduler::Service relay("relay");
+constexpr core::Microseconds retention_period = core::second;
+constexpr core::Microseconds readers_patience = 2 * core::second;
+
+bool is_summoned_at_commit = false;
+/// Connecting applies the superuser's own settings, which are not everyone's.
+int server_cap = 0;
+
+/// Changes whenever a transaction ends. While xmax stands still, transactions only ever leave the list.
+uint64 commit_state() {
+    core::Frontier frontier = feed::latest_frontier();
+    core::Digest digest;
+    digest.add(frontier.xmax);
+    digest.add(frontier.running.size());
+    return digest.value();
+}
+
+pg::Vector<Oid> capturing_streams() {
+    pg::Vector<Oid> views;
+    if (pg::hold_extension())
+        for (const Stream &stream : all_streams())
+            if (!stream.restored_tables)
+                views.push_back(stream.view);
+    return views;
+}
+
+/// Calls `work(stream)` in a transaction, under the Order lock. A lock that is taken counts as an error.
+template <class Work>
+ErrorData *with_stream(Oid view, bool needs_retain, Work work) {
+    return pg::try_transaction([&] {
+        if (!pg::hold_extension())
+            return;
+        if (!pg::try_lock(pg::Lock::Order, view, ExclusiveLock) ||
+            (needs_retain && !pg::try_lock(pg::Lock::Retain, view, ExclusiveLock)))
+            ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE), errmsg("the stream is busy"));
+        AcceptInvalidationMessages();
+        if (std::optional<Stream> stream = find_stream(view); stream && pg::exists(view))
+            work(*stream);
+    });
+}
+
+void record_error(const Stream &stream, const ErrorData &error) {
+    Progress progress = get_progress(stream.view);
+    if (progress.error && strcmp(progress.error, error.message) == 0)
+        return;
+    ereport(WARNING, errcode(error.sqlerrcode), errmsg("stream \"%s\" cannot go on: %s", stream.name(), error.message));
+    progress.error = error.message;
+    progress.is_denied |= error.sqlerrcode == ERRCODE_INSUFFICIENT_PRIVILEGE;
+    store_progress(progress);
+}
+
+Ordered order(Oid view) {
+    Ordered ordered;
+    ErrorData *error = with_stream(view, false, [&](const Stream &stream) { ordered = order_transactions(stream); });
+    if (error == nullptr)
+        return ordered;
+    if (error->sqlerrcode == pg::history_lost) {
+        const char *reason = error->message;
+        error = with_stream(view, true, [&](const Stream &stream) {
+            begin_history(stream, reason);
+            ereport(WARNING, errcode(pg::history_lost),
+                    errmsg("the groups of stream \"%s\" have to be reseeded: %s", stream.name(), reason));
+        });
+    }
+    if (error && !pg::is_busy(error))
+        with_stream(view, false, [&](const Stream &stream) { record_error(stream, *error); });
+    return {.has_more = true};
+}
+
+void tidy(Stream stream) {
+    // Or a new table could get the OID of one that is gone.
+    if (!std::ranges::all_of(stream.tables, pg::exists)) {
+        stream.tables.truncate(
+            static_cast<int>(std::ranges::stable_partition(stream.tables, pg::exists).begin() - stream.tables.begin()));
+        store_stream(stream);
+    }
+    apply_retention(stream, server_cap);
+    write_definition_unless_busy(stream.view);
+}
+
+scheduler::Service::Round do_round() {
+    static uint64 settled_on = 0;
+    static core::Microseconds tidy_at = 0;
+    MemoryContext context = CurrentMemoryContext;
+    pg::Vector<Oid> views;
+    uint64 state = 0;
+    bool is_tidy_due = pg::now() >= tidy_at, has_transformations = false;
+    if (pg::try_transaction([&] {
+            state = commit_state();
+            views = pg::in_context(context, capturing_streams);
+            has_transformations = is_tidy_due && !views.empty() && std::ranges::any_of(all_groups(), &Group::handler);
+        }))
+        return {};
+
+    bool has_news = false, has_more = false;
+    for (Oid view : state == settled_on ? pg::Vector<Oid>() : views) {
+        // What a first pass leaves is nearly always ready for a second, and a reader may be waiting for it.
+        Ordered ordered = order(view);
+        has_news |= ordered.has_news;
+        ordered = ordered.has_more ? order(view) : ordered;
+        has_news |= ordered.has_news;
+        has_more |= ordered.has_more;
+    }
+    settled_on = has_more ? 0 : state;
+    if (has_transformations || (has_news && transformer.is_running()))
+        transformer.summon();
+    if (is_tidy_due) {
+        for (Oid view : views)
+            if (ErrorData *error = with_stream(view, true, tidy); error && !pg::is_busy(error))
+                ereport(WARNING, errcode(error->sqlerrcode),
+                        errmsg("could not clean up after a stream: %s", error->message));
+        tidy_at = pg::now() + retention_period;
+    }
+    return {!views.empty(), has_news, settled_on};
+}
+
+void on_transaction(XactEvent event, void *) {
+    if (event != XACT_EVENT_PRE_COMMIT && std::exchange(is_summoned_at_commit, false) && event == XACT_EVENT_COMMIT)
+        relay.summon();
+}
+
+} // namespace
+
+void install() {
+    if (!process_shared_preload_libraries_in_progress)
+        return;
+    request_hint_memory();
+    RegisterXactCallback(on_transaction, nullptr);
+    feed::set_ordered_commit_listener([] { relay.summon(); });
+    scheduler::summon_services = [] {
+        if (!capturing_streams().empty())
+            relay.summon();
+    };
+}
+
+void require_relay() {
+    if (scheduler::shared == nullptr)
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("streams need the relay, which is not loaded"),
+                errhint("Add trickle to shared_preload_libraries, and restart the server."));
+}
+
+void summon_relay_at_commit() {
+    is_summoned_at_commit = true;
+}
+
+void await_relay() {
+    require_relay();
+    if (relay.settled_on() != commit_state() && !relay.await_round(pg::now() + readers_patience) && !relay.is_running())
+        ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+                errmsg("the relay is not running, so streams stand still"),
+                errhint("Check that max_worker_processes has room for it, and look in the server log."));
+}
+
+uint64 news_count() {
+    return relay.news_count();
+}
+
+void await_news(uint64 known_count, core::Microseconds deadline) {
+    relay.await_news(known_count, deadline);
+}
+
+} // namespace trickle::relay
+
+extern "C" PGDLLEXPORT void trickle_relay_main(Datum database) {
+    using namespace trickle;
+    relay::server_cap = feed::max_retention;
+    relay::relay.serve(DatumGetObjectId(database), [] {
+        // Its commit flushes those that it has ordered, so that no crash takes back what a reader has seen.
+        if (synchronous_commit != SYNCHRONOUS_COMMIT_ON)
+            SetConfigOption("synchronous_commit", "on", PGC_SUSET, PGC_S_OVERRIDE);
+        return relay::do_round();
+    });
+}

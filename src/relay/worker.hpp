@@ -1,0 +1,22 @@
+// The relay: the process that puts the transactions of a database's streams in order.
+#pragma once
+
+#include "core/schedule.hpp"
+#include "pg/server.hpp"
+
+namespace trickle::relay {
+
+void install();
+
+/// Raises unless this server can run one.
+void require_relay();
+void summon_relay_at_commit();
+
+/// Gives it a moment to order what has been committed so far.
+void await_relay();
+
+/// Counts the rounds in which it has given out positions.
+uint64 news_count();
+void await_news(uint64 known_count, core::Microseconds deadline);
+
+} // namespace trickle::relay

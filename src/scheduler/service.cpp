@@ -1,0 +1,189 @@
+#include "scheduler/service.hpp"
+
+#include "scheduler/process.hpp"
+
+namespace trickle::scheduler {
+
+void (*summon_services)() = nullptr;
+
+/// Guarded by the shared mutex.
+struct Post {
+    /// Invalid while it is free.
+    Oid database;
+    char role[16];
+    Presence process;
+    core::Microseconds started_at;
+    /// Requests are numbered. A round answers those made before it began.
+    uint64 asked;
+    uint64 answered;
+    /// Someone is waiting for the next round.
+    bool is_urgent;
+    /// Until it sleeps for a request again, one that is not urgent need not wake it.
+    bool is_idle;
+    uint64 settled_on;
+    uint64 news_count;
+    ConditionVariable round_ended;
+};
+
+namespace {
+
+constexpr core::Microseconds restart_delay = core::second;
+/// For what wakes nobody, such as a prepared transaction or a change in the WAL.
+constexpr core::Microseconds idle_period = 500 * core::millisecond;
+/// A stream of commits is dealt with in rounds of many.
+constexpr core::Microseconds pause_between_rounds = 10 * core::millisecond;
+
+std::span<Post> posts;
+
+/// The caller holds the mutex.
+void release(Post &post) {
+    post.database = InvalidOid;
+    post.process = {};
+    post.answered = post.asked;
+    post.started_at = 0;
+    post.settled_on = 0;
+}
+
+} // namespace
+
+void request_service_memory() {
+    pg::request_shared_area({"trickle services", [] { return sizeof(Post) * 4 * max_worker_processes; },
+                             [](void *memory, bool is_new) {
+                                 posts = {static_cast<Post *>(memory), std::size_t{4} * max_worker_processes};
+                                 for (Post &post : is_new ? posts : std::span<Post>())
+                                     ConditionVariableInit(&post.round_ended);
+                             }});
+}
+
+core::Microseconds start_services() {
+    core::Microseconds wake_at = core::Agenda::never;
+    for (Post &post : posts) {
+        Post seen = with_mutex([&] { return post; });
+        if (!OidIsValid(seen.database))
+            continue;
+        wake_at = now() + restart_delay;
+        if (seen.process.pid != 0 || now() < seen.started_at + restart_delay)
+            continue;
+        bool exists = false;
+        pg::in_transaction([&] { exists = SearchSysCacheExists1(DATABASEOID, ObjectIdGetDatum(seen.database)); });
+        core::Microseconds time = now();
+        with_mutex([&] { exists ? void(post.started_at = time) : release(post); });
+        if (exists && !pg::start_for_database(seen.role, seen.database) && seen.started_at == 0)
+            ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+                    errmsg("could not start a trickle %s for the database with OID %u", seen.role, seen.database),
+                    errhint("Increase max_worker_processes."));
+    }
+    return wake_at;
+}
+
+bool has_services(Oid database) {
+    return with_mutex([&] { return std::ranges::count(posts, database, &Post::database) > 0; });
+}
+
+void stop_services(Oid database) {
+    for (const Post &post : posts)
+        if (pid_t pid = with_mutex([&] { return post.database == database ? post.process.pid : 0; }); pid != 0)
+            kill(pid, SIGTERM);
+}
+
+/// The caller holds the mutex.
+Post *Service::find(Oid database) const {
+    for (Post &post : posts)
+        if (post.database == database && (!OidIsValid(database) || strcmp(post.role, role_) == 0))
+            return &post;
+    return nullptr;
+}
+
+uint64 Service::ask(bool is_urgent) const {
+    Latch *to_wake = nullptr;
+    uint64 request = posts.empty() ? 0 : with_mutex([&]() -> uint64 {
+        Post *post = find(MyDatabaseId);
+        if (post == nullptr && (post = find(InvalidOid)) != nullptr) {
+            post->database = MyDatabaseId;
+            strlcpy(post->role, role_, sizeof post->role);
+            to_wake = shared->launcher.latch;
+        }
+        if (post == nullptr)
+            return 0;
+        if (post->process.latch && (std::exchange(post->is_idle, false) || is_urgent))
+            to_wake = post->process.latch;
+        post->is_urgent |= is_urgent;
+        return ++post->asked;
+    });
+    if (to_wake)
+        SetLatch(to_wake);
+    return request;
+}
+
+void Service::summon() const {
+    ask(false);
+}
+
+bool Service::is_running() const {
+    return !posts.empty() && with_mutex([&] { return find(MyDatabaseId) && find(MyDatabaseId)->process.pid != 0; });
+}
+
+uint64 Service::settled_on() const {
+    return posts.empty() ? 0 : with_mutex([&] { return find(MyDatabaseId) ? find(MyDatabaseId)->settled_on : 0; });
+}
+
+uint64 Service::news_count() const {
+    return posts.empty() ? 0 : with_mutex([&] { return find(MyDatabaseId) ? find(MyDatabaseId)->news_count : 0; });
+}
+
+template <class IsOver>
+bool Service::wait(core::Microseconds deadline, IsOver is_over) const {
+    Post *post = posts.empty() ? nullptr : with_mutex([&] { return find(MyDatabaseId); });
+    bool over = false;
+    while (!(over = post && with_mutex([&] { return is_over(*post); })) && now() < deadline) {
+        auto milliseconds = std::min(deadline - now(), idle_period) / core::millisecond + 1;
+        if (post == nullptr) {
+            pg_usleep(milliseconds * core::millisecond);
+            CHECK_FOR_INTERRUPTS();
+            break;
+        }
+        ConditionVariableTimedSleep(&post->round_ended, milliseconds, PG_WAIT_EXTENSION);
+    }
+    ConditionVariableCancelSleep();
+    return over;
+}
+
+bool Service::await_round(core::Microseconds deadline) const {
+    uint64 request = ask(true);
+    return request != 0 && wait(deadline, [&](const Post &post) { return post.answered >= request; });
+}
+
+void Service::await_news(uint64 known_count, core::Microseconds deadline) const {
+    wait(deadline, [&](const Post &post) { return post.news_count != known_count; });
+}
+
+void Service::serve(Oid database, Round (*round)()) const {
+    // Before connecting, so that a command which needs the database to itself can find this process.
+    Post *post = with_mutex([&] {
+        Post *found = find(database);
+        return found && found->process.pid == 0 ? (found->process = {MyProcPid, MyLatch}, found) : nullptr;
+    });
+    if (post == nullptr)
+        return;
+    enter(post->process);
+    pg::connect(database);
+    for (MemoryContextSwitchTo(pg::make_context("trickle round"));; MemoryContextReset(CurrentMemoryContext)) {
+        uint64 request = with_mutex([&] { return post->is_urgent = post->is_idle = false, post->asked; });
+        Round done = round();
+        pgstat_report_stat(false);
+        bool is_over = with_mutex([&] {
+            post->answered = request;
+            post->settled_on = done.settled_on;
+            post->news_count += done.has_news;
+            return !done.has_work && post->asked == request && (release(*post), true);
+        });
+        ConditionVariableBroadcast(&post->round_ended);
+        if (is_over)
+            return;
+        pg::sleep_until(with_mutex([&] { return post->is_urgent; }) ? 0 : now() + pause_between_rounds);
+        if (with_mutex([&] { return post->is_idle = post->asked == request; }))
+            pg::sleep_until(now() + idle_period);
+    }
+}
+
+} // namespace trickle::scheduler

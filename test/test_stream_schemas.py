@@ -1,0 +1,298 @@
+"""What a stream makes of DDL, of partitions and publications, and of a change that cannot be decoded."""
+
+import pytest
+
+from conftest import LOGICAL, logged_cluster
+from support.checks import ITEMS, StreamTable, raises, set_capture
+from support.streams import Group, brief, create_stream, shown_of_stream
+from support.waiting import until
+
+PARTS = """
+    CREATE TABLE part (id int PRIMARY KEY, note text) PARTITION BY RANGE (id);
+    CREATE TABLE low PARTITION OF part FOR VALUES FROM (0) TO (10);
+    CREATE TABLE high (note text, id int NOT NULL);
+    ALTER TABLE part ATTACH PARTITION high FOR VALUES FROM (10) TO (20);
+    INSERT INTO part VALUES (1, 'a'), (11, 'b')
+"""
+DECIDE = """CREATE FUNCTION decide(event jsonb) RETURNS boolean LANGUAGE sql
+    RETURN event ->> 'event' = 'DECODE_FAILED' OR jsonb_array_length(event #> '{new,columns}') = 5"""
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(results):
+    with logged_cluster(LOGICAL, results / "stream_schemas.log") as cluster:
+        yield cluster
+
+
+@pytest.fixture(params=["TRIGGER", "WAL"])
+def method(request):
+    return request.param
+
+
+@pytest.fixture
+def items(session, method):
+    session.execute(ITEMS)
+    create_stream(session, "item")
+    set_capture(session, method)
+
+
+@pytest.fixture
+def parts(session, method):
+    """A group that has mirrored a partitioned table."""
+    session.execute(PARTS)
+    create_stream(session, "part")
+    set_capture(session, method, "part")
+    group = Group.create(session, "SNAPSHOT")
+    group.follow("part")
+    return group
+
+
+def add_column(session):
+    for statement in ["INSERT INTO item VALUES (10)", "ALTER TABLE item ADD extra int", "INSERT INTO item VALUES (11)"]:
+        session.execute(statement)
+
+
+def test_schema_change_pauses_a_group_after_its_marker(session, items):
+    group = Group.create(session)
+    add_column(session)
+    before, marker = group.read()
+    assert "extra" not in before.new and (marker.op, marker.relation) == ("SCHEMA", "public.item")
+    assert marker.new["columns"][-1] == {"name": "extra", "type": "integer", "previous_name": None}
+    assert (marker.new["change"], marker.new["rows_changed"], marker.new["key"]) == ("ALTERED", False, ["id"])
+    with raises("TK046"):
+        group.ack(marker.stream_position + 1)
+    group.ack(marker.stream_position)
+    with raises("TK043", "alter_group"):
+        group.read()
+    assert group.shown("status") == "PAUSED"
+    group.alter("ACTIVE")
+    (after,) = group.take()
+    assert after.new["extra"] is None and after.key == {"id": 11}
+
+
+def test_fail_policy_stops_before_the_marker(session, items):
+    group = Group.create(session, on_schema_change="fail")
+    add_column(session)
+    (before,) = group.read()
+    group.ack(before.stream_position)
+    with raises("TK044"):
+        group.read()
+    assert group.shown("status") == "FAILED"
+    group.alter("ACTIVE")
+    assert brief(group.take()) == ["SCHEMA.", "INSERT 11."]
+
+
+def test_dynamic_policy_goes_on(session, items):
+    group = Group.create(session, on_schema_change="dynamic")
+    add_column(session)
+    assert brief(group.take()) == ["INSERT 10.", "SCHEMA.", "INSERT 11."]
+
+
+def test_callback_decides(session, items):
+    session.execute(DECIDE)
+    group = Group.create(session, on_schema_change="callback", callback="decide")
+    add_column(session)
+    assert brief(group.take()) == ["INSERT 10.", "SCHEMA.", "INSERT 11."]
+    session.execute("ALTER TABLE item DROP extra; INSERT INTO item VALUES (12)")
+    (marker,) = group.read()
+    group.ack(marker.stream_position)
+    with raises("TK043"):
+        group.read()
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    ["ADD extra int DEFAULT 7", "ALTER amount TYPE numeric USING amount / 2.0", "ALTER amount TYPE int USING -amount"],
+)
+def test_ddl_that_changes_rows_is_followed_by_a_snapshot_on_resuming(session, items, ddl):
+    group = Group.create(session, "SNAPSHOT")
+    group.follow("item")
+    session.execute(f"ALTER TABLE item {ddl}")
+    (marker,) = group.take()
+    assert marker.new["rows_changed"]
+    group.alter("ACTIVE")
+    assert group.read(after=marker)[0].op == "SNAPSHOT_BEGIN"
+    session.execute("DELETE FROM item WHERE id = 1")
+    group.follow("item")
+
+
+def test_backlog_keeps_the_names_and_types_that_it_had(session, items):
+    group = Group.create(session, on_schema_change="dynamic")
+    steps = ["RENAME note TO remark", "ALTER remark TYPE int USING length(remark)", "DROP remark", "RENAME TO thing"]
+    for n, step in enumerate(steps):
+        session.execute(f"INSERT INTO item VALUES ({n} + 10, 0, 0{', ' + repr('42') if n < 3 else ''})")
+        session.execute(f"ALTER TABLE item {step}")
+        group.read()
+    session.execute("INSERT INTO thing VALUES (20)")
+    rows = group.take()
+    assert [(row.relation, row.new.get("note"), row.new.get("remark")) for row in rows[::2]] == [
+        ("public.item", "42", None),
+        ("public.item", None, "42"),
+        ("public.item", None, 42),
+        ("public.item", None, None),
+        ("public.thing", None, None),
+    ]
+    assert rows[1].new["columns"][-1] == {"name": "remark", "type": "text", "previous_name": "note"}
+    assert rows[-2].new["previous_relation"] == "public.item"
+
+
+def test_group_is_not_stopped_by_what_does_not_concern_it(session, items):
+    narrow = Group.create(session, columns={"item": ["kind"]})
+    session.execute("CREATE INDEX ON item (kind); ALTER TABLE item SET (fillfactor = 50), ADD extra int")
+    late = Group.create(session, "SNAPSHOT", "late")
+    session.execute("VACUUM FULL item")
+    session.execute("INSERT INTO item VALUES (10)")
+    assert brief(narrow.take()) == ["INSERT 10."]
+    assert "SCHEMA." not in brief(late.follow("item"))
+
+
+def test_dropped_table_delivers_its_backlog_and_a_marker(session, items):
+    group = Group.create(session)
+    session.execute("INSERT INTO item VALUES (10)")
+    session.execute("DROP TABLE item")
+    insert, marker = group.take()
+    assert insert.key == {"id": 10} and marker.new["change"] == "REMOVED"
+    session.execute("""SELECT trickle.alter_stream('s', options => '{"resume_window": "0"}')""")
+    group.alter("ACTIVE")
+    until(lambda: session.value("SELECT count(*) FROM trickle_store.source") == 0)
+    assert shown_of_stream(session, "status") == "ACTIVE"
+
+
+def test_stream_takes_and_loses_tables(session, items):
+    session.execute("CREATE TABLE line (id int PRIMARY KEY); INSERT INTO line VALUES (1)")
+    group = Group.create(session, "SNAPSHOT")
+    group.follow("item")
+    session.execute("SELECT trickle.alter_stream('s', '{item, line}')")
+    session.execute("INSERT INTO line VALUES (2)")
+    assert [row.new["change"] for row in group.take()] == ["ADDED"]
+    group.alter("ACTIVE")
+    group.follow("item", "line")
+    session.execute("INSERT INTO item VALUES (10)")
+    session.execute("SELECT trickle.alter_stream('s', '{line}')")
+    session.execute("INSERT INTO item VALUES (11); INSERT INTO line VALUES (3)")
+    assert brief(group.take()) == ["INSERT 10.", "SCHEMA."]
+    group.alter("ACTIVE")
+    assert brief(group.take()) == ["INSERT 3."]
+
+
+def test_stream_table_that_gets_another_query(session):
+    session.execute(ITEMS)
+    table = StreamTable(session, "picked", "SELECT id, amount FROM item")
+    create_stream(session, "picked")
+    group = Group.create(session, "SNAPSHOT")
+    group.follow("picked")
+    table.alter(query="SELECT id, amount * 2 AS amount FROM item WHERE id > 3")
+    group.follow("picked")
+    table.alter(query="SELECT id, kind, amount::text FROM item")
+    assert "SCHEMA" in {row.op for row in group.take()}
+    group.alter("ACTIVE")
+    group.follow("picked")
+
+
+def test_partitions_come_under_their_parents_name(session, parts):
+    session.execute("UPDATE part SET id = 12 WHERE id = 1; INSERT INTO high VALUES ('c', 13)")
+    assert brief(parts.follow("part")) == ["DELETE 1", "INSERT 12", "INSERT 13."]
+    session.execute("CREATE TABLE top PARTITION OF part FOR VALUES FROM (20) TO (30); INSERT INTO part VALUES (21)")
+    assert brief(parts.follow("part")) == ["INSERT 21."]
+    session.execute("DROP TABLE high")
+    assert sorted(brief(parts.follow("part"))) == ["DELETE 11", "DELETE 12", "DELETE 13."]
+    session.execute("TRUNCATE part; INSERT INTO part VALUES (2)")
+    assert brief(parts.follow("part")) == ["TRUNCATE", "INSERT 2."]
+
+
+@pytest.mark.parametrize(
+    "ddl",
+    [
+        "ALTER TABLE part DETACH PARTITION high",
+        "ALTER TABLE part DETACH PARTITION high CONCURRENTLY",
+        "CREATE TABLE top AS SELECT 21 AS id, 'c' AS note; ALTER TABLE top ALTER id SET NOT NULL;"
+        "ALTER TABLE part ATTACH PARTITION top FOR VALUES FROM (20) TO (30)",
+    ],
+    ids=["detach", "concurrently", "attach"],
+)
+def test_partition_that_moves_with_its_rows_is_told(session, parts, ddl):
+    session.execute(ddl)
+    session.execute("INSERT INTO high VALUES ('c', 15)")
+    assert parts.take()[-1].new["rows_changed"]
+    parts.alter("ACTIVE")
+    parts.follow("part")
+    session.execute("DELETE FROM high; UPDATE part SET note = 'z'")
+    parts.follow("part")
+
+
+def test_truncating_one_partition_is_not_a_truncate_of_the_table(session, parts):
+    dynamic = Group.create(session, name="dynamic", on_decode_failure="dynamic")
+    session.execute("TRUNCATE low")
+    with raises("TK045", "Only some partitions"):
+        parts.read()
+    assert [(row.op, row.new["rows_changed"]) for row in dynamic.take()] == [("SCHEMA", True)]
+    parts.alter("ACTIVE")
+    parts.follow("part")
+
+
+@pytest.mark.parametrize("policy, status", [(None, "PAUSED"), ("fail", "FAILED"), ("dynamic", None), ("callback", None)])
+def test_change_that_cannot_be_decoded(session, policy, status):
+    session.execute(f"CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE t (id int PRIMARY KEY, m mood); {DECIDE}")
+    create_stream(session, "t")
+    group = Group.create(session, on_schema_change="dynamic", on_decode_failure=policy, callback="decide")
+    session.execute("INSERT INTO t VALUES (1)")
+    session.execute("INSERT INTO t VALUES (2, 'calm')")
+    session.execute("DROP TYPE mood CASCADE")
+    if status:
+        (first,) = group.read()
+        group.ack(first.stream_position)
+        with raises("TK045", 'Column "m"'):
+            group.read()
+        with raises("TK046"):
+            group.ack(first.stream_position + 1)
+        assert group.shown("status") == status
+        group.alter("ACTIVE")
+    row = group.take()[-2]
+    assert (row.new, row.column_states) == ({"id": 2}, {"m": "DECODE_FAILED"})
+
+
+def test_stream_follows_a_publication(session):
+    session.execute(f"{ITEMS}; CREATE SCHEMA shop; CREATE PUBLICATION p FOR TABLE item (id, amount)")
+    create_stream(session, publication="p")
+    group = Group.create(session, on_schema_change="dynamic")
+    session.execute("INSERT INTO item VALUES (10, 1, 2, 'secret')")
+    (row,) = group.take()
+    assert (row.new, row.column_states) == ({"id": 10, "amount": 2}, {"kind": "NOT_PUBLISHED", "note": "NOT_PUBLISHED"})
+    session.execute("ALTER PUBLICATION p SET TABLES IN SCHEMA shop")
+    assert [row.new["change"] for row in group.take()] == ["REMOVED"]
+    session.execute("CREATE TABLE shop.line (id int PRIMARY KEY); INSERT INTO shop.line VALUES (1); DELETE FROM item")
+    assert brief(group.take()) == ["SCHEMA.", "INSERT 1."]
+
+    session.execute("DROP PUBLICATION p; INSERT INTO shop.line VALUES (2)")
+    with raises("55000", "does not exist"):
+        group.read()
+    assert shown_of_stream(session, "status") == "ERROR"
+    session.execute("CREATE PUBLICATION p FOR TABLE shop.line")
+    assert brief(group.take()) == ["INSERT 2."]
+
+
+@pytest.mark.parametrize(
+    "publication",
+    [
+        "FOR ALL TABLES",
+        "FOR TABLES IN SCHEMA trickle_relay",
+        "FOR TABLES IN SCHEMA public, trickle_store",
+        "FOR TABLE item, trickle_relay.checkpoint",
+        "FOR TABLE item WHERE (id > 1)",
+        "FOR TABLE item WITH (publish = 'insert')",
+    ],
+)
+def test_publication_that_a_stream_cannot_follow_is_rejected(session, publication):
+    session.execute(f"{ITEMS}; CREATE PUBLICATION p {publication}")
+    with raises("0A000", "HINT"):
+        create_stream(session, publication="p")
+
+
+def test_streams_view_stays_in_its_schema(session, items):
+    with raises("0A000"):
+        session.execute("ALTER VIEW trickle_streams.s SET SCHEMA public")
+    Group.create(session)
+    session.execute("ALTER VIEW trickle_streams.s RENAME TO renamed; INSERT INTO item VALUES (10)")
+    group = Group(session, stream="renamed")
+    group.lease()
+    assert brief(group.take()) == ["INSERT 10."]
