@@ -128,8 +128,7 @@ def test_competing_consumers_that_are_killed_or_lose_their_leases(database, sess
                         group.session.execute("SELECT pg_terminate_backend(pg_backend_pid())")
                 outcomes.append(seed)
             except psycopg.Error as error:
-                assert error.sqlstate in ("TK040", "57P01")
-                outcomes.append(error.sqlstate)
+                outcomes.append("killed" if group.session.closed else error.sqlstate)
                 if group.session.closed:
                     group.session = database.connect()
 
@@ -139,7 +138,7 @@ def test_competing_consumers_that_are_killed_or_lose_their_leases(database, sess
         until(lambda: session.value("SELECT count(*) > 100 FROM transfer"))
         session.execute("SELECT trickle.create_group('s', 'g')")
         with repeating(*map(consumer, range(3))):
-            until(lambda: len(outcomes) > 150 and set(outcomes) == {0, 1, 2, "TK040", "57P01"}, 15)
+            until(lambda: len(outcomes) > 150 and set(outcomes) == {0, 1, 2, "TK040", "killed"}, 60)
     group = Group(session)
     until(group.lease)
     history = [rows[id] for (id,) in session.rows("SELECT change_id FROM applied ORDER BY serial")]

@@ -9,9 +9,9 @@ import sys
 
 from support import Cluster, interrupt_on_termination
 
-from . import bulk, hot_keys, latency, memory, old_transaction, output_deltas, scaling, stages, tpcb, views, wal
+from . import bulk, hot_keys, latency, memory, old_transaction, output_deltas, scaling, stages, streams, tpcb, views, wal
 
-MODULES = (tpcb, wal, bulk, views, scaling, stages, hot_keys, old_transaction, output_deltas, memory, latency)
+MODULES = (tpcb, wal, bulk, views, scaling, stages, hot_keys, old_transaction, output_deltas, streams, memory, latency)
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
 # A benchmark may add SETTINGS of its own.
 SETTINGS = {"shared_buffers": "2GB", "max_wal_size": "8GB"}
