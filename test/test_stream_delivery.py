@@ -217,6 +217,17 @@ def test_json_is_lossless_whatever_the_settings(session, other, stream):
     assert group.read()[0].new == Group.create(session, "SNAPSHOT", "fresh").read()[1].new == expected
 
 
+def test_wide_row_is_the_jsonb_that_the_server_would_make(session, stream):
+    kinds = ["int DEFAULT -7", "text DEFAULT 'abc'", "numeric DEFAULT 1.50", "bool DEFAULT true", "bool DEFAULT false", "int"]
+    columns = ", ".join(f"{'c' * (n % 7 + 1)}{n} {kinds[n % 6]}" for n in range(100))
+    session.execute(f"CREATE TABLE wide ({columns})")
+    stream("wide")
+    group = Group.create(session)
+    session.execute("INSERT INTO wide DEFAULT VALUES")
+    same = "SELECT ROW(new)::record *= ROW(to_jsonb(wide))::record FROM trickle.read_stream('s', 'g', %s), wide"
+    assert session.value(same, (group.token,))
+
+
 def test_json_null_and_odd_json_text_are_told_apart(session, stream):
     session.execute("CREATE TABLE doc (a jsonb, b jsonb, c json)")
     stream("doc")

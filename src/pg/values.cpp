@@ -6,17 +6,22 @@ namespace trickle::pg {
 
 namespace {
 
-HeapTuple form_row(TupleDesc columns, std::span<const NullableValue> values) {
-    Vector<Datum> datums;
-    Vector<bool> nulls;
-    for (const NullableValue &value : values) {
-        datums.push_back(value.value_or(0));
-        nulls.push_back(!value);
+/// A row as the server takes it.
+struct Fields {
+    Datum *datums;
+    bool *nulls;
+
+    Fields(TupleDesc columns, std::span<const NullableValue> values)
+        : datums(static_cast<Datum *>(palloc(values.size() * sizeof(Datum)))),
+          nulls(static_cast<bool *>(palloc(values.size()))) {
+        if (columns == nullptr || columns->natts != std::ssize(values))
+            elog(ERROR, "function is declared with the wrong result columns");
+        for (std::size_t i = 0; i < values.size(); i++) {
+            datums[i] = values[i].value_or(0);
+            nulls[i] = !values[i];
+        }
     }
-    if (columns == nullptr || columns->natts != datums.size())
-        elog(ERROR, "function is declared with the wrong result columns");
-    return heap_form_tuple(columns, datums.begin(), nulls.begin());
-}
+};
 
 int64 file_size(Oid oid, Oid *toast = nullptr) {
     Relation table = OidIsValid(oid) ? try_relation_open(oid, AccessShareLock) : nullptr;
@@ -108,12 +113,14 @@ const char *qualified_name(Oid relation) {
 Datum result_row(FunctionCallInfo fcinfo, std::span<const NullableValue> values) {
     TupleDesc columns;
     get_call_result_type(fcinfo, nullptr, &columns);
-    return HeapTupleGetDatum(form_row(BlessTupleDesc(columns), values));
+    Fields fields(columns, values);
+    return HeapTupleGetDatum(heap_form_tuple(BlessTupleDesc(columns), fields.datums, fields.nulls));
 }
 
 void return_row(FunctionCallInfo fcinfo, std::span<const NullableValue> values) {
     auto *result = castNode(ReturnSetInfo, fcinfo->resultinfo);
-    tuplestore_puttuple(result->setResult, form_row(result->setDesc, values));
+    Fields fields(result->setDesc, values);
+    tuplestore_putvalues(result->setResult, result->setDesc, fields.datums, fields.nulls);
 }
 
 } // namespace trickle::pg

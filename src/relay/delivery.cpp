@@ -41,7 +41,8 @@ class ChangeIds {
     void add(uint64 number, int base, char separator) {
         char digits[24];
         char *end = std::to_chars(digits, std::end(digits) - 1, number, base).ptr;
-        std::transform(digits, end, digits, pg_ascii_toupper);
+        if (base == 16)
+            std::transform(digits, end, digits, pg_ascii_toupper);
         *end++ = separator;
         appendBinaryStringInfo(text_, digits, static_cast<int>(end - digits));
     }
@@ -71,6 +72,7 @@ class Delivery {
     bool pass_position(const Envelope &envelope, int64 position, const core::Transaction &transaction);
     void pass_news(const Change &model, int64 after);
     bool pass_transaction(const Change &model, const core::Transaction &transaction, int64 after);
+    bool pass_run(const Change &model, const core::Transaction &run, int64 before, int64 skipped);
     bool wants_run(core::Xid xid, std::span<const core::Part> parts);
 
     const Standing &standing_;
@@ -182,27 +184,34 @@ bool Delivery::wants_run(core::Xid xid, std::span<const core::Part> parts) {
            std::ranges::any_of(parts, [&](const core::Part &part) { return translator_->wants(part.source); });
 }
 
-bool Delivery::pass_transaction(const Change &model, const core::Transaction &transaction, int64 after) {
-    core::Xid xid = transaction.head.xid;
-    int64 passed = 0;
-    for (std::span<const core::Part> rest = transaction.parts; !rest.empty() && !is_over();
-         MemoryContextReset(run_context_)) {
+/// `before` changes of the transaction come before the run, and `skipped` of its own have been read.
+bool Delivery::pass_run(const Change &model, const core::Transaction &run, int64 before, int64 skipped) {
+    core::Xid xid = run.head.xid;
+    for (int64 changes = run.changes(); skipped < changes && !is_over(); MemoryContextReset(run_context_)) {
         CHECK_FOR_INTERRUPTS();
-        uint64 run = rest[0].run;
-        std::span<const core::Part> parts(rest.begin(), std::ranges::upper_bound(rest, run, {}, &core::Part::run));
-        rest = rest.subspan(parts.size());
-        int64 before = std::exchange(passed, passed + core::Transaction{{}, parts}.changes());
-        if (passed <= after || !wants_run(xid, parts))
-            continue;
-        std::optional<pg::Vector<Entry>> entries = pg::in_context(run_context_, [&] { return runs_.read(xid, parts); });
-        if (!entries)
+        std::optional<Stretch> stretch =
+            pg::in_context(run_context_, [&] { return runs_.read(xid, run.parts, skipped); });
+        if (!stretch)
             return false;
-        for (int64 ordinal = std::max(before, after) + 1; ordinal <= passed && !is_over(); ordinal++)
-            outlet_.offer(model, ordinal, [&](Change &change) {
-                change[Change::id] = ids_.of(ordinal);
-                return accepts(
-                    translator_->translate(*entries, static_cast<int>(ordinal - before - 1), xid, run, change), change);
+        for (int i = static_cast<int>(skipped - stretch->before); i < stretch->entries.size() && !is_over(); i++)
+            outlet_.offer(model, before + ++skipped, [&](Change &change) {
+                change[Change::id] = ids_.of(before + skipped);
+                return accepts(translator_->translate(stretch->entries, i, xid, run.parts[0].run, change), change);
             });
+    }
+    return true;
+}
+
+bool Delivery::pass_transaction(const Change &model, const core::Transaction &transaction, int64 after) {
+    int64 passed = 0;
+    for (std::span<const core::Part> rest = transaction.parts; !rest.empty() && !is_over();) {
+        core::Transaction run{transaction.head,
+                              {rest.begin(), std::ranges::upper_bound(rest, rest[0].run, {}, &core::Part::run)}};
+        rest = rest.subspan(run.parts.size());
+        int64 before = std::exchange(passed, passed + run.changes());
+        if (passed > after && wants_run(run.head.xid, run.parts) &&
+            !pass_run(model, run, before, std::max<int64>(after - before, 0)))
+            return false;
     }
     stop_ ? outlet_.break_off() : outlet_.end_transaction(model.number(Change::position));
     return true;
@@ -227,6 +236,7 @@ bool Delivery::pass_position(const Envelope &envelope, int64 position, const cor
 bool Delivery::pass_log(int64 position) {
     MemoryContext context = pg::make_context("trickle envelope");
     for (bool is_kept = true; position <= standing_.progress.head && !is_over(); MemoryContextReset(context)) {
+        CHECK_FOR_INTERRUPTS();
         pg::in_context(context, [&] {
             std::optional<Envelope> envelope = find_envelope(standing_.group.stream, position);
             if (!(is_kept = envelope.has_value()))

@@ -26,6 +26,47 @@ JsonbValue nest(std::span<const int> dimensions, std::span<JsonbValue> &rest) {
     return json_array(rows);
 }
 
+std::string_view stored_bytes(const JsonbValue &scalar) {
+    if (scalar.type == jbvNumeric)
+        return {reinterpret_cast<const char *>(scalar.val.numeric), VARSIZE_ANY(scalar.val.numeric)};
+    return scalar.type == jbvString ? std::string_view(scalar.val.string.val, scalar.val.string.len) : "";
+}
+
+JEntry stored_type(const JsonbValue &scalar) {
+    return scalar.type == jbvString    ? JENTRY_ISSTRING
+           : scalar.type == jbvNumeric ? JENTRY_ISNUMERIC
+           : scalar.type == jbvNull    ? JENTRY_ISNULL
+           : scalar.val.boolean        ? JENTRY_ISBOOL_TRUE
+                                       : JENTRY_ISBOOL_FALSE;
+}
+
+/// The bytes that JsonbValueToJsonb() would give, in a fraction of its time. Null unless the values are all scalars.
+Jsonb *flat_object(std::span<const JsonbPair> members) {
+    Size start = offsetof(Jsonb, root.children) + 2 * members.size() * sizeof(JEntry), room = start;
+    for (const JsonbPair &member : members) {
+        if (member.value.type > jbvBool)
+            return nullptr;
+        room += member.key.val.string.len + stored_bytes(member.value).size() + ALIGNOF_INT;
+    }
+    if (room > JENTRY_OFFLENMASK)
+        return nullptr;
+    char *bytes = static_cast<char *>(palloc(room));
+    auto *object = reinterpret_cast<Jsonb *>(bytes);
+    Size size = start;
+    for (Size i = 0; i < 2 * members.size(); i++) {
+        const JsonbValue &scalar = i < members.size() ? members[i].key : members[i - members.size()].value;
+        Size before = size;
+        while (scalar.type == jbvNumeric && size != INTALIGN(size))
+            bytes[size++] = 0;
+        size = std::ranges::copy(stored_bytes(scalar), bytes + size).out - bytes;
+        object->root.children[i] =
+            stored_type(scalar) | (i % JB_OFFSET_STRIDE == 0 ? JENTRY_HAS_OFF | (size - start) : size - before);
+    }
+    object->root.header = JB_FOBJECT | members.size();
+    SET_VARSIZE(object, size);
+    return object;
+}
+
 } // namespace
 
 void pin_output_settings() {
@@ -211,6 +252,10 @@ JsonbValue sorted_json_object(std::span<JsonbPair> members) {
 }
 
 Datum jsonb_datum(JsonbValue value) {
+    if (Jsonb *flat = value.type == jbvObject
+                          ? flat_object({value.val.object.pairs, static_cast<Size>(value.val.object.nPairs)})
+                          : nullptr)
+        return PointerGetDatum(flat);
     return PointerGetDatum(JsonbValueToJsonb(&value));
 }
 

@@ -9,6 +9,14 @@ namespace {
 /// Each keeps a few pages pinned.
 constexpr int max_open_buffers = 16;
 
+void add_batch(Oid source, const feed::SegmentScan &scan, pg::Vector<Entry> &entries) {
+    int expected = entries.size() + scan.changes();
+    add_entries(source, pg::payload(pg::varlena_datum(scan.batch())), entries);
+    if (entries.size() != expected)
+        ereport(ERROR, errcode(pg::feed_corrupt), errmsg("change batch is corrupt: its changes are miscounted"),
+                errhint("Call trickle.reset_group() to start the group again."));
+}
+
 } // namespace
 
 void add_entries(Oid source, std::string_view bytes, pg::Vector<Entry> &entries) {
@@ -33,25 +41,50 @@ const RunReader::Buffer &RunReader::open(Oid source) {
     });
 }
 
-std::optional<pg::Vector<Entry>> RunReader::read(core::Xid xid, std::span<const core::Part> parts) {
+/// Calls `visit(changes so far)` for each batch of the run until there have been `changes`, and returns how many were.
+template <class Visit>
+int64 RunReader::each_batch(feed::SegmentScan &scan, core::Xid xid, uint64 run, int64 changes, Visit visit) {
+    int64 found = 0;
+    // What a scan allocates has to last as long as it does.
+    if (changes > 0)
+        pg::in_context(context_, [&] { scan.seek(xid, run); });
+    for (; found < changes && pg::in_context(context_, [&] { return scan.next(); }); found += scan.changes())
+        if (scan.changes() > 0)
+            visit(found);
+    return found;
+}
+
+/// The batches of one table in one segment are in order, so a page need not take the whole run apart.
+std::optional<Stretch> RunReader::read_one_batch(core::Xid xid, const core::Part &part, int64 skipped) {
+    for (feed::SegmentScan &scan : open(part.source).segments) {
+        Stretch stretch;
+        int64 found = each_batch(scan, xid, part.run, part.changes, [&](int64 before) {
+            if (before <= skipped && skipped < before + scan.changes()) {
+                stretch.before = before;
+                add_batch(part.source, scan, stretch.entries);
+            }
+        });
+        if (found > 0)
+            return found == part.changes ? std::optional(stretch) : std::nullopt;
+    }
+    return std::nullopt;
+}
+
+std::optional<Stretch> RunReader::read(core::Xid xid, std::span<const core::Part> parts, int64 skipped) {
+    if (std::optional<Stretch> stretch = parts.size() == 1 ? read_one_batch(xid, parts[0], skipped) : std::nullopt)
+        return stretch;
     pg::Vector<Entry> entries;
     for (const core::Part &part : parts) {
-        int64 expected = int64{entries.size()} + part.changes;
-        for (feed::SegmentScan &scan : open(part.source).segments) {
-            // What a scan allocates has to last as long as it does.
-            if (entries.size() < expected)
-                pg::in_context(context_, [&] { scan.seek(xid, part.run); });
-            while (entries.size() < expected && pg::in_context(context_, [&] { return scan.next(); }))
-                if (scan.changes() > 0)
-                    add_entries(part.source, pg::payload(pg::varlena_datum(scan.batch())), entries);
-        }
-        if (entries.size() != expected)
+        int64 left = part.changes;
+        for (feed::SegmentScan &scan : open(part.source).segments)
+            left -= each_batch(scan, xid, part.run, left, [&](int64) { add_batch(part.source, scan, entries); });
+        if (left != 0)
             return std::nullopt;
     }
     auto sequence = [](const Entry &entry) { return entry.batch.sequence(); };
     if (!std::ranges::is_sorted(entries, {}, sequence))
         std::ranges::sort(entries, {}, sequence);
-    return entries;
+    return Stretch{0, entries};
 }
 
 void RunReader::end() {

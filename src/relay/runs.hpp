@@ -17,10 +17,18 @@ struct Entry {
 /// Adds the changes of a batch, which must stay where it is.
 void add_entries(Oid source, std::string_view batch, pg::Vector<Entry> &entries);
 
+/// Consecutive changes of a run, in the order in which they were made.
+struct Stretch {
+    /// How many of the run's come before them.
+    int64 before = 0;
+    pg::Vector<Entry> entries = {};
+};
+
 class RunReader {
   public:
-    /// The changes of these parts of one run, in the order in which they were made. Empty if the feed has lost any.
-    std::optional<pg::Vector<Entry>> read(core::Xid xid, std::span<const core::Part> parts);
+    /// One with the change that follows the first `skipped` of the run with these parts. Empty if the feed has lost
+    /// any.
+    std::optional<Stretch> read(core::Xid xid, std::span<const core::Part> parts, int64 skipped);
     void end();
 
   private:
@@ -30,6 +38,9 @@ class RunReader {
     };
 
     const Buffer &open(Oid source);
+    template <class Visit>
+    int64 each_batch(feed::SegmentScan &scan, core::Xid xid, uint64 run, int64 changes, Visit visit);
+    std::optional<Stretch> read_one_batch(core::Xid xid, const core::Part &part, int64 skipped);
 
     MemoryContext context_ = CurrentMemoryContext;
     pg::Vector<Buffer> buffers_;

@@ -49,7 +49,7 @@ def read(group: Group, changes: int, with_digest: bool = False) -> int:
     position, ordinal, digest = None, None, 0
     while changes > 0:
         arguments = (with_digest, group.name, group.token, position, ordinal)
-        ((count, last, last_ordinal, hashes),) = group.session.execute(PAGE, arguments, prepare=True).fetchall()
+        ((count, last, last_ordinal, hashes),) = group.session.execute(PAGE, arguments).fetchall()
         if count > 0:
             position, ordinal, changes, digest = last, last_ordinal, changes - count, digest + (hashes or 0)
     if changes != 0:
@@ -58,7 +58,7 @@ def read(group: Group, changes: int, with_digest: bool = False) -> int:
 
 
 def prepare(database: Database, method: str) -> Session:
-    session = database.connect()
+    session = database.connect(prepare_threshold=5)
     session.execute(ORDERS)
     create_stream(session, "orders")
     set_capture(session, method, "orders")
