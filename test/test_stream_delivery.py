@@ -164,7 +164,9 @@ def test_what_the_wal_lacks_is_named(session):
     assert (update.key, update.new) == ({"id": 1}, {"id": 1, "kind": 1, "amount": 7})
     assert (update.column_states["note"], update.column_states["amount"]) == ("UNCHANGED_TOAST", "OLD_UNAVAILABLE")
     assert update.changed_columns is None
-    assert delete.old == {"id": 2} and delete.column_states == dict.fromkeys(["kind", "amount", "note"], "OLD_UNAVAILABLE")
+    assert delete.old == {"id": 2} and delete.column_states == dict.fromkeys(
+        ["kind", "amount", "note"], "OLD_UNAVAILABLE"
+    )
 
 
 def test_stream_gets_whole_old_rows_from_the_wal_by_default(session):
@@ -176,8 +178,9 @@ def test_stream_gets_whole_old_rows_from_the_wal_by_default(session):
     group.follow("item")
 
 
+LONG_NUMBER = "123456789012345678901234567890.000000000000000000010"
 VALUES = [
-    ("numeric", "123456789012345678901234567890.000000000000000000010", Decimal("123456789012345678901234567890.000000000000000000010")),
+    ("numeric", LONG_NUMBER, Decimal(LONG_NUMBER)),
     ("numeric", "NaN", "NaN"),
     ("bigint", "9223372036854775807", 9223372036854775807),
     ("float8", "0.30000000000000004", Decimal("0.30000000000000004")),
@@ -195,7 +198,7 @@ VALUES = [
     ("regclass", "public.item", "public.item"),
     ("pair", "(1,x)", {"word": "x", "number": 1}),
     ("mood", "calm", "calm"),
-]  # fmt: skip
+]
 ODD_SETTINGS = """SET TimeZone = 'Asia/Kolkata'; SET DateStyle = 'ISO, DMY'; SET IntervalStyle = 'sql_standard';
     SET extra_float_digits = -10; SET bytea_output = escape; SET quote_all_identifiers = on"""
 
@@ -218,7 +221,14 @@ def test_json_is_lossless_whatever_the_settings(session, other, stream):
 
 
 def test_wide_row_is_the_jsonb_that_the_server_would_make(session, stream):
-    kinds = ["int DEFAULT -7", "text DEFAULT 'abc'", "numeric DEFAULT 1.50", "bool DEFAULT true", "bool DEFAULT false", "int"]
+    kinds = [
+        "int DEFAULT -7",
+        "text DEFAULT 'abc'",
+        "numeric DEFAULT 1.50",
+        "bool DEFAULT true",
+        "bool DEFAULT false",
+        "int",
+    ]
     columns = ", ".join(f"{'c' * (n % 7 + 1)}{n} {kinds[n % 6]}" for n in range(100))
     session.execute(f"CREATE TABLE wide ({columns})")
     stream("wide")
@@ -328,20 +338,26 @@ def test_nothing_is_delivered_before_it_is_flushed(session, other, group):
     assert session.value("SELECT pg_current_wal_flush_lsn() >= %s", (row.commit_lsn,))
 
 
-def test_large_transaction_is_read_in_pages_with_bounded_memory(database, session, other, group):
-    def private_kilobytes(pid):
-        with open(f"/proc/{pid}/status") as status:
+@pytest.mark.parametrize("method, rows", [("TRIGGER", 5_000_000), ("WAL", 300_000)])
+def test_large_transaction_is_read_in_pages_with_bounded_memory(session, other, stream, rows):
+    def private_kilobytes():
+        with open(f"/proc/{session.info.backend_pid}/status") as status:
             return next(int(line.split()[1]) for line in status if line.startswith("RssAnon"))
 
-    other.execute("INSERT INTO item SELECT n, 0, n, repeat('x', 200) FROM generate_series(10, 300009) n")
-    until(lambda: group.call("wait_for_stream"))
-    page = "SELECT count(*), max(stream_position), max(ordinal), bool_or(is_last) FROM trickle.read_stream('s', 'g', %s, 5000, %s, %s)"
+    session.execute("CREATE TABLE number (n int)")
+    stream("number")
+    group = Group.create(session)
+    other.execute("INSERT INTO number SELECT generate_series(1, %s::int)", (rows,))
+    assert group.call("wait_for_stream", "1 min")
+    # Row n is the nth change, so a mirror would equal the table.
+    page = """SELECT count(*) FILTER (WHERE (new -> 'n')::int = ordinal), max(stream_position), max(ordinal),
+        bool_or(is_last) FROM trickle.read_stream('s', 'g', %s, 10000, %s, %s)"""
     total, position, ordinal, is_last = 0, None, None, False
     while not is_last:
         ((count, position, ordinal, is_last),) = session.rows(page, (group.token, position, ordinal))
         total += count
-        assert private_kilobytes(session.info.backend_pid) < 30_000
-    assert total == ordinal == 300000
+        assert total == ordinal and private_kilobytes() < 30_000
+    assert total == rows
 
 
 @pytest.mark.parametrize(

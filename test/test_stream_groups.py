@@ -27,7 +27,9 @@ def insert(session, *ids):
 
 
 def set_window(session, window):
-    session.execute("SELECT trickle.alter_stream('s', options => jsonb_build_object('resume_window', %s::text))", (window,))
+    session.execute(
+        "SELECT trickle.alter_stream('s', options => jsonb_build_object('resume_window', %s::text))", (window,)
+    )
 
 
 def test_lease_is_exclusive_and_renewable(other, group):
@@ -65,7 +67,9 @@ def test_takeover_waits_for_an_acknowledgement_that_is_under_way(database, sessi
     insert(session, 10)
     (row,) = group.read()
     group.lease(ttl="1s")
-    with stopped_at(database, "stream_acknowledged", f"SELECT trickle.ack_stream('s', 'g', {group.token}, {row.stream_position})"):
+    with stopped_at(
+        database, "stream_acknowledged", f"SELECT trickle.ack_stream('s', 'g', {group.token}, {row.stream_position})"
+    ):
         until(lambda: group.shown("lease_holder") is None)
         takeover = Pending(other, "SELECT trickle.acquire_lease('s', 'g', 'rival')").wait_until_blocked(session)
     group.token = int(takeover.finish())
@@ -201,7 +205,11 @@ def test_group_whose_tables_are_quiet_holds_nothing_back(session):
     create_stream(session, "item", "line", resume_window="0")
     quiet, keyed = Group.create(session, tables=["line"]), Group.create(session, name="k", keys={"item": [{"id": 11}]})
     insert(session, 10, 11, 12)
-    until(lambda: quiet.shown("queued_transactions") == 0 and retained(session) <= 3 and keyed.shown("queued_transactions") == 2)
+    until(
+        lambda: quiet.shown("queued_transactions") == 0
+        and retained(session) <= 3
+        and keyed.shown("queued_transactions") == 2
+    )
     assert brief(keyed.take()) == ["INSERT 11."]
     until(lambda: retained(session) == 0)
 
@@ -220,12 +228,16 @@ def test_stream_and_stream_table_share_one_feed(session, group):
 def test_group_past_its_owners_cap_has_to_be_reseeded(session, group, new_user):
     user = new_user()
     role = user.value("SELECT current_user")
-    session.execute(f"GRANT SELECT ON trickle_streams.s TO {role}; ALTER ROLE {role} SET trickle.max_retention = '256kB'")
+    session.execute(
+        f"GRANT SELECT ON trickle_streams.s TO {role}; ALTER ROLE {role} SET trickle.max_retention = '256kB'"
+    )
     capped = Group.create(user, name="capped")
     first = 10
     while capped.shown("status") == "ACTIVE":
         assert first < 3_000_000
-        session.execute(f"INSERT INTO item SELECT n, 0, 0, repeat('x', 1000) FROM generate_series({first}, {first + 999}) n")
+        session.execute(
+            f"INSERT INTO item SELECT n, 0, 0, repeat('x', 1000) FROM generate_series({first}, {first + 999}) n"
+        )
         first += 1000
         assert len(group.take()) == 1000
         set_window(session, "0")
@@ -237,7 +249,9 @@ def test_group_past_its_owners_cap_has_to_be_reseeded(session, group, new_user):
     for row in capped.take():
         capped.mirror.apply(row)
     capped.mirror.check(session, "item")
-    ((count, reason),) = session.rows("SELECT reseed_count, reseed_reason FROM trickle.subscriptions WHERE consumer = 'capped'")
+    ((count, reason),) = session.rows(
+        "SELECT reseed_count, reseed_reason FROM trickle.subscriptions WHERE consumer = 'capped'"
+    )
     assert count == 1 and "max_retention" in reason
 
 
@@ -272,16 +286,17 @@ def test_open_reader_holds_up_no_writer_and_no_other_group(database, session, ot
 def test_subscriptions_shows_every_cursor(session, group):
     totals = StreamTable(session, "totals", TOTALS)
     session.execute("CREATE FUNCTION ignore(jsonb) RETURNS void LANGUAGE sql AS ''")
-    session.execute("SELECT trickle.create_transformation('t', 's', 'ignore(jsonb)'), trickle.alter_transformation('t', 'PAUSED')")
+    session.execute(
+        "SELECT trickle.create_transformation('t', 's', 'ignore(jsonb)'), trickle.alter_transformation('t', 'PAUSED')"
+    )
     totals.repair()
     session.execute("INSERT INTO item VALUES (10), (11)")
     insert(session, 12)
     start, rows = group.shown("acknowledged_position"), group.read()
     group.ack(rows[1].stream_position)
-    assert session.rows(
-        """SELECT kind, consumer, state, queued_transactions, queued_changes, queued_bytes > 0, lag > '0', reseed_count,
-            reseed_reason IS NULL FROM trickle.subscriptions ORDER BY kind"""
-    ) == [
+    shown = """SELECT kind, consumer, state, queued_transactions, queued_changes, queued_bytes > 0, lag > '0',
+        reseed_count, reseed_reason IS NULL FROM trickle.subscriptions ORDER BY kind"""
+    assert session.rows(shown) == [
         ("GROUP", "g", "ACTIVE", 1, 1, True, True, 0, True),
         ("STREAM_TABLE", "totals", "ACTIVE", 2, 3, True, True, 1, False),
         ("TRANSFORMATION", "t", "PAUSED", 2, 3, True, True, 0, True),
@@ -300,7 +315,8 @@ def test_dropped_stream_leaves_nothing_behind(session, drop):
     until(lambda: shown_of_stream(session, "head_position") == 2)
     session.execute(drop)
     assert inventory(session) == before
-    until(lambda: not session.rows("SELECT FROM pg_stat_activity WHERE backend_type = 'trickle relay' AND datname = current_database()"))
+    relays = "SELECT FROM pg_stat_activity WHERE backend_type = 'trickle relay' AND datname = current_database()"
+    until(lambda: not session.rows(relays))
 
 
 def test_idle_stream_writes_nothing(session, group):
@@ -395,7 +411,8 @@ def test_if_not_exists_and_if_exists(session, group):
     session.execute(
         """SELECT trickle.create_stream('s', '{item}', if_not_exists => true),
             trickle.create_group('s', 'g', if_not_exists => true), trickle.drop_group('s', 'n', if_exists => true),
-            trickle.drop_group('n', 'n', true), trickle.drop_stream('n', true), trickle.drop_transformation('n', true)"""
+            trickle.drop_group('n', 'n', true), trickle.drop_stream('n', true),
+            trickle.drop_transformation('n', true)"""
     )
     assert group.read() == []
     group.call("drop_group")

@@ -39,7 +39,13 @@ def test_reading_needs_a_grant_on_the_stream_and_none_on_the_tables(session, own
     group = Group.create(reader, "SNAPSHOT", tables=["public.item"])
     assert len(group.read()) == 11
     owner.execute(f"REVOKE SELECT ON trickle_streams.s FROM {name_of(reader)}")
-    for call in (group.read, group.lease, lambda: group.ack(1), lambda: group.call("wait_for_stream"), lambda: Group.create(reader, name="h")):
+    for call in (
+        group.read,
+        group.lease,
+        lambda: group.ack(1),
+        lambda: group.call("wait_for_stream"),
+        lambda: Group.create(reader, name="h"),
+    ):
         with raises("42501"):
             call()
     for view in ("streams", "groups", "subscriptions"):

@@ -161,7 +161,10 @@ def test_crash_at_each_wait_point(doomed_cluster, method):
                 if point == "snapshot_taken":
                     Pending(database.connect(), "SELECT trickle.create_group('s', 'doomed')")
                 if point == "stream_acknowledged":
-                    Pending(database.connect(), f"SELECT trickle.ack_stream('s', 'g', {group.token}, {delivered[-1].stream_position})")
+                    Pending(
+                        database.connect(),
+                        f"SELECT trickle.ack_stream('s', 'g', {group.token}, {delivered[-1].stream_position})",
+                    )
                 group.session.execute("INSERT INTO transfer VALUES (0)")
                 kill(cluster, until(stop.stopped)[0])
             group.session = session = database.connect()
@@ -289,7 +292,10 @@ def test_dump_brings_back_streams_whose_groups_have_to_be_reset(cluster, databas
         group.reset("SNAPSHOT")
         restored.execute("INSERT INTO payment VALUES (1); DELETE FROM account WHERE id = 1")
         assert brief(group.follow("account"))[-2:] == ["SNAPSHOT_END.", "DELETE 1."]
-        for query in ("SELECT tables::text, resume_window, owner FROM trickle.streams", "SELECT relacl::text FROM pg_class WHERE relname = 's'"):
+        for query in (
+            "SELECT tables::text, resume_window, owner FROM trickle.streams",
+            "SELECT relacl::text FROM pg_class WHERE relname = 's'",
+        ):
             assert restored.rows(query) == session.rows(query)
         restored.execute("SELECT trickle.reset_group('s', 't', 'EARLIEST', 't')")
         until(lambda: restored.value("SELECT queued_transactions = 0 FROM trickle.transformations"))
@@ -304,7 +310,9 @@ def test_example_consumer_takes_over_from_one_that_is_killed(database, session, 
     @contextmanager
     def running():
         with open(output, "a") as lines:
-            process = subprocess.Popen([sys.executable, ROOT / "examples/consumer.py", database.dsn, "s", "g"], stdout=lines)
+            process = subprocess.Popen(
+                [sys.executable, ROOT / "examples/consumer.py", database.dsn, "s", "g"], stdout=lines
+            )
         try:
             yield process
         finally:

@@ -230,7 +230,9 @@ def test_truncating_one_partition_is_not_a_truncate_of_the_table(session, parts)
     parts.follow("part")
 
 
-@pytest.mark.parametrize("policy, status", [(None, "PAUSED"), ("fail", "FAILED"), ("dynamic", None), ("callback", None)])
+@pytest.mark.parametrize(
+    "policy, status", [(None, "PAUSED"), ("fail", "FAILED"), ("dynamic", None), ("callback", None)]
+)
 def test_change_that_cannot_be_decoded(session, policy, status):
     session.execute(f"CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE t (id int PRIMARY KEY, m mood); {DECIDE}")
     create_stream(session, "t")

@@ -71,7 +71,8 @@ def test_handler_gets_the_rows_of_read_stream_in_batches_of_whole_transactions(s
     write(session, [10, 11], [12, 13], [14], range(15, 100))
     until(lambda: seen(session) == list(range(10, 100)))
     assert session.rows("SELECT count(*) FROM seen GROUP BY batch ORDER BY batch") == [(4,), (86,)]
-    read = f"SELECT (to_jsonb(r) || jsonb_build_object('xid', xid::text::bigint))::text FROM trickle.read_stream('s', 'g', {group.token}) r"
+    row = "to_jsonb(r) || jsonb_build_object('xid', xid::text::bigint)"
+    read = f"SELECT ({row})::text FROM trickle.read_stream('s', 'g', {group.token}) r"
     assert session.rows("SELECT change::text FROM seen ORDER BY serial") == session.rows(read)
 
 
@@ -165,8 +166,11 @@ def test_conflict_or_overload_is_never_poison(session, sqlstate):
 
 
 def test_deferred_constraint_names_the_change_too(session):
-    session.execute("CREATE UNIQUE INDEX ON unlucky (sqlstate); CREATE TABLE once (id int UNIQUE INITIALLY DEFERRED)")
-    session.execute("CREATE FUNCTION keep(c jsonb) RETURNS void LANGUAGE sql AS 'INSERT INTO once SELECT 1 FROM jsonb_array_elements(c)'")
+    session.execute("CREATE TABLE once (id int UNIQUE INITIALLY DEFERRED)")
+    session.execute(
+        """CREATE FUNCTION keep(c jsonb) RETURNS void LANGUAGE sql
+        AS 'INSERT INTO once SELECT 1 FROM jsonb_array_elements(c)'"""
+    )
     create(session, "keep(jsonb)")
     session.execute("INSERT INTO item VALUES (10), (11), (12)")
     assert until(lambda: shown(session, "poison_change_id")).endswith(":2")

@@ -4,10 +4,11 @@ import shutil
 
 from conftest import CRASH, LOGICAL, SETTINGS
 from support import Cluster
-from support.checks import StreamTable
+from support.checks import StreamTable, raises
 from support.cluster import Installation
 from support.outputs import Consumer, refresh_graph
 from support.shop import ROLES, Shop, instance_id
+from support.streams import Group, create_stream
 from support.waiting import until
 
 BOTH = {**SETTINGS, **LOGICAL}
@@ -49,6 +50,15 @@ def check_consumer_starts_afresh(session, consumer):
     assert consumer.catch_up() == ["EXACT"]
 
 
+def check_group_starts_afresh(session, group):
+    group.session = session
+    with raises("TK042"):
+        group.read()
+    group.reset("SNAPSHOT")
+    session.execute("DELETE FROM item WHERE id = 3")
+    group.follow("item")
+
+
 def test_tables_follow_after_an_upgrade(results):
     with Cluster(BOTH, Installation.exported("TRICKLE_OLD")) as old:
         old.database().connect().execute(ROLES)
@@ -60,6 +70,8 @@ def test_tables_follow_after_an_upgrade(results):
             consumer = Consumer(session, "totals").resnapshot()
             session.execute("DELETE FROM item WHERE id = 1")
             refresh_graph(session, "totals")
+            create_stream(session, "item")
+            group = Group.create(session, "SNAPSHOT")
             session.execute(FIT_FOR_THE_TEST_SERVERS)
         old.restart({"trickle.enabled": "off"})
         for shop in shops.values():
@@ -86,6 +98,7 @@ def test_tables_follow_after_an_upgrade(results):
                     private = "SELECT tablename FROM pg_tables WHERE tablename ~ '^(buffer|arrangement)_'"
                     assert moved.session.rows(private) == []
                 check_consumer_starts_afresh(new.database("coordinated").connect(), consumer)
+                check_group_starts_afresh(new.database("coordinated").connect(), group)
             finally:
                 shutil.copyfile(new.log, results / "upgrade.log")
             assert not CRASH.search(new.log.read_bytes())

@@ -69,6 +69,10 @@ class Vector {
         std::rotate(begin() + index, end() - 1, end());
     }
     void erase(int index) { size_ = std::move(begin() + index + 1, end(), begin() + index) - begin(); }
+    template <class Predicate>
+    void keep_if(Predicate is_kept) {
+        size_ = std::remove_if(begin(), end(), [&](const T &item) { return !is_kept(item); }) - begin();
+    }
     void truncate(int size) { size_ = size; }
 
     /// `size()` if absent.

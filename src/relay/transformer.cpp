@@ -58,7 +58,7 @@ scheduler::Service::Round do_round() {
         return {};
     bool has_work = !pending.empty();
     for (core::Microseconds end = pg::now() + longest_round; !pending.empty() && pg::now() < end;)
-        pending.truncate(static_cast<int>(std::ranges::remove_if(pending, std::not_fn(run)).begin() - pending.begin()));
+        pending.keep_if(run);
     if (!pending.empty())
         transformer.summon();
     return {has_work};

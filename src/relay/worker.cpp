@@ -90,8 +90,7 @@ Ordered order(Oid view) {
 void tidy(Stream stream) {
     // Or a new table could get the OID of one that is gone.
     if (!std::ranges::all_of(stream.tables, pg::exists)) {
-        stream.tables.truncate(
-            static_cast<int>(std::ranges::stable_partition(stream.tables, pg::exists).begin() - stream.tables.begin()));
+        stream.tables.keep_if(pg::exists);
         store_stream(stream);
     }
     apply_retention(stream, server_cap);

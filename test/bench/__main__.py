@@ -9,7 +9,20 @@ import sys
 
 from support import Cluster, interrupt_on_termination
 
-from . import bulk, hot_keys, latency, memory, old_transaction, output_deltas, scaling, stages, streams, tpcb, views, wal
+from . import (
+    bulk,
+    hot_keys,
+    latency,
+    memory,
+    old_transaction,
+    output_deltas,
+    scaling,
+    stages,
+    streams,
+    tpcb,
+    views,
+    wal,
+)
 
 MODULES = (tpcb, wal, bulk, views, scaling, stages, hot_keys, old_transaction, output_deltas, streams, memory, latency)
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}

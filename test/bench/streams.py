@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 from support import Cluster, Database, Session
 from support.checks import set_capture
 from support.streams import Group, create_stream
-from support.waiting import until
 
 from .measure import Figure, interleave, timed, twin_of
 from .memory import peak_megabytes
@@ -27,9 +26,12 @@ STEPS = [
 ]
 # How many orders there are, and how many of them each transaction changes.
 WORKLOADS = {"small": (30_000, 1), "bulk": (200_000, 100_000)}
-PAGE = """SELECT count(*), max(stream_position), max(ordinal) FILTER (WHERE number = 1000), sum(hashint8((new -> 'id')::int8))
-    FILTER (WHERE %s) FROM trickle.read_stream('s', %s, %s, 1000, %s, %s) WITH ORDINALITY
-    AS r (epoch, stream_position, ordinal, is_last, id, xid, lsn, at, relation, op, key, old, new, states, changed, number)"""
+PAGE = """
+    SELECT count(*), max(stream_position), max(ordinal) FILTER (WHERE ordinality = 1000),
+        sum(jsonb_hash(new)) FILTER (WHERE %s)
+    FROM trickle.read_stream('s', %s, %s, 1000, %s, %s) WITH ORDINALITY"""
+WORKERS = """SELECT substr(backend_type, 9), pid FROM pg_stat_activity
+    WHERE datname = current_database() AND backend_type IN ('trickle relay', 'trickle decoder')"""
 DECODE = """SELECT count(*) FROM pg_logical_slot_peek_changes(
     'peer', NULL, NULL, 'format-version', '2', 'include-transaction', 'false')"""
 
@@ -45,7 +47,7 @@ def write(session: Session, orders: int, each: int) -> int:
 
 
 def read(group: Group, changes: int, with_digest: bool = False) -> int:
-    """Returns the sum of the hashes of the new rows' ids."""
+    """Returns the sum of the hashes of the new rows."""
     position, ordinal, digest = None, None, 0
     while changes > 0:
         arguments = (with_digest, group.name, group.token, position, ordinal)
@@ -55,6 +57,11 @@ def read(group: Group, changes: int, with_digest: bool = False) -> int:
     if changes != 0:
         raise AssertionError("the stream has more changes than were made")
     return digest
+
+
+def await_changes(group: Group) -> None:
+    if not group.call("wait_for_stream", "10 min"):
+        raise AssertionError("the stream has no changes")
 
 
 def prepare(database: Database, method: str) -> Session:
@@ -71,7 +78,9 @@ def compare(cluster: Cluster, peer: Cluster, name: str, scale: float) -> Iterato
         decoder = baseline.connect()
         decoder.execute(ORDERS)
         # Recent minor versions want to be told which plug-ins may be used.
-        decoder.execute("SELECT set_config(name, 'wal2json', false) FROM pg_settings WHERE name = 'output_plugin_libraries'")
+        decoder.execute(
+            "SELECT set_config(name, 'wal2json', false) FROM pg_settings WHERE name = 'output_plugin_libraries'"
+        )
         decoder.execute("SELECT pg_create_logical_replication_slot('peer', 'wal2json', temporary => true)")
         changes = write(decoder, orders, each)
 
@@ -86,7 +95,7 @@ def compare(cluster: Cluster, peer: Cluster, name: str, scale: float) -> Iterato
                 with database.connect() as holder, holder.transaction():
                     holder.execute("SELECT trickle.alter_stream('s')")
                     write(database.connect(), orders, each)
-                ordering = timed(until, lambda: group.call("wait_for_stream"))
+                ordering = timed(await_changes, group)
                 ours, theirs = interleave(5, lambda: timed(read, group, changes), lambda: timed(decode))
                 detail = f"{changes / ours:,.0f} / {changes / theirs:,.0f} a second"
                 yield Figure(f"{name}, {method}", theirs / ours, detail, at_least=1.0)
@@ -108,24 +117,25 @@ def stored_bytes(cluster: Cluster, groups: int, scale: float) -> int:
 
 
 def huge_transaction(cluster: Cluster, method: str, rows: int) -> Figure:
-    workers = "SELECT substr(backend_type, 9), pid FROM pg_stat_activity WHERE datname = current_database() AND backend_type = ANY (%s)"
     with cluster.scratch_database() as database, ThreadPoolExecutor(4) as pool:
         group, writer = Group.create(prepare(database, method)), database.connect()
         group.read()
-        pids = dict(writer.rows(workers, (["trickle relay", "trickle decoder"],)))
+        pids = {name: pid for name, pid in writer.rows(WORKERS)}
         pids.update(writer=writer.info.backend_pid, reader=group.session.info.backend_pid)
         done = threading.Event()
         peaks = {name: pool.submit(peak_megabytes, pid, done) for name, pid in pids.items()}
         try:
             writer.execute(INSERT.format(1, rows))
-            until(lambda: group.call("wait_for_stream"), 600)
+            await_changes(group)
             digest = read(group, rows, with_digest=True)
         finally:
             done.set()
-        if digest != writer.value("SELECT sum(hashint8(id)) FROM orders"):
+        if digest != writer.value("SELECT sum(jsonb_hash(to_jsonb(orders))) FROM orders"):
             raise AssertionError("the stream differs from its table")
         detail = ", ".join(f"{name} {peak.result():.0f}" for name, peak in peaks.items())
-        return Figure(f"5 million rows, {method}", max(peak.result() for peak in peaks.values()), detail, at_most=128, unit=" MB")
+        return Figure(
+            f"5 million rows, {method}", max(peak.result() for peak in peaks.values()), detail, at_most=128, unit=" MB"
+        )
 
 
 def run(cluster: Cluster, scale: float) -> Iterator[Figure]:

@@ -9,7 +9,6 @@ import psycopg
 from psycopg.types.json import Jsonb, set_json_loads
 
 from .database import Session
-from .waiting import until
 
 MARKERS = {"SNAPSHOT_BEGIN", "SNAPSHOT_END", "SCHEMA"}
 
@@ -63,7 +62,9 @@ class Group:
         self.mirror = Mirror()
 
     @classmethod
-    def create(cls, session: Session, start: str = "LATEST", name: str = "g", stream: str = "s", **options: Any) -> "Group":
+    def create(
+        cls, session: Session, start: str = "LATEST", name: str = "g", stream: str = "s", **options: Any
+    ) -> "Group":
         """It holds the lease."""
         group = cls(session, name, stream)
         group.call("create_group", start, Jsonb(options))
@@ -125,9 +126,6 @@ class Group:
         """A column of its row in trickle.groups."""
         query = f"SELECT {column} FROM trickle.groups WHERE stream = %s AND group_name = %s"
         return self.session.value(query, (self.stream, self.name))
-
-    def await_status(self, status: str) -> None:
-        until(lambda: self.shown("status") == status)
 
 
 def check_history(rows: list[Any]) -> None:
