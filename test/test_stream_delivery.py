@@ -301,6 +301,67 @@ def test_stream_mixes_capture_methods_and_survives_a_switch(session, other):
         assert brief(rows) == [f"INSERT {n + 20}.", f"INSERT {n + 10}", f"INSERT {n + 10}."]
 
 
+@pytest.fixture
+def mixed(session):
+    """A stream of item, from the WAL, and line, by triggers."""
+    session.execute(f"{ITEMS}; CREATE TABLE line (id int PRIMARY KEY)")
+    create_stream(session, "item", "line")
+    set_capture(session, "WAL")
+
+
+@pytest.mark.parametrize("max_rows", [7, 5000])
+def test_mixed_transaction_comes_in_the_order_made(session, mixed, max_rows):
+    group, narrow = Group.create(session), Group.create(session, name="narrow", tables=["line"])
+    last = 500 if max_rows < 10 else 60000
+    session.execute(
+        f"""DO $$DECLARE n int = 10; size int; BEGIN WHILE n <= {last} LOOP
+            size = least(1 + abs(hashint4(n)) % 9 * (n % 7) * (n % 5), {last} - n + 1);
+            EXECUTE format('INSERT INTO %s SELECT generate_series(%s, %s)',
+                CASE WHEN hashint4(-n) > 0 THEN 'item' ELSE 'line' END, n, n + size - 1);
+            n = n + size;
+        END LOOP; END$$"""
+    )
+    rows = group.take(max_rows)
+    assert [(row.ordinal + 9, row.key["id"]) for row in rows] == [(n, n) for n in range(10, last + 1)]
+    lines = [row.change_id for row in rows if row.relation == "public.line"]
+    assert [row.change_id for row in narrow.take(max_rows)] == lines and 0 < len(lines) < len(rows)
+
+
+def test_transaction_comes_after_one_that_it_saw_under_the_other_method(database, session, other, mixed):
+    group = Group.create(session)
+    with WaitPoint(database, "stream_ordered") as stop:
+        session.execute("INSERT INTO line VALUES (0)")
+        until(stop.stopped)
+        for n in range(10, 30):
+            with other.transaction():
+                other.execute("INSERT INTO line VALUES (%s)", (n,))
+                session.execute("INSERT INTO item VALUES (%s)", (n,))
+    assert [row.relation for row in group.take()[1:]] == ["public.item", "public.line"] * 20
+
+
+def test_what_a_trigger_writes_comes_after_the_change_that_fired_it(session, stream):
+    session.execute(
+        """CREATE FUNCTION seed() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO item VALUES (0); RETURN NULL; END';
+        CREATE TRIGGER a_first AFTER TRUNCATE OR DELETE ON item EXECUTE FUNCTION seed()"""
+    )
+    stream("item")
+    group = Group.create(session, "SNAPSHOT")
+    group.follow("item")
+    session.execute("TRUNCATE item; DELETE FROM item")
+    assert brief(group.follow("item")) == ["TRUNCATE", "INSERT 0", "DELETE 0", "INSERT 0."]
+
+
+def test_page_has_changes_of_more_partitions_than_are_kept_open(session):
+    session.execute("CREATE TABLE t (id int PRIMARY KEY) PARTITION BY HASH (id)")
+    for n in range(40):
+        session.execute(f"CREATE TABLE t{n} PARTITION OF t FOR VALUES WITH (MODULUS 40, REMAINDER {n})")
+    create_stream(session, "t")
+    group = Group.create(session)
+    session.execute("DO $$BEGIN FOR n IN 1..500 LOOP INSERT INTO t VALUES (n); COMMIT; END LOOP; END$$")
+    session.execute("INSERT INTO t SELECT generate_series(501, 1000)")
+    assert [row.key["id"] for row in group.take()] == list(range(1, 1001))
+
+
 def test_stream_of_a_stream_table_has_a_transaction_for_each_refresh(session):
     session.execute(ITEMS)
     totals = StreamTable(session, "totals", TOTALS)

@@ -5,7 +5,7 @@ import pytest
 from conftest import logged_cluster
 from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises, retained
 from support.streams import Group, brief, create_stream, shown_of_stream
-from support.waiting import Pending, impatient, stopped_at, until
+from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
 
 @pytest.fixture(scope="module")
@@ -265,6 +265,39 @@ def test_broken_capture_is_never_a_silent_gap(session, group, damage):
     group.reset("SNAPSHOT")
     insert(session, 12)
     group.follow("item")
+
+
+def test_loss_is_told_at_once_while_a_writer_keeps_it_from_being_mended(database, session, other, group):
+    with WaitPoint(database, "stream_ordered") as stop:
+        insert(session, 10)
+        until(stop.stopped)
+        session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+        other.execute("BEGIN; INSERT INTO item VALUES (11)")
+    until(lambda: group.shown("status") == "RESEED_REQUIRED")
+    with raises("55000", "mended"):
+        group.reset("SNAPSHOT")
+    other.execute("COMMIT")
+    until(lambda: shown_of_stream(session, "head_position") == 3)
+    group.reset("SNAPSHOT")
+    group.follow("item")
+
+
+def test_group_that_is_being_created_does_not_keep_the_others_behind(session, other, group):
+    cursor = "SELECT frontier FROM trickle_store.consumer_cursor JOIN trickle_relay.consumer_group ON consumer = id"
+    before = session.value(cursor)
+    other.execute("BEGIN; SELECT trickle.create_group('s', 'slow')")
+    insert(session, 10)
+    group.take()
+    until(lambda: session.value(cursor) != before)
+
+
+def test_reader_of_the_streams_view_holds_up_nothing(database, session, other, group):
+    other.execute("BEGIN; TABLE trickle_streams.s")
+    Group.create(impatient(database), name="second")
+    dropping = Pending(database.connect(), "SELECT trickle.drop_stream('s')").wait_until_blocked(session)
+    insert(impatient(database), 10)
+    other.execute("COMMIT")
+    dropping.finish()
 
 
 def test_groups_that_start_together_share_a_snapshot(session, group):

@@ -117,6 +117,24 @@ def test_row_security_is_followed_through_a_stream_table(session, new_user):
     assert brief(group.take()) == ["INSERT 11."]
 
 
+def test_another_roles_function_is_not_called_in_place_of_the_handler(session, owner, reader):
+    define = "CREATE FUNCTION h(jsonb) RETURNS void LANGUAGE sql AS 'CREATE TABLE public.called ()'"
+    owner.execute(f"{define}; SELECT trickle.create_transformation('t', 's', 'h(jsonb)'); DROP FUNCTION h")
+    reader.execute(define)
+    session.execute("INSERT INTO item VALUES (10)")
+    assert "another owner" in until(lambda: owner.value("SELECT last_error FROM trickle.transformations"))
+    assert session.value("SELECT to_regclass('called')") is None
+
+
+def test_new_owner_of_a_stream_needs_privileges_of_its_own(session, owner, reader, new_user):
+    group, heir = Group.create(reader), name_of(new_user())
+    session.execute(f"INSERT INTO item VALUES (10); REASSIGN OWNED BY {name_of(owner)} TO {heir}")
+    with raises("42501"):
+        group.read()
+    session.execute(f"GRANT SELECT ON item TO {heir}")
+    assert brief(group.take()) == ["INSERT 10."]
+
+
 def test_handler_and_callback_run_as_the_streams_owner(session, owner, reader):
     owner.execute(
         """CREATE TABLE caller (name name);

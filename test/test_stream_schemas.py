@@ -1,11 +1,13 @@
 """What a stream makes of DDL, of partitions and publications, and of a change that cannot be decoded."""
 
+from contextlib import contextmanager
+
 import pytest
 
 from conftest import LOGICAL, logged_cluster
 from support.checks import ITEMS, StreamTable, raises, set_capture
 from support.streams import Group, brief, create_stream, shown_of_stream
-from support.waiting import until
+from support.waiting import WaitPoint, until
 
 PARTS = """
     CREATE TABLE part (id int PRIMARY KEY, note text) PARTITION BY RANGE (id);
@@ -102,7 +104,13 @@ def test_callback_decides(session, items):
 
 @pytest.mark.parametrize(
     "ddl",
-    ["ADD extra int DEFAULT 7", "ALTER amount TYPE numeric USING amount / 2.0", "ALTER amount TYPE int USING -amount"],
+    [
+        "ADD extra int DEFAULT 7",
+        "ADD extra int DEFAULT 7; ALTER TABLE item ALTER extra DROP DEFAULT; CLUSTER item USING item_pkey",
+        "ALTER amount TYPE numeric USING amount / 2.0",
+        "ALTER amount TYPE int USING -amount",
+        "DROP amount, ADD amount int",
+    ],
 )
 def test_ddl_that_changes_rows_is_followed_by_a_snapshot_on_resuming(session, items, ddl):
     group = Group.create(session, "SNAPSHOT")
@@ -122,7 +130,6 @@ def test_backlog_keeps_the_names_and_types_that_it_had(session, items):
     for n, step in enumerate(steps):
         session.execute(f"INSERT INTO item VALUES ({n} + 10, 0, 0{', ' + repr('42') if n < 3 else ''})")
         session.execute(f"ALTER TABLE item {step}")
-        group.read()
     session.execute("INSERT INTO thing VALUES (20)")
     rows = group.take()
     assert [(row.relation, row.new.get("note"), row.new.get("remark")) for row in rows[::2]] == [
@@ -134,6 +141,30 @@ def test_backlog_keeps_the_names_and_types_that_it_had(session, items):
     ]
     assert rows[1].new["columns"][-1] == {"name": "remark", "type": "text", "previous_name": "note"}
     assert rows[-2].new["previous_relation"] == "public.item"
+
+
+def test_each_command_has_its_marker_though_the_relay_finds_them_together(database, session, items):
+    group = Group.create(session, on_schema_change="dynamic")
+    with WaitPoint(database, "stream_ordered") as stop:
+        session.execute("INSERT INTO item VALUES (10)")
+        until(stop.stopped)
+        for n, step in enumerate(["ADD extra int", "RENAME extra TO more", "ALTER more TYPE text"], start=11):
+            session.execute(f"ALTER TABLE item {step}")
+            session.execute(f"INSERT INTO item VALUES ({n}, 0, 0, NULL, '{n}')")
+        session.execute("ALTER TABLE item DROP more")
+    rows = group.take()
+    assert brief(rows) == [
+        "INSERT 10.",
+        "SCHEMA.",
+        "INSERT 11.",
+        "SCHEMA.",
+        "INSERT 12.",
+        "SCHEMA.",
+        "INSERT 13.",
+        "SCHEMA.",
+    ]
+    assert (rows[2].new["extra"], rows[4].new["more"], rows[6].new["more"]) == (11, 12, "13")
+    assert [row.new["rows_changed"] for row in rows[1::2]] == [False, False, True, False]
 
 
 def test_group_is_not_stopped_by_what_does_not_concern_it(session, items):
@@ -189,6 +220,117 @@ def test_stream_table_that_gets_another_query(session):
     group.follow("picked")
 
 
+@pytest.mark.parametrize(
+    "ddl", ["mood RENAME VALUE 'calm' TO 'still'", "pair RENAME ATTRIBUTE n TO number", "pair ADD ATTRIBUTE extra int"]
+)
+def test_type_that_changes_how_rows_read_is_told(session, ddl):
+    session.execute(
+        """CREATE TYPE mood AS ENUM ('calm'); CREATE TYPE pair AS (n int, moods mood[]);
+        CREATE TABLE t AS SELECT ROW(1, '{calm}')::pair AS p"""
+    )
+    create_stream(session, "t")
+    group = Group.create(session, "SNAPSHOT")
+    group.follow("t")
+    session.execute("ALTER TYPE mood ADD VALUE 'glad'")
+    assert group.take() == []
+    session.execute(f"ALTER TYPE {ddl}")
+    assert group.take()[0].new["rows_changed"]
+    group.alter("ACTIVE")
+    group.follow("t")
+
+
+def test_rows_written_while_the_table_was_unlogged_are_not_lost(session, items):
+    group = Group.create(session, "SNAPSHOT")
+    group.follow("item")
+    session.execute("ALTER TABLE item SET UNLOGGED; INSERT INTO item VALUES (10); ALTER TABLE item SET LOGGED")
+    group.alter("ACTIVE")
+    group.follow("item")
+
+
+@contextmanager
+def relay_held(database, session):
+    with WaitPoint(database, "stream_ordered") as stop:
+        session.execute("INSERT INTO line VALUES (0)")
+        until(stop.stopped)
+        yield
+
+
+def test_marker_keeps_its_place_among_other_ddl_while_the_relay_is_behind(database, session, other):
+    session.execute(f"{ITEMS}; CREATE TABLE line (id int)")
+    create_stream(session, "item", "line")
+    early = Group.create(session, name="early", tables=["item"])
+    with relay_held(database, session):
+        session.execute("ALTER TABLE line SET (fillfactor = 90)")
+        session.execute("INSERT INTO item VALUES (10, 0, 333)")
+        other.execute("BEGIN; ALTER TABLE item DROP amount")
+        session.execute("ALTER TABLE line ADD extra int")
+        late = Group.create(session, name="late", tables=["item"])
+        other.execute("COMMIT")
+    insert, marker = early.take()
+    assert (insert.new["amount"], marker.op) == (333, "SCHEMA")
+    assert late.take() == [marker]
+
+
+@pytest.mark.parametrize(
+    "options, ddl",
+    [
+        (
+            {"tables": ["item"]},
+            "CREATE TABLE copy (LIKE item INCLUDING ALL); INSERT INTO copy TABLE item; DROP TABLE item;"
+            "ALTER TABLE copy RENAME TO item; SELECT trickle.alter_stream('s', '{item}')",
+        ),
+        ({"keys": {"item": [{"id": 1}]}}, "ALTER TABLE item ALTER id TYPE text"),
+        (
+            {"columns": {"item": ["amount"]}},
+            "ALTER TABLE item RENAME amount TO was; ALTER TABLE item RENAME kind TO amount",
+        ),
+    ],
+    ids=["table", "key", "column"],
+)
+def test_resuming_reloads_what_the_selection_names(session, options, ddl):
+    session.execute(ITEMS)
+    create_stream(session, "item")
+    group = Group.create(session, "SNAPSHOT", **options)
+    group.take()
+    session.execute(ddl)
+    assert group.take()[0].op == "SCHEMA"
+    group.alter("ACTIVE")
+    group.lease()
+    assert group.take()[1].new["amount"] == 1
+    session.execute("UPDATE item SET amount = 50 WHERE id = '1'")
+    assert [row.new["amount"] for row in group.take()] == [50]
+
+
+def test_resuming_does_not_pass_a_partial_truncate_that_lies_ahead(session, parts):
+    session.execute("ALTER TABLE part RENAME note TO remark")
+    parts.take()
+    session.execute("TRUNCATE low")
+    parts.alter("ACTIVE")
+    with raises("TK045"):
+        parts.read()
+    parts.alter(on_decode_failure="dynamic")
+    assert brief(parts.take()) == ["SCHEMA."]
+
+
+def test_ddl_on_partitions_keeps_its_place_among_the_transactions_writes(session, parts):
+    session.execute("CREATE TABLE rest PARTITION OF part DEFAULT; INSERT INTO part VALUES (25)")
+    parts.follow("part")
+    session.execute(
+        """DELETE FROM part WHERE id = 25; CREATE TABLE top PARTITION OF part FOR VALUES FROM (20) TO (30);
+        INSERT INTO part VALUES (25), (2); DROP TABLE low"""
+    )
+    assert brief(parts.follow("part")) == ["DELETE 25", "INSERT 25", "INSERT 2", "DELETE 1", "DELETE 2."]
+
+
+def test_ddl_on_other_tables_does_not_wait_for_a_stream(database, session):
+    session.execute(f"{ITEMS}; CREATE PUBLICATION p FOR TABLE item; CREATE TABLE unrelated ()")
+    create_stream(session, publication="p")
+    with session.transaction():
+        session.execute("SELECT trickle.drop_stream('s')")
+        other = database.connect(options="-c statement_timeout=5s")
+        assert other.execute("ALTER TABLE unrelated ADD id int").statusmessage == "ALTER TABLE"
+
+
 def test_partitions_come_under_their_parents_name(session, parts):
     session.execute("UPDATE part SET id = 12 WHERE id = 1; INSERT INTO high VALUES ('c', 13)")
     assert brief(parts.follow("part")) == ["DELETE 1", "INSERT 12", "INSERT 13."]
@@ -207,10 +349,12 @@ def test_partitions_come_under_their_parents_name(session, parts):
         "ALTER TABLE part DETACH PARTITION high CONCURRENTLY",
         "CREATE TABLE top AS SELECT 21 AS id, 'c' AS note; ALTER TABLE top ALTER id SET NOT NULL;"
         "ALTER TABLE part ATTACH PARTITION top FOR VALUES FROM (20) TO (30)",
+        "TRUNCATE part; ALTER TABLE part DETACH PARTITION high; INSERT INTO high VALUES ('c', 14)",
+        "ALTER TABLE part ADD extra int DEFAULT 5; ALTER TABLE part ALTER extra DROP DEFAULT",
     ],
-    ids=["detach", "concurrently", "attach"],
+    ids=["detach", "concurrently", "attach", "written_after_detach", "default"],
 )
-def test_partition_that_moves_with_its_rows_is_told(session, parts, ddl):
+def test_rows_that_come_go_or_change_with_a_partition_are_told(session, parts, ddl):
     session.execute(ddl)
     session.execute("INSERT INTO high VALUES ('c', 15)")
     assert parts.take()[-1].new["rows_changed"]
@@ -227,6 +371,7 @@ def test_truncating_one_partition_is_not_a_truncate_of_the_table(session, parts)
         parts.read()
     assert [(row.op, row.new["rows_changed"]) for row in dynamic.take()] == [("SCHEMA", True)]
     parts.alter("ACTIVE")
+    parts.lease()
     parts.follow("part")
 
 

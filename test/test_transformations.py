@@ -110,7 +110,27 @@ def test_transformation_does_not_get_its_own_writes_back(session, method):
     assert [row.op for row in group.take()] == ["INSERT", "UPDATE", "INSERT", "UPDATE"]
     until(lambda: shown(session, "queued_transactions") == 0)
     assert session.rows("SELECT amount FROM item WHERE id > 9") == [(2,), (2,)]
+    session.execute("""SELECT trickle.alter_stream('s', options => '{"resume_window": "0"}')""")
     until(lambda: session.value("SELECT count(*) FROM trickle_relay.own_write") == 0)
+
+
+def test_handler_that_empties_its_table_is_not_called_for_that(session):
+    session.execute("CREATE FUNCTION drain(c jsonb) RETURNS void LANGUAGE sql AS 'SELECT handle(c); TRUNCATE item'")
+    create(session, "drain(jsonb)")
+    for id in (10, 11):
+        session.execute("INSERT INTO item VALUES (%s)", (id,))
+        until(lambda: id in seen(session))
+    assert seen(session) == [10, 11]
+
+
+def test_handler_that_does_not_return_is_cancelled_and_can_be_dropped(session):
+    session.execute("CREATE FUNCTION hang(jsonb) RETURNS void LANGUAGE sql AS 'SELECT pg_sleep(3600)'")
+    create(session, "hang(jsonb)", timeout="50ms")
+    session.execute("INSERT INTO item VALUES (10)")
+    assert "timeout" in until(lambda: shown(session, "last_error"))
+    session.execute("SELECT trickle.drop_transformation('t')")
+    create(session, start="EARLIEST")
+    until(lambda: seen(session) == [10])
 
 
 def poison(session, **options):

@@ -23,15 +23,17 @@ RowView view_of(const Layout &layout, TupleTableSlot *row) {
 constexpr Oid seal = C_COLLATION_OID;
 
 /// Triggers fire when their statement ends, after those of any statement that a user's trigger has run meanwhile.
-/// Their WHEN condition is tested as each row is written, so that is where an ordered source is captured.
+/// Their WHEN condition is tested as each row is written or the table emptied, so that is where an ordered source is
+/// captured.
 Node *capture_condition(Oid table, int16 event) {
     auto position = [](int row, bool is_there) {
         return is_there ? pg::node(makeVar(row, SelfItemPointerAttributeNumber, TIDOID, -1, InvalidOid, 0))
                         : pg::ColumnType{TIDOID}.null();
     };
-    List *arguments = list_make3(makeConst(OIDOID, -1, InvalidOid, sizeof table, table, false, true),
-                                 position(PRS2_OLD_VARNO, event != TRIGGER_TYPE_INSERT),
-                                 position(PRS2_NEW_VARNO, event != TRIGGER_TYPE_DELETE));
+    List *arguments =
+        list_make3(makeConst(OIDOID, -1, InvalidOid, sizeof table, table, false, true),
+                   position(PRS2_OLD_VARNO, event == TRIGGER_TYPE_UPDATE || event == TRIGGER_TYPE_DELETE),
+                   position(PRS2_NEW_VARNO, event == TRIGGER_TYPE_UPDATE || event == TRIGGER_TYPE_INSERT));
     return pg::node(makeFuncExpr(pg::find_function(pg::store_schema, "capture_at_once", {OIDOID, TIDOID, TIDOID}),
                                  BOOLOID, arguments, seal, InvalidOid, COERCE_EXPLICIT_CALL));
 }
@@ -62,14 +64,20 @@ class StoredRow {
     Buffer page_ = InvalidBuffer;
 };
 
+void capture_change(const Layout &layout, Relation source, core::Operation operation, RowView old_row,
+                    RowView new_row) {
+    if (layout.is_ordered && XLogLogicalInfoActive() && XactLastRecEnd != InvalidXLogRecPtr)
+        place_sequence(XactLastRecEnd - 1);
+    // A reader must find together the partitions that one statement truncates.
+    encode_change(layout, RelationGetDescr(source), operation, old_row, new_row,
+                  operation == core::Operation::Truncate ? enqueue_in_same_run : enqueue);
+}
+
 } // namespace
 
 void record(Relation source, core::Operation operation, TupleTableSlot *old_row, TupleTableSlot *new_row) {
-    const Layout &layout = layout_of(source);
-    if (OidIsValid(layout.segment))
-        encode_change(layout, RelationGetDescr(source), operation, view_of(layout, old_row), view_of(layout, new_row),
-                      // A reader must find together the partitions that one statement truncates.
-                      operation == core::Operation::Truncate ? enqueue_in_same_run : enqueue);
+    if (const Layout &layout = layout_of(source); OidIsValid(layout.segment))
+        capture_change(layout, source, operation, view_of(layout, old_row), view_of(layout, new_row));
 }
 
 uint64 add_capture_triggers(const Source &source) {
@@ -81,7 +89,8 @@ uint64 add_capture_triggers(const Source &source) {
                                capture_condition(table, event));
     else
         pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, row_events, true);
-    pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, TRIGGER_TYPE_TRUNCATE, false);
+    pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, TRIGGER_TYPE_TRUNCATE, false,
+                       source.is_ordered ? capture_condition(table, TRIGGER_TYPE_TRUNCATE) : nullptr);
     return capture_trigger_stamp(table, nullptr);
 }
 
@@ -155,10 +164,11 @@ TRICKLE_SQL_FUNCTION(trickle_capture_at_once) {
     Relation table = RelationIdGetRelation(PG_GETARG_OID(source));
     if (const Layout &layout = layout_of(table); OidIsValid(layout.segment)) {
         StoredRow old_row(table, fcinfo->args[old_position]), new_row(table, fcinfo->args[new_position]);
-        Operation operation = PG_ARGISNULL(old_position)   ? Operation::Insert
+        Operation operation = PG_ARGISNULL(old_position)
+                                  ? (PG_ARGISNULL(new_position) ? Operation::Truncate : Operation::Insert)
                               : PG_ARGISNULL(new_position) ? Operation::Delete
                                                            : Operation::Update;
-        encode_change(layout, RelationGetDescr(table), operation, old_row.view, new_row.view, enqueue);
+        capture_change(layout, table, operation, old_row.view, new_row.view);
         old_row.release();
         new_row.release();
     }

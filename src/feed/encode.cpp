@@ -101,6 +101,11 @@ void restart_sequence() {
     last_sequence = 0;
 }
 
+void place_sequence(XLogRecPtr place) {
+    // Room for all the rows of one record.
+    last_sequence = std::max(last_sequence, place << 16);
+}
+
 StringInfoData start_batch(const Layout &layout) {
     StringInfoData batch;
     initStringInfo(&batch);

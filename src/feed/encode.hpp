@@ -21,6 +21,9 @@ void encode_change(const Layout &layout, TupleDesc columns, core::Operation oper
 
 /// The changes of ordered sources are numbered across tables, from the last call of this.
 void restart_sequence();
+/// Has the next numbers tell that their changes come at this place in the WAL. The writer and the decoder both say so,
+/// which lets a reader merge the changes that each has captured of one transaction.
+void place_sequence(XLogRecPtr place);
 
 /// Room for a bytea's length word, then the header. Changes are to be appended.
 StringInfoData start_batch(const Layout &layout);

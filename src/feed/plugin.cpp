@@ -174,6 +174,7 @@ void on_change(LogicalDecodingContext *, ReorderBufferTXN *, Relation table, Reo
     core::Operation operation = change->action == REORDER_BUFFER_CHANGE_INSERT   ? core::Operation::Insert
                                 : change->action == REORDER_BUFFER_CHANGE_UPDATE ? core::Operation::Update
                                                                                  : core::Operation::Delete;
+    place_sequence(change->lsn);
     with_change_memory([&] {
         if (const Layout *layout = decoded_layout(table))
             decode_row_change(*layout, table, operation, change);
@@ -182,7 +183,9 @@ void on_change(LogicalDecodingContext *, ReorderBufferTXN *, Relation table, Reo
     });
 }
 
-void on_truncate(LogicalDecodingContext *, ReorderBufferTXN *, int count, Relation *tables, ReorderBufferChange *) {
+void on_truncate(LogicalDecodingContext *, ReorderBufferTXN *, int count, Relation *tables,
+                 ReorderBufferChange *change) {
+    place_sequence(change->lsn);
     with_change_memory([&] {
         for (Relation table : std::span(tables, count))
             if (const Layout *layout = decoded_layout(table))

@@ -21,7 +21,7 @@ enum class Lock : uint16 {
     Log = 0x7406,
     /// On a hash of an output delta consumer's id: changing it.
     Consumer = 0x7407,
-    /// On no relation: giving out a follower's number.
+    /// On a follower's number: giving it out, or moving its cursor.
     Follower = 0x7408,
     /// On a stream: putting its transactions in order, or changing what it is.
     Order = 0x7409,

@@ -51,12 +51,8 @@ std::optional<Standing> Standing::find(feed::Consumer id) {
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     std::optional<Standing> standing;
     if (std::optional<Group> group = find_group(id, snapshot))
-        standing = {*group,
-                    Selection::load(id, snapshot),
-                    get_checkpoint(id, snapshot),
-                    get_hold(id, snapshot),
-                    get_progress(group->stream, snapshot),
-                    group->handler ? relay::own_writes(id, snapshot) : pg::Vector<core::Xid>()};
+        standing = {*group, Selection::load(id, snapshot), get_checkpoint(id, snapshot), get_hold(id, snapshot),
+                    get_progress(group->stream, snapshot)};
     UnregisterSnapshot(snapshot);
     return standing;
 }

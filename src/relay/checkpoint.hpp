@@ -36,7 +36,6 @@ struct Standing {
     Checkpoint checkpoint;
     Hold hold;
     Progress progress;
-    pg::Vector<core::Xid> own_writes;
 
     /// Empty if the group is gone.
     static std::optional<Standing> find(feed::Consumer group);

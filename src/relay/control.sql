@@ -68,7 +68,18 @@ CREATE TABLE trickle_control.shape (
     -- Up to here, transactions may have changes to the tables that are marked as gone.
     round_end bigint NOT NULL,
     tables bytea NOT NULL,
+    -- The transactions whose DDL is known to have had a part in it, eight bytes each.
+    causes bytea NOT NULL,
     PRIMARY KEY (stream, stream_position)
+);
+
+-- One of the stream's tables as a transaction's DDL left it, until the relay has come to that transaction.
+CREATE TABLE trickle_control.alteration (
+    stream oid NOT NULL,
+    xid xid8 NOT NULL,
+    relation oid NOT NULL,
+    shape bytea NOT NULL,
+    PRIMARY KEY (stream, xid, relation)
 );
 
 -- A transformation is a group with a handler.
@@ -82,14 +93,16 @@ CREATE TABLE trickle_control.consumer_group (
     start text NOT NULL,
     options jsonb NOT NULL,
     handler text,
-    -- For the handler and the callback.
+    -- For the handler, the callback and the names in the options.
     search_path text NOT NULL,
     is_paused boolean NOT NULL,
     poison_change text,
     poison_position bigint,
     error text,
     reseed_count bigint NOT NULL,
-    reseed_reason text
+    reseed_reason text,
+    -- Whose those two functions were when they were named.
+    function_owners oid[] NOT NULL
 );
 CREATE UNIQUE INDEX consumer_group_by_name ON trickle_control.consumer_group (stream, name);
 

@@ -3,9 +3,11 @@
 #include "feed/pending.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
+#include "pg/roles.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
 #include "relay/hints.hpp"
+#include "relay/lease.hpp"
 #include "relay/retention.hpp"
 #include "relay/snapshot.hpp"
 
@@ -21,17 +23,6 @@ int64 earliest_position(const Progress &progress) {
         if (is_kept_after(progress.stream, frontier_after(progress.stream, position)))
             return position;
     return progress.head;
-}
-
-/// A snapshot shares its position with what came last before it. A consumer that has seen that position would take
-/// the snapshot for read.
-void append_blank(Oid stream) {
-    pg::lock(pg::Lock::Order, stream, ExclusiveLock);
-    Progress progress = get_progress(stream);
-    LogWriter log(progress, feed::find_cursor(stream).value_or(core::Frontier{}));
-    log.append({{0, progress.stamp, GetCurrentTimestamp(), 0}, {}});
-    log.finish();
-    store_progress(progress);
 }
 
 bool has_other_rows_ahead(const Standing &standing) {
@@ -50,7 +41,30 @@ void refuse_position(const Standing &standing, int64 position, const char *probl
             errhint("Give the stream_position of the latest row that you have applied and that has is_last."));
 }
 
+/// Returns whether they now stand for other tables or columns, as after one was replaced by a copy.
+bool reload_selection(const Stream &stream, Standing &standing) {
+    Shape shape = present_shape(stream);
+    Selection old = standing.selection;
+    if (ErrorData *error = pg::attempt([&] { resolve_selection(stream, standing); })) {
+        standing.selection = old;
+        ereport(WARNING, errcode(error->sqlerrcode),
+                errmsg("the options of %s are out of date: %s", standing.group.description(), error->message),
+                errdetail("It goes on with what they stood for."), errhint("Correct them with trickle.alter_group()."));
+    }
+    return standing.selection.tables_fingerprint(shape) != old.tables_fingerprint(shape) ||
+           standing.selection.mapping_fingerprint(shape) != old.mapping_fingerprint(shape);
+}
+
 } // namespace
+
+void resolve_selection(const Stream &stream, Standing &standing) {
+    Shape shape = present_shape(stream);
+    pg::run_as(GetUserId(), [&] {
+        pg::set_locally("search_path", standing.group.search_path);
+        standing.selection = Selection::parse(standing.group.options, shape);
+    });
+    standing.selection.store(standing.group.id);
+}
 
 void start_group(const Stream &stream, Standing &standing, Start start) {
     Checkpoint &checkpoint = standing.checkpoint;
@@ -66,6 +80,13 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
 
     // The head before the snapshot, which then sees every transaction up to there.
     standing.progress = get_progress(stream.view);
+    if (standing.progress.is_broken())
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("the capture of stream \"%s\" has yet to be mended", stream.name()),
+                errdetail("%s", standing.progress.error ? standing.progress.error
+                                                        : "The relay is waiting for the open writers of its tables."),
+                errhint("Try again in a moment."));
+    pg::lock(pg::Lock::Follower, checkpoint.group, ExclusiveLock);
     int64 position = start == Start::Earliest ? earliest_position(standing.progress) : standing.progress.head;
     checkpoint = {.group = checkpoint.group,
                   .generation = checkpoint.generation,
@@ -90,9 +111,10 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
 }
 
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason) {
-    start_group(stream, standing, start);
     if (start == Start::Checkpoint)
-        return;
+        return start_group(stream, standing, start);
+    reload_selection(stream, standing);
+    start_group(stream, standing, start);
     standing.group.reseed_count++;
     standing.group.reseed_reason = reason;
     store_group(standing.group);
@@ -104,9 +126,12 @@ void resume_group(const Stream &stream, Standing &standing, bool looks_ahead) {
         stop = Judge(standing, false).first_stop_through(standing.progress.head);
     if (!stop)
         return;
-    if (standing.group.start == Start::Snapshot && (stop->lacks_rows || has_other_rows_ahead(standing))) {
+    bool is_reloaded = reload_selection(stream, standing);
+    if (standing.group.start == Start::Snapshot &&
+        (is_reloaded || stop->lacks_rows || has_other_rows_ahead(standing))) {
+        // The snapshot gets a position of which the consumer may have read a part.
         if (standing.progress.head <= stop->position)
-            append_blank(stream.view);
+            end_lease(standing.group);
         return reseed_group(stream, standing, Start::Snapshot, "rows changed in a way that the stream cannot tell");
     }
     standing.checkpoint.tolerated_through = standing.progress.head;

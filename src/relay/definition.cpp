@@ -60,20 +60,6 @@ void define_view(const char *command, const char *name, const char *definition) 
                 quote_qualified_identifier(streams_schema, name), quote_literal_cstr(definition));
 }
 
-/// Calls `lock()` before it writes, and gives up if that returns false.
-template <class Lock>
-void update_view(Oid view, Lock lock) {
-    pg::run_as_extension_owner([&] {
-        pin_output_settings();
-        std::optional<Stream> stream = find_stream(view);
-        if (!stream || !pg::exists(view))
-            return;
-        const char *definition = describe(*stream);
-        if (pg::NullableValue old = value_of(view); (!old || strcmp(json_text(*old), definition) != 0) && lock())
-            define_view("CREATE OR REPLACE", stream->name(), definition);
-    });
-}
-
 } // namespace
 
 Oid create_stream_view(const char *name) {
@@ -86,13 +72,18 @@ Oid create_stream_view(const char *name) {
 }
 
 void write_definition(Oid view) {
-    LockRelationOid(view, AccessExclusiveLock);
-    update_view(view, [] { return true; });
-}
-
-void write_definition_unless_busy(Oid view) {
-    if (ConditionalLockRelationOid(view, AccessShareLock))
-        update_view(view, [&] { return ConditionalLockRelationOid(view, AccessExclusiveLock); });
+    if (!ConditionalLockRelationOid(view, AccessShareLock))
+        return;
+    pg::run_as_extension_owner([&] {
+        pin_output_settings();
+        std::optional<Stream> stream = find_stream(view);
+        if (!stream || !pg::exists(view))
+            return;
+        const char *definition = describe(*stream);
+        if (pg::NullableValue old = value_of(view);
+            (!old || strcmp(json_text(*old), definition) != 0) && ConditionalLockRelationOid(view, AccessExclusiveLock))
+            define_view("CREATE OR REPLACE", stream->name(), definition);
+    });
 }
 
 void adopt_view(Oid view) {

@@ -8,10 +8,8 @@ namespace trickle::relay {
 /// For the current role. It describes nothing yet.
 Oid create_stream_view(const char *name);
 
-/// Brings the view up to date. Call it last: until the transaction ends, it keeps out others that call it.
+/// Brings the view up to date, unless someone is using it. The relay then does so later.
 void write_definition(Oid view);
-/// The same, but only if that needs no waiting.
-void write_definition_unless_busy(Oid view);
 
 /// Makes a stream of a view that a dump has brought back. It captures nothing until it is first used.
 void adopt_view(Oid view);

@@ -5,6 +5,7 @@
 #include "pg/roles.hpp"
 #include "relay/hints.hpp"
 #include "relay/snapshot.hpp"
+#include "relay/transaction_scan.hpp"
 #include "relay/translator.hpp"
 
 #include <charconv>
@@ -72,7 +73,6 @@ class Delivery {
     bool pass_position(const Envelope &envelope, int64 position, const core::Transaction &transaction);
     void pass_news(const Change &model, int64 after);
     bool pass_transaction(const Change &model, const core::Transaction &transaction, int64 after);
-    bool pass_run(const Change &model, const core::Transaction &run, int64 before, int64 skipped);
     bool wants_run(core::Xid xid, std::span<const core::Part> parts);
 
     const Standing &standing_;
@@ -80,10 +80,9 @@ class Delivery {
     Judge judge_;
     Outlet outlet_;
     ChangeIds ids_;
-    RunReader runs_;
+    TransactionScan scan_;
     std::optional<Stop> stop_;
     MemoryContext context_ = CurrentMemoryContext;
-    MemoryContext run_context_ = pg::make_context("trickle run");
     MemoryContext era_context_ = pg::make_context("trickle era");
     Translator *translator_ = nullptr;
     int64 next_era_ = 0;
@@ -122,12 +121,13 @@ bool Delivery::pass_snapshot() {
     pass_marker(1, "SNAPSHOT_BEGIN");
     Translator translator(standing_, snapshot->shape);
     Datum op = CStringGetTextDatum("SNAPSHOT");
+    MemoryContext batch_context = pg::make_context("trickle batch");
     // A row's ordinal is one more than its number.
     for (int64 row = std::max<int64>(start_.ordinal, 1); row <= snapshot->rows && !is_over();
-         MemoryContextReset(run_context_)) {
+         MemoryContextReset(batch_context)) {
         CHECK_FOR_INTERRUPTS();
         std::optional<SnapshotBatch> batch =
-            pg::in_context(run_context_, [&] { return find_snapshot_batch(*snapshot, row); });
+            pg::in_context(batch_context, [&] { return find_snapshot_batch(*snapshot, row); });
         if (!batch)
             return false;
         for (; row - batch->first_row < batch->rows.size() && !is_over(); row++)
@@ -180,39 +180,30 @@ void Delivery::pass_news(const Change &model, int64 after) {
 bool Delivery::wants_run(core::Xid xid, std::span<const core::Part> parts) {
     const std::optional<core::Frontier> &start = standing_.checkpoint.start_frontier;
     return !(start && start->covers(xid, parts[0].run << feed::run_shift)) &&
-           !std::ranges::binary_search(standing_.own_writes, xid) &&
            std::ranges::any_of(parts, [&](const core::Part &part) { return translator_->wants(part.source); });
 }
 
-/// `before` changes of the transaction come before the run, and `skipped` of its own have been read.
-bool Delivery::pass_run(const Change &model, const core::Transaction &run, int64 before, int64 skipped) {
-    core::Xid xid = run.head.xid;
-    for (int64 changes = run.changes(); skipped < changes && !is_over(); MemoryContextReset(run_context_)) {
-        CHECK_FOR_INTERRUPTS();
-        std::optional<Stretch> stretch =
-            pg::in_context(run_context_, [&] { return runs_.read(xid, run.parts, skipped); });
-        if (!stretch)
-            return false;
-        for (int i = static_cast<int>(skipped - stretch->before); i < stretch->entries.size() && !is_over(); i++)
-            outlet_.offer(model, before + ++skipped, [&](Change &change) {
-                change[Change::id] = ids_.of(before + skipped);
-                return accepts(translator_->translate(stretch->entries, i, xid, run.parts[0].run, change), change);
-            });
-    }
-    return true;
-}
-
 bool Delivery::pass_transaction(const Change &model, const core::Transaction &transaction, int64 after) {
-    int64 passed = 0;
-    for (std::span<const core::Part> rest = transaction.parts; !rest.empty() && !is_over();) {
-        core::Transaction run{transaction.head,
-                              {rest.begin(), std::ranges::upper_bound(rest, rest[0].run, {}, &core::Part::run)}};
-        rest = rest.subspan(run.parts.size());
-        int64 before = std::exchange(passed, passed + run.changes());
-        if (passed > after && wants_run(run.head.xid, run.parts) &&
-            !pass_run(model, run, before, std::max<int64>(after - before, 0)))
-            return false;
+    core::Xid xid = transaction.head.xid;
+    scan_.begin(transaction, standing_.group.handler && is_own_write(standing_.group.id, xid) ? Place::whole : after);
+    const core::Part *wanted_run = nullptr;
+    for (Lane *lane; !is_over() && (lane = scan_.next()) != nullptr;) {
+        if (lane->run().data() != wanted_run && !wants_run(xid, lane->run())) {
+            scan_.skip_run(*lane);
+            continue;
+        }
+        wanted_run = lane->run().data();
+        if (!scan_.load(*lane))
+            break;
+        outlet_.offer(model, scan_.ordinal(), [&](Change &change) {
+            change[Change::id] = ids_.of(scan_.ordinal());
+            return accepts(translator_->translate(lane->entries(), lane->entry_index(), xid, wanted_run->run, change),
+                           change);
+        });
+        lane->go_to(lane->index() + 1);
     }
+    if (scan_.is_lost())
+        return false;
     stop_ ? outlet_.break_off() : outlet_.end_transaction(model.number(Change::position));
     return true;
 }
@@ -255,7 +246,7 @@ bool Delivery::run() {
     bool is_in_snapshot = standing_.checkpoint.snapshot != 0 && start_.passed() < standing_.checkpoint.position;
     stop_ = judge_.first_stop_through(start_.passed());
     bool is_kept = stop_ || ((!is_in_snapshot || pass_snapshot()) && pass_log(outlet_.place().passed() + 1));
-    runs_.end();
+    scan_.end();
     return is_kept;
 }
 
@@ -292,6 +283,8 @@ Delivered deliver(const Standing &standing, Place after, bool may_call, Sink sin
 void note_delivery(const Group &group, const Delivered &delivered) {
     Hint hint = get_hint(group.id);
     hint.delivered = std::max(hint.delivered, delivered.last_position);
+    if (delivered.place.passed() >= hint.failed_at)
+        hint.failed_at = 0;
     if (delivered.stop && delivered.stop->code == pg::decode_failed) {
         hint.failed_at = delivered.stop->position;
         hint.lacks_rows = delivered.stop->lacks_rows;

@@ -6,6 +6,8 @@
 #include "pg/fence.hpp"
 #include "pg/inheritance.hpp"
 #include "pg/locks.hpp"
+#include "pg/types.hpp"
+#include "relay/alteration.hpp"
 #include "relay/capture.hpp"
 #include "relay/definition.hpp"
 #include "relay/lifecycle.hpp"
@@ -48,13 +50,13 @@ void mark_move(Oid leaf) {
 
 /// At once, so that no change to a new partition goes by before the relay looks.
 void follow_tables(const Stream &stream) {
-    pg::lock(pg::Lock::Retain, stream.view, ShareLock);
-    if (!find_stream(stream.view))
-        return;
     Shape shape = present_shape(stream);
-    for (Oid leaf : subscribe_to_new(stream.view, shape))
-        mark_move(leaf);
     pg::Vector<Oid> leaves = shape.leaves();
+    if (std::ranges::any_of(leaves, [&](Oid leaf) { return !feed::find_subscription(stream.view, leaf); })) {
+        pg::lock(pg::Lock::Retain, stream.view, ShareLock);
+        for (Oid leaf : find_stream(stream.view) ? subscribe_to_new(stream.view, shape) : pg::Vector<Oid>())
+            mark_move(leaf);
+    }
     for (const feed::Subscription &old : feed::subscriptions_of(stream.view))
         if (!std::ranges::binary_search(leaves, old.source) && pg::exists(old.source) &&
             CheckRelationOidLockedByMe(old.source, ShareUpdateExclusiveLock, true))
@@ -63,16 +65,43 @@ void follow_tables(const Stream &stream) {
 
 void follow_streams(const pg::Vector<Oid> &relations, bool changes_families) {
     pg::Vector<Oid> related = relations.copy();
-    for (Oid relation : relations)
+    for (Oid relation : relations) {
         related.append(pg::ancestors_of(relation));
+        related.append(changes_families ? pg::Vector<Oid>() : family_of(relation));
+    }
     for (const Stream &stream : all_streams()) {
-        bool is_concerned =
-            stream.publication ||
-            (changes_families && std::ranges::find_first_of(stream.tables, related) != stream.tables.end());
+        if (stream.restored_tables ||
+            (!stream.publication && std::ranges::find_first_of(stream.tables, related) == stream.tables.end()))
+            continue;
         // The command is not the stream's to refuse. The relay meets the same error, and shows it.
-        if (is_concerned && !stream.restored_tables)
+        pg::attempt([&] { record_alterations(stream, related); });
+        if (stream.publication || changes_families)
             pg::attempt([&] { follow_tables(stream); });
     }
+}
+
+/// For a command after which the stored values of a type read differently.
+void follow_type(Oid type) {
+    for (const Stream &stream : all_streams())
+        pg::attempt([&] {
+            for (const Table &table : present_shape(stream).tables)
+                if (std::ranges::any_of(table.columns,
+                                        [&](const Column &column) { return pg::contains_type(column.type, type); }))
+                    for (const Leaf &leaf : table.leaves)
+                        feed::mark(leaf.table, Mark::RowsChanged);
+        });
+}
+
+/// Whether this transaction has given the table a column whose value the rows that it had show without storing it.
+bool has_new_default(Oid table, Node *statement) {
+    return std::ranges::any_of(
+        pg::each<AlterTableCmd>(castNode(AlterTableStmt, statement)->cmds), [&](const AlterTableCmd *command) {
+            HeapTuple column = command->subtype == AT_AddColumn
+                                   ? SearchSysCacheCopyAttName(table, castNode(ColumnDef, command->def)->colname)
+                                   : nullptr;
+            return column && pg::form_of<FormData_pg_attribute>(column).atthasmissing &&
+                   TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetRawXmin(column->t_data));
+        });
 }
 
 void follow_view(Oid view) {
@@ -92,10 +121,14 @@ TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
     // Our own views are made in such an operation.
     if (statement == nullptr || (is_view ? InSecurityRestrictedOperation() : all_streams().empty()))
         PG_RETURN_NULL();
+    if (IsA(statement, AlterEnumStmt) && castNode(AlterEnumStmt, statement)->oldVal)
+        std::ranges::for_each(pg::relations_from("SELECT objid FROM pg_event_trigger_ddl_commands()"), follow_type);
     pg::Vector<Oid> tables;
     for (Oid relation : pg::relations_from(altered_relations))
         if (char kind = get_rel_relkind(relation); kind == RELKIND_VIEW)
             follow_view(relation);
+        else if (kind == RELKIND_COMPOSITE_TYPE)
+            follow_type(get_rel_type_id(relation));
         else if ((kind == RELKIND_RELATION || kind == RELKIND_PARTITIONED_TABLE || kind == RELKIND_FOREIGN_TABLE) &&
                  get_rel_persistence(relation) != RELPERSISTENCE_TEMP)
             tables.push_back(relation);
@@ -108,7 +141,9 @@ TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
     follow_streams(concerned, changes_families);
     for (Oid table : tables)
         for (Oid member : family_of(table))
-            if (!changes_families || CheckRelationOidLockedByMe(member, AccessExclusiveLock, false))
+            if (IsA(statement, AlterTableStmt) && has_new_default(member, statement))
+                feed::mark(member, Mark::RowsChanged);
+            else if (!changes_families || CheckRelationOidLockedByMe(member, AccessExclusiveLock, false))
                 feed::mark(member, Mark::Altered);
     PG_RETURN_NULL();
 }
@@ -116,21 +151,29 @@ TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
 TRICKLE_SQL_FUNCTION(trickle_follow_rewrite) {
     if (pg::statement_of(fcinfo) == nullptr)
         PG_RETURN_NULL();
+    Oid table = DatumGetObjectId(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_OID));
+    // The WAL has nothing of what is written while a table is unlogged.
+    bool is_decoded = feed::find_source(table).value_or(feed::Source{}).method == feed::Method::Wal;
     if (DatumGetInt32(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_REASON)) &
-        (AT_REWRITE_COLUMN_REWRITE | AT_REWRITE_DEFAULT_VAL))
-        feed::mark(DatumGetObjectId(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_OID)), Mark::RowsChanged);
+        (AT_REWRITE_COLUMN_REWRITE | AT_REWRITE_DEFAULT_VAL | (is_decoded ? AT_REWRITE_ALTER_PERSISTENCE : 0)))
+        feed::mark(table, Mark::RowsChanged);
     PG_RETURN_NULL();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_follow_drops) {
     if (pg::statement_of(fcinfo) == nullptr || all_streams().empty())
         PG_RETURN_NULL();
-    for (Oid relation : pg::relations_from(dropped_relations))
+    pg::Vector<Oid> relations = pg::relations_from(dropped_relations);
+    for (Oid relation : relations)
         if (find_stream(relation))
             forget_stream(relation);
         else
             // With remains, its rows have just been deleted one by one.
             feed::mark(relation, feed::find_remains(relation) ? Mark::MovedEmpty : Mark::Altered);
+    // Those that have only lost a column.
+    relations.keep_if(pg::exists);
+    if (!relations.empty())
+        follow_streams(relations, false);
     PG_RETURN_NULL();
 }
 

@@ -1,6 +1,5 @@
 #include "relay/group.hpp"
 
-#include "feed/capture.hpp"
 #include "feed/followers.hpp"
 #include "pg/locks.hpp"
 #include "pg/roles.hpp"
@@ -29,7 +28,8 @@ Group group_from(const pg::Row &row) {
             .poison_position = row.is_null(10) ? 0 : row.int8(10),
             .error = row.string(11),
             .reseed_count = row.int8(12),
-            .reseed_reason = row.string(13)};
+            .reseed_reason = row.string(13),
+            .function_owners = pg::oid_array_items(row[14])};
 }
 
 pg::Vector<Group> groups_from(const pg::Vector<pg::Row> &rows) {
@@ -84,11 +84,12 @@ void store_group(const Group &group) {
                             BoolGetDatum(group.is_paused), pg::text_or_null(group.poison_change),
                             group.poison_change ? Int64GetDatum(group.poison_position) : pg::NullableValue(),
                             pg::text_or_null(group.error), Int64GetDatum(group.reseed_count),
-                            pg::text_or_null(group.reseed_reason)});
+                            pg::text_or_null(group.reseed_reason), pg::oid_array(group.function_owners.span())});
 }
 
 void remove_group(feed::Consumer id) {
     pg::lock(pg::Lock::Group, id, ExclusiveLock);
+    pg::lock(pg::Lock::Follower, id, ExclusiveLock);
     for (const char *table :
          {"consumer_group", "selection", "checkpoint", "lease", "hold", "own_write", "quarantine", "replay"})
         control(table).remove({id});
@@ -113,23 +114,22 @@ void store_hold(feed::Consumer group, const Hold &hold) {
     holds.put({group}, {group, Int64GetDatum(hold.skipped_through), BoolGetDatum(hold.is_cut_off)});
 }
 
-pg::Vector<core::Xid> own_writes(feed::Consumer group, Snapshot snapshot) {
-    pg::Vector<core::Xid> xids;
-    for (const pg::Row &row : written.select({group}, snapshot))
-        xids.push_back(DatumGetUInt64(row[1]));
-    return xids;
+bool is_own_write(feed::Consumer group, core::Xid xid) {
+    return written.find({group, UInt64GetDatum(xid)}).has_value();
 }
 
 void note_own_writes(const Group &group) {
     Datum xid = UInt64GetDatum(U64FromFullTransactionId(GetTopFullTransactionId()));
-    if (std::ranges::any_of(feed::subscriptions_of(group.stream), feed::has_written, &feed::Subscription::source))
+    // TRUNCATE takes a stronger lock than other writes.
+    auto is_written = [](Oid table) { return CheckRelationOidLockedByMe(table, RowExclusiveLock, true); };
+    if (std::ranges::any_of(feed::subscriptions_of(group.stream), is_written, &feed::Subscription::source))
         written.put({group.id, xid}, {group.id, xid});
 }
 
 void forget_own_writes(feed::Consumer group, const core::Frontier &passed) {
-    for (core::Xid xid : own_writes(group, nullptr))
-        if (passed.sees(xid))
-            written.remove({group, UInt64GetDatum(xid)});
+    for (std::optional<pg::Row> row; (row = written.nearest({group, row ? (*row)[1] : UInt64GetDatum(0)})) &&
+                                     passed.sees(DatumGetUInt64((*row)[1]));)
+        written.remove({group, (*row)[1]});
 }
 
 } // namespace trickle::relay

@@ -24,6 +24,7 @@ struct Group {
     const char *error = nullptr;
     int64 reseed_count = 0;
     const char *reseed_reason = nullptr;
+    pg::Vector<Oid> function_owners = {};
 
     /// As in `group "a" of stream "b"`.
     const char *description() const;
@@ -43,7 +44,7 @@ void remove_group(feed::Consumer id);
 /// Takes its lock, and returns it as it is then. Raises if it has been dropped.
 Group lock_group(const Group &group);
 
-/// Written under the stream's Retain lock.
+/// Written under the group's Follower lock.
 struct Hold {
     int64 skipped_through = 0;
     bool is_cut_off = false;
@@ -52,8 +53,8 @@ struct Hold {
 Hold get_hold(feed::Consumer group, Snapshot snapshot);
 void store_hold(feed::Consumer group, const Hold &hold);
 
-/// The transactions in which a transformation has changed its own stream's tables, in order of id.
-pg::Vector<core::Xid> own_writes(feed::Consumer group, Snapshot snapshot);
+/// Whether a transformation has changed its own stream's tables in this transaction.
+bool is_own_write(feed::Consumer group, core::Xid xid);
 /// If the current transaction is one.
 void note_own_writes(const Group &group);
 void forget_own_writes(feed::Consumer group, const core::Frontier &passed);

@@ -12,10 +12,10 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr const char *all_options[] = {
-    "tables", "columns", "keys", "on_schema_change", "on_decode_failure", "callback", "max_rows", "on_error", "start"};
+constexpr const char *all_options[] = {"tables",   "columns",  "keys",     "on_schema_change", "on_decode_failure",
+                                       "callback", "max_rows", "on_error", "timeout",          "start"};
 constexpr std::span<const char *const> group_options = std::span(all_options).first(6);
-constexpr std::span<const char *const> transformation_options = std::span(all_options).first(8);
+constexpr std::span<const char *const> transformation_options = std::span(all_options).first(9);
 /// A new group has no checkpoint to start from.
 constexpr std::span<const char *const> first_starts = std::span(start_names).first(3);
 
@@ -143,7 +143,7 @@ TRICKLE_SQL_FUNCTION(trickle_resolve_poison) {
         clear_poison(group);
     if (action == quarantine)
         quarantine_poison(standing);
-    summon_relay_at_commit();
+    summon_relay_at_commit(true);
     PG_RETURN_VOID();
 }
 

@@ -5,6 +5,7 @@
 #include "relay/capture.hpp"
 #include "relay/cursor.hpp"
 #include "relay/definition.hpp"
+#include "relay/group_code.hpp"
 #include "relay/hints.hpp"
 #include "relay/lease.hpp"
 #include "relay/lifecycle.hpp"
@@ -21,14 +22,9 @@ void check_options(const Group &group) {
         check_transformation(group);
 }
 
-void choose(const Stream &stream, Standing &standing) {
-    standing.selection = Selection::parse(standing.group.options, present_shape(stream));
-    standing.selection.store(standing.group.id);
-}
-
 void finish(const Group &group) {
     write_definition(group.stream);
-    summon_relay_at_commit();
+    summon_relay_at_commit(group.handler != nullptr);
 }
 
 void change_options(const Stream &stream, Standing &standing, const Options &options) {
@@ -38,13 +34,18 @@ void change_options(const Stream &stream, Standing &standing, const Options &opt
         group.search_path = group.handler ? group.search_path : pinned_search_path();
     }
     group.options = group.options.merged_with(options);
+    if (options.names("callback"))
+        trust_group_functions(group);
+    bool selects = std::ranges::any_of(selection_options, [&](const char *key) { return options.names(key); });
+    if (selects && !group.handler && !group.options.has("callback"))
+        group.search_path = pinned_search_path();
     check_options(group);
     store_group(group);
-    if (std::ranges::none_of(selection_options, [&](const char *key) { return options.names(key); }))
+    if (!selects)
         return;
 
     bool is_sound = !standing.mismatch() && !standing.loss();
-    choose(stream, standing);
+    resolve_selection(stream, standing);
     clear_poison(group);
     if (is_sound && standing.checkpoint.snapshot != 0) {
         end_lease(group);
@@ -67,15 +68,16 @@ const char *pinned_search_path() {
 }
 
 void create_group(Group group) {
+    group.search_path = pinned_search_path();
     if (group.handler || group.options.has("callback")) {
         require_stream_owner(group.stream);
-        group.search_path = pinned_search_path();
+        trust_group_functions(group);
     }
     check_options(group);
     Stream stream = hold_stream(group.stream);
     add_group(group);
     Standing standing = Standing::of(group);
-    choose(stream, standing);
+    resolve_selection(stream, standing);
     start_group(stream, standing, group.start);
     finish(group);
 }
@@ -105,8 +107,10 @@ void reset_group(const Group &group, Start start) {
     Standing standing = Standing::of(lock_group(group));
     const char *reason = standing.mismatch() ? standing.mismatch() : standing.loss();
     // A dump has the names in the options, and not what they stood for.
-    if (standing.checkpoint.generation == 0)
-        choose(stream, standing);
+    if (standing.checkpoint.generation == 0) {
+        resolve_selection(stream, standing);
+        trust_group_functions(standing.group);
+    }
     if (start != Start::Checkpoint)
         standing.group.start = start;
     end_lease(group);

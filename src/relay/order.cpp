@@ -6,6 +6,7 @@
 #include "feed/cleanup.hpp"
 #include "feed/pending.hpp"
 #include "feed/reader.hpp"
+#include "feed/remains.hpp"
 #include "feed/setup.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -54,6 +55,20 @@ class Sorter {
     StringInfo record_ = makeStringInfo();
 };
 
+bool is_decoded(const core::Part &part) {
+    return part.run >= feed::first_decoded_flush >> feed::run_shift;
+}
+
+/// Not from the caches, which learn of a commit only after the relay is woken for it.
+bool is_in_catalog(Oid table) {
+    bool is_found = false;
+    Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
+    pg::each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, snapshot,
+                        [&](HeapTuple) { is_found = true; });
+    UnregisterSnapshot(snapshot);
+    return is_found;
+}
+
 struct BatchSeen {
     core::TransactionHead transaction;
     core::Part part;
@@ -64,7 +79,7 @@ class Round {
     Round(const Stream &stream, const core::Frontier &cursor, const core::Frontier &to)
         : stream_(stream), cursor_(cursor), to_(to) {}
 
-    void scan(Oid leaf);
+    void scan(Oid leaf, bool has_left);
     Ordered finish(const Shape &before, const Shape &after);
 
   private:
@@ -82,17 +97,19 @@ class Round {
     XLogRecPtr first_unseen_ = PG_UINT64_MAX;
 };
 
-void Round::scan(Oid leaf) {
+void Round::scan(Oid leaf, bool has_left) {
     std::optional<feed::Subscription> subscription = feed::find_subscription(stream_.view, leaf);
     std::optional<feed::Source> source = feed::find_source(leaf);
-    if (!subscription || !source ||
-        (feed::capture_stamp(leaf) == 0 && (AcceptInvalidationMessages(), pg::exists(leaf))))
+    if (!subscription || !source || (feed::capture_stamp(leaf) == 0 && is_in_catalog(leaf)))
         ereport(ERROR, errcode(pg::history_lost),
                 errmsg("the capture of table %s was interrupted", pg::qualified_name(leaf)));
+    pg::Vector<core::Xid> writers;
     feed::Reader(leaf, feed::place_in(*subscription, cursor_), to_).each([&](const feed::SegmentScan &batch) {
         if (cursor_.covers(batch.xid(), batch.flush()))
             return;
         has_batches_ = true;
+        if (has_left && batch.changes() > 0)
+            writers.push_back(batch.xid());
         if (batch.flush() >= static_cast<uint64>(feed::Mark::Altered))
             marks_.push_back(
                 {leaf, static_cast<feed::Mark>(batch.flush()), batch.xid(), batch.stamp(), batch.written_at()});
@@ -100,6 +117,10 @@ void Round::scan(Oid leaf) {
                        {batch.flush() >> feed::run_shift, leaf, static_cast<uint32>(batch.changes())}};
         batches_.put(seen.transaction.xid, seen.part.run, core::bytes_of(seen));
     });
+    // There is no telling whether the transaction that took it out wrote to it before that or after.
+    for (Sighting &seen : writers.empty() || feed::find_remains(leaf) ? pg::Vector<Sighting>() : marks_)
+        if (seen.leaf == leaf && seen.mark == feed::Mark::MovedEmpty && writers.contains(seen.xid))
+            seen.mark = feed::Mark::Altered;
     if (source->method == feed::Method::Wal)
         find_first_unseen(*source);
 }
@@ -119,8 +140,10 @@ void Round::gather(Sorter &transactions) {
     core::TransactionHead head{};
     pg::Vector<core::Part> parts;
     auto close = [&] {
+        // A writer whose stamp is the end of another's commit record commits later.
         if (!parts.empty())
-            transactions.put(head.stamp, head.xid, core::bytes_of(head),
+            transactions.put(head.stamp, head.xid | (is_decoded(parts.back()) ? 0 : uint64{1} << 63),
+                             core::bytes_of(head),
                              {reinterpret_cast<const char *>(parts.begin()), parts.span().size_bytes()});
         parts.truncate(0);
     };
@@ -145,47 +168,52 @@ void Round::gather(Sorter &transactions) {
 
 Ordered Round::finish(const Shape &before, const Shape &after) {
     Progress progress = get_progress(stream_.view);
-    Transition transition(before, after, marks_.span(), progress.is_denied);
+    pg::Vector<Transition> steps = transitions_between(before, after, marks_.span(),
+                                                       take_alterations(stream_.view, to_).span(), progress.is_denied);
     Sorter transactions;
     gather(transactions);
 
-    int64 old_head = progress.head, new_era = 0;
+    int64 old_head = progress.head;
     LogWriter log(progress, cursor_);
-    auto begin_era = [&] {
-        if (!transition.is_change() || new_era != 0)
-            return;
-        core::TransactionHead cause = transition.cause();
-        cause.stamp = std::max(cause.stamp, progress.stamp + 1);
-        log.append({cause, {}});
-        new_era = progress.head;
+    pg::Vector<Era> eras;
+    auto begin_eras_through = [&](XLogRecPtr stamp) {
+        while (eras.size() < steps.size() && steps[eras.size()].begins_at() <= stamp) {
+            const Transition &step = steps[eras.size()];
+            core::TransactionHead cause = step.cause();
+            cause.stamp = std::max(cause.stamp, progress.stamp + 1);
+            log.append({cause, {}});
+            eras.push_back({progress.head, 0, step.shape(), step.causes()});
+            // A place for the snapshot that follows: a consumer that has seen the marker's would take it for read.
+            if (std::ranges::any_of(step.shape().tables, &Table::has_other_rows))
+                log.append({{0, cause.stamp, cause.committed_at, 0}, {}});
+        }
     };
     pg::Vector<core::Xid> unordered;
     unordered.append(to_.running);
     pg::Vector<core::Part> parts;
     transactions.drain<core::TransactionHead>([&](core::TransactionHead head, std::string_view rest) {
-        if (head.stamp > first_unseen_ && !transition.is_change()) {
+        if (head.stamp > first_unseen_ && steps.empty()) {
             unordered.push_back(head.xid);
             return;
         }
-        if (head.stamp >= transition.begins_at())
-            begin_era();
+        begin_eras_through(head.stamp);
         parts.truncate(0);
         for (core::Part part{}; !rest.empty(); rest.remove_prefix(sizeof part))
-            if (memcpy(&part, rest.data(), sizeof part); transition.includes(part.source, head))
+            if (memcpy(&part, rest.data(), sizeof part); steps.empty() || steps[0].includes(part.source, head))
                 parts.push_back(part);
         if (parts.empty())
             return;
         // A writer's own stamp is taken a little before it commits, and may be overtaken by another round's.
-        if (parts.back().run < feed::first_decoded_flush >> feed::run_shift)
+        if (!is_decoded(parts.back()))
             head.stamp = std::max(head.stamp, progress.stamp + 1);
         log.append({head, parts.span()});
     });
-    begin_era();
+    begin_eras_through(PG_UINT64_MAX);
     log.finish();
 
-    if (new_era != 0)
-        store_era(stream_.view, {new_era, progress.head, transition.shape()});
-    if (has_batches_ || new_era != 0) {
+    for (const Era &era : eras)
+        store_era(stream_.view, {era.position, progress.head, era.shape, era.causes});
+    if (has_batches_ || !eras.empty()) {
         std::ranges::sort(unordered);
         feed::store_cursor(stream_.view, {to_.xmax, unordered.span()});
     }
@@ -200,6 +228,8 @@ Ordered Round::finish(const Shape &before, const Shape &after) {
 } // namespace
 
 Ordered order_transactions(const Stream &stream) {
+    if (get_progress(stream.view).is_broken())
+        return {};
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     core::Frontier to = feed::committed_frontier(snapshot);
     Shape before = era_at(stream.view, PG_INT64_MAX).shape, after = present_shape(stream, snapshot);
@@ -225,7 +255,7 @@ Ordered order_transactions(const Stream &stream) {
             leaves.push_back(leaf);
     Round round(stream, cursor.value_or(to), to);
     for (Oid leaf : leaves)
-        round.scan(leaf);
+        round.scan(leaf, !after.table_of(leaf));
     return round.finish(before, after);
 }
 

@@ -1,7 +1,7 @@
 #include "relay/policy.hpp"
 
 #include "pg/fence.hpp"
-#include "pg/roles.hpp"
+#include "relay/group_code.hpp"
 #include "relay/hints.hpp"
 
 namespace trickle::relay {
@@ -12,29 +12,26 @@ using pg::Json;
 
 constexpr const char *policy_names[] = {"pause", "fail", "dynamic", "callback"};
 
-template <class Work>
-void run_as_stream_owner(const Group &group, Work work) {
-    pg::run_as(pg::owner_of(group.stream), [&] {
-        pg::set_locally("search_path", group.search_path);
-        work();
-    });
-}
-
 /// Whether the group started after the DDL, and so has never known the tables otherwise.
 bool started_after(const Standing &standing, const Era &era) {
     const std::optional<core::Frontier> &start = standing.checkpoint.start_frontier;
-    std::optional<Envelope> envelope = start ? find_envelope(standing.group.stream, era.position) : std::nullopt;
-    if (!start || !envelope)
+    if (!start ||
+        std::ranges::any_of(era.causes, [&](core::Xid xid) { return xid != start->own_xid && !start->sees(xid); }))
         return false;
-    core::Xid xid = envelope->open()[era.position - envelope->first].head.xid;
-    if (xid != 0 && xid != start->own_xid)
-        return start->sees(xid);
+    if (!era.causes.empty() && !era.causes.contains(start->own_xid))
+        return true;
     // Nothing says which came first, but a mapping that is new to the stream and not to the group did.
     const Selection &selection = standing.selection;
     Era before = era_at(standing.group.stream, era.position - 1);
     uint64 known = standing.checkpoint.start_mapping;
     return before.position <= standing.checkpoint.started_at && known == selection.mapping_fingerprint(era.shape) &&
            known != selection.mapping_fingerprint(before.shape);
+}
+
+/// Resuming lets a group past failures that it has yet to come to, but not if it would then miss a snapshot.
+bool is_tolerated(const Standing &standing, int64 position, bool lacks_rows) {
+    return position <= standing.checkpoint.tolerated_through &&
+           !(lacks_rows && standing.group.start == Start::Snapshot);
 }
 
 } // namespace
@@ -53,44 +50,6 @@ void check_policies(const Group &group) {
     if (callback ? get_func_rettype(find_group_function(group, callback)) != BOOLOID
                  : std::ranges::count(policies, Policy::Callback) > 0)
         Options::refuse("callback", "Name a function that takes jsonb and returns boolean.");
-}
-
-Oid find_group_function(const Group &group, const char *name) {
-    Oid function = InvalidOid;
-    run_as_stream_owner(group, [&] {
-        const char *signature = std::string_view(name).ends_with(')') ? name : psprintf("%s(pg_catalog.jsonb)", name);
-        function = DatumGetObjectId(DirectFunctionCall1(regprocedurein, CStringGetDatum(signature)));
-    });
-    Oid *arguments;
-    int count;
-    get_func_signature(function, &arguments, &count);
-    if (count != 1 || arguments[0] != JSONBOID || get_func_prokind(function) != PROKIND_FUNCTION ||
-        get_func_retset(function))
-        ereport(ERROR, errcode(ERRCODE_INVALID_FUNCTION_DEFINITION),
-                errmsg("a stream cannot call %s", format_procedure(function)),
-                errhint("Name a plain function with one argument, of type jsonb, that returns no set."));
-    if (!pg::may_execute(function, pg::owner_of(group.stream)))
-        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-                errmsg("permission denied for function %s", format_procedure(function)),
-                errhint("Grant EXECUTE on it to the stream's owner."));
-    return function;
-}
-
-pg::NullableValue call_group_function(const Group &group, Oid function, Datum argument) {
-    pg::NullableValue result;
-    run_as_stream_owner(group, [&] {
-        // Any later, deferred triggers would run as whoever commits.
-        if (group.handler)
-            AfterTriggerSetState(makeNode(ConstraintsSetStmt));
-        FmgrInfo info;
-        fmgr_info(function, &info);
-        LOCAL_FCINFO(call, 1);
-        InitFunctionCallInfoData(*call, &info, 1, InvalidOid, nullptr, nullptr);
-        call->args[0] = {argument, false};
-        if (Datum value = FunctionCallInvoke(call); !call->isnull)
-            result = value;
-    });
-    return result;
 }
 
 Json describe_change(const Selection &selection, const Table *old, const Table &table, bool has_other_rows) {
@@ -157,7 +116,7 @@ std::optional<Stop> Judge::on_news(int64 position, std::span<const News> news) c
 
 std::optional<Stop> Judge::on_failure(int64 position, const char *change_id, const char *detail,
                                       bool lacks_rows) const {
-    if (position <= standing_.checkpoint.tolerated_through ||
+    if (is_tolerated(standing_, position, lacks_rows) ||
         goes_on(decode_policy(standing_.group.options), Json::object({{"event", Json::string("DECODE_FAILED")},
                                                                       {"stream_position", Json::number(position)},
                                                                       {"change_id", Json::string(change_id)},
@@ -190,7 +149,9 @@ std::optional<Stop> known_stop(const Standing &standing) {
 
 std::optional<Stop> known_failure(const Standing &standing) {
     Hint hint = get_hint(standing.group.id);
-    if (hint.failed_at > standing.checkpoint.tolerated_through && hint.failed_at >= standing.position())
+    if (hint.failed_at != 0 && hint.failed_at >= standing.position() &&
+        !is_tolerated(standing, hint.failed_at, hint.lacks_rows) &&
+        decode_policy(standing.group.options) != Policy::Dynamic)
         return Stop{pg::decode_failed, hint.failed_at, "A change cannot be decoded.", hint.lacks_rows};
     return std::nullopt;
 }

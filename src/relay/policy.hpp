@@ -14,11 +14,6 @@ Policy decode_policy(const Options &options);
 /// Raises unless the options are sound, with a callback where a policy needs one.
 void check_policies(const Group &group);
 
-/// Finds the handler or the callback. Raises unless it takes one jsonb, and the stream's owner may call it.
-Oid find_group_function(const Group &group, const char *name);
-/// Calls it as the stream's owner, under the group's search path.
-pg::NullableValue call_group_function(const Group &group, Oid function, Datum argument);
-
 /// What a SCHEMA marker says of one table.
 struct News {
     const char *relation;

@@ -30,10 +30,12 @@ void raise_if_stuck(const Standing &standing, const Delivered &delivered) {
     if (delivered.stop)
         delivered.stop->raise(standing.group);
     if (const Progress &progress = standing.progress; progress.error)
-        ereport(ERROR,
-                errcode(progress.is_denied ? ERRCODE_INSUFFICIENT_PRIVILEGE : ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-                errmsg("stream \"%s\" cannot go on: %s", get_rel_name(progress.stream), progress.error),
-                errhint("Its owner has to mend that. The stream then goes on where it was."));
+        ereport(
+            ERROR,
+            errcode(progress.is_denied ? ERRCODE_INSUFFICIENT_PRIVILEGE : ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+            errmsg("stream \"%s\" cannot go on: %s", get_rel_name(progress.stream), progress.error),
+            errhint(
+                "Undo the cause, or give it other tables with trickle.alter_stream(). It then goes on where it was."));
 }
 
 Place place_argument(const Arguments &arguments, int number) {

@@ -5,6 +5,7 @@
 #include "feed/followers.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/fence.hpp"
+#include "pg/locks.hpp"
 #include "pg/roles.hpp"
 #include "relay/delivery.hpp"
 #include "relay/snapshot.hpp"
@@ -69,31 +70,30 @@ void skip_unwanted(Standing &standing) {
         found_at[standing.group.id] = place();
 }
 
-struct Needs {
-    int64 after;
-    pg::Vector<int64> snapshots = {};
-    bool has_moved = false;
-};
-
-void add_needs(Standing &standing, Needs &needs) {
+/// Returns whether it holds back less now.
+bool follow_group(Standing &standing) {
     const Group &group = standing.group;
     if (!OidIsValid(group.owner))
         set_owner(group.id, pg::owner_of(group.stream));
-    std::optional<core::Frontier> frontier;
     if (!standing.loss()) {
         skip_unwanted(standing);
-        frontier = frontier_after(group.stream, standing.position());
-        if (!is_kept_after(group.stream, frontier))
-            store_hold(group.id, standing.hold = {standing.hold.skipped_through, true});
+        std::optional<core::Frontier> frontier = frontier_after(group.stream, standing.position());
+        if (frontier && is_kept_after(group.stream, frontier))
+            return move_follower(group.id, *frontier);
+        store_hold(group.id, {standing.hold.skipped_through, true});
     }
-    if (!frontier || standing.loss()) {
-        needs.has_moved |= feed::find_cursor(group.id).has_value();
-        return feed::remove_cursor(group.id);
-    }
-    needs.after = std::min(needs.after, standing.position());
-    needs.snapshots.push_back(standing.checkpoint.snapshot);
-    needs.has_moved |= move_follower(group.id, *frontier);
-    forget_own_writes(group.id, *frontier);
+    return feed::find_cursor(group.id) && (feed::remove_cursor(group.id), true);
+}
+
+/// Empty for a group that is gone, or that came from a dump.
+std::optional<Standing> find_started(feed::Consumer group) {
+    std::optional<Standing> standing = Standing::find(group);
+    return standing && standing->checkpoint.generation != 0 ? standing : std::nullopt;
+}
+
+void clean_up_feed(Oid stream) {
+    for (const feed::Subscription &subscription : feed::subscriptions_of(stream))
+        feed::clean_up(subscription.source);
 }
 
 /// A table that has left the stream is subscribed to for as long as changes to it are kept.
@@ -117,32 +117,45 @@ bool is_kept_after(Oid stream, const std::optional<core::Frontier> &frontier) {
            });
 }
 
-void apply_retention(const Stream &stream, int server_cap) {
-    Progress progress = get_progress(stream.view);
-    int64 window_after = start_of_window(stream, progress, server_cap);
-    Needs needs{window_after};
-    set_owner(stream.window_follower, pg::owner_of(stream.view));
-    if (std::optional<core::Frontier> frontier = frontier_after(stream.view, window_after))
-        needs.has_moved = move_follower(stream.window_follower, *frontier);
+void follow_groups(const Stream &stream) {
+    bool has_moved = false;
     for (const Group &group : groups_of(stream.view))
-        if (std::optional<Standing> standing = Standing::find(group.id);
-            standing && standing->checkpoint.generation != 0)
-            add_needs(*standing, needs);
+        if (std::optional<Standing> standing =
+                pg::try_lock(pg::Lock::Follower, group.id, ExclusiveLock) ? find_started(group.id) : std::nullopt)
+            has_moved |= follow_group(*standing);
+    if (has_moved)
+        clean_up_feed(stream.view);
+}
 
-    if (window_after != progress.window_after || needs.after > progress.retained_after) {
-        remove_envelopes(stream.view, progress.retained_after, needs.after);
+void trim_stream(const Stream &stream, int server_cap) {
+    Progress progress = get_progress(stream.view);
+    int64 window_after = start_of_window(stream, progress, server_cap), needed_after = window_after;
+    pg::Vector<Group> groups = groups_of(stream.view);
+    pg::Vector<int64> snapshots;
+    for (const Group &group : groups)
+        if (std::optional<Standing> standing = find_started(group.id); standing && !standing->loss()) {
+            needed_after = std::min(needed_after, standing->position());
+            snapshots.push_back(standing->checkpoint.snapshot);
+        }
+
+    if (window_after != progress.window_after || needed_after > progress.retained_after) {
+        remove_envelopes(stream.view, progress.retained_after, needed_after);
         progress.window_after = window_after;
-        progress.retained_after = std::max(progress.retained_after, needs.after);
+        progress.retained_after = std::max(progress.retained_after, needed_after);
         store_progress(progress);
         // A marker is told by comparing its shape with the one before.
         remove_eras_before(stream.view,
                            era_at(stream.view, era_at(stream.view, progress.retained_after).position - 1).position);
+        if (std::optional<core::Frontier> gone = frontier_after(stream.view, progress.retained_after))
+            for (const Group &group : groups)
+                forget_own_writes(group.id, *gone);
     }
-    remove_snapshots_except(stream.view, needs.snapshots.span());
+    remove_snapshots_except(stream.view, snapshots.span());
     end_old_subscriptions(stream.view, progress.retained_after);
-    if (needs.has_moved)
-        for (const feed::Subscription &subscription : feed::subscriptions_of(stream.view))
-            feed::clean_up(subscription.source);
+    set_owner(stream.window_follower, pg::owner_of(stream.view));
+    if (std::optional<core::Frontier> window = frontier_after(stream.view, window_after);
+        window && move_follower(stream.window_follower, *window))
+        clean_up_feed(stream.view);
 }
 
 } // namespace trickle::relay

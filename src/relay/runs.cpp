@@ -91,7 +91,8 @@ void RunReader::end() {
     for (const Buffer &buffer : buffers_)
         for (feed::SegmentScan &scan : buffer.segments)
             scan.end();
-    buffers_.truncate(0);
+    buffers_ = {};
+    MemoryContextReset(context_);
 }
 
 } // namespace trickle::relay

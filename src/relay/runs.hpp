@@ -42,7 +42,7 @@ class RunReader {
     int64 each_batch(feed::SegmentScan &scan, core::Xid xid, uint64 run, int64 changes, Visit visit);
     std::optional<Stretch> read_one_batch(core::Xid xid, const core::Part &part, int64 skipped);
 
-    MemoryContext context_ = CurrentMemoryContext;
+    MemoryContext context_ = pg::make_context("trickle buffers");
     pg::Vector<Buffer> buffers_;
 };
 

@@ -80,6 +80,8 @@ Selection Selection::parse(const Options &options, const Shape &shape) {
     for (const char *name : options.strings("tables"))
         selection.choice_to_change(table_named(name, shape));
     selection.wants_others_ = !options.has("tables");
+    if (selection.choices_.empty() && !selection.wants_others_)
+        Options::refuse("tables", "Name at least one, or leave the option out to get all.");
 
     std::optional<Options> columns = options.object("columns"), keys = options.object("keys");
     for (const char *name : columns ? columns->keys() : pg::Vector<const char *>()) {

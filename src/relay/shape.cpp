@@ -80,8 +80,7 @@ std::optional<Table> read_table(const Root &root, Snapshot snapshot) {
                                      FORMAT_TYPE_TYPEMOD_GIVEN | FORMAT_TYPE_ALLOW_INVALID |
                                          (column.atttypid < FirstNormalObjectId ? 0 : FORMAT_TYPE_FORCE_QUALIFY)),
                                  .is_published = !pg::is_virtual(column) &&
-                                                 (!root.published || bms_is_member(column.attnum, root.published)),
-                                 .has_default = column.atthasdef || column.atthasmissing});
+                                                 (!root.published || bms_is_member(column.attnum, root.published))});
     // A parent's key does not hold across its children.
     if (!add_leaves(table, snapshot))
         table.key = key_of(root.table, snapshot);

@@ -11,8 +11,6 @@ struct Column {
     const char *name;
     const char *type_name;
     bool is_published;
-    /// Not stored.
-    bool has_default = false;
 };
 
 /// A table that stores rows.
@@ -56,7 +54,9 @@ Shape read_shape(std::span<const Root> roots, Snapshot snapshot);
 Datum shape_datum(const Shape &shape);
 Shape shape_from(Datum stored);
 
-/// Whether they are the same but for what is gone, and for `has_other_rows`.
+/// Without what is gone, and without `has_other_rows`.
+Shape present_part(const Shape &shape);
+/// Whether that part of them is the same.
 bool is_same_shape(const Shape &a, const Shape &b);
 
 /// A row of the table `shape`.
@@ -64,6 +64,7 @@ struct Era {
     int64 position;
     int64 round_end;
     Shape shape;
+    pg::Vector<core::Xid> causes = {};
 };
 
 /// The one that applies at the position.

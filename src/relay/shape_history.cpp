@@ -69,21 +69,12 @@ void code(Coder &coder, Shape &shape) {
     });
 }
 
-Shape present_part(const Shape &shape) {
-    Shape present;
-    for (const Table &table : shape.tables) {
-        if (table.is_gone)
-            continue;
-        Table &copy = present.tables.push_back({table.root, table.name, table.columns, table.key});
-        for (const Leaf &leaf : table.leaves)
-            if (!leaf.is_gone)
-                copy.leaves.push_back(leaf);
-    }
-    return present;
-}
-
 Era era_from(const pg::Row &row) {
-    return {row.int8(1), row.int8(2), shape_from(row[3])};
+    Era era{row.int8(1), row.int8(2), shape_from(row[3])};
+    for (std::string_view rest = pg::payload(row[4]); rest.size() >= sizeof(core::Xid);
+         rest.remove_prefix(sizeof(core::Xid)))
+        memcpy(&era.causes.push_back(0), rest.data(), sizeof(core::Xid));
+    return era;
 }
 
 } // namespace
@@ -108,6 +99,19 @@ Shape shape_from(Datum stored) {
     return shape;
 }
 
+Shape present_part(const Shape &shape) {
+    Shape present;
+    for (const Table &table : shape.tables) {
+        if (table.is_gone)
+            continue;
+        Table &copy = present.tables.push_back({table.root, table.name, table.columns, table.key});
+        for (const Leaf &leaf : table.leaves)
+            if (!leaf.is_gone)
+                copy.leaves.push_back(leaf);
+    }
+    return present;
+}
+
 bool is_same_shape(const Shape &a, const Shape &b) {
     return pg::payload(shape_datum(present_part(a))) == pg::payload(shape_datum(present_part(b)));
 }
@@ -123,7 +127,9 @@ std::optional<Era> era_after(Oid stream, int64 position) {
 }
 
 void store_era(Oid stream, const Era &era) {
-    eras.insert({stream, Int64GetDatum(era.position), Int64GetDatum(era.round_end), shape_datum(era.shape)});
+    eras.insert({stream, Int64GetDatum(era.position), Int64GetDatum(era.round_end), shape_datum(era.shape),
+                 pg::varlena_datum({era.causes.empty() ? "" : reinterpret_cast<const char *>(era.causes.begin()),
+                                    era.causes.span().size_bytes()})});
 }
 
 void remove_eras_before(Oid stream, int64 position) {

@@ -95,6 +95,7 @@ void store_progress(const Progress &progress) {
 void remove_stream_rows(Oid view) {
     streams.remove({view});
     progresses.remove({view});
+    control("alteration").remove({view});
 }
 
 void require_reader(Oid stream) {

@@ -44,6 +44,9 @@ struct Progress {
     const char *restart_reason = nullptr;
     const char *error = nullptr;
     bool is_denied = false;
+
+    /// Changes have been lost, and the capture has yet to be mended.
+    bool is_broken() const { return restarted_at > head; }
 };
 
 std::optional<Progress> find_progress(Oid stream, Snapshot snapshot = nullptr);

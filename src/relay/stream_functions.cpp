@@ -53,6 +53,8 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
     Arguments arguments(fcinfo);
     if (std::optional<Stream> stream = find_stream(arguments.string(0))) {
         require_stream_owner(stream->view);
+        // Before the locks that keep writers out.
+        LockRelationOid(stream->view, AccessExclusiveLock);
         forget_stream(stream->view);
         pg::drop_relation(stream->view);
     } else {

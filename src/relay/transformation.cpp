@@ -3,10 +3,15 @@
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "relay/cursor.hpp"
+#include "relay/group_code.hpp"
 #include "relay/handler_batch.hpp"
 #include "relay/quarantine.hpp"
 
 #include <numeric>
+
+extern "C" {
+#include "utils/timeout.h"
+}
 
 namespace trickle::relay {
 
@@ -14,6 +19,16 @@ namespace {
 
 int max_rows_of(const Group &group) {
     return group.options.integer("max_rows", 1000);
+}
+
+int timeout_of(const Group &group) {
+    constexpr int minute = 60'000;
+    int milliseconds = minute;
+    if (const char *given = group.options.text("timeout");
+        given &&
+        (!parse_int(given, &milliseconds, GUC_UNIT_MS, nullptr) || milliseconds < 1 || milliseconds > 60 * minute))
+        Options::refuse("timeout", "Give a time of at most an hour, such as '5min'.");
+    return milliseconds;
 }
 
 bool quarantines(const Group &group) {
@@ -60,12 +75,22 @@ class Handler {
     void replay(const char *change_id);
 
   private:
-    void call(Datum changes) const { call_group_function(standing_.group, function_, changes); }
+    void call(Datum changes) const;
     const char *name_poison(const HandlerBatch &batch) const;
 
     Standing &standing_;
     Oid function_;
 };
+
+/// Nobody but a superuser can cancel this process, and a handler that never returns would stop all the others.
+void Handler::call(Datum changes) const {
+    enable_timeout_after(STATEMENT_TIMEOUT, timeout_of(standing_.group));
+    PG_TRY();
+    { call_group_function(standing_.group, function_, changes); }
+    PG_FINALLY();
+    { disable_timeout(STATEMENT_TIMEOUT, true); }
+    PG_END_TRY();
+}
 
 /// The last change of the shortest beginning of the batch that fails.
 const char *Handler::name_poison(const HandlerBatch &batch) const {
@@ -123,6 +148,7 @@ void Handler::replay(const char *change_id) {
 void check_transformation(const Group &group) {
     find_group_function(group, group.handler);
     max_rows_of(group);
+    timeout_of(group);
     quarantines(group);
 }
 

@@ -4,13 +4,38 @@ namespace trickle::relay {
 
 using feed::Mark;
 
+namespace {
+
+/// Those in tables that have changed. Any other would only make the change seem earlier than it was.
+pg::Vector<Sighting> telling_marks(const Shape &before, const Shape &after, std::span<const Sighting> marks) {
+    pg::Vector<Oid> changed;
+    for (const Shape *shape : {&before, &after})
+        for (const Table &table : marks.empty() ? pg::Vector<Table>() : shape->tables) {
+            const Table *old = before.find(table.root), *fresh = after.find(table.root);
+            if (!old || !fresh || !is_same_shape({{*old}}, {{*fresh}}))
+                changed.append(Shape{{table}}.leaves());
+        }
+    std::ranges::sort(changed);
+    pg::Vector<Sighting> telling;
+    for (const Sighting &seen : marks)
+        if (seen.mark == Mark::RowsChanged || std::ranges::binary_search(changed, seen.leaf))
+            telling.push_back(seen);
+    return telling;
+}
+
+bool has_same_leaves(const Shape &shape, const Table &table) {
+    const Table *same = shape.find(table.root);
+    return table.is_gone || (same && std::ranges::equal(Shape{{*same}}.leaves(), Shape{{table}}.leaves()));
+}
+
+} // namespace
+
 Transition::Transition(const Shape &before, const Shape &after, std::span<const Sighting> marks, bool was_denied)
-    : marks_(marks),
-      is_change_(!is_same_shape(before, after) || std::ranges::count(marks, Mark::RowsChanged, &Sighting::mark) > 0) {
+    : marks_(telling_marks(before, after, marks)), is_change_(!marks_.empty() || !is_same_shape(before, after)) {
     if (!is_change_)
         return;
-    if (!marks.empty())
-        begins_at_ = std::ranges::min(marks, {}, &Sighting::stamp).stamp;
+    if (!marks_.empty())
+        begins_at_ = std::ranges::min(marks_, {}, &Sighting::stamp).stamp;
     for (const Table &fresh : after.tables) {
         Table &table = shape_.tables.push_back(fresh);
         table.leaves = fresh.leaves.copy();
@@ -45,8 +70,7 @@ void Transition::compare(const Table &before, Table &after) {
         // To a consumer that goes by names, a column that is dropped and added again has lost its values.
         bool is_filled_anew =
             old ? old->type != column.type || !old->is_published
-                : column.has_default ||
-                      std::ranges::count(before.columns, std::string_view(column.name), &Column::name) > 0;
+                : std::ranges::count(before.columns, std::string_view(column.name), &Column::name) > 0;
         after.has_other_rows |= column.is_published && is_filled_anew;
     }
     auto has_moved_rows = [&](Oid leaf, const Table &other) {
@@ -94,10 +118,52 @@ core::TransactionHead Transition::cause() const {
     return {last.xid, begins_at_, last.time, 0};
 }
 
+pg::Vector<core::Xid> Transition::causes() const {
+    pg::Vector<core::Xid> xids;
+    for (const Sighting &seen : marks_)
+        xids.intern(seen.xid);
+    return xids;
+}
+
 bool Transition::includes(Oid leaf, const core::TransactionHead &transaction) const {
     const Stay *stay = std::ranges::find(stays_, leaf, &Stay::leaf);
     return stay == stays_.end() || transaction.xid == stay->last_xid ||
            (transaction.stamp >= stay->from && transaction.stamp <= stay->through);
+}
+
+pg::Vector<Transition> transitions_between(const Shape &before, const Shape &after, std::span<const Sighting> marks,
+                                           std::span<const Alteration> alterations, bool was_denied) {
+    pg::Vector<Transition> steps;
+    auto add = [&](const Shape &from, const Shape &to, std::span<const Sighting> own_marks) {
+        if (Transition step(from, to, own_marks, was_denied); step.is_change())
+            steps.push_back(step);
+    };
+    auto is_in = [](const Shape &shape) { return [&](const Table &table) { return has_same_leaves(shape, table); }; };
+    if (marks.empty() || !std::ranges::all_of(before.tables, is_in(after)) ||
+        !std::ranges::all_of(after.tables, is_in(before)) ||
+        !std::ranges::all_of(alterations, is_in(after), &Alteration::table)) {
+        add(before, after, marks);
+        return steps;
+    }
+
+    pg::Vector<Sighting> sorted;
+    sorted.append(marks);
+    std::ranges::sort(sorted, {}, &Sighting::stamp);
+    pg::Vector<core::Xid> xids;
+    for (const Sighting &seen : sorted)
+        xids.intern(seen.xid);
+    for (Shape from = before; core::Xid xid : xids) {
+        Shape to{from.tables.copy()};
+        for (const Alteration &alteration : alterations)
+            if (alteration.xid == xid)
+                *std::ranges::find(to.tables, alteration.table.root, &Table::root) = alteration.table;
+        to = xid == xids.back() ? after : present_part(to);
+        pg::Vector<Sighting> own = sorted.copy();
+        own.keep_if([&](const Sighting &seen) { return seen.xid == xid; });
+        add(from, to, own.span());
+        from = to;
+    }
+    return steps;
 }
 
 } // namespace trickle::relay

@@ -3,7 +3,7 @@
 
 #include "core/envelope.hpp"
 #include "feed/buffer.hpp"
-#include "relay/shape.hpp"
+#include "relay/alteration.hpp"
 
 namespace trickle::relay {
 
@@ -29,6 +29,8 @@ class Transition {
     const Shape &shape() const { return shape_; }
     /// The latest DDL that is known to have had a part in it. Its xid is zero if there is none.
     core::TransactionHead cause() const;
+    /// The transactions of all such DDL.
+    pg::Vector<core::Xid> causes() const;
 
     /// Whether the leaf was in the stream when this transaction committed.
     bool includes(Oid leaf, const core::TransactionHead &transaction) const;
@@ -47,11 +49,16 @@ class Transition {
     void note_arrival(Oid leaf);
     void note_departure(Oid leaf, bool is_denied);
 
-    std::span<const Sighting> marks_;
+    pg::Vector<Sighting> marks_;
     Shape shape_;
     bool is_change_;
     XLogRecPtr begins_at_ = InvalidXLogRecPtr;
     pg::Vector<Stay> stays_;
 };
+
+/// In order, and only those that are changes. There is one for each transaction that has left marks, unless a table or
+/// a partition has come or gone: then there is one for them all.
+pg::Vector<Transition> transitions_between(const Shape &before, const Shape &after, std::span<const Sighting> marks,
+                                           std::span<const Alteration> alterations, bool was_denied);
 
 } // namespace trickle::relay

@@ -22,9 +22,13 @@ constexpr scheduler::Service relay("relay");
 constexpr core::Microseconds retention_period = core::second;
 constexpr core::Microseconds readers_patience = 2 * core::second;
 
-bool is_summoned_at_commit = false;
+struct Summons {
+    bool relay = false;
+    bool transformer = false;
+} at_commit;
 /// Connecting applies the superuser's own settings, which are not everyone's.
 int server_cap = 0;
+bool is_cap_overridden = false;
 
 /// Changes whenever a transaction ends. While xmax stands still, transactions only ever leave the list.
 uint64 commit_state() {
@@ -69,32 +73,60 @@ void record_error(const Stream &stream, const ErrorData &error) {
     store_progress(progress);
 }
 
+void note_failure(Oid view, const ErrorData *error) {
+    if (error && !pg::is_busy(error))
+        with_stream(view, false, [&](const Stream &stream) { record_error(stream, *error); });
+}
+
+void mend_if_broken(const Stream &stream) {
+    Progress progress = get_progress(stream.view);
+    if (!progress.is_broken())
+        return;
+    // Writers queue behind a request for their table, so it is withdrawn at once if it has to wait for a slow one.
+    set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+    begin_history(stream, progress.restart_reason);
+}
+
+void record_loss(const Stream &stream, const char *reason) {
+    ereport(WARNING, errcode(pg::history_lost),
+            errmsg("the groups of stream \"%s\" have to be reseeded: %s", stream.name(), reason));
+    Progress progress = get_progress(stream.view);
+    progress.restarted_at = progress.head + 1;
+    progress.restart_reason = reason;
+    store_progress(progress);
+}
+
 Ordered order(Oid view) {
     Ordered ordered;
     ErrorData *error = with_stream(view, false, [&](const Stream &stream) { ordered = order_transactions(stream); });
     if (error == nullptr)
         return ordered;
     if (error->sqlerrcode == pg::history_lost) {
-        const char *reason = error->message;
-        error = with_stream(view, true, [&](const Stream &stream) {
-            begin_history(stream, reason);
-            ereport(WARNING, errcode(pg::history_lost),
-                    errmsg("the groups of stream \"%s\" have to be reseeded: %s", stream.name(), reason));
-        });
+        with_stream(view, false, [&](const Stream &stream) { record_loss(stream, error->message); });
+        error = with_stream(view, true, mend_if_broken);
     }
-    if (error && !pg::is_busy(error))
-        with_stream(view, false, [&](const Stream &stream) { record_error(stream, *error); });
+    note_failure(view, error);
     return {.has_more = true};
 }
 
-void tidy(Stream stream) {
+void update_definition(Stream stream) {
     // Or a new table could get the OID of one that is gone.
     if (!std::ranges::all_of(stream.tables, pg::exists)) {
         stream.tables.keep_if(pg::exists);
         store_stream(stream);
     }
-    apply_retention(stream, server_cap);
-    write_definition_unless_busy(stream.view);
+    write_definition(stream.view);
+}
+
+void tidy(Oid view) {
+    note_failure(view, with_stream(view, true, mend_if_broken));
+    int cap = is_cap_overridden ? server_cap : feed::max_retention;
+    for (ErrorData *error : {with_stream(view, false, follow_groups),
+                             with_stream(view, true, [&](const Stream &stream) { trim_stream(stream, cap); }),
+                             with_stream(view, false, update_definition)})
+        if (error && !pg::is_busy(error))
+            ereport(WARNING, errcode(error->sqlerrcode),
+                    errmsg("could not clean up after a stream: %s", error->message));
 }
 
 scheduler::Service::Round do_round() {
@@ -124,18 +156,18 @@ scheduler::Service::Round do_round() {
     if (has_transformations || (has_news && transformer.is_running()))
         transformer.summon();
     if (is_tidy_due) {
-        for (Oid view : views)
-            if (ErrorData *error = with_stream(view, true, tidy); error && !pg::is_busy(error))
-                ereport(WARNING, errcode(error->sqlerrcode),
-                        errmsg("could not clean up after a stream: %s", error->message));
+        std::ranges::for_each(views, tidy);
         tidy_at = pg::now() + retention_period;
     }
     return {!views.empty(), has_news, settled_on};
 }
 
 void on_transaction(XactEvent event, void *) {
-    if (event != XACT_EVENT_PRE_COMMIT && std::exchange(is_summoned_at_commit, false) && event == XACT_EVENT_COMMIT)
+    Summons due = event == XACT_EVENT_PRE_COMMIT ? Summons{} : std::exchange(at_commit, {});
+    if (event == XACT_EVENT_COMMIT && due.relay)
         relay.summon();
+    if (event == XACT_EVENT_COMMIT && due.transformer)
+        transformer.summon();
 }
 
 } // namespace
@@ -159,8 +191,8 @@ void require_relay() {
                 errhint("Add trickle to shared_preload_libraries, and restart the server."));
 }
 
-void summon_relay_at_commit() {
-    is_summoned_at_commit = true;
+void summon_relay_at_commit(bool with_transformer) {
+    at_commit = {true, at_commit.transformer || with_transformer};
 }
 
 void await_relay() {
@@ -185,9 +217,11 @@ extern "C" PGDLLEXPORT void trickle_relay_main(Datum database) {
     using namespace trickle;
     relay::server_cap = feed::max_retention;
     relay::relay.serve(DatumGetObjectId(database), [] {
-        // Its commit flushes those that it has ordered, so that no crash takes back what a reader has seen.
-        if (synchronous_commit != SYNCHRONOUS_COMMIT_ON)
+        if (static bool is_first = true; std::exchange(is_first, false)) {
+            relay::is_cap_overridden = feed::max_retention != relay::server_cap;
+            // Its commit flushes those that it has ordered, so that no crash takes back what a reader has seen.
             SetConfigOption("synchronous_commit", "on", PGC_SUSET, PGC_S_OVERRIDE);
+        }
         return relay::do_round();
     });
 }

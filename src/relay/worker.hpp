@@ -10,7 +10,7 @@ void install();
 
 /// Raises unless this server can run one.
 void require_relay();
-void summon_relay_at_commit();
+void summon_relay_at_commit(bool with_transformer = false);
 
 /// Gives it a moment to order what has been committed so far.
 void await_relay();
