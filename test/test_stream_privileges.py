@@ -137,16 +137,17 @@ def test_new_owner_of_a_stream_needs_privileges_of_its_own(session, owner, reade
 
 def test_handler_and_callback_run_as_the_streams_owner(session, owner, reader):
     owner.execute(
-        """CREATE TABLE caller (name name);
+        """CREATE TABLE caller (name name, argument text);
         CREATE FUNCTION note(jsonb) RETURNS boolean LANGUAGE plpgsql
-        AS 'BEGIN INSERT INTO caller VALUES (current_user); RETURN true; END';
+        AS 'BEGIN INSERT INTO caller VALUES (current_user, jsonb_typeof($1)); RETURN true; END';
         SELECT trickle.create_transformation('t', 's', 'note(jsonb)')"""
     )
-    Group.create(owner, on_schema_change="callback", callback="note").call("release_lease", Group(owner).lease())
+    made = Group.create(owner, on_schema_change="callback", callback="note")
+    made.call("release_lease", made.token)
     session.execute("ALTER TABLE item ADD extra int")
-    reader.execute("CREATE TEMP TABLE caller (name name)")
+    reader.execute("CREATE TEMP TABLE caller (name name, argument text)")
     group = Group(reader)
     group.lease()
     assert brief(group.read()) == ["SCHEMA."]
-    until(lambda: session.value("SELECT count(*) FROM caller") == 2)
+    until(lambda: session.value("SELECT count(DISTINCT argument) FROM caller") == 2)
     assert session.rows("SELECT DISTINCT name FROM caller") == [(name_of(owner),)]
