@@ -341,7 +341,8 @@ def test_transaction_comes_after_one_that_it_saw_under_the_other_method(database
 
 def test_what_a_trigger_writes_comes_after_the_change_that_fired_it(session, stream):
     session.execute(
-        """CREATE FUNCTION seed() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN INSERT INTO item VALUES (0); RETURN NULL; END';
+        """CREATE FUNCTION seed() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN INSERT INTO item VALUES (0); RETURN NULL; END';
         CREATE TRIGGER a_first AFTER TRUNCATE OR DELETE ON item EXECUTE FUNCTION seed()"""
     )
     stream("item")
