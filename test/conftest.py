@@ -135,6 +135,12 @@ def new_user(database, session):
         session.execute(f"DROP OWNED BY {name} CASCADE; DROP ROLE {name}")
 
 
+@pytest.fixture(params=["TRIGGER", "WAL"])
+def method(request):
+    """Each method of capture in turn."""
+    return request.param
+
+
 @pytest.fixture
 def totals(session):
     """Sums over a small table, item. Unlike a keyed copy, they go wrong if a change is applied twice."""

@@ -18,11 +18,6 @@ def shared_cluster(results):
         yield cluster
 
 
-@pytest.fixture(params=["TRIGGER", "WAL"])
-def method(request):
-    return request.param
-
-
 @pytest.fixture
 def stream(session, method):
     """Creates the stream s of these tables, with their whole old rows."""

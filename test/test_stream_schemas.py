@@ -26,11 +26,6 @@ def shared_cluster(results):
         yield cluster
 
 
-@pytest.fixture(params=["TRIGGER", "WAL"])
-def method(request):
-    return request.param
-
-
 @pytest.fixture
 def items(session, method):
     session.execute(ITEMS)

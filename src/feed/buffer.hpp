@@ -21,6 +21,7 @@ constexpr uint64 start_of_next_run(uint64 flush) {
 /// Above any flush number of the writer's own. A transaction that refreshed and then wrote must not take the batches
 /// that are decoded from it for ones that it has read.
 inline constexpr uint64 first_decoded_flush = uint64{1} << 61;
+inline constexpr uint64 first_decoded_run = first_decoded_flush >> run_shift;
 
 /// The flush numbers of empty batches that tell the readers of an ordered source what DDL has done to it.
 /// The last is for a table that has joined or left a family with no rows.

@@ -96,8 +96,7 @@ void switch_to_triggers(Oid relation) {
 template <class Change>
 ErrorData *change_unless_busy(Oid relation, Method method, Change change) {
     return pg::try_transaction([&] {
-        // Writers queue behind a request for the lock, so it is withdrawn at once if it has to wait for a slow one.
-        set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+        pg::shorten_lock_waits();
         pg::lock(pg::Lock::Feed, relation, ShareLock);
         LockRelationOid(relation, ShareRowExclusiveLock);
         // Capture that has failed is for a repair to notice.

@@ -155,4 +155,11 @@ void Catalog::remove(Key key) const {
     CommandCounterIncrement();
 }
 
+std::optional<FormData_pg_class> class_of(Oid table, Snapshot snapshot) {
+    std::optional<FormData_pg_class> found;
+    each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, snapshot,
+                    [&](HeapTuple row) { memcpy(&found.emplace(), GETSTRUCT(row), CLASS_TUPLE_SIZE); });
+    return found;
+}
+
 } // namespace trickle::pg

@@ -43,6 +43,10 @@ void unlock(Lock kind, Oid relation, LOCKMODE mode) {
     LockRelease(&tag, mode, false);
 }
 
+void shorten_lock_waits() {
+    set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+}
+
 LOCKTAG advisory_tag(const char *name) {
     constexpr uint16 two_key_advisory_lock = 2;
     LOCKTAG tag;

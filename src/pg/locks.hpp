@@ -40,6 +40,10 @@ bool is_locked(Lock kind, Oid relation, LOCKMODE mode);
 /// For a lock under which nothing was changed.
 void unlock(Lock kind, Oid relation, LOCKMODE mode);
 
+/// For the rest of the transaction. Writers queue behind a request to lock their table, so one from a background
+/// process is withdrawn at once if it has to wait for a slow writer.
+void shorten_lock_waits();
+
 /// An advisory lock, which users and tests know as (hashtext('trickle'), hashtext(name)).
 LOCKTAG advisory_tag(const char *name);
 

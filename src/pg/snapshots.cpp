@@ -22,12 +22,7 @@ void see_own_writes() {
 }
 
 bool was_rewritten_since(Oid table, Snapshot snapshot) {
-    auto file_at = [&](Snapshot when) {
-        Oid file = InvalidOid;
-        each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, when,
-                        [&](HeapTuple row) { file = form_of<FormData_pg_class>(row).relfilenode; });
-        return file;
-    };
+    auto file_at = [&](Snapshot when) { return class_of(table, when).value_or(FormData_pg_class{}).relfilenode; };
     return file_at(snapshot) != file_at(nullptr);
 }
 

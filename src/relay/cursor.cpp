@@ -41,7 +41,17 @@ void refuse_position(const Standing &standing, int64 position, const char *probl
             errhint("Give the stream_position of the latest row that you have applied and that has is_last."));
 }
 
-/// Returns whether they now stand for other tables or columns, as after one was replaced by a copy.
+} // namespace
+
+void resolve_selection(const Stream &stream, Standing &standing) {
+    Shape shape = present_shape(stream);
+    pg::run_as(GetUserId(), [&] {
+        pg::set_locally("search_path", standing.group.search_path);
+        standing.selection = Selection::parse(standing.group.options, shape);
+    });
+    standing.selection.store(standing.group.id);
+}
+
 bool reload_selection(const Stream &stream, Standing &standing) {
     Shape shape = present_shape(stream);
     Selection old = standing.selection;
@@ -53,17 +63,6 @@ bool reload_selection(const Stream &stream, Standing &standing) {
     }
     return standing.selection.tables_fingerprint(shape) != old.tables_fingerprint(shape) ||
            standing.selection.mapping_fingerprint(shape) != old.mapping_fingerprint(shape);
-}
-
-} // namespace
-
-void resolve_selection(const Stream &stream, Standing &standing) {
-    Shape shape = present_shape(stream);
-    pg::run_as(GetUserId(), [&] {
-        pg::set_locally("search_path", standing.group.search_path);
-        standing.selection = Selection::parse(standing.group.options, shape);
-    });
-    standing.selection.store(standing.group.id);
 }
 
 void start_group(const Stream &stream, Standing &standing, Start start) {
@@ -111,10 +110,9 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
 }
 
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason) {
-    if (start == Start::Checkpoint)
-        return start_group(stream, standing, start);
-    reload_selection(stream, standing);
     start_group(stream, standing, start);
+    if (start == Start::Checkpoint)
+        return;
     standing.group.reseed_count++;
     standing.group.reseed_reason = reason;
     store_group(standing.group);

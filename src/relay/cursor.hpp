@@ -7,10 +7,13 @@ namespace trickle::relay {
 
 /// Stores what the names in its options stand for now.
 void resolve_selection(const Stream &stream, Standing &standing);
+/// The same, but if they stand for nothing it warns, and keeps what it had. Returns whether they now stand for other
+/// tables or columns, as after one was replaced by a copy.
+bool reload_selection(const Stream &stream, Standing &standing);
 
 /// Puts it where a new group with this start would be.
 void start_group(const Stream &stream, Standing &standing, Start start);
-/// The same, with its names resolved anew, and on record as a reseed.
+/// The same, on record as a reseed.
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason);
 
 /// Lets it past the schema changes and decoding failures so far, if one has stopped it; with `looks_ahead`, also if

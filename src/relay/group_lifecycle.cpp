@@ -105,11 +105,13 @@ void reset_group(const Group &group, Start start) {
     await_relay();
     Stream stream = hold_stream(group.stream);
     Standing standing = Standing::of(lock_group(group));
-    const char *reason = standing.mismatch() ? standing.mismatch() : standing.loss();
+    const char *mismatch = standing.mismatch(), *reason = mismatch ? mismatch : standing.loss();
     // A dump has the names in the options, and not what they stood for.
     if (standing.checkpoint.generation == 0) {
         resolve_selection(stream, standing);
         trust_group_functions(standing.group);
+    } else if (start != Start::Checkpoint) {
+        reload_selection(stream, standing);
     }
     if (start != Start::Checkpoint)
         standing.group.start = start;

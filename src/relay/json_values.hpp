@@ -19,7 +19,6 @@ class JsonType {
     /// Null if the type has been dropped.
     static JsonType *of(Oid type);
 
-    bool is_by_value() const { return is_by_value_; }
     /// Its stored values can be read only while the definitions of some composite types stay as they are.
     bool has_composite() const { return has_composite_; }
     /// Whether a sound value of modest size can make convert() raise.

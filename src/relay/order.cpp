@@ -56,15 +56,13 @@ class Sorter {
 };
 
 bool is_decoded(const core::Part &part) {
-    return part.run >= feed::first_decoded_flush >> feed::run_shift;
+    return part.run >= feed::first_decoded_run;
 }
 
 /// Not from the caches, which learn of a commit only after the relay is woken for it.
 bool is_in_catalog(Oid table) {
-    bool is_found = false;
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
-    pg::each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, snapshot,
-                        [&](HeapTuple) { is_found = true; });
+    bool is_found = pg::class_of(table, snapshot).has_value();
     UnregisterSnapshot(snapshot);
     return is_found;
 }

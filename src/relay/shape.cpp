@@ -10,13 +10,6 @@ namespace trickle::relay {
 
 namespace {
 
-std::optional<FormData_pg_class> class_of(Oid table, Snapshot snapshot) {
-    std::optional<FormData_pg_class> found;
-    pg::each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, snapshot,
-                        [&](HeapTuple row) { memcpy(&found.emplace(), GETSTRUCT(row), CLASS_TUPLE_SIZE); });
-    return found;
-}
-
 pg::Vector<FormData_pg_attribute> attributes_of(Oid table, Snapshot snapshot) {
     pg::Vector<FormData_pg_attribute> attributes;
     pg::each_system_row(
@@ -45,7 +38,7 @@ bool add_leaves(Table &table, Snapshot snapshot) {
     bool has_plain_children = false;
     pg::Vector<Oid> family = {table.root};
     for (int i = 0; i < family.size(); i++) {
-        std::optional<FormData_pg_class> member = class_of(family[i], snapshot);
+        std::optional<FormData_pg_class> member = pg::class_of(family[i], snapshot);
         if (!member || (i > 0 && member->relpersistence == RELPERSISTENCE_TEMP))
             continue;
         has_plain_children |= i > 0 && !member->relispartition;
@@ -66,7 +59,7 @@ bool add_leaves(Table &table, Snapshot snapshot) {
 }
 
 std::optional<Table> read_table(const Root &root, Snapshot snapshot) {
-    std::optional<FormData_pg_class> relation = class_of(root.table, snapshot);
+    std::optional<FormData_pg_class> relation = pg::class_of(root.table, snapshot);
     const char *schema = relation ? get_namespace_name(relation->relnamespace) : nullptr;
     if (!relation || schema == nullptr)
         return std::nullopt;

@@ -39,8 +39,7 @@ bool Lane::load() {
 
 void TransactionScan::begin(const core::Transaction &transaction, int64 skipped) {
     std::span<const core::Part> parts = transaction.parts;
-    auto first_decoded =
-        std::ranges::lower_bound(parts, feed::first_decoded_flush >> feed::run_shift, {}, &core::Part::run);
+    auto first_decoded = std::ranges::lower_bound(parts, feed::first_decoded_run, {}, &core::Part::run);
     written_.begin(transaction.head.xid, {parts.begin(), first_decoded});
     decoded_.begin(transaction.head.xid, {first_decoded, parts.end()});
 

@@ -82,8 +82,7 @@ void mend_if_broken(const Stream &stream) {
     Progress progress = get_progress(stream.view);
     if (!progress.is_broken())
         return;
-    // Writers queue behind a request for their table, so it is withdrawn at once if it has to wait for a slow one.
-    set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+    pg::shorten_lock_waits();
     begin_history(stream, progress.restart_reason);
 }
 
