@@ -16,14 +16,15 @@ EXTVERSION = 0.1.0
 MODULE_big = trickle
 
 # A layer includes only the layers before it; the install script joins their SQL in this order.
-LAYERS = core pg feed plan engine table scheduler relay
+LAYERS = core pg feed plan engine table scheduler relay sync
 SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickle.cpp
-SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql)))
+SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql))) \
+	$(ROOT)/src/last.sql
 
 OBJS = $(SOURCES:$(ROOT)/%.cpp=%.o)
 DATA_built = trickle--$(EXTVERSION).sql
 DATA = $(patsubst $(ROOT)/%,%,$(wildcard $(ROOT)/upgrade/trickle--*.sql))
-HEADERS = include/trickle.h
+HEADERS = $(patsubst $(ROOT)/%,%,$(sort $(wildcard $(ROOT)/include/*.h)))
 REGRESS = $(basename $(notdir $(sort $(wildcard $(ROOT)/sql/*.sql))))
 REGRESS_OPTS = --inputdir=$(ROOT) --load-extension=trickle
 EXTRA_CLEAN = $(OBJS:.o=.d) precompiled
@@ -62,4 +63,5 @@ $(DATA_built): $(SCRIPT_PARTS)
 	cat $^ > $@
 
 -include $(OBJS:.o=.d) $(PRECOMPILED).d
+include $(ROOT)/src/destinations/destinations.mk
 endif

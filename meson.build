@@ -3,13 +3,14 @@
 project('trickle', 'cpp', meson_version: '>=0.61', default_options: ['buildtype=debugoptimized', 'b_lundef=false'])
 
 make = {}
-foreach name : ['EXTVERSION', 'SOURCES', 'SCRIPT_PARTS', 'DATA', 'HEADERS', 'PG_CPPFLAGS', 'PG_CXXFLAGS']
+foreach name : ['EXTVERSION', 'SOURCES', 'SCRIPT_PARTS', 'DATA', 'HEADERS', 'PG_CPPFLAGS', 'PG_CXXFLAGS',
+                'ALL_DESTINATIONS']
   make += {name: run_command('scripts/make-variable', name, check: true).stdout().split()}
 endforeach
 
 pg_config = find_program('pg_config')
 server = {}
-foreach name : ['includedir-server', 'pkglibdir', 'sharedir', 'cppflags']
+foreach name : ['includedir', 'libdir', 'includedir-server', 'pkglibdir', 'sharedir', 'cppflags']
   server += {name: run_command(pg_config, '--' + name, check: true).stdout().strip()}
 endforeach
 
@@ -54,3 +55,28 @@ custom_target(
 )
 install_data('trickle.control', make['DATA'], install_dir: extension_folder)
 install_data(make['HEADERS'], install_dir: server['includedir-server'] / 'extension' / 'trickle')
+
+# Each destination is built where the compiler finds its library's headers.
+flags += '-I' + server['includedir']
+foreach destination : make['ALL_DESTINATIONS']
+  own = {}
+  foreach name : ['HEADERS', 'LIBRARIES', 'SOURCES', 'FILES']
+    own += {name: run_command('scripts/make-variable', destination + '_' + name, check: true).stdout().split()}
+  endforeach
+  is_present = true
+  foreach header : own['HEADERS']
+    is_present = is_present and meson.get_compiler('cpp').has_header(header, args: '-I' + server['includedir'])
+  endforeach
+  if is_present
+    shared_module(
+      'trickle_' + destination,
+      own['SOURCES'],
+      cpp_args: flags,
+      link_args: ['-L' + server['libdir']] + own['LIBRARIES'],
+      name_prefix: '',
+      install: true,
+      install_dir: server['pkglibdir'],
+    )
+    install_data(own['FILES'], install_dir: extension_folder)
+  endif
+endforeach

@@ -1,6 +1,7 @@
 // The library's entry point: settings, and the hooks of each layer.
 #include "engine/delta_scan.hpp"
 #include "feed/buffer.hpp"
+#include "feed/codec.hpp"
 #include "feed/drain.hpp"
 #include "feed/janitor.hpp"
 #include "feed/pending.hpp"
@@ -8,6 +9,7 @@
 #include "relay/worker.hpp"
 #include "scheduler/hooks.hpp"
 #include "scheduler/shared.hpp"
+#include "sync/worker.hpp"
 
 extern "C" {
 
@@ -15,7 +17,7 @@ PG_MODULE_MAGIC;
 
 PGDLLEXPORT void _PG_init(void) {
     using namespace trickle;
-    DefineCustomBoolVariable("trickle.enabled", "Refreshes stream tables on their schedules.", nullptr,
+    DefineCustomBoolVariable("trickle.enabled", "Refreshes stream tables on their schedules, and runs syncs.", nullptr,
                              &scheduler::enabled, scheduler::enabled, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
     DefineCustomIntVariable(
         "trickle.max_workers", "Sets how many scheduled refreshes may run at once in each database.",
@@ -38,6 +40,11 @@ PGDLLEXPORT void _PG_init(void) {
         "trickle.max_retention", "Sets how much of the feed the consumers of one role may hold back.",
         "Those that are furthest behind are then cut off, and have to be reseeded.", &feed::max_retention,
         feed::max_retention, 256, MAX_KILOBYTES, PGC_SUSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
+    DefineCustomStringVariable(
+        "trickle.batch_codecs", "Lists the modules that encode and decode stored batches.",
+        "The first encodes new batches, unless it is none. Each decodes those that it has encoded.",
+        &feed::batch_codecs, "", PGC_SUSET, GUC_LIST_INPUT | GUC_SUPERUSER_ONLY, feed::check_batch_codecs, nullptr,
+        nullptr);
     static char *relay_schema;
     DefineCustomStringVariable("trickle.relay_schema", "Sets the name of the schema for the relay's tables.",
                                "CREATE EXTENSION reads it.", &relay_schema, "trickle_relay", PGC_SUSET, GUC_IS_NAME,
@@ -53,5 +60,6 @@ PGDLLEXPORT void _PG_init(void) {
     engine::install_delta_scans();
     scheduler::install();
     relay::install();
+    sync::install();
 }
 }

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("support.checks", "support.streams")
+pytest.register_assert_rewrite("support.checks", "support.streams", "support.syncs", "support.destinations")
 
 from support import Cluster, interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402

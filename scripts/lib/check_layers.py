@@ -9,14 +9,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
+# These are modules of their own, which know trickle only by include/.
+DESTINATIONS = "destinations"
 
 
 def problems(file: Path, src: Path, server: Path, layers: list[str]) -> Iterator[str]:
     layer = file.relative_to(src).parts[0]
-    if layer not in layers:
+    if layer not in [*layers, DESTINATIONS]:
         yield f'{file}: folder "{layer}" is not in the Makefile\'s LAYERS'
         return
-    allowed = layers[: layers.index(layer) + 1]
+    allowed = [layer] if layer == DESTINATIONS else layers[: layers.index(layer) + 1]
     for number, line in enumerate(file.read_text("utf-8").splitlines(), start=1):
         if not (match := INCLUDE.match(line)):
             continue

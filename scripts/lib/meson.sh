@@ -5,7 +5,7 @@
 describe_install() (
     cd "$1" || exit
     find . -type f \( -name '*.so' -print -o -exec cksum {} + \) | sort
-    find . -name '*.so' -exec nm -D --defined-only --just-symbols {} + | grep -v '^_Z'
+    find . -name '*.so' | sort | xargs nm -D --defined-only --just-symbols | grep -v '^_Z'
 )
 
 meson_matches_make() {
@@ -16,8 +16,9 @@ meson_matches_make() {
     quietly meson setup "${reconfigure[@]}" -Doptimization=0 -Ddebug=false "$folder" "$ROOT" &&
         quietly meson compile -C "$folder" -j "$JOBS" &&
         quietly meson install -C "$folder" --destdir "$SCRATCH/meson" &&
-        diff <("$ROOT/scripts/make-variable" SOURCES | tr ' ' '\n' | sort) \
+        diff <(for list in SOURCES ALL_DESTINATION_SOURCES; do "$ROOT/scripts/make-variable" $list; done |
+            tr ' ' '\n' | sort) \
             <(cd "$folder" && sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' compile_commands.json | grep '[.]cpp$' |
-                xargs realpath | sort) &&
+                xargs realpath | sort -u) &&
         diff <(locked "$BUILD/pg15" describe_install "$BUILD/pg15/stage") <(describe_install "$SCRATCH/meson")
 }

@@ -3,6 +3,10 @@
 
 BUILD_PACKAGES=(g++ make postgresql-15 postgresql-server-dev-15 libboost-container-dev libxxhash-dev python3-psycopg)
 
+# shellcheck disable=SC2034 # for the scripts that source this
+DESTINATION_PACKAGES=(libpq-dev libhiredis-dev libssl-dev libnats-dev libcurl4-openssl-dev rapidjson-dev libsqlite3-dev
+    python3-redis redis-tools)
+
 as_root() {
     if ((EUID == 0)); then
         "$@"
@@ -21,6 +25,19 @@ apt_install_without_cluster() (
     trap 'as_root rm -f "$setting"' EXIT
     echo 'create_main_cluster = false' | as_root install -D -m 644 /dev/stdin "$setting" &&
         apt_get install --no-install-recommends "$@"
+)
+
+# Installed, Debian's packages of these would start servers and keep them running. So they are only unpacked.
+# require_servers FOLDER: puts redis-server, redis-cli and nats-server on PATH.
+require_servers() {
+    export PATH=$PATH:/usr/sbin:$1/usr/sbin:$1/redis
+    command -v nats-server >/dev/null || locked "$1" unpack_nats "$1" || return
+    # The package redis-server adds only the service, and this name for a program of redis-tools.
+    mkdir -p "$1/redis" && ln -sf /usr/bin/redis-check-rdb "$1/redis/redis-server"
+}
+
+unpack_nats() (
+    cd "$SCRATCH" && apt_get update && quietly apt-get download nats-server && dpkg-deb -x nats-server_*.deb "$1"
 )
 
 # require_packages PACKAGE...: installs what the build needs and these, if any is missing.

@@ -11,6 +11,7 @@ fi
 # The server's headers need this sysroot, and its compiler flags this compiler.
 CONDA_PACKAGES=(postgresql=18 gcc_linux-64 gxx_linux-64 sysroot_linux-64=2.17 libboost-headers xxhash)
 CONDA_PREFIX_18=$CACHE/pg18-$(cksum <<<"${CONDA_PACKAGES[*]}" | cut -d ' ' -f 1)
+export TRICKLE_OPENSEARCH=$CACHE/opensearch-3
 
 bindir_of() {
     case $1 in
@@ -19,16 +20,21 @@ bindir_of() {
     esac
 }
 
-version_is_available() {
-    [[ $1 == 15 || -e $CONDA_PREFIX_18/.complete ]] || command -v micromamba >/dev/null
+is_in_conda() {
+    [[ -e $1/.complete ]] || command -v micromamba >/dev/null
 }
 
-install_18() {
-    [[ ! -e $CONDA_PREFIX_18/.complete ]] || return 0
-    say "installing PostgreSQL 18 from conda-forge in $CONDA_PREFIX_18"
-    rm -rf "$CONDA_PREFIX_18"
-    quietly micromamba create -y -r "$CACHE/micromamba" -p "$CONDA_PREFIX_18" --override-channels -c conda-forge \
-        "${CONDA_PACKAGES[@]}" && touch "$CONDA_PREFIX_18/.complete"
+version_is_available() {
+    [[ $1 == 15 ]] || is_in_conda "$CONDA_PREFIX_18"
+}
+
+# install_from_conda FOLDER PACKAGE...
+install_from_conda() {
+    [[ ! -e $1/.complete ]] || return 0
+    say "installing $2 from conda-forge in $1"
+    rm -rf "$1"
+    quietly micromamba create -y -r "$CACHE/micromamba" -p "$1" --override-channels -c conda-forge "${@:2}" &&
+        touch "$1/.complete"
 }
 
 # Mirrors the server in a folder of links. Its programs find libraries and extensions relative to their own real path,
@@ -39,7 +45,7 @@ mirror_server() {
     for folder in "$bindir" "$(pg_config --pkglibdir)" "$(pg_config --sharedir)"; do
         mkdir -p "$tree$folder" && cp -RsT "$folder" "$tree$folder" || return
     done
-    find "$tree" -type l \( -name 'trickle.*' -o -name 'trickle--*' \) -delete
+    find "$tree" -type l \( -name 'trickle.*' -o -name 'trickle--*' -o -name 'trickle_*' \) -delete
     cp --remove-destination "$bindir"/{postgres,initdb,pg_ctl} "$tree$bindir"
 }
 
@@ -55,7 +61,7 @@ build_into() {
 prepare_server() {
     local version=$1 tree=$SCRATCH/pg$1
     version_is_available "$version" || die "PostgreSQL $version comes from conda-forge, which needs micromamba"
-    [[ $version == 15 ]] || locked "$CACHE" install_18 || return
+    [[ $version == 15 ]] || locked "$CACHE" install_from_conda "$CONDA_PREFIX_18" "${CONDA_PACKAGES[@]}" || return
 
     TRICKLE_BINDIR=$(bindir_of "$version")
     local PATH=$TRICKLE_BINDIR:$PATH
@@ -73,6 +79,21 @@ prepare_server() {
     # pgTAP is plain SQL, so Debian's copy serves every version.
     locked "$BUILD/pg$version" build_into "$BUILD/pg$version" "$tree" &&
         find /usr/share/postgresql/15/extension -name 'pgtap*' -exec ln -sft "$TRICKLE_SHAREDIR/extension" {} +
+}
+
+# After prepare_server: exports the destinations that it has built and that have a server to run against. The compiler
+# for 18 does not see Debian's libraries, which leaves postgres; the others use nothing of PostgreSQL's.
+prepare_destinations() {
+    local module
+    export TRICKLE_DESTINATIONS=""
+    for module in "$TRICKLE_PKGLIBDIR"/trickle_{postgres,redis,nats,opensearch}.so; do
+        [[ -e $module ]] || continue
+        if [[ $module == *_opensearch.so ]]; then
+            is_in_conda "$TRICKLE_OPENSEARCH" || continue
+            locked "$CACHE" install_from_conda "$TRICKLE_OPENSEARCH" opensearch=3 || return
+        fi
+        TRICKLE_DESTINATIONS+=" $(basename "${module##*_}" .so)"
+    done
 }
 
 # prepare_old_server VERSION: the same, for the server that an upgrade starts from. Call prepare_server afterwards.

@@ -84,6 +84,23 @@ void seal(std::span<char> batch) noexcept {
     std::memcpy(batch.data(), &checksum, sizeof checksum);
 }
 
+void seal_coded(std::span<char> stored, std::uint64_t codec, std::uint32_t plain_size) noexcept {
+    CodedHeader header{0, coded_format_version, 0, plain_size, codec};
+    std::memcpy(stored.data(), &header, sizeof header);
+    seal(stored);
+}
+
+std::optional<CodedHeader> read_coded_header(std::string_view stored) {
+    CodedHeader header{};
+    if (stored.size() >= sizeof header)
+        std::memcpy(&header, stored.data(), sizeof header);
+    if (header.format_version != coded_format_version)
+        return std::nullopt;
+    if (header.checksum != checksum_of(stored))
+        corrupt("its checksum is wrong");
+    return header;
+}
+
 BatchReader::BatchReader(std::string_view batch) : rest_(batch) {
     BatchHeader header;
     std::memcpy(&header, take(sizeof header).data(), sizeof header);

@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -65,6 +66,24 @@ char *write_row(char *out, std::span<const Column> columns, std::span<const Valu
 
 /// Sets the checksum of a finished batch.
 void seal(std::span<char> batch) noexcept;
+
+/// A batch that has been through a codec is stored as this, and then what the codec has made of it.
+struct CodedHeader {
+    /// These two are where a BatchHeader has them.
+    std::uint64_t checksum;
+    std::uint16_t format_version;
+    std::uint16_t unused;
+    std::uint32_t plain_size;
+    /// A hash of its name.
+    std::uint64_t codec;
+};
+
+inline constexpr std::uint16_t coded_format_version = 0x8001;
+
+/// Writes the header, for which `stored` begins with room.
+void seal_coded(std::span<char> stored, std::uint64_t codec, std::uint32_t plain_size) noexcept;
+/// Empty for any other batch. Throws if its checksum is wrong.
+std::optional<CodedHeader> read_coded_header(std::string_view stored);
 
 /// Reads a batch in place. Every method throws if the bytes are not a sound batch.
 class BatchReader {

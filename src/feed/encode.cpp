@@ -1,5 +1,8 @@
 #include "feed/encode.hpp"
 
+#include "feed/codec.hpp"
+#include "pg/fence.hpp"
+
 namespace trickle::feed {
 
 namespace {
@@ -117,7 +120,12 @@ StringInfoData start_batch(const Layout &layout) {
 const bytea *seal_batch(const StringInfoData &batch) {
     SET_VARSIZE(batch.data, batch.len);
     core::seal({VARDATA(batch.data), VARSIZE(batch.data) - VARHDRSZ});
-    return reinterpret_cast<const bytea *>(batch.data);
+    return encode_batch(reinterpret_cast<const bytea *>(batch.data));
+}
+
+core::BatchReader open_batch(std::string_view stored) {
+    std::string_view plain = decode_batch(stored);
+    return pg::call_core([&] { return core::BatchReader(plain); });
 }
 
 } // namespace trickle::feed

@@ -1,4 +1,4 @@
-// Turning changed rows into the bytes of a batch, for either method of capture.
+// Turning changed rows into the bytes of a batch, for either method of capture, and opening a batch again.
 #pragma once
 
 #include "feed/layout.hpp"
@@ -27,6 +27,8 @@ void place_sequence(XLogRecPtr place);
 
 /// Room for a bytea's length word, then the header. Changes are to be appended.
 StringInfoData start_batch(const Layout &layout);
+/// As it is to be stored. Under a codec, these two allocate in the current context.
 const bytea *seal_batch(const StringInfoData &batch);
+core::BatchReader open_batch(std::string_view stored);
 
 } // namespace trickle::feed

@@ -48,11 +48,13 @@ struct Spool {
 void close_batch(const OpenBatch &open) {
     Spooled head{open.source,
                  {spool.xid, ++spool.last_flush, open.changes, spool.committed_at, spool.commit_end, nullptr}};
-    Datum values[] = {pg::varlena_datum({reinterpret_cast<const char *>(&head), sizeof head}),
-                      PointerGetDatum(seal_batch(open.bytes))};
+    const bytea *sealed = seal_batch(open.bytes);
+    Datum values[] = {pg::varlena_datum({reinterpret_cast<const char *>(&head), sizeof head}), PointerGetDatum(sealed)};
     bool nulls[std::size(values)] = {};
     tuplestore_putvalues(spool.rows, spool.row_type, values, nulls);
     spool.sightings.spooled_bytes += open.bytes.len;
+    if (sealed != reinterpret_cast<const bytea *>(open.bytes.data))
+        pfree(const_cast<bytea *>(sealed));
     pfree(open.bytes.data);
 }
 

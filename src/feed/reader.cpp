@@ -1,5 +1,6 @@
 #include "feed/reader.hpp"
 
+#include "feed/encode.hpp"
 #include "core/batch.hpp"
 #include "feed/cleanup.hpp"
 #include "feed/drain.hpp"
@@ -87,7 +88,7 @@ class Projection {
 
 const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute> wanted, Reader::Sink sink,
                        void *argument) {
-    core::BatchReader batch = pg::call_core([&] { return core::BatchReader(bytes); });
+    core::BatchReader batch = open_batch(bytes);
     Projection projection(batch, wanted);
     if (!projection.is_complete())
         return "was changed before all the columns needed were captured";

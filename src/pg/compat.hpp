@@ -131,6 +131,14 @@ inline bool may_execute(Oid function, Oid role) {
 #endif
 }
 
+inline bool may_use_server(Oid server, Oid role) {
+#if PG_VERSION_NUM >= 160000
+    return object_aclcheck(ForeignServerRelationId, server, role, ACL_USAGE) == ACLCHECK_OK;
+#else
+    return pg_foreign_server_aclcheck(server, role, ACL_USAGE) == ACLCHECK_OK;
+#endif
+}
+
 inline std::span<config_generic *> all_settings() {
 #if PG_VERSION_NUM >= 160000
     int count;

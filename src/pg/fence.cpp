@@ -55,6 +55,14 @@ ErrorData *run_in_subtransaction(void (*work)(void *), void *argument, bool keep
 
 } // namespace
 
+bool may_pass(const ErrorData &error) {
+    int category = ERRCODE_TO_CATEGORY(error.sqlerrcode);
+    return error.sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE || error.sqlerrcode == codec_failed ||
+           category == ERRCODE_TRANSACTION_ROLLBACK || category == ERRCODE_INSUFFICIENT_RESOURCES ||
+           category == ERRCODE_OPERATOR_INTERVENTION || category == ERRCODE_SYSTEM_ERROR ||
+           category == ERRCODE_CONNECTION_EXCEPTION;
+}
+
 void CaughtException::copy_current() noexcept {
     code = ERRCODE_INTERNAL_ERROR;
     hint = nullptr;

@@ -14,6 +14,7 @@ inline constexpr int history_lost = sqlstate("TK001");
 inline constexpr int feed_corrupt = sqlstate("TK002");
 inline constexpr int contents_diverged = sqlstate("TK003");
 inline constexpr int inputs_disagree = sqlstate("TK004");
+inline constexpr int codec_failed = sqlstate("TK005");
 inline constexpr int wrong_orchestration = sqlstate("TK010");
 inline constexpr int contract_mismatch = sqlstate("TK011");
 inline constexpr int full_refused = sqlstate("TK012");
@@ -38,6 +39,13 @@ inline constexpr int group_paused = sqlstate("TK043");
 inline constexpr int schema_changed = sqlstate("TK044");
 inline constexpr int decode_failed = sqlstate("TK045");
 inline constexpr int invalid_position = sqlstate("TK046");
+inline constexpr int destination_failed = sqlstate("TK050");
+inline constexpr int mapping_changed = sqlstate("TK051");
+inline constexpr int destination_taken = sqlstate("TK052");
+inline constexpr int poison_record = sqlstate("TK053");
+
+/// Whether it is a conflict, overload or an outage, which say nothing about the data at hand.
+bool may_pass(const ErrorData &error);
 
 /// A copy of an exception that can outlive its handler.
 struct CaughtException {

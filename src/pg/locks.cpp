@@ -20,6 +20,15 @@ bool acquire(Lock kind, Oid relation, LOCKMODE mode, bool only_try) {
     return true;
 }
 
+void wait_without_limit(const LOCKTAG &tag, LOCKMODE mode, bool is_for_session) {
+    int timeout = std::exchange(LockTimeout, 0);
+    PG_TRY();
+    { LockAcquire(&tag, mode, is_for_session, false); }
+    PG_FINALLY();
+    { LockTimeout = timeout; }
+    PG_END_TRY();
+}
+
 uint32 hash_text(const char *string) {
     return DatumGetUInt32(DirectFunctionCall1Coll(hashtext, C_COLLATION_OID, CStringGetTextDatum(string)));
 }
@@ -43,6 +52,19 @@ void unlock(Lock kind, Oid relation, LOCKMODE mode) {
     LockRelease(&tag, mode, false);
 }
 
+bool try_lock_for_session(Lock kind, Oid relation) {
+    LOCKTAG tag = tag_of(kind, relation);
+    return LockAcquire(&tag, ExclusiveLock, true, true) != LOCKACQUIRE_NOT_AVAIL;
+}
+
+void lock_for_session(Lock kind, Oid relation) {
+    wait_without_limit(tag_of(kind, relation), ExclusiveLock, true);
+}
+
+void release_session_locks() {
+    LockReleaseSession(DEFAULT_LOCKMETHOD);
+}
+
 void shorten_lock_waits() {
     set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
 }
@@ -60,12 +82,7 @@ void wait_point(const char *name) {
     LOCKTAG tag = advisory_tag(name);
 
     // Workers give up on other locks quickly, but must stay here for as long as the test wants.
-    int timeout = std::exchange(LockTimeout, 0);
-    PG_TRY();
-    { LockAcquire(&tag, ShareLock, false, false); }
-    PG_FINALLY();
-    { LockTimeout = timeout; }
-    PG_END_TRY();
+    wait_without_limit(tag, ShareLock, false);
     LockRelease(&tag, ShareLock, false);
 }
 

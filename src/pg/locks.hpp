@@ -31,6 +31,8 @@ enum class Lock : uint16 {
     Group = 0x740b,
     /// On a hash of a name: creating the stream, group or transformation.
     Name = 0x740c,
+    /// On the number of a sync's group: writing to its destination, or needing that to stand still.
+    Destination = 0x740d,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);
@@ -39,6 +41,13 @@ bool try_lock(Lock kind, Oid relation, LOCKMODE mode);
 bool is_locked(Lock kind, Oid relation, LOCKMODE mode);
 /// For a lock under which nothing was changed.
 void unlock(Lock kind, Oid relation, LOCKMODE mode);
+
+/// An exclusive lock that lasts until it is released, or a transaction aborts. Only waiting for one needs a
+/// transaction.
+bool try_lock_for_session(Lock kind, Oid relation);
+/// It ignores lock_timeout.
+void lock_for_session(Lock kind, Oid relation);
+void release_session_locks();
 
 /// For the rest of the transaction. Writers queue behind a request to lock their table, so one from a background
 /// process is withdrawn at once if it has to wait for a slow writer.

@@ -32,10 +32,17 @@ BackgroundWorker describe_process(const char *role) {
     return process;
 }
 
-bool start_for_database(const char *role, Oid database) {
+bool start_for_database(const char *role, Oid database, Oid number) {
     BackgroundWorker process = describe_process(role);
     process.bgw_main_arg = ObjectIdGetDatum(database);
+    memcpy(process.bgw_extra, &number, sizeof number);
     return RegisterDynamicBackgroundWorker(&process, nullptr);
+}
+
+Oid own_number() {
+    Oid number;
+    memcpy(&number, MyBgworkerEntry->bgw_extra, sizeof number);
+    return number;
 }
 
 void connect(Oid database) {

@@ -6,6 +6,7 @@
 
 extern "C" {
 #include "postmaster/bgworker.h"
+#include "utils/timeout.h"
 }
 
 namespace trickle::pg {
@@ -15,7 +16,9 @@ BackgroundWorker describe_process(const char *role);
 
 /// Starts a process that nobody watches, whose main function gets the database's OID. Returns false if the server
 /// has no room for it. It never raises.
-bool start_for_database(const char *role, Oid database);
+bool start_for_database(const char *role, Oid database, Oid number = InvalidOid);
+/// The one that this process was started with.
+Oid own_number();
 
 /// With InvalidOid, only the shared catalogs can be read.
 void connect(Oid database);
@@ -56,6 +59,17 @@ ErrorData *catch_error(Work work) {
 template <class Work>
 ErrorData *try_transaction(Work work) {
     return catch_error([&] { in_transaction(work); });
+}
+
+/// Cancels `work` if it takes longer.
+template <class Work>
+void with_timeout(int milliseconds, Work work) {
+    enable_timeout_after(STATEMENT_TIMEOUT, milliseconds);
+    PG_TRY();
+    { work(); }
+    PG_FINALLY();
+    { disable_timeout(STATEMENT_TIMEOUT, true); }
+    PG_END_TRY();
 }
 
 /// Whether the error only says that a lock was not to be had.

@@ -36,6 +36,12 @@ int64 file_size(Oid oid, Oid *toast = nullptr) {
 
 } // namespace
 
+Datum parse_value(const char *text, Oid type) {
+    Oid input, parameter;
+    getTypeInputInfo(getBaseType(type), &input, &parameter);
+    return OidInputFunctionCall(input, pstrdup(text), parameter, -1);
+}
+
 Datum int2_array(const Bitmapset *numbers) {
     Vector<Datum> items;
     for (int number : members(numbers))
@@ -72,9 +78,12 @@ Vector<Oid> oid_array_items(Datum array) {
 
 Datum text_array(std::span<const char *const> items) {
     Vector<Datum> texts;
+    Vector<bool> nulls;
     for (const char *item : items)
-        texts.push_back(CStringGetTextDatum(item));
-    return PointerGetDatum(construct_array(texts.begin(), texts.size(), TEXTOID, -1, false, TYPALIGN_INT));
+        texts.push_back(nulls.push_back(item == nullptr) ? 0 : CStringGetTextDatum(item));
+    int size = texts.size(), first = 1;
+    return PointerGetDatum(
+        construct_md_array(texts.begin(), nulls.begin(), 1, &size, &first, TEXTOID, -1, false, TYPALIGN_INT));
 }
 
 Vector<const char *> text_array_items(Datum array) {

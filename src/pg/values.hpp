@@ -18,6 +18,10 @@ inline Datum varlena_datum(std::string_view bytes) {
     return PointerGetDatum(cstring_to_text_with_len(bytes.data(), static_cast<int>(bytes.size())));
 }
 
+inline void append(StringInfo out, std::string_view bytes) {
+    appendBinaryStringInfo(out, bytes.data(), static_cast<int>(bytes.size()));
+}
+
 /// A value's binary image: its bytes with no header or compression. `value` must outlive the result.
 inline std::string_view image(const Datum &value, int16 length, bool by_value, Datum &scratch) {
     if (by_value) {
@@ -43,12 +47,15 @@ inline NullableValue text_or_null(const char *string) {
     return string ? NullableValue(CStringGetTextDatum(string)) : std::nullopt;
 }
 
+/// By the type's input function. A domain's constraints are not checked, so no user's code runs.
+Datum parse_value(const char *text, Oid type);
+
 Datum int2_array(const Bitmapset *numbers);
 Bitmapset *int2_array_members(Datum array);
 Datum oid_array(std::span<const Oid> oids);
 Vector<Oid> oid_array_items(Datum array);
+/// In these two, a null pointer stands for a null element.
 Datum text_array(std::span<const char *const> items);
-/// A null element becomes a null pointer.
 Vector<const char *> text_array_items(Datum array);
 
 inline bool exists(Oid relation) {

@@ -1,6 +1,7 @@
 #include "relay/arguments.hpp"
 
 #include "pg/roles.hpp"
+#include "relay/control.hpp"
 
 namespace trickle::relay {
 
@@ -40,6 +41,9 @@ Group Arguments::group() const {
     std::optional<Group> found = find_group(readable_stream(), string(1));
     if (!found)
         report_missing("group", string(1), false);
+    else if (found->reader)
+        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE), errmsg("%s is not a group", found->description()),
+                errhint("A %s has functions of its own.", found->kind()));
     return found.value_or(Group{});
 }
 
@@ -62,6 +66,15 @@ void report_taken(const char *kind, const char *name, bool is_excused) {
     ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
             errmsg("%s \"%s\" already exists%s", kind, name, is_excused ? ", skipping" : ""),
             is_excused ? 0 : errhint("Choose another name, or pass if_not_exists."));
+}
+
+bool reserve_name(const Group &group, bool is_excused) {
+    lock_name(InvalidOid, group.name);
+    lock_name(group.stream, group.name);
+    std::optional<Group> old = find_named(group.name);
+    if (old || (old = find_group(group.stream, group.name)))
+        report_taken(old->kind(), group.name, is_excused && strcmp(old->kind(), group.kind()) == 0);
+    return !old;
 }
 
 void report_missing(const char *kind, const char *name, bool is_excused) {

@@ -5,6 +5,21 @@
 
 namespace trickle::relay {
 
+struct Table;
+
+/// A column's value, of the type that its table's shape says.
+struct Cell {
+    Datum value = 0;
+    bool is_null = true;
+    /// The feed lacks it, or it cannot be decoded.
+    bool is_missing = false;
+    /// Of an update's new row.
+    bool is_unchanged = false;
+};
+
+/// How a reader wants rows.
+enum class Form { Json, Cells };
+
 struct Change {
     enum Field {
         epoch,
@@ -26,8 +41,17 @@ struct Change {
     };
 
     std::array<pg::NullableValue, field_count> fields = {};
+    /// Null for a marker that stands between transactions.
+    const Table *table = nullptr;
+    /// Within one delivery, it changes whenever the tables' shape does.
+    int64 era = 0;
+    /// In Form::Cells these take the place of the fields from `key` on, and a snapshot's rows have no `id`. They have a
+    /// cell for each of the table's columns, or are null where there is no such row.
+    const Cell *old_cells = nullptr;
+    const Cell *new_cells = nullptr;
 
     pg::NullableValue &operator[](Field field) { return fields[field]; }
+    const pg::NullableValue &operator[](Field field) const { return fields[field]; }
     Datum get(Field field) const { return fields[field].value_or(0); }
     int64 number(Field field) const { return DatumGetInt64(get(field)); }
     bool ends_transaction() const { return DatumGetBool(get(is_last)); }

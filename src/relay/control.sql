@@ -1,5 +1,5 @@
 
--- The relay's tables. Their schema gets its name at the end of views.sql.
+-- The relay's tables. Their schema gets its name at the end of the script.
 
 CREATE SCHEMA trickle_control;
 COMMENT ON SCHEMA trickle_control IS 'private state of the trickle extension''s relay';
@@ -102,7 +102,10 @@ CREATE TABLE trickle_control.consumer_group (
     reseed_count bigint NOT NULL,
     reseed_reason text,
     -- Whose those two functions were when they were named.
-    function_owners oid[] NOT NULL
+    function_owners oid[] NOT NULL,
+    -- Who reads it, such as SYNC, and what that needs to have in dumps. NULL for a consumer or a handler.
+    reader text,
+    reader_options jsonb NOT NULL
 );
 CREATE UNIQUE INDEX consumer_group_by_name ON trickle_control.consumer_group (stream, name);
 

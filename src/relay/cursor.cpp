@@ -15,10 +15,14 @@ namespace trickle::relay {
 
 namespace {
 
-int64 earliest_position(const Progress &progress) {
-    // Cleanup cannot see the group's cursor until it commits.
-    for (const feed::Subscription &subscription : feed::subscriptions_of(progress.stream))
+/// For a cursor that goes back, which cleanup cannot see until it commits.
+void hold_off_cleanup(Oid stream) {
+    for (const feed::Subscription &subscription : feed::subscriptions_of(stream))
         pg::lock(pg::Lock::Feed, subscription.source, ShareLock);
+}
+
+int64 earliest_position(const Progress &progress) {
+    hold_off_cleanup(progress.stream);
     for (int64 position : {progress.retained_after, progress.window_after})
         if (is_kept_after(progress.stream, frontier_after(progress.stream, position)))
             return position;
@@ -116,6 +120,23 @@ void reseed_group(const Stream &stream, Standing &standing, Start start, const c
     standing.group.reseed_count++;
     standing.group.reseed_reason = reason;
     store_group(standing.group);
+}
+
+bool rewind_group(Standing &standing, int64 position) {
+    Checkpoint &checkpoint = standing.checkpoint;
+    Oid stream = standing.group.stream;
+    pg::lock(pg::Lock::Follower, checkpoint.group, ExclusiveLock);
+    hold_off_cleanup(stream);
+    const Progress &progress = standing.progress = get_progress(stream);
+    std::optional<core::Frontier> frontier = frontier_after(stream, position);
+    if (position < std::max({checkpoint.started_at, progress.retained_after, progress.restarted_at}) || !frontier ||
+        !is_kept_after(stream, frontier))
+        return false;
+    feed::store_cursor(checkpoint.group, *frontier);
+    store_hold(checkpoint.group, standing.hold = {});
+    store_hint(checkpoint.group, {});
+    standing.save_at(position);
+    return true;
 }
 
 void resume_group(const Stream &stream, Standing &standing, bool looks_ahead) {

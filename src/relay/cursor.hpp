@@ -16,6 +16,9 @@ void start_group(const Stream &stream, Standing &standing, Start start);
 /// The same, on record as a reseed.
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason);
 
+/// Moves it back, if all that follows the position is still kept. Returns whether it did.
+bool rewind_group(Standing &standing, int64 position);
+
 /// Lets it past the schema changes and decoding failures so far, if one has stopped it; with `looks_ahead`, also if
 /// one is going to. If they hide changes to rows, a group that began with a snapshot gets another.
 void resume_group(const Stream &stream, Standing &standing, bool looks_ahead);

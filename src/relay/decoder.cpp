@@ -2,6 +2,10 @@
 
 #include "pg/fence.hpp"
 
+extern "C" {
+#include "parser/parse_coerce.h"
+}
+
 namespace trickle::relay {
 
 namespace {
@@ -48,6 +52,9 @@ void Decoder::follow(const core::BatchReader &batch) {
             // The server keeps the fields of a composite type from changing only while a column has that type.
             if (field.type && field.type->has_composite() && get_atttype(leaf_.table, field.number) != type)
                 field.type = nullptr;
+            field.fits = field.type &&
+                         (type == field.column->type || (SearchSysCacheExists1(TYPEOID, field.column->type) &&
+                                                         IsBinaryCoercible(type, getBaseType(field.column->type))));
         }
     });
 }
@@ -107,15 +114,23 @@ std::optional<bool> Decoder::wants_row(const Side &side) {
     return choice_.wants_key(DatumGetJsonbP(jsonb_datum(json_array(key))));
 }
 
+/// Empty if that is not known.
+std::optional<bool> Decoder::is_unchanged(const Field &field, const Side &old_row, const Side &new_row) {
+    if (field.index < 0 || new_row.gap(field) == Gap::UnchangedToast)
+        return true;
+    if (old_row.gap(field) != Gap::None || new_row.gap(field) != Gap::None)
+        return std::nullopt;
+    core::Value before = old_row.values[field.index], after = new_row.values[field.index];
+    return before == after && (before.data() == nullptr) == (after.data() == nullptr);
+}
+
 std::optional<pg::Vector<Datum>> Decoder::changed_columns(const Side &old_row, const Side &new_row) const {
     pg::Vector<Datum> names;
     for (const Field &field : fields_) {
-        if (!field.is_wanted || field.index < 0 || new_row.gap(field) == Gap::UnchangedToast)
-            continue;
-        if (old_row.gap(field) != Gap::None || new_row.gap(field) != Gap::None)
+        std::optional<bool> is_same = field.is_wanted ? is_unchanged(field, old_row, new_row) : true;
+        if (!is_same)
             return std::nullopt;
-        core::Value before = old_row.values[field.index], after = new_row.values[field.index];
-        if (before != after || (before.data() == nullptr) != (after.data() == nullptr))
+        if (!*is_same)
             names.push_back(field.name_text);
     }
     return names;
@@ -142,7 +157,7 @@ void Decoder::fill(const Side &side, Change::Field row, bool gives_key, Change &
         change[Change::key] = jsonb_datum(json_object({key_members_, key_count}));
 }
 
-Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, Change &change) {
+std::pair<Decoder::Side, Decoder::Side> Decoder::read_rows(core::BatchReader &batch, Operation operation) {
     follow(batch);
     std::size_t width = batch.column_count();
     const Gap *gaps = batch.gaps().empty() ? nullptr : batch.gaps().data();
@@ -154,6 +169,40 @@ Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, 
     for (const Side *side : {&old_row, &new_row})
         if (side->values)
             pg::call_core([&] { batch.read_row(side->values); });
+    return {old_row, new_row};
+}
+
+Cell Decoder::cell_of(const Field &field, const Side &side) {
+    if (side.gap(field) != Gap::None)
+        return {.is_missing = true};
+    // A change that is older than the column has a null there.
+    if (field.index < 0 || !field.column->is_published || side.values[field.index].data() == nullptr)
+        return {};
+    return field.type && field.fits ? Cell{field.type->from_image(side.values[field.index]), false}
+                                    : Cell{.is_missing = true};
+}
+
+void Decoder::decode_cells(core::BatchReader &batch, Operation operation, Change &change) {
+    auto [old_row, new_row] = read_rows(batch, operation);
+    Cell *old_cells = old_row.values ? pg::make_array<Cell>(fields_.size()) : nullptr;
+    Cell *new_cells = new_row.values ? pg::make_array<Cell>(fields_.size()) : nullptr;
+    for (int i = 0; const Field &field : fields_) {
+        if (new_cells)
+            new_cells[i] = cell_of(field, new_row);
+        if (old_cells && new_cells && is_unchanged(field, old_row, new_row) == true) {
+            new_cells[i].is_unchanged = true;
+            old_cells[i] = new_cells[i];
+        } else if (old_cells) {
+            old_cells[i] = cell_of(field, old_row);
+        }
+        i++;
+    }
+    change.old_cells = old_cells;
+    change.new_cells = new_cells;
+}
+
+Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, Change &change) {
+    auto [old_row, new_row] = read_rows(batch, operation);
 
     // To this group, a row whose key moves into its selection is new, and one whose key moves out is gone.
     failure_ = nullptr;
@@ -178,7 +227,7 @@ Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, 
     change[Change::op] = CStringGetTextDatum(!old_row.values ? "INSERT" : new_row.values ? "UPDATE" : "DELETE");
     std::fill_n(states_, fields_.size(), State::Present);
     if (new_row.values && old_row.values)
-        fill(old_row, Change::old_row, gaps != nullptr, change);
+        fill(old_row, Change::old_row, old_row.gaps != nullptr, change);
     fill(new_row.values ? new_row : old_row, new_row.values ? Change::new_row : Change::old_row, true, change);
 
     std::size_t count = 0;

@@ -25,6 +25,9 @@ class Decoder {
     /// Reads the rows of the change whose operation `batch` has just read, and fills the fields from `relation` on.
     Outcome decode(core::BatchReader &batch, core::Operation operation, Change &change);
 
+    /// The same in Form::Cells, which has every row and column whatever the group has chosen.
+    void decode_cells(core::BatchReader &batch, core::Operation operation, Change &change);
+
     const Table &table() const { return table_; }
     Datum relation() const { return relation_; }
     /// After Outcome::Failed.
@@ -41,9 +44,11 @@ class Decoder {
         Datum name_text;
         bool is_wanted;
         bool is_key;
-        /// These two follow the batch. The index is negative if it lacks the column.
+        /// The rest follows the batch. The index is negative if it lacks the column.
         int index;
         JsonType *type;
+        /// The batch's values can be taken for values of the column's type.
+        bool fits = false;
     };
 
     /// One row of the change.
@@ -57,10 +62,13 @@ class Decoder {
     };
 
     void follow(const core::BatchReader &batch);
+    std::pair<Side, Side> read_rows(core::BatchReader &batch, core::Operation operation);
+    static Cell cell_of(const Field &field, const Side &side);
     State convert(const Field &field, const Side &side, JsonbValue &value);
     State convert_with_care(const Field &field, core::Value image, JsonbValue &value);
     State fail(const Field &field, const char *reason);
     std::optional<bool> wants_row(const Side &side);
+    static std::optional<bool> is_unchanged(const Field &field, const Side &old_row, const Side &new_row);
     std::optional<pg::Vector<Datum>> changed_columns(const Side &old_row, const Side &new_row) const;
     void fill(const Side &side, Change::Field row, bool gives_key, Change &change);
 

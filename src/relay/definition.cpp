@@ -31,9 +31,11 @@ const char *describe(const Stream &stream) {
     for (const Group &group : groups_of(stream.view))
         groups.push_back(Json::object({{"name", Json::string(group.name)},
                                        {"start", Json::string(start_names[static_cast<int>(group.start)])},
-                                       {"options", Json{json_text(group.options.datum())}},
+                                       {"options", group.options.json()},
                                        {"handler", Json::string(group.handler)},
-                                       {"search_path", Json::string(group.search_path)}}));
+                                       {"search_path", Json::string(group.search_path)},
+                                       {"reader", Json::string(group.reader)},
+                                       {"reader_options", group.reader_options.json()}}));
     const char *window = DatumGetCString(DirectFunctionCall1(interval_out, stream.resume_window));
     return json_text(Json::object({{"tables", Json::array(tables)},
                                    {"publication", Json::string(stream.publication)},
@@ -102,7 +104,9 @@ void adopt_view(Oid view) {
                     .start = static_cast<Start>(each.keyword("start", start_names)),
                     .options = each.object("options").value_or(Options::none()),
                     .handler = each.string("handler"),
-                    .search_path = each.string("search_path")};
+                    .search_path = each.string("search_path"),
+                    .reader = each.string("reader"),
+                    .reader_options = each.object("reader_options").value_or(Options::none())};
         if (group.name == nullptr || group.search_path == nullptr)
             Options::refuse("groups", "Restore the view as it was dumped.");
         add_group(group);

@@ -15,7 +15,7 @@ namespace {
 class Delivery {
   public:
     Delivery(const Standing &standing, Place start, bool may_call, Sink sink)
-        : standing_(standing), start_(start), judge_(standing, may_call), outlet_(sink, start) {}
+        : standing_(standing), start_(start), judge_(standing, may_call), outlet_(sink, start), form_(sink.form) {}
 
     /// Returns false if something that it needs is not kept.
     bool run();
@@ -38,6 +38,7 @@ class Delivery {
     Place start_;
     Judge judge_;
     Outlet outlet_;
+    Form form_;
     ChangeIds ids_;
     TransactionScan scan_;
     std::optional<Stop> stop_;
@@ -78,7 +79,7 @@ bool Delivery::pass_snapshot() {
     };
 
     pass_marker(1, "SNAPSHOT_BEGIN");
-    Translator translator(standing_, snapshot->shape);
+    Translator translator(standing_, snapshot->shape, form_);
     Datum op = CStringGetTextDatum("SNAPSHOT");
     MemoryContext batch_context = pg::make_context("trickle batch");
     // A row's ordinal is one more than its number.
@@ -93,13 +94,13 @@ bool Delivery::pass_snapshot() {
             outlet_.offer(model, row + 1, [&](Change &change) {
                 Translation translation =
                     translator.translate(batch->rows, static_cast<int>(row - batch->first_row), 0, 0, change);
-                if (!translation.is_wanted)
-                    return false;
+                change[Change::op] = op;
+                if (!translation.is_wanted || form_ == Form::Cells)
+                    return translation.is_wanted;
                 const char *key = change[Change::key]
                                       ? JsonbToCString(nullptr, &DatumGetJsonbP(change.get(Change::key))->root, 0)
                                       : psprintf(INT64_FORMAT, row);
                 change[Change::id] = id(psprintf("%s:%s", TextDatumGetCString(change.get(Change::relation)), key));
-                change[Change::op] = op;
                 return accepts(translation, change);
             });
     }
@@ -113,7 +114,7 @@ bool Delivery::enter_era(int64 position) {
     return pg::in_context(era_context_, [&] {
         Era era = era_at(standing_.group.stream, position);
         next_era_ = era_after(standing_.group.stream, position).value_or(Era{PG_INT64_MAX}).position;
-        translator_ = pg::make<Translator>(standing_, era.shape);
+        translator_ = pg::make<Translator>(standing_, era.shape, form_);
         return era.position != 0;
     });
 }
@@ -171,6 +172,7 @@ bool Delivery::pass_position(const Envelope &envelope, int64 position, const cor
     if (position >= next_era_ && !enter_era(position))
         return false;
     Change model;
+    model.era = next_era_;
     model[Change::epoch] = Int64GetDatum(envelope.epoch);
     model[Change::position] = Int64GetDatum(position);
     model[Change::commit_lsn] = UInt64GetDatum(transaction.head.stamp);

@@ -119,7 +119,3 @@ COMMENT ON FUNCTION trickle.alter_transformation IS 'pause or resume a transform
 CREATE FUNCTION trickle.drop_transformation(name text, if_exists boolean DEFAULT false) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_transformation';
 COMMENT ON FUNCTION trickle.drop_transformation IS 'drop a transformation, with what it has in quarantine';
-
-CREATE FUNCTION trickle.resolve_poison(name text, change_id text, action text) RETURNS void
-LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_resolve_poison';
-COMMENT ON FUNCTION trickle.resolve_poison IS 'retry, quarantine or replay a transaction that a handler failed on';

@@ -4,6 +4,11 @@
 #include "pg/locks.hpp"
 #include "pg/roles.hpp"
 #include "relay/control.hpp"
+#include "relay/readers.hpp"
+
+extern "C" {
+#include "utils/formatting.h"
+}
 
 namespace trickle::relay {
 
@@ -29,7 +34,9 @@ Group group_from(const pg::Row &row) {
             .error = row.string(11),
             .reseed_count = row.int8(12),
             .reseed_reason = row.string(13),
-            .function_owners = pg::oid_array_items(row[14])};
+            .function_owners = pg::oid_array_items(row[14]),
+            .reader = row.string(15),
+            .reader_options = Options(row[16])};
 }
 
 pg::Vector<Group> groups_from(const pg::Vector<pg::Row> &rows) {
@@ -41,8 +48,12 @@ pg::Vector<Group> groups_from(const pg::Vector<pg::Row> &rows) {
 
 } // namespace
 
+const char *Group::kind() const {
+    return reader ? asc_tolower(reader, strlen(reader)) : handler ? "transformation" : "group";
+}
+
 const char *Group::description() const {
-    return psprintf("%s \"%s\" of stream \"%s\"", handler ? "transformation" : "group", name, get_rel_name(stream));
+    return psprintf("%s \"%s\" of stream \"%s\"", kind(), name, get_rel_name(stream));
 }
 
 std::optional<Group> find_group(feed::Consumer id, Snapshot snapshot) {
@@ -55,9 +66,9 @@ std::optional<Group> find_group(Oid stream, const char *name) {
     return row ? std::optional(group_from(*row)) : std::nullopt;
 }
 
-std::optional<Group> find_transformation(const char *name) {
+std::optional<Group> find_named(const char *name) {
     for (const Group &group : all_groups())
-        if (group.handler && strcmp(group.name, name) == 0)
+        if ((group.handler || group.reader) && strcmp(group.name, name) == 0)
             return group;
     return std::nullopt;
 }
@@ -84,7 +95,8 @@ void store_group(const Group &group) {
                             BoolGetDatum(group.is_paused), pg::text_or_null(group.poison_change),
                             group.poison_change ? Int64GetDatum(group.poison_position) : pg::NullableValue(),
                             pg::text_or_null(group.error), Int64GetDatum(group.reseed_count),
-                            pg::text_or_null(group.reseed_reason), pg::oid_array(group.function_owners.span())});
+                            pg::text_or_null(group.reseed_reason), pg::oid_array(group.function_owners.span()),
+                            pg::text_or_null(group.reader), group.reader_options.datum()});
 }
 
 void remove_group(feed::Consumer id) {
@@ -93,6 +105,7 @@ void remove_group(feed::Consumer id) {
     for (const char *table :
          {"consumer_group", "selection", "checkpoint", "lease", "hold", "own_write", "quarantine", "replay"})
         control(table).remove({id});
+    readers.forget(id);
     feed::remove_follower(id);
 }
 

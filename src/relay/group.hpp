@@ -25,14 +25,19 @@ struct Group {
     int64 reseed_count = 0;
     const char *reseed_reason = nullptr;
     pg::Vector<Oid> function_owners = {};
+    const char *reader = nullptr;
+    Options reader_options = Options::none();
 
+    /// In lower case.
+    const char *kind() const;
     /// As in `group "a" of stream "b"`.
     const char *description() const;
 };
 
 std::optional<Group> find_group(feed::Consumer id, Snapshot snapshot = nullptr);
 std::optional<Group> find_group(Oid stream, const char *name);
-std::optional<Group> find_transformation(const char *name);
+/// Transformations and syncs have names that are unique in the database.
+std::optional<Group> find_named(const char *name);
 pg::Vector<Group> groups_of(Oid stream);
 pg::Vector<Group> all_groups();
 /// Gives it its id.

@@ -1,11 +1,7 @@
 // The SQL functions that manage groups and transformations: arguments in, results out.
-#include "pg/locks.hpp"
 #include "relay/arguments.hpp"
 #include "relay/control.hpp"
 #include "relay/group_lifecycle.hpp"
-#include "relay/quarantine.hpp"
-#include "relay/transformation.hpp"
-#include "relay/worker.hpp"
 #include "table/refresh.hpp"
 
 namespace trickle::relay {
@@ -28,7 +24,9 @@ void alter(const Arguments &arguments, const Group &group, int status) {
 }
 
 std::optional<Group> own_transformation(const Arguments &arguments, bool may_be_missing) {
-    std::optional<Group> found = find_transformation(arguments.string(0));
+    std::optional<Group> found = find_named(arguments.string(0));
+    if (found && !found->handler)
+        found.reset();
     found ? require_stream_owner(found->stream) : report_missing("transformation", arguments.string(0), may_be_missing);
     return found;
 }
@@ -45,7 +43,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
                 .options = arguments.options(3, group_options)};
     lock_name(group.stream, group.name);
     if (std::optional<Group> old = find_group(group.stream, group.name))
-        report_taken(old->handler ? "transformation" : "group", group.name, arguments.flag(4) && !old->handler);
+        report_taken(old->kind(), group.name, arguments.flag(4) && !old->handler && !old->reader);
     else
         create_group(group);
     PG_RETURN_VOID();
@@ -96,13 +94,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
                 .options = options,
                 .handler = format_procedure_qualified(DatumGetObjectId(arguments.get(2)))};
     require_stream_owner(group.stream);
-    lock_name(InvalidOid, group.name);
-    lock_name(group.stream, group.name);
-    if (find_transformation(group.name))
-        report_taken("transformation", group.name, arguments.flag(4));
-    else if (find_group(group.stream, group.name))
-        report_taken("group", group.name, false);
-    else
+    if (reserve_name(group, arguments.flag(4)))
         create_group(group);
     PG_RETURN_VOID();
 }
@@ -120,30 +112,6 @@ TRICKLE_SQL_FUNCTION(trickle_drop_transformation) {
     Arguments arguments(fcinfo);
     if (std::optional<Group> group = own_transformation(arguments, arguments.flag(1)))
         drop_group(*group);
-    PG_RETURN_VOID();
-}
-
-TRICKLE_SQL_FUNCTION(trickle_resolve_poison) {
-    table::require_writable("resolve_poison()");
-    enum Action { retry, quarantine, replay };
-    constexpr const char *actions[] = {"RETRY", "QUARANTINE", "REPLAY"};
-    Arguments arguments(fcinfo);
-    const char *change_id = arguments.string(1);
-    int action = arguments.keyword(2, actions);
-    Standing standing = Standing::of(lock_group(own_transformation(arguments, false).value_or(Group{})));
-    Group &group = standing.group;
-    if (action == replay && !request_replay(group, change_id))
-        arguments.refuse(1, "no transaction is in quarantine under it",
-                         "The view trickle.quarantine lists those that are.");
-    if (action != replay && (!group.poison_change || strcmp(group.poison_change, change_id) != 0))
-        arguments.refuse(1, "it has not paused the transformation",
-                         "The view trickle.transformations shows the change that has.");
-    standing.require_sound();
-    if (action == retry)
-        clear_poison(group);
-    if (action == quarantine)
-        quarantine_poison(standing);
-    summon_relay_at_commit(true);
     PG_RETURN_VOID();
 }
 

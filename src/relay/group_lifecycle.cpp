@@ -67,7 +67,7 @@ const char *pinned_search_path() {
     return psprintf("%spg_temp", path->data);
 }
 
-void create_group(Group group) {
+feed::Consumer create_group(Group group) {
     group.search_path = pinned_search_path();
     if (group.handler || group.options.has("callback")) {
         require_stream_owner(group.stream);
@@ -80,6 +80,7 @@ void create_group(Group group) {
     resolve_selection(stream, standing);
     start_group(stream, standing, group.start);
     finish(group);
+    return group.id;
 }
 
 void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<Options> &options) {

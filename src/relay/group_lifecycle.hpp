@@ -6,7 +6,7 @@
 namespace trickle::relay {
 
 /// The caller has checked its privileges, and that the name is free.
-void create_group(Group group);
+feed::Consumer create_group(Group group);
 /// With `is_paused` false, it resumes the group.
 void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<Options> &options);
 void reset_group(const Group &group, Start start);

@@ -135,7 +135,7 @@ JsonType *JsonType::of(Oid declared) {
 }
 
 JsonbValue JsonType::convert_image(std::string_view image) {
-    return kind_ == Kind::String ? json_string(image) : convert(pg::from_image(image, length_, is_by_value_));
+    return kind_ == Kind::String ? json_string(image) : convert(from_image(image));
 }
 
 JsonbValue JsonType::convert(Datum value) {
@@ -144,9 +144,7 @@ JsonbValue JsonType::convert(Datum value) {
     case Kind::Boolean:
         return {jbvBool, {.boolean = DatumGetBool(value)}};
     case Kind::Integer:
-        return json_number(int64_to_numeric(length_ == 2   ? DatumGetInt16(value)
-                                            : length_ == 4 ? DatumGetInt32(value)
-                                                           : DatumGetInt64(value)));
+        return json_number(int64_to_numeric(integer(value)));
     case Kind::Number:
         return convert_number(value);
     case Kind::String:
@@ -165,6 +163,32 @@ JsonbValue JsonType::convert(Datum value) {
         break;
     }
     return printed(value);
+}
+
+void JsonType::append_json(StringInfo out, Datum value) {
+    if (kind_ == Kind::Integer)
+        return append_text(out, value);
+    JsonbValue json = convert(value);
+    if (json.type == jbvString)
+        append_json_string(out, stored_bytes(json));
+    else if (json.type == jbvNumeric)
+        appendStringInfoString(out,
+                               DatumGetCString(DirectFunctionCall1(numeric_out, NumericGetDatum(json.val.numeric))));
+    else if (json.type == jbvBool)
+        appendStringInfoString(out, json.val.boolean ? "true" : "false");
+    else
+        JsonbToCString(out, &DatumGetJsonbP(jsonb_datum(json))->root, 0);
+}
+
+void JsonType::append_text(StringInfo out, Datum value) {
+    char digits[MAXINT8LEN + 1];
+    pg::append(out, kind_ == Kind::Integer  ? std::string_view(digits, pg_lltoa(integer(value), digits))
+                    : kind_ == Kind::String ? pg::payload(value)
+                                            : OutputFunctionCall(&output_, value));
+}
+
+int64 JsonType::integer(Datum value) const {
+    return length_ == 2 ? DatumGetInt16(value) : length_ == 4 ? DatumGetInt32(value) : DatumGetInt64(value);
 }
 
 JsonbValue JsonType::printed(Datum value) {
@@ -214,6 +238,15 @@ JsonbValue JsonType::convert_composite(Datum value) {
                                is_null ? JsonbValue{jbvNull} : of(field->atttypid)->convert(member)});
         }
     return sorted_json_object(members);
+}
+
+/// escape_json() takes a byte at a time, and most strings need nothing of it.
+void append_json_string(StringInfo out, std::string_view text) {
+    if (std::ranges::any_of(text, [](unsigned char byte) { return byte < ' ' || byte == '"' || byte == '\\'; }))
+        return escape_json(out, pnstrdup(text.data(), text.size()));
+    appendStringInfoCharMacro(out, '"');
+    pg::append(out, text);
+    appendStringInfoCharMacro(out, '"');
 }
 
 JsonbValue json_string(std::string_view text) {

@@ -29,11 +29,18 @@ class JsonType {
     JsonbValue convert(Datum value);
     /// The same for a value as a batch has it.
     JsonbValue convert_image(std::string_view image);
+    Datum from_image(std::string_view image) const { return pg::from_image(image, length_, is_by_value_); }
+
+    /// The JSON text of what convert() gives.
+    void append_json(StringInfo out, Datum value);
+    /// What the type's output function gives.
+    void append_text(StringInfo out, Datum value);
 
   private:
     enum class Kind { Boolean, Integer, Number, String, Time, Json, Jsonb, Array, Composite, Other };
 
     static Kind kind_of(Oid type);
+    int64 integer(Datum value) const;
     JsonbValue printed(Datum value);
     JsonbValue convert_number(Datum value);
     JsonbValue convert_array(Datum value);
@@ -49,6 +56,8 @@ class JsonType {
     FmgrInfo output_;
     JsonType *element_;
 };
+
+void append_json_string(StringInfo out, std::string_view text);
 
 JsonbValue json_string(std::string_view text);
 JsonbValue json_tree(Datum jsonb);

@@ -67,6 +67,18 @@ JsonbValue *Options::find(const char *key) const {
     return value && value->type != jbvNull ? value : nullptr;
 }
 
+bool Options::has_object(const char *key) const {
+    return has(key) && is_object(find(key));
+}
+
+pg::Json Options::json(const char *key) const {
+    return {JsonbToCString(nullptr, &JsonbValueToJsonb(find(key))->root, 0)};
+}
+
+Options Options::without(const char *key) const {
+    return Options(DirectFunctionCall2(jsonb_delete, datum(), CStringGetTextDatum(key)));
+}
+
 void Options::refuse(const char *key, const char *hint) {
     ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("invalid value for \"%s\" in the options", key),
             errhint("%s", hint));
@@ -84,7 +96,7 @@ const char *Options::text(const char *key) const {
     JsonbValue *value = find(key);
     if (value == nullptr || value->type == jbvString)
         return string(key);
-    return JsonbToCString(nullptr, &JsonbValueToJsonb(value)->root, 0);
+    return json(key).source;
 }
 
 int Options::keyword(const char *key, std::span<const char *const> keywords) const {
@@ -102,6 +114,20 @@ int Options::integer(const char *key, int otherwise) const {
     if (given && (!parse_int(given, &number, 0, nullptr) || number < 1))
         refuse(key, "Give a positive integer.");
     return number;
+}
+
+int Options::milliseconds(const char *key, int otherwise) const {
+    constexpr int hour = 3'600'000;
+    const char *given = text(key);
+    int time = otherwise;
+    if (given && (!parse_int(given, &time, GUC_UNIT_MS, nullptr) || time < 1 || time > hour))
+        refuse(key, "Give a time of at most an hour, such as '5min'.");
+    return time;
+}
+
+bool Options::flag(const char *key) const {
+    constexpr const char *words[] = {"false", "true"};
+    return keyword(key, words) == 1;
 }
 
 std::optional<Options> Options::object(const char *key) const {

@@ -1,7 +1,7 @@
 // The `options` argument: a JSON object. A key whose value is null counts as absent, which is how an option is reset.
 #pragma once
 
-#include "pg/values.hpp"
+#include "pg/json.hpp"
 
 extern "C" {
 #include "utils/jsonb.h"
@@ -23,11 +23,18 @@ class Options {
     /// Even with null.
     bool names(const char *key) const;
     bool has(const char *key) const { return find(key) != nullptr; }
+    bool has_object(const char *key) const;
+    /// The key's value. It must have one.
+    pg::Json json(const char *key) const;
+    pg::Json json() const { return {JsonbToCString(nullptr, &object_->root, 0)}; }
+    Options without(const char *key) const;
 
     // These raise if the value is of another kind. For an absent one they give null, the first keyword, or `otherwise`.
     const char *string(const char *key) const;
     int keyword(const char *key, std::span<const char *const> keywords) const;
     int integer(const char *key, int otherwise) const;
+    int milliseconds(const char *key, int otherwise) const;
+    bool flag(const char *key) const;
     std::optional<Options> object(const char *key) const;
     pg::Vector<const char *> strings(const char *key) const;
     pg::Vector<Options> objects(const char *key) const;

@@ -9,10 +9,12 @@ struct Sink {
     /// Returns whether it wants more. The change is gone afterwards.
     bool (*take)(void *argument, const Change &change);
     void *argument;
+    Form form;
 
     template <class Take>
-    static Sink of(Take &take) {
-        return {[](void *argument, const Change &change) { return (*static_cast<Take *>(argument))(change); }, &take};
+    static Sink of(Take &take, Form form = Form::Json) {
+        return {[](void *argument, const Change &change) { return (*static_cast<Take *>(argument))(change); }, &take,
+                form};
     }
 };
 

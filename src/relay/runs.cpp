@@ -1,5 +1,6 @@
 #include "relay/runs.hpp"
 
+#include "feed/encode.hpp"
 #include "pg/fence.hpp"
 
 namespace trickle::relay {
@@ -20,7 +21,7 @@ void add_batch(Oid source, const feed::SegmentScan &scan, pg::Vector<Entry> &ent
 } // namespace
 
 void add_entries(Oid source, std::string_view bytes, pg::Vector<Entry> &entries) {
-    for (core::BatchReader batch = pg::call_core([&] { return core::BatchReader(bytes); }); !batch.at_end();) {
+    for (core::BatchReader batch = feed::open_batch(bytes); !batch.at_end();) {
         core::Operation operation = pg::call_core([&] { return batch.read_operation(); });
         entries.push_back({source, operation, batch});
         pg::call_core([&] { batch.skip_rows(operation); });

@@ -16,26 +16,6 @@ bool is_before(Jsonb *a, Jsonb *b) {
     return compareJsonbContainers(&a->root, &b->root) < 0;
 }
 
-/// A reader needs no privilege on the table's schema, so a name as the stream gives it is not looked up.
-const Table &table_named(const char *name, const Shape &shape) {
-    const Table *table = std::ranges::find(shape.tables, std::string_view(name), &Table::name);
-    if (table == shape.tables.end())
-        table = shape.find(RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock, true));
-    if (table == nullptr)
-        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("the stream has no table \"%s\"", name),
-                errhint("The view trickle.streams lists its tables."));
-    return *table;
-}
-
-const Column &column_named(const char *name, const Table &table) {
-    const Column *column = std::ranges::find(table.columns, std::string_view(name), &Column::name);
-    if (column == table.columns.end() || !column->is_published)
-        ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
-                errmsg("the stream has no column \"%s\" of table %s", name, table.name),
-                errhint("Write the name as it is in the table, with no quotes."));
-    return *column;
-}
-
 /// Through the column's type, so that every way to write a value is the same key.
 Jsonb *parse_key(const Options &key, const Table &table, const Bitmapset *columns) {
     pg::Vector<JsonbValue> values;
@@ -59,6 +39,26 @@ Jsonb *parse_key(const Options &key, const Table &table, const Bitmapset *column
 }
 
 } // namespace
+
+/// A reader needs no privilege on the table's schema, so a name as the stream gives it is not looked up.
+const Table &table_named(const char *name, const Shape &shape) {
+    const Table *table = std::ranges::find(shape.tables, std::string_view(name), &Table::name);
+    if (table == shape.tables.end())
+        table = shape.find(RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock, true));
+    if (table == nullptr)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("the stream has no table \"%s\"", name),
+                errhint("The view trickle.streams lists its tables."));
+    return *table;
+}
+
+const Column &column_named(const char *name, const Table &table) {
+    const Column *column = std::ranges::find(table.columns, std::string_view(name), &Column::name);
+    if (column == table.columns.end() || !column->is_published)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+                errmsg("the stream has no column \"%s\" of table %s", name, table.name),
+                errhint("Write the name as it is in the table, with no quotes."));
+    return *column;
+}
 
 bool Choice::wants(const Table &of, const Column &column) const {
     return !columns || bms_is_member(column.number, *columns) || of.key.contains(column.number);

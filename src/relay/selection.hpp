@@ -9,6 +9,10 @@ namespace trickle::relay {
 
 inline constexpr const char *selection_options[] = {"tables", "columns", "keys"};
 
+/// These raise if there is none. A table's name is looked up in the current search path.
+const Table &table_named(const char *name, const Shape &shape);
+const Column &column_named(const char *name, const Table &table);
+
 /// What it wants of one table.
 struct Choice {
     Oid table;

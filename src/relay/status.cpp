@@ -1,6 +1,7 @@
 // What the views show of a group beyond its rows in the control tables.
 #include "relay/delivery.hpp"
 #include "relay/hints.hpp"
+#include "relay/readers.hpp"
 #include "relay/snapshot.hpp"
 
 #include "pg/fence.hpp"
@@ -9,13 +10,10 @@ namespace trickle::relay {
 
 namespace {
 
-struct Status {
-    const char *state;
-    const char *reason = nullptr;
-};
-
 Status status_of(const Standing &standing) {
     const Group &group = standing.group;
+    if (group.reader)
+        return readers.status_of(standing);
     if (const char *reason = standing.mismatch(RecoveryInProgress()))
         return {"RESEED_REQUIRED", reason};
     if (const char *reason = standing.loss())
@@ -70,7 +68,8 @@ TRICKLE_SQL_FUNCTION(trickle_group_status) {
     Status status = status_of(*standing);
     Queue queue;
     // A corrupt envelope is for the group's reader to meet, and must not hide every group's row.
-    bool is_known = strcmp(status.state, "RESEED_REQUIRED") != 0 && !pg::attempt([&] { queue = queue_of(*standing); });
+    bool is_known = !standing->mismatch(standing->group.reader || RecoveryInProgress()) && !standing->loss() &&
+                    !pg::attempt([&] { queue = queue_of(*standing); });
     auto known = [&](int64 number) { return is_known ? pg::NullableValue(Int64GetDatum(number)) : std::nullopt; };
     int64 acknowledged = cursor_of(*standing).passed();
     return pg::result_row(fcinfo,

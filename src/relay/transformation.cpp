@@ -2,16 +2,14 @@
 
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
+#include "pg/process.hpp"
 #include "relay/cursor.hpp"
 #include "relay/group_code.hpp"
 #include "relay/handler_batch.hpp"
 #include "relay/quarantine.hpp"
+#include "relay/worker.hpp"
 
 #include <numeric>
-
-extern "C" {
-#include "utils/timeout.h"
-}
 
 namespace trickle::relay {
 
@@ -22,26 +20,12 @@ int max_rows_of(const Group &group) {
 }
 
 int timeout_of(const Group &group) {
-    constexpr int minute = 60'000;
-    int milliseconds = minute;
-    if (const char *given = group.options.text("timeout");
-        given &&
-        (!parse_int(given, &milliseconds, GUC_UNIT_MS, nullptr) || milliseconds < 1 || milliseconds > 60 * minute))
-        Options::refuse("timeout", "Give a time of at most an hour, such as '5min'.");
-    return milliseconds;
+    return group.options.milliseconds("timeout", 60'000);
 }
 
 bool quarantines(const Group &group) {
     constexpr const char *choices[] = {"pause", "quarantine"};
     return group.options.keyword("on_error", choices) == 1;
-}
-
-/// Conflicts, overload and outages say nothing about the change.
-bool may_pass(const ErrorData &error) {
-    int category = ERRCODE_TO_CATEGORY(error.sqlerrcode);
-    return error.sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE || category == ERRCODE_TRANSACTION_ROLLBACK ||
-           category == ERRCODE_INSUFFICIENT_RESOURCES || category == ERRCODE_OPERATOR_INTERVENTION ||
-           category == ERRCODE_SYSTEM_ERROR || category == ERRCODE_CONNECTION_EXCEPTION;
 }
 
 /// Calls `visit(batch)` for the next batch, and for the others of a transaction that is too large for one. Returns the
@@ -61,6 +45,15 @@ int64 each_part(const Standing &standing, int max_rows, Visit visit) {
     }
     MemoryContextDelete(context);
     return position;
+}
+
+void quarantine_poison(Standing &standing) {
+    int64 part = 0;
+    int64 position = each_part(
+        standing, 1, [&](const HandlerBatch &batch) { quarantine_part(standing.group, ++part, batch.array()); });
+    if (position != 0)
+        acknowledge(standing, position);
+    clear_poison(standing.group);
 }
 
 class Handler {
@@ -84,12 +77,7 @@ class Handler {
 
 /// Nobody but a superuser can cancel this process, and a handler that never returns would stop all the others.
 void Handler::call(Datum changes) const {
-    enable_timeout_after(STATEMENT_TIMEOUT, timeout_of(standing_.group));
-    PG_TRY();
-    { call_group_function(standing_.group, function_, changes); }
-    PG_FINALLY();
-    { disable_timeout(STATEMENT_TIMEOUT, true); }
-    PG_END_TRY();
+    pg::with_timeout(timeout_of(standing_.group), [&] { call_group_function(standing_.group, function_, changes); });
 }
 
 /// The last change of the shortest beginning of the batch that fails.
@@ -111,7 +99,7 @@ Handler::Result Handler::apply(int max_rows) {
     ErrorData *error = pg::attempt([&] {
         position = each_part(standing_, max_rows, [&](const HandlerBatch &batch) {
             ErrorData *failure = pg::attempt([&] { call(batch.array()); });
-            is_handlers_fault = failure && !may_pass(*failure);
+            is_handlers_fault = failure && !pg::may_pass(*failure);
             if (is_handlers_fault && max_rows == 1) {
                 group.poison_change = MemoryContextStrdup(context, name_poison(batch));
                 group.poison_position = batch.end.position;
@@ -137,7 +125,7 @@ void Handler::replay(const char *change_id) {
         for (int64 part = 1; pg::NullableValue changes = find_quarantined_part(group, change_id, part); part++)
             call(*changes);
     });
-    if (error && may_pass(*error))
+    if (error && pg::may_pass(*error))
         ReThrowError(error);
     note_own_writes(group);
     end_replay(group, change_id, error ? error->message : nullptr);
@@ -179,13 +167,18 @@ bool advance_transformation(Standing &standing) {
     return true;
 }
 
-void quarantine_poison(Standing &standing) {
-    int64 part = 0;
-    int64 position = each_part(
-        standing, 1, [&](const HandlerBatch &batch) { quarantine_part(standing.group, ++part, batch.array()); });
-    if (position != 0)
-        acknowledge(standing, position);
-    clear_poison(standing.group);
+bool resolve_poison(Standing &standing, const char *change_id, Remedy remedy) {
+    Group &group = standing.group;
+    if (remedy == Remedy::Replay ? !request_replay(group, change_id)
+                                 : !group.poison_change || strcmp(group.poison_change, change_id) != 0)
+        return false;
+    standing.require_sound();
+    if (remedy == Remedy::Retry)
+        clear_poison(group);
+    if (remedy == Remedy::Quarantine)
+        quarantine_poison(standing);
+    summon_relay_at_commit(true);
+    return true;
 }
 
 void clear_poison(Group &group) {

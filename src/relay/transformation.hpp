@@ -12,8 +12,10 @@ void check_transformation(const Group &group);
 /// whether there may be more. Raises if the failure is one that may pass.
 bool advance_transformation(Standing &standing);
 
-/// Lets a transformation that a change has paused go on: after that change's transaction, or at it.
-void quarantine_poison(Standing &standing);
+enum class Remedy { Retry, Quarantine, Replay };
+
+/// Returns false if the change has not paused the transformation, or for a replay is not in quarantine.
+bool resolve_poison(Standing &standing, const char *change_id, Remedy remedy);
 void clear_poison(Group &group);
 
 } // namespace trickle::relay

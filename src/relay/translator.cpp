@@ -29,8 +29,11 @@ Translation Translator::translate(std::span<Entry> entries, int index, core::Xid
     Decoder *decoder = decoder_for(entry.source);
     if (decoder == nullptr)
         return {false};
+    change.table = &decoder->table();
     if (entry.operation == core::Operation::Truncate)
         return translate_truncate(entries, index, xid, run, change);
+    if (form_ == Form::Cells)
+        return decoder->decode_cells(entry.batch, entry.operation, change), Translation{};
     Decoder::Outcome outcome = decoder->decode(entry.batch, entry.operation, change);
     return {outcome != Decoder::Outcome::Unwanted, outcome == Decoder::Outcome::Failed ? decoder->failure() : nullptr};
 }

@@ -17,7 +17,8 @@ struct Translation {
 class Translator {
   public:
     /// What it keeps goes in the current context.
-    Translator(const Standing &standing, const Shape &shape) : standing_(standing), shape_(shape) {}
+    Translator(const Standing &standing, const Shape &shape, Form form)
+        : standing_(standing), shape_(shape), form_(form) {}
 
     /// Raises if it does, but the stream's owner may no longer read the table.
     bool wants(Oid leaf) { return decoder_for(leaf) != nullptr; }
@@ -37,6 +38,7 @@ class Translator {
 
     const Standing &standing_;
     Shape shape_;
+    Form form_;
     MemoryContext context_ = CurrentMemoryContext;
     /// In order of OID.
     pg::Vector<Known> known_;

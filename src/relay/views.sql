@@ -35,6 +35,8 @@ SELECT
     g.start,
     g.options,
     g.handler,
+    g.reader,
+    g.reader_options,
     g.poison_change,
     g.error,
     g.reseed_count,
@@ -96,7 +98,7 @@ SELECT
 FROM trickle_store.visible_group AS g
 LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
 LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
-WHERE g.handler IS NULL;
+WHERE g.handler IS NULL AND g.reader IS NULL;
 COMMENT ON VIEW trickle.groups IS 'each group of a stream, with its lease and its checkpoint';
 
 CREATE VIEW trickle.transformations WITH (security_barrier) AS
@@ -116,22 +118,6 @@ SELECT
 FROM trickle_store.visible_group
 WHERE handler IS NOT NULL;
 COMMENT ON VIEW trickle.transformations IS 'each transformation, and what has stopped it';
-
-CREATE VIEW trickle.quarantine WITH (security_barrier) AS
-SELECT
-    g.name COLLATE pg_catalog."default" AS name,
-    v.name AS stream,
-    q.change_id COLLATE pg_catalog."default" AS change_id,
-    q.stream_position,
-    q.part,
-    q.error,
-    q.quarantined_at,
-    q.changes
-FROM trickle_control.quarantine AS q
-INNER JOIN trickle_control.consumer_group AS g ON q.group_id = g.id
-INNER JOIN trickle_store.visible_stream AS v ON g.stream = v.stream
-WHERE v.is_own;
-COMMENT ON VIEW trickle.quarantine IS 'the transactions that transformations have set aside';
 
 CREATE VIEW trickle.subscriptions WITH (security_barrier) AS
 SELECT
@@ -153,7 +139,7 @@ INNER JOIN trickle_store.visible_table AS v ON s.consumer = v.stream_table
 CROSS JOIN LATERAL trickle_store.backlog(s.source, s.consumer) AS b
 UNION ALL
 SELECT
-    CASE WHEN handler IS NULL THEN 'GROUP' ELSE 'TRANSFORMATION' END AS kind,
+    coalesce(reader, CASE WHEN handler IS NULL THEN 'GROUP' ELSE 'TRANSFORMATION' END) AS kind,
     name AS consumer,
     stream::regclass AS source,
     state,
@@ -168,13 +154,4 @@ SELECT
 FROM trickle_store.visible_group;
 COMMENT ON VIEW trickle.subscriptions IS 'each cursor on the feed, and what it has yet to read';
 
-GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.quarantine, trickle.subscriptions
-TO public;
-
-DO $$
-BEGIN
-    EXECUTE pg_catalog.format(
-        'ALTER SCHEMA trickle_control RENAME TO %I', pg_catalog.current_setting('trickle.relay_schema')
-    );
-END
-$$;
+GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.subscriptions TO public;

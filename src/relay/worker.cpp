@@ -11,6 +11,7 @@
 #include "relay/group.hpp"
 #include "relay/hints.hpp"
 #include "relay/order.hpp"
+#include "relay/readers.hpp"
 #include "relay/retention.hpp"
 #include "relay/transformer.hpp"
 
@@ -138,7 +139,12 @@ scheduler::Service::Round do_round() {
     if (pg::try_transaction([&] {
             state = commit_state();
             views = pg::in_context(context, capturing_streams);
-            has_transformations = is_tidy_due && !views.empty() && std::ranges::any_of(all_groups(), &Group::handler);
+            for (const Group &group : is_tidy_due && !views.empty() ? all_groups() : pg::Vector<Group>()) {
+                has_transformations |= group.handler != nullptr;
+                // One that is damaged must not stop every stream.
+                if (group.reader)
+                    pg::attempt([&] { readers.look_after(group); });
+            }
         }))
         return {};
 
@@ -154,6 +160,8 @@ scheduler::Service::Round do_round() {
     settled_on = has_more ? 0 : state;
     if (has_transformations || (has_news && transformer.is_running()))
         transformer.summon();
+    if (has_news)
+        readers.announce_news();
     if (is_tidy_due) {
         std::ranges::for_each(views, tidy);
         tidy_at = pg::now() + retention_period;

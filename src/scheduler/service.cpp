@@ -11,6 +11,7 @@ struct Post {
     /// Invalid while it is free.
     Oid database;
     char role[16];
+    Oid number;
     Presence process;
     core::Microseconds started_at;
     /// Requests are numbered. A round answers those made before it began.
@@ -33,7 +34,13 @@ constexpr core::Microseconds idle_period = 500 * core::millisecond;
 /// A stream of commits is dealt with in rounds of many.
 constexpr core::Microseconds pause_between_rounds = 10 * core::millisecond;
 
+constexpr std::size_t max_numbered_posts = 256;
+/// How long a numbered service keeps its process while others wait for one.
+constexpr core::Microseconds turn = 2 * core::second;
+
 std::span<Post> posts;
+/// The last of them.
+std::span<Post> numbered_posts;
 
 /// The caller holds the mutex.
 void release(Post &post) {
@@ -44,36 +51,64 @@ void release(Post &post) {
     post.settled_on = 0;
 }
 
+bool is_due(const Post &post) {
+    return OidIsValid(post.database) && post.process.pid == 0 && now() >= post.started_at + restart_delay;
+}
+
+/// How many more numbered services may start. It reads without the mutex, so the answer may be a moment old.
+int free_turns() {
+    auto is_under_way = [](const Post &post) { return OidIsValid(post.database) && !is_due(post); };
+    return max_numbered_services() - static_cast<int>(std::ranges::count_if(numbered_posts, is_under_way));
+}
+
+/// The one that has waited longest. Null if none is waiting.
+Post *next_in_turn() {
+    Post *next = nullptr;
+    for (Post &post : numbered_posts)
+        if (is_due(post) && (!next || post.started_at < next->started_at))
+            next = &post;
+    return next;
+}
+
+void start(Post &post) {
+    Post seen = with_mutex([&] { return post; });
+    bool exists = false;
+    pg::in_transaction([&] { exists = SearchSysCacheExists1(DATABASEOID, ObjectIdGetDatum(seen.database)); });
+    core::Microseconds time = now();
+    with_mutex([&] { exists ? void(post.started_at = time) : release(post); });
+    if (exists && !pg::start_for_database(seen.role, seen.database, seen.number) && seen.started_at == 0)
+        ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+                errmsg("could not start a trickle %s for the database with OID %u", seen.role, seen.database),
+                errhint("Increase max_worker_processes."));
+}
+
 } // namespace
 
+int max_numbered_services() {
+    // The server's launcher and ours, a scheduler, one of its workers, and the relay.
+    constexpr int others = 5;
+    return std::max(1, max_worker_processes - others);
+}
+
 void request_service_memory() {
-    pg::request_shared_area({"trickle services", [] { return sizeof(Post) * 4 * max_worker_processes; },
+    static auto count = [] { return std::size_t{4} * max_worker_processes + max_numbered_posts; };
+    pg::request_shared_area({"trickle services", [] { return sizeof(Post) * count(); },
                              [](void *memory, bool is_new) {
-                                 posts = {static_cast<Post *>(memory), std::size_t{4} * max_worker_processes};
+                                 posts = {static_cast<Post *>(memory), count()};
+                                 numbered_posts = posts.last(max_numbered_posts);
                                  for (Post &post : is_new ? posts : std::span<Post>())
                                      ConditionVariableInit(&post.round_ended);
                              }});
 }
 
 core::Microseconds start_services() {
-    core::Microseconds wake_at = core::Agenda::never;
-    for (Post &post : posts) {
-        Post seen = with_mutex([&] { return post; });
-        if (!OidIsValid(seen.database))
-            continue;
-        wake_at = now() + restart_delay;
-        if (seen.process.pid != 0 || now() < seen.started_at + restart_delay)
-            continue;
-        bool exists = false;
-        pg::in_transaction([&] { exists = SearchSysCacheExists1(DATABASEOID, ObjectIdGetDatum(seen.database)); });
-        core::Microseconds time = now();
-        with_mutex([&] { exists ? void(post.started_at = time) : release(post); });
-        if (exists && !pg::start_for_database(seen.role, seen.database) && seen.started_at == 0)
-            ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-                    errmsg("could not start a trickle %s for the database with OID %u", seen.role, seen.database),
-                    errhint("Increase max_worker_processes."));
-    }
-    return wake_at;
+    for (Post &post : posts.first(posts.size() - numbered_posts.size()))
+        if (is_due(post))
+            start(post);
+    for (Post *next; free_turns() > 0 && (next = next_in_turn()) != nullptr;)
+        start(*next);
+    bool is_any_held = std::ranges::any_of(posts, [](const Post &post) { return OidIsValid(post.database); });
+    return is_any_held ? now() + restart_delay : core::Agenda::never;
 }
 
 bool has_services(Oid database) {
@@ -88,8 +123,9 @@ void stop_services(Oid database) {
 
 /// The caller holds the mutex.
 Post *Service::find(Oid database) const {
-    for (Post &post : posts)
-        if (post.database == database && (!OidIsValid(database) || strcmp(post.role, role_) == 0))
+    for (Post &post : OidIsValid(number_) ? numbered_posts : posts.first(posts.size() - numbered_posts.size()))
+        if (post.database == database &&
+            (!OidIsValid(database) || (post.number == number_ && strcmp(post.role, role_) == 0)))
             return &post;
     return nullptr;
 }
@@ -99,6 +135,7 @@ uint64 Service::ask(bool is_urgent) const {
     uint64 request = posts.empty() ? 0 : with_mutex([&]() -> uint64 {
         Post *post = find(MyDatabaseId);
         if (post == nullptr && (post = find(InvalidOid)) != nullptr) {
+            post->number = number_;
             post->database = MyDatabaseId;
             strlcpy(post->role, role_, sizeof post->role);
             to_wake = shared->launcher.latch;
@@ -117,6 +154,14 @@ uint64 Service::ask(bool is_urgent) const {
 
 void Service::summon() const {
     ask(false);
+}
+
+void Service::summon_running() const {
+    for (const Post &post : numbered_posts) {
+        // Unguarded, since this runs after every round of the relay. A wrong guess costs a round, or delays one.
+        if (post.database == MyDatabaseId && post.process.pid != 0 && strcmp(post.role, role_) == 0)
+            Service(role_, post.number).summon();
+    }
 }
 
 bool Service::is_running() const {
@@ -165,6 +210,9 @@ void Service::serve(Oid database, Round (*round)()) const {
     });
     if (post == nullptr)
         return;
+    // This runs after the post is left, so that the next in turn need not wait for the launcher's clock.
+    if (OidIsValid(number_))
+        before_shmem_exit([](int, Datum) { wake(shared->launcher); }, 0);
     enter(post->process);
     pg::connect(database);
     for (MemoryContextSwitchTo(pg::make_context("trickle round"));; MemoryContextReset(CurrentMemoryContext)) {
@@ -178,7 +226,7 @@ void Service::serve(Oid database, Round (*round)()) const {
             return !done.has_work && post->asked == request && (release(*post), true);
         });
         ConditionVariableBroadcast(&post->round_ended);
-        if (is_over)
+        if (is_over || (OidIsValid(number_) && now() > post->started_at + turn && next_in_turn() && free_turns() <= 0))
             return;
         pg::sleep_until(with_mutex([&] { return post->is_urgent; }) ? 0 : now() + pause_between_rounds);
         if (with_mutex([&] { return post->is_idle = post->asked == request; }))

@@ -13,6 +13,10 @@ void request_service_memory();
 /// For the launcher. Returns when to come back.
 core::Microseconds start_services();
 
+/// How many run at once in all databases, which leaves room for refreshes and the relay. If there are more, they take
+/// turns.
+int max_numbered_services();
+
 bool has_services(Oid database);
 /// The launcher starts them again, unless the database is gone.
 void stop_services(Oid database);
@@ -22,11 +26,13 @@ struct Post;
 /// One of the current database. Nothing here but serve() raises, short of a cancel.
 class Service {
   public:
-    /// Its main function is trickle_<role>_main.
-    constexpr explicit Service(const char *role) : role_(role) {}
+    /// Its main function is trickle_<role>_main. A role that has many processes numbers them.
+    constexpr explicit Service(const char *role, Oid number = InvalidOid) : role_(role), number_(number) {}
 
     /// Has it do a round soon.
     void summon() const;
+    /// The same for each of the role's processes that is running.
+    void summon_running() const;
     bool is_running() const;
     /// Has it do a round at once, and waits for that. False if the deadline came first.
     bool await_round(core::Microseconds deadline) const;
@@ -54,6 +60,7 @@ class Service {
     bool wait(core::Microseconds deadline, IsOver is_over) const;
 
     const char *role_;
+    Oid number_;
 };
 
 } // namespace trickle::scheduler

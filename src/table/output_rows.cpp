@@ -156,7 +156,7 @@ TRICKLE_SQL_FUNCTION(trickle_output_rows) {
     if (!stored)
         return 0;
     std::string_view bytes = pg::payload((*stored)[3]);
-    core::BatchReader chunk = pg::call_core([&] { return core::BatchReader(bytes); });
+    core::BatchReader chunk = feed::open_batch(bytes);
     pg::Vector<int> identity = get_log(table, GetActiveSnapshot()).identity_columns;
     if (!fits(chunk, result->setDesc, identity))
         ereport(ERROR, errcode(pg::log_incomplete),

@@ -19,12 +19,27 @@ from . import (
     scaling,
     stages,
     streams,
+    syncs,
     tpcb,
     views,
     wal,
 )
 
-MODULES = (tpcb, wal, bulk, views, scaling, stages, hot_keys, old_transaction, output_deltas, streams, memory, latency)
+MODULES = (
+    tpcb,
+    wal,
+    bulk,
+    views,
+    scaling,
+    stages,
+    hot_keys,
+    old_transaction,
+    output_deltas,
+    streams,
+    syncs,
+    memory,
+    latency,
+)
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
 # A benchmark may add SETTINGS of its own.
 SETTINGS = {"shared_buffers": "2GB", "max_wal_size": "8GB"}

@@ -1,0 +1,237 @@
+/*
+ * The C ABI between trickle's syncs and a destination. docs/extending.md shows how to package and check one.
+ *
+ * A destination is a loadable module that exports trickle_destination(). trickle orders, batches and retries; the
+ * destination stores rows, and beside them one short text for each sync, its checkpoint. That text holds the position
+ * and the writer's fencing token, so replacing it by compare-and-swap serves as checkpoint store and as lease store.
+ *
+ * - Call none of the server's functions, and let no exception or longjmp out.
+ * - Signals are blocked during a call, so threads that it starts get none. Block in host->wait(), or call that at
+ *   least once a second, and give up once it says so.
+ * - All text is UTF-8 and ends in a zero byte. A TrickleSync lasts as long as its connection, and any other argument
+ *   as long as the call.
+ * - After TRICKLE_FAILED or TRICKLE_FENCED the next call is disconnect().
+ */
+#ifndef TRICKLE_DESTINATION_H
+#define TRICKLE_DESTINATION_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Rises when something is added. What exists never changes. */
+#define TRICKLE_DESTINATION_VERSION 1
+
+/* A batch takes effect whole or not at all. */
+#define TRICKLE_TRANSACTIONAL_BATCHES 0x1U
+/* It keeps one row for each key, so writing a record again changes nothing. Without this it is a log of records. */
+#define TRICKLE_IDEMPOTENT_UPSERTS 0x2U
+#define TRICKLE_DELETES 0x4U
+/* The checkpoint changes atomically with the rows. */
+#define TRICKLE_COLOCATED_CHECKPOINT 0x8U
+/* It has scan(). */
+#define TRICKLE_RECONCILIATION 0x10U
+/* It has swap(), which readers see as one step. */
+#define TRICKLE_ALIAS_SWAP 0x20U
+/* The batches of a large transaction take effect together, with the last. */
+#define TRICKLE_WHOLE_TRANSACTIONS 0x40U
+
+/* How a row is given: as a JSON object, or as each column's text. */
+#define TRICKLE_FORMAT_JSON 0x1U
+#define TRICKLE_FORMAT_COLUMNS 0x2U
+
+/* The size of the longest checkpoint, with its zero byte. It is printable ASCII without quotes or backslashes. */
+#define TRICKLE_CHECKPOINT_SIZE 256
+
+enum TrickleStatus {
+    TRICKLE_OK,
+    /* An outage, overload or a wrong set-up, explained by host->fail(). It is tried again. */
+    TRICKLE_FAILED,
+    /* The checkpoint is not the one expected. */
+    TRICKLE_FENCED,
+    /*
+     * Some records can never be written, and host->reject() has named them. The checkpoint has not moved, and the
+     * earlier batches of the transaction stand.
+     */
+    TRICKLE_REJECTED
+};
+
+/* It belongs in the user mapping, and not in the server, whose options everyone can read. */
+#define TRICKLE_OPTION_OF_USER 0x1U
+/* Its value is taken out of every message. */
+#define TRICKLE_OPTION_SECRET 0x2U
+/* Only a superuser may set it, as for the name of a file. */
+#define TRICKLE_OPTION_PRIVILEGED 0x4U
+#define TRICKLE_OPTION_REQUIRED 0x8U
+
+typedef struct TrickleOption {
+    const char *name;
+    uint32_t flags;
+    /* May be NULL. Returns NULL for a sound value, and else a hint that does not quote it. */
+    const char *(*check)(const char *value);
+} TrickleOption;
+
+/* SQL's null has no data. */
+typedef struct TrickleText {
+    const char *data;
+    size_t size;
+} TrickleText;
+
+typedef struct TrickleColumn {
+    const char *name;
+    /* As PostgreSQL writes it in a table's definition. */
+    const char *type;
+} TrickleColumn;
+
+/* Where the rows of one table go. */
+typedef struct TrickleTarget {
+    /* Any text. Unless is_named, it is the table's name, after its schema and a dot if that is not public. */
+    const char *name;
+    /* The table's name as in SQL, with its schema. */
+    const char *source;
+    const TrickleColumn *columns;
+    size_t column_count;
+    /* Indexes of columns. A keyed target with none has at most one row. */
+    const int32_t *key;
+    size_t key_count;
+    bool is_named;
+    /* Only a log is given a target that is not. */
+    bool is_keyed;
+    bool key_may_be_null;
+} TrickleTarget;
+
+typedef struct TrickleSync {
+    const char *name;
+    /* Each rebuild has a greater one. */
+    int64_t generation;
+    const TrickleTarget *targets;
+    size_t target_count;
+    /* The source's postmaster start time in microseconds since 1970, a space, and its database's OID. */
+    const char *origin;
+    uint32_t format;
+    /* How long to wait for an answer. */
+    int32_t timeout_ms;
+    /* A rebuild: its rows and its checkpoint are kept apart from the live ones until swap(). */
+    bool is_staged;
+    /* Whether it may connect on the strength of the server's own address, user or files. */
+    bool is_trusted;
+} TrickleSync;
+
+enum TrickleOperation {
+    /* Both put the row in place of any that has its key. */
+    TRICKLE_INSERT,
+    TRICKLE_UPDATE,
+    TRICKLE_DELETE,
+    /* Empties the target. A snapshot begins with one for each. */
+    TRICKLE_TRUNCATE,
+    /* For a log only: it ends a transaction whose last changes were left out. It has no target. */
+    TRICKLE_COMMIT
+};
+
+/* A later record of the batch undoes it. The others have distinct keys, and follow their target's TRUNCATE. */
+#define TRICKLE_RECORD_SUPERSEDED 0x1U
+/* A hint: the key was absent before the batch, or the batch truncates its target. */
+#define TRICKLE_RECORD_FRESH 0x2U
+#define TRICKLE_RECORD_ENDS_TRANSACTION 0x4U
+#define TRICKLE_RECORD_OF_SNAPSHOT 0x8U
+
+typedef struct TrickleRecord {
+    /* Within a seed, these three name the record and give its order. */
+    int64_t position;
+    int64_t ordinal;
+    int32_t part;
+    int32_t operation; /* a TrickleOperation */
+    uint32_t target;
+    uint32_t flags;
+    TrickleText change_id;
+    /* The key as 1 to 400 bytes, and as a JSON object. Both are null for a target that has none. */
+    TrickleText id;
+    TrickleText key;
+    /* The row, in the sync's format. A DELETE has only the key's values; or the whole row if there is no key. */
+    TrickleText document;
+    const TrickleText *values;
+} TrickleRecord;
+
+typedef struct TrickleBatch {
+    const TrickleRecord *records;
+    size_t record_count;
+    /* Write nothing unless this is the checkpoint. */
+    const char *expected;
+    /* Store this once the records are as durable as it will be. NULL if more of their transaction follows. */
+    const char *next;
+    /* Changes with each snapshot. */
+    int64_t seed;
+    /* Grows with each batch. */
+    int64_t version;
+    /* It repairs or replays rows, and so is out of order. */
+    bool is_repair;
+} TrickleBatch;
+
+typedef struct TrickleClaim {
+    /* Empty if there was no checkpoint. */
+    const char *expected;
+    const char *next;
+    /* The fencing token in `next`, which is greater than any before. */
+    int64_t token;
+    /* A snapshot follows, so the targets' rows may go. */
+    bool starts_afresh;
+} TrickleClaim;
+
+#define TRICKLE_READABLE 0x1
+#define TRICKLE_WRITABLE 0x2
+#define TRICKLE_GIVE_UP (-1)
+
+typedef struct TrickleHost TrickleHost;
+struct TrickleHost {
+    /* Of the server or the user mapping. NULL if it is not set. */
+    const char *(*option)(TrickleHost *host, const char *name);
+    /* Returns the events that came, 0 after that time, or TRICKLE_GIVE_UP. With no events it needs no socket. */
+    int32_t (*wait)(TrickleHost *host, int32_t socket, int32_t events, int32_t milliseconds);
+    /* Call it in write() once the batch is on its way, and trickle prepares the next. */
+    void (*meanwhile)(TrickleHost *host);
+    void (*fail)(TrickleHost *host, const char *message);
+    void (*warn)(TrickleHost *host, const char *message);
+    void (*reject)(TrickleHost *host, size_t record, const char *message);
+    /* For scan(). Reads id, and document or values; with values, id may be null. Returns false to give up. */
+    bool (*found)(TrickleHost *host, const TrickleRecord *row);
+};
+
+/* The functions return a TrickleStatus. */
+typedef struct TrickleDestination {
+    uint32_t version;
+    uint32_t capabilities;
+    /* Of the two, JSON is the default. */
+    uint32_t formats;
+    /* Ends with one that has no name. */
+    const TrickleOption *options;
+
+    /* It changes nothing. read_checkpoint() is called next. */
+    int32_t (*connect)(TrickleHost *host, const TrickleSync *sync, void **connection);
+    /* Gives an empty text if there is none. Clears *is_intact if a target has gone from under it. */
+    int32_t (*read_checkpoint)(void *connection, char checkpoint[TRICKLE_CHECKPOINT_SIZE], bool *is_intact);
+    /* Replaces the checkpoint, and so shuts out earlier writers. Creates the targets that are missing. */
+    int32_t (*claim)(void *connection, const TrickleClaim *claim);
+    int32_t (*write)(void *connection, const TrickleBatch *batch);
+    /* May be NULL. Passes each row to host->found(), in any order, and at least once. */
+    int32_t (*scan)(void *connection, uint32_t target);
+    /*
+     * May be NULL, and needs scan(). If `expected` is the staged checkpoint, makes it and the staged rows the live
+     * ones. If that is cut short, it is either called again or, where the live checkpoint has changed, claim() is.
+     */
+    int32_t (*swap)(void *connection, const char *expected);
+    /* It does not wait, and undoes a transaction that is under way if it can. */
+    void (*disconnect)(void *connection);
+} TrickleDestination;
+
+typedef const TrickleDestination *TrickleGetDestination(void);
+__attribute__((visibility("default"))) TrickleGetDestination trickle_destination;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

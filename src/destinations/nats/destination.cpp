@@ -1,0 +1,273 @@
+// NATS JetStream: a message for each record, in a stream that only this sync writes to. Each message names the one
+// before it, so the server refuses all that follow one which is lost, and all of a writer that another has overtaken.
+// The checkpoint is in a second stream, where the first one's limits cannot discard it.
+#include "destinations/nats/client.hpp"
+#include "destinations/options.hpp"
+#include "destinations/text.hpp"
+
+#include <algorithm>
+#include <cinttypes>
+#include <tuple>
+#include <vector>
+
+namespace trickle::destination::nats {
+
+namespace {
+
+constexpr const char *operation_names[] = {"INSERT", "UPDATE", "DELETE", "TRUNCATE", "COMMIT"};
+constexpr std::size_t max_id_size = 200, room_for_headers = 2 * max_id_size + 100;
+
+/// Fit for a token of a subject, and for a stream's name.
+std::string token_of(std::string_view text) {
+    return shortened(percent_encoded(text, std::string(capitals) + "_-"), 150);
+}
+
+class Connection {
+  public:
+    explicit Connection(const Host &host) : host_(host) {
+        for (const TrickleTarget &target : host.targets())
+            subjects_.push_back(root_ + "." + token_of(target.name));
+    }
+
+    Checkpoint read_checkpoint();
+    void claim(const TrickleClaim &claim);
+    bool write(const TrickleBatch &batch);
+
+  private:
+    /// A seed, and a record's position, ordinal and part.
+    using Place = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int32_t>;
+
+    /// The checkpoint's message has these, in this order, with a space after each number.
+    struct Stored {
+        std::int64_t created = 0;
+        std::uint64_t last_sequence = 0;
+        std::string text;
+    };
+
+    Stored load();
+    void store(const char *text);
+    Owned<jsStreamInfo> find_or_add(const std::string &name, const std::string &root, std::int64_t per_subject,
+                                    std::int64_t replicas);
+    void find_tail();
+    void compose(const TrickleRecord &record, const TrickleBatch &batch, Message &message) const;
+    void publish(std::span<const TrickleRecord> records, const TrickleBatch &batch);
+
+    const Host &host_;
+    Client client_{host_};
+    std::string prefix_ = host_.option("prefix") ? host_.option("prefix") : "trickle";
+    std::string stream_ = prefix_ + "_" + token_of(host_.sync.name), root_ = prefix_ + "." + token_of(host_.sync.name);
+    std::string checkpoints_ = prefix_ + "-checkpoints",
+                checkpoint_subject_ = checkpoints_ + "." + token_of(host_.sync.name);
+    std::vector<std::string> subjects_;
+    std::uint64_t checkpoint_sequence_ = 0;
+
+    // Of the stream of records.
+    std::int64_t created_ = 0;
+    std::uint64_t last_sequence_ = 0;
+    std::size_t max_size_ = 0;
+    /// Of the last message, when this connection began.
+    Place tail_;
+};
+
+Connection::Stored Connection::load() {
+    Owned<natsMsg> message = client_.last_message(checkpoints_, checkpoint_subject_);
+    checkpoint_sequence_ = message ? natsMsg_GetSequence(message.get()) : 0;
+    Stored stored;
+    if (!message || natsMsg_GetDataLength(message.get()) == 0)
+        return stored;
+    std::string body(natsMsg_GetData(message.get()), natsMsg_GetDataLength(message.get()));
+    int used = 0;
+    std::sscanf(body.c_str(), "%" SCNd64 " %" SCNu64 " %n", &stored.created, &stored.last_sequence, &used);
+    stored.text = body.substr(used);
+    return stored;
+}
+
+void Connection::store(const char *text) {
+    client_.begin_burst();
+    client_.publish({checkpoint_subject_,
+                     std::to_string(created_) + " " + std::to_string(last_sequence_) + " " + text,
+                     {{"Nats-Expected-Last-Subject-Sequence", std::to_string(checkpoint_sequence_)}}});
+    Ack ack = client_.next_ack();
+    if (ack.error == JSStreamWrongLastSequenceErr)
+        throw Fenced();
+    if (ack.error)
+        throw Failure(ack.text);
+    checkpoint_sequence_ = ack.sequence;
+}
+
+Checkpoint Connection::read_checkpoint() {
+    Stored stored = load();
+    Owned<jsStreamInfo> stream = client_.find_stream(stream_);
+    return {stored.text, stream && stream->Created == stored.created && stream->State.LastSeq >= stored.last_sequence};
+}
+
+Owned<jsStreamInfo> Connection::find_or_add(const std::string &name, const std::string &root, std::int64_t per_subject,
+                                            std::int64_t replicas) {
+    Owned<jsStreamInfo> info = client_.find_stream(name);
+    if (!info) {
+        std::string pattern = root + ".>";
+        const char *subjects[] = {pattern.c_str()};
+        jsStreamConfig config;
+        jsStreamConfig_Init(&config);
+        config.Name = name.c_str();
+        config.Subjects = subjects;
+        config.SubjectsLen = 1;
+        config.MaxMsgsPerSubject = per_subject;
+        config.Replicas = replicas;
+        info = client_.add_stream(config);
+    }
+    if (info->Config->NoAck)
+        throw Failure("stream " + name + " has no_ack, so nothing would tell what it has stored");
+    return info;
+}
+
+/// What was published after the checkpoint is not published again, however long ago that was.
+void Connection::find_tail() {
+    tail_ = {};
+    Owned<natsMsg> last = client_.last_message(stream_, root_ + ".>");
+    if (!last || natsMsg_GetDataLength(last.get()) == 0)
+        return;
+    std::string body(natsMsg_GetData(last.get()), natsMsg_GetDataLength(last.get()));
+    auto [seed, position, ordinal, part] = tail_;
+    int used = 0;
+    std::sscanf(body.c_str(),
+                R"({"seed": %)" SCNd64 R"(, "stream_position": %)" SCNd64 R"(, "ordinal": %)" SCNd64
+                R"(, "part": %)" SCNd32 R"(, "is_replay": false%n)",
+                &seed, &position, &ordinal, &part, &used);
+    if (used > 0)
+        tail_ = {seed, position, ordinal, part};
+}
+
+void Connection::claim(const TrickleClaim &claim) {
+    if (load().text != claim.expected)
+        throw Fenced();
+    Owned<jsStreamInfo> stream = find_or_add(stream_, root_, -1, 1);
+    find_or_add(checkpoints_, checkpoints_, 1, stream->Config->Replicas);
+    created_ = stream->Created;
+    last_sequence_ = stream->State.LastSeq;
+    max_size_ =
+        std::min(client_.max_payload(),
+                 static_cast<std::size_t>(stream->Config->MaxMsgSize > 0 ? stream->Config->MaxMsgSize : INT32_MAX));
+    find_tail();
+    store(claim.next);
+}
+
+void Connection::compose(const TrickleRecord &record, const TrickleBatch &batch, Message &message) const {
+    auto flag = [](bool is_set) { return is_set ? "true" : "false"; };
+    bool has_target = record.operation != TRICKLE_COMMIT;
+    message.subject = has_target ? subjects_[record.target] : root_ + ".%";
+    std::string &body = message.body = R"({"seed": )";
+    body.append(std::to_string(batch.seed)).append(R"(, "stream_position": )").append(std::to_string(record.position));
+    body.append(R"(, "ordinal": )")
+        .append(std::to_string(record.ordinal))
+        .append(R"(, "part": )")
+        .append(std::to_string(record.part));
+    body.append(R"(, "is_replay": )").append(flag(batch.is_repair));
+    body.append(R"(, "is_snapshot": )").append(flag(record.flags & TRICKLE_RECORD_OF_SNAPSHOT));
+    body.append(R"(, "is_last": )").append(flag(record.flags & TRICKLE_RECORD_ENDS_TRANSACTION));
+    append_json_string(body += R"(, "change_id": )", view(record.change_id));
+    body.append(R"(, "op": ")").append(operation_names[record.operation]).append("\"");
+    if (has_target)
+        append_json_string(body += R"(, "relation": )", host_.targets()[record.target].source);
+    if (record.key.data)
+        body.append(R"(, "key": )").append(view(record.key));
+    if (record.document.data)
+        body.append(record.operation == TRICKLE_DELETE ? R"(, "old": )" : R"(, "new": )").append(view(record.document));
+    body += '}';
+
+    // With the seed, or a change that follows a new snapshot could be taken for its own earlier copy.
+    std::string id = std::to_string(batch.seed) + ":" + std::to_string(record.part) + ":";
+    id += percent_encoded(view(record.change_id), "ABCDEF:/-._{}\"");
+    message.headers[0] = {"Nats-Msg-Id", shortened(std::move(id), max_id_size)};
+}
+
+void Connection::publish(std::span<const TrickleRecord> records, const TrickleBatch &batch) {
+    Message message;
+    while (!records.empty()) {
+        client_.begin_burst();
+        message.headers[1] = {"Nats-Expected-Last-Sequence", std::to_string(last_sequence_)};
+        for (const TrickleRecord &record : records) {
+            compose(record, batch, message);
+            client_.publish(message);
+            message.headers[1] = {"Nats-Expected-Last-Msg-Id", std::move(message.headers[0].second)};
+        }
+        host_.meanwhile();
+        // A duplicate is not stored, so it breaks the chain. The burst starts again after it.
+        for (bool is_duplicate = false; !records.empty() && !is_duplicate; records = records.subspan(1)) {
+            Ack ack = client_.next_ack();
+            if (ack.error == JSStreamWrongLastSequenceErr || ack.error == JSStreamWrongLastMsgIDErr)
+                throw Fenced();
+            if (ack.error)
+                throw Failure(ack.text);
+            is_duplicate = ack.is_duplicate;
+            last_sequence_ = std::max(last_sequence_, ack.sequence);
+        }
+    }
+}
+
+bool Connection::write(const TrickleBatch &batch) {
+    std::span<const TrickleRecord> records = records_of(batch);
+    auto is_published = [&](const TrickleRecord &record) {
+        return !batch.is_repair && batch.seed == std::get<0>(tail_) &&
+               Place(batch.seed, record.position, record.ordinal, record.part) <= tail_;
+    };
+    records = records.subspan(std::ranges::find_if_not(records, is_published) - records.begin());
+
+    bool is_clean = true;
+    Message message;
+    for (const TrickleRecord &record : records) {
+        // Most are nowhere near the limit, and are spared being written out twice.
+        if (6 * (record.change_id.size + 300) + record.key.size + record.document.size < max_size_)
+            continue;
+        compose(record, batch, message);
+        if (message.body.size() + room_for_headers > max_size_) {
+            host_.reject(&record - batch.records,
+                         "the message would have " + std::to_string(message.body.size() + room_for_headers) +
+                             " bytes, and the most that NATS takes is " + std::to_string(max_size_));
+            is_clean = false;
+        }
+    }
+    if (!is_clean)
+        return false;
+    if (load().text != batch.expected)
+        throw Fenced();
+    publish(records, batch);
+    if (batch.next)
+        store(batch.next);
+    return true;
+}
+
+const char *check_url(const char *text) {
+    std::optional<Url> url = Url::parse(text);
+    bool is_sound = url && (url->scheme == "nats" || url->scheme == "tls") && url->path.empty();
+    return is_sound ? nullptr : "Write it as in nats://host:4222, or tls:// for TLS. Credentials go in a user mapping.";
+}
+
+const char *check_prefix(const char *text) {
+    return *text != '\0' && std::string_view(text).size() <= 50 && token_of(text) == text
+               ? nullptr
+               : "Use 1 to 50 letters, digits, underscores and hyphens.";
+}
+
+constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url},
+                                     {"prefix", 0, check_prefix},
+                                     ca_file_option,
+                                     user_option,
+                                     password_option,
+                                     token_option,
+                                     {"nkey", TRICKLE_OPTION_OF_USER},
+                                     {"nkey_seed", TRICKLE_OPTION_OF_USER | TRICKLE_OPTION_SECRET},
+                                     {"jwt", TRICKLE_OPTION_OF_USER | TRICKLE_OPTION_SECRET},
+                                     cert_file_option,
+                                     key_file_option,
+                                     {}};
+
+constexpr TrickleDestination destination = describe<Connection>(TRICKLE_DELETES, TRICKLE_FORMAT_JSON, options);
+
+} // namespace
+
+} // namespace trickle::destination::nats
+
+const TrickleDestination *trickle_destination() {
+    return &trickle::destination::nats::destination;
+}

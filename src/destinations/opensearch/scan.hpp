@@ -1,0 +1,14 @@
+// Reading every document of an index.
+#pragma once
+
+#include "destinations/opensearch/http.hpp"
+
+namespace trickle::destination::opensearch {
+
+/// Makes what has been written searchable. `index` is as in a path.
+void refresh(Http &http, const std::string &index);
+
+/// Passes each document to the host, byte for byte as it was written.
+void scan_index(const Host &host, Http &http, const std::string &index);
+
+} // namespace trickle::destination::opensearch

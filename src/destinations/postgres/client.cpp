@@ -1,0 +1,184 @@
+#include "destinations/postgres/client.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+namespace trickle::destination::postgres {
+
+namespace {
+
+std::string field_of(const PGresult *result, int field) {
+    const char *value = PQresultErrorField(result, field);
+    return value ? value : "";
+}
+
+std::string quoted(std::string_view text, char quote, std::string_view doubled) {
+    std::string out(1, quote);
+    for (char byte : text)
+        out.append(doubled.find(byte) == std::string_view::npos ? 1 : 2, byte);
+    return out + quote;
+}
+
+} // namespace
+
+const char *check_url(const char *url) {
+    std::unique_ptr<PQconninfoOption, void (*)(PQconninfoOption *)> parsed(PQconninfoParse(url, nullptr),
+                                                                           PQconninfoFree);
+    bool is_sound = parsed != nullptr;
+    for (const PQconninfoOption *each = parsed.get(); is_sound && each->keyword; each++)
+        is_sound = !each->val || std::ranges::count(connection_options, std::string_view(each->keyword)) > 0;
+    return is_sound ? nullptr
+                    : "Write it as in postgresql://host:5432/database?sslmode=verify-full. The user and the password "
+                      "go in a user mapping.";
+}
+
+ServerError::ServerError(const PGresult *result)
+    : Failure(field_of(result, PG_DIAG_MESSAGE_PRIMARY)), sqlstate(field_of(result, PG_DIAG_SQLSTATE)) {}
+
+bool ServerError::is_of_data() const {
+    // Data, constraints, WITH CHECK OPTION, limits such as an index's, and what triggers raise.
+    constexpr std::string_view classes[] = {"22", "23", "44", "54", "09", "27", "P0"};
+    return std::ranges::count(classes, std::string_view(sqlstate).substr(0, 2)) > 0;
+}
+
+TrickleText Result::value(int row, int column) const {
+    if (PQgetisnull(get(), row, column))
+        return {};
+    return {PQgetvalue(get(), row, column), static_cast<std::size_t>(PQgetlength(get(), row, column))};
+}
+
+Client::Client(const Host &host) : host_(host) {
+    const char *password = host.option("password"), *certificate = host.option("cert_file");
+    bool needs_password = !host.sync.is_trusted && !certificate;
+    constexpr const char *no_password =
+        "a role that is not a superuser needs a password in its user mapping, and a server that asks for it";
+    if (needs_password && (!password || !*password))
+        throw Failure(no_password);
+    connect();
+    if (needs_password && !PQconnectionUsedPassword(connection()))
+        throw Failure(no_password);
+    PQsetNoticeProcessor(
+        connection(), [](void *, const char *) {}, nullptr);
+    if (PQsetnonblocking(connection(), 1) != 0 || !PQenterPipelineMode(connection()))
+        fail();
+}
+
+void Client::connect() {
+    std::vector<const char *> names, values;
+    auto add = [&](const char *name, const char *value) {
+        if (value)
+            names.push_back(name), values.push_back(value);
+    };
+    // Later ones win. Only the first dbname is expanded, so the option of that name cannot bring in others.
+    add("sslmode", host_.option("ca_file") ? "verify-full" : nullptr);
+    add("dbname", host_.option("url") ? host_.option("url") : "postgresql://");
+    for (const char *name : connection_options)
+        add(name, host_.option(name));
+    add("user", host_.option("user"));
+    add("password", host_.option("password"));
+    add("sslrootcert", host_.option("ca_file"));
+    // Left out, these would be the server's own certificate and ticket.
+    add("sslcert", host_.option("cert_file") || host_.sync.is_trusted ? host_.option("cert_file") : "/dev/null/none");
+    add("sslkey", host_.option("key_file"));
+    add("gssencmode", host_.sync.is_trusted ? nullptr : "disable");
+    add("client_encoding", "UTF8");
+    add("application_name", "trickle sync");
+    names.push_back(nullptr), values.push_back(nullptr);
+
+    connection_.reset(PQconnectStartParams(names.data(), values.data(), 1));
+    Clock::time_point deadline = Clock::now() + timeout_;
+    for (PostgresPollingStatusType status = PGRES_POLLING_WRITING; status != PGRES_POLLING_OK;
+         status = PQconnectPoll(connection())) {
+        if (status == PGRES_POLLING_FAILED || PQstatus(connection()) == CONNECTION_BAD)
+            fail();
+        host_.await(PQsocket(connection()), status == PGRES_POLLING_READING ? TRICKLE_READABLE : TRICKLE_WRITABLE,
+                    deadline);
+    }
+}
+
+void Client::fail() const {
+    std::string_view message = PQerrorMessage(connection());
+    throw Failure(std::string(message.substr(0, message.find('\n'))));
+}
+
+void Client::send(const std::string &sql, const Parameters &parameters) {
+    std::vector<const char *> values;
+    std::vector<int> sizes, formats(parameters.size(), 1);
+    for (const std::string &parameter : parameters) {
+        values.push_back(parameter.data());
+        sizes.push_back(static_cast<int>(parameter.size()));
+    }
+    if (!PQsendQueryParams(connection(), sql.c_str(), static_cast<int>(values.size()), nullptr, values.data(),
+                           sizes.data(), formats.data(), 0))
+        fail();
+}
+
+std::vector<Result> Client::finish(bool is_busy) {
+    Clock::time_point deadline = Clock::now() + timeout_;
+    auto await = [&](int events) {
+        host_.await(PQsocket(connection()), events, deadline);
+        if (!PQconsumeInput(connection()))
+            fail();
+    };
+    if (!PQpipelineSync(connection()))
+        fail();
+    for (int left; (left = PQflush(connection())) != 0;)
+        left < 0 ? fail() : await(TRICKLE_READABLE | TRICKLE_WRITABLE);
+    if (is_busy) {
+        host_.meanwhile();
+        deadline = Clock::now() + timeout_;
+    }
+
+    std::vector<Result> results;
+    std::optional<ServerError> error;
+    for (;;) {
+        while (PQisBusy(connection()))
+            await(TRICKLE_READABLE);
+        Result result(PQgetResult(connection()));
+        if (PQstatus(connection()) == CONNECTION_BAD)
+            fail();
+        ExecStatusType status = PQresultStatus(result.get());
+        if (result.get() == nullptr)
+            continue;
+        if (status == PGRES_PIPELINE_SYNC)
+            break;
+        if (status == PGRES_FATAL_ERROR && !error) {
+            error.emplace(result.get());
+            passed_ = results.size();
+        }
+        results.push_back(std::move(result));
+    }
+    if (error)
+        throw ServerError(*error);
+    return results;
+}
+
+Result Client::run(const std::string &sql, const Parameters &parameters) {
+    send(sql, parameters);
+    return std::move(finish().back());
+}
+
+/// The settings are local, for the sake of a pooler.
+void Client::begin() {
+    timeout_ = host_.timeout();
+    send("BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE");
+    send(R"(SELECT pg_catalog.set_config(name, value, true) FROM (VALUES
+        ('TimeZone', 'UTC'), ('DateStyle', 'ISO, MDY'), ('IntervalStyle', 'postgres'), ('extra_float_digits', '1'),
+        ('bytea_output', 'hex'), ('lc_monetary', 'C'), ('xmloption', 'content'), ('array_nulls', 'on'),
+        ('enable_seqscan', 'off'), ('enable_hashjoin', 'off'), ('enable_mergejoin', 'off'), ('jit', 'off'),
+        ('work_mem', '32MB'), ('row_security', 'off'), ('lock_timeout', $1), ('idle_in_transaction_session_timeout', $2),
+        ('synchronous_commit', pg_catalog.replace(pg_catalog.current_setting('synchronous_commit'), 'off', 'local'))
+        ) AS s (name, value))",
+         {std::to_string(timeout_.count()), std::to_string((2 * timeout_ + std::chrono::minutes(1)).count())});
+}
+
+std::string quoted_name(std::string_view name) {
+    return quoted(name, '"', "\"");
+}
+
+std::string quoted_literal(std::string_view text) {
+    return "E" + quoted(text, '\'', "'\\");
+}
+
+} // namespace trickle::destination::postgres

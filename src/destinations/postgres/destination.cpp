@@ -1,0 +1,303 @@
+// PostgreSQL: a source transaction's rows and the checkpoint are written in one transaction.
+#include "destinations/options.hpp"
+#include "destinations/postgres/statement.hpp"
+#include "destinations/text.hpp"
+
+#include <set>
+#include <utility>
+
+namespace trickle::destination::postgres {
+
+namespace {
+
+constexpr const char *of_this_sync = " WHERE sync = $1 AND is_staged = $2::text::boolean";
+
+class Connection {
+  public:
+    explicit Connection(const Host &host);
+
+    Checkpoint read_checkpoint();
+    void claim(const TrickleClaim &claim);
+    bool write(const TrickleBatch &batch);
+    void scan(std::uint32_t target);
+    void swap(const char *expected);
+
+  private:
+    std::string name_of(std::size_t target, bool is_staged) const;
+    /// Empty if one is missing.
+    std::string oids_of(bool is_staged);
+    std::span<const Table> tables();
+    Parameters checkpoint_key(const std::vector<std::string> &more = {}) const;
+    void send_lock(const char *expected);
+    void require_other_tables();
+    void drop_staged(const std::string &oids);
+    void send_folded(std::span<const TrickleRecord> records);
+    bool write_in_order(std::span<const TrickleRecord> records, bool checks_at_once);
+    void roll_back() { client_.run("ROLLBACK TO batch"); }
+
+    const Host &host_;
+    Client client_{host_};
+    std::vector<Table> tables_;
+    bool is_in_transaction_ = false;
+};
+
+Connection::Connection(const Host &host) : host_(host) {
+    require_other_tables();
+}
+
+/// By default a target has its source's name, so a server that is this very database would have its tables emptied.
+void Connection::require_other_tables() {
+    if (client_
+            .run(R"(SELECT (extract(epoch FROM pg_catalog.pg_postmaster_start_time()) * 1000000)::bigint || ' ' || oid
+            FROM pg_catalog.pg_database WHERE datname = pg_catalog.current_database())")
+            .text() != host_.sync.origin)
+        return;
+    std::set<std::string> sources;
+    for (const TrickleTarget &target : host_.targets())
+        sources.insert(oid_of(client_, target.source));
+    sources.erase("");
+    for (const TrickleTarget &target : host_.targets())
+        if (sources.contains(oid_of(client_, live_name(target))))
+            throw Failure("target " + live_name(target) +
+                          " is a table that the sync reads; name another in the option \"targets\"");
+}
+
+std::string Connection::name_of(std::size_t target, bool is_staged) const {
+    return is_staged ? "trickle_staged_" + hash_of(host_.sync.name) + "_" + std::to_string(target)
+                     : live_name(host_.targets()[target]);
+}
+
+std::string Connection::oids_of(bool is_staged) {
+    std::string list;
+    std::set<std::string> seen;
+    for (std::size_t i = 0; i < host_.targets().size(); i++) {
+        std::string oid = oid_of(client_, name_of(i, is_staged));
+        if (oid.empty())
+            return "";
+        if (!seen.insert(oid).second)
+            throw Failure("two targets are the table " + name_of(i, is_staged));
+        append(list, oid, ",");
+    }
+    return "{" + list + "}";
+}
+
+std::span<const Table> Connection::tables() {
+    while (tables_.size() < host_.targets().size())
+        tables_.push_back(
+            Table::describe(client_, name_of(tables_.size(), host_.sync.is_staged), host_.targets()[tables_.size()]));
+    return tables_;
+}
+
+Parameters Connection::checkpoint_key(const std::vector<std::string> &more) const {
+    Parameters parameters = {host_.sync.name, host_.sync.is_staged ? "t" : "f"};
+    parameters.insert(parameters.end(), more.begin(), more.end());
+    return parameters;
+}
+
+/// Its result has a row unless the writer is fenced.
+void Connection::send_lock(const char *expected) {
+    client_.send(std::string("SELECT tables FROM trickle_checkpoint") + of_this_sync +
+                     " AND checkpoint = $3 FOR UPDATE",
+                 checkpoint_key({expected}));
+}
+
+Checkpoint Connection::read_checkpoint() {
+    if (oid_of(client_, "trickle_checkpoint").empty())
+        return {};
+    Result row =
+        client_.run(std::string("SELECT checkpoint, tables FROM trickle_checkpoint") + of_this_sync, checkpoint_key());
+    return row.rows() == 0 ? Checkpoint{} : Checkpoint{row.text(0, 0), row.text(0, 1) == oids_of(host_.sync.is_staged)};
+}
+
+void Connection::drop_staged(const std::string &oids) {
+    Result names = client_.run(R"(SELECT oid::regclass FROM pg_catalog.pg_class
+        WHERE oid = ANY ($1::text::oid[]) AND pg_catalog.starts_with(relname, 'trickle_staged_'))",
+                               {oids});
+    for (int i = 0; i < names.rows(); i++)
+        client_.send("DROP TABLE " + names.text(i));
+}
+
+void Connection::claim(const TrickleClaim &claim) {
+    client_.begin();
+    client_.send("SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtext('trickle_checkpoint'))");
+    if (oid_of(client_, "trickle_checkpoint").empty())
+        client_.send(R"(CREATE TABLE trickle_checkpoint (
+            sync text, is_staged boolean, checkpoint text NOT NULL, tables oid[] NOT NULL, PRIMARY KEY (sync, is_staged)))");
+    client_.send("INSERT INTO trickle_checkpoint VALUES ($1, $2::text::boolean, '', '{}') ON CONFLICT DO NOTHING",
+                 checkpoint_key());
+    send_lock(claim.expected);
+    Result old = std::move(client_.finish().back());
+    if (old.rows() == 0)
+        throw Fenced();
+    client_.be_patient();
+    if (host_.sync.is_staged && claim.starts_afresh)
+        drop_staged(old.text());
+    for (std::size_t i = 0; const TrickleTarget &target : host_.targets()) {
+        if (host_.sync.is_staged && claim.starts_afresh)
+            prepare_copy(client_, name_of(i, true), name_of(i, false), target);
+        else
+            prepare_table(client_, name_of(i, host_.sync.is_staged), target, claim.starts_afresh);
+        i++;
+    }
+    tables_.clear();
+    tables();
+    client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3, tables = $4::text::oid[]") + of_this_sync,
+                 checkpoint_key({claim.next, oids_of(host_.sync.is_staged)}));
+    client_.run("COMMIT");
+}
+
+void Connection::send_folded(std::span<const TrickleRecord> records) {
+    Statement truncates(host_.targets(), tables_), rows(host_.targets(), tables_);
+    for (const TrickleRecord &record : records) {
+        if (record.operation == TRICKLE_TRUNCATE)
+            client_.be_patient();
+        if (!(record.flags & TRICKLE_RECORD_SUPERSEDED))
+            (record.operation == TRICKLE_TRUNCATE ? truncates : rows).add(record, record.flags & TRICKLE_RECORD_FRESH);
+    }
+    truncates.send(client_);
+    rows.send(client_);
+}
+
+/// One record at a time, as the source wrote them. That finds the ones at fault, and gets past what only the source's
+/// order allows, such as two rows that trade unique values. Returns whether none was rejected.
+bool Connection::write_in_order(std::span<const TrickleRecord> records, bool checks_at_once) {
+    constexpr std::size_t stride = 100;
+    client_.run(checks_at_once ? "SET CONSTRAINTS ALL IMMEDIATE" : "SET CONSTRAINTS ALL DEFERRED");
+    bool is_clean = true;
+    for (std::size_t first = 0, bad = records.size(); first < records.size();) {
+        if (first == bad) {
+            first++, bad = records.size();
+            continue;
+        }
+        // Where each statement begins. Those that truncate together stay together.
+        std::vector<std::size_t> starts;
+        std::size_t next = first;
+        client_.send("SAVEPOINT stride");
+        while (next < bad && starts.size() < stride) {
+            Statement statement(host_.targets(), tables_);
+            starts.push_back(next);
+            do
+                statement.add(records[next++], false);
+            while (next < bad && records[next - 1].operation == TRICKLE_TRUNCATE &&
+                   records[next].operation == TRICKLE_TRUNCATE);
+            statement.send(client_);
+        }
+        try {
+            client_.run("RELEASE stride");
+            first = next;
+        } catch (const ServerError &error) {
+            if (!error.is_of_data() || bad != records.size())
+                throw;
+            bad = starts.at(client_.passed() - 1);
+            host_.reject(bad, error.what());
+            is_clean = false;
+            client_.send("ROLLBACK TO stride");
+            client_.run("RELEASE stride");
+        }
+    }
+    return is_clean;
+}
+
+bool Connection::write(const TrickleBatch &batch) {
+    tables();
+    if (!std::exchange(is_in_transaction_, true)) {
+        client_.begin();
+        send_lock(batch.expected);
+        if (client_.finish().back().rows() == 0)
+            throw Fenced();
+    }
+    // Deferred constraints are checked within the savepoint, so that a row can still be blamed.
+    const char *check = batch.next ? "SET CONSTRAINTS ALL IMMEDIATE" : "SELECT";
+    auto passes = [&](auto work) {
+        try {
+            return work(), true;
+        } catch (const ServerError &error) {
+            return error.is_of_data() ? (roll_back(), false) : throw;
+        }
+    };
+    client_.send("SET CONSTRAINTS ALL DEFERRED");
+    client_.send("SAVEPOINT batch");
+    send_folded(records_of(batch));
+    client_.send(check);
+    bool is_clean = true;
+    if (!passes([&] { client_.finish(true); }) &&
+        !passes([&] { (is_clean = write_in_order(records_of(batch), false)) ? void(client_.run(check)) : void(); }))
+        is_clean = write_in_order(records_of(batch), true);
+    if (!is_clean)
+        roll_back();
+    client_.send("RELEASE batch");
+    if (is_clean && batch.next) {
+        client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3") + of_this_sync,
+                     checkpoint_key({batch.next}));
+        client_.send("COMMIT");
+        is_in_transaction_ = false;
+    }
+    client_.finish();
+    return is_clean;
+}
+
+void Connection::scan(std::uint32_t target) {
+    std::string name = name_of(target, host_.sync.is_staged), columns;
+    if (oid_of(client_, name).empty())
+        return;
+    for (const Table::Column &column : Table::describe(client_, name, host_.targets()[target]).columns)
+        append(columns, column.name);
+    client_.begin();
+    client_.send("SET LOCAL enable_seqscan = on");
+    client_.send("DECLARE trickle_scan NO SCROLL CURSOR FOR SELECT " + columns + " FROM " + name);
+    std::vector<TrickleText> values(host_.targets()[target].column_count);
+    for (Result rows(nullptr); (rows = client_.run("FETCH 500 FROM trickle_scan")).rows() > 0;)
+        for (int row = 0; row < rows.rows(); row++) {
+            for (int column = 0; TrickleText & value : values)
+                value = rows.value(row, column++);
+            host_.found({.values = values.data()});
+        }
+    client_.run("COMMIT");
+}
+
+/// It copies the rows rather than rename the table, which so keeps its grants, views and foreign keys.
+void Connection::swap(const char *expected) {
+    client_.begin();
+    send_lock(expected);
+    Result staged = std::move(client_.finish().back());
+    if (staged.rows() == 0)
+        throw Fenced();
+    client_.be_patient();
+    client_.send("DELETE FROM trickle_checkpoint WHERE sync = $1 AND NOT is_staged", {host_.sync.name});
+    client_.send("SET CONSTRAINTS ALL DEFERRED");
+    std::string deletes, inserts;
+    for (std::size_t i = 0; const TrickleTarget &target : host_.targets()) {
+        prepare_table(client_, name_of(i, false), target, true);
+        Table live = Table::describe(client_, name_of(i, false), target);
+        std::string step = "s" + std::to_string(i);
+        append(deletes, step + " AS (DELETE FROM " + live.name + ")");
+        append(inserts, step + " AS (INSERT INTO " + live.name + " (" + column_list(live) +
+                            ") OVERRIDING SYSTEM VALUE SELECT " + column_list(live) + " FROM " + name_of(i++, true) +
+                            ")");
+    }
+    for (const std::string &steps : {deletes, inserts})
+        client_.send(steps.empty() ? "SELECT" : "WITH " + steps + " SELECT");
+    drop_staged(staged.text());
+    client_.send(std::string("UPDATE trickle_checkpoint SET is_staged = false, tables = $3::text::oid[]") +
+                     of_this_sync,
+                 checkpoint_key({oids_of(false)}));
+    client_.run("COMMIT");
+}
+
+constexpr TrickleOption options[] = {
+    {"url", 0, check_url},   {connection_options[0]}, {connection_options[1]}, {connection_options[2]},
+    {connection_options[3]}, {connection_options[4]}, ca_file_option,          user_option,
+    password_option,         cert_file_option,        key_file_option,         {}};
+
+constexpr TrickleDestination destination = describe<Connection>(
+    TRICKLE_TRANSACTIONAL_BATCHES | TRICKLE_IDEMPOTENT_UPSERTS | TRICKLE_DELETES | TRICKLE_COLOCATED_CHECKPOINT |
+        TRICKLE_RECONCILIATION | TRICKLE_ALIAS_SWAP | TRICKLE_WHOLE_TRANSACTIONS,
+    TRICKLE_FORMAT_COLUMNS, options);
+
+} // namespace
+
+} // namespace trickle::destination::postgres
+
+const TrickleDestination *trickle_destination() {
+    return &trickle::destination::postgres::destination;
+}

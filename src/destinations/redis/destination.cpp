@@ -1,0 +1,266 @@
+// Redis: one key for each row, target:id. One script checks the checkpoint, writes a batch, and moves the checkpoint.
+#include "destinations/options.hpp"
+#include "destinations/redis/client.hpp"
+
+#include <algorithm>
+#include <deque>
+
+namespace trickle::destination::redis {
+
+namespace {
+
+// In each script, KEYS[1] is the checkpoint and ARGV[1] what it must be. A script that fails keeps what it has written,
+// so none uses a command that a key's type could make fail, and the checkpoint is written last. They are sent whole,
+// which costs little beside a batch and leaves nothing to be lost in a restart.
+constexpr std::string_view fence = "if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end\n";
+
+/// ARGV: the next checkpoint or '', how many keys to delete, whether the others are hashes, and then for each of them
+/// its value, or its number of strings and those.
+constexpr std::string_view write_script = R"(
+    local first, at = tonumber(ARGV[3]) + 2, 5
+    for i = first, #KEYS do
+        if ARGV[4] == 'hash' then
+            local last = at + tonumber(ARGV[at])
+            redis.call('DEL', KEYS[i])
+            if last > at then redis.call('HSET', KEYS[i], unpack(ARGV, at + 1, last)) end
+            at = last
+        else
+            redis.call('SET', KEYS[i], ARGV[at])
+        end
+        at = at + 1
+    end
+    for i = 2, first - 1, 1000 do redis.call('UNLINK', unpack(KEYS, i, math.min(i + 999, first - 1))) end
+    if ARGV[2] ~= '' then redis.call('SET', KEYS[1], ARGV[2]) end
+    return 1)";
+
+/// KEYS: pairs of a staged key and a live one, which becomes like it.
+constexpr std::string_view copy_script = R"(
+    for i = 2, #KEYS, 2 do
+        if redis.call('COPY', KEYS[i], KEYS[i + 1], 'REPLACE') == 0 then redis.call('UNLINK', KEYS[i + 1]) end
+    end
+    return 1)";
+
+constexpr std::string_view rename_script = "redis.call('RENAME', KEYS[1], KEYS[2]) return 1";
+
+class Connection {
+  public:
+    explicit Connection(const Host &host);
+
+    Checkpoint read_checkpoint();
+    void claim(const TrickleClaim &claim);
+    bool write(const TrickleBatch &batch);
+    void scan(std::uint32_t target);
+    void swap(const char *expected);
+
+  private:
+    std::string checkpoint_key(bool is_staged) const;
+    std::string prefix_of(std::uint32_t target, bool is_staged) const;
+    /// Throws Fenced unless the checkpoint is as expected.
+    void run_script(std::string_view script, std::string_view expected, const Command &keys, const Command &arguments,
+                    bool is_busy = false);
+    void remove(std::string_view expected, const Command &keys, std::string_view next = "");
+    /// Calls `visit(keys)` for some at a time.
+    template <class Visit>
+    void each_key(const std::string &prefix, Visit visit);
+    bool fits(const TrickleRecord &record) const;
+    void report_hash(std::uint32_t target, std::string_view id, const redisReply *fields) const;
+
+    const Host &host_;
+    Client client_{host_};
+    bool is_hashed_ = host_.sync.format == TRICKLE_FORMAT_COLUMNS;
+    std::size_t max_value_size_ = std::size_t{512} * 1024 * 1024;
+};
+
+Connection::Connection(const Host &host) : host_(host) {
+    for (const TrickleTarget &target : host.targets())
+        if ((std::string(target.name) + ":").starts_with("trickle:"))
+            throw Failure("the keys that begin with \"trickle:\" are trickle's own; name another target");
+    client_.send({"INFO", "cluster"});
+    if (view(text_of(client_.receive().get())).find("cluster_enabled:1") != std::string_view::npos)
+        throw Failure("Redis Cluster is not supported, since a script cannot write to several of its slots");
+    if (std::string limit = client_.setting("proto-max-bulk-len"); !limit.empty())
+        max_value_size_ = std::stoull(limit);
+}
+
+std::string Connection::checkpoint_key(bool is_staged) const {
+    return std::string(is_staged ? "trickle:staged-checkpoint:" : "trickle:checkpoint:") + host_.sync.name;
+}
+
+std::string Connection::prefix_of(std::uint32_t target, bool is_staged) const {
+    return (is_staged ? "trickle:staged:" + hash_of(host_.sync.name) + ":" : "") + host_.targets()[target].name + ":";
+}
+
+void Connection::run_script(std::string_view script, std::string_view expected, const Command &keys,
+                            const Command &arguments, bool is_busy) {
+    std::string text = std::string(fence).append(script), count = std::to_string(keys.size() + 1);
+    std::string checkpoint = checkpoint_key(host_.sync.is_staged);
+    Command command = {"EVAL", text, count, checkpoint};
+    command.insert(command.end(), keys.begin(), keys.end());
+    command.push_back(expected);
+    command.insert(command.end(), arguments.begin(), arguments.end());
+    if (client_.run(command, is_busy)->integer != 1)
+        throw Fenced();
+}
+
+void Connection::remove(std::string_view expected, const Command &keys, std::string_view next) {
+    run_script(write_script, expected, keys, {next, std::to_string(keys.size()), ""});
+}
+
+template <class Visit>
+void Connection::each_key(const std::string &prefix, Visit visit) {
+    std::string pattern, cursor = "0";
+    for (char byte : prefix)
+        (pattern += '\\') += byte;
+    pattern += '*';
+    do {
+        Reply reply = client_.run({"SCAN", cursor, "MATCH", pattern, "COUNT", "500"});
+        if (elements_of(reply.get()).size() != 2)
+            throw Failure("it does not answer as Redis would");
+        cursor = view(text_of(reply->element[0]));
+        Command keys;
+        for (const redisReply *key : elements_of(reply->element[1]))
+            if (view(text_of(key)).starts_with(prefix))
+                keys.push_back(view(text_of(key)));
+        keys.empty() ? host_.pause() : visit(keys);
+    } while (cursor != "0");
+}
+
+Checkpoint Connection::read_checkpoint() {
+    return {std::string(view(text_of(client_.run({"GET", checkpoint_key(host_.sync.is_staged)}).get())))};
+}
+
+void Connection::claim(const TrickleClaim &claim) {
+    if (std::string policy = client_.setting("maxmemory-policy"); policy.starts_with("allkeys"))
+        host_.warn("its maxmemory-policy is " + policy + ", so it may evict rows or the checkpoint");
+    remove(claim.expected, {}, claim.next);
+}
+
+/// A longer string would have Redis close the connection.
+bool Connection::fits(const TrickleRecord &record) const {
+    std::span values(record.values, record.values ? host_.targets()[record.target].column_count : 0);
+    return record.document.size <= max_value_size_ &&
+           std::ranges::all_of(values, [&](TrickleText value) { return value.size <= max_value_size_; });
+}
+
+bool Connection::write(const TrickleBatch &batch) {
+    std::vector<std::string> prefixes;
+    for (std::uint32_t target = 0; target < host_.targets().size(); target++)
+        prefixes.push_back(prefix_of(target, host_.sync.is_staged));
+    std::deque<std::string> texts;
+    Command deleted, put, arguments = {batch.next ? batch.next : "", "", is_hashed_ ? "hash" : ""};
+    std::vector<std::uint32_t> truncated;
+    bool is_clean = true;
+    for (const TrickleRecord &record : records_of(batch)) {
+        if (record.flags & TRICKLE_RECORD_SUPERSEDED)
+            continue;
+        if (record.operation == TRICKLE_TRUNCATE) {
+            truncated.push_back(record.target);
+            continue;
+        }
+        if (!fits(record)) {
+            host_.reject(&record - batch.records, "the row is larger than proto-max-bulk-len");
+            is_clean = false;
+        }
+        (record.operation == TRICKLE_DELETE ? deleted : put)
+            .push_back(texts.emplace_back(prefixes[record.target]).append(view(record.id)));
+        if (record.operation == TRICKLE_DELETE)
+            continue;
+        std::size_t first = arguments.size();
+        arguments.push_back(view(record.document));
+        const TrickleTarget &target = host_.targets()[record.target];
+        for (std::size_t i = 0; is_hashed_ && i < target.column_count; i++)
+            if (record.values[i].data)
+                arguments.insert(arguments.end(), {target.columns[i].name, view(record.values[i])});
+        if (is_hashed_)
+            arguments[first] = texts.emplace_back(std::to_string(arguments.size() - first - 1));
+    }
+    if (!is_clean)
+        return false;
+    for (std::uint32_t target : truncated)
+        each_key(prefixes[target], [&](const Command &keys) { remove(batch.expected, keys); });
+    arguments[1] = texts.emplace_back(std::to_string(deleted.size()));
+    deleted.insert(deleted.end(), put.begin(), put.end());
+    run_script(write_script, batch.expected, deleted, arguments, true);
+    return true;
+}
+
+/// A hash with a field that is no column, or a key of another type, is reported with no values.
+void Connection::report_hash(std::uint32_t target, std::string_view id, const redisReply *reply) const {
+    std::span columns(host_.targets()[target].columns, host_.targets()[target].column_count);
+    std::span<redisReply *> fields = elements_of(reply);
+    std::vector<TrickleText> values(columns.size());
+    bool is_row = reply->type == REDIS_REPLY_ARRAY;
+    for (std::size_t i = 0; is_row && i + 1 < fields.size(); i += 2) {
+        auto column = std::ranges::find(columns, view(text_of(fields[i])), &TrickleColumn::name);
+        if ((is_row = column != columns.end()))
+            values[column - columns.begin()] = text_of(fields[i + 1]);
+    }
+    host_.found({.id = {id.data(), id.size()}, .values = is_row ? values.data() : nullptr});
+}
+
+void Connection::scan(std::uint32_t target) {
+    std::string prefix = prefix_of(target, host_.sync.is_staged);
+    each_key(prefix, [&](const Command &keys) {
+        // One reply at a time is in memory, however large the rows are.
+        for (std::string_view key : keys)
+            client_.send({is_hashed_ ? "HGETALL" : "GET", key});
+        for (std::string_view key : keys) {
+            Reply reply = client_.receive();
+            key.remove_prefix(prefix.size());
+            if (reply->type == REDIS_REPLY_ERROR && !view(text_of(reply.get())).starts_with("WRONGTYPE"))
+                throw Failure(reply->str);
+            if (is_hashed_)
+                report_hash(target, key, reply.get());
+            else if (reply->type != REDIS_REPLY_NIL)
+                host_.found({.id = {key.data(), key.size()}, .document = text_of(reply.get())});
+        }
+    });
+}
+
+/// One script for all would stop Redis for as long as that takes. So each key changes by itself, and none goes missing.
+void Connection::swap(const char *expected) {
+    remove(expected, {checkpoint_key(false)});
+    for (std::uint32_t target = 0; target < host_.targets().size(); target++) {
+        std::string staged = prefix_of(target, true), live = prefix_of(target, false);
+        for (const std::string &prefix : {live, staged})
+            each_key(prefix, [&](const Command &keys) {
+                std::vector<std::string> pairs;
+                for (std::string_view key : keys)
+                    for (const std::string &side : {staged, live})
+                        pairs.push_back(side + std::string(key.substr(prefix.size())));
+                run_script(copy_script, expected, {pairs.begin(), pairs.end()}, {});
+            });
+    }
+    run_script(rename_script, expected, {checkpoint_key(false)}, {});
+    each_key("trickle:staged:" + hash_of(host_.sync.name) + ":", [&](const Command &keys) { remove("", keys); });
+}
+
+const char *check_url(const char *text) {
+    std::optional<Url> url = Url::parse(text);
+    bool is_sound = url && (url->scheme == "redis" || url->scheme == "rediss") &&
+                    url->path.find_first_not_of("0123456789") == std::string::npos;
+    return is_sound ? nullptr
+                    : "Write it as in redis://host:6379/0, or rediss:// for TLS. The user and the password go in a "
+                      "user mapping.";
+}
+
+constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url},
+                                     ca_file_option,
+                                     user_option,
+                                     password_option,
+                                     cert_file_option,
+                                     key_file_option,
+                                     {}};
+
+constexpr TrickleDestination destination =
+    describe<Connection>(TRICKLE_TRANSACTIONAL_BATCHES | TRICKLE_IDEMPOTENT_UPSERTS | TRICKLE_DELETES |
+                             TRICKLE_COLOCATED_CHECKPOINT | TRICKLE_RECONCILIATION,
+                         TRICKLE_FORMAT_JSON | TRICKLE_FORMAT_COLUMNS, options);
+
+} // namespace
+
+} // namespace trickle::destination::redis
+
+const TrickleDestination *trickle_destination() {
+    return &trickle::destination::redis::destination;
+}

@@ -1,0 +1,253 @@
+// Making a batch of a stream's changes.
+#include "sync/batch.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/process.hpp"
+#include "relay/delivery.hpp"
+#include "sync/mapper.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+using relay::Cell;
+using relay::Change;
+using relay::Place;
+using Obstacle = Batch::Obstacle;
+
+/// What a batch may take in memory. A worker has two, and its destination's copy of one.
+constexpr Size max_bytes = Size{8} * 1024 * 1024;
+/// Also of those that make no record.
+constexpr int max_changes = 200'000;
+
+class Collector {
+  public:
+    /// Unless `is_careful`, a row that cannot be mapped raises. That spares the others a subtransaction each.
+    Collector(const Generation &generation, Place start, std::span<const Refusal> refusals, bool is_careful);
+
+    Batch run();
+
+  private:
+    bool take(const Change &change);
+    void take_marker(const Change &change);
+    void take_row(const Change &change);
+    TrickleRecord begin_record(const Change &change, TrickleOperation operation, uint32 target, int32 part);
+    void add_row(const Change &change, Mapper::Entry entry, TrickleOperation operation, const Cell *row, int32 part);
+    void add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error);
+    void supersede(Poison &old, RecordPlace by);
+    void block(Obstacle obstacle, const Change &change);
+    void cut_before(int64 position);
+    void finish();
+
+    const Generation &generation_;
+    std::span<const Refusal> refusals_;
+    bool is_careful_;
+    MemoryContext context_ = CurrentMemoryContext;
+    Mapper mapper_;
+    TextStore store_;
+    StringInfo scratch_ = makeStringInfo();
+    Batch batch_;
+    int changes_ = 0;
+    Size poison_bytes_ = 0;
+    /// In order of place, and of row hash.
+    pg::Vector<Poison> by_place_;
+    pg::Vector<Poison> by_row_;
+};
+
+Collector::Collector(const Generation &generation, Place start, std::span<const Refusal> refusals, bool is_careful)
+    : generation_(generation), refusals_(refusals), is_careful_(is_careful),
+      mapper_(generation), batch_{.start = start}, by_place_(poisons_of(generation.id())), by_row_(by_place_.copy()) {
+    std::ranges::sort(by_row_, {}, &Poison::row_hash);
+}
+
+void Collector::block(Obstacle obstacle, const Change &change) {
+    batch_.obstacle = obstacle;
+    batch_.obstacle_position = change.number(Change::position);
+    batch_.obstacle_table = MemoryContextStrdup(context_, TextDatumGetCString(change.get(Change::relation)));
+}
+
+TrickleRecord Collector::begin_record(const Change &change, TrickleOperation operation, uint32 target, int32 part) {
+    return {.position = change.number(Change::position),
+            .ordinal = change.number(Change::ordinal),
+            .part = part,
+            .operation = operation,
+            .target = target,
+            .flags = change[Change::xid] ? 0 : TRICKLE_RECORD_OF_SNAPSHOT,
+            .change_id = change[Change::id] ? store_.keep(pg::payload(change.get(Change::id))) : TrickleText{}};
+}
+
+void Collector::supersede(Poison &old, RecordPlace by) {
+    if (old.place < by && std::exchange(old.state, Poison::State::Superseded) != Poison::State::Superseded)
+        pg::in_context(context_, [&] { batch_.superseded.push_back(old.place); });
+}
+
+void Collector::take_marker(const Change &change) {
+    std::string_view operation = pg::payload(change.get(Change::op));
+    if (operation == "SCHEMA") {
+        if (Mapper::News news = mapper_.judge(change); news != Mapper::News::Nothing)
+            block(news == Mapper::News::RowsChanged ? Obstacle::RowsChanged : Obstacle::MappingChanged, change);
+        return;
+    }
+    const Targets &targets = mapper_.targets();
+    if (change.table && !targets.find(change.table->root))
+        return block(Obstacle::MappingChanged, change);
+    for (int32 part = 0; const Target &target : targets.all)
+        if (change.table ? target.table == change.table->root : operation == "SNAPSHOT_BEGIN") {
+            TrickleRecord record = begin_record(change, TRICKLE_TRUNCATE, targets.index_of(&target), part++);
+            pg::in_context(context_, [&] { batch_.records.push_back(record); });
+            for (Poison &old : by_row_)
+                if (old.table == target.table)
+                    supersede(old, RecordPlace::of(record));
+        }
+}
+
+void Collector::add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error) {
+    bool pauses = !mapper_.settings().quarantines || by_row_.size() >= max_quarantined;
+    if (pauses && mapper_.settings().quarantines)
+        error = psprintf("%s (and the quarantine is full)", error);
+    PoisonRow described = PoisonRow::describe(record, table, row, error);
+    Poison poison{RecordPlace::of(record), pauses ? Poison::State::Pausing : Poison::State::Quarantined, table.root,
+                  row_hash(table.root, record.id), core::hash_bytes(described.change_id)};
+    pg::in_context(context_, [&] {
+        batch_.poisons.push_back({poison,
+                                  {pstrdup(described.change_id), described.operation, pstrdup(error),
+                                   datumCopy(described.changes, false, -1),
+                                   described.cells ? datumCopy(*described.cells, false, -1) : pg::NullableValue()}});
+        by_row_.insert(static_cast<int>(std::ranges::lower_bound(by_row_, poison.row_hash, {}, &Poison::row_hash) -
+                                        by_row_.begin()),
+                       poison);
+    });
+    poison_bytes_ += 3 * VARSIZE(DatumGetPointer(described.changes));
+    if (pauses) {
+        batch_.obstacle = Obstacle::Poison;
+        batch_.obstacle_position = record.position;
+    }
+}
+
+void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperation operation, const Cell *row,
+                        int32 part) {
+    TrickleRecord record = begin_record(change, operation, entry.target, part);
+    RecordPlace place = RecordPlace::of(record);
+    if (batch_.obstacle != Obstacle::None || std::ranges::binary_search(by_place_, place, {}, &Poison::place))
+        return;
+    bool is_wanted = true;
+    auto map = [&] { is_wanted = entry.mapping->map(record, row, store_); };
+    ErrorData *error = is_careful_ ? pg::attempt(map) : (map(), nullptr);
+    if (error && pg::may_pass(*error))
+        ReThrowError(error);
+    if (!is_wanted)
+        return;
+    if (!record.change_id.data) {
+        resetStringInfo(scratch_);
+        appendStringInfo(scratch_, INT64_FORMAT ":%s:%s", generation_.seed(), change.table->name,
+                         record.key.data ? from_utf8(view(record.key)) : psprintf(INT64_FORMAT, record.ordinal - 1));
+        record.change_id = store_.keep(scratch_->data);
+    }
+
+    if (uint64 hash = by_row_.empty() ? 0 : row_hash(entry.table, record.id); hash != 0)
+        for (Poison *old = std::ranges::lower_bound(by_row_, hash, {}, &Poison::row_hash);
+             old != by_row_.end() && old->row_hash == hash; old++)
+            supersede(*old, place);
+    const Refusal *refusal = std::to_address(std::ranges::lower_bound(refusals_, place, {}, &Refusal::place));
+    if (error || (refusal != refusals_.data() + refusals_.size() && refusal->place == place))
+        return add_poison(record, *change.table, row, error ? error->message : refusal->message);
+    pg::in_context(context_, [&] { batch_.records.push_back(record); });
+}
+
+void Collector::take_row(const Change &change) {
+    Mapper::Entry entry = mapper_.of(*change.table, change.era);
+    const Cell *old_row = change.old_cells, *new_row = change.new_cells;
+    if (entry.mapping == nullptr)
+        return block(Obstacle::MappingChanged, change);
+    if (old_row && new_row && !entry.mapping->changes_anything(new_row))
+        return;
+    if (old_row && new_row && !entry.mapping->changes_key(new_row))
+        return add_row(change, entry, TRICKLE_UPDATE, new_row, 0);
+    if (old_row)
+        add_row(change, entry, TRICKLE_DELETE, old_row, 0);
+    if (new_row)
+        add_row(change, entry, TRICKLE_INSERT, new_row, old_row != nullptr);
+}
+
+bool Collector::take(const Change &change) {
+    change.old_cells || change.new_cells ? take_row(change) : take_marker(change);
+    Size bytes = store_.size() + poison_bytes_ + batch_.records.size() * sizeof(TrickleRecord);
+    // A transaction that has needed several batches shares none, so that nothing else waits for its end.
+    bool is_enough = batch_.records.size() >= mapper_.settings().max_rows || batch_.continues();
+    return batch_.obstacle == Obstacle::None && bytes < max_bytes && ++changes_ < max_changes &&
+           !(change.ends_transaction() && is_enough);
+}
+
+/// The marks on the quarantine stay: what has superseded a record is written or quarantined in its turn.
+void Collector::cut_before(int64 position) {
+    batch_.records.keep_if([&](const TrickleRecord &record) { return record.position < position; });
+    batch_.poisons.keep_if([&](const Batch::NewPoison &each) { return each.poison.place.position < position; });
+    batch_.end = {position - 1};
+    batch_.obstacle = Obstacle::None;
+}
+
+void Collector::finish() {
+    pg::Vector<TrickleRecord> &records = batch_.records;
+    if (mapper_.is_for_log() && records.empty() && batch_.continues() && batch_.ends_transaction())
+        records.push_back({.position = batch_.end.position,
+                           .ordinal = Place::whole,
+                           .operation = TRICKLE_COMMIT,
+                           .change_id = store_.keep(psprintf(INT64_FORMAT ":COMMIT", batch_.end.position))});
+    for (int i = 0; i < records.size(); i++)
+        if (i + 1 < records.size() ? records[i + 1].position != records[i].position : batch_.ends_transaction())
+            records[i].flags |= TRICKLE_RECORD_ENDS_TRANSACTION;
+    if (!mapper_.is_for_log())
+        fold({records.begin(), records.end()}, mapper_.targets().all.size());
+    if (batch_.ends_transaction())
+        batch_.mark = mark_of(generation_.group().stream, batch_.end.position);
+}
+
+Batch Collector::run() {
+    auto sink = [&](const Change &change) { return take(change); };
+    relay::Delivered delivered;
+    auto deliver = [&] {
+        delivered =
+            relay::deliver(generation_.standing, batch_.start, false, relay::Sink::of(sink, relay::Form::Cells));
+    };
+    mapper_.settings().options.has("transform") ? pg::with_timeout(mapper_.settings().timeout, deliver) : deliver();
+    relay::note_delivery(generation_.group(), delivered);
+    if (delivered.stop)
+        delivered.stop->raise(generation_.group());
+    batch_.end = delivered.place;
+    batch_.is_full = delivered.is_full;
+    // The transactions before one that is stuck, or too large to share a batch, go first.
+    bool is_stuck = batch_.obstacle != Obstacle::None;
+    if (int64 last = is_stuck ? batch_.obstacle_position : batch_.end.position;
+        (is_stuck || !batch_.ends_transaction()) && Place{last - 1} > batch_.start)
+        cut_before(last);
+    if (batch_.obstacle == Obstacle::None)
+        finish();
+    return batch_;
+}
+
+} // namespace
+
+Batch collect_batch(const Generation &generation, Place after, std::span<const Refusal> refusals) {
+    Place start = std::max(after, relay::cursor_of(generation.standing));
+    Batch batch;
+    MemoryContext hasty = pg::make_context("trickle batch");
+    ErrorData *error = pg::attempt(
+        [&] { pg::in_context(hasty, [&] { batch = Collector(generation, start, refusals, false).run(); }); });
+    if (error == nullptr)
+        return batch;
+    MemoryContextDelete(hasty);
+    return Collector(generation, start, refusals, true).run();
+}
+
+uint64 mark_of(Oid stream, int64 position) {
+    std::optional<relay::Envelope> envelope = relay::find_envelope(stream, position);
+    if (!envelope)
+        return 0;
+    const core::TransactionHead &head = envelope->open()[position - envelope->first].head;
+    core::Digest digest;
+    for (uint64 part : {static_cast<uint64>(envelope->epoch), head.stamp, head.xid})
+        digest.add(part);
+    return digest.value();
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,199 @@
+#include "sync/generation.hpp"
+
+#include "feed/instance.hpp"
+#include "pg/fence.hpp"
+#include "pg/roles.hpp"
+#include "relay/capture.hpp"
+#include "relay/control.hpp"
+#include "sync/worker.hpp"
+
+#include <sys/stat.h>
+
+extern "C" {
+#include "utils/uuid.h"
+}
+
+namespace trickle::sync {
+
+namespace {
+
+using pg::Json;
+
+constexpr pg::Catalog generations = relay::control("generation");
+constexpr const char *halt_names[] = {"NONE", "SUSPENDED", "MAPPING_CHANGED", "AWAITING_REBUILD", "UNVERIFIED"};
+
+pg::NullableValue time_or_null(TimestampTz time) {
+    return time != 0 ? pg::NullableValue(TimestampTzGetDatum(time)) : std::nullopt;
+}
+
+} // namespace
+
+Definition Definition::of(const relay::Group &group) {
+    const relay::Options &stored = group.reader_options;
+    const char *name = stored.string("name"), *server = stored.string("server");
+    return {name ? name : group.name, server ? server : "", stored.flag("is_staged"),
+            stored.object("options").value_or(relay::Options::none())};
+}
+
+relay::Options Definition::stored() const {
+    return relay::Options(Json::object({{"name", Json::string(name)},
+                                        {"server", Json::string(server)},
+                                        {"is_staged", Json::boolean(is_staged)},
+                                        {"options", options.json()}})
+                              .jsonb());
+}
+
+Generation Generation::of(const relay::Standing &standing) {
+    std::optional<pg::Row> found = generations.find({standing.group.id});
+    if (!found)
+        return {standing, Definition::of(standing.group)};
+    const pg::Row &row = *found;
+    return {.standing = standing,
+            .definition = Definition::of(standing.group),
+            .number = row.int8(1),
+            .server = row.oid(2),
+            .stored_targets = row[3],
+            .revision = row.int8(4),
+            .home = DatumGetUInt64(row[5]),
+            .token = row.int8(6),
+            .may_take_over = DatumGetBool(row[7]),
+            .written_version = row.int8(8),
+            .earliest_version = row.int8(9),
+            .halt = row.keyword<Halt>(10, halt_names),
+            .halt_reason = row.string(11),
+            .halt_position = row.int8(12),
+            .failure_count = row.int8(13),
+            .written_at = row.is_null(14) ? 0 : row.int8(14),
+            .reconciled_at = row.is_null(15) ? 0 : row.int8(15),
+            .difference_count = row.int8(16)};
+}
+
+std::optional<Generation> Generation::find(feed::Consumer id) {
+    std::optional<relay::Standing> standing = relay::Standing::find(id);
+    return standing && standing->group.reader ? std::optional(of(*standing)) : std::nullopt;
+}
+
+std::optional<Generation> Generation::find(const char *name, bool is_staged) {
+    for (const relay::Group &group : relay::all_groups())
+        if (group.reader && strcmp(Definition::of(group).name, name) == 0 &&
+            Definition::of(group).is_staged == is_staged)
+            return find(group.id);
+    return std::nullopt;
+}
+
+void Generation::store() const {
+    relay::Group described = group();
+    described.reader_options = definition.stored();
+    relay::store_group(described);
+    if (number != 0)
+        generations.put({id()}, {id(), Int64GetDatum(number), server, stored_targets, Int64GetDatum(revision),
+                                 UInt64GetDatum(home), Int64GetDatum(token), BoolGetDatum(may_take_over),
+                                 Int64GetDatum(written_version), Int64GetDatum(earliest_version),
+                                 CStringGetTextDatum(halt_names[static_cast<int>(halt)]), pg::text_or_null(halt_reason),
+                                 Int64GetDatum(halt_position), Int64GetDatum(failure_count), time_or_null(written_at),
+                                 time_or_null(reconciled_at), Int64GetDatum(difference_count)});
+}
+
+void Generation::forget(feed::Consumer id) {
+    generations.remove({id});
+}
+
+Oid Generation::owner() const {
+    return OidIsValid(group().owner) ? group().owner : pg::owner_of(group().stream);
+}
+
+Endpoint Generation::endpoint() const {
+    Endpoint found = Endpoint::of(server, owner());
+    if (pg_class_aclcheck(group().stream, owner(), ACL_SELECT) != ACLCHECK_OK)
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("permission denied for stream \"%s\"", get_rel_name(group().stream)),
+                errhint("Grant SELECT on it to the sync's owner."));
+    return found;
+}
+
+Link *Generation::link(bool is_staged) const {
+    Settings own = settings();
+    return Link::make(endpoint(), {definition.name, number, is_staged, own.format, own.timeout}, targets());
+}
+
+const char *Generation::suspension() const {
+    if (const char *reason = standing.mismatch(true))
+        return reason;
+    if (!RecoveryInProgress() && home != present_home() && !settings().resumes_after_failover)
+        return "the server has been promoted, recovered from a backup, or copied";
+    return halt == Halt::Suspended ? halt_reason : nullptr;
+}
+
+bool Generation::can_run() const {
+    if (group().is_paused || group().poison_change || halt != Halt::None || suspension())
+        return false;
+    std::optional<Generation> live = definition.is_staged ? find(definition.name, false) : std::nullopt;
+    return !live || !live->suspension();
+}
+
+relay::Status Generation::status() const {
+    if (const char *reason = suspension())
+        return {"SUSPENDED", reason};
+    if (group().is_paused)
+        return {"PAUSED", "it was paused"};
+    if (group().poison_change)
+        return {"PAUSED", psprintf("change %s is poison", group().poison_change)};
+    if (halt != Halt::None)
+        return {halt == Halt::AwaitingRebuild ? "REBUILDING" : "PAUSED", halt_reason};
+    return {failure_count > 0 ? "RETRYING" : "ACTIVE", reason_for_no_worker(id())};
+}
+
+void Generation::stop(Halt why, const char *reason, int64 position) {
+    ereport(why == Halt::AwaitingRebuild ? LOG : WARNING, errcode(ERRCODE_WARNING),
+            errmsg("%s has stopped: %s", group().description(), reason));
+    halt = why;
+    halt_reason = reason;
+    halt_position = position;
+    failure_count = 0;
+    group().error = nullptr;
+    store();
+}
+
+uint64 present_home() {
+    // A server never rewrites this file, and a copy of it has another number or time.
+    struct stat file = {};
+    if (stat("PG_VERSION", &file) != 0)
+        ereport(ERROR, errcode_for_file_access(), errmsg("could not stat file \"PG_VERSION\": %m"));
+    core::Digest digest;
+    digest.add(GetWALInsertionTimeLine());
+    digest.add(file.st_ino);
+    digest.add(file.st_mtime);
+    return digest.value();
+}
+
+uint64 present_instance() {
+    return core::hash_bytes({DatumGetPointer(feed::instance_id()), UUID_LEN}, GetSystemIdentifier());
+}
+
+void pin_settings(const relay::Group &group, const Settings &settings) {
+    pin_mapping_settings(settings.options.has("transform") ? group.search_path : "pg_catalog, pg_temp");
+}
+
+Targets map_tables(const Settings &settings, const relay::Shape &shape, const Endpoint &endpoint) {
+    Targets targets;
+    for (const relay::Table &table : shape.tables)
+        targets.all.push_back(Mapping(settings, table, endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS)).target());
+    return targets;
+}
+
+bool suits_tables(const Generation &generation) {
+    relay::Shape shape = relay::present_shape(relay::find_stream(generation.group().stream).value_or(relay::Stream{}));
+    Endpoint endpoint = generation.endpoint();
+    Targets targets;
+    ErrorData *error = pg::attempt([&] {
+        pg::run_as(generation.owner(), [&] {
+            pin_settings(generation.group(), generation.settings());
+            targets = map_tables(generation.settings(), generation.standing.selection.applied_to(shape), endpoint);
+        });
+    });
+    if (error && pg::may_pass(*error))
+        ReThrowError(error);
+    return !error && targets.is_same_as(generation.targets());
+}
+
+} // namespace trickle::sync

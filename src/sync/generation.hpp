@@ -1,0 +1,89 @@
+// One copy of a sync's tables at its destination: the live one, or the one that a rebuild is making.
+#pragma once
+
+#include "relay/readers.hpp"
+#include "sync/link.hpp"
+#include "sync/mapping.hpp"
+
+namespace trickle::sync {
+
+inline constexpr const char *reader_name = "SYNC";
+
+/// Why the worker has stopped, other than for a poison record.
+enum class Halt { None, Suspended, MappingChanged, AwaitingRebuild, Unverified };
+
+/// What a dump has of it: its group's `reader_options`.
+struct Definition {
+    const char *name;
+    const char *server;
+    bool is_staged;
+    relay::Options options;
+
+    static Definition of(const relay::Group &group);
+    relay::Options stored() const;
+};
+
+/// Its group, and a row of the table `generation`, which explains the fields. Written under the group's lock.
+struct Generation {
+    relay::Standing standing;
+    Definition definition;
+    /// Zero for one that came from a dump.
+    int64 number = 0;
+    Oid server = InvalidOid;
+    Datum stored_targets = 0;
+    int64 revision = 0;
+    uint64 home = 0;
+    int64 token = 0;
+    bool may_take_over = false;
+    int64 written_version = 0;
+    int64 earliest_version = 0;
+    Halt halt = Halt::None;
+    const char *halt_reason = nullptr;
+    int64 halt_position = 0;
+    int64 failure_count = 0;
+    TimestampTz written_at = 0;
+    TimestampTz reconciled_at = 0;
+    int64 difference_count = 0;
+
+    static Generation of(const relay::Standing &standing);
+    static std::optional<Generation> find(feed::Consumer id);
+    static std::optional<Generation> find(const char *name, bool is_staged);
+    /// Takes its lock, and returns it as it is then.
+    Generation locked() const { return of(relay::Standing::of(relay::lock_group(group()))); }
+    /// With its group.
+    void store() const;
+    static void forget(feed::Consumer id);
+
+    relay::Group &group() { return standing.group; }
+    const relay::Group &group() const { return standing.group; }
+    feed::Consumer id() const { return standing.group.id; }
+    Oid owner() const;
+    Settings settings() const { return Settings(definition.options); }
+    Targets targets() const { return Targets::from(stored_targets); }
+    bool is_in_snapshot() const { return standing.checkpoint.snapshot != 0; }
+    int64 seed() const { return standing.checkpoint.snapshot_epoch; }
+
+    /// Raises unless its owner may read the stream and use the server.
+    Endpoint endpoint() const;
+    /// In the current context. With `is_staged` false, to the live rows.
+    Link *link(bool is_staged) const;
+
+    /// Why it may not touch its destination until someone resumes it; null if it may.
+    const char *suspension() const;
+    bool can_run() const;
+    relay::Status status() const;
+    void stop(Halt why, const char *reason, int64 position = 0);
+};
+
+/// Changes with a failover, a recovery to a point in time, and a copy of the data directory.
+uint64 present_home();
+uint64 present_instance();
+
+/// Pins the settings under which a sync's rows are mapped.
+void pin_settings(const relay::Group &group, const Settings &settings);
+/// Compiles the mapping of each table. Call it as the sync's owner, with those settings.
+Targets map_tables(const Settings &settings, const relay::Shape &shape, const Endpoint &endpoint);
+/// Whether its options still make the same of the stream's tables, as they are now.
+bool suits_tables(const Generation &generation);
+
+} // namespace trickle::sync

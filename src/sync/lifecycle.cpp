@@ -1,0 +1,251 @@
+// A command locks the stream, the sync's name, the live generation and the staged one, in that order. A worker may come
+// with its own generation locked already, but it gives way within its lock timeout.
+#include "sync/lifecycle.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "relay/arguments.hpp"
+#include "relay/capture.hpp"
+#include "relay/control.hpp"
+#include "relay/cursor.hpp"
+#include "relay/definition.hpp"
+#include "relay/group_lifecycle.hpp"
+#include "relay/lifecycle.hpp"
+#include "relay/worker.hpp"
+#include "sync/poison.hpp"
+#include "sync/seeding.hpp"
+#include "sync/worker.hpp"
+
+extern "C" {
+#include "foreign/foreign.h"
+}
+
+namespace trickle::sync {
+
+namespace {
+
+using relay::Options;
+
+struct Sync {
+    Generation live;
+    std::optional<Generation> staged;
+
+    static Sync lock(const char *name) {
+        if (std::optional<relay::Group> group = relay::find_named(name))
+            pg::lock(pg::Lock::Retain, group->stream, ShareLock);
+        relay::lock_name(InvalidOid, name);
+        std::optional<Generation> live = Generation::find(name, false);
+        if (!live)
+            relay::report_missing("sync", name, false);
+        Sync sync{live->locked(), Generation::find(name, true)};
+        if (sync.staged)
+            sync.staged = sync.staged->locked();
+        return sync;
+    }
+
+    /// The one with the latest options.
+    Generation &newest() { return staged ? *staged : live; }
+
+    pg::Vector<Generation *> both() {
+        return staged ? pg::Vector<Generation *>{&live, &*staged} : pg::Vector<Generation *>{&live};
+    }
+};
+
+void drop(const Generation &generation) {
+    relay::drop_group(generation.group());
+    summon_at_commit(generation.id());
+}
+
+/// Where the destination has no place for a second generation, the new one takes the live one's at once.
+void start_rebuild(Sync &sync, Plan plan) {
+    plan.definition.is_staged = Endpoint::of(plan.server, plan.owner).module->swap != nullptr;
+    Generation before = sync.live;
+    before.number = sync.newest().number;
+    if (sync.staged)
+        drop(*sync.staged);
+    if (!plan.definition.is_staged)
+        drop(sync.live);
+    add_generation(plan, &before);
+}
+
+/// For a sync in a database that is not the one it was made in. Whoever resumes one that came from a dump owns it.
+void start_over(Sync &sync, const Options &options) {
+    Plan plan = plan_like(sync.newest(), options);
+    plan.definition.is_staged = false;
+    plan.owner = OidIsValid(sync.live.group().owner) ? plan.owner : GetUserId();
+    if (!GetForeignServerExtended(plan.server, FSV_MISSING_OK))
+        plan.server = get_foreign_server_oid(plan.definition.server, false);
+    for (Generation *generation : sync.both())
+        drop(*generation);
+    Generation before = sync.live;
+    before.halt_reason = before.suspension();
+    before.group().is_paused = false;
+    before.may_take_over = true;
+    add_generation(plan, &before);
+}
+
+void refuse_mapping(const char *detail, const char *hint) {
+    ereport(ERROR, errcode(pg::mapping_changed), errmsg("cannot change a sync's mapping in this way"),
+            errdetail("%s", detail), errhint("%s", hint));
+}
+
+bool has_same_keys(const Targets &a, const Targets &b) {
+    return std::ranges::equal(a.all, b.all, [](const Target &x, const Target &y) {
+        auto type_of = [](const Target &target) {
+            return [&](int column) { return std::string_view(target.types[column]); };
+        };
+        return x.table == y.table && x.is_keyed == y.is_keyed &&
+               std::ranges::equal(x.key, y.key, {}, type_of(x), type_of(y));
+    });
+}
+
+/// The rows at the destination stay as they are, and those from here on are mapped the new way.
+void change_mapping(Generation &generation, const Options &options) {
+    Oid stream = generation.group().stream;
+    Plan plan = plan_like(generation, options);
+    Mapped mapped = map_plan(plan, generation.halt == Halt::MappingChanged && generation.halt_position != 0
+                                       ? relay::era_at(stream, generation.halt_position).shape
+                                       : relay::present_shape(relay::hold_stream(stream)));
+    Options old = generation.definition.options;
+    bool is_same = mapped.targets.is_same_as(generation.targets());
+    if (!is_same && !options.flag("migrate"))
+        refuse_mapping("The destination has rows that were mapped the old way.",
+                       "Call trickle.rebuild_sync(), or add \"migrate\": true to leave those rows as they are.");
+    if (!has_same_keys(mapped.targets, generation.targets()) || mapped.options.has("tables") != old.has("tables") ||
+        strcmp(Settings(mapped.options).by_table("key").json().source, Settings(old).by_table("key").json().source) !=
+            0 ||
+        Settings(mapped.options).format != Settings(old).format)
+        refuse_mapping("A migration keeps the tables, their keys and the format.", "Call trickle.rebuild_sync().");
+    generation.definition.options = mapped.options;
+    generation.group().search_path = plan.search_path;
+    generation.stored_targets = mapped.targets.datum();
+    if (!is_same)
+        generation.earliest_version = generation.written_version;
+    if (generation.halt == Halt::MappingChanged)
+        generation.halt = Halt::None;
+}
+
+void change_options(Sync &sync, const Options &options) {
+    Options others = options.without("migrate");
+    for (const char *key : mapping_options)
+        others = others.without(key);
+    if (options.flag("migrate") || others.keys().size() != options.without("migrate").keys().size()) {
+        if (sync.staged || sync.live.standing.mismatch(true))
+            refuse_mapping(sync.staged ? "It is being rebuilt." : "It is suspended.",
+                           sync.staged ? "Call trickle.rebuild_sync() with the new options."
+                                       : "Give the options as you resume it.");
+        change_mapping(sync.live, options);
+    }
+    for (Generation *generation : sync.both())
+        generation->definition.options = Settings(generation->definition.options.merged_with(others)).options;
+}
+
+void resume(Generation &generation) {
+    relay::Group &group = generation.group();
+    generation.may_take_over |= generation.suspension() != nullptr;
+    generation.home = present_home();
+    if (!GetForeignServerExtended(generation.server, FSV_MISSING_OK))
+        generation.server = get_foreign_server_oid(generation.definition.server, false);
+    if (generation.halt == Halt::Suspended || generation.halt == Halt::Unverified)
+        generation.halt = Halt::None;
+    for (const Poison &poison : poisons_of(generation.id()))
+        if (poison.state == Poison::State::Pausing)
+            remove_poison(generation.id(), poison.place);
+    group.is_paused = false;
+    group.poison_change = group.error = nullptr;
+    generation.failure_count = 0;
+}
+
+} // namespace
+
+void create_sync(const char *name, Oid stream, Oid server, const Options &options) {
+    relay::require_relay();
+    add_generation({{name, "", false, options}, stream, server, GetUserId(), relay::pinned_search_path()}, nullptr);
+}
+
+void alter_sync(const char *name, const Options &options, std::optional<bool> is_paused) {
+    Sync sync = Sync::lock(name);
+    if (is_paused == false && sync.live.standing.mismatch(true))
+        return start_over(sync, options);
+    change_options(sync, options);
+    for (Generation *generation : sync.both()) {
+        if (is_paused)
+            *is_paused ? void(generation->group().is_paused = true) : resume(*generation);
+        generation->revision++;
+        generation->store();
+        summon_at_commit(generation->id());
+    }
+    relay::write_definition(sync.live.group().stream);
+    if (is_paused == false && sync.newest().halt == Halt::MappingChanged)
+        rebuild_sync(name, Options::none());
+}
+
+void rebuild_sync(const char *name, const Options &options) {
+    Sync sync = Sync::lock(name);
+    if (const char *reason = sync.live.suspension())
+        ereport(
+            ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+            errmsg("sync \"%s\" is suspended: %s", name, reason),
+            errhint("If this database is the one to write to its destination, resume it with trickle.alter_sync()."));
+    if (sync.live.halt == Halt::MappingChanged) {
+        sync.live.halt = Halt::AwaitingRebuild;
+        sync.live.store();
+    }
+    start_rebuild(sync, plan_like(sync.newest(), options));
+}
+
+void drop_sync(const char *name) {
+    Sync sync = Sync::lock(name);
+    for (Generation *generation : sync.both())
+        drop(*generation);
+}
+
+void await_rebuild(Generation &live, const char *reason) {
+    if (!Generation::find(live.definition.name, true) && !suits_tables(live))
+        return meet_new_mapping(live, "its tables or its mapping have changed", 0);
+    live.stop(Halt::AwaitingRebuild, reason);
+    if (Sync sync = Sync::lock(live.definition.name); !sync.staged)
+        start_rebuild(sync, plan_like(live, Options::none()));
+}
+
+bool reseed(const relay::Stream &stream, Generation &generation, const char *reason) {
+    if (!suits_tables(generation))
+        return meet_new_mapping(generation, "its tables or its mapping have changed", 0), false;
+    ereport(LOG, errmsg("%s takes a new snapshot: %s", generation.group().description(), reason));
+    remove_poisons(generation.id());
+    relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, reason);
+    generation.written_version = generation.earliest_version = 0;
+    return true;
+}
+
+void meet_new_mapping(Generation &generation, const char *reason, int64 position) {
+    generation.stop(Halt::MappingChanged, reason, position);
+    bool is_rebuilt = !generation.definition.is_staged && Generation::find(generation.definition.name, true);
+    if (is_rebuilt) {
+        generation.halt = Halt::AwaitingRebuild;
+    } else if (generation.settings().rebuilds_at_schema_change) {
+        ErrorData *error = pg::attempt([&] { rebuild_sync(generation.definition.name, Options::none()); });
+        if (error == nullptr)
+            return;
+        if (pg::may_pass(*error))
+            ReThrowError(error);
+        generation.group().error = error->message;
+    }
+    generation.store();
+}
+
+void finish_swap(const Generation &staged) {
+    Sync sync = Sync::lock(staged.definition.name);
+    if (!sync.staged || sync.staged->number != staged.number)
+        return;
+    drop(sync.live);
+    Generation &next = *sync.staged;
+    next.group().name = next.definition.name;
+    next.definition.is_staged = false;
+    next.revision++;
+    next.store();
+    relay::write_definition(next.group().stream);
+    ereport(LOG, errmsg("%s has swapped its rebuild in", next.group().description()));
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,92 @@
+// A connection to a destination: the server's side of trickle_destination.h.
+#pragma once
+
+#include "sync/bookmark.hpp"
+#include "sync/endpoint.hpp"
+#include "sync/target.hpp"
+
+namespace trickle::sync {
+
+struct Rejection {
+    std::size_t record;
+    const char *message;
+};
+
+/// A destination's failure raises TK050, and a checkpoint other than the one expected TK052. After either, the link is
+/// of no more use.
+class Link {
+  public:
+    struct Request {
+        const char *sync;
+        int64 generation;
+        bool is_staged;
+        uint32 format;
+        int timeout;
+    };
+
+    /// It connects in read_checkpoint(), and disconnects when the current context goes. The arguments must last as
+    /// long. Only this needs a transaction.
+    static Link *make(const Endpoint &endpoint, const Request &request, const Targets &targets);
+
+    const Endpoint &endpoint() const { return endpoint_; }
+
+    /// Returns whether the targets are intact.
+    bool read_checkpoint(Bookmark::Text &checkpoint);
+    void claim(const TrickleClaim &claim);
+    void swap(const char *expected);
+
+    /// Returns the records that kept the batch from being written. `meanwhile()` may be called while it is on its way.
+    template <class Work>
+    pg::Vector<Rejection> write(const TrickleBatch &batch, Work meanwhile) {
+        visitor_ = {[](void *work, const TrickleRecord *) { (*static_cast<Work *>(work))(); }, &meanwhile};
+        return write_with_visitor(batch);
+    }
+    pg::Vector<Rejection> write(const TrickleBatch &batch) {
+        return write(batch, [] {});
+    }
+
+    template <class Visit>
+    void scan(uint32 target, Visit visit) {
+        visitor_ = {[](void *work, const TrickleRecord *row) { (*static_cast<Visit *>(work))(*row); }, &visit};
+        call([&] { return endpoint_.module->scan(connection_, target); });
+    }
+
+  private:
+    struct Visitor {
+        void (*visit)(void *argument, const TrickleRecord *row);
+        void *argument;
+    };
+
+    static Link &of(TrickleHost *host) { return *reinterpret_cast<Link *>(host); }
+    static TrickleHost make_host();
+    int32 wait(int32 socket, int32 events, int32 milliseconds);
+    pg::Vector<Rejection> write_with_visitor(const TrickleBatch &batch);
+
+    /// Runs the server's code for the module, which no error may pass through. Returns false once there has been one.
+    template <class Work>
+    bool guard(Work work);
+    void enter();
+    int32 leave(int32 status);
+    template <class Call>
+    int32 call(Call into_module) {
+        enter();
+        return leave(into_module());
+    }
+
+    /// First, so that the module's pointer to it is one to this.
+    TrickleHost host_;
+    Endpoint endpoint_;
+    TrickleSync sync_;
+    void *connection_;
+    MemoryContextCallback on_reset_;
+    sigset_t usual_signals_;
+    Visitor visitor_;
+
+    // Of the call at hand.
+    ErrorData *error_;
+    const char *failure_;
+    std::size_t record_count_;
+    pg::Vector<Rejection> rejections_;
+};
+
+} // namespace trickle::sync

@@ -1,0 +1,46 @@
+#include "sync/mapper.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/roles.hpp"
+
+namespace trickle::sync {
+
+Mapper::Mapper(const Generation &generation)
+    : generation_(generation), settings_(generation.settings()), targets_(generation.targets()),
+      is_for_log_(!generation.endpoint().can(TRICKLE_IDEMPOTENT_UPSERTS)) {}
+
+Mapper::Entry Mapper::compile(const relay::Table &table) {
+    if (!std::exchange(is_pinned_, true))
+        pin_settings(generation_.group(), settings_);
+    const Target *known = targets_.find(table.root);
+    Mapping *mapping = nullptr;
+    ErrorData *error = !known ? nullptr : pg::attempt([&] {
+        pg::run_as(generation_.owner(), [&] { mapping = pg::make<Mapping>(settings_, table, !is_for_log_); });
+    });
+    if (error && (pg::may_pass(*error) || error->sqlerrcode == ERRCODE_INSUFFICIENT_PRIVILEGE))
+        ReThrowError(error);
+    if (mapping == nullptr || mapping->target().fingerprint != known->fingerprint)
+        return {table.root};
+    return {table.root, mapping, targets_.index_of(known)};
+}
+
+Mapper::Entry Mapper::of(const relay::Table &table, int64 era) {
+    if (std::exchange(era_, era) != era) {
+        entries_ = {};
+        MemoryContextReset(context_);
+    }
+    if (const Entry *found = std::ranges::find(entries_, table.root, &Entry::table); found != entries_.end())
+        return *found;
+    return pg::in_context(context_, [&] { return entries_.push_back(compile(table)); });
+}
+
+Mapper::News Mapper::judge(const relay::Change &marker) {
+    std::string_view name = pg::payload(marker.get(relay::Change::relation));
+    relay::Shape shape = relay::era_at(generation_.group().stream, marker.number(relay::Change::position)).shape;
+    for (const relay::Table &table : shape.tables)
+        if (table.name == name && (table.is_gone ? targets_.find(table.root) != nullptr : !compile(table).mapping))
+            return News::MappingChanged;
+    return relay::Options(marker.get(relay::Change::new_row)).flag("rows_changed") ? News::RowsChanged : News::Nothing;
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,44 @@
+// A generation's mappings for the changes of one delivery, each compiled when its table first comes.
+#pragma once
+
+#include "sync/generation.hpp"
+
+namespace trickle::sync {
+
+class Mapper {
+  public:
+    /// What it keeps goes in the current context.
+    explicit Mapper(const Generation &generation);
+
+    struct Entry {
+        Oid table;
+        /// Null if it is not the one that the destination has.
+        Mapping *mapping;
+        uint32 target;
+    };
+
+    /// `era` is another number for each shape. Call it within a run_as(), whose settings it pins.
+    Entry of(const relay::Table &table, int64 era);
+
+    /// What a SCHEMA marker means for the destination.
+    enum class News { Nothing, MappingChanged, RowsChanged };
+    News judge(const relay::Change &marker);
+
+    const Settings &settings() const { return settings_; }
+    const Targets &targets() const { return targets_; }
+    bool is_for_log() const { return is_for_log_; }
+
+  private:
+    Entry compile(const relay::Table &table);
+
+    const Generation &generation_;
+    Settings settings_;
+    Targets targets_;
+    bool is_for_log_;
+    bool is_pinned_ = false;
+    MemoryContext context_ = pg::make_context("trickle mappings");
+    int64 era_ = 0;
+    pg::Vector<Entry> entries_;
+};
+
+} // namespace trickle::sync

@@ -1,0 +1,161 @@
+#include "sync/mapping.hpp"
+
+#include "pg/fence.hpp"
+#include "relay/selection.hpp"
+#include "sync/key.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+using relay::Cell;
+using relay::Options;
+
+constexpr Size max_name_size = 200;
+
+const char *default_name(const relay::Table &table) {
+    const RangeVar *name = makeRangeVarFromNameList(pg::parse_qualified_name(table.name));
+    return strcmp(name->schemaname, "public") == 0 ? name->relname : psprintf("%s.%s", name->schemaname, name->relname);
+}
+
+/// A destination has no use for a domain's name.
+const char *type_name(pg::ColumnType type) {
+    type.type = getBaseTypeAndTypmod(type.type, &type.typmod);
+    return format_type_extended(type.type, type.typmod,
+                                FORMAT_TYPE_TYPEMOD_GIVEN |
+                                    (type.type < FirstNormalObjectId ? 0 : FORMAT_TYPE_FORCE_QUALIFY));
+}
+
+} // namespace
+
+Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs_key)
+    : target_{table.root, table.name}, max_size_(settings.max_document_size) {
+    for (const relay::Column &column : table.columns)
+        if (!SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(column.type)))
+            ereport(ERROR, errcode(pg::mapping_changed),
+                    errmsg("the type that column \"%s\" of table %s had is gone", column.name, table.name));
+    Options keys = settings.by_table("key");
+    std::optional<Key> key = keys.has(table.name) ? named_key(table, keys.strings(table.name)) : natural_key(table);
+    if (!key && needs_key)
+        ereport(
+            ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
+            errmsg("table %s has no key, and this destination needs one", table.name),
+            errhint("Add a primary key, name unique columns in the option \"key\", or leave it out with \"tables\"."));
+    target_.is_keyed = key.has_value();
+    target_.key_may_be_null = key && key->may_be_null;
+    key_ = key.value_or(Key{}).columns;
+    choose_outputs(settings, table);
+    describe(settings, table);
+
+    pg::Vector<Oid> types;
+    for (const Output &output : outputs_)
+        types.push_back(output.type.type);
+    renderer_ = pg::make<Renderer>(target_, types.span(), settings.format);
+    result_ = pg::make_array<Cell>(outputs_.size());
+}
+
+void Mapping::choose_outputs(const Settings &settings, const relay::Table &table) {
+    Options columns = settings.by_table("columns");
+    if (const char *query = settings.by_table("transform").string(table.name)) {
+        if (columns.has(table.name))
+            Options::refuse("columns", "A table with a transform has the columns that it returns.");
+        transform_ = pg::make<Transform>(query, table);
+        outputs_ = transform_->outputs();
+        inputs_ = transform_->inputs();
+        return;
+    }
+    pg::Vector<AttrNumber> named;
+    for (const char *name : columns.strings(table.name))
+        named.push_back(relay::column_named(name, table).number);
+    for (int i = 0; i < table.columns.size(); i++)
+        if (const relay::Column &column = table.columns[i];
+            column.is_published && (!columns.has(table.name) || named.contains(column.number) || key_.contains(i))) {
+            outputs_.push_back({column.name, type_of(table, column), i});
+            inputs_.push_back(i);
+        }
+}
+
+void Mapping::describe(const Settings &settings, const relay::Table &table) {
+    const char *name = settings.by_table("targets").string(table.name);
+    if (name && (*name == '\0' || strlen(name) > max_name_size))
+        Options::refuse("targets", "A name has 1 to 200 bytes.");
+    target_.is_named = name != nullptr;
+    target_.name = name ? name : default_name(table);
+    core::Digest digest;
+    digest.add(target_.name);
+    digest.add(target_.is_named);
+    digest.add(settings.format);
+    digest.add(transform_ ? transform_->fingerprint() : 0);
+    for (const Output &output : outputs_) {
+        if (std::ranges::count(target_.columns, std::string_view(output.name)) > 0)
+            Options::refuse("transform", psprintf("It returns two columns named \"%s\".", output.name));
+        digest.add(target_.columns.push_back(output.name));
+        target_.types.push_back(type_name(output.type));
+    }
+    if (outputs_.empty())
+        Options::refuse(transform_ ? "transform" : "columns", psprintf("Table %s needs a column.", table.name));
+    // By the shape, and not by the catalog, which may be ahead of it.
+    for (int column : inputs_) {
+        digest.add(table.columns[column].name);
+        digest.add(table.columns[column].type_name);
+    }
+    digest.add(target_.is_keyed);
+    for (int column : key_) {
+        const Output *output = std::ranges::find(outputs_, column, &Output::source);
+        if (output == outputs_.end())
+            Options::refuse("transform", psprintf("It must return the key's column \"%s\" as it is, under any name.",
+                                                  table.columns[column].name));
+        digest.add(target_.key.push_back(static_cast<int32>(output - outputs_.begin())));
+    }
+    target_.fingerprint = digest.value();
+}
+
+bool Mapping::changes_key(const Cell *row) const {
+    return !target_.is_keyed || !std::ranges::all_of(key_, [&](int column) { return row[column].is_unchanged; });
+}
+
+bool Mapping::changes_anything(const Cell *row) const {
+    return !std::ranges::all_of(inputs_, [&](int column) { return row[column].is_unchanged; });
+}
+
+void Mapping::require_present(const Cell *row, const pg::Vector<int> &columns) const {
+    if (std::ranges::any_of(columns, [&](int column) { return row[column].is_missing; }))
+        ereport(ERROR, errcode(pg::decode_failed),
+                errmsg("the row is not known whole: it is too large, its type has changed, or its table lacks REPLICA "
+                       "IDENTITY FULL"));
+}
+
+bool Mapping::add_key(TrickleRecord &record, const Cell *row, TextStore &store) {
+    require_present(row, key_);
+    for (int i = 0; i < key_.size(); i++)
+        result_[target_.key[i]] = row[key_[i]];
+    renderer_->add_key(record, result_, store);
+    return target_.key_may_be_null || std::ranges::none_of(key_, [&](int column) { return row[column].is_null; });
+}
+
+bool Mapping::add_row(TrickleRecord &record, const Cell *row, TextStore &store) {
+    require_present(row, inputs_);
+    if (transform_ && !transform_->apply(row, result_))
+        return false;
+    for (int i = 0; !transform_ && i < outputs_.size(); i++)
+        result_[i] = row[outputs_[i].source];
+    if (Size size = renderer_->add_row(record, result_, store); size > max_size_)
+        ereport(ERROR, errcode(pg::poison_record),
+                errmsg("the row has %zu bytes, and max_document_size is %zu", size, max_size_));
+    return true;
+}
+
+bool Mapping::map(TrickleRecord &record, const Cell *row, TextStore &store) {
+    bool has_key = add_key(record, row, store);
+    if (record.operation == TRICKLE_DELETE && target_.is_keyed)
+        return has_key;
+    if (add_row(record, row, store)) {
+        if (!has_key)
+            ereport(ERROR, errcode(pg::poison_record), errmsg("the row's key has a null"));
+        return true;
+    }
+    // The transform may have taken the row as it was.
+    return std::exchange(record.operation, TRICKLE_DELETE) == TRICKLE_UPDATE && has_key;
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,183 @@
+#include "sync/pipeline.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "pg/process.hpp"
+#include "relay/cursor.hpp"
+#include "sync/lifecycle.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+using Obstacle = Batch::Obstacle;
+
+class Pump {
+  public:
+    explicit Pump(Session &session) : session_(session) {}
+
+    Pumped run(core::Microseconds deadline);
+
+  private:
+    Batch next_batch(relay::Place after);
+    void look_ahead(relay::Place after);
+    Pumped stop_at(const Batch &batch);
+    void update_quarantine(const Batch &batch);
+    bool write(const Batch &batch);
+    void acknowledge(const Batch &batch);
+
+    Session &session_;
+    MemoryContext batch_context_ = pg::make_context("trickle batch");
+    MemoryContext ahead_context_ = pg::make_context("trickle batch");
+    MemoryContext refusal_context_ = pg::make_context("trickle refusals");
+    /// The batch that was collected while the destination was busy.
+    std::optional<Batch> ahead_;
+    pg::Vector<Refusal> refusals_;
+};
+
+Batch Pump::next_batch(relay::Place after) {
+    std::swap(batch_context_, ahead_context_);
+    MemoryContextReset(ahead_context_);
+    if (std::optional<Batch> ready = std::exchange(ahead_, {}))
+        return *ready;
+    MemoryContextReset(batch_context_);
+    Batch batch;
+    pg::in_transaction([&] {
+        Generation generation = session_.load();
+        batch = pg::in_context(batch_context_, [&] { return collect_batch(generation, after, refusals_.span()); });
+    });
+    return batch;
+}
+
+/// What goes wrong here does so again in its turn, and must not cost the batch that is on its way.
+void Pump::look_ahead(relay::Place after) {
+    pg::in_transaction([&] {
+        pg::peek([&] {
+            Generation generation = session_.load();
+            ahead_ = pg::in_context(ahead_context_, [&] { return collect_batch(generation, after, refusals_.span()); });
+        });
+    });
+}
+
+Pumped Pump::stop_at(const Batch &batch) {
+    if (batch.obstacle == Obstacle::RowsChanged)
+        return Pumped::RowsChanged;
+    pg::in_transaction([&] {
+        Generation generation = session_.lock();
+        if (batch.obstacle == Obstacle::MappingChanged)
+            return meet_new_mapping(generation, psprintf("the mapping of table %s has changed", batch.obstacle_table),
+                                    batch.obstacle_position);
+        const auto &[poison, row] = batch.poisons.back();
+        store_poison(session_.id, poison);
+        store_poison_row(session_.id, poison.place, row);
+        relay::Group &group = generation.group();
+        group.poison_change = row.change_id;
+        group.poison_position = poison.place.position;
+        group.error = row.error;
+        generation.failure_count = 0;
+        generation.store();
+        ereport(WARNING, errcode(pg::poison_record),
+                errmsg("%s is paused at change %s: %s", group.description(), row.change_id, row.error));
+    });
+    return Pumped::Stopped;
+}
+
+void Pump::update_quarantine(const Batch &batch) {
+    pg::in_transaction([&] {
+        Generation generation = session_.lock();
+        for (const auto &[poison, row] : batch.poisons) {
+            store_poison(session_.id, poison);
+            store_poison_row(session_.id, poison.place, row);
+        }
+        for (RecordPlace place : batch.superseded)
+            if (std::optional<Poison> old = find_poison(session_.id, place))
+                store_poison(session_.id, (old->state = Poison::State::Superseded, *old));
+        if (!batch.poisons.empty())
+            ereport(WARNING, errcode(pg::poison_record),
+                    errmsg("%s has quarantined %d records, the first for this: %s", generation.group().description(),
+                           batch.poisons.size(), batch.poisons[0].row.error));
+        // Once the destination is past them, they never come again.
+        ForceSyncCommit();
+    });
+}
+
+/// Returns false if the destination has rejected records, which the same batch then comes without.
+bool Pump::write(const Batch &batch) {
+    std::optional<Bookmark> end;
+    if (batch.ends_transaction()) {
+        end = session_.bookmark;
+        end->position = batch.end.position;
+        end->mark = batch.mark;
+    }
+    pg::Vector<Rejection> rejections = pg::in_context(batch_context_, [&] {
+        return session_.write(batch.records.span(), end, false, [&] {
+            if (batch.is_full)
+                look_ahead(batch.end);
+        });
+    });
+    for (const Rejection &rejection : rejections) {
+        const TrickleRecord &record = batch.records[static_cast<int>(rejection.record)];
+        if (record.operation >= TRICKLE_TRUNCATE)
+            ereport(ERROR, errcode(pg::destination_failed),
+                    errmsg("server \"%s\": %s", session_.link->endpoint().name, rejection.message));
+        pg::in_context(refusal_context_, [&] {
+            refusals_.push_back({RecordPlace::of(record), pstrdup(rejection.message)});
+        });
+    }
+    if (rejections.empty())
+        return true;
+    std::ranges::sort(refusals_, {}, &Refusal::place);
+    ahead_.reset();
+    return false;
+}
+
+void Pump::acknowledge(const Batch &batch) {
+    pg::in_transaction([&] {
+        pg::wait_point("sync_written");
+        Generation generation = session_.lock();
+        relay::acknowledge(generation.standing, batch.end.position);
+        if (generation.written_version != session_.bookmark.version)
+            generation.written_at = GetCurrentTimestamp();
+        generation.written_version = session_.bookmark.version;
+        generation.failure_count = 0;
+        generation.group().error = nullptr;
+        generation.store();
+    });
+}
+
+Pumped Pump::run(core::Microseconds deadline) {
+    for (relay::Place place = {};;) {
+        Batch batch = next_batch(place);
+        if (batch.obstacle != Obstacle::None)
+            return stop_at(batch);
+        if (batch.end <= batch.start)
+            return Pumped::CaughtUp;
+        if (!batch.poisons.empty() || !batch.superseded.empty())
+            update_quarantine(batch);
+        bool has_news = !batch.records.empty() || batch.start.ordinal != relay::Place::whole;
+        if (has_news && !write(batch))
+            continue;
+        place = batch.end;
+        if (!refusals_.empty() &&
+            relay::Place{refusals_.back().place.position, refusals_.back().place.ordinal} <= place) {
+            refusals_ = {};
+            MemoryContextReset(refusal_context_);
+        }
+        if (!batch.ends_transaction())
+            continue;
+        acknowledge(batch);
+        if (!batch.is_full || pg::now() >= deadline)
+            return batch.is_full ? Pumped::More : Pumped::CaughtUp;
+    }
+}
+
+} // namespace
+
+Pumped pump(Session &session, core::Microseconds deadline) {
+    MemoryContext context = pg::make_context("trickle pump");
+    Pumped result = pg::in_context(context, [&] { return Pump(session).run(deadline); });
+    MemoryContextDelete(context);
+    return result;
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,26 @@
+// Moving a stream's changes to a destination. These run outside any transaction, under the Destination lock, so that a
+// slow destination holds no snapshot and keeps no command waiting.
+#pragma once
+
+#include "core/schedule.hpp"
+#include "sync/session.hpp"
+
+namespace trickle::sync {
+
+enum class Pumped {
+    /// The time is up.
+    More,
+    CaughtUp,
+    /// The generation has stopped, and the session is of no more use.
+    Stopped,
+    /// The same, but it needs a new snapshot.
+    RowsChanged,
+};
+
+/// Writes and acknowledges batches. It ends only between transactions.
+Pumped pump(Session &session, core::Microseconds deadline);
+
+/// Writes the quarantined records that someone has asked for.
+void replay_due(Session &session);
+
+} // namespace trickle::sync

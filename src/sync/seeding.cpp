@@ -1,0 +1,121 @@
+#include "sync/seeding.hpp"
+
+#include "pg/process.hpp"
+#include "pg/roles.hpp"
+#include "relay/arguments.hpp"
+#include "relay/capture.hpp"
+#include "relay/control.hpp"
+#include "relay/group_lifecycle.hpp"
+#include "relay/lifecycle.hpp"
+#include "sync/worker.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+using pg::Json;
+using relay::Options;
+
+/// The sync judges markers and undecodable rows itself.
+Options group_options(const Options &options) {
+    return Options(Json::object({{"tables", options.has("tables") ? options.json("tables") : Json{"null"}},
+                                 {"on_schema_change", Json::string("dynamic")},
+                                 {"on_decode_failure", Json::string("dynamic")}})
+                       .jsonb());
+}
+
+/// In Redis, the keys of "a:b" would be among those of "a".
+bool overlap(std::string_view a, std::string_view b) {
+    if (a.size() > b.size())
+        std::swap(a, b);
+    return b.starts_with(a) && (a.size() == b.size() || b[a.size()] == ':');
+}
+
+void require_apart(const Target &target, std::span<const Target> others, const char *sync) {
+    for (const Target &other : others)
+        if (&other != &target && overlap(target.name, other.name))
+            ereport(ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
+                    errmsg("target \"%s\" overlaps target \"%s\" of sync \"%s\"", target.name, other.name, sync),
+                    errdetail("Each would remove the other's rows."),
+                    errhint("Give it another name, in the option \"targets\"."));
+}
+
+void require_own_targets(const Plan &plan, const Targets &targets, const Endpoint &endpoint) {
+    for (const Target &target : targets.all)
+        require_apart(target, targets.all.span(), plan.definition.name);
+    if (!endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS))
+        return;
+    relay::lock_name(plan.server, "targets");
+    for (const relay::Group &group : relay::all_groups())
+        if (std::optional<Generation> other = group.reader ? Generation::find(group.id) : std::nullopt;
+            other && other->server == plan.server && strcmp(other->definition.name, plan.definition.name) != 0)
+            for (const Target &target : targets.all)
+                require_apart(target, other->targets().all.span(), other->definition.name);
+}
+
+template <class Work>
+void run_as_owner(const Plan &plan, Work work) {
+    pg::run_as(plan.owner, [&] {
+        pg::set_locally("search_path", plan.search_path);
+        work();
+    });
+}
+
+} // namespace
+
+Plan plan_like(const Generation &generation, const Options &options) {
+    Definition definition = generation.definition;
+    bool keeps_path = options.keys().empty() || (definition.options.has("transform") && !options.names("transform"));
+    definition.options = definition.options.merged_with(options).without("migrate");
+    return {definition, generation.group().stream, generation.server, generation.owner(),
+            keeps_path ? generation.group().search_path : relay::pinned_search_path()};
+}
+
+Mapped map_plan(const Plan &plan, const relay::Shape &whole) {
+    Endpoint endpoint = Endpoint::of(plan.server, plan.owner);
+    Mapped mapped{plan.definition.options};
+    run_as_owner(plan, [&] {
+        relay::require_reader(plan.stream);
+        relay::Shape shape = relay::Selection::parse(group_options(mapped.options), whole).applied_to(whole);
+        mapped.options = spelled_out(mapped.options, shape, endpoint);
+        Settings settings(mapped.options);
+        pin_settings({.search_path = plan.search_path}, settings);
+        mapped.targets = map_tables(settings, shape, endpoint);
+    });
+    require_own_targets(plan, mapped.targets, endpoint);
+    return mapped;
+}
+
+void add_generation(const Plan &plan, const Generation *after) {
+    Mapped mapped = map_plan(plan, relay::present_shape(relay::hold_stream(plan.stream)));
+    Definition definition = plan.definition;
+    definition.options = mapped.options;
+    definition.server = Endpoint::of(plan.server, plan.owner).name;
+    relay::Group group{.stream = plan.stream,
+                       .name = definition.is_staged ? psprintf("%s (rebuild)", definition.name) : definition.name,
+                       .owner = plan.owner,
+                       .start = relay::Start::Snapshot,
+                       .options = group_options(mapped.options),
+                       .is_paused = after && after->group().is_paused,
+                       .reseed_count = after ? after->group().reseed_count + 1 : 0,
+                       .reseed_reason = !after               ? nullptr
+                                        : after->halt_reason ? after->halt_reason
+                                                             : "it was rebuilt",
+                       .reader = reader_name,
+                       .reader_options = definition.stored()};
+    relay::reserve_name(group, false);
+    run_as_owner(plan, [&] { group.id = relay::create_group(group); });
+
+    Generation generation = Generation::of(relay::Standing::of(group));
+    generation.number = std::max(after ? after->number + 1 : 0, pg::now() / core::millisecond);
+    generation.server = plan.server;
+    generation.stored_targets = mapped.targets.datum();
+    // A worker must not take it for one that had its group's number before.
+    generation.revision = relay::next_token(0);
+    generation.home = present_home();
+    generation.may_take_over = after && after->may_take_over;
+    generation.store();
+    summon_at_commit(group.id);
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,32 @@
+// Making generations, and the checks that their options have to pass.
+#pragma once
+
+#include "sync/generation.hpp"
+
+namespace trickle::sync {
+
+struct Plan {
+    Definition definition;
+    Oid stream;
+    Oid server;
+    Oid owner;
+    /// For the names in the options.
+    const char *search_path;
+};
+
+/// The plan of a generation like this one, with these options added. Names are looked up as the caller would only if
+/// it gives a transform, or else the caller's search path would change what the old one means.
+Plan plan_like(const Generation &generation, const relay::Options &options);
+
+struct Mapped {
+    relay::Options options;
+    Targets targets = {};
+};
+
+/// Raises unless the plan suits the tables and the destination, and no other sync has one of its targets.
+Mapped map_plan(const Plan &plan, const relay::Shape &shape);
+
+/// With a snapshot. It has a greater number than `after`, and like that may be paused or allowed to take over.
+void add_generation(const Plan &plan, const Generation *after);
+
+} // namespace trickle::sync

@@ -1,0 +1,49 @@
+// A worker's hold on its destination, from a connection to the next failure or command.
+#pragma once
+
+#include "relay/control.hpp"
+#include "sync/batch.hpp"
+
+namespace trickle::sync {
+
+struct Session {
+    /// It has all that is here, and disconnects when it goes.
+    MemoryContext context;
+    feed::Consumer id;
+    int64 revision;
+    uint64 endpoint_digest;
+    Link *link;
+    /// What the destination has.
+    Bookmark bookmark = {};
+
+    /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
+    /// which `reason_to_reseed` also asks for. Null if the generation has instead stopped, or become the live one.
+    static Session *open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context);
+
+    /// The generation as it is now. These raise SQLSTATE 40001 if a command has changed it.
+    Generation load() const;
+    Generation lock() const;
+
+    /// Writes the records, and with `end` moves the checkpoint there. Returns those that kept it from doing so.
+    template <class Work>
+    pg::Vector<Rejection> write(std::span<const TrickleRecord> records, std::optional<Bookmark> end, bool is_repair,
+                                Work meanwhile) {
+        Bookmark::Text expected = bookmark.text(), next;
+        version = relay::next_token(std::max(version, bookmark.version));
+        if (end)
+            next = (end->version = version, end->text());
+        pg::Vector<Rejection> rejections = link->write({records.data(), records.size(), expected.data(),
+                                                        end ? next.data() : nullptr, bookmark.seed, version, is_repair},
+                                                       meanwhile);
+        if (end && rejections.empty())
+            bookmark = *end;
+        return rejections;
+    }
+
+    /// Raises TK052 if the destination no longer has what this has written.
+    void check() const;
+
+    int64 version = 0;
+};
+
+} // namespace trickle::sync

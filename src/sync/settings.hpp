@@ -1,0 +1,39 @@
+// A sync's options.
+#pragma once
+
+#include "relay/options.hpp"
+#include "relay/shape.hpp"
+#include "sync/endpoint.hpp"
+
+namespace trickle::sync {
+
+inline constexpr const char *all_options[] = {
+    "tables",           "targets",     "key",      "columns", "transform",         "format", "on_error",
+    "on_schema_change", "on_failover", "max_rows", "timeout", "max_document_size", "migrate"};
+inline constexpr std::span<const char *const> stored_options = std::span(all_options).first(12);
+inline constexpr std::span<const char *const> mapping_options = std::span(all_options).first(6);
+
+struct Settings {
+    relay::Options options;
+    uint32 format;
+    bool quarantines;
+    bool rebuilds_at_schema_change;
+    bool resumes_after_failover;
+    int max_rows;
+    int timeout;
+    Size max_document_size;
+
+    /// Raises unless they are sound.
+    explicit Settings(const relay::Options &options);
+
+    /// The object in which an option has a value for each table.
+    relay::Options by_table(const char *option) const {
+        return options.object(option).value_or(relay::Options::none());
+    }
+};
+
+/// Options as they are stored: tables have their full names, and a value for a sync's only table is under its name.
+/// `shape` has the tables that it takes.
+relay::Options spelled_out(const relay::Options &options, const relay::Shape &shape, const Endpoint &endpoint);
+
+} // namespace trickle::sync

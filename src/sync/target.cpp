@@ -1,0 +1,72 @@
+#include "sync/target.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+using pg::Json;
+
+Json strings(const pg::Vector<const char *> &items) {
+    pg::Vector<Json> all;
+    for (const char *item : items)
+        all.push_back(Json::string(item));
+    return Json::array(all);
+}
+
+Json hex(uint64 number) {
+    return Json::string(psprintf("%016llx", static_cast<unsigned long long>(number)));
+}
+
+} // namespace
+
+Targets Targets::from(Datum stored) {
+    Targets targets;
+    for (const relay::Options &each : relay::Options(stored).objects("targets")) {
+        Target &target = targets.all.push_back({.table = atooid(each.text("table")),
+                                                .source = each.string("source"),
+                                                .name = each.string("name"),
+                                                .is_named = each.flag("is_named"),
+                                                .columns = each.strings("columns"),
+                                                .types = each.strings("types"),
+                                                .is_keyed = each.has("key"),
+                                                .key_may_be_null = each.flag("key_may_be_null"),
+                                                .fingerprint = strtou64(each.string("fingerprint"), nullptr, 16)});
+        for (std::string_view name : each.strings("key"))
+            target.key.push_back(static_cast<int32>(std::ranges::find(target.columns, name) - target.columns.begin()));
+    }
+    return targets;
+}
+
+Datum Targets::datum() const {
+    pg::Vector<Json> described;
+    uint64 sum = 0;
+    for (const Target &target : all) {
+        pg::Vector<const char *> key;
+        for (int column : target.key)
+            key.push_back(target.columns[column]);
+        described.push_back(Json::object({{"table", Json::number(target.table)},
+                                          {"source", Json::string(target.source)},
+                                          {"name", Json::string(target.name)},
+                                          {"is_named", Json::boolean(target.is_named)},
+                                          {"columns", strings(target.columns)},
+                                          {"types", strings(target.types)},
+                                          {"key", target.is_keyed ? strings(key) : Json{"null"}},
+                                          {"key_may_be_null", Json::boolean(target.key_may_be_null)},
+                                          {"fingerprint", hex(target.fingerprint)}}));
+        sum += target.fingerprint;
+    }
+    return Json::object({{"targets", Json::array(described)}, {"fingerprint", hex(sum)}}).jsonb();
+}
+
+const Target *Targets::find(Oid table) const {
+    const Target *found = std::ranges::find(all, table, &Target::table);
+    return found == all.end() ? nullptr : found;
+}
+
+bool Targets::is_same_as(const Targets &other) const {
+    return std::ranges::equal(all, other.all, [](const Target &a, const Target &b) {
+        return a.table == b.table && a.fingerprint == b.fingerprint;
+    });
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,35 @@
+// What a sync's mapping makes of one table, as far as a destination has to know.
+#pragma once
+
+#include "relay/options.hpp"
+
+namespace trickle::sync {
+
+/// TrickleTarget explains the fields.
+struct Target {
+    Oid table;
+    const char *source;
+    const char *name;
+    bool is_named = false;
+    pg::Vector<const char *> columns = {};
+    pg::Vector<const char *> types = {};
+    bool is_keyed = false;
+    bool key_may_be_null = false;
+    pg::Vector<int32> key = {};
+    /// Of all that decides what a row becomes. It has no OID in it, and so is the same in any database.
+    uint64 fingerprint = 0;
+};
+
+struct Targets {
+    pg::Vector<Target> all = {};
+
+    static Targets from(Datum stored);
+    Datum datum() const;
+
+    /// Null if the table has none.
+    const Target *find(Oid table) const;
+    uint32 index_of(const Target *target) const { return target - all.begin(); }
+    bool is_same_as(const Targets &other) const;
+};
+
+} // namespace trickle::sync

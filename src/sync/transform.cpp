@@ -1,0 +1,152 @@
+#include "sync/transform.hpp"
+
+#include "pg/settings.hpp"
+#include "plan/purity.hpp"
+#include "relay/json_values.hpp"
+
+extern "C" {
+#include "parser/analyze.h"
+#include "parser/parse_param.h"
+#include "utils/queryenvironment.h"
+}
+
+namespace trickle::sync {
+
+namespace {
+
+void refuse(const relay::Table &table, const char *problem) {
+    ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+            errmsg("the transform of table %s cannot have %s", table.name, problem),
+            errhint("A transform is a SELECT with a WHERE, over one row. For more, sync a stream table."));
+}
+
+/// Its FROM, which may be left out, comes to name a relation that has only these columns.
+Query *analyze(const char *text, const relay::Table &table, TupleDesc columns) {
+    List *statements = pg_parse_query(text);
+    RawStmt *raw = list_length(statements) == 1 ? linitial_node(RawStmt, statements) : nullptr;
+    if (raw == nullptr || !IsA(raw->stmt, SelectStmt))
+        return refuse(table, "anything but one SELECT"), nullptr;
+    auto *select = castNode(SelectStmt, raw->stmt);
+    if (select->op != SETOP_NONE || select->withClause || select->intoClause || select->valuesLists ||
+        select->lockingClause)
+        refuse(table, "WITH, VALUES, INTO, FOR UPDATE or a set operation");
+    RangeVar *own = makeRangeVarFromNameList(pg::parse_qualified_name(table.name));
+    for (RangeVar *from : pg::each<RangeVar>(select->fromClause)) {
+        if (list_length(select->fromClause) > 1 || !IsA(from, RangeVar) || strcmp(from->relname, own->relname) != 0 ||
+            (from->schemaname && strcmp(from->schemaname, own->schemaname) != 0))
+            refuse(table, "anything but that table in FROM");
+        own->alias = from->alias;
+    }
+    own->schemaname = nullptr;
+    select->fromClause = list_make1(own);
+
+    auto *relation = pg::make<EphemeralNamedRelationData>();
+    relation->md = {.name = own->relname, .tupdesc = columns, .enrtype = ENR_NAMED_TUPLESTORE};
+    QueryEnvironment *environment = create_queryEnv();
+    register_ENR(environment, relation);
+    Query *query = parse_analyze_fixedparams(raw, text, nullptr, 0, environment);
+    if (query->hasSubLinks || query->hasAggs || query->hasWindowFuncs || query->hasTargetSRFs)
+        refuse(table, "a subquery, an aggregate, a window or a set-returning function");
+    if (query->groupClause || query->groupingSets || query->havingQual || query->distinctClause || query->sortClause ||
+        query->limitCount || query->limitOffset)
+        refuse(table, "GROUP BY, DISTINCT, ORDER BY or LIMIT");
+    if (const char *call = plan::mutable_call_in(list_make2(query->targetList, query->jointree->quals)))
+        refuse(table, call);
+    return query;
+}
+
+bool add_function(Oid function, void *digest) {
+    if (function < FirstNormalObjectId)
+        return false;
+    HeapTuple row = SearchSysCacheCopy1(PROCOID, function);
+    bool is_null;
+    SysCacheGetAttr(PROCOID, row, Anum_pg_proc_prosqlbody, &is_null);
+    Datum body = is_null ? SysCacheGetAttr(PROCOID, row, Anum_pg_proc_prosrc, &is_null)
+                         : OidFunctionCall1(F_PG_GET_FUNCTION_SQLBODY, function);
+    static_cast<core::Digest *>(digest)->add(pg::payload(body));
+    return false;
+}
+
+} // namespace
+
+pg::ColumnType type_of(const relay::Table &table, const relay::Column &column) {
+    if (HeapTuple now = SearchSysCacheCopyAttNum(table.root, column.number);
+        now && pg::form_of<FormData_pg_attribute>(now).atttypid == column.type)
+        return pg::ColumnType::of(&pg::form_of<FormData_pg_attribute>(now));
+    return {column.type, -1, get_typcollation(column.type)};
+}
+
+void pin_mapping_settings(const char *search_path) {
+    relay::pin_output_settings();
+    const std::pair<const char *, const char *> settings[] = {{"search_path", search_path},
+                                                              {"lc_numeric", "C"},
+                                                              {"lc_time", "C"},
+                                                              {"xmlbinary", "base64"},
+                                                              {"xmloption", "content"},
+                                                              {"array_nulls", "on"},
+                                                              {"standard_conforming_strings", "on"},
+                                                              {"transform_null_equals", "off"},
+                                                              {"default_text_search_config", "pg_catalog.simple"}};
+    for (auto [name, value] : settings)
+        pg::set_locally(name, value);
+}
+
+Transform::Transform(const char *query_text, const relay::Table &table) {
+    for (int i = 0; i < table.columns.size(); i++)
+        if (table.columns[i].is_published)
+            visible_.push_back(i);
+    TupleDesc columns = CreateTemplateTupleDesc(visible_.size());
+    for (AttrNumber number = 1; int index : visible_) {
+        pg::ColumnType type = type_of(table, table.columns[index]);
+        TupleDescInitEntry(columns, number, table.columns[index].name, type.type, type.typmod, 0);
+        TupleDescInitEntryCollation(columns, number++, type.collation);
+    }
+    context_->ecxt_scantuple = MakeSingleTupleTableSlot(columns, &TTSOpsVirtual);
+
+    Query *query = analyze(query_text, table, columns);
+    digest_.add(query_text);
+    pg::each_node(list_make2(query->targetList, query->jointree->quals), [&](Node *node, int) { note_uses(node); });
+    for (TargetEntry *entry : pg::each<TargetEntry>(query->targetList)) {
+        AttrNumber number = IsA(entry->expr, Var) ? castNode(Var, entry->expr)->varattno : 0;
+        outputs_.push_back(
+            {entry->resname, pg::ColumnType::of(pg::node(entry->expr)), number > 0 ? visible_[number - 1] : -1});
+        expressions_.push_back(ExecInitExpr(expression_planner(entry->expr), nullptr));
+    }
+    if (Node *condition = query->jointree->quals)
+        filter_ = ExecInitExpr(expression_planner(pg::expr(condition)), nullptr);
+}
+
+void Transform::note_uses(Node *node) {
+    plan::any_function_of(node, add_function, &digest_);
+    // A literal such as 'today' is another constant each time that it is read.
+    if (auto *constant = reinterpret_cast<Const *>(node);
+        IsA(node, Const) && !constant->constisnull && constant->constbyval)
+        digest_.add(constant->constvalue);
+    if (!IsA(node, Var))
+        return;
+    for (AttrNumber number = 1; int index : visible_)
+        if (AttrNumber used = castNode(Var, node)->varattno; used == number++ || used == 0)
+            inputs_.intern(index);
+}
+
+bool Transform::apply(const relay::Cell *row, relay::Cell *result) {
+    TupleTableSlot *slot = ExecClearTuple(context_->ecxt_scantuple);
+    for (int i = 0; int index : visible_) {
+        slot->tts_values[i] = row[index].value;
+        slot->tts_isnull[i++] = row[index].is_null;
+    }
+    ExecStoreVirtualTuple(slot);
+
+    // Not run_as(), which for each row would cost more than the rest. The caller's undoes what the functions set.
+    Oid outer_role;
+    int security;
+    GetUserIdAndSecContext(&outer_role, &security);
+    SetUserIdAndSecContext(role_, security);
+    bool is_null = false, passes = !filter_ || DatumGetBool(ExecEvalExpr(filter_, context_, &is_null));
+    for (int i = 0; passes && !is_null && i < expressions_.size(); i++)
+        result[i].value = ExecEvalExpr(expressions_[i], context_, &result[i].is_null);
+    SetUserIdAndSecContext(outer_role, security);
+    return passes && !is_null;
+}
+
+} // namespace trickle::sync

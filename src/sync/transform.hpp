@@ -1,0 +1,53 @@
+// A user's SELECT over one row of a table. It sees the columns of the stream's shape, not those of the catalog.
+#pragma once
+
+#include "core/hash.hpp"
+#include "pg/nodes.hpp"
+#include "relay/change.hpp"
+#include "relay/shape.hpp"
+
+namespace trickle::sync {
+
+/// A column of a target.
+struct Output {
+    const char *name;
+    pg::ColumnType type;
+    /// The index of the table's column that it is as it stands; else negative.
+    int source;
+};
+
+/// With the modifier and the collation that the column has now, if its type is still the same.
+pg::ColumnType type_of(const relay::Table &table, const relay::Column &column);
+
+/// Until the enclosing run_as() ends, gives every setting that can change a row one value.
+void pin_mapping_settings(const char *search_path);
+
+class Transform {
+  public:
+    /// Raises unless the query is one whose result depends on the row alone. Call it as the role that it runs as.
+    Transform(const char *query, const relay::Table &table);
+
+    const pg::Vector<Output> &outputs() const { return outputs_; }
+    /// Indexes of the table's columns.
+    const pg::Vector<int> &inputs() const { return inputs_; }
+    /// Of its text, its constants and the functions of users that it calls.
+    uint64 fingerprint() const { return digest_.value(); }
+
+    /// Returns false if its WHERE leaves the row out.
+    bool apply(const relay::Cell *row, relay::Cell *result);
+
+  private:
+    void note_uses(Node *node);
+
+    Oid role_ = GetUserId();
+    /// For each column that the query sees, its index in the table.
+    pg::Vector<int> visible_;
+    pg::Vector<int> inputs_;
+    pg::Vector<Output> outputs_;
+    pg::Vector<ExprState *> expressions_;
+    ExprState *filter_ = nullptr;
+    ExprContext *context_ = CreateStandaloneExprContext();
+    core::Digest digest_;
+};
+
+} // namespace trickle::sync

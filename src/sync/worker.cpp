@@ -1,0 +1,210 @@
+#include "sync/worker.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/locks.hpp"
+#include "pg/process.hpp"
+#include "scheduler/service.hpp"
+#include "sync/pipeline.hpp"
+#include "sync/swap.hpp"
+#include "table/compiled.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+constexpr const char *role = "sync";
+/// Before others get a turn at the Destination lock.
+constexpr core::Microseconds longest_round = core::second;
+/// With nothing to write, it looks this often whether the destination still has what it had.
+constexpr core::Microseconds check_period = 2 * core::second;
+constexpr core::Microseconds shortest_backoff = 100 * core::millisecond, longest_backoff = 10 * core::second;
+
+pg::Vector<feed::Consumer> due_at_commit;
+
+/// Only memory of its own outlasts a round.
+class Worker {
+  public:
+    scheduler::Service::Round do_round();
+
+  private:
+    struct Outlook {
+        bool can_run = false;
+        bool is_staged = false;
+        bool has_changes = false;
+        bool has_replays = false;
+        bool has_failed = false;
+        /// Changes with any command, and with the options of the server and the user mapping.
+        uint64 stamp = 0;
+    };
+
+    Outlook look() const;
+    void work(const Outlook &outlook);
+    void note_failure(const ErrorData *error);
+    void close_session();
+
+    feed::Consumer id_ = pg::own_number();
+    MemoryContext session_context_ = pg::make_context("trickle sync", TopMemoryContext);
+    Session *session_ = nullptr;
+    const char *reason_to_reseed_ = nullptr;
+    uint64 stamp_ = 0;
+    int failures_ = 0;
+    core::Microseconds retry_at_ = 0;
+    core::Microseconds check_at_ = 0;
+};
+
+Worker::Outlook Worker::look() const {
+    std::optional<Generation> generation =
+        scheduler::enabled && pg::hold_extension() ? Generation::find(id_) : std::nullopt;
+    if (!generation || !generation->can_run())
+        return {};
+    const relay::Standing &standing = generation->standing;
+    uint64 endpoint = 0;
+    pg::attempt([&] { endpoint = generation->endpoint().digest(); });
+    return {.can_run = true,
+            .is_staged = generation->definition.is_staged,
+            .has_changes =
+                generation->is_in_snapshot() || standing.position() < standing.progress.head || standing.loss(),
+            .has_replays = std::ranges::count(poisons_of(id_), Poison::State::Due, &Poison::state) > 0,
+            .has_failed = generation->failure_count > 0,
+            .stamp = core::hash_bytes(core::bytes_of(generation->revision), endpoint)};
+}
+
+void Worker::close_session() {
+    session_ = nullptr;
+    MemoryContextReset(session_context_);
+}
+
+void Worker::work(const Outlook &outlook) {
+    scheduler::Service self(role, id_);
+    if (session_ == nullptr) {
+        session_ = Session::open(id_, reason_to_reseed_, session_context_);
+        reason_to_reseed_ = nullptr;
+        // The position may have moved, so the outlook is out of date.
+        self.summon();
+        return session_ ? void() : close_session();
+    }
+    if (outlook.has_replays)
+        replay_due(*session_);
+    Pumped pumped = outlook.has_changes ? pump(*session_, pg::now() + longest_round) : Pumped::CaughtUp;
+    if (pumped == Pumped::CaughtUp && outlook.is_staged) {
+        verify_and_swap(*session_);
+        pumped = Pumped::Stopped;
+    }
+    if (pumped == Pumped::RowsChanged)
+        reason_to_reseed_ = "rows changed in a way that the stream cannot tell";
+    if (pumped != Pumped::CaughtUp)
+        self.summon();
+    if (pumped == Pumped::Stopped || pumped == Pumped::RowsChanged)
+        return close_session();
+    if (pg::now() >= check_at_ && pumped == Pumped::CaughtUp) {
+        session_->check();
+        check_at_ = pg::now() + check_period;
+    }
+    failures_ = 0;
+    if (outlook.has_failed)
+        pg::in_transaction([&] {
+            Generation generation = session_->lock();
+            generation.failure_count = 0;
+            generation.group().error = nullptr;
+            generation.store();
+        });
+}
+
+void Worker::note_failure(const ErrorData *error) {
+    close_session();
+    int code = error->sqlerrcode;
+    if (code == pg::reseed_required || code == pg::feed_corrupt)
+        reason_to_reseed_ = "the stream no longer has its next changes";
+    // The next session deals with these, unless they keep coming.
+    bool is_routine = pg::is_busy(error) || code == ERRCODE_T_R_SERIALIZATION_FAILURE ||
+                      code == pg::destination_taken || code == pg::reseed_required;
+    constexpr int routine_failures = 3, most_doublings = 10;
+    retry_at_ = pg::now() + std::min(shortest_backoff << std::min(failures_++, most_doublings), longest_backoff);
+    if (is_routine && failures_ <= routine_failures)
+        return;
+    pg::try_transaction([&] {
+        std::optional<Generation> found = pg::hold_extension() ? Generation::find(id_) : std::nullopt;
+        if (!found || !(found = found->locked())->can_run())
+            return;
+        relay::Group &group = found->group();
+        if (!group.error || strcmp(group.error, error->message) != 0)
+            ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
+        group.error = error->message;
+        found->failure_count++;
+        found->store();
+    });
+}
+
+scheduler::Service::Round Worker::do_round() {
+    table::free_evicted_plans();
+    Outlook outlook;
+    if (pg::try_transaction([&] { outlook = look(); }))
+        return {};
+    if (!outlook.can_run || std::exchange(stamp_, outlook.stamp) != outlook.stamp) {
+        close_session();
+        failures_ = 0;
+        retry_at_ = 0;
+    }
+    if (!outlook.can_run || pg::now() < retry_at_ || !pg::try_lock_for_session(pg::Lock::Destination, id_))
+        return {outlook.can_run};
+    ErrorData *error = pg::catch_error([&] { work(outlook); });
+    if (error)
+        note_failure(error);
+    pg::release_session_locks();
+    return {};
+}
+
+void on_transaction(XactEvent event, void *) {
+    if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+        return;
+    for (feed::Consumer id : std::exchange(due_at_commit, {}))
+        if (event == XACT_EVENT_COMMIT)
+            scheduler::Service(role, id).summon();
+}
+
+} // namespace
+
+void install() {
+    relay::readers = {.look_after =
+                          [](const relay::Group &group) {
+                              scheduler::Service service(role, group.id);
+                              if (std::optional<Generation> generation = scheduler::enabled && !service.is_running()
+                                                                             ? Generation::find(group.id)
+                                                                             : std::nullopt;
+                                  generation && generation->can_run())
+                                  service.summon();
+                          },
+                      .announce_news = [] { scheduler::Service(role).summon_running(); },
+                      .forget =
+                          [](feed::Consumer id) {
+                              Generation::forget(id);
+                              remove_poisons(id);
+                          },
+                      .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); }};
+    if (process_shared_preload_libraries_in_progress)
+        RegisterXactCallback(on_transaction, nullptr);
+}
+
+void summon_at_commit(feed::Consumer generation) {
+    if (scheduler::shared)
+        pg::in_context(TopTransactionContext, [&] { due_at_commit.intern(generation); });
+}
+
+const char *reason_for_no_worker(feed::Consumer generation) {
+    if (RecoveryInProgress() || !scheduler::enabled)
+        return scheduler::enabled ? "this server is a standby" : "trickle.enabled is off";
+    if (scheduler::Service(role, generation).is_running())
+        return nullptr;
+    return psprintf("it is waiting for its turn at a process, of which max_worker_processes leaves %d for syncs",
+                    scheduler::max_numbered_services());
+}
+
+} // namespace trickle::sync
+
+extern "C" PGDLLEXPORT void trickle_sync_main(Datum database) {
+    using namespace trickle;
+    scheduler::Service(sync::role, pg::own_number()).serve(DatumGetObjectId(database), [] {
+        static sync::Worker worker;
+        return worker.do_round();
+    });
+}

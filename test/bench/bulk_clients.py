@@ -1,0 +1,73 @@
+"""Loads documents into each service with its own bulk client, from files that are ready beforehand."""
+
+import json
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from support.clients import jetstream
+from support.destinations import Nats, OpenSearch, Served
+
+from .measure import timed
+
+# Each row's key, and its JSON.
+Documents = list[tuple[int, str]]
+BULK_SIZE = 5000
+
+
+def run(*command: object, source: Path | None = None) -> None:
+    with open(source or "/dev/null", "rb") as file:
+        subprocess.run(list(map(str, command)), stdin=file, stdout=subprocess.DEVNULL, check=True)
+
+
+def redis_cli(destination: Served, documents: Documents, folder: Path) -> float:
+    commands = (
+        f"*3\r\n$3\r\nSET\r\n${len(str(key)) + 5}\r\npeer:{key}\r\n${len(row)}\r\n{row}\r\n" for key, row in documents
+    )
+    (file := folder / "commands").write_bytes("".join(commands).encode())
+    return timed(lambda: run("redis-cli", "-p", destination.port, "--pipe", source=file))
+
+
+def nats_publish(destination: Served, documents: Documents, folder: Path) -> float:
+    assert isinstance(destination, Nats)
+    run("cc", "-O2", "-o", folder / "publish", Path(__file__).with_name("nats_publish.c"), "-lnats")
+    (file := folder / "lines").write_text("".join(f"{row}\n" for _, row in documents))
+    jetstream(destination.port, "STREAM.CREATE.peer", name="peer", subjects=["peer"])
+    seconds = timed(lambda: run(folder / "publish", destination.options()["url"], "peer", source=file))
+    if jetstream(destination.port, "STREAM.INFO.peer")["state"]["messages"] != len(documents):
+        raise AssertionError("the bulk client has lost messages")
+    return seconds
+
+
+def curl_bulk(destination: Served, documents: Documents, folder: Path) -> float:
+    assert isinstance(destination, OpenSearch)
+    arguments: list[str] = []
+    for start in range(0, len(documents), BULK_SIZE):
+        lines = (f"{json.dumps({'index': {'_id': str(key)}})}\n{row}\n" for key, row in documents[start:][:BULK_SIZE])
+        (file := folder / f"bulk{start}").write_text("".join(lines))
+        url = f"{destination.options()['url']}/peer/_bulk?filter_path=errors"
+        arguments += [
+            "--next",
+            "-sSf",
+            "--noproxy",
+            "*",
+            "-H",
+            "Content-Type: application/json",
+            "--data-binary",
+            f"@{file}",
+            url,
+        ]
+    destination.call("PUT", "/peer")
+    seconds = timed(run, "curl", *arguments[1:])
+    destination.call("POST", "/_refresh")
+    if destination.call("GET", "/peer/_count")["count"] != len(documents):
+        raise AssertionError("the bulk client has lost documents")
+    return seconds
+
+
+# Each returns the seconds that it took.
+CLIENTS: dict[str, Callable[[Served, Documents, Path], float]] = {
+    "redis": redis_cli,
+    "nats": nats_publish,
+    "opensearch": curl_bulk,
+}

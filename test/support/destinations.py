@@ -1,0 +1,271 @@
+"""Each destination as its users see it, and as an accident might change it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import redis
+from psycopg.sql import SQL, Identifier
+from psycopg.types.json import Jsonb
+
+from .clients import http_json, jetstream, nats_requests, stored_messages
+from .cluster import Cluster
+from .database import Session
+from .services import LOOPBACK, NatsServer, OpenSearchServer, RedisServer, Service
+from .streams import exact_json, frozen
+from .waiting import until
+
+# The modules that are built for the server under test.
+KINDS = os.environ.get("TRICKLE_DESTINATIONS", "").split()
+# What the servers of the tests take at most.
+LARGEST_ROW = 1024 * 1024
+
+Document = dict[str, Any]
+
+
+class Destination:
+    """The methods that change a row are for a target whose key is the integer `id`."""
+
+    kind: str
+    is_keyed = True
+
+    def options(self) -> dict[str, str]:
+        raise NotImplementedError
+
+    def rows(self, target: str, sync: str) -> list[Document]:
+        raise NotImplementedError
+
+    def put(self, target: str, row: Document) -> None:
+        raise NotImplementedError
+
+    def remove(self, target: str, key: int) -> None:
+        raise NotImplementedError
+
+    def checkpoint(self, sync: str) -> str:
+        raise NotImplementedError
+
+    def set_checkpoint(self, sync: str, text: str) -> None:
+        raise NotImplementedError
+
+    def wipe(self) -> None:
+        raise NotImplementedError
+
+    def crash(self) -> None:
+        raise NotImplementedError
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+
+class Postgres(Destination):
+    kind = "postgres"
+
+    def __init__(self, cluster: Cluster) -> None:
+        self.cluster = cluster
+        self.session: Session = cluster.database().connect()
+
+    def options(self) -> dict[str, str]:
+        return {"url": f"postgresql:///postgres?host={self.cluster.folder}", "user": "postgres"}
+
+    def rows(self, target: str, sync: str) -> list[Document]:
+        name = Identifier(target).as_string(self.session)
+        if self.session.value("SELECT to_regclass(%s) IS NULL", (name,)):
+            return []
+        found = self.session.execute(SQL("SELECT to_jsonb(t.*)::text FROM {} t").format(Identifier(target)))
+        return [exact_json(row) for (row,) in found]
+
+    def put(self, target: str, row: Document) -> None:
+        self.remove(target, row["id"])
+        self.session.execute(
+            f"INSERT INTO {target} SELECT * FROM jsonb_populate_record(NULL::{target}, %s)", (Jsonb(row),)
+        )
+
+    def remove(self, target: str, key: int) -> None:
+        self.session.execute(f"DELETE FROM {target} WHERE id = {key}")
+
+    def checkpoint(self, sync: str) -> str:
+        return str(
+            self.session.value("SELECT checkpoint FROM trickle_checkpoint WHERE sync = %s AND NOT is_staged", (sync,))
+        )
+
+    def set_checkpoint(self, sync: str, text: str) -> None:
+        self.session.execute("UPDATE trickle_checkpoint SET checkpoint = %s WHERE sync = %s", (text, sync))
+
+    def wipe(self) -> None:
+        self.session.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+
+    def crash(self) -> None:
+        self.cluster.stop("immediate")
+
+    def start(self) -> None:
+        self.cluster.start()
+        self.session = self.cluster.database().connect()
+
+
+class Served(Destination):
+    scheme: str
+
+    def __init__(self, server: Service) -> None:
+        self.server, self.port = server, server.port
+
+    def options(self) -> dict[str, str]:
+        return {"url": f"{self.scheme}://{LOOPBACK}:{self.port}"}
+
+    def crash(self) -> None:
+        self.server.kill()
+
+    def start(self) -> None:
+        self.server.start()
+
+
+class Redis(Served):
+    kind = scheme = "redis"
+
+    @property
+    def client(self) -> Any:
+        return redis.Redis(LOOPBACK, self.port, decode_responses=True)
+
+    def rows(self, target: str, sync: str) -> list[Document]:
+        script = "local all = {} for i, k in ipairs(redis.call('KEYS', ARGV[1])) do all[i] = redis.call('GET', k) end"
+        pattern = "".join(f"\\{letter}" if letter.isascii() else letter for letter in target) + ":*"
+        return [exact_json(text) for text in self.client.eval(f"{script} return all", 0, pattern)]
+
+    def put(self, target: str, row: Document) -> None:
+        self.client.set(f"{target}:{row['id']}", frozen(row))
+
+    def remove(self, target: str, key: int) -> None:
+        self.client.delete(f"{target}:{key}")
+
+    def checkpoint(self, sync: str) -> str:
+        return str(self.client.get(f"trickle:checkpoint:{sync}"))
+
+    def set_checkpoint(self, sync: str, text: str) -> None:
+        self.client.set(f"trickle:checkpoint:{sync}", text)
+
+    def wipe(self) -> None:
+        self.client.flushall()
+
+    def start(self) -> None:
+        super().start()
+        until(lambda: not self.client.info("persistence")["loading"])
+
+
+def encoded(text: str, kept: str) -> str:
+    return "".join(
+        chr(b) if chr(b) in f"0123456789abcdefghijklmnopqrstuvwxyz{kept}" else f"%{b:02x}" for b in text.encode()
+    )
+
+
+class Nats(Served):
+    """Its rows are what a consumer would have, which fails on a message that is repeated or out of order."""
+
+    kind = scheme = "nats"
+    is_keyed = False
+
+    @staticmethod
+    def token(text: str) -> str:
+        return encoded(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZ_-")
+
+    def messages(self, sync: str) -> list[dict[str, Any]]:
+        stream = f"trickle_{self.token(sync)}"
+        state = jetstream(self.port, f"STREAM.INFO.{stream}").get("state", {"messages": 0})
+        found = stored_messages(self.port, stream, range(1, state["messages"] + 1))
+        return [{**message, **exact_json(message["data"])} for message in found]
+
+    def rows(self, target: str, sync: str) -> list[Document]:
+        rows: dict[str, Document] = {}
+        messages = self.messages(sync)
+        places = [(m["seed"], m["stream_position"], m["ordinal"], m["part"]) for m in messages if not m["is_replay"]]
+        assert places == sorted(set(places))
+        for message in messages:
+            if message["subject"] != f"trickle.{self.token(sync)}.{self.token(target)}":
+                continue
+            if message["op"] == "TRUNCATE":
+                rows.clear()
+            elif message["op"] == "DELETE":
+                rows.pop(frozen(message.get("key", message.get("old"))), None)
+            else:
+                rows[frozen(message.get("key", message["new"]))] = message["new"]
+        return list(rows.values())
+
+    def _stored(self, sync: str) -> list[str]:
+        last = jetstream(self.port, "STREAM.MSG.GET.trickle-checkpoints", last_by_subj=f"trickle-checkpoints.{sync}")
+        sequence = last["message"]["seq"]
+        return str(stored_messages(self.port, "trickle-checkpoints", range(sequence, sequence + 1))[0]["data"]).split(
+            " ", 2
+        )
+
+    def checkpoint(self, sync: str) -> str:
+        return self._stored(sync)[2]
+
+    def set_checkpoint(self, sync: str, text: str) -> None:
+        nats_requests(self.port, [(f"trickle-checkpoints.{sync}", " ".join([*self._stored(sync)[:2], text]))])
+
+    def wipe(self) -> None:
+        for stream in jetstream(self.port, "STREAM.NAMES")["streams"] or []:
+            jetstream(self.port, f"STREAM.DELETE.{stream}")
+
+
+class OpenSearch(Served):
+    kind, scheme = "opensearch", "http"
+
+    def call(self, method: str, path: str, body: object = None) -> Any:
+        return http_json(self.port, method, path, body)
+
+    def rows(self, target: str, sync: str) -> list[Document]:
+        alias = (encoded(target[0], "") + encoded(target[1:], "._-")).replace("%", "%25")
+        self.call("POST", f"/{alias}/_refresh")
+        found = self.call("POST", f"/{alias}/_search", {"size": 10000})
+        return [hit["_source"] for hit in found.get("hits", {"hits": []})["hits"]]
+
+    def put(self, target: str, row: Document) -> None:
+        self.call("PUT", f"/{target}/_doc/{row['id']}", row)
+
+    def remove(self, target: str, key: int) -> None:
+        self.call("DELETE", f"/{target}/_doc/{key}")
+
+    def checkpoint(self, sync: str) -> str:
+        return str(self.call("GET", f"/trickle-checkpoints/_doc/live-{sync}")["_source"]["checkpoint"])
+
+    def set_checkpoint(self, sync: str, text: str) -> None:
+        self.call("POST", f"/trickle-checkpoints/_update/live-{sync}", {"doc": {"checkpoint": text}})
+
+    def wipe(self) -> None:
+        self.call("DELETE", "/*")
+
+    def is_ready(self) -> bool:
+        with suppress(OSError):
+            return self.call("GET", "/_cluster/health").get("status") in ("green", "yellow")
+        return False
+
+    def start(self) -> None:
+        super().start()
+        until(self.is_ready, 120)
+
+
+@contextmanager
+def running(kind: str, for_speed: bool = False) -> Iterator[Destination]:
+    """For tests, a server is small, quick to start, and takes no row over LARGEST_ROW if it can be told so."""
+    if kind == "postgres":
+        settings = (
+            {"shared_buffers": "2GB", "max_wal_size": "8GB", "wal_retrieve_retry_interval": "10ms"}
+            if for_speed
+            else {"fsync": "off"}
+        )
+        with Cluster({**settings, "shared_preload_libraries": ""}) as cluster:
+            yield Postgres(cluster)
+    elif kind == "redis":
+        with RedisServer(*([] if for_speed else ["--appendonly", "yes", "--proto-max-bulk-len", LARGEST_ROW])) as store:
+            yield Redis(store)
+    elif kind == "nats":
+        with NatsServer() as broker:
+            yield Nats(broker)
+    else:
+        jvm = ["-Xms2g", "-Xmx2g"] if for_speed else ["-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
+        with OpenSearchServer(
+            *jvm, settings=[] if for_speed else [f"http.max_content_length: {LARGEST_ROW}b"]
+        ) as engine:
+            search = OpenSearch(engine)
+            until(search.is_ready, 120)
+            yield search

@@ -1,0 +1,333 @@
+"""What every destination has to get right, against real servers."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pytest
+
+from support.checks import ITEMS, StreamTable, raises
+from support.destinations import KINDS, LARGEST_ROW, running
+from support.streams import create_stream, frozen
+from support.syncs import Sync, create_server, with_field
+from support.waiting import WaitPoint, until
+
+CHANGES = """
+    INSERT INTO item SELECT max(id) + 1, 1, 1, 'new' FROM item;
+    UPDATE item SET amount = amount + 1 WHERE id % 2 = 0;
+    DELETE FROM item WHERE id = (SELECT min(id) FROM item)"""
+HOSTILE = [
+    "",
+    " ",
+    "a",
+    "A",
+    "a:b",
+    "a%3Ab",
+    "%",
+    "%00",
+    "*",
+    "{a}",
+    "../x",
+    "?#&",
+    "'; DROP TABLE item; --",
+    '"}\n{"',
+    "\\",
+    "\r\nFLUSHALL\r\n",
+    "é😀\u2028",
+]
+
+
+@pytest.fixture(scope="module", params=KINDS)
+def server(request):
+    with running(request.param) as destination:
+        yield destination
+
+
+@pytest.fixture
+def destination(server, session):
+    server.wipe()
+    create_server(session, server.kind, server.options())
+    session.execute(ITEMS)
+    create_stream(session, "item")
+    return server
+
+
+@pytest.fixture
+def sync(session, destination):
+    made = Sync(session, destination).create()
+    made.catch_up()
+    return made
+
+
+def test_it_passes_the_kit(session, destination):
+    results = session.rows("SELECT test, passed, detail FROM trickle.check_destination('far')")
+    assert len(results) >= 7 and [each for each in results if not each[1]] == []
+
+
+def test_it_follows_changes_keys_and_truncates(session, sync):
+    for change in [
+        CHANGES,
+        "UPDATE item SET id = id + 100 WHERE id > 5",
+        "UPDATE item SET id = -2 WHERE id = 2; UPDATE item SET id = 2 WHERE id = 3; UPDATE item SET id = 3 WHERE id = -2",
+        "INSERT INTO item VALUES (50); TRUNCATE item; INSERT INTO item VALUES (2, 2, 2), (51, 1, 1)",
+        "TRUNCATE item",
+    ]:
+        session.execute(change)
+        sync.catch_up()
+    assert sync.reseeds() == (0, None)
+
+
+def test_it_keeps_a_joined_and_aggregated_document(session, destination):
+    query = """SELECT k.name, count(*) AS items, sum(amount * 1.5) AS total, jsonb_agg(i.id ORDER BY i.id) AS ids
+        FROM item i LEFT JOIN kind k ON k.id = i.kind GROUP BY k.name"""
+    session.execute(
+        "CREATE TABLE kind (id int PRIMARY KEY, name text); INSERT INTO kind VALUES (0, 'nut'), (1, 'bolt')"
+    )
+    document = StreamTable(session, "document", query)
+    create_stream(session, "document", name="documents")
+    sync = Sync(session, destination).create("documents")
+    for change in [CHANGES, "INSERT INTO kind VALUES (2, 'gear')", "DELETE FROM kind WHERE id = 0", CHANGES]:
+        session.execute(change)
+        document.refresh()
+        sync.catch_up(query, "document")
+
+
+def test_a_transaction_larger_than_a_batch_arrives_whole(session, sync):
+    session.execute("INSERT INTO item SELECT n, 0, n, repeat('x', 9000) FROM generate_series(10, 1000) n")
+    session.execute("UPDATE item SET amount = 0 WHERE id IN (10, 1000)")
+    sync.catch_up()
+
+
+@pytest.mark.parametrize("point", ["sync_written", "sync_claimed"])
+def test_a_worker_that_is_killed_before_its_checkpoint_loses_and_repeats_nothing(database, session, sync, point):
+    with WaitPoint(database, point) as stop:
+        sync.alter(max_rows=2)
+        for _ in range(3):
+            session.execute(CHANGES)
+        (worker,) = until(stop.stopped)
+        session.execute("SELECT pg_terminate_backend(%s, 10000)", (worker,))
+    sync.catch_up()
+    assert sync.reseeds() == (0, None)
+
+
+def test_it_replays_to_a_destination_that_has_gone_back(session, destination, sync):
+    before, old_rows = destination.checkpoint("out"), destination.rows("item", "out")
+    session.execute(CHANGES)
+    session.execute(CHANGES)
+    sync.catch_up()
+    sync.pause()
+    position = sync.shown("acknowledged_position")
+    # Some of what followed the checkpoint is still there, and so is delivered twice.
+    for row in old_rows if destination.is_keyed else []:
+        destination.put("item", row)
+    destination.set_checkpoint("out", before)
+    sync.alter("ACTIVE")
+    until(lambda: f"position={position} " in destination.checkpoint("out"))
+    sync.catch_up()
+    assert sync.reseeds() == (0, None)
+
+
+def test_it_reseeds_a_destination_that_has_gone_ahead(session, destination, sync):
+    if destination.is_keyed:
+        destination.put("item", {"id": 99})
+    destination.set_checkpoint("out", with_field(destination.checkpoint("out"), "position", 1000))
+    until(lambda: sync.reseeds()[0])
+    sync.catch_up()
+    assert sync.reseeds() == (1, "the destination is ahead of this database")
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+def test_it_reseeds_a_destination_that_is_wiped(session, destination, sync, is_busy):
+    destination.wipe()
+    if is_busy:
+        session.execute(CHANGES)
+    sync.catch_up()
+    assert sync.reseeds()[0] == 1
+
+
+def test_it_waits_out_a_restart_and_calls_nothing_poison(session, destination, sync):
+    sync.alter(on_error="quarantine")
+    destination.crash()
+    try:
+        session.execute(CHANGES)
+        sync.wait_for("status = 'RETRYING' AND last_error ~ 'server \"far\"'")
+    finally:
+        destination.start()
+    sync.alter("ACTIVE")
+    sync.catch_up()
+    assert sync.shown("last_error, failure_count") == (None, 0) and sync.quarantined() == []
+
+
+def test_a_writer_that_another_has_overtaken_stops(session, destination, sync):
+    before = sync.contents()
+    destination.set_checkpoint("out", taken := with_field(destination.checkpoint("out"), "token", 1))
+    if destination.kind != "opensearch":
+        # There, the newer writer would also have moved an alias. The kit has a test of that.
+        session.execute(CHANGES)
+    sync.wait_for_status("SUSPENDED")
+    assert sync.shown("reason") == "a copy of this database has written to the destination"
+    assert (sync.contents(), destination.checkpoint("out")) == (before, taken)
+    sync.alter("ACTIVE")
+    sync.catch_up()
+
+
+def test_a_schema_change_pauses_it_until_it_is_rebuilt(session, sync):
+    session.execute(CHANGES)
+    before = sync.expected("TABLE item")
+    session.execute("ALTER TABLE item RENAME note TO remark; ALTER TABLE item ADD price numeric DEFAULT 1.50")
+    session.execute("UPDATE item SET price = 2 WHERE id = 5")
+    sync.wait_for("status = 'PAUSED' AND reason = 'the mapping of table public.item has changed'")
+    assert sync.contents() == before
+    sync.alter("ACTIVE", on_schema_change="rebuild")
+    sync.catch_up()
+    session.execute("ALTER TABLE item DROP remark, DROP CONSTRAINT item_pkey, ADD PRIMARY KEY (kind, id)")
+    session.execute("UPDATE item SET kind = 7 WHERE id = 5")
+    sync.catch_up()
+
+
+def oversize(session, destination, key):
+    """Makes a row that this destination refuses."""
+    if destination.kind == "postgres":
+        destination.session.execute(f"ALTER TABLE item ADD CHECK (length(note) < {LARGEST_ROW})")
+    session.execute(f"UPDATE item SET amount = 0, note = repeat('x', {LARGEST_ROW} * (id = {key})::int) WHERE id <= 4")
+
+
+def test_a_record_that_the_destination_refuses_pauses_it(session, destination, sync):
+    sync.pause()
+    session.execute("UPDATE item SET amount = 90 WHERE id = 9")
+    before = sync.expected("TABLE item")
+    oversize(session, destination, 3)
+    session.execute("UPDATE item SET amount = 80 WHERE id = 8")
+    sync.alter("ACTIVE")
+    sync.wait_for_status("PAUSED")
+    poison = sync.shown("poison_change_id")
+    assert poison.endswith(":3") and sync.shown("last_error") and sync.quarantined() == []
+    assert sync.shown("queued_transactions") == 2
+    if destination.kind != "opensearch":
+        assert sync.contents() == before
+
+    sync.resolve(poison, "RETRY")
+    sync.wait_for_status("PAUSED")
+    sync.resolve(poison, "QUARANTINE")
+    sync.catch_up("SELECT * FROM item WHERE id <> 3 UNION ALL SELECT 3, 0, 3, NULL")
+    assert sync.quarantined("change_id, changes -> 0 -> 'key', is_superseded") == [(poison, {"id": 3}, False)]
+
+    session.execute("UPDATE item SET note = 'short' WHERE id = 3")
+    sync.catch_up()
+    assert sync.quarantined("is_superseded") == [(True,)]
+    sync.resolve(poison, "REPLAY")
+    assert sync.quarantined() == []
+    sync.catch_up()
+
+
+def test_poison_is_quarantined_by_choice_and_can_be_replayed(session, destination):
+    session.execute("UPDATE item SET note = repeat('x', 300) WHERE id IN (2, 7)")
+    sync = Sync(session, destination).create(on_error="quarantine", max_document_size=200)
+    session.execute("INSERT INTO item VALUES (10, 0, 0, repeat('y', 300)), (11, 0, 0, 'fine')")
+    sync.catch_up("SELECT * FROM item WHERE id NOT IN (2, 7, 10)")
+    assert [key["id"] for (key,) in sync.quarantined("changes -> 0 -> 'key'")] == [2, 7, 10]
+
+    sync.alter(max_document_size="1MB")
+    session.execute("SELECT trickle.resolve_poison(name, change_id, 'REPLAY') FROM trickle.quarantine")
+    sync.catch_up()
+    until(lambda: sync.quarantined() == [])
+
+
+def test_text_in_keys_and_names_stays_text(session, destination):
+    name = "Odd\"; *{x}> /%'\n:é"
+    table = '"' + name.replace('"', '""') + '"'
+    columns = '"k ""1""" text, "K:2\'" text, "v\\ $1" text, PRIMARY KEY ("k ""1""", "K:2\'")'
+    session.execute(f"CREATE TABLE {table} ({columns})")
+    texts = [*HOSTILE, "x" * 600, "x" * 601]
+    insert = (
+        f"INSERT INTO {table.replace('%', '%%')} SELECT a, b, a || b FROM unnest(%s::text[]) a, unnest(%s::text[]) b"
+    )
+    session.execute(insert, (texts, texts[:5]))
+    create_stream(session, table, name="odd")
+    sync = Sync(session, destination, name).create("odd")
+    session.execute(insert, (texts, texts[5:]))
+    sync.catch_up(f"TABLE {table}", name)
+    session.execute(f'DELETE FROM {table} WHERE length("v\\ $1") % 2 = 0')
+    sync.rebuild()
+    sync.catch_up(f"TABLE {table}", name)
+
+
+def test_values_arrive_with_every_digit(session, destination):
+    session.execute(
+        """CREATE TABLE typed AS SELECT 1 AS id, 9223372036854775807 AS big, 1e40 + 0.000000000000000000010 AS exact,
+            'NaN'::float8 AS nan, 0.1::float4 AS tenth, '\\x00ff'::bytea AS bytes, '{{1,NULL},{3,4}}'::int[] AS grid,
+            E'{"a":\\n 1.0}'::json AS loose, timestamptz '2020-02-29 23:59:59.999999+05' AS moment, 'ab'::char(4) AS pad,
+            interval '-1 day +2 hours' AS span, '2020-01-01' AS looks_like_a_date, true AS flag, int4range(1, 5) AS range;
+        ALTER TABLE typed ADD PRIMARY KEY (id)"""
+    )
+    create_stream(session, "typed", name="typed")
+    sync = Sync(session, destination).create("typed")
+    session.execute("INSERT INTO typed (id, exact, nan, looks_like_a_date) VALUES (2, 1, 1, 'no'), (3, 1.5, 1e30, '')")
+    sync.catch_up("TABLE typed", "typed")
+    if destination.is_keyed:
+        assert sync.reconcile() == []
+
+
+def test_reconciling_lists_and_repairs(session, destination, sync):
+    if not destination.is_keyed:
+        with raises("0A000", "cannot be reconciled"):
+            sync.reconcile()
+        return
+    assert sync.reconcile() == []
+    destination.remove("item", 2)
+    destination.put("item", {"id": 3, "kind": 0, "amount": -3, "note": None})
+    destination.put("item", {"id": 77, "kind": 0, "amount": 0, "note": None})
+    problems = [({"id": 2}, "MISSING"), ({"id": 3}, "DIFFERENT"), ({"id": 77}, "EXTRA")]
+    assert sync.reconcile() == sync.reconcile(repair=True) == problems
+    assert sync.reconcile() == [] and sync.contents() == sync.expected("TABLE item")
+    session.execute(CHANGES)
+    sync.catch_up()
+    assert sync.reseeds() == (0, None)
+
+
+def write_until(database, is_over):
+    writer, chance = database.connect(), random.Random(7)
+    while not is_over.wait(0.005):
+        key = chance.randrange(1, 300)
+        writer.execute(
+            chance.choice(
+                [
+                    f"INSERT INTO item VALUES ({key}) ON CONFLICT (id) DO UPDATE SET amount = item.amount + 1",
+                    f"DELETE FROM item WHERE id = {key}",
+                    f"UPDATE item SET id = -id WHERE id = {key} AND NOT EXISTS (SELECT FROM item WHERE id = -{key})",
+                ]
+            )
+        )
+
+
+def test_a_rebuild_under_load_swaps_in_the_new_mapping(database, session, destination, sync):
+    query = "SELECT id, amount * 2 AS twice FROM item"
+    session.execute("INSERT INTO item SELECT generate_series(10, 300)")
+    generation, is_over = sync.shown("generation"), Event()
+    with ThreadPoolExecutor(1) as pool:
+        load = pool.submit(write_until, database, is_over)
+        try:
+            with WaitPoint(database, "sync_verifying") as stop:
+                sync.rebuild(transform=query)
+                if destination.is_keyed:
+                    until(stop.stopped)
+                    # Meanwhile readers have the old mapping, and it is kept current.
+                    session.execute("INSERT INTO item VALUES (1000)")
+                    until(lambda: frozen({"id": 1000, "kind": 0, "amount": 1, "note": None}) in sync.contents())
+            sync.wait_for(f"generation > {generation} AND NOT is_in_snapshot")
+            for _ in range(3 * destination.is_keyed):
+                assert sync.reconcile() == []
+        finally:
+            is_over.set()
+        load.result()
+    sync.catch_up(query)
+
+
+def test_a_worker_that_is_killed_in_the_swap_finishes_it(database, session, destination, sync):
+    with WaitPoint(database, "sync_swapped" if destination.is_keyed else "sync_written") as stop:
+        sync.rebuild(columns=["amount"])
+        (worker,) = until(stop.stopped)
+        session.execute(CHANGES)
+        session.execute("SELECT pg_terminate_backend(%s, 10000)", (worker,))
+    sync.catch_up("SELECT id, amount FROM item")
+    assert sync.reseeds()[0] == 1
