@@ -12,6 +12,8 @@ pytest.register_assert_rewrite("support.checks", "support.streams", "support.syn
 
 from support import Cluster, interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
+from support.destinations import running  # noqa: E402
+from support.syncs import Sync, prepare  # noqa: E402
 
 SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off", "trickle.wait_points": "on"}
 LOGICAL = {"wal_level": "logical", "max_worker_processes": 16}
@@ -145,3 +147,23 @@ def method(request):
 def totals(session):
     """Sums over a small table, item. Unlike a keyed copy, they go wrong if a change is applied twice."""
     return StreamTable.totals(session)
+
+
+@pytest.fixture(scope="session")
+def far_cluster():
+    with running("postgres") as destination:
+        yield destination
+
+
+@pytest.fixture
+def destination(far_cluster, session):
+    """An empty PostgreSQL as the server far, and the stream s of the table item."""
+    return prepare(session, far_cluster)
+
+
+@pytest.fixture
+def sync(session, destination):
+    """The sync out, with no options, once it has caught up."""
+    made = Sync(session, destination).create()
+    made.catch_up()
+    return made

@@ -1,21 +1,21 @@
 """What every destination has to get right, against real servers."""
 
+import itertools
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
 import pytest
 
-from support.checks import ITEMS, StreamTable, raises
+from guarded import GUARDED, PASSWORD
+from support.checks import StreamTable, raises
 from support.destinations import KINDS, LARGEST_ROW, running
 from support.streams import create_stream, frozen
-from support.syncs import Sync, create_server, with_field
+from support.syncs import CHANGES, Sync, create_server, prepare, with_field
+from support.tls import Certificates
 from support.waiting import WaitPoint, until
 
-CHANGES = """
-    INSERT INTO item SELECT max(id) + 1, 1, 1, 'new' FROM item;
-    UPDATE item SET amount = amount + 1 WHERE id % 2 = 0;
-    DELETE FROM item WHERE id = (SELECT min(id) FROM item)"""
 HOSTILE = [
     "",
     " ",
@@ -37,7 +37,8 @@ HOSTILE = [
 ]
 
 
-@pytest.fixture(scope="module", params=KINDS)
+# OpenSearch first, where pytest puts the tests for it alone, so that it starts once.
+@pytest.fixture(scope="module", params=KINDS[::-1])
 def server(request):
     with running(request.param) as destination:
         yield destination
@@ -45,18 +46,7 @@ def server(request):
 
 @pytest.fixture
 def destination(server, session):
-    server.wipe()
-    create_server(session, server.kind, server.options())
-    session.execute(ITEMS)
-    create_stream(session, "item")
-    return server
-
-
-@pytest.fixture
-def sync(session, destination):
-    made = Sync(session, destination).create()
-    made.catch_up()
-    return made
+    return prepare(session, server)
 
 
 def test_it_passes_the_kit(session, destination):
@@ -331,3 +321,65 @@ def test_a_worker_that_is_killed_in_the_swap_finishes_it(database, session, dest
         session.execute("SELECT pg_terminate_backend(%s, 10000)", (worker,))
     sync.catch_up("SELECT id, amount FROM item")
     assert sync.reseeds()[0] == 1
+
+
+def test_tls_is_verified_and_logins_work(cluster, session, destination, new_user):
+    files, user, numbers = Certificates(cluster.folder), new_user(), itertools.count()
+    role = user.value("SELECT current_user")
+    session.execute(f"GRANT SELECT ON trickle_streams.s TO {role}")
+
+    def error_with(url, login, authority="ca.crt"):
+        name = f"n{next(numbers)}"
+        create_server(session, destination.kind, {"url": url, "ca_file": files[authority], **login}, name, role)
+        session.execute(f"GRANT USAGE ON FOREIGN SERVER {name} TO {role}")
+        sync = Sync(user, destination, name).create(server=name, targets=name)
+        sync.wait_for("last_written_at IS NOT NULL OR last_error IS NOT NULL")
+        error = sync.shown("last_error")
+        assert PASSWORD not in str(user.rows("TABLE trickle.syncs"))
+        user.execute("SELECT trickle.drop_sync(%s)", (name,))
+        return error
+
+    with GUARDED[destination.kind](files, destination) as ways:
+        assert [error_with(url, login) for url, login in ways] == [None] * len(ways)
+        url, login = ways[0]
+        assert re.search("(?i)auth|wrongpass", error_with(url, {**login, "password": f"{PASSWORD}?"}))
+        for error in (error_with(url, login, "stranger.crt"), error_with(url.replace("localhost", "127.0.0.1"), login)):
+            assert re.search("(?i)certificate|ssl", error)
+    assert PASSWORD not in cluster.log.read_text(errors="replace")
+
+
+@pytest.mark.parametrize("server", set(KINDS) & {"opensearch"}, indirect=True)
+def test_opensearch_checks_each_item_and_waits_out_a_block(session, destination, sync):
+    sync.alter(on_error="quarantine")
+    destination.call("PUT", "/item/_mapping", {"properties": {"note": {"type": "integer"}}})
+    session.execute("UPDATE item SET note = CASE WHEN id = 4 THEN 'four' ELSE id::text END")
+    sync.catch_up("SELECT id, kind, amount, nullif(note, 'four') AS note FROM item")
+    assert sync.quarantined("changes -> 0 -> 'key', error ~ 'mapper_parsing'") == [({"id": 4}, True)]
+
+    sync.alter(timeout="500ms")
+    for block, error in [("read_only_allow_delete", "429"), ("write", "cluster_block")]:
+        destination.call("PUT", "/item/_settings", {f"index.blocks.{block}": True})
+        session.execute("UPDATE item SET amount = amount + 1, note = NULL")
+        sync.wait_for(f"last_error ~ '{error}'")
+        destination.call("PUT", "/item/_settings", {f"index.blocks.{block}": None})
+        sync.catch_up()
+    assert len(sync.quarantined()) == 1
+
+
+@pytest.mark.parametrize("server", set(KINDS) & {"opensearch"}, indirect=True)
+def test_opensearch_swaps_the_alias_between_versioned_indexes(session, destination, sync):
+    def indexes():
+        return {name: "item" in found["aliases"] for name, found in destination.call("GET", "/item*/_alias").items()}
+
+    assert indexes() == {f"item-trickle-{sync.shown('generation')}": True}
+    version = destination.call("GET", "/item/_doc/1")["_version"]
+    sync.rebuild()
+    sync.catch_up()
+    assert indexes() == {f"item-trickle-{sync.shown('generation')}": True}
+    assert destination.call("GET", "/item/_doc/1")["_version"] > version > 1
+
+    destination.call("DELETE", "/item-trickle-*")
+    session.execute(CHANGES)
+    sync.catch_up()
+    destination.call("PUT", "/taken")
+    Sync(session, destination, "other").create(targets="taken").wait_for("last_error ~ 'trickle has not made'")

@@ -9,6 +9,7 @@ from support.cluster import Installation
 from support.outputs import Consumer, refresh_graph
 from support.shop import ROLES, Shop, instance_id
 from support.streams import Group, create_stream
+from support.syncs import Sync, create_server
 from support.waiting import until
 
 BOTH = {**SETTINGS, **LOGICAL}
@@ -59,7 +60,15 @@ def check_group_starts_afresh(session, group):
     group.follow("item")
 
 
-def test_tables_follow_after_an_upgrade(results):
+def check_sync_waits_to_be_resumed(session, destination):
+    sync = Sync(session, destination)
+    assert sync.shown("status") == "SUSPENDED"
+    sync.alter("ACTIVE")
+    sync.catch_up()
+
+
+def test_tables_follow_after_an_upgrade(results, far_cluster):
+    far_cluster.wipe()
     with Cluster(BOTH, Installation.exported("TRICKLE_OLD")) as old:
         old.database().connect().execute(ROLES)
         shops = {method: Shop(old.create_database(method.lower())) for method in ("TRIGGER", "WAL")}
@@ -72,6 +81,8 @@ def test_tables_follow_after_an_upgrade(results):
             refresh_graph(session, "totals")
             create_stream(session, "item")
             group = Group.create(session, "SNAPSHOT")
+            create_server(session, "postgres", far_cluster.options())
+            Sync(session, far_cluster).create().catch_up()
             session.execute(FIT_FOR_THE_TEST_SERVERS)
         old.restart({"trickle.enabled": "off"})
         for shop in shops.values():
@@ -99,6 +110,7 @@ def test_tables_follow_after_an_upgrade(results):
                     assert moved.session.rows(private) == []
                 check_consumer_starts_afresh(new.database("coordinated").connect(), consumer)
                 check_group_starts_afresh(new.database("coordinated").connect(), group)
+                check_sync_waits_to_be_resumed(new.database("coordinated").connect(), far_cluster)
             finally:
                 shutil.copyfile(new.log, results / "upgrade.log")
             assert not CRASH.search(new.log.read_bytes())

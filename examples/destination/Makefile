@@ -7,4 +7,5 @@ SHLIB_LINK = -lsqlite3
 PG_CONFIG ?= pg_config
 TRICKLE_INCLUDE ?= $(shell $(PG_CONFIG) --includedir-server)/extension/trickle
 PG_CPPFLAGS = -I$(TRICKLE_INCLUDE)
-include $(shell $(PG_CONFIG) --pgxs)
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)

@@ -63,7 +63,8 @@ Collector::Collector(const Generation &generation, Place start, std::span<const 
 void Collector::block(Obstacle obstacle, const Change &change) {
     batch_.obstacle = obstacle;
     batch_.obstacle_position = change.number(Change::position);
-    batch_.obstacle_table = MemoryContextStrdup(context_, TextDatumGetCString(change.get(Change::relation)));
+    batch_.obstacle_table = MemoryContextStrdup(
+        context_, change.table ? change.table->name : TextDatumGetCString(change.get(Change::relation)));
 }
 
 TrickleRecord Collector::begin_record(const Change &change, TrickleOperation operation, uint32 target, int32 part) {

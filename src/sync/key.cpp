@@ -23,6 +23,8 @@ pg::Vector<Key> unique_keys(const relay::Table &table) {
     // A parent's index does not hold across its children.
     if (get_rel_relkind(table.root) == RELKIND_RELATION && find_inheritance_children(table.root, NoLock) != NIL)
         return keys;
+    // The transaction that dropped the index may have been ordered since the last look at the catalogs.
+    InvalidateCatalogSnapshot();
     pg::each_system_row(
         IndexRelationId, IndexIndrelidIndexId, Anum_pg_index_indrelid, table.root, nullptr, [&](HeapTuple row) {
             const auto &index = pg::form_of<FormData_pg_index>(row);

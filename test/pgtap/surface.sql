@@ -52,6 +52,11 @@ FROM (VALUES
     ('wait_for_stream', $$stream text, group_name text, timeout interval DEFAULT '00:00:10'$$, 'boolean'),
     ('create_transformation', $$name text, stream text, handler regprocedure, options jsonb DEFAULT '{}'$$, 'void'),
     ('drop_transformation', 'name text, if_exists boolean', 'void'),
+    ('create_sync', $$name text, stream text, server name, options jsonb DEFAULT '{}'::jsonb, if_not_exists$$, 'void'),
+    ('alter_sync', 'name text, options jsonb DEFAULT NULL::jsonb, status text DEFAULT NULL', 'void'),
+    ('rebuild_sync', 'name text, options jsonb DEFAULT NULL', 'void'),
+    ('reconcile_sync', 'name text, repair boolean DEFAULT false', 'TABLE(relation text, key jsonb, problem text)'),
+    ('drop_sync', 'name text, if_exists boolean', 'void'),
     ('resolve_poison', 'name text, change_id text, action text', 'void')
 ) AS expected (name, arguments, result);
 

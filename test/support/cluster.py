@@ -162,7 +162,12 @@ class Cluster:
         self._server = None
 
     def database(self, name: str = "postgres") -> Database:
-        return Database(name, make_conninfo(host=str(self.folder), user="postgres", dbname=name))
+        return Database(
+            name,
+            make_conninfo(
+                host=str(self.folder), port=str(self.settings.get("port", 5432)), user="postgres", dbname=name
+            ),
+        )
 
     def create_database(self, name: str | None = None, extension: bool = True) -> Database:
         database = self.database(name or f"scratch_{next(self._numbers)}")

@@ -8,11 +8,16 @@ from typing import Any
 from psycopg.sql import SQL, Identifier, Literal
 from psycopg.types.json import Jsonb
 
+from .checks import ITEMS
 from .database import Row, Session
 from .destinations import Destination
-from .streams import exact_json, frozen
+from .streams import create_stream, exact_json, frozen
 from .waiting import until
 
+CHANGES = """
+    INSERT INTO item SELECT max(id) + 1, 1, 1, 'new' FROM item;
+    UPDATE item SET amount = amount + 1 WHERE id % 2 = 0;
+    DELETE FROM item WHERE id = (SELECT min(id) FROM item)"""
 OF_USER = {"user", "password", "token", "nkey", "nkey_seed", "jwt", "cert_file", "key_file", "password_required"}
 
 
@@ -30,6 +35,15 @@ def create_server(
     session.execute(f"CREATE EXTENSION IF NOT EXISTS trickle_{kind}")
     session.execute(SQL(f"CREATE SERVER {name} FOREIGN DATA WRAPPER trickle_{kind} {{}}").format(listed(False)))
     session.execute(SQL(f"CREATE USER MAPPING FOR {role} SERVER {name} {{}}").format(listed(True)))
+
+
+def prepare(session: Session, destination: Destination) -> Destination:
+    """Empties it, makes it the server far, and creates the table item with the stream s."""
+    destination.wipe()
+    create_server(session, destination.kind, destination.options())
+    session.execute(ITEMS)
+    create_stream(session, "item")
+    return destination
 
 
 def with_field(checkpoint: str, name: str, change: int) -> str:

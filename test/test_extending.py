@@ -1,0 +1,147 @@
+"""The examples of a destination and of a codec build, pass their kits and work; and the kits can tell if they do not."""
+
+import os
+import shutil
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+from conftest import LOGICAL
+from support import ROOT
+from support.checks import ITEMS, StreamTable, buffer_of, raises, set_capture
+from support.destinations import Destination
+from support.outputs import Consumer, refresh_graph
+from support.streams import Group, create_stream, exact_json
+from support.syncs import CHANGES, Sync, prepare
+
+SECRET = "a rather secret note"
+
+
+def build(cluster, folder, example, name, *change):
+    """Installs the example's module under this name, with one text in its source replaced by another."""
+    shutil.copytree(ROOT / "examples" / example, folder, dirs_exist_ok=True)
+    (source,) = folder.glob("*.c")
+    if change:
+        assert change[0] in source.read_text()
+        source.write_text(source.read_text().replace(*change))
+    # The compiler that built the server may be installed beside it.
+    environment = {**os.environ, "PATH": os.pathsep.join([str(cluster.bindir), os.environ["PATH"]])}
+    settings = [f"PG_CONFIG={cluster.program('pg_config')}", f"TRICKLE_INCLUDE={ROOT / 'include'}", "with_llvm=no"]
+    subprocess.run(["make", "-s", "-C", folder, *settings], check=True, env=environment)
+    shutil.copy(source.with_suffix(".so"), cluster.pkglibdir / f"{name}.so")
+    for file in [*folder.glob("*.control"), *folder.glob("*.sql")]:
+        shutil.copy(file, cluster.installation.sharedir / "extension")
+
+
+def failures(session, kit, argument):
+    results = session.rows(f"SELECT test, passed FROM trickle.{kit}(%s)", (argument,))
+    assert len(results) >= 5
+    return [test for test, passed in results if not passed]
+
+
+class Sqlite(Destination):
+    kind = "sqlite"
+
+    def __init__(self, path):
+        self.path = path
+
+    def options(self):
+        return {"path": str(self.path)}
+
+    def wipe(self):
+        self.path.unlink(missing_ok=True)
+
+    def rows(self, target, sync):
+        with closing(sqlite3.connect(self.path)) as file:
+            return [exact_json(row) for (row,) in file.execute("SELECT document FROM row WHERE target = ?", (target,))]
+
+
+@pytest.fixture
+def sqlite(cluster, session, tmp_path):
+    build(cluster, tmp_path, "destination", "trickle_sqlite")
+    return prepare(session, Sqlite(cluster.folder / "example.db"))
+
+
+def test_example_destination_passes_the_kit_and_follows(session, sqlite):
+    assert failures(session, "check_destination", "far") == []
+    assert "RECONCILIATION" in session.value("SELECT capabilities FROM trickle.destinations")
+    sync = Sync(session, sqlite).create()
+    session.execute(CHANGES)
+    sync.catch_up()
+    sync.rebuild(columns=["kind"])
+    sync.catch_up("SELECT id, kind FROM item")
+    assert sync.reconcile() == []
+
+
+@pytest.mark.parametrize(
+    "fault, test",
+    [
+        (("strcmp(found, batch->expected) != 0", "false"), "a stale writer changes nothing"),
+        (('"DELETE FROM row WHERE target = ?"', '"DELETE FROM row"'), "a truncate empties one target"),
+        (("? AND id = ?", "? AND id LIKE '' || ? || 'x'"), "text in keys"),
+    ],
+)
+def test_destination_kit_finds_a_fault(cluster, session, sqlite, tmp_path, fault, test):
+    build(cluster, tmp_path, "destination", "faulty_sqlite", *fault)
+    session.execute("ALTER FOREIGN DATA WRAPPER trickle_sqlite OPTIONS (SET trickle_destination 'faulty_sqlite')")
+    assert any(failure.startswith(test) for failure in failures(session, "check_destination", "far"))
+
+
+def write_key(cluster, name):
+    (cluster.folder / name).write_bytes(os.urandom(32))
+    return cluster.folder / name
+
+
+@pytest.fixture(scope="module")
+def aes(shared_cluster, tmp_path_factory):
+    build(shared_cluster, tmp_path_factory.mktemp("aes"), "codec", "trickle_aes")
+    return {"trickle.batch_codecs": "trickle_aes", "trickle_aes.key_file": write_key(shared_cluster, "key")}
+
+
+def test_example_codec_passes_the_kit_and_a_faulty_one_does_not(cluster, database, session, new_user, aes, tmp_path):
+    build(cluster, tmp_path, "codec", "faulty_aes", "return has_worked ?", "return has_worked || true ?")
+    for name, expected in [("trickle_aes", []), ("faulty_aes", ["it refuses a batch with any byte changed"])]:
+        keyed = database.connect(options=f"-c trickle_aes.key_file={aes['trickle_aes.key_file']}")
+        assert failures(keyed, "check_codec", name) == expected
+    for statement in ("SELECT trickle.check_codec('trickle_aes')", "SET trickle.batch_codecs = 'trickle_aes'"):
+        with raises("42501"):
+            new_user().execute(statement)
+    with raises("58P01"):
+        session.execute("ALTER SYSTEM SET trickle.batch_codecs = 'missing'")
+
+
+def test_batches_are_stored_encrypted_and_read_by_every_consumer(new_cluster, aes, method):
+    session = new_cluster({**LOGICAL, **aes}).create_database().connect()
+    session.execute(f"{ITEMS}; UPDATE item SET note = '{SECRET}'")
+    notes = StreamTable(session, "notes", "SELECT id, note FROM item", orchestration_mode="EXTERNAL")
+    set_capture(session, method)
+    consumer = Consumer(session, "notes").resnapshot()
+    create_stream(session, "item")
+    group = Group.create(session, "SNAPSHOT")
+    session.execute(
+        "UPDATE item SET id = id + 10; INSERT INTO item SELECT n, 0, 0, repeat(md5(n::text), n) FROM generate_series(100, 400) n"
+    )
+    refresh_graph(session, "notes")
+    notes.check()
+    for table in (buffer_of(session), "trickle_relay.snapshot_batch", "trickle_store.output_chunk"):
+        stored = [text for (text,) in session.rows(f"SELECT t::text FROM {table} t")]
+        assert stored and not any(SECRET.encode().hex() in text for text in stored)
+    assert consumer.catch_up() == ["EXACT"]
+    group.follow("item")
+
+
+def test_wrong_key_or_missing_codec_loses_nothing(cluster, session, totals, aes):
+    key = aes["trickle_aes.key_file"]
+    session.execute("INSERT INTO item VALUES (10); SET trickle.batch_codecs = 'trickle_aes'")
+    with raises("TK005", "could not encode"):
+        session.execute("INSERT INTO item VALUES (11)")
+    session.execute(f"SET trickle_aes.key_file = '{key}'; INSERT INTO item VALUES (11)")
+    for setting in (f"trickle_aes.key_file = '{write_key(cluster, 'other')}'", "trickle.batch_codecs = ''"):
+        session.execute(f"SET {setting}")
+        with raises("TK005"):
+            totals.refresh()
+    session.execute(f"SET trickle_aes.key_file = '{key}'; SET trickle.batch_codecs = none, trickle_aes")
+    session.execute("INSERT INTO item VALUES (12)")
+    totals.follow()

@@ -1,0 +1,91 @@
+"""What is particular to PostgreSQL as a destination."""
+
+from support.streams import create_stream
+from support.syncs import CHANGES, Sync, create_server
+from support.waiting import until
+
+FAMILY = """CREATE TABLE child (id int PRIMARY KEY, parent int);
+    CREATE TABLE parent (id int PRIMARY KEY, email text UNIQUE); ALTER TABLE child ADD FOREIGN KEY (parent) REFERENCES parent"""
+
+
+def test_constraints_of_the_users_own_tables_hold(session, destination):
+    for side in (session, destination.session):
+        side.execute(FAMILY)
+    session.execute("INSERT INTO parent VALUES (1, 'a'), (2, 'b'); INSERT INTO child VALUES (1, 1)")
+    create_stream(session, "parent", "child", name="family")
+    sync = Sync(session, destination).create("family")
+    trade = "; ".join(f"UPDATE parent SET email = '{email}' WHERE id = {key}" for email, key in ["x1", "a2", "b1"])
+    for change in [
+        trade,
+        "DELETE FROM parent WHERE id = 2; INSERT INTO parent VALUES (3, 'a'); INSERT INTO child VALUES (2, 3)",
+        "SELECT trickle.rebuild_sync('out')",
+        "DELETE FROM child; TRUNCATE parent CASCADE; INSERT INTO parent VALUES (4); INSERT INTO child VALUES (4, 4)",
+    ]:
+        session.execute(change)
+        sync.catch_up("TABLE parent", "parent")
+        sync.catch_up("TABLE child", "child")
+
+
+def test_deferred_constraint_names_its_record(session, destination, sync):
+    destination.session.execute("ALTER TABLE item ADD UNIQUE (amount) DEFERRABLE INITIALLY DEFERRED")
+    session.execute("UPDATE item SET amount = amount + 1")
+    sync.catch_up()
+    session.execute("INSERT INTO item VALUES (10, 0, 100), (11, 0, 5), (12, 0, 101)")
+    sync.wait_for("status = 'PAUSED' AND poison_change_id LIKE '%%:2'")
+
+
+def test_value_that_does_not_fit_is_poison_and_not_cut_short(session, destination):
+    destination.session.execute(
+        "CREATE DOMAIN short AS varchar(3); CREATE TABLE item (id bigint PRIMARY KEY, note short)"
+    )
+    session.execute("UPDATE item SET note = 'long' WHERE id = 2")
+    Sync(session, destination).create(columns=["note"]).wait_for("status = 'PAUSED' AND last_error ~ 'too long'")
+
+
+def test_values_that_json_would_blur_arrive_exactly(session, destination):
+    session.execute(
+        """CREATE TYPE mood AS ENUM ('glad'); CREATE DOMAIN money2 AS numeric(10, 2);
+        CREATE TABLE odd AS SELECT 1 AS id, 'null'::jsonb AS a, '"x"'::jsonb AS b, '{"k":  1, "k": 2}'::json AS c,
+            '[2:3]={1,2}'::int[] AS d, '-0'::float8 AS e, ARRAY['[1]', NULL, 'null']::jsonb[] AS f, 'glad'::mood AS g,
+            1::money2 AS h, '0044-03-15 BC'::date AS i, B'101' AS j, 1.5::money AS k;
+        ALTER TABLE odd ADD PRIMARY KEY (id)"""
+    )
+    create_stream(session, "odd", name="odd")
+    Sync(session, destination).create("odd").wait_for("NOT is_in_snapshot")
+    assert destination.session.contents("TABLE odd") == session.contents("TABLE odd")
+
+
+def test_rebuild_keeps_the_tables_views_grants_and_own_columns(session, destination, sync):
+    far = destination.session
+    far.execute(
+        "CREATE VIEW ids AS SELECT id FROM item; GRANT SELECT ON item TO PUBLIC; ALTER TABLE item ADD own int DEFAULT 7"
+    )
+    sync.rebuild(transform="SELECT id, kind::text AS kind")
+    sync.catch_up("SELECT id, kind::text, 7 AS own FROM item")
+    assert far.value("SELECT count(*) FROM ids") == 9 and far.value(
+        "SELECT has_table_privilege('public', 'item', 'SELECT')"
+    )
+    assert far.rows("SELECT FROM pg_tables WHERE tablename ~ 'staged'") == []
+
+
+def test_table_that_does_not_suit_is_named_and_left_alone(session, destination):
+    far = destination.session
+    far.execute("CREATE TABLE item (id int); INSERT INTO item VALUES (0)")
+    sync = Sync(session, destination).create(columns=["kind"])
+    sync.wait_for("""last_error ~ 'has no column "kind"'""")
+    far.execute("ALTER TABLE item ADD kind int")
+    sync.wait_for("last_error ~ 'needs PRIMARY KEY'")
+    assert far.value("SELECT count(*) FROM item") == 1
+    far.execute("CREATE UNIQUE INDEX ON item (id)")
+    sync.catch_up("SELECT id, kind FROM item")
+
+
+def test_it_never_empties_its_own_source(cluster, database, session, destination):
+    create_server(session, "postgres", {"host": cluster.folder, "dbname": database.name, "user": "postgres"}, "here")
+    sync = Sync(session, destination).create(server="here")
+    sync.wait_for("last_error ~ 'a table that the sync reads'")
+    sync.rebuild(targets="copies.item")
+    session.execute(CHANGES)
+    until(lambda: session.value("SELECT to_regclass('copies.item')"))
+    until(lambda: session.contents("TABLE copies.item") == session.contents("TABLE item"))
+    assert session.value("SELECT count(*) FROM item") == 9

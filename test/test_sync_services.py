@@ -1,0 +1,152 @@
+"""What is particular to Redis and NATS. Those of OpenSearch are in test_sync_conformance.py, to share its server."""
+
+import re
+
+import pytest
+
+from support.clients import jetstream
+from support.destinations import KINDS, Redis, running
+from support.services import RedisServer, free_port
+from support.streams import Group
+from support.syncs import CHANGES, Sync, prepare
+from support.waiting import WaitPoint, until
+
+
+@pytest.fixture(params=set(KINDS) & {"redis"})
+def redis(request, session):
+    with RedisServer() as server:
+        yield prepare(session, Redis(server))
+
+
+@pytest.fixture(params=set(KINDS) & {"nats"})
+def nats(request, session):
+    with running("nats") as destination:
+        yield prepare(session, destination)
+
+
+def test_redis_keys_are_as_documented_and_others_are_left_alone(session, redis):
+    redis.client.mset({"items:1": "own", "shop:item": "own", "shop:item:stale": "old"})
+    session.execute(
+        "CREATE TABLE pair (a text, b int, PRIMARY KEY (a, b)); INSERT INTO pair VALUES ('x:%', 1), ('', 2)"
+    )
+    session.execute("DELETE FROM item WHERE id > 1; SELECT trickle.alter_stream('s', '{item, pair}')")
+    sync = Sync(session, redis).create(targets={"item": "shop:item"})
+    sync.catch_up(target="shop:item")
+    assert set(redis.client.keys()) == {
+        "items:1",
+        "shop:item",
+        "shop:item:1",
+        "pair:x%3A%25:1",
+        "pair:%:2",
+        "trickle:checkpoint:out",
+    }
+    assert redis.client.get("shop:item:1") == '{"id": 1, "kind": 1, "amount": 1, "note": null}'
+    redis.client.rename("pair:x%3A%25:1", "pair:nonsense")
+    assert sync.reconcile() == [({"_id": "nonsense"}, "EXTRA"), ({"a": "x:%", "b": 1}, "MISSING")]
+
+
+def test_redis_rows_as_hashes(session, redis):
+    sync = Sync(session, redis).create(format="columns")
+    session.execute("UPDATE item SET note = 'hey' WHERE id <= 2")
+    until(lambda: redis.client.hgetall("item:2") == {"id": "2", "kind": "2", "amount": "2", "note": "hey"})
+    session.execute("UPDATE item SET note = NULL WHERE id = 1")
+    until(lambda: redis.client.hgetall("item:1") == {"id": "1", "kind": "1", "amount": "1"})
+    redis.client.hset("item:3", "more", 1)
+    redis.client.set("item:4", "a string")
+    assert sync.reconcile(repair=True) == [({"id": 3}, "DIFFERENT"), ({"id": 4}, "DIFFERENT")]
+    assert sync.reconcile() == []
+
+
+def test_redis_that_restarts_from_an_older_dump_is_replayed_to(session, redis):
+    sync = Sync(session, redis).create()
+    sync.catch_up()
+    redis.client.save()
+    session.execute(CHANGES)
+    sync.catch_up()
+    redis.crash()
+    redis.start()
+    sync.catch_up()
+    assert sync.reseeds() == (0, None)
+
+
+def test_redis_that_is_full_is_waited_for(cluster, session, redis):
+    redis.client.config_set("maxmemory-policy", "allkeys-lru")
+    sync = Sync(session, redis).create(on_error="quarantine")
+    sync.catch_up()
+    assert "may evict rows" in cluster.log.read_text(errors="replace")
+    redis.client.config_set("maxmemory-policy", "noeviction")
+    redis.client.config_set("maxmemory", 1)
+    before = sync.contents()
+    session.execute(CHANGES)
+    sync.wait_for("last_error ~ 'OOM'")
+    assert sync.contents() == before
+    redis.client.config_set("maxmemory", 0)
+    sync.catch_up()
+    assert sync.quarantined() == []
+
+
+def test_redis_cluster_is_refused(session, redis):
+    with RedisServer("--cluster-enabled", "yes", "--cluster-port", free_port()) as clustered:
+        session.execute(f"ALTER SERVER far OPTIONS (SET url '{Redis(clustered).options()['url']}')")
+        Sync(session, redis).create().wait_for("last_error ~ 'Cluster is not supported'")
+
+
+def test_redis_password_that_is_echoed_is_hidden(session, redis):
+    with RedisServer("--rename-command", "AUTH", "LOGIN") as echoing:
+        session.execute(f"ALTER SERVER far OPTIONS (SET url '{Redis(echoing).options()['url']}')")
+        session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (password 'hunter22')")
+        Sync(session, redis).create().wait_for("last_error ~ '[*]{8}' AND last_error !~ 'hunter'")
+
+
+def test_nats_messages_have_the_streams_change_ids(session, nats):
+    session.execute("CREATE TABLE loose (line text); SELECT trickle.alter_stream('s', '{item, loose}'); TRUNCATE item")
+    sync, group = Sync(session, nats).create(), Group.create(session)
+    session.execute("INSERT INTO item VALUES (1); UPDATE item SET kind = 1; UPDATE item SET id = 2")
+    session.execute("INSERT INTO loose VALUES ('a'); UPDATE loose SET line = 'b'")
+    sync.catch_up("TABLE loose", "loose")
+    messages = [message for message in nats.messages("out") if not message["is_snapshot"]]
+    assert [
+        message["op"] + "." * message["is_last"] for message in messages
+    ] == "INSERT UPDATE DELETE INSERT. INSERT DELETE INSERT.".split()
+    assert list(dict.fromkeys(message["change_id"] for message in messages)) == [
+        change.change_id for change in group.read()
+    ]
+    ids = [re.search(r"Nats-Msg-Id: (\S+)", message["hdrs"])[1] for message in messages]
+    assert len(set(ids)) == len(ids) and all(each.endswith(m["change_id"]) for each, m in zip(ids, messages))
+    assert messages[-2]["old"] == {"line": "a"}
+
+
+def test_nats_order_holds_when_a_full_stream_refuses_part_of_a_burst(session, nats):
+    limits = {"name": "trickle_out", "subjects": ["trickle.out.>"], "discard": "new", "duplicate_window": 100_000_000}
+    jetstream(nats.port, "STREAM.CREATE.trickle_out", **limits, max_bytes=20_000)
+    sync = Sync(session, nats).create(on_error="quarantine")
+    sync.catch_up()
+    # The small ones after the large one would fit.
+    session.execute(
+        "INSERT INTO item SELECT n, 0, 0, repeat('x', 20000 * (n = 13)::int) FROM generate_series(10, 16) n"
+    )
+    sync.wait_for("last_error ~ 'maximum bytes' AND failure_count > 1")
+    assert [message["key"]["id"] for message in nats.messages("out")[-3:]] == [10, 11, 12]
+    jetstream(nats.port, "STREAM.UPDATE.trickle_out", **limits, max_bytes=-1)
+    sync.catch_up()
+    assert len(nats.messages("out")) == 1 + 9 + 7 and sync.quarantined() == []
+
+
+def test_nats_drops_what_comes_twice_if_its_last_message_is_gone(database, session, nats):
+    sync = Sync(session, nats).create()
+    sync.catch_up()
+    before = nats.checkpoint("out")
+    with WaitPoint(database, "sync_written") as stop:
+        session.execute("UPDATE item SET amount = 0")
+        until(stop.stopped)
+        nats.set_checkpoint("out", before)
+        jetstream(nats.port, "STREAM.PURGE.trickle_out")
+        session.execute("SELECT pg_terminate_backend(%s, 10000)", stop.stopped())
+    session.execute("DELETE FROM item WHERE id = 1")
+    sync.wait_for("acknowledged_position = 3")
+    assert jetstream(nats.port, "STREAM.INFO.trickle_out")["state"]["messages"] == 1
+
+
+def test_nats_stream_that_acknowledges_nothing_is_refused(session, nats):
+    jetstream(nats.port, "STREAM.CREATE.trickle_out", name="trickle_out", subjects=["trickle.out.>"], no_ack=True)
+    Sync(session, nats).create().wait_for("last_error ~ 'no_ack'")
