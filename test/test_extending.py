@@ -134,7 +134,8 @@ def test_batches_are_stored_encrypted_and_read_by_every_consumer(new_cluster, ae
 
 def test_wrong_key_or_missing_codec_loses_nothing(cluster, session, totals, aes):
     key = aes["trickle_aes.key_file"]
-    session.execute("INSERT INTO item VALUES (10); SET trickle.batch_codecs = 'trickle_aes'")
+    session.execute("INSERT INTO item VALUES (10)")
+    session.execute("SET trickle.batch_codecs = 'trickle_aes'")
     with raises("TK005", "could not encode"):
         session.execute("INSERT INTO item VALUES (11)")
     session.execute(f"SET trickle_aes.key_file = '{key}'; INSERT INTO item VALUES (11)")

@@ -75,7 +75,10 @@ std::string shortened(std::string text, std::size_t max_size) {
 
 void append_json_string(std::string &out, std::string_view text) {
     out += '"';
-    for (char byte : text)
+    auto is_special = [](unsigned char byte) { return byte < ' ' || byte == '"' || byte == '\\'; };
+    std::size_t plain = std::find_if(text.begin(), text.end(), is_special) - text.begin();
+    out += text.substr(0, plain);
+    for (char byte : text.substr(plain))
         if (static_cast<unsigned char>(byte) < ' ')
             append_hex(out += "\\u00", byte);
         else

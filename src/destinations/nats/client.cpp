@@ -67,6 +67,7 @@ void Client::configure(natsOptions *options) const {
     require(natsOptions_SetName(options, "trickle sync"));
     require(natsOptions_SetTimeout(options, slice_.count()));
     require(natsOptions_SetWriteDeadline(options, slice_.count()));
+    require(natsOptions_SetIOBufSize(options, 256 * 1024));
     // After a break, what has arrived has to be looked up before anything is sent again.
     require(natsOptions_SetAllowReconnect(options, false));
     require(natsOptions_SetErrorHandler(
@@ -162,19 +163,18 @@ void Client::begin_burst() {
     acknowledged_ = published_;
 }
 
-void Client::publish(const Message &message) {
-    constexpr std::uint64_t between_pauses = 256;
+void Client::publish(const Message &message, bool wants_ack) {
     Owned<natsMsg> made(nullptr, natsMsg_Destroy);
-    std::string reply = inbox_ + std::to_string(++published_);
+    std::string reply = wants_ack ? inbox_ + std::to_string(++published_) : "";
     require(fill(made, [&](natsMsg **out) {
-        return natsMsg_Create(out, message.subject.c_str(), reply.c_str(), message.body.data(),
+        return natsMsg_Create(out, message.subject.c_str(), wants_ack ? reply.c_str() : nullptr, message.body.data(),
                               static_cast<int>(message.body.size()));
     }));
     for (const auto &[name, value] : message.headers)
         if (!value.empty())
             require(natsMsgHeader_Set(made.get(), name, value.c_str()));
     require(natsConnection_PublishMsg(connection_.get(), made.get()));
-    if (published_ % between_pauses == 0)
+    if (wants_ack)
         host_.pause();
 }
 

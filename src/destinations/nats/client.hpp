@@ -43,8 +43,8 @@ class Client {
 
     /// Publishes without waiting. The acknowledgements of an earlier burst are ignored from then on.
     void begin_burst();
-    void publish(const Message &message);
-    /// Those of the burst's messages, in their order.
+    void publish(const Message &message, bool wants_ack);
+    /// Of the burst's messages that want one, in their order.
     Ack next_ack();
 
   private:

@@ -15,6 +15,7 @@ namespace trickle::destination::nats {
 namespace {
 
 constexpr const char *operation_names[] = {"INSERT", "UPDATE", "DELETE", "TRUNCATE", "COMMIT"};
+constexpr const char *expected_sequence = "Nats-Expected-Last-Sequence";
 constexpr std::size_t max_id_size = 200, room_for_headers = 2 * max_id_size + 100;
 
 /// Fit for a token of a subject, and for a stream's name.
@@ -45,12 +46,16 @@ class Connection {
     };
 
     Stored load();
+    void require(const char *expected);
+    Ack publish(const Message &message);
     void store(const char *text);
     Owned<jsStreamInfo> find_or_add(const std::string &name, const std::string &root, std::int64_t per_subject,
                                     std::int64_t replicas);
     void find_tail();
     void compose(const TrickleRecord &record, const TrickleBatch &batch, Message &message) const;
-    void publish(std::span<const TrickleRecord> records, const TrickleBatch &batch);
+    std::span<const TrickleRecord> unpublished(const TrickleBatch &batch) const;
+    bool publish_chain(std::span<const TrickleRecord> records, const TrickleBatch &batch);
+    void publish_singly(const TrickleBatch &batch);
 
     const Host &host_;
     Client client_{host_};
@@ -65,7 +70,7 @@ class Connection {
     std::int64_t created_ = 0;
     std::uint64_t last_sequence_ = 0;
     std::size_t max_size_ = 0;
-    /// Of the last message, when this connection began.
+    /// Of the last message, when this connection began or a chain last broke.
     Place tail_;
 };
 
@@ -82,17 +87,26 @@ Connection::Stored Connection::load() {
     return stored;
 }
 
-void Connection::store(const char *text) {
+void Connection::require(const char *expected) {
+    if (load().text != expected)
+        throw Fenced();
+}
+
+Ack Connection::publish(const Message &message) {
     client_.begin_burst();
-    client_.publish({checkpoint_subject_,
-                     std::to_string(created_) + " " + std::to_string(last_sequence_) + " " + text,
-                     {{"Nats-Expected-Last-Subject-Sequence", std::to_string(checkpoint_sequence_)}}});
+    client_.publish(message, true);
     Ack ack = client_.next_ack();
     if (ack.error == JSStreamWrongLastSequenceErr)
         throw Fenced();
-    if (ack.error)
-        throw Failure(ack.text);
-    checkpoint_sequence_ = ack.sequence;
+    return ack.error ? throw Failure(ack.text) : ack;
+}
+
+void Connection::store(const char *text) {
+    std::string body = std::to_string(created_) + " " + std::to_string(last_sequence_) + " " + text;
+    checkpoint_sequence_ = publish({checkpoint_subject_,
+                                    body,
+                                    {{"Nats-Expected-Last-Subject-Sequence", std::to_string(checkpoint_sequence_)}}})
+                               .sequence;
 }
 
 Checkpoint Connection::read_checkpoint() {
@@ -139,8 +153,7 @@ void Connection::find_tail() {
 }
 
 void Connection::claim(const TrickleClaim &claim) {
-    if (load().text != claim.expected)
-        throw Fenced();
+    require(claim.expected);
     Owned<jsStreamInfo> stream = find_or_add(stream_, root_, -1, 1);
     find_or_add(checkpoints_, checkpoints_, 1, stream->Config->Replicas);
     created_ = stream->Created;
@@ -181,38 +194,64 @@ void Connection::compose(const TrickleRecord &record, const TrickleBatch &batch,
     message.headers[0] = {"Nats-Msg-Id", shortened(std::move(id), max_id_size)};
 }
 
-void Connection::publish(std::span<const TrickleRecord> records, const TrickleBatch &batch) {
-    Message message;
-    while (!records.empty()) {
-        client_.begin_burst();
-        message.headers[1] = {"Nats-Expected-Last-Sequence", std::to_string(last_sequence_)};
-        for (const TrickleRecord &record : records) {
-            compose(record, batch, message);
-            client_.publish(message);
-            message.headers[1] = {"Nats-Expected-Last-Msg-Id", std::move(message.headers[0].second)};
-        }
-        host_.meanwhile();
-        // A duplicate is not stored, so it breaks the chain. The burst starts again after it.
-        for (bool is_duplicate = false; !records.empty() && !is_duplicate; records = records.subspan(1)) {
-            Ack ack = client_.next_ack();
-            if (ack.error == JSStreamWrongLastSequenceErr || ack.error == JSStreamWrongLastMsgIDErr)
-                throw Fenced();
-            if (ack.error)
-                throw Failure(ack.text);
-            is_duplicate = ack.is_duplicate;
-            last_sequence_ = std::max(last_sequence_, ack.sequence);
-        }
-    }
-}
-
-bool Connection::write(const TrickleBatch &batch) {
+std::span<const TrickleRecord> Connection::unpublished(const TrickleBatch &batch) const {
     std::span<const TrickleRecord> records = records_of(batch);
     auto is_published = [&](const TrickleRecord &record) {
         return !batch.is_repair && batch.seed == std::get<0>(tail_) &&
                Place(batch.seed, record.position, record.ordinal, record.part) <= tail_;
     };
-    records = records.subspan(std::ranges::find_if_not(records, is_published) - records.begin());
+    return records.subspan(std::ranges::find_if_not(records, is_published) - records.begin());
+}
 
+/// A message is stored only straight after the one that it names, so its acknowledgement stands for all before it. That
+/// spares both sides most of their work. Returns whether all were stored.
+bool Connection::publish_chain(std::span<const TrickleRecord> records, const TrickleBatch &batch) {
+    // Later servers drop what is queued for a stream beyond 10,000 messages.
+    constexpr std::size_t stride = 1000, window = 5 * stride;
+    std::size_t sent = 0, confirmed = 0;
+    auto confirm = [&] {
+        std::size_t count = std::min(stride, sent - confirmed);
+        Ack ack = client_.next_ack();
+        confirmed += count;
+        return !ack.error && !ack.is_duplicate && ack.sequence == (last_sequence_ += count);
+    };
+    Message message;
+    client_.begin_burst();
+    message.headers[1] = {expected_sequence, std::to_string(last_sequence_)};
+    for (const TrickleRecord &record : records) {
+        compose(record, batch, message);
+        sent++;
+        client_.publish(message, sent % stride == 0 || sent == records.size());
+        message.headers[1] = {"Nats-Expected-Last-Msg-Id", std::move(message.headers[0].second)};
+        if (sent - confirmed == window && !confirm())
+            return false;
+    }
+    host_.meanwhile();
+    while (confirmed < sent)
+        if (!confirm())
+            return false;
+    return true;
+}
+
+/// Goes on from where a chain has broken, with one message in flight. That tells why it broke, or gets past duplicates,
+/// which are not stored and so cannot be named.
+void Connection::publish_singly(const TrickleBatch &batch) {
+    Owned<jsStreamInfo> stream = client_.find_stream(stream_);
+    if (!stream || stream->Created != created_)
+        throw Fenced();
+    last_sequence_ = stream->State.LastSeq;
+    find_tail();
+    require(batch.expected);
+    Message message;
+    for (const TrickleRecord &record : unpublished(batch)) {
+        compose(record, batch, message);
+        message.headers[1] = {expected_sequence, std::to_string(last_sequence_)};
+        last_sequence_ = std::max(last_sequence_, publish(message).sequence);
+    }
+}
+
+bool Connection::write(const TrickleBatch &batch) {
+    std::span<const TrickleRecord> records = unpublished(batch);
     bool is_clean = true;
     Message message;
     for (const TrickleRecord &record : records) {
@@ -229,9 +268,9 @@ bool Connection::write(const TrickleBatch &batch) {
     }
     if (!is_clean)
         return false;
-    if (load().text != batch.expected)
-        throw Fenced();
-    publish(records, batch);
+    require(batch.expected);
+    if (!publish_chain(records, batch))
+        publish_singly(batch);
     if (batch.next)
         store(batch.next);
     return true;

@@ -18,16 +18,23 @@ constexpr std::string_view fence = "if (redis.call('GET', KEYS[1]) or '') ~= ARG
 /// its value, or its number of strings and those.
 constexpr std::string_view write_script = R"(
     local first, at = tonumber(ARGV[3]) + 2, 5
-    for i = first, #KEYS do
-        if ARGV[4] == 'hash' then
+    if ARGV[4] == 'hash' then
+        for i = first, #KEYS do
             local last = at + tonumber(ARGV[at])
             redis.call('DEL', KEYS[i])
             if last > at then redis.call('HSET', KEYS[i], unpack(ARGV, at + 1, last)) end
-            at = last
-        else
-            redis.call('SET', KEYS[i], ARGV[at])
+            at = last + 1
         end
-        at = at + 1
+    else
+        local keys, values, pairs = KEYS, ARGV, {}
+        for start = first, #keys, 500 do
+            local size = 0
+            for i = start, math.min(start + 499, #keys) do
+                pairs[size + 1], pairs[size + 2] = keys[i], values[i - first + at]
+                size = size + 2
+            end
+            redis.call('MSET', unpack(pairs, 1, size))
+        end
     end
     for i = 2, first - 1, 1000 do redis.call('UNLINK', unpack(KEYS, i, math.min(i + 999, first - 1))) end
     if ARGV[2] ~= '' then redis.call('SET', KEYS[1], ARGV[2]) end
