@@ -1,4 +1,4 @@
-"""The examples of a destination and of a codec build, pass their kits and work; and the kits can tell if they do not."""
+"""The examples of a destination and of a codec build, pass their kits and work. The kits fail faulty ones."""
 
 import os
 import shutil
@@ -120,9 +120,8 @@ def test_batches_are_stored_encrypted_and_read_by_every_consumer(new_cluster, ae
     consumer = Consumer(session, "notes").resnapshot()
     create_stream(session, "item")
     group = Group.create(session, "SNAPSHOT")
-    session.execute(
-        "UPDATE item SET id = id + 10; INSERT INTO item SELECT n, 0, 0, repeat(md5(n::text), n) FROM generate_series(100, 400) n"
-    )
+    session.execute("UPDATE item SET id = id + 10")
+    session.execute("INSERT INTO item SELECT n, 0, 0, repeat(md5(n::text), n) FROM generate_series(100, 400) n")
     refresh_graph(session, "notes")
     notes.check()
     for table in (buffer_of(session), "trickle_relay.snapshot_batch", "trickle_store.output_chunk"):

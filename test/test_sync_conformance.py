@@ -58,7 +58,7 @@ def test_it_follows_changes_keys_and_truncates(session, sync):
     for change in [
         CHANGES,
         "UPDATE item SET id = id + 100 WHERE id > 5",
-        "UPDATE item SET id = -2 WHERE id = 2; UPDATE item SET id = 2 WHERE id = 3; UPDATE item SET id = 3 WHERE id = -2",
+        "; ".join(f"UPDATE item SET id = {new} WHERE id = {old}" for old, new in [(2, -2), (3, 2), (-2, 3)]),
         "INSERT INTO item VALUES (50); TRUNCATE item; INSERT INTO item VALUES (2, 2, 2), (51, 1, 1)",
         "TRUNCATE item",
     ]:
@@ -246,8 +246,9 @@ def test_values_arrive_with_every_digit(session, destination):
     session.execute(
         """CREATE TABLE typed AS SELECT 1 AS id, 9223372036854775807 AS big, 1e40 + 0.000000000000000000010 AS exact,
             'NaN'::float8 AS nan, 0.1::float4 AS tenth, '\\x00ff'::bytea AS bytes, '{{1,NULL},{3,4}}'::int[] AS grid,
-            E'{"a":\\n 1.0}'::json AS loose, timestamptz '2020-02-29 23:59:59.999999+05' AS moment, 'ab'::char(4) AS pad,
-            interval '-1 day +2 hours' AS span, '2020-01-01' AS looks_like_a_date, true AS flag, int4range(1, 5) AS range;
+            E'{"a":\\n 1.0}'::json AS loose, timestamptz '2020-02-29 23:59:59.999999+05' AS moment,
+            'ab'::char(4) AS pad, interval '-1 day +2 hours' AS span, '2020-01-01' AS looks_like_a_date, true AS flag,
+            int4range(1, 5) AS range;
         ALTER TABLE typed ADD PRIMARY KEY (id)"""
     )
     create_stream(session, "typed", name="typed")

@@ -5,7 +5,8 @@ from support.syncs import CHANGES, Sync, create_server
 from support.waiting import until
 
 FAMILY = """CREATE TABLE child (id int PRIMARY KEY, parent int);
-    CREATE TABLE parent (id int PRIMARY KEY, email text UNIQUE); ALTER TABLE child ADD FOREIGN KEY (parent) REFERENCES parent"""
+    CREATE TABLE parent (id int PRIMARY KEY, email text UNIQUE);
+    ALTER TABLE child ADD FOREIGN KEY (parent) REFERENCES parent"""
 
 
 def test_constraints_of_the_users_own_tables_hold(session, destination):

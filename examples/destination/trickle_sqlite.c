@@ -23,7 +23,7 @@ static int run(Connection *self, const char *sql, const char *first, const char 
     sqlite3_finalize(self->statement);
     if (sqlite3_prepare_v2(self->file, sql, -1, &self->statement, NULL) != SQLITE_OK)
         return SQLITE_ERROR;
-    for (int i = 0; i < sqlite3_bind_parameter_count(self->statement); i++)
+    for (int i = 0; i < 3 && parameters[i]; i++)
         sqlite3_bind_text(self->statement, i + 1, parameters[i], -1, SQLITE_TRANSIENT);
     return sqlite3_step(self->statement);
 }

@@ -22,14 +22,14 @@ std::uint64_t checksum_of(std::string_view envelope, std::uint64_t address) {
     return hash_bytes(envelope.substr(sizeof(Header::checksum)), address);
 }
 
-[[noreturn]] void corrupt(const char *problem) {
+[[noreturn]] void corrupt_envelope(const char *problem) {
     throw Error("TK002", std::string("transaction envelope is corrupt: ") + problem,
                 "Call trickle.reset_group() to start the group again from a snapshot.");
 }
 
 void take(std::string_view &rest, void *into, std::size_t size) {
     if (size > rest.size())
-        corrupt("it ends early");
+        corrupt_envelope("it ends early");
     std::copy_n(rest.data(), size, static_cast<char *>(into));
     rest.remove_prefix(size);
 }
@@ -71,11 +71,11 @@ std::span<const Transaction> open_envelope(std::string_view bytes, std::uint64_t
     Header header{};
     take(rest, &header, sizeof header);
     if (header.checksum != checksum_of(bytes, address))
-        corrupt("wrong checksum");
+        corrupt_envelope("wrong checksum");
     if (header.format_version != envelope_format_version)
-        corrupt("unknown format version");
+        corrupt_envelope("unknown format version");
     if (header.count > rest.size() / sizeof(TransactionHead))
-        corrupt("it ends early");
+        corrupt_envelope("it ends early");
 
     std::span<Transaction> transactions = allocate<Transaction>(memory, header.count);
     std::span<Part> room = allocate<Part>(memory, rest.size() / sizeof(Part));
@@ -88,7 +88,7 @@ std::span<const Transaction> open_envelope(std::string_view bytes, std::uint64_t
         room = room.subspan(count);
     }
     if (!rest.empty())
-        corrupt("it is too long");
+        corrupt_envelope("it is too long");
     return transactions;
 }
 

@@ -113,7 +113,7 @@ constexpr TrickleDestination describe(std::uint32_t capabilities, std::uint32_t 
             return Call::at(open).host.guard([&] { return Call::at(open).connection.scan(target), TRICKLE_OK; });
         };
         table.swap = [](void *open, const char *expected) {
-            return Call::at(open).host.guard([&] { return Call::at(open).connection.swap(expected), TRICKLE_OK; });
+            return Call::at(open).host.guard([&] { return Call::at(open).connection.swap_in(expected), TRICKLE_OK; });
         };
     }
     table.disconnect = [](void *open) { delete static_cast<Open *>(open); };

@@ -14,8 +14,8 @@ namespace {
 
 constexpr pg::Catalog eras = control("shape");
 
-/// With Decoder, it lets one function describe the format for both directions.
-struct Encoder {
+/// With ShapeReader, it lets one function describe the format for both directions.
+struct ShapeWriter {
     StringInfo bytes = makeStringInfo();
 
     template <class Number>
@@ -30,7 +30,7 @@ struct Encoder {
     }
 };
 
-struct Decoder {
+struct ShapeReader {
     StringInfo bytes = makeStringInfo();
 
     template <class Number>
@@ -80,7 +80,7 @@ Era era_from(const pg::Row &row) {
 } // namespace
 
 Datum shape_datum(const Shape &shape) {
-    Encoder encoder;
+    ShapeWriter encoder;
     Shape same = shape;
     code(encoder, same);
     pq_sendint64(encoder.bytes, core::hash_bytes({encoder.bytes->data, static_cast<Size>(encoder.bytes->len)}));
@@ -92,7 +92,7 @@ Shape shape_from(Datum stored) {
     if (bytes.substr(body.size()) != core::bytes_of(pg_hton64(core::hash_bytes(body))))
         ereport(ERROR, errcode(pg::feed_corrupt), errmsg("the stored description of a stream's tables is corrupt"),
                 errhint("Drop the stream, and create it again."));
-    Decoder decoder;
+    ShapeReader decoder;
     appendBinaryStringInfo(decoder.bytes, body.data(), static_cast<int>(body.size()));
     Shape shape;
     code(decoder, shape);

@@ -47,7 +47,7 @@ bool run(feed::Consumer id) {
     return has_more && !error;
 }
 
-scheduler::Service::Round do_round() {
+scheduler::Service::Round run_transformations() {
     MemoryContext context = CurrentMemoryContext;
     pg::Vector<feed::Consumer> pending;
     if (pg::try_transaction([&] {
@@ -69,5 +69,5 @@ scheduler::Service::Round do_round() {
 } // namespace trickle::relay
 
 extern "C" PGDLLEXPORT void trickle_transformer_main(Datum database) {
-    trickle::relay::transformer.serve(DatumGetObjectId(database), trickle::relay::do_round);
+    trickle::relay::transformer.serve(DatumGetObjectId(database), trickle::relay::run_transformations);
 }

@@ -28,7 +28,7 @@ struct Post {
 
 namespace {
 
-constexpr core::Microseconds restart_delay = core::second;
+constexpr core::Microseconds service_restart_delay = core::second;
 /// For what wakes nobody, such as a prepared transaction or a change in the WAL.
 constexpr core::Microseconds idle_period = 500 * core::millisecond;
 /// A stream of commits is dealt with in rounds of many.
@@ -52,7 +52,7 @@ void release(Post &post) {
 }
 
 bool is_due(const Post &post) {
-    return OidIsValid(post.database) && post.process.pid == 0 && now() >= post.started_at + restart_delay;
+    return OidIsValid(post.database) && post.process.pid == 0 && now() >= post.started_at + service_restart_delay;
 }
 
 /// How many more numbered services may start. It reads without the mutex, so the answer may be a moment old.
@@ -108,7 +108,7 @@ core::Microseconds start_services() {
     for (Post *next; free_turns() > 0 && (next = next_in_turn()) != nullptr;)
         start(*next);
     bool is_any_held = std::ranges::any_of(posts, [](const Post &post) { return OidIsValid(post.database); });
-    return is_any_held ? now() + restart_delay : core::Agenda::never;
+    return is_any_held ? now() + service_restart_delay : core::Agenda::never;
 }
 
 bool has_services(Oid database) {

@@ -55,7 +55,7 @@ pg::Vector<TrickleOption> options_of(const TrickleDestination *module) {
 }
 
 /// GetUserMapping() raises if there is none, and a destination may need none.
-List *mapping_options(Oid server, Oid role) {
+List *user_options(Oid server, Oid role) {
     for (Oid user : {role, InvalidOid})
         if (SearchSysCacheExists2(USERMAPPINGUSERSERVER, ObjectIdGetDatum(user), ObjectIdGetDatum(server)))
             return GetUserMapping(role, server)->options;
@@ -102,7 +102,7 @@ Endpoint Endpoint::of(Oid server_id, Oid role) {
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
                 errmsg("permission denied for foreign server %s", server->servername),
                 errhint("Grant USAGE on it to the sync's owner."));
-    List *options = list_concat_copy(server->options, mapping_options(server_id, role));
+    List *options = list_concat_copy(server->options, user_options(server_id, role));
     bool needs_password = true;
     if (const char *value = option_in(options, password_required.name))
         parse_bool(value, &needs_password);

@@ -140,6 +140,8 @@ relay::Status Generation::status() const {
         return {"PAUSED", psprintf("change %s is poison", group().poison_change)};
     if (halt != Halt::None)
         return {halt == Halt::AwaitingRebuild ? "REBUILDING" : "PAUSED", halt_reason};
+    if (standing.progress.error)
+        return {"RETRYING", "its stream cannot go on, as the view trickle.streams explains"};
     return {failure_count > 0 ? "RETRYING" : "ACTIVE", reason_for_no_worker(id())};
 }
 

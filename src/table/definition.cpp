@@ -12,7 +12,7 @@ namespace {
 
 constexpr pg::Catalog definitions("definition");
 
-Definition from_row(const pg::Row &row) {
+Definition definition_from(const pg::Row &row) {
     return {.table = row.oid(0),
             .query_text = row.string(1),
             .schedule = row.string(2),
@@ -76,7 +76,7 @@ pg::Vector<const char *> Definition::settings_and_defaults() const {
 
 std::optional<Definition> find_definition(Oid table) {
     std::optional<pg::Row> row = definitions.find({table});
-    return row ? std::optional(from_row(*row)) : std::nullopt;
+    return row ? std::optional(definition_from(*row)) : std::nullopt;
 }
 
 Definition get_definition(Oid table) {
@@ -93,7 +93,7 @@ Definition get_definition(Oid table) {
 pg::Vector<Definition> all_definitions() {
     pg::Vector<Definition> all;
     for (const pg::Row &row : definitions.select({}))
-        all.push_back(from_row(row));
+        all.push_back(definition_from(row));
     return all;
 }
 

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from support.clients import jetstream
+from support.database import Row
 from support.destinations import Nats, OpenSearch, Served
 
 from .measure import timed
 
 # Each row's key, and its JSON.
-Documents = list[tuple[int, str]]
+Documents = list[Row]
 BULK_SIZE = 5000
 
 

@@ -58,10 +58,8 @@ def poll(condition: Callable[[], object]) -> None:
 
 def settle(session: Session) -> int:
     """Returns the stream's last position, once the relay has come to it."""
-    session.execute(
-        "CHECKPOINT; SELECT trickle.create_group('s', 'probe', 'LATEST'); SELECT trickle.wait_for_stream('s', 'probe', '1s')"
-    )
-    session.execute("SELECT trickle.drop_group('s', 'probe')")
+    session.execute("CHECKPOINT; SELECT trickle.create_group('s', 'probe', 'LATEST')")
+    session.execute("SELECT trickle.wait_for_stream('s', 'probe', '1s'); SELECT trickle.drop_group('s', 'probe')")
     return int(session.value("SELECT head_position FROM trickle.streams"))
 
 
@@ -91,7 +89,10 @@ def against_replication(
             peer.execute("ALTER SUBSCRIPTION peer ENABLE")
             poll(lambda: peer.rows(f"SELECT FROM orders WHERE id = {LAST}"))
 
-        trials = [lambda: syncs.append(timed(drain, sync, head)), lambda: replications.append(timed(replicate))]
+        trials: list[Callable[[], None]] = [
+            lambda: syncs.append(timed(drain, sync, head)),
+            lambda: replications.append(timed(replicate)),
+        ]
         for trial in reversed(trials) if turn % 2 else trials:
             far.session.execute("CHECKPOINT")
             trial()
@@ -138,27 +139,26 @@ def memory_for(session: Session, destination: Destination, rows: int) -> float:
         return peak.result()
 
 
-def arrival_test(destination: Destination) -> Callable[[int], object]:
-    """Whether the destination has this row, where rows are numbered from 1."""
+def has_arrived(destination: Destination, key: int) -> object:
+    """Rows are numbered from 1."""
     if isinstance(destination, Postgres):
-        return lambda key: destination.session.rows(f"SELECT FROM orders WHERE id = {key}")
+        return destination.session.rows(f"SELECT FROM orders WHERE id = {key}")
     if isinstance(destination, Redis):
-        client = destination.client
-        return lambda key: client.exists(f"orders:{key}")
+        return destination.client.exists(f"orders:{key}")
     if isinstance(destination, Nats):
-        return lambda key: jetstream(destination.port, "STREAM.INFO.trickle_out")["state"]["last_seq"] > key
+        return jetstream(destination.port, "STREAM.INFO.trickle_out")["state"]["last_seq"] > key
     assert isinstance(destination, OpenSearch)
-    return lambda key: destination.call("GET", f"/orders/_doc/{key}")["found"]
+    return destination.call("GET", f"/orders/_doc/{key}")["found"]
 
 
 def latencies(session: Session, destination: Destination, count: int) -> list[float]:
     start_paused(session, destination).alter("ACTIVE")
-    has_arrived, chance, times = arrival_test(destination), random.Random(1), []
+    chance, times = random.Random(1), []
     for key in range(1, count + 2):
         time.sleep(chance.uniform(0, 0.04))
         session.execute(INSERT.format(key, key))
         start = time.perf_counter()
-        while not has_arrived(key):
+        while not has_arrived(destination, key):
             time.sleep(0.0002)
         times.append(time.perf_counter() - start)
     # The first has waited for the worker to start.

@@ -42,7 +42,7 @@ POINTS = [
 
 # test_stream_recovery.py crashes at these.
 STREAM_POINTS = ["snapshot_taken", "stream_ordered", "stream_acknowledged", "transformation_applied"]
-# test_sync_conformance.py kills the worker at these.
+# test_sync_conformance.py stops the worker at these.
 SYNC_POINTS = ["sync_claimed", "sync_written", "sync_verifying", "sync_swapped"]
 
 

@@ -20,7 +20,7 @@ def nats_requests(port: int, requests: Sequence[tuple[str, str]]) -> list[Any]:
             f"PUB {subject} reply.{i} {len(body.encode())}\r\n{body}" for i, (subject, body) in enumerate(requests)
         ]
         server.sendall("\r\n".join([*lines, ""]).encode())
-        answers = {}
+        answers: dict[int, Any] = {}
         while len(answers) < len(requests):
             if (head := replies.readline().split())[0] == b"MSG":
                 answers[int(head[1].split(b".")[1])] = json.loads(replies.read(int(head[-1]) + 2))

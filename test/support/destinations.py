@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
-import redis
+import redis  # type: ignore[import]
 from psycopg.sql import SQL, Identifier
 from psycopg.types.json import Jsonb
 
@@ -122,7 +123,7 @@ class Served(Destination):
 class Redis(Served):
     kind = scheme = "redis"
 
-    @property
+    @cached_property
     def client(self) -> Any:
         return redis.Redis(LOOPBACK, self.port, decode_responses=True)
 

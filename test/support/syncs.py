@@ -100,7 +100,7 @@ class Sync:
 
     def wait_for(self, condition: str, seconds: float = 30) -> None:
         with suppress(TimeoutError):
-            until(lambda: self.shown(condition), seconds)
+            until(lambda: bool(self.shown(condition)), seconds)
             return
         raise AssertionError(
             f"not {condition}: {self.shown('status, reason, rebuild_status, rebuild_reason, last_error')}"

@@ -20,7 +20,12 @@ class Certificates:
     def __init__(self, owner: Path) -> None:
         self.folder = Path(tempfile.mkdtemp())
         signed = ["-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE", "-addext"]
-        extras = {"ca": [], "stranger": [], "server": [*signed, "subjectAltName=DNS:localhost"], "client": signed[:-1]}
+        extras: dict[str, list[str]] = {
+            "ca": [],
+            "stranger": [],
+            "server": [*signed, "subjectAltName=DNS:localhost"],
+            "client": signed[:-1],
+        }
         for name, extra in extras.items():
             command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -days 2".split()
             files = ["-subj", f"/CN={name}", "-keyout", f"{name}.key", "-out", f"{name}.crt"]

@@ -44,8 +44,8 @@ Ack parse_ack(std::string_view text) {
     if (json.Parse(text.data(), text.size()).HasParseError() || !json.IsObject())
         throw Failure("it does not answer as JetStream would");
     Ack ack;
-    if (auto error = json.FindMember("error"); error != json.MemberEnd() && error->value.IsObject()) {
-        const rapidjson::Value &details = error->value;
+    if (json.HasMember("error") && json["error"].IsObject()) {
+        const rapidjson::Value &details = json["error"];
         ack.error = details.HasMember("err_code") && details["err_code"].IsInt() ? details["err_code"].GetInt() : -1;
         ack.text = details.HasMember("description") && details["description"].IsString()
                        ? details["description"].GetString()

@@ -22,7 +22,7 @@ class Connection {
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target) { scan_index(host_, http_, in_path(indexes_.index_of(target))); }
-    void swap(const char *expected);
+    void swap_in(const char *expected);
 
   private:
     using Records = std::vector<const TrickleRecord *>;
@@ -232,7 +232,7 @@ bool Connection::write(const TrickleBatch &batch) {
 }
 
 /// The live checkpoint decides. If the aliases do not follow here, they do at the next claim.
-void Connection::swap(const char *expected) {
+void Connection::swap_in(const char *expected) {
     load();
     require(expected);
     for (std::uint32_t target = 0; target < host_.targets().size(); target++)

@@ -20,7 +20,7 @@ class Connection {
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target);
-    void swap(const char *expected);
+    void swap_in(const char *expected);
 
   private:
     std::string name_of(std::size_t target, bool is_staged) const;
@@ -256,7 +256,7 @@ void Connection::scan(std::uint32_t target) {
 }
 
 /// It copies the rows rather than rename the table, which so keeps its grants, views and foreign keys.
-void Connection::swap(const char *expected) {
+void Connection::swap_in(const char *expected) {
     client_.begin();
     send_lock(expected);
     Result staged = std::move(client_.finish().back());

@@ -57,7 +57,7 @@ class Connection {
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target);
-    void swap(const char *expected);
+    void swap_in(const char *expected);
 
   private:
     std::string checkpoint_key(bool is_staged) const;
@@ -225,7 +225,7 @@ void Connection::scan(std::uint32_t target) {
 }
 
 /// One script for all would stop Redis for as long as that takes. So each key changes by itself, and none goes missing.
-void Connection::swap(const char *expected) {
+void Connection::swap_in(const char *expected) {
     remove(expected, {checkpoint_key(false)});
     for (std::uint32_t target = 0; target < host_.targets().size(); target++) {
         std::string staged = prefix_of(target, true), live = prefix_of(target, false);
