@@ -13,7 +13,7 @@ from support import ROOT
 from support.checks import ITEMS, StreamTable, buffer_of, raises, set_capture
 from support.destinations import Destination
 from support.outputs import Consumer, refresh_graph
-from support.streams import Group, create_stream, exact_json
+from support.streams import Group, brief, create_stream, exact_json
 from support.syncs import CHANGES, Sync, prepare
 
 SECRET = "a rather secret note"
@@ -133,15 +133,20 @@ def test_batches_are_stored_encrypted_and_read_by_every_consumer(new_cluster, ae
 
 def test_wrong_key_or_missing_codec_loses_nothing(cluster, session, totals, aes):
     key = aes["trickle_aes.key_file"]
+    create_stream(session, "item")
+    group = Group.create(session)
     session.execute("INSERT INTO item VALUES (10)")
+    assert len(group.read()) == 1
     session.execute("SET trickle.batch_codecs = 'trickle_aes'")
     with raises("TK005", "could not encode"):
         session.execute("INSERT INTO item VALUES (11)")
-    session.execute(f"SET trickle_aes.key_file = '{key}'; INSERT INTO item VALUES (11)")
+    session.execute(f"SET trickle_aes.key_file = '{key}'")
+    session.execute("INSERT INTO item VALUES (11)")
     for setting in (f"trickle_aes.key_file = '{write_key(cluster, 'other')}'", "trickle.batch_codecs = ''"):
         session.execute(f"SET {setting}")
         with raises("TK005"):
-            totals.refresh()
+            group.read()
+    totals.follow("FULL")
     session.execute(f"SET trickle_aes.key_file = '{key}'; SET trickle.batch_codecs = none, trickle_aes")
     session.execute("INSERT INTO item VALUES (12)")
-    totals.follow()
+    assert brief(group.read()) == ["INSERT 10.", "INSERT 11.", "INSERT 12."]
