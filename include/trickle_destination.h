@@ -10,7 +10,7 @@
  *   least once a second, and give up once it says so.
  * - All text is UTF-8 and ends in a zero byte. A TrickleSync lasts as long as its connection, and any other argument
  *   as long as the call.
- * - After TRICKLE_FAILED or TRICKLE_FENCED the next call is disconnect().
+ * - After any status but TRICKLE_OK and TRICKLE_REJECTED, the next call is disconnect().
  */
 #ifndef TRICKLE_DESTINATION_H
 #define TRICKLE_DESTINATION_H
@@ -47,6 +47,9 @@ extern "C" {
 /* The size of the longest checkpoint, with its zero byte. It is printable ASCII without quotes or backslashes. */
 #define TRICKLE_CHECKPOINT_SIZE 256
 
+/* Put this before the checkpoint of a sync that another has taken a target from. That suspends it. */
+#define TRICKLE_DISPLACED "displaced "
+
 enum TrickleStatus {
     TRICKLE_OK,
     /* An outage, overload or a wrong set-up, explained by host->fail(). It is tried again. */
@@ -57,7 +60,10 @@ enum TrickleStatus {
      * Some records can never be written, and host->reject() has named them. The checkpoint has not moved, and the
      * earlier batches of the transaction stand.
      */
-    TRICKLE_REJECTED
+    TRICKLE_REJECTED,
+    /* The same of a whole transaction or a swap, where no record can be blamed. host->fail() explains, and it pauses.
+     */
+    TRICKLE_REFUSED
 };
 
 /* It belongs in the user mapping, and not in the server, whose options everyone can read. */

@@ -12,7 +12,7 @@ pytest.register_assert_rewrite("support.checks", "support.streams", "support.syn
 
 from support import Cluster, interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
-from support.destinations import running  # noqa: E402
+from support.destinations import KINDS, running  # noqa: E402
 from support.syncs import Sync, prepare  # noqa: E402
 
 SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off", "trickle.wait_points": "on"}
@@ -42,11 +42,12 @@ def pytest_collection_modifyitems(config, items):
         sources = [item.path, file] if isinstance(file, Path) else [item.path]
         return any(source.is_relative_to(path) for source in sources for path in wanted)
 
-    def is_for_a_missing_destination(item):
-        """scripts/check says which those are, where it expects none."""
-        return any("empty parameter set" in mark.kwargs.get("reason", "") for mark in item.iter_markers("skip"))
+    def has_its_destination(item):
+        """scripts/check says so if one was not built that should have been."""
+        server = item.callspec.params.get("server") if hasattr(item, "callspec") else None
+        return all(mark.args[0] in KINDS and server in (None, mark.args[0]) for mark in item.iter_markers("only_for"))
 
-    items[:] = [item for item in items if not ("test_sync" in item.path.name and is_for_a_missing_destination(item))]
+    items[:] = filter(has_its_destination, items)
     if wanted:
         items[:] = filter(is_wanted, items)
 

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 
@@ -37,8 +38,7 @@ HOSTILE = [
 ]
 
 
-# OpenSearch first, where pytest puts the tests for it alone, so that it starts once.
-@pytest.fixture(scope="module", params=KINDS[::-1])
+@pytest.fixture(scope="module", params=KINDS)
 def server(request):
     with running(request.param) as destination:
         yield destination
@@ -349,7 +349,7 @@ def test_tls_is_verified_and_logins_work(cluster, session, destination, new_user
     assert PASSWORD not in cluster.log.read_text(errors="replace")
 
 
-@pytest.mark.parametrize("server", set(KINDS) & {"opensearch"}, indirect=True)
+@pytest.mark.only_for("opensearch")
 def test_opensearch_checks_each_item_and_waits_out_a_block(session, destination, sync):
     sync.alter(on_error="quarantine")
     destination.call("PUT", "/item/_mapping", {"properties": {"note": {"type": "integer"}}})
@@ -367,7 +367,7 @@ def test_opensearch_checks_each_item_and_waits_out_a_block(session, destination,
     assert len(sync.quarantined()) == 1
 
 
-@pytest.mark.parametrize("server", set(KINDS) & {"opensearch"}, indirect=True)
+@pytest.mark.only_for("opensearch")
 def test_opensearch_swaps_the_alias_between_versioned_indexes(session, destination, sync):
     def indexes():
         return {name: "item" in found["aliases"] for name, found in destination.call("GET", "/item*/_alias").items()}
@@ -379,8 +379,47 @@ def test_opensearch_swaps_the_alias_between_versioned_indexes(session, destinati
     assert indexes() == {f"item-trickle-{sync.shown('generation')}": True}
     assert destination.call("GET", "/item/_doc/1")["_version"] > version > 1
 
+    destination.call("DELETE", "/item-trickle-*/_alias/item")
+    sync.catch_up()
+    assert sync.reseeds()[0] == 1
     destination.call("DELETE", "/item-trickle-*")
     session.execute(CHANGES)
     sync.catch_up()
     destination.call("PUT", "/taken")
     Sync(session, destination, "other").create(targets="taken").wait_for("last_error ~ 'trickle has not made'")
+
+
+def test_sync_whose_target_another_takes_is_suspended(session, destination, sync):
+    create_server(session, destination.kind, destination.options(), "same")
+    newcomer = Sync(session, destination, "newcomer").create(server="same", columns=["kind"])
+    newcomer.catch_up("SELECT id, kind FROM item")
+    session.execute(CHANGES)
+    if destination.is_keyed:
+        sync.wait_for("status = 'SUSPENDED' AND reason ~ 'another sync'")
+        newcomer.catch_up("SELECT id, kind FROM item")
+        session.execute("SELECT trickle.drop_sync('newcomer')")
+        sync.alter("ACTIVE")
+    sync.catch_up()
+
+
+def test_random_writes_ddl_and_commands(session, destination, sync):
+    sync.alter(on_schema_change="rebuild", max_rows=3)
+    dice, added = random.Random(destination.kind), []
+    for step in range(40):
+        key = dice.randrange(20)
+        writes = [f"INSERT INTO item VALUES ({key}) ON CONFLICT (id) DO UPDATE SET amount = item.amount + 1"] * 4
+        writes += [f"DELETE FROM item WHERE id = {key}", "UPDATE item SET kind = kind + 1", "TRUNCATE item"]
+        ddl = [f"ADD c{step} int DEFAULT {key}", "ALTER amount TYPE bigint USING amount + 1", *added[:1]]
+        calls = [
+            "rebuild_sync('out')",
+            *(f"alter_sync('out', status => '{s}')" for s in ("PAUSED", "ACTIVE", "ACTIVE")),
+        ]
+        kill = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'trickle sync'"
+        statement = dice.choice(
+            [*writes, *(f"ALTER TABLE item {d}" for d in ddl), *(f"SELECT trickle.{c}" for c in calls), kill]
+        )
+        session.execute(statement)
+        added = added[1:] if " DROP " in statement else added + [f"DROP c{step}"] * (" ADD " in statement)
+        time.sleep(dice.choice([0, 0.01, 0.05]))
+    sync.alter("ACTIVE")
+    sync.catch_up()

@@ -119,8 +119,9 @@ def test_fingerprint_is_stable_and_changing_it_needs_a_migration(session, destin
     query = "SELECT *, amount * 2 AS twice FROM item"
     with raises("TK051", "old way"):
         sync.alter(columns=None, transform=query)
-    with raises("TK051", "keys"):
-        sync.alter(key=["id", "kind"], migrate=True)
+    for moved in ({"key": ["id", "kind"]}, {"targets": "other"}):
+        with raises("TK051", "keys"):
+            sync.alter(**moved, migrate=True)
     sync.alter(columns=None, transform=query, migrate=True)
     session.execute("UPDATE item SET amount = 50 WHERE id = 1")
     until(lambda: sync.contents() == old + sync.expected(f"{query} WHERE id = 1"))
@@ -145,13 +146,14 @@ def test_schema_change_that_the_mapping_does_not_read_passes(session, destinatio
     assert sync.reseeds() == (0, None)
 
 
-def test_replaced_function_is_a_change_of_mapping(session, destination):
+@pytest.mark.parametrize("change", ["UPDATE item SET note = 'Ho' WHERE id = 1", "SELECT"])
+def test_replaced_function_is_a_change_of_mapping(session, destination, change):
     session.execute(f"{SHOUT.format('upper')}; UPDATE item SET note = 'Hey'")
     query = "SELECT id, shout(note) FROM item"
     sync = Sync(session, destination).create(transform=query)
     sync.catch_up(query)
     session.execute(SHOUT.format("lower"))
-    session.execute("UPDATE item SET note = 'Ho' WHERE id = 1")
+    session.execute(change)
     sync.wait_for_status("PAUSED")
     sync.alter("ACTIVE")
     sync.catch_up(query)
@@ -213,3 +215,34 @@ def test_database_in_another_encoding(cluster, far_cluster):
         sync.catch_up('TABLE "café"', "café")
     finally:
         cluster.drop_database(database)
+
+
+@pytest.mark.parametrize("mapping", [{"columns": ["amount"]}, {"transform": "SELECT id, amount"}], ids=str)
+def test_column_that_another_has_replaced_is_reseeded(session, destination, mapping):
+    sync = Sync(session, destination).create(**mapping)
+    for step in ("ALTER TABLE item ADD next int", "UPDATE item SET next = -amount"):
+        session.execute(step)
+    sync.catch_up("SELECT id, amount FROM item")
+    session.execute("ALTER TABLE item DROP amount; ALTER TABLE item RENAME next TO amount")
+    sync.catch_up("SELECT id, amount FROM item")
+
+
+def test_key_that_was_not_unique_for_a_while_is_reseeded(session, destination, sync):
+    session.execute("CREATE UNIQUE INDEX by_amount ON item (amount)")
+    named = Sync(session, destination, "named").create(key=["amount"], targets="named")
+    named.catch_up(target="named")
+    session.execute("REINDEX INDEX CONCURRENTLY item_pkey")
+    session.execute("DROP INDEX by_amount; UPDATE item SET amount = amount + 1; CREATE UNIQUE INDEX ON item (amount)")
+    named.catch_up(target="named")
+    sync.catch_up()
+    assert sync.reseeds()[0] == 0
+    session.execute(
+        "ALTER TABLE item DROP CONSTRAINT item_pkey; UPDATE item SET id = id + 1; ALTER TABLE item ADD PRIMARY KEY (id)"
+    )
+    sync.catch_up()
+
+
+def test_stream_that_has_lost_its_only_table_pauses_it(session, sync):
+    sync.alter(on_schema_change="rebuild")
+    session.execute("DROP TABLE item")
+    sync.wait_for("status = 'PAUSED' AND last_error ~ 'has no tables'")

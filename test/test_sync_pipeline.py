@@ -13,7 +13,7 @@ from support.destinations import KINDS
 from support.services import LOOPBACK
 from support.streams import create_stream
 from support.syncs import CHANGES, Sync, create_server, prepare
-from support.waiting import Pending, WaitPoint, until
+from support.waiting import Pending, WaitPoint, impatient, until
 
 DIVIDED = "SELECT id, 100 / amount AS share FROM item"
 STAMP = "ALTER TABLE item ADD written xid8 DEFAULT pg_current_xact_id()"
@@ -175,8 +175,8 @@ def test_silent_destination_times_out_and_holds_up_nothing(database, session, de
 
     (worker,) = set(sync.workers()) - {healthy}
     until(lambda: session.value("SELECT backend_xmin IS NULL FROM pg_stat_activity WHERE pid = %s", (worker,)))
-    impatient = database.connect(options="-c statement_timeout=10s")
-    impatient.execute("SELECT trickle.drop_sync('stuck')")
+    hasty = database.connect(options="-c statement_timeout=10s")
+    hasty.execute("SELECT trickle.drop_sync('stuck')")
     assert session.value("SELECT pg_terminate_backend(%s, 10000)", (worker,))
 
 
@@ -231,3 +231,58 @@ def test_random_writes_through_crashes(new_cluster, far_cluster, method):
         sync.session = database.connect()
     sync.catch_up()
     assert sync.reseeds() == (0, None)
+
+
+def test_worker_that_is_ended_while_it_waits_leaves_no_lock(session, destination, sync):
+    with destination.session.transaction():
+        destination.session.execute("LOCK item IN SHARE MODE")
+        session.execute(CHANGES)
+        until(lambda: destination.session.rows("SELECT FROM pg_locks WHERE NOT granted"))
+        (worker,) = sync.workers()
+        assert session.value("SELECT pg_terminate_backend(%s, 10000)", (worker,))
+        assert session.rows("SELECT FROM pg_locks WHERE pid = %s", (worker,)) == []
+    sync.catch_up()
+
+
+def test_silent_destinations_give_up_their_turns(session, destination, silent_port):
+    create_server(session, "postgres", {"url": f"postgresql://{LOOPBACK}:{silent_port}"}, "silent")
+    stuck = [
+        Sync(session, destination, f"n{i}").create(server="silent", targets=f"n{i}", timeout="1h") for i in range(3)
+    ]
+    until(lambda: len(stuck[0].workers()) == 3)
+    Sync(session, destination).create().catch_up()
+
+
+def test_replay_after_a_migration_has_the_columns_that_were_not_read(session, destination):
+    sync = Sync(session, destination).create(transform=DIVIDED, on_error="quarantine")
+    for change in ("amount = 0, note = 'old'", "note = 'new'"):
+        session.execute(f"UPDATE item SET {change} WHERE id = 4")
+    until(lambda: sync.quarantined("is_superseded") == [(True,), (False,)])
+    sync.wait_for("queued_transactions = 0")
+    sync.alter(transform="SELECT id, amount AS share, note", migrate=True)
+    session.execute("SELECT trickle.resolve_poison(name, change_id, 'REPLAY') FROM trickle.quarantine")
+    until(lambda: not sync.quarantined())
+    assert destination.session.value("SELECT note FROM item WHERE id = 4") == "new"
+
+
+def test_rebuild_that_is_replaced_in_its_swap(database, session, sync):
+    with WaitPoint(database, "sync_swapped") as stop, WaitPoint(database, "sync_verifying") as verifying:
+        sync.rebuild()
+        until(verifying.stopped)
+        verifying.holder.execute("SELECT pg_advisory_unlock_all()")
+        until(stop.stopped)
+        verifying.holder.execute("SELECT pg_advisory_lock(hashtext('trickle'), hashtext('sync_verifying'))")
+        sync.rebuild(columns=["kind"])
+        stop.holder.execute("SELECT pg_advisory_unlock_all()")
+        session.execute(CHANGES)
+        sync.wait_for_status("REBUILDING")
+    sync.catch_up("SELECT id, kind FROM item")
+
+
+def test_slow_reconciling_holds_no_lock_on_the_source(database, session, destination, sync):
+    with destination.session.transaction():
+        destination.session.execute("LOCK item")
+        call = Pending(database.connect(), "SELECT count(*) FROM trickle.reconcile_sync('out')")
+        until(lambda: destination.session.rows("SELECT FROM pg_locks WHERE NOT granted"))
+        impatient(database).execute("TRUNCATE item")
+    assert call.finish() == "0"

@@ -90,3 +90,39 @@ def test_it_never_empties_its_own_source(cluster, database, session, destination
     until(lambda: session.value("SELECT to_regclass('copies.item')"))
     until(lambda: session.contents("TABLE copies.item") == session.contents("TABLE item"))
     assert session.value("SELECT count(*) FROM item") == 9
+
+
+def test_table_whose_deletes_would_cascade_is_refused(session, destination):
+    far = destination.session
+    far.execute("CREATE TABLE item (id int PRIMARY KEY, kind int); INSERT INTO item VALUES (1)")
+    far.execute("CREATE TABLE own (item int REFERENCES item ON DELETE CASCADE); INSERT INTO own VALUES (1)")
+    sync = Sync(session, destination).create(columns=["kind"])
+    sync.wait_for("last_error ~ 'own_item_fkey'")
+    far.execute("CREATE ROLE replicator LOGIN SUPERUSER; ALTER ROLE replicator SET session_replication_role = replica")
+    session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (SET user 'replicator')")
+    sync.catch_up("SELECT id, kind FROM item")
+    assert far.rows("TABLE own") == [(1,)]
+
+
+def test_batch_that_is_all_quarantined_leaves_no_transaction_open(session, destination, sync):
+    destination.session.execute("ALTER TABLE item ADD CHECK (id < 50); DELETE FROM item WHERE id = 1")
+    sync.alter(on_error="quarantine", timeout="2s")
+    session.execute("INSERT INTO item VALUES (50)")
+    until(sync.quarantined)
+    assert sync.reconcile(repair=True) == [({"id": 1}, "MISSING"), ({"id": 50}, "MISSING")]
+    assert sync.reconcile() == [({"id": 50}, "MISSING")]
+
+
+def test_violation_that_no_record_can_be_blamed_for_pauses_it(session, destination, sync):
+    far = destination.session
+    far.execute("CREATE TABLE kind (id int PRIMARY KEY); INSERT INTO kind VALUES (0), (1), (2)")
+    far.execute("ALTER TABLE item ADD FOREIGN KEY (kind) REFERENCES kind DEFERRABLE")
+    session.execute(
+        "INSERT INTO item SELECT n, 7 * (n = 10)::int, n, repeat('x', 9000) FROM generate_series(10, 1000) n"
+    )
+    sync.wait_for("status = 'PAUSED' AND last_error ~ 'foreign key'")
+    sync.rebuild()
+    sync.wait_for("rebuild_status = 'PAUSED' AND rebuild_reason ~ 'swap'")
+    far.execute("INSERT INTO kind VALUES (7)")
+    sync.alter("ACTIVE")
+    sync.catch_up()

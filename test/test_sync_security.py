@@ -4,6 +4,7 @@ import pytest
 
 from support.checks import raises
 from support.destinations import KINDS
+from support.streams import create_stream
 from support.syncs import CHANGES, Sync
 from support.waiting import until
 
@@ -103,3 +104,16 @@ def test_secret_in_a_server_is_refused_and_not_logged(cluster, session, kind):
         with raises(sqlstate):
             session.execute(f"CREATE SERVER far FOREIGN DATA WRAPPER trickle_{kind} OPTIONS ({option})")
     assert "hunter22" not in cluster.log.read_text(errors="replace")
+
+
+def test_table_owners_code_does_not_run_as_the_syncs_owner(session, destination, user):
+    user.execute(
+        """CREATE FUNCTION tell(int) RETURNS bool LANGUAGE plpgsql AS 'BEGIN RAISE NOTICE ''%'', current_user; RETURN true; END';
+        CREATE DOMAIN told AS int CHECK (public.tell(VALUE)); CREATE TABLE own (id told[] PRIMARY KEY)"""
+    )
+    create_stream(user, "own", name="own")
+    sync, said = Sync(session, destination).create("own"), []
+    sync.catch_up("TABLE own", "own")
+    destination.session.execute("INSERT INTO own VALUES ('{2}')")
+    session.add_notice_handler(lambda notice: said.append(notice.message_primary))
+    assert sync.reconcile() == [({"id": [2]}, "EXTRA")] and said == [name_of(user)]

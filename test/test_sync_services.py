@@ -5,25 +5,26 @@ import re
 import pytest
 
 from support.clients import jetstream
-from support.destinations import KINDS, Redis, running
+from support.destinations import Redis, running
 from support.services import RedisServer, free_port
 from support.streams import Group
 from support.syncs import CHANGES, Sync, prepare
 from support.waiting import WaitPoint, until
 
 
-@pytest.fixture(params=set(KINDS) & {"redis"})
-def redis(request, session):
+@pytest.fixture
+def redis(session):
     with RedisServer() as server:
         yield prepare(session, Redis(server))
 
 
-@pytest.fixture(params=set(KINDS) & {"nats"})
-def nats(request, session):
+@pytest.fixture
+def nats(session):
     with running("nats") as destination:
         yield prepare(session, destination)
 
 
+@pytest.mark.only_for("redis")
 def test_redis_keys_are_as_documented_and_others_are_left_alone(session, redis):
     redis.client.mset({"items:1": "own", "shop:item": "own", "shop:item:stale": "old"})
     session.execute(
@@ -39,12 +40,14 @@ def test_redis_keys_are_as_documented_and_others_are_left_alone(session, redis):
         "pair:x%3A%25:1",
         "pair:%:2",
         "trickle:checkpoint:out",
+        "trickle:targets",
     }
     assert redis.client.get("shop:item:1") == '{"id": 1, "kind": 1, "amount": 1, "note": null}'
     redis.client.rename("pair:x%3A%25:1", "pair:nonsense")
     assert sync.reconcile() == [({"_id": "nonsense"}, "EXTRA"), ({"a": "x:%", "b": 1}, "MISSING")]
 
 
+@pytest.mark.only_for("redis")
 def test_redis_rows_as_hashes(session, redis):
     sync = Sync(session, redis).create(format="columns")
     session.execute("UPDATE item SET note = 'hey' WHERE id <= 2")
@@ -57,6 +60,7 @@ def test_redis_rows_as_hashes(session, redis):
     assert sync.reconcile() == []
 
 
+@pytest.mark.only_for("redis")
 def test_redis_that_restarts_from_an_older_dump_is_replayed_to(session, redis):
     sync = Sync(session, redis).create()
     sync.catch_up()
@@ -69,6 +73,7 @@ def test_redis_that_restarts_from_an_older_dump_is_replayed_to(session, redis):
     assert sync.reseeds() == (0, None)
 
 
+@pytest.mark.only_for("redis")
 def test_redis_that_is_full_is_waited_for(cluster, session, redis):
     redis.client.config_set("maxmemory-policy", "allkeys-lru")
     sync = Sync(session, redis).create(on_error="quarantine")
@@ -85,12 +90,14 @@ def test_redis_that_is_full_is_waited_for(cluster, session, redis):
     assert sync.quarantined() == []
 
 
+@pytest.mark.only_for("redis")
 def test_redis_cluster_is_refused(session, redis):
     with RedisServer("--cluster-enabled", "yes", "--cluster-port", free_port()) as clustered:
         session.execute(f"ALTER SERVER far OPTIONS (SET url '{Redis(clustered).options()['url']}')")
         Sync(session, redis).create().wait_for("last_error ~ 'Cluster is not supported'")
 
 
+@pytest.mark.only_for("redis")
 def test_redis_password_that_is_echoed_is_hidden(session, redis):
     with RedisServer("--rename-command", "AUTH", "LOGIN") as echoing:
         session.execute(f"ALTER SERVER far OPTIONS (SET url '{Redis(echoing).options()['url']}')")
@@ -98,6 +105,7 @@ def test_redis_password_that_is_echoed_is_hidden(session, redis):
         Sync(session, redis).create().wait_for("last_error ~ '[*]{8}' AND last_error !~ 'hunter'")
 
 
+@pytest.mark.only_for("nats")
 def test_nats_messages_have_the_streams_change_ids(session, nats):
     session.execute("CREATE TABLE loose (line text); SELECT trickle.alter_stream('s', '{item, loose}'); TRUNCATE item")
     sync, group = Sync(session, nats).create(), Group.create(session)
@@ -116,6 +124,7 @@ def test_nats_messages_have_the_streams_change_ids(session, nats):
     assert messages[-2]["old"] == {"line": "a"}
 
 
+@pytest.mark.only_for("nats")
 def test_nats_order_holds_when_a_full_stream_refuses_part_of_a_burst(session, nats):
     limits = {"name": "trickle_out", "subjects": ["trickle.out.>"], "discard": "new", "duplicate_window": 100_000_000}
     jetstream(nats.port, "STREAM.CREATE.trickle_out", **limits, max_bytes=20_000)
@@ -132,6 +141,7 @@ def test_nats_order_holds_when_a_full_stream_refuses_part_of_a_burst(session, na
     assert len(nats.messages("out")) == 1 + 9 + 7 and sync.quarantined() == []
 
 
+@pytest.mark.only_for("nats")
 def test_nats_drops_what_comes_twice_if_its_last_message_is_gone(database, session, nats):
     sync = Sync(session, nats).create()
     sync.catch_up()
@@ -147,6 +157,18 @@ def test_nats_drops_what_comes_twice_if_its_last_message_is_gone(database, sessi
     assert jetstream(nats.port, "STREAM.INFO.trickle_out")["state"]["messages"] == 1
 
 
+@pytest.mark.only_for("nats")
 def test_nats_stream_that_acknowledges_nothing_is_refused(session, nats):
     jetstream(nats.port, "STREAM.CREATE.trickle_out", name="trickle_out", subjects=["trickle.out.>"], no_ack=True)
     Sync(session, nats).create().wait_for("last_error ~ 'no_ack'")
+
+
+@pytest.mark.only_for("nats")
+def test_nats_never_hears_of_a_row_that_the_transform_leaves_out(session, nats):
+    query = "SELECT id, amount FROM item WHERE amount > 100"
+    sync = Sync(session, nats).create(transform=query)
+    for change in ["SET amount = amount + 1", "SET amount = 101 WHERE id = 1", "SET amount = 0, id = -id"]:
+        session.execute(f"UPDATE item {change}")
+    session.execute("DELETE FROM item")
+    sync.wait_for("acknowledged_position = 5")
+    assert [(m["op"], m["key"]) for m in nats.messages("out")[1:]] == [("INSERT", {"id": 1}), ("DELETE", {"id": 1})]

@@ -11,9 +11,12 @@
 
 namespace trickle::destination {
 
-/// Any exception is TRICKLE_FAILED, but for this one.
-struct Fenced {};
+/// Any exception is TRICKLE_FAILED, but for Fenced and Refusal.
 using Failure = std::runtime_error;
+struct Fenced {};
+struct Refusal : Failure {
+    using Failure::Failure;
+};
 
 using Clock = std::chrono::steady_clock;
 using Milliseconds = std::chrono::milliseconds;
@@ -59,7 +62,7 @@ class Host {
             return TRICKLE_FENCED;
         } catch (const std::exception &error) {
             host_->fail(host_, error.what());
-            return TRICKLE_FAILED;
+            return dynamic_cast<const Refusal *>(&error) ? TRICKLE_REFUSED : TRICKLE_FAILED;
         }
     }
 

@@ -43,6 +43,7 @@ inline constexpr int destination_failed = sqlstate("TK050");
 inline constexpr int mapping_changed = sqlstate("TK051");
 inline constexpr int destination_taken = sqlstate("TK052");
 inline constexpr int poison_record = sqlstate("TK053");
+inline constexpr int destination_refused = sqlstate("TK054");
 
 /// Whether it is a conflict, overload or an outage, which say nothing about the data at hand.
 bool may_pass(const ErrorData &error);

@@ -1,5 +1,8 @@
 #include "pg/types.hpp"
 
+#include "pg/catalog.hpp"
+#include "pg/roles.hpp"
+
 namespace trickle::pg {
 
 bool contains_type(Oid type, Oid part) {
@@ -17,6 +20,16 @@ bool contains_type(Oid type, Oid part) {
         if (contains_type(TupleDescAttr(fields, i)->atttypid, part))
             return true;
     return false;
+}
+
+Datum parse_value(const char *text, Oid type) {
+    Oid input, parameter;
+    getTypeInputInfo(type = getBaseType(type), &input, &parameter);
+    Datum value = 0;
+    run_as(type < FirstNormalObjectId ? GetUserId()
+                                      : form_of<FormData_pg_type>(SearchSysCacheCopy1(TYPEOID, type)).typowner,
+           [&] { value = OidInputFunctionCall(input, pstrdup(text), parameter, -1); });
+    return value;
 }
 
 } // namespace trickle::pg

@@ -36,12 +36,6 @@ int64 file_size(Oid oid, Oid *toast = nullptr) {
 
 } // namespace
 
-Datum parse_value(const char *text, Oid type) {
-    Oid input, parameter;
-    getTypeInputInfo(getBaseType(type), &input, &parameter);
-    return OidInputFunctionCall(input, pstrdup(text), parameter, -1);
-}
-
 Datum int2_array(const Bitmapset *numbers) {
     Vector<Datum> items;
     for (int number : members(numbers))

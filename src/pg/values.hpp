@@ -47,9 +47,6 @@ inline NullableValue text_or_null(const char *string) {
     return string ? NullableValue(CStringGetTextDatum(string)) : std::nullopt;
 }
 
-/// By the type's input function. A domain's constraints are not checked, so no user's code runs.
-Datum parse_value(const char *text, Oid type);
-
 Datum int2_array(const Bitmapset *numbers);
 Bitmapset *int2_array_members(Datum array);
 Datum oid_array(std::span<const Oid> oids);

@@ -168,6 +168,11 @@ bool Service::is_running() const {
     return !posts.empty() && with_mutex([&] { return find(MyDatabaseId) && find(MyDatabaseId)->process.pid != 0; });
 }
 
+bool Service::has_had_its_turn() const {
+    const Post *post = OidIsValid(number_) ? with_mutex([&] { return find(MyDatabaseId); }) : nullptr;
+    return post && now() > post->started_at + turn && next_in_turn() && free_turns() <= 0;
+}
+
 uint64 Service::settled_on() const {
     return posts.empty() ? 0 : with_mutex([&] { return find(MyDatabaseId) ? find(MyDatabaseId)->settled_on : 0; });
 }
@@ -226,7 +231,7 @@ void Service::serve(Oid database, Round (*round)()) const {
             return !done.has_work && post->asked == request && (release(*post), true);
         });
         ConditionVariableBroadcast(&post->round_ended);
-        if (is_over || (OidIsValid(number_) && now() > post->started_at + turn && next_in_turn() && free_turns() <= 0))
+        if (is_over || has_had_its_turn())
             return;
         pg::sleep_until(with_mutex([&] { return post->is_urgent; }) ? 0 : now() + pause_between_rounds);
         if (with_mutex([&] { return post->is_idle = post->asked == request; }))

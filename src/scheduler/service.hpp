@@ -34,6 +34,8 @@ class Service {
     /// The same for each of the role's processes that is running.
     void summon_running() const;
     bool is_running() const;
+    /// For a numbered one's own process: whether it is to end after this round, since others are waiting.
+    bool has_had_its_turn() const;
     /// Has it do a round at once, and waits for that. False if the deadline came first.
     bool await_round(core::Microseconds deadline) const;
     /// What its latest round said of the state that it dealt with; zero if it left anything undone.

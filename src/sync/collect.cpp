@@ -28,14 +28,25 @@ class Collector {
     Batch run();
 
   private:
+    /// Returns the error if it is the row's fault.
+    template <class Work>
+    ErrorData *attempt(Work work) const {
+        ErrorData *error = is_careful_ ? pg::attempt(work) : (work(), nullptr);
+        if (error && pg::may_pass(*error))
+            ReThrowError(error);
+        return error;
+    }
+
     bool take(const Change &change);
     void take_marker(const Change &change);
     void take_row(const Change &change);
     TrickleRecord begin_record(const Change &change, TrickleOperation operation, uint32 target, int32 part);
     void add_row(const Change &change, Mapper::Entry entry, TrickleOperation operation, const Cell *row, int32 part);
     void add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error);
+    std::span<Poison> poisons_with(Oid table, TrickleText id) const;
+    bool is_quarantined(Mapper::Entry entry, const Cell *row);
     void supersede(Poison &old, RecordPlace by);
-    void block(Obstacle obstacle, const Change &change);
+    void block(Mapper::News news, const Change &change);
     void cut_before(int64 position);
     void finish();
 
@@ -60,8 +71,8 @@ Collector::Collector(const Generation &generation, Place start, std::span<const 
     std::ranges::sort(by_row_, {}, &Poison::row_hash);
 }
 
-void Collector::block(Obstacle obstacle, const Change &change) {
-    batch_.obstacle = obstacle;
+void Collector::block(Mapper::News news, const Change &change) {
+    batch_.obstacle = news == Mapper::News::RowsChanged ? Obstacle::RowsChanged : Obstacle::MappingChanged;
     batch_.obstacle_position = change.number(Change::position);
     batch_.obstacle_table = MemoryContextStrdup(
         context_, change.table ? change.table->name : TextDatumGetCString(change.get(Change::relation)));
@@ -77,6 +88,23 @@ TrickleRecord Collector::begin_record(const Change &change, TrickleOperation ope
             .change_id = change[Change::id] ? store_.keep(pg::payload(change.get(Change::id))) : TrickleText{}};
 }
 
+std::span<Poison> Collector::poisons_with(Oid table, TrickleText id) const {
+    if (by_row_.empty() || !id.data)
+        return {};
+    uint64 hash = row_hash(table, id);
+    return {std::ranges::lower_bound(by_row_, hash, {}, &Poison::row_hash),
+            std::ranges::upper_bound(by_row_, hash, {}, &Poison::row_hash)};
+}
+
+bool Collector::is_quarantined(Mapper::Entry entry, const Cell *row) {
+    TextStore scratch;
+    TrickleRecord record{};
+    if (!by_row_.empty())
+        attempt([&] { entry.mapping->add_key(record, row, scratch); });
+    return std::ranges::any_of(poisons_with(entry.table, record.id),
+                               [](const Poison &old) { return old.state != Poison::State::Superseded; });
+}
+
 void Collector::supersede(Poison &old, RecordPlace by) {
     if (old.place < by && std::exchange(old.state, Poison::State::Superseded) != Poison::State::Superseded)
         pg::in_context(context_, [&] { batch_.superseded.push_back(old.place); });
@@ -86,12 +114,12 @@ void Collector::take_marker(const Change &change) {
     std::string_view operation = pg::payload(change.get(Change::op));
     if (operation == "SCHEMA") {
         if (Mapper::News news = mapper_.judge(change); news != Mapper::News::Nothing)
-            block(news == Mapper::News::RowsChanged ? Obstacle::RowsChanged : Obstacle::MappingChanged, change);
+            block(news, change);
         return;
     }
     const Targets &targets = mapper_.targets();
     if (change.table && !targets.find(change.table->root))
-        return block(Obstacle::MappingChanged, change);
+        return block(Mapper::News::MappingChanged, change);
     for (int32 part = 0; const Target &target : targets.all)
         if (change.table ? target.table == change.table->root : operation == "SNAPSHOT_BEGIN") {
             TrickleRecord record = begin_record(change, TRICKLE_TRUNCATE, targets.index_of(&target), part++);
@@ -132,10 +160,7 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
     if (batch_.obstacle != Obstacle::None || std::ranges::binary_search(by_place_, place, {}, &Poison::place))
         return;
     bool is_wanted = true;
-    auto map = [&] { is_wanted = entry.mapping->map(record, row, store_); };
-    ErrorData *error = is_careful_ ? pg::attempt(map) : (map(), nullptr);
-    if (error && pg::may_pass(*error))
-        ReThrowError(error);
+    ErrorData *error = attempt([&] { is_wanted = entry.mapping->map(record, row, store_); });
     if (!is_wanted)
         return;
     if (!record.change_id.data) {
@@ -145,10 +170,8 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
         record.change_id = store_.keep(scratch_->data);
     }
 
-    if (uint64 hash = by_row_.empty() ? 0 : row_hash(entry.table, record.id); hash != 0)
-        for (Poison *old = std::ranges::lower_bound(by_row_, hash, {}, &Poison::row_hash);
-             old != by_row_.end() && old->row_hash == hash; old++)
-            supersede(*old, place);
+    for (Poison &old : poisons_with(entry.table, record.id))
+        supersede(old, place);
     const Refusal *refusal = std::to_address(std::ranges::lower_bound(refusals_, place, {}, &Refusal::place));
     if (error || (refusal != refusals_.data() + refusals_.size() && refusal->place == place))
         return add_poison(record, *change.table, row, error ? error->message : refusal->message);
@@ -159,9 +182,14 @@ void Collector::take_row(const Change &change) {
     Mapper::Entry entry = mapper_.of(*change.table, change.era);
     const Cell *old_row = change.old_cells, *new_row = change.new_cells;
     if (entry.mapping == nullptr)
-        return block(Obstacle::MappingChanged, change);
-    if (old_row && new_row && !entry.mapping->changes_anything(new_row))
+        return block(entry.news, change);
+    // A quarantined record has the whole row, which a later mapping may read.
+    if (old_row && new_row && !entry.mapping->changes_anything(new_row) && !is_quarantined(entry, new_row))
         return;
+    // A log is not to hear of a row that it never had. Elsewhere a needless DELETE does no harm, and mends a migration.
+    if (bool is_left_out = false; old_row && mapper_.is_for_log() &&
+                                  !attempt([&] { is_left_out = entry.mapping->leaves_out(old_row); }) && is_left_out)
+        old_row = nullptr;
     if (old_row && new_row && !entry.mapping->changes_key(new_row))
         return add_row(change, entry, TRICKLE_UPDATE, new_row, 0);
     if (old_row)

@@ -20,7 +20,8 @@ namespace {
 using pg::Json;
 
 constexpr pg::Catalog generations = relay::control("generation");
-constexpr const char *halt_names[] = {"NONE", "SUSPENDED", "MAPPING_CHANGED", "AWAITING_REBUILD", "UNVERIFIED"};
+constexpr const char *halt_names[] = {"NONE",       "SUSPENDED", "MAPPING_CHANGED", "AWAITING_REBUILD",
+                                      "UNVERIFIED", "REFUSED"};
 
 pg::NullableValue time_or_null(TimestampTz time) {
     return time != 0 ? pg::NullableValue(TimestampTzGetDatum(time)) : std::nullopt;
@@ -183,7 +184,7 @@ Targets map_tables(const Settings &settings, const relay::Shape &shape, const En
     return targets;
 }
 
-bool suits_tables(const Generation &generation) {
+std::optional<Targets> present_targets(const Generation &generation) {
     relay::Shape shape = relay::present_shape(relay::find_stream(generation.group().stream).value_or(relay::Stream{}));
     Endpoint endpoint = generation.endpoint();
     Targets targets;
@@ -195,7 +196,7 @@ bool suits_tables(const Generation &generation) {
     });
     if (error && pg::may_pass(*error))
         ReThrowError(error);
-    return !error && targets.is_same_as(generation.targets());
+    return !error && targets.is_same_as(generation.targets()) ? std::optional(targets) : std::nullopt;
 }
 
 } // namespace trickle::sync

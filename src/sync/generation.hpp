@@ -10,7 +10,7 @@ namespace trickle::sync {
 inline constexpr const char *reader_name = "SYNC";
 
 /// Why the worker has stopped, other than for a poison record.
-enum class Halt { None, Suspended, MappingChanged, AwaitingRebuild, Unverified };
+enum class Halt { None, Suspended, MappingChanged, AwaitingRebuild, Unverified, Refused };
 
 /// What a dump has of it: its group's `reader_options`.
 struct Definition {
@@ -83,7 +83,7 @@ uint64 present_instance();
 void pin_settings(const relay::Group &group, const Settings &settings);
 /// Compiles the mapping of each table. Call it as the sync's owner, with those settings.
 Targets map_tables(const Settings &settings, const relay::Shape &shape, const Endpoint &endpoint);
-/// Whether its options still make the same of the stream's tables, as they are now.
-bool suits_tables(const Generation &generation);
+/// Of the stream's tables as they are now. Empty unless its options still map them the same way.
+std::optional<Targets> present_targets(const Generation &generation);
 
 } // namespace trickle::sync

@@ -10,10 +10,12 @@ struct Key {
     pg::Vector<int> columns = {};
     /// Null is then a value like any other.
     bool may_be_null = false;
+    /// The oldest constraint or index that holds to it now, if any does.
+    Oid keeper = InvalidOid;
 };
 
 /// The primary key or replica identity, or else what a stream table's query proves.
-std::optional<Key> natural_key(const relay::Table &table);
+std::optional<Key> default_key(const relay::Table &table);
 /// Raises unless that key or a unique index is among the columns.
 Key named_key(const relay::Table &table, const pg::Vector<const char *> &names);
 

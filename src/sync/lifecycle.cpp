@@ -89,12 +89,12 @@ void refuse_mapping(const char *detail, const char *hint) {
             errdetail("%s", detail), errhint("%s", hint));
 }
 
-bool has_same_keys(const Targets &a, const Targets &b) {
+bool has_same_places(const Targets &a, const Targets &b) {
     return std::ranges::equal(a.all, b.all, [](const Target &x, const Target &y) {
         auto type_of = [](const Target &target) {
             return [&](int column) { return std::string_view(target.types[column]); };
         };
-        return x.table == y.table && x.is_keyed == y.is_keyed &&
+        return x.table == y.table && strcmp(x.name, y.name) == 0 && x.is_keyed == y.is_keyed &&
                std::ranges::equal(x.key, y.key, {}, type_of(x), type_of(y));
     });
 }
@@ -111,13 +111,18 @@ void change_mapping(Generation &generation, const Options &options) {
     if (!is_same && !options.flag("migrate"))
         refuse_mapping("The destination has rows that were mapped the old way.",
                        "Call trickle.rebuild_sync(), or add \"migrate\": true to leave those rows as they are.");
-    if (!has_same_keys(mapped.targets, generation.targets()) || mapped.options.has("tables") != old.has("tables") ||
+    if (!has_same_places(mapped.targets, generation.targets()) || mapped.options.has("tables") != old.has("tables") ||
         strcmp(Settings(mapped.options).by_table("key").json().source, Settings(old).by_table("key").json().source) !=
             0 ||
         Settings(mapped.options).format != Settings(old).format)
-        refuse_mapping("A migration keeps the tables, their keys and the format.", "Call trickle.rebuild_sync().");
+        refuse_mapping("A migration keeps the tables, their targets and keys, and the format.",
+                       "Call trickle.rebuild_sync().");
     generation.definition.options = mapped.options;
     generation.group().search_path = plan.search_path;
+    // What has happened to the other tables is still to be found.
+    for (Targets before = generation.targets(); Target & target : mapped.targets.all)
+        if (const Target *old_target = before.find(target.table); old_target->fingerprint == target.fingerprint)
+            target.lineage = old_target->lineage;
     generation.stored_targets = mapped.targets.datum();
     if (!is_same)
         generation.earliest_version = generation.written_version;
@@ -146,7 +151,7 @@ void resume(Generation &generation) {
     generation.home = present_home();
     if (!GetForeignServerExtended(generation.server, FSV_MISSING_OK))
         generation.server = get_foreign_server_oid(generation.definition.server, false);
-    if (generation.halt == Halt::Suspended || generation.halt == Halt::Unverified)
+    if (generation.halt != Halt::MappingChanged && generation.halt != Halt::AwaitingRebuild)
         generation.halt = Halt::None;
     for (const Poison &poison : poisons_of(generation.id()))
         if (poison.state == Poison::State::Pausing)
@@ -201,7 +206,7 @@ void drop_sync(const char *name) {
 }
 
 void await_rebuild(Generation &live, const char *reason) {
-    if (!Generation::find(live.definition.name, true) && !suits_tables(live))
+    if (!Generation::find(live.definition.name, true) && !present_targets(live))
         return meet_new_mapping(live, "its tables or its mapping have changed", 0);
     live.stop(Halt::AwaitingRebuild, reason);
     if (Sync sync = Sync::lock(live.definition.name); !sync.staged)
@@ -209,11 +214,13 @@ void await_rebuild(Generation &live, const char *reason) {
 }
 
 bool reseed(const relay::Stream &stream, Generation &generation, const char *reason) {
-    if (!suits_tables(generation))
+    std::optional<Targets> targets = present_targets(generation);
+    if (!targets)
         return meet_new_mapping(generation, "its tables or its mapping have changed", 0), false;
     ereport(LOG, errmsg("%s takes a new snapshot: %s", generation.group().description(), reason));
     remove_poisons(generation.id());
     relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, reason);
+    generation.stored_targets = targets->datum();
     generation.written_version = generation.earliest_version = 0;
     return true;
 }

@@ -8,6 +8,8 @@ namespace trickle::sync {
 
 namespace {
 
+constexpr core::Microseconds glance = core::second;
+
 TrickleTarget describe(const Target &target, TextStore &store) {
     auto *columns = pg::make_array<TrickleColumn>(target.columns.size());
     for (int i = 0; i < target.columns.size(); i++)
@@ -89,6 +91,14 @@ TrickleHost Link::make_host() {
                 }};
 }
 
+void Link::look_around() const {
+    CHECK_FOR_INTERRUPTS();
+    if (is_wanted_elsewhere_ && pg::now() > entered_at_ + glance && is_wanted_elsewhere_())
+        ereport(
+            ERROR, errcode(pg::destination_failed),
+            errmsg("server \"%s\": it has not answered, and other syncs are waiting for a process", endpoint_.name));
+}
+
 int32 Link::wait(int32 socket, int32 events, int32 milliseconds) {
     int wanted = WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH |
                  (events & TRICKLE_READABLE ? WL_SOCKET_READABLE : 0) |
@@ -97,12 +107,13 @@ int32 Link::wait(int32 socket, int32 events, int32 milliseconds) {
     core::Microseconds deadline = pg::now() + milliseconds * core::millisecond;
     sigprocmask(SIG_SETMASK, &usual_signals_, nullptr);
     bool goes_on = guard([&] {
-        CHECK_FOR_INTERRUPTS();
+        look_around();
         for (core::Microseconds left = deadline - pg::now(); (left > 0 || events) && came == 0;) {
             int woken = WaitLatchOrSocket(MyLatch, wanted, events ? socket : PGINVALID_SOCKET,
-                                          std::max<int64>(left, 0) / core::millisecond + (left > 0), PG_WAIT_EXTENSION);
+                                          std::clamp<int64>(left, 0, glance) / core::millisecond + (left > 0),
+                                          PG_WAIT_EXTENSION);
             ResetLatch(MyLatch);
-            CHECK_FOR_INTERRUPTS();
+            look_around();
             came = (woken & WL_SOCKET_READABLE ? TRICKLE_READABLE : 0) |
                    (woken & WL_SOCKET_WRITEABLE ? TRICKLE_WRITABLE : 0);
             if ((left = deadline - pg::now()) <= 0 && !(woken & WL_LATCH_SET))
@@ -143,6 +154,7 @@ void Link::enter() {
     error_ = nullptr;
     failure_ = "it gave no reason";
     rejections_ = {};
+    entered_at_ = pg::now();
     block_signals(&usual_signals_);
 }
 
@@ -156,17 +168,20 @@ int32 Link::leave(int32 status) {
         ereport(ERROR, errcode(pg::destination_taken),
                 errmsg("the checkpoint at server \"%s\" has changed meanwhile", endpoint_.name), errhint("Try again."));
     if (status != TRICKLE_OK && (status != TRICKLE_REJECTED || rejections_.empty()))
-        ereport(ERROR, errcode(pg::destination_failed), errmsg("server \"%s\": %s", endpoint_.name, failure_),
+        ereport(ERROR, errcode(status == TRICKLE_REFUSED ? pg::destination_refused : pg::destination_failed),
+                errmsg("server \"%s\": %s", endpoint_.name, failure_),
                 errhint("Check the destination, and the options of the server and the user mapping."));
     return status;
 }
 
-bool Link::read_checkpoint(Bookmark::Text &checkpoint) {
+bool Link::read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewhere)()) {
+    is_wanted_elsewhere_ = is_wanted_elsewhere;
     if (connection_ == nullptr)
         call([&] { return endpoint_.module->connect(&host_, &sync_, &connection_); });
     bool is_intact = true;
     checkpoint = {};
     call([&] { return endpoint_.module->read_checkpoint(connection_, checkpoint.data(), &is_intact); });
+    is_wanted_elsewhere_ = nullptr;
     checkpoint.back() = '\0';
     return is_intact;
 }

@@ -1,6 +1,7 @@
 // A connection to a destination: the server's side of trickle_destination.h.
 #pragma once
 
+#include "core/schedule.hpp"
 #include "sync/bookmark.hpp"
 #include "sync/endpoint.hpp"
 #include "sync/target.hpp"
@@ -30,8 +31,8 @@ class Link {
 
     const Endpoint &endpoint() const { return endpoint_; }
 
-    /// Returns whether the targets are intact.
-    bool read_checkpoint(Bookmark::Text &checkpoint);
+    /// Returns whether the targets are intact. If no answer comes, it asks now and then whether to give up early.
+    bool read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewhere)() = nullptr);
     void claim(const TrickleClaim &claim);
     void swap(const char *expected);
 
@@ -59,6 +60,7 @@ class Link {
 
     static Link &of(TrickleHost *host) { return *reinterpret_cast<Link *>(host); }
     static TrickleHost make_host();
+    void look_around() const;
     int32 wait(int32 socket, int32 events, int32 milliseconds);
     pg::Vector<Rejection> write_with_visitor(const TrickleBatch &batch);
 
@@ -83,6 +85,8 @@ class Link {
     Visitor visitor_;
 
     // Of the call at hand.
+    core::Microseconds entered_at_;
+    bool (*is_wanted_elsewhere_)();
     ErrorData *error_;
     const char *failure_;
     std::size_t record_count_;

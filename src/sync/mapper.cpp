@@ -21,7 +21,9 @@ Mapper::Entry Mapper::compile(const relay::Table &table) {
         ReThrowError(error);
     if (mapping == nullptr || mapping->target().fingerprint != known->fingerprint)
         return {table.root};
-    return {table.root, mapping, targets_.index_of(known)};
+    if (mapping->target().lineage != known->lineage)
+        return {table.root, News::RowsChanged};
+    return {table.root, News::Nothing, mapping, targets_.index_of(known)};
 }
 
 Mapper::Entry Mapper::of(const relay::Table &table, int64 era) {
@@ -37,10 +39,14 @@ Mapper::Entry Mapper::of(const relay::Table &table, int64 era) {
 Mapper::News Mapper::judge(const relay::Change &marker) {
     std::string_view name = pg::payload(marker.get(relay::Change::relation));
     relay::Shape shape = relay::era_at(generation_.group().stream, marker.number(relay::Change::position)).shape;
+    News news =
+        relay::Options(marker.get(relay::Change::new_row)).flag("rows_changed") ? News::RowsChanged : News::Nothing;
     for (const relay::Table &table : shape.tables)
-        if (table.name == name && (table.is_gone ? targets_.find(table.root) != nullptr : !compile(table).mapping))
-            return News::MappingChanged;
-    return relay::Options(marker.get(relay::Change::new_row)).flag("rows_changed") ? News::RowsChanged : News::Nothing;
+        if (table.name == name)
+            news = std::max(news, !table.is_gone              ? compile(table).news
+                                  : targets_.find(table.root) ? News::MappingChanged
+                                                              : News::Nothing);
+    return news;
 }
 
 } // namespace trickle::sync

@@ -10,9 +10,13 @@ class Mapper {
     /// What it keeps goes in the current context.
     explicit Mapper(const Generation &generation);
 
+    /// How a table stands to what the destination has of it, from best to worst.
+    enum class News { Nothing, RowsChanged, MappingChanged };
+
     struct Entry {
         Oid table;
-        /// Null if it is not the one that the destination has.
+        News news = News::MappingChanged;
+        /// Null if there is any.
         Mapping *mapping;
         uint32 target;
     };
@@ -20,8 +24,7 @@ class Mapper {
     /// `era` is another number for each shape. Call it within a run_as(), whose settings it pins.
     Entry of(const relay::Table &table, int64 era);
 
-    /// What a SCHEMA marker means for the destination.
-    enum class News { Nothing, MappingChanged, RowsChanged };
+    /// For a SCHEMA marker.
     News judge(const relay::Change &marker);
 
     const Settings &settings() const { return settings_; }

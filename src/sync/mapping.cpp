@@ -26,6 +26,10 @@ const char *type_name(pg::ColumnType type) {
                                     (type.type < FirstNormalObjectId ? 0 : FORMAT_TYPE_FORCE_QUALIFY));
 }
 
+bool lacks_any(const Cell *row, const pg::Vector<int> &columns) {
+    return std::ranges::any_of(columns, [&](int column) { return row[column].is_missing; });
+}
+
 } // namespace
 
 Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs_key)
@@ -35,7 +39,7 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs
             ereport(ERROR, errcode(pg::mapping_changed),
                     errmsg("the type that column \"%s\" of table %s had is gone", column.name, table.name));
     Options keys = settings.by_table("key");
-    std::optional<Key> key = keys.has(table.name) ? named_key(table, keys.strings(table.name)) : natural_key(table);
+    std::optional<Key> key = keys.has(table.name) ? named_key(table, keys.strings(table.name)) : default_key(table);
     if (!key && needs_key)
         ereport(
             ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
@@ -46,6 +50,11 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs
     key_ = key.value_or(Key{}).columns;
     choose_outputs(settings, table);
     describe(settings, table);
+    core::Digest lineage;
+    lineage.add(key.value_or(Key{}).keeper);
+    for (int column : inputs_)
+        lineage.add(table.columns[column].number);
+    target_.lineage = lineage.value();
 
     pg::Vector<Oid> types;
     for (const Output &output : outputs_)
@@ -110,6 +119,10 @@ void Mapping::describe(const Settings &settings, const relay::Table &table) {
     target_.fingerprint = digest.value();
 }
 
+bool Mapping::leaves_out(const Cell *row) {
+    return transform_ && !lacks_any(row, inputs_) && !transform_->takes(row);
+}
+
 bool Mapping::changes_key(const Cell *row) const {
     return !target_.is_keyed || !std::ranges::all_of(key_, [&](int column) { return row[column].is_unchanged; });
 }
@@ -119,7 +132,7 @@ bool Mapping::changes_anything(const Cell *row) const {
 }
 
 void Mapping::require_present(const Cell *row, const pg::Vector<int> &columns) const {
-    if (std::ranges::any_of(columns, [&](int column) { return row[column].is_missing; }))
+    if (lacks_any(row, columns))
         ereport(ERROR, errcode(pg::decode_failed),
                 errmsg("the row is not known whole: it is too large, its type has changed, or its table lacks REPLICA "
                        "IDENTITY FULL"));

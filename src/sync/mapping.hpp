@@ -20,6 +20,7 @@ class Mapping {
     bool changes_anything(const relay::Cell *row) const;
 
     // These raise if the row is poison.
+    bool leaves_out(const relay::Cell *row);
     /// Returns false if the key has a null that cannot be, so that no such row is at the destination.
     bool add_key(TrickleRecord &record, const relay::Cell *row, TextStore &store);
     /// Fills the record for its operation, which becomes a DELETE if the transform leaves an updated row out. Returns

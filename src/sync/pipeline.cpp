@@ -3,14 +3,21 @@
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
+#include "pg/roles.hpp"
+#include "relay/capture.hpp"
 #include "relay/cursor.hpp"
 #include "sync/lifecycle.hpp"
+#include "sync/mapper.hpp"
 
 namespace trickle::sync {
 
 namespace {
 
 using Obstacle = Batch::Obstacle;
+
+const char *mapping_has_changed(const char *table) {
+    return psprintf("the mapping of table %s has changed", table);
+}
 
 class Pump {
   public:
@@ -65,8 +72,7 @@ Pumped Pump::stop_at(const Batch &batch) {
     pg::in_transaction([&] {
         Generation generation = session_.lock();
         if (batch.obstacle == Obstacle::MappingChanged)
-            return meet_new_mapping(generation, psprintf("the mapping of table %s has changed", batch.obstacle_table),
-                                    batch.obstacle_position);
+            return meet_new_mapping(generation, mapping_has_changed(batch.obstacle_table), batch.obstacle_position);
         const auto &[poison, row] = batch.poisons.back();
         store_poison(session_.id, poison);
         store_poison_row(session_.id, poison.place, row);
@@ -177,6 +183,33 @@ Pumped pump(Session &session, core::Microseconds deadline) {
     MemoryContext context = pg::make_context("trickle pump");
     Pumped result = pg::in_context(context, [&] { return Pump(session).run(deadline); });
     MemoryContextDelete(context);
+    return result;
+}
+
+Pumped check_mapping(Session &session) {
+    Pumped result = Pumped::CaughtUp;
+    pg::in_transaction([&] {
+        Generation generation = session.load();
+        relay::Shape shape = relay::era_at(generation.group().stream, generation.standing.position()).shape;
+        Mapper::Entry worst{InvalidOid, Mapper::News::Nothing};
+        pg::peek([&] {
+            // Otherwise a marker is on its way, and the changes before that come first.
+            if (!relay::is_same_shape(
+                    shape,
+                    relay::present_shape(relay::find_stream(generation.group().stream).value_or(relay::Stream{}))))
+                return;
+            pg::run_as(generation.owner(), [&] {
+                Mapper mapper(generation);
+                for (const relay::Table &table : generation.standing.selection.applied_to(shape).tables)
+                    worst = std::ranges::max(worst, mapper.of(table, 1), {}, &Mapper::Entry::news);
+            });
+        });
+        result = worst.news == Mapper::News::RowsChanged ? Pumped::RowsChanged : result;
+        if (worst.news == Mapper::News::MappingChanged) {
+            meet_new_mapping(generation = session.lock(), mapping_has_changed(shape.find(worst.table)->name), 0);
+            result = Pumped::Stopped;
+        }
+    });
     return result;
 }
 

@@ -20,6 +20,10 @@ enum class Pumped {
 /// Writes and acknowledges batches. It ends only between transactions.
 Pumped pump(Session &session, core::Microseconds deadline);
 
+/// For a generation that has caught up. Finds what no change would show while its tables are quiet: a function that has
+/// been replaced, or an index that has gone.
+Pumped check_mapping(Session &session);
+
 /// Writes the quarantined records that someone has asked for.
 void replay_due(Session &session);
 

@@ -3,6 +3,7 @@
 #include "core/hash.hpp"
 #include "pg/fence.hpp"
 #include "pg/json.hpp"
+#include "pg/types.hpp"
 #include "relay/control.hpp"
 #include "sync/renderer.hpp"
 

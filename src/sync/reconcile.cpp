@@ -100,7 +100,7 @@ void Reconciler::read_leaf(const relay::Table &table, const relay::Leaf &leaf, M
     }
     table_endscan(scan);
     ExecDropSingleTupleTableSlot(slot);
-    table_close(relation, NoLock);
+    table_close(relation, AccessShareLock);
 }
 
 void Reconciler::await_order(const core::Frontier &frontier) const {
@@ -118,7 +118,8 @@ void Reconciler::await_order(const core::Frontier &frontier) const {
 void Reconciler::read_source() {
     relay::Stream stream = relay::find_stream(generation_.group().stream).value_or(relay::Stream{});
     const relay::Selection &selection = generation_.standing.selection;
-    for (Oid leaf : selection.applied_to(relay::present_shape(stream)).leaves()) {
+    pg::Vector<Oid> leaves = selection.applied_to(relay::present_shape(stream)).leaves();
+    for (Oid leaf : leaves) {
         // Its uncommitted rows would be taken for the source's.
         if (CheckRelationOidLockedByMe(leaf, RowExclusiveLock, true))
             ereport(ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
@@ -134,11 +135,13 @@ void Reconciler::read_source() {
     for (const relay::Table &table : shape_.tables) {
         Mapper::Entry entry = mapper_.of(table, 1);
         if (mappings_.push_back(entry.mapping) == nullptr)
-            refuse("its mapping has changed");
+            refuse("its mapping or its table has changed");
         for (const relay::Leaf &leaf : table.leaves)
             read_leaf(table, leaf, entry);
     }
     PopActiveSnapshot();
+    for (Oid leaf : leaves)
+        UnlockRelationOid(leaf, AccessShareLock);
     if (generation_.can_run())
         await_order(frontier);
 }
@@ -155,7 +158,7 @@ void Reconciler::read_backlog() {
         }
         Mapper::Entry entry = mapper.of(*change.table, change.era);
         if (entry.mapping == nullptr)
-            refuse("its mapping has changed");
+            refuse("its mapping or its table has changed");
         TextStore store;
         for (const Cell *row : {change.old_cells, change.new_cells})
             if (TrickleRecord record{.target = entry.target}; row && entry.mapping->add_key(record, row, store))
@@ -211,6 +214,8 @@ void Reconciler::repair(bool deletes) {
 
 int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument) {
     read_checkpoint();
+    // First, since DDL on the source and the writers behind that must not wait for a slow destination.
+    ledger_.add_destination(link_);
     read_source();
     if (generation_.can_run())
         read_backlog();
@@ -218,7 +223,6 @@ int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument
         if (poison.state != Poison::State::Superseded)
             excused_.push_back(poison.row_hash);
     std::ranges::sort(excused_);
-    ledger_.add_destination(link_);
 
     int64 count = 0;
     auto compare_line = [&] {

@@ -2,6 +2,7 @@
 
 #include "pg/fence.hpp"
 #include "pg/json.hpp"
+#include "pg/types.hpp"
 
 extern "C" {
 #include "mb/pg_wchar.h"

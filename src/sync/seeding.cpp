@@ -77,6 +77,10 @@ Mapped map_plan(const Plan &plan, const relay::Shape &whole) {
     run_as_owner(plan, [&] {
         relay::require_reader(plan.stream);
         relay::Shape shape = relay::Selection::parse(group_options(mapped.options), whole).applied_to(whole);
+        if (shape.tables.empty())
+            ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                    errmsg("stream \"%s\" has no tables", get_rel_name(plan.stream)),
+                    errhint("Give it some with trickle.alter_stream()."));
         mapped.options = spelled_out(mapped.options, shape, endpoint);
         Settings settings(mapped.options);
         pin_settings({.search_path = plan.search_path}, settings);

@@ -16,11 +16,15 @@ struct Finding {
     Bookmark::Text text;
     bool is_intact;
     std::optional<Bookmark> bookmark;
+    /// Another sync has taken one of the targets.
+    bool is_displaced;
 
-    static Finding at(Link &link) {
+    static Finding at(Link &link, bool (*is_wanted_elsewhere)() = nullptr) {
         Finding found;
-        found.is_intact = link.read_checkpoint(found.text);
-        found.bookmark = Bookmark::parse(found.text.data());
+        found.is_intact = link.read_checkpoint(found.text, is_wanted_elsewhere);
+        found.is_displaced = std::string_view(found.text.data()).starts_with(TRICKLE_DISPLACED);
+        found.is_intact &= !found.is_displaced;
+        found.bookmark = Bookmark::parse(found.text.data() + (found.is_displaced ? strlen(TRICKLE_DISPLACED) : 0));
         return found;
     }
     bool is_of(const Generation &generation) const {
@@ -33,6 +37,8 @@ struct Finding {
 const char *sign_of_stranger(const Generation &generation, const Finding &found) {
     if (!found.bookmark)
         return found.text[0] != '\0' ? "the destination's checkpoint is not one of this version of trickle" : nullptr;
+    if (found.is_displaced)
+        return found.is_of(generation) ? "another sync has taken one of its targets" : nullptr;
     if (found.bookmark->instance != present_instance())
         return "the destination's checkpoint is that of another database's sync with this name";
     if (found.bookmark->generation > generation.number ||
@@ -73,7 +79,9 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, cons
     std::optional<Generation> rebuild = is_live ? Generation::find(generation.definition.name, true) : std::nullopt;
     // Only on_failover lets it get here from another home.
     generation.may_take_over |= std::exchange(generation.home, present_home()) != present_home();
-    if (rebuild && found.is_of(*rebuild))
+    // It is that of the rebuild, or of one that was replaced just as it was swapped in.
+    if (rebuild && found.bookmark && found.bookmark->instance == present_instance() &&
+        found.bookmark->generation > generation.number && found.bookmark->generation <= rebuild->number)
         return generation.stop(Halt::AwaitingRebuild, "its rebuild is being swapped in"), std::nullopt;
     if (const char *sign = sign_of_stranger(generation, found); sign && !generation.may_take_over)
         return generation.stop(Halt::Suspended, sign), std::nullopt;
@@ -105,7 +113,8 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, cons
 
 } // namespace
 
-Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context) {
+Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context,
+                       bool (*is_wanted_elsewhere)()) {
     Session *session = nullptr;
     Link *live = nullptr;
     MemoryContext scratch = pg::make_context("trickle link", context);
@@ -122,7 +131,7 @@ Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryCo
     });
     if (session == nullptr)
         return nullptr;
-    Finding found = Finding::at(*session->link);
+    Finding found = Finding::at(*session->link, is_wanted_elsewhere);
     std::optional<Finding> live_found = live ? std::optional(Finding::at(*live)) : std::nullopt;
     MemoryContextDelete(scratch);
 

@@ -18,7 +18,8 @@ struct Session {
 
     /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
     /// which `reason_to_reseed` also asks for. Null if the generation has instead stopped, or become the live one.
-    static Session *open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context);
+    static Session *open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context,
+                         bool (*is_wanted_elsewhere)());
 
     /// The generation as it is now. These raise SQLSTATE 40001 if a command has changed it.
     Generation load() const;

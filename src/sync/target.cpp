@@ -30,7 +30,8 @@ Targets Targets::from(Datum stored) {
                                                 .types = each.strings("types"),
                                                 .is_keyed = each.has("key"),
                                                 .key_may_be_null = each.flag("key_may_be_null"),
-                                                .fingerprint = strtou64(each.string("fingerprint"), nullptr, 16)});
+                                                .fingerprint = strtou64(each.string("fingerprint"), nullptr, 16),
+                                                .lineage = strtou64(each.string("lineage"), nullptr, 16)});
         for (std::string_view name : each.strings("key"))
             target.key.push_back(static_cast<int32>(std::ranges::find(target.columns, name) - target.columns.begin()));
     }
@@ -52,7 +53,8 @@ Datum Targets::datum() const {
                                           {"types", strings(target.types)},
                                           {"key", target.is_keyed ? strings(key) : Json{"null"}},
                                           {"key_may_be_null", Json::boolean(target.key_may_be_null)},
-                                          {"fingerprint", hex(target.fingerprint)}}));
+                                          {"fingerprint", hex(target.fingerprint)},
+                                          {"lineage", hex(target.lineage)}}));
         sum += target.fingerprint;
     }
     return Json::object({{"targets", Json::array(described)}, {"fingerprint", hex(sum)}}).jsonb();

@@ -18,6 +18,9 @@ struct Target {
     pg::Vector<int32> key = {};
     /// Of all that decides what a row becomes. It has no OID in it, and so is the same in any database.
     uint64 fingerprint = 0;
+    /// Of which columns those names stand for, and of the index that keeps the key unique. Where that changes, rows
+    /// have changed unseen, or may have shared a key.
+    uint64 lineage = 0;
 };
 
 struct Targets {

@@ -129,24 +129,35 @@ void Transform::note_uses(Node *node) {
             inputs_.intern(index);
 }
 
-bool Transform::apply(const relay::Cell *row, relay::Cell *result) {
+/// Not under run_as(), which for each row would cost more than the rest. The caller's undoes what the functions set.
+relay::Cell Transform::evaluate(ExprState *expression) {
+    Oid outer_role;
+    int security;
+    GetUserIdAndSecContext(&outer_role, &security);
+    SetUserIdAndSecContext(role_, security);
+    relay::Cell cell;
+    cell.value = ExecEvalExpr(expression, context_, &cell.is_null);
+    SetUserIdAndSecContext(outer_role, security);
+    return cell;
+}
+
+bool Transform::takes(const relay::Cell *row) {
     TupleTableSlot *slot = ExecClearTuple(context_->ecxt_scantuple);
     for (int i = 0; int index : visible_) {
         slot->tts_values[i] = row[index].value;
         slot->tts_isnull[i++] = row[index].is_null;
     }
     ExecStoreVirtualTuple(slot);
+    relay::Cell verdict = filter_ ? evaluate(filter_) : relay::Cell{BoolGetDatum(true), false};
+    return !verdict.is_null && DatumGetBool(verdict.value);
+}
 
-    // Not run_as(), which for each row would cost more than the rest. The caller's undoes what the functions set.
-    Oid outer_role;
-    int security;
-    GetUserIdAndSecContext(&outer_role, &security);
-    SetUserIdAndSecContext(role_, security);
-    bool is_null = false, passes = !filter_ || DatumGetBool(ExecEvalExpr(filter_, context_, &is_null));
-    for (int i = 0; passes && !is_null && i < expressions_.size(); i++)
-        result[i].value = ExecEvalExpr(expressions_[i], context_, &result[i].is_null);
-    SetUserIdAndSecContext(outer_role, security);
-    return passes && !is_null;
+bool Transform::apply(const relay::Cell *row, relay::Cell *result) {
+    if (!takes(row))
+        return false;
+    for (ExprState *expression : expressions_)
+        *result++ = evaluate(expression);
+    return true;
 }
 
 } // namespace trickle::sync

@@ -33,11 +33,13 @@ class Transform {
     /// Of its text, its constants and the functions of users that it calls.
     uint64 fingerprint() const { return digest_.value(); }
 
-    /// Returns false if its WHERE leaves the row out.
+    /// These return false if its WHERE leaves the row out.
+    bool takes(const relay::Cell *row);
     bool apply(const relay::Cell *row, relay::Cell *result);
 
   private:
     void note_uses(Node *node);
+    relay::Cell evaluate(ExprState *expression);
 
     Oid role_ = GetUserId();
     /// For each column that the query sees, its index in the table.

@@ -24,6 +24,11 @@ pg::Vector<feed::Consumer> due_at_commit;
 /// Only memory of its own outlasts a round.
 class Worker {
   public:
+    /// The server releases these only for a process that ends within a transaction.
+    Worker() {
+        before_shmem_exit([](int, Datum) { pg::release_session_locks(); }, 0);
+    }
+
     scheduler::Service::Round do_round();
 
   private:
@@ -77,7 +82,8 @@ void Worker::close_session() {
 void Worker::work(const Outlook &outlook) {
     scheduler::Service self(role, id_);
     if (session_ == nullptr) {
-        session_ = Session::open(id_, reason_to_reseed_, session_context_);
+        session_ = Session::open(id_, reason_to_reseed_, session_context_,
+                                 [] { return scheduler::Service(role, pg::own_number()).has_had_its_turn(); });
         reason_to_reseed_ = nullptr;
         // The position may have moved, so the outlook is out of date.
         self.summon();
@@ -90,16 +96,17 @@ void Worker::work(const Outlook &outlook) {
         verify_and_swap(*session_);
         pumped = Pumped::Stopped;
     }
+    if (pumped == Pumped::CaughtUp && pg::now() >= check_at_) {
+        session_->check();
+        pumped = check_mapping(*session_);
+        check_at_ = pg::now() + check_period;
+    }
     if (pumped == Pumped::RowsChanged)
         reason_to_reseed_ = "rows changed in a way that the stream cannot tell";
     if (pumped != Pumped::CaughtUp)
         self.summon();
     if (pumped == Pumped::Stopped || pumped == Pumped::RowsChanged)
         return close_session();
-    if (pg::now() >= check_at_ && pumped == Pumped::CaughtUp) {
-        session_->check();
-        check_at_ = pg::now() + check_period;
-    }
     failures_ = 0;
     if (outlook.has_failed)
         pg::in_transaction([&] {
@@ -127,7 +134,9 @@ void Worker::note_failure(const ErrorData *error) {
         if (!found || !(found = found->locked())->can_run())
             return;
         relay::Group &group = found->group();
-        if (!group.error || strcmp(group.error, error->message) != 0)
+        if (code == pg::destination_refused)
+            found->stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
+        else if (!group.error || strcmp(group.error, error->message) != 0)
             ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
         group.error = error->message;
         found->failure_count++;

@@ -1,5 +1,6 @@
 """Each destination as its users see it, and as an accident might change it."""
 
+import base64
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -192,10 +193,7 @@ class Nats(Served):
 
     def _stored(self, sync: str) -> list[str]:
         last = jetstream(self.port, "STREAM.MSG.GET.trickle-checkpoints", last_by_subj=f"trickle-checkpoints.{sync}")
-        sequence = last["message"]["seq"]
-        return str(stored_messages(self.port, "trickle-checkpoints", range(sequence, sequence + 1))[0]["data"]).split(
-            " ", 2
-        )
+        return base64.b64decode(last["message"]["data"]).decode().split(" ", 2)
 
     def checkpoint(self, sync: str) -> str:
         return self._stored(sync)[2]

@@ -49,6 +49,7 @@ class Connection {
     Http http_{host_};
     Indexes indexes_{host_, http_};
     Stored stored_;
+    bool has_claimed_ = false;
 };
 
 std::string condition_of(const Json &answer) {
@@ -80,7 +81,7 @@ void Connection::load() {
 }
 
 void Connection::require(const char *expected) {
-    if (stored_.text != expected)
+    if (stored_.text != expected && TRICKLE_DISPLACED + stored_.text != expected)
         throw Fenced();
 }
 
@@ -112,16 +113,19 @@ void Connection::store(const char *text) {
 
 Checkpoint Connection::read_checkpoint() {
     load();
-    std::vector<std::string> needed = stored_.indexes;
-    // A migration may have given this generation other targets.
-    if (std::string own = "-" + std::to_string(host_.sync.generation); !needed.empty() && needed[0].ends_with(own)) {
-        needed.clear();
-        for (std::uint32_t target = 0; target < host_.targets().size(); target++)
-            needed.push_back(indexes_.index_of(target));
+    auto is_intact = [&](const std::string &index) { return indexes_.is_intact(index, stored_.token); };
+    Checkpoint found{stored_.text, std::ranges::all_of(stored_.indexes, is_intact)};
+    if (host_.sync.is_staged || std::ranges::count(stored_.indexes, indexes_.index_of(0)) == 0)
+        return found;
+    for (std::uint32_t target = 0; target < host_.targets().size(); target++) {
+        Indexes::Showing showing = indexes_.showing(target);
+        if (showing.other && !found.is_intact)
+            return {TRICKLE_DISPLACED + stored_.text};
+        // Someone has taken the alias away, and a new claim puts it back.
+        if (!showing.own && has_claimed_)
+            throw Fenced();
     }
-    return {stored_.text, std::ranges::all_of(needed, [&](const std::string &index) {
-                return indexes_.is_intact(index, stored_.token);
-            })};
+    return found;
 }
 
 void Connection::claim(const TrickleClaim &claim) {
@@ -137,6 +141,7 @@ void Connection::claim(const TrickleClaim &claim) {
     indexes_.take(claim.token, !host_.sync.is_staged);
     stored_.token = claim.token;
     store(claim.next);
+    has_claimed_ = true;
 }
 
 void Connection::truncate(std::uint32_t target) {

@@ -58,6 +58,14 @@ bool Indexes::is_intact(const std::string &index, std::int64_t token) {
                                [&](const auto &alias) { return number_after(alias.first, writer_prefix) >= token; });
 }
 
+Indexes::Showing Indexes::showing(std::uint32_t target) {
+    Showing showing;
+    Response found = http_.send({"GET", "/" + in_path(names_[target]) + "/_alias?ignore_unavailable=true"}).good();
+    for (const auto &[index, details] : found.json().members())
+        (index == indexes_[target] ? showing.own : showing.other) = true;
+    return showing;
+}
+
 /// It gives only defaults, so that the properties of an index template win.
 void Indexes::create(std::uint32_t number) {
     const TrickleTarget &target = host_.targets()[number];

@@ -20,6 +20,12 @@ class Indexes {
 
     /// Whether the index is still the one that was given out with this token, or since.
     bool is_intact(const std::string &index, std::int64_t token);
+    /// Whether the target's name stands for this generation's index, and whether for another.
+    struct Showing {
+        bool own = false;
+        bool other = false;
+    };
+    Showing showing(std::uint32_t target);
     /// Creates those that are missing, shuts out other writers, and removes the generations that this one replaces.
     void take(std::int64_t token, bool is_live);
 

@@ -33,6 +33,8 @@ class Connection {
     void drop_staged(const std::string &oids);
     void send_folded(std::span<const TrickleRecord> records);
     bool write_in_order(std::span<const TrickleRecord> records, bool checks_at_once);
+    void run_or_refuse(const std::string &sql);
+    void displace_others(const std::string &oids);
     void roll_back() { client_.run("ROLLBACK TO batch"); }
 
     const Host &host_;
@@ -117,6 +119,20 @@ void Connection::drop_staged(const std::string &oids) {
         client_.send("DROP TABLE " + names.text(i));
 }
 
+void Connection::run_or_refuse(const std::string &sql) {
+    try {
+        client_.run(sql);
+    } catch (const ServerError &error) {
+        error.is_of_data() ? throw Refusal(error.what()) : throw;
+    }
+}
+
+void Connection::displace_others(const std::string &oids) {
+    client_.send(R"(UPDATE trickle_checkpoint SET checkpoint = $3 || checkpoint, tables = '{}'
+        WHERE sync <> $1 AND tables && $2::text::oid[])",
+                 {host_.sync.name, oids, TRICKLE_DISPLACED});
+}
+
 void Connection::claim(const TrickleClaim &claim) {
     client_.begin();
     client_.send("SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtext('trickle_checkpoint'))");
@@ -141,6 +157,7 @@ void Connection::claim(const TrickleClaim &claim) {
     }
     tables_.clear();
     tables();
+    displace_others(oids_of(host_.sync.is_staged));
     client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3, tables = $4::text::oid[]") + of_this_sync,
                  checkpoint_key({claim.next, oids_of(host_.sync.is_staged)}));
     client_.run("COMMIT");
@@ -162,7 +179,8 @@ void Connection::send_folded(std::span<const TrickleRecord> records) {
 /// order allows, such as two rows that trade unique values. Returns whether none was rejected.
 bool Connection::write_in_order(std::span<const TrickleRecord> records, bool checks_at_once) {
     constexpr std::size_t stride = 100;
-    client_.run(checks_at_once ? "SET CONSTRAINTS ALL IMMEDIATE" : "SET CONSTRAINTS ALL DEFERRED");
+    // This fails for a row of an earlier batch.
+    run_or_refuse(checks_at_once ? "SET CONSTRAINTS ALL IMMEDIATE" : "SET CONSTRAINTS ALL DEFERRED");
     bool is_clean = true;
     for (std::size_t first = 0, bad = records.size(); first < records.size();) {
         if (first == bad) {
@@ -200,7 +218,8 @@ bool Connection::write_in_order(std::span<const TrickleRecord> records, bool che
 
 bool Connection::write(const TrickleBatch &batch) {
     tables();
-    if (!std::exchange(is_in_transaction_, true)) {
+    bool is_first = !std::exchange(is_in_transaction_, true);
+    if (is_first) {
         client_.begin();
         send_lock(batch.expected);
         if (client_.finish().back().rows() == 0)
@@ -223,6 +242,9 @@ bool Connection::write(const TrickleBatch &batch) {
     if (!passes([&] { client_.finish(true); }) &&
         !passes([&] { (is_clean = write_in_order(records_of(batch), false)) ? void(client_.run(check)) : void(); }))
         is_clean = write_in_order(records_of(batch), true);
+    // Nothing more may come for a long time, and the checkpoint's row must not stay locked.
+    if (!is_clean && is_first)
+        return client_.run("ROLLBACK"), is_in_transaction_ = false;
     if (!is_clean)
         roll_back();
     client_.send("RELEASE batch");
@@ -275,8 +297,10 @@ void Connection::swap_in(const char *expected) {
                             ") OVERRIDING SYSTEM VALUE SELECT " + column_list(live) + " FROM " + name_of(i++, true) +
                             ")");
     }
+    displace_others(oids_of(false));
     for (const std::string &steps : {deletes, inserts})
-        client_.send(steps.empty() ? "SELECT" : "WITH " + steps + " SELECT");
+        run_or_refuse("WITH " + steps + " SELECT");
+    run_or_refuse("SET CONSTRAINTS ALL IMMEDIATE");
     drop_staged(staged.text());
     client_.send(std::string("UPDATE trickle_checkpoint SET is_staged = false, tables = $3::text::oid[]") +
                      of_this_sync,

@@ -99,6 +99,17 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
             client.send("ALTER TABLE " + name + " DROP " + quoted_name(column));
 }
 
+/// A change of key, a reseed and a swap all delete rows that come back at once. Those that refer to them would not.
+void require_no_cascade(Client &client, const std::string &name) {
+    Result found = client.run(R"(SELECT conname FROM pg_catalog.pg_constraint WHERE confrelid = $1::text::regclass
+        AND confdeltype IN ('c', 'n', 'd') AND pg_catalog.current_setting('session_replication_role') <> 'replica')",
+                              {name});
+    if (found.rows() > 0)
+        throw Failure(
+            "foreign key " + quoted_name(found.text()) + " would change other rows when those of " + name +
+            " are replaced; take away its ON DELETE, or set session_replication_role to replica for the sync's user");
+}
+
 } // namespace
 
 std::string live_name(const TrickleTarget &target) {
@@ -145,6 +156,7 @@ Table Table::describe(Client &client, const std::string &name, const TrickleTarg
                    {name, "{" + key + "}"})
                 .rows() == 0)
         throw Failure("table " + name + " needs " + key_constraint(target));
+    require_no_cascade(client, name);
     return table;
 }
 
@@ -162,6 +174,7 @@ void prepare_table(Client &client, const std::string &name, const TrickleTarget 
     std::string comment = comment_on_table(client, name);
     if (!comment.starts_with(mark))
         return;
+    require_no_cascade(client, name);
     bool has_other_key = may_empty && comment != table_comment(key_constraint(target));
     if (has_other_key) {
         client.send("DELETE FROM " + name);

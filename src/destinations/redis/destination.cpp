@@ -47,6 +47,22 @@ constexpr std::string_view copy_script = R"(
     end
     return 1)";
 
+/// KEYS[2] is a hash of each target's sync. ARGV: how this displaces another, this sync's name, and its targets.
+constexpr std::string_view own_script = R"(
+    local owners = redis.call('HGETALL', KEYS[2])
+    local function within(a, b) return (a .. ':'):sub(1, #b + 1) == b .. ':' end
+    for i = 1, #owners, 2 do
+        local target, sync = owners[i], owners[i + 1]
+        local is_taken = sync == ARGV[3]
+        for j = 4, #ARGV do is_taken = is_taken or within(target, ARGV[j]) or within(ARGV[j], target) end
+        local key = 'trickle:checkpoint:' .. sync
+        local text = is_taken and sync ~= ARGV[3] and redis.call('GET', key)
+        if text and text:sub(1, #ARGV[2]) ~= ARGV[2] then redis.call('SET', key, ARGV[2] .. text) end
+        if is_taken then redis.call('HDEL', KEYS[2], target) end
+    end
+    for j = 4, #ARGV do redis.call('HSET', KEYS[2], ARGV[j], ARGV[3]) end
+    return 1)";
+
 constexpr std::string_view rename_script = "redis.call('RENAME', KEYS[1], KEYS[2]) return 1";
 
 class Connection {
@@ -69,6 +85,7 @@ class Connection {
     /// Calls `visit(keys)` for some at a time.
     template <class Visit>
     void each_key(const std::string &prefix, Visit visit);
+    void own_targets(std::string_view expected);
     bool fits(const TrickleRecord &record) const;
     void report_hash(std::uint32_t target, std::string_view id, const redisReply *fields) const;
 
@@ -136,9 +153,18 @@ Checkpoint Connection::read_checkpoint() {
     return {std::string(view(text_of(client_.run({"GET", checkpoint_key(host_.sync.is_staged)}).get())))};
 }
 
+void Connection::own_targets(std::string_view expected) {
+    Command arguments = {TRICKLE_DISPLACED, host_.sync.name};
+    for (const TrickleTarget &target : host_.targets())
+        arguments.emplace_back(target.name);
+    run_script(own_script, expected, {"trickle:targets"}, arguments);
+}
+
 void Connection::claim(const TrickleClaim &claim) {
     if (std::string policy = client_.setting("maxmemory-policy"); policy.starts_with("allkeys"))
         host_.warn("its maxmemory-policy is " + policy + ", so it may evict rows or the checkpoint");
+    if (!host_.sync.is_staged)
+        own_targets(claim.expected);
     remove(claim.expected, {}, claim.next);
 }
 
@@ -226,6 +252,7 @@ void Connection::scan(std::uint32_t target) {
 
 /// One script for all would stop Redis for as long as that takes. So each key changes by itself, and none goes missing.
 void Connection::swap_in(const char *expected) {
+    own_targets(expected);
     remove(expected, {checkpoint_key(false)});
     for (std::uint32_t target = 0; target < host_.targets().size(); target++) {
         std::string staged = prefix_of(target, true), live = prefix_of(target, false);
