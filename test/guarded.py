@@ -1,16 +1,14 @@
 """Servers that demand TLS and a login. Each yields the ways to reach it, as a url and a user mapping's options."""
 
 import base64
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from support import Cluster
+from support.nkeys import NKey
 from support.services import NatsServer, RedisServer, free_port
 from support.tls import https_front
 
 PASSWORD = "correct horse"
-# A pair that guards nothing but these tests' server.
-NKEY = "UARQ6ZQEG7QJH7Y6FXMOSNW5KQAMINMTEOUHE23V74JLSQGX2PIBEJPL"
-NKEY_SEED = "SUAAAS353PU23EMX2UXMBMAJFW5GU4VJ5KLXRCPQ6L4NTJDCUR3677HL4U"
 
 
 @contextmanager
@@ -52,17 +50,40 @@ def guarded_redis(files, _):
 
 @contextmanager
 def guarded_nats(files, _):
-    tls = ["--tls", "--tlscert", files["server.crt"], "--tlskey", files["server.key"]]
-    users = files.folder / "nats.conf"
-    users.write_text(f'authorization {{ users = [{{user: me, password: "{PASSWORD}"}}, {{nkey: {NKEY}}}] }}')
-    with NatsServer(*tls, "--config", users) as first, NatsServer(
-        *tls, "--tlsverify", "--tlscacert", files["ca.crt"], "--auth", PASSWORD
-    ) as second:
-        logins = [(first, {"user": "me", "password": PASSWORD}), (first, {"nkey": NKEY, "nkey_seed": NKEY_SEED})]
-        yield [
-            (f"tls://localhost:{server.port}", login)
-            for server, login in [*logins, (second, {"token": PASSWORD, **client_of(files)})]
-        ]
+    kinds = ("operator", "account", "account", "user")
+    operator, system, account, user = (NKey(files.folder / f"nkey{i}", kind) for i, kind in enumerate(kinds))
+    unlimited = dict.fromkeys(("subs", "data", "payload"), -1)
+    limits = {**unlimited, **dict.fromkeys(("conn", "disk_storage", "streams"), -1)}
+    accounts = (
+        f"{system.public}: {operator.jwt_for(system)}, {account.public}: {operator.jwt_for(account, limits=limits)}"
+    )
+    settings = {
+        f'authorization {{ users = [{{user: me, password: "{PASSWORD}"}}, {{nkey: {user.public}}}] }}': [
+            {"user": "me", "password": PASSWORD},
+            {"nkey": user.public, "nkey_seed": user.seed},
+        ],
+        f'authorization {{ token: "{PASSWORD}" }}': [{"token": PASSWORD}],
+        f"operator: {operator.jwt_for(operator)}\nsystem_account: {system.public}\n"
+        f"resolver: MEMORY\nresolver_preload: {{ {accounts} }}": [
+            {"jwt": account.jwt_for(user, **unlimited), "nkey_seed": user.seed}
+        ],
+    }
+    tls = [
+        "--tlsverify",
+        "--tlscacert",
+        files["ca.crt"],
+        "--tlscert",
+        files["server.crt"],
+        "--tlskey",
+        files["server.key"],
+    ]
+    with ExitStack() as servers:
+        ways = []
+        for text, logins in settings.items():
+            (file := files.folder / "nats.conf").write_text(text)
+            port = servers.enter_context(NatsServer(*tls, "--config", file)).port
+            ways += [(f"tls://localhost:{port}", {**login, **client_of(files)}) for login in logins]
+        yield ways
 
 
 @contextmanager

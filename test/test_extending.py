@@ -15,6 +15,7 @@ from support.destinations import Destination
 from support.outputs import Consumer, refresh_graph
 from support.streams import Group, brief, create_stream, exact_json
 from support.syncs import CHANGES, Sync, prepare
+from support.waiting import until
 
 SECRET = "a rather secret note"
 
@@ -150,3 +151,16 @@ def test_wrong_key_or_missing_codec_loses_nothing(cluster, session, totals, aes)
     session.execute(f"SET trickle_aes.key_file = '{key}'; SET trickle.batch_codecs = none, trickle_aes")
     session.execute("INSERT INTO item VALUES (12)")
     assert brief(group.read()) == ["INSERT 10.", "INSERT 11.", "INSERT 12."]
+
+
+def test_decoder_waits_for_a_codec_that_fails(new_cluster, aes):
+    cluster = new_cluster({**LOGICAL, **aes, "trickle_aes.key_file": "late.key"})
+    session = cluster.create_database().connect()
+    session.execute(ITEMS)
+    create_stream(session, "item")
+    set_capture(session, "WAL")
+    group = Group.create(session)
+    session.execute("INSERT INTO item VALUES (10)")
+    until(lambda: "could not encode" in cluster.log.read_text())
+    write_key(cluster, "data/late.key")
+    assert brief(until(group.read)) == ["INSERT 10."]

@@ -5,7 +5,7 @@ import pytest
 from support.checks import StreamTable, raises
 from support.streams import create_stream
 from support.syncs import CHANGES, Sync, prepare
-from support.waiting import until
+from support.waiting import WaitPoint, until
 
 SHOUT = "CREATE OR REPLACE FUNCTION shout(text) RETURNS text IMMUTABLE LANGUAGE sql RETURN {}($1)"
 
@@ -196,7 +196,7 @@ def test_rows_that_change_unseen_are_reseeded(session, destination):
     ]:
         session.execute(change)
         sync.catch_up("TABLE part", "part")
-    assert sync.reseeds() == (2, "rows changed in a way that the stream cannot tell")
+    assert sync.reseeds() == (2, "rows changed unseen, or a column or the index of a key was replaced")
 
 
 def test_database_in_another_encoding(cluster, far_cluster):
@@ -246,3 +246,28 @@ def test_stream_that_has_lost_its_only_table_pauses_it(session, sync):
     sync.alter(on_schema_change="rebuild")
     session.execute("DROP TABLE item")
     sync.wait_for("status = 'PAUSED' AND last_error ~ 'has no tables'")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE item DROP CONSTRAINT item_pkey; UPDATE item SET id = id + 1; ALTER TABLE item ADD PRIMARY KEY (id)",
+        "ALTER TABLE item DROP amount; ALTER TABLE item RENAME kind TO amount",
+    ],
+)
+def test_migration_does_not_hide_a_replaced_key_or_column(session, destination, change):
+    sync = Sync(session, destination).create(columns=["amount"])
+    sync.catch_up("SELECT id, amount FROM item")
+    sync.pause()
+    session.execute(change)
+    sync.alter("ACTIVE", columns=["amount", "note"], migrate=True)
+    sync.catch_up("SELECT id, amount, note FROM item")
+    assert sync.reseeds()[0] == 1
+
+
+def test_index_that_is_replaced_during_a_rebuild(database, session, sync):
+    with WaitPoint(database, "sync_written") as stop:
+        sync.rebuild()
+        until(stop.stopped)
+        session.execute("ALTER TABLE item DROP CONSTRAINT item_pkey, ADD PRIMARY KEY (id)")
+    sync.catch_up()

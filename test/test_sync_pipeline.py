@@ -286,3 +286,14 @@ def test_slow_reconciling_holds_no_lock_on_the_source(database, session, destina
         until(lambda: destination.session.rows("SELECT FROM pg_locks WHERE NOT granted"))
         impatient(database).execute("TRUNCATE item")
     assert call.finish() == "0"
+
+
+def test_oversized_row_is_quarantined_by_its_key_alone(session, sync):
+    sync.alter(on_error="quarantine")
+    session.execute("UPDATE item SET note = repeat('x', 17000000) WHERE id = 1")
+    ((poison, change),) = until(lambda: sync.quarantined("change_id, changes -> 0"))
+    assert (change["key"], change["new"]) == ({"id": 1}, None)
+    sync.resolve(poison, "REPLAY")
+    until(lambda: sync.quarantined("error ~ 'has not been kept'") == [(True,)])
+    sync.alter(max_document_size="20MB")
+    assert sync.reconcile(repair=True) == [({"id": 1}, "DIFFERENT")] and sync.reconcile() == []

@@ -108,7 +108,8 @@ def test_secret_in_a_server_is_refused_and_not_logged(cluster, session, kind):
 
 def test_table_owners_code_does_not_run_as_the_syncs_owner(session, destination, user):
     user.execute(
-        """CREATE FUNCTION tell(int) RETURNS bool LANGUAGE plpgsql AS 'BEGIN RAISE NOTICE ''%'', current_user; RETURN true; END';
+        """CREATE FUNCTION tell(int) RETURNS bool LANGUAGE plpgsql
+            AS 'BEGIN RAISE NOTICE ''%'', current_user; RETURN true; END';
         CREATE DOMAIN told AS int CHECK (public.tell(VALUE)); CREATE TABLE own (id told[] PRIMARY KEY)"""
     )
     create_stream(user, "own", name="own")

@@ -6,6 +6,7 @@
 #include "feed/plugin.hpp"
 #include "feed/slot.hpp"
 #include "feed/slot_cap.hpp"
+#include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "pg/roles.hpp"
@@ -241,11 +242,11 @@ void Decoder::run() {
 }
 
 /// Any other error, a lack of memory or disk included, may come again at the same place in the WAL, while the slot held
-/// back all that follows.
+/// back all that follows. A codec's does too, but an operator can mend that, and the cap bounds the wait.
 bool may_pass(const ErrorData *error) {
     int category = ERRCODE_TO_CATEGORY(error->sqlerrcode);
     return category == ERRCODE_OPERATOR_INTERVENTION || error->sqlerrcode == ERRCODE_OBJECT_IN_USE ||
-           pg::is_busy(error);
+           error->sqlerrcode == pg::codec_failed || pg::is_busy(error);
 }
 
 } // namespace

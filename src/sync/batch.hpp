@@ -7,7 +7,10 @@
 namespace trickle::sync {
 
 struct Batch {
-    /// What keeps the sync from going on. A batch that has one has nothing else.
+    /// It ends with the row that brings it to this much memory. A worker has two, and its destination's copy of one.
+    static constexpr Size max_bytes = Size{8} * 1024 * 1024;
+
+    /// What keeps the sync from going on. A batch that has one is not to be written.
     enum class Obstacle { None, Poison, MappingChanged, RowsChanged };
 
     struct NewPoison {
@@ -22,6 +25,7 @@ struct Batch {
     uint64 mark = 0;
     /// The stream may have more.
     bool is_full = false;
+    Size bytes = 0;
     pg::Vector<TrickleRecord> records = {};
 
     /// What is to change in the quarantine before it is written.

@@ -15,8 +15,6 @@ using relay::Change;
 using relay::Place;
 using Obstacle = Batch::Obstacle;
 
-/// What a batch may take in memory. A worker has two, and its destination's copy of one.
-constexpr Size max_bytes = Size{8} * 1024 * 1024;
 /// Also of those that make no record.
 constexpr int max_changes = 200'000;
 
@@ -146,7 +144,8 @@ void Collector::add_poison(const TrickleRecord &record, const relay::Table &tabl
                                         by_row_.begin()),
                        poison);
     });
-    poison_bytes_ += 3 * VARSIZE(DatumGetPointer(described.changes));
+    for (pg::NullableValue kept : {pg::NullableValue(described.changes), described.cells})
+        poison_bytes_ += kept ? VARSIZE(DatumGetPointer(*kept)) : 0;
     if (pauses) {
         batch_.obstacle = Obstacle::Poison;
         batch_.obstacle_position = record.position;
@@ -200,10 +199,10 @@ void Collector::take_row(const Change &change) {
 
 bool Collector::take(const Change &change) {
     change.old_cells || change.new_cells ? take_row(change) : take_marker(change);
-    Size bytes = store_.size() + poison_bytes_ + batch_.records.size() * sizeof(TrickleRecord);
+    Size bytes = batch_.bytes = store_.size() + poison_bytes_ + batch_.records.size() * sizeof(TrickleRecord);
     // A transaction that has needed several batches shares none, so that nothing else waits for its end.
     bool is_enough = batch_.records.size() >= mapper_.settings().max_rows || batch_.continues();
-    return batch_.obstacle == Obstacle::None && bytes < max_bytes && ++changes_ < max_changes &&
+    return batch_.obstacle == Obstacle::None && bytes < Batch::max_bytes && ++changes_ < max_changes &&
            !(change.ends_transaction() && is_enough);
 }
 

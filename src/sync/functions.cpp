@@ -109,11 +109,7 @@ TRICKLE_SQL_FUNCTION(trickle_reconcile_sync) {
     // A swap may end the generation that this has waited for.
     for (feed::Consumer locked = InvalidOid; locked != generation.id(); generation = own_sync(arguments))
         pg::lock(pg::Lock::Destination, locked = generation.id(), ExclusiveLock);
-    if (const char *reason = generation.suspension())
-        ereport(
-            ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-            errmsg("sync \"%s\" is suspended: %s", generation.definition.name, reason),
-            errhint("If this database is the one to write to its destination, resume it with trickle.alter_sync()."));
+    generation.require_not_suspended();
     if (Endpoint endpoint = generation.endpoint(); !endpoint.can(TRICKLE_RECONCILIATION))
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                 errmsg("server \"%s\" cannot be reconciled", endpoint.name),

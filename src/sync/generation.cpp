@@ -103,6 +103,11 @@ Oid Generation::owner() const {
     return OidIsValid(group().owner) ? group().owner : pg::owner_of(group().stream);
 }
 
+relay::Shape Generation::present_shape() const {
+    return standing.selection.applied_to(
+        relay::present_shape(relay::find_stream(group().stream).value_or(relay::Stream{})));
+}
+
 Endpoint Generation::endpoint() const {
     Endpoint found = Endpoint::of(server, owner());
     if (pg_class_aclcheck(group().stream, owner(), ACL_SELECT) != ACLCHECK_OK)
@@ -123,6 +128,14 @@ const char *Generation::suspension() const {
     if (!RecoveryInProgress() && home != present_home() && !settings().resumes_after_failover)
         return "the server has been promoted, recovered from a backup, or copied";
     return halt == Halt::Suspended ? halt_reason : nullptr;
+}
+
+void Generation::require_not_suspended() const {
+    if (const char *reason = suspension())
+        ereport(
+            ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+            errmsg("sync \"%s\" is suspended: %s", definition.name, reason),
+            errhint("If this database is the one to write to its destination, resume it with trickle.alter_sync()."));
 }
 
 bool Generation::can_run() const {
@@ -185,13 +198,13 @@ Targets map_tables(const Settings &settings, const relay::Shape &shape, const En
 }
 
 std::optional<Targets> present_targets(const Generation &generation) {
-    relay::Shape shape = relay::present_shape(relay::find_stream(generation.group().stream).value_or(relay::Stream{}));
+    relay::Shape shape = generation.present_shape();
     Endpoint endpoint = generation.endpoint();
     Targets targets;
     ErrorData *error = pg::attempt([&] {
         pg::run_as(generation.owner(), [&] {
             pin_settings(generation.group(), generation.settings());
-            targets = map_tables(generation.settings(), generation.standing.selection.applied_to(shape), endpoint);
+            targets = map_tables(generation.settings(), shape, endpoint);
         });
     });
     if (error && pg::may_pass(*error))

@@ -63,6 +63,9 @@ struct Generation {
     bool is_in_snapshot() const { return standing.checkpoint.snapshot != 0; }
     int64 seed() const { return standing.checkpoint.snapshot_epoch; }
 
+    /// The tables that it takes, as they are now.
+    relay::Shape present_shape() const;
+
     /// Raises unless its owner may read the stream and use the server.
     Endpoint endpoint() const;
     /// In the current context. With `is_staged` false, to the live rows.
@@ -70,6 +73,7 @@ struct Generation {
 
     /// Why it may not touch its destination until someone resumes it; null if it may.
     const char *suspension() const;
+    void require_not_suspended() const;
     bool can_run() const;
     relay::Status status() const;
     void stop(Halt why, const char *reason, int64 position = 0);

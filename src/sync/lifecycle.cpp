@@ -56,6 +56,13 @@ void drop(const Generation &generation) {
     summon_at_commit(generation.id());
 }
 
+/// Only someone who resumes a sync has its server looked up by name again, after a restore or a DROP SERVER.
+Oid server_of(const Generation &generation) {
+    return GetForeignServerExtended(generation.server, FSV_MISSING_OK)
+               ? generation.server
+               : get_foreign_server_oid(generation.definition.server, false);
+}
+
 /// Where the destination has no place for a second generation, the new one takes the live one's at once.
 void start_rebuild(Sync &sync, Plan plan) {
     plan.definition.is_staged = Endpoint::of(plan.server, plan.owner).module->swap != nullptr;
@@ -73,8 +80,7 @@ void start_over(Sync &sync, const Options &options) {
     Plan plan = plan_like(sync.newest(), options);
     plan.definition.is_staged = false;
     plan.owner = OidIsValid(sync.live.group().owner) ? plan.owner : GetUserId();
-    if (!GetForeignServerExtended(plan.server, FSV_MISSING_OK))
-        plan.server = get_foreign_server_oid(plan.definition.server, false);
+    plan.server = server_of(sync.live);
     for (Generation *generation : sync.both())
         drop(*generation);
     Generation before = sync.live;
@@ -119,10 +125,8 @@ void change_mapping(Generation &generation, const Options &options) {
                        "Call trickle.rebuild_sync().");
     generation.definition.options = mapped.options;
     generation.group().search_path = plan.search_path;
-    // What has happened to the other tables is still to be found.
     for (Targets before = generation.targets(); Target & target : mapped.targets.all)
-        if (const Target *old_target = before.find(target.table); old_target->fingerprint == target.fingerprint)
-            target.lineage = old_target->lineage;
+        target.take_lineage_of(*before.find(target.table));
     generation.stored_targets = mapped.targets.datum();
     if (!is_same)
         generation.earliest_version = generation.written_version;
@@ -149,8 +153,7 @@ void resume(Generation &generation) {
     relay::Group &group = generation.group();
     generation.may_take_over |= generation.suspension() != nullptr;
     generation.home = present_home();
-    if (!GetForeignServerExtended(generation.server, FSV_MISSING_OK))
-        generation.server = get_foreign_server_oid(generation.definition.server, false);
+    generation.server = server_of(generation);
     if (generation.halt != Halt::MappingChanged && generation.halt != Halt::AwaitingRebuild)
         generation.halt = Halt::None;
     for (const Poison &poison : poisons_of(generation.id()))
@@ -187,11 +190,7 @@ void alter_sync(const char *name, const Options &options, std::optional<bool> is
 
 void rebuild_sync(const char *name, const Options &options) {
     Sync sync = Sync::lock(name);
-    if (const char *reason = sync.live.suspension())
-        ereport(
-            ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-            errmsg("sync \"%s\" is suspended: %s", name, reason),
-            errhint("If this database is the one to write to its destination, resume it with trickle.alter_sync()."));
+    sync.live.require_not_suspended();
     if (sync.live.halt == Halt::MappingChanged) {
         sync.live.halt = Halt::AwaitingRebuild;
         sync.live.store();

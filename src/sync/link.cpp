@@ -9,6 +9,8 @@ namespace trickle::sync {
 namespace {
 
 constexpr core::Microseconds glance = core::second;
+/// How long a destination has to connect while others wait for the process.
+constexpr core::Microseconds patience = 5 * core::second;
 
 TrickleTarget describe(const Target &target, TextStore &store) {
     auto *columns = pg::make_array<TrickleColumn>(target.columns.size());
@@ -93,7 +95,7 @@ TrickleHost Link::make_host() {
 
 void Link::look_around() const {
     CHECK_FOR_INTERRUPTS();
-    if (is_wanted_elsewhere_ && pg::now() > entered_at_ + glance && is_wanted_elsewhere_())
+    if (is_wanted_elsewhere_ && pg::now() > entered_at_ + patience && is_wanted_elsewhere_())
         ereport(
             ERROR, errcode(pg::destination_failed),
             errmsg("server \"%s\": it has not answered, and other syncs are waiting for a process", endpoint_.name));
@@ -158,6 +160,11 @@ void Link::enter() {
     block_signals(&usual_signals_);
 }
 
+void Link::raise_fenced() const {
+    ereport(ERROR, errcode(pg::destination_taken),
+            errmsg("the checkpoint at server \"%s\" has changed meanwhile", endpoint_.name), errhint("Try again."));
+}
+
 int32 Link::leave(int32 status) {
     sigprocmask(SIG_SETMASK, &usual_signals_, nullptr);
     visitor_ = {};
@@ -165,8 +172,7 @@ int32 Link::leave(int32 status) {
     if (error_)
         ReThrowError(error_);
     if (status == TRICKLE_FENCED)
-        ereport(ERROR, errcode(pg::destination_taken),
-                errmsg("the checkpoint at server \"%s\" has changed meanwhile", endpoint_.name), errhint("Try again."));
+        raise_fenced();
     if (status != TRICKLE_OK && (status != TRICKLE_REJECTED || rejections_.empty()))
         ereport(ERROR, errcode(status == TRICKLE_REFUSED ? pg::destination_refused : pg::destination_failed),
                 errmsg("server \"%s\": %s", endpoint_.name, failure_),

@@ -35,6 +35,7 @@ class Link {
     bool read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewhere)() = nullptr);
     void claim(const TrickleClaim &claim);
     void swap(const char *expected);
+    void raise_fenced() const;
 
     /// Returns the records that kept the batch from being written. `meanwhile()` may be called while it is on its way.
     template <class Work>

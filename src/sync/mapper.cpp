@@ -21,7 +21,7 @@ Mapper::Entry Mapper::compile(const relay::Table &table) {
         ReThrowError(error);
     if (mapping == nullptr || mapping->target().fingerprint != known->fingerprint)
         return {table.root};
-    if (mapping->target().lineage != known->lineage)
+    if (!mapping->target().has_lineage_of(*known))
         return {table.root, News::RowsChanged};
     return {table.root, News::Nothing, mapping, targets_.index_of(known)};
 }

@@ -50,11 +50,9 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs
     key_ = key.value_or(Key{}).columns;
     choose_outputs(settings, table);
     describe(settings, table);
-    core::Digest lineage;
-    lineage.add(key.value_or(Key{}).keeper);
+    target_.keeper = key.value_or(Key{}).keeper;
     for (int column : inputs_)
-        lineage.add(table.columns[column].number);
-    target_.lineage = lineage.value();
+        target_.inputs.push_back({table.columns[column].name, table.columns[column].number});
 
     pg::Vector<Oid> types;
     for (const Output &output : outputs_)

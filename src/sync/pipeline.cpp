@@ -4,7 +4,6 @@
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "pg/roles.hpp"
-#include "relay/capture.hpp"
 #include "relay/cursor.hpp"
 #include "sync/lifecycle.hpp"
 #include "sync/mapper.hpp"
@@ -28,6 +27,7 @@ class Pump {
   private:
     Batch next_batch(relay::Place after);
     void look_ahead(relay::Place after);
+    void store_poisons(const Batch &batch) const;
     Pumped stop_at(const Batch &batch);
     void update_quarantine(const Batch &batch);
     bool write(const Batch &batch);
@@ -66,6 +66,16 @@ void Pump::look_ahead(relay::Place after) {
     });
 }
 
+void Pump::store_poisons(const Batch &batch) const {
+    for (const auto &[poison, row] : batch.poisons) {
+        store_poison(session_.id, poison);
+        store_poison_row(session_.id, poison.place, row);
+    }
+    for (RecordPlace place : batch.superseded)
+        if (std::optional<Poison> old = find_poison(session_.id, place))
+            store_poison(session_.id, (old->state = Poison::State::Superseded, *old));
+}
+
 Pumped Pump::stop_at(const Batch &batch) {
     if (batch.obstacle == Obstacle::RowsChanged)
         return Pumped::RowsChanged;
@@ -73,9 +83,8 @@ Pumped Pump::stop_at(const Batch &batch) {
         Generation generation = session_.lock();
         if (batch.obstacle == Obstacle::MappingChanged)
             return meet_new_mapping(generation, mapping_has_changed(batch.obstacle_table), batch.obstacle_position);
+        store_poisons(batch);
         const auto &[poison, row] = batch.poisons.back();
-        store_poison(session_.id, poison);
-        store_poison_row(session_.id, poison.place, row);
         relay::Group &group = generation.group();
         group.poison_change = row.change_id;
         group.poison_position = poison.place.position;
@@ -91,13 +100,7 @@ Pumped Pump::stop_at(const Batch &batch) {
 void Pump::update_quarantine(const Batch &batch) {
     pg::in_transaction([&] {
         Generation generation = session_.lock();
-        for (const auto &[poison, row] : batch.poisons) {
-            store_poison(session_.id, poison);
-            store_poison_row(session_.id, poison.place, row);
-        }
-        for (RecordPlace place : batch.superseded)
-            if (std::optional<Poison> old = find_poison(session_.id, place))
-                store_poison(session_.id, (old->state = Poison::State::Superseded, *old));
+        store_poisons(batch);
         if (!batch.poisons.empty())
             ereport(WARNING, errcode(pg::poison_record),
                     errmsg("%s has quarantined %d records, the first for this: %s", generation.group().description(),
@@ -117,7 +120,7 @@ bool Pump::write(const Batch &batch) {
     }
     pg::Vector<Rejection> rejections = pg::in_context(batch_context_, [&] {
         return session_.write(batch.records.span(), end, false, [&] {
-            if (batch.is_full)
+            if (batch.is_full && batch.bytes < 2 * Batch::max_bytes)
                 look_ahead(batch.end);
         });
     });
@@ -190,17 +193,17 @@ Pumped check_mapping(Session &session) {
     Pumped result = Pumped::CaughtUp;
     pg::in_transaction([&] {
         Generation generation = session.load();
-        relay::Shape shape = relay::era_at(generation.group().stream, generation.standing.position()).shape;
+        const relay::Standing &standing = generation.standing;
+        relay::Shape shape =
+            standing.selection.applied_to(relay::era_at(standing.group.stream, standing.position()).shape);
         Mapper::Entry worst{InvalidOid, Mapper::News::Nothing};
         pg::peek([&] {
             // Otherwise a marker is on its way, and the changes before that come first.
-            if (!relay::is_same_shape(
-                    shape,
-                    relay::present_shape(relay::find_stream(generation.group().stream).value_or(relay::Stream{}))))
+            if (!relay::is_same_shape(shape, generation.present_shape()))
                 return;
             pg::run_as(generation.owner(), [&] {
                 Mapper mapper(generation);
-                for (const relay::Table &table : generation.standing.selection.applied_to(shape).tables)
+                for (const relay::Table &table : shape.tables)
                     worst = std::ranges::max(worst, mapper.of(table, 1), {}, &Mapper::Entry::news);
             });
         });

@@ -33,6 +33,17 @@ Poison poison_from(const pg::Row &row) {
             DatumGetUInt64(row[7])};
 }
 
+/// Storing a row takes many times its size in memory.
+constexpr Size largest_shown = Size{1024} * 1024, largest_kept = 8 * largest_shown;
+
+Size size_of(const relay::Table &table, const relay::Cell *row) {
+    Size size = 0;
+    for (int i = 0; i < table.columns.size(); i++)
+        if (!row[i].is_null && get_typlen(table.columns[i].type) == -1)
+            size += VARSIZE_ANY(DatumGetPointer(row[i].value));
+    return size;
+}
+
 /// A missing cell is left out.
 Json json_of(const relay::Table &table, const relay::Cell *row) {
     StringInfo text = makeStringInfo();
@@ -75,16 +86,18 @@ PoisonRow PoisonRow::describe(const TrickleRecord &record, const relay::Table &t
                                        {record.operation == TRICKLE_DELETE ? "old" : "new", json}})})
                 .jsonb();
     };
-    if (pg::attempt([&] { with_row(json_of(table, row)); }))
+    Size size = size_of(table, row);
+    if (size > largest_shown || pg::attempt([&] { with_row(json_of(table, row)); }))
         with_row({"null"});
-    pg::attempt([&] { described.cells = texts_of(table, row); });
+    if (size <= largest_kept)
+        pg::attempt([&] { described.cells = texts_of(table, row); });
     return described;
 }
 
 const relay::Cell *PoisonRow::cells_for(const relay::Table &table) const {
     if (!cells)
         ereport(ERROR, errcode(pg::poison_record),
-                errmsg("the row is not known whole, so only trickle.reconcile_sync() or a new change can mend it"));
+                errmsg("the row has not been kept, so only trickle.reconcile_sync() or a new change can mend it"));
     pg::Vector<const char *> texts = pg::text_array_items(cells.value_or(0));
     auto *row = pg::make_array<relay::Cell>(table.columns.size());
     for (int i = 0; const relay::Column &column : table.columns) {

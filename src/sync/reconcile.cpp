@@ -118,7 +118,7 @@ void Reconciler::await_order(const core::Frontier &frontier) const {
 void Reconciler::read_source() {
     relay::Stream stream = relay::find_stream(generation_.group().stream).value_or(relay::Stream{});
     const relay::Selection &selection = generation_.standing.selection;
-    pg::Vector<Oid> leaves = selection.applied_to(relay::present_shape(stream)).leaves();
+    pg::Vector<Oid> leaves = generation_.present_shape().leaves();
     for (Oid leaf : leaves) {
         // Its uncommitted rows would be taken for the source's.
         if (CheckRelationOidLockedByMe(leaf, RowExclusiveLock, true))

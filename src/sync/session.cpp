@@ -170,8 +170,7 @@ Generation Session::lock() const {
 
 void Session::check() const {
     if (Finding found = Finding::at(*link); !found.is_intact || strcmp(found.text.data(), bookmark.text().data()) != 0)
-        ereport(ERROR, errcode(pg::destination_taken),
-                errmsg("the checkpoint at server \"%s\" has changed meanwhile", link->endpoint().name));
+        link->raise_fenced();
 }
 
 } // namespace trickle::sync

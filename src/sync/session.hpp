@@ -15,6 +15,8 @@ struct Session {
     Link *link;
     /// What the destination has.
     Bookmark bookmark = {};
+    /// Of the latest batch, whether or not that moved the checkpoint.
+    int64 version = 0;
 
     /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
     /// which `reason_to_reseed` also asks for. Null if the generation has instead stopped, or become the live one.
@@ -43,8 +45,6 @@ struct Session {
 
     /// Raises TK052 if the destination no longer has what this has written.
     void check() const;
-
-    int64 version = 0;
 };
 
 } // namespace trickle::sync

@@ -19,6 +19,18 @@ Json hex(uint64 number) {
 
 } // namespace
 
+bool Target::has_lineage_of(const Target &other) const {
+    return keeper == other.keeper && std::ranges::equal(inputs, other.inputs, {}, &Input::number, &Input::number);
+}
+
+void Target::take_lineage_of(const Target &other) {
+    keeper = other.keeper;
+    for (Input &input : inputs)
+        if (const Input *old = std::ranges::find(other.inputs, std::string_view(input.name), &Input::name);
+            old != other.inputs.end())
+            input.number = old->number;
+}
+
 Targets Targets::from(Datum stored) {
     Targets targets;
     for (const relay::Options &each : relay::Options(stored).objects("targets")) {
@@ -31,7 +43,9 @@ Targets Targets::from(Datum stored) {
                                                 .is_keyed = each.has("key"),
                                                 .key_may_be_null = each.flag("key_may_be_null"),
                                                 .fingerprint = strtou64(each.string("fingerprint"), nullptr, 16),
-                                                .lineage = strtou64(each.string("lineage"), nullptr, 16)});
+                                                .keeper = atooid(each.text("keeper"))});
+        for (const relay::Options &input : each.objects("inputs"))
+            target.inputs.push_back({input.string("name"), input.integer("number", 0)});
         for (std::string_view name : each.strings("key"))
             target.key.push_back(static_cast<int32>(std::ranges::find(target.columns, name) - target.columns.begin()));
     }
@@ -45,6 +59,10 @@ Datum Targets::datum() const {
         pg::Vector<const char *> key;
         for (int column : target.key)
             key.push_back(target.columns[column]);
+        pg::Vector<Json> inputs;
+        for (const Target::Input &input : target.inputs)
+            inputs.push_back(
+                Json::object({{"name", Json::string(input.name)}, {"number", Json::number(input.number)}}));
         described.push_back(Json::object({{"table", Json::number(target.table)},
                                           {"source", Json::string(target.source)},
                                           {"name", Json::string(target.name)},
@@ -54,7 +72,8 @@ Datum Targets::datum() const {
                                           {"key", target.is_keyed ? strings(key) : Json{"null"}},
                                           {"key_may_be_null", Json::boolean(target.key_may_be_null)},
                                           {"fingerprint", hex(target.fingerprint)},
-                                          {"lineage", hex(target.lineage)}}));
+                                          {"keeper", Json::number(target.keeper)},
+                                          {"inputs", Json::array(inputs)}}));
         sum += target.fingerprint;
     }
     return Json::object({{"targets", Json::array(described)}, {"fingerprint", hex(sum)}}).jsonb();

@@ -18,9 +18,19 @@ struct Target {
     pg::Vector<int32> key = {};
     /// Of all that decides what a row becomes. It has no OID in it, and so is the same in any database.
     uint64 fingerprint = 0;
-    /// Of which columns those names stand for, and of the index that keeps the key unique. Where that changes, rows
+
+    /// Its lineage: Key::keeper, and the name and the number of each column that it reads. Where that changes, rows
     /// have changed unseen, or may have shared a key.
-    uint64 lineage = 0;
+    struct Input {
+        const char *name;
+        int number;
+    };
+    Oid keeper = InvalidOid;
+    pg::Vector<Input> inputs = {};
+
+    bool has_lineage_of(const Target &other) const;
+    /// For a migration, which must not hide such a change.
+    void take_lineage_of(const Target &other);
 };
 
 struct Targets {

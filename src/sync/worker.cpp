@@ -81,28 +81,28 @@ void Worker::close_session() {
 
 void Worker::work(const Outlook &outlook) {
     scheduler::Service self(role, id_);
-    if (session_ == nullptr) {
+    // It goes on to write in the same round, or a slow destination would never get further than this in its turn.
+    bool is_new = session_ == nullptr;
+    if (is_new)
         session_ = Session::open(id_, reason_to_reseed_, session_context_,
                                  [] { return scheduler::Service(role, pg::own_number()).has_had_its_turn(); });
-        reason_to_reseed_ = nullptr;
-        // The position may have moved, so the outlook is out of date.
-        self.summon();
-        return session_ ? void() : close_session();
-    }
+    reason_to_reseed_ = nullptr;
+    if (session_ == nullptr)
+        return self.summon(), close_session();
     if (outlook.has_replays)
         replay_due(*session_);
-    Pumped pumped = outlook.has_changes ? pump(*session_, pg::now() + longest_round) : Pumped::CaughtUp;
-    if (pumped == Pumped::CaughtUp && outlook.is_staged) {
-        verify_and_swap(*session_);
-        pumped = Pumped::Stopped;
-    }
-    if (pumped == Pumped::CaughtUp && pg::now() >= check_at_) {
+    Pumped pumped = outlook.has_changes || is_new ? pump(*session_, pg::now() + longest_round) : Pumped::CaughtUp;
+    if (pumped == Pumped::CaughtUp && (outlook.is_staged || pg::now() >= check_at_)) {
         session_->check();
         pumped = check_mapping(*session_);
         check_at_ = pg::now() + check_period;
     }
+    if (pumped == Pumped::CaughtUp && outlook.is_staged) {
+        verify_and_swap(*session_);
+        pumped = Pumped::Stopped;
+    }
     if (pumped == Pumped::RowsChanged)
-        reason_to_reseed_ = "rows changed in a way that the stream cannot tell";
+        reason_to_reseed_ = "rows changed unseen, or a column or the index of a key was replaced";
     if (pumped != Pumped::CaughtUp)
         self.summon();
     if (pumped == Pumped::Stopped || pumped == Pumped::RowsChanged)
