@@ -7,6 +7,8 @@ from support.streams import create_stream
 from support.syncs import CHANGES, Sync, prepare
 from support.waiting import WaitPoint, until
 
+REKEY = """ALTER TABLE item DROP CONSTRAINT item_pkey; UPDATE item SET id = id + 1;
+    ALTER TABLE item ADD PRIMARY KEY (id)"""
 SHOUT = "CREATE OR REPLACE FUNCTION shout(text) RETURNS text IMMUTABLE LANGUAGE sql RETURN {}($1)"
 
 
@@ -236,9 +238,7 @@ def test_key_that_was_not_unique_for_a_while_is_reseeded(session, destination, s
     named.catch_up(target="named")
     sync.catch_up()
     assert sync.reseeds()[0] == 0
-    session.execute(
-        "ALTER TABLE item DROP CONSTRAINT item_pkey; UPDATE item SET id = id + 1; ALTER TABLE item ADD PRIMARY KEY (id)"
-    )
+    session.execute(REKEY)
     sync.catch_up()
 
 
@@ -251,7 +251,7 @@ def test_stream_that_has_lost_its_only_table_pauses_it(session, sync):
 @pytest.mark.parametrize(
     "change",
     [
-        "ALTER TABLE item DROP CONSTRAINT item_pkey; UPDATE item SET id = id + 1; ALTER TABLE item ADD PRIMARY KEY (id)",
+        REKEY,
         "ALTER TABLE item DROP amount; ALTER TABLE item RENAME kind TO amount",
     ],
 )
