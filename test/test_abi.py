@@ -1,6 +1,5 @@
 """A library written in C can use include/trickle.h. The numbers here are the ABI, and may never change."""
 
-import os
 import subprocess
 
 import pytest
@@ -20,9 +19,9 @@ def library(shared_cluster):
     path = shared_cluster.folder / "client.so"
     includes = ["-isystem", configured("--includedir-server"), "-I", ROOT / "include"]
     command = [*configured("--cc").split(), "-shared", "-fPIC", "-Wall", "-Werror", *includes]
-    # The compiler that built the server may be installed beside it.
-    environment = {**os.environ, "PATH": os.pathsep.join([str(shared_cluster.bindir), os.environ["PATH"]])}
-    subprocess.run([*command, "-o", path, ROOT / "test/abi/client.c"], check=True, env=environment)
+    subprocess.run(
+        [*command, "-o", path, ROOT / "test/abi/client.c"], check=True, env=shared_cluster.build_environment()
+    )
     path.chmod(0o755)
     return path
 

@@ -27,10 +27,8 @@ def build(cluster, folder, example, name, *change):
     if change:
         assert change[0] in source.read_text()
         source.write_text(source.read_text().replace(*change))
-    # The compiler that built the server may be installed beside it.
-    environment = {**os.environ, "PATH": os.pathsep.join([str(cluster.bindir), os.environ["PATH"]])}
     settings = [f"PG_CONFIG={cluster.program('pg_config')}", f"TRICKLE_INCLUDE={ROOT / 'include'}", "with_llvm=no"]
-    subprocess.run(["make", "-s", "-C", folder, *settings], check=True, env=environment)
+    subprocess.run(["make", "-s", "-C", folder, *settings], check=True, env=cluster.build_environment())
     shutil.copy(source.with_suffix(".so"), cluster.pkglibdir / f"{name}.so")
     for file in [*folder.glob("*.control"), *folder.glob("*.sql")]:
         shutil.copy(file, cluster.installation.sharedir / "extension")

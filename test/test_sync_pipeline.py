@@ -1,15 +1,14 @@
 """The pipeline that all destinations share: transactions, poison, workers, and destinations that do not answer."""
 
 import random
-import re
 import socket
-from pathlib import Path
 
 import pytest
 
 from conftest import LOGICAL
 from support.checks import inventory, raises, set_capture
 from support.destinations import KINDS
+from support.processes import private_kilobytes
 from support.services import LOOPBACK
 from support.streams import create_stream
 from support.syncs import CHANGES, Sync, create_server, prepare
@@ -38,8 +37,8 @@ def test_huge_transaction_is_written_at_once_in_bounded_memory(database, session
     with WaitPoint(database, "sync_written") as stop:
         session.execute(HUGE.format(60_000))
         (worker,) = until(stop.stopped, 60)
-        (kilobytes,) = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{worker}/status").read_text())
-    assert int(kilobytes) < 64 * 1024
+        kilobytes = private_kilobytes(worker)
+    assert kilobytes < 64 * 1024
     assert destination.session.rows("SELECT count(*), count(DISTINCT written) FROM item WHERE id > 9") == [(59_991, 1)]
 
 

@@ -90,6 +90,15 @@ ErrorData *attempt(Work work) {
     return attempt([](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
 }
 
+/// Like attempt(), but it returns only an error that the data is to blame for. One that may pass is passed on.
+template <class Work>
+ErrorData *attempt_on_data(Work work) {
+    ErrorData *error = attempt(work);
+    if (error && may_pass(*error))
+        ReThrowError(error);
+    return error;
+}
+
 /// Runs `work` in a subtransaction that is then rolled back, so that it keeps no lock or setting. Returns its error.
 ErrorData *peek(void (*work)(void *), void *argument);
 

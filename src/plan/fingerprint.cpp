@@ -24,7 +24,7 @@ struct Transcript {
     void add(std::string_view text) {
         add(text.size());
         if (!text.empty())
-            appendBinaryStringInfo(bytes, text.data(), static_cast<int>(text.size()));
+            pg::append(bytes, text);
     }
 };
 

@@ -23,7 +23,7 @@ class ChangeIds {
         add(head.stamp >> 32, 16, '/');
         add(head.stamp & PG_UINT32_MAX, 16, ':');
         add(head.xid, 10, ':');
-        appendBinaryStringInfo(text_, kind.data(), static_cast<int>(kind.size()));
+        pg::append(text_, kind);
         prefix_size_ = text_->len;
     }
 

@@ -178,8 +178,7 @@ Cell Decoder::cell_of(const Field &field, const Side &side) {
     // A change that is older than the column has a null there.
     if (field.index < 0 || !field.column->is_published || side.values[field.index].data() == nullptr)
         return {};
-    return field.type && field.fits ? Cell{field.type->from_image(side.values[field.index]), false}
-                                    : Cell{.is_missing = true};
+    return field.fits ? Cell{field.type->from_image(side.values[field.index]), false} : Cell{.is_missing = true};
 }
 
 void Decoder::decode_cells(core::BatchReader &batch, Operation operation, Change &change) {

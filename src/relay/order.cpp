@@ -31,7 +31,7 @@ class Sorter {
         uint64 key[] = {pg_hton64(first), pg_hton64(second)};
         for (std::string_view piece : {core::bytes_of(key), head, tail})
             if (!piece.empty())
-                appendBinaryStringInfo(record_, piece.data(), static_cast<int>(piece.size()));
+                pg::append(record_, piece);
         SET_VARSIZE(record_->data, record_->len);
         tuplesort_putdatum(sort_, PointerGetDatum(record_->data), false);
     }

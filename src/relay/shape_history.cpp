@@ -93,7 +93,7 @@ Shape shape_from(Datum stored) {
         ereport(ERROR, errcode(pg::feed_corrupt), errmsg("the stored description of a stream's tables is corrupt"),
                 errhint("Drop the stream, and create it again."));
     ShapeReader decoder;
-    appendBinaryStringInfo(decoder.bytes, body.data(), static_cast<int>(body.size()));
+    pg::append(decoder.bytes, body);
     Shape shape;
     code(decoder, shape);
     return shape;

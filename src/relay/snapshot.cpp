@@ -53,9 +53,8 @@ void copy_rows(StoredSnapshot &stored, Oid leaf, Snapshot snapshot) {
         pg::in_context(row_context, [&] {
             resetStringInfo(encoded);
             feed::encode_change(layout, RelationGetDescr(table), core::Operation::Insert, {},
-                                {row->tts_values, row->tts_isnull}, [](const feed::Layout &, std::string_view change) {
-                                    appendBinaryStringInfo(encoded, change.data(), static_cast<int>(change.size()));
-                                });
+                                {row->tts_values, row->tts_isnull},
+                                [](const feed::Layout &, std::string_view change) { pg::append(encoded, change); });
             if (batch.len + encoded->len > feed::inline_batch_size)
                 write();
         });

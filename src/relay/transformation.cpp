@@ -121,12 +121,10 @@ Handler::Result Handler::apply(int max_rows) {
 
 void Handler::replay(const char *change_id) {
     const Group &group = standing_.group;
-    ErrorData *error = pg::attempt([&] {
+    ErrorData *error = pg::attempt_on_data([&] {
         for (int64 part = 1; pg::NullableValue changes = find_quarantined_part(group, change_id, part); part++)
             call(*changes);
     });
-    if (error && pg::may_pass(*error))
-        ReThrowError(error);
     note_own_writes(group);
     end_replay(group, change_id, error ? error->message : nullptr);
 }

@@ -29,10 +29,7 @@ class Collector {
     /// Returns the error if it is the row's fault.
     template <class Work>
     ErrorData *attempt(Work work) const {
-        ErrorData *error = is_careful_ ? pg::attempt(work) : (work(), nullptr);
-        if (error && pg::may_pass(*error))
-            ReThrowError(error);
-        return error;
+        return is_careful_ ? pg::attempt_on_data(work) : (work(), nullptr);
     }
 
     bool take(const Change &change);

@@ -76,8 +76,8 @@ std::optional<Generation> Generation::find(feed::Consumer id) {
 
 std::optional<Generation> Generation::find(const char *name, bool is_staged) {
     for (const relay::Group &group : relay::all_groups())
-        if (group.reader && strcmp(Definition::of(group).name, name) == 0 &&
-            Definition::of(group).is_staged == is_staged)
+        if (std::optional<Definition> own = group.reader ? std::optional(Definition::of(group)) : std::nullopt;
+            own && strcmp(own->name, name) == 0 && own->is_staged == is_staged)
             return find(group.id);
     return std::nullopt;
 }
@@ -201,14 +201,12 @@ std::optional<Targets> present_targets(const Generation &generation) {
     relay::Shape shape = generation.present_shape();
     Endpoint endpoint = generation.endpoint();
     Targets targets;
-    ErrorData *error = pg::attempt([&] {
+    ErrorData *error = pg::attempt_on_data([&] {
         pg::run_as(generation.owner(), [&] {
             pin_settings(generation.group(), generation.settings());
             targets = map_tables(generation.settings(), shape, endpoint);
         });
     });
-    if (error && pg::may_pass(*error))
-        ReThrowError(error);
     return !error && targets.is_same_as(generation.targets()) ? std::optional(targets) : std::nullopt;
 }
 

@@ -230,11 +230,9 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
     if (is_rebuilt) {
         generation.halt = Halt::AwaitingRebuild;
     } else if (generation.settings().rebuilds_at_schema_change) {
-        ErrorData *error = pg::attempt([&] { rebuild_sync(generation.definition.name, Options::none()); });
+        ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, Options::none()); });
         if (error == nullptr)
             return;
-        if (pg::may_pass(*error))
-            ReThrowError(error);
         generation.group().error = error->message;
     }
     generation.store();

@@ -14,15 +14,13 @@
 #include "relay/worker.hpp"
 #include "sync/ledger.hpp"
 #include "sync/mapper.hpp"
-#include "sync/poison.hpp"
+#include "sync/batch.hpp"
 
 namespace trickle::sync {
 
 namespace {
 
 using relay::Cell;
-
-constexpr Size max_repair_bytes = Size{8} * 1024 * 1024;
 
 class Reconciler {
   public:
@@ -87,9 +85,7 @@ void Reconciler::read_leaf(const relay::Table &table, const relay::Leaf &leaf, M
         TrickleRecord record{.operation = TRICKLE_INSERT, .target = entry.target};
         bool is_wanted = false;
         auto map = [&] { is_wanted = entry.mapping->map(record, row, store); };
-        if (ErrorData *error = pg::attempt(map); error && pg::may_pass(*error))
-            ReThrowError(error);
-        else if (error && record.id.data)
+        if (ErrorData *error = pg::attempt_on_data(map); error && record.id.data)
             ledger_.add_unmappable(record);
         else if (is_wanted)
             ledger_.add(Ledger::source, record, purpose_ == Purpose::Repair);
@@ -185,7 +181,7 @@ void Reconciler::repair(bool deletes) {
     auto write_some = [&] {
         pg::Vector<TrickleRecord> records;
         std::optional<Ledger::Line> line;
-        while (MemoryContextMemAllocated(context, false) < max_repair_bytes && (line = ledger_.next()))
+        while (MemoryContextMemAllocated(context, false) < Batch::max_bytes && (line = ledger_.next()))
             if (problem_of(*line) && deletes == !line->source &&
                 (deletes || line->source->digest != Ledger::unmappable)) {
                 TrickleRecord &record = records.push_back(line->record());

@@ -39,14 +39,12 @@ void replay(Session &session, RecordPlace place) {
         Generation generation = session.load();
         Poison poison = find_poison(session.id, place).value_or(Poison{place});
         ErrorData *error = pg::in_context(context, [&] {
-            return pg::attempt([&] {
+            return pg::attempt_on_data([&] {
                 pg::run_as(generation.owner(), [&] {
                     pg::with_timeout(generation.settings().timeout, [&] { record = map_again(generation, poison); });
                 });
             });
         });
-        if (error && pg::may_pass(*error))
-            ReThrowError(error);
         failure = error ? error->message : nullptr;
     });
     if (record && !failure)

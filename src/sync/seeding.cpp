@@ -49,8 +49,8 @@ void require_own_targets(const Plan &plan, const Targets &targets, const Endpoin
     for (const relay::Group &group : relay::all_groups())
         if (std::optional<Generation> other = group.reader ? Generation::find(group.id) : std::nullopt;
             other && other->server == plan.server && strcmp(other->definition.name, plan.definition.name) != 0)
-            for (const Target &target : targets.all)
-                require_apart(target, other->targets().all.span(), other->definition.name);
+            for (Targets taken = other->targets(); const Target &target : targets.all)
+                require_apart(target, taken.all.span(), other->definition.name);
 }
 
 template <class Work>

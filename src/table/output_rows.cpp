@@ -86,7 +86,7 @@ Datum row_identity(const core::Value *values, const pg::Vector<int> &columns) {
         core::Value value = values[column];
         pq_sendint32(bytes, value.data() ? static_cast<uint32>(value.size()) : UINT32_MAX);
         if (value.data())
-            appendBinaryStringInfo(bytes, value.data(), static_cast<int>(value.size()));
+            pg::append(bytes, value);
     }
     return pg::sha256({bytes->data, static_cast<std::size_t>(bytes->len)});
 }

@@ -1,13 +1,12 @@
 """Peak private memory (RssAnon, read every 5 ms) of a new backend that refreshes 5 million changed rows.
 Half of the rows are inserted and half updated."""
 
-import re
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from support import Cluster
+from support.processes import private_kilobytes
 
 from .measure import Figure, check_contents, refresh_incrementally, timed
 
@@ -20,8 +19,7 @@ QUERIES = {
 def peak_megabytes(pid: int, done: threading.Event) -> float:
     peak = 0
     while True:
-        (kilobytes,) = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
-        peak = max(peak, int(kilobytes))
+        peak = max(peak, private_kilobytes(pid))
         if done.wait(0.005):
             return peak / 1024
 

@@ -106,6 +106,10 @@ class Cluster:
         """The path of psql, pgbench or another program of this version."""
         return str(self.bindir / name)
 
+    def build_environment(self) -> dict[str, str]:
+        """For building a module: the compiler that built the server may be installed beside it."""
+        return {**os.environ, "PATH": os.pathsep.join([str(self.bindir), os.environ["PATH"]])}
+
     def run(self, program: str, *arguments: object) -> subprocess.CompletedProcess[str]:
         """Runs a program of this version in the cluster's folder, as the server's user. Raises if it fails."""
         command = [self.program(program), *map(str, arguments)]

@@ -1,10 +1,16 @@
-"""Kills a server the way a power cut would."""
+"""Looks at processes, and kills a server the way a power cut would."""
 
 import os
+import re
 import select
 import signal
 from contextlib import suppress
 from pathlib import Path
+
+
+def private_kilobytes(pid: int) -> int:
+    (kilobytes,) = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(kilobytes)
 
 
 def children_of(parent: int) -> list[int]:
