@@ -54,6 +54,18 @@ def test_it_passes_the_kit(session, destination):
     assert len(results) >= 7 and [each for each in results if not each[1]] == []
 
 
+def test_it_advertises_its_capabilities(session, destination):
+    keyed = {"IDEMPOTENT_UPSERTS", "DELETES", "RECONCILIATION"}
+    atomic = {"TRANSACTIONAL_BATCHES", "COLOCATED_CHECKPOINT"}
+    expected = {
+        "postgres": keyed | atomic | {"ALIAS_SWAP", "WHOLE_TRANSACTIONS"},
+        "redis": keyed | atomic,
+        "opensearch": keyed | {"ALIAS_SWAP"},
+        "nats": {"DELETES"},
+    }
+    assert set(session.value("SELECT capabilities FROM trickle.destinations")) == expected[destination.kind]
+
+
 def test_it_follows_changes_keys_and_truncates(session, sync):
     for change in [
         CHANGES,
