@@ -31,8 +31,11 @@ natsStatus fill(Owned<T> &owner, Make make) {
     return status;
 }
 
-natsStatus sign(char **, unsigned char **signature, int *size, const char *nonce, void *seed) {
-    return nats_Sign(static_cast<const char *>(seed), nonce, signature, size);
+natsStatus sign(char **, unsigned char **signature, int *size, const char *nonce, void *closure) {
+    auto *signer = static_cast<Signer *>(closure);
+    natsStatus status = nats_Sign(signer->seed, nonce, signature, size);
+    signer->began_with_zero = status == NATS_OK && **signature == 0;
+    return status;
 }
 
 natsStatus give_jwt(char **jwt, char **, void *own) {
@@ -61,7 +64,7 @@ Ack parse_ack(std::string_view text) {
 
 } // namespace
 
-void Client::configure(natsOptions *options) const {
+void Client::configure(natsOptions *options) {
     Url url = Url::of(host_.option("url"));
     require(natsOptions_SetURL(options, host_.option("url")));
     require(natsOptions_SetName(options, "trickle sync"));
@@ -87,18 +90,24 @@ void Client::configure(natsOptions *options) const {
         require(natsOptions_SetUserInfo(options, user, host_.option("password")));
     if (const char *token = host_.option("token"))
         require(natsOptions_SetToken(options, token));
-    auto *seed = const_cast<char *>(host_.option("nkey_seed")), *jwt = const_cast<char *>(host_.option("jwt"));
-    if (seed && jwt)
-        require(natsOptions_SetUserCredentialsCallbacks(options, give_jwt, jwt, sign, seed));
-    else if (seed)
-        require(natsOptions_SetNKey(options, host_.option("nkey"), sign, seed));
+    if (auto *jwt = const_cast<char *>(host_.option("jwt")); signer_.seed && jwt)
+        require(natsOptions_SetUserCredentialsCallbacks(options, give_jwt, jwt, sign, &signer_));
+    else if (signer_.seed)
+        require(natsOptions_SetNKey(options, host_.option("nkey"), sign, &signer_));
 }
 
 Client::Client(const Host &host) : host_(host) {
     Owned<natsOptions> options(nullptr, natsOptions_Destroy);
     require(fill(options, natsOptions_Create));
     configure(options.get());
-    require(fill(connection_, [&](natsConnection **made) { return natsConnection_Connect(made, options.get()); }));
+    // nats.c 3.4 leaves out a signature that begins with a zero byte. The next connection has another nonce to sign.
+    natsStatus status = NATS_OK;
+    do {
+        host.pause();
+        signer_.began_with_zero = false;
+        status = fill(connection_, [&](natsConnection **made) { return natsConnection_Connect(made, options.get()); });
+    } while (status != NATS_OK && signer_.began_with_zero);
+    require(status);
     jsOptions patience;
     require(jsOptions_Init(&patience));
     patience.Wait = slice_.count();

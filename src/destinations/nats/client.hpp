@@ -30,6 +30,12 @@ struct Ack {
     std::string text;
 };
 
+struct Signer {
+    const char *seed;
+    /// Of the latest signature.
+    bool began_with_zero = false;
+};
+
 class Client {
   public:
     explicit Client(const Host &host);
@@ -48,11 +54,12 @@ class Client {
     Ack next_ack();
 
   private:
-    void configure(natsOptions *options) const;
+    void configure(natsOptions *options);
     /// Calls `request(error code)` until it does not time out. Returns false if what it asks for is not there.
     bool ask(const std::function<natsStatus(jsErrCode *)> &request) const;
 
     const Host &host_;
+    Signer signer_{host_.option("nkey_seed")};
     Milliseconds slice_ = std::min(host_.timeout(), Milliseconds(2000));
     Owned<natsConnection> connection_{nullptr, natsConnection_Destroy};
     Owned<jsCtx> jetstream_{nullptr, jsCtx_Destroy};
