@@ -16,10 +16,10 @@ EXTVERSION = 0.1.0
 MODULE_big = trickle
 
 # A layer includes only the layers before it; the install script joins their SQL in this order.
-LAYERS = core pg feed plan engine table scheduler relay sync
+LAYERS = core pg feed pgq plan engine table scheduler relay sync live
 SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickle.cpp
 SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql))) \
-	$(ROOT)/src/last.sql
+	$(ROOT)/src/subscriptions.sql $(ROOT)/src/last.sql
 
 OBJS = $(SOURCES:$(ROOT)/%.cpp=%.o)
 DATA_built = trickle--$(EXTVERSION).sql

@@ -5,6 +5,8 @@
 #include "feed/drain.hpp"
 #include "feed/janitor.hpp"
 #include "feed/pending.hpp"
+#include "live/quota.hpp"
+#include "live/signals.hpp"
 #include "pg/locks.hpp"
 #include "relay/worker.hpp"
 #include "scheduler/hooks.hpp"
@@ -49,6 +51,12 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomStringVariable("trickle.relay_schema", "Sets the name of the schema for the relay's tables.",
                                "CREATE EXTENSION reads it.", &relay_schema, "trickle_relay", PGC_SUSET, GUC_IS_NAME,
                                nullptr, nullptr, nullptr);
+    DefineCustomIntVariable("trickle.max_live_subscriptions", "Sets how many live subscriptions one role may have.",
+                            nullptr, &live::max_subscriptions, live::max_subscriptions, 0, INT_MAX, PGC_SUSET, 0,
+                            nullptr, nullptr, nullptr);
+    DefineCustomIntVariable("trickle.max_live_result", "Sets how large the result of a live subscription may be.",
+                            "Its replay is kept within the same size.", &live::max_result, live::max_result, 1,
+                            128 * 1024, PGC_SUSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
@@ -61,5 +69,6 @@ PGDLLEXPORT void _PG_init(void) {
     scheduler::install();
     relay::install();
     sync::install();
+    live::install();
 }
 }

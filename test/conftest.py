@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("support.checks", "support.streams", "support.syncs", "support.destinations")
+pytest.register_assert_rewrite(
+    "support.checks", "support.streams", "support.syncs", "support.destinations", "support.live"
+)
 
 from support import Cluster, interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402

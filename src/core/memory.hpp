@@ -5,11 +5,13 @@
 #include <boost/container/pmr/memory_resource.hpp>
 #include <boost/container/vector.hpp>
 
+#include <memory>
 #include <span>
+#include <string_view>
 
 namespace trickle::core {
 
-/// The core allocates only from an arena that its caller passes in and later frees whole.
+/// What the core keeps or returns is in an arena that its caller passes in and later frees whole.
 using Memory = boost::container::pmr::memory_resource;
 
 /// Boost's polymorphic_allocator falls back on a default resource, which would need its compiled library.
@@ -37,6 +39,18 @@ using Vector = boost::container::vector<T, Allocator<T>>;
 template <class T>
 std::span<T> allocate(Memory &memory, std::size_t count) {
     return {Allocator<T>(&memory).allocate(count), count};
+}
+
+/// A copy that lasts as long as the arena.
+template <class Range>
+auto keep(const Range &items, Memory &memory) {
+    auto room = allocate<typename Range::value_type>(memory, items.size());
+    std::uninitialized_copy(items.begin(), items.end(), room.begin());
+    return room;
+}
+
+inline std::string_view keep_text(std::string_view text, Memory &memory) {
+    return {keep(text, memory).data(), text.size()};
 }
 
 } // namespace trickle::core

@@ -8,9 +8,6 @@ namespace trickle::engine {
 
 namespace {
 
-/// What tools such as auto_explain show as the query's text.
-constexpr const char *query_text = "(stream table refresh)";
-
 struct Receiver {
     DestReceiver destination;
     RowSink sink;
@@ -24,11 +21,11 @@ bool receive(TupleTableSlot *slot, DestReceiver *destination) {
     return true;
 }
 
-void run(PlannedStmt *plan, ParamListInfo parameters, RowSink sink) {
+void run(PlannedStmt *plan, ParamListInfo parameters, RowSink sink, const char *text) {
     Receiver receiver{*None_Receiver, sink, pg::make_context("trickle row")};
     receiver.destination.receiveSlot = receive;
     receiver.destination.mydest = DestTuplestore;
-    QueryDesc *query = CreateQueryDesc(plan, query_text, GetActiveSnapshot(), InvalidSnapshot, &receiver.destination,
+    QueryDesc *query = CreateQueryDesc(plan, text, GetActiveSnapshot(), InvalidSnapshot, &receiver.destination,
                                        parameters, nullptr, 0);
     ExecutorStart(query, 0);
     pg::run_to_end(query);
@@ -47,9 +44,9 @@ bool is_near(int64 a, int64 b) {
 
 } // namespace
 
-void run_whole(const Query *query, bool allow_parallel, RowSink sink) {
-    run(pg_plan_query(pg::copy(query), query_text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr), nullptr,
-        sink);
+void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text) {
+    run(pg_plan_query(pg::copy(query), text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr), nullptr, sink,
+        text);
 }
 
 PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs, bool by_index) {
@@ -61,7 +58,7 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
          by_index ? pg::Vector<const char *>{"enable_seqscan", "enable_bitmapscan"} : pg::Vector<const char *>())
         pg::set_locally(method, "off");
     // The planner scribbles on its input, parts of which belong to the circuit.
-    PlannedStmt *plan = pg_plan_query(pg::copy(query), query_text, 0, delta_parameters(&inputs));
+    PlannedStmt *plan = pg_plan_query(pg::copy(query), refresh_text, 0, delta_parameters(&inputs));
     AtEOXact_GUC(false, settings_level);
     // Compiled code is not kept with a plan, so each refresh would pay for it again.
     plan->jitFlags = 0;
@@ -69,7 +66,7 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
 }
 
 void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink) {
-    run(plan, delta_parameters(&inputs), sink);
+    run(plan, delta_parameters(&inputs), sink, refresh_text);
 }
 
 void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> columns) {

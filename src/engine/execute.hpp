@@ -5,8 +5,11 @@
 
 namespace trickle::engine {
 
+/// What tools such as auto_explain show as the query's text.
+inline constexpr const char *refresh_text = "(stream table refresh)";
+
 /// `sink` runs in a memory context that is reset after each row, and in parallel mode if `allow_parallel`.
-void run_whole(const Query *query, bool allow_parallel, RowSink sink);
+void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text = refresh_text);
 
 /// For a query that scans deltas. With `by_index`, it scans no table that it could look up.
 PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs, bool by_index = false);

@@ -27,6 +27,9 @@ inline constexpr uint64 first_decoded_run = first_decoded_flush >> run_shift;
 /// The last is for a table that has joined or left a family with no rows.
 enum class Mark : uint64 { Altered = uint64{1} << 62, RowsChanged, MovedEmpty };
 
+/// That of an empty batch which says that the transaction was committed in two phases.
+inline constexpr uint64 prepared_flush = static_cast<uint64>(Mark::Altered) - 1;
+
 enum Durability { logged, logged_and_flushed, unlogged };
 /// trickle.change_buffer_durability
 extern int durability;

@@ -10,9 +10,7 @@
 namespace trickle::feed {
 
 int64 cap_of(Oid role, int server_cap) {
-    const char *own = pg::setting_in(pg::login_settings(role).span(), "trickle.max_retention");
-    int kilobytes;
-    return int64{1024} * (own && parse_int(own, &kilobytes, GUC_UNIT_KB, nullptr) ? kilobytes : server_cap);
+    return int64{1024} * pg::login_integer(role, "trickle.max_retention", GUC_UNIT_KB, server_cap);
 }
 
 namespace {

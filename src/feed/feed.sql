@@ -41,7 +41,7 @@ CREATE TABLE trickle_store.subscription (
 );
 CREATE INDEX subscription_by_source ON trickle_store.subscription (source);
 
--- Consumers that are no relation, and have a cursor of their own on the subscriptions of another.
+-- Consumers that are no relation, and have a cursor of their own on the subscriptions of a leader, if not zero.
 CREATE TABLE trickle_store.follower (
     consumer oid PRIMARY KEY,
     leader oid NOT NULL,

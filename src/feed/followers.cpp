@@ -19,7 +19,7 @@ Consumer add_follower(Consumer leader, Oid owner, const char *description) {
             return number;
         }
     ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-            errmsg("a database cannot have more than %d streams, groups and transformations", FirstNormalObjectId - 1),
+            errmsg("a database cannot have more than %d streams, groups and live queries", FirstNormalObjectId - 1),
             errhint("Drop those that are no longer read."));
     pg_unreachable();
 }

@@ -1,4 +1,5 @@
 // A follower reads what another consumer, its leader, subscribes to, but has a cursor and an owner of its own.
+// One with no leader has subscriptions of its own too.
 #pragma once
 
 #include "feed/source.hpp"

@@ -48,7 +48,7 @@ struct Transaction {
 };
 
 Transaction transaction;
-CommitListener commit_listener = nullptr;
+pg::Vector<CommitListener> commit_listeners;
 void (*ordered_commit_listener)() = nullptr;
 
 void write_now(Oid source, Oid segment, uint64 flush, int changes, const bytea *bytes) {
@@ -155,13 +155,17 @@ void on_transaction(XactEvent event, void *) {
         flush_before_commit();
         if (transaction.changed_sources.empty())
             return;
+        for (Oid relation : event == XACT_EVENT_PRE_PREPARE ? transaction.changed_sources : pg::Vector<Oid>())
+            if (std::optional<Source> source = find_source(relation))
+                write_now(relation, source->active_segment, prepared_flush, 0, nullptr);
         if (durability == logged_and_flushed && synchronous_commit < SYNCHRONOUS_COMMIT_ON)
             set_config_option("synchronous_commit", "on", PGC_SUSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
         pg::wait_point("capture_flushed");
         return;
     }
-    if (event == XACT_EVENT_COMMIT && commit_listener && !transaction.changed_sources.empty())
-        commit_listener(transaction.changed_sources.span());
+    if (event == XACT_EVENT_COMMIT && !transaction.changed_sources.empty())
+        for (CommitListener listener : commit_listeners)
+            listener(transaction.changed_sources.span());
     if (event == XACT_EVENT_COMMIT && ordered_commit_listener && transaction.changes_ordered_source)
         ordered_commit_listener();
     transaction = {};
@@ -247,8 +251,8 @@ core::Frontier present_frontier() {
     return frontier;
 }
 
-void set_commit_listener(CommitListener listener) {
-    commit_listener = listener;
+void add_commit_listener(CommitListener listener) {
+    pg::in_context(TopMemoryContext, [&] { commit_listeners.push_back(listener); });
 }
 
 void set_ordered_commit_listener(void (*listener)()) {

@@ -9,7 +9,7 @@ namespace trickle::feed {
 
 void install_transaction_callbacks();
 
-/// Has the commit listener told of the source.
+/// Has the commit listeners told of the source.
 void note_change(Oid source, bool is_ordered);
 
 /// Does nothing unless the source is ordered.
@@ -30,7 +30,7 @@ core::Frontier present_frontier();
 
 /// Called once a commit is visible, with the sources that it changed. It must not raise.
 using CommitListener = void (*)(std::span<const Oid> sources);
-void set_commit_listener(CommitListener listener);
+void add_commit_listener(CommitListener listener);
 /// The same, for a commit that changed an ordered source.
 void set_ordered_commit_listener(void (*listener)());
 

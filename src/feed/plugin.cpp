@@ -45,13 +45,16 @@ struct Spool {
     XLogRecPtr commit_end = InvalidXLogRecPtr;
 } spool;
 
-void close_batch(const OpenBatch &open) {
-    Spooled head{open.source,
-                 {spool.xid, ++spool.last_flush, open.changes, spool.committed_at, spool.commit_end, nullptr}};
-    const bytea *sealed = seal_batch(open.bytes);
+void add_to_spool(Oid source, uint64 flush, int changes, const bytea *sealed) {
+    Spooled head{source, {spool.xid, flush, changes, spool.committed_at, spool.commit_end, nullptr}};
     Datum values[] = {pg::varlena_datum({reinterpret_cast<const char *>(&head), sizeof head}), PointerGetDatum(sealed)};
-    bool nulls[std::size(values)] = {};
+    bool nulls[] = {false, sealed == nullptr};
     tuplestore_putvalues(spool.rows, spool.row_type, values, nulls);
+}
+
+void close_batch(const OpenBatch &open) {
+    const bytea *sealed = seal_batch(open.bytes);
+    add_to_spool(open.source, ++spool.last_flush, open.changes, sealed);
     spool.sightings.spooled_bytes += open.bytes.len;
     if (sealed != reinterpret_cast<const bytea *>(open.bytes.data))
         pfree(const_cast<bytea *>(sealed));
@@ -195,7 +198,10 @@ void on_truncate(LogicalDecodingContext *, ReorderBufferTXN *, int count, Relati
     });
 }
 
-void on_commit(LogicalDecodingContext *, ReorderBufferTXN *transaction, XLogRecPtr) {
+void on_commit(LogicalDecodingContext *decoding, ReorderBufferTXN *transaction, XLogRecPtr) {
+    if ((XLogRecGetInfo(decoding->reader) & XLOG_XACT_OPMASK) == XLOG_XACT_COMMIT_PREPARED)
+        for (const OpenBatch &open : spool.open)
+            with_change_memory([&] { add_to_spool(open.source, prepared_flush, 0, nullptr); });
     with_change_memory(end_run);
     spool.sightings.any_commit = true;
     spool.sightings.catalog_change |= rbtxn_has_catalog_changes(transaction);
@@ -225,7 +231,8 @@ void store_spool() {
         slot_getallattrs(row);
         Spooled head;
         memcpy(&head, pg::payload(row->tts_values[0]).data(), sizeof head);
-        head.batch.bytes = reinterpret_cast<bytea *>(DatumGetPointer(row->tts_values[1]));
+        head.batch.bytes =
+            row->tts_isnull[1] ? nullptr : reinterpret_cast<bytea *>(DatumGetPointer(row->tts_values[1]));
         int known = sources.intern(head.source);
         if (known == segments.size()) {
             std::optional<Source> source = find_source(head.source);

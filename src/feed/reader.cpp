@@ -16,6 +16,7 @@ bool count_batches(const Source &source, const core::Frontier &from, const core:
                    Backlog &backlog) {
     core::Xid last_xid = 0;
     return each_batch(source, from, to, [&](const SegmentScan &scan) {
+        backlog.has_two_phase_commit |= scan.flush() == prepared_flush;
         if (scan.is_empty())
             return true;
         backlog.transactions += std::exchange(last_xid, scan.xid()) != scan.xid();

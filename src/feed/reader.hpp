@@ -12,6 +12,7 @@ struct Backlog {
     int64 changes = 0;
     int64 bytes = 0;
     std::optional<TimestampTz> oldest;
+    bool has_two_phase_commit = false;
 
     int64 stored_bytes() const { return bytes + batches * batch_overhead; }
 };

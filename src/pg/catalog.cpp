@@ -155,6 +155,18 @@ void Catalog::remove(Key key) const {
     CommandCounterIncrement();
 }
 
+bool Catalog::try_lock(const Row &row, LockWaitPolicy waiting) const {
+    Relation table = table_open(oid(), RowShareLock);
+    HeapTupleData tuple = {.t_self = row.position_};
+    Buffer page;
+    TM_FailureData failure;
+    TM_Result result =
+        heap_lock_tuple(table, &tuple, GetCurrentCommandId(true), LockTupleExclusive, waiting, false, &page, &failure);
+    ReleaseBuffer(page);
+    table_close(table, NoLock);
+    return result == TM_Ok;
+}
+
 std::optional<FormData_pg_class> class_of(Oid table, Snapshot snapshot) {
     std::optional<FormData_pg_class> found;
     each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, snapshot,

@@ -67,6 +67,8 @@ class Catalog {
     /// Inserts the row, or replaces the one with this key.
     void put(Key key, std::initializer_list<NullableValue> values) const;
     void remove(Key key) const;
+    /// Instead of such a lock. False if the row has changed since it was read, or someone else has locked it.
+    bool try_lock(const Row &row, LockWaitPolicy waiting = LockWaitSkip) const;
 
   private:
     enum class Match { All, One, AtLeast, AtMost };

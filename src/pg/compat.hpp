@@ -232,6 +232,19 @@ inline void init_range_table(EState *estate, Query *query) {
 #endif
 }
 
+/// A STABLE function in SQL, owned by the current role, that RETURNS TABLE. The three arrays cover all its parameters.
+inline Oid create_sql_function(const char *name, Oid schema, Oid result_type, oidvector *inputs, Datum types,
+                               Datum modes, Datum names, List *statements) {
+    return ProcedureCreate(name, schema, false, true, result_type, GetUserId(), SQLlanguageId, F_FMGR_SQL_VALIDATOR, "",
+                           nullptr, reinterpret_cast<Node *>(list_make1(statements)), PROKIND_FUNCTION, false, false,
+                           false, PROVOLATILE_STABLE, PROPARALLEL_UNSAFE, inputs, types, modes, names, NIL, 0,
+#if PG_VERSION_NUM >= 180000
+                           NIL,
+#endif
+                           0, InvalidOid, 100, 100)
+        .objectId;
+}
+
 /// False if a trigger skips the row.
 inline bool fire_before_update(EState *estate, EPQState *recheck, ResultRelInfo *target, ItemPointer old_row,
                                TupleTableSlot *row) {

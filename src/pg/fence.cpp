@@ -66,11 +66,13 @@ bool may_pass(const ErrorData &error) {
 void CaughtException::copy_current() noexcept {
     code = ERRCODE_INTERNAL_ERROR;
     hint = nullptr;
+    position = 0;
     try {
         throw;
     } catch (const core::Error &error) {
         code = sqlstate(error.sqlstate());
         hint = error.hint();
+        position = static_cast<int>(error.position());
         strlcpy(message, error.what(), sizeof message);
     } catch (const std::bad_alloc &) {
         code = ERRCODE_OUT_OF_MEMORY;
@@ -83,7 +85,8 @@ void CaughtException::copy_current() noexcept {
 }
 
 void CaughtException::raise() const {
-    ereport(ERROR, errcode(code), errmsg_internal("%s", message), hint ? errhint("%s", hint) : 0);
+    ereport(ERROR, errcode(code), errmsg_internal("%s", message), hint ? errhint("%s", hint) : 0,
+            errposition(position));
     pg_unreachable();
 }
 

@@ -44,6 +44,10 @@ inline constexpr int mapping_changed = sqlstate("TK051");
 inline constexpr int destination_taken = sqlstate("TK052");
 inline constexpr int poison_record = sqlstate("TK053");
 inline constexpr int destination_refused = sqlstate("TK054");
+inline constexpr int invalid_resume_token = sqlstate("TK060");
+inline constexpr int live_quota_exceeded = sqlstate("TK061");
+inline constexpr int duplicate_live_key = sqlstate("TK062");
+inline constexpr int requery_timed_out = sqlstate("TK063");
 
 /// Whether it is a conflict, overload or an outage, which say nothing about the data at hand.
 bool may_pass(const ErrorData &error);
@@ -52,6 +56,8 @@ bool may_pass(const ErrorData &error);
 struct CaughtException {
     int code;
     const char *hint;
+    /// In bytes. Whoever has the text turns it into characters, in an error context callback.
+    int position;
     char message[1200];
 
     /// Call only inside a handler.

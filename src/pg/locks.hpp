@@ -33,6 +33,10 @@ enum class Lock : uint16 {
     Name = 0x740c,
     /// On the number of a sync's group: writing to its destination, or needing that to stand still.
     Destination = 0x740d,
+    /// On a hash of a live query's name: changing what is stored for it, but for its subscriptions.
+    Live = 0x740e,
+    /// On a role, for a moment: counting its live subscriptions, and adding one.
+    Quota = 0x740f,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

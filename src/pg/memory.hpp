@@ -90,7 +90,7 @@ class Vector {
     T &back() const { return items_[size_ - 1]; }
     T *begin() const { return items_; }
     T *end() const { return items_ + size_; }
-    std::span<const T> span() const { return {begin(), end()}; }
+    std::span<T> span() const { return {begin(), end()}; }
 
   private:
     T *items_ = nullptr;

@@ -51,6 +51,12 @@ Vector<const char *> login_settings(Oid role) {
     return settings;
 }
 
+int login_integer(Oid role, const char *name, int unit, int otherwise) {
+    const char *own = setting_in(login_settings(role).span(), name);
+    int value;
+    return own && parse_int(own, &value, unit, nullptr) ? value : otherwise;
+}
+
 bool is_custom_setting(const char *name) {
     return strchr(name, '.') && !strchr(name, '=') &&
            (!GetConfigOption(name, true, false) || (GetConfigOptionFlags(name, true) & GUC_CUSTOM_PLACEHOLDER));

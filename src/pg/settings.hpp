@@ -11,6 +11,9 @@ const char *setting_in(std::span<const char *const> settings, const char *name);
 /// What ALTER ROLE and ALTER DATABASE give a new session of the role, those that win first.
 Vector<const char *> login_settings(Oid role);
 
+/// The value that those give an integer setting, or `otherwise`. `unit` is a GUC_UNIT flag.
+int login_integer(Oid role, const char *name, int unit, int otherwise);
+
 /// Whether it is a name that an application has made up, such as app.tenant, whether or not it is set.
 bool is_custom_setting(const char *name);
 

@@ -16,12 +16,6 @@ namespace trickle::plan {
 
 namespace {
 
-Query *expand_views(const Query *analyzed) {
-    Query *query = pg::copy(analyzed);
-    AcquireRewriteLocks(query, true, false);
-    return linitial_node(Query, QueryRewrite(query));
-}
-
 /// The rows would be those of whoever refreshes, which for the scheduler is a superuser.
 void refuse_policies_on_session_user(const Query *query) {
     auto is_session_user = [](Node *node, int) {

@@ -113,10 +113,10 @@ void add_type(Transcript &transcript, Oid type, bool with_names) {
 
 } // namespace
 
-Meaning meaning_of(const Circuit &circuit) {
+Meaning meaning_of(const Query *query) {
     Transcript transcript;
     pg::Vector<Oid> relations;
-    pg::each_node(circuit.query, [&](Node *node, int) {
+    pg::each_node(query, [&](Node *node, int) {
         if (const auto *entry = reinterpret_cast<RangeTblEntry *>(node); IsA(node, RangeTblEntry) && entry->relid) {
             relations.intern(entry->relid);
             add_relation(transcript, entry->relid);
@@ -127,8 +127,8 @@ Meaning meaning_of(const Circuit &circuit) {
         any_function_of(node, add_function, &transcript);
     });
 
-    bool with_names = prints_names(circuit.query);
-    for (Oid type : types_in(circuit.query))
+    bool with_names = prints_names(query);
+    for (Oid type : types_in(query))
         add_type(transcript, type, with_names);
     std::ranges::sort(relations);
     std::ranges::sort(transcript.functions);
@@ -137,7 +137,7 @@ Meaning meaning_of(const Circuit &circuit) {
 
 uint64 fingerprint(const Circuit &circuit) {
     core::Digest digest;
-    digest.add(meaning_of(circuit).definitions);
+    digest.add(meaning_of(circuit.query).definitions);
     for (const Source &source : circuit.sources) {
         digest.add(source.table);
         digest.add(source.with_children);

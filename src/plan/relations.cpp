@@ -46,7 +46,8 @@ const char *kind_obstacle(Relation table) {
     return table->rd_rel->relam != HEAP_TABLE_AM_OID ? "non-heap table" : nullptr;
 }
 
-/// The stored columns behind those that a query selects of a table. Empty if it selects a system column.
+} // namespace
+
 std::optional<Bitmapset *> stored_columns(Oid table_oid, const Bitmapset *selected) {
     if (int first = bms_next_member(selected, -1); first >= 0 && first < column_offset)
         return std::nullopt;
@@ -68,7 +69,11 @@ std::optional<Bitmapset *> stored_columns(Oid table_oid, const Bitmapset *select
     return columns;
 }
 
-} // namespace
+Query *expand_views(const Query *analyzed) {
+    Query *query = pg::copy(analyzed);
+    AcquireRewriteLocks(query, true, false);
+    return linitial_node(Query, QueryRewrite(query));
+}
 
 pg::Vector<Oid> relations_read(Query *query) {
     pg::Vector<Oid> relations;

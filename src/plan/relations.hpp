@@ -5,6 +5,12 @@
 
 namespace trickle::plan {
 
+/// A copy with the queries of its views, and the policies that apply to the current role. It locks them.
+Query *expand_views(const Query *analyzed);
+
+/// The stored columns behind those that a query selects of a table. Empty if it selects a system column.
+std::optional<Bitmapset *> stored_columns(Oid table, const Bitmapset *selected);
+
 /// Tables, views and inheritance children, all locked. Raises if one is temporary.
 pg::Vector<Oid> relations_read(Query *query);
 List *permissions_needed(Query *query);

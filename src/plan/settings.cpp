@@ -20,19 +20,19 @@ const char *setting_read_by(const Node *node) {
 
 } // namespace
 
-pg::Vector<const char *> custom_settings_in(const Query *query) {
+pg::Vector<const char *> custom_settings_in(const void *tree) {
     pg::Vector<const char *> names;
-    pg::each_node(query, [&](Node *node, int) {
+    pg::each_node(tree, [&](Node *node, int) {
         if (const char *name = setting_read_by(node))
             names.push_back(name);
     });
     return names;
 }
 
-Query *with_custom_settings(Query *query, std::span<const char *const> settings) {
-    if (custom_settings_in(query).empty())
-        return query;
-    return pg::rewrite_deep(query, [&](Node *node, int) -> Node * {
+Node *with_custom_settings(Node *tree, std::span<const char *const> settings) {
+    if (custom_settings_in(tree).empty())
+        return tree;
+    return pg::rewrite_deep(tree, [&](Node *node, int) -> Node * {
         const char *name = setting_read_by(node);
         if (name == nullptr)
             return nullptr;
@@ -40,10 +40,9 @@ Query *with_custom_settings(Query *query, std::span<const char *const> settings)
         List *arguments = castNode(FuncExpr, node)->args;
         if (value == nullptr &&
             !(list_length(arguments) == 2 && DatumGetBool(lsecond_node(Const, arguments)->constvalue)))
-            ereport(
-                ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
-                errmsg("the query reads the setting \"%s\", which has no value for it", name),
-                errhint("SET it before you give the query, or use ALTER ROLE ... SET on the stream table's owner."));
+            ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+                    errmsg("the query reads the setting \"%s\", which has no value for it", name),
+                    errhint("SET it first. For a stream table, ALTER ROLE ... SET on its owner does too."));
         return pg::node(makeConst(TEXTOID, -1, exprCollation(node), -1, value ? CStringGetTextDatum(value) : 0,
                                   value == nullptr, false));
     });

@@ -7,9 +7,12 @@
 namespace trickle::plan {
 
 /// For a query whose views and policies are expanded.
-pg::Vector<const char *> custom_settings_in(const Query *query);
+pg::Vector<const char *> custom_settings_in(const void *tree);
 
 /// `settings` are name=value.
-Query *with_custom_settings(Query *query, std::span<const char *const> settings);
+Node *with_custom_settings(Node *tree, std::span<const char *const> settings);
+inline Query *with_custom_settings(Query *query, std::span<const char *const> settings) {
+    return castNode(Query, with_custom_settings(pg::node(query), settings));
+}
 
 } // namespace trickle::plan

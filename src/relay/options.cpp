@@ -116,12 +116,12 @@ int Options::integer(const char *key, int otherwise) const {
     return number;
 }
 
-int Options::milliseconds(const char *key, int otherwise) const {
+int Options::milliseconds(const char *key, int otherwise, int max_hours) const {
     constexpr int hour = 3'600'000;
     const char *given = text(key);
     int time = otherwise;
-    if (given && (!parse_int(given, &time, GUC_UNIT_MS, nullptr) || time < 1 || time > hour))
-        refuse(key, "Give a time of at most an hour, such as '5min'.");
+    if (given && (!parse_int(given, &time, GUC_UNIT_MS, nullptr) || time < 1 || time > max_hours * hour))
+        refuse(key, psprintf("Give a time of at most '%dh', such as '5min'.", max_hours));
     return time;
 }
 

@@ -33,7 +33,7 @@ class Options {
     const char *string(const char *key) const;
     int keyword(const char *key, std::span<const char *const> keywords) const;
     int integer(const char *key, int otherwise) const;
-    int milliseconds(const char *key, int otherwise) const;
+    int milliseconds(const char *key, int otherwise, int max_hours = 1) const;
     bool flag(const char *key) const;
     std::optional<Options> object(const char *key) const;
     pg::Vector<const char *> strings(const char *key) const;

@@ -106,6 +106,8 @@ void Round::scan(Oid leaf, bool has_left) {
         if (cursor_.covers(batch.xid(), batch.flush()))
             return;
         has_batches_ = true;
+        if (batch.flush() == feed::prepared_flush)
+            return;
         if (has_left && batch.changes() > 0)
             writers.push_back(batch.xid());
         if (batch.flush() >= static_cast<uint64>(feed::Mark::Altered))

@@ -119,39 +119,4 @@ FROM trickle_store.visible_group
 WHERE handler IS NOT NULL;
 COMMENT ON VIEW trickle.transformations IS 'each transformation, and what has stopped it';
 
-CREATE VIEW trickle.subscriptions WITH (security_barrier) AS
-SELECT
-    'STREAM_TABLE' AS kind,
-    s.consumer::regclass::text AS consumer,
-    s.source::regclass AS source,
-    CASE WHEN b.changes IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
-    b.transactions AS queued_transactions,
-    b.changes AS queued_changes,
-    b.bytes AS queued_bytes,
-    t.refresh_count AS delivered_position,
-    t.refresh_count AS acknowledged_position,
-    greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0') AS lag,
-    t.reseed_count,
-    CASE WHEN v.is_own THEN t.reseed_reason END AS reseed_reason
-FROM trickle_store.subscription AS s
-INNER JOIN trickle_store.state AS t ON s.consumer = t.stream_table
-INNER JOIN trickle_store.visible_table AS v ON s.consumer = v.stream_table
-CROSS JOIN LATERAL trickle_store.backlog(s.source, s.consumer) AS b
-UNION ALL
-SELECT
-    coalesce(reader, CASE WHEN handler IS NULL THEN 'GROUP' ELSE 'TRANSFORMATION' END) AS kind,
-    name AS consumer,
-    stream::regclass AS source,
-    state,
-    queued_transactions,
-    queued_changes,
-    queued_bytes,
-    delivered_position,
-    acknowledged_position,
-    lag,
-    reseed_count,
-    CASE WHEN state = 'RESEED_REQUIRED' THEN reason ELSE reseed_reason END AS reseed_reason
-FROM trickle_store.visible_group;
-COMMENT ON VIEW trickle.subscriptions IS 'each cursor on the feed, and what it has yet to read';
-
-GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.subscriptions TO public;
+GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations TO public;

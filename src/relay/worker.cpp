@@ -185,10 +185,10 @@ void install() {
     request_hint_memory();
     RegisterXactCallback(on_transaction, nullptr);
     feed::set_ordered_commit_listener([] { relay.summon(); });
-    scheduler::summon_services = [] {
+    scheduler::add_summoner([] {
         if (!capturing_streams().empty())
             relay.summon();
-    };
+    });
 }
 
 void require_relay() {

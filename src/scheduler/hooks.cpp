@@ -141,7 +141,7 @@ void install() {
     // pg_upgrade must find the databases unused.
     if (!IsBinaryUpgrade)
         RegisterBackgroundWorker(&launcher);
-    feed::set_commit_listener(announce_changed_sources);
+    feed::add_commit_listener(announce_changed_sources);
     RegisterXactCallback(on_transaction, nullptr);
     next_utility_hook = std::exchange(ProcessUtility_hook, on_utility);
 }

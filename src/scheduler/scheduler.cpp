@@ -119,8 +119,7 @@ void Scheduler::do_chores() {
             if (is_first && pg::is_installed())
                 table::guard_all();
         });
-        if (summon_services)
-            pg::try_transaction(summon_services);
+        summon_services();
     });
     MemoryContextDelete(scratch);
     if (!is_first && !pg::start_for_database("janitor", MyDatabaseId))

@@ -4,8 +4,6 @@
 
 namespace trickle::scheduler {
 
-void (*summon_services)() = nullptr;
-
 /// Guarded by the shared mutex.
 struct Post {
     /// Invalid while it is free.
@@ -38,6 +36,7 @@ constexpr std::size_t max_numbered_posts = 256;
 /// How long a numbered service keeps its process while others wait for one.
 constexpr core::Microseconds turn = 2 * core::second;
 
+pg::Vector<void (*)()> summoners;
 std::span<Post> posts;
 /// The last of them.
 std::span<Post> numbered_posts;
@@ -83,6 +82,15 @@ void start(Post &post) {
 }
 
 } // namespace
+
+void add_summoner(void (*summon)()) {
+    pg::in_context(TopMemoryContext, [&] { summoners.push_back(summon); });
+}
+
+void summon_services() {
+    for (auto summon : summoners)
+        pg::try_transaction(summon);
+}
 
 int max_numbered_services() {
     // The server's launcher and ours, a scheduler, one of its workers, and the relay.

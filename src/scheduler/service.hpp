@@ -6,8 +6,10 @@
 
 namespace trickle::scheduler {
 
-/// Called in a transaction when a scheduler starts, and now and then after, to summon what the database needs.
-extern void (*summon_services)();
+/// `summon` is called in a transaction when a scheduler starts, and now and then after, to summon what the database
+/// needs.
+void add_summoner(void (*summon)());
+void summon_services();
 
 void request_service_memory();
 /// For the launcher. Returns when to come back.

@@ -27,7 +27,7 @@ bool is_driven(Oid table) {
         return definition.is_schedulable();
     pg::Vector<feed::Subscription> readers = feed::subscriptions_to(table);
     return std::any_of(readers.begin(), readers.end(), [](const feed::Subscription &reader) {
-        return !reader.ordered_since && is_driven(reader.consumer);
+        return table::find_definition(reader.consumer) && is_driven(reader.consumer);
     });
 }
 

@@ -1,34 +1,17 @@
 #pragma once
 
-#include "pg/values.hpp"
+#include "pg/arguments.hpp"
 
 namespace trickle::table {
 
-/// The arguments of a SQL function, with errors that name them.
-class Arguments {
+class Arguments : public pg::Arguments {
   public:
-    explicit Arguments(FunctionCallInfo fcinfo) : fcinfo(fcinfo) {}
-
-    bool has(int number) const { return !PG_ARGISNULL(number); }
-    /// These raise if the argument is null.
-    Datum get(int number) const;
-    const char *string(int number) const { return TextDatumGetCString(get(number)); }
-    bool flag(int number) const { return DatumGetBool(get(number)); }
-    /// Its index among the keywords, in any letter case.
-    int keyword(int number, std::span<const char *const> keywords) const;
+    using pg::Arguments::Arguments;
 
     /// A stream table that the current role owns.
     Oid own_stream_table(int number) const;
     /// A stream table that the current role may read.
     Oid readable_stream_table(int number) const;
-
-    [[noreturn]] void refuse(int number, const char *problem, const char *hint) const;
-
-  private:
-    const char *name(int number) const;
-
-    /// Named for the server's macros.
-    FunctionCallInfo fcinfo;
 };
 
 } // namespace trickle::table

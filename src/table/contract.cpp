@@ -35,7 +35,7 @@ Json document_of(const Compiled &compiled) {
     for (int column : identity_columns(circuit))
         identity.push_back(Json::number(column + 1));
     plan::Meaning meaning;
-    run_as_table(definition, [&] { meaning = plan::meaning_of(circuit); });
+    run_as_table(definition, [&] { meaning = plan::meaning_of(circuit.query); });
     return Json::object({{"contract_version", Json::number(contract_version)},
                          {"batch_format_version", Json::number(core::batch_format_version)},
                          {"row_identity_version", Json::number(row_identity_version)},

@@ -14,7 +14,9 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE
 BEGIN ATOMIC
     VALUES
     ('external_graph_refresh', 1, 0, true, '{"contract_version": 1}'::jsonb),
-    ('output_delta_consumer', 1, 0, true, '{"row_identity_version": 1, "requires": "external_graph_refresh"}');
+    ('output_delta_consumer', 1, 0, true, '{"row_identity_version": 1, "requires": "external_graph_refresh"}'),
+    ('live_query', 1, 0, true, '{}'),
+    ('sql_pgq', 1, 0, true, '{"native": false, "compiled_by": "trickle", "max_quantifier": 16, "max_joins": 256}');
 END;
 COMMENT ON FUNCTION trickle.integration_capabilities IS 'the interfaces that other programs can build on';
 

@@ -3,6 +3,7 @@
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
+#include "pgq/analyze.hpp"
 #include "table/columns.hpp"
 #include "table/consumer.hpp"
 #include "table/contract.hpp"
@@ -11,22 +12,9 @@
 #include "table/rule.hpp"
 #include "table/storage.hpp"
 
-extern "C" {
-#include "parser/analyze.h"
-}
-
 namespace trickle::table {
 
 namespace {
-
-/// Makes an error's position point into the query rather than into the call that passed it.
-void point_into_query(void *sql) {
-    if (int position = geterrposition(); position > 0) {
-        errposition(0);
-        internalerrposition(position);
-        internalerrquery(static_cast<const char *>(sql));
-    }
-}
 
 void check_mode(const Compiled &compiled) {
     require_mode(compiled);
@@ -61,17 +49,10 @@ void establish(const Definition &definition, bool fill, const char *reason_to_re
 } // namespace
 
 Query *analyze_query(const char *sql) {
-    ErrorContextCallback position{error_context_stack, point_into_query, const_cast<char *>(sql)};
-    error_context_stack = &position;
-    List *statements = pg_parse_query(sql);
-    RawStmt *statement = list_length(statements) == 1 ? linitial_node(RawStmt, statements) : nullptr;
-    Query *query = statement && IsA(statement->stmt, SelectStmt)
-                       ? parse_analyze_fixedparams(statement, sql, nullptr, 0, nullptr)
-                       : nullptr;
-    if (query == nullptr || query->commandType != CMD_SELECT)
+    Query *query = pgq::analyze(sql).query;
+    if (query == nullptr)
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a stream table's query must be a single SELECT"),
                 errhint("Pass one SELECT, TABLE or VALUES statement, without INTO."));
-    error_context_stack = position.previous;
     // The server would refuse to store some of what this refuses, with less to say about it.
     plan::refuse_unless_read_only(query);
     return query;

@@ -80,13 +80,22 @@ SELECT
             WHEN a.relation <> a.stream_table THEN 1
             ELSE (
                 SELECT pg_catalog.count(*) FROM trickle_store.subscription AS s
-                WHERE s.source = a.relation AND s.ordered_since IS NULL
+                INNER JOIN trickle_store.definition AS d ON s.consumer = d.stream_table
+                WHERE s.source = a.relation
             )
         END
     ) || coalesce(
         (
             SELECT pg_catalog.jsonb_build_object('STREAM', pg_catalog.count(*)) FROM trickle_store.subscription AS s
             WHERE s.source = a.relation AND s.ordered_since IS NOT NULL
+            HAVING pg_catalog.count(*) > 0
+        ),
+        '{}'
+    ) || coalesce(
+        (
+            SELECT pg_catalog.jsonb_build_object('LIVE', pg_catalog.count(*)) FROM trickle_store.subscription AS s
+            INNER JOIN trickle_store.follower AS f ON s.consumer = f.consumer
+            WHERE s.source = a.relation
             HAVING pg_catalog.count(*) > 0
         ),
         '{}'

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "core/graph_joins.hpp"
+#include "core/spliced_sql.hpp"
+
+namespace trickle::core {
+
+/// Writes the SELECT for one join of a pattern. A join with no items gives the pattern's columns and no rows.
+void write_select(Splicer &out, const Join &join, const Pattern &pattern, const Graph &graph, const Tokens &tokens,
+                  const Dialect &dialect);
+
+} // namespace trickle::core

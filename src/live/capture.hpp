@@ -1,0 +1,41 @@
+// A live query as a consumer of the feed.
+#pragma once
+
+#include "feed/source.hpp"
+#include "live/footprint.hpp"
+#include "live/requeries.hpp"
+
+namespace trickle::live {
+
+/// A row of trickle_store.live_query, which explains the fields. Written under the query's Live lock.
+struct State {
+    const char *name;
+    feed::Consumer consumer;
+    pg::Vector<Oid> found_tables = {};
+    RequeryCounts requeries = {};
+    const char *polled_for = nullptr;
+    const char *error = nullptr;
+};
+
+/// What to take the Live lock on.
+Oid lock_number(const char *name);
+
+std::optional<State> find_state(const char *name);
+pg::Vector<State> all_states();
+void store_state(const State &state);
+/// For a query that has none.
+State add_state(const Definition &definition);
+
+/// Subscribes to the footprint's tables and to no others, and mends their capture.
+void capture(const Definition &definition, const State &state, const Footprint &footprint);
+
+/// Changes when the tables' rows may have changed with no trace in the feed, or other changes are needed.
+uint64 capture_fingerprint(const Footprint &footprint);
+
+/// Whether the worker has yet to store the events for something that the frontier covers.
+bool is_behind(const char *name, const core::Frontier &frontier);
+
+/// Removes all that is stored for a query whose function is gone.
+void forget(const char *name);
+
+} // namespace trickle::live

@@ -1,0 +1,145 @@
+#include "live/scope.hpp"
+
+#include "core/hash.hpp"
+#include "feed/instance.hpp"
+#include "live/packing.hpp"
+#include "live/rules.hpp"
+#include "pg/catalog.hpp"
+#include "plan/fingerprint.hpp"
+#include "plan/purity.hpp"
+#include "plan/relations.hpp"
+#include "plan/settings.hpp"
+
+extern "C" {
+#include "catalog/pg_auth_members.h"
+#include "utils/catcache.h"
+#include "utils/uuid.h"
+}
+
+namespace trickle::live {
+
+namespace {
+
+constexpr Size max_setting_bytes = 4096;
+
+/// A policy can ask for any of them, with pg_has_role().
+pg::Vector<Oid> roles_of(Oid member) {
+    pg::Vector<Oid> roles = {member};
+    for (int i = 0; i < roles.size(); i++) {
+        CatCList *grants = SearchSysCacheList1(AUTHMEMMEMROLE, ObjectIdGetDatum(roles[i]));
+        for (CatCTup *grant : std::span(grants->members, grants->n_members))
+            roles.intern(pg::form_of<FormData_pg_auth_members>(&grant->tuple).roleid);
+        ReleaseSysCacheList(grants);
+    }
+    std::ranges::sort(roles);
+    return roles;
+}
+
+/// A stored query has its names looked up already, so the server would not ask for this.
+void require_schemas(const Query *query) {
+    pg::each_node(query, [](Node *node, int) {
+        if (!IsA(node, RangeTblEntry) || castNode(RangeTblEntry, node)->rtekind != RTE_RELATION)
+            return;
+        Oid schema = get_rel_namespace(castNode(RangeTblEntry, node)->relid);
+        if (!DatumGetBool(DirectFunctionCall2(has_schema_privilege_id, schema, CStringGetTextDatum("USAGE"))))
+            aclcheck_error(ACLCHECK_NO_PRIV, OBJECT_SCHEMA, get_namespace_name(schema));
+    });
+}
+
+/// A replay runs nothing, so the executor's own checks do not do.
+void require_privileges(Query *query) {
+    pg::check_permissions(plan::permissions_needed(query));
+    auto require_function = [](Oid function, void *) {
+        if (!pg::may_execute(function, GetUserId()))
+            aclcheck_error(ACLCHECK_NO_PRIV, OBJECT_FUNCTION, get_func_name(function));
+        return false;
+    };
+    pg::each_node(query, [&](Node *node, int) {
+        if (IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER)
+            ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                    errmsg("a live query and its policies cannot use session_user"),
+                    errhint("Use current_user, which is the subscriber."));
+        if (!IsA(node, CoerceViaIO))
+            check_functions_in_node(node, require_function, nullptr);
+    });
+}
+
+} // namespace
+
+Scope Scope::of_session(const Definition &definition) {
+    Scope scope{GetUserId(), {}};
+    for (const char *name : definition.scope_settings) {
+        const char *value = GetConfigOption(name, true, false);
+        if (value && strlen(value) > max_setting_bytes)
+            ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED), errmsg("setting \"%s\" takes more than 4 kB", name),
+                    errhint("Put only what identifies the subscriber in the scope."));
+        scope.settings.push_back(psprintf("%s=%s", name, value ? value : ""));
+    }
+    return scope;
+}
+
+pg::Vector<const char *> Scope::given_settings() const {
+    pg::Vector<const char *> given = settings.copy();
+    given.keep_if([](const char *setting) { return strchr(setting, '=')[1] != '\0'; });
+    return given;
+}
+
+Datum Scope::digest() const {
+    Packer all;
+    all << int64{role};
+    for (const char *setting : settings)
+        all << setting;
+    return pg::sha256(all.bytes());
+}
+
+void apply_scope(const Definition &definition, const Scope &scope) {
+    for (const char *name : plan::pinned_settings()) {
+        const char *own = pg::setting_in(scope.settings.span(), name);
+        pg::set_locally(name, own ? own : pg::setting_in(definition.settings.span(), name));
+    }
+    pg::set_custom_settings_locally(scope.settings.span());
+    pg::set_locally("row_security", "on");
+    pg::set_locally("transaction_read_only", "on");
+    // Each requery would compile anew.
+    pg::set_locally("jit", "off");
+}
+
+Bound bind(const Definition &definition, const Scope &scope, const Parameters &parameters) {
+    require_grant(definition);
+    Query *query = with_parameters(definition, parameters);
+    Bound bound{plan::expand_views(query), limit_of(definition, query)};
+    require_schemas(definition.query);
+    require_privileges(bound.query);
+    for (const char *name : plan::custom_settings_in(bound.query))
+        if (!pg::setting_in(scope.settings.span(), name))
+            bound.unscoped_settings.push_back(name);
+
+    core::Digest version;
+    version.add(definition.fingerprint);
+    version.add(plan::meaning_of(bound.query).definitions);
+    for (Oid role : roles_of(scope.role))
+        version.add(role);
+    bound.policy_version = version.value();
+    return bound;
+}
+
+void require_complete_scope(const Definition &definition, const pg::Vector<const char *> &unscoped_settings) {
+    for (const char *name : unscoped_settings)
+        if (const char *value = GetConfigOption(name, true, false); value && *value)
+            ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                    errmsg("live query \"%s\" or a policy reads the setting \"%s\", which is not in its scope",
+                           definition.name, name),
+                    errhint("Create the live query with that name in the option \"scope_settings\"."));
+}
+
+Datum identity_of(const Definition &definition, const Scope &scope, const Parameters &parameters, const Bound &bound) {
+    Packer all;
+    all << std::string_view(DatumGetPointer(feed::instance_id()), UUID_LEN) << definition.name
+        << static_cast<int64>(definition.fingerprint) << pg::payload(scope.digest())
+        << static_cast<int64>(bound.policy_version) << bound.limit;
+    for (const char *parameter : parameters)
+        all << parameter;
+    return pg::sha256(all.bytes());
+}
+
+} // namespace trickle::live

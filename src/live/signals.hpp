@@ -1,0 +1,41 @@
+// How sessions and a database's live worker tell each other where to look. All of it is hints: each side also looks
+// by the clock.
+#pragma once
+
+#include "scheduler/service.hpp"
+
+namespace trickle::live {
+
+inline constexpr scheduler::Service worker("live");
+
+void install();
+
+/// Raises unless this server can run the worker.
+void require_worker();
+
+/// A count in shared memory, which other things of any database may share by chance.
+class Signal {
+  public:
+    /// Raised by a commit that changes the table, once someone has read it.
+    static Signal of_table(Oid table);
+    /// Raised for the worker to look at the live query.
+    static Signal of_query(const char *name);
+    /// Raised by the worker when it has stored something for the result.
+    static Signal of_result(int64 id);
+
+    uint32 read() const;
+    void raise() const;
+
+  private:
+    friend struct Signals;
+    explicit Signal(uint64 hash);
+
+    pg_atomic_uint32 *count_;
+};
+
+void call_worker_at_commit(const char *live_query);
+
+/// Counts the changes to the catalogs that this process has heard of.
+uint64 catalog_changes();
+
+} // namespace trickle::live

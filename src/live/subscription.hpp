@@ -1,0 +1,29 @@
+// Subscriptions, and the notices by which their sessions tell the worker of them. Neither side ever waits for the
+// other: where they cross, a result is lost and made again, which costs its subscribers a RESET.
+#pragma once
+
+#include "live/definition.hpp"
+
+namespace trickle::live {
+
+/// Has it be to this identity, and last for another idle timeout, as far as that takes no waiting. False if it
+/// is gone.
+bool keep_alive(const Definition &definition, int64 id, Datum identity);
+/// For the current role. Raises if that has its quota.
+void add_subscription(const Definition &definition, int64 id, Datum identity);
+void end_subscription(int64 id);
+
+bool has_subscription(Datum identity);
+
+// These two leave those that are in use.
+void end_subscriptions_to(const char *live_query);
+/// Returns whether any subscription is left.
+bool end_idle_subscriptions();
+
+void post_notice(const char *live_query, Datum identity);
+/// Removes them, and returns their identities.
+pg::Vector<Datum> take_notices(const char *live_query);
+/// The live queries that have any.
+pg::Vector<const char *> noticed_queries();
+
+} // namespace trickle::live
