@@ -6,6 +6,7 @@ from conftest import CRASH, LOGICAL, SETTINGS
 from support import Cluster
 from support.checks import StreamTable, raises
 from support.cluster import Installation
+from support.live import LiveQuery
 from support.outputs import Consumer, refresh_graph
 from support.shop import ROLES, Shop, instance_id
 from support.streams import Group, create_stream
@@ -83,6 +84,7 @@ def test_tables_follow_after_an_upgrade(results, far_cluster):
             group = Group.create(session, "SNAPSHOT")
             create_server(session, "postgres", far_cluster.options())
             Sync(session, far_cluster).create().catch_up()
+            live = LiveQuery(session, "SELECT id, amount FROM item WHERE kind = $1 ORDER BY id LIMIT 9").follow(1)
             session.execute(FIT_FOR_THE_TEST_SERVERS)
         old.restart({"trickle.enabled": "off"})
         for shop in shops.values():
@@ -111,6 +113,8 @@ def test_tables_follow_after_an_upgrade(results, far_cluster):
                 check_consumer_starts_afresh(new.database("coordinated").connect(), consumer)
                 check_group_starts_afresh(new.database("coordinated").connect(), group)
                 check_sync_waits_to_be_resumed(new.database("coordinated").connect(), far_cluster)
+                live.session = live.query.session = new.database("coordinated").connect()
+                assert live.kinds() == ["RESET"] and live.after("DELETE FROM item WHERE id = 4") == ["REMOVE"]
             finally:
                 shutil.copyfile(new.log, results / "upgrade.log")
             assert not CRASH.search(new.log.read_bytes())

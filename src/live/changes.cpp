@@ -6,7 +6,7 @@ namespace trickle::live {
 
 namespace {
 
-Arrivals no_arrivals(const plan::Source &source) {
+Arrivals no_arrivals(const plan::Source &source, std::span<const Form_pg_attribute> columns) {
     Relation table = table_open(source.table, NoLock);
     List *indexes = RelationGetIndexList(table);
     table_close(table, NoLock);
@@ -18,7 +18,7 @@ Arrivals no_arrivals(const plan::Source &source) {
     Arrivals arrivals{source.table, source.with_children, {}};
     int position = 0;
     for (int column : pg::members(source.columns)) {
-        if (auto number = static_cast<AttrNumber>(column); indexed.contains(number))
+        if (auto number = static_cast<AttrNumber>(column); indexed.contains(number) || columns[position]->attbyval)
             arrivals.columns.push_back({number, position, {}});
         position++;
     }
@@ -39,7 +39,7 @@ void RecentChanges::add(const plan::Source &source, std::span<const Form_pg_attr
         return;
     pg::in_context(context_, [&] {
         const Arrivals *own = arrivals(source.table, source.with_children);
-        for (Arrivals::Column &column : (own ? *own : sources_.push_back(no_arrivals(source))).columns) {
+        for (Arrivals::Column &column : (own ? *own : sources_.push_back(no_arrivals(source, columns))).columns) {
             int i = column.position;
             bytes_ +=
                 nulls[i] ? 0 : static_cast<int64>(datumGetSize(values[i], columns[i]->attbyval, columns[i]->attlen));

@@ -21,7 +21,7 @@ struct Hit {
     }
 };
 
-/// The rows that have come to one source, by those of its captured columns that an index has.
+/// The rows that have come to one source, by those of its captured columns that are small or that an index has.
 struct Arrivals {
     struct Column {
         AttrNumber number;

@@ -13,6 +13,7 @@ from . import (
     bulk,
     hot_keys,
     latency,
+    live,
     memory,
     old_transaction,
     output_deltas,
@@ -39,6 +40,7 @@ MODULES = (
     syncs,
     memory,
     latency,
+    live,
 )
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
 # A benchmark may add SETTINGS of its own.

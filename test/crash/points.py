@@ -44,6 +44,8 @@ POINTS = [
 STREAM_POINTS = ["snapshot_taken", "stream_ordered", "stream_acknowledged", "transformation_applied"]
 # test_sync_conformance.py stops the worker at these.
 SYNC_POINTS = ["sync_claimed", "sync_written", "sync_verifying", "sync_swapped"]
+# test_live_recovery.py crashes at these.
+LIVE_POINTS = ["live_subscribed", "live_snapshot", "live_requeried"]
 
 
 def names_in_the_source():
