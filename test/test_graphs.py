@@ -37,7 +37,9 @@ def strict(session, *roots):
 
 def test_capabilities(session):
     found = {row.capability: (row.major_version, row.enabled) for row in call(session, "integration_capabilities")}
-    assert found == {"external_graph_refresh": (1, True), "output_delta_consumer": (1, True)}
+    assert found == dict.fromkeys(
+        ["external_graph_refresh", "output_delta_consumer", "live_query", "sql_pgq"], (1, True)
+    )
 
 
 def test_nothing_but_a_graph_refreshes_an_external_table(session, totals):

@@ -1,5 +1,5 @@
 """Live queries. Latency: from sending an UPDATE that concerns one subscription until its waiting call has the event,
-with 10,000 subscriptions / with 10. Graph: the same for one edge of a million, followed by key / by a full requery."""
+with 10,000 subscriptions / with 10. Graph: the same for one edge of a million, followed by a full requery / by key."""
 
 import time
 from collections.abc import Iterator
@@ -111,11 +111,11 @@ def graph(cluster: Cluster, scale: float) -> Iterator[Figure]:
         def in_full() -> float:
             return time_until_event(mine, f"DELETE FROM payment WHERE id = {mine.rows[0]['id']}")
 
-        times = interleave(5, by_key, in_full)
+        times = interleave(5, by_key, in_full)[::-1]
         mine.check()
         if (counted := query.requeries())["key"] != 6 or counted["removal"] != 6:
             raise AssertionError(f"the requeries were {counted}")
-        yield ratio(f"graph, {name}", *times, at_most=0.1)
+        yield ratio(f"graph, {name}", *times, at_least=10)
         session.execute("SELECT trickle.drop_live_query('q')")
 
 
