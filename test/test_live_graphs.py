@@ -127,7 +127,8 @@ SHAPES = {
     ),
     "paths": (
         """SELECT path, far FROM GRAPH_TABLE (
-            social MATCH TRAIL (a WHERE a.id >= $1)-[k IS knows]->{1,2}(b) COLUMNS (array_agg(k.id) AS path, sum(k.since) AS cost, b.name AS far)
+            social MATCH TRAIL (a WHERE a.id >= $1)-[k IS knows]->{1,2}(b)
+            COLUMNS (array_agg(k.id) AS path, sum(k.since) AS cost, b.name AS far)
         ) ORDER BY cost, path LIMIT 5""",
         ["path"],
     ),
@@ -152,7 +153,8 @@ def test_random_changes_keep_the_result_exact(session, shape):
                 f"UPDATE knows SET since = nullif({number}, 2000) WHERE id = {edge}",
                 f"UPDATE knows SET dst = {a} WHERE id = {edge}",
                 f"UPDATE person SET age = {edge * 2}, name = nullif('n{b}', 'n1') WHERE id = {a}",
-                f"INSERT INTO works_at VALUES ({a}, 1, 0, 'r') ON CONFLICT (person, company) DO UPDATE SET role = 'r{step}'",
+                f"INSERT INTO works_at VALUES ({a}, 1, 0, 'r') "
+                f"ON CONFLICT (person, company) DO UPDATE SET role = 'r{step}'",
             ]
             session.execute(dice.choice(changes))
         for each in subscriptions:

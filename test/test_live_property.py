@@ -1,4 +1,5 @@
-"""Random writes, disconnects and crashes against many subscribers. TRICKLE_LIVE_SEED and TRICKLE_LIVE_ROUNDS vary it."""
+"""Random writes, disconnects and crashes against many subscribers. TRICKLE_LIVE_SEED and TRICKLE_LIVE_ROUNDS vary
+it."""
 
 import os
 import random

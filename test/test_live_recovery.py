@@ -114,7 +114,10 @@ def test_wal_capture(new_cluster):
 def test_nothing_is_written_while_nothing_changes(mine, session):
     mine.after(RETITLE)
     until(lambda: session.value("SELECT retained_changes FROM trickle.sources") == 0)
-    tables = "SELECT array_agg(xmin::text) FROM (SELECT xmin FROM trickle_store.live_query UNION ALL SELECT xmin FROM trickle_store.consumer_cursor) t"
+    tables = (
+        "SELECT array_agg(xmin::text) FROM (SELECT xmin FROM trickle_store.live_query UNION ALL SELECT xmin "
+        "FROM trickle_store.consumer_cursor) t"
+    )
     versions = session.value(tables)
     assert mine.kinds("1s") == [] and session.value(tables) == versions
 
@@ -171,7 +174,10 @@ def test_live_queries_and_graphs_survive_a_dump(cluster, database, session, new_
     reader = new_user().value("SELECT current_user")
     query = LiveQuery(session, f"{edges} WHERE age > $1 ORDER BY id LIMIT $2", max_limit=9).grant(reader)
     old = query.follow(0, 3)
-    shown = "SELECT to_jsonb(g) || (SELECT to_jsonb(q) FROM (SELECT query, key, options, graph_elements FROM trickle.live_queries) q) FROM trickle.property_graphs g"
+    shown = (
+        "SELECT to_jsonb(g) || (SELECT to_jsonb(q) FROM (SELECT query, key, options, graph_elements "
+        "FROM trickle.live_queries) q) FROM trickle.property_graphs g"
+    )
     path = cluster.folder / f"{database.name}.dump"
     cluster.run("pg_dump", f"--dbname={database.dsn}", "--format=custom", part, f"--file={path}")
     with cluster.scratch_database(extension=False) as target:

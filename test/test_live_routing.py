@@ -32,13 +32,15 @@ CASES = {
     "using": (f"{PAIRS} JOIN comment c USING (tenant) WHERE t.tenant = $1", COMMENT, 1),
     "left join": (f"{PAIRS} LEFT JOIN comment c ON c.tenant = t.tenant WHERE t.tenant = $1", COMMENT, 1),
     "exists": (
-        "SELECT id FROM ticket t WHERE tenant = $1 AND EXISTS (SELECT FROM comment WHERE tenant = t.tenant AND id > t.id)",
+        "SELECT id FROM ticket t WHERE tenant = $1 AND EXISTS (SELECT FROM comment WHERE tenant = t.tenant "
+        "AND id > t.id)",
         COMMENT,
         1,
     ),
     "group": ("SELECT * FROM (SELECT tenant AS id, max(title) FROM ticket GROUP BY 1) g WHERE id = $1", RETITLE, 1),
     "union": (
-        "SELECT * FROM (SELECT id, tenant, title FROM ticket UNION SELECT -id, ticket, body FROM comment) u WHERE tenant = $1",
+        "SELECT * FROM (SELECT id, tenant, title FROM ticket UNION SELECT -id, ticket, body FROM comment) u "
+        "WHERE tenant = $1",
         RETITLE,
         1,
     ),
@@ -57,7 +59,8 @@ CASES = {
         3,
     ),
     "distinct on": (
-        "SELECT * FROM (SELECT DISTINCT ON (state) id, tenant FROM ticket ORDER BY state, title DESC) d WHERE tenant = $1",
+        "SELECT * FROM (SELECT DISTINCT ON (state) id, tenant FROM ticket ORDER BY state, title DESC) d "
+        "WHERE tenant = $1",
         RETITLE,
         3,
     ),
@@ -122,7 +125,8 @@ def test_a_policy_routes_by_user_and_by_its_own_tables(session, new_user):
     users = [new_user() for _ in range(3)]
     session.execute(
         """GRANT SELECT ON ticket, comment TO PUBLIC; ALTER TABLE ticket ENABLE ROW LEVEL SECURITY;
-        CREATE POLICY own ON ticket USING (note = current_user AND id NOT IN (SELECT ticket FROM comment WHERE body = current_user))"""
+        CREATE POLICY own ON ticket USING (note = current_user AND id NOT IN (SELECT ticket FROM comment
+        WHERE body = current_user))"""
     )
     query = LiveQuery(session, "SELECT id FROM ticket ORDER BY id LIMIT 9").grant()
     subscriptions, name = [query.follow(session=user) for user in users], users[0].value("SELECT current_user")

@@ -202,7 +202,8 @@ CHECKS = {
         "has(current_user, tenant)",
     ),
     "inlined": (
-        "CREATE FUNCTION mine() RETURNS SETOF int STABLE LANGUAGE sql AS 'SELECT tenant FROM member WHERE who = current_user'",
+        "CREATE FUNCTION mine() RETURNS SETOF int STABLE LANGUAGE sql AS 'SELECT tenant FROM member "
+        "WHERE who = current_user'",
         "tenant IN (SELECT * FROM mine())",
     ),
 }

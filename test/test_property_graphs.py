@@ -28,7 +28,8 @@ PAIRS = "COLUMNS (a.id AS a, b.id AS b)"
 MATCHES = {
     "(a IS person) COLUMNS (a.*)": "SELECT id, name, age FROM person",
     "(a:company WHERE a.name > 'A') COLUMNS (a.name, a.loud)": "SELECT name, upper(name) FROM company WHERE name > 'A'",
-    "(a IS person|company) COLUMNS (a.name, a.age)": "SELECT name, age FROM person UNION ALL SELECT name, NULL FROM company",
+    "(a IS person|company) COLUMNS (a.name, a.age)": "SELECT name, age FROM person UNION ALL SELECT name, NULL "
+    "FROM company",
     "(a IS named & !person) COLUMNS (a.name)": "SELECT name FROM company",
     "(a IS %) COLUMNS (a.name)": "SELECT name FROM person UNION ALL SELECT name FROM company",
     f"(a)-[IS knows]->(b) {PAIRS}": "SELECT src, dst FROM knows",
@@ -37,26 +38,36 @@ MATCHES = {
     f"(a IS company)<->(b) {PAIRS}": "SELECT company, person FROM works_at",
     f"(a)->(b) {PAIRS}": "SELECT src, dst FROM knows UNION ALL SELECT person, company FROM works_at",
     "(a)-[e IS knows|employment WHERE e.since > 2001]->() COLUMNS (e.since, e.role)": """
-        SELECT since, NULL FROM knows WHERE since > 2001 UNION ALL SELECT since, role FROM works_at WHERE since > 2001""",
+        SELECT since, NULL FROM knows WHERE since > 2001 UNION ALL SELECT since, role FROM works_at
+        WHERE since > 2001""",
     f"(a)-[IS knows]->(b) WHERE a.age < b.age OR b.age IS NULL {PAIRS}": """
-        SELECT a.id, b.id FROM person a, knows, person b WHERE (a.id, b.id) = (src, dst) AND (a.age < b.age OR b.age IS NULL)""",
+        SELECT a.id, b.id FROM person a, knows, person b WHERE (a.id, b.id) = (src, dst)
+        AND (a.age < b.age OR b.age IS NULL)""",
     f"(a)-[IS knows]->(b), (a)-[IS employment]->(c), (b)-[IS employment]->(c) {PAIRS}": """
-        SELECT src, dst FROM knows, works_at x, works_at y WHERE (x.person, y.person, x.company) = (src, dst, y.company)""",
+        SELECT src, dst FROM knows, works_at x, works_at y
+        WHERE (x.person, y.person, x.company) = (src, dst, y.company)""",
     f"(a IS person), (b IS company) {PAIRS}": "SELECT p.id, c.id FROM person p, company c",
-    "(a)-[IS knows]->()-[IS knows]->(a) COLUMNS (a.id)": "SELECT x.src FROM knows x, knows y WHERE (x.dst, y.dst) = (y.src, x.src)",
+    "(a)-[IS knows]->()-[IS knows]->(a) COLUMNS (a.id)": "SELECT x.src FROM knows x, knows y "
+    "WHERE (x.dst, y.dst) = (y.src, x.src)",
     f"(a IS company)-[IS knows]->(b) {PAIRS}": "SELECT 1, 1 WHERE false",
     f"(a)-[IS knows]->{{1,4}}(b) {PAIRS}": f"{walks(1, 4)} SELECT start, at FROM walk",
     f"(a IS person)-[IS knows]->{{,2}}(b) {PAIRS}": f"{walks(0, 2)} SELECT start, at FROM walk",
     f"(a IS person)-[IS knows]->?(b) {PAIRS}": f"{walks(0, 1)} SELECT start, at FROM walk",
     f"(a)-[IS knows]-{{3}}(b) {PAIRS}": f"{walks(3, 3, *EITHER)} SELECT start, at FROM walk",
-    f"(a)-[e IS knows WHERE e.since > 2001]->{{1,3}}(b) {PAIRS}": f"{walks(1, 3, 'k.src = w.at AND k.since > 2001')} SELECT start, at FROM walk",
-    f"(a)((x)-[IS knows]->(y) WHERE x.id < y.id){{1,3}}(b) {PAIRS}": f"{walks(1, 3, 'k.src = w.at AND k.src < k.dst')} SELECT start, at FROM walk",
-    "(a IS person)-[e IS knows]->{0,3}(b) COLUMNS (a.id, count(e) AS n, array_agg(e.id) AS path, sum(e.since) AS total, max(e.id) AS top)": f"""
-        {walks(0, 3)} SELECT start, cardinality(edges), nullif(edges, '{{}}'), total, (SELECT max(x) FROM unnest(edges) x) FROM walk""",
+    f"(a)-[e IS knows WHERE e.since > 2001]->{{1,3}}(b) {PAIRS}": f"""
+        {walks(1, 3, 'k.src = w.at AND k.since > 2001')} SELECT start, at FROM walk""",
+    f"(a)((x)-[IS knows]->(y) WHERE x.id < y.id){{1,3}}(b) {PAIRS}": f"""
+        {walks(1, 3, 'k.src = w.at AND k.src < k.dst')} SELECT start, at FROM walk""",
+    "(a IS person)-[e IS knows]->{0,3}(b) COLUMNS (a.id, count(e) AS n, array_agg(e.id) AS path, sum(e.since) AS "
+    "total, max(e.id) AS top)": f"""
+        {walks(0, 3)} SELECT start, cardinality(edges), nullif(edges, '{{}}'), total,
+        (SELECT max(x) FROM unnest(edges) x) FROM walk""",
     f"TRAIL (a)-[IS knows]-{{1,3}}(b) {PAIRS}": f"""
-        {walks(1, 3, *EITHER)} SELECT start, at FROM walk WHERE cardinality(edges) = (SELECT count(DISTINCT x) FROM unnest(edges) x)""",
+        {walks(1, 3, *EITHER)} SELECT start, at FROM walk
+        WHERE cardinality(edges) = (SELECT count(DISTINCT x) FROM unnest(edges) x)""",
     f"ACYCLIC (a)-[IS knows]->{{1,4}}(b) {PAIRS}": f"""
-        {walks(1, 4)} SELECT start, at FROM walk WHERE cardinality(seen) = (SELECT count(DISTINCT x) FROM unnest(seen) x)""",
+        {walks(1, 4)} SELECT start, at FROM walk
+        WHERE cardinality(seen) = (SELECT count(DISTINCT x) FROM unnest(seen) x)""",
     f"SIMPLE (a)-[IS knows]->{{1,4}}(b) {PAIRS}": f"""
         {walks(1, 4)} SELECT start, at FROM walk
         WHERE cardinality(seen) - (start = at)::int = (SELECT count(DISTINCT x) FROM unnest(seen) x)""",
@@ -84,7 +95,8 @@ def test_a_pattern_matches_what_plain_sql_does_also_in_a_stream_table(session, p
 
 def test_it_stands_wherever_a_table_can(session):
     query = """WITH x AS (SELECT * FROM graph_table(public.social MATCH (c IS company) COLUMNS (c.id)))
-        SELECT p.id, g.n, 'graph_table(' FROM person p, GRAPH_TABLE (social MATCH (a WHERE a.id = p.id)-[IS knows]->(b) COLUMNS (b.name)) g (n)
+        SELECT p.id, g.n, 'graph_table(' FROM person p, GRAPH_TABLE (social MATCH (a
+        WHERE a.id = p.id)-[IS knows]->(b) COLUMNS (b.name)) g (n)
         LEFT JOIN GRAPH_TABLE (social MATCH (c IS company) COLUMNS (c.name AS firm)) ON false WHERE p.id IN (TABLE x)"""
     expected = (
         "SELECT src, name, 'graph_table(' FROM knows, person p WHERE p.id = dst AND src IN (SELECT id FROM company)"
@@ -197,7 +209,8 @@ def test_a_graph_follows_renames_and_guards_its_tables(session):
     rows = graph_rows(session, EVERYTHING)
     session.execute(
         """CREATE SCHEMA "Else"; ALTER TABLE company RENAME name TO "Na me"; ALTER TABLE company RENAME TO firm;
-        ALTER TABLE person RENAME id TO "select"; ALTER TABLE knows RENAME src TO a; ALTER TABLE knows SET SCHEMA "Else";
+        ALTER TABLE person RENAME id TO "select"; ALTER TABLE knows RENAME src TO a;
+        ALTER TABLE knows SET SCHEMA "Else";
         ALTER TABLE person DROP secret; ALTER VIEW social RENAME TO net"""
     )
     assert graph_rows(session, EVERYTHING.replace("social", "net")) == rows
@@ -234,7 +247,8 @@ def test_a_view_that_only_looks_like_a_graph_does_no_harm(session):
 def test_the_capabilities_say_that_we_compile_it(session):
     assert (
         session.value(
-            "SELECT details -> 'native' FROM trickle.integration_capabilities() WHERE capability = 'sql_pgq' AND enabled"
+            "SELECT details -> 'native' FROM trickle.integration_capabilities() WHERE capability = 'sql_pgq' "
+            "AND enabled"
         )
         is False
     )

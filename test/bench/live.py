@@ -29,7 +29,8 @@ GRAPH = """
     CREATE TABLE account (id int PRIMARY KEY, name text);
     CREATE TABLE payment (id int PRIMARY KEY, src int NOT NULL, dst int NOT NULL, amount int NOT NULL);
     INSERT INTO account SELECT n, 'account ' || n FROM generate_series(0, {vertices} - 1) n;
-    INSERT INTO payment SELECT n, abs(hashint4(n)) % {vertices}, abs(hashint4(-n)) % {vertices}, abs(hashint4(n + 1)) % 1000000
+    INSERT INTO payment SELECT n, abs(hashint4(n)) % {vertices}, abs(hashint4(-n)) % {vertices}, abs(hashint4(n +
+    1)) % 1000000
     FROM generate_series(1, {edges}) n;
     CREATE INDEX ON payment (src);
     CREATE INDEX ON payment (dst);

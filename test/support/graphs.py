@@ -12,10 +12,12 @@ SOCIAL = """
         person int REFERENCES person, company int REFERENCES company, since int, role text,
         PRIMARY KEY (person, company)
     );
-    INSERT INTO person VALUES (1, 'Ann', 30), (2, 'Bo', 40), (3, 'Cy', 25), (4, 'Di', NULL), (5, 'Ed', 50), (6, 'Flo', 35);
+    INSERT INTO person VALUES (1, 'Ann', 30), (2, 'Bo', 40), (3, 'Cy', 25), (4, 'Di', NULL), (5, 'Ed', 50),
+    (6, 'Flo', 35);
     INSERT INTO company VALUES (1, 'Acme'), (2, 'Bolt');
     INSERT INTO knows VALUES
-        (1, 1, 2, 2001), (2, 2, 3, 2002), (3, 3, 1, 2003), (4, 3, 4, 2004), (5, 4, 4, 2005), (6, 2, 1, 2006), (7, 1, 2, 2007);
+        (1, 1, 2, 2001), (2, 2, 3, 2002), (3, 3, 1, 2003), (4, 3, 4, 2004), (5, 4, 4, 2005), (6, 2, 1, 2006),
+        (7, 1, 2, 2007);
     INSERT INTO works_at VALUES (1, 1, 2000, 'boss'), (2, 1, 2010, 'cook'), (3, 2, 2020, NULL)
 """
 SOCIAL_GRAPH = """
