@@ -336,3 +336,11 @@ def test_dropping_leaves_nothing(session, drop):
 
     mine.query = LiveQuery(session, NEWEST.replace("LIMIT 4", "LIMIT 2"))
     assert mine.kinds() == ["RESET"] and mine.after("DELETE FROM ticket WHERE id = 16") == ["REMOVE", "ADD"]
+
+
+def test_unsubscribing_ends_a_call_that_waits(newest, database, session):
+    mine = newest.follow(1)
+    waiting = Pending(database.connect(), f"SELECT event FROM trickle.live_events('{mine.token}', '1 min')")
+    until(lambda: session.value("SELECT wait_event = 'Extension' FROM pg_stat_activity WHERE pid = %s", (waiting.pid,)))
+    session.execute("SELECT trickle.live_unsubscribe(%s)", (mine.token,))
+    assert waiting.finish() is None and newest.shown("subscriptions") == 0

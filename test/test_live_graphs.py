@@ -161,3 +161,11 @@ def test_random_changes_keep_the_result_exact(session, shape):
             each.kinds()
             each.check()
     assert query.requeries()["key"] >= 10
+
+
+def test_a_second_match_with_the_same_key_is_an_error_at_once(session):
+    query = """SELECT * FROM GRAPH_TABLE (social MATCH (a WHERE a.id = 3)-[IS knows]->(b) COLUMNS (b.id))
+        ORDER BY id LIMIT 2"""
+    mine = LiveQuery(session, query).follow()
+    with raises("TK062"):
+        mine.after("INSERT INTO knows VALUES (20, 3, 1)")

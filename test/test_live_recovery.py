@@ -198,3 +198,21 @@ def test_without_the_worker_it_says_what_is_missing(new_cluster):
     session = new_cluster({"shared_preload_libraries": ""}).create_database().connect()
     with raises("55000", "shared_preload_libraries"):
         LiveQuery(session, "SELECT 1 AS id ORDER BY 1 LIMIT 1")
+
+
+def test_a_renamed_enum_label_shows(session):
+    session.execute("CREATE TYPE mood AS ENUM ('low'); CREATE TABLE t AS SELECT 1 AS id, 'low'::mood")
+    mine = LiveQuery(session, "TABLE t ORDER BY id LIMIT 1").follow()
+    assert mine.after("ALTER TYPE mood RENAME VALUE 'low' TO 'calm'") == ["RESET"]
+
+
+def test_a_locked_index_delays_a_requery_and_fails_nothing(mine, session, other):
+    session.execute("CREATE TABLE pick (id int)")
+    joined = LiveQuery(
+        session, "SELECT id, title FROM ticket JOIN pick USING (id) ORDER BY id LIMIT 5", name="j"
+    ).follow()
+    with other.transaction():
+        other.execute("REINDEX TABLE ticket")
+        session.execute("INSERT INTO pick VALUES (1)")
+        assert joined.kinds() == []
+    assert joined.kinds("10s") == ["ADD"]

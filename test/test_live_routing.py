@@ -141,3 +141,18 @@ def test_a_policy_routes_by_user_and_by_its_own_tables(session, new_user):
 def test_only_the_columns_used_are_captured(session):
     LiveQuery(session, NEWEST)
     assert session.value("SELECT captured_columns FROM trickle.sources") == ["id", "tenant", "state", "rank", "title"]
+
+
+def test_a_route_follows_what_its_function_gives(new_cluster):
+    session = new_cluster({"app.region": "1"}).create_database().connect()
+    session.execute(
+        """CREATE TABLE t (id int, region int);
+        CREATE FUNCTION shift() RETURNS int STABLE LANGUAGE sql AS 'SELECT 0';
+        CREATE FUNCTION here() RETURNS int STABLE LANGUAGE sql AS $$SELECT current_setting('app.region')::int +
+        shift()$$"""
+    )
+    query = LiveQuery(session, "SELECT id FROM t WHERE region = here() ORDER BY id LIMIT 5", repair_interval="1s")
+    mine = query.follow()
+    assert mine.after("INSERT INTO t VALUES (1, 1)") == ["ADD"] and query.requeries()["change"] == 1
+    assert mine.after("CREATE OR REPLACE FUNCTION shift() RETURNS int STABLE LANGUAGE sql AS 'SELECT 1'") == ["REMOVE"]
+    assert mine.after("INSERT INTO t VALUES (2, 2)") == ["ADD"] and query.requeries()["change"] == 2

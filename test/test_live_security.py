@@ -4,7 +4,7 @@ import pytest
 
 from support.checks import raises
 from support.live import NEWEST, TICKETS, LiveQuery
-from support.waiting import Pending, WaitPoint, until
+from support.waiting import Pending, WaitPoint, impatient, until
 
 ALL = "SELECT id, tenant, title FROM ticket ORDER BY id LIMIT 50"
 BY_SETTING = "tenant = nullif(current_setting('app.tenant', true), '')::int"
@@ -94,7 +94,7 @@ def test_a_setting_that_a_policy_reads_must_be_in_the_scope(session, as_tenant):
 def test_a_function_sees_the_scope_and_nothing_else_of_the_session(session, as_tenant):
     session.execute(
         """CREATE FUNCTION may_see(int) RETURNS boolean STABLE LANGUAGE plpgsql AS $$ BEGIN
-            RETURN $1::text IN (current_setting('app.tenant', true), current_setting('app.also', true))
+            RETURN $1::text IN (current_setting('app.tenant', true), current_setting('app.' || 'also', true))
                 OR (SELECT rolsuper AND current_setting('role') = 'none' FROM pg_roles WHERE rolname = session_user);
         END $$"""
     )
@@ -175,13 +175,14 @@ def test_a_revoke_stops_replay_and_a_waiting_call(session, new_user, database, p
         "CREATE POLICY narrow ON ticket AS RESTRICTIVE USING (tenant = 1)",
         "CREATE OR REPLACE FUNCTION allowed(int) RETURNS boolean STABLE LANGUAGE sql AS 'SELECT $1 = 1'",
         "REVOKE pg_monitor FROM {user}",
+        "ALTER ROLE {user} NOINHERIT; REVOKE pg_monitor FROM {user}; GRANT pg_monitor TO {user}",
     ],
 )
 def test_after_a_policy_change_nothing_old_is_replayed(session, new_user, change):
     user = new_user()
     session.execute(f"GRANT pg_monitor TO {name_of(user)}")
     session.execute("CREATE FUNCTION allowed(int) RETURNS boolean STABLE LANGUAGE sql AS 'SELECT true'")
-    protect(session, "allowed(tenant) AND (tenant = 1 OR pg_has_role('pg_monitor', 'MEMBER'))")
+    protect(session, "allowed(tenant) AND (tenant = 1 OR pg_has_role('pg_monitor', 'USAGE'))")
     query = LiveQuery(session, ALL).grant()
     behind, ahead = query.follow(session=user), query.follow(session=user)
     ahead.after("UPDATE ticket SET title = 'secret'")
@@ -306,3 +307,59 @@ def test_a_drop_waits_for_a_subscriber_and_takes_its_result_along(session, datab
         dropping = Pending(session, "SELECT trickle.drop_live_query('q')").wait_until_blocked(stop.holder)
     assert subscribing.finish() and dropping.finish() == ""
     assert session.rows("TABLE trickle_store.live_result") == []
+
+
+@pytest.mark.parametrize(
+    "body", ["RETURN {}", "LANGUAGE sql AS $$SELECT {}$$", "LANGUAGE plpgsql AS $$BEGIN RETURN {}; END$$"]
+)
+def test_a_setting_that_a_function_reads_must_be_in_the_scope_too(session, as_tenant, body):
+    reading = "nullif(current_setting('app.tenant', true), '')::int"
+    session.execute(f"CREATE FUNCTION mine() RETURNS int STABLE {body.format(reading)}")
+    protect(session, "tenant = coalesce(mine(), 2)")
+    with raises("55000", "app.tenant"):
+        LiveQuery(session, ALL, name="unscoped").grant().subscribe(session=as_tenant(1))
+    query = LiveQuery(session, ALL, scope_settings=["app.tenant"]).grant()
+    one, unset = query.follow(session=as_tenant(1)), query.follow(session=as_tenant(""))
+    assert one.after("INSERT INTO ticket VALUES (40, 1), (41, 2)") == ["ADD"] == unset.kinds()
+
+
+def test_an_empty_setting_is_not_a_missing_one(session, new_user):
+    protect(session, "current_setting('app.tenant', true) IS NULL OR title = current_setting('app.tenant', true)")
+    user = new_user()
+    mine = LiveQuery(session, ALL, scope_settings=["app.tenant"]).grant().follow(session=user)
+    assert len(mine.rows) == 18 and mine.after("DELETE FROM ticket WHERE id = 1") == ["REMOVE"]
+    assert mine.after("SET app.tenant = ''", user) == ["RESET"] and mine.rows == []
+
+
+def test_grants_and_policies_hold_for_a_table_that_only_a_function_reads(session, new_user):
+    protect(session, "true")
+    session.execute("CREATE FUNCTION every_ticket() RETURNS SETOF ticket STABLE BEGIN ATOMIC TABLE ticket; END")
+    query, user = LiveQuery(session, ALL.replace("ticket", "every_ticket()")).grant(), new_user()
+    behind, ahead = query.follow(session=user), query.follow(session=user)
+    until(lambda: query.shown("tables::text") == "{ticket}")
+    ahead.after("UPDATE ticket SET title = 'secret'")
+    session.execute("ALTER POLICY own ON ticket USING (tenant = 1)")
+    assert behind.kinds("10s") == ["RESET"] and tenants_of(behind) == {1}
+    session.execute("REVOKE SELECT ON ticket FROM PUBLIC")
+    for subscription in (ahead, query.subscribe(session=user)):
+        with raises("42501"):
+            subscription.kinds("10s")
+
+
+def test_nothing_is_delivered_while_the_worker_has_yet_to_see_a_loss_of_access(session, new_user, database):
+    user = new_user()
+    session.execute(f"{MEMBERS}; INSERT INTO member VALUES ('{name_of(user)}', 1)")
+    protect(session, CHECKS["subquery"][1])
+    query = LiveQuery(session, ALL).grant()
+    behind = query.follow(session=user)
+    query.follow(session=user).after("UPDATE ticket SET title = 'secret'")
+    with WaitPoint(database, "live_snapshot") as stop:
+        until(stop.stopped)
+        impatient(database).execute("DELETE FROM member")
+        assert behind.kinds() == []
+    assert behind.kinds("10s") == ["RESET"] and behind.rows == []
+
+
+def test_a_policy_that_reads_the_wall_clock_is_polled(session):
+    protect(session, "clock_timestamp() > '2000-01-01'")
+    assert LiveQuery(session, ALL).shown("polled_for") == "function clock_timestamp()"

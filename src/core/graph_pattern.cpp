@@ -194,7 +194,7 @@ class PatternParser {
         std::size_t token = in_.place;
         Quantifier bounds{0, -1};
         if (in_.accept("?")) {
-            bounds.most = 1;
+            bounds = {0, 1, true};
         } else if (in_.accept("{")) {
             int least = bound();
             if (least < 0 && !in_.sees(","))

@@ -41,6 +41,8 @@ struct Path {
 struct Quantifier {
     int least;
     int most;
+    /// Written as ?, under which a variable is one element or none.
+    bool is_option = false;
 };
 
 struct Variable {

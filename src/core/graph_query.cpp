@@ -69,18 +69,24 @@ SplicedSql expand_graph_tables(std::string_view query, std::span<GraphTable> cal
         // Like a function, it may refer to what precedes it in FROM.
         out.copy(copied, in[keyword].begin) << (is_any_of(in, keyword - 1, {",", "join"}) ? "LATERAL (\n" : "(\n");
         std::set<const Element *> tables;
+        std::set<std::size_t> called;
         for (const Join &join : joins) {
-            write_select(out << (&join == joins.data() ? "" : "\nUNION ALL\n"), join, pattern, *call.graph, in,
-                         dialect);
+            out << (&join == joins.data() ? "" : "\nUNION ALL\n");
+            called.merge(write_select(out, join, pattern, *call.graph, in, dialect));
             for (const Join::Item &item : join.items)
                 tables.insert(item.table);
         }
         if (joins.empty())
-            write_select(out, {}, pattern, *call.graph, in, dialect);
+            called = write_select(out, {}, pattern, *call.graph, in, dialect);
         out << "\n)";
         if (!sees_alias(in))
             out << " AS graph_table" << (++unnamed == 1 ? " " : '_' + std::to_string(unnamed) + ' ');
         call.tables = keep(tables, memory);
+        std::vector<Text> functions;
+        functions.reserve(called.size());
+        for (std::size_t token : called)
+            functions.push_back({keep_text(in.name(token), memory), in[token].begin});
+        call.functions = keep(functions, memory);
         copied = in[in.place - 1].end;
     }
     return out.copy(copied, query.size()).finish(memory);

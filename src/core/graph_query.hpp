@@ -15,6 +15,8 @@ struct GraphTable {
     const Graph *graph = nullptr;
     /// The tables that its SQL reads, once it is expanded.
     std::span<const Element *> tables = {};
+    /// Those that its expressions call. An aggregate among them would see the matches of only one join.
+    std::span<Text> functions = {};
 };
 
 /// In order.

@@ -3,7 +3,6 @@
 #include "core/graph_select.hpp"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 namespace trickle::core {
@@ -35,20 +34,26 @@ class SelectWriter {
             point_at(out, join_.items[i].token) << (i == 0 ? "\nFROM (SELECT" : ",\n     (SELECT");
             const char *separator = " ";
             for (const auto &[name, value] : outputs_[i])
-                out << std::exchange(separator, ", ") << value << (name == value ? "" : " AS " + name);
+                out << std::exchange(separator, ", ") << value << " AS " << name;
             out << " FROM " << join_.items[i].table->table.text << ") AS " << aliases_[i];
         }
         out << conditions;
     }
 
+    std::set<std::size_t> calls;
+
   private:
     Splicer &point_at(Splicer &out, std::size_t token) const { return out.copy(in_[token].begin, in_[token].begin); }
 
-    /// Of the item's table, under a name that no property is likely to have.
+    /// The names are odd so that a bare one in the user's expression, which means something outside, finds none of
+    /// them.
+    std::string output(int item, const std::string &name, const std::string &value) {
+        outputs_[item][dialect_.quote(name)] = value;
+        return aliases_[item] + '.' + dialect_.quote(name);
+    }
+
     std::string column(int item, const Text &name) {
-        std::string hidden = dialect_.quote('#' + std::string(name.text));
-        outputs_[item][hidden] = dialect_.quote(name.text);
-        return aliases_[item] + '.' + hidden;
+        return output(item, '#' + std::string(name.text), dialect_.quote(name.text));
     }
 
     Splicer select_list() {
@@ -122,14 +127,15 @@ class SelectWriter {
     std::string reference(std::size_t token, const std::string &name, Scope scope) {
         int number = variable_at(token);
         const Variable &variable = pattern_.variables[number];
-        if (variable.quantifier >= 0 && variable.quantifier != scope.quantifier)
+        bool is_repeated = variable.quantifier >= 0 && !pattern_.quantifiers[variable.quantifier].is_option;
+        if (is_repeated && variable.quantifier != scope.quantifier)
             in_.fail(token, "42803", "variable \"" + variable.name + "\" stands for several elements here",
                      "Outside its quantifier, use it in count, sum, avg, min, max or array_agg.");
-        auto bound = join_.bindings.find({number, variable.quantifier < 0 ? 0 : scope.repetition});
+        auto bound = join_.bindings.find(
+            {number, variable.quantifier >= 0 && variable.quantifier == scope.quantifier ? scope.repetition : 0});
         if (bound != join_.bindings.end())
             if (const Property *property = join_.items[bound->second].table->property(name)) {
-                outputs_[bound->second][dialect_.quote(name)] = property->value.text;
-                return aliases_[bound->second] + '.' + dialect_.quote(name);
+                return output(bound->second, '@' + name, std::string(property->value.text));
             }
         for (std::size_t i = 0; i < graph_.elements.size(); i++)
             if (const Property *property = variable.tables[i] ? graph_.elements[i].property(name) : nullptr)
@@ -161,6 +167,10 @@ class SelectWriter {
         std::string function = in_.name(call.first);
         bool is_distinct = in_.is(call.first + 2, "distinct");
         TokenRange argument{call.first + 2 + is_distinct, call.last - 1};
+        for (std::size_t token = argument.first; token < argument.last; token++)
+            if (in_.is(token, "order") && in_.is(token + 1, "by"))
+                in_.fail(token, "0A000", "an aggregate along a path cannot have ORDER BY",
+                         "Leave it out. It goes in the order of the path.");
         int count = join_.repetitions.empty() ? 0 : join_.repetitions[quantifier];
         if (function == "count" && argument.last - argument.first == 1 && !is_distinct) {
             out << "CAST(" << std::to_string(count) << " AS bigint)";
@@ -185,12 +195,17 @@ class SelectWriter {
     }
 
     void write_expression(Splicer &out, TokenRange range, Scope scope, bool may_aggregate = true) {
-        std::size_t copied = in_[range.first].begin;
+        std::size_t copied = in_[range.first].begin, subquery_end = 0;
         for (std::size_t token = range.first; token < range.last; token++) {
             if (in_.is(token, "graph_table") && in_.is(token + 1, "("))
                 in_.fail(token, "0A000", "GRAPH_TABLE is not supported within another",
                          "Move it out, to a WITH clause or a join.");
-            int quantifier = may_aggregate ? aggregated_at(token, scope) : -1;
+            if (token >= subquery_end && in_.is(token, "(") &&
+                (in_.is(token + 1, "select") || in_.is(token + 1, "with")))
+                subquery_end = in_.closer_of(token);
+            int quantifier = may_aggregate && token >= subquery_end ? aggregated_at(token, scope) : -1;
+            if (quantifier < 0 && token >= subquery_end && in_.is_name(token) && in_.is(token + 1, "("))
+                calls.insert(token);
             if (quantifier < 0 && variable_at(token) < 0)
                 continue;
             out.copy(copied, in_[token].begin);
@@ -223,9 +238,11 @@ class SelectWriter {
 
 } // namespace
 
-void write_select(Splicer &out, const Join &join, const Pattern &pattern, const Graph &graph, const Tokens &tokens,
-                  const Dialect &dialect) {
-    SelectWriter(join, pattern, graph, tokens, dialect).write(out);
+std::set<std::size_t> write_select(Splicer &out, const Join &join, const Pattern &pattern, const Graph &graph,
+                                   const Tokens &tokens, const Dialect &dialect) {
+    SelectWriter writer(join, pattern, graph, tokens, dialect);
+    writer.write(out);
+    return writer.calls;
 }
 
 } // namespace trickle::core

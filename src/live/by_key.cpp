@@ -63,6 +63,18 @@ Query *with_no_rows(const Query *query) {
     return empty;
 }
 
+/// Those of the rows whose key one of the others has too, or another of them. Such a row may be one match that was
+/// found twice, or a second match that makes the key a duplicate.
+Rows with_recurring_keys(const Rows &rows, const Rows &others) {
+    Rows all = rows.copy(), recurring;
+    all.append(others);
+    std::ranges::sort(all, {}, &Row::key);
+    for (int i = 1; i < all.size(); i++)
+        if (all[i].key == all[i - 1].key)
+            recurring.push_back(all[i]);
+    return recurring;
+}
+
 class KeyedRequery {
   public:
     KeyedRequery(const Definition &definition, const Scope &scope, const Bound &bound)
@@ -103,11 +115,15 @@ class KeyedRequery {
                 return Requery::ResourceLimit;
         }
         Rows asked = is_grouped_ ? involved : all.has_old_row ? rows.copy() : Rows();
+        if (!is_grouped_)
+            asked.append(with_recurring_keys(involved, rows));
         // Each column of the key is matched by itself, so other rows may come too.
         int64 most = max_groups + 4 * int64{asked.size()};
         Rows fresh = asked.empty() ? Rows() : fetch_rows(definition_, scope_, for_keys(asked, most + 1));
         if (fresh.size() > most)
             return Requery::ResourceLimit;
+        if (!with_recurring_keys(fresh, {}).empty())
+            return Requery::UncertainCoverage;
         fresh.append(is_grouped_ ? Rows() : involved);
         return merge(rows, asked, fresh, all.has_deletion ? Requery::Removal : Requery::LeftPredicate);
     }
@@ -225,8 +241,6 @@ class KeyedRequery {
         for (const Row &row : fresh)
             if (&row == fresh.begin() || (&row)[-1].key != row.key)
                 all.push_back({row, rank_values(row).begin()});
-            else if ((&row)[-1].data != row.data || (&row)[-1].rank != row.rank)
-                return Requery::UncertainCoverage;
         // The server's sort stays within bounds whatever a user's comparison answers.
         qsort_arg(
             all.begin(), all.size(), sizeof(Ranked),

@@ -19,8 +19,13 @@ namespace {
 constexpr pg::Catalog query_states("live_query");
 
 State state_from(const pg::Row &row) {
-    return {row.string(0), row.oid(1),   pg::oid_array_items(row[2]), RequeryCounts::from(row[3]),
-            row.string(4), row.string(5)};
+    return {row.string(0),
+            row.oid(1),
+            pg::oid_array_items(row[2]),
+            pg::oid_array_items(row[3]),
+            RequeryCounts::from(row[4]),
+            row.string(5),
+            row.string(6)};
 }
 
 const char *description_of(const Definition &definition) {
@@ -48,7 +53,8 @@ pg::Vector<State> all_states() {
 void store_state(const State &state) {
     query_states.put({CStringGetTextDatum(state.name)},
                      {CStringGetTextDatum(state.name), state.consumer, pg::oid_array(state.found_tables.span()),
-                      state.requeries.datum(), pg::text_or_null(state.polled_for), pg::text_or_null(state.error)});
+                      pg::oid_array(state.guards.span()), state.requeries.datum(), pg::text_or_null(state.polled_for),
+                      pg::text_or_null(state.error)});
 }
 
 State add_state(const Definition &definition) {
@@ -97,12 +103,11 @@ uint64 capture_fingerprint(const Footprint &footprint) {
     return digest.value();
 }
 
-bool is_behind(const char *name, const core::Frontier &frontier) {
-    std::optional<State> state = find_state(name);
-    std::optional<core::Frontier> cursor = state ? feed::find_cursor(state->consumer) : std::nullopt;
-    return !state || !cursor ||
-           std::ranges::any_of(feed::subscriptions_of(state->consumer).span(), [&](const feed::Subscription &each) {
-               return feed::has_backlog(each.source, *cursor, frontier);
+bool is_behind(const State &state, const core::Frontier &frontier, bool only_guards) {
+    std::optional<core::Frontier> cursor = feed::find_cursor(state.consumer);
+    return cursor && std::ranges::any_of(feed::subscriptions_of(state.consumer), [&](const feed::Subscription &each) {
+               return (!only_guards || state.guards.contains(each.source)) &&
+                      feed::has_backlog(each.source, *cursor, frontier);
            });
 }
 

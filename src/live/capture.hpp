@@ -12,6 +12,7 @@ struct State {
     const char *name;
     feed::Consumer consumer;
     pg::Vector<Oid> found_tables = {};
+    pg::Vector<Oid> guards = {};
     RequeryCounts requeries = {};
     const char *polled_for = nullptr;
     const char *error = nullptr;
@@ -32,8 +33,8 @@ void capture(const Definition &definition, const State &state, const Footprint &
 /// Changes when the tables' rows may have changed with no trace in the feed, or other changes are needed.
 uint64 capture_fingerprint(const Footprint &footprint);
 
-/// Whether the worker has yet to store the events for something that the frontier covers.
-bool is_behind(const char *name, const core::Frontier &frontier);
+/// Whether the worker has yet to store the events for a change that the frontier covers, to any table or to a guard.
+bool is_behind(const State &state, const core::Frontier &frontier, bool only_guards);
 
 /// Removes all that is stored for a query whose function is gone.
 void forget(const char *name);

@@ -12,6 +12,8 @@ CREATE TABLE trickle_store.live_query (
     consumer oid NOT NULL,
     -- Those that its functions have been seen to read.
     found_tables oid[] NOT NULL,
+    -- While one of these has changes that the worker has not got to, no event is delivered.
+    guards oid[] NOT NULL,
     -- Counts, by the enum Requery.
     requeries bigint[] NOT NULL,
     -- Why its result can change with no captured write.
@@ -38,6 +40,10 @@ CREATE TABLE trickle_store.live_result (
     row_count bigint NOT NULL,
     bytes bigint NOT NULL,
     requeries bigint[] NOT NULL,
+    -- Of the query's found tables, as of the last requery.
+    access_digest bigint NOT NULL,
+    -- How often a diff has gone for lack of room.
+    overflow_count bigint NOT NULL,
     error_code int NOT NULL,
     error text
 ) WITH (fillfactor = 70);

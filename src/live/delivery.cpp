@@ -52,15 +52,19 @@ bool replay(const Result &result, Snapshot snapshot, const TokenSigner &signer, 
 
 } // namespace
 
-Deliveries deliver(const Subscriber &subscriber, const TokenSigner &signer, Token token) {
+std::optional<Deliveries> deliver(const Subscriber &subscriber, const TokenSigner &signer, Token token,
+                                  bool may_renew) {
     bool has_lapsed = token.expires_at < GetCurrentTimestamp();
     token.expires_at = GetCurrentTimestamp() + subscriber.definition.token_ttl;
     if (!keep_alive(subscriber.definition, token.subscription, subscriber.identity)) {
+        if (!may_renew)
+            return std::nullopt;
         has_lapsed = true;
-        subscriber.subscribe(token.subscription);
+        if (!subscriber.subscribe(token.subscription))
+            return Deliveries();
     }
 
-    for (;; subscriber.subscribe(token.subscription)) {
+    do {
         CHECK_FOR_INTERRUPTS();
         Deliveries found;
         if (std::optional<Result> result = subscriber.find_shared())
@@ -79,11 +83,12 @@ Deliveries deliver(const Subscriber &subscriber, const TokenSigner &signer, Toke
                              signer.write(token)}};
         }
         UnregisterSnapshot(snapshot);
-        if (result && result->error && found.events.empty())
+        if (result && result->error && (found.events.empty() || result->error_code == ERRCODE_INSUFFICIENT_PRIVILEGE))
             raise_failure(*result);
         if (result)
             return found;
-    }
+    } while (subscriber.subscribe(token.subscription));
+    return Deliveries();
 }
 
 } // namespace trickle::live

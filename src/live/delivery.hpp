@@ -18,13 +18,13 @@ struct Delivery {
 
 struct Deliveries {
     pg::Vector<Delivery> events;
-    /// The result whose signal tells of more.
+    /// The result whose signal tells of more. Zero if the query or its policies have just changed.
     int64 result = 0;
     /// As it was before the events were read.
     uint32 signal = 0;
 };
 
-/// Those that are stored now. It subscribes again if the subscription is gone.
-Deliveries deliver(const Subscriber &subscriber, const TokenSigner &signer, Token token);
+/// Those that are stored now. A subscription that is gone is made again if `may_renew`, and else gives nothing.
+std::optional<Deliveries> deliver(const Subscriber &subscriber, const TokenSigner &signer, Token token, bool may_renew);
 
 } // namespace trickle::live

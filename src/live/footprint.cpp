@@ -1,5 +1,6 @@
 #include "live/footprint.hpp"
 
+#include "core/hash.hpp"
 #include "pg/catalog.hpp"
 #include "plan/family.hpp"
 #include "plan/purity.hpp"
@@ -8,6 +9,7 @@
 
 extern "C" {
 #include "catalog/pg_inherits.h"
+#include "catalog/pg_policy.h"
 #include "rewrite/rowsecurity.h"
 }
 
@@ -39,6 +41,10 @@ class Tracer {
         pg::each_node(tree, [&](Node *node, int) {
             if (plan::reads_clock(node))
                 poll("the clock");
+            if (Oid function = IsA(node, FuncExpr) ? castNode(FuncExpr, node)->funcid : InvalidOid;
+                OidIsValid(function) && function < FirstGenbkiObjectId &&
+                func_volatile(function) == PROVOLATILE_VOLATILE)
+                poll(psprintf("function %s()", get_func_name(function)));
             if (IsA(node, Query))
                 for (RangeTblEntry *entry : pg::each<RangeTblEntry>(castNode(Query, node)->rtable))
                     if (entry->rtekind == RTE_RELATION && entry->inFromCl)
@@ -89,6 +95,8 @@ class Tracer {
             footprint.forbidden = is_named ? table : footprint.forbidden;
             return poll(psprintf("table \"%s\", on which its owner lacks TRIGGER", get_rel_name(table)));
         }
+        for (Oid member : is_named ? pg::Vector<Oid>() : plan::tables_of(table, with_children))
+            footprint.guards.intern(member);
         if (std::optional<Bitmapset *> columns = plan::stored_columns(table, selected))
             plan::add_source(footprint.sources, {table, with_children, *columns});
         else
@@ -110,7 +118,23 @@ Footprint footprint_of(const Definition &definition, std::span<const Oid> found_
             tracer.add_relation(table, true, with_column(nullptr, InvalidAttrNumber), false);
     for (plan::Source &source : tracer.footprint.sources)
         source.tables = plan::tables_of(source.table, source.with_children);
+    if (!tracer.footprint.has_row_security)
+        tracer.footprint.guards = {};
     return tracer.footprint;
+}
+
+uint64 access_to(std::span<const Oid> found_tables) {
+    core::Digest digest;
+    // Any GRANT, REVOKE or change of policy writes a new version of one of these rows.
+    auto add_version = [&](HeapTuple row) { digest.add(HeapTupleHeaderGetRawXmin(row->t_data)); };
+    for (Oid table : found_tables) {
+        pg::each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, nullptr, add_version);
+        pg::each_system_row(AttributeRelationId, AttributeRelidNumIndexId, Anum_pg_attribute_attrelid, table, nullptr,
+                            add_version);
+        pg::each_system_row(PolicyRelationId, PolicyPolrelidPolnameIndexId, Anum_pg_policy_polrelid, table, nullptr,
+                            add_version);
+    }
+    return digest.value();
 }
 
 std::optional<Bitmapset *> columns_read(Query *owner, int index, const List *policies) {

@@ -15,12 +15,17 @@ struct Footprint {
     /// Names what can change the result with no captured write. Null if nothing can.
     const char *polled_for = nullptr;
     bool has_row_security = false;
+    /// Those of the sources' tables on which the right to rows can depend.
+    pg::Vector<Oid> guards;
     /// A table that the query or its views name, and whose changes its owner may not capture.
     Oid forbidden = InvalidOid;
 };
 
 /// It locks all that it finds.
 Footprint footprint_of(const Definition &definition, std::span<const Oid> found_tables);
+
+/// Changes with the privileges and policies of those tables, which no policy version covers. It takes no lock.
+uint64 access_to(std::span<const Oid> found_tables);
 
 /// The stored columns that the query, and the policies that have been applied to it, read of the table with this index.
 /// Empty if they read a system column.

@@ -1,4 +1,5 @@
 // The SQL functions of subscribers.
+#include "feed/source.hpp"
 #include "live/delivery.hpp"
 #include "live/signals.hpp"
 #include "live/subscription.hpp"
@@ -12,6 +13,7 @@ namespace {
 
 /// How soon a call that waits notices a revoke or another policy.
 constexpr core::Microseconds recheck_period = 500 * core::millisecond;
+constexpr core::Microseconds unready_pause = 10 * core::millisecond;
 
 pg::NullableValue jsonb_or_null(std::string_view json) {
     return json.data() ? pg::NullableValue(pg::Json{pnstrdup(json.data(), json.size())}.jsonb()) : std::nullopt;
@@ -30,16 +32,7 @@ TRICKLE_SQL_FUNCTION(trickle_live_subscribe) {
     require_worker();
     table::require_writable("live_subscribe()");
     pg::Arguments arguments(fcinfo);
-    Definition definition = get_definition(arguments.string(name));
-    require_grant(definition);
-    Parameters values;
-    run_in_scope(definition, Scope::of_session(definition),
-                 [&] { values = read_parameters(definition, arguments.get(parameters)); });
-    Subscriber subscriber(definition, values);
-    Token token{definition.name, values, pg::payload(subscriber.scope.digest()), new_id()};
-    subscriber.subscribe(token.subscription);
-    token.expires_at = GetCurrentTimestamp() + definition.token_ttl;
-    return TokenSigner().write(token);
+    return TokenSigner().write(new_subscription(arguments.string(name), arguments.get(parameters)));
 }
 
 TRICKLE_SQL_FUNCTION(trickle_live_events) {
@@ -48,24 +41,34 @@ TRICKLE_SQL_FUNCTION(trickle_live_events) {
     relay::Arguments arguments(fcinfo);
     core::Microseconds deadline = pg::unix_time(arguments.deadline(wait));
     InitMaterializedSRF(fcinfo, 0);
+    core::Frontier committed = feed::latest_frontier();
     MemoryContext scratch = pg::make_context("trickle live events"), outer = MemoryContextSwitchTo(scratch);
-    for (bool is_first = true;; is_first = false, MemoryContextReset(scratch)) {
+    for (bool is_first = true;; MemoryContextReset(scratch)) {
+        CHECK_FOR_INTERRUPTS();
         AcceptInvalidationMessages();
         TokenSigner signer;
         Token token = signer.read(pg::payload(arguments.get(resume_token)));
         Definition definition = get_definition(token.live_query);
         require_own(token, definition);
         Subscriber subscriber(definition, token.parameters);
-        if (is_first)
-            subscriber.await_worker();
-        Deliveries found = deliver(subscriber, signer, token);
-        for (const Delivery &each : found.events)
+        if (!subscriber.await_worker(is_first ? committed : feed::latest_frontier(), !is_first)) {
+            if (pg::now() >= deadline)
+                break;
+            pg_usleep(unready_pause);
+            continue;
+        }
+        // One that ends during the wait has been ended on purpose.
+        std::optional<Deliveries> found = deliver(subscriber, signer, token, is_first);
+        if (found && found->result == 0)
+            continue;
+        for (const Delivery &each : found ? found->events : pg::Vector<Delivery>())
             pg::return_row(fcinfo,
                            {Int64GetDatum(each.sequence), CStringGetTextDatum(each.event), jsonb_or_null(each.key),
                             each.row_index, jsonb_or_null(each.data), BoolGetDatum(each.is_last), each.resume_token});
-        if (!found.events.empty() || pg::now() >= deadline)
+        if (!found || !found->events.empty() || pg::now() >= deadline)
             break;
-        await_signal(found, std::min(deadline, pg::now() + recheck_period));
+        await_signal(*found, std::min(deadline, pg::now() + recheck_period));
+        is_first = false;
     }
     MemoryContextSwitchTo(outer);
     MemoryContextDelete(scratch);

@@ -91,8 +91,9 @@ bool Keeper::take_turn() {
     pg::wait_point("live_snapshot");
     read_changes(state, feed::committed_frontier(GetActiveSnapshot()));
 
+    pg::shorten_lock_waits();
     RequeryCounts before = state.requeries;
-    for (Microseconds end = pg::now() + turn_length; !queue_.empty() && pg::now() < end;)
+    for (Microseconds end = pg::now() + turn_length; !queue_.empty() && !is_stalled_ && pg::now() < end;)
         requery(queue_.front(), state);
     if (queue_.empty())
         queue_.changes.clear();
@@ -121,7 +122,7 @@ bool Keeper::prepare(State &state) {
         pg::in_context(context, [&] {
             Definition definition = get_definition(name_);
             plan = pg::make<Plan>(context, definition, footprint_of(definition, state.found_tables.span()),
-                                  state.found_tables.copy(), changes);
+                                  state.found_tables.copy(), access_to(state.found_tables.span()), changes);
         });
     });
     if (error) {
@@ -134,6 +135,14 @@ bool Keeper::prepare(State &state) {
                    plan_->definition.owner == plan->definition.owner &&
                    plan_->found_tables.size() == plan->found_tables.size() &&
                    is_same_text(plan_->footprint.polled_for, plan->footprint.polled_for);
+    if (plan_ && plan_->access != plan->access && plan_->found_tables.size() == plan->found_tables.size()) {
+        queue_.enqueue_all(Requery::UncertainCoverage);
+        queue_.each([](Entry &entry) { entry.is_replay_suspect = true; });
+    }
+    if (!std::ranges::equal(state.guards, plan->footprint.guards)) {
+        state.guards = plan->footprint.guards;
+        store_state(state);
+    }
     MemoryContextSetParent(context, context_);
     if (Plan *old = std::exchange(plan_, plan))
         MemoryContextDelete(old->context);
@@ -268,7 +277,7 @@ void Keeper::repair_some(State &state) {
     });
     std::ranges::sort(due, {}, &Entry::repair_at);
     for (Entry *entry : due) {
-        if (pg::now() > start + repair_length) {
+        if (is_stalled_ || pg::now() > start + repair_length) {
             repair_at_ = start;
             return;
         }
@@ -285,6 +294,7 @@ void Keeper::add_routes(Entry &entry, const Bound &bound, const Scope &scope) {
             Pattern any_row{source.table, true, source.columns, nullptr, plan_->footprint.has_row_security};
             places.push_back({any_row, any_row.digest()});
         }
+    router_.remove(entry);
     router_.add(entry, places.span());
 }
 
@@ -300,6 +310,7 @@ void Keeper::requery(Entry &entry, State &state) {
         drop_result(id);
     else if (outcome == Outcome::News)
         add_news(id);
+    is_stalled_ = outcome == Outcome::Blocked;
 }
 
 Keeper::Outcome Keeper::bring_up_to_date(Entry &entry, RequeryCounts &counts, pg::Vector<Oid> &found_tables) {
@@ -319,7 +330,8 @@ Keeper::Outcome Keeper::bring_up_to_date(Entry &entry, RequeryCounts &counts, pg
         Bound bound = bind(definition, result.scope, result.parameters);
         if ((is_outdated = bound.policy_version != result.policy_version))
             return;
-        if (entry.links.empty())
+        // A function that a route's value comes from may have been replaced.
+        if (entry.links.empty() || done == Requery::Repair)
             add_routes(entry, bound, result.scope);
         if (done == Requery::ByKey)
             done = requery_by_key(definition, result.scope, bound, task.hits, queue_.changes, after);
@@ -330,6 +342,12 @@ Keeper::Outcome Keeper::bring_up_to_date(Entry &entry, RequeryCounts &counts, pg
     if (is_outdated)
         return Outcome::Unwanted;
 
+    // An index, or a table that only a function reads, is locked.
+    if (error && pg::is_busy(error)) {
+        queue_.put_back(entry, done == Requery::ByKey ? Requery::UncertainCoverage : done);
+        return Outcome::Blocked;
+    }
+
     int64 last_head = result.head;
     bool has_news =
         error ? !is_same_text(result.error, error->message) : replace_rows(result, before, after) || result.error;
@@ -338,8 +356,11 @@ Keeper::Outcome Keeper::bring_up_to_date(Entry &entry, RequeryCounts &counts, pg
     if (std::exchange(entry.is_replay_suspect, false) ||
         (is_blind && result.head != last_head && plan_->footprint.has_row_security))
         trim_replay(result, last_head, 0, 0);
-    if (result.head != last_head)
+    if (int64 oldest = result.oldest; result.head != last_head) {
         trim_replay(result, last_head, definition.replay_events, size_quota(result.scope.role));
+        result.overflows += result.oldest != oldest;
+    }
+    has_news |= std::exchange(result.access, plan_->access) != plan_->access;
     result.error_code = error ? error->sqlerrcode : 0;
     result.error = error ? error->message : nullptr;
     result.requeries[done]++;

@@ -31,9 +31,10 @@ class Keeper final : Router::Listener {
         Definition definition;
         Footprint footprint;
         pg::Vector<Oid> found_tables;
+        uint64 access;
         uint64 catalog_changes;
     };
-    enum class Outcome { Same, News, Unwanted };
+    enum class Outcome { Same, News, Unwanted, Blocked };
 
     explicit Keeper(const char *name);
     uint32 signals() const;

@@ -90,6 +90,7 @@ void create(Definition definition) {
                 errhint("The option \"repair_interval\" sets another period."));
     State state = add_state(definition);
     state.polled_for = footprint.polled_for;
+    state.guards = footprint.guards;
     store_state(state);
     capture(definition, state, footprint);
     call_worker_at_commit(definition.name);

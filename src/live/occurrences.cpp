@@ -116,7 +116,7 @@ const Value *known(const Var *column, const Facts &facts) {
 
 class Survey {
   public:
-    explicit Survey(const Scope &scope) : settings_(scope.given_settings()) {}
+    explicit Survey(const Scope &scope) : settings_(scope.settings) {}
 
     /// `outputs` are facts about the query's own columns.
     void visit(Query *query, const Level *outer, const Facts &outputs, Use use) {
@@ -165,9 +165,16 @@ class Survey {
         Oid functions[2];
         if (pg::any_node(operand, varies) || !get_op_hash_functions(test->opno, &functions[0], &functions[1]))
             return std::nullopt;
-        // That inlines a simple SQL function, which may only be reading a setting.
-        operand = plan::with_custom_settings(eval_const_expressions(nullptr, operand), settings_.span());
-        if (plan::mutable_call_in(operand = eval_const_expressions(nullptr, operand)))
+        // As in a requery: the scope's values go into the query itself, and a function finds those of the process.
+        operand = eval_const_expressions(nullptr, plan::with_custom_settings(operand, settings_.span()));
+        pg::Vector<const char *> present;
+        for (const char *name : plan::custom_settings_in(operand))
+            if (const char *value = GetConfigOption(name, true, false))
+                present.push_back(psprintf("%s=%s", name, value));
+            else
+                return std::nullopt;
+        if (plan::mutable_call_in(
+                operand = eval_const_expressions(nullptr, plan::with_custom_settings(operand, present.span()))))
             return std::nullopt;
         const auto *value =
             castNode(Const, evaluate_expr(pg::expr(operand), exprType(operand), -1, exprCollation(operand)));

@@ -68,4 +68,11 @@ Queue::Task Queue::take(Entry &entry) {
     return {std::exchange(entry.due, {}).value_or(Requery::Repair), std::exchange(entry.hits, {}).span()};
 }
 
+void Queue::put_back(Entry &entry, Requery reason) {
+    entry.due = reason;
+    entry.ticket = first_ ? std::min(entry.ticket, first_->ticket) : entry.ticket;
+    entry.next = std::exchange(first_, &entry);
+    (entry.next ? entry.next->previous : last_) = &entry;
+}
+
 } // namespace trickle::live

@@ -55,6 +55,8 @@ class Queue {
     };
     /// From anywhere in the queue.
     Task take(Entry &entry);
+    /// Undoes that, for a full requery.
+    void put_back(Entry &entry, Requery reason);
 
     int64 last_ticket() const { return last_ticket_; }
     bool has_served(int64 ticket) const { return empty() || first_->ticket > ticket; }

@@ -35,8 +35,10 @@ Result result_from(const pg::Row &row) {
             .row_count = row.int8(12),
             .bytes = row.int8(13),
             .requeries = RequeryCounts::from(row[14]),
-            .error_code = DatumGetInt32(row[15]),
-            .error = row.string(16)};
+            .access = static_cast<uint64>(row.int8(15)),
+            .overflows = row.int8(16),
+            .error_code = DatumGetInt32(row[17]),
+            .error = row.string(18)};
 }
 
 std::string_view packed(const Rows &rows) {
@@ -95,7 +97,8 @@ void store_result(const Result &result) {
                  UInt64GetDatum(result.policy_version), UInt64GetDatum(result.created_by), Int64GetDatum(result.head),
                  Int64GetDatum(result.oldest), Int64GetDatum(result.replay_events), Int64GetDatum(result.replay_bytes),
                  Int64GetDatum(result.row_count), Int64GetDatum(result.bytes), result.requeries.datum(),
-                 Int32GetDatum(result.error_code), pg::text_or_null(result.error)});
+                 UInt64GetDatum(result.access), Int64GetDatum(result.overflows), Int32GetDatum(result.error_code),
+                 pg::text_or_null(result.error)});
 }
 
 void remove_result(int64 id) {

@@ -21,6 +21,8 @@ struct Result {
     int64 row_count = 0;
     int64 bytes = 0;
     RequeryCounts requeries = {};
+    uint64 access = 0;
+    int64 overflows = 0;
     int error_code = 0;
     const char *error = nullptr;
 };

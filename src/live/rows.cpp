@@ -97,7 +97,7 @@ class RowWriter {
 
 Rows fetch_rows(const Definition &definition, const Scope &scope, const Query *query) {
     // A setting that a process has once had reads as empty from then on, where a new session would have none.
-    Query *run = plan::with_custom_settings(pg::copy(query), scope.given_settings().span());
+    Query *run = plan::with_custom_settings(pg::copy(query), scope.settings.span());
     for (TargetEntry *entry : pg::each<TargetEntry>(run->targetList))
         entry->resjunk = false;
     RowWriter writer(definition, run);

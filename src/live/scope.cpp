@@ -35,6 +35,30 @@ pg::Vector<Oid> roles_of(Oid member) {
     return roles;
 }
 
+const char *value_or_empty(const char *value) {
+    return value ? value : "";
+}
+
+/// Those whose names stand in its body as they do in current_setting('app.tenant').
+pg::Vector<const char *> settings_read_by(Oid function) {
+    HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
+    bool is_null = true;
+    if (Datum body = tuple ? SysCacheGetAttr(PROCOID, tuple, Anum_pg_proc_prosqlbody, &is_null) : 0; !is_null)
+        return plan::custom_settings_in(stringToNode(TextDatumGetCString(body)));
+    pg::Vector<const char *> names;
+    constexpr std::string_view call = "current_setting";
+    const char *source =
+        tuple ? TextDatumGetCString(SysCacheGetAttr(PROCOID, tuple, Anum_pg_proc_prosrc, &is_null)) : "";
+    while ((source = strcasestr(source, call.data())) != nullptr) {
+        source += call.size();
+        source += strspn(source, " \t\r\n(");
+        if (const char *name = *source == '\'' ? pnstrdup(source + 1, strcspn(source + 1, "'")) : "";
+            pg::is_custom_setting(name))
+            names.push_back(name);
+    }
+    return names;
+}
+
 /// A stored query has its names looked up already, so the server would not ask for this.
 void require_schemas(const Query *query) {
     pg::each_node(query, [](Node *node, int) {
@@ -73,22 +97,17 @@ Scope Scope::of_session(const Definition &definition) {
         if (value && strlen(value) > max_setting_bytes)
             ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED), errmsg("setting \"%s\" takes more than 4 kB", name),
                     errhint("Put only what identifies the subscriber in the scope."));
-        scope.settings.push_back(psprintf("%s=%s", name, value ? value : ""));
+        if (value)
+            scope.settings.push_back(psprintf("%s=%s", name, value));
     }
     return scope;
 }
 
-pg::Vector<const char *> Scope::given_settings() const {
-    pg::Vector<const char *> given = settings.copy();
-    given.keep_if([](const char *setting) { return strchr(setting, '=')[1] != '\0'; });
-    return given;
-}
-
-Datum Scope::digest() const {
+Datum Scope::digest(const Definition &definition) const {
     Packer all;
     all << int64{role};
-    for (const char *setting : settings)
-        all << setting;
+    for (const char *name : definition.scope_settings)
+        all << value_or_empty(pg::setting_in(settings.span(), name));
     return pg::sha256(all.bytes());
 }
 
@@ -98,6 +117,11 @@ void apply_scope(const Definition &definition, const Scope &scope) {
         pg::set_locally(name, own ? own : pg::setting_in(definition.settings.span(), name));
     }
     pg::set_custom_settings_locally(scope.settings.span());
+    // A process cannot forget a setting that it has once had. So that functions always find the same, they find it
+    // empty.
+    for (const char *name : definition.scope_settings)
+        if (!pg::setting_in(scope.settings.span(), name))
+            pg::set_locally(name, "");
     pg::set_locally("row_security", "on");
     pg::set_locally("transaction_read_only", "on");
     // Each requery would compile anew.
@@ -110,33 +134,42 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
     Bound bound{plan::expand_views(query), limit_of(definition, query)};
     require_schemas(definition.query);
     require_privileges(bound.query);
-    for (const char *name : plan::custom_settings_in(bound.query))
-        if (!pg::setting_in(scope.settings.span(), name))
-            bound.unscoped_settings.push_back(name);
 
+    plan::Meaning meaning = plan::meaning_of(bound.query, true);
+    bound.functions = meaning.functions;
     core::Digest version;
     version.add(definition.fingerprint);
-    version.add(plan::meaning_of(bound.query).definitions);
+    version.add(meaning.definitions);
     for (Oid role : roles_of(scope.role))
-        version.add(role);
+        version.add(uint64{role} << 1 | has_privs_of_role(scope.role, role));
     bound.policy_version = version.value();
     return bound;
 }
 
-void require_complete_scope(const Definition &definition, const pg::Vector<const char *> &unscoped_settings) {
-    for (const char *name : unscoped_settings)
-        if (const char *value = GetConfigOption(name, true, false); value && *value)
+void complete_scope(const Definition &definition, const Bound &bound, Scope &scope) {
+    pg::Vector<const char *> names = plan::custom_settings_in(bound.query);
+    for (Oid function : bound.functions)
+        names.append(settings_read_by(function));
+    for (const char *name : names) {
+        const char *value = GetConfigOption(name, true, false);
+        if (value == nullptr || pg::setting_in(scope.settings.span(), name))
+            continue;
+        if (strcmp(value, pg::server_value_of(name)) != 0)
             ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                     errmsg("live query \"%s\" or a policy reads the setting \"%s\", which is not in its scope",
                            definition.name, name),
                     errhint("Create the live query with that name in the option \"scope_settings\"."));
+        scope.settings.push_back(psprintf("%s=%s", name, value));
+    }
 }
 
 Datum identity_of(const Definition &definition, const Scope &scope, const Parameters &parameters, const Bound &bound) {
     Packer all;
     all << std::string_view(DatumGetPointer(feed::instance_id()), UUID_LEN) << definition.name
-        << static_cast<int64>(definition.fingerprint) << pg::payload(scope.digest())
-        << static_cast<int64>(bound.policy_version) << bound.limit;
+        << static_cast<int64>(definition.fingerprint) << int64{scope.role} << static_cast<int64>(bound.policy_version)
+        << bound.limit;
+    for (const char *setting : scope.settings)
+        all << setting;
     for (const char *parameter : parameters)
         all << parameter;
     return pg::sha256(all.bytes());

@@ -8,14 +8,14 @@ namespace trickle::live {
 
 struct Scope {
     Oid role;
-    /// name=value, for each of the query's scope settings. One that is not set counts as empty: behind a pool, which
-    /// of the two a session shows depends on who has used it before.
+    /// name=value, for those of the scope settings that are set, and of the others that the query reads by name.
     pg::Vector<const char *> settings;
 
     static Scope of_session(const Definition &definition);
-    /// Those that are not empty.
-    pg::Vector<const char *> given_settings() const;
-    Datum digest() const;
+    /// For tokens. A scope setting that is not set counts as empty here: behind a pool, which of the two a session
+    /// shows
+    /// depends on who has used it before.
+    Datum digest(const Definition &definition) const;
 };
 
 void apply_scope(const Definition &definition, const Scope &scope);
@@ -35,15 +35,16 @@ struct Bound {
     int64 limit;
     /// Changes with the live query, and with any view, policy, function or membership that decides on its rows.
     uint64 policy_version;
-    /// The custom settings that it reads by name, and that are not in the scope.
-    pg::Vector<const char *> unscoped_settings;
+    /// Those of the user's that it calls.
+    pg::Vector<Oid> functions;
 };
 
 /// Within run_in_scope(). Raises if the subscriber lacks any privilege that it takes.
 Bound bind(const Definition &definition, const Scope &scope, const Parameters &parameters);
 
-/// Raises if the session has a value for any of them, since its own query would then give other rows.
-void require_complete_scope(const Definition &definition, const pg::Vector<const char *> &unscoped_settings);
+/// Adds the other custom settings that the query, its policies or its functions can be seen to read. Raises if the
+/// session has a value of its own for any, since its own query would then give other rows.
+void complete_scope(const Definition &definition, const Bound &bound, Scope &scope);
 
 /// Subscriptions share a result exactly if this is equal.
 Datum identity_of(const Definition &definition, const Scope &scope, const Parameters &parameters, const Bound &bound);

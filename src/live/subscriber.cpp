@@ -7,10 +7,6 @@
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 
-extern "C" {
-#include "tcop/utility.h"
-}
-
 namespace trickle::live {
 
 namespace {
@@ -26,7 +22,7 @@ Subscriber::Subscriber(const Definition &definition, const Parameters &parameter
     if (ErrorData *error =
             pg::peek([&] { run_in_scope(definition, scope, [&] { bound = bind(definition, scope, parameters); }); }))
         ReThrowError(error);
-    require_complete_scope(definition, bound.unscoped_settings);
+    complete_scope(definition, bound, scope);
     identity = identity_of(definition, scope, parameters, bound);
 }
 
@@ -35,59 +31,89 @@ std::optional<Result> Subscriber::find_shared(Snapshot snapshot) const {
     return all.empty() ? std::nullopt : std::optional(all[0]);
 }
 
-void Subscriber::await_worker() const {
-    core::Frontier committed = feed::latest_frontier();
+bool Subscriber::await_worker(const core::Frontier &committed, bool only_guards) const {
     core::Microseconds deadline = pg::now() + subscribers_patience;
-    for (bool is_first = true; pg::now() < deadline; is_first = false) {
+    for (bool is_first = true;; is_first = false) {
+        std::optional<State> state = find_state(definition.name);
         std::optional<Result> result = find_shared();
         if (!result || result->created_by == U64FromFullTransactionId(GetTopFullTransactionIdIfAny()))
-            return;
-        // What it has failed for may have been mended.
-        if (!result->requeries.empty() && !(result->error && is_first) && !is_behind(definition.name, committed))
-            return;
+            return true;
+        bool is_safe = !state || result->error ||
+                       (result->access == access_to(state->found_tables.span()) && !is_behind(*state, committed, true));
+        // What a result has failed for may have been mended.
+        if (is_safe && (only_guards || (state && !result->requeries.empty() && !(result->error && is_first) &&
+                                        !is_behind(*state, committed, false))))
+            return true;
+        if (pg::now() >= deadline) {
+            if (!worker.is_running())
+                ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
+                        errmsg("the live worker is not running, so results stand still"),
+                        errhint("Check that max_worker_processes has room for it, and look in the server log."));
+            return is_safe;
+        }
         Signal::of_query(definition.name).raise();
         if (!worker.await_round(deadline))
-            break;
+            deadline = 0;
     }
-    if (!worker.is_running())
-        ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-                errmsg("the live worker is not running, so results stand still"),
-                errhint("Check that max_worker_processes has room for it, and look in the server log."));
 }
 
-void Subscriber::subscribe(int64 subscription) const {
-    PreventCommandIfReadOnly("a new live subscription");
+bool Subscriber::subscribe(int64 subscription) const {
+    if (XactReadOnly)
+        ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION),
+                errmsg("cannot renew a live subscription in a read-only transaction"),
+                errhint("Make this call again in one that may write."));
     // Or a drop would leave behind what it cannot see yet.
     LockDatabaseObject(ProcedureRelationId, definition.function, 0, AccessShareLock);
     if (find_function(definition.name) != definition.function)
-        ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-                errmsg("live query \"%s\" has just been dropped", definition.name),
-                errhint("Try again if it has been created anew."));
+        return false;
     add_subscription(definition, subscription, identity);
     if (find_shared())
-        return;
+        return true;
 
     Result result{.live_query = definition.name, .identity = identity, .scope = scope, .parameters = parameters};
-    Rows rows;
+    result.access = access_to(find_state(definition.name).value_or(State{}).found_tables.span());
+    std::optional<Rows> rows;
     run_in_scope(definition, scope, [&] {
         Bound bound = bind(definition, scope, parameters);
         if (pg::payload(identity_of(definition, scope, parameters, bound)) != pg::payload(identity))
-            ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-                    errmsg("the policies for live query \"%s\" have just changed", definition.name),
-                    errhint("Try again."));
+            return;
         result.policy_version = bound.policy_version;
         PushActiveSnapshot(GetLatestSnapshot());
         rows = fetch_rows(definition, scope, bound.query);
         PopActiveSnapshot();
-        check_rows(definition, scope, rows);
+        check_rows(definition, scope, *rows);
     });
-    add_result(result, rows);
+    if (!rows)
+        return false;
+    add_result(result, *rows);
     post_notice(definition.name, identity);
     pg::wait_point("live_subscribed");
+    return true;
+}
+
+Token new_subscription(const char *name, Datum parameters) {
+    for (int64 id = new_id();;) {
+        CHECK_FOR_INTERRUPTS();
+        Definition definition = get_definition(name);
+        Parameters values = parameters_for(definition, parameters);
+        if (Subscriber subscriber(definition, values); subscriber.subscribe(id))
+            return {.live_query = name,
+                    .parameters = values,
+                    .scope = pg::payload(subscriber.scope.digest(definition)),
+                    .subscription = id,
+                    .expires_at = GetCurrentTimestamp() + definition.token_ttl};
+    }
+}
+
+Parameters parameters_for(const Definition &definition, Datum array) {
+    require_grant(definition);
+    Parameters values;
+    run_in_scope(definition, Scope::of_session(definition), [&] { values = read_parameters(definition, array); });
+    return values;
 }
 
 void require_own(const Token &token, const Definition &definition) {
-    if (pg::payload(Scope::of_session(definition).digest()) != token.scope)
+    if (pg::payload(Scope::of_session(definition).digest(definition)) != token.scope)
         refuse_token("It is for another role, or for other values of the scope settings.");
 }
 

@@ -62,6 +62,13 @@ bool is_custom_setting(const char *name) {
            (!GetConfigOption(name, true, false) || (GetConfigOptionFlags(name, true) & GUC_CUSTOM_PLACEHOLDER));
 }
 
+const char *server_value_of(const char *name) {
+    for (const config_generic *setting : all_settings())
+        if (is_placeholder(setting) && pg_strcasecmp(setting->name, name) == 0)
+            return server_value(setting);
+    return "";
+}
+
 void set_locally(const char *name, const char *value) {
     // Comparing is far cheaper than setting, and most pinned settings are the session's too.
     if (const char *current = GetConfigOption(name, true, false); !current || strcmp(current, value) != 0)

@@ -17,6 +17,9 @@ int login_integer(Oid role, const char *name, int unit, int otherwise);
 /// Whether it is a name that an application has made up, such as app.tenant, whether or not it is set.
 bool is_custom_setting(const char *name);
 
+/// The value that a custom setting has where nobody sets it: that in the server's configuration, or the empty string.
+const char *server_value_of(const char *name);
+
 /// Changes a setting until the enclosing run_as() ends.
 void set_locally(const char *name, const char *value);
 

@@ -1,5 +1,6 @@
 #include "pgq/analyze.hpp"
 
+#include "pg/catalog.hpp"
 #include "pg/fence.hpp"
 #include "pgq/graphs.hpp"
 
@@ -8,6 +9,7 @@ extern "C" {
 #include "mb/pg_wchar.h"
 #include "parser/analyze.h"
 #include "parser/parser.h"
+#include "utils/catcache.h"
 }
 
 namespace trickle::pgq {
@@ -17,6 +19,18 @@ namespace {
 bool needs_quotes(const char *word) noexcept {
     int keyword = ScanKeywordLookup(word, &ScanKeywords);
     return keyword >= 0 && ScanKeywordCategories[keyword] != UNRESERVED_KEYWORD;
+}
+
+/// Or a window function, whatever its arguments.
+bool is_aggregate(const char *name) {
+    CatCList *list = SearchSysCacheList1(PROCNAMEARGSNSP, CStringGetDatum(name));
+    std::span<CatCTup *> functions(list->members, list->n_members);
+    bool are_all = !functions.empty() && std::ranges::all_of(functions, [](CatCTup *function) {
+        char kind = pg::form_of<FormData_pg_proc>(&function->tuple).prokind;
+        return kind == PROKIND_AGGREGATE || kind == PROKIND_WINDOW;
+    });
+    ReleaseSysCacheList(list);
+    return are_all;
 }
 
 core::SplicedSql expand(const char *text, ErrorPlace &place, std::span<core::GraphTable> &calls) {
@@ -30,7 +44,17 @@ core::SplicedSql expand(const char *text, ErrorPlace &place, std::span<core::Gra
         call.graph = pg::make<core::Graph>(read_graph(readable_graph(relation_name(call.graph_name.text))));
     }
     place.blame_nothing();
-    return pg::call_core([&] { return core::expand_graph_tables(text, calls, own, memory); });
+    core::SplicedSql sql = pg::call_core([&] { return core::expand_graph_tables(text, calls, own, memory); });
+    for (const core::GraphTable &call : calls)
+        for (const core::Text &function : call.functions)
+            if (is_aggregate(c_string(function.text))) {
+                place.blame(function);
+                ereport(ERROR, errcode(ERRCODE_GROUPING_ERROR),
+                        errmsg("an aggregate or a window function cannot span the matches inside GRAPH_TABLE"),
+                        errhint("Call it in the query around. Along one path, aggregate a quantified variable, as in "
+                                "count(e)."));
+            }
+    return sql;
 }
 
 } // namespace

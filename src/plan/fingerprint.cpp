@@ -113,7 +113,7 @@ void add_type(Transcript &transcript, Oid type, bool with_names) {
 
 } // namespace
 
-Meaning meaning_of(const Query *query) {
+Meaning meaning_of(const Query *query, bool is_printed) {
     Transcript transcript;
     pg::Vector<Oid> relations;
     pg::each_node(query, [&](Node *node, int) {
@@ -127,7 +127,7 @@ Meaning meaning_of(const Query *query) {
         any_function_of(node, add_function, &transcript);
     });
 
-    bool with_names = prints_names(query);
+    bool with_names = is_printed || prints_names(query);
     for (Oid type : types_in(query))
         add_type(transcript, type, with_names);
     std::ranges::sort(relations);

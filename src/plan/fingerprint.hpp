@@ -11,8 +11,8 @@ struct Meaning {
     /// Those of its views, policies, functions and types.
     std::string_view definitions;
 };
-/// For a query whose views and policies are expanded.
-Meaning meaning_of(const Query *query);
+/// For a query whose views and policies are expanded. `is_printed` says that its rows are kept as text.
+Meaning meaning_of(const Query *query, bool is_printed = false);
 
 /// A number that changes when rows stored for the circuit may no longer be right, though no row was written:
 /// a view, function, type or policy was changed, or the stages came out differently. Renames do not change it, and

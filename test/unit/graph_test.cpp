@@ -60,10 +60,11 @@ TEST(Graph, ReadsOnlyTheColumnsThatItNeeds) {
     EXPECT_EQ(
         compile("TABLE x, GRAPH_TABLE (town MATCH (a WHERE a.id > 1)<-[IS knows]-(a) COLUMNS (a.\"Next\"));", arena)
             .text,
-        "TABLE x, LATERAL (\nSELECT a.\"Next\" AS \"Next\"\n"
-        "FROM (SELECT id AS \"#id\", (age + 1) AS \"Next\", id FROM s.people) AS a,\n"
+        "TABLE x, LATERAL (\nSELECT a.\"@Next\" AS \"Next\"\n"
+        "FROM (SELECT id AS \"#id\", (age + 1) AS \"@Next\", id AS \"@id\" FROM s.people) AS a,\n"
         "     (SELECT b AS \"#b\", \"from\" AS \"#from\" FROM k) AS \"#2\"\n"
-        "WHERE \"#2\".\"#from\" = a.\"#id\"\n  AND \"#2\".\"#b\" = a.\"#id\"\n  AND (a.id > 1)\n) AS graph_table ;");
+        "WHERE \"#2\".\"#from\" = a.\"#id\"\n  AND \"#2\".\"#b\" = a.\"#id\"\n  AND (a.\"@id\" > 1)\n) AS graph_table "
+        ";");
 }
 
 TEST(Graph, RefusesWhatIsPastALimit) {
