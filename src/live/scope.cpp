@@ -39,6 +39,12 @@ const char *value_or_empty(const char *value) {
     return value ? value : "";
 }
 
+/// Null if it is not set. One of our own processes serves many, and must not depend on which came before.
+const char *session_value(const char *name) {
+    const char *value = GetConfigOption(name, true, false);
+    return IsBackgroundWorker ? value_or_empty(value) : value;
+}
+
 /// Those whose names stand in its body as they do in current_setting('app.tenant').
 pg::Vector<const char *> settings_read_by(Oid function) {
     HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
@@ -93,7 +99,7 @@ void require_privileges(Query *query) {
 Scope Scope::of_session(const Definition &definition) {
     Scope scope{GetUserId(), {}};
     for (const char *name : definition.scope_settings) {
-        const char *value = GetConfigOption(name, true, false);
+        const char *value = session_value(name);
         if (value && strlen(value) > max_setting_bytes)
             ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED), errmsg("setting \"%s\" takes more than 4 kB", name),
                     errhint("Put only what identifies the subscriber in the scope."));
@@ -117,10 +123,10 @@ void apply_scope(const Definition &definition, const Scope &scope) {
         pg::set_locally(name, own ? own : pg::setting_in(definition.settings.span(), name));
     }
     pg::set_custom_settings_locally(scope.settings.span());
-    // A process cannot forget a setting that it has once had. So that functions always find the same, they find it
-    // empty.
+    // A process cannot forget a setting that it has once had. So that functions in ours always find the same, they find
+    // it empty. A user's session is left as it is.
     for (const char *name : definition.scope_settings)
-        if (!pg::setting_in(scope.settings.span(), name))
+        if (IsBackgroundWorker && !pg::setting_in(scope.settings.span(), name))
             pg::set_locally(name, "");
     pg::set_locally("row_security", "on");
     pg::set_locally("transaction_read_only", "on");
@@ -151,7 +157,7 @@ void complete_scope(const Definition &definition, const Bound &bound, Scope &sco
     for (Oid function : bound.functions)
         names.append(settings_read_by(function));
     for (const char *name : names) {
-        const char *value = GetConfigOption(name, true, false);
+        const char *value = session_value(name);
         if (value == nullptr || pg::setting_in(scope.settings.span(), name))
             continue;
         if (strcmp(value, pg::server_value_of(name)) != 0)
