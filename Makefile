@@ -16,7 +16,7 @@ EXTVERSION = 0.1.0
 MODULE_big = trickle
 
 # A layer includes only the layers before it; the install script joins their SQL in this order.
-LAYERS = core pg feed pgq plan engine table scheduler relay sync live
+LAYERS = core pg feed pgq plan engine table scheduler relay sync live control
 SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickle.cpp
 SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql))) \
 	$(ROOT)/src/subscriptions.sql $(ROOT)/src/last.sql
@@ -63,5 +63,5 @@ $(DATA_built): $(SCRIPT_PARTS)
 	cat $^ > $@
 
 -include $(OBJS:.o=.d) $(PRECOMPILED).d
-include $(ROOT)/src/destinations/destinations.mk
+include $(ROOT)/src/modules.mk
 endif

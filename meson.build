@@ -4,7 +4,7 @@ project('trickle', 'cpp', meson_version: '>=0.61', default_options: ['buildtype=
 
 make = {}
 foreach name : ['EXTVERSION', 'SOURCES', 'SCRIPT_PARTS', 'DATA', 'HEADERS', 'PG_CPPFLAGS', 'PG_CXXFLAGS',
-                'ALL_DESTINATIONS']
+                'ALL_ADDONS']
   make += {name: run_command('scripts/make-variable', name, check: true).stdout().split()}
 endforeach
 
@@ -56,12 +56,12 @@ custom_target(
 install_data('trickle.control', make['DATA'], install_dir: extension_folder)
 install_data(make['HEADERS'], install_dir: server['includedir-server'] / 'extension' / 'trickle')
 
-# Each destination is built where the compiler finds its library's headers.
+# Each add-on is built where the compiler finds its library's headers.
 flags += '-I' + server['includedir']
-foreach destination : make['ALL_DESTINATIONS']
+foreach addon : make['ALL_ADDONS']
   own = {}
   foreach name : ['HEADERS', 'LIBRARIES', 'SOURCES', 'FILES']
-    own += {name: run_command('scripts/make-variable', destination + '_' + name, check: true).stdout().split()}
+    own += {name: run_command('scripts/make-variable', addon + '_' + name, check: true).stdout().split()}
   endforeach
   is_present = true
   foreach header : own['HEADERS']
@@ -69,7 +69,7 @@ foreach destination : make['ALL_DESTINATIONS']
   endforeach
   if is_present
     shared_module(
-      'trickle_' + destination,
+      'trickle_' + addon,
       own['SOURCES'],
       cpp_args: flags,
       link_args: ['-L' + server['libdir']] + own['LIBRARIES'],

@@ -1,4 +1,6 @@
 // The library's entry point: settings, and the hooks of each layer.
+#include "control/settings.hpp"
+#include "control/shared.hpp"
 #include "engine/delta_scan.hpp"
 #include "feed/buffer.hpp"
 #include "feed/codec.hpp"
@@ -8,6 +10,7 @@
 #include "live/quota.hpp"
 #include "live/signals.hpp"
 #include "pg/locks.hpp"
+#include "pg/progress.hpp"
 #include "relay/worker.hpp"
 #include "scheduler/hooks.hpp"
 #include "scheduler/shared.hpp"
@@ -60,15 +63,19 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
+    control::define_http_settings();
     MarkGUCPrefixReserved("trickle");
 
     feed::install_transaction_callbacks();
-    if (process_shared_preload_libraries_in_progress)
+    if (process_shared_preload_libraries_in_progress) {
+        pg::request_progress_memory();
         feed::request_decoder_memory();
+    }
     engine::install_delta_scans();
     scheduler::install();
     relay::install();
     sync::install();
     live::install();
+    control::install();
 }
 }

@@ -15,7 +15,9 @@ pytest.register_assert_rewrite(
 from support import Cluster, interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
 from support.destinations import KINDS, running  # noqa: E402
+from support.services import free_port  # noqa: E402
 from support.syncs import Sync, prepare  # noqa: E402
+from support.web import Web  # noqa: E402
 
 SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off", "trickle.wait_points": "on"}
 LOGICAL = {"wal_level": "logical", "max_worker_processes": 16}
@@ -155,6 +157,24 @@ def method(request):
 def totals(session):
     """Sums over a small table, item. Unlike a keyed copy, they go wrong if a change is applied twice."""
     return StreamTable.totals(session)
+
+
+@pytest.fixture(scope="session")
+def http_cluster(results, worker_id):
+    """For the modules that take it as their `shared_cluster`."""
+    settings = {
+        **LOGICAL,
+        "max_worker_processes": 24,
+        "trickle.http_port": free_port(),
+        "trickle.http_cors_origins": "*",
+    }
+    with logged_cluster(settings, results / f"http.{worker_id}.log") as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def web(cluster):
+    return Web(cluster.settings["trickle.http_port"]).wait_until_listening()
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ meson_matches_make() {
     quietly meson setup "${reconfigure[@]}" -Doptimization=0 -Ddebug=false "$folder" "$ROOT" &&
         quietly meson compile -C "$folder" -j "$JOBS" &&
         quietly meson install -C "$folder" --destdir "$SCRATCH/meson" &&
-        diff <(for list in SOURCES ALL_DESTINATION_SOURCES; do "$ROOT/scripts/make-variable" $list; done |
+        diff <(for list in SOURCES ALL_ADDON_SOURCES; do "$ROOT/scripts/make-variable" $list; done |
             tr ' ' '\n' | sort) \
             <(cd "$folder" && sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' compile_commands.json | grep '[.]cpp$' |
                 xargs realpath | sort -u) &&

@@ -1,7 +1,8 @@
 # shellcheck shell=bash
 # Installs the Debian packages that a script needs.
 
-BUILD_PACKAGES=(g++ make postgresql-15 postgresql-server-dev-15 libboost-container-dev libxxhash-dev python3-psycopg)
+BUILD_PACKAGES=(g++ make postgresql-15 postgresql-server-dev-15 libboost-container-dev libxxhash-dev python3-psycopg
+    libmicrohttpd-dev)
 
 # shellcheck disable=SC2034 # for the scripts that source this
 DESTINATION_PACKAGES=(libpq-dev libhiredis-dev libssl-dev libnats-dev libcurl4-openssl-dev rapidjson-dev libsqlite3-dev
@@ -28,16 +29,18 @@ apt_install_without_cluster() (
 )
 
 # Installed, Debian's packages of these would start servers and keep them running. So they are only unpacked.
-# require_servers FOLDER: puts redis-server, redis-cli and nats-server on PATH.
+# require_servers FOLDER: puts redis-server, redis-cli, nats-server and promtool on PATH.
 require_servers() {
-    export PATH=$PATH:/usr/sbin:$1/usr/sbin:$1/redis
-    command -v nats-server >/dev/null || locked "$1" unpack_nats "$1" || return
+    export PATH=$PATH:/usr/sbin:$1/usr/sbin:$1/usr/bin:$1/redis
+    command -v nats-server >/dev/null || locked "$1" unpack nats-server "$1" || return
+    command -v promtool >/dev/null || locked "$1" unpack prometheus "$1" || return
     # The package redis-server adds only the service, and this name for a program of redis-tools.
     mkdir -p "$1/redis" && ln -sf /usr/bin/redis-check-rdb "$1/redis/redis-server"
 }
 
-unpack_nats() (
-    cd "$SCRATCH" && apt_get update && quietly apt-get download nats-server && dpkg-deb -x nats-server_*.deb "$1"
+# unpack PACKAGE FOLDER
+unpack() (
+    cd "$SCRATCH" && apt_get update && quietly apt-get download "$1" && dpkg-deb -x "$1"_*.deb "$2"
 )
 
 # require_packages PACKAGE...: installs what the build needs and these, if any is missing.

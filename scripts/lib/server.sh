@@ -9,7 +9,8 @@ else
 fi
 
 # The server's headers need this sysroot, and its compiler flags this compiler.
-CONDA_PACKAGES=(postgresql=18 gcc_linux-64 gxx_linux-64 sysroot_linux-64=2.17 libboost-headers xxhash libsqlite)
+CONDA_PACKAGES=(postgresql=18 gcc_linux-64 gxx_linux-64 sysroot_linux-64=2.17 libboost-headers xxhash libsqlite
+    libmicrohttpd)
 CONDA_PREFIX_18=$CACHE/pg18-$(cksum <<<"${CONDA_PACKAGES[*]}" | cut -d ' ' -f 1)
 export TRICKLE_OPENSEARCH=$CACHE/opensearch-3
 

@@ -6,11 +6,19 @@ import sys
 from pathlib import Path
 
 from support import Cluster, interrupt_on_termination
+from support.demo import leaderboard_site, shoppers
+from support.services import free_port
+from support.web import Web, access_token
 
 HERE = Path(__file__).parent
-INVITATION = """
-Your turn. Both stream tables now follow within a second. Try:
+ADDRESSES = """4. While the cluster runs, these are open in a browser:
 
+    dashboard    {web}/#token={admin}
+    leaderboard  {site}/#server={web}&token={visitor}"""
+INVITATION = """
+Your turn. Orders keep coming in, and both stream tables follow within a second. Try:
+
+    INSERT INTO orders (customer_id, amount) VALUES (20001, 50000);
     UPDATE customers SET region = 'Moon' WHERE id <= 100;
     TABLE revenue_by_region;
     TABLE trickle.stream_tables;
@@ -22,15 +30,25 @@ Your turn. Both stream tables now follow within a second. Try:
 
 def main() -> int:
     print("==> starting a throwaway cluster", flush=True)
-    with Cluster() as cluster:
-        psql = [cluster.program("psql"), "--no-psqlrc", cluster.create_database("shop").dsn]
-        scripts = [f"--file={HERE / name}" for name in ("shop.sql", "tour.sql")]
+    web = Web(free_port())
+    with leaderboard_site() as site, Cluster(
+        {"max_worker_processes": 16, "trickle.http_port": web.port, "trickle.http_cors_origins": site}
+    ) as cluster:
+        database = cluster.create_database("shop")
+        psql = [cluster.program("psql"), "--no-psqlrc", database.dsn]
+        scripts = [f"--file={HERE / name}" for name in ("shop.sql", "tour.sql", "leaderboard.sql")]
         status = subprocess.call([*psql, "--quiet", "--set=ON_ERROR_STOP=1", "--pset=pager=off", *scripts])
+        if status == 0:
+            with database.connect() as session:
+                admin = access_token(session, "trickle_admin", "1 day")
+                visitor = access_token(session, "visitor", "1 day", live_query="leaderboard")
+            print(ADDRESSES.format(web=web.wait_until_listening().url, site=site, admin=admin, visitor=visitor), flush=True)
         if status == 0 and sys.stdin.isatty() and sys.stdout.isatty():
             print(INVITATION, flush=True)
             # From here Ctrl-C is psql's, to cancel a query with.
             signal.signal(signal.SIGINT, lambda *_: None)
-            subprocess.call(psql)
+            with shoppers(database):
+                subprocess.call(psql)
     print("==> the cluster is stopped and removed")
     return status
 

@@ -43,5 +43,3 @@ FROM (
     SELECT 'REFRESH MATERIALIZED VIEW', :'finished'::timestamptz - :'halfway', sum(orders) FROM customer_totals_view
 ) AS timings (refresh, took, orders)
 ORDER BY took;
-
-SELECT trickle.alter_stream_table('customer_totals', schedule => '1s') \gset

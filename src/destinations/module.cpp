@@ -1,4 +1,4 @@
-// All that a destination has to do with the server's headers: the mark by which the server knows a module of its own.
+// All that an add-on has to do with the server's headers: the mark by which the server knows a module of its own.
 #pragma GCC visibility push(default)
 extern "C" {
 #include "postgres.h"

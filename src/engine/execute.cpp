@@ -1,6 +1,7 @@
 #include "engine/execute.hpp"
 
 #include "pg/ddl.hpp"
+#include "pg/progress.hpp"
 #include "pg/queries.hpp"
 #include "pg/roles.hpp"
 
@@ -18,6 +19,7 @@ bool receive(TupleTableSlot *slot, DestReceiver *destination) {
     auto *receiver = reinterpret_cast<Receiver *>(destination);
     pg::in_context(receiver->row_context, [&] { receiver->sink(Row::of(slot)); });
     MemoryContextReset(receiver->row_context);
+    pg::own_progress->rows++;
     return true;
 }
 

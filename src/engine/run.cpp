@@ -6,6 +6,7 @@
 #include "engine/fold.hpp"
 #include "engine/keyed.hpp"
 #include "engine/render.hpp"
+#include "pg/progress.hpp"
 
 namespace trickle::engine {
 
@@ -60,6 +61,11 @@ void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) 
     }
 }
 
+void Run::show_progress(const plan::Stage &stage) const {
+    pg::own_progress->step = stage.number + 1;
+    pg::own_progress->steps = program_.circuit.stages.size();
+}
+
 Delta *Run::apply_difference(const plan::Stage &stage) {
     const Locator &locator = program_.storage[stage.number];
     Delta *difference = evaluator_.new_delta(arrangement_columns(stage).span());
@@ -89,6 +95,7 @@ Delta *Run::propagate_fold(const plan::Stage &stage) {
 }
 
 Delta *Run::propagate(const plan::Stage &stage) {
+    show_progress(stage);
     if (stage.kind == Kind::Recompute || stage.kind == Kind::Clock)
         return apply_difference(stage);
     if (stage.kind == Kind::Fold)
@@ -127,6 +134,7 @@ void Run::recompute() {
 }
 
 void Run::recompute(const plan::Stage &stage) {
+    show_progress(stage);
     if (stage.kind == Kind::Fixpoint)
         fill(stage);
     else if (&stage == &program_.circuit.root())
@@ -136,6 +144,7 @@ void Run::recompute(const plan::Stage &stage) {
 }
 
 void Run::fill(const plan::Stage &stage) {
+    show_progress(stage);
     Oid table = program_.storage[stage.number].table;
     Writer writer(table);
     writer.clear();

@@ -44,6 +44,7 @@ class Run {
     pg::Vector<StageActivity> finish();
 
   private:
+    void show_progress(const plan::Stage &stage) const;
     void evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const;
     Delta *apply_difference(const plan::Stage &stage);
     Delta *propagate(const plan::Stage &stage);

@@ -1,5 +1,6 @@
 #include "feed/instance.hpp"
 
+#include "pg/audit.hpp"
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "pg/json.hpp"
@@ -32,6 +33,7 @@ TRICKLE_SQL_FUNCTION(trickle_instance_id) {
 /// Nothing inside a database tells a physical clone from a failover, so its owner has to.
 TRICKLE_SQL_FUNCTION(trickle_adopt_instance) {
     using namespace trickle;
+    pg::audit(fcinfo);
     const char *database = get_database_name(MyDatabaseId);
     if (!pg::owns(DatabaseRelationId, MyDatabaseId))
         aclcheck_error(ACLCHECK_NOT_OWNER, OBJECT_DATABASE, database);

@@ -44,7 +44,7 @@ CREATE TABLE trickle_store.live_result (
     access_digest bigint NOT NULL,
     -- How often a diff has gone for lack of room.
     overflow_count bigint NOT NULL,
-    error_code int NOT NULL,
+    error_code text,
     error text
 ) WITH (fillfactor = 70);
 CREATE INDEX live_result_by_identity ON trickle_store.live_result (identity_digest, id);

@@ -1,6 +1,7 @@
 // The SQL functions that create, drop and describe live queries.
 #include "live/capture.hpp"
 #include "live/signals.hpp"
+#include "pg/audit.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -101,6 +102,7 @@ void create(Definition definition) {
 TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
     enum { name, query, key, options, if_not_exists };
     table::require_writable("create_live_query()");
+    pg::audit(fcinfo);
     require_worker();
     relay::Arguments arguments(fcinfo);
     const char *own_name = arguments.new_name(name);
@@ -122,6 +124,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
 TRICKLE_SQL_FUNCTION(trickle_drop_live_query) {
     enum { name, if_exists };
     table::require_writable("drop_live_query()");
+    pg::audit(fcinfo);
     pg::Arguments arguments(fcinfo);
     if (Oid function = find_function(arguments.string(name)); OidIsValid(function))
         pg::run_sql("DROP FUNCTION %s", format_procedure_qualified(function));

@@ -1,8 +1,8 @@
 #include "live/result.hpp"
 
-#include "live/packing.hpp"
 #include "pg/catalog.hpp"
 #include "pg/fence.hpp"
+#include "pg/packing.hpp"
 #include "pg/process.hpp"
 #include "relay/control.hpp"
 
@@ -37,12 +37,12 @@ Result result_from(const pg::Row &row) {
             .requeries = RequeryCounts::from(row[14]),
             .access = static_cast<uint64>(row.int8(15)),
             .overflows = row.int8(16),
-            .error_code = DatumGetInt32(row[17]),
+            .error_code = row.is_null(17) ? 0 : pg::sqlstate(row.string(17)),
             .error = row.string(18)};
 }
 
 std::string_view packed(const Rows &rows) {
-    Packer all;
+    pg::Packer all;
     for (const Row &row : rows)
         all << row.key << row.data << row.rank;
     return all.bytes();
@@ -97,7 +97,8 @@ void store_result(const Result &result) {
                  UInt64GetDatum(result.policy_version), UInt64GetDatum(result.created_by), Int64GetDatum(result.head),
                  Int64GetDatum(result.oldest), Int64GetDatum(result.replay_events), Int64GetDatum(result.replay_bytes),
                  Int64GetDatum(result.row_count), Int64GetDatum(result.bytes), result.requeries.datum(),
-                 UInt64GetDatum(result.access), Int64GetDatum(result.overflows), Int32GetDatum(result.error_code),
+                 UInt64GetDatum(result.access), Int64GetDatum(result.overflows),
+                 pg::text_or_null(result.error ? unpack_sql_state(result.error_code) : nullptr),
                  pg::text_or_null(result.error)});
 }
 
@@ -109,7 +110,7 @@ void remove_result(int64 id) {
 Rows rows_of(int64 result, Snapshot snapshot) {
     Rows rows;
     if (std::optional<pg::Row> stored = result_rows.find({Int64GetDatum(result)}, snapshot))
-        for (Unpacker in(pg::payload((*stored)[1])); !in.at_end();)
+        for (pg::Unpacker in(pg::payload((*stored)[1])); !in.at_end();)
             rows.push_back({in.bytes(), in.bytes(), in.bytes()});
     return rows;
 }
@@ -120,7 +121,7 @@ std::optional<Diff> find_diff(int64 result, int64 from_stamp, Snapshot snapshot)
         return std::nullopt;
     std::string_view bytes = pg::payload((*row)[3]);
     Diff diff{row->int8(2), {}, std::ssize(bytes)};
-    for (Unpacker in(bytes); !in.at_end();)
+    for (pg::Unpacker in(bytes); !in.at_end();)
         diff.events.push_back(
             {static_cast<core::Edit::Kind>(in.number()), static_cast<int>(in.number()), in.bytes(), in.bytes()});
     return diff;
@@ -136,7 +137,7 @@ bool replace_rows(Result &result, const Rows &before, const Rows &after) {
     if (edits.empty())
         return false;
 
-    Packer diff;
+    pg::Packer diff;
     for (const auto &[kind, index, number] : edits) {
         const Row &row = (kind == core::Edit::Kind::Remove ? before : after)[number];
         diff << static_cast<int64>(kind) << int64{index} << row.key << row.data;

@@ -2,9 +2,10 @@
 
 #include "core/hash.hpp"
 #include "feed/instance.hpp"
-#include "live/packing.hpp"
 #include "live/rules.hpp"
 #include "pg/catalog.hpp"
+#include "pg/packing.hpp"
+#include "pg/process.hpp"
 #include "plan/fingerprint.hpp"
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
@@ -42,7 +43,7 @@ const char *value_or_empty(const char *value) {
 /// Null if it is not set. One of our own processes serves many, and must not depend on which came before.
 const char *session_value(const char *name) {
     const char *value = GetConfigOption(name, true, false);
-    return IsBackgroundWorker ? value_or_empty(value) : value;
+    return pg::is_background() ? value_or_empty(value) : value;
 }
 
 /// Those whose names stand in its body as they do in current_setting('app.tenant').
@@ -110,7 +111,7 @@ Scope Scope::of_session(const Definition &definition) {
 }
 
 Datum Scope::digest(const Definition &definition) const {
-    Packer all;
+    pg::Packer all;
     all << int64{role};
     for (const char *name : definition.scope_settings)
         all << value_or_empty(pg::setting_in(settings.span(), name));
@@ -126,7 +127,7 @@ void apply_scope(const Definition &definition, const Scope &scope) {
     // A process cannot forget a setting that it has once had. So that functions in ours always find the same, they find
     // it empty. A user's session is left as it is.
     for (const char *name : definition.scope_settings)
-        if (IsBackgroundWorker && !pg::setting_in(scope.settings.span(), name))
+        if (pg::is_background() && !pg::setting_in(scope.settings.span(), name))
             pg::set_locally(name, "");
     pg::set_locally("row_security", "on");
     pg::set_locally("transaction_read_only", "on");
@@ -170,7 +171,7 @@ void complete_scope(const Definition &definition, const Bound &bound, Scope &sco
 }
 
 Datum identity_of(const Definition &definition, const Scope &scope, const Parameters &parameters, const Bound &bound) {
-    Packer all;
+    pg::Packer all;
     all << std::string_view(DatumGetPointer(feed::instance_id()), UUID_LEN) << definition.name
         << static_cast<int64>(definition.fingerprint) << int64{scope.role} << static_cast<int64>(bound.policy_version)
         << bound.limit;

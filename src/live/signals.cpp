@@ -42,7 +42,15 @@ struct Signals {
     }
 };
 
-Signal::Signal(uint64 hash) : count_(&signal_counts[(hash + MyDatabaseId) % signal_count]) {}
+Signal::Signal(uint64 hash, Oid database) : count_(&signal_counts[(hash + database) % signal_count]) {}
+
+Signal Signal::numbered(uint32 number) {
+    return Signal(number, InvalidOid);
+}
+
+uint32 Signal::number() const {
+    return count_ - signal_counts;
+}
 
 Signal Signal::of_table(Oid table) {
     return Signal(core::hash_bytes(core::bytes_of(table)));

@@ -23,15 +23,22 @@ class Signal {
     /// Raised by the worker when it has stored something for the result.
     static Signal of_result(int64 id);
 
+    /// For a process that has no database.
+    static Signal numbered(uint32 number);
+    uint32 number() const;
+
     uint32 read() const;
     void raise() const;
 
   private:
     friend struct Signals;
-    explicit Signal(uint64 hash);
+    explicit Signal(uint64 hash, Oid database = MyDatabaseId);
 
     pg_atomic_uint32 *count_;
 };
+
+/// The worker calls it when it has raised the signals of results.
+inline void (*news_listener)() = nullptr;
 
 void call_worker_at_commit(const char *live_query);
 

@@ -1,11 +1,12 @@
 #include "live/token.hpp"
 
 #include "feed/instance.hpp"
-#include "live/packing.hpp"
 #include "pg/arguments.hpp"
+#include "pg/audit.hpp"
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
+#include "pg/packing.hpp"
 #include "pg/roles.hpp"
 
 extern "C" {
@@ -82,7 +83,7 @@ std::string_view TokenSigner::signature(std::string_view key, std::string_view b
 }
 
 Datum TokenSigner::write(const Token &token) const {
-    Packer body;
+    pg::Packer body;
     body << token.live_query << token.scope << token.subscription << token.sequence << token.place.result
          << token.place.stamp << token.place.next_stamp << token.place.events << token.expires_at;
     for (const char *parameter : token.parameters)
@@ -101,7 +102,7 @@ Token TokenSigner::read(std::string_view text) const {
                      body = whole.substr(token_format.size() + signature_size);
     if (std::ranges::none_of(keys_, [&](std::string_view key) { return are_equal(signature(key, body), given); }))
         refuse_token("It was not signed by this database, or with a key that has been retired.");
-    Unpacker in(body);
+    pg::Unpacker in(body);
     Token token{in.string(), {},          in.bytes(),
                 in.number(), in.number(), {in.number(), in.number(), in.number(), in.number()},
                 in.number()};
@@ -117,6 +118,7 @@ void refuse_token(const char *detail) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_rotate_live_key) {
+    pg::audit(fcinfo, 0);
     if (!pg::owns(DatabaseRelationId, MyDatabaseId))
         aclcheck_error(ACLCHECK_NOT_OWNER, OBJECT_DATABASE, get_database_name(MyDatabaseId));
     const char *previous = pg::Arguments(fcinfo).flag(0) ? "secret" : "NULL";

@@ -43,15 +43,14 @@ ErrorData *run_watched(const Definition &definition, const Scope &scope, pg::Vec
     watch = {CurrentMemoryContext, &tables_read, std::exchange(ExecutorStart_hook, note_tables),
              std::exchange(needs_fmgr_hook, wants_own_call)};
     // A function that asks for session_user must not be told that it is the superuser.
-    Oid own_role = GetSessionUserId();
-    SetSessionAuthorization(scope.role, superuser_arg(scope.role));
+    pg::become(scope.role);
     ErrorData *error = pg::peek([&] {
         pg::with_timeout(definition.timeout_milliseconds,
                          [&] { run_in_scope(definition, scope, [&] { work(argument); }); });
     });
     // The timeout may have struck at the last moment.
     QueryCancelPending = false;
-    SetSessionAuthorization(own_role, true);
+    pg::become(InvalidOid);
     ExecutorStart_hook = watch.next_start_hook;
     needs_fmgr_hook = watch.next_function_hook;
     if (error && error->sqlerrcode == ERRCODE_QUERY_CANCELED) {

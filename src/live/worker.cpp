@@ -62,6 +62,8 @@ scheduler::Service::Round keep_all() {
             worker.summon();
         return true;
     });
+    if (round.has_news)
+        news_listener();
     return round;
 }
 

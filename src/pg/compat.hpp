@@ -131,6 +131,14 @@ inline bool may_execute(Oid function, Oid role) {
 #endif
 }
 
+inline bool may_set_role(Oid member, Oid role) {
+#if PG_VERSION_NUM >= 160000
+    return member_can_set_role(member, role);
+#else
+    return is_member_of_role(member, role);
+#endif
+}
+
 inline bool may_use_server(Oid server, Oid role) {
 #if PG_VERSION_NUM >= 160000
     return object_aclcheck(ForeignServerRelationId, server, role, ACL_USAGE) == ACLCHECK_OK;

@@ -69,6 +69,10 @@ void sleep_until(core::Microseconds deadline) {
     WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
               (span + core::millisecond - 1) / core::millisecond, PG_WAIT_EXTENSION);
     is_sleeping = false;
+    after_wait();
+}
+
+bool after_wait() {
     ResetLatch(MyLatch);
     // The launcher is restarted after any exit but that with code 0.
     if (ShutdownRequestPending)
@@ -76,10 +80,11 @@ void sleep_until(core::Microseconds deadline) {
     // A cancel that was meant for a job which has ended since.
     QueryCancelPending = false;
     CHECK_FOR_INTERRUPTS();
-    if (ConfigReloadPending) {
-        ConfigReloadPending = false;
-        ProcessConfigFile(PGC_SIGHUP);
-    }
+    if (!ConfigReloadPending)
+        return false;
+    ConfigReloadPending = false;
+    ProcessConfigFile(PGC_SIGHUP);
+    return true;
 }
 
 ErrorData *catch_error(void (*work)(void *), void *argument) {

@@ -20,6 +20,10 @@ bool start_for_database(const char *role, Oid database, Oid number = InvalidOid)
 /// The one that this process was started with.
 Oid own_number();
 
+inline bool is_background() {
+    return MyBgworkerEntry != nullptr;
+}
+
 /// With InvalidOid, only the shared catalogs can be read.
 void connect(Oid database);
 
@@ -32,6 +36,9 @@ inline core::Microseconds now() {
 
 /// Returns when the latch is set or at `deadline`, with any new configuration read.
 void sleep_until(core::Microseconds deadline);
+/// What that does once it is awake, for a process that waits in another way. Returns whether there was a new
+/// configuration.
+bool after_wait();
 
 /// Runs `work` in a transaction of its own. What it allocates goes with the transaction.
 template <class Work>

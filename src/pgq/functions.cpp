@@ -1,14 +1,20 @@
 // The SQL functions that manage property graphs.
 #include "pg/arguments.hpp"
+#include "pg/audit.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pgq/defaults.hpp"
 #include "pgq/graphs.hpp"
 
+extern "C" {
+#include "tcop/utility.h"
+}
+
 namespace trickle::pgq {
 
 TRICKLE_SQL_FUNCTION(trickle_create_property_graph) {
     enum { definition, if_not_exists };
+    PreventCommandIfReadOnly("create_property_graph()");
     pg::Arguments arguments(fcinfo);
     const char *statement = arguments.string(definition);
     core::Memory &memory = pg::arena();
@@ -30,11 +36,14 @@ TRICKLE_SQL_FUNCTION(trickle_create_property_graph) {
                 errmsg("property graph \"%s\" already exists, skipping", name->relname));
     else
         store_graph(name, graph);
-    PG_RETURN_OID(get_relname_relid(name->relname, schema));
+    Oid view = get_relname_relid(name->relname, schema);
+    pg::audit({GetUserId(), "create_property_graph", pg::qualified_name(view), "DONE", {"{}"}});
+    PG_RETURN_OID(view);
 }
 
 TRICKLE_SQL_FUNCTION(trickle_drop_property_graph) {
     enum { graph, if_exists };
+    pg::audit(fcinfo);
     pg::Arguments arguments(fcinfo);
     RangeVar *name = relation_name(arguments.string(graph));
     if (arguments.flag(if_exists) && !OidIsValid(RangeVarGetRelid(name, NoLock, true)))

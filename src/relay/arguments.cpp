@@ -31,14 +31,15 @@ Oid Arguments::stream(int number) const {
     return found.value_or(Stream{}).view;
 }
 
-Oid Arguments::readable_stream() const {
+Oid Arguments::readable_stream(std::optional<pg::Duty> duty) const {
     Oid view = stream(0);
-    require_reader(view);
+    if (!duty || !pg::has_duty(*duty))
+        require_reader(view);
     return view;
 }
 
-Group Arguments::group() const {
-    std::optional<Group> found = find_group(readable_stream(), string(1));
+Group Arguments::group(std::optional<pg::Duty> duty) const {
+    std::optional<Group> found = find_group(readable_stream(duty), string(1));
     if (!found)
         report_missing("group", string(1), false);
     else if (found->reader)
@@ -55,9 +56,13 @@ Group Arguments::consumers_group() const {
     return found;
 }
 
+bool is_group_owner(const Group &group) {
+    return (OidIsValid(group.owner) && has_privs_of_role(GetUserId(), group.owner)) ||
+           pg::owns(RelationRelationId, group.stream);
+}
+
 void require_group_owner(const Group &group) {
-    if (!(OidIsValid(group.owner) && has_privs_of_role(GetUserId(), group.owner)) &&
-        !pg::owns(RelationRelationId, group.stream))
+    if (!is_group_owner(group))
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE), errmsg("must be owner of %s", group.description()),
                 errhint("Do this as the role that created it, or as the stream's owner."));
 }

@@ -1,6 +1,7 @@
 // The arguments of the relay's SQL functions, and who may pass them.
 #pragma once
 
+#include "pg/duties.hpp"
 #include "relay/group.hpp"
 #include "table/arguments.hpp"
 
@@ -19,14 +20,15 @@ class Arguments : public table::Arguments {
     std::optional<bool> is_paused(int number) const;
 
     Oid stream(int number) const;
-    /// The first two name a stream that the current role may read, and one of its groups.
-    Oid readable_stream() const;
-    Group group() const;
+    /// The first two name a stream that the current role may read, and one of its groups. A duty can do instead.
+    Oid readable_stream(std::optional<pg::Duty> duty = {}) const;
+    Group group(std::optional<pg::Duty> duty = {}) const;
     /// One that is no transformation.
     Group consumers_group() const;
 };
 
-/// Raises unless the current role owns the group or its stream.
+/// Whether the current role owns the group or its stream.
+bool is_group_owner(const Group &group);
 void require_group_owner(const Group &group);
 
 /// For `if_not_exists` and `if_exists`: a notice if `is_excused`, and an error if not.

@@ -41,7 +41,9 @@ CREATE FUNCTION trickle.reset_group(stream text, group_name text, start text, co
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_reset_group';
 COMMENT ON FUNCTION trickle.reset_group IS 'start a group again';
 
-CREATE FUNCTION trickle.drop_group(stream text, group_name text, if_exists boolean DEFAULT false) RETURNS void
+CREATE FUNCTION trickle.drop_group(
+    stream text, group_name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL
+) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_group';
 COMMENT ON FUNCTION trickle.drop_group IS 'drop a group, and let go of what is kept for it';
 

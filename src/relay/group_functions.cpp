@@ -1,4 +1,5 @@
 // The SQL functions that manage groups and transformations: arguments in, results out.
+#include "pg/audit.hpp"
 #include "relay/arguments.hpp"
 #include "relay/control.hpp"
 #include "relay/group_lifecycle.hpp"
@@ -15,19 +16,42 @@ constexpr std::span<const char *const> transformation_options = std::span(all_op
 /// A new group has no checkpoint to start from.
 constexpr std::span<const char *const> first_starts = std::span(start_names).first(3);
 
-void alter(const Arguments &arguments, const Group &group, int status) {
+/// Runs `work` if the current role owns the group; or, as the stream's owner, if it has the duty.
+template <class Work>
+void manage(const Group &group, std::optional<pg::Duty> duty, Work work) {
+    if (!is_group_owner(group) && duty && pg::has_duty(*duty))
+        return pg::act_for(pg::owner_of(group.stream), work);
     require_group_owner(group);
+    work();
+}
+
+/// What does for ownership in a call that has its status, and then its options, at this argument.
+std::optional<pg::Duty> duty_to_alter(const Arguments &arguments, int status) {
+    return arguments.has(status + 1) ? std::nullopt : std::optional(pg::Duty::Operator);
+}
+
+void require_confirmation(const Arguments &arguments, int number, const Group &group, const char *consequence) {
+    if (!arguments.has(number) || strcmp(arguments.string(number), group.name) != 0)
+        arguments.refuse(number, "it is not the group's name",
+                         psprintf("%s To confirm it, give the group's name again.", consequence));
+}
+
+void alter(const Arguments &arguments, const Group &group, int status) {
     std::optional<Options> options;
     if (arguments.has(status + 1))
         options = arguments.options(status + 1, group.handler ? transformation_options : group_options);
-    alter_group(group, arguments.is_paused(status), options);
+    manage(group, duty_to_alter(arguments, status), [&] { alter_group(group, arguments.is_paused(status), options); });
 }
 
-std::optional<Group> own_transformation(const Arguments &arguments, bool may_be_missing) {
+std::optional<Group> own_transformation(const Arguments &arguments, bool may_be_missing,
+                                        std::optional<pg::Duty> duty = {}) {
     std::optional<Group> found = find_named(arguments.string(0));
     if (found && !found->handler)
         found.reset();
-    found ? require_stream_owner(found->stream) : report_missing("transformation", arguments.string(0), may_be_missing);
+    if (!found)
+        report_missing("transformation", arguments.string(0), may_be_missing);
+    else if (!duty || !pg::has_duty(*duty))
+        require_stream_owner(found->stream);
     return found;
 }
 
@@ -35,6 +59,7 @@ std::optional<Group> own_transformation(const Arguments &arguments, bool may_be_
 
 TRICKLE_SQL_FUNCTION(trickle_create_group) {
     table::require_writable("create_group()");
+    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
     Group group{.stream = arguments.readable_stream(),
                 .name = arguments.new_name(1),
@@ -51,40 +76,47 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_group) {
     table::require_writable("alter_group()");
+    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
-    alter(arguments, arguments.group(), 2);
+    alter(arguments, arguments.group(duty_to_alter(arguments, 2)), 2);
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_reset_group) {
     table::require_writable("reset_group()");
+    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
-    Group group = arguments.group();
-    require_group_owner(group);
-    auto start = static_cast<Start>(arguments.keyword(2, start_names));
-    if (strcmp(arguments.string(3), group.name) != 0)
-        arguments.refuse(3, "it is not the group's name",
-                         "A reset skips or repeats changes. To confirm it, give the group's name again.");
-    reset_group(group, start);
+    Group group = arguments.group(pg::Duty::Admin);
+    manage(group, pg::Duty::Admin, [&] {
+        auto start = static_cast<Start>(arguments.keyword(2, start_names));
+        require_confirmation(arguments, 3, group, "A reset skips or repeats changes.");
+        reset_group(group, start);
+    });
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_drop_group) {
     table::require_writable("drop_group()");
+    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
-    if (arguments.flag(2) &&
-        (!find_stream(arguments.string(0)) || !find_group(arguments.readable_stream(), arguments.string(1)))) {
+    if (arguments.flag(2) && (!find_stream(arguments.string(0)) ||
+                              !find_group(arguments.readable_stream(pg::Duty::Admin), arguments.string(1)))) {
         report_missing("group", arguments.string(1), true);
         PG_RETURN_VOID();
     }
-    Group group = arguments.group();
-    require_group_owner(group);
-    drop_group(group);
+    Group group = arguments.group(pg::Duty::Admin);
+    bool needs_confirmation = arguments.has(3) || !is_group_owner(group);
+    manage(group, pg::Duty::Admin, [&] {
+        if (needs_confirmation)
+            require_confirmation(arguments, 3, group, "Its readers lose their place.");
+        drop_group(group);
+    });
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
     table::require_writable("create_transformation()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     Options options = arguments.options(3, all_options);
     Group group{.stream = arguments.stream(1),
@@ -101,14 +133,16 @@ TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_transformation) {
     table::require_writable("alter_transformation()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
-    if (std::optional<Group> group = own_transformation(arguments, false))
+    if (std::optional<Group> group = own_transformation(arguments, false, duty_to_alter(arguments, 1)))
         alter(arguments, *group, 1);
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_drop_transformation) {
     table::require_writable("drop_transformation()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     if (std::optional<Group> group = own_transformation(arguments, arguments.flag(1)))
         drop_group(*group);

@@ -7,6 +7,7 @@
 #include "feed/setup.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
+#include "pg/progress.hpp"
 #include "plan/family.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
@@ -59,7 +60,7 @@ void copy_rows(StoredSnapshot &stored, Oid leaf, Snapshot snapshot) {
                 write();
         });
         appendBinaryStringInfo(&batch, encoded->data, encoded->len);
-        stored.rows++;
+        pg::own_progress->rows = ++stored.rows;
         MemoryContextReset(row_context);
     }
     write();
@@ -88,6 +89,7 @@ bool is_current(const StoredSnapshot &old, const StoredSnapshot &fresh) {
 } // namespace
 
 StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
+    pg::begin_progress(pg::Progress::Work::Snapshot, stream.view);
     // The locks first, because neither TRUNCATE nor a rewrite leaves an older snapshot its rows.
     for (const Root &root : roots_of(stream))
         if (selection.choice_for(root.table)) {
@@ -102,6 +104,7 @@ StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
                          .frontier = feed::current_frontier(),
                          .shape = selection.applied_to(present_shape(stream, GetActiveSnapshot())),
                          .taken_at = GetCurrentTimestamp()};
+    pg::own_progress->steps = fresh.shape.leaves().size();
     pg::wait_point("snapshot_taken");
 
     std::optional<pg::Row> latest =
@@ -111,6 +114,7 @@ StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
     } else {
         for (const Table &table : fresh.shape.tables)
             for (const Leaf &leaf : table.leaves) {
+                pg::own_progress->step++;
                 require_capturable(leaf.table);
                 copy_rows(fresh, leaf.table, GetActiveSnapshot());
             }
@@ -119,6 +123,7 @@ StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
                           TimestampTzGetDatum(fresh.taken_at)});
     }
     PopActiveSnapshot();
+    pg::end_progress();
     return fresh;
 }
 

@@ -1,4 +1,5 @@
 // The SQL functions that manage streams: arguments in, results out.
+#include "pg/audit.hpp"
 #include "pg/ddl.hpp"
 #include "relay/arguments.hpp"
 #include "relay/control.hpp"
@@ -25,6 +26,7 @@ pg::Vector<Oid> tables_argument(const Arguments &arguments, int number) {
 
 TRICKLE_SQL_FUNCTION(trickle_create_stream) {
     table::require_writable("create_stream()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     const char *name = arguments.new_name(0);
     pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
@@ -40,6 +42,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
     table::require_writable("alter_stream()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     Oid stream = arguments.stream(0);
     require_stream_owner(stream);
@@ -50,6 +53,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
     table::require_writable("drop_stream()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     if (std::optional<Stream> stream = find_stream(arguments.string(0))) {
         require_stream_owner(stream->view);

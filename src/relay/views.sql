@@ -1,5 +1,5 @@
 
--- Watching streams. A role sees those that it may read.
+-- Watching streams. A role sees those that it may read, and a viewer all.
 
 CREATE FUNCTION trickle_store.group_status(
     group_id oid,
@@ -22,7 +22,7 @@ SELECT
     pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
 FROM trickle_control.stream AS s
 INNER JOIN pg_catalog.pg_class AS c ON s.stream = c.oid
-WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT');
+WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT') OR trickle_store.duty() IS NOT NULL;
 
 CREATE VIEW trickle_store.visible_group AS
 SELECT
@@ -33,7 +33,8 @@ SELECT
     g.name COLLATE pg_catalog."default" AS name,
     coalesce(nullif(g.owner, 0), v.owner)::regrole AS owner,
     g.start,
-    g.options,
+    -- Keys are values from rows.
+    CASE WHEN pg_catalog.has_table_privilege(v.stream, 'SELECT') THEN g.options ELSE g.options - 'keys' END AS options,
     g.handler,
     g.reader,
     g.reader_options,

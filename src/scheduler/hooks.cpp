@@ -60,12 +60,13 @@ void on_transaction(XactEvent event, void *) {
 /// so that their replacements wait at the door until it is over.
 void vacate(const char *name, LOCKMODE mode) {
     Oid oid = get_database_oid(name, true);
-    if (!OidIsValid(oid) || (!find_database(oid) && !feed::can_decode() && !has_services(oid)) ||
+    if (!OidIsValid(oid) || (!find_database(oid) && !feed::can_decode() && !has_services(oid) && !tenant.is_in(oid)) ||
         !pg::owns(DatabaseRelationId, oid))
         return;
     LockSharedObject(DatabaseRelationId, oid, 0, mode);
     feed::stop_decoder(oid);
     stop_services(oid);
+    tenant.leave(oid);
     Database *database = find_database(oid);
     if (database == nullptr)
         return;

@@ -4,6 +4,7 @@
 #include "feed/janitor.hpp"
 #include "feed/slot.hpp"
 #include "feed/slot_cap.hpp"
+#include "scheduler/hooks.hpp"
 #include "scheduler/process.hpp"
 #include "scheduler/service.hpp"
 
@@ -183,5 +184,5 @@ extern "C" PGDLLEXPORT void trickle_launcher_main(Datum) {
     pg::connect(InvalidOid);
     dismiss_orphans();
     for (Launcher launcher;;)
-        pg::sleep_until(std::min({launcher.step(), watch_slots(), start_services()}));
+        pg::sleep_until(std::min({launcher.step(), watch_slots(), start_services(), tenant.look_after()}));
 }

@@ -1,6 +1,7 @@
 // The SQL functions that manage syncs: arguments in, results out.
+#include "pg/audit.hpp"
+#include "pg/duties.hpp"
 #include "pg/locks.hpp"
-#include "pg/roles.hpp"
 #include "relay/arguments.hpp"
 #include "relay/transformation.hpp"
 #include "sync/lifecycle.hpp"
@@ -21,11 +22,11 @@ using relay::Arguments;
 using relay::Remedy;
 
 /// The stream's owner has no say over another's sync, which runs as that role and has its credentials.
-Generation own_sync(const Arguments &arguments) {
+Generation own_sync(const Arguments &arguments, bool operator_will_do = false) {
     std::optional<Generation> live = Generation::find(arguments.string(0), false);
     if (!live)
         relay::report_missing("sync", arguments.string(0), false);
-    if (!has_privs_of_role(GetUserId(), live->owner()))
+    if (!has_privs_of_role(GetUserId(), live->owner()) && !(operator_will_do && pg::has_duty(pg::Duty::Operator)))
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
                 errmsg("must be owner of sync \"%s\"", live->definition.name),
                 errhint("Do this as the role that created it."));
@@ -64,6 +65,7 @@ bool apply_remedy(Generation generation, const char *change_id, Remedy remedy) {
 
 TRICKLE_SQL_FUNCTION(trickle_create_sync) {
     table::require_writable("create_sync()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     relay::Group group{.stream = arguments.stream(1), .name = arguments.new_name(0), .reader = reader_name};
     relay::require_reader(group.stream);
@@ -76,13 +78,18 @@ TRICKLE_SQL_FUNCTION(trickle_create_sync) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_sync) {
     table::require_writable("alter_sync()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
-    alter_sync(own_sync(arguments).definition.name, options_or_none(arguments, 1, all_options), arguments.is_paused(2));
+    Generation live = own_sync(arguments, !arguments.has(1));
+    pg::act_for(live.owner(), [&] {
+        alter_sync(live.definition.name, options_or_none(arguments, 1, all_options), arguments.is_paused(2));
+    });
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_rebuild_sync) {
     table::require_writable("rebuild_sync()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     rebuild_sync(own_sync(arguments).definition.name, options_or_none(arguments, 1, stored_options));
     PG_RETURN_VOID();
@@ -90,6 +97,7 @@ TRICKLE_SQL_FUNCTION(trickle_rebuild_sync) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_sync) {
     table::require_writable("drop_sync()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     if (std::optional<Generation> live = Generation::find(arguments.string(0), false)) {
         relay::require_group_owner(live->group());
@@ -130,22 +138,28 @@ TRICKLE_SQL_FUNCTION(trickle_reconcile_sync) {
     generation.reconciled_at = GetCurrentTimestamp();
     generation.difference_count = count;
     generation.store();
+    if (purpose == Purpose::Repair)
+        pg::audit(fcinfo);
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_resolve_poison) {
     table::require_writable("resolve_poison()");
+    pg::audit(fcinfo);
     constexpr const char *actions[] = {"RETRY", "QUARANTINE", "REPLAY"};
     Arguments arguments(fcinfo);
     const char *change_id = arguments.string(1);
     auto remedy = static_cast<Remedy>(arguments.keyword(2, actions));
     bool is_known = false;
     if (std::optional<relay::Group> group = relay::find_named(arguments.string(0)); group && group->handler) {
-        relay::require_stream_owner(group->stream);
-        relay::Standing standing = relay::Standing::of(relay::lock_group(*group));
-        is_known = relay::resolve_poison(standing, change_id, remedy);
+        if (!pg::has_duty(pg::Duty::Operator))
+            relay::require_stream_owner(group->stream);
+        pg::act_for(pg::owner_of(group->stream), [&] {
+            relay::Standing standing = relay::Standing::of(relay::lock_group(*group));
+            is_known = relay::resolve_poison(standing, change_id, remedy);
+        });
     } else if (group) {
-        Generation live = own_sync(arguments);
+        Generation live = own_sync(arguments, true);
         is_known = apply_remedy(live.locked(), change_id, remedy);
         if (std::optional<Generation> staged = Generation::find(live.definition.name, true))
             is_known |= apply_remedy(staged->locked(), change_id, remedy);

@@ -1,5 +1,6 @@
 #include "table/arguments.hpp"
 
+#include "pg/duties.hpp"
 #include "table/definition.hpp"
 
 namespace trickle::table {
@@ -10,10 +11,17 @@ Oid Arguments::own_stream_table(int number) const {
     return table;
 }
 
+Oid Arguments::operable_stream_table(int number) const {
+    Definition definition = get_definition(DatumGetObjectId(get(number)));
+    require_operator(definition);
+    return definition.table;
+}
+
 Oid Arguments::readable_stream_table(int number) const {
     Oid table = get_definition(DatumGetObjectId(get(number))).table;
     if (pg_class_aclcheck(table, GetUserId(), ACL_SELECT) != ACLCHECK_OK &&
-        pg_attribute_aclcheck_all(table, GetUserId(), ACL_SELECT, ACLMASK_ANY) != ACLCHECK_OK)
+        pg_attribute_aclcheck_all(table, GetUserId(), ACL_SELECT, ACLMASK_ANY) != ACLCHECK_OK &&
+        !pg::has_duty(pg::Duty::Viewer))
         aclcheck_error(ACLCHECK_NO_PRIV, OBJECT_TABLE, get_rel_name(table));
     return table;
 }

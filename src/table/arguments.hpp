@@ -10,7 +10,9 @@ class Arguments : public pg::Arguments {
 
     /// A stream table that the current role owns.
     Oid own_stream_table(int number) const;
-    /// A stream table that the current role may read.
+    /// One that it owns, or that it may pause and refresh as an operator.
+    Oid operable_stream_table(int number) const;
+    /// One that it may read, or may watch as a viewer.
     Oid readable_stream_table(int number) const;
 };
 

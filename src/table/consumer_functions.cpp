@@ -1,6 +1,7 @@
 // The SQL functions of output delta consumers. Locks go in this order: the table's refresh lock, the table, the
 // consumer.
 #include "feed/instance.hpp"
+#include "pg/audit.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/snapshots.hpp"
@@ -156,6 +157,7 @@ Standing latest_standing(const Consumer &consumer, int64 through = INT64_MAX) {
 TRICKLE_SQL_FUNCTION(trickle_register_output_delta_consumer) {
     enum { stream_table, consumer_name, expected_contract_digest, start_position };
     require_writable("register_output_delta_consumer()");
+    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     const char *name = arguments.string(consumer_name);
@@ -308,6 +310,7 @@ TRICKLE_SQL_FUNCTION(trickle_ack_output_delta_resnapshot) {
 TRICKLE_SQL_FUNCTION(trickle_set_output_delta_consumer_state) {
     enum { consumer_id, state };
     require_writable("set_output_delta_consumer_state()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     auto wanted = static_cast<ConsumerState>(arguments.keyword(state, std::span(state_names, 3)));
     Consumer consumer = lock_own(arguments.get(consumer_id));
@@ -325,6 +328,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_output_delta_consumer_state) {
 TRICKLE_SQL_FUNCTION(trickle_set_output_delta_limits) {
     enum { stream_table, advisory_bytes, hard_bytes };
     require_writable("set_output_delta_limits()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     lock_table(table);
@@ -343,6 +347,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_output_delta_limits) {
 TRICKLE_SQL_FUNCTION(trickle_drop_output_delta_consumer) {
     enum { consumer_id, if_exists };
     require_writable("drop_output_delta_consumer()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     auto is_skipped = [&] { return arguments.flag(if_exists) && !find_own(arguments.get(consumer_id)); };
     if (!is_skipped())

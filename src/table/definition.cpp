@@ -1,5 +1,6 @@
 #include "table/definition.hpp"
 
+#include "pg/duties.hpp"
 #include "pg/locks.hpp"
 #include "pg/fence.hpp"
 #include "plan/purity.hpp"
@@ -107,6 +108,17 @@ void store_definition(const Definition &definition) {
          pg::text_array(definition.settings.span()), pg::text_or_null(definition.notify_channel),
          BoolGetDatum(definition.is_set_aside), BoolGetDatum(definition.is_external)});
     scheduler_hooks.tables_changed();
+}
+
+void require_operator(const Definition &definition) {
+    if (pg::owns(RelationRelationId, definition.table))
+        return;
+    if (!pg::has_duty(pg::Duty::Operator))
+        pg::require_owner(definition.table);
+    if (definition.is_external)
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("must be owner of EXTERNAL stream table \"%s\"", get_rel_name(definition.table)),
+                errhint("Its coordinator decides when it is refreshed, and an operator has no say."));
 }
 
 void lock_table(Oid table) {

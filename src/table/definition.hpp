@@ -42,6 +42,8 @@ Definition get_definition(Oid table);
 pg::Vector<Definition> all_definitions();
 void store_definition(const Definition &definition);
 void remove_definition(Oid table);
+/// Raises unless the current role owns the table, or is an operator and the table is not EXTERNAL.
+void require_operator(const Definition &definition);
 /// Keeps out refreshes and DROP.
 void lock_table(Oid table);
 

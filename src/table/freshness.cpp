@@ -31,7 +31,7 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
 }
 
 /// When the oldest change was made that the table does not show. Infinite if there is none.
-TimestampTz stale_since(Oid table, pg::Vector<Oid> &seen) {
+TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
     check_stack_depth();
     std::optional<State> state = seen.contains(table) ? std::nullopt : find_state(table);
     if (!state || !state->moment)
@@ -41,9 +41,9 @@ TimestampTz stale_since(Oid table, pg::Vector<Oid> &seen) {
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
     for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
         std::optional<feed::Backlog> backlog =
-            feed::measure_backlog(subscription.source, cursor, feed::latest_frontier());
-        since = std::min(
-            {since, backlog ? backlog->oldest.value_or(DT_NOEND) : refreshed, stale_since(subscription.source, seen)});
+            feed::measure_backlog(subscription.source, cursor, feed::latest_frontier(), max_batches);
+        since = std::min({since, backlog ? backlog->oldest.value_or(DT_NOEND) : refreshed,
+                          stale_since(subscription.source, max_batches, seen)});
     }
     // A change may be written long before its transaction commits.
     return std::max(since, refreshed);
@@ -59,9 +59,10 @@ pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits) {
 
 } // namespace trickle::table
 
+/// A rough answer goes by the first batch that waits in each source, and so costs the same whatever the backlog.
 TRICKLE_SQL_FUNCTION(trickle_stale_since) {
     trickle::pg::Vector<Oid> seen;
-    TimestampTz since = trickle::table::stale_since(PG_GETARG_OID(0), seen);
+    TimestampTz since = trickle::table::stale_since(PG_GETARG_OID(0), PG_GETARG_BOOL(1) ? 1 : INT64_MAX, seen);
     fcinfo->isnull = TIMESTAMP_IS_NOEND(since);
     PG_RETURN_TIMESTAMPTZ(since);
 }

@@ -1,5 +1,6 @@
 // The SQL functions that manage stream tables: arguments in, results out.
 #include "feed/method.hpp"
+#include "pg/audit.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
 #include "plan/explain.hpp"
@@ -76,6 +77,7 @@ void drop(Oid table, bool cascade) {
 TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
     enum { name, query, schedule, refresh_mode, initialize, orchestration_mode, key, if_not_exists, notify_channel };
     require_writable("create_stream_table()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     RangeVar *relation = makeRangeVarFromNameList(pg::parse_qualified_name(arguments.string(name)));
     Definition definition = {};
@@ -102,8 +104,12 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
 TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
     enum { stream_table, query, schedule, refresh_mode, status, key, notify_channel };
     require_writable("alter_stream_table()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
-    Oid table = arguments.own_stream_table(stream_table);
+    bool sets_only_status = std::ranges::none_of(std::array{query, schedule, refresh_mode, key, notify_channel},
+                                                 [&](int each) { return arguments.has(each); });
+    Oid table =
+        sets_only_status ? arguments.operable_stream_table(stream_table) : arguments.own_stream_table(stream_table);
     if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key))
         lock_with_upstream(table);
     lock_table(table);
@@ -132,13 +138,18 @@ TRICKLE_SQL_FUNCTION(trickle_refresh_stream_table) {
     Arguments arguments(fcinfo);
     Outcome outcome = refresh_for_user(DatumGetObjectId(arguments.get(stream_table)), arguments.flag(force_full),
                                        arguments.flag(upstream));
-    return pg::result_row(fcinfo, {Int64GetDatum(outcome.refresh_id), CStringGetTextDatum(action_name(outcome.action)),
-                                   pg::text_or_null(outcome.reason), Int64GetDatum(outcome.rows.inserted),
-                                   Int64GetDatum(outcome.rows.deleted), duration_datum(outcome)});
+    // An owner's plain refreshes are its data's traffic, and would fill a log that cannot be pruned.
+    if (GetUserId() != pg::owner_of(PG_GETARG_OID(stream_table)) || arguments.flag(force_full) || pg::http_client)
+        pg::audit(fcinfo);
+    return pg::result_row(
+        fcinfo, {Int64GetDatum(outcome.refresh_id), CStringGetTextDatum(action_name(outcome.action)),
+                 pg::text_or_null(pg::owns(RelationRelationId, PG_GETARG_OID(stream_table)) ? outcome.reason : nullptr),
+                 Int64GetDatum(outcome.rows.inserted), Int64GetDatum(outcome.rows.deleted), duration_datum(outcome)});
 }
 
 TRICKLE_SQL_FUNCTION(trickle_drop_stream_table) {
     enum { stream_table, cascade, if_exists };
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     bool exists = arguments.has(stream_table) && get_rel_name(PG_GETARG_OID(stream_table));
     if (exists || !arguments.flag(if_exists))
@@ -148,6 +159,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream_table) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_stream_table_by_name) {
     enum { stream_table, cascade, if_exists };
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     const char *name = arguments.string(stream_table);
     bool is_oid = *name && name[strspn(name, "0123456789")] == '\0';
@@ -163,7 +175,8 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream_table_by_name) {
 
 TRICKLE_SQL_FUNCTION(trickle_repair_stream_table) {
     require_writable("repair_stream_table()");
-    repair(Arguments(fcinfo).own_stream_table(0), Initiator::Manual);
+    pg::audit(fcinfo);
+    repair(Arguments(fcinfo).operable_stream_table(0), Initiator::Manual);
     PG_RETURN_VOID();
 }
 
@@ -203,6 +216,8 @@ TRICKLE_SQL_FUNCTION(trickle_set_capture) {
                 errmsg("table \"%s\" has no partitions", get_rel_name(relation)),
                 errhint("Create one first. Later ones are captured as the others are."));
     feed::set_method(relation, tables.span(), wanted);
+    // Last, since a new slot waits for every transaction that has written.
+    pg::audit(fcinfo);
     PG_RETURN_VOID();
 }
 

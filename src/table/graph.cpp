@@ -1,5 +1,6 @@
 // The SQL functions for contracts and for refreshing a graph.
 #include "feed/instance.hpp"
+#include "pg/audit.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "table/arguments.hpp"
@@ -126,6 +127,7 @@ class StrictRefresh final : public Graph {
 TRICKLE_SQL_FUNCTION(trickle_set_orchestration_mode) {
     enum { stream_table, mode };
     require_writable("set_orchestration_mode()");
+    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     bool is_external = arguments.keyword(mode, orchestration_names) == 1;

@@ -5,6 +5,7 @@
 #include "feed/pending.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
+#include "pg/progress.hpp"
 #include "pg/snapshots.hpp"
 #include "plan/fingerprint.hpp"
 #include "table/restore.hpp"
@@ -280,6 +281,7 @@ Outcome Group::run() {
         if (!member.is_refreshed)
             continue;
         request_.working_on = member.table;
+        pg::begin_progress(pg::Progress::Work::Refresh, member.table);
         Moment moment = moment_of(member);
         Finished refresh = update(*member.compiled, member.state, member.demand, request_.graph);
         if (!has_same_tables(member.compiled->circuit()))
@@ -334,6 +336,7 @@ Outcome refresh(Request &request) {
     MemoryContext context = pg::make_context("trickle refresh");
     ErrorContextCallback description{error_context_stack, describe_refresh, &request};
     error_context_stack = &description;
+    pg::begin_progress(pg::Progress::Work::Refresh, request.table);
     Outcome outcome = pg::in_context(context, [&] {
         for (int attempts = 1;; attempts++) {
             if (attempts > max_attempts)
@@ -346,6 +349,7 @@ Outcome refresh(Request &request) {
                 return *done;
         }
     });
+    pg::end_progress();
     error_context_stack = description.previous;
     outcome.reason = outcome.reason ? pstrdup(outcome.reason) : nullptr;
     MemoryContextDelete(context);
@@ -354,7 +358,7 @@ Outcome refresh(Request &request) {
 
 Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream) {
     require_writable("refresh_stream_table()");
-    pg::require_owner(get_definition(table).table);
+    require_operator(get_definition(table));
     Request request{table, with_upstream ? Upstream::All : Upstream::None};
     if (force_full)
         request.demand = {Action::Full, "force_full was set"};

@@ -1,7 +1,8 @@
 
--- Watching stream tables. A role sees those that it may read, and errors, which can quote data, of its own.
+-- Watching stream tables. A role sees those that it may read, and a viewer all. Errors can quote data, so only the
+-- owner sees those.
 
-CREATE FUNCTION trickle_store.stale_since(stream_table oid) RETURNS timestamptz
+CREATE FUNCTION trickle_store.stale_since(stream_table oid, is_rough boolean DEFAULT false) RETURNS timestamptz
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_stale_since';
 
 CREATE FUNCTION trickle_store.query_of(stream_table oid) RETURNS text
@@ -16,17 +17,25 @@ SELECT
     c.relowner AS owner,
     pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
 FROM pg_catalog.pg_class AS c
-WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT') OR pg_catalog.has_any_column_privilege(c.oid, 'SELECT');
+WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT') OR pg_catalog.has_any_column_privilege(c.oid, 'SELECT')
+    OR trickle_store.duty() IS NOT NULL;
 
-CREATE VIEW trickle.stream_tables WITH (security_barrier) AS
+CREATE VIEW trickle_store.table_status AS
 SELECT
-    d.stream_table::regclass AS stream_table,
+    d.stream_table,
     CASE
         WHEN d.is_suspended THEN 'SUSPENDED'
         WHEN s.last_error IS NOT NULL THEN 'ERROR'
         WHEN s.moment IS NULL THEN 'INITIALIZING'
         ELSE 'ACTIVE'
-    END AS status,
+    END AS status
+FROM trickle_store.definition AS d
+INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table;
+
+CREATE VIEW trickle.stream_tables WITH (security_barrier) AS
+SELECT
+    d.stream_table::regclass AS stream_table,
+    t.status,
     d.refresh_mode,
     d.schedule,
     CASE
@@ -44,6 +53,7 @@ SELECT
     CASE WHEN d.is_external THEN 'EXTERNAL' ELSE 'MANAGED' END AS orchestration_mode
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
+INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;
 COMMENT ON VIEW trickle.stream_tables IS 'each stream table, and how fresh it is';
 

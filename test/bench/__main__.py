@@ -11,6 +11,7 @@ from support import Cluster, interrupt_on_termination
 
 from . import (
     bulk,
+    control,
     hot_keys,
     latency,
     live,
@@ -41,6 +42,7 @@ MODULES = (
     memory,
     latency,
     live,
+    control,
 )
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
 # A benchmark may add SETTINGS of its own.

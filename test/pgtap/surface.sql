@@ -68,7 +68,10 @@ FROM (VALUES
     ('live_unsubscribe', 'resume_token text', 'void'),
     ('create_property_graph', 'definition text, if_not_exists boolean', 'regclass'),
     ('drop_property_graph', 'name text, if_exists boolean', 'void'),
-    ('graph_sql', 'query text', 'text')
+    ('graph_sql', 'query text', 'text'),
+    ('health', '', 'TABLE(severity text, component text, object text, problem text, next_step text)'),
+    ('create_access_token', $$role regrole, ttl interval DEFAULT '01:00:00'::interval, scope jsonb DEFAULT '{}'$$, 'text'),
+    ('revoke_access_token', 'token text', 'void')
 ) AS expected (name, arguments, result);
 
 SELECT has_column('trickle', view, name, view || '.' || name)

@@ -119,6 +119,8 @@ def capture_of(session: Session, source: str = "item") -> str:
 
 def inventory(session: Session) -> dict[str, int]:
     """The number of rows in each catalog that a stream table adds to: the server's, and the extension's."""
-    own = session.rows("SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname LIKE 'trickle%'")
+    own = session.rows(
+        "SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname LIKE 'trickle%' AND tablename <> 'audit'"
+    )
     catalogs = ["pg_class", "pg_type", "pg_trigger", "pg_rewrite", "pg_depend", "pg_constraint", "pg_event_trigger"]
     return {name: session.value(f"SELECT count(*) FROM {name}") for name in catalogs + [name for (name,) in own]}

@@ -3,7 +3,7 @@
 
 #include "pg/values.hpp"
 
-namespace trickle::live {
+namespace trickle::pg {
 
 class Packer {
   public:
@@ -12,7 +12,7 @@ class Packer {
         auto size = field.data() ? static_cast<int32>(field.size()) : -1;
         appendBinaryStringInfo(out_, reinterpret_cast<const char *>(&size), sizeof size);
         if (!field.empty())
-            pg::append(out_, field);
+            append(out_, field);
         return *this;
     }
     Packer &operator<<(const char *string) { return *this << (string ? std::string_view(string) : std::string_view()); }
@@ -62,4 +62,4 @@ class Unpacker {
     std::string_view rest_;
 };
 
-} // namespace trickle::live
+} // namespace trickle::pg

@@ -1,0 +1,1 @@
+../../src/control/http/web/trickle-live.js

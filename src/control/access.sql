@@ -1,0 +1,40 @@
+
+-- Access tokens, and the one operation that has no layer of its own.
+
+CREATE TABLE trickle_store.access_token (
+    -- SHA-256 of the token, which is not stored.
+    digest bytea PRIMARY KEY,
+    role_id oid NOT NULL,
+    created_by oid NOT NULL,
+    created_at timestamptz NOT NULL,
+    expires_at timestamptz NOT NULL,
+    scope jsonb NOT NULL
+);
+CREATE INDEX access_token_by_expiry ON trickle_store.access_token (expires_at);
+
+CREATE FUNCTION trickle.create_access_token(role regrole, ttl interval DEFAULT '1 hour', scope jsonb DEFAULT '{}')
+RETURNS text
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_access_token';
+COMMENT ON FUNCTION trickle.create_access_token IS 'make a token with which HTTP requests run as a role';
+
+CREATE FUNCTION trickle.revoke_access_token(token text) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_revoke_access_token';
+COMMENT ON FUNCTION trickle.revoke_access_token IS 'end an access token, given it or its id';
+
+CREATE VIEW trickle.access_tokens WITH (security_barrier) AS
+SELECT
+    pg_catalog.encode(pg_catalog.substr(digest, 1, 12), 'hex') AS token_id,
+    role_id::regrole AS role_name,
+    created_by::regrole AS created_by,
+    created_at,
+    expires_at,
+    scope ->> 'live_query' AS live_query
+FROM trickle_store.access_token
+WHERE expires_at > pg_catalog.clock_timestamp()
+    AND (pg_catalog.pg_has_role(created_by, 'USAGE') OR trickle_store.duty() = 'trickle_admin');
+GRANT SELECT ON trickle.access_tokens TO public;
+COMMENT ON VIEW trickle.access_tokens IS 'the access tokens that are in force';
+
+CREATE FUNCTION trickle.drop_slot(confirm text) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_slot';
+COMMENT ON FUNCTION trickle.drop_slot IS 'give up the replication slot, and capture by triggers instead';

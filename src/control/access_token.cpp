@@ -1,0 +1,136 @@
+#include "control/access_token.hpp"
+
+#include "control/http_module.hpp"
+#include "control/shared.hpp"
+#include "live/subscriber.hpp"
+#include "pg/audit.hpp"
+#include "pg/catalog.hpp"
+#include "relay/arguments.hpp"
+#include "table/refresh.hpp"
+
+namespace trickle::control {
+
+namespace {
+
+constexpr pg::Catalog access_tokens("access_token");
+constexpr pg::Catalog access_tokens_by_expiry("access_token", "access_token_by_expiry");
+enum TokenColumn { token_digest, token_role, token_creator, token_creation, token_expiry, token_scope };
+
+constexpr const char *scope_keys[] = {"live_query", "parameters", "settings"};
+/// Of the digest, which give the token's id.
+constexpr std::size_t token_id_bytes = 12;
+
+const char *hex_of(std::string_view bytes) {
+    char *digits = pg::make_array<char>(2 * bytes.size() + 1);
+    hex_encode(bytes.data(), bytes.size(), digits);
+    return digits;
+}
+
+const char *id_of(Datum digest) {
+    return hex_of(pg::payload(digest).substr(0, token_id_bytes));
+}
+
+bool has_expired(const pg::Row &row) {
+    return DatumGetTimestampTz(row[token_expiry]) <= GetCurrentTimestamp();
+}
+
+/// So that a slip shows here, and not in a browser.
+void check_scope(const relay::Options &scope) {
+    // Null would otherwise pin nothing, which is how an unset variable would give a browser its choice.
+    for (const char *key : scope.keys())
+        if (!scope.has(key))
+            relay::Options::refuse(key, "Give a value, or leave the key out.");
+    if (scope.has("parameters") && (!scope.has("live_query") || *scope.json("parameters").source != '['))
+        relay::Options::refuse("parameters", "Give an array, and name the live query too.");
+    if (scope.has("settings") && !scope.has_object("settings"))
+        relay::Options::refuse("settings", "Give an object, as in {\"app.tenant\": \"acme\"}.");
+    relay::Options settings = scope.object("settings").value_or(relay::Options::none());
+    std::optional<live::Definition> query;
+    if (const char *name = scope.string("live_query"))
+        query = live::get_definition(name);
+    for (const char *name : settings.keys())
+        if (!settings.has(name) || (query && std::ranges::none_of(query->scope_settings, [&](const char *own) {
+                                        return pg_strcasecmp(own, name) == 0;
+                                    })))
+            relay::Options::refuse(
+                "settings", psprintf("Setting \"%s\" is null, or is not among the live query's scope_settings.", name));
+}
+
+/// Each new token clears away more than one, so they never pile up.
+void remove_some_expired() {
+    for (int i = 0; i < 4; i++)
+        if (std::optional<pg::Row> oldest = access_tokens_by_expiry.nearest({TimestampTzGetDatum(DT_NOBEGIN)});
+            oldest && has_expired(*oldest) && access_tokens.try_lock(*oldest))
+            access_tokens.remove({(*oldest)[token_digest]});
+}
+
+std::optional<pg::Row> find_by_id(const char *id) {
+    if (strlen(id) != 2 * token_id_bytes || strspn(id, "0123456789abcdef") != strlen(id))
+        return std::nullopt;
+    std::optional<pg::Row> row = access_tokens.nearest(
+        {DirectFunctionCall2(binary_decode, CStringGetTextDatum(id), CStringGetTextDatum("hex"))});
+    return row && strcmp(id_of((*row)[token_digest]), id) == 0 ? row : std::nullopt;
+}
+
+} // namespace
+
+std::optional<AccessToken> find_access_token(std::string_view token) {
+    std::optional<pg::Row> row = access_tokens.find({pg::sha256(token)});
+    if (!row || has_expired(*row) || !SearchSysCacheExists1(AUTHOID, row->oid(token_role)) ||
+        !pg::may_set_role(row->oid(token_creator), row->oid(token_role)))
+        return std::nullopt;
+    return AccessToken{row->oid(token_role), relay::Options((*row)[token_scope])};
+}
+
+bool has_access_tokens() {
+    return access_tokens_by_expiry.nearest({TimestampTzGetDatum(GetCurrentTimestamp())}).has_value();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_create_access_token) {
+    enum { role, ttl, scope };
+    table::require_writable("create_access_token()");
+    relay::Arguments arguments(fcinfo);
+    Oid own_role = DatumGetObjectId(arguments.get(role));
+    if (const char *name = GetUserNameFromId(own_role, false); !pg::may_set_role(GetUserId(), own_role))
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("permission denied to make an access token for role \"%s\"", name),
+                errhint("That takes the right to SET ROLE to it."));
+    TimestampTz expires_at = arguments.deadline(ttl);
+    relay::Options own_scope = arguments.options(scope, scope_keys);
+    check_scope(own_scope);
+
+    char secret[32];
+    if (!pg_strong_random(secret, sizeof secret))
+        ereport(ERROR, errcode(ERRCODE_SYSTEM_ERROR), errmsg("could not draw random bytes"),
+                errhint("Check the system's source of them."));
+    const char *token = psprintf("%s%u_%s", access_token_prefix.data(), MyDatabaseId, hex_of({secret, sizeof secret}));
+    Datum digest = pg::sha256(token);
+    remove_some_expired();
+    access_tokens.insert({digest, own_role, GetUserId(), TimestampTzGetDatum(GetCurrentTimestamp()),
+                          TimestampTzGetDatum(expires_at), own_scope.datum()});
+    pg::audit({GetUserId(), "create_access_token", id_of(digest), "DONE",
+               pg::Json::object({{"role", pg::Json::string(GetUserNameFromId(own_role, false))},
+                                 {"expires_at", pg::Json::string(timestamptz_to_str(expires_at))},
+                                 {"live_query", pg::Json::string(own_scope.string("live_query"))}})});
+    enlist_database();
+    return CStringGetTextDatum(token);
+}
+
+/// Whoever has a token may end it. Its id does for its maker, and for an admin.
+TRICKLE_SQL_FUNCTION(trickle_revoke_access_token) {
+    table::require_writable("revoke_access_token()");
+    const char *given = pg::Arguments(fcinfo).string(0);
+    std::optional<pg::Row> row = find_by_id(given);
+    if (row && !has_privs_of_role(GetUserId(), row->oid(token_creator)))
+        pg::require_duty(pg::Duty::Admin, "revoke another role's access token");
+    if (row = row ? row : access_tokens.find({pg::sha256(given)}); !row) {
+        ereport(NOTICE, errmsg("there is no such access token, skipping"));
+        PG_RETURN_VOID();
+    }
+    if (access_tokens.try_lock(*row, LockWaitBlock))
+        access_tokens.remove({(*row)[token_digest]});
+    pg::audit({GetUserId(), "revoke_access_token", id_of((*row)[token_digest]), "DONE", {"{}"}});
+    PG_RETURN_VOID();
+}
+
+} // namespace trickle::control

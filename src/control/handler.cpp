@@ -1,0 +1,201 @@
+// The process that answers the HTTP server's jobs in one database. It keeps nothing from one call to the next.
+#include "control/pool.hpp"
+#include "control/routes.hpp"
+#include "pg/audit.hpp"
+#include "pg/catalog.hpp"
+#include "pg/fence.hpp"
+#include "pg/packing.hpp"
+#include "pg/roles.hpp"
+#include "scheduler/process.hpp"
+#include "table/compiled.hpp"
+
+extern "C" {
+#include "mb/pg_wchar.h"
+}
+
+namespace trickle::control {
+
+namespace {
+
+using HttpCall = Call<std::string_view>;
+
+/// After either, the rest of a job's calls are left for another.
+constexpr core::Microseconds answer_time = 100 * core::millisecond;
+constexpr std::size_t answer_size = std::size_t{1024} * 1024;
+constexpr int read_timeout_milliseconds = 20'000, action_timeout_milliseconds = 3'600'000;
+
+int status_for(int code) {
+    switch (code) {
+    case ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION:
+        return 401;
+    case ERRCODE_INSUFFICIENT_PRIVILEGE:
+        return 403;
+    case ERRCODE_UNDEFINED_OBJECT:
+    case ERRCODE_UNDEFINED_TABLE:
+        return 404;
+    case pg::invalid_resume_token:
+        return 400;
+    case pg::live_quota_exceeded:
+        return 429;
+    case pg::requery_timed_out:
+    case ERRCODE_LOCK_NOT_AVAILABLE:
+        return 503;
+    default:
+        break;
+    }
+    switch (ERRCODE_TO_CATEGORY(code)) {
+    case ERRCODE_DATA_EXCEPTION:
+    case ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION:
+    case ERRCODE_PROGRAM_LIMIT_EXCEEDED:
+        return 400;
+    case ERRCODE_TRANSACTION_ROLLBACK:
+    case ERRCODE_OPERATOR_INTERVENTION:
+    case ERRCODE_INSUFFICIENT_RESOURCES:
+        return 503;
+    case ERRCODE_INTERNAL_ERROR:
+    case ERRCODE_SYSTEM_ERROR:
+        return 500;
+    default:
+        return 409;
+    }
+}
+
+const char *from_client(std::string_view text) {
+    return pg_any_to_server(pnstrdup(text.data(), text.size()), static_cast<int>(text.size()), PG_UTF8);
+}
+
+std::string_view for_client(std::string_view text) {
+    const char *converted = pg_server_to_any(text.data(), static_cast<int>(text.size()), PG_UTF8);
+    return converted == text.data() ? text : converted;
+}
+
+/// What a client has sent, in a form that any database can store.
+const char *printable(std::string_view text) {
+    constexpr std::size_t max_size = 200;
+    StringInfo shown = makeStringInfo();
+    for (unsigned char c : text.substr(0, max_size))
+        c<' ' || c> '~' ? appendStringInfo(shown, "%%%02X", c) : appendStringInfoChar(shown, static_cast<char>(c));
+    return shown->data;
+}
+
+/// The message is left out, since it can quote data.
+void record_refusal(const HttpCall &call, int status, const ErrorData *error) {
+    bool is_action = call.method == "POST" && error;
+    pg::Json details =
+        pg::Json::object({{"status", pg::Json::number(status)},
+                          {"sqlstate", pg::Json::string(error ? unpack_sql_state(error->sqlerrcode) : nullptr)},
+                          {"request", pg::Json::string(is_action ? printable(call.argument) : nullptr)},
+                          {"unrecorded_before", pg::Json::number(call.unrecorded)}});
+    pg::try_transaction([&] {
+        if (pg::hold_extension())
+            pg::audit(
+                {find_access_token(call.access_token).value_or(AccessToken{InvalidOid, relay::Options::none()}).role,
+                 printable(call.method), printable(call.path), status < 500 ? "REFUSED" : "FAILED", details});
+    });
+}
+
+Response respond(const HttpCall &call) {
+    std::optional<AccessToken> token = pg::hold_extension() ? find_access_token(call.access_token) : std::nullopt;
+    if (!token)
+        ereport(ERROR, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
+                errmsg("the access token is unknown, expired or revoked"),
+                errhint("Get one from trickle.create_access_token()."));
+    enlist_database();
+    pg::become(token->role);
+    Request request{from_client(call.method),        from_client(call.path), from_client(call.argument),
+                    from_client(call.last_event_id), call.is_poll != 0,      *token};
+    Response response = {};
+    pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
+                     [&] { response = route(request); });
+    response.body = for_client(response.body);
+    return response;
+}
+
+Response answer(const HttpCall &call) {
+    pg::http_client = printable(call.client);
+    if (call.refusal != 0)
+        return record_refusal(call, static_cast<int>(call.refusal), nullptr), Response{call.refusal};
+    MemoryContext context = CurrentMemoryContext;
+    Response response = {};
+    pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", printable(call.method), printable(call.path)));
+    ErrorData *error = pg::try_transaction([&] {
+        table::free_evicted_plans();
+        response = pg::in_context(context, [&] { return respond(call); });
+    });
+    pg::become(InvalidOid);
+    QueryCancelPending = false;
+    if (error == nullptr)
+        return response;
+
+    int status = status_for(error->sqlerrcode);
+    if (status == 500)
+        ereport(WARNING, errcode(error->sqlerrcode), errmsg("could not answer an HTTP request: %s", error->message));
+    if (call.unrecorded >= 0 && !(call.is_poll && status == 503))
+        record_refusal(call, status, error);
+    response = {status, json_type,
+                pg::Json::object({{"sqlstate", pg::Json::string(unpack_sql_state(error->sqlerrcode))},
+                                  {"message", pg::Json::string(error->message)},
+                                  {"hint", pg::Json::string(error->hint)}})
+                    .source};
+    pg::try_transaction([&] { response.body = pg::in_context(context, [&] { return for_client(response.body); }); });
+    return response;
+}
+
+std::string_view answer_all(std::string_view job) {
+    pg::Packer replies;
+    MemoryContext scratch = pg::make_context("trickle http call");
+    core::Microseconds end = pg::now() + answer_time;
+    pg::Unpacker in(job);
+    do {
+        HttpCall call = {};
+        call.each_field([&](auto &field) {
+            if constexpr (std::is_same_v<decltype(field), int64_t &>)
+                field = in.number();
+            else
+                field = in.bytes();
+        });
+        pg::in_context(scratch, [&] { return answer(call); }).each_field([&](auto field) { replies << field; });
+        MemoryContextReset(scratch);
+    } while (!in.at_end() && pg::now() < end && replies.bytes().size() < answer_size);
+    pgstat_report_activity(STATE_IDLE, nullptr);
+    pgstat_report_stat(false);
+    return replies.bytes();
+}
+
+} // namespace
+
+} // namespace trickle::control
+
+extern "C" PGDLLEXPORT void trickle_handler_main(Datum) {
+    using namespace trickle;
+    using namespace trickle::control;
+    scheduler::Assignment own = scheduler::own_assignment();
+    // Before connecting, so that a command which needs the database to itself can find this process.
+    scheduler::with_mutex([&] { http_shared->handlers[own.slot].database = own.database; });
+    scheduler::enter(http_shared->handlers[own.slot].process);
+    dsm_segment *segment = dsm_attach(own.ticket);
+    if (segment == nullptr)
+        return;
+    auto *memory = static_cast<char *>(dsm_segment_address(segment));
+    auto *jobs = reinterpret_cast<shm_mq *>(memory), *answers = reinterpret_cast<shm_mq *>(memory + handler_queue_size);
+    shm_mq_set_receiver(jobs, MyProc);
+    shm_mq_set_sender(answers, MyProc);
+    MemoryContextSwitchTo(TopMemoryContext);
+    shm_mq_handle *in = shm_mq_attach(jobs, segment, nullptr), *out = shm_mq_attach(answers, segment, nullptr);
+    pg::connect(own.database);
+    SetConfigOption("lock_timeout", "5s", PGC_SUSET, PGC_S_OVERRIDE);
+    SetConfigOption("search_path", "pg_catalog, pg_temp", PGC_SUSET, PGC_S_SESSION);
+
+    for (MemoryContextSwitchTo(pg::make_context("trickle http job"));; MemoryContextReset(CurrentMemoryContext)) {
+        Size size;
+        void *job;
+        shm_mq_result result = shm_mq_receive(in, &size, &job, true);
+        if (result == SHM_MQ_SUCCESS) {
+            std::string_view replies = answer_all({static_cast<const char *>(job), size});
+            result = shm_mq_send(out, replies.size(), replies.data(), false, true);
+        }
+        if (result == SHM_MQ_DETACHED)
+            return;
+        pg::sleep_until(result == SHM_MQ_SUCCESS ? 0 : core::Agenda::never);
+    }
+}

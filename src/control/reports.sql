@@ -1,0 +1,106 @@
+
+-- What the HTTP server answers with. It calls these by their OIDs, as the role of the request.
+
+CREATE VIEW trickle_store.node AS
+SELECT
+    id, 'source' AS kind, name, method AS state, NULL::interval AS lag,
+    pg_catalog.jsonb_build_object('buffer_bytes', bytes) AS facts
+FROM trickle_store.watched_source
+WHERE method <> 'REFRESH'
+UNION ALL
+SELECT
+    id, 'stream_table' AS kind, name, status, lag,
+    pg_catalog.jsonb_build_object(
+        'oid', stream_table, 'schedule', schedule, 'is_external', is_external, 'refreshes', refresh_count,
+        'last_refresh_seconds', extract(EPOCH FROM last_duration)
+    ) AS facts
+FROM trickle_store.watched_table
+UNION ALL
+SELECT id, 'output_consumer' AS kind, name, state, lag, pg_catalog.jsonb_build_object('queued_bytes', bytes) AS facts
+FROM trickle_store.watched_output_consumer
+UNION ALL
+SELECT id, 'stream' AS kind, name, status, NULL AS lag, pg_catalog.jsonb_build_object('head', head_position) AS facts
+FROM trickle_store.watched_stream
+UNION ALL
+SELECT
+    id, kind, name, state, lag,
+    pg_catalog.jsonb_build_object(
+        'stream', stream_name, 'own_name', own_name, 'queued_transactions', queued_transactions,
+        'queued_bytes', queued_bytes, 'poison_change', poison_change, 'quarantined', quarantined
+    ) AS facts
+FROM trickle_store.watched_group
+UNION ALL
+SELECT
+    id, 'live_query' AS kind, name, CASE WHEN has_failed THEN 'ERROR' ELSE 'ACTIVE' END AS state, lag,
+    pg_catalog.jsonb_build_object(
+        'subscriptions', subscriptions, 'full_requeries', full_requeries, 'key_requeries', key_requeries
+    ) AS facts
+FROM trickle_store.watched_live_query;
+
+CREATE VIEW trickle_store.edge AS
+SELECT
+    CASE WHEN o.method = 'REFRESH' THEN 'stream_table:' ELSE 'source:' END || s.source AS upstream,
+    coalesce(
+        'live_query:' || q.name COLLATE pg_catalog."default",
+        CASE WHEN s.ordered_since IS NULL THEN 'stream_table:' ELSE 'stream:' END || s.consumer
+    ) AS downstream
+FROM trickle_store.subscription AS s
+INNER JOIN trickle_store.source AS o ON s.source = o.source
+LEFT JOIN trickle_store.live_query AS q ON s.consumer = q.consumer
+UNION ALL
+SELECT 'stream_table:' || stream_table AS upstream, 'output_consumer:' || id AS downstream
+FROM trickle_store.output_consumer
+UNION ALL
+SELECT
+    'stream:' || stream AS upstream,
+    CASE WHEN reader IS NOT NULL THEN 'sync:' WHEN handler IS NULL THEN 'group:' ELSE 'transformation:' END
+    || id AS downstream
+FROM trickle_control.consumer_group;
+
+GRANT SELECT ON trickle_store.node, trickle_store.edge TO public;
+
+CREATE FUNCTION trickle_store.overview() RETURNS text
+LANGUAGE sql VOLATILE
+SET jit = off
+RETURN pg_catalog.jsonb_build_object(
+    'database', pg_catalog.current_database(),
+    'role', current_user,
+    'duty', trickle_store.duty(),
+    'now', extract(EPOCH FROM pg_catalog.clock_timestamp()),
+    'slot', (
+        SELECT pg_catalog.jsonb_build_object('name', o.slot_name, 'held_bytes', o.held_wal)
+        FROM trickle_store.observe_server() AS o
+        WHERE EXISTS (SELECT 1 FROM pg_catalog.pg_replication_slots AS r WHERE r.slot_name = o.slot_name)
+    ),
+    'findings', (SELECT coalesce(pg_catalog.jsonb_agg(f), '[]') FROM trickle_store.findings() AS f),
+    'nodes', (
+        SELECT coalesce(pg_catalog.jsonb_agg(
+            n.facts || pg_catalog.jsonb_build_object(
+                'id', n.id, 'kind', n.kind, 'name', n.name, 'state', n.state, 'lag', extract(EPOCH FROM n.lag)
+            ) ORDER BY n.name, n.id
+        ), '[]')
+        FROM trickle_store.node AS n
+        WHERE n.name IS NOT NULL
+    ),
+    'edges', (
+        SELECT coalesce(pg_catalog.jsonb_agg(ARRAY[e.upstream, e.downstream] ORDER BY e.upstream, e.downstream), '[]')
+        FROM trickle_store.edge AS e
+    )
+)::text;
+
+CREATE FUNCTION trickle_store.table_report(stream_table oid) RETURNS text
+LANGUAGE sql VOLATILE STRICT
+RETURN pg_catalog.jsonb_build_object(
+    'explain', ARRAY(SELECT trickle.explain_stream_table(table_report.stream_table)),
+    'query', (SELECT t.query FROM trickle.stream_tables AS t WHERE t.stream_table = table_report.stream_table),
+    'history', ARRAY(
+        SELECT pg_catalog.jsonb_build_object(
+            'at', extract(EPOCH FROM h.started_at), 'seconds', extract(EPOCH FROM h.duration), 'action', h.action,
+            'initiated_by', h.initiated_by, 'rows_inserted', h.rows_inserted, 'rows_deleted', h.rows_deleted,
+            'note', coalesce(h.error, h.reason)
+        )
+        FROM trickle.refresh_history AS h
+        WHERE h.stream_table = table_report.stream_table
+        ORDER BY h.refresh_id
+    )
+)::text;

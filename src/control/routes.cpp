@@ -1,0 +1,90 @@
+#include "control/routes.hpp"
+
+#include "pg/catalog.hpp"
+#include "pg/ddl.hpp"
+#include "pg/duties.hpp"
+
+namespace trickle::control {
+
+namespace {
+
+struct Action {
+    std::string_view kind;
+    std::string_view name;
+    /// $1 is the target, $2 its stream or its poison change, and $3 the confirmation.
+    const char *call;
+};
+
+/// The functions decide who may do what, and keep the audit log.
+constexpr Action actions[] = {
+    {"stream_table", "pause", "alter_stream_table($1::regclass, status => 'SUSPENDED')"},
+    {"stream_table", "resume", "alter_stream_table($1::regclass, status => 'ACTIVE')"},
+    {"stream_table", "refresh", "refresh_stream_table($1::regclass)"},
+    {"stream_table", "repair", "repair_stream_table($1::regclass)"},
+    {"group", "pause", "alter_group($2, $1, 'PAUSED')"},
+    {"group", "resume", "alter_group($2, $1, 'ACTIVE')"},
+    {"group", "rewind", "reset_group($2, $1, 'EARLIEST', $3)"},
+    {"group", "reseed", "reset_group($2, $1, 'SNAPSHOT', $3)"},
+    {"group", "remove", "drop_group($2, $1, confirm => $3)"},
+    {"transformation", "pause", "alter_transformation($1, 'PAUSED')"},
+    {"transformation", "resume", "alter_transformation($1, 'ACTIVE')"},
+    {"transformation", "retry", "resolve_poison($1, $2, 'RETRY')"},
+    {"transformation", "quarantine", "resolve_poison($1, $2, 'QUARANTINE')"},
+    {"sync", "pause", "alter_sync($1, status => 'PAUSED')"},
+    {"sync", "resume", "alter_sync($1, status => 'ACTIVE')"},
+    {"sync", "retry", "resolve_poison($1, $2, 'RETRY')"},
+    {"sync", "quarantine", "resolve_poison($1, $2, 'QUARANTINE')"},
+    {"slot", "drop", "drop_slot($3)"},
+};
+
+Response act(const Request &request) {
+    constexpr const char *members[] = {"kind", "action", "target", "stream", "change_id", "confirm"};
+    relay::Options body(pg::Json{request.argument}.jsonb(), members);
+    auto text = [&](const char *key) { return body.has(key) ? body.text(key) : ""; };
+    const Action *action = std::ranges::find_if(
+        actions, [&](const Action &each) { return each.kind == text("kind") && each.name == text("action"); });
+    if (action == std::end(actions))
+        relay::Options::refuse("action", "The manual's page on the dashboard lists the actions for each kind.");
+
+    // Unlike what our processes do by themselves, this would not be done again after a crash.
+    set_config_option("synchronous_commit", "on", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+    Oid types[] = {TEXTOID, TEXTOID, TEXTOID};
+    Datum values[] = {CStringGetTextDatum(text("target")),
+                      CStringGetTextDatum(text(body.has("change_id") ? "change_id" : "stream")),
+                      CStringGetTextDatum(text("confirm"))};
+    const char *statement = psprintf("SELECT trickle.%s", action->call);
+    SPI_connect();
+    SPI_execute_with_args(statement, std::size(values), types, values, nullptr, false, 0);
+    SPI_finish();
+    return {200, json_type, "{}"};
+}
+
+/// The role cannot name our private functions.
+Response report(std::string_view content_type, const char *function) {
+    return {200, content_type, pg::payload(OidFunctionCall0(pg::find_function(pg::store_schema, function, {})))};
+}
+
+} // namespace
+
+Response route(const Request &request) {
+    std::string_view path = request.path;
+    if (path.starts_with(live_path))
+        return follow_live_query(request);
+    if (!request.token.scope.keys().empty())
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE), errmsg("this access token is only for live queries"),
+                errhint("Make one with no scope."));
+    pg::require_duty(pg::Duty::Viewer, "watch trickle over HTTP");
+    if (path == "/metrics")
+        return report("text/plain; version=0.0.4; charset=utf-8", "metrics");
+    if (path == "/api/overview")
+        return report(json_type, "overview");
+    if (path == "/api/action")
+        return act(request);
+    if (path != "/api/table")
+        elog(ERROR, "the HTTP module has passed on a path that is no route");
+    Datum table = DirectFunctionCall1(regclassin, CStringGetDatum(request.argument));
+    return {200, json_type,
+            pg::payload(OidFunctionCall1(pg::find_function(pg::store_schema, "table_report", {OIDOID}), table))};
+}
+
+} // namespace trickle::control

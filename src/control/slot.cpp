@@ -1,0 +1,31 @@
+#include "feed/slot.hpp"
+#include "feed/method.hpp"
+#include "pg/arguments.hpp"
+#include "pg/audit.hpp"
+#include "pg/duties.hpp"
+#include "table/refresh.hpp"
+
+namespace trickle::control {
+
+/// The decoder drops a slot that nobody wants, so this takes effect at commit, and loses only what cannot be decoded.
+TRICKLE_SQL_FUNCTION(trickle_drop_slot) {
+    table::require_writable("drop_slot()");
+    pg::require_duty(pg::Duty::Admin, "drop the replication slot");
+    pg::Arguments arguments(fcinfo);
+    if (!feed::is_wal_wanted() &&
+        std::ranges::count(feed::own_slots().span(), MyDatabaseId, &feed::OwnSlot::database) == 0)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("this database has no replication slot of trickle's"),
+                errhint("Only WAL capture has one."));
+    if (strcmp(arguments.string(0), feed::slot_name()) != 0)
+        arguments.refuse(0, "it is not the slot's name",
+                         "Every table that is captured from the WAL would go back to triggers. To confirm it, give the "
+                         "name from pg_replication_slots.");
+    for (const feed::Source &source : feed::all_sources())
+        if (source.wants_wal && pg::exists(source.relation))
+            feed::set_method(source.relation, {&source.relation, 1}, feed::Method::Trigger);
+    feed::ask_for_decoder();
+    pg::audit(fcinfo);
+    PG_RETURN_VOID();
+}
+
+} // namespace trickle::control
