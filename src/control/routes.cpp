@@ -11,16 +11,17 @@ namespace {
 struct Action {
     std::string_view kind;
     std::string_view name;
-    /// $1 is the target, $2 its stream or its poison change, and $3 the confirmation.
+    /// $1 is the target, $2 its stream or its poison change, and $3 the confirmation. A table is given by name or by
+    /// OID, which a cast from text does not take.
     const char *call;
 };
 
 /// The functions decide who may do what, and keep the audit log.
 constexpr Action actions[] = {
-    {"stream_table", "pause", "alter_stream_table($1::regclass, status => 'SUSPENDED')"},
-    {"stream_table", "resume", "alter_stream_table($1::regclass, status => 'ACTIVE')"},
-    {"stream_table", "refresh", "refresh_stream_table($1::regclass)"},
-    {"stream_table", "repair", "repair_stream_table($1::regclass)"},
+    {"stream_table", "pause", "alter_stream_table(regclassin($1::cstring), status => 'SUSPENDED')"},
+    {"stream_table", "resume", "alter_stream_table(regclassin($1::cstring), status => 'ACTIVE')"},
+    {"stream_table", "refresh", "refresh_stream_table(regclassin($1::cstring))"},
+    {"stream_table", "repair", "repair_stream_table(regclassin($1::cstring))"},
     {"group", "pause", "alter_group($2, $1, 'PAUSED')"},
     {"group", "resume", "alter_group($2, $1, 'ACTIVE')"},
     {"group", "rewind", "reset_group($2, $1, 'EARLIEST', $3)"},
