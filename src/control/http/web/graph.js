@@ -4,7 +4,7 @@ import { html, seconds, svg } from "./dom.js";
 /** @typedef {import("./server.js").Item} Item */
 /** @typedef {{item: Item, column: number, row: number, up: Place[], down: Place[], button: HTMLElement}} Place */
 
-const [WIDTH, HEIGHT, COLUMN, ROW] = [184, 46, 228, 56];
+const [WIDTH, HEIGHT, COLUMN, ROW] = [164, 46, 196, 58];
 
 /** @param {Item} item */
 export const kindOf = (item) => item.kind.replace("_", " ");
@@ -14,7 +14,9 @@ export const shortName = (item) => item.name.replace(/^public\./, "");
 /** @param {Item} item */
 function caption(item) {
   const state = item.state === "ACTIVE" ? [] : [item.state.toLowerCase().replace("_", " ")];
-  return [kindOf(item), ...state, ...(item.lag ? [seconds(item.lag)] : [])].join(" · ");
+  // Room is short, and trouble matters more than the kind.
+  const kind = state.length > 0 && item.severity !== "OK" ? [] : [kindOf(item)];
+  return [...kind, ...state, ...(item.lag ? [seconds(item.lag)] : [])].join(" · ");
 }
 
 /**
