@@ -130,7 +130,6 @@ void apply_scope(const Definition &definition, const Scope &scope) {
         if (pg::is_background() && !pg::setting_in(scope.settings.span(), name))
             pg::set_locally(name, "");
     pg::set_locally("row_security", "on");
-    pg::set_locally("transaction_read_only", "on");
     // Each requery would compile anew.
     pg::set_locally("jit", "off");
 }

@@ -13,8 +13,7 @@ struct Scope {
 
     static Scope of_session(const Definition &definition);
     /// For tokens. A scope setting that is not set counts as empty here: behind a pool, which of the two a session
-    /// shows
-    /// depends on who has used it before.
+    /// shows depends on who has used it before.
     Datum digest(const Definition &definition) const;
 };
 
@@ -25,7 +24,10 @@ template <class Work>
 void run_in_scope(const Definition &definition, const Scope &scope, Work work) {
     pg::run_as(scope.role, [&] {
         apply_scope(definition, scope);
+        // From PostgreSQL 16 the setting cannot be changed for a while. An abort puts the variable back.
+        bool was_read_only = std::exchange(XactReadOnly, true);
         work();
+        XactReadOnly = was_read_only;
     });
 }
 

@@ -10,13 +10,20 @@ const ACTIONS = {
   pause: { label: "Pause", consequence: "It falls behind until it is resumed. Its changes are kept for it." },
   resume: { label: "Resume", consequence: "It goes on from where it stopped." },
   refresh: { label: "Refresh", consequence: "It is brought up to date now, with the stream tables that it reads." },
-  repair: { label: "Repair", consequence: "Its capture is mended, and it is built anew. That takes as long as its query." },
+  repair: {
+    label: "Repair",
+    consequence: "Its capture is mended, and it is built anew. That takes as long as its query.",
+  },
   retry: { label: "Retry", consequence: "The change that stopped it is tried again." },
   quarantine: { label: "Quarantine", consequence: "The change that stopped it is set aside, and it goes on without." },
   rewind: { label: "Rewind", consequence: "Its readers get every retained change again.", isGrave: true },
   reseed: { label: "Reseed", consequence: "Its readers start again from a new snapshot.", isGrave: true },
   remove: { label: "Remove", consequence: "Its readers lose their place. This cannot be undone.", isGrave: true },
-  drop: { label: "Drop slot", consequence: "Tables that are captured from the WAL go back to triggers.", isGrave: true },
+  drop: {
+    label: "Drop slot",
+    consequence: "Tables that are captured from the WAL go back to triggers.",
+    isGrave: true,
+  },
 };
 
 /** @param {Item} item */
@@ -56,7 +63,13 @@ function confirm(item, action, done) {
     event.preventDefault();
     const question = dialog.onsubmit;
     proceed.disabled = true;
-    const body = { kind: item.kind, action, target: String(item.oid || name), stream: item.stream, confirm: typed.value };
+    const body = {
+      kind: item.kind,
+      action,
+      target: String(item.oid || name),
+      stream: item.stream,
+      confirm: typed.value,
+    };
     const problem = await ask("api/action", { ...body, change_id: item.poison_change }).then(() => "", describe);
     done();
     // It may have been closed meanwhile, and be asking about something else.
@@ -74,6 +87,11 @@ export function actionButtons(item, duty, done) {
     .filter((action) => duty === "trickle_admin" || (duty === "trickle_operator" && !ACTIONS[action].isGrave))
     .map((action) => {
       const { label, isGrave } = ACTIONS[action];
-      return button(label, isGrave ? "danger" : "", () => confirm(item, action, done), `${item.id} ${item.poison_change} ${action}`);
+      return button(
+        label,
+        isGrave ? "danger" : "",
+        () => confirm(item, action, done),
+        `${item.id} ${item.poison_change} ${action}`,
+      );
     });
 }

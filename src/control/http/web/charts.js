@@ -18,7 +18,12 @@ function chart(title, points, draw) {
   const last = points[points.length - 1];
   return svg(
     "svg",
-    { class: "chart", viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": `${title}: at most ${seconds(most)}` },
+    {
+      class: "chart",
+      viewBox: `0 0 ${WIDTH} ${HEIGHT}`,
+      role: "img",
+      "aria-label": `${title}: at most ${seconds(most)}`,
+    },
     ...[0, top / 2, top].flatMap((value) => [
       svg("line", { x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) }),
       svg("text", { x: LEFT - 6, y: y(value) + 4, "text-anchor": "end" }, value === 0 ? "0" : seconds(value)),
@@ -34,7 +39,9 @@ export function lineChart(title, points) {
   if (points.length < 2) return html("p", { class: "quiet" }, "Watching…");
   const [first, last] = [points[0].at, points[points.length - 1].at];
   return chart(title, points, (y) => {
-    const curve = points.map((point) => `${LEFT + ((WIDTH - LEFT) * (point.at - first)) / (last - first)},${y(point.value)}`);
+    const curve = points.map(
+      (point) => `${LEFT + ((WIDTH - LEFT) * (point.at - first)) / (last - first)},${y(point.value)}`,
+    );
     return [
       svg("polygon", { class: "area", points: [`${LEFT},${BOTTOM}`, ...curve, `${WIDTH},${BOTTOM}`].join(" ") }),
       svg("polyline", { class: "curve", points: curve.join(" ") }),
@@ -50,7 +57,13 @@ export function barChart(title, points) {
   return chart(title, points, (y) =>
     points.map((point, i) => {
       const height = Math.max(BOTTOM - y(point.value), 1.5);
-      const box = { x: LEFT + (i + 0.5) * step - width / 2, y: BOTTOM - height, width, height, class: point.className || "" };
+      const box = {
+        x: LEFT + (i + 0.5) * step - width / 2,
+        y: BOTTOM - height,
+        width,
+        height,
+        class: point.className || "",
+      };
       return svg("rect", box, svg("title", {}, `${point.label}: ${seconds(point.value)}`));
     }),
   );

@@ -54,7 +54,12 @@ function findingRow({ severity, component, id, object, problem, next_step: nextS
     "div",
     { class: "finding" },
     html("span", { class: `pill ${severity}` }, severity === "OK" ? "RUNNING" : severity),
-    html("div", {}, id ? button(name, "link", open, `${id} ${component}`) : html("b", {}, name), html("p", { class: "quiet" }, component.replace("_", " "))),
+    html(
+      "div",
+      {},
+      id ? button(name, "link", open, `${id} ${component}`) : html("b", {}, name),
+      html("p", { class: "quiet" }, component.replace("_", " ")),
+    ),
     html("div", {}, html("p", {}, problem), html("p", { class: "quiet" }, nextStep || "")),
   );
 }
@@ -67,15 +72,28 @@ function render() {
   const words = [...(errors ? [counted(errors, "error")] : []), ...(warnings ? [counted(warnings, "warning")] : [])];
   setVerdict(errors ? "ERROR" : warnings ? "WARNING" : "OK", words.join(", ") || "Healthy");
   byId("whereabouts").textContent = `${overview.database}, as ${overview.role}`;
-  show(byId("findings"), ...(findings.length ? findings.map(findingRow) : [html("p", { class: "quiet" }, "Nothing needs you.")]));
+  show(
+    byId("findings"),
+    ...(findings.length ? findings.map(findingRow) : [html("p", { class: "quiet" }, "Nothing needs you.")]),
+  );
 
   const wanted = byId("filter").value.toLowerCase();
-  const matches = nodes.filter((item) => item.name.toLowerCase().includes(wanted) && !(byId("only-problems").checked && item.severity === "OK"));
+  const matches = nodes.filter(
+    (item) => item.name.toLowerCase().includes(wanted) && !(byId("only-problems").checked && item.severity === "OK"),
+  );
   const related = lineage(matches, edges);
-  graph.show(nodes.filter((item) => related.has(item.id)), edges, chosen);
+  graph.show(
+    nodes.filter((item) => related.has(item.id)),
+    edges,
+    chosen,
+  );
   const kinds = (/** @type {string[]} */ ...names) => nodes.filter((item) => names.includes(item.kind)).length;
   const consumers = nodes.length - kinds("source", "stream_table", "stream");
-  byId("census").textContent = [counted(kinds("source"), "source"), counted(kinds("stream_table"), "stream table"), counted(consumers, "consumer")].join(" · ");
+  byId("census").textContent = [
+    counted(kinds("source"), "source"),
+    counted(kinds("stream_table"), "stream table"),
+    counted(consumers, "consumer"),
+  ].join(" · ");
 
   const item = nodes.find((each) => each.id === chosen);
   if (item) details.showItem(overview, item, lags.get(item.id) || [], report);
@@ -85,9 +103,14 @@ function render() {
 /** The server keeps no past lags, so the charts show what this page has seen. @param {Overview} next */
 function remember(next) {
   /** @type {(points: Point[] | undefined, value: number, label?: string) => Point[]} */
-  const extended = (points, value, label) => [...(points || []).slice(1 - SAMPLES_KEPT), { at: next.now, value, label }];
+  const extended = (points, value, label) => [
+    ...(points || []).slice(1 - SAMPLES_KEPT),
+    { at: next.now, value, label },
+  ];
   const greatest = Math.max(0, ...next.nodes.map((item) => item.lag || 0));
-  lags = new Map([{ id: "", lag: greatest }, ...next.nodes].map(({ id, lag }) => [id, extended(lags.get(id), lag || 0)]));
+  lags = new Map(
+    [{ id: "", lag: greatest }, ...next.nodes].map(({ id, lag }) => [id, extended(lags.get(id), lag || 0)]),
+  );
   const before = new Map((overview ? overview.nodes : []).map((item) => [item.id, item.refreshes]));
   const refreshed = next.nodes.filter((item) => item.refreshes && item.refreshes !== before.get(item.id));
   const [slowest] = refreshed.sort((a, b) => b.last_refresh_seconds - a.last_refresh_seconds);
@@ -117,7 +140,10 @@ async function load() {
   const request = ++latestRequest;
   const table = overview && overview.nodes.find((item) => item.id === chosen && item.oid);
   try {
-    const [next, nextReport] = await Promise.all([ask("api/overview"), table ? ask(`api/table?name=${table.oid}`).catch(describe) : null]);
+    const [next, nextReport] = await Promise.all([
+      ask("api/overview"),
+      table ? ask(`api/table?name=${table.oid}`).catch(describe) : null,
+    ]);
     if (request !== latestRequest) return;
     remember(next);
     report = nextReport;

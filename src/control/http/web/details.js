@@ -32,13 +32,31 @@ const row = (tag, ...cells) => html("tr", {}, ...cells.map((cell) => html(tag, {
 
 /** @param {TableReport} report */
 function refreshes({ history }) {
-  const points = history.map((each) => ({ at: each.at, value: each.seconds, label: each.action || "FAILED", className: each.action ? "" : "ERROR" }));
-  const lines = history.slice(-8).reverse().flatMap((each) => [
-    row("td", clock(each.at), (each.action || "failed").toLowerCase().replace("_", " "),
-      each.action ? `+${number(each.rows_inserted || 0)} −${number(each.rows_deleted || 0)}` : "", seconds(each.seconds)),
-    ...(each.note ? [html("tr", {}, html("td", { colspan: 4, class: "quiet" }, each.note))] : []),
-  ]);
-  return [heading("Refresh time"), barChart("Refresh time", points), heading("History"), html("table", {}, row("th", "Started", "Action", "Rows", "Took"), ...lines)];
+  const points = history.map((each) => ({
+    at: each.at,
+    value: each.seconds,
+    label: each.action || "FAILED",
+    className: each.action ? "" : "ERROR",
+  }));
+  const lines = history
+    .slice(-8)
+    .reverse()
+    .flatMap((each) => [
+      row(
+        "td",
+        clock(each.at),
+        (each.action || "failed").toLowerCase().replace("_", " "),
+        each.action ? `+${number(each.rows_inserted || 0)} −${number(each.rows_deleted || 0)}` : "",
+        seconds(each.seconds),
+      ),
+      ...(each.note ? [html("tr", {}, html("td", { colspan: 4, class: "quiet" }, each.note))] : []),
+    ]);
+  return [
+    heading("Refresh time"),
+    barChart("Refresh time", points),
+    heading("History"),
+    html("table", {}, row("th", "Started", "Action", "Rows", "Took"), ...lines),
+  ];
 }
 
 export class Details {
@@ -60,7 +78,12 @@ export class Details {
     const notes = overview.findings.filter((finding) => finding.id === item.id);
     show(
       this.parts[0],
-      html("div", { class: "bar" }, html("h2", {}, item.name), html("span", { class: `pill ${item.severity}` }, item.state)),
+      html(
+        "div",
+        { class: "bar" },
+        html("h2", {}, item.name),
+        html("span", { class: `pill ${item.severity}` }, item.state),
+      ),
       html("p", { class: "quiet" }, item.is_external ? "stream table, refreshed by its coordinator" : kindOf(item)),
       html("div", { class: "buttons" }, ...actionButtons(item, overview.duty, this.reload)),
     );
@@ -68,20 +91,38 @@ export class Details {
     show(
       this.parts[1],
       ...notes.map((note) => html("p", { class: `note ${note.severity}` }, note.problem)),
-      html("dl", {}, ...facts.flatMap(([key, label, format]) => [html("dt", {}, label), html("dd", {}, format(item[key]))])),
+      html(
+        "dl",
+        {},
+        ...facts.flatMap(([key, label, format]) => [html("dt", {}, label), html("dd", {}, format(item[key]))]),
+      ),
       ...(item.lag === null ? [] : [heading("Lag"), lineChart("Lag", lags)]),
       ...(report && typeof report === "object" ? refreshes(report) : []),
     );
     if (typeof report === "string") show(this.parts[2], html("p", { class: "note ERROR" }, report));
-    else if (report) show(this.parts[2], heading("Explain"), html("pre", {}, report.explain.join("\n")), heading("Query"), html("pre", {}, report.query));
+    else if (report)
+      show(
+        this.parts[2],
+        heading("Explain"),
+        html("pre", {}, report.explain.join("\n")),
+        heading("Query"),
+        html("pre", {}, report.query),
+      );
     else show(this.parts[2]);
   }
 
   /** @type {(overview: Overview, lags: Point[], times: Point[]) => void} */
   showDatabase(overview, lags, times) {
-    const behind = overview.nodes.filter((item) => item.lag).sort((a, b) => Number(b.lag) - Number(a.lag)).slice(0, 6);
+    const behind = overview.nodes
+      .filter((item) => item.lag)
+      .sort((a, b) => Number(b.lag) - Number(a.lag))
+      .slice(0, 6);
     const link = (/** @type {Item} */ item) => button(shortName(item), "link", () => this.choose(item.id), item.id);
-    show(this.parts[0], html("h2", {}, overview.database), html("p", { class: "quiet" }, "Choose an object for its details and actions."));
+    show(
+      this.parts[0],
+      html("h2", {}, overview.database),
+      html("p", { class: "quiet" }, "Choose an object for its details and actions."),
+    );
     show(
       this.parts[1],
       heading("Greatest lag"),

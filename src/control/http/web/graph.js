@@ -97,7 +97,10 @@ export class Graph {
       place.button.children[1].textContent = caption(item);
     }
     for (const [from, to, wire] of this.wires)
-      wire.setAttribute("class", `${to.item.severity} ${[from.item.id, to.item.id].includes(chosen || "") ? "chosen" : ""}`);
+      wire.setAttribute(
+        "class",
+        `${to.item.severity} ${[from.item.id, to.item.id].includes(chosen || "") ? "chosen" : ""}`,
+      );
   }
 
   /** @type {(items: Item[], edges: [string, string][]) => void} */
@@ -117,21 +120,36 @@ export class Graph {
         this.wires.push([from, to, svg("path")]);
       }
     const places = [...this.places.values()];
-    for (const place of places) place.down.sort((a, b) => a.item.name.localeCompare(b.item.name, [], { numeric: true }));
+    for (const place of places)
+      place.down.sort((a, b) => a.item.name.localeCompare(b.item.name, [], { numeric: true }));
     const rows = arrange(places);
     places.sort((a, b) => a.column - b.column || a.row - b.row);
     for (const { button, column, row } of places)
-      Object.assign(button.style, { left: `${column * COLUMN}px`, top: `${row * ROW}px`, width: `${WIDTH}px`, height: `${HEIGHT}px` });
+      Object.assign(button.style, {
+        left: `${column * COLUMN}px`,
+        top: `${row * ROW}px`,
+        width: `${WIDTH}px`,
+        height: `${HEIGHT}px`,
+      });
     for (const [from, to, wire] of this.wires) {
-      const [x, y, endX, endY] = [from.column * COLUMN + WIDTH, from.row * ROW + HEIGHT / 2, to.column * COLUMN, to.row * ROW + HEIGHT / 2];
+      const [x, y, endX, endY] = [
+        from.column * COLUMN + WIDTH,
+        from.row * ROW + HEIGHT / 2,
+        to.column * COLUMN,
+        to.row * ROW + HEIGHT / 2,
+      ];
       const middle = x + (COLUMN - WIDTH) / 2;
       wire.setAttribute("d", `M${x},${y} C${middle},${y} ${middle},${endY} ${x + COLUMN - WIDTH},${endY} H${endX}`);
     }
-    if (places.length === 0) return this.root.replaceChildren(html("p", { class: "quiet" }, "There is nothing to show."));
+    if (places.length === 0)
+      return this.root.replaceChildren(html("p", { class: "quiet" }, "There is nothing to show."));
 
     const wiring = svg("svg", { "aria-hidden": "true" }, ...this.wires.map(([, , wire]) => wire));
     const canvas = html("div", { class: "canvas" }, wiring, ...places.map((place) => place.button));
-    Object.assign(canvas.style, { width: `${places[places.length - 1].column * COLUMN + WIDTH}px`, height: `${rows * ROW}px` });
+    Object.assign(canvas.style, {
+      width: `${places[places.length - 1].column * COLUMN + WIDTH}px`,
+      height: `${rows * ROW}px`,
+    });
     places[0].button.tabIndex = 0;
     this.root.replaceChildren(canvas);
     if (focused) this.focus(focused.item.id);
@@ -151,8 +169,11 @@ export class Graph {
   move(event) {
     const here = this.focused();
     if (!here) return;
-    const column = [...this.places.values()].filter((place) => place.column === here.column).sort((a, b) => a.row - b.row);
-    const step = (/** @type {number} */ by) => column[Math.max(0, Math.min(column.indexOf(here) + by, column.length - 1))];
+    const column = [...this.places.values()]
+      .filter((place) => place.column === here.column)
+      .sort((a, b) => a.row - b.row);
+    const step = (/** @type {number} */ by) =>
+      column[Math.max(0, Math.min(column.indexOf(here) + by, column.length - 1))];
     /** @type {Record<string, Place>} */
     const targets = {
       ArrowLeft: here.up[0] || here,

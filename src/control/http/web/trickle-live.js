@@ -13,7 +13,8 @@ const [FIRST_DELAY_MILLISECONDS, LONGEST_DELAY_MILLISECONDS] = [250, 10000];
 /** @type {(rows: any[], change: LiveEvent) => any[]} */
 function apply(rows, { event, key, row_index: index, data }) {
   if (event === "INITIAL" || event === "RESET") return [...data];
-  const hasKey = (/** @type {any} */ row) => Object.entries(key || {}).every(([name, value]) => JSON.stringify(row[name]) === JSON.stringify(value));
+  const hasKey = (/** @type {any} */ row) =>
+    Object.entries(key || {}).every(([name, value]) => JSON.stringify(row[name]) === JSON.stringify(value));
   const [old] = event === "ADD" ? [] : rows.splice(event === "REORDER" ? rows.findIndex(hasKey) : Number(index), 1);
   if (event !== "REMOVE") rows.splice(Number(index), 0, event === "REORDER" ? old : data);
   return rows;
@@ -33,7 +34,11 @@ async function readMessages(response, take) {
     rest = messages.pop() || "";
     take({});
     for (const message of messages)
-      take(Object.fromEntries(message.split("\n").map((line) => [line.split(":", 1)[0], line.slice(line.indexOf(":") + 2)])));
+      take(
+        Object.fromEntries(
+          message.split("\n").map((line) => [line.split(":", 1)[0], line.slice(line.indexOf(":") + 2)]),
+        ),
+      );
   }
 }
 
@@ -46,7 +51,11 @@ export function follow(url, { token, parameters, onChange = () => {}, onState = 
   /** That of the last whole diff. */
   let resumeToken = "";
   let delay = FIRST_DELAY_MILLISECONDS;
-  const result = { rows: /** @type {any[]} */ ([]), state: /** @type {import("./trickle-live").LiveState} */ ("connecting"), close: () => enter("closed") };
+  const result = {
+    rows: /** @type {any[]} */ ([]),
+    state: /** @type {import("./trickle-live").LiveState} */ ("connecting"),
+    close: () => enter("closed"),
+  };
 
   /** @type {(state: typeof result.state, error?: LiveError) => void} */
   function enter(state, error) {
@@ -62,7 +71,10 @@ export function follow(url, { token, parameters, onChange = () => {}, onState = 
     accessToken = accessToken || (typeof token === "function" ? await token() : token);
     const own = (connection = new AbortController());
     if (result.state === "closed") own.abort();
-    const headers = { Authorization: `Bearer ${accessToken}`, ...(resumeToken ? { "Last-Event-ID": resumeToken } : {}) };
+    const headers = {
+      Authorization: `Bearer ${accessToken}`,
+      ...(resumeToken ? { "Last-Event-ID": resumeToken } : {}),
+    };
     let watchdog = setTimeout(() => own.abort(), SILENCE_MILLISECONDS);
     try {
       const response = await fetch(address.href, { headers, signal: own.signal });
