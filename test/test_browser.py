@@ -22,7 +22,8 @@ HOSTILE = "<img src=x onerror=document.title=1>"
 SHOP = """
     CREATE TABLE customers (id int PRIMARY KEY, name text, region text);
     CREATE TABLE orders (id int PRIMARY KEY, customer int, amount numeric);
-    INSERT INTO customers SELECT n, (ARRAY['Ada', 'Bea', 'Cy', 'Dov', 'Eli', 'Fay'])[1 + n % 6] || ' ' || chr(64 + n) || '.',
+    INSERT INTO customers SELECT n, (ARRAY['Ada', 'Bea', 'Cy', 'Dov', 'Eli', 'Fay'])[1 + n % 6] || ' ' || chr(64 +
+    n) || '.',
         (ARRAY['East', 'North', 'South', 'West'])[1 + n % 4] FROM generate_series(1, 12) n;
     INSERT INTO orders SELECT n, 1 + n % 12, 10 + n % 12 * 3.7 FROM generate_series(1, 600) n
 """
@@ -55,7 +56,10 @@ class Page:
         self.driver, self.results = driver, results
 
     def texts(self, selector):
-        shown = "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility()).map(e => e.textContent)"
+        shown = (
+            "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility()).map(e => "
+            "e.textContent)"
+        )
         return self.driver.execute_script(shown, selector)
 
     def wait_for(self, selector, words):
@@ -269,3 +273,20 @@ def test_the_client_keeps_its_array_in_step_and_renews_its_token(page, web, sess
     kinds = page.driver.execute_script("return kinds")
     assert set(kinds) == {"INITIAL", "ADD", "UPDATE", "REMOVE", "REORDER"} and kinds.count("INITIAL") == 2
     assert page.driver.execute_script("live.close(); return [live.state, refused.state]") == ["closed", "closed"]
+
+
+def test_the_client_tells_apart_keys_that_would_round_to_one_number(page, web, session):
+    session.execute("CREATE TABLE post (id bigint PRIMARY KEY, rank int, title text)")
+    session.execute("""INSERT INTO post SELECT (1::bigint << 60) + n, n, '"' || 1e20 FROM generate_series(1, 4) n""")
+    LiveQuery(session, "SELECT id, title FROM post ORDER BY rank, id LIMIT 9")
+    page.driver.get(web.url)
+    page.driver.execute_script(
+        'import("/trickle-live.js").then(({ follow }) => (window.live = follow("live/q", { token: arguments[0] })))',
+        access_token(session, "postgres"),
+    )
+    for change in ["SELECT", "UPDATE post SET rank = 0 WHERE rank = 3"]:
+        session.execute(change)
+        expected = session.value(
+            "SELECT jsonb_agg(jsonb_build_object('id', id::text, 'title', title) ORDER BY rank) FROM post"
+        )
+        until(lambda: page.driver.execute_script("return window.live && live.rows") == expected)

@@ -166,7 +166,8 @@ def test_a_sync_its_retries_and_its_reconciliation(session, sync):
     follow(session, expect(session, "WARNING", "reconciliation", "out", "comparison: 1"))
     assert sync.reconcile() == [] == problems(session)
     session.execute(
-        f"ALTER SERVER far OPTIONS (SET url 'postgresql:///missing?host={sync.destination.cluster.folder}'); DELETE FROM item"
+        f"ALTER SERVER far OPTIONS (SET url 'postgresql:///missing?host={sync.destination.cluster.folder}'); DELETE "
+        "FROM item"
     )
     expect(session, "ERROR", "retry", "out", "missing")
     session.execute("SELECT trickle.adopt_instance(current_database())")

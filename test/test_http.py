@@ -71,7 +71,10 @@ def test_only_the_page_needs_no_token(web, session, totals):
 
 def test_a_token_is_stored_hashed_expires_and_can_be_revoked(web, session, cluster, database):
     kept, by_value, by_id = (access_token(session) for _ in range(3))
-    stored = "SELECT (SELECT string_agg(t::text, '') FROM trickle_store.access_token t) || (SELECT string_agg(a::text, '') FROM trickle.audit_log a)"
+    stored = (
+        "SELECT (SELECT string_agg(t::text, '') FROM trickle_store.access_token t) || (SELECT "
+        "string_agg(a::text, '') FROM trickle.audit_log a)"
+    )
     assert kept.split("_")[2] not in session.value(stored)
     session.execute("SELECT trickle.revoke_access_token(%s)", (by_value,))
     session.execute(

@@ -1,5 +1,5 @@
-// A page of an application. The URL's fragment gives it the server's address and an access token, which a real one would
-// get from its own backend.
+// A page of an application. The URL's fragment gives it the server's address and an access token, which a real one
+// would get from its own backend.
 import { follow } from "./trickle-live.js";
 
 const given = new URLSearchParams(location.hash.slice(1));

@@ -42,7 +42,10 @@ def main() -> int:
             with database.connect() as session:
                 admin = access_token(session, "trickle_admin", "1 day")
                 visitor = access_token(session, "visitor", "1 day", live_query="leaderboard")
-            print(ADDRESSES.format(web=web.wait_until_listening().url, site=site, admin=admin, visitor=visitor), flush=True)
+            print(
+                ADDRESSES.format(web=web.wait_until_listening().url, site=site, admin=admin, visitor=visitor),
+                flush=True,
+            )
         if status == 0 and sys.stdin.isatty() and sys.stdout.isatty():
             print(INVITATION, flush=True)
             # From here Ctrl-C is psql's, to cancel a query with.

@@ -1,6 +1,6 @@
 
--- Everything that takes part in the flow of changes, in one form, for health(), the metrics and the dashboard. These views
--- show a role what the public ones do. Nobody can name them, so their grants serve only the functions that read them.
+-- Everything that takes part in the flow of changes, in one form, for health(), the metrics and the dashboard. These
+-- views show a role what the public ones do. Nobody can name them, so their grants serve only our functions.
 
 CREATE FUNCTION trickle_store.observe_server(
     OUT scheduler_absence text,
@@ -140,7 +140,11 @@ SELECT
 FROM trickle_store.visible_group AS g
 CROSS JOIN LATERAL (
     SELECT
-        CASE WHEN g.reader IS NOT NULL THEN 'sync' WHEN g.handler IS NULL THEN 'group' ELSE 'transformation' END AS kind,
+        CASE
+            WHEN g.reader IS NOT NULL THEN 'sync'
+            WHEN g.handler IS NULL THEN 'group'
+            ELSE 'transformation'
+        END AS kind,
         CASE WHEN g.reader IS NULL THEN g.is_own ELSE pg_catalog.pg_has_role(g.owner::oid, 'USAGE') END AS is_own
 ) AS k
 LEFT JOIN trickle_control.generation AS n ON g.id = n.group_id

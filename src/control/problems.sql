@@ -1,6 +1,6 @@
 
--- What is wrong, and what to do about it. Each function gives the findings about one kind of object; `id` is that of the
--- object's node in the dashboard. Something is late once it is `patience` behind where it should be.
+-- What is wrong, and what to do about it. Each function gives the findings about one kind of object; `id` is that of
+-- the object's node in the dashboard. Something is late once it is `patience` behind where it should be.
 
 CREATE TYPE trickle_store.finding AS (
     severity text, component text, id text, object text, problem text, next_step text
@@ -140,7 +140,8 @@ BEGIN ATOMIC
         ),
         (
             3, t.status = 'SUSPENDED',
-            'WARNING', 'it is suspended' || coalesce(', and ' || trickle_store.briefly(nullif(t.lag, '0')) || ' behind', ''),
+            'WARNING',
+            'it is suspended' || coalesce(', and ' || trickle_store.briefly(nullif(t.lag, '0')) || ' behind', ''),
             pg_catalog.format('Call trickle.alter_stream_table(%L, status => ''ACTIVE'').', t.name)
         ),
         (
@@ -153,7 +154,8 @@ BEGIN ATOMIC
         ),
         (
             5, t.lag > t.target_lag + patience AND NOT t.is_external,
-            'WARNING', pg_catalog.format('it is %s behind, with a target of %s', trickle_store.briefly(t.lag), t.schedule),
+            'WARNING',
+            pg_catalog.format('it is %s behind, with a target of %s', trickle_store.briefly(t.lag), t.schedule),
             'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
         )
     ) AS f (place, is_so, severity, problem, next_step)

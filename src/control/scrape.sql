@@ -12,7 +12,8 @@ BEGIN ATOMIC
     LEFT JOIN trickle_store.findings() AS f ON s.name = f.severity
     GROUP BY s.name
     UNION ALL
-    SELECT 'slot_retained_bytes' AS name, 'WAL that the replication slot holds back.' AS help, '{}' AS labels, o.held_wal
+    SELECT 'slot_retained_bytes' AS name, 'WAL that the replication slot holds back.' AS help, '{}' AS labels,
+        o.held_wal
     FROM trickle_store.observe_server() AS o
     UNION ALL
     SELECT 'buffer_bytes' AS name, 'Disk space of a change buffer.' AS help, ARRAY['source', s.name] AS labels, s.bytes

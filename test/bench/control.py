@@ -1,6 +1,6 @@
-"""The control plane. Clients: 1,000 event streams follow 10 results while a writer changes those for ten seconds; each must
-get every event, in order. Memory is the private memory of the HTTP server's processes and the live
-worker. Backlog: health() and /metrics with 200,000 transactions waiting / with ten."""
+"""The control plane. Clients: 1,000 event streams follow 10 results while a writer changes those for ten seconds;
+each must get every event, in order. Memory is the private memory of the HTTP server's processes and the live worker.
+Backlog: health() and /metrics with 200,000 transactions waiting / with ten."""
 
 import json
 import resource
@@ -67,9 +67,9 @@ def clients(database: Database, web: Web, count: int) -> Iterator[Figure]:
 
     def receive_until(expected: list[list[object]]) -> None:
         while any(client.rows != expected[client.parameters[0]] for client in everyone):
-            for key, _ in selector.select(30) or [(None, 0)]:
-                if key is None:
-                    raise AssertionError("the clients have not got the results")
+            if not (ready := selector.select(30)):
+                raise AssertionError("the clients have not got the results")
+            for key, _ in ready:
                 key.data.receive()
 
     def write() -> None:

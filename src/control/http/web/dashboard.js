@@ -100,7 +100,10 @@ function render() {
   else details.showDatabase(overview, lags.get("") || [], refreshTimes);
 }
 
-/** The server keeps no past lags, so the charts show what this page has seen. @param {Overview} next */
+/**
+ * The server keeps no past lags, so the charts show what this page has seen.
+ * @param {Overview} next
+ */
 function remember(next) {
   /** @type {(points: Point[] | undefined, value: number, label?: string) => Point[]} */
   const extended = (points, value, label) => [

@@ -10,6 +10,16 @@
 const SILENCE_MILLISECONDS = 30000;
 const [FIRST_DELAY_MILLISECONDS, LONGEST_DELAY_MILLISECONDS] = [250, 10000];
 
+/**
+ * An integer that no JavaScript number can hold becomes a string. Rounded, two keys could be taken for one.
+ * @param {string} json
+ */
+function parse(json) {
+  const isInexact = (/** @type {string} */ token) => /^-?\d+$/.test(token) && !Number.isSafeInteger(Number(token));
+  const tokens = /"[^"\\]*(?:\\.[^"\\]*)*"|-?\d[\d.eE+-]*/g;
+  return JSON.parse(json.replace(tokens, (token) => (isInexact(token) ? `"${token}"` : token)));
+}
+
 /** @type {(rows: any[], change: LiveEvent) => any[]} */
 function apply(rows, { event, key, row_index: index, data }) {
   if (event === "INITIAL" || event === "RESET") return [...data];
@@ -57,7 +67,10 @@ export function follow(url, { token, parameters, onChange = () => {}, onState = 
     close: () => enter("closed"),
   };
 
-  /** @type {(state: typeof result.state, error?: LiveError) => void} */
+  /**
+   * @param {import("./trickle-live").LiveState} state
+   * @param {LiveError} [error]
+   */
   function enter(state, error) {
     if (result.state === "closed") return;
     if (state === "closed") connection.abort();
@@ -66,7 +79,10 @@ export function follow(url, { token, parameters, onChange = () => {}, onState = 
     queueMicrotask(() => onState(state, error));
   }
 
-  /** Until the stream ends. @returns {Promise<LiveError>} */
+  /**
+   * Until the stream ends.
+   * @returns {Promise<LiveError>}
+   */
   async function listen() {
     accessToken = accessToken || (typeof token === "function" ? await token() : token);
     const own = (connection = new AbortController());
@@ -88,7 +104,7 @@ export function follow(url, { token, parameters, onChange = () => {}, onState = 
         watchdog = setTimeout(() => own.abort(), SILENCE_MILLISECONDS);
         delay = FIRST_DELAY_MILLISECONDS;
         if (event === "FAILED") ending = { ...JSON.parse(data), status: 0 };
-        if (!id || own.signal.aborted || !pending[pending.push(JSON.parse(data)) - 1].is_last) return;
+        if (!id || own.signal.aborted || !pending[pending.push(parse(data)) - 1].is_last) return;
         const events = pending.splice(0);
         const rows = (result.rows = events.reduce(apply, [...result.rows]));
         resumeToken = id;
@@ -101,7 +117,10 @@ export function follow(url, { token, parameters, onChange = () => {}, onState = 
     }
   }
 
-  /** Returns whether to try again. @param {LiveError} error */
+  /**
+   * Returns whether to try again.
+   * @param {LiveError} error
+   */
   function recover({ status, sqlstate }) {
     if (status === 401) accessToken = "";
     // Its key was retired, or the new access token has another scope.
