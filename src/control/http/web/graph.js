@@ -4,7 +4,7 @@ import { html, seconds, svg } from "./dom.js";
 /** @typedef {import("./server.js").Item} Item */
 /** @typedef {{item: Item, column: number, row: number, up: Place[], down: Place[], button: HTMLElement}} Place */
 
-const [WIDTH, HEIGHT, COLUMN, ROW] = [164, 46, 196, 58];
+const [WIDTH, HEIGHT, COLUMN, ROW] = [164, 46, 194, 58];
 
 /** @param {Item} item */
 export const kindOf = (item) => item.kind.replace("_", " ");
