@@ -22,8 +22,8 @@ HOSTILE = "<img src=x onerror=document.title=1>"
 SHOP = """
     CREATE TABLE customers (id int PRIMARY KEY, name text, region text);
     CREATE TABLE orders (id int PRIMARY KEY, customer int, amount numeric);
-    INSERT INTO customers SELECT n, (ARRAY['Ada', 'Bea', 'Cy', 'Dov', 'Eli', 'Fay'])[1 + n % 6] || ' ' || chr(64 +
-    n) || '.',
+    INSERT INTO customers
+    SELECT n, (ARRAY['Ada', 'Bea', 'Cy', 'Dov', 'Eli', 'Fay'])[1 + n % 6] || ' ' || chr(64 + n) || '.',
         (ARRAY['East', 'North', 'South', 'West'])[1 + n % 4] FROM generate_series(1, 12) n;
     INSERT INTO orders SELECT n, 1 + n % 12, 10 + n % 12 * 3.7 FROM generate_series(1, 600) n
 """
@@ -56,11 +56,8 @@ class Page:
         self.driver, self.results = driver, results
 
     def texts(self, selector):
-        shown = (
-            "return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility()).map(e => "
-            "e.textContent)"
-        )
-        return self.driver.execute_script(shown, selector)
+        shown = "[...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility())"
+        return self.driver.execute_script(f"return {shown}.map(e => e.textContent)", selector)
 
     def wait_for(self, selector, words):
         try:
@@ -169,7 +166,7 @@ def test_an_action_is_confirmed_and_a_grave_one_by_typing(page, web, session, sh
     page.screenshot("confirmation")
     assert page.texts("dialog button:disabled") == ["Remove"] and session.rows("TABLE trickle.groups")
     page.press("use", Keys.ENTER)
-    until(lambda: "s/warehouse" not in page.texts(".node b"))
+    until(lambda: "warehouse" not in page.texts(".node b"))
     assert session.rows("TABLE trickle.groups") == []
 
     open_dashboard(page, web, session, "viewer")

@@ -167,7 +167,7 @@ def test_restored_tables_are_whole_before_their_first_refresh(cluster, shop, tar
 
     session.execute("DROP SCHEMA shop, rented CASCADE")
     left = {name for name, rows in inventory(target.connect()).items() if rows and name.startswith("trickle_store")}
-    assert left == {"trickle_store.instance", "trickle_store.control_table"}
+    assert left == {f"trickle_store.{name}" for name in ["instance", "control_table", "live_key"]}
 
 
 def test_every_kind_of_query_comes_back_from_its_rule(cluster, database, session, target):

@@ -141,6 +141,8 @@ def test_an_operator_handles_syncs_and_poison(session, sync, staff):
         "drop_sync('out')",
         "reconcile_sync('out')",
         "drop_transformation('t')",
+        f"resolve_poison('t', '{poison}', 'REPLAY')",
+        f"resolve_poison('out', '{poison}', 'REPLAY')",
     ]:
         with raises("42501"):
             operator.execute(f"SELECT trickle.{call}")
@@ -172,6 +174,9 @@ def test_each_mutation_is_recorded(session, totals, group, staff):
     with raises("22023"):
         totals.alter(schedule="never")
     session.execute("SELECT trickle.drop_stream_table('totals')")
+    for kind in ["stream_table", "stream", "transformation", "sync", "live_query", "property_graph"]:
+        session.execute(f"SELECT trickle.drop_{kind}('missing', if_exists => true)")
+    session.execute("SELECT trickle.create_stream('s', if_not_exists => true)")
     assert audited(session) == [
         ("create_stream_table", "totals"),
         ("create_stream", "s"),

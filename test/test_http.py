@@ -179,11 +179,39 @@ def test_slow_queries_and_slow_clients_stall_nobody_else(web, session, database,
             lambda: session.value(
                 "SELECT count(*) FROM pg_stat_activity WHERE query = 'POST /api/action' AND state = 'active'"
             )
-            == 3
+            == 2
         )
+        assert web.follow("q", token).event().event == "INITIAL"
         session.execute("INSERT INTO t VALUES (1)")
         assert stream.event().event == "ADD" and web.get("/metrics", token).status == 200
     assert [web.answer(each).status for each in refreshes] == [200] * 6
+
+
+def test_a_locked_table_stalls_only_the_streams_that_read_it(web, session, database, totals):
+    session.execute("CREATE TABLE t (id int)")
+    LiveQuery(session, "TABLE t ORDER BY id LIMIT 3")
+    LiveQuery(session, "TABLE item ORDER BY id LIMIT 3", name="blocked")
+    token = access_token(session, "postgres")
+    *blocked, free = [web.follow(name, token) for name in ["blocked"] * 30 + ["q"]]
+    assert {stream.event().event for stream in [*blocked, free]} == {"INITIAL"}
+    locker = database.connect()
+    locker.execute("BEGIN; LOCK item; DELETE FROM item WHERE id = 1")
+    for stream in blocked:
+        until(lambda: stream.message() == {"": "waiting"})
+    session.execute("INSERT INTO t VALUES (1)")
+    assert free.event().event == "ADD"
+    report = web.get("/api/table?name=public.totals", token).json
+    assert report["history"] and "is locked" in report["explain"][0]
+    locker.execute("COMMIT")
+    assert {stream.event().event for stream in blocked} == {"REMOVE"}
+
+
+def test_a_token_ends_with_its_makers_right_to_connect(web, session, database, new_user):
+    user = new_user()
+    session.execute(f"GRANT trickle_viewer TO {user.value('SELECT current_user')}")
+    assert web.get("/metrics", token := access_token(user)).status == 200
+    session.execute(f"REVOKE CONNECT ON DATABASE {database.name} FROM PUBLIC")
+    assert web.get("/metrics", token).status == 401
 
 
 def test_a_request_that_never_ends_is_cut_off(web):
@@ -212,6 +240,8 @@ def test_rates_and_connections_are_bounded(new_cluster):
     assert [stream.status for stream in streams] == [200] * 4 + [503]
     statuses = [web.get("/metrics", greedy).status for _ in range(20)]
     assert statuses[:10] == [200] * 10 and 429 in statuses and ("GET", "/metrics", 429) in refusals(session)
+    assert {web.get("/metrics").status for _ in range(20)} == {401, 429}
+    assert web.get("/metrics", access_token(session)).status == 200
     assert {web.get("/metrics", greedy + "x").status for _ in range(300)} == {401, 429}
     assert web.get("/metrics", modest).status == 200 and len(refusals(session)) < 250
 

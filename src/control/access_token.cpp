@@ -79,6 +79,9 @@ std::optional<AccessToken> find_access_token(std::string_view token) {
     if (!row || has_expired(*row) || !SearchSysCacheExists1(AUTHOID, row->oid(token_role)) ||
         !pg::may_set_role(row->oid(token_creator), row->oid(token_role)))
         return std::nullopt;
+    if (!DatumGetBool(OidFunctionCall3(F_HAS_DATABASE_PRIVILEGE_OID_OID_TEXT, row->oid(token_creator), MyDatabaseId,
+                                       CStringGetTextDatum("CONNECT"))))
+        return std::nullopt;
     return AccessToken{row->oid(token_role), relay::Options((*row)[token_scope])};
 }
 

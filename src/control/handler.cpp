@@ -104,6 +104,9 @@ Response respond(const HttpCall &call) {
     pg::become(token->role);
     Request request{from_client(call.method),        from_client(call.path), from_client(call.argument),
                     from_client(call.last_event_id), call.is_poll != 0,      *token};
+    // The polls behind this one may be for other tables, and it is made again soon.
+    if (call.is_poll != 0)
+        set_config_option("lock_timeout", "5ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
     Response response = {};
     pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
                      [&] { response = route(request); });

@@ -88,11 +88,18 @@ RETURN pg_catalog.jsonb_build_object(
     )
 )::text;
 
-CREATE FUNCTION trickle_store.table_report(stream_table oid) RETURNS text
+CREATE FUNCTION trickle_store.table_report(stream_table oid, with_plan boolean) RETURNS text
 LANGUAGE sql VOLATILE STRICT
 RETURN pg_catalog.jsonb_build_object(
-    'explain', ARRAY(SELECT trickle.explain_stream_table(table_report.stream_table)),
-    'query', (SELECT t.query FROM trickle.stream_tables AS t WHERE t.stream_table = table_report.stream_table),
+    'explain', CASE
+        WHEN with_plan THEN ARRAY(SELECT trickle.explain_stream_table(table_report.stream_table))
+        ELSE ARRAY['It cannot be planned now: it, or a table that it reads, is locked.']
+    END,
+    'query', CASE
+        WHEN with_plan
+            THEN (SELECT t.query FROM trickle.stream_tables AS t WHERE t.stream_table = table_report.stream_table)
+        ELSE ''
+    END,
     'history', ARRAY(
         SELECT pg_catalog.jsonb_build_object(
             'at', extract(EPOCH FROM h.started_at), 'seconds', extract(EPOCH FROM h.duration), 'action', h.action,

@@ -3,6 +3,7 @@
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "pg/duties.hpp"
+#include "pg/fence.hpp"
 
 namespace trickle::control {
 
@@ -65,6 +66,20 @@ Response report(std::string_view content_type, const char *function) {
     return {200, content_type, pg::payload(OidFunctionCall0(pg::find_function(pg::store_schema, function, {})))};
 }
 
+/// Its plan takes locks. Its history does not, and is wanted most when the table is blocked.
+Response report_on_table(Datum table) {
+    Oid function = pg::find_function(pg::store_schema, "table_report", {OIDOID, BOOLOID});
+    MemoryContext context = CurrentMemoryContext;
+    Datum report = 0;
+    set_config_option("lock_timeout", "50ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+    auto make = [&](bool with_plan) {
+        report = pg::in_context(context, [&] { return OidFunctionCall2(function, table, BoolGetDatum(with_plan)); });
+    };
+    if (ErrorData *error = pg::attempt([&] { make(true); }))
+        error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ? make(false) : ReThrowError(error);
+    return {200, json_type, pg::payload(report)};
+}
+
 } // namespace
 
 Response route(const Request &request) {
@@ -83,9 +98,7 @@ Response route(const Request &request) {
         return act(request);
     if (path != "/api/table")
         elog(ERROR, "the HTTP module has passed on a path that is no route");
-    Datum table = DirectFunctionCall1(regclassin, CStringGetDatum(request.argument));
-    return {200, json_type,
-            pg::payload(OidFunctionCall1(pg::find_function(pg::store_schema, "table_report", {OIDOID}), table))};
+    return report_on_table(DirectFunctionCall1(regclassin, CStringGetDatum(request.argument)));
 }
 
 } // namespace trickle::control

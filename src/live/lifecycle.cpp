@@ -102,7 +102,6 @@ void create(Definition definition) {
 TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
     enum { name, query, key, options, if_not_exists };
     table::require_writable("create_live_query()");
-    pg::audit(fcinfo);
     require_worker();
     relay::Arguments arguments(fcinfo);
     const char *own_name = arguments.new_name(name);
@@ -115,6 +114,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
         relay::report_taken("live query", own_name, arguments.flag(if_not_exists));
         PG_RETURN_VOID();
     }
+    pg::audit(fcinfo);
     // A query of this name may have been renamed a moment ago.
     forget(own_name);
     create(definition_from(own_name, arguments.string(query), columns, arguments.options(options, live_options)));
@@ -124,14 +124,15 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
 TRICKLE_SQL_FUNCTION(trickle_drop_live_query) {
     enum { name, if_exists };
     table::require_writable("drop_live_query()");
-    pg::audit(fcinfo);
     pg::Arguments arguments(fcinfo);
-    if (Oid function = find_function(arguments.string(name)); OidIsValid(function))
+    if (Oid function = find_function(arguments.string(name)); OidIsValid(function)) {
+        pg::audit(fcinfo);
         pg::run_sql("DROP FUNCTION %s", format_procedure_qualified(function));
-    else if (arguments.flag(if_exists))
+    } else if (arguments.flag(if_exists)) {
         ereport(NOTICE, errmsg("live query \"%s\" does not exist, skipping", arguments.string(name)));
-    else
+    } else {
         get_definition(arguments.string(name));
+    }
     PG_RETURN_VOID();
 }
 

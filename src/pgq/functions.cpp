@@ -37,19 +37,21 @@ TRICKLE_SQL_FUNCTION(trickle_create_property_graph) {
     else
         store_graph(name, graph);
     Oid view = get_relname_relid(name->relname, schema);
-    pg::audit({GetUserId(), "create_property_graph", pg::qualified_name(view), "DONE", {"{}"}});
+    if (!is_skipped)
+        pg::audit({GetUserId(), "create_property_graph", pg::qualified_name(view), "DONE", {"{}"}});
     PG_RETURN_OID(view);
 }
 
 TRICKLE_SQL_FUNCTION(trickle_drop_property_graph) {
     enum { graph, if_exists };
-    pg::audit(fcinfo);
     pg::Arguments arguments(fcinfo);
     RangeVar *name = relation_name(arguments.string(graph));
-    if (arguments.flag(if_exists) && !OidIsValid(RangeVarGetRelid(name, NoLock, true)))
+    if (arguments.flag(if_exists) && !OidIsValid(RangeVarGetRelid(name, NoLock, true))) {
         ereport(NOTICE, errmsg("property graph \"%s\" does not exist, skipping", name->relname));
-    else
+    } else {
+        pg::audit(fcinfo);
         pg::run_sql("DROP VIEW %s", pg::qualified_name(readable_graph(name)));
+    }
     PG_RETURN_VOID();
 }
 

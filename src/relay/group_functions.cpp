@@ -59,7 +59,6 @@ std::optional<Group> own_transformation(const Arguments &arguments, bool may_be_
 
 TRICKLE_SQL_FUNCTION(trickle_create_group) {
     table::require_writable("create_group()");
-    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
     Group group{.stream = arguments.readable_stream(),
                 .name = arguments.new_name(1),
@@ -67,10 +66,12 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
                 .start = static_cast<Start>(arguments.keyword(2, first_starts)),
                 .options = arguments.options(3, group_options)};
     lock_name(group.stream, group.name);
-    if (std::optional<Group> old = find_group(group.stream, group.name))
+    if (std::optional<Group> old = find_group(group.stream, group.name)) {
         report_taken(old->kind(), group.name, arguments.flag(4) && !old->handler && !old->reader);
-    else
+    } else {
+        pg::audit(fcinfo, 2);
         create_group(group);
+    }
     PG_RETURN_VOID();
 }
 
@@ -97,13 +98,13 @@ TRICKLE_SQL_FUNCTION(trickle_reset_group) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_group) {
     table::require_writable("drop_group()");
-    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
     if (arguments.flag(2) && (!find_stream(arguments.string(0)) ||
                               !find_group(arguments.readable_stream(pg::Duty::Admin), arguments.string(1)))) {
         report_missing("group", arguments.string(1), true);
         PG_RETURN_VOID();
     }
+    pg::audit(fcinfo, 2);
     Group group = arguments.group(pg::Duty::Admin);
     bool needs_confirmation = arguments.has(3) || !is_group_owner(group);
     manage(group, pg::Duty::Admin, [&] {
@@ -116,7 +117,6 @@ TRICKLE_SQL_FUNCTION(trickle_drop_group) {
 
 TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
     table::require_writable("create_transformation()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     Options options = arguments.options(3, all_options);
     Group group{.stream = arguments.stream(1),
@@ -126,8 +126,10 @@ TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
                 .options = options,
                 .handler = format_procedure_qualified(DatumGetObjectId(arguments.get(2)))};
     require_stream_owner(group.stream);
-    if (reserve_name(group, arguments.flag(4)))
+    if (reserve_name(group, arguments.flag(4))) {
+        pg::audit(fcinfo);
         create_group(group);
+    }
     PG_RETURN_VOID();
 }
 
@@ -142,10 +144,11 @@ TRICKLE_SQL_FUNCTION(trickle_alter_transformation) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_transformation) {
     table::require_writable("drop_transformation()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
-    if (std::optional<Group> group = own_transformation(arguments, arguments.flag(1)))
+    if (std::optional<Group> group = own_transformation(arguments, arguments.flag(1))) {
+        pg::audit(fcinfo);
         drop_group(*group);
+    }
     PG_RETURN_VOID();
 }
 

@@ -26,17 +26,18 @@ pg::Vector<Oid> tables_argument(const Arguments &arguments, int number) {
 
 TRICKLE_SQL_FUNCTION(trickle_create_stream) {
     table::require_writable("create_stream()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     const char *name = arguments.new_name(0);
     pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
     Options options = arguments.options(2, stream_options);
     lock_name(InvalidOid, name);
     AcceptInvalidationMessages();
-    if (find_stream(name))
+    if (find_stream(name)) {
         report_taken("stream", name, arguments.flag(3));
-    else
+    } else {
+        pg::audit(fcinfo);
         create_stream(name, tables, options);
+    }
     PG_RETURN_VOID();
 }
 
@@ -53,10 +54,10 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
     table::require_writable("drop_stream()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     if (std::optional<Stream> stream = find_stream(arguments.string(0))) {
         require_stream_owner(stream->view);
+        pg::audit(fcinfo);
         // Before the locks that keep writers out.
         LockRelationOid(stream->view, AccessExclusiveLock);
         forget_stream(stream->view);

@@ -65,14 +65,15 @@ bool apply_remedy(Generation generation, const char *change_id, Remedy remedy) {
 
 TRICKLE_SQL_FUNCTION(trickle_create_sync) {
     table::require_writable("create_sync()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     relay::Group group{.stream = arguments.stream(1), .name = arguments.new_name(0), .reader = reader_name};
     relay::require_reader(group.stream);
     Oid server = get_foreign_server_oid(NameStr(*DatumGetName(arguments.get(2))), false);
     relay::Options options = arguments.options(3, stored_options);
-    if (relay::reserve_name(group, arguments.flag(4)))
+    if (relay::reserve_name(group, arguments.flag(4))) {
+        pg::audit(fcinfo);
         create_sync(group.name, group.stream, server, options);
+    }
     PG_RETURN_VOID();
 }
 
@@ -97,10 +98,10 @@ TRICKLE_SQL_FUNCTION(trickle_rebuild_sync) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_sync) {
     table::require_writable("drop_sync()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     if (std::optional<Generation> live = Generation::find(arguments.string(0), false)) {
         relay::require_group_owner(live->group());
+        pg::audit(fcinfo);
         drop_sync(live->definition.name);
     } else {
         relay::report_missing("sync", arguments.string(0), arguments.flag(1));
@@ -150,16 +151,17 @@ TRICKLE_SQL_FUNCTION(trickle_resolve_poison) {
     Arguments arguments(fcinfo);
     const char *change_id = arguments.string(1);
     auto remedy = static_cast<Remedy>(arguments.keyword(2, actions));
-    bool is_known = false;
+    // An operator cannot see the rows that it would replay.
+    bool is_for_operators = remedy != Remedy::Replay, is_known = false;
     if (std::optional<relay::Group> group = relay::find_named(arguments.string(0)); group && group->handler) {
-        if (!pg::has_duty(pg::Duty::Operator))
+        if (!is_for_operators || !pg::has_duty(pg::Duty::Operator))
             relay::require_stream_owner(group->stream);
         pg::act_for(pg::owner_of(group->stream), [&] {
             relay::Standing standing = relay::Standing::of(relay::lock_group(*group));
             is_known = relay::resolve_poison(standing, change_id, remedy);
         });
     } else if (group) {
-        Generation live = own_sync(arguments, true);
+        Generation live = own_sync(arguments, is_for_operators);
         is_known = apply_remedy(live.locked(), change_id, remedy);
         if (std::optional<Generation> staged = Generation::find(live.definition.name, true))
             is_known |= apply_remedy(staged->locked(), change_id, remedy);

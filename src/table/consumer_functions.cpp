@@ -157,7 +157,6 @@ Standing latest_standing(const Consumer &consumer, int64 through = INT64_MAX) {
 TRICKLE_SQL_FUNCTION(trickle_register_output_delta_consumer) {
     enum { stream_table, consumer_name, expected_contract_digest, start_position };
     require_writable("register_output_delta_consumer()");
-    pg::audit(fcinfo, 2);
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     const char *name = arguments.string(consumer_name);
@@ -188,6 +187,7 @@ TRICKLE_SQL_FUNCTION(trickle_register_output_delta_consumer) {
                     errmsg("a consumer cannot start at CURRENT, because stream table \"%s\" has been refreshed",
                            get_rel_name(table)),
                     errhint("Start at RESNAPSHOT_REQUIRED, and read the table whole."));
+        pg::audit(fcinfo, 2);
         Standing standing = starts_current ? Standing{ConsumerState::Active}
                                            : Standing{ConsumerState::ResnapshotRequired, "INITIAL_BASELINE_REQUIRED"};
         add_consumer({id, table, name, GetUserId(), starts_current, feed::instance_id(), contract.digest,
@@ -347,13 +347,14 @@ TRICKLE_SQL_FUNCTION(trickle_set_output_delta_limits) {
 TRICKLE_SQL_FUNCTION(trickle_drop_output_delta_consumer) {
     enum { consumer_id, if_exists };
     require_writable("drop_output_delta_consumer()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     auto is_skipped = [&] { return arguments.flag(if_exists) && !find_own(arguments.get(consumer_id)); };
     if (!is_skipped())
         lock_table(get_own(arguments.get(consumer_id)).table);
-    if (!is_skipped())
+    if (!is_skipped()) {
+        pg::audit(fcinfo);
         remove_consumer(get_own(arguments.get(consumer_id)));
+    }
     PG_RETURN_VOID();
 }
 

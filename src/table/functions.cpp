@@ -77,7 +77,6 @@ void drop(Oid table, bool cascade) {
 TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
     enum { name, query, schedule, refresh_mode, initialize, orchestration_mode, key, if_not_exists, notify_channel };
     require_writable("create_stream_table()");
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     RangeVar *relation = makeRangeVarFromNameList(pg::parse_qualified_name(arguments.string(name)));
     Definition definition = {};
@@ -95,6 +94,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
                 errmsg("stream table \"%s\" already exists, skipping", relation->relname));
         PG_RETURN_OID(existing);
     }
+    pg::audit(fcinfo);
     definition.query_text = arguments.string(query);
     Oid table = create(relation, analyze_query(definition.query_text), definition, arguments.flag(initialize));
     check_scheduler(definition);
@@ -149,27 +149,29 @@ TRICKLE_SQL_FUNCTION(trickle_refresh_stream_table) {
 
 TRICKLE_SQL_FUNCTION(trickle_drop_stream_table) {
     enum { stream_table, cascade, if_exists };
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     bool exists = arguments.has(stream_table) && get_rel_name(PG_GETARG_OID(stream_table));
-    if (exists || !arguments.flag(if_exists))
+    if (exists || !arguments.flag(if_exists)) {
+        pg::audit(fcinfo);
         drop(DatumGetObjectId(arguments.get(stream_table)), arguments.flag(cascade));
+    }
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_drop_stream_table_by_name) {
     enum { stream_table, cascade, if_exists };
-    pg::audit(fcinfo);
     Arguments arguments(fcinfo);
     const char *name = arguments.string(stream_table);
     bool is_oid = *name && name[strspn(name, "0123456789")] == '\0';
     Oid table = is_oid ? DatumGetObjectId(DirectFunctionCall1(oidin, CStringGetDatum(name)))
                        : RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock,
                                           arguments.flag(if_exists));
-    if (get_rel_name(table) || !arguments.flag(if_exists))
+    if (get_rel_name(table) || !arguments.flag(if_exists)) {
+        pg::audit(fcinfo);
         drop(table, arguments.flag(cascade));
-    else
+    } else {
         ereport(NOTICE, errmsg("stream table \"%s\" does not exist, skipping", name));
+    }
     PG_RETURN_VOID();
 }
 

@@ -1,6 +1,8 @@
 #include "control/http/dispatcher.hpp"
 
 #include <algorithm>
+#include <array>
+#include <tuple>
 
 namespace trickle::http {
 
@@ -10,8 +12,17 @@ namespace {
 constexpr auto recheck_period = 3s;
 constexpr auto max_wait_for_handler = 10s;
 constexpr std::size_t max_polls_in_job = 100;
+/// In one database. That leaves a handler for new streams and for the other actions.
+constexpr int max_long_actions = 2;
 /// For all streams together. Past it, nothing more is fetched, and the clients that hold it up are cut off.
 constexpr std::size_t max_unsent = std::size_t{32} * 1024 * 1024;
+
+/// Whether it runs a table's whole query or copies its rows. A wrong guess only changes how long it may have to wait.
+bool is_long_action(const Call &call) {
+    return call.method == "POST" &&
+           std::ranges::any_of(std::array{R"("refresh")", R"("repair")", R"("reseed")"},
+                               [&](const char *name) { return call.argument.find(name) != std::string::npos; });
+}
 
 } // namespace
 
@@ -62,14 +73,17 @@ void Dispatcher::dispatch(Exchange &exchange) {
     if (status == 0 && exchange.is_static())
         return;
     exchange.is_stranger = !rates_.is_known(exchange.call.access_token);
-    if (!rates_.admit(exchange.call.access_token, exchange.call.client))
+    // What does not even look like a token is counted apart.
+    if (!rates_.admit(exchange.call.access_token, exchange.call.client + (exchange.database() == 0 ? " none" : "")))
         status = MHD_HTTP_TOO_MANY_REQUESTS;
     if (status == 0 && exchange.is_live() && live_exchanges_ > max_streams_)
         status = MHD_HTTP_SERVICE_UNAVAILABLE;
     if (status != 0)
-        refuse(exchange, status, exchange.database() != 0);
-    else
-        add_call(add_job(exchange.database(), exchange.is_live() || exchange.call.method == "POST"), exchange);
+        return refuse(exchange, status, exchange.database() != 0);
+    Pending &job =
+        add_job(exchange.database(), exchange.call.path != "/metrics" && exchange.call.path != "/api/overview");
+    job.is_long = is_long_action(exchange.call);
+    add_call(job, exchange);
 }
 
 void Dispatcher::take_first(Exchange &exchange, Reply reply) {
@@ -88,7 +102,8 @@ void Dispatcher::take_first(Exchange &exchange, Reply reply) {
 }
 
 void Dispatcher::take_next(Exchange &exchange, Reply reply) {
-    if (reply.status == MHD_HTTP_SERVICE_UNAVAILABLE) {
+    exchange.is_held_up = reply.status == MHD_HTTP_SERVICE_UNAVAILABLE;
+    if (exchange.is_held_up) {
         exchange.poll_at = Clock::now() + 200ms;
         exchange.reply->signal_count = read_signal_(exchange.reply->signal);
         return exchange.send(": waiting\n\n");
@@ -136,22 +151,32 @@ bool Dispatcher::is_due(const Exchange &stream, Clock::time_point now) const {
            (now >= stream.poll_at || read_signal_(stream.reply->signal) != stream.reply->signal_count);
 }
 
+/// A job is for one live query, and streams that are held up have jobs of their own, so that they delay no others.
+void Dispatcher::poll(std::vector<Exchange *> streams) {
+    std::ranges::sort(streams, {}, &Exchange::poll_at);
+    std::map<std::tuple<std::uint32_t, std::string_view, bool>, Pending *> filling;
+    for (Exchange *stream : streams) {
+        Pending *&job = filling[{stream->database(), stream->call.path, stream->is_held_up}];
+        if (job == nullptr || job->exchanges.size() == max_polls_in_job)
+            job = &add_job(stream->database(), stream->is_held_up);
+        add_call(*job, *stream);
+    }
+}
+
 void Dispatcher::tend() {
     Clock::time_point now = Clock::now();
     std::size_t unsent = 0;
     for (const auto &[id, exchange] : exchanges_)
         unsent += exchange->unsent();
-    std::map<std::uint32_t, Pending *> filling;
+    std::vector<Exchange *> due;
     for (const auto &[id, exchange] : exchanges_)
         if (unsent > max_unsent) {
             if (exchange->unsent() > 0 && now > exchange->behind_since + 1s)
                 exchange->cut_off();
         } else if (is_due(*exchange, now)) {
-            Pending *&job = filling[exchange->database()];
-            if (job == nullptr || job->exchanges.size() == max_polls_in_job)
-                job = &add_job(exchange->database(), false);
-            add_call(*job, *exchange);
+            due.push_back(exchange.get());
         }
+    poll(std::move(due));
 
     std::vector<std::uint64_t> overdue;
     for (const auto &[id, job] : jobs_)
@@ -168,8 +193,12 @@ void Dispatcher::tend() {
 std::span<const control::Job> Dispatcher::waiting_jobs() {
     waiting_.clear();
     Clock::time_point now = Clock::now();
+    std::map<std::uint32_t, int> long_actions;
     for (const auto &[id, job] : jobs_)
-        if (!job.is_started)
+        if (job.is_long && job.is_started)
+            long_actions[job.database]++;
+    for (const auto &[id, job] : jobs_)
+        if (!job.is_started && (!job.is_long || ++long_actions[job.database] <= max_long_actions))
             waiting_.push_back({id, job.database, job.may_be_slow, (now - job.queued_at) / 1ms, job.message});
     return waiting_;
 }

@@ -42,6 +42,7 @@ class Dispatcher {
         std::string message = {};
         Clock::time_point queued_at = Clock::now();
         bool is_started = false;
+        bool is_long = false;
     };
 
     Pending &add_job(std::uint32_t database, bool may_be_slow);
@@ -51,6 +52,7 @@ class Dispatcher {
     void take_first(Exchange &exchange, Reply reply);
     void take_next(Exchange &exchange, Reply reply);
     bool is_due(const Exchange &stream, Clock::time_point now) const;
+    void poll(std::vector<Exchange *> streams);
 
     std::string cors_origins_;
     std::size_t max_streams_;

@@ -49,6 +49,8 @@ class Exchange {
     /// Its token was not known to be good when it came.
     bool is_stranger = true;
     Clock::time_point poll_at;
+    /// Of a stream: its last poll could not be answered, as for a lock.
+    bool is_held_up = false;
     /// Of a stream: since when it has had something unsent.
     Clock::time_point behind_since;
 

@@ -29,8 +29,8 @@ class Bucket {
 };
 
 /// An access token that has been accepted has a rate of its own. Any other request counts against its address, unless
-/// its token turns out to be good. So guessing is slow, and those who guess take nothing from others behind their
-/// proxy.
+/// its token turns out to be good. So guessing is slow, and it delays only the first request of each good token from
+/// that address.
 class RequestRates {
   public:
     explicit RequestRates(int per_second) : full_(per_second, 10.0 * per_second) {}

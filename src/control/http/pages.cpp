@@ -3,9 +3,11 @@
 #include <algorithm>
 
 // Defines `name` as the text of a file of web/. The assembler finds it on the compiler's include path.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name that is declared.
 #define TRICKLE_EMBED(name, file)                                                                                      \
     extern "C" __attribute__((visibility("hidden"))) const char name[];                                                \
     asm(".pushsection .rodata\n" #name ":\n.incbin \"control/http/web/" file "\"\n.byte 0\n.popsection")
+// NOLINTEND(bugprone-macro-parentheses)
 
 TRICKLE_EMBED(trickle_index_html, "index.html");
 TRICKLE_EMBED(trickle_dashboard_css, "dashboard.css");

@@ -93,7 +93,7 @@ export class Graph {
       place.button.title = item.name;
       place.button.setAttribute("aria-pressed", String(item.id === chosen));
       place.button.setAttribute("aria-label", `${item.name}, ${caption(item)}, ${item.severity}`);
-      place.button.children[0].textContent = shortName(item);
+      place.button.children[0].textContent = item.own_name || shortName(item);
       place.button.children[1].textContent = caption(item);
     }
     for (const [from, to, wire] of this.wires)
