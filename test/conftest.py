@@ -3,7 +3,9 @@
 import re
 import shutil
 import uuid
+import zlib
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,7 @@ CRASH = re.compile(rb".*was terminated by signal.*")
 
 def pytest_addoption(parser):
     parser.addoption("--only", action="append", default=[], type=Path, help="run only the tests under this path")
+    parser.addoption("--sample", type=int, default=1, help="run one in so many of each test's parameters")
     parser.addoption("--results", type=Path, default="results", help="where to leave logs and actual output")
 
 
@@ -35,6 +38,16 @@ def pytest_configure():
 
 def pytest_make_parametrize_id(val):
     return f"{val.parent.name}/{val.stem}" if isinstance(val, Path) else None
+
+
+def sample(items, stride):
+    """Each test keeps at least one. They start at different ones, so that a shared parameter has each value tried."""
+    kept = set()
+    by_test = sorted(items, key=lambda item: item.nodeid)
+    for name, group in groupby(by_test, key=lambda item: item.nodeid.partition("[")[0]):
+        own = list(group)
+        kept.update(own[zlib.crc32(name.encode()) % min(stride, len(own)) :: stride])
+    return [item for item in items if item in kept]
 
 
 def pytest_collection_modifyitems(config, items):
@@ -54,6 +67,7 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(has_its_destination, items)
     if wanted:
         items[:] = filter(is_wanted, items)
+    items[:] = sample(items, config.getoption("sample"))
 
 
 @pytest.fixture(scope="session")
