@@ -406,9 +406,9 @@ def test_stream_follows_a_publication(session):
     assert brief(group.take()) == ["SCHEMA.", "INSERT 1."]
 
     session.execute("DROP PUBLICATION p; INSERT INTO shop.line VALUES (2)")
+    until(lambda: shown_of_stream(session, "status") == "ERROR")
     with raises("55000", "does not exist"):
         group.read()
-    assert shown_of_stream(session, "status") == "ERROR"
     session.execute("CREATE PUBLICATION p FOR TABLE shop.line")
     assert brief(group.take()) == ["INSERT 2."]
 
