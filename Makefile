@@ -21,13 +21,13 @@ SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickl
 SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql))) \
 	$(ROOT)/src/subscriptions.sql $(ROOT)/src/last.sql
 
-OBJS = $(SOURCES:$(ROOT)/%.cpp=%.o)
+OBJS = $(LAYERS:%=src/%.o) src.o
 DATA_built = trickle--$(EXTVERSION).sql
 DATA = $(patsubst $(ROOT)/%,%,$(wildcard $(ROOT)/upgrade/trickle--*.sql))
 HEADERS = $(patsubst $(ROOT)/%,%,$(sort $(wildcard $(ROOT)/include/*.h)))
 REGRESS = $(basename $(notdir $(sort $(wildcard $(ROOT)/sql/*.sql))))
 REGRESS_OPTS = --inputdir=$(ROOT) --load-extension=trickle
-EXTRA_CLEAN = $(OBJS:.o=.d) precompiled
+EXTRA_CLEAN = $(OBJS:.o=.d)
 
 PG_CPPFLAGS = -I$(ROOT)/src -I$(ROOT)/include -DXXH_INLINE_ALL
 PG_CXXFLAGS = -std=c++20 -fvisibility=hidden -fvisibility-inlines-hidden -fwrapv -fno-strict-aliasing -MMD -MP
@@ -46,22 +46,11 @@ vpath %.control $(ROOT)
 
 # PGXS takes objects for intermediate files, and would not make a missing one whose source is older than the library.
 all: $(OBJS)
-$(OBJS): | object-folders
-.PHONY: object-folders
-object-folders:
-	@mkdir -p $(LAYERS:%=src/%)
-
-# Reading the server's headers would otherwise be most of the work for each file.
-PRECOMPILED = precompiled/server.hpp
-$(filter-out src/core/%,$(OBJS)): $(PRECOMPILED).gch
-$(filter-out src/core/%,$(OBJS)): private override CPPFLAGS += -include $(PRECOMPILED)
-$(PRECOMPILED).gch:
-	@mkdir -p $(@D) && cp $(ROOT)/scripts/lib/precompiled.hpp $(PRECOMPILED)
-	$(CXX) $(CXXFLAGS) $(CFLAGS_SL) $(CPPFLAGS) -x c++-header -o $@ $(PRECOMPILED)
+include $(ROOT)/scripts/lib/folders.mk
+$(foreach object,$(OBJS),$(eval $(call folder_rule,$(object:.o=))))
 
 $(DATA_built): $(SCRIPT_PARTS)
 	cat $^ > $@
 
--include $(OBJS:.o=.d) $(PRECOMPILED).d
 include $(ROOT)/src/modules.mk
 endif

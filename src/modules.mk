@@ -21,7 +21,7 @@ endef
 $(foreach name,$(ALL_ADDONS),$(eval $(call addon_files,$(name))))
 ALL_ADDON_SOURCES = $(sort $(foreach name,$(ALL_ADDONS),$($(name)_SOURCES)))
 
-objects_of = $($(1)_SOURCES:$(ROOT)/%.cpp=%.o)
+objects_of = $($(1)_FOLDER).o src/destinations/module.o $(if $(filter http,$(1)),,src/destinations/text.o)
 if_present = $(shell $(CXX) $(CPPFLAGS) -I$(includedir) $(addprefix -include ,$($(1)_HEADERS)) -M -x c++ /dev/null \
 	>/dev/null 2>&1 && echo $(1))
 
@@ -35,12 +35,12 @@ define addon_rules
 trickle_$(1)$(DLSUFFIX): $(call objects_of,$(1))
 	$$(CXX) $$(CXXFLAGS) -shared -o $$@ $$^ $$(LDFLAGS) $$(LDFLAGS_SL) -L$$(libdir) $($(1)_LIBRARIES)
 endef
-$(foreach name,$(ADDONS),$(eval $(call addon_rules,$(name))))
+$(foreach name,$(ADDONS),$(eval $(call addon_rules,$(name)))$(eval $(call folder_rule,$($(name)_FOLDER))))
 
 $(ADDON_OBJECTS): override CPPFLAGS += -I$(includedir)
 $(ADDON_OBJECTS): | addon-folders
--include $(ADDON_OBJECTS:.o=.d)
-src/control/http/pages.o: $(wildcard $(ROOT)/src/control/http/web/*)
+-include src/destinations/*.d
+src/control/http.o: $(wildcard $(ROOT)/src/control/http/web/*)
 
 all: $(ADDON_MODULES)
 install: install-addons
@@ -49,7 +49,7 @@ clean: clean-addons
 .PHONY: addon-folders install-addons uninstall-addons clean-addons
 
 addon-folders:
-	@mkdir -p $(foreach name,$(ADDONS),$($(name)_FOLDER)) src/destinations
+	@mkdir -p src/destinations
 
 install-addons: $(ADDON_MODULES) installdirs installdirs-lib
 ifneq ($(strip $(ADDONS)),)

@@ -1,14 +1,11 @@
 # Builds the unit tests in the current folder. No server header is on the include path, so src/core cannot use one.
-SOURCES = $(wildcard $(ROOT)/src/core/*.cpp $(ROOT)/test/unit/*.cpp)
-OBJECTS = $(SOURCES:$(ROOT)/%.cpp=%.o)
-FLAGS := $(shell $(ROOT)/scripts/make-variable PG_CPPFLAGS) $(shell $(ROOT)/scripts/make-variable PG_CXXFLAGS)
+FOLDERS = src/core test/unit
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all
+CPPFLAGS := $(shell $(ROOT)/scripts/make-variable PG_CPPFLAGS) -D_GLIBCXX_ASSERTIONS
+CXXFLAGS := $(shell $(ROOT)/scripts/make-variable PG_CXXFLAGS) $(SANITIZERS) -g1 -Wall
 
-unit-tests: $(OBJECTS)
+unit-tests: $(FOLDERS:%=%.o)
 	$(CXX) $(SANITIZERS) -o $@ $^ -lgmock -lgtest -lgtest_main -pthread
 
-$(OBJECTS): %.o: $(ROOT)/%.cpp
-	@mkdir -p $(@D)
-	$(CXX) $(FLAGS) $(SANITIZERS) -g -Wall -D_GLIBCXX_ASSERTIONS -c -o $@ $<
-
--include $(OBJECTS:.o=.d)
+include $(ROOT)/scripts/lib/folders.mk
+$(foreach folder,$(FOLDERS),$(eval $(call folder_rule,$(folder))))
