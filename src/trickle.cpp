@@ -15,6 +15,7 @@
 #include "scheduler/hooks.hpp"
 #include "scheduler/shared.hpp"
 #include "sync/worker.hpp"
+#include "table/maintenance.hpp"
 
 extern "C" {
 
@@ -67,6 +68,7 @@ PGDLLEXPORT void _PG_init(void) {
     MarkGUCPrefixReserved("trickle");
 
     feed::install_transaction_callbacks();
+    table::install_maintenance();
     if (process_shared_preload_libraries_in_progress) {
         pg::request_progress_memory();
         feed::request_decoder_memory();

@@ -9,6 +9,7 @@ import pytest
 from support import files
 
 CASES = files("test/cases/*/*.sql")
+MODES = ["IMMEDIATE", "AUTO", "DIFFERENTIAL"]
 
 
 @dataclass
@@ -40,27 +41,28 @@ def columns_of(session, relation):
     return [(column.name, column.type_code) for column in session.execute(f"TABLE {relation} LIMIT 0").description]
 
 
-def assert_equals_query(session, moment):
-    assert columns_of(session, "checked.actual") == columns_of(session, "checked.expected"), moment
-    assert session.contents("TABLE checked.actual") == session.contents("TABLE checked.expected"), moment
+def assert_equals_query(session, table, moment):
+    assert columns_of(session, table) == columns_of(session, "checked.expected"), f"{table} {moment}"
+    assert session.contents(f"TABLE {table}") == session.contents("TABLE checked.expected"), f"{table} {moment}"
 
 
-@pytest.mark.parametrize("mode", ["AUTO", "DIFFERENTIAL"])
 @pytest.mark.parametrize("file", CASES)
-def test_case(session, file, mode):
+def test_case(session, file):
     case = Case.read(file)
     session.execute(case.setup)
     session.execute("CREATE SCHEMA checked")
 
-    session.create_stream_table("checked.actual", case.query, mode=mode)
     # A view, because the query's text would not follow a rename.
     session.execute(f"CREATE VIEW checked.expected AS {case.query}")
-    assert_equals_query(session, "at creation")
+    for mode in MODES:
+        session.create_stream_table(f"checked.{mode}", case.query, mode=mode)
+        assert_equals_query(session, f"checked.{mode}", "at creation")
 
     for number, (statements, may_fail) in enumerate(case.steps, start=1):
         moment = f"after step {number}:\n{statements}"
         run_step(session, statements, may_fail)
-        action = session.refresh("checked.actual")
-        assert_equals_query(session, moment)
-        if mode == "DIFFERENTIAL" and case.incremental:
-            assert action in ("DIFFERENTIAL", "NO_DATA"), moment
+        for mode in MODES:
+            action = None if mode == "IMMEDIATE" else session.refresh(f"checked.{mode}")
+            assert_equals_query(session, f"checked.{mode}", moment)
+            if mode == "DIFFERENTIAL" and case.incremental:
+                assert action in ("DIFFERENTIAL", "NO_DATA"), moment

@@ -72,6 +72,7 @@ SELECT
     trickle_store.name_of(d.stream_table) AS name,
     t.status,
     d.schedule,
+    d.refresh_mode,
     d.is_external,
     trickle_store.target_lag(d.schedule) AS target_lag,
     CASE

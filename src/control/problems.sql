@@ -26,6 +26,7 @@ BEGIN ATOMIC
             o.scheduler_absence IS NOT NULL AND EXISTS (
                 SELECT 1 FROM trickle_store.watched_table AS t
                 WHERE t.schedule NOT IN ('manual', 'downstream') AND t.status <> 'SUSPENDED' AND NOT t.is_external
+                    AND t.refresh_mode <> 'IMMEDIATE'
             ),
             'ERROR', 'scheduler', pg_catalog.current_database()::text,
             'no schedule takes effect, because ' || o.scheduler_absence, o.scheduler_hint

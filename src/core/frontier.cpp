@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace trickle::core {
 
@@ -34,11 +35,12 @@ bool Frontier::includes(const Frontier &other) const noexcept {
 }
 
 std::span<const XidRange> candidates(const Frontier &from, const Frontier &to, Memory &memory) {
-    auto ranges = allocate<XidRange>(memory, from.running.size() + to.running.size() + 2);
+    auto ranges = allocate<XidRange>(memory, from.running.size() + to.running.size() + 4);
     std::size_t count = 0;
     auto add = [&](Xid first, Xid end) {
-        if (first < end)
-            ranges[count++] = {first, end - 1};
+        for (Xid cut : {from.own_xid, from.own_xid + 1, end})
+            if (first < cut && cut <= end)
+                ranges[count++] = {std::exchange(first, cut), cut - 1};
     };
     for (Xid xid : from.running)
         if (to.sees(xid) || xid == to.own_xid)

@@ -36,6 +36,7 @@ struct XidRange {
 };
 
 /// Disjoint, ascending ranges that hold every batch which `to` covers and `from` does not.
+/// The own transaction of `from` has one to itself.
 std::span<const XidRange> candidates(const Frontier &from, const Frontier &to, Memory &memory);
 
 /// A frontier that covers only what both cover.

@@ -140,6 +140,11 @@ void SegmentScan::start_range() {
     ScanKeyData keys[2];
     ScanKeyInit(&keys[0], xid_column, BTGreaterEqualStrategyNumber, F_XID8GE, UInt64GetDatum(ranges_[0].first));
     ScanKeyInit(&keys[1], xid_column, BTLessEqualStrategyNumber, F_XID8LE, UInt64GetDatum(ranges_[0].last));
+    // Or a transaction that refreshes after each of its statements would go through all its batches each time.
+    if (ranges_[0].first == from_.own_xid && from_.own_flush > 0) {
+        ScanKeyInit(&keys[0], xid_column, BTEqualStrategyNumber, F_XID8EQ, UInt64GetDatum(from_.own_xid));
+        ScanKeyInit(&keys[1], flush_column, BTGreaterStrategyNumber, F_INT8GT, UInt64GetDatum(from_.own_flush));
+    }
     index_rescan(scan_, keys, 2, nullptr, 0);
 }
 

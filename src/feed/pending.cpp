@@ -50,6 +50,7 @@ struct Transaction {
 Transaction transaction;
 pg::Vector<CommitListener> commit_listeners;
 void (*ordered_commit_listener)() = nullptr;
+void (*change_listener)(Oid source) = nullptr;
 
 void write_now(Oid source, Oid segment, uint64 flush, int changes, const bytea *bytes) {
     XLogRecPtr stamp = transaction.changes_ordered_source ? GetXLogInsertRecPtr() : InvalidXLogRecPtr;
@@ -72,6 +73,7 @@ Chunk *open_chunk(int count, Oid source, uint64 layout_serial, int level, Size s
 
 Chunk *add_chunk(const Layout &layout, int level) {
     note_change(layout.source, layout.is_ordered);
+    change_listener(layout.source);
     return pg::in_context(transaction.context, [&] {
         if (layout.is_ordered)
             transaction.ordered.intern({layout.source, layout.segment});
@@ -249,6 +251,10 @@ core::Frontier present_frontier() {
     core::Frontier frontier = current_frontier();
     PopActiveSnapshot();
     return frontier;
+}
+
+void set_change_listener(void (*listener)(Oid source)) {
+    change_listener = listener;
 }
 
 void add_commit_listener(CommitListener listener) {

@@ -28,6 +28,9 @@ core::Frontier current_frontier();
 /// The same, for a snapshot that is taken now.
 core::Frontier present_frontier();
 
+/// It is told of a source's first change after each flush, and of some later ones. It must not look at the catalogs.
+void set_change_listener(void (*listener)(Oid source));
+
 /// Called once a commit is visible, with the sources that it changed. It must not raise.
 using CommitListener = void (*)(std::span<const Oid> sources);
 void add_commit_listener(CommitListener listener);

@@ -15,6 +15,8 @@ namespace trickle::pg {
 
 namespace {
 
+int own_statements = 0;
+
 void set_catalog_column(Oid catalog_oid, int cache, Oid object, int column, NullableValue value) {
     Relation catalog = table_open(catalog_oid, RowExclusiveLock);
     HeapTuple tuple = SearchSysCacheCopy1(cache, ObjectIdGetDatum(object));
@@ -54,9 +56,20 @@ void run_sql(const char *format, ...) {
         va_end(arguments);
     }
     SPI_connect();
-    if (int status = SPI_execute(statement.data, false, 0); status < 0)
-        elog(ERROR, "could not run \"%s\": %s", statement.data, SPI_result_code_string(status));
+    own_statements++;
+    PG_TRY();
+    {
+        if (int status = SPI_execute(statement.data, false, 0); status < 0)
+            elog(ERROR, "could not run \"%s\": %s", statement.data, SPI_result_code_string(status));
+    }
+    PG_FINALLY();
+    { own_statements--; }
+    PG_END_TRY();
     SPI_finish();
+}
+
+bool is_running_own_sql() {
+    return own_statements > 0;
 }
 
 ColumnDef *column_definition(const char *name, ColumnType type) {

@@ -7,6 +7,8 @@ namespace trickle::pg {
 
 /// Runs a statement that returns no rows. Quote every name in it.
 void run_sql(const char *format, ...) pg_attribute_printf(1, 2);
+/// Whether a call of run_sql() is under way.
+bool is_running_own_sql();
 
 ColumnDef *column_definition(const char *name, ColumnType type);
 /// The type as a column's definition gives it, qualified as in a dump.

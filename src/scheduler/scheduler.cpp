@@ -44,19 +44,25 @@ struct Timetable {
 };
 
 void Timetable::read_catalog(const core::Agenda *previous) {
-    pg::Vector<Oid> all, schedulable;
+    pg::Vector<Oid> all, deferred, schedulable;
     pg::Vector<table::Definition> definitions =
         pg::is_installed() ? table::all_definitions() : pg::Vector<table::Definition>();
-    for (const table::Definition &definition : definitions)
+    for (const table::Definition &definition : definitions) {
         all.push_back(definition.table);
+        if (definition.mode != table::RefreshMode::Immediate)
+            deferred.push_back(definition.table);
+    }
     for (const table::Definition &definition : definitions) {
         // A table that was dropped a moment ago has no state.
         std::optional<table::State> state = table::find_state(definition.table);
         if (!state || !definition.is_schedulable())
             continue;
         pg::Vector<Oid> &own = sources.push_back({});
-        for (const feed::Subscription &subscription : feed::subscriptions_of(definition.table))
-            own.push_back(subscription.source);
+        pg::Vector<feed::Subscription> subscriptions = feed::subscriptions_of(definition.table);
+        // A writer leaves nothing to do for an IMMEDIATE table, and looking would hold up the next one.
+        for (const feed::Subscription &subscription : subscriptions)
+            if (definition.mode != table::RefreshMode::Immediate || deferred.contains(subscription.source))
+                own.push_back(subscription.source);
         const pg_tz *zone = pg_tzset(definition.setting("TimeZone"));
         schedulable.push_back(definition.table);
         tables.push_back(
@@ -65,7 +71,8 @@ void Timetable::read_catalog(const core::Agenda *previous) {
              .zone = {zone ? zone_offsets : nullptr, zone},
              .data_timestamp = state->moment ? std::optional(pg::unix_time(state->moment->time)) : std::nullopt,
              .polled = state->is_polled,
-             .follows_one_table = own.size() == 1 && all.contains(own[0]) && !state->is_polled});
+             .follows_one_table =
+                 subscriptions.size() == 1 && all.contains(subscriptions[0].source) && !state->is_polled});
     }
 
     pg::Vector<core::Edge> edges;

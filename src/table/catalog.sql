@@ -59,6 +59,12 @@ CREATE TABLE trickle_store.arrangement (
     PRIMARY KEY (stream_table, stage)
 ) WITH (fillfactor = 25);
 
+-- The IMMEDIATE tables that writers maintain, and the relations through which their sources can be changed.
+CREATE TABLE trickle_store.immediate (
+    stream_table oid PRIMARY KEY,
+    relations oid[] NOT NULL
+);
+
 CREATE SEQUENCE trickle_store.refresh_id;
 
 -- A ring of slots for each table, overwritten in place.

@@ -7,6 +7,7 @@
 #include "plan/fingerprint.hpp"
 #include "table/guard.hpp"
 #include "table/home.hpp"
+#include "table/immediate.hpp"
 #include "table/rule.hpp"
 
 namespace trickle::table {
@@ -137,6 +138,8 @@ void plan_table(Compiled &compiled) {
     for (Oid relation : program.circuit.relations)
         if (find_definition(relation))
             compiled.upstream.push_back(relation);
+    if (definition.mode == RefreshMode::Immediate)
+        compiled.written_through = written_through(program.circuit);
     stamp(compiled);
     compiled.is_bypassed = program.circuit.stages.size() > 1 && arrangements_of(definition.table).size() == 1;
     program.storage = locate_storage(compiled);

@@ -13,6 +13,8 @@ struct Compiled {
     engine::Program program;
     /// The stream tables that the query reads.
     pg::Vector<Oid> upstream = {};
+    /// Only for an IMMEDIATE table: what its writers may name, in order of OID.
+    pg::Vector<Oid> written_through = {};
     /// Changes with anything that calls for a new fill: the query, or the table's owner or columns.
     uint64 fingerprint = 0;
     /// A new one may hold other rows.

@@ -62,7 +62,10 @@ void run_in_private(const char *table_name, void (*work)(void *), void *argument
 } // namespace
 
 core::Schedule Definition::parsed_schedule() const {
-    return pg::call_core([&] { return core::parse_schedule(schedule); });
+    return pg::call_core([&] {
+        core::Schedule parsed = core::parse_schedule(schedule);
+        return mode == RefreshMode::Immediate && !parsed.is_timed() ? core::parse_schedule("1s") : parsed;
+    });
 }
 
 bool Definition::is_schedulable() const {
@@ -99,6 +102,10 @@ pg::Vector<Definition> all_definitions() {
 }
 
 void store_definition(const Definition &definition) {
+    if (definition.is_external && definition.mode == RefreshMode::Immediate)
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("a stream table cannot be both IMMEDIATE and EXTERNAL"),
+                errhint("Either its writers or its coordinator decide when it is refreshed. Choose one."));
     CacheInvalidateRelcacheByRelid(definition.table);
     definitions.put(
         {definition.table},

@@ -7,8 +7,8 @@
 
 namespace trickle::table {
 
-enum class RefreshMode { Auto, Differential, Full };
-inline constexpr const char *mode_names[] = {"AUTO", "DIFFERENTIAL", "FULL"};
+enum class RefreshMode { Auto, Differential, Full, Immediate };
+inline constexpr const char *mode_names[] = {"AUTO", "DIFFERENTIAL", "FULL", "IMMEDIATE"};
 inline constexpr const char *orchestration_names[] = {"MANAGED", "EXTERNAL"};
 
 struct Definition {
@@ -27,7 +27,11 @@ struct Definition {
     /// Only refresh_graph_strict() refreshes it.
     bool is_external;
 
+    /// An IMMEDIATE table always has a timed one, for its first fill after a restore and for a query that reads the
+    /// clock.
     core::Schedule parsed_schedule() const;
+    /// Whether a recompute stage is refused.
+    bool must_be_incremental() const { return mode == RefreshMode::Differential || mode == RefreshMode::Immediate; }
     /// Whether the scheduler may refresh it, if only for a dependant.
     bool is_schedulable() const;
     /// Null unless the setting is pinned.

@@ -2,12 +2,15 @@
 #include "feed/method.hpp"
 #include "pg/audit.hpp"
 #include "pg/ddl.hpp"
+#include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "plan/explain.hpp"
 #include "plan/family.hpp"
 #include "plan/relations.hpp"
 #include "table/arguments.hpp"
+#include "table/immediate.hpp"
 #include "table/lifecycle.hpp"
+#include "table/maintenance.hpp"
 #include "table/refresh.hpp"
 
 using namespace trickle;
@@ -15,27 +18,20 @@ using namespace trickle::table;
 
 namespace {
 
-void refuse_unreleased(const Arguments &arguments, int number, const char *keyword, const char *hint) {
-    if (pg_strcasecmp(arguments.string(number), keyword) == 0)
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("mode %s is not supported", keyword),
-                errhint("%s", hint));
-}
-
 RefreshMode mode_argument(const Arguments &arguments, int number) {
-    refuse_unreleased(arguments, number, "IMMEDIATE",
-                      "Use the schedule '0s', or refresh inside the writing transaction.");
     return static_cast<RefreshMode>(arguments.keyword(number, mode_names));
 }
 
 void set_schedule(Definition &definition, const char *schedule) {
     definition.schedule = schedule;
-    core::Schedule parsed = definition.parsed_schedule();
+    core::Schedule parsed = pg::call_core([&] { return core::parse_schedule(schedule); });
     if (!parsed.is_timed())
         definition.schedule = parsed.kind == core::Schedule::Kind::Manual ? "manual" : "downstream";
 }
 
 void check_scheduler(const Definition &definition) {
-    if (definition.is_schedulable() && definition.parsed_schedule().is_timed())
+    if (definition.mode != RefreshMode::Immediate && definition.is_schedulable() &&
+        definition.parsed_schedule().is_timed())
         scheduler_hooks.check_available();
 }
 
@@ -110,7 +106,8 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
                                                  [&](int each) { return arguments.has(each); });
     Oid table =
         sets_only_status ? arguments.operable_stream_table(stream_table) : arguments.own_stream_table(stream_table);
-    if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key))
+    if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key) ||
+        get_definition(table).mode == RefreshMode::Immediate)
         lock_with_upstream(table);
     lock_table(table);
 
@@ -130,6 +127,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
     alter(definition, arguments.has(query) ? analyze_query(definition.query_text) : nullptr);
     if (arguments.has(schedule) || arguments.has(status))
         check_scheduler(definition);
+    maintain_immediate_tables();
     PG_RETURN_VOID();
 }
 
@@ -138,6 +136,7 @@ TRICKLE_SQL_FUNCTION(trickle_refresh_stream_table) {
     Arguments arguments(fcinfo);
     Outcome outcome = refresh_for_user(DatumGetObjectId(arguments.get(stream_table)), arguments.flag(force_full),
                                        arguments.flag(upstream));
+    maintain_immediate_tables();
     // An owner's plain refreshes are its data's traffic, and would fill a log that cannot be pruned.
     if (GetUserId() != pg::owner_of(PG_GETARG_OID(stream_table)) || arguments.flag(force_full) || pg::http_client)
         pg::audit(fcinfo);
@@ -179,6 +178,7 @@ TRICKLE_SQL_FUNCTION(trickle_repair_stream_table) {
     require_writable("repair_stream_table()");
     pg::audit(fcinfo);
     repair(Arguments(fcinfo).operable_stream_table(0), Initiator::Manual);
+    maintain_immediate_tables();
     PG_RETURN_VOID();
 }
 
@@ -193,6 +193,7 @@ TRICKLE_SQL_FUNCTION(trickle_verify_stream_table) {
         });
     };
     refresh(request);
+    maintain_immediate_tables();
     return pg::result_row(fcinfo, {Int64GetDatum(request.returned.inserted), Int64GetDatum(request.returned.deleted)});
 }
 
@@ -212,6 +213,12 @@ TRICKLE_SQL_FUNCTION(trickle_set_capture) {
             ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
                     errmsg("cannot set the capture of \"%s\": %s", get_rel_name(relation), obstacle),
                     errhint("Name an ordinary or a partitioned table."));
+        if (pg::Vector<Oid> readers = immediate_readers(table); wanted == feed::Method::Wal && !readers.empty())
+            ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                    errmsg("cannot capture table \"%s\" from the WAL", get_rel_name(table)),
+                    errdetail("IMMEDIATE stream table \"%s\" needs its changes before they are committed.",
+                              get_rel_name(readers[0])),
+                    errhint("Give that table another refresh mode first."));
     }
     if (tables.empty())
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

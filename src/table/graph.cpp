@@ -7,6 +7,7 @@
 #include "table/consumer.hpp"
 #include "table/contract.hpp"
 #include "table/lifecycle.hpp"
+#include "table/maintenance.hpp"
 #include "table/refresh.hpp"
 
 extern "C" {
@@ -164,5 +165,6 @@ TRICKLE_SQL_FUNCTION(trickle_refresh_graph_strict) {
                         arguments.keyword(full_policy, std::array{"ALLOW", "ERROR"}) == 1);
     Request request{.table = tables[0], .graph = &graph};
     refresh(request);
+    maintain_immediate_tables();
     return graph.result(fcinfo);
 }

@@ -8,6 +8,7 @@
 #include "table/consumer.hpp"
 #include "table/contract.hpp"
 #include "table/guard.hpp"
+#include "table/immediate.hpp"
 #include "table/refresh.hpp"
 #include "table/rule.hpp"
 #include "table/storage.hpp"
@@ -91,6 +92,9 @@ void alter(Definition definition, Query *query) {
     if (changes_contract)
         refuse_if_consumed(definition.table, "be given another query, key or refresh mode");
     store_definition(definition);
+    bool is_maintained = definition.mode == RefreshMode::Immediate && !definition.is_suspended;
+    if (!is_maintained)
+        discharge(definition.table);
     store_rule(definition, query ? query : stored_query(definition.table));
     if (query) {
         refuse_cycle(definition.table);
@@ -101,6 +105,11 @@ void alter(Definition definition, Query *query) {
         note_contract(definition.table);
     }
     refill(filled.span());
+    // Writers take over from a table that is up to date.
+    if (is_maintained && is_filled && (old.mode != definition.mode || old.is_suspended)) {
+        Request request{definition.table, Upstream::Joined};
+        refresh(request);
+    }
 }
 
 void refill(std::span<const Oid> tables) {
@@ -114,7 +123,7 @@ void refill(std::span<const Oid> tables) {
 
 void require_mode(const Compiled &compiled) {
     const plan::Stage *stage = compiled.circuit().recompute_stage();
-    if (stage && compiled.definition.mode == RefreshMode::Differential)
+    if (stage && compiled.definition.must_be_incremental())
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                 errmsg("cannot refresh this query differentially, because of %s", stage->recompute.cause),
                 errhint("Use refresh mode AUTO, which recomputes that part of the query."));
@@ -157,6 +166,7 @@ bool mend_capture(Oid table, bool is_known_broken) {
 }
 
 void forget(Oid table) {
+    discharge(table);
     forget_consumers(table);
     feed::unsubscribe(table);
     remove_records(table);

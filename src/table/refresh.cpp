@@ -8,6 +8,7 @@
 #include "pg/progress.hpp"
 #include "pg/snapshots.hpp"
 #include "plan/fingerprint.hpp"
+#include "table/immediate.hpp"
 #include "table/restore.hpp"
 #include "table/storage.hpp"
 
@@ -77,11 +78,7 @@ pg::Vector<Compiled *> walk_all(std::span<const Oid> roots, Compiled &(*enter)(O
 }
 
 void lock_closure(std::span<const Oid> roots) {
-    pg::Vector<Oid> tables;
-    for (Oid root : roots)
-        add_subscribed_upstream(root, tables);
-    std::ranges::sort(tables);
-    for (Oid table : tables)
+    for (Oid table : subscribed_closure(roots))
         pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
 }
 
@@ -157,9 +154,9 @@ void Group::gather() {
                 const Definition &definition = upstream->compiled->definition;
                 // The rows of a restored table belong to no moment of this database, and nothing can be built on them.
                 upstream->is_refreshed =
-                    !definition.is_external &&
-                    ((request_.upstream == Upstream::All ? !definition.is_suspended : definition.is_schedulable()) ||
-                     get_state(table).is_restored);
+                    !definition.is_external && ((request_.upstream == Upstream::Scheduled ? definition.is_schedulable()
+                                                                                          : !definition.is_suspended) ||
+                                                get_state(table).is_restored);
             }
 }
 
@@ -184,6 +181,8 @@ void Group::prepare(Member &member) {
             !std::ranges::equal(before.relations, member.compiled->circuit().relations))
             member.compiled = nullptr;
     }
+    if (member.compiled)
+        enlist(*member.compiled);
 }
 
 /// Some DDL needs no lock that ours conflict with, and may have slipped in before the snapshot.
@@ -287,7 +286,7 @@ Outcome Group::run() {
         if (!has_same_tables(member.compiled->circuit()))
             pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.moment = moment;
-        if (request_.initiator == Initiator::Scheduler && refresh.outcome.action == Action::NoData &&
+        if (request_.initiator != Initiator::Manual && refresh.outcome.action == Action::NoData &&
             !member.state.last_error) {
             // Nothing is stored, but later members must see that the rows are those of this moment too.
             member.state.moment = moment;
@@ -363,6 +362,14 @@ Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream) {
     if (force_full)
         request.demand = {Action::Full, "force_full was set"};
     return refresh(request);
+}
+
+pg::Vector<Oid> subscribed_closure(std::span<const Oid> roots) {
+    pg::Vector<Oid> tables;
+    for (Oid root : roots)
+        add_subscribed_upstream(root, tables);
+    std::ranges::sort(tables);
+    return tables;
 }
 
 void lock_with_upstream(Oid table) {

@@ -10,13 +10,15 @@ enum class Upstream {
     None,
     /// Those that are not manual, and none if the table just follows one other.
     Scheduled,
+    /// All, but none if the table just follows one other.
+    Joined,
     All,
 };
 
 struct Request {
     Oid table;
     Upstream upstream = Upstream::All;
-    /// The scheduler's refreshes leave no trace when there is nothing to do.
+    /// Only a manual refresh leaves a trace when there is nothing to do.
     Initiator initiator = Initiator::Manual;
     std::optional<Demand> demand = {};
     /// Runs last, under the refresh's snapshot, and can return something through the request.
@@ -33,6 +35,9 @@ Outcome refresh(Request &request);
 
 /// A refresh that the current role asks for.
 Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream);
+
+/// The tables and the stream tables that they subscribe to, directly or not, in order of OID. It locks nothing.
+pg::Vector<Oid> subscribed_closure(std::span<const Oid> roots);
 
 /// Takes the refresh locks of the table and of all that it is built on, in the one order.
 void lock_with_upstream(Oid table);

@@ -15,6 +15,7 @@ constexpr pg::Catalog states("state");
 constexpr pg::Catalog arrangements("arrangement");
 constexpr pg::Catalog history("history");
 constexpr int history_length = 100;
+constexpr const char *initiator_names[] = {"MANUAL", "SCHEDULER", "WRITER"};
 
 template <class Value>
 pg::NullableValue when(bool is_present, Value value) {
@@ -133,7 +134,7 @@ void record_outcome(State &state, Outcome &outcome, Initiator initiator, const c
     store_state(state);
     history.put({state.table, slot},
                 {state.table, slot, Int64GetDatum(outcome.refresh_id), TimestampTzGetDatum(outcome.started_at),
-                 duration_datum(outcome), CStringGetTextDatum(initiator == Initiator::Manual ? "MANUAL" : "SCHEDULER"),
+                 duration_datum(outcome), CStringGetTextDatum(initiator_names[static_cast<int>(initiator)]),
                  pg::text_or_null(error ? nullptr : state.last_action), pg::text_or_null(outcome.reason),
                  when(!error, Int64GetDatum(outcome.changes_read)), when(!error, Int64GetDatum(outcome.rows.inserted)),
                  when(!error, Int64GetDatum(outcome.rows.deleted)), pg::text_or_null(error)});

@@ -11,7 +11,7 @@ namespace trickle::table {
 enum class Action { NoData, Differential, Full, Reinitialize };
 const char *action_name(Action action);
 
-enum class Initiator { Manual, Scheduler };
+enum class Initiator { Manual, Scheduler, Writer };
 
 /// The state of the base tables that a stream table's rows belong to.
 struct Moment {

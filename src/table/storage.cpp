@@ -176,7 +176,7 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
                 errhint("Call trickle.repair_stream_table() to restore them."));
     // Such a query is refused when it is given, but a view or a function in it can be replaced afterwards.
     if (const plan::Stage *stage = circuit.recompute_stage();
-        stage && compiled.definition.mode == RefreshMode::Differential && !compiled.is_bypassed)
+        stage && compiled.definition.must_be_incremental() && !compiled.is_bypassed)
         ereport(WARNING, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                 errmsg("stream table \"%s\" now needs FULL refreshes, because of %s", get_rel_name(table),
                        stage->recompute.cause),

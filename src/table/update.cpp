@@ -104,8 +104,8 @@ std::optional<Demand> Updater::follow_changes() {
         return Demand{Action::Full, "its stages had failed, and were built again"};
     if (circuit.root().kind == plan::Stage::Kind::Recompute)
         return Demand{Action::Full, circuit.root().recompute.cause};
-    if (compiled_.definition.mode == RefreshMode::Auto && !forbids_full() && changes >= core::RefreshCosts::min_rows &&
-        state_.costs.full_is_cheaper(changes, source_rows(compiled_)))
+    if (compiled_.definition.mode != RefreshMode::Differential && !forbids_full() &&
+        changes >= core::RefreshCosts::min_rows && state_.costs.full_is_cheaper(changes, source_rows(compiled_)))
         return Demand{Action::Full, psprintf("cheaper than following " INT64_FORMAT " changes", changes)};
 
     std::optional<Demand> demand;

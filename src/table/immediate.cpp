@@ -1,0 +1,214 @@
+#include "table/immediate.hpp"
+
+#include "feed/setup.hpp"
+#include "pg/locks.hpp"
+#include "pg/snapshots.hpp"
+#include "table/refresh.hpp"
+
+extern "C" {
+#include "catalog/partition.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+constexpr pg::Catalog enlisted("immediate");
+
+/// Tables that share a relation, directly or through others. With a lock for each table alone, two transactions that
+/// write the same relations in the same order could still take them in different orders.
+struct Circle {
+    /// Those with a refresh lock, in order of OID.
+    pg::Vector<Oid> stream_tables;
+    pg::Vector<Oid> relations;
+};
+
+struct Reading {
+    Oid relation;
+    Oid table;
+    Circle *circle;
+};
+
+/// This backend's copy of the catalog.
+struct Roster {
+    MemoryContext context = nullptr;
+    bool is_current = false;
+    /// Invalid while the extension is not installed, and then any invalidation may be its arrival.
+    Oid catalog = InvalidOid;
+    /// In order of relation, then of table.
+    pg::Vector<Reading> readings;
+} roster;
+
+void sort_distinct(pg::Vector<Oid> &oids) {
+    std::ranges::sort(oids);
+    oids.truncate(static_cast<int>(std::unique(oids.begin(), oids.end()) - oids.begin()));
+}
+
+std::span<Reading> readings_of(Oid relation) {
+    auto found = std::ranges::equal_range(roster.readings, relation, {}, &Reading::relation);
+    return {found.begin(), found.end()};
+}
+
+/// Another extension's script may write to a source, so pg::is_installed() would not do.
+bool has_roster() {
+    if (IsBinaryUpgrade || !OidIsValid(get_namespace_oid(pg::store_schema, true)))
+        return false;
+    Oid extension = get_extension_oid("trickle", true);
+    return OidIsValid(extension) && !(creating_extension && CurrentExtensionObject == extension);
+}
+
+void draw_circle(Oid table, Circle &circle) {
+    pg::Vector<Oid> members = {table};
+    for (int i = 0; i < members.size(); i++)
+        for (Reading &own : roster.readings)
+            for (Reading &other :
+                 own.table == members[i] && !own.circle ? readings_of(own.relation) : std::span<Reading>()) {
+                other.circle = &circle;
+                members.intern(other.table);
+                circle.relations.push_back(other.relation);
+            }
+    sort_distinct(circle.relations);
+    circle.stream_tables = subscribed_closure(members.span());
+}
+
+void read_roster() {
+    roster.catalog = enlisted.oid();
+    for (const pg::Row &row : enlisted.select({})) {
+        // It may have been dropped where no event trigger fires.
+        if (!pg::exists(row.oid(0)))
+            continue;
+        roster.readings.push_back({row.oid(0), row.oid(0)});
+        for (Oid relation : pg::oid_array_items(row[1]))
+            roster.readings.push_back({relation, row.oid(0)});
+    }
+    std::ranges::sort(roster.readings, {}, [](const Reading &r) { return std::pair(r.relation, r.table); });
+    for (const Reading &reading : roster.readings)
+        if (reading.circle == nullptr)
+            draw_circle(reading.table, *pg::make<Circle>());
+}
+
+void load_roster() {
+    static bool is_overtaken;
+    if (roster.context == nullptr) {
+        roster.context = pg::make_context("trickle immediate tables", CacheMemoryContext);
+        CacheRegisterRelcacheCallback(
+            [](Datum, Oid relation) {
+                if (!OidIsValid(relation) || !OidIsValid(roster.catalog) || relation == roster.catalog)
+                    roster.is_current = !(is_overtaken = true);
+            },
+            0);
+    }
+    while (!roster.is_current) {
+        is_overtaken = false;
+        MemoryContextReset(roster.context);
+        roster = {roster.context};
+        pg::in_context(roster.context, [] {
+            if (has_roster())
+                read_roster();
+        });
+        roster.is_current = !is_overtaken;
+    }
+}
+
+void require_fit_source(const Compiled &compiled, Oid table) {
+    if (std::optional<feed::Source> source = feed::find_source(table); source && source->wants_wal)
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("an IMMEDIATE stream table cannot read table \"%s\"", get_rel_name(table)),
+                errdetail("That table is captured from the WAL, where a change shows only once it is committed."),
+                errhint("Call trickle.set_capture() with TRIGGER, or use another refresh mode."));
+    // Its errors become those of whoever refreshes the other table.
+    if (compiled.upstream.contains(table) &&
+        pg_class_aclcheck(table, pg::owner_of(compiled.definition.table), ACL_TRIGGER) != ACLCHECK_OK)
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("permission denied to build an IMMEDIATE stream table on \"%s\"", get_rel_name(table)),
+                errhint("Grant TRIGGER on it to the stream table's owner."));
+}
+
+} // namespace
+
+void enlist(const Compiled &compiled) {
+    const Definition &definition = compiled.definition;
+    if (definition.mode != RefreshMode::Immediate || definition.is_suspended)
+        return;
+    load_roster();
+    auto is_known = [&](Oid relation) {
+        return std::ranges::count(readings_of(relation), definition.table, &Reading::table) > 0;
+    };
+    if (std::ranges::count(roster.readings, definition.table, &Reading::table) == compiled.written_through.size() + 1 &&
+        std::ranges::all_of(compiled.written_through, is_known))
+        return;
+
+    pg::Vector<Oid> parents, tables;
+    for (const Part &part : compiled.parts)
+        if (Oid parent = compiled.circuit().sources[static_cast<int>(part.source)].table; !is_known(part.table)) {
+            tables.push_back(part.table);
+            if (parent != part.table && !is_known(parent))
+                parents.intern(parent);
+        }
+    // Writers come through the parent, and then take its partitions in any order.
+    for (Oid parent : parents)
+        LockRelationOid(parent, ShareRowExclusiveLock);
+    for (Oid table : tables) {
+        feed::lock_out_writers(table,
+                               compiled.upstream.contains(table) ? feed::Method::Refresh : feed::Method::Trigger);
+        require_fit_source(compiled, table);
+        if (IsolationUsesXactSnapshot() &&
+            feed::has_backlog(table, feed::committed_frontier(GetTransactionSnapshot()), feed::latest_frontier()))
+            pg::snapshot_too_old(
+                psprintf("Table \"%s\" was changed after this transaction began.", get_rel_name(table)));
+    }
+    CacheInvalidateRelcacheByRelid(enlisted.oid());
+    enlisted.put({definition.table}, {definition.table, pg::oid_array(compiled.written_through.span())});
+}
+
+void discharge(Oid table) {
+    if (!enlisted.find({table}))
+        return;
+    CacheInvalidateRelcacheByRelid(enlisted.oid());
+    enlisted.remove({table});
+}
+
+pg::Vector<Oid> written_through(const plan::Circuit &circuit) {
+    pg::Vector<Oid> relations = circuit.relations.copy();
+    for (const plan::Source &source : circuit.sources) {
+        relations.append(source.tables);
+        if (get_rel_relispartition(source.table))
+            relations.append(pg::oids(get_partition_ancestors(source.table)));
+    }
+    sort_distinct(relations);
+    return relations;
+}
+
+pg::Vector<Oid> immediate_readers(bool (*is_wanted)(Oid relation)) {
+    load_roster();
+    pg::Vector<Oid> tables;
+    for (const Reading &reading : roster.readings)
+        if (is_wanted(reading.relation))
+            tables.push_back(reading.table);
+    sort_distinct(tables);
+    return tables;
+}
+
+pg::Vector<Oid> immediate_readers(Oid relation) {
+    load_roster();
+    pg::Vector<Oid> tables;
+    for (const Reading &reading : readings_of(relation))
+        if (reading.table != relation)
+            tables.push_back(reading.table);
+    return tables;
+}
+
+bool take_turn(Oid relation) {
+    load_roster();
+    std::span<Reading> readings = readings_of(relation);
+    if (std::ranges::all_of(readings, [&](const Reading &reading) { return reading.table == relation; }))
+        return false;
+    // DDL has its relation locked when it comes to maintain a table, so no holder of a refresh lock may still need one.
+    for (Oid member : readings[0].circle->relations)
+        LockRelationOid(member, AccessShareLock);
+    for (Oid table : readings[0].circle->stream_tables)
+        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    return true;
+}
+
+} // namespace trickle::table

@@ -1,0 +1,307 @@
+"""IMMEDIATE tables, which the writer's own transaction maintains."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+
+from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises, set_capture
+from support.waiting import Pending, impatient, until
+
+KINDS = """
+    CREATE TABLE kind (id int PRIMARY KEY, name text);
+    INSERT INTO kind VALUES (0, 'a'), (1, 'b'), (2, 'c')
+"""
+NAMED = "SELECT k.name, count(*) AS items, sum(i.amount) FROM item i JOIN kind k ON k.id = i.kind GROUP BY k.name"
+
+
+def immediate(session, name, query, **options):
+    return StreamTable(session, name, query, refresh_mode="IMMEDIATE", **options)
+
+
+@pytest.fixture
+def totals(session):
+    return StreamTable.totals(session, refresh_mode="IMMEDIATE")
+
+
+def test_each_statement_reads_the_writes_of_the_last(session, other, totals):
+    before = totals.contents()
+    with session.transaction():
+        for statement in [
+            "INSERT INTO item VALUES (10, 7, 1)",
+            "UPDATE item SET amount = amount + 1 RETURNING *",
+            "DELETE FROM item WHERE id = 3",
+            "INSERT INTO item VALUES (10) ON CONFLICT (id) DO UPDATE SET kind = 8",
+            "MERGE INTO item USING (VALUES (1), (11)) v (n) ON id = n "
+            "WHEN MATCHED THEN DELETE WHEN NOT MATCHED THEN INSERT VALUES (n)",
+            "WITH gone AS (DELETE FROM item WHERE id = 2 RETURNING *) INSERT INTO item SELECT 12, 5 FROM gone",
+            "WITH more AS (INSERT INTO item VALUES (13, 9)) SELECT 1",
+            "EXPLAIN ANALYZE DELETE FROM item WHERE id = 4",
+        ]:
+            session.execute(statement)
+            totals.check()
+        with session.cursor().copy("COPY item (id) FROM STDIN") as copy:
+            copy.write("14\n")
+        totals.check()
+        assert other.contents("TABLE totals") == before
+    assert set(totals.history("initiated_by, action")[1:]) == {("WRITER", "DIFFERENTIAL")}
+    with session.transaction():
+        session.execute("TRUNCATE item")
+        assert not totals.contents()
+
+
+def test_statements_of_a_function(session, totals):
+    session.execute(
+        """
+        CREATE FUNCTION add_item(n int) RETURNS bigint LANGUAGE plpgsql AS $$ BEGIN
+            INSERT INTO item VALUES (n, 7);
+            BEGIN
+                INSERT INTO item VALUES (n + 100, 7);
+                RAISE division_by_zero;
+            EXCEPTION WHEN division_by_zero THEN END;
+            RETURN (SELECT items FROM totals WHERE kind = 7);
+        END $$
+        """
+    )
+    assert session.rows("SELECT add_item(n) FROM generate_series(21, 23) n") == [(1,), (2,), (3,)]
+    # Here the outer statement has rows that are not captured yet.
+    session.execute("UPDATE item SET amount = add_item(id + 30) WHERE id < 4")
+    totals.check()
+
+
+def test_a_rollback_takes_back_a_refresh_but_not_the_need_for_it(session, totals):
+    session.execute(
+        """
+        CREATE TABLE job (id int);
+        CREATE FUNCTION add_item() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN INSERT INTO item VALUES (NEW.id, 7); RETURN NEW; END';
+        CREATE TRIGGER add_item BEFORE INSERT ON job FOR EACH ROW EXECUTE FUNCTION add_item();
+        CREATE TABLE aside (id int);
+        CREATE FUNCTION try_write(n int) RETURNS int LANGUAGE plpgsql AS $$ BEGIN
+            BEGIN
+                INSERT INTO aside VALUES (1);
+                RAISE division_by_zero;
+            EXCEPTION WHEN division_by_zero THEN END;
+            RETURN n;
+        END $$
+        """
+    )
+    with session.transaction():
+        session.execute("INSERT INTO job VALUES (20) RETURNING try_write(id)")
+        totals.check()
+        session.execute("SAVEPOINT s; DELETE FROM item; ROLLBACK TO s")
+        totals.check()
+
+
+@pytest.mark.parametrize("deferral", ["", "DEFERRABLE INITIALLY DEFERRED"])
+def test_a_cascade_is_one_refresh(session, deferral):
+    session.execute(f"{ITEMS}; {KINDS}")
+    session.execute(f"ALTER TABLE item ADD FOREIGN KEY (kind) REFERENCES kind ON DELETE CASCADE {deferral}")
+    table = immediate(session, "named", NAMED)
+    with session.transaction():
+        session.execute("INSERT INTO item VALUES (10, 1)")
+        table.check()
+        session.execute("DELETE FROM kind WHERE id = 1")
+        table.check()
+    assert table.history("changes_read")[1:] == [(1,), (5,)]
+
+
+@pytest.mark.parametrize("end", ["COMMIT", "PREPARE TRANSACTION 'immediate'"])
+def test_a_deferred_trigger_is_followed_before_the_commit(session, totals, end):
+    session.execute(
+        """
+        CREATE TABLE job (id int);
+        CREATE FUNCTION add_item() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN INSERT INTO item VALUES (NEW.id, 7); RETURN NEW; END';
+        CREATE CONSTRAINT TRIGGER add_item AFTER INSERT ON job INITIALLY DEFERRED
+        FOR EACH ROW EXECUTE FUNCTION add_item()
+        """
+    )
+    session.execute(f"BEGIN; INSERT INTO job VALUES (20); {end}")
+    if end != "COMMIT":
+        session.execute("COMMIT PREPARED 'immediate'")
+    totals.check()
+    assert totals.history("initiated_by, changes_read")[1:] == [("WRITER", 1)]
+
+
+def test_chains_and_diamonds(session, totals):
+    top = immediate(session, "top", "SELECT max(total) AS most FROM totals")
+    shares = immediate(session, "shares", "SELECT id, amount, total, most FROM item JOIN totals USING (kind), top")
+    deferred = StreamTable(session, "deferred", "SELECT count(*) FROM shares WHERE total = most")
+    with session.transaction():
+        session.execute("UPDATE item SET amount = 100 WHERE id = 1")
+        for table in (totals, top, shares):
+            table.check()
+    assert shares.history("initiated_by").count(("WRITER",)) == 1
+    deferred.follow()
+
+
+def test_on_a_deferred_table(session, new_user):
+    totals = StreamTable.totals(session)
+    top = immediate(session, "top", "SELECT max(total) AS most FROM totals")
+    session.execute("UPDATE item SET amount = 100 WHERE id = 1")
+    assert not totals.is_current()
+    with session.transaction():
+        totals.follow()
+        top.check()
+
+    joined = immediate(session, "joined", "SELECT id, total FROM item JOIN totals USING (kind)")
+    session.execute("DELETE FROM item WHERE id = 1")
+    for table in (totals, top, joined):
+        table.check()
+
+    user = new_user()
+    session.execute("GRANT SELECT ON totals TO public")
+    with raises("42501", "TRIGGER"):
+        immediate(user, "foreign_top", "SELECT max(total) FROM totals")
+
+
+def test_ddl_is_followed_as_it_ends(session):
+    session.execute(
+        """
+        CREATE TABLE event (day int, amount int) PARTITION BY LIST (day);
+        CREATE TABLE loose (LIKE event);
+        INSERT INTO loose VALUES (2, 20);
+        CREATE FUNCTION weigh(int) RETURNS numeric IMMUTABLE RETURN $1;
+        CREATE VIEW counted AS SELECT day FROM event
+        """
+    )
+    table = immediate(session, "days", "SELECT day, sum(weigh(day)) FROM counted GROUP BY day")
+    with session.transaction():
+        for statement in [
+            "CREATE TABLE first PARTITION OF event FOR VALUES IN (1)",
+            "INSERT INTO first VALUES (1, 10)",
+            "ALTER TABLE event ATTACH PARTITION loose FOR VALUES IN (2)",
+            "INSERT INTO event VALUES (2, 5)",
+            "CREATE OR REPLACE FUNCTION weigh(int) RETURNS numeric IMMUTABLE RETURN $1 * 2",
+            "CREATE OR REPLACE VIEW counted AS SELECT day FROM event WHERE amount > 5",
+            "ALTER TABLE loose DISABLE TRIGGER ALL",
+            "INSERT INTO loose VALUES (2, 30)",
+            "TRUNCATE first",
+            "INSERT INTO event VALUES (1, 10)",
+            "ALTER TABLE event DETACH PARTITION loose",
+            "DROP TABLE first",
+        ]:
+            before = table.contents()
+            session.execute(statement)
+            table.check()
+            assert table.contents() != before or "CREATE TABLE" in statement or "DISABLE" in statement
+
+
+def test_a_failure_is_the_writers(session, totals):
+    ratios = immediate(session, "ratios", "SELECT id, 100 / amount AS ratio FROM item")
+    with raises("22012", 'stream table "ratios"'):
+        session.execute("UPDATE item SET amount = 0 WHERE id = 1")
+    ratios.alter(status="SUSPENDED")
+    session.execute("UPDATE item SET amount = 0 WHERE id = 1; UPDATE item SET amount = 50 WHERE id = 1")
+    totals.check()
+    assert not ratios.is_current()
+    ratios.alter(status="ACTIVE")
+    ratios.check()
+    session.execute("DELETE FROM item WHERE id = 2")
+    ratios.check()
+
+
+def test_a_trigger_that_feeds_its_own_table_is_stopped(session, totals):
+    session.execute(
+        """
+        CREATE FUNCTION echo() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN UPDATE item SET amount = amount + 1 WHERE id = 1; RETURN NULL; END';
+        CREATE TRIGGER echo AFTER UPDATE ON totals EXECUTE FUNCTION echo()
+        """
+    )
+    with raises("54001"):
+        session.execute("UPDATE item SET amount = 5 WHERE id = 1")
+    totals.check()
+
+
+def test_what_is_refused(new_cluster):
+    session = new_cluster({"wal_level": "logical"}).create_database().connect()
+    totals = StreamTable.totals(session, refresh_mode="IMMEDIATE")
+    with raises("0A000", "cannot refresh this query differentially"):
+        immediate(session, "lucky", "SELECT id FROM item WHERE random() < 0.5")
+    with raises("0A000", "EXTERNAL"):
+        session.execute("SELECT trickle.set_orchestration_mode('totals', 'EXTERNAL')")
+    with raises("0A000", "totals"):
+        set_capture(session, "WAL")
+    totals.alter(refresh_mode="AUTO")
+    set_capture(session, "WAL")
+    with raises("0A000", "captured from the WAL"):
+        totals.alter(refresh_mode="IMMEDIATE")
+
+
+def test_a_switch_waits_for_open_writers_and_leaves_nothing(database, session, other):
+    session.execute(ITEMS)
+    before = inventory(session)
+    totals = StreamTable(session, "totals", TOTALS)
+    switch = "SELECT trickle.alter_stream_table('totals', refresh_mode => 'IMMEDIATE')"
+    with other.transaction():
+        other.execute("DELETE FROM item WHERE id = 1")
+        switching = Pending(session, switch).wait_until_blocked(database.connect())
+    switching.finish()
+    totals.check()
+    other.execute("DELETE FROM item WHERE id = 2")
+    totals.check()
+
+    totals.alter(refresh_mode="DIFFERENTIAL")
+    other.execute("DELETE FROM item WHERE id = 3")
+    assert not totals.is_current()
+    session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")
+    other.execute("DELETE FROM item WHERE id = 4")
+    with raises("40001"):
+        session.execute(switch)
+    session.execute(f"ROLLBACK; {switch}; DROP TABLE totals")
+    other.execute("DELETE FROM item")
+    assert inventory(session) == before
+
+
+def test_who_waits(database, session, totals):
+    session.execute(f"{KINDS}; CREATE TABLE apart (id int)")
+    immediate(session, "named", NAMED)
+    immediate(session, "apart_count", "SELECT count(*) FROM apart")
+    hasty = impatient(database)
+    with session.transaction():
+        session.execute("UPDATE item SET amount = 2 WHERE id = 1")
+        hasty.execute("INSERT INTO apart VALUES (1); TABLE totals; TABLE item; SELECT FROM item FOR UPDATE SKIP LOCKED")
+        hasty.execute("SET lock_timeout = '10ms'")
+        for statement in ["INSERT INTO kind VALUES (3)", "SELECT FROM item WHERE id = 2 FOR UPDATE"]:
+            with raises("55P03"):
+                hasty.execute(statement)
+
+
+def test_it_is_filled_without_being_asked(session):
+    totals = StreamTable.totals(session, refresh_mode="IMMEDIATE", initialize=False)
+    until(lambda: totals.shown("status") == "ACTIVE")
+    with session.transaction():
+        session.execute("DELETE FROM item WHERE id = 1")
+        totals.check()
+
+
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
+def test_every_snapshot_is_right_under_concurrent_writers(database, session, totals, isolation):
+    session.execute(KINDS)
+    named = immediate(session, "named", NAMED)
+    differences = f"SELECT count(*) FROM (({NAMED} EXCEPT TABLE named) UNION (TABLE named EXCEPT {NAMED})) d"
+
+    def write(seed):
+        writer, chance, commits = database.connect(), random.Random(seed), 0
+        for _ in range(40):
+            statements = [
+                f"UPDATE item SET kind = {chance.randrange(3)}, amount = amount + 1 WHERE id = {chance.randint(1, 9)}",
+                f"UPDATE kind SET name = '{chance.choice('ab')}' WHERE id = {chance.randrange(3)}",
+            ]
+            chance.shuffle(statements)
+            try:
+                writer.execute(f"BEGIN ISOLATION LEVEL {isolation}; {'; '.join(statements)}; COMMIT")
+                commits += 1
+            except psycopg.errors.SerializationFailure:
+                assert isolation != "READ COMMITTED"
+                writer.execute("ROLLBACK")
+            assert writer.value(differences) == 0
+        return commits
+
+    with ThreadPoolExecutor(3) as pool:
+        commits = sum(pool.map(write, range(3)))
+    assert session.value("SELECT sum(total) FROM totals") == 45 + commits > 45
+    named.check()
