@@ -31,6 +31,9 @@ class Accumulator {
     /// Adds a state that write() wrote.
     virtual void absorb(StateReader &state) = 0;
     virtual void write(StateWriter &state) const = 0;
+    /// Starts from the result of a group of so many rows, where plan::Fold::is_shown_whole. False if that hides the
+    /// state.
+    virtual bool resume(Datum /*result*/, Oid /*result_type*/, int64 /*rows*/) { return false; }
 
     /// Turns a sum of states into that of a whole group, ready to store.
     /// False if what was deleted leaves it unknown, so that the group has to be read again.

@@ -13,7 +13,7 @@ using Kind = plan::Stage::Kind;
 
 /// Whether its rows are followed by their hash, and by state that changes while they stay.
 bool has_state(const plan::Stage &stage) {
-    return stage.kind == Kind::Fold || stage.kind == Kind::Fixpoint;
+    return (stage.kind == Kind::Fold && !stage.fold.is_shown_whole) || stage.kind == Kind::Fixpoint;
 }
 
 pg::Vector<int> locating_columns(const plan::Stage &stage) {

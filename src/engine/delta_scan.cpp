@@ -45,6 +45,7 @@ const DeltaInput *input_of(const PlannerInfo *root, const RangeTblEntry *entry) 
 
 struct Scan {
     CustomScanState node;
+    /// Both are null if the plan was made for changes that there are not this time.
     const Delta *delta;
     Delta::Cursor *cursor;
 
@@ -104,7 +105,7 @@ void build_buckets(Scan *scan) {
 TupleTableSlot *next_row(ScanState *state) {
     auto *scan = reinterpret_cast<Scan *>(state);
     if (scan->row_keys.empty())
-        return scan->cursor->next() ? store_row(scan) : nullptr;
+        return scan->cursor && scan->cursor->next() ? store_row(scan) : nullptr;
     if (scan->buckets == nullptr)
         pg::in_context(state->ps.state->es_query_cxt, [&] { build_buckets(scan); });
     if (!scan->next_match) {
@@ -124,6 +125,8 @@ void begin_scan(CustomScanState *state, EState *estate, int) {
     auto *scan = reinterpret_cast<Scan *>(state);
     const auto *plan = castNode(CustomScan, state->ss.ps.plan);
     scan->delta = input_at(estate->es_param_list_info, intVal(linitial(plan->custom_private))).delta;
+    if (scan->delta == nullptr)
+        return;
     scan->cursor = pg::make<Delta::Cursor>(*scan->delta);
     if (!scan->delta->is_in_memory())
         return;
@@ -151,7 +154,8 @@ const CustomExecMethods exec_methods = {
     .ReScanCustomScan =
         [](CustomScanState *state) {
             auto *scan = reinterpret_cast<Scan *>(state);
-            scan->cursor->rewind();
+            if (scan->cursor)
+                scan->cursor->rewind();
             scan->next_match.reset();
         },
 };
@@ -253,6 +257,8 @@ void replace_paths(PlannerInfo *root, RelOptInfo *relation, Index index, RangeTb
     }
 
     relation->pathlist = NIL;
+    if (input->is_sieved)
+        relation->rows = relation->tuples;
     add_scan_path(root, relation, *input->delta, relation->lateral_relids);
     if (relation->reloptkind != RELOPT_OTHER_MEMBER_REL)
         return;

@@ -13,6 +13,8 @@ struct DeltaInput {
     Oid table = InvalidOid;
     bool with_children = false;
     pg::Vector<int> columns = {};
+    /// Its rows have passed the conditions on that table already.
+    bool is_sieved = false;
 
     bool has_changes() const { return delta && delta->size() > 0; }
 };

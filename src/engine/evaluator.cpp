@@ -67,11 +67,11 @@ void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, M
                         std::ranges::any_of(rows.span(), [](const plan::Block &b) { return b.inputs.size() > 1; });
     pg::Vector<int> indexes;
     add_inputs(rows, bindings, indexes);
-    PlanCache::Sizes sizes = {&rows == &stage.input};
+    PlanCache::Sizes sizes = {&rows == &stage.input ? -1 : -2};
     for (int index : indexes) {
         const DeltaInput &input = bindings.inputs[index];
         sizes.push_back(input.has_changes() ? input.delta->size() : 0);
-        sizes.push_back(input.has_changes() && !input.delta->is_in_memory());
+        sizes.push_back(input.has_changes() && !input.delta->is_in_memory() ? -2 : -1);
         sizes.push_back(reads_tables ? pages_of(program_.circuit, index, input) + 1 : 0);
     }
 

@@ -14,7 +14,9 @@ struct Program {
     pg::Vector<Locator> storage = {};
     /// By stage. Empty if no plans are to be kept.
     pg::Vector<PlanCache> plans = {};
-    /// Where the plans are kept.
+    /// By source, the conditions of its Sieve. Each is empty until it is needed.
+    pg::Vector<std::optional<List *>> sieves = {};
+    /// Where the plans and sieves are kept.
     MemoryContext context = nullptr;
 };
 
@@ -29,6 +31,7 @@ class Evaluator {
   public:
     Evaluator(Program &program, Caution caution);
 
+    Caution caution() const { return caution_; }
     MemoryContext pool() const { return pool_; }
     Delta *new_delta(std::span<const pg::ColumnType> columns) const { return Delta::create(RowShape(columns), pool_); }
     /// The rows in the deltas of all that the stage reads.

@@ -85,9 +85,18 @@ void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> col
     run_whole(query, false, sink);
 }
 
-PlannedStmt *PlanCache::find(const Sizes &sizes) const {
+PlannedStmt *PlanCache::find(const Sizes &sizes) {
+    auto matches = [&](const Entry &entry, auto is_alike) {
+        return entry.plan && std::ranges::equal(sizes, entry.sizes, is_alike);
+    };
     for (const Entry &entry : entries_)
-        if (entry.plan && std::equal(sizes.begin(), sizes.end(), entry.sizes.begin(), entry.sizes.end(), is_near))
+        if (matches(entry, is_near))
+            return entry.plan;
+    // A few idle terms cost far less than planning, until they have been run many times.
+    constexpr int max_stand_ins = 16;
+    auto covers = [](int64 now, int64 planned) { return is_near(now == 0 && planned > 0 ? 1 : now, planned); };
+    for (Entry &entry : entries_)
+        if (matches(entry, covers) && ++entry.stand_ins % max_stand_ins != 0)
             return entry.plan;
     return nullptr;
 }

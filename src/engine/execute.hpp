@@ -21,10 +21,11 @@ void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> col
 /// Plans for one query that differ in the sizes of the deltas and tables that they were made for.
 class PlanCache {
   public:
-    /// Rows or pages of each thing that matters. Zero, and the sign, must match exactly; the rest roughly.
+    /// Rows or pages of each thing that matters. Negative ones must match exactly, the rest roughly.
+    /// A plan for a few rows can stand in for one with none, but not the reverse.
     using Sizes = pg::Vector<int64>;
 
-    PlannedStmt *find(const Sizes &sizes) const;
+    PlannedStmt *find(const Sizes &sizes);
     void add(const Sizes &sizes, const PlannedStmt *plan, MemoryContext parent);
 
   private:
@@ -32,6 +33,7 @@ class PlanCache {
         MemoryContext context;
         Sizes sizes;
         PlannedStmt *plan;
+        int64 stand_ins = 0;
     };
     std::array<Entry, 12> entries_ = {};
     std::size_t next_victim_ = 0;

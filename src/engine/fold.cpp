@@ -13,16 +13,25 @@ GroupCodec::GroupCodec(const plan::Stage &stage)
     }
 }
 
+bool GroupCodec::resume(int accumulator, Row stored) const {
+    int column = stage_.fold.columns.index_of({accumulator}), size_column = stage_.fold.columns.index_of({0});
+    return !stored.nulls[column] &&
+           accumulators_[accumulator]->resume(stored.values[column], stage_.columns[column].type,
+                                              DatumGetInt64(stored.values[size_column]));
+}
+
 GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored) const {
     int state_column = hash_column() + 1;
-    StateReader old_state(stored ? pg::payload(stored->values[state_column]) : std::string_view());
+    bool has_state = !stage_.fold.is_shown_whole, is_known = true;
+    StateReader old_state(stored && has_state ? pg::payload(stored->values[state_column]) : std::string_view());
     StateWriter new_state;
-    bool is_known = true;
     Row changes = change.after(keys_.size());
     for (int i = 0; i < types_.size(); i++) {
         Accumulator *accumulator = accumulators_[i] = Accumulator::create(types_[i], CurrentMemoryContext);
-        if (stored)
+        if (stored && has_state)
             accumulator->absorb(old_state);
+        else if (stored)
+            is_known &= resume(i, *stored);
         if (!changes.nulls[i]) {
             StateReader changed_state(pg::payload(changes.values[i]));
             accumulator->absorb(changed_state);
@@ -48,8 +57,9 @@ GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored)
 }
 
 FoldWriter::FoldWriter(const plan::Stage &stage, const Locator &locator, Delta &output, MemoryContext pool)
-    : stage_(stage), codec_(stage), writer_(locator.table), lookup_(locator, writer_), output_(output), pool_(pool),
-      context_(CurrentMemoryContext), key_shape_(stage.columns.span().first(stage.fold.keys.size())),
+    : stage_(stage), locator_(locator), codec_(stage), writer_(locator.table), lookup_(locator, writer_),
+      writes_at_once_(!writer_.has_triggers() && writer_.constrained_columns(locator.index).empty()), output_(output),
+      pool_(pool), context_(CurrentMemoryContext), key_shape_(stage.columns.span().first(stage.fold.keys.size())),
       probe_(writer_.shape().size()) {}
 
 void FoldWriter::add_change(Row change) {
@@ -61,15 +71,23 @@ void FoldWriter::replace(Row group) {
     unknown_count_--;
 }
 
-void FoldWriter::write(Row change, bool adds_to_stored) {
-    int64 hash = codec_.keys().hash(change);
-    probe_.set(codec_.hash_column(), Int64GetDatum(hash));
-    lookup_.start(probe_);
+TupleTableSlot *FoldWriter::find(Row keys, int64 hash) {
+    if (stage_.fold.is_shown_whole) {
+        lookup_.start(keys, locator_.is_hashed ? key_shape_.hash(keys, locator_.columns.span()) : 0);
+    } else {
+        probe_.set(codec_.hash_column(), Int64GetDatum(hash));
+        lookup_.start(probe_);
+    }
     TupleTableSlot *stored = lookup_.next();
-    while (stored && !codec_.keys().same(Row::of(stored), change))
+    while (stored && !codec_.keys().same(writer_.row_in(stored), keys))
         stored = lookup_.next();
+    return stored;
+}
 
-    Row old_row = stored ? Row::of(stored) : Row{};
+void FoldWriter::write(Row change, bool adds_to_stored) {
+    int64 hash = stage_.fold.is_shown_whole ? 0 : codec_.keys().hash(change);
+    TupleTableSlot *stored = find(change, hash);
+    Row old_row = stored ? writer_.row_in(stored) : Row{};
     GroupCodec::Group group = codec_.combine(change, hash, stored && adds_to_stored ? &old_row : nullptr);
     if (group.size < 0)
         raise_diverged(writer_.table());
@@ -86,7 +104,8 @@ void FoldWriter::write(Row change, bool adds_to_stored) {
         output_.add(old_row, -1);
     if (exists)
         output_.add(group.row, 1);
-    writer_.replace(stored, exists ? std::optional(group.row) : std::nullopt);
+    if (writes_at_once_)
+        writer_.replace(stored, exists ? std::optional(group.row) : std::nullopt);
 }
 
 void FoldWriter::mark_unknown(Row keys) {
@@ -109,7 +128,9 @@ RowCounts FoldWriter::finish() {
     if (unknown_count_ != 0)
         raise_diverged(writer_.table());
     lookup_.end();
-    return writer_.finish();
+    RowCounts counts = writer_.finish();
+    output_.finish();
+    return writes_at_once_ ? counts : apply(output_, locator_);
 }
 
 } // namespace trickle::engine

@@ -1,5 +1,5 @@
 // A fold's arrangement: one row for each group, with the stage's columns, a hash of the keys, and the state
-// of the accumulators.
+// of the accumulators. A fold that is shown whole has only the columns, and they are the stream table's.
 #pragma once
 
 #include "engine/accumulator.hpp"
@@ -27,6 +27,8 @@ class GroupCodec {
     Group combine(Row change, int64 hash, const Row *stored) const;
 
   private:
+    bool resume(int accumulator, Row stored) const;
+
     const plan::Stage &stage_;
     KeyColumns keys_;
     pg::Vector<AccumulatorType> types_;
@@ -51,16 +53,21 @@ class FoldWriter {
 
     /// Final once the last change is added.
     const pg::Vector<UnknownGroups> &unknown_groups() const { return unknown_; }
+    /// Finishes `output` too.
     RowCounts finish();
 
   private:
+    TupleTableSlot *find(Row keys, int64 hash);
     void write(Row change, bool adds_to_stored);
     void mark_unknown(Row keys);
 
     const plan::Stage &stage_;
+    const Locator &locator_;
     GroupCodec codec_;
     Writer writer_;
     Lookup lookup_;
+    /// Users' triggers and unique indexes need the order in which apply() writes.
+    bool writes_at_once_;
     Delta &output_;
     MemoryContext pool_;
     MemoryContext context_;

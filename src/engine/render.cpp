@@ -75,7 +75,8 @@ Node *integers_around(Node *integer, const std::array<Node *, 2> &bounds) {
                                  limit(BTLessEqualStrategyNumber, std::ceil(std::ranges::max(values)))));
 }
 
-/// Holds for the rows that pass a comparison with one of its bounds and not with the other: two ranges.
+/// Holds for the rows that pass a comparison with one of its bounds and not with the other: two ranges, of which
+/// the server can mostly prove one empty.
 Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
     for (Node *&bound : bounds) {
         bound = pg::node(evaluate_expr(expression_planner(pg::expr(bound)), exprType(bound), exprTypmod(bound),
@@ -89,15 +90,18 @@ Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
         return pg::compare(operation, operands[0], operands[1], comparison.test->inputcollid);
     };
     Oid passes = comparison.test->opno, fails = get_negator(passes);
-    Node *ranges = pg::any_of(list_make2(pg::all_of(list_make2(test(passes, bounds[0]), test(fails, bounds[1]))),
-                                         pg::all_of(list_make2(test(passes, bounds[1]), test(fails, bounds[0])))));
+    List *nonempty = NIL;
+    for (auto [passed, failed] : {std::pair(bounds[0], bounds[1]), std::pair(bounds[1], bounds[0])})
+        if (List *range = list_make2(test(passes, passed), test(fails, failed));
+            !predicate_refuted_by(range, range, false))
+            nonempty = lappend(nonempty, pg::all_of(range));
+    Node *ranges = pg::any_of(nonempty);
     return comparison.integer() ? pg::all_of(list_make2(integers_around(comparison.integer(), bounds), ranges))
                                 : ranges;
 }
 
-/// When a threshold moves, the block is evaluated at both its values, for just the rows that can tell them apart.
-void add_threshold_terms(plan::Block block, int input, const Bindings &bindings, const Form *forms,
-                         pg::Vector<Query *> &terms) {
+/// When a threshold moves: the block, for just the rows that can tell its two values apart.
+plan::Block between_thresholds(plan::Block block, int input, const Bindings &bindings) {
     const Delta &delta = *bindings.inputs[bindings.index_of(block.inputs[input])].delta;
     pg::Vector<plan::Comparison> comparisons =
         plan::threshold_comparisons(block, input).value_or(pg::Vector<plan::Comparison>());
@@ -111,13 +115,7 @@ void add_threshold_terms(plan::Block block, int input, const Bindings &bindings,
     for (int i = 0; i < comparisons.size(); i++)
         ranges = lappend(ranges, flips(comparisons[i], {pg::nth(values[0], i), pg::nth(values[1], i)}));
     block.conditions = lappend(list_copy(block.conditions), pg::any_of(ranges));
-
-    for (Delta::Cursor cursor(delta); cursor.next();) {
-        Query *term =
-            terms.push_back(render_term(block_at(block, input, delta.shape(), cursor.row()), bindings, forms));
-        Expr *&weight = linitial_node(TargetEntry, term->targetList)->expr;
-        weight = pg::expr(pg::call(F_INT8MUL, INT8OID, list_make2(weight, pg::int8_const(cursor.weight()))));
-    }
+    return block;
 }
 
 Node *accumulate(const plan::Accumulator &accumulator, Node *value) {
@@ -163,17 +161,14 @@ Query *changed_rows(const plan::Linear &linear, const Bindings &bindings) {
         for (int i : changed)
             forms[i] = Form::Old;
         for (int i : changed) {
-            auto add_term = [&](Form form) {
+            auto add_term = [&](const plan::Block &rows, Form form) {
                 forms[i] = form;
-                terms.push_back(render_term(block, bindings, forms));
+                terms.push_back(render_term(rows, bindings, forms));
             };
-            forms[i] = Form::New;
-            if (moves_threshold(block, i, bindings))
-                add_threshold_terms(block, i, bindings, forms, terms);
-            else
-                add_term(Form::Change);
+            add_term(moves_threshold(block, i, bindings) ? between_thresholds(block, i, bindings) : block,
+                     Form::Change);
             if (block.inputs[i].is_lookup)
-                add_term(Form::Padding);
+                add_term(block, Form::Padding);
             forms[i] = Form::New;
         }
     }

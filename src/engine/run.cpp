@@ -6,6 +6,7 @@
 #include "engine/fold.hpp"
 #include "engine/keyed.hpp"
 #include "engine/render.hpp"
+#include "engine/sieve.hpp"
 #include "pg/progress.hpp"
 
 namespace trickle::engine {
@@ -28,19 +29,25 @@ const char *Run::read_changes(int source, std::span<const TableChanges> tables) 
     table_close(table, NoLock);
 
     input.delta = evaluator_.new_delta(types.span());
-    auto add = [](void *delta, const Datum *values, const bool *nulls, int weight) {
-        static_cast<Delta *>(delta)->add({values, nulls}, weight);
+    // A row that came and went between two refreshes may be one that the sieve fails on.
+    Sieve sieve = evaluator_.caution() == Caution::Usual ? Sieve(program_, source, input.delta->shape()) : Sieve();
+    input.is_sieved = sieve.is_active();
+    auto add = [&](Row row, int weight) {
+        if (sieve.passes(row))
+            input.delta->add(row, weight);
+    };
+    auto pass_on = [](void *to, const Datum *values, const bool *nulls, int weight) {
+        (*static_cast<decltype(add) *>(to))({values, nulls}, weight);
     };
     for (const TableChanges &changes : tables) {
         for (int i = 0; i < changes.columns.size(); i++)
             columns[i]->attnum = static_cast<AttrNumber>(changes.columns[i]);
-        if (const char *problem = changes.captured ? changes.captured->read(columns.span(), add, input.delta) : nullptr)
+        if (const char *problem = changes.captured ? changes.captured->read(columns.span(), pass_on, &add) : nullptr)
             return psprintf("table \"%s\" %s", get_rel_name(pg::exists(changes.table) ? changes.table : input.table),
                             problem);
         if (changes.contents_weight != 0)
             scan_table(
-                changes.table, [&](Row row) { input.delta->add(row, changes.contents_weight); },
-                changes.columns.span());
+                changes.table, [&](Row row) { add(row, changes.contents_weight); }, changes.columns.span());
     }
     input.delta->finish();
     return nullptr;
@@ -90,7 +97,6 @@ Delta *Run::propagate_fold(const plan::Stage &stage) {
                         [&](Row group) { writer.replace(group); });
     }
     activity_[stage.number].rows = writer.finish();
-    change->finish();
     return change;
 }
 

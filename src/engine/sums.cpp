@@ -12,12 +12,22 @@ namespace {
 
 using plan::Accumulation;
 
+/// The server converts only 64 bits, so wider numbers are taken as digits of this base.
+constexpr int64 wide_base = 1'000'000'000'000'000'000;
+
 Datum numeric_of(int128 value) {
     if (value == static_cast<int64>(value))
         return NumericGetDatum(int64_to_numeric(static_cast<int64>(value)));
-    constexpr int64 base = 1'000'000'000'000'000'000;
-    Datum high = DirectFunctionCall2(numeric_mul, numeric_of(value / base), numeric_of(base));
-    return DirectFunctionCall2(numeric_add, high, numeric_of(value % base));
+    Datum high = DirectFunctionCall2(numeric_mul, numeric_of(value / wide_base), numeric_of(wide_base));
+    return DirectFunctionCall2(numeric_add, high, numeric_of(value % wide_base));
+}
+
+int128 integer_of(Datum number) {
+    Datum base = numeric_of(wide_base);
+    if (DatumGetBool(DirectFunctionCall2(numeric_lt, DirectFunctionCall1(numeric_abs, number), base)))
+        return DatumGetInt64(DirectFunctionCall1(numeric_int8, number));
+    return integer_of(DirectFunctionCall2(numeric_div_trunc, number, base)) * wide_base +
+           integer_of(DirectFunctionCall2(numeric_mod, number, base));
 }
 
 template <class Integer>
@@ -33,6 +43,10 @@ class Count final : public Accumulator {
     void add(Datum, int64 weight) override { count_ += weight; }
     void absorb(StateReader &state) override { count_ += state.number(); }
     void write(StateWriter &state) const override { state.number(count_); }
+    bool resume(Datum result, Oid, int64) override {
+        count_ = DatumGetInt64(result);
+        return true;
+    }
     pg::NullableValue result(Oid, bool) const override { return Int64GetDatum(count_); }
 
   private:
@@ -58,6 +72,11 @@ class IntegerSum final : public Accumulator {
     void write(StateWriter &state) const override {
         state.number(count_);
         state.number(sum_);
+    }
+    bool resume(Datum result, Oid result_type, int64 rows) override {
+        count_ = rows;
+        sum_ = result_type == NUMERICOID ? integer_of(result) : DatumGetInt64(result);
+        return true;
     }
     pg::NullableValue result(Oid result_type, bool is_average) const override {
         if (count_ == 0)
@@ -88,7 +107,9 @@ class NumericSum final : public Accumulator {
                   weight);
         } else {
             tally(DatumGetInt32(DirectFunctionCall1(numeric_scale, value)), weight);
-            add_to_sum(weight == 1 ? value : DirectFunctionCall2(numeric_mul, value, numeric_of(weight)));
+            add_to_sum(weight == 1    ? value
+                       : weight == -1 ? DirectFunctionCall1(numeric_uminus, value)
+                                      : DirectFunctionCall2(numeric_mul, value, numeric_of(weight)));
         }
     }
     void absorb(StateReader &state) override {
@@ -106,6 +127,14 @@ class NumericSum final : public Accumulator {
             state.number(tally.count);
         }
         state.bytes(sum_ ? pg::payload(sum_) : std::string_view());
+    }
+    bool resume(Datum result, Oid, int64 rows) override {
+        Numeric sum = DatumGetNumeric(result);
+        if (numeric_is_nan(sum))
+            return false;
+        tally(DatumGetInt32(DirectFunctionCall1(numeric_scale, NumericGetDatum(sum))), rows);
+        keep_sum(NumericGetDatum(sum));
+        return true;
     }
     bool settle() override {
         if (scales_.empty() || scales_.back().scale < 0)

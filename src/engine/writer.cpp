@@ -58,8 +58,8 @@ Writer::Writer(Oid table_oid)
 
 bool Writer::is_bare() const {
     const TupleConstr *constraints = RelationGetDescr(table())->constr;
-    return target_->ri_NumIndices == 0 && (!target_->ri_TrigDesc || target_->ri_TrigDesc->numtriggers == 0) &&
-           (!constraints || constraints->num_check == 0) && !OidIsValid(feed::layout_of(table()).segment);
+    return target_->ri_NumIndices == 0 && !has_triggers() && (!constraints || constraints->num_check == 0) &&
+           !OidIsValid(feed::layout_of(table()).segment);
 }
 
 pg::Vector<int> Writer::constrained_columns(Oid except_index) const {
@@ -100,7 +100,7 @@ TransitionCaptureState *Writer::begin(Command command) {
             constexpr std::array fire_before = {ExecBSInsertTriggers, ExecBSUpdateTriggers, ExecBSDeleteTriggers};
             commands_[command] =
                 MakeTransitionCaptureState(target_->ri_TrigDesc, RelationGetRelid(table()), types[command]);
-            if (target_->ri_TrigDesc && target_->ri_TrigDesc->numtriggers > 0)
+            if (has_triggers())
                 fire_before[command](estate_, target_);
         });
     return *commands_[command];

@@ -18,6 +18,7 @@ class Writer {
 
     Relation table() const { return target_->ri_RelationDesc; }
     const RowShape &shape() const { return shape_; }
+    bool has_triggers() const { return target_->ri_TrigDesc && target_->ri_TrigDesc->numtriggers > 0; }
     /// Whether writing runs no code but ours, which makes it safe in parallel mode.
     bool is_bare() const;
     /// The columns that a unique or exclusion index other than this one depends on.

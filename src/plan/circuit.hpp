@@ -87,6 +87,8 @@ struct Fold {
     /// The first one counts the group's rows.
     pg::Vector<Accumulator> accumulators;
     pg::Vector<FoldColumn> columns;
+    /// Its columns tell all that its accumulators hold, so the stream table is all that it stores.
+    bool is_shown_whole = false;
 };
 
 /// A query that is evaluated again for just the keys whose rows have changed. It reads one stage, whose first
@@ -205,6 +207,10 @@ void refuse_unless_read_only(const Query *query);
 /// With `recompute_cause`, the circuit is one recompute stage whatever the query. `settings` give the custom settings
 /// that it reads their values.
 Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings);
+
+/// Where the last stage only shows a fold, and its columns tell all of that fold's state, makes the two one stage.
+/// The circuit's key must be settled.
+void merge_last_fold(Circuit &circuit);
 
 /// The session's values of the custom settings that the query or its policies read, as name=value.
 pg::Vector<const char *> session_settings_for(const Query *analyzed);

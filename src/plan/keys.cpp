@@ -89,28 +89,6 @@ const Var *output_column(const Block &block, int output) {
     return IsA(value, Var) ? castNode(Var, value) : nullptr;
 }
 
-bool is_never_null(const Block &block, int output) {
-    check_stack_depth();
-    const Var *var = output_column(block, output);
-    const Input *input = var && !block.input_of(var).is_lookup ? &block.input_of(var) : nullptr;
-    if (input && has_constraints(*input)) {
-        Relation table = table_open(input->table, AccessShareLock);
-        bool not_null = pg::is_proven_not_null(table, var->varattno);
-        table_close(table, NoLock);
-        return not_null;
-    }
-    const Stage *stage = input ? input->stage : nullptr;
-    if (stage && stage->kind == Stage::Kind::Keyed) {
-        auto *shown = list_nth_node(TargetEntry, stage->keyed.query->targetList, var->varattno - 1)->expr;
-        return IsA(shown, Var) && is_never_null(stage->input[0], castNode(Var, shown)->varattno - 1);
-    }
-    if (stage == nullptr || (stage->kind != Stage::Kind::Linear && var->varattno > stage->fold.keys.size()))
-        return false;
-    const Linear &grouped = stage->input;
-    return std::all_of(grouped.begin(), grouped.end(),
-                       [&](const Block &b) { return is_never_null(b, var->varattno - 1); });
-}
-
 /// A lookup's conditions do not hold for the rows that it pads.
 pg::Vector<Input> inner_inputs(const Block &block) {
     pg::Vector<Input> inputs = block.inputs.copy();
@@ -197,6 +175,28 @@ bool can_be_primary(const Stage &stage, const Prover &prover, const pg::Vector<i
 }
 
 } // namespace
+
+bool is_never_null(const Block &block, int output) {
+    check_stack_depth();
+    const Var *var = output_column(block, output);
+    const Input *input = var && !block.input_of(var).is_lookup ? &block.input_of(var) : nullptr;
+    if (input && has_constraints(*input)) {
+        Relation table = table_open(input->table, AccessShareLock);
+        bool not_null = pg::is_proven_not_null(table, var->varattno);
+        table_close(table, NoLock);
+        return not_null;
+    }
+    const Stage *stage = input ? input->stage : nullptr;
+    if (stage && stage->kind == Stage::Kind::Keyed) {
+        auto *shown = list_nth_node(TargetEntry, stage->keyed.query->targetList, var->varattno - 1)->expr;
+        return IsA(shown, Var) && is_never_null(stage->input[0], castNode(Var, shown)->varattno - 1);
+    }
+    if (stage == nullptr || (stage->kind != Stage::Kind::Linear && var->varattno > stage->fold.keys.size()))
+        return false;
+    const Linear &grouped = stage->input;
+    return std::all_of(grouped.begin(), grouped.end(),
+                       [&](const Block &b) { return is_never_null(b, var->varattno - 1); });
+}
 
 Node *pinned_key_column(const Block &block) {
     Bitmapset *pinned = nullptr;

@@ -7,6 +7,9 @@ namespace trickle::plan {
 /// A smallest set of the stage's columns that unique constraints and grouping prove to be unique.
 std::optional<Key> infer_key(const Stage &stage, int first_column = 0);
 
+/// Whether constraints prove it of the block's output, which is counted from 0.
+bool is_never_null(const Block &block, int output);
+
 /// If the conditions of a block with one input leave at most one of its rows: a column that is not null in it.
 Node *pinned_key_column(const Block &block);
 

@@ -16,6 +16,8 @@ namespace {
 
 /// DDL can change a result with no captured write, so now and then every table is looked at. That writes nothing.
 constexpr core::Microseconds recheck_period = 5 * core::second;
+/// Many tables take turns, so that one that is written to does not queue behind them all.
+constexpr int rechecked_at_once = 100;
 
 constexpr core::Microseconds chore_period = 60 * core::second;
 
@@ -104,6 +106,7 @@ class Scheduler {
     Pool pool_;
     Timetable timetable_;
     core::Microseconds recheck_at_ = 0;
+    int recheck_turn_ = 0;
     core::Microseconds chores_at_ = 0;
 };
 
@@ -134,12 +137,14 @@ void Scheduler::do_chores() {
 }
 
 void Scheduler::notice_changes() {
-    bool recheck = pg_atomic_exchange_u32(&database_.recheck, 0) != 0 || now() >= recheck_at_;
-    if (recheck)
+    bool rechecks_all = pg_atomic_exchange_u32(&database_.recheck, 0) != 0, is_time = now() >= recheck_at_;
+    if (is_time) {
         recheck_at_ = now() + recheck_period;
+        recheck_turn_ = (recheck_turn_ + 1) % (std::max(0, timetable_.tables.size() - 1) / rechecked_at_once + 1);
+    }
     for (int i = 0; i < timetable_.tables.size(); i++) {
         const pg::Vector<Oid> &sources = timetable_.sources[i];
-        if (recheck ||
+        if (rechecks_all || (is_time && i / rechecked_at_once == recheck_turn_) ||
             std::any_of(sources.begin(), sources.end(), [&](Oid source) { return database_.changed.test(source); }))
             timetable_.agenda->mark_changed(i);
     }

@@ -135,6 +135,7 @@ void plan_table(Compiled &compiled) {
                                          definition.settings_and_defaults().span());
     if (!definition.key.empty())
         program.circuit.key = declared_key(definition, program.circuit.root());
+    plan::merge_last_fold(program.circuit);
     for (Oid relation : program.circuit.relations)
         if (find_definition(relation))
             compiled.upstream.push_back(relation);
@@ -145,6 +146,8 @@ void plan_table(Compiled &compiled) {
     program.storage = locate_storage(compiled);
     for (int i = 0; i < program.circuit.stages.size(); i++)
         program.plans.push_back({});
+    for (int i = 0; i < program.circuit.sources.size(); i++)
+        program.sieves.push_back({});
 }
 
 } // namespace

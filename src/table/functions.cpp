@@ -233,6 +233,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_capture) {
 TRICKLE_SQL_FUNCTION(trickle_explain) {
     const Query *query = analyze_query(Arguments(fcinfo).string(0));
     plan::Circuit circuit = plan::plan_circuit(query, nullptr, plan::session_settings_for(query).span());
+    plan::merge_last_fold(circuit);
     pg::check_permissions(circuit.permissions);
     return return_lines(fcinfo, plan::explain(circuit));
 }

@@ -45,8 +45,8 @@ void sort_distinct(pg::Vector<Oid> &oids) {
 }
 
 std::span<Reading> readings_of(Oid relation) {
-    auto found = std::ranges::equal_range(roster.readings, relation, {}, &Reading::relation);
-    return {found.begin(), found.end()};
+    return {std::ranges::lower_bound(roster.readings, relation, {}, &Reading::relation),
+            std::ranges::upper_bound(roster.readings, relation, {}, &Reading::relation)};
 }
 
 /// Another extension's script may write to a source, so pg::is_installed() would not do.
