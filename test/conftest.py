@@ -127,8 +127,9 @@ def new_cluster(request, results):
 @pytest.fixture
 def database(cluster):
     """An empty database with the extension."""
-    with cluster.scratch_database() as scratch:
-        yield scratch
+    scratch = cluster.copy_database(cluster.template)
+    yield scratch
+    cluster.drop_database(scratch)
 
 
 @pytest.fixture

@@ -10,16 +10,22 @@ import sys
 from support import Cluster, interrupt_on_termination
 
 from . import (
+    auto,
     bulk,
     control,
+    fills,
     hot_keys,
+    immediate,
     latency,
     live,
     memory,
     old_transaction,
     output_deltas,
+    overhead,
+    peers,
     scaling,
     stages,
+    steady,
     streams,
     syncs,
     tpcb,
@@ -32,6 +38,11 @@ MODULES = (
     wal,
     bulk,
     views,
+    peers,
+    overhead,
+    auto,
+    fills,
+    immediate,
     scaling,
     stages,
     hot_keys,
@@ -43,6 +54,7 @@ MODULES = (
     latency,
     live,
     control,
+    steady,
 )
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
 # A benchmark may add SETTINGS of its own.
@@ -51,7 +63,9 @@ SETTINGS = {"shared_buffers": "2GB", "max_wal_size": "8GB"}
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(usage='make bench [ARGS="[15|18] [NAME...] [--scale X]"]', description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; by default all but steady"
+    )
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the sizes; the targets are for 1")
     arguments = parser.parse_args()
     for name in arguments.names:
@@ -67,7 +81,7 @@ def main() -> None:
     settings = ", ".join(f"{name} = {value}" for name, value in SETTINGS.items())
     print(f"{os.cpu_count()} cores, scale {arguments.scale:g}, {settings}. Times are medians.")
     verdicts = []
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or [name for name in BENCHMARKS if name != "steady"]:
         print(f"\n{name}: {BENCHMARKS[name].__doc__}".rstrip(), end="\n\n", flush=True)
         with Cluster({**SETTINGS, **getattr(BENCHMARKS[name], "SETTINGS", {})}) as cluster:
             for figure in BENCHMARKS[name].run(cluster, arguments.scale):

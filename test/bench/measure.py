@@ -47,16 +47,31 @@ def timed(action: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - start
 
 
+def take_turns(repetitions: int, *trials: Trial) -> list[list[float]]:
+    """The times of each trial, after a round to warm up. They take turns to lead, so that drift favours none."""
+    times: list[list[float]] = [[] for _ in trials]
+    for lead in range(repetitions + 1):
+        for turn in range(len(trials)):
+            index = (lead + turn) % len(trials)
+            times[index].append(trials[index]())
+    return [each[1:] for each in times]
+
+
 def interleave(repetitions: int, first: Trial, second: Trial) -> tuple[float, float]:
-    """The median of each trial, after a round to warm up. They take turns to lead, so that drift favours neither."""
-    firsts: list[float] = []
-    seconds: list[float] = []
-    turns = [(first, firsts), (second, seconds)]
-    for _ in range(repetitions + 1):
-        for trial, times in turns:
-            times.append(trial())
-        turns.reverse()
-    return statistics.median(firsts[1:]), statistics.median(seconds[1:])
+    firsts, seconds = take_turns(repetitions, first, second)
+    return statistics.median(firsts), statistics.median(seconds)
+
+
+def has_pg_ivm(session: Session) -> bool:
+    found = bool(session.rows("SELECT FROM pg_available_extensions WHERE name = 'pg_ivm'"))
+    if not found:
+        print("  The server has no pg_ivm, so it is left out.")
+    return found
+
+
+def create_pg_ivm_view(session: Session, name: str, query: str) -> None:
+    session.execute("CREATE EXTENSION IF NOT EXISTS pg_ivm")
+    session.execute("SELECT pgivm.create_immv(%s, %s)", (name, query))
 
 
 def twin_of(cluster: Cluster) -> Cluster:

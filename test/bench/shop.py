@@ -1,6 +1,7 @@
 """Orders, customers and products, the four queries over them, and a repeatable stream of changes."""
 
 import random
+from dataclasses import dataclass
 
 from support import Session
 
@@ -13,6 +14,25 @@ QUERIES = {
     "three_way_join": f"SELECT o.id, c.name AS customer, p.name AS product, o.amount FROM {JOINED}",
     "join_by_region": f"SELECT c.region, count(*) AS orders, sum(o.quantity * p.price) FROM {JOINED} GROUP BY c.region",
 }
+STATUS = "CASE WHEN random() < 0.25 THEN 'open' ELSE 'shipped' END"
+
+
+def among(ids: list[int]) -> str:
+    return f"id = ANY ('{{{','.join(map(str, ids))}}}'::bigint[])"
+
+
+@dataclass
+class Change:
+    """Conditions for the orders that it changes, and the statements that do it."""
+
+    deleted: str
+    updated: str
+    inserted: str
+    statements: list[str]
+
+    @property
+    def sql(self) -> str:
+        return ";".join(self.statements)
 
 
 class Shop:
@@ -55,16 +75,16 @@ class Shop:
         self.session.execute("VACUUM ANALYZE")
         self.session.execute("CHECKPOINT")
 
-    def insert(self, count: int) -> None:
-        self.session.execute(
-            f"""
+    def insertion(self, ids: range) -> str:
+        return f"""
             INSERT INTO orders
             SELECT i, 1 + floor(random() * {self.customers}), 1 + floor(random() * {self.products}),
-                   1 + floor(random() * 5), 1 + random() * 499,
-                   CASE WHEN random() < 0.25 THEN 'open' ELSE 'shipped' END, now()
-            FROM generate_series({self.last_id + 1}, {self.last_id + count}) i
+                   1 + floor(random() * 5), 1 + random() * 499, {STATUS}, now()
+            FROM generate_series({ids.start}, {ids.stop - 1}) i
             """
-        )
+
+    def insert(self, count: int) -> None:
+        self.session.execute(self.insertion(range(self.last_id + 1, self.last_id + 1 + count)))
         self.last_id += count
 
     def pick(self, count: int) -> list[int]:
@@ -75,21 +95,26 @@ class Shop:
                 ids.add(candidate)
         return sorted(ids)
 
-    def change(self, count: int) -> None:
-        """Changes so many orders: half are inserted, two fifths updated in a way every query sees, a tenth deleted."""
-        with self.session.transaction():
-            deleted = self.pick(count // 10)
-            self.deleted.update(deleted)
-            self.session.execute("DELETE FROM orders WHERE id = ANY (%s::bigint[])", (deleted,))
-            self.session.execute(
-                """
-                UPDATE orders SET quantity = quantity + 1, amount = amount + 10,
-                                  status = CASE WHEN random() < 0.25 THEN 'open' ELSE 'shipped' END
-                WHERE id = ANY (%s::bigint[])
-                """,
-                (self.pick(count * 2 // 5),),
+    def plan_change(self, count: int) -> Change:
+        """Of so many orders, half are inserted, two fifths updated in a way every query sees, and a tenth deleted."""
+        deleted = self.pick(count // 10)
+        self.deleted.update(deleted)
+        updated = self.pick(count * 2 // 5)
+        inserted = range(self.last_id + 1, self.last_id + 1 + count - len(deleted) - len(updated))
+        self.last_id += len(inserted)
+        change = Change(among(deleted), among(updated), f"id >= {inserted.start}", [])
+        if deleted:
+            change.statements.append(f"DELETE FROM orders WHERE {change.deleted}")
+        if updated:
+            change.statements.append(
+                f"UPDATE orders SET quantity = quantity + 1, amount = amount + 10, status = {STATUS}"
+                f" WHERE {change.updated}"
             )
-            self.insert(count // 2)
+        change.statements.append(self.insertion(inserted))
+        return change
+
+    def change(self, count: int) -> None:
+        self.session.execute(self.plan_change(count).sql)
 
     def time_refresh(self, stream_table: str, changed_orders: int) -> float:
         self.change(changed_orders)

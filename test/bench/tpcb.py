@@ -40,7 +40,7 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
     captured, plain = (partial(time_transaction, cluster, database, round(2000 * scale)) for database in databases)
 
     # A slow disk hides the cost of capture, so the second figure leaves the disk out.
-    for label, synchronous, target in (("TPC-B", "on", 1.15), ("synchronous_commit off", "off", None)):
+    for label, synchronous, target in (("TPC-B", "on", 1.1), ("synchronous_commit off", "off", None)):
         for database in databases:
             session.execute(f"ALTER DATABASE {database.name} SET synchronous_commit = {synchronous}")
         times = interleave(9, captured, plain)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -180,6 +181,21 @@ class Cluster:
         if extension:
             with database.connect() as session:
                 session.execute("CREATE EXTENSION trickle")
+        return database
+
+    def copy_database(self, original: Database, name: str | None = None) -> Database:
+        database = self.database(name or f"scratch_{next(self._numbers)}")
+        with self.database().connect() as session:
+            session.execute(f'CREATE DATABASE "{database.name}" TEMPLATE "{original.name}"')
+        return database
+
+    @cached_property
+    def template(self) -> Database:
+        """An empty database with the extension. Copying it takes half as long as installing that."""
+        database = self.create_database("with_trickle")
+        database.close()
+        with self.database().connect() as session:
+            session.execute(f"ALTER DATABASE {database.name} IS_TEMPLATE true ALLOW_CONNECTIONS false")
         return database
 
     def drop_database(self, database: Database) -> None:

@@ -1,0 +1,36 @@
+"""A refresh with nothing to do / a single-row INSERT. Then what writers pay for 20 stream tables on a source / for one.
+Commits do not wait for the disk, which would hide both."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from support import Cluster, Session
+
+from .measure import Figure, check_contents, interleave, ratio, timed
+
+SETTINGS = {"synchronous_commit": "off"}
+TOTALS = "SELECT kind, sum(amount) AS total FROM {} WHERE amount >= {} GROUP BY kind"
+
+
+def time_insert(session: Session, table: str, rows: int) -> float:
+    values = "VALUES (1, 50)" if rows == 1 else f"SELECT i % 10, i FROM generate_series(1, {rows}) i"
+    return timed(session.execute, f"INSERT INTO {table} (kind, amount) {values}")
+
+
+def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
+    session = cluster.create_database().connect()
+    readers = {"bare": 0, "one": 1, "twenty": 20}
+    queries = {f"{table}_{n}": TOTALS.format(table, n) for table, count in readers.items() for n in range(count)}
+    for table in readers:
+        session.execute(f"CREATE TABLE {table} (id bigserial PRIMARY KEY, kind int NOT NULL, amount int NOT NULL)")
+    for name, query in queries.items():
+        session.create_stream_table(name, query)
+
+    idle = partial(timed, session.refresh, "one_0")
+    yield ratio("nothing to do", *interleave(2000, idle, partial(time_insert, session, "bare", 1)), at_most=3)
+    for rows, repetitions in ((1, 2000), (round(100_000 * scale), 7)):
+        twenty, one = (partial(time_insert, session, table, rows) for table in ("twenty", "one"))
+        yield ratio(f"20 tables, {rows} rows", *interleave(repetitions, twenty, one), at_most=1.1)
+    for name, query in queries.items():
+        session.refresh(name)
+        check_contents(session, name, query)
