@@ -30,7 +30,7 @@ REGRESS_OPTS = --inputdir=$(ROOT) --load-extension=trickle
 EXTRA_CLEAN = $(OBJS:.o=.d)
 
 PG_CPPFLAGS = -I$(ROOT)/src -I$(ROOT)/include -DXXH_INLINE_ALL
-PG_CXXFLAGS = -std=c++20 -fvisibility=hidden -fvisibility-inlines-hidden -fwrapv -fno-strict-aliasing -MMD -MP
+PG_CXXFLAGS = -std=c++20 -fvisibility=hidden -fvisibility-inlines-hidden -fwrapv -fno-strict-aliasing -MMD -MP $(COPT)
 SHLIB_LINK = -lstdc++
 
 # PGXS compiles JIT bitcode without PG_CXXFLAGS, where C++20 fails.

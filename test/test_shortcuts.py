@@ -5,7 +5,8 @@ import pytest
 from support.checks import StreamTable
 
 SALES = """
-    CREATE TABLE sale (id int PRIMARY KEY, shop int NOT NULL, price numeric(8, 2) NOT NULL, tip numeric NOT NULL, n int);
+    CREATE TABLE sale (id int PRIMARY KEY, shop int NOT NULL, price numeric(8, 2) NOT NULL, tip numeric NOT NULL,
+                       n int);
     INSERT INTO sale SELECT i, i % 3, i, i, i FROM generate_series(1, 30) i
 """
 TOTALS = "SELECT shop, count(*), sum(price) FROM sale GROUP BY shop"

@@ -16,8 +16,10 @@ as_root() {
     fi
 }
 
+# `apt-get update` does not wait for another one, so our scripts take turns.
 apt_get() {
-    quietly as_root env -u TMPDIR DEBIAN_FRONTEND=noninteractive apt-get -y -o DPkg::Lock::Timeout=300 "$@"
+    quietly as_root flock /var/lib/apt env -u TMPDIR DEBIAN_FRONTEND=noninteractive \
+        apt-get -y -o DPkg::Lock::Timeout=300 "$@"
 }
 
 # Left alone, Debian's server package would create a cluster, start it and keep it running.

@@ -58,6 +58,9 @@ void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) 
     const Bindings &bindings = evaluator_.bindings;
     if (stage.kind == Kind::Linear) {
         run_whole(current_rows(stage.input, bindings), allow_parallel, [&](Row row) { sink(row.after(1)); });
+    } else if (stage.fold.is_shown_whole && stage.number == 0) {
+        // No state is wanted, and the server's own aggregates are quicker than ours.
+        run_whole(program_.circuit.query, allow_parallel, sink);
     } else if (stage.kind == Kind::Fold) {
         GroupCodec codec(stage);
         run_whole(grouped(stage, current_rows(stage.input, bindings)), allow_parallel,

@@ -26,9 +26,8 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                 shop.settle()
 
             def time_refresh(shop: Shop, rows: int) -> float:
-                shop.session.execute(
-                    f"UPDATE orders SET quantity = quantity + 1, amount = amount + 1 WHERE id % {shop.orders // rows} = 0"
-                )
+                some = f"id % {shop.orders // rows} = 0"
+                shop.session.execute(f"UPDATE orders SET quantity = quantity + 1, amount = amount + 1 WHERE {some}")
                 shop.session.execute("VACUUM")
                 return timed(shop.session.refresh, name)
 

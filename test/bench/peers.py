@@ -1,6 +1,6 @@
 """The four order views, each in a copy of the shop for each way to maintain it, under the same changes.
 A refresh is timed beside hand-written delta SQL (by_hand.py). Against pg_ivm, it is the time that each adds to the
-bare change; ours is capture and the refresh together. Commits do not wait for the disk, which would hide small costs."""
+bare change; ours is capture and the refresh together. Commits do not wait for the disk, which hides small costs."""
 
 import copy
 import os
