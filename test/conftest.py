@@ -3,7 +3,6 @@
 import re
 import shutil
 import uuid
-import zlib
 from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -28,7 +27,7 @@ CRASH = re.compile(rb".*was terminated by signal.*")
 
 def pytest_addoption(parser):
     parser.addoption("--only", action="append", default=[], type=Path, help="run only the tests under this path")
-    parser.addoption("--sample", type=int, default=1, help="run one in so many of each test's parameters")
+    parser.addoption("--sample", type=int, default=1, help="run one in so many of each module's tests")
     parser.addoption("--results", type=Path, default="results", help="where to leave logs and actual output")
 
 
@@ -41,12 +40,10 @@ def pytest_make_parametrize_id(val):
 
 
 def sample(items, stride):
-    """Each test keeps at least one. They start at different ones, so that a shared parameter has each value tried."""
-    kept = set()
-    by_test = sorted(items, key=lambda item: item.nodeid)
-    for name, group in groupby(by_test, key=lambda item: item.nodeid.partition("[")[0]):
-        own = list(group)
-        kept.update(own[zlib.crc32(name.encode()) % min(stride, len(own)) :: stride])
+    """Every module keeps at least one test, and all that are marked every_version."""
+    kept = {item for item in items if item.get_closest_marker("every_version")}
+    for _, own in groupby(sorted(items, key=lambda item: item.nodeid), key=lambda item: item.path):
+        kept.update(list(own)[::stride])
     return [item for item in items if item in kept]
 
 

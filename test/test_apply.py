@@ -146,7 +146,7 @@ def test_missing_row_is_a_typed_warning_and_a_rebuild(session, totals):
     warnings = []
     session.add_notice_handler(lambda notice: warnings.append(notice.sqlstate))
     tamper(session, "DELETE FROM totals WHERE kind = 0")
-    session.execute("INSERT INTO item VALUES (10)")
+    session.execute("DELETE FROM item WHERE id = 3")
     totals.follow("REINITIALIZE")
     assert warnings == ["TK003"]
 

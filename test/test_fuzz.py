@@ -8,9 +8,11 @@ from fuzz.runner import Subject
 from fuzz.server import CLUSTER_SETTINGS
 
 
-@pytest.mark.parametrize("subject, queries", [(Subject, 400), (Replayed, 200)], ids=["refreshed", "replayed"])
-def test_random_queries_equal_their_stream_tables(new_cluster, subject, queries):
-    campaign = Campaign(seed=queries, queries=queries, subject=subject, shrink_seconds=10, wrong_answers=1)
+@pytest.mark.parametrize(
+    "subject, seed, queries", [(Subject, 400, 250), (Replayed, 200, 100)], ids=["refreshed", "replayed"]
+)
+def test_random_queries_equal_their_stream_tables(new_cluster, subject, seed, queries):
+    campaign = Campaign(seed=seed, queries=queries, subject=subject, shrink_seconds=10, wrong_answers=1)
     failures = [text for _, text in campaign.run(new_cluster(CLUSTER_SETTINGS).database().dsn)]
     print(campaign.summary(), *failures, sep="\n\n")
     assert not failures

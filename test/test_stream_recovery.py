@@ -111,7 +111,9 @@ def test_competing_consumers_that_are_killed_or_lose_their_leases(database, sess
         dice, group = Random(seed), Group(database.connect())
 
         def turn():
-            if not group.lease(f"consumer {seed}", dice.choice(["5ms", "40ms", "200ms"])):
+            # The snapshot is one transaction, which a busy machine cannot read within a short lease.
+            is_past_snapshot = any(isinstance(outcome, int) for outcome in outcomes)
+            if not group.lease(f"consumer {seed}", dice.choice(["5ms", "40ms", "200ms"]) if is_past_snapshot else "2s"):
                 return
             try:
                 with group.session.transaction():

@@ -8,6 +8,8 @@ import pytest
 
 from support import ROOT, files
 
+pytestmark = pytest.mark.every_version
+
 
 def run_regress(tool, cluster, inputs, name, outputs):
     """Runs pg_regress or its sibling, which compare what a script prints with expected/NAME.out."""

@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 from conftest import CRASH, LOGICAL, SETTINGS
 from support import Cluster
 from support.checks import StreamTable, raises
@@ -12,6 +14,8 @@ from support.shop import ROLES, Shop, instance_id
 from support.streams import Group, create_stream
 from support.syncs import Sync, create_server
 from support.waiting import until
+
+pytestmark = pytest.mark.every_version
 
 BOTH = {**SETTINGS, **LOGICAL}
 
