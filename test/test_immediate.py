@@ -270,6 +270,23 @@ def test_who_waits(database, session, totals):
                 hasty.execute(statement)
 
 
+def test_a_write_through_the_parent_of_a_source_waits_before_it_begins(database, session):
+    session.execute(
+        """
+        CREATE TABLE whole (id int, n int) PARTITION BY LIST (id);
+        CREATE TABLE piece PARTITION OF whole DEFAULT;
+        INSERT INTO whole VALUES (1, 0)
+        """
+    )
+    copy = immediate(session, "copy", "TABLE piece")
+    with session.transaction():
+        session.execute("INSERT INTO whole VALUES (2, 0)")
+        copy.check()
+        # Had it begun, it would have divided by zero.
+        with raises("55P03"), impatient(database) as hasty:
+            hasty.execute("SET lock_timeout = '10ms'; INSERT INTO whole SELECT 3, 1 / (count(*) - 1) FROM copy")
+
+
 def test_it_is_filled_without_being_asked(session):
     totals = StreamTable.totals(session, refresh_mode="IMMEDIATE", initialize=False)
     until(lambda: totals.shown("status") == "ACTIVE")
