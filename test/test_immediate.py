@@ -287,6 +287,123 @@ def test_a_write_through_the_parent_of_a_source_waits_before_it_begins(database,
             hasty.execute("SET lock_timeout = '10ms'; INSERT INTO whole SELECT 3, 1 / (count(*) - 1) FROM copy")
 
 
+def test_the_holder_of_the_turn_may_truncate_while_another_waits(database, session, other):
+    session.execute(f"{ITEMS}; {KINDS}")
+    named = immediate(session, "named", NAMED)
+    with session.transaction():
+        session.execute("INSERT INTO item VALUES (10)")
+        waiter = Pending(other, "INSERT INTO kind VALUES (3, 'd')").wait_until_blocked(database.connect())
+        session.execute("TRUNCATE item; INSERT INTO item VALUES (1, 3)")
+    assert waiter.finish() is None
+    named.check()
+
+
+def test_a_writer_that_waits_for_a_locked_source_leaves_the_turn_to_its_holder(database, session, other):
+    session.execute(f"{ITEMS}; {KINDS}")
+    named = immediate(session, "named", NAMED)
+    with session.transaction():
+        session.execute("LOCK item")
+        waiter = Pending(other, "INSERT INTO kind VALUES (3, 'd')").wait_until_blocked(database.connect())
+        session.execute("INSERT INTO item VALUES (10, 3)")
+    assert waiter.finish() is None
+    named.check()
+
+
+def test_ddl_that_cannot_concern_a_table_does_not_wait_for_its_sources(database, session, totals, new_user):
+    role = new_user().value("SELECT current_user")
+    hasty = impatient(database)
+    with session.transaction():
+        session.execute("LOCK item")
+        hasty.execute(f"CREATE OR REPLACE FUNCTION one() RETURNS int RETURN 1; ALTER ROLE {role} PASSWORD NULL")
+
+
+def test_ddl_that_locks_no_relation_is_followed(session, new_user):
+    owner = new_user()
+    session.execute(
+        f"""
+        {ITEMS}; GRANT ALL ON item TO public;
+        CREATE TYPE mood AS ENUM ('glum'); CREATE TABLE diary AS SELECT 'glum'::mood AS mood;
+        CREATE FUNCTION f(n int) RETURNS int IMMUTABLE RETURN n; CREATE VIEW shown AS SELECT amount FROM item;
+        """
+    )
+    tables = [
+        immediate(owner, "secured", TOTALS),
+        immediate(session, "moods", "SELECT mood::text FROM diary"),
+        immediate(session, "amounts", "TABLE shown"),
+    ]
+    for command in [
+        "ALTER TYPE mood RENAME VALUE 'glum' TO 'glad'",
+        "CREATE OR REPLACE VIEW shown AS SELECT f(amount) AS amount FROM item",
+        "CREATE OR REPLACE FUNCTION f(n int) RETURNS int IMMUTABLE RETURN -n",
+        "ALTER TABLE item ENABLE ROW LEVEL SECURITY",
+        f"ALTER ROLE {owner.value('SELECT current_user')} BYPASSRLS",
+    ]:
+        session.execute(command)
+        for table in tables:
+            table.check()
+
+
+def test_an_open_cursor_and_a_deferred_key_hold_nothing_back(session, totals):
+    session.execute(f"{KINDS}; ALTER TABLE item ADD FOREIGN KEY (kind) REFERENCES kind INITIALLY DEFERRED")
+    with session.transaction():
+        session.execute("DECLARE items CURSOR FOR TABLE item; INSERT INTO item VALUES (10)")
+        totals.check()
+
+
+@pytest.mark.parametrize("write", ["INSERT INTO whole SELECT generate_series(1, 3)", "COPY whole (id) FROM STDIN"])
+def test_a_statement_may_call_a_function_that_writes_to_other_sources(session, totals, write):
+    session.execute(
+        """
+        CREATE TABLE log (id int);
+        CREATE FUNCTION noted() RETURNS bigint LANGUAGE sql AS $$
+            INSERT INTO log VALUES (1);
+            INSERT INTO item SELECT max(id) + 1 FROM item;
+            SELECT sum(items) FROM totals $$;
+        CREATE TABLE whole (id int, items bigint DEFAULT noted()) PARTITION BY LIST (id);
+        CREATE TABLE piece PARTITION OF whole DEFAULT
+        """
+    )
+    joined = immediate(session, "joined", "SELECT * FROM whole JOIN log USING (id)")
+    if write.startswith("COPY"):
+        with session.cursor().copy(write) as copy:
+            copy.write("1\n2\n3\n")
+    else:
+        session.execute(write)
+    joined.check()
+    # That is another circle, where the function has read its own writes.
+    assert session.rows("SELECT items FROM whole ORDER BY id") == [(10,), (11,), (12,)]
+
+
+def test_an_older_transaction_does_not_turn_the_clock_back(session, other):
+    session.execute("CREATE TABLE event (id int, at timestamptz DEFAULT now())")
+    past = immediate(session, "past", "SELECT id FROM event WHERE at <= now()", schedule="1h")
+    with session.transaction():
+        other.execute("INSERT INTO event VALUES (1)")
+        session.execute("INSERT INTO event VALUES (2)")
+    past.check()
+    assert past.shown("data_timestamp") >= session.value("SELECT max(at) FROM event")
+
+
+@pytest.mark.parametrize("command", ["ALTER TABLE whole DETACH PARTITION piece", "INSERT INTO job DEFAULT VALUES"])
+def test_ddl_in_a_trigger_or_that_loads_the_library_is_followed_by_the_commit(new_cluster, command):
+    database = new_cluster({"shared_preload_libraries": ""}).create_database()
+    session = database.connect()
+    session.execute(
+        """
+        CREATE TABLE whole (id int) PARTITION BY LIST (id);
+        CREATE TABLE piece PARTITION OF whole DEFAULT;
+        INSERT INTO whole VALUES (1);
+        CREATE TABLE job ();
+        CREATE FUNCTION detach() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN ALTER TABLE whole DETACH PARTITION piece; RETURN NULL; END';
+        CREATE TRIGGER detach AFTER INSERT ON job EXECUTE FUNCTION detach()
+        """
+    )
+    copy = immediate(session, "copy", "TABLE whole")
+    (database.connect() if command.startswith("ALTER") else session).execute(command)
+    copy.check()
+
+
 def test_it_is_filled_without_being_asked(session):
     totals = StreamTable.totals(session, refresh_mode="IMMEDIATE", initialize=False)
     until(lambda: totals.shown("status") == "ACTIVE")

@@ -125,10 +125,10 @@ Delta *Run::propagate(const plan::Stage &stage) {
     return change;
 }
 
-void Run::propagate() {
+void Run::propagate(bool moves_clock) {
     for (const plan::Stage *stage : program_.circuit.stages) {
         int64 changes = activity_[stage->number].changes_in = evaluator_.changes_into(*stage);
-        if (changes == 0 && !stage->recompute.is_polled)
+        if (stage->kind == Kind::Clock ? !moves_clock : changes == 0 && !stage->recompute.is_polled)
             continue;
         if (stage->kind == Kind::Recompute && recomputed_ == nullptr)
             recomputed_ = stage;

@@ -28,8 +28,8 @@ class Run {
 
     /// Loads the changes of the circuit's source with this index. Returns why it could not, if so.
     const char *read_changes(int source, std::span<const TableChanges> tables);
-    /// Passes the loaded changes through the stages.
-    void propagate();
+    /// Passes the loaded changes through the stages. The clock stages either move to now(), or stay as they are.
+    void propagate(bool moves_clock);
     /// Evaluates each stage whole, and applies the difference.
     void recompute();
     void recompute(const plan::Stage &stage);

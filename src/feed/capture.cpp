@@ -11,6 +11,10 @@ namespace {
 
 constexpr const char *trigger_function = "capture";
 
+int running_writes = 0;
+/// A statement that loads the library has begun unannounced.
+const TimestampTz loading_statement = GetCurrentStatementStartTimestamp();
+
 RowView view_of(const Layout &layout, TupleTableSlot *row) {
     if (row == nullptr)
         return {};
@@ -107,15 +111,26 @@ bool has_written(Oid source) {
     return CheckRelationOidLockedByMe(source, RowExclusiveLock, false);
 }
 
+void begin_write(MemoryContext lifetime) {
+    auto *end = pg::in_context(lifetime, [] { return pg::make<MemoryContextCallback>(); });
+    end->func = [](void *) { running_writes--; };
+    MemoryContextRegisterResetCallback(lifetime, end);
+    running_writes++;
+}
+
+bool may_be_amid_write() {
+    return running_writes > 0 || loading_statement == GetCurrentStatementStartTimestamp() || pg::is_in_trigger();
+}
+
 bool has_uncaptured_rows(Oid source) {
-    if (!AfterTriggerPendingOnRel(source))
+    if (!may_be_amid_write() || !AfterTriggerPendingOnRel(source))
         return false;
     // Between statements, what is pending is a deferred constraint of the user's, never our capture. Within one,
     // the table is open, or a trigger is running: a cascade closes its table before its rows are captured.
     Relation table = table_open(source, NoLock);
     bool is_open = table->rd_refcnt > 1;
     table_close(table, NoLock);
-    return is_open || DatumGetInt32(OidFunctionCall0(F_PG_TRIGGER_DEPTH)) > 0;
+    return is_open || pg::is_in_trigger();
 }
 
 void require_captured(Oid source) {

@@ -18,6 +18,10 @@ uint64 capture_trigger_stamp(Oid source, Snapshot snapshot);
 /// Whether this transaction may have written to the table.
 bool has_written(Oid source);
 
+/// Says that a statement which writes is running, until that context goes.
+void begin_write(MemoryContext lifetime);
+/// A quick test, without which has_uncaptured_rows() cannot hold.
+bool may_be_amid_write();
 /// Whether a running statement of this backend has changed rows for which the triggers have yet to fire.
 bool has_uncaptured_rows(Oid source);
 

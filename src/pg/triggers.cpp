@@ -60,4 +60,8 @@ uint64 trigger_stamp(Oid table, const char *function, int count, Snapshot snapsh
     return count == 0 ? stamp.value() : 0;
 }
 
+bool is_in_trigger() {
+    return DatumGetInt32(OidFunctionCall0(F_PG_TRIGGER_DEPTH)) > 0;
+}
+
 } // namespace trickle::pg

@@ -16,4 +16,6 @@ void drop_triggers(Oid table, const char *function);
 /// in working order.
 uint64 trigger_stamp(Oid table, const char *function, int count, Snapshot snapshot = nullptr);
 
+bool is_in_trigger();
+
 } // namespace trickle::pg

@@ -62,7 +62,9 @@ CREATE TABLE trickle_store.arrangement (
 -- The IMMEDIATE tables that writers maintain, and the relations through which their sources can be changed.
 CREATE TABLE trickle_store.immediate (
     stream_table oid PRIMARY KEY,
-    relations oid[] NOT NULL
+    relations oid[] NOT NULL,
+    -- Whether the query has a function or an enum of the users'.
+    uses_definitions boolean NOT NULL
 );
 
 CREATE SEQUENCE trickle_store.refresh_id;

@@ -5,6 +5,7 @@
 #include "pg/ddl.hpp"
 #include "pg/snapshots.hpp"
 #include "plan/fingerprint.hpp"
+#include "plan/types.hpp"
 #include "table/guard.hpp"
 #include "table/home.hpp"
 #include "table/immediate.hpp"
@@ -139,8 +140,11 @@ void plan_table(Compiled &compiled) {
     for (Oid relation : program.circuit.relations)
         if (find_definition(relation))
             compiled.upstream.push_back(relation);
-    if (definition.mode == RefreshMode::Immediate)
+    if (definition.mode == RefreshMode::Immediate) {
         compiled.written_through = written_through(program.circuit);
+        compiled.uses_definitions = !plan::meaning_of(program.circuit.query).functions.empty() ||
+                                    std::ranges::any_of(plan::types_in(program.circuit.query), type_is_enum);
+    }
     stamp(compiled);
     compiled.is_bypassed = program.circuit.stages.size() > 1 && arrangements_of(definition.table).size() == 1;
     program.storage = locate_storage(compiled);

@@ -15,6 +15,8 @@ struct Compiled {
     pg::Vector<Oid> upstream = {};
     /// Only for an IMMEDIATE table: what its writers may name, in order of OID.
     pg::Vector<Oid> written_through = {};
+    /// Likewise: whether its query has a function or an enum of the users'.
+    bool uses_definitions = false;
     /// Changes with anything that calls for a new fill: the query, or the table's owner or columns.
     uint64 fingerprint = 0;
     /// A new one may hold other rows.

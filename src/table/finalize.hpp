@@ -41,6 +41,8 @@ struct Finished {
     pg::Vector<engine::StageActivity> activity;
     /// Null outside a graph.
     const Graph *graph;
+    /// Its rows are those of the now() that the table had before.
+    bool keeps_clock;
     /// Empty if its difference is not known, or not wanted.
     std::optional<Payload> payload;
     std::optional<int64> batch_token;

@@ -1,5 +1,6 @@
 #include "table/immediate.hpp"
 
+#include "feed/capture.hpp"
 #include "feed/setup.hpp"
 #include "pg/locks.hpp"
 #include "pg/snapshots.hpp"
@@ -37,6 +38,7 @@ struct Roster {
     Oid catalog = InvalidOid;
     /// In order of relation, then of table.
     pg::Vector<Reading> readings;
+    pg::Vector<Oid> users_of_definitions;
 } roster;
 
 void sort_distinct(pg::Vector<Oid> &oids) {
@@ -78,6 +80,8 @@ void read_roster() {
         if (!pg::exists(row.oid(0)))
             continue;
         roster.readings.push_back({row.oid(0), row.oid(0)});
+        if (DatumGetBool(row[2]))
+            roster.users_of_definitions.push_back(row.oid(0));
         for (Oid relation : pg::oid_array_items(row[1]))
             roster.readings.push_back({relation, row.oid(0)});
     }
@@ -110,6 +114,25 @@ void load_roster() {
     }
 }
 
+/// DDL has its relation locked when it comes to maintain a table, and the holder of the turn may go on to DDL. So we
+/// wait for either kind of lock while we hold none of the other.
+void lock_circle(const Circle &circle) {
+    for (;;) {
+        for (Oid table : circle.stream_tables)
+            pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+        const Oid *busy = std::ranges::find_if_not(
+            circle.relations, [](Oid member) { return ConditionalLockRelationOid(member, AccessShareLock); });
+        if (busy == circle.relations.end())
+            return;
+        for (const Oid *member = circle.relations.begin(); member != busy; member++)
+            UnlockRelationOid(*member, AccessShareLock);
+        for (Oid table : circle.stream_tables)
+            pg::unlock(pg::Lock::Refresh, table, ExclusiveLock);
+        LockRelationOid(*busy, AccessShareLock);
+        UnlockRelationOid(*busy, AccessShareLock);
+    }
+}
+
 void require_fit_source(const Compiled &compiled, Oid table) {
     if (std::optional<feed::Source> source = feed::find_source(table); source && source->wants_wal)
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -135,7 +158,8 @@ void enlist(const Compiled &compiled) {
         return std::ranges::count(readings_of(relation), definition.table, &Reading::table) > 0;
     };
     if (std::ranges::count(roster.readings, definition.table, &Reading::table) == compiled.written_through.size() + 1 &&
-        std::ranges::all_of(compiled.written_through, is_known))
+        std::ranges::all_of(compiled.written_through, is_known) &&
+        roster.users_of_definitions.contains(definition.table) == compiled.uses_definitions)
         return;
 
     pg::Vector<Oid> parents, tables;
@@ -158,7 +182,8 @@ void enlist(const Compiled &compiled) {
                 psprintf("Table \"%s\" was changed after this transaction began.", get_rel_name(table)));
     }
     CacheInvalidateRelcacheByRelid(enlisted.oid());
-    enlisted.put({definition.table}, {definition.table, pg::oid_array(compiled.written_through.span())});
+    enlisted.put({definition.table}, {definition.table, pg::oid_array(compiled.written_through.span()),
+                                      BoolGetDatum(compiled.uses_definitions)});
 }
 
 void discharge(Oid table) {
@@ -198,16 +223,31 @@ pg::Vector<Oid> immediate_readers(Oid relation) {
     return tables;
 }
 
+pg::Vector<Oid> immediate_users_of_definitions() {
+    load_roster();
+    pg::Vector<Oid> tables = roster.users_of_definitions.copy();
+    sort_distinct(tables);
+    return tables;
+}
+
+bool is_amid_write(Oid relation) {
+    if (!feed::may_be_amid_write())
+        return false;
+    load_roster();
+    std::span<Reading> readings = readings_of(relation);
+    for (Oid table : readings.empty() ? pg::Vector<Oid>() : readings[0].circle->stream_tables)
+        for (const feed::Subscription &subscription : feed::subscriptions_of(table))
+            if (feed::has_uncaptured_rows(subscription.source))
+                return true;
+    return false;
+}
+
 bool take_turn(Oid relation) {
     load_roster();
     std::span<Reading> readings = readings_of(relation);
     if (std::ranges::all_of(readings, [&](const Reading &reading) { return reading.table == relation; }))
         return false;
-    // DDL has its relation locked when it comes to maintain a table, so no holder of a refresh lock may still need one.
-    for (Oid member : readings[0].circle->relations)
-        LockRelationOid(member, AccessShareLock);
-    for (Oid table : readings[0].circle->stream_tables)
-        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    lock_circle(*readings[0].circle);
     return true;
 }
 

@@ -20,6 +20,11 @@ pg::Vector<Oid> written_through(const plan::Circuit &circuit);
 /// reader.
 pg::Vector<Oid> immediate_readers(bool (*is_wanted)(Oid relation));
 pg::Vector<Oid> immediate_readers(Oid relation);
+/// Those whose queries use a function or an enum of the users', which DDL can change with no lock on a relation.
+pg::Vector<Oid> immediate_users_of_definitions();
+
+/// Whether a running statement has changed rows that are not captured yet, and that the relation's readers may need.
+bool is_amid_write(Oid relation);
 
 /// Waits for whoever else is writing to a relation that enlisted tables connect with this one, and keeps them out until
 /// the transaction ends. False if no such table reads it.

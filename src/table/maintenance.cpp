@@ -6,11 +6,14 @@
 #include "feed/capture.hpp"
 #include "feed/pending.hpp"
 #include "pg/ddl.hpp"
+#include "pg/triggers.hpp"
 #include "table/immediate.hpp"
 #include "table/refresh.hpp"
 
 extern "C" {
+#include "catalog/pg_authid.h"
 #include "tcop/utility.h"
+#include "utils/rls.h"
 }
 
 namespace trickle::table {
@@ -32,6 +35,8 @@ struct Written {
 pg::Vector<Written> written;
 /// How many DDL commands are running, one within the other.
 int ddl_depth = 0;
+/// Whether DDL may have run that could not be followed: in a trigger, or as the command that loaded the library.
+bool has_missed_ddl = false;
 
 ExecutorStart_hook_type next_start_hook = nullptr;
 ExecutorEnd_hook_type next_end_hook = nullptr;
@@ -70,22 +75,27 @@ bool is_behind(const Written &entry) {
     return entry.maintained_level == 0;
 }
 
-/// Lets go of the relations that no IMMEDIATE table reads. Returns whether there is anything to do.
+/// A function that a statement calls may write too. If both concern one circle, that is for the statement's end.
+bool is_ready(const Written &entry) {
+    return is_behind(entry) && !is_amid_write(entry.relation);
+}
+
+/// Lets go of the relations that no IMMEDIATE table reads. Returns whether any is left behind.
 bool take_turns() {
     written.keep_if([](const Written &entry) { return !is_behind(entry) || take_turn(entry.relation); });
     return std::ranges::any_of(written, is_behind);
 }
 
-void run_rounds() {
-    for (int round = 0; take_turns(); round++) {
+void run_rounds(bool (*is_due)(const Written &)) {
+    for (int round = 0; take_turns() && std::ranges::any_of(written, is_due); round++) {
         if (round == max_rounds)
             ereport(ERROR, errcode(ERRCODE_STATEMENT_TOO_COMPLEX),
                     errmsg("IMMEDIATE stream tables still change after %d rounds of refreshes", max_rounds),
                     errhint("Look for a trigger on one of them that writes to a table that it reads."));
-        with_own_snapshot([] {
+        with_own_snapshot([&] {
             pg::Vector<Oid> due;
             for (Written &entry : written)
-                if (is_behind(entry)) {
+                if (is_due(entry)) {
                     entry.maintained_level = GetCurrentTransactionNestLevel();
                     for (Oid table : immediate_readers(entry.relation))
                         due.intern(table);
@@ -98,22 +108,27 @@ void run_rounds() {
 }
 
 bool is_between_statements() {
-    return ddl_depth == 0 && !InSecurityRestrictedOperation() && !pg::is_running_own_sql() &&
-           DatumGetInt32(OidFunctionCall0(F_PG_TRIGGER_DEPTH)) == 0 &&
-           std::ranges::none_of(written,
-                                [](const Written &entry) { return feed::has_uncaptured_rows(entry.relation); });
+    return ddl_depth == 0 && !InSecurityRestrictedOperation() && !pg::is_running_own_sql() && !pg::is_in_trigger();
 }
 
-/// Whether the command can change what a query returns without locking any of its relations.
-bool changes_meanings(Node *statement) {
-    return (IsA(statement, CreateFunctionStmt) && castNode(CreateFunctionStmt, statement)->replace) ||
-           IsA(statement, AlterFunctionStmt) || IsA(statement, AlterEnumStmt) || IsA(statement, AlterRoleStmt) ||
-           IsA(statement, GrantRoleStmt);
+bool is_altered(Oid relation) {
+    return CheckRelationOidLockedByMe(relation, ShareUpdateExclusiveLock, true);
 }
 
-void follow_ddl(bool may_affect_any) {
-    auto is_altered = [](Oid relation) { return CheckRelationOidLockedByMe(relation, ShareUpdateExclusiveLock, true); };
-    pg::Vector<Oid> suspects = immediate_readers(may_affect_any ? [](Oid) { return true; } : +is_altered);
+bool has_row_security(Oid relation) {
+    return check_enable_rls(relation, BOOTSTRAP_SUPERUSERID, true) != RLS_NONE;
+}
+
+/// The tables whose answer the command may have changed. To look at one is to wait for the locks on all that it reads.
+pg::Vector<Oid> suspects_after(Node *statement) {
+    if ((IsA(statement, CreateFunctionStmt) && castNode(CreateFunctionStmt, statement)->replace) ||
+        IsA(statement, AlterFunctionStmt) || IsA(statement, AlterEnumStmt))
+        return immediate_users_of_definitions();
+    return immediate_readers(IsA(statement, AlterRoleStmt) || IsA(statement, GrantRoleStmt) ? has_row_security
+                                                                                            : is_altered);
+}
+
+void follow_ddl(const pg::Vector<Oid> &suspects) {
     if (!suspects.empty())
         with_own_snapshot([&] {
             for (Oid table : suspects)
@@ -131,6 +146,8 @@ void on_executor_start(QueryDesc *query, int flags) {
     const PlannedStmt *plan = query->plannedstmt;
     if (flags & EXEC_FLAG_EXPLAIN_ONLY)
         return;
+    if (is_writing(plan))
+        feed::begin_write(query->estate->es_query_cxt);
     for (int i = 0; i < list_length(plan->resultRelations); i++)
         before_write(rt_fetch(list_nth_int(plan->resultRelations, i), plan->rtable)->relid);
     // Whoever locks a row is about to change it, and would wait for a writer that waits for the row.
@@ -161,13 +178,17 @@ void on_utility(PlannedStmt *plan, const char *sql, bool is_read_only, ProcessUt
         before_write(RangeVarGetRelid(castNode(CopyStmt, statement)->relation, NoLock, true));
     if (is_wrapper || GetCommandLogLevel(statement) != LOGSTMT_DDL) {
         bool may_write = is_copy_in || IsA(statement, TruncateStmt) || IsA(statement, ConstraintsSetStmt);
+        MemoryContext copying = is_copy_in ? pg::make_context("trickle copy", CurTransactionContext) : nullptr;
+        if (copying)
+            feed::begin_write(copying);
         run();
+        if (copying)
+            MemoryContextDelete(copying);
         if (may_write)
             maintain_immediate_tables();
         return;
     }
 
-    bool may_affect_any = changes_meanings(statement);
     ddl_depth++;
     PG_TRY();
     { run(); }
@@ -175,15 +196,21 @@ void on_utility(PlannedStmt *plan, const char *sql, bool is_read_only, ProcessUt
     { ddl_depth--; }
     PG_END_TRY();
     if (OidIsValid(MyDatabaseId) && is_between_statements())
-        follow_ddl(may_affect_any);
+        follow_ddl(suspects_after(statement));
+    else if (pg::is_in_trigger())
+        has_missed_ddl = true;
     maintain_immediate_tables();
 }
 
 void on_transaction(XactEvent event, void *) {
-    if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
-        run_rounds();
-    else
+    bool looks_for_ddl = std::exchange(has_missed_ddl, false);
+    if (event != XACT_EVENT_PRE_COMMIT && event != XACT_EVENT_PRE_PREPARE) {
         written = {};
+        return;
+    }
+    if (looks_for_ddl && TransactionIdIsValid(GetTopTransactionIdIfAny()))
+        follow_ddl(immediate_readers(is_altered));
+    run_rounds(is_behind);
 }
 
 void on_subtransaction(SubXactEvent event, SubTransactionId, SubTransactionId, void *) {
@@ -202,6 +229,7 @@ void on_subtransaction(SubXactEvent event, SubTransactionId, SubTransactionId, v
 } // namespace
 
 void install_maintenance() {
+    has_missed_ddl = IsTransactionState();
     feed::set_change_listener(note_write);
     RegisterXactCallback(on_transaction, nullptr);
     RegisterSubXactCallback(on_subtransaction, nullptr);
@@ -212,7 +240,7 @@ void install_maintenance() {
 
 void maintain_immediate_tables() {
     if (take_turns() && is_between_statements())
-        run_rounds();
+        run_rounds(is_ready);
 }
 
 } // namespace trickle::table

@@ -106,6 +106,7 @@ class Group {
     Member *find(Oid table) const;
     bool is_now(Member &member);
     Moment moment_of(Member &member);
+    bool is_ahead(const Member &member) const;
 
     Request &request_;
     /// Upstream tables first.
@@ -274,6 +275,14 @@ Moment Group::moment_of(Member &member) {
     return shown[0];
 }
 
+/// Writers commit in another order than they begin. Were one to turn a table's clock back to its own now(), the rows
+/// of the others could vanish. But two members that read the clock must read the same.
+bool Group::is_ahead(const Member &member) const {
+    auto reads_now = [](const Member &m) { return m.compiled->circuit().is_polled(); };
+    return request_.initiator == Initiator::Writer && reads_now(member) && member.state.moment &&
+           member.state.moment->time > now_.time && std::ranges::count_if(members_, reads_now) == 1;
+}
+
 Outcome Group::run() {
     Outcome outcome;
     for (Member &member : members_) {
@@ -282,7 +291,9 @@ Outcome Group::run() {
         request_.working_on = member.table;
         pg::begin_progress(pg::Progress::Work::Refresh, member.table);
         Moment moment = moment_of(member);
-        Finished refresh = update(*member.compiled, member.state, member.demand, request_.graph);
+        Finished refresh = update(*member.compiled, member.state, member.demand, request_.graph, is_ahead(member));
+        if (refresh.keeps_clock)
+            now_.time = moment.time = member.state.moment->time;
         if (!has_same_tables(member.compiled->circuit()))
             pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.moment = moment;

@@ -140,7 +140,7 @@ std::optional<Demand> Updater::propagate(const PartChanges &parts, engine::Cauti
         run.finish();
         return Demand{Action::Full, problem};
     }
-    run.propagate();
+    run.propagate(!refresh_.keeps_clock);
     const plan::Stage *recomputed = run.recomputed_stage();
     finish(run);
     // With only a clock to look at, as for current_date within a day, nothing may have changed after all.
@@ -175,6 +175,7 @@ void Updater::finish(engine::Run &run) {
 /// So an error is the user's only if the query itself raises it.
 void Updater::evaluate_whole(Demand demand) {
     refresh_.payload.reset();
+    refresh_.keeps_clock = false;
     refresh_.outcome.action = demand.action;
     refresh_.outcome.reason = demand.reason;
     if (compiled_.circuit().root().kind == plan::Stage::Kind::Recompute) {
@@ -200,8 +201,9 @@ void Updater::evaluate_whole(Demand demand) {
 
 } // namespace
 
-Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph) {
-    Finished refresh = {.graph = graph};
+Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph,
+                bool may_keep_clock) {
+    Finished refresh = {.graph = graph, .keeps_clock = may_keep_clock && !compiled.circuit().recompute_stage()};
     refresh.outcome.started_at = GetCurrentTimestamp();
     for (const Part &part : compiled.parts)
         feed::require_captured(part.table);
