@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+import psycopg
+
 from support import Cluster, Database, Session
 
 from . import by_hand, chart
@@ -19,6 +21,8 @@ from .shop import QUERIES, Change, Shop
 SETTINGS = {"synchronous_commit": "off", "autovacuum": "off", "checkpoint_timeout": "1h", "shared_buffers": "4GB"}
 # The planner does not always find the better plan, so both are run and the quicker one counts.
 BY_HAND = {"by_hand": "", "by_index": "SET enable_hashjoin = off; SET enable_mergejoin = off"}
+# pg_ivm can take many minutes for the largest change, which comes last.
+PATIENCE_SECONDS = 30
 
 
 def copy_of(cluster: Cluster, original: Database, copies: ExitStack) -> Session:
@@ -32,7 +36,11 @@ def time_change(way: str, session: Session, name: str, change: Change) -> dict[s
         return dict(zip(("bare", way), by_hand.time_change(session, change)))
     # As by_hand does, so that every way finds the same pages in its caches.
     session.execute(f"SELECT count(amount) FROM orders WHERE {change.deleted} OR {change.updated}")
-    written = timed(session.execute, change.sql)
+    try:
+        written = timed(session.execute, change.sql)
+    except psycopg.errors.QueryCanceled:
+        print(f"  {way} was stopped after {PATIENCE_SECONDS} s in one statement.")
+        return {}
     if way == "pg_ivm":
         return {"pg_ivm": written}
     refresh = timed(refresh_incrementally, session, name)
@@ -42,11 +50,14 @@ def time_change(way: str, session: Session, name: str, change: Change) -> dict[s
 def measure(sessions: dict[str, Session], shop: Shop, name: str, size: int) -> dict[str, float]:
     times: dict[str, list[float]] = defaultdict(list)
     ways = list(sessions)
-    for _ in range(1 + (100 if size <= 100 else 5 if size < 100_000 else 3)):
+    for _ in range(1 + (100 if size <= 100 else 11 if size < 100_000 else 3)):
         change = shop.plan_change(size)
         taken = {part: time for way in ways for part, time in time_change(way, sessions[way], name, change).items()}
         for part, time in taken.items():
             times[part].append(time - taken["bare"] if part in ("trickle", "pg_ivm") else time)
+        if "pg_ivm" in ways and "pg_ivm" not in taken:
+            ways.remove("pg_ivm")
+            times.pop("pg_ivm", None)
         ways.append(ways.pop(0))
     return {part: statistics.median(each[1:]) for part, each in times.items()}
 
@@ -69,6 +80,7 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                 by_hand.create(sessions[way], name)
             if "pg_ivm" in sessions:
                 create_pg_ivm_view(sessions["pg_ivm"], name, query)
+                sessions["pg_ivm"].execute(f"SET statement_timeout = '{PATIENCE_SECONDS}s'")
             for session in sessions.values():
                 session.execute("VACUUM ANALYZE")
             sessions["by_hand"].execute(f"CREATE MATERIALIZED VIEW whole AS {query}; CHECKPOINT")
@@ -81,8 +93,8 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                 floor = lines["hand-written SQL"][size] = min(times[way] for way in BY_HAND)
                 lines["REFRESH MATERIALIZED VIEW"][size] = whole
                 yield ratio(f"{name}, {size}", times["refresh"], floor, at_most=1.5 if size > 1 else None)
+                lines["trickle: capture and refresh"][size] = times["trickle"]
                 if "pg_ivm" in times:
-                    lines["trickle: capture and refresh"][size] = times["trickle"]
                     lines["pg_ivm"][size] = times["pg_ivm"]
                     yield ratio("  faster than pg_ivm", times["pg_ivm"], times["trickle"], at_least=2)
             for way in ("trickle", *BY_HAND):
