@@ -31,6 +31,14 @@ def copy_of(cluster: Cluster, original: Database, copies: ExitStack) -> Session:
     return database.connect()
 
 
+def set_up_pg_ivm(session: Session, name: str) -> None:
+    create_pg_ivm_view(session, name, QUERIES[name])
+    # It finds no key for the join, and would scan the view at each change.
+    if not session.rows("SELECT FROM pg_index WHERE indrelid = %s::regclass", (name,)):
+        session.execute(f"CREATE INDEX ON {name} ({by_hand.KEYS[name]})")
+    session.execute(f"SET statement_timeout = '{PATIENCE_SECONDS}s'")
+
+
 def time_change(way: str, session: Session, name: str, change: Change) -> dict[str, float]:
     if way in BY_HAND:
         return dict(zip(("bare", way), by_hand.time_change(session, change)))
@@ -50,7 +58,7 @@ def time_change(way: str, session: Session, name: str, change: Change) -> dict[s
 def measure(sessions: dict[str, Session], shop: Shop, name: str, size: int) -> dict[str, float]:
     times: dict[str, list[float]] = defaultdict(list)
     ways = list(sessions)
-    for _ in range(1 + (100 if size <= 100 else 11 if size < 100_000 else 3)):
+    for _ in range(1 + (60 if size <= 100 else 7 if size < 100_000 else 3)):
         change = shop.plan_change(size)
         taken = {part: time for way in ways for part, time in time_change(way, sessions[way], name, change).items()}
         for part, time in taken.items():
@@ -79,8 +87,7 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                 sessions[way].execute(settings)
                 by_hand.create(sessions[way], name)
             if "pg_ivm" in sessions:
-                create_pg_ivm_view(sessions["pg_ivm"], name, query)
-                sessions["pg_ivm"].execute(f"SET statement_timeout = '{PATIENCE_SECONDS}s'")
+                set_up_pg_ivm(sessions["pg_ivm"], name)
             for session in sessions.values():
                 session.execute("VACUUM ANALYZE")
             sessions["by_hand"].execute(f"CREATE MATERIALIZED VIEW whole AS {query}; CHECKPOINT")
