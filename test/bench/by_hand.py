@@ -49,8 +49,8 @@ def create(session: Session, name: str) -> None:
     )
 
 
-def time_change(session: Session, change: Change) -> tuple[float, float]:
-    """The times of the change itself, and of the MERGE that follows it."""
+def time_change(session: Session, change: Change) -> float:
+    """Makes the change, and times the MERGE that follows it."""
     session.execute(
         f"""
         TRUNCATE changes;
@@ -58,7 +58,7 @@ def time_change(session: Session, change: Change) -> tuple[float, float]:
         INSERT INTO changes SELECT -1, false, * FROM orders WHERE {change.updated};
         """
     )
-    bare = timed(session.execute, change.sql)
+    session.execute(change.sql)
     session.execute(
         f"""
         INSERT INTO changes SELECT 1, true, * FROM orders WHERE {change.updated};
@@ -67,4 +67,4 @@ def time_change(session: Session, change: Change) -> tuple[float, float]:
         EXPLAIN EXECUTE maintain;
         """
     )
-    return bare, timed(session.execute, "EXECUTE maintain")
+    return timed(session.execute, "EXECUTE maintain")

@@ -41,7 +41,7 @@ def set_up_pg_ivm(session: Session, name: str) -> None:
 
 def time_change(way: str, session: Session, name: str, change: Change) -> dict[str, float]:
     if way in BY_HAND:
-        return dict(zip(("bare", way), by_hand.time_change(session, change)))
+        return {way: by_hand.time_change(session, change)}
     # As by_hand does, so that every way finds the same pages in its caches.
     session.execute(f"SELECT count(amount) FROM orders WHERE {change.deleted} OR {change.updated}")
     try:
@@ -49,8 +49,8 @@ def time_change(way: str, session: Session, name: str, change: Change) -> dict[s
     except psycopg.errors.QueryCanceled:
         print(f"  {way} was stopped after {PATIENCE_SECONDS} s in one statement.")
         return {}
-    if way == "pg_ivm":
-        return {"pg_ivm": written}
+    if way != "trickle":
+        return {way: written}
     refresh = timed(refresh_incrementally, session, name)
     return {"refresh": refresh, "trickle": written + refresh}
 
@@ -75,7 +75,7 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
     with original.connect() as session:
         loaded = Shop(session, scale)
         loaded.settle()
-        ways = ["trickle", *BY_HAND, *(["pg_ivm"] if has_pg_ivm(session) else [])]
+        ways = ["bare", "trickle", *BY_HAND, *(["pg_ivm"] if has_pg_ivm(session) else [])]
     panels: dict[str, chart.Lines] = {}
     for name, query in QUERIES.items():
         with ExitStack() as copies:
