@@ -126,6 +126,8 @@ def test_problems_come_first_and_a_table_shows_its_plan_and_history(page, web, s
         session.execute("UPDATE orders SET amount = amount + 1 WHERE id <= %s", (10 + number * 37 % 200,))
         shop.catch_up()
     session.execute("UPDATE orders SET amount = 0 WHERE id = 1")
+    # The page may have opened before the relay had started, which is one error too.
+    page.wait_for(".finding", "SQLSTATE 22012")
     page.wait_for("#verdict", "1 error, 1 warning")
     assert (
         page.texts(".finding .link")[:2] == ["order_margins", "big_orders"]
