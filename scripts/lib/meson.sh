@@ -10,7 +10,7 @@ describe_install() (
 
 meson_matches_make() {
     local folder=$BUILD/meson/build reconfigure=()
-    PATH=$(bindir_of 15):$PATH
+    PATH=$(prefix_of 15)/bin:$PATH
     # Sources are found by wildcard when meson configures, so it has to configure every time.
     [[ ! -e $folder/build.ninja ]] || reconfigure=(--reconfigure)
     # What it builds is not run, so it is built the quickest way: unoptimized, and many files as one.

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Builds the extension for one PostgreSQL version and installs it in the scratch folder, never in the server's own.
+# Builds the extension for one PostgreSQL version, and installs it where no server of the machine's own will see it.
 
 # Root's home is closed to the user that its servers run as.
 if ((EUID == 0)); then
@@ -9,16 +9,16 @@ else
 fi
 
 # The server's headers need this sysroot, and its compiler flags this compiler.
-CONDA_PACKAGES=(postgresql=18 gcc_linux-64 gxx_linux-64 sysroot_linux-64=2.17 libboost-headers xxhash libsqlite
-    libmicrohttpd)
-CONDA_PREFIX_18=$CACHE/pg18-$(cksum <<<"${CONDA_PACKAGES[*]}" | cut -d ' ' -f 1)
+CONDA_PACKAGES=(gcc_linux-64 gxx_linux-64 sysroot_linux-64=2.17 libboost-headers xxhash libsqlite libmicrohttpd)
 export TRICKLE_OPENSEARCH=$CACHE/opensearch-3
 
-bindir_of() {
-    case $1 in
-    15) echo /usr/lib/postgresql/15/bin ;;
-    18) echo "$CONDA_PREFIX_18/bin" ;;
-    esac
+# Debian has 15; the others come from conda-forge.
+prefix_of() {
+    if [[ $1 == 15 ]]; then
+        echo /usr/lib/postgresql/15
+    else
+        echo "$CACHE/pg$1-$(cksum <<<"postgresql=$1 ${CONDA_PACKAGES[*]}" | cut -d ' ' -f 1)"
+    fi
 }
 
 is_in_conda() {
@@ -26,7 +26,7 @@ is_in_conda() {
 }
 
 version_is_available() {
-    [[ $1 == 15 ]] || is_in_conda "$CONDA_PREFIX_18"
+    [[ $1 == 15 ]] || is_in_conda "$(prefix_of "$1")"
 }
 
 # install_from_conda FOLDER PACKAGE...
@@ -38,6 +38,10 @@ install_from_conda() {
         touch "$1/.complete"
 }
 
+remove_extension() {
+    find "$@" ! -type d \( -name 'trickle.*' -o -name 'trickle--*' -o -name 'trickle_*' \) -delete
+}
+
 # Mirrors the server in a folder of links. Its programs find libraries and extensions relative to their own real path,
 # so those that look for them are copied.
 mirror_server() {
@@ -46,7 +50,7 @@ mirror_server() {
     for folder in "$bindir" "$(pg_config --pkglibdir)" "$(pg_config --sharedir)"; do
         mkdir -p "$tree$folder" && cp -RsT "$folder" "$tree$folder" || return
     done
-    find "$tree" -type l \( -name 'trickle.*' -o -name 'trickle--*' -o -name 'trickle_*' \) -delete
+    remove_extension "$tree"
     cp --remove-destination "$bindir"/{postgres,initdb,pg_ctl} "$tree$bindir"
 }
 
@@ -62,21 +66,30 @@ build_into() {
 
 # prepare_server VERSION: builds and installs the extension, and exports the folders that test/support runs it from.
 prepare_server() {
-    local version=$1 tree=$SCRATCH/pg$1
+    local version=$1 tree=$SCRATCH/pg$1 prefix turn
+    prefix=$(prefix_of "$version")
     version_is_available "$version" || die "PostgreSQL $version comes from conda-forge, which needs micromamba"
-    [[ $version == 15 ]] || locked "$CACHE" install_from_conda "$CONDA_PREFIX_18" "${CONDA_PACKAGES[@]}" || return
+    [[ $version == 15 ]] ||
+        locked "$CACHE" install_from_conda "$prefix" "postgresql=$version" "${CONDA_PACKAGES[@]}" || return
 
-    TRICKLE_BINDIR=$(bindir_of "$version")
+    TRICKLE_BINDIR=$prefix/bin
     local PATH=$TRICKLE_BINDIR:$PATH
-    TRICKLE_PKGLIBDIR=$tree$(pg_config --pkglibdir)
-    TRICKLE_SHAREDIR=$tree$(pg_config --sharedir)
-    export TRICKLE_BINDIR TRICKLE_PKGLIBDIR TRICKLE_SHAREDIR
-
-    # conda-forge's programs ignore their own path when moved, but 18 has settings that say where extensions are.
-    if [[ $version == 15 ]]; then
+    # conda-forge's programs ignore their own path when moved. 18 has settings that say where extensions are. For 16 and
+    # 17 the extension goes into the cached server itself, which one script has to itself until it ends.
+    case $version in
+    15)
         [[ -d $tree ]] || mirror_server "$tree" || return
         TRICKLE_BINDIR=$tree$TRICKLE_BINDIR
-    fi
+        ;;
+    16 | 17)
+        tree=/
+        exec {turn}>"$prefix/.lock" && flock "$turn" || return
+        remove_extension "$(pg_config --pkglibdir)" "$(pg_config --sharedir)"
+        ;;
+    esac
+    TRICKLE_PKGLIBDIR=${tree%/}$(pg_config --pkglibdir)
+    TRICKLE_SHAREDIR=${tree%/}$(pg_config --sharedir)
+    export TRICKLE_BINDIR TRICKLE_PKGLIBDIR TRICKLE_SHAREDIR
 
     say "building for $(pg_config --version)"
     # pgTAP is plain SQL, so Debian's copy serves every version.
@@ -85,7 +98,7 @@ prepare_server() {
 }
 
 # After prepare_server: exports the destinations that it has built and that have a server to run against. The compiler
-# for 18 does not see Debian's libraries, which leaves postgres; the others use nothing of PostgreSQL's.
+# from conda-forge does not see Debian's libraries, which leaves postgres; the others use nothing of PostgreSQL's.
 prepare_destinations() {
     local module
     export TRICKLE_DESTINATIONS=""
