@@ -6,13 +6,18 @@ namespace trickle::engine {
 
 namespace {
 
+/// Adds the columns of one of its range table entries to a query's outputs.
+Query *with_columns(Query *query, const pg::Vector<pg::ColumnType> &types, int entry) {
+    for (Node *var : pg::each<Node>(plan::vars_for(types.span(), entry)))
+        pg::add_output(query, var);
+    return query;
+}
+
 Query *all_rows(const plan::Stage &stage, const Bindings &bindings) {
     Query *query = pg::make_select();
     pg::add_table_entry(query, bindings.inputs[bindings.index_of(stage)].table, AccessShareLock);
     pg::list_last_entry(query);
-    for (int i = 0; i < stage.columns.size(); i++)
-        pg::add_output(query, plan::column(stage.columns, i));
-    return query;
+    return with_columns(query, stage.columns, 1);
 }
 
 /// The stage's query and filter over some rows of its input.
@@ -85,17 +90,13 @@ Query *for_changed_keys(const plan::Stage &stage, const Bindings &bindings, Quer
     RangeTblEntry *entry = pg::subquery_entry(rows_of_one);
     entry->lateral = true;
     pg::add_from(query, entry);
-    for (int i = 0; pg::ColumnType type : pg::types_of(pg::outputs_of(rows_of_one)))
-        pg::add_output(query, type.var(2, ++i));
-    return query;
+    return with_columns(query, pg::types_of(pg::outputs_of(rows_of_one)), 2);
 }
 
 Query *weighted(Query *rows, int64 weight) {
     Query *query = pg::select_from(rows);
     pg::add_output(query, pg::int8_const(weight));
-    for (int i = 0; pg::ColumnType type : pg::types_of(pg::outputs_of(rows)))
-        pg::add_output(query, type.var(1, ++i));
-    return query;
+    return with_columns(query, pg::types_of(pg::outputs_of(rows)), 1);
 }
 
 } // namespace

@@ -7,11 +7,14 @@
 namespace trickle::plan {
 
 Block scan_of(const Stage *stage) {
-    Block block;
-    block.inputs.push_back({.kind = Input::Kind::Stage, .stage = stage});
-    for (int i = 0; i < stage->columns.size(); i++)
-        block.outputs = lappend(block.outputs, stage->columns[i].var(1, i + 1));
-    return block;
+    return {{{.kind = Input::Kind::Stage, .stage = stage}}, NIL, vars_for(stage->columns.span())};
+}
+
+List *vars_for(std::span<const pg::ColumnType> types, int varno) {
+    List *vars = NIL;
+    for (pg::ColumnType type : types)
+        vars = lappend(vars, type.var(varno, list_length(vars) + 1));
+    return vars;
 }
 
 List *add_conditions(List *conditions, Node *condition) {

@@ -12,6 +12,8 @@ Block scan_of(const Stage *stage);
 inline Node *column(const pg::Vector<pg::ColumnType> &types, int index) {
     return types[index].var(1, index + 1);
 }
+/// A Var for each column of an input that has these types.
+List *vars_for(std::span<const pg::ColumnType> types, int varno = 1);
 pg::Vector<pg::ColumnType> types_of(const Linear &rows);
 
 /// Puts `outputs` in the place of the columns that the expression refers to. Vars of enclosing queries stay.

@@ -125,9 +125,7 @@ Stage *fold_stage(const Frame &frame, const Linear &rows, List *keys, const pg::
     Fold fold = {.keys = clauses};
 
     // Measures with the same argument in every block share it, and sum and avg then share an accumulator.
-    List *outputs = NIL, *arguments = NIL;
-    for (int key = 0; key < clauses.size(); key++)
-        outputs = lappend(outputs, column(types, key));
+    List *outputs = vars_for(types.span().first(clauses.size())), *arguments = NIL;
     auto accumulator_for = [&](int measure) {
         List *by_block = NIL;
         for (const Block &block : input)
@@ -158,11 +156,7 @@ Stage *fold_stage(const Frame &frame, const Linear &rows, List *keys, const pg::
 
 Stage *fold_stage(const Frame &frame, const Linear &rows, const pg::Vector<SortGroupClause *> &clauses,
                   const pg::Vector<Measure> &measures) {
-    pg::Vector<pg::ColumnType> types = types_of(rows);
-    List *keys = NIL;
-    for (int key = 0; key < clauses.size(); key++)
-        keys = lappend(keys, column(types, key));
-    return fold_stage(frame, rows, keys, clauses, measures);
+    return fold_stage(frame, rows, vars_for(types_of(rows).span().first(clauses.size())), clauses, measures);
 }
 
 Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures) {

@@ -61,9 +61,7 @@ Node *ranking(Oid function) {
 Stage *begin_keyed(const Frame &frame, const Linear &rows, const pg::Vector<SortGroupClause *> &keys, List *order,
                    const char *purpose) {
     pg::Vector<pg::ColumnType> types = types_of(rows);
-    List *outputs = NIL;
-    for (int i = 0; i < types.size(); i++)
-        outputs = lappend(outputs, column(types, i));
+    List *outputs = vars_for(types.span());
     if (Node *fits = fits_in_index(types, order))
         outputs = lappend(outputs, fits);
     Linear input = project(rows, lappend(outputs, key_hash(types, keys)));
@@ -95,9 +93,7 @@ Linear add_windows(const Frame &frame, const Linear &rows, const pg::Vector<Wind
     List *outputs = NIL;
     for (const SortGroupClause *clause : pg::each<SortGroupClause>(windows[0].clause->partitionClause))
         outputs = lappend(outputs, column(types, static_cast<int>(clause->tleSortGroupRef) - 1));
-    for (int i = 0; i < types.size(); i++)
-        outputs = lappend(outputs, column(types, i));
-    Linear input = project(rows, outputs);
+    Linear input = project(rows, list_concat(outputs, vars_for(types.span())));
     Correlation correlation = decorrelate(frame, input);
     pg::Vector<SortGroupClause *> keys = correlation.keys.copy();
     keys.append(pg::each<SortGroupClause>(windows[0].clause->partitionClause));

@@ -31,10 +31,7 @@ Block call_of(Query *query) {
                      -1};
         return pg::node(argument);
     });
-    Block block = {{input}};
-    for (pg::ColumnType type : pg::types_of(pg::outputs_of(query)))
-        block.outputs = lappend(block.outputs, type.var(1, list_length(block.outputs) + 1));
-    return block;
+    return {{input}, NIL, vars_for(pg::types_of(pg::outputs_of(query)).span())};
 }
 
 Query *with_arguments(const Query *query, List *arguments) {

@@ -118,20 +118,14 @@ List *Frame::join(const Linear &rows) {
     int entry = new_entry();
     pg::Vector<pg::ColumnType> types = types_of(rows);
     join(rows, {{entry, types.size()}});
-    List *vars = NIL;
-    for (int i = 0; i < types.size(); i++)
-        vars = lappend(vars, types[i].var(entry, i + 1));
-    return vars;
+    return vars_for(types.span(), entry);
 }
 
 List *Frame::restart_with(const Linear &rows, int entry) {
     scopes = {};
     for (const Block &block : rows)
         scopes.push_back(Scope(is_side, block, {{entry, list_length(block.outputs)}}));
-    List *vars = NIL;
-    for (int i = 0; pg::ColumnType type : types_of(rows))
-        vars = lappend(vars, type.var(entry, ++i));
-    return vars;
+    return vars_for(types_of(rows).span(), entry);
 }
 
 Linear plan_subquery(const Frame &parent, Query *query) {

@@ -53,9 +53,7 @@ bool add_parent(Block &block, const Stage *stage) {
             return false;
         }
     }
-    List *columns = NIL;
-    for (pg::ColumnType type : stage->columns)
-        columns = lappend(columns, type.var(parent, list_length(columns) + 1));
+    List *columns = vars_for(stage->columns.span(), parent);
     block.outputs = list_concat(block.outputs, list_make2(llast(columns), row_hash(columns)));
     return reads == 1;
 }

@@ -189,10 +189,7 @@ List *plan_set_returning(Frame &frame, List *targets) {
     for (Scope &scope : sets ? frame.scopes : Scopes()) {
         int varno = scope.add_input(
             {.kind = Input::Kind::Sets, .sets = castNode(List, scope.translate(pg::node(sets))), .alias = "sets"});
-        List *columns = NIL;
-        for (pg::ColumnType type : pg::types_of(sets))
-            columns = lappend(columns, type.var(varno, list_length(columns) + 1));
-        scope.bind({{entry, list_length(sets)}}, columns);
+        scope.bind({{entry, list_length(sets)}}, vars_for(pg::types_of(sets).span(), varno));
     }
     return outputs;
 }
