@@ -1,6 +1,7 @@
 #include "engine/keyed.hpp"
 
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 
 namespace trickle::engine {
 
@@ -81,7 +82,7 @@ Query *top_of_key(const plan::Stage &stage, const plan::Keyed::Top &top, const B
     Query *large = rows_of_key(stage, stage.keyed_input(), bindings, levels_up);
     Node *fits = pg::ColumnType{BOOLOID}.var(1, fits_column);
     first->jointree->quals = make_and_qual(first->jointree->quals, fits);
-    large->jointree->quals = make_and_qual(large->jointree->quals, pg::node(make_notclause(pg::expr(fits))));
+    large->jointree->quals = make_and_qual(large->jointree->quals, plan::negation(fits));
     return pg::union_all({first, large});
 }
 

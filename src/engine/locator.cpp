@@ -3,6 +3,7 @@
 #include "pg/ddl.hpp"
 #include "pg/roles.hpp"
 #include "pg/values.hpp"
+#include "plan/calls.hpp"
 
 namespace trickle::engine {
 
@@ -44,7 +45,7 @@ const FuncExpr *hash_call(Relation index) {
     if (!is_funcclause(linitial(expressions)))
         return nullptr;
     const auto *call = linitial_node(FuncExpr, expressions);
-    return call->funcid == pg::find_function("trickle", "row_hash", {ANYOID}) ? call : nullptr;
+    return call->funcid == plan::row_hash_function() ? call : nullptr;
 }
 
 bool is_on_hash_of(Relation index, const pg::Vector<Form_pg_attribute> &columns) {

@@ -10,11 +10,8 @@
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 #include "plan/threshold.hpp"
-
-extern "C" {
-#include "catalog/pg_aggregate.h"
-}
 
 namespace trickle::engine {
 
@@ -121,18 +118,9 @@ plan::Block between_thresholds(plan::Block block, int input, const Bindings &bin
 Node *accumulate(const plan::Accumulator &accumulator, Node *value) {
     Node *kind = pg::node(makeConst(INT4OID, -1, InvalidOid, sizeof(int32),
                                     Int32GetDatum(static_cast<int32>(accumulator.kind)), false, true));
-    Aggref *call = makeNode(Aggref);
-    call->aggfnoid = pg::find_function(pg::store_schema, "accumulate", {INT4OID, INT8OID, ANYELEMENTOID});
-    call->aggtype = BYTEAOID;
+    Oid function = pg::find_function(pg::store_schema, "accumulate", {INT4OID, INT8OID, ANYELEMENTOID});
+    Aggref *call = plan::call_aggregate(function, BYTEAOID, list_make3(kind, weight_type.var(1, 1), value));
     call->inputcollid = accumulator.collation;
-    call->aggkind = AGGKIND_NORMAL;
-    call->aggsplit = AGGSPLIT_SIMPLE;
-    call->aggno = call->aggtransno = call->location = -1;
-    for (Node *argument : {kind, weight_type.var(1, 1), value}) {
-        auto number = static_cast<AttrNumber>(list_length(call->args) + 1);
-        call->args = lappend(call->args, makeTargetEntry(pg::expr(argument), number, nullptr, false));
-        call->aggargtypes = lappend_oid(call->aggargtypes, exprType(argument));
-    }
     return pg::node(call);
 }
 

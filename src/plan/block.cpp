@@ -1,7 +1,5 @@
 #include "plan/block.hpp"
 
-#include "pg/catalog.hpp"
-#include "pg/ddl.hpp"
 #include "plan/threshold.hpp"
 
 namespace trickle::plan {
@@ -96,14 +94,6 @@ void repeat_rows(Block &block, Node *count) {
     Node *series = pg::call(F_GENERATE_SERIES_INT8_INT8, INT8OID, list_make2(pg::int8_const(1), count));
     castNode(FuncExpr, series)->funcretset = true;
     block.inputs.push_back({.kind = Input::Kind::Sets, .sets = list_make1(series), .alias = "copies"});
-}
-
-Node *call_private(const char *function, std::initializer_list<Oid> argument_types, Oid result_type, List *arguments) {
-    return pg::call(pg::find_function(pg::store_schema, function, argument_types), result_type, arguments);
-}
-
-Node *row_hash(List *values) {
-    return pg::call(pg::find_function("trickle", "row_hash", {ANYOID}), INT8OID, list_copy_head(values, FUNC_MAX_ARGS));
 }
 
 List *all_conditions(const Block &block) {

@@ -66,11 +66,6 @@ bool has_outer_var(const void *expression);
 /// Adds an input that repeats each row as often as an expression of the block says.
 void repeat_rows(Block &block, Node *count);
 
-/// Calls a function in the extension's private schema.
-Node *call_private(const char *function, std::initializer_list<Oid> argument_types, Oid result_type, List *arguments);
-/// trickle.row_hash() of the values, or of the first of them if they are many.
-Node *row_hash(List *values);
-
 /// Appends a condition to a list, one entry for each of the terms that it ANDs.
 List *add_conditions(List *conditions, Node *condition);
 

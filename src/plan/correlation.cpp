@@ -4,6 +4,7 @@
 #include "plan/correlation.hpp"
 
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 #include "plan/fold.hpp"
 #include "plan/keys.hpp"
 
@@ -76,13 +77,8 @@ bool rejects_null(const Linear &rows, Node *var) {
     });
 }
 
-/// Values that are equal but look different may give different results, so a domain keeps them apart.
-Node *image_of(Node *value) {
-    return call_private("image", {ANYOID}, BYTEAOID, list_make1(value));
-}
-
 /// A stage with the distinct values of these Vars of the enclosing queries that meet the conditions,
-/// and the column of each.
+/// and the column of each. Equal values that look different may give different results, so it keeps them apart.
 Stage *domain_of(const Frame &frame, List *vars, List *conditions, pg::Vector<int> &columns) {
     Scopes scopes = copy_scopes(frame.parent->scopes);
     for (Scope &scope : scopes)

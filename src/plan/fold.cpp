@@ -1,6 +1,7 @@
 #include "plan/fold.hpp"
 
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 
 extern "C" {
 #include "catalog/pg_aggregate.h"

@@ -4,6 +4,7 @@
 // most one of its rows can match, it is a lookup. Otherwise the join is the inner join, plus a row of nulls
 // where there is no match.
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 #include "plan/correlation.hpp"
 #include "plan/family.hpp"
 #include "plan/relations.hpp"
@@ -166,7 +167,7 @@ void join_optional(Frame &frame, Node *item, Node *condition, bool unmatched_onl
         return;
     }
     Block padding = exists(side, matches);
-    padding.conditions = list_make1(make_notclause(pg::expr(pg::nth(padding.outputs, 0))));
+    padding.conditions = list_make1(negation(pg::nth(padding.outputs, 0)));
     padding.outputs = NIL;
     for (pg::ColumnType type : types_of(matches))
         padding.outputs = lappend(padding.outputs, type.null());

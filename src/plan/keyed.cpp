@@ -1,11 +1,8 @@
 #include "plan/keyed.hpp"
 
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 #include "plan/correlation.hpp"
-
-extern "C" {
-#include "catalog/pg_operator.h"
-}
 
 namespace trickle::plan {
 
@@ -13,10 +10,6 @@ namespace {
 
 /// With its overheads, an entry of this many bytes still fits in a B-tree.
 constexpr int max_sort_key_bytes = 2000;
-
-Node *at_most(Node *left, Node *right) {
-    return pg::compare(get_negator(get_commutator(Int8LessOperator)), left, right, InvalidOid);
-}
 
 Node *key_hash(const pg::Vector<pg::ColumnType> &types, const pg::Vector<SortGroupClause *> &keys) {
     List *arguments = list_make1(pg::bool_const(true));
@@ -33,8 +26,7 @@ Node *fits_in_index(const pg::Vector<pg::ColumnType> &types, List *order) {
         Node *value = column(types, static_cast<int>(clause->tleSortGroupRef) - 1);
         int32 room = max_sort_key_bytes / order->length, size = get_typlen(exprType(value));
         size = size > 0 ? size : type_maximum_size(exprType(value), exprTypmod(value));
-        Node *length = pg::call(F_OCTET_LENGTH_BYTEA, INT4OID,
-                                list_make1(call_private("image", {ANYOID}, BYTEAOID, list_make1(value))));
+        Node *length = pg::call(F_OCTET_LENGTH_BYTEA, INT4OID, list_make1(image_of(value)));
         if (size < 0 || size > room)
             tests = lappend(tests, at_most(pg::call(F_INT8_INT4, INT8OID, list_make1(length)), pg::int8_const(room)));
     }
@@ -143,12 +135,12 @@ Linear first_rows(const Frame &frame, const Linear &rows, List *partition, List 
     };
     Node *zero = pg::int8_const(0), *skipped = offset ? limit(offset, zero) : zero;
     if (offset)
-        ranked = filter(ranked, pg::compare(Int8LessOperator, skipped, column(types, width), InvalidOid));
+        ranked = filter(ranked, less_than(skipped, column(types, width)));
     if (count)
         ranked = filter(ranked, at_most(column(types, width + with_ties), limit(skipped, count)));
     // The ties of the last row that is skipped are not wanted.
     if (count && with_ties)
-        ranked = filter(ranked, pg::compare(Int8LessOperator, zero, limit(zero, count), InvalidOid));
+        ranked = filter(ranked, less_than(zero, limit(zero, count)));
     ranked[0].outputs = list_copy_head(ranked[0].outputs, width);
     return ranked;
 }

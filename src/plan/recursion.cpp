@@ -1,5 +1,6 @@
 // WITH, and WITH RECURSIVE.
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 #include "plan/correlation.hpp"
 
 namespace trickle::plan {

@@ -1,11 +1,11 @@
 // UNION, INTERSECT and EXCEPT. All but UNION ALL count each row's copies on both sides in one fold.
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 #include "plan/correlation.hpp"
 #include "plan/fold.hpp"
 #include "plan/grouping.hpp"
 
 extern "C" {
-#include "catalog/pg_operator.h"
 #include "parser/parse_coerce.h"
 }
 
@@ -26,7 +26,7 @@ Linear compare_sides(const Frame &frame, const SetOperationStmt *operation, cons
     pg::Vector<pg::ColumnType> types = types_of(rows);
     Node *is_left = column(types, keys.size()), *yes = pg::bool_const(true);
     pg::Vector<Measure> measures = {Measure::count(pg::when(is_left, yes)),
-                                    Measure::count(pg::when(pg::node(make_notclause(pg::expr(is_left))), yes))};
+                                    Measure::count(pg::when(negation(is_left), yes))};
 
     // Of values that are equal but look different, show one from the left.
     int width = list_length(operation->groupClauses);
@@ -43,14 +43,13 @@ Linear compare_sides(const Frame &frame, const SetOperationStmt *operation, cons
         block.outputs = lappend(block.outputs, list_nth(columns, index));
 
     Node *lefts = pg::nth(columns, width), *rights = pg::nth(columns, width + 1), *zero = pg::int8_const(0);
-    auto less = [](Node *a, Node *b) { return pg::compare(Int8LessOperator, a, b, InvalidOid); };
     bool is_except = operation->op == SETOP_EXCEPT;
     if (operation->all)
         repeat_rows(block, pg::call(is_except ? F_INT8MI : F_INT8SMALLER, INT8OID, list_make2(lefts, rights)));
     else
-        block.conditions =
-            list_concat(block.conditions, list_make2(less(zero, lefts),
-                                                     is_except ? less(rights, pg::int8_const(1)) : less(zero, rights)));
+        block.conditions = list_concat(
+            block.conditions, list_make2(less_than(zero, lefts),
+                                         is_except ? less_than(rights, pg::int8_const(1)) : less_than(zero, rights)));
     return {block};
 }
 

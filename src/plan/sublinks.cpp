@@ -1,23 +1,15 @@
 // Subqueries and clocks in expressions. Each becomes a block of exactly one row, which is joined to the query.
 #include "plan/block.hpp"
+#include "plan/calls.hpp"
 #include "plan/correlation.hpp"
 #include "plan/fold.hpp"
-#include "plan/grouping.hpp"
 #include "plan/native.hpp"
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
 
-extern "C" {
-#include "catalog/pg_aggregate.h"
-}
-
 namespace trickle::plan {
 
 namespace {
-
-Node *negation(Node *condition) {
-    return pg::node(make_notclause(pg::expr(condition)));
-}
 
 /// The sublink's test as an expression of the subquery's outputs, in which the query's own Vars are enclosing ones.
 Node *test_of(Frame &frame, const SubLink *sublink) {
@@ -113,14 +105,9 @@ Query *Lifter::as_aggregate() const {
     Query *subquery = pg::copy(inner_.query);
     IncrementVarSublevelsUp(pg::node(subquery), 1, 1);
     pg::ColumnType type = pg::ColumnType::of(pg::nth(pg::outputs_of(subquery), 0));
-    Aggref *call = makeNode(Aggref);
-    call->aggfnoid = type_is_array(type.type) ? F_ARRAY_AGG_ANYARRAY : F_ARRAY_AGG_ANYNONARRAY;
-    call->aggtype = get_promoted_array_type(type.type);
+    Aggref *call = call_aggregate(type_is_array(type.type) ? F_ARRAY_AGG_ANYARRAY : F_ARRAY_AGG_ANYNONARRAY,
+                                  get_promoted_array_type(type.type), list_make1(type.var(1, 1)));
     call->aggcollid = call->inputcollid = type.collation;
-    call->aggargtypes = list_make1_oid(type.type);
-    call->args = list_make1(makeTargetEntry(pg::expr(type.var(1, 1)), 1, nullptr, false));
-    call->aggkind = AGGKIND_NORMAL;
-    call->aggno = call->aggtransno = call->location = -1;
     Datum empty = PointerGetDatum(construct_empty_array(get_element_type(call->aggtype)));
 
     Query *query = pg::select_from(subquery);
