@@ -57,17 +57,11 @@ Linear plan_level(Planner &planner, const Frame *parent, Query *query) {
     return plan_select(frame);
 }
 
-bool reads_stage(const Linear &rows, bool (*test)(const Stage *, const void *), const void *argument,
-                 pg::Vector<const Stage *> &seen) {
+void add_stages_behind(const Linear &rows, pg::Vector<const Stage *> &stages) {
     for (const Block &block : rows)
-        for (const Input &input : block.inputs) {
-            if (input.stage == nullptr || seen.contains(input.stage))
-                continue;
-            seen.push_back(input.stage);
-            if (test(input.stage, argument) || reads_stage(input.stage->input, test, argument, seen))
-                return true;
-        }
-    return false;
+        for (const Input &input : block.inputs)
+            if (input.stage && !stages.contains(input.stage))
+                add_stages_behind(stages.push_back(input.stage)->input, stages);
 }
 
 } // namespace
@@ -158,16 +152,17 @@ Linear store(const Frame &frame, const Linear &rows) {
     return {correlation.scan(frame.add_stage(Stage::Kind::Linear, input, types_of(input)))};
 }
 
-bool reads_stage(const Linear &rows, bool (*test)(const Stage *, const void *), const void *argument) {
-    pg::Vector<const Stage *> seen;
-    return reads_stage(rows, test, argument, seen);
+pg::Vector<const Stage *> stages_behind(const Linear &rows) {
+    pg::Vector<const Stage *> stages;
+    add_stages_behind(rows, stages);
+    return stages;
 }
 
 bool can_be_stored(const Linear &rows) {
-    auto is_unfinished = [](const Stage *stage, const void *) {
+    auto is_unfinished = [](const Stage *stage) {
         return stage->kind == Stage::Kind::Fixpoint && stage->input.empty();
     };
-    return !is_correlated(rows) && !reads_stage(rows, is_unfinished);
+    return !is_correlated(rows) && std::ranges::none_of(stages_behind(rows), is_unfinished);
 }
 
 Stage *root_stage(Query *query) {

@@ -77,9 +77,8 @@ Linear plan_subquery(const Frame &parent, Query *query);
 Linear store(const Frame &frame, const Linear &rows);
 /// False within a recursive term, and for correlated rows, which would need a domain that is better made later.
 bool can_be_stored(const Linear &rows);
-/// Whether the rows come, through any stages, from one for which `test` holds.
-bool reads_stage(const Linear &rows, bool (*test)(const Stage *stage, const void *argument),
-                 const void *argument = nullptr);
+/// The stages that the rows come from, at any distance.
+pg::Vector<const Stage *> stages_behind(const Linear &rows);
 
 // select.cpp, sets.cpp, from.cpp, recursion.cpp
 

@@ -37,10 +37,6 @@ Linear rows_of(const Stage *stage, const Correlation &correlation, bool with_cop
     return {block};
 }
 
-bool is_stage(const Stage *stage, const void *other) {
-    return stage == other;
-}
-
 /// Adds the parent row's count and hash to a block of the recursive term. False unless it reads that row once,
 /// directly.
 bool add_parent(Block &block, const Stage *stage) {
@@ -50,7 +46,7 @@ bool add_parent(Block &block, const Stage *stage) {
         if (input.stage == stage && !input.is_lookup) {
             reads++;
             parent = i + 1;
-        } else if (input.stage && reads_stage({scan_of(input.stage)}, is_stage, stage)) {
+        } else if (input.stage && stages_behind({scan_of(input.stage)}).contains(stage)) {
             return false;
         }
     }

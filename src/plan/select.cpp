@@ -146,8 +146,8 @@ List *plan_distinct_first(Frame &frame, List *targets) {
 Linear plan_limit(Frame &frame, const Linear &rows) {
     const Query *query = frame.query;
     // The server stops a recursion that nobody reads to the end, and some rely on that to end at all.
-    if (query->sortClause == NIL &&
-        reads_stage(rows, [](const Stage *stage, const void *) { return stage->kind == Stage::Kind::Fixpoint; }))
+    auto is_fixpoint = [](const Stage *stage) { return stage->kind == Stage::Kind::Fixpoint; };
+    if (query->sortClause == NIL && std::ranges::any_of(stages_behind(rows), is_fixpoint))
         frame.give_up("LIMIT without ORDER BY over WITH RECURSIVE");
     if (postpones_sets(query) ||
         (query->sortClause == NIL && (query->hasTargetSRFs || (query->setOperations && frame.parent))))

@@ -130,11 +130,11 @@ Node *Lifter::lift_whole() {
 /// For a sublink that the server stops reading at its answer, which may be all that ends a recursion.
 Linear Lifter::plan_lazy(Query *query) const {
     Linear rows = plan_subquery(frame_, query);
-    auto reads_only_itself = [](const Stage *stage, const void *) {
+    auto reads_only_itself = [](const Stage *stage) {
         return stage->kind == Stage::Kind::Fixpoint && !stage->fixpoint.step.empty() &&
                stage->fixpoint.step[0].inputs.size() == 1 && list_length(stage->fixpoint.step[0].conditions) == 1;
     };
-    if (reads_stage(rows, reads_only_itself))
+    if (std::ranges::any_of(stages_behind(rows), reads_only_itself))
         frame_.give_up("a subquery over a recursion that has no condition to end it");
     return rows;
 }
