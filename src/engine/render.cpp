@@ -28,8 +28,7 @@ pg::Vector<int> changed_inputs(const plan::Block &block, const Bindings &binding
             changed.push_back(i);
     auto rank = [&](int i) {
         const plan::Input &input = block.inputs[i];
-        bool goes_first = input.is_lookup || (input.stage && input.stage->has_one_row());
-        return std::pair(goes_first ? INT64_MIN : -bindings.inputs[bindings.index_of(input)].delta->size(), i);
+        return std::pair(input.has_one_row() ? INT64_MIN : -bindings.inputs[bindings.index_of(input)].delta->size(), i);
     };
     std::sort(changed.begin(), changed.end(), [&](int a, int b) { return rank(a) < rank(b); });
     return changed;

@@ -96,13 +96,6 @@ void repeat_rows(Block &block, Node *count) {
     block.inputs.push_back({.kind = Input::Kind::Sets, .sets = list_make1(series), .alias = "copies"});
 }
 
-List *all_conditions(const Block &block) {
-    List *all = list_copy(block.conditions);
-    for (const Input &input : block.inputs)
-        all = list_concat(all, input.match);
-    return all;
-}
-
 bool can_store(std::span<const pg::ColumnType> columns) {
     constexpr int bookkeeping_columns = 4;
     return columns.size() + bookkeeping_columns <= MaxHeapAttributeNumber &&
@@ -112,9 +105,9 @@ bool can_store(std::span<const pg::ColumnType> columns) {
            });
 }
 
-pg::Vector<Equality> equalities(const Block &block) {
+pg::Vector<Equality> equalities(const List *conditions) {
     pg::Vector<Equality> found;
-    for (Node *condition : pg::each<Node>(all_conditions(block))) {
+    for (Node *condition : pg::each<Node>(conditions)) {
         if (!is_opclause(condition) || list_length(castNode(OpExpr, condition)->args) != 2)
             continue;
         const auto *comparison = castNode(OpExpr, condition);
@@ -128,7 +121,9 @@ pg::Vector<Equality> equalities(const Block &block) {
 }
 
 pg::Vector<Bitmapset *> lookup_columns(const Block &block, int input) {
-    pg::Vector<Equality> all = equalities(block);
+    pg::Vector<Equality> all = equalities(block.conditions);
+    for (const Input &other : block.inputs)
+        all.append(equalities(other.match));
     pg::Vector<Bitmapset *> sets;
     for (int other = 0; other < block.inputs.size(); other++) {
         Bitmapset *columns = nullptr;

@@ -82,10 +82,7 @@ struct Equality {
     const Var *right;
 };
 /// Each one appears both ways round.
-pg::Vector<Equality> equalities(const Block &block);
-
-/// The block's conditions, and those by which its lookups match.
-List *all_conditions(const Block &block);
+pg::Vector<Equality> equalities(const List *conditions);
 
 /// The sets of columns by which other inputs look up rows of this one, which is counted from 0, or scan a range.
 pg::Vector<Bitmapset *> lookup_columns(const Block &block, int input);

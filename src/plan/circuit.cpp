@@ -68,6 +68,10 @@ void add_sources(Circuit &circuit, const Stage &stage) {
 
 } // namespace
 
+bool Input::has_one_row() const {
+    return is_lookup || (stage && stage->has_one_row());
+}
+
 List *Block::expressions() const {
     List *all = list_make2(conditions, outputs);
     for (const Input &input : inputs)

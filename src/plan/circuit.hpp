@@ -31,6 +31,9 @@ struct Input {
     /// A lookup is LEFT JOINed to the inputs before it, and at most one of its rows ever matches.
     bool is_lookup = false;
     List *match = NIL;
+
+    /// Whether joining it gives exactly one row for each that there was.
+    bool has_one_row() const;
 };
 
 /// SELECT outputs FROM inputs WHERE conditions. A Var's `varno` counts the inputs from 1.

@@ -150,6 +150,13 @@ Block padded(Block block, Node *found) {
     return {block.inputs, NIL, lappend(outputs, found)};
 }
 
+/// Makes the block's one input a lookup by its conditions. `key` is a column that is not null in a row that matches.
+Block as_lookup(Block block, Node *key) {
+    block.inputs[0].is_lookup = true;
+    block.inputs[0].match = std::exchange(block.conditions, NIL);
+    return padded(block, pg::null_test(key, IS_NOT_NULL));
+}
+
 } // namespace
 
 void Correlation::ensure_key(Linear &rows) {
@@ -172,10 +179,7 @@ Block Correlation::scan(const Stage *stage) const {
 }
 
 Block Correlation::look_up(const Stage *stage) const {
-    Block block = scan(stage);
-    block.inputs[0].is_lookup = true;
-    block.inputs[0].match = std::exchange(block.conditions, NIL);
-    return padded(block, pg::null_test(column(stage->columns, 0), IS_NOT_NULL));
+    return as_lookup(scan(stage), column(stage->columns, 0));
 }
 
 Correlation by_domain(const Frame &frame, Linear &rows) {
@@ -240,20 +244,13 @@ std::optional<Block> at_most_one(const Linear &rows) {
     if (rows.size() != 1)
         return std::nullopt;
     Block block = {rows[0].inputs.copy(), rows[0].conditions, rows[0].outputs};
-    auto has_one_row = [](const Input &input) {
-        return input.is_lookup || (input.stage && input.stage->has_one_row());
-    };
-    if (std::ranges::all_of(block.inputs.span(), has_one_row)) {
+    if (std::ranges::all_of(block.inputs, &Input::has_one_row)) {
         if (block.conditions == NIL)
             return Block{block.inputs, NIL, lappend(list_copy(block.outputs), pg::bool_const(true))};
         return padded(block, pg::boolean_test(pg::all_of(block.conditions), IS_TRUE));
     }
     Node *key = block.inputs.size() == 1 ? pinned_key_column(block) : nullptr;
-    if (key == nullptr)
-        return std::nullopt;
-    block.inputs[0].is_lookup = true;
-    block.inputs[0].match = std::exchange(block.conditions, NIL);
-    return padded(block, pg::null_test(key, IS_NOT_NULL));
+    return key ? std::optional(as_lookup(block, key)) : std::nullopt;
 }
 
 Block exists(const Frame &frame, const Linear &rows) {

@@ -1,8 +1,8 @@
 #include "plan/explain.hpp"
 
-#include "pg/ddl.hpp"
 #include "pg/values.hpp"
 #include "plan/block.hpp"
+#include "plan/relations.hpp"
 #include "plan/threshold.hpp"
 
 extern "C" {
@@ -15,10 +15,10 @@ namespace {
 
 using Lines = pg::Vector<const char *>;
 
-const char *joined(const Lines &items, const char *separator = ", ") {
+const char *joined(const Lines &items) {
     StringInfo all = makeStringInfo();
     for (const char *item : items)
-        appendStringInfo(all, "%s%s", all->len > 0 ? separator : "", item);
+        appendStringInfo(all, "%s%s", all->len > 0 ? ", " : "", item);
     return all->data;
 }
 
@@ -65,6 +65,10 @@ Lines key_names(const Stage &stage, int count) {
     return names;
 }
 
+const char *key_line(const Lines &keys) {
+    return keys.empty() ? "  key: none, so one group" : psprintf("  key: %s", joined(keys));
+}
+
 const char *column_names(const Stage &stage, const pg::Vector<int> &columns) {
     Lines names;
     for (int column : columns)
@@ -83,7 +87,7 @@ void describe_fold(const Stage &stage, Lines &lines) {
     for (int column = stage.fold.keys.size(); column < stage.columns.size(); column++)
         if (stage.fold.accumulators[stage.fold.columns[column].accumulator].kind != Accumulation::Sample)
             aggregates.push_back(stage.names[column]);
-    lines.push_back(keys.empty() ? "  key: none, so one group" : psprintf("  key: %s", joined(keys)));
+    lines.push_back(key_line(keys));
     if (!aggregates.empty())
         lines.push_back(psprintf("  aggregates: %s", joined(aggregates)));
     lines.push_back("  method: adds each change to the state of its group");
@@ -95,7 +99,7 @@ void describe_keyed(const Stage &stage, Lines &lines) {
     const Keyed &keyed = stage.keyed;
     Lines keys = key_names(stage.keyed_input(), keyed.keys.size());
     lines.push_back(psprintf("  for: %s", keyed.purpose));
-    lines.push_back(keys.empty() ? "  key: none, so one group" : psprintf("  key: %s", joined(keys)));
+    lines.push_back(key_line(keys));
     if (keyed.top)
         lines.push_back(psprintf("  method: reads the first " INT64_FORMAT
                                  " rows of each changed key from an ordered index",
@@ -173,15 +177,10 @@ void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
 
 /// Suggests an index on the columns, unless one starts with any of them.
 void advise(Oid table_oid, const Bitmapset *columns, Lines &advice) {
-    Relation table = table_open(table_oid, AccessShareLock);
     bool is_served = false;
-    for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
-        Relation index = index_open(index_oid, AccessShareLock);
-        is_served |= index->rd_index->indisvalid && !pg::is_partial(index) &&
-                     bms_is_member(index->rd_index->indkey.values[0], columns);
-        index_close(index, AccessShareLock);
-    }
-    table_close(table, NoLock);
+    each_whole_index(table_oid, [&](Relation, Relation index) {
+        is_served |= bms_is_member(index->rd_index->indkey.values[0], columns);
+    });
     Lines names;
     for (int column : pg::members(columns))
         names.push_back(quote_identifier(get_attname(table_oid, static_cast<AttrNumber>(column), false)));

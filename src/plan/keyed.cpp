@@ -3,13 +3,11 @@
 #include "plan/block.hpp"
 #include "plan/calls.hpp"
 #include "plan/correlation.hpp"
+#include "plan/types.hpp"
 
 namespace trickle::plan {
 
 namespace {
-
-/// With its overheads, an entry of this many bytes still fits in a B-tree.
-constexpr int max_sort_key_bytes = 2000;
 
 Node *key_hash(const pg::Vector<pg::ColumnType> &types, const pg::Vector<SortGroupClause *> &keys) {
     List *arguments = list_make1(pg::bool_const(true));
@@ -24,10 +22,9 @@ Node *fits_in_index(const pg::Vector<pg::ColumnType> &types, List *order) {
     List *tests = NIL;
     for (const SortGroupClause *clause : pg::each<SortGroupClause>(order)) {
         Node *value = column(types, static_cast<int>(clause->tleSortGroupRef) - 1);
-        int32 room = max_sort_key_bytes / order->length, size = get_typlen(exprType(value));
-        size = size > 0 ? size : type_maximum_size(exprType(value), exprTypmod(value));
+        int room = max_key_bytes / order->length;
         Node *length = pg::call(F_OCTET_LENGTH_BYTEA, INT4OID, list_make1(image_of(value)));
-        if (size < 0 || size > room)
+        if (max_bytes_of(pg::ColumnType::of(value)) > room)
             tests = lappend(tests, at_most(pg::call(F_INT8_INT4, INT8OID, list_make1(length)), pg::int8_const(room)));
     }
     return tests ? pg::all_of(tests) : nullptr;

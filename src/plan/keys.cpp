@@ -2,15 +2,13 @@
 // equalities, and an input whose own key is known makes all its columns known.
 #include "plan/keys.hpp"
 
-#include "pg/ddl.hpp"
 #include "plan/block.hpp"
+#include "plan/relations.hpp"
+#include "plan/types.hpp"
 
 namespace trickle::plan {
 
 namespace {
-
-/// With its overheads, a key of this many bytes still fits in a B-tree entry.
-constexpr int max_key_bytes = 2000;
 
 struct UniqueColumns {
     Bitmapset *columns;
@@ -20,8 +18,7 @@ struct UniqueColumns {
 /// Whether the index makes its columns unique, at every moment, under their types' own equality.
 bool proves_uniqueness(Relation table, Relation index) {
     const FormData_pg_index *form = index->rd_index;
-    if (!form->indisunique || !form->indimmediate || !form->indisvalid || index->rd_rel->relam != BTREE_AM_OID ||
-        pg::is_partial(index))
+    if (!form->indisunique || !form->indimmediate || index->rd_rel->relam != BTREE_AM_OID)
         return false;
     for (int i = 0; i < form->indnkeyatts; i++) {
         AttrNumber number = form->indkey.values[i];
@@ -64,17 +61,13 @@ pg::Vector<UniqueColumns> unique_columns(const Input &input) {
     }
     if (!has_constraints(input))
         return found;
-    Relation table = table_open(input.table, AccessShareLock);
-    for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
-        Relation index = index_open(index_oid, AccessShareLock);
-        if (proves_uniqueness(table, index)) {
-            UniqueColumns &unique = found.push_back({nullptr, index->rd_index->indisprimary});
-            for (int i = 0; i < index->rd_index->indnkeyatts; i++)
-                unique.columns = bms_add_member(unique.columns, index->rd_index->indkey.values[i]);
-        }
-        index_close(index, AccessShareLock);
-    }
-    table_close(table, NoLock);
+    each_whole_index(input.table, [&](Relation table, Relation index) {
+        if (!proves_uniqueness(table, index))
+            return;
+        UniqueColumns &unique = found.push_back({nullptr, index->rd_index->indisprimary});
+        for (int i = 0; i < index->rd_index->indnkeyatts; i++)
+            unique.columns = bms_add_member(unique.columns, index->rd_index->indkey.values[i]);
+    });
     return found;
 }
 
@@ -89,20 +82,13 @@ const Var *output_column(const Block &block, int output) {
     return IsA(value, Var) ? castNode(Var, value) : nullptr;
 }
 
-/// A lookup's conditions do not hold for the rows that it pads.
-pg::Vector<Input> inner_inputs(const Block &block) {
-    pg::Vector<Input> inputs = block.inputs.copy();
-    for (Input &input : inputs)
-        input.match = NIL;
-    return inputs;
-}
-
 class Prover {
   public:
     explicit Prover(const Block &block) : block_(block) {
         for (const Input &input : block.inputs)
             unique_.push_back(unique_columns(input));
-        for (const Equality &equality : equalities({inner_inputs(block), block.conditions}))
+        // Not those by which lookups match, which do not hold for the rows that they pad.
+        for (const Equality &equality : equalities(block.conditions))
             if (pins_down(equality.comparison, equality.right) && pins_down(equality.comparison, equality.left))
                 links_.push_back(equality);
     }
@@ -117,12 +103,12 @@ class Prover {
         auto learn = [&](const Var *var) {
             known[var->varno - 1] = bms_add_member(known[var->varno - 1], var->varattno);
         };
-        // A lookup adds no rows, but its columns are known only once everything before it is.
         for (int output : outputs)
             learn(output_column(block_, output));
 
         for (bool progress = true; std::exchange(progress, false);) {
             CHECK_FOR_INTERRUPTS();
+            // A lookup adds no rows, but its columns are known only once everything before it is.
             for (int i = 0; i < count; i++)
                 if (!pinned[i] && (block_.inputs[i].is_lookup
                                        ? std::all_of(pinned, pinned + i, std::identity())
@@ -136,7 +122,7 @@ class Prover {
                     progress = true;
                 }
         }
-        return std::all_of(pinned, pinned + count, [](bool is_pinned) { return is_pinned; });
+        return std::all_of(pinned, pinned + count, std::identity());
     }
 
     /// Whether the outputs are all in one unique index of a table, which shows that they fit in one.
@@ -167,8 +153,7 @@ bool can_be_primary(const Stage &stage, const Prover &prover, const pg::Vector<i
         pg::ColumnType type = stage.columns[column];
         if (!is_never_null(stage.input[0], column) || !OidIsValid(GetDefaultOpClass(type.type, BTREE_AM_OID)))
             return false;
-        int32 size = get_typlen(type.type) > 0 ? get_typlen(type.type) : type_maximum_size(type.type, type.typmod);
-        bytes += size > 0 ? size : max_key_bytes + 1;
+        bytes += max_bytes_of(type);
     }
     return !columns.empty() && columns.size() <= INDEX_MAX_KEYS &&
            (bytes <= max_key_bytes || prover.are_indexed_together(columns, false));

@@ -24,11 +24,17 @@ bool passes_order_on(const Query *query) {
            (!query->distinctClause || query->hasDistinctOn);
 }
 
-bool needs_order(Node *node) {
-    const auto *aggregate = reinterpret_cast<Aggref *>(node);
-    pg::Vector<Measure> unused;
-    return IsA(node, Aggref) && aggregate->agglevelsup == 0 && aggregate->aggkind == AGGKIND_NORMAL &&
-           !aggregate->aggorder && !aggregate->aggdistinct && aggregate->args && !fold_aggregate(aggregate, unused);
+/// The query's aggregates that have no order of their own, and may count on the one that rows arrive in.
+pg::Vector<Aggref *> unordered_aggregates(const Query *query) {
+    pg::Vector<Aggref *> found;
+    pg::each_node(query->hasAggs ? list_make2(query->targetList, query->havingQual) : NIL, [&](Node *node, int depth) {
+        auto *aggregate = reinterpret_cast<Aggref *>(node);
+        pg::Vector<Measure> unused;
+        if (depth == 0 && IsA(node, Aggref) && aggregate->agglevelsup == 0 && aggregate->aggkind == AGGKIND_NORMAL &&
+            !aggregate->aggorder && !aggregate->aggdistinct && aggregate->args && !fold_aggregate(aggregate, unused))
+            found.push_back(aggregate);
+    });
+    return found;
 }
 
 /// Adds a value to a list of outputs, and returns a clause that sorts by it.
@@ -64,7 +70,6 @@ bool needs_order(const Query *query, const WindowClause *window) {
         if (depth > 0 || !IsA(node, WindowFunc) || castNode(WindowFunc, node)->winref != window->winref)
             return;
         std::string_view name = get_func_name(castNode(WindowFunc, node)->winfnoid);
-
         is_needed = true;
         is_allowed &= !name.ends_with("rank") && name != "cume_dist";
     });
@@ -85,20 +90,12 @@ bool has_natural_order(const Query *query) {
 
 /// Has order-dependent aggregates take the rows of the functions in FROM as those return them.
 Query *with_function_order(Query *original) {
-    auto aggregates_of = [](Query *query) {
-        pg::Vector<Aggref *> found;
-        pg::each_node(list_make2(query->targetList, query->havingQual), [&](Node *node, int depth) {
-            if (depth == 0 && needs_order(node))
-                found.push_back(castNode(Aggref, node));
-        });
-        return found;
-    };
     auto is_function = [](const RangeTblEntry *entry) { return entry->rtekind == RTE_FUNCTION; };
-    if (!original->hasAggs || std::ranges::none_of(pg::each<RangeTblEntry>(original->rtable), is_function) ||
-        aggregates_of(original).empty())
+    if (std::ranges::none_of(pg::each<RangeTblEntry>(original->rtable), is_function) ||
+        unordered_aggregates(original).empty())
         return original;
     Query *query = pg::copy(original);
-    pg::Vector<Aggref *> aggregates = aggregates_of(query);
+    pg::Vector<Aggref *> aggregates = unordered_aggregates(query);
     for (int index = 1; index <= list_length(query->rtable); index++) {
         RangeTblEntry *entry = rt_fetch(index, query->rtable);
         // One more column would change the whole row.
@@ -126,9 +123,7 @@ Query *with_inherited_order(const Frame &frame, bool is_order_wanted) {
     bool sorts =
         passes_order_on(query) &&
         (query->hasDistinctOn || (!query->sortClause && (is_order_wanted || query->limitCount || query->limitOffset)));
-    List *expressions = list_make2(query->targetList, query->havingQual);
-    bool aggregates = query->hasAggs &&
-                      pg::any_node(expressions, [](Node *node, int depth) { return depth == 0 && needs_order(node); });
+    bool aggregates = !unordered_aggregates(query).empty();
     bool numbers = !query->hasAggs && !query->groupClause &&
                    std::ranges::any_of(pg::each<WindowClause>(query->windowClause),
                                        [&](const WindowClause *w) { return needs_order(query, w); });
@@ -161,10 +156,8 @@ Query *with_inherited_order(const Frame &frame, bool is_order_wanted) {
                                        FRAMEOPTION_ROWS | FRAMEOPTION_BETWEEN | FRAMEOPTION_START_UNBOUNDED_PRECEDING |
                                        FRAMEOPTION_END_UNBOUNDED_FOLLOWING;
         }
-    pg::each_node(list_make2(query->targetList, query->havingQual), [&](Node *node, int depth) {
-        if (depth == 0 && needs_order(node))
-            castNode(Aggref, node)->aggorder = sort_by_subquery(castNode(Aggref, node)->args, subquery, index);
-    });
+    for (Aggref *aggregate : unordered_aggregates(query))
+        aggregate->aggorder = sort_by_subquery(aggregate->args, subquery, index);
     return query;
 }
 

@@ -15,6 +15,10 @@ namespace {
 /// A set of selected columns has each column's number plus this, which on its own stands for the whole row.
 constexpr int column_offset = -FirstLowInvalidHeapAttributeNumber;
 
+bool is_selected(Form_pg_attribute column, const Bitmapset *selected) {
+    return bms_is_member(column_offset, selected) || bms_is_member(column->attnum + column_offset, selected);
+}
+
 /// Calls `visit(query, entry)` for each table and view in the tree.
 template <class Visit>
 void each_relation(Query *tree, Visit visit) {
@@ -54,7 +58,7 @@ std::optional<Bitmapset *> stored_columns(Oid table_oid, const Bitmapset *select
     Relation table = table_open(table_oid, AccessShareLock);
     Bitmapset *shifted = nullptr;
     for (Form_pg_attribute column : pg::live_columns(table)) {
-        if (!bms_is_member(column_offset, selected) && !bms_is_member(column->attnum + column_offset, selected))
+        if (!is_selected(column, selected))
             continue;
         if (Node *expression = pg::virtual_column_expression(table, column->attnum))
             pull_varattnos(expression, 1, &shifted);
@@ -133,8 +137,7 @@ Query *visible_rows(Query *owner, int index) {
     for (int i = 0; i < RelationGetNumberOfAttributes(table); i++) {
         Form_pg_attribute column = TupleDescAttr(RelationGetDescr(table), i);
         pg::ColumnType type = column->attisdropped ? pg::ColumnType{INT4OID} : pg::ColumnType::of(column);
-        bool is_read = !column->attisdropped && (bms_is_member(column_offset, selected) ||
-                                                 bms_is_member(column->attnum + column_offset, selected));
+        bool is_read = !column->attisdropped && is_selected(column, selected);
         pg::add_output(rows, is_read ? type.var(1, column->attnum) : type.null());
     }
     table_close(table, NoLock);

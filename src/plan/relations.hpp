@@ -1,6 +1,7 @@
 // The relations that a query reads, and which of them the feed can follow.
 #pragma once
 
+#include "pg/ddl.hpp"
 #include "plan/circuit.hpp"
 
 namespace trickle::plan {
@@ -14,6 +15,19 @@ std::optional<Bitmapset *> stored_columns(Oid table, const Bitmapset *selected);
 /// Tables, views and inheritance children, all locked. Raises if one is temporary.
 pg::Vector<Oid> relations_read(Query *query);
 List *permissions_needed(Query *query);
+
+/// Calls `visit(table, index)` for each valid index that holds all the table's rows. It keeps no lock on the indexes.
+template <class Visit>
+void each_whole_index(Oid table_oid, Visit visit) {
+    Relation table = table_open(table_oid, AccessShareLock);
+    for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
+        Relation index = index_open(index_oid, AccessShareLock);
+        if (index->rd_index->indisvalid && !pg::is_partial(index))
+            visit(table, index);
+        index_close(index, AccessShareLock);
+    }
+    table_close(table, NoLock);
+}
 
 /// Names what keeps a table's changes from being captured completely; null if nothing does.
 const char *capture_obstacle(Oid relation);

@@ -45,4 +45,9 @@ bool prints_the_same(Oid whole) {
     });
 }
 
+int max_bytes_of(pg::ColumnType column) {
+    int length = get_typlen(column.type), size = length > 0 ? length : type_maximum_size(column.type, column.typmod);
+    return size > 0 ? size : max_key_bytes + 1;
+}
+
 } // namespace trickle::plan
