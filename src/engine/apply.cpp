@@ -2,10 +2,6 @@
 
 #include "pg/fence.hpp"
 
-extern "C" {
-#include "utils/tuplesort.h"
-}
-
 namespace trickle::engine {
 
 namespace {
@@ -31,8 +27,7 @@ Tuplesortstate *sort_by_key(const Delta &delta, const Locator &locator, TupleDes
     TupleTableSlot *slot = MakeSingleTupleTableSlot(descriptor, &TTSOpsVirtual);
     for (Delta::Cursor cursor(delta); cursor.next();) {
         ExecClearTuple(slot);
-        std::copy_n(cursor.tuple().values, shape.size() + 1, slot->tts_values);
-        std::copy_n(cursor.tuple().nulls, shape.size() + 1, slot->tts_isnull);
+        cursor.tuple().copy_to(slot->tts_values, slot->tts_isnull, shape.size() + 1);
         if (locator.is_hashed) {
             slot->tts_values[shape.size() + 1] = Int64GetDatum(shape.hash(cursor.row(), locator.columns.span()));
             slot->tts_isnull[shape.size() + 1] = false;
@@ -80,7 +75,7 @@ class Applier {
     }
 
   private:
-    static int64 weight(TupleTableSlot *change) { return DatumGetInt64(Row::of(change).values[0]); }
+    static int64 weight(TupleTableSlot *change) { return Row::of(change).weight(); }
     static Row row(TupleTableSlot *change) { return Row::of(change).after(1); }
 
     bool can_update(Row old_row, TupleTableSlot *change) const {

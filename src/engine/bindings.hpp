@@ -25,9 +25,11 @@ struct Bindings {
                                          : -1;
     }
 
-    bool has_changes(const plan::Input &input) const {
-        return index_of(input) >= 0 && inputs[index_of(input)].has_changes();
-    }
+    /// Not for functions.
+    DeltaInput &of(const plan::Input &input) const { return inputs[index_of(input)]; }
+    DeltaInput &of(const plan::Stage &stage) const { return inputs[index_of(stage)]; }
+
+    bool has_changes(const plan::Input &input) const { return index_of(input) >= 0 && of(input).has_changes(); }
     bool has_changes(const plan::Linear &rows) const {
         return std::ranges::any_of(rows.span(), [&](const plan::Block &block) {
             return std::ranges::any_of(block.inputs.span(),

@@ -21,6 +21,8 @@ class Delta {
 
     /// Allocates in the current context, which the caller should reset now and then.
     void add(Row row, int64 weight);
+    /// Takes the weight, then the row.
+    void add_weighted(Row tuple) { add(tuple.after(1), tuple.weight()); }
     /// Ends the adding. What follows needs it.
     void finish();
 
@@ -41,7 +43,7 @@ class Delta {
 
         /// The weight, then the row.
         Row tuple() const { return Row::of(slot_); }
-        int64 weight() const { return DatumGetInt64(tuple().values[0]); }
+        int64 weight() const { return tuple().weight(); }
         Row row() const { return tuple().after(1); }
 
       private:

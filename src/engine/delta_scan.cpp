@@ -63,11 +63,7 @@ struct Scan {
 };
 
 TupleTableSlot *store_row(Scan *scan) {
-    TupleTableSlot *slot = ExecClearTuple(scan->node.ss.ss_ScanTupleSlot);
-    Row tuple = scan->cursor->tuple();
-    std::copy_n(tuple.values, slot->tts_tupleDescriptor->natts, slot->tts_values);
-    std::copy_n(tuple.nulls, slot->tts_tupleDescriptor->natts, slot->tts_isnull);
-    return ExecStoreVirtualTuple(slot);
+    return scan->cursor->tuple().store_in(scan->node.ss.ss_ScanTupleSlot);
 }
 
 /// Null if a key is null, which matches nothing.

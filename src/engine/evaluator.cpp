@@ -106,8 +106,7 @@ Query *Evaluator::cancel_first(const plan::Block &block) {
     query->hasSubLinks = checkExprHasSubLink(pg::node(block.expressions()));
 
     Delta *change = new_delta(pg::types_of(raw.outputs).span());
-    run_with_deltas(plan_with_deltas(changed_rows({raw}, bindings), bindings.inputs), bindings.inputs,
-                    [&](Row row) { change->add(row.after(1), DatumGetInt64(row.values[0])); });
+    run_once(changed_rows({raw}, bindings), [&](Row row) { change->add_weighted(row); });
     change->finish();
     bindings.inputs.push_back({.delta = change});
     pg::add_from(query, delta_entry(bindings.inputs, bindings.inputs.size() - 1));
@@ -115,15 +114,14 @@ Query *Evaluator::cancel_first(const plan::Block &block) {
 }
 
 void Evaluator::run_changes(const plan::Stage &stage, const plan::Linear &rows, RowSink sink) {
-    auto plan_for = [&](Query *changes) {
-        return plan_with_deltas(stage.kind == plan::Stage::Kind::Fold ? grouped(stage, changes) : changes,
-                                bindings.inputs);
+    auto for_stage = [&](Query *changes) {
+        return stage.kind == plan::Stage::Kind::Fold ? grouped(stage, changes) : changes;
     };
     if (!bindings.has_changes(rows))
         return;
     if (caution_ == Caution::Usual) {
-        run_cached(
-            stage, rows, [&] { return plan_for(changed_rows(rows, bindings)); }, sink);
+        auto make_plan = [&] { return plan_with_deltas(for_stage(changed_rows(rows, bindings)), bindings.inputs); };
+        run_cached(stage, rows, make_plan, sink);
         return;
     }
     int inputs_before = bindings.inputs.size();
@@ -131,7 +129,7 @@ void Evaluator::run_changes(const plan::Stage &stage, const plan::Linear &rows, 
     for (const plan::Block &block : rows)
         if (bindings.has_changes(plan::Linear{block}))
             arms.push_back(cancel_first(block));
-    run_with_deltas(plan_for(pg::union_all(arms)), bindings.inputs, sink);
+    run_once(for_stage(pg::union_all(arms)), sink);
     for (; bindings.inputs.size() > inputs_before; bindings.inputs.truncate(bindings.inputs.size() - 1))
         bindings.inputs.back().delta->release();
 }
@@ -141,6 +139,10 @@ void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {
         stage, stage.input,
         [&] { return plan_with_deltas(keyed_changes(stage, bindings), bindings.inputs, stage.keyed.top.has_value()); },
         sink);
+}
+
+void Evaluator::run_once(Query *query, RowSink sink) const {
+    run_with_deltas(plan_with_deltas(query, bindings.inputs), bindings.inputs, sink);
 }
 
 void Evaluator::finish() {

@@ -41,6 +41,8 @@ class Evaluator {
     void run_changes(const plan::Stage &stage, const plan::Linear &rows, RowSink sink);
     /// The same for the rows of a keyed stage.
     void run_keyed(const plan::Stage &stage, RowSink sink);
+    /// Runs a query over the deltas, and does not keep its plan.
+    void run_once(Query *query, RowSink sink) const;
 
     /// Frees the deltas.
     void finish();

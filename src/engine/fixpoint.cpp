@@ -31,7 +31,7 @@ class Recursion {
     void count(Delta *derivations) { step(pass(derivations, true, Phase::Count))->release(); }
     void run(Delta *rows, bool is_counted, Phase phase);
     /// The rows that the first two phases have come across.
-    Delta *take_touched();
+    Delta *take_touched() { return std::exchange(touched_, nullptr); }
     RowCounts counts() const { return counts_; }
 
   private:
@@ -96,8 +96,7 @@ bool Recursion::defers_to_equal(Row row, bool can_stand_in, Pass &pass) {
 }
 
 void Recursion::visit(Row row, int64 gained, Pass &pass) {
-    std::copy_n(row.values, width_, row_.values);
-    std::copy_n(row.nulls, width_, row_.nulls);
+    row.copy_to(row_.values, row_.nulls, width_);
     row_.set(width_ + hash_offset,
              Int64GetDatum(lookalikes_ ? lookalikes_->hash(row) : shape_.hash(row, all_columns_.span())));
     auto find = [&] {
@@ -173,9 +172,8 @@ Delta *Recursion::step(Delta *frontier) {
         pg::Vector<DeltaInput> changed = std::exchange(bindings.inputs, bindings.inputs.copy());
         for (DeltaInput &input : bindings.inputs)
             input.delta = nullptr;
-        bindings.inputs[bindings.index_of(stage_)].delta = frontier;
-        evaluator_.run_changes(stage_, stage_.fixpoint.step,
-                               [&](Row row) { derived->add(row.after(1), DatumGetInt64(row.values[0])); });
+        bindings.of(stage_).delta = frontier;
+        evaluator_.run_changes(stage_, stage_.fixpoint.step, [&](Row row) { derived->add_weighted(row); });
         bindings.inputs = changed;
     });
     frontier->release();
@@ -198,10 +196,6 @@ void Recursion::run(Delta *rows, bool is_counted, Phase phase) {
     rows->release();
 }
 
-Delta *Recursion::take_touched() {
-    return std::exchange(touched_, nullptr);
-}
-
 } // namespace
 
 RowCounts fill_fixpoint(const plan::Stage &stage, const Locator &locator, Evaluator &evaluator) {
@@ -218,10 +212,9 @@ RowCounts propagate_fixpoint(const plan::Stage &stage, const Locator &locator, E
     Delta *by_parent = evaluator.new_delta(stage.columns.span());
     RowBuffer derivation(width + 1);
     auto add = [&](Row row, Datum parent, int64 parent_copies) {
-        std::copy_n(row.values + 1, width, derivation.values);
-        std::copy_n(row.nulls + 1, width, derivation.nulls);
+        row.after(1).copy_to(derivation.values, derivation.nulls, width);
         derivation.set(width, parent);
-        by_parent->add(derivation, DatumGetInt64(row.values[0]) * parent_copies);
+        by_parent->add(derivation, row.weight() * parent_copies);
     };
     evaluator.run_changes(stage, stage.input, [&](Row row) { add(row, 0, 1); });
     evaluator.run_changes(stage, stage.fixpoint.step,

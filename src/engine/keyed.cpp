@@ -16,7 +16,7 @@ Query *with_columns(Query *query, const pg::Vector<pg::ColumnType> &types, int e
 
 Query *all_rows(const plan::Stage &stage, const Bindings &bindings) {
     Query *query = pg::make_select();
-    pg::add_table_entry(query, bindings.inputs[bindings.index_of(stage)].table, AccessShareLock);
+    pg::add_table_entry(query, bindings.of(stage).table, AccessShareLock);
     pg::list_last_entry(query);
     return with_columns(query, stage.columns, 1);
 }

@@ -28,7 +28,7 @@ pg::Vector<int> changed_inputs(const plan::Block &block, const Bindings &binding
             changed.push_back(i);
     auto rank = [&](int i) {
         const plan::Input &input = block.inputs[i];
-        return std::pair(input.has_one_row() ? INT64_MIN : -bindings.inputs[bindings.index_of(input)].delta->size(), i);
+        return std::pair(input.has_one_row() ? INT64_MIN : -bindings.of(input).delta->size(), i);
     };
     std::sort(changed.begin(), changed.end(), [&](int a, int b) { return rank(a) < rank(b); });
     return changed;
@@ -36,7 +36,7 @@ pg::Vector<int> changed_inputs(const plan::Block &block, const Bindings &binding
 
 bool moves_threshold(const plan::Block &block, int input, const Bindings &bindings) {
     return bindings.has_changes(block.inputs[input]) && plan::threshold_comparisons(block, input) &&
-           bindings.inputs[bindings.index_of(block.inputs[input])].delta->size() == 2;
+           bindings.of(block.inputs[input]).delta->size() == 2;
 }
 
 /// The block with the values of one row in the place of an input's columns.
@@ -98,7 +98,7 @@ Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
 
 /// When a threshold moves: the block, for just the rows that can tell its two values apart.
 plan::Block between_thresholds(plan::Block block, int input, const Bindings &bindings) {
-    const Delta &delta = *bindings.inputs[bindings.index_of(block.inputs[input])].delta;
+    const Delta &delta = *bindings.of(block.inputs[input]).delta;
     pg::Vector<plan::Comparison> comparisons =
         plan::threshold_comparisons(block, input).value_or(pg::Vector<plan::Comparison>());
     plan::Block bounds;

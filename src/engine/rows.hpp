@@ -16,6 +16,19 @@ struct Row {
     }
     /// The row without its first columns.
     Row after(int columns) const { return {values + columns, nulls + columns}; }
+    /// For a row that starts with one.
+    int64 weight() const { return DatumGetInt64(values[0]); }
+
+    void copy_to(Datum *other_values, bool *other_nulls, int columns) const {
+        std::copy_n(values, columns, other_values);
+        std::copy_n(nulls, columns, other_nulls);
+    }
+    /// Fills a virtual slot, which has no more columns than the row.
+    TupleTableSlot *store_in(TupleTableSlot *slot) const {
+        ExecClearTuple(slot);
+        copy_to(slot->tts_values, slot->tts_isnull, slot->tts_tupleDescriptor->natts);
+        return ExecStoreVirtualTuple(slot);
+    }
 };
 
 /// Room for a row's values.

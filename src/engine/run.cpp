@@ -96,8 +96,7 @@ Delta *Run::propagate_fold(const plan::Stage &stage) {
         unknown.keys->finish();
         bindings.inputs.push_back({.delta = unknown.keys});
         Query *rows = rows_of_groups(stage, bindings, bindings.inputs.size() - 1, unknown.null_keys);
-        run_with_deltas(plan_with_deltas(grouped(stage, rows), bindings.inputs), bindings.inputs,
-                        [&](Row group) { writer.replace(group); });
+        evaluator_.run_once(grouped(stage, rows), [&](Row group) { writer.replace(group); });
     }
     activity_[stage.number].rows = writer.finish();
     return change;
@@ -112,7 +111,7 @@ Delta *Run::propagate(const plan::Stage &stage) {
     const Locator &locator = program_.storage[stage.number];
     RowCounts &counts = activity_[stage.number].rows;
     Delta *change = evaluator_.new_delta(stage.columns.span());
-    auto add = [&](Row row) { change->add(row.after(1), DatumGetInt64(row.values[0])); };
+    auto add = [&](Row row) { change->add_weighted(row); };
     if (stage.kind == Kind::Fixpoint)
         counts = propagate_fixpoint(stage, locator, evaluator_, *change);
     else if (stage.kind == Kind::Keyed)
@@ -133,7 +132,7 @@ void Run::propagate(bool moves_clock) {
         if (stage->kind == Kind::Recompute && recomputed_ == nullptr)
             recomputed_ = stage;
         Delta *change = propagate(*stage);
-        evaluator_.bindings.inputs[evaluator_.bindings.index_of(*stage)].delta = change;
+        evaluator_.bindings.of(*stage).delta = change;
     }
 }
 
@@ -147,7 +146,7 @@ void Run::recompute(const plan::Stage &stage) {
     if (stage.kind == Kind::Fixpoint)
         fill(stage);
     else if (&stage == &program_.circuit.root())
-        evaluator_.bindings.inputs[evaluator_.bindings.index_of(stage)].delta = apply_difference(stage);
+        evaluator_.bindings.of(stage).delta = apply_difference(stage);
     else
         apply_difference(stage)->release();
 }
@@ -168,7 +167,7 @@ void Run::fill(const plan::Stage &stage) {
 }
 
 const Delta *Run::output() const {
-    return evaluator_.bindings.inputs[evaluator_.bindings.index_of(program_.circuit.root())].delta;
+    return evaluator_.bindings.of(program_.circuit.root()).delta;
 }
 
 pg::Vector<StageActivity> Run::finish() {

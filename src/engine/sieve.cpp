@@ -21,10 +21,7 @@ Sieve::Sieve(Program &program, int source, const RowShape &shape) {
 bool Sieve::passes(Row row) const {
     if (test_ == nullptr)
         return true;
-    TupleTableSlot *slot = ExecClearTuple(context_->ecxt_scantuple);
-    std::copy_n(row.values, slot->tts_tupleDescriptor->natts, slot->tts_values);
-    std::copy_n(row.nulls, slot->tts_tupleDescriptor->natts, slot->tts_isnull);
-    ExecStoreVirtualTuple(slot);
+    row.store_in(context_->ecxt_scantuple);
     return ExecQualAndReset(test_, context_);
 }
 

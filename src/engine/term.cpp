@@ -56,13 +56,20 @@ class Term {
         bool is_weighted = false;
         /// The outer join that can make it null.
         int join = 0;
+
+        Node *var(pg::ColumnType type, int number) const {
+            Node *result = type.var(entry, number);
+            if (join)
+                pg::mark_nullable(castNode(Var, result), join);
+            return result;
+        }
     };
     struct Places {
         Place main, removed = {}, added = {};
     };
 
     Node *column(const Place &place, const Var *var) const;
-    static Node *weight(const Place &place);
+    static Node *weight(const Place &place) { return place.var(weight_type, 1); }
     Node *value(const Var *var) const;
     /// With `own`, the input being added is read from there.
     Node *convert(Node *expression, const Place *own = nullptr) const;
@@ -85,20 +92,9 @@ class Term {
 };
 
 Node *Term::column(const Place &place, const Var *var) const {
-    int number = place.is_weighted
-                     ? bindings_.inputs[bindings_.index_of(block_.input_of(var))].columns.index_of(var->varattno) + 2
-                     : var->varattno;
-    Node *result = pg::ColumnType{var->vartype, var->vartypmod, var->varcollid}.var(place.entry, number);
-    if (place.join)
-        pg::mark_nullable(castNode(Var, result), place.join);
-    return result;
-}
-
-Node *Term::weight(const Place &place) {
-    Node *result = weight_type.var(place.entry, 1);
-    if (place.join)
-        pg::mark_nullable(castNode(Var, result), place.join);
-    return result;
+    int number =
+        place.is_weighted ? bindings_.of(block_.input_of(var)).columns.index_of(var->varattno) + 2 : var->varattno;
+    return place.var({var->vartype, var->vartypmod, var->varcollid}, number);
 }
 
 Node *Term::value(const Var *var) const {

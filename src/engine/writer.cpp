@@ -10,13 +10,15 @@ namespace trickle::engine {
 
 namespace {
 
+/// The server's sets of columns have each column's number plus this, which on its own stands for the whole row.
+constexpr int column_offset = -FirstLowInvalidHeapAttributeNumber;
+
 ResultRelInfo *open_target(EState *estate, Oid table) {
     Relation relation = table_open(table, RowExclusiveLock);
     Query *query = pg::make_select();
     RangeTblEntry *entry = pg::add_table_entry(query, table, RowExclusiveLock);
-    constexpr int offset = -FirstLowInvalidHeapAttributeNumber;
     pg::permission_info(query, entry)->updatedCols =
-        bms_add_range(nullptr, offset + 1, offset + RelationGetNumberOfAttributes(relation));
+        bms_add_range(nullptr, column_offset + 1, column_offset + RelationGetNumberOfAttributes(relation));
     table_close(relation, NoLock);
 
     estate->es_snapshot = GetActiveSnapshot();
@@ -63,7 +65,6 @@ bool Writer::is_bare() const {
 }
 
 pg::Vector<int> Writer::constrained_columns(Oid except_index) const {
-    constexpr int offset = -FirstLowInvalidHeapAttributeNumber;
     Bitmapset *used = nullptr;
     for (int i = 0; i < target_->ri_NumIndices; i++) {
         const IndexInfo *index = target_->ri_IndexRelationInfo[i];
@@ -72,12 +73,12 @@ pg::Vector<int> Writer::constrained_columns(Oid except_index) const {
             continue;
         for (AttrNumber number : std::span(index->ii_IndexAttrNumbers, index->ii_NumIndexKeyAttrs))
             if (number > 0)
-                used = bms_add_member(used, number + offset);
+                used = bms_add_member(used, number + column_offset);
         pull_varattnos(pg::node(list_make2(index->ii_Expressions, index->ii_Predicate)), 1, &used);
     }
     pg::Vector<int> columns;
     for (int column = 0; column < positions_.size(); column++)
-        if (bms_is_member(positions_[column] + 1 + offset, used) || bms_is_member(offset, used))
+        if (bms_is_member(positions_[column] + 1 + column_offset, used) || bms_is_member(column_offset, used))
             columns.push_back(column);
     return columns;
 }
