@@ -1,10 +1,5 @@
-// The scalar functions that the engine's queries and indexes call.
+// The scalar functions that the engine's queries and indexes call, but for spread(), which is with the sums.
 #include "engine/key_hash.hpp"
-#include "pg/values.hpp"
-
-extern "C" {
-#include "utils/numeric.h"
-}
 
 using namespace trickle;
 
@@ -52,10 +47,6 @@ const AnyArguments &AnyArguments::of(FunctionCallInfo fcinfo) {
     return *arguments;
 }
 
-Datum numeric_of(int64 value) {
-    return NumericGetDatum(int64_to_numeric(value));
-}
-
 } // namespace
 
 TRICKLE_SQL_FUNCTION(trickle_row_hash) {
@@ -95,30 +86,4 @@ TRICKLE_SQL_FUNCTION(trickle_last_place) {
     if (taken < 0)
         ereport(ERROR, errcode(ERRCODE_INVALID_ROW_COUNT_IN_LIMIT_CLAUSE), errmsg("LIMIT must not be negative"));
     PG_RETURN_INT64(skipped + std::min(taken, INT64_MAX - skipped));
-}
-
-/// Variance or standard deviation from exact sums, rounded where the server's aggregates round.
-TRICKLE_SQL_FUNCTION(trickle_spread) {
-    enum { value_count, total, total_of_squares, is_of_sample, is_deviation };
-    int64 count = PG_GETARG_INT64(value_count), freedom = count - PG_GETARG_BOOL(is_of_sample);
-    if (freedom <= 0)
-        PG_RETURN_NULL();
-    Datum sum = PG_GETARG_DATUM(total);
-    Datum excess = DirectFunctionCall2(
-        numeric_sub, DirectFunctionCall2(numeric_mul, numeric_of(count), PG_GETARG_DATUM(total_of_squares)),
-        DirectFunctionCall2(numeric_mul, sum, sum));
-    if (numeric_is_nan(DatumGetNumeric(excess)))
-        return excess;
-    if (DatumGetBool(DirectFunctionCall2(numeric_le, excess, numeric_of(0))))
-        return numeric_of(0);
-    Datum variance = DirectFunctionCall2(numeric_div, excess,
-                                         DirectFunctionCall2(numeric_mul, numeric_of(count), numeric_of(freedom)));
-    if (!PG_GETARG_BOOL(is_deviation))
-        return variance;
-    // sqrt() picks a scale of its own. With this many digits to spare, rounding twice comes to the same.
-    constexpr int32 spare_digits = 60;
-    int32 scale = DatumGetInt32(DirectFunctionCall1(numeric_scale, variance));
-    Datum root = DirectFunctionCall1(numeric_sqrt,
-                                     DirectFunctionCall2(numeric_round, variance, Int32GetDatum(scale + spare_digits)));
-    return DirectFunctionCall2(numeric_round, root, Int32GetDatum(scale));
 }

@@ -1,4 +1,4 @@
-// Accumulators for count, sum and avg. Each gives, to the digit, what the server's aggregate would.
+// Count, sum, avg and variance. Each gives, to the digit, what the server's aggregate would.
 #include "engine/accumulator.hpp"
 
 extern "C" {
@@ -346,6 +346,32 @@ Accumulator *Accumulator::create(const AccumulatorType &type, MemoryContext cont
     default:
         return create_extreme(type, context);
     }
+}
+
+/// Variance or standard deviation from exact sums, rounded where the server's aggregates round.
+TRICKLE_SQL_FUNCTION(trickle_spread) {
+    enum { value_count, total, total_of_squares, is_of_sample, is_deviation };
+    int64 count = PG_GETARG_INT64(value_count), freedom = count - PG_GETARG_BOOL(is_of_sample);
+    if (freedom <= 0)
+        PG_RETURN_NULL();
+    Datum sum = PG_GETARG_DATUM(total);
+    Datum excess = DirectFunctionCall2(
+        numeric_sub, DirectFunctionCall2(numeric_mul, numeric_of(count), PG_GETARG_DATUM(total_of_squares)),
+        DirectFunctionCall2(numeric_mul, sum, sum));
+    if (numeric_is_nan(DatumGetNumeric(excess)))
+        return excess;
+    if (DatumGetBool(DirectFunctionCall2(numeric_le, excess, numeric_of(0))))
+        return numeric_of(0);
+    Datum variance = DirectFunctionCall2(numeric_div, excess,
+                                         DirectFunctionCall2(numeric_mul, numeric_of(count), numeric_of(freedom)));
+    if (!PG_GETARG_BOOL(is_deviation))
+        return variance;
+    // sqrt() picks a scale of its own. With this many digits to spare, rounding twice comes to the same.
+    constexpr int32 spare_digits = 60;
+    int32 scale = DatumGetInt32(DirectFunctionCall1(numeric_scale, variance));
+    Datum root = DirectFunctionCall1(numeric_sqrt,
+                                     DirectFunctionCall2(numeric_round, variance, Int32GetDatum(scale + spare_digits)));
+    return DirectFunctionCall2(numeric_round, root, Int32GetDatum(scale));
 }
 
 } // namespace trickle::engine
