@@ -3,7 +3,7 @@
 #include "pg/ddl.hpp"
 #include "pg/progress.hpp"
 #include "pg/queries.hpp"
-#include "pg/roles.hpp"
+#include "pg/settings.hpp"
 
 namespace trickle::engine {
 
@@ -56,9 +56,10 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
     // A join that is planned in parts may get a part with no delta to start from.
     pg::set_locally("join_collapse_limit", "1000");
     pg::set_locally("from_collapse_limit", "1000");
-    for (const char *method :
-         by_index ? pg::Vector<const char *>{"enable_seqscan", "enable_bitmapscan"} : pg::Vector<const char *>())
-        pg::set_locally(method, "off");
+    if (by_index) {
+        pg::set_locally("enable_seqscan", "off");
+        pg::set_locally("enable_bitmapscan", "off");
+    }
     // The planner scribbles on its input, parts of which belong to the circuit.
     PlannedStmt *plan = pg_plan_query(pg::copy(query), refresh_text, 0, delta_parameters(&inputs));
     AtEOXact_GUC(false, settings_level);

@@ -8,7 +8,7 @@ GroupCodec::GroupCodec(const plan::Stage &stage)
     : stage_(stage), keys_(stage.columns.span().first(stage.fold.keys.size()), stage.fold.keys.span()),
       accumulators_(pg::make_array<Accumulator *>(stage.fold.accumulators.size())), row_(stage.columns.size() + 2) {
     for (const plan::Accumulator &accumulator : stage.fold.accumulators) {
-        Oid type = exprType(static_cast<Node *>(list_nth(stage.input[0].outputs, accumulator.argument)));
+        Oid type = exprType(pg::nth(stage.input[0].outputs, accumulator.argument));
         types_.push_back(AccumulatorType::of(accumulator.kind, type, accumulator.collation));
     }
 }

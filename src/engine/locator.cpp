@@ -9,27 +9,21 @@ namespace trickle::engine {
 
 namespace {
 
-// RelationGetIndexPredicate() and RelationGetIndexExpressions() simplify what they return, which would call users'
-// functions as whatever role is current. So this file reads pg_index itself.
-
 /// Calls `visit(index)` for each B-tree that holds all the table's rows.
 template <class Visit>
 void each_btree(Oid table_oid, Visit visit) {
     Relation table = table_open(table_oid, AccessShareLock);
     for (Oid index_oid : pg::oids(RelationGetIndexList(table))) {
         Relation index = index_open(index_oid, AccessShareLock);
-        if (index->rd_index->indisvalid && index->rd_rel->relam == BTREE_AM_OID &&
-            heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, nullptr))
+        if (index->rd_index->indisvalid && index->rd_rel->relam == BTREE_AM_OID && !pg::is_partial(index))
             visit(index);
         index_close(index, NoLock);
     }
     table_close(table, NoLock);
 }
 
-pg::Vector<Form_pg_attribute> columns_of(Oid table_oid, const pg::Vector<int> &columns) {
-    Relation table = table_open(table_oid, AccessShareLock);
+pg::Vector<Form_pg_attribute> columns_of(Oid table, const pg::Vector<int> &columns) {
     pg::Vector<Form_pg_attribute> live = pg::live_columns(table), chosen;
-    table_close(table, NoLock);
     for (int column : columns)
         chosen.push_back(live[column]);
     return chosen;
@@ -37,6 +31,7 @@ pg::Vector<Form_pg_attribute> columns_of(Oid table_oid, const pg::Vector<int> &c
 
 /// The call that the index is on, if it is one of row_hash() and nothing else.
 const FuncExpr *hash_call(Relation index) {
+    // RelationGetIndexExpressions() simplifies them, which would call users' functions as whatever role is current.
     bool is_null;
     Datum stored = SysCacheGetAttr(INDEXRELID, index->rd_indextuple, Anum_pg_index_indexprs, &is_null);
     if (index->rd_index->indnkeyatts != 1 || is_null)

@@ -183,13 +183,11 @@ Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int key
 Query *grouped(const plan::Stage &fold, Query *rows) {
     pg::Vector<pg::ColumnType> types = pg::types_of(pg::outputs_of(rows));
     auto argument = [&](int index) { return types[index + 1].var(1, index + 2); };
-    Query *query = pg::make_select();
+    Query *query = pg::select_from(rows);
     query->hasAggs = true;
-    pg::add_from(query, pg::subquery_entry(rows));
     for (int key = 0; key < fold.fold.keys.size(); key++) {
-        SortGroupClause *clause = pg::copy(fold.fold.keys[key]);
-        clause->tleSortGroupRef = pg::add_output(query, argument(key))->ressortgroupref = key + 1;
-        query->groupClause = lappend(query->groupClause, clause);
+        pg::add_output(query, argument(key))->ressortgroupref = key + 1;
+        query->groupClause = lappend(query->groupClause, pg::clause_for(fold.fold.keys[key], key + 1));
     }
     for (const plan::Accumulator &accumulator : fold.fold.accumulators)
         pg::add_output(query, accumulate(accumulator, argument(accumulator.argument)));

@@ -3,6 +3,7 @@
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/roles.hpp"
+#include "pg/settings.hpp"
 #include "pgq/analyze.hpp"
 
 extern "C" {

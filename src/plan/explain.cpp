@@ -197,7 +197,7 @@ void advise_block(const Stage &stage, const Block &block, Lines &advice) {
         pg::Vector<Bitmapset *> lookups = lookup_columns(block, input);
         Bitmapset *grouped = nullptr;
         for (int key = 0; key < stage.fold.keys.size() && may_rescan(stage.fold); key++) {
-            Node *value = pg::strip_relabels(static_cast<Node *>(list_nth(block.outputs, key)));
+            Node *value = pg::strip_relabels(pg::nth(block.outputs, key));
             if (IsA(value, Var) && castNode(Var, value)->varno == input + 1)
                 grouped = bms_add_member(grouped, castNode(Var, value)->varattno);
         }

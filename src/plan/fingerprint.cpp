@@ -1,6 +1,7 @@
 #include "plan/fingerprint.hpp"
 
 #include "core/hash.hpp"
+#include "pg/catalog.hpp"
 #include "pg/values.hpp"
 #include "plan/purity.hpp"
 #include "plan/types.hpp"
@@ -41,8 +42,8 @@ void add_aggregate(Transcript &transcript, Oid function) {
     HeapTuple tuple = SearchSysCacheCopy1(AGGFNOID, ObjectIdGetDatum(function));
     if (tuple == nullptr)
         return;
-    const auto *form = reinterpret_cast<Form_pg_aggregate>(GETSTRUCT(tuple));
-    for (Oid part : {form->aggtransfn, form->aggfinalfn, form->aggmtransfn, form->aggminvtransfn, form->aggmfinalfn})
+    const auto &form = pg::form_of<FormData_pg_aggregate>(tuple);
+    for (Oid part : {form.aggtransfn, form.aggfinalfn, form.aggmtransfn, form.aggminvtransfn, form.aggmfinalfn})
         transcript.add(part);
     for (AttrNumber column : {Anum_pg_aggregate_agginitval, Anum_pg_aggregate_aggminitval}) {
         bool is_null;
@@ -54,15 +55,15 @@ void add_aggregate(Transcript &transcript, Oid function) {
 
 bool add_function(Oid function, void *argument) {
     check_stack_depth();
-    if (static_cast<Transcript *>(argument)->functions.contains(function))
+    auto *transcript = static_cast<Transcript *>(argument);
+    if (transcript->functions.contains(function))
         return false;
     HeapTuple tuple = function >= FirstNormalObjectId ? SearchSysCache1(PROCOID, ObjectIdGetDatum(function)) : nullptr;
     if (tuple == nullptr)
         return false;
-    auto *transcript = static_cast<Transcript *>(argument);
-    transcript->functions.intern(function);
-    const auto *form = reinterpret_cast<Form_pg_proc>(GETSTRUCT(tuple));
-    for (uint64 property : std::initializer_list<uint64>{form->prolang, form->proisstrict, form->prosecdef})
+    transcript->functions.push_back(function);
+    const auto &form = pg::form_of<FormData_pg_proc>(tuple);
+    for (uint64 property : std::initializer_list<uint64>{form.prolang, form.proisstrict, form.prosecdef})
         transcript->add(property);
     for (AttrNumber column :
          {Anum_pg_proc_prosrc, Anum_pg_proc_probin, Anum_pg_proc_proconfig, Anum_pg_proc_proargdefaults}) {
@@ -102,9 +103,9 @@ void add_type(Transcript &transcript, Oid type, bool with_names) {
     } else if (with_names && type_is_enum(type)) {
         CatCList *labels = SearchSysCacheList1(ENUMTYPOIDNAME, ObjectIdGetDatum(type));
         uint64 in_any_order = 0;
-        for (const CatCTup *label : std::span(labels->members, labels->n_members)) {
-            const auto *form = reinterpret_cast<Form_pg_enum>(GETSTRUCT(&label->tuple));
-            in_any_order += core::hash_bytes(NameStr(form->enumlabel), form->oid);
+        for (CatCTup *label : std::span(labels->members, labels->n_members)) {
+            const auto &form = pg::form_of<FormData_pg_enum>(&label->tuple);
+            in_any_order += core::hash_bytes(NameStr(form.enumlabel), form.oid);
         }
         ReleaseSysCacheList(labels);
         transcript.add(in_any_order);

@@ -78,7 +78,7 @@ bool pins_down(const OpExpr *comparison, const Var *column) {
 }
 
 const Var *output_column(const Block &block, int output) {
-    auto *value = static_cast<Node *>(list_nth(block.outputs, output));
+    Node *value = pg::nth(block.outputs, output);
     return IsA(value, Var) ? castNode(Var, value) : nullptr;
 }
 

@@ -1,5 +1,6 @@
 #include "plan/purity.hpp"
 
+#include "pg/catalog.hpp"
 #include "plan/types.hpp"
 
 extern "C" {
@@ -76,9 +77,8 @@ List *arguments_of(Node *node) {
 bool is_settled(Oid function, Node *call) {
     if (function >= FirstGenbkiObjectId || !is_listed(get_func_name(function)))
         return false;
-    std::span<Node *> arguments = pg::each<Node>(arguments_of(call));
-    return std::all_of(arguments.begin(), arguments.end(),
-                       [](Node *value) { return prints_the_same(exprType(value)); });
+    return std::ranges::all_of(pg::each<Node>(arguments_of(call)),
+                               [](Node *value) { return prints_the_same(exprType(value)); });
 }
 
 struct Search {
@@ -173,8 +173,8 @@ bool any_function_of(Node *node, bool (*visit)(Oid, void *), void *argument) {
     HeapTuple tuple = OidIsValid(function) ? SearchSysCache1(AGGFNOID, ObjectIdGetDatum(function)) : nullptr;
     if (tuple == nullptr)
         return false;
-    auto *aggregate = reinterpret_cast<Form_pg_aggregate>(GETSTRUCT(tuple));
-    Oid transition = aggregate->aggtransfn, final = aggregate->aggfinalfn;
+    const auto &aggregate = pg::form_of<FormData_pg_aggregate>(tuple);
+    Oid transition = aggregate.aggtransfn, final = aggregate.aggfinalfn;
     ReleaseSysCache(tuple);
     return visit(transition, argument) || (OidIsValid(final) && visit(final, argument));
 }

@@ -1,5 +1,6 @@
 #include "plan/relations.hpp"
 
+#include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "plan/family.hpp"
 #include "plan/purity.hpp"
@@ -43,7 +44,7 @@ const char *kind_obstacle(Relation table) {
     }
     if (RelationGetRelid(table) < FirstNormalObjectId)
         return "system catalog";
-    if (RelationGetNamespace(table) == get_namespace_oid("trickle_store", false))
+    if (RelationGetNamespace(table) == pg::store_schema_oid())
         return "private table";
     if (table->rd_rel->relpersistence == RELPERSISTENCE_TEMP)
         return "temporary table";
