@@ -63,10 +63,7 @@ class StatementParser {
         list([&] { return elements_.emplace_back(element(are_edges)); });
     }
 
-    const Element *find(const Text &alias) const {
-        auto found = std::ranges::find(elements_, alias, &Element::alias);
-        return found == elements_.end() ? nullptr : &*found;
-    }
+    const Element *find(const Text &alias) { return Graph{{}, elements_}.element(alias.text); }
 
     Element element(bool is_edge) {
         if (elements_.size() == max_graph_elements)

@@ -43,7 +43,7 @@ class PatternParser {
     Path path() {
         refuse_if(in_.is_name(in_.place) && in_.is(in_.place + 1, "="), in_.place, "path variables are",
                   "Collect what you need of a path with array_agg() over a quantified variable.");
-        refuse_if(in_.sees("any") || in_.sees("all") || in_.sees("shortest"), in_.place, "path selectors are",
+        refuse_if(in_.is_any_of(in_.place, {"any", "all", "shortest"}), in_.place, "path selectors are",
                   "Select count() of a quantified edge, and take its minimum outside.");
         Path made{Path::Mode::Walk, {}};
         constexpr std::string_view modes[] = {"walk", "trail", "acyclic", "simple"};
@@ -58,9 +58,7 @@ class PatternParser {
         return made;
     }
 
-    bool starts_factor(std::size_t token) const {
-        return in_.is(token, "(") || in_.is(token, "-") || in_.is(token, "<");
-    }
+    bool starts_factor(std::size_t token) const { return in_.is_any_of(token, {"(", "-", "<"}); }
 
     std::vector<Factor> factors(int depth) {
         check_depth(depth);

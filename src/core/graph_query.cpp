@@ -9,15 +9,11 @@ namespace trickle::core {
 
 namespace {
 
-bool is_any_of(const Tokens &in, std::size_t token, std::initializer_list<std::string_view> spellings) {
-    return std::ranges::any_of(spellings, [&](std::string_view spelling) { return in.is(token, spelling); });
-}
-
 /// Stops after the parenthesis that opens the next call. False if there is none.
 bool seek_call(Tokens &in) {
     for (; !in.at_end(); in.place++)
         if (in.sees("graph_table") && in.is(in.place + 1, "(") &&
-            is_any_of(in, in.place - 1, {"from", "join", "lateral", ",", "("})) {
+            in.is_any_of(in.place - 1, {"from", "join", "lateral", ",", "("})) {
             in.place += 2;
             return true;
         }
@@ -26,9 +22,9 @@ bool seek_call(Tokens &in) {
 
 bool sees_alias(const Tokens &in) {
     return in.is_name(in.place) &&
-           !is_any_of(in, in.place, {"where", "group", "having", "window",    "order",   "limit", "offset",
-                                     "fetch", "for",   "union",  "intersect", "except",  "join",  "inner",
-                                     "left",  "right", "full",   "cross",     "natural", "on",    "using"});
+           !in.is_any_of(in.place, {"where", "group", "having", "window",    "order",   "limit", "offset",
+                                    "fetch", "for",   "union",  "intersect", "except",  "join",  "inner",
+                                    "left",  "right", "full",   "cross",     "natural", "on",    "using"});
 }
 
 } // namespace
@@ -67,7 +63,7 @@ SplicedSql expand_graph_tables(std::string_view query, std::span<GraphTable> cal
         std::vector<Join> joins = joins_of(pattern, *call.graph, in);
 
         // Like a function, it may refer to what precedes it in FROM.
-        out.copy(copied, in[keyword].begin) << (is_any_of(in, keyword - 1, {",", "join"}) ? "LATERAL (\n" : "(\n");
+        out.copy(copied, in[keyword].begin) << (in.is_any_of(keyword - 1, {",", "join"}) ? "LATERAL (\n" : "(\n");
         std::set<const Element *> tables;
         std::set<std::size_t> called;
         for (const Join &join : joins) {

@@ -2,7 +2,6 @@
 // they are, but for the names of variables, and cannot reach a column that is no property.
 #include "core/graph_select.hpp"
 
-#include <algorithm>
 #include <utility>
 
 namespace trickle::core {
@@ -134,9 +133,8 @@ class SelectWriter {
         auto bound = join_.bindings.find(
             {number, variable.quantifier >= 0 && variable.quantifier == scope.quantifier ? scope.repetition : 0});
         if (bound != join_.bindings.end())
-            if (const Property *property = join_.items[bound->second].table->property(name)) {
+            if (const Property *property = join_.items[bound->second].table->property(name))
                 return output(bound->second, '@' + name, std::string(property->value.text));
-            }
         for (std::size_t i = 0; i < graph_.elements.size(); i++)
             if (const Property *property = variable.tables[i] ? graph_.elements[i].property(name) : nullptr)
                 return "CAST(NULL AS " + std::string(property->type) + ')';
@@ -146,15 +144,13 @@ class SelectWriter {
 
     /// The quantifier that the call at this token aggregates over. Negative if it is no such call.
     int aggregated_at(std::size_t token, Scope scope) const {
-        constexpr std::string_view names[] = {"count", "sum", "avg", "min", "max", "array_agg"};
-        if (!in_.is(token + 1, "(") || in_.is(token - 1, ".") ||
-            std::ranges::none_of(names, [&](std::string_view name) { return in_.is(token, name); }))
+        auto is_aggregate = [&](std::size_t at) {
+            return in_.is(at + 1, "(") && in_.is_any_of(at, {"count", "sum", "avg", "min", "max", "array_agg"});
+        };
+        if (!is_aggregate(token) || in_.is(token - 1, "."))
             return -1;
         // An inner call is left to itself, which also keeps this linear.
-        for (std::size_t i = token + 2, depth = 1; depth > 0; i++) {
-            if (std::ranges::any_of(names,
-                                    [&](std::string_view name) { return in_.is(i, name) && in_.is(i + 1, "("); }))
-                break;
+        for (std::size_t i = token + 2, depth = 1; depth > 0 && !is_aggregate(i); i++) {
             depth += in_.is(i, "(") - in_.is(i, ")");
             if (int number = variable_at(i); number >= 0)
                 if (int own = pattern_.variables[number].quantifier; own >= 0 && own != scope.quantifier)
@@ -176,21 +172,21 @@ class SelectWriter {
             out << "CAST(" << std::to_string(count) << " AS bigint)";
             return;
         }
-        auto values = [&](const char *separator) {
+        auto values = [&] {
             for (int i = count == 0 ? -1 : 0; i < count; i++) {
-                write_expression(out << (i > 0 ? separator : "") << "(", argument, {quantifier, i}, false);
+                write_expression(out << (i > 0 ? ", " : "") << "(", argument, {quantifier, i}, false);
                 out << ")";
             }
         };
         // With no subquery where there is another way, since that is cheaper to plan and to maintain.
         if (count > 0 && !is_distinct && (function == "array_agg" || function == "min" || function == "max")) {
             out << (function == "array_agg" ? "(ARRAY[" : function == "min" ? "LEAST(" : "GREATEST(");
-            values(", ");
+            values();
             out << (function == "array_agg" ? "])" : ")");
             return;
         }
         out << "(SELECT " << function << (is_distinct ? "(DISTINCT v)" : "(v)") << " FROM (VALUES ";
-        values(", ");
+        values();
         out << ") AS \"#values\" (v)" << (count == 0 ? " WHERE false)" : ")");
     }
 
@@ -200,8 +196,7 @@ class SelectWriter {
             if (in_.is(token, "graph_table") && in_.is(token + 1, "("))
                 in_.fail(token, "0A000", "GRAPH_TABLE is not supported within another",
                          "Move it out, to a WITH clause or a join.");
-            if (token >= subquery_end && in_.is(token, "(") &&
-                (in_.is(token + 1, "select") || in_.is(token + 1, "with")))
+            if (token >= subquery_end && in_.is(token, "(") && in_.is_any_of(token + 1, {"select", "with"}))
                 subquery_end = in_.closer_of(token);
             int quantifier = may_aggregate && token >= subquery_end ? aggregated_at(token, scope) : -1;
             if (quantifier < 0 && token >= subquery_end && in_.is_name(token) && in_.is(token + 1, "("))

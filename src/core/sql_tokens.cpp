@@ -157,6 +157,10 @@ bool Tokens::is(std::size_t index, std::string_view spelling) const {
            std::ranges::equal(text_of({index, index + 1}), spelling, {}, to_lower);
 }
 
+bool Tokens::is_any_of(std::size_t index, std::initializer_list<std::string_view> spellings) const {
+    return std::ranges::any_of(spellings, [&](std::string_view spelling) { return is(index, spelling); });
+}
+
 bool Tokens::is_name(std::size_t index) const {
     return (*this)[index].kind == Token::Kind::Word || (*this)[index].kind == Token::Kind::QuotedName;
 }
@@ -203,7 +207,7 @@ TokenRange Tokens::expect_qualified_name(const char *what) {
 TokenRange Tokens::expect_expression(std::string_view keyword) {
     std::size_t first = place;
     auto is_at_keyword = [&] { return sees(keyword) && is(place + 1, "(") && !is(place - 1, "."); };
-    while (!at_end() && !sees(",") && !sees(")") && !sees("]") && !sees(";") && !is_at_keyword())
+    while (!at_end() && !is_any_of(place, {",", ")", "]", ";"}) && !is_at_keyword())
         place = (sees("(") || sees("[") ? closer_of(place) : place) + 1;
     if (place == first)
         fail_expecting("an expression");

@@ -49,6 +49,7 @@ class Tokens {
 
     /// `spelling` is a keyword in lower case, or one symbol.
     bool is(std::size_t index, std::string_view spelling) const;
+    bool is_any_of(std::size_t index, std::initializer_list<std::string_view> spellings) const;
     bool is_name(std::size_t index) const;
     /// Folded to lower case, or with its quotes taken off.
     std::string name(std::size_t index) const;
