@@ -8,6 +8,7 @@
 #include "plan/family.hpp"
 #include "plan/relations.hpp"
 #include "table/arguments.hpp"
+#include "table/convert.hpp"
 #include "table/immediate.hpp"
 #include "table/lifecycle.hpp"
 #include "table/maintenance.hpp"
@@ -95,6 +96,19 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
     Oid table = create(relation, analyze_query(definition.query_text), definition, arguments.flag(initialize));
     check_scheduler(definition);
     PG_RETURN_OID(table);
+}
+
+TRICKLE_SQL_FUNCTION(trickle_convert_materialized_view) {
+    enum { materialized_view, schedule };
+    require_writable("convert_materialized_view()");
+    pg::audit(fcinfo);
+    Arguments arguments(fcinfo);
+    Oid view = DatumGetObjectId(arguments.get(materialized_view));
+    Definition definition = {.mode = RefreshMode::Auto};
+    set_schedule(definition, arguments.string(schedule));
+    convert(view, definition);
+    check_scheduler(definition);
+    PG_RETURN_OID(view);
 }
 
 TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {

@@ -15,6 +15,11 @@ CREATE FUNCTION trickle.create_stream_table(
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream_table';
 COMMENT ON FUNCTION trickle.create_stream_table IS 'create a table that follows a query';
 
+CREATE FUNCTION trickle.convert_materialized_view(materialized_view regclass, schedule text DEFAULT '1s')
+RETURNS regclass
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_convert_materialized_view';
+COMMENT ON FUNCTION trickle.convert_materialized_view IS 'turn a materialized view into a stream table, in place';
+
 CREATE FUNCTION trickle.alter_stream_table(
     stream_table regclass,
     query text DEFAULT NULL,

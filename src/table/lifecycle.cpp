@@ -66,6 +66,11 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
     // Room on each page lets most updates stay on it, and so leave the indexes alone.
     Oid table = pg::create_table(name, column_definitions(query), GetUserId(),
                                  list_make1(pg::storage_option("fillfactor", "80")));
+    follow_query(table, query, definition, initialize);
+    return table;
+}
+
+void follow_query(Oid table, Query *query, Definition definition, bool initialize) {
     pg::set_full_replica_identity(table);
     definition.table = table;
     definition.settings = current_settings();
@@ -76,7 +81,6 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
     store_state({table});
     establish(definition, initialize, "first fill");
     note_contract(table);
-    return table;
 }
 
 void alter(Definition definition, Query *query) {

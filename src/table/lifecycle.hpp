@@ -10,6 +10,8 @@ Query *analyze_query(const char *sql);
 
 /// Uses the options in `definition`, and fills in the rest.
 Oid create(RangeVar *name, Query *query, Definition definition, bool initialize);
+/// The same for a table that exists, and has the query's columns.
+void follow_query(Oid table, Query *query, Definition definition, bool initialize);
 
 /// Stores options that have changed, and a new query if there is one. The caller holds the refresh lock.
 void alter(Definition definition, Query *query);

@@ -21,8 +21,8 @@ namespace {
 /// The entries OLD and NEW, with which the range table of a rule's action starts.
 constexpr int placeholders = 2;
 
-HeapTuple find_rule(Oid table) {
-    return SearchSysCacheCopy2(RULERELNAME, ObjectIdGetDatum(table), CStringGetDatum(rule_name));
+HeapTuple find_rule(Oid table, const char *name = rule_name) {
+    return SearchSysCacheCopy2(RULERELNAME, ObjectIdGetDatum(table), CStringGetDatum(name));
 }
 
 Form_pg_rewrite form_of(HeapTuple rule) {
@@ -30,8 +30,8 @@ Form_pg_rewrite form_of(HeapTuple rule) {
 }
 
 /// Null if there is no rule.
-List *actions_of(Oid table) {
-    HeapTuple rule = find_rule(table);
+List *actions_of(Oid table, const char *name = rule_name) {
+    HeapTuple rule = find_rule(table, name);
     bool is_null = true;
     Datum actions = rule ? SysCacheGetAttr(RULERELNAME, rule, Anum_pg_rewrite_ev_action, &is_null) : 0;
     return is_null ? NIL : static_cast<List *>(stringToNode(TextDatumGetCString(actions)));
@@ -156,6 +156,16 @@ Query *stored_query(Oid table) {
                 errmsg("stream table \"%s\" has lost its query", get_rel_name(table)),
                 errhint("Drop it, and create it again."));
     return without_placeholders(lsecond_node(Query, actions));
+}
+
+Query *take_view_query(Oid view) {
+    auto *query = linitial_node(Query, actions_of(view, ViewSelectRuleName));
+    ObjectAddress rule{RewriteRelationId, form_of(find_rule(view, ViewSelectRuleName))->oid, 0};
+    deleteDependencyRecordsForClass(RewriteRelationId, rule.objectId, RelationRelationId, DEPENDENCY_INTERNAL);
+    CommandCounterIncrement();
+    performDeletion(&rule, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+    CommandCounterIncrement();
+    return pg::views_have_old_and_new ? without_placeholders(query) : query;
 }
 
 Definition definition_in_rule(Oid table) {

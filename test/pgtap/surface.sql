@@ -26,6 +26,7 @@ FROM (VALUES
         'OUT rows_deleted bigint, OUT duration interval',
         'record'),
     ('drop_stream_table', 'stream_table regclass, cascade boolean DEFAULT false, if_exists boolean', 'void'),
+    ('convert_materialized_view', $$materialized_view regclass, schedule text DEFAULT '1s'$$, 'regclass'),
     ('repair_stream_table', 'stream_table regclass', 'void'),
     ('verify_stream_table', 'stream_table regclass, OUT missing_rows bigint, OUT extra_rows bigint', 'record'),
     ('wait_until_fresh', $$stream_table regclass, timeout interval DEFAULT '00:00:10'$$, 'boolean'),
