@@ -3,7 +3,7 @@ PG_CONFIG ?= pg_config
 ROOT := $(patsubst %/,%,$(dir $(abspath $(lastword $(MAKEFILE_LIST)))))
 
 # These goals install what they need, so they must work before PostgreSQL is there.
-SCRIPT_GOALS = check demo bench fuzz lint sanitize
+SCRIPT_GOALS = check demo bench fuzz lint sanitize soak
 
 ifneq ($(filter $(SCRIPT_GOALS),$(MAKECMDGOALS)),)
 .PHONY: $(SCRIPT_GOALS)
@@ -12,7 +12,7 @@ $(SCRIPT_GOALS):
 else
 
 EXTENSION = trickle
-EXTVERSION = 0.1.0
+EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(ROOT)/trickle.control)
 MODULE_big = trickle
 
 # A layer includes only the layers before it; the install script joins their SQL in this order.
@@ -29,7 +29,7 @@ REGRESS = $(basename $(notdir $(sort $(wildcard $(ROOT)/sql/*.sql))))
 REGRESS_OPTS = --inputdir=$(ROOT) --load-extension=trickle
 EXTRA_CLEAN = $(OBJS:.o=.d)
 
-PG_CPPFLAGS = -I$(ROOT)/src -I$(ROOT)/include -DXXH_INLINE_ALL
+PG_CPPFLAGS = -I$(ROOT)/src -I$(ROOT)/include -DXXH_INLINE_ALL -DTRICKLE_VERSION=$(EXTVERSION)
 PG_CXXFLAGS = -std=c++20 -fvisibility=hidden -fvisibility-inlines-hidden -fwrapv -fno-strict-aliasing -MMD -MP $(COPT)
 SHLIB_LINK = -lstdc++
 
@@ -48,6 +48,8 @@ vpath %.control $(ROOT)
 all: $(OBJS)
 include $(ROOT)/scripts/lib/folders.mk
 $(foreach object,$(OBJS),$(eval $(call folder_rule,$(object:.o=))))
+
+src/pg.o: $(ROOT)/trickle.control
 
 $(DATA_built): $(SCRIPT_PARTS)
 	cat $^ > $@

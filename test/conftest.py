@@ -76,8 +76,8 @@ def results(pytestconfig):
 
 
 @contextmanager
-def logged_cluster(settings, log):
-    with Cluster({**SETTINGS, **settings}) as cluster:
+def logged_cluster(settings, log, installation=None):
+    with Cluster({**SETTINGS, **settings}, installation) as cluster:
         try:
             yield cluster
         finally:

@@ -2,9 +2,10 @@
 
 import pytest
 
-from backups import PRIMARY, Backup, base_backup, started
+from backups import PRIMARY, recovering, started
 from conftest import logged_cluster
 from support.checks import VIEWS, raises
+from support.replication import base_backup
 from support.shop import ROLES, Shop, instance_id
 from support.waiting import until
 
@@ -78,7 +79,7 @@ def test_point_in_time_recovery(cluster, shops, results):
         "recovery_target_name": "wanted",
         "recovery_target_action": "promote",
     }
-    with started(Backup(backup, "recovery", settings), results / "copies.recovered.log") as recovered:
+    with started(recovering(backup, "recovery", settings), results / "copies.recovered.log") as recovered:
         session = recovered.database().connect()
         until(lambda: not session.value("SELECT pg_is_in_recovery()"))
         for kind, shop in shops.items():
@@ -91,7 +92,7 @@ def test_point_in_time_recovery(cluster, shops, results):
 def test_standby_is_readable_and_follows_once_promoted(cluster, shops, results):
     settings = {"primary_conninfo": cluster.database().dsn}
     with started(
-        Backup(base_backup(cluster, "standby"), "standby", settings), results / "copies.standby.log"
+        recovering(base_backup(cluster, "standby"), "standby", settings), results / "copies.standby.log"
     ) as standby:
         primary, session = cluster.database().connect(), standby.database().connect()
         copies = {kind: shop.moved_to(standby.database(shop.database.name)) for kind, shop in shops.items()}

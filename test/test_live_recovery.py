@@ -2,12 +2,13 @@
 
 import pytest
 
-from backups import PRIMARY, Backup, base_backup, started
+from backups import PRIMARY, recovering, started
 from conftest import LOGICAL
 from crash.points import LIVE_POINTS
 from support.checks import raises, set_capture
 from support.graphs import SOCIAL, SOCIAL_GRAPH, graph_rows
 from support.live import NEWEST, TICKETS, LiveQuery, live_worker
+from support.replication import base_backup
 from support.waiting import Pending, WaitPoint, impatient, until
 
 RETITLE = "UPDATE ticket SET title = title || '+' WHERE id = 16"
@@ -156,7 +157,7 @@ def test_after_a_failover_a_token_from_a_lost_future_gives_a_reset(new_cluster, 
     early, late = query.follow(1), query.follow(1)
     backup = base_backup(primary, "standby")
     late.after("DELETE FROM ticket WHERE id = 13")
-    with started(Backup(backup, "standby", {}), results / "live_failover.log") as standby:
+    with started(recovering(backup, "standby", {}), results / "live_failover.log") as standby:
         for each in (early, late):
             move_to(each, standby.database(database.name))
         with raises("25006", "standby"):

@@ -257,3 +257,14 @@ def test_waiting_keeps_to_its_timeout_behind_a_lock(database, session):
     session.execute("CREATE TABLE unrelated (); SET statement_timeout = '10s'")
     holder.execute("BEGIN; LOCK item")
     assert not session.value("SELECT trickle.wait_until_fresh('totals', '100ms')")
+
+
+def test_a_job_that_waited_for_a_suspension_leaves_the_table_alone(session, other):
+    totals = StreamTable.totals(session, schedule="0s")
+    workers = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND backend_type = 'trickle worker' AND "
+    with session.transaction():
+        totals.alter(status="SUSPENDED")
+        other.execute("INSERT INTO item VALUES (10)")
+        until(lambda: other.rows(f"{workers} wait_event_type = 'Lock'"))
+    until(lambda: not other.rows(f"{workers} state = 'active'"))
+    assert not totals.is_current()

@@ -12,12 +12,13 @@ from random import Random
 import psycopg
 import pytest
 
-from backups import PRIMARY, Backup, base_backup, started
+from backups import PRIMARY, recovering, started
 from conftest import logged_cluster
 from crash.kills import kill_everything, kill_process
 from crash.points import METHODS, STREAM_POINTS
 from support import ROOT
 from support.checks import ITEMS, raises, set_capture
+from support.replication import base_backup
 from support.streams import Group, brief, check_history, create_stream, shown_of_stream
 from support.waiting import Pending, WaitPoint, until
 
@@ -210,7 +211,7 @@ def test_failover(cluster, database, session, results, method):
     group.call("release_lease", group.token)
     old_token, lost = group.lease("old"), group.take()[-1]
 
-    with started(Backup(backup, "standby", {}), results / f"stream_recovery.{method}.log") as standby:
+    with started(recovering(backup, "standby", {}), results / f"stream_recovery.{method}.log") as standby:
         session = group.session = standby.database(database.name).connect()
         assert group.shown("status") == "ACTIVE" and len(session.rows("TABLE trickle.subscriptions")) == 3
         with raises("25006"):

@@ -4,8 +4,10 @@ import shutil
 
 import pytest
 
-from backups import PRIMARY, Backup, base_backup, started
+from backups import PRIMARY, recovering, started
+from conftest import SETTINGS
 from support.checks import raises
+from support.replication import Recovering, base_backup
 from support.syncs import CHANGES, Sync, create_server, prepare
 from support.waiting import until
 
@@ -69,22 +71,21 @@ def primary(new_cluster, far_cluster):
     return cluster, sync
 
 
-class FileCopy(Backup):
+class FileCopy(Recovering):
     """It starts on its original's timeline."""
 
     def make_data(self):
         shutil.move(self.backup, self.data)
 
 
-@pytest.mark.parametrize("kind", [Backup, FileCopy])
+@pytest.mark.parametrize("kind", [Recovering, FileCopy])
 def test_physical_copy(primary, results, kind):
     cluster, sync = primary
     backup = base_backup(cluster, "copy")
     sync.session.execute(CHANGES)
     sync.catch_up()
-    with started(
-        kind(backup, "recovery", {"restore_command": "false"}), results / f"sync.{kind.__name__}.log"
-    ) as server:
+    settings = {**SETTINGS, **PRIMARY, "restore_command": "false"}
+    with started(kind(backup, "recovery", settings), results / f"sync.{kind.__name__}.log") as server:
         copy = Sync(server.database("shop").connect(), sync.destination)
         until(lambda: not copy.session.value("SELECT pg_is_in_recovery()"))
         check_is_suspended(copy, "recovered")
@@ -100,7 +101,7 @@ def test_failover_goes_on_by_choice_with_no_snapshot(primary, results):
     sync.catch_up()
     backup = base_backup(cluster, "standby")
     cluster.stop()
-    with started(Backup(backup, "standby", {}), results / "sync.failover.log") as standby:
+    with started(recovering(backup, "standby", {}), results / "sync.failover.log") as standby:
         sync.session = standby.database("shop").connect()
         assert sync.shown("status, reason") == ("ACTIVE", "this server is a standby")
         assert sync.session.value("SELECT pg_promote()")

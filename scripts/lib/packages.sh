@@ -31,11 +31,12 @@ apt_install_without_cluster() (
 )
 
 # Installed, Debian's packages of these would start servers and keep them running. So they are only unpacked.
-# require_servers FOLDER: puts redis-server, redis-cli, nats-server and promtool on PATH.
+# require_servers FOLDER: puts redis-server, redis-cli, nats-server, promtool and pgbouncer on PATH.
 require_servers() {
     export PATH=$PATH:/usr/sbin:$1/usr/sbin:$1/usr/bin:$1/redis
     command -v nats-server >/dev/null || locked "$1" unpack nats-server "$1" || return
     command -v promtool >/dev/null || locked "$1" unpack prometheus "$1" || return
+    command -v pgbouncer >/dev/null || locked "$1" unpack pgbouncer "$1" || return
     # The package redis-server adds only the service, and this name for a program of redis-tools.
     mkdir -p "$1/redis" && ln -sf /usr/bin/redis-check-rdb "$1/redis/redis-server"
 }

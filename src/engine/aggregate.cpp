@@ -30,7 +30,7 @@ const AccumulatorType &call_type(FunctionCallInfo fcinfo, Describe describe) {
 
 } // namespace
 
-TRICKLE_SQL_FUNCTION(trickle_accumulate_step) {
+TRICKLE_ROW_FUNCTION(trickle_accumulate_step) {
     Accumulator *state = accumulator_argument(fcinfo, 0);
     if (PG_ARGISNULL(1) || PG_ARGISNULL(2) || PG_ARGISNULL(3)) {
         fcinfo->isnull = state == nullptr;
@@ -47,13 +47,13 @@ TRICKLE_SQL_FUNCTION(trickle_accumulate_step) {
     PG_RETURN_POINTER(state);
 }
 
-TRICKLE_SQL_FUNCTION(trickle_accumulate_final) {
+TRICKLE_ROW_FUNCTION(trickle_accumulate_final) {
     engine::StateWriter bytes;
     accumulator_argument(fcinfo, 0)->write(bytes);
     return bytes.finish();
 }
 
-TRICKLE_SQL_FUNCTION(trickle_accumulate_send) {
+TRICKLE_ROW_FUNCTION(trickle_accumulate_send) {
     const Accumulator *state = accumulator_argument(fcinfo, 0);
     engine::StateWriter bytes;
     bytes.number(static_cast<int32>(state->type().kind));
@@ -64,11 +64,11 @@ TRICKLE_SQL_FUNCTION(trickle_accumulate_send) {
 }
 
 /// What the combining step receives is still the bytes: it absorbs them as they are.
-TRICKLE_SQL_FUNCTION(trickle_accumulate_receive) {
+TRICKLE_ROW_FUNCTION(trickle_accumulate_receive) {
     return pg::varlena_datum(pg::payload(PG_GETARG_DATUM(0)));
 }
 
-TRICKLE_SQL_FUNCTION(trickle_accumulate_combine) {
+TRICKLE_ROW_FUNCTION(trickle_accumulate_combine) {
     Accumulator *state = accumulator_argument(fcinfo, 0);
     if (!PG_ARGISNULL(1)) {
         engine::StateReader bytes(pg::payload(PG_GETARG_DATUM(1)));

@@ -49,18 +49,18 @@ const AnyArguments &AnyArguments::of(FunctionCallInfo fcinfo) {
 
 } // namespace
 
-TRICKLE_SQL_FUNCTION(trickle_row_hash) {
+TRICKLE_ROW_FUNCTION(trickle_row_hash) {
     const AnyArguments &arguments = AnyArguments::of(fcinfo);
     PG_RETURN_INT64(arguments.shape.hash(arguments.row, arguments.columns.span()));
 }
 
-TRICKLE_SQL_FUNCTION(trickle_key_hash) {
+TRICKLE_ROW_FUNCTION(trickle_key_hash) {
     const AnyArguments &arguments = AnyArguments::of(fcinfo);
     PG_RETURN_INT64(arguments.keys.hash(arguments.row));
 }
 
 /// A value's binary image and a byte more, so that null has one of its own.
-TRICKLE_SQL_FUNCTION(trickle_image) {
+TRICKLE_ROW_FUNCTION(trickle_image) {
     const AnyArguments &arguments = AnyArguments::of(fcinfo);
     Datum scratch;
     std::string_view bytes = PG_ARGISNULL(0) ? std::string_view() : arguments.shape.image(0, arguments.row, scratch);
@@ -70,7 +70,7 @@ TRICKLE_SQL_FUNCTION(trickle_image) {
     PG_RETURN_BYTEA_P(image);
 }
 
-TRICKLE_SQL_FUNCTION(trickle_is_single_row) {
+TRICKLE_ROW_FUNCTION(trickle_is_single_row) {
     if (PG_GETARG_INT64(0) > 1)
         ereport(ERROR, errcode(ERRCODE_CARDINALITY_VIOLATION),
                 errmsg("more than one row returned by a subquery used as an expression"));
@@ -78,7 +78,7 @@ TRICKLE_SQL_FUNCTION(trickle_is_single_row) {
 }
 
 /// The number of the last row that OFFSET and LIMIT let through.
-TRICKLE_SQL_FUNCTION(trickle_last_place) {
+TRICKLE_ROW_FUNCTION(trickle_last_place) {
     int64 skipped = PG_ARGISNULL(0) ? 0 : PG_GETARG_INT64(0), taken = PG_ARGISNULL(1) ? INT64_MAX : PG_GETARG_INT64(1);
     if (skipped < 0)
         ereport(ERROR, errcode(ERRCODE_INVALID_ROW_COUNT_IN_RESULT_OFFSET_CLAUSE),

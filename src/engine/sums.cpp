@@ -349,7 +349,7 @@ Accumulator *Accumulator::create(const AccumulatorType &type, MemoryContext cont
 }
 
 /// Variance or standard deviation from exact sums, rounded where the server's aggregates round.
-TRICKLE_SQL_FUNCTION(trickle_spread) {
+TRICKLE_ROW_FUNCTION(trickle_spread) {
     enum { value_count, total, total_of_squares, is_of_sample, is_deviation };
     int64 count = PG_GETARG_INT64(value_count), freedom = count - PG_GETARG_BOOL(is_of_sample);
     if (freedom <= 0)

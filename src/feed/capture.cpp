@@ -148,7 +148,7 @@ void require_captured(Oid source) {
 
 } // namespace trickle::feed
 
-TRICKLE_SQL_FUNCTION(trickle_capture) {
+TRICKLE_ROW_FUNCTION(trickle_capture) {
     using trickle::core::Operation;
     using trickle::feed::record;
 
@@ -167,7 +167,7 @@ TRICKLE_SQL_FUNCTION(trickle_capture) {
     return PointerGetDatum(nullptr);
 }
 
-TRICKLE_SQL_FUNCTION(trickle_capture_at_once) {
+TRICKLE_ROW_FUNCTION(trickle_capture_at_once) {
     using namespace trickle::feed;
     using trickle::core::Operation;
     enum { source, old_position, new_position };

@@ -75,7 +75,7 @@ class Decoder {
 bool Decoder::retire_if_unused() {
     bool is_unused = false;
     pg::in_transaction([&] {
-        pg::hold_extension();
+        pg::hold_any_version();
         // Whoever holds the lock is about to commit a use.
         is_unused = !is_wal_wanted() && pg::try_lock(pg::Lock::Slot, InvalidOid, ExclusiveLock) && !is_wal_wanted();
         if (!is_unused)
@@ -171,7 +171,7 @@ void Decoder::store() {
         pg::in_transaction([&] {
             // A mark by which the plug-in skips these writes when it comes to them.
             replorigin_session_origin = DoNotReplicateId;
-            pg::hold_extension();
+            pg::hold_any_version();
             store_spool();
             store_slot_record(record_);
             pg::wait_point("decoder_stored");
@@ -202,7 +202,7 @@ bool Decoder::review() {
     pg::Vector<Oid> waiting;
     MemoryContext context = pg::make_context("trickle review");
     pg::in_transaction([&] {
-        std::optional<SlotRecord> record = pg::hold_extension() ? find_slot_record() : std::nullopt;
+        std::optional<SlotRecord> record = pg::hold_any_version() ? find_slot_record() : std::nullopt;
         is_current = record && record->origin == record_.origin;
         for (const Source &source : is_current ? all_sources() : pg::Vector<Source>())
             if (source.wants_wal && source.method == Method::Trigger && held_wal() <= slot_cap(max_retention))

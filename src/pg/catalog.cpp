@@ -1,9 +1,5 @@
 #include "pg/catalog.hpp"
 
-extern "C" {
-#include "catalog/pg_extension.h"
-}
-
 namespace trickle::pg {
 
 namespace {
@@ -33,17 +29,6 @@ Vector<ScanKeyData> scan_keys(Relation index, Catalog::Key key, int16 last_strat
 
 Oid store_schema_oid() {
     return get_namespace_oid(store_schema, false);
-}
-
-bool is_installed() {
-    return !creating_extension && OidIsValid(get_extension_oid("trickle", true));
-}
-
-bool hold_extension() {
-    Oid extension = get_extension_oid("trickle", true);
-    if (OidIsValid(extension))
-        LockDatabaseObject(ExtensionRelationId, extension, 0, AccessShareLock);
-    return OidIsValid(extension) && extension == get_extension_oid("trickle", true);
 }
 
 Row::Row(int column_count) : values_(make_array<Datum>(column_count)), nulls_(make_array<bool>(column_count)) {}

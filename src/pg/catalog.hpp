@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pg/values.hpp"
+#include "pg/version.hpp"
 
 namespace trickle::pg {
 
@@ -10,10 +11,6 @@ namespace trickle::pg {
 inline constexpr const char *store_schema = "trickle_store";
 
 Oid store_schema_oid();
-/// False also while the extension is being created or dropped.
-bool is_installed();
-/// The same, and it stays so until the transaction ends. That spares a deadlock with DROP EXTENSION.
-bool hold_extension();
 
 /// A copy of a catalog row. Columns count from 0.
 class Row {

@@ -7,6 +7,9 @@
 
 namespace trickle::pg {
 
+/// Whether the range table of a view's stored query starts with those two entries, as that of any other rule does.
+inline constexpr bool views_have_old_and_new = PG_VERSION_NUM < 160000;
+
 #if PG_VERSION_NUM >= 160000
 
 using WalkerCallback = tree_walker_callback;

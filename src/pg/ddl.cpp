@@ -131,6 +131,11 @@ Oid create_private_view(const char *prefix, Oid parent, const char *query) {
     return view;
 }
 
+void make_plain_table(Oid view) {
+    set_catalog_column(RelationRelationId, RELOID, view, Anum_pg_class_relispopulated, BoolGetDatum(true));
+    set_catalog_column(RelationRelationId, RELOID, view, Anum_pg_class_relkind, CharGetDatum(RELKIND_RELATION));
+}
+
 void depend_on_extension(Oid table, DependencyType kind) {
     ObjectAddress address{RelationRelationId, table, 0},
         extension{ExtensionRelationId, get_extension_oid("trickle", false), 0};

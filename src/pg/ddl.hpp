@@ -23,6 +23,8 @@ Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owne
                          bool is_logged = true);
 /// The same for a view, in the schema that users see and owned by its parent's owner.
 Oid create_private_view(const char *prefix, Oid parent, const char *query);
+/// For a materialized view that has lost its rule.
+void make_plain_table(Oid view);
 /// Drops a table, a view or an index that the extension made, if it still exists.
 void drop_relation(Oid relation);
 

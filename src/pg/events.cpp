@@ -3,17 +3,18 @@
 #include "pg/catalog.hpp"
 #include "pg/roles.hpp"
 
-extern "C" {
-#include "commands/event_trigger.h"
-}
-
 namespace trickle::pg {
 
-Node *statement_of(FunctionCallInfo fcinfo) {
+const EventTriggerData &event_of(FunctionCallInfo fcinfo) {
     if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
         ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
                 errmsg("function was not called as an event trigger"));
-    return is_installed() ? reinterpret_cast<EventTriggerData *>(fcinfo->context)->parsetree : nullptr;
+    return *reinterpret_cast<EventTriggerData *>(fcinfo->context);
+}
+
+Node *statement_of(FunctionCallInfo fcinfo) {
+    Node *statement = event_of(fcinfo).parsetree;
+    return is_usable() ? statement : nullptr;
 }
 
 Vector<Oid> relations_from(const char *query) {

@@ -3,7 +3,14 @@
 
 #include "pg/nodes.hpp"
 
+extern "C" {
+#include "commands/event_trigger.h"
+}
+
 namespace trickle::pg {
+
+/// Raises unless the function was called as an event trigger.
+const EventTriggerData &event_of(FunctionCallInfo fcinfo);
 
 /// Null while the extension is not all there.
 Node *statement_of(FunctionCallInfo fcinfo);

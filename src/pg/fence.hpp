@@ -15,6 +15,7 @@ inline constexpr int feed_corrupt = sqlstate("TK002");
 inline constexpr int contents_diverged = sqlstate("TK003");
 inline constexpr int inputs_disagree = sqlstate("TK004");
 inline constexpr int codec_failed = sqlstate("TK005");
+inline constexpr int version_mismatch = sqlstate("TK006");
 inline constexpr int wrong_orchestration = sqlstate("TK010");
 inline constexpr int contract_mismatch = sqlstate("TK011");
 inline constexpr int full_refused = sqlstate("TK012");

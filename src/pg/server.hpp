@@ -104,12 +104,26 @@ extern "C" {
 #undef PGDLLEXPORT
 #define PGDLLEXPORT __attribute__((visibility("default")))
 
-/// Opens the definition of a function that SQL calls.
-#define TRICKLE_SQL_FUNCTION(name)                                                                                     \
+namespace trickle::pg {
+/// Raises if the database's declaration of the function may not be this library's. See version.hpp.
+void check_version_for_call(FunctionCallInfo fcinfo);
+} // namespace trickle::pg
+
+/// Opens the definition of a function that is called for each row, and so does the same in every version.
+#define TRICKLE_ROW_FUNCTION(name)                                                                                     \
     extern "C" {                                                                                                       \
     PGDLLEXPORT Datum name(PG_FUNCTION_ARGS);                                                                          \
     PG_FUNCTION_INFO_V1(name);                                                                                         \
     }                                                                                                                  \
     Datum name(PG_FUNCTION_ARGS)
+
+/// Opens the definition of any other function that SQL calls.
+#define TRICKLE_SQL_FUNCTION(name)                                                                                     \
+    static Datum name##_checked(PG_FUNCTION_ARGS);                                                                     \
+    TRICKLE_ROW_FUNCTION(name) {                                                                                       \
+        trickle::pg::check_version_for_call(fcinfo);                                                                   \
+        return name##_checked(fcinfo);                                                                                 \
+    }                                                                                                                  \
+    static Datum name##_checked(PG_FUNCTION_ARGS)
 
 #include "pg/compat.hpp"

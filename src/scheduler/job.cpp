@@ -15,7 +15,7 @@ using Outcome = core::Agenda::Outcome;
 
 /// The schedule may have changed, or the table gone, since the job was queued.
 bool is_still_due(Oid table) {
-    std::optional<table::Definition> definition = pg::is_installed() ? table::find_definition(table) : std::nullopt;
+    std::optional<table::Definition> definition = pg::is_usable() ? table::find_definition(table) : std::nullopt;
     if (definition && !pg::exists(table)) {
         // Dropped where no event trigger fires, as with the temporary function that it called.
         table::forget(table);

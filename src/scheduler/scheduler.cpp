@@ -48,7 +48,7 @@ struct Timetable {
 void Timetable::read_catalog(const core::Agenda *previous) {
     pg::Vector<Oid> all, deferred, schedulable;
     pg::Vector<table::Definition> definitions =
-        pg::is_installed() ? table::all_definitions() : pg::Vector<table::Definition>();
+        pg::is_usable() ? table::all_definitions() : pg::Vector<table::Definition>();
     for (const table::Definition &definition : definitions) {
         all.push_back(definition.table);
         if (definition.mode != table::RefreshMode::Immediate)
@@ -126,7 +126,9 @@ void Scheduler::do_chores() {
         pg::try_transaction([&] {
             if (feed::can_decode() && feed::is_wal_wanted())
                 feed::start_decoder(MyDatabaseId);
-            if (is_first && pg::is_installed())
+            if (is_first)
+                pg::report_other_version(WARNING);
+            if (is_first && pg::is_usable())
                 table::guard_all();
         });
         summon_services();

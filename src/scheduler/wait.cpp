@@ -1,6 +1,7 @@
 // trickle.wait_until_fresh()
 #include "feed/source.hpp"
 #include "pg/fence.hpp"
+#include "pg/locks.hpp"
 #include "scheduler/hooks.hpp"
 #include "scheduler/shared.hpp"
 #include "table/arguments.hpp"
@@ -41,6 +42,8 @@ void require_driven(Oid table) {
                      : Absence{psprintf("its schedule is '%s'", definition.schedule),
                                "Give it or a dependant a target lag, or refresh it yourself."};
     }
+    if (pg::is_locked(pg::Lock::Refresh, table, ExclusiveLock) || CheckRelationOidLockedByMe(table, ShareLock, true))
+        absent = Absence{"this transaction has locked it", "Commit first, or refresh it yourself."};
     if (absent)
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("nothing will refresh stream table \"%s\", because %s", get_rel_name(table), absent->reason),

@@ -21,6 +21,7 @@ void trickle_refresh(uint32_t stream_table, uint32_t flags, TrickleRefreshResult
     if (flags & ~(TRICKLE_REFRESH_FORCE_FULL | TRICKLE_REFRESH_SKIP_UPSTREAM))
         ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE), errmsg("unknown refresh flags 0x%x", flags),
                 errhint("Compare trickle_abi_version() with the header that you built against."));
+    pg::report_other_version(ERROR);
     table::Outcome outcome = table::refresh_for_user(stream_table, flags & TRICKLE_REFRESH_FORCE_FULL,
                                                      !(flags & TRICKLE_REFRESH_SKIP_UPSTREAM));
     *result = {outcome.refresh_id, outcome.rows.inserted, outcome.rows.deleted, static_cast<int32_t>(outcome.action)};

@@ -39,6 +39,8 @@ struct Roster {
     /// In order of relation, then of table.
     pg::Vector<Reading> readings;
     pg::Vector<Oid> users_of_definitions;
+    /// Then it is empty, so that writers go on and IMMEDIATE tables fall behind.
+    bool is_of_other_version = false;
 } roster;
 
 void sort_distinct(pg::Vector<Oid> &oids) {
@@ -56,7 +58,8 @@ bool has_roster() {
     if (IsBinaryUpgrade || !OidIsValid(get_namespace_oid(pg::store_schema, true)))
         return false;
     Oid extension = get_extension_oid("trickle", true);
-    return OidIsValid(extension) && !(creating_extension && CurrentExtensionObject == extension);
+    return OidIsValid(extension) && !(creating_extension && CurrentExtensionObject == extension) &&
+           !pg::is_other_version();
 }
 
 void draw_circle(Oid table, Circle &circle) {
@@ -109,6 +112,8 @@ void load_roster() {
         pg::in_context(roster.context, [] {
             if (has_roster())
                 read_roster();
+            else
+                roster.is_of_other_version = !IsBinaryUpgrade && pg::is_other_version();
         });
         roster.is_current = !is_overtaken;
     }
@@ -244,6 +249,10 @@ bool is_amid_write(Oid relation) {
 
 bool take_turn(Oid relation) {
     load_roster();
+    if (static bool has_warned = false; roster.is_of_other_version && !has_warned && feed::find_source(relation)) {
+        has_warned = true;
+        pg::report_other_version(WARNING);
+    }
     std::span<Reading> readings = readings_of(relation);
     if (std::ranges::all_of(readings, [&](const Reading &reading) { return reading.table == relation; }))
         return false;

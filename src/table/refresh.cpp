@@ -148,7 +148,9 @@ void Group::gather() {
     bool is_fill = request_.demand && request_.demand->action == Action::Reinitialize;
     if (request_.initiator == Initiator::Manual && !is_fill)
         require_managed(own);
-    members_.back().is_refreshed = request_.initiator == Initiator::Manual || !own.is_external;
+    members_.back().is_refreshed = request_.initiator == Initiator::Scheduler && !is_fill
+                                       ? own.is_schedulable()
+                                       : request_.initiator == Initiator::Manual || !own.is_external;
     for (int i = members_.size() - 1; i >= 0 && request_.upstream != Upstream::None; i--)
         for (Oid table : members_[i].compiled->upstream)
             if (Member *upstream = find(table); upstream && members_[i].is_refreshed) {

@@ -11,7 +11,7 @@ namespace trickle::table {
 namespace {
 
 /// The sessions that have restored a table share this lock. It is advisory, so that it outlasts errors, and goes when
-/// a pooler resets the session.
+/// a pooler resets the session. A transaction block is taken to hold the whole restore, and lets go when it ends.
 constexpr const char *restore_lock = "restoring";
 bool is_restoring = false;
 
@@ -20,6 +20,13 @@ void end_capture(Oid table) {
     pg::lock(pg::Lock::Feed, table, ExclusiveLock);
     if (std::optional<feed::Source> source = feed::find_source(table))
         feed::remove_capture(*source);
+}
+
+/// As a migration tool loads a schema, perhaps through a pooler whose session lasts for hours. The statements of one
+/// message make a block too, and pg_restore may use many.
+bool is_restoring_in_one_transaction() {
+    return IsTransactionBlock() && GetCurrentTransactionStartTimestamp() != GetCurrentStatementStartTimestamp() &&
+           strcmp(application_name, "pg_restore") != 0;
 }
 
 } // namespace
@@ -32,9 +39,10 @@ void adopt(Oid table) {
     store_state({.table = table, .is_restored = true});
     guard(table);
     LOCKTAG tag = pg::advisory_tag(restore_lock);
-    if (!pg::is_held(tag, ShareLock))
-        LockAcquire(&tag, ShareLock, true, false);
-    is_restoring = true;
+    bool is_for_session = !is_restoring_in_one_transaction();
+    if (!pg::is_held(tag, ShareLock) || (is_for_session && !is_restoring))
+        LockAcquire(&tag, ShareLock, is_for_session, false);
+    is_restoring |= is_for_session;
 }
 
 void disown(Oid table) {

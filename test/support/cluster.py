@@ -53,8 +53,6 @@ class Cluster:
 
     def __init__(self, settings: Settings | None = None, installation: Installation | None = None) -> None:
         self.installation = installation or Installation.exported()
-        self.bindir = self.installation.bindir
-        self.pkglibdir = self.installation.pkglibdir
         self.folder = Path(tempfile.mkdtemp(prefix="cluster."))
         self.data = self.folder / "data"
         self.log = self.folder / "server.log"
@@ -98,6 +96,14 @@ class Cluster:
                 configuration.write(f"dynamic_library_path = '{self.pkglibdir}:$libdir'\n")
                 configuration.write(f"extension_control_path = '{self.installation.sharedir}:$system'\n")
             configuration.write("include 'overrides.conf'\n")
+
+    @property
+    def bindir(self) -> Path:
+        return self.installation.bindir
+
+    @property
+    def pkglibdir(self) -> Path:
+        return self.installation.pkglibdir
 
     @property
     def version(self) -> int:

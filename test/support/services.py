@@ -1,4 +1,4 @@
-"""Throwaway Redis, NATS and OpenSearch servers, on loopback."""
+"""Throwaway Redis, NATS, OpenSearch and PgBouncer servers, on loopback."""
 
 import os
 import pwd
@@ -12,6 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
+from psycopg.conninfo import make_conninfo
+
+from .cluster import Cluster
+from .database import Database
 from .waiting import until
 
 LOOPBACK = "127.0.0.1"
@@ -86,6 +90,23 @@ class NatsServer(Service):
     def command(self) -> Sequence[object]:
         program = shutil.which("nats-server") or "/usr/sbin/nats-server"
         return [program, "--addr", LOOPBACK, "--port", self.port, "--jetstream", "--store_dir", ".", *self.arguments]
+
+
+class PgBouncer(Service):
+    """In transaction mode, and taking the cluster's backends in turn."""
+
+    def __init__(self, cluster: Cluster, *settings: str) -> None:
+        super().__init__()
+        own = [f"listen_addr = {LOOPBACK}", f"listen_port = {self.port}", "unix_socket_dir =", "auth_type = any"]
+        own += ["pool_mode = transaction", "server_round_robin = 1"]
+        lines = ["[databases]", f"* = host={cluster.folder} user=postgres", "[pgbouncer]", *own, *settings, ""]
+        (self.folder / "pgbouncer.ini").write_text("\n".join(lines))
+
+    def command(self) -> Sequence[object]:
+        return ["pgbouncer", "pgbouncer.ini"]
+
+    def pool(self, database: Database) -> Database:
+        return Database(database.name, make_conninfo(database.dsn, host=LOOPBACK, port=str(self.port)))
 
 
 class OpenSearchServer(Service):

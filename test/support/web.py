@@ -33,7 +33,8 @@ class Answer:
 
 class EventStream:
     def __init__(self, connection: http.client.HTTPConnection) -> None:
-        self.connection, self.response = connection, connection.getresponse()
+        self.connection, self.socket = connection, connection.sock
+        self.response = connection.getresponse()
         self.status = self.response.status
 
     def message(self) -> dict[str, str]:
@@ -47,7 +48,8 @@ class EventStream:
     def event(self) -> Any:
         """The next one, like a row of live_events()."""
         while "data" not in (fields := self.message()):
-            assert fields, "the stream has ended"
+            if not fields:
+                raise EOFError("the stream has ended")
         data = json.loads(fields["data"])
         assert data.get("event", "FAILED") == fields["event"]
         return SimpleNamespace(**{**data, "event": fields["event"], "resume_token": fields.get("id")})

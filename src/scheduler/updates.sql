@@ -1,0 +1,13 @@
+
+-- Updating the extension.
+
+CREATE FUNCTION trickle_store.follow_version() RETURNS event_trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_follow_version';
+
+CREATE EVENT TRIGGER trickle_version_ddl ON ddl_command_end
+WHEN TAG IN ('ALTER EXTENSION', 'ALTER TABLE', 'ALTER TYPE', 'CREATE RULE')
+EXECUTE FUNCTION trickle_store.follow_version();
+ALTER EVENT TRIGGER trickle_version_ddl ENABLE ALWAYS;
+
+CREATE EVENT TRIGGER trickle_version_drops ON sql_drop EXECUTE FUNCTION trickle_store.follow_version();
+ALTER EVENT TRIGGER trickle_version_drops ENABLE ALWAYS;

@@ -1,0 +1,193 @@
+"""ALTER EXTENSION UPDATE from the release before this one; while there is none, from this one to a made-up one."""
+
+import shutil
+
+import pytest
+
+from conftest import LOGICAL, logged_cluster
+from support.checks import StreamTable, raises
+from support.cluster import Installation
+from support.live import LiveQuery
+from support.outputs import Consumer, refresh_graph
+from support.shop import ROLES, Shop
+from support.streams import Group, create_stream
+from support.syncs import Sync, prepare
+from support.waiting import until
+
+UPDATE = "ALTER EXTENSION trickle UPDATE"
+
+# All that the extension consists of, but for the private tables and views that it makes as it goes.
+SCHEMA = """
+    WITH member AS (
+        SELECT classid, objid FROM pg_depend
+        WHERE deptype = 'e' AND refobjid = (SELECT oid FROM pg_extension WHERE extname = 'trickle')
+            AND pg_describe_object(classid, objid, 0) !~ '(buffer|arrangement|delta)_[0-9]'
+    )
+    SELECT pg_describe_object(classid, objid, 0), obj_description(objid, classid::regclass::name), concat(
+        (SELECT ROW(CASE WHEN prokind <> 'a' THEN pg_get_functiondef(oid) END, proacl) FROM pg_proc WHERE oid = objid),
+        (SELECT ROW(relkind, relacl, reloptions, relreplident, pg_get_viewdef(oid)) FROM pg_class WHERE oid = objid),
+        (SELECT ROW(evtevent, evtfoid::regproc, evtenabled, evttags) FROM pg_event_trigger WHERE oid = objid),
+        (SELECT nspacl FROM pg_namespace WHERE oid = objid),
+        ARRAY(
+            SELECT ROW(attname, format_type(atttypid, atttypmod), attnotnull, attstorage, pg_get_expr(adbin, adrelid))
+            FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+            WHERE attrelid IN (objid, (SELECT typrelid FROM pg_type WHERE oid = objid)) AND attnum > 0
+            ORDER BY attnum
+        ),
+        ARRAY(SELECT pg_get_indexdef(indexrelid) FROM pg_index WHERE indrelid = objid ORDER BY 1),
+        ARRAY(SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = objid ORDER BY 1),
+        ARRAY(SELECT ROW(pg_get_triggerdef(oid), tgenabled) FROM pg_trigger WHERE tgrelid = objid ORDER BY tgname)
+    )
+    FROM member ORDER BY 1
+"""
+PENDING = "SELECT consumer, source, queued_transactions, queued_changes FROM trickle.subscriptions ORDER BY 1, 2"
+
+
+@pytest.fixture
+def cluster(results, request):
+    with logged_cluster(LOGICAL, results / f"{request.node.name}.log", Installation.exported("TRICKLE_EARLIER")) as old:
+        old.database().connect().execute(ROLES)
+        yield old
+
+
+@pytest.fixture
+def database(cluster):
+    return cluster.create_database()
+
+
+def install_later_release(cluster):
+    cluster.stop()
+    cluster.installation = Installation.exported("TRICKLE_LATER")
+    cluster.start()
+
+
+def dump(cluster, database, *options):
+    """Without its comments and psql's commands, which differ each time."""
+    lines = cluster.run("pg_dump", *options, database.dsn).stdout.splitlines()
+    return [line for line in lines if not line.startswith(("--", "\\"))]
+
+
+def test_fresh_updated_and_restored_databases_agree(cluster):
+    cluster.restart({"trickle.enabled": "off"})
+    updated = Shop(cluster.create_database("updated"))
+    updated.write()
+    cluster.run("pg_dump", "--format=custom", "--file=dump", updated.database.dsn)
+
+    install_later_release(cluster)
+    updated = updated.moved_to(updated.database)
+    updated.write()
+    updated.database.connect().execute(UPDATE)
+
+    fresh = Shop(cluster.create_database("fresh"))
+    fresh.write()
+    fresh.write()
+
+    database = cluster.create_database("restored", extension=False)
+    cluster.run("pg_restore", "--exit-on-error", f"--dbname={database.dsn}", "dump")
+    restored = updated.moved_to(database)
+    restored.write()
+
+    def seen_in(shop, query):
+        return shop.database.connect().rows(query)
+
+    assert seen_in(updated, SCHEMA) == seen_in(fresh, SCHEMA) == seen_in(restored, SCHEMA)
+    assert dump(cluster, updated.database, "--schema-only") == dump(cluster, fresh.database, "--schema-only")
+    assert seen_in(updated, PENDING) == seen_in(fresh, PENDING)
+    assert any(transactions == 2 for _, _, transactions, _ in seen_in(fresh, PENDING))
+
+    cluster.restart({"trickle.enabled": "on"})
+    updated, fresh, restored = (shop.moved_to(shop.database) for shop in (updated, fresh, restored))
+    # A dump has no changes, so what was pending comes with the rebuild.
+    assert set(restored.catch_up().values()) <= {"REINITIALIZE", "NO_DATA"}
+    assert updated.catch_up() == fresh.catch_up()
+    assert seen_in(updated, "SELECT sum(reseed_count) FROM trickle.subscriptions") == [(0,)]
+    for name, table in fresh.tables.items():
+        assert table.contents() == updated.tables[name].contents() == restored.tables[name].contents()
+    for shop in (updated, restored):
+        shop.check_it_follows()
+
+
+def test_writers_go_on_under_another_library_and_nothing_is_lost(cluster, database, session, far_cluster, method):
+    prepare(session, far_cluster)
+    session.execute("CREATE TABLE tag (name text)")
+    session.execute("SELECT trickle.set_capture('item', %s)", (method,))
+    timed = StreamTable(session, "timed", "SELECT kind, sum(amount) FROM item GROUP BY 1", schedule="0s")
+    at_once = StreamTable(session, "at_once", "SELECT count(*) FROM tag", refresh_mode="IMMEDIATE")
+    StreamTable(session, "external", "SELECT amount FROM item", orchestration_mode="EXTERNAL")
+    consumer, group = Consumer(session, "external").resnapshot(), Group.create(session, "SNAPSHOT")
+    group.follow("item")
+    sync = Sync(session, far_cluster).create()
+    sync.catch_up()
+    live = LiveQuery(session, "SELECT id, amount FROM item WHERE kind = $1 ORDER BY id LIMIT 9").follow(1)
+
+    install_later_release(cluster)
+    session, warnings = database.connect(), []
+    for user in (timed, at_once, consumer, group, sync, live, live.query):
+        user.session = session
+    session.add_notice_handler(lambda notice: warnings.append(notice.sqlstate))
+    session.execute("INSERT INTO item VALUES (10, 1); UPDATE item SET amount = 7 WHERE id < 5")
+    session.execute("DELETE FROM item WHERE id = 7; INSERT INTO tag VALUES ('new')")
+    with session.cursor().copy("COPY tag FROM STDIN") as copy:
+        copy.write("copied\n")
+    session.execute("CREATE TEMP TABLE own (a int); ALTER TABLE own ADD b int; DROP TABLE own")
+    session.execute("REINDEX TABLE external")
+    assert warnings == ["TK006"]
+    until(lambda: b"the loaded trickle library is version" in cluster.log.read_bytes())
+    for statement in (
+        timed.refresh_statement,
+        "SELECT * FROM trickle.health()",
+        "TABLE trickle.stream_tables",
+        "ALTER TABLE item ALTER note TYPE text USING 'unseen'",
+        "DROP TABLE timed",
+    ):
+        with raises("TK006", "ALTER EXTENSION trickle UPDATE"):
+            session.execute(statement)
+    assert not timed.is_current() and not at_once.is_current()
+
+    database.connect().execute(UPDATE)
+    session.execute("INSERT INTO tag VALUES ('later')")
+    at_once.check()
+    timed.catch_up()
+    refresh_graph(session, "external")
+    assert consumer.catch_up() == ["EXACT"]
+    assert "SNAPSHOT" not in {row.op for row in group.follow("item")}
+    sync.catch_up()
+    live.catch_up()
+    assert session.value("SELECT sum(reseed_count) FROM trickle.subscriptions") == 0
+
+
+def test_a_partition_that_comes_meanwhile_is_not_missed(cluster, database, session):
+    session.execute("CREATE TABLE visit (day int PRIMARY KEY) PARTITION BY RANGE (day)")
+    session.execute("CREATE TABLE early PARTITION OF visit FOR VALUES FROM (0) TO (10)")
+    visits = StreamTable(session, "visits", "SELECT count(*) FROM visit")
+    create_stream(session, "visit")
+    group = Group.create(session, on_schema_change="dynamic")
+
+    install_later_release(cluster)
+    visits.session = group.session = session = database.connect()
+    session.execute("CREATE TABLE late PARTITION OF visit DEFAULT; INSERT INTO visit VALUES (1), (20)")
+    session.execute(UPDATE)
+    visits.follow()
+    until(lambda: any(row.op == "SCHEMA" and row.new["rows_changed"] for row in group.read_all()))
+
+
+def test_an_update_is_refused_until_its_library_is_loaded(cluster, session, totals):
+    later = Installation.exported("TRICKLE_LATER").sharedir / "extension"
+    own = cluster.installation.sharedir / "extension"
+    control = (own / "trickle.control").read_text()
+    try:
+        for file in later.glob("trickle[.-]*"):
+            shutil.copy(file, own)
+        with raises("TK006", "Restart the server"):
+            session.execute(UPDATE)
+    finally:
+        (own / "trickle.control").write_text(control)
+    session.execute("DELETE FROM item WHERE id = 1")
+    totals.follow()
+
+
+def test_the_extension_can_be_dropped_under_another_library(cluster, database, totals):
+    install_later_release(cluster)
+    session = database.connect()
+    session.execute("DROP EXTENSION trickle CASCADE; DELETE FROM item")
+    assert session.rows("SELECT tgname FROM pg_trigger WHERE tgrelid = 'item'::regclass") == []
