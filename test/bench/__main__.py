@@ -18,6 +18,7 @@ from . import (
     immediate,
     latency,
     live,
+    machines,
     memory,
     old_transaction,
     output_deltas,
@@ -54,6 +55,7 @@ MODULES = (
     latency,
     live,
     control,
+    machines,
     steady,
 )
 BENCHMARKS = {module.__name__.split(".")[-1]: module for module in MODULES}
@@ -62,7 +64,7 @@ SETTINGS = {"shared_buffers": "2GB", "max_wal_size": "8GB"}
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(usage='make bench [ARGS="[15|18] [NAME...] [--scale X]"]', description=__doc__)
+    parser = argparse.ArgumentParser(usage='make bench [ARGS="[VERSION] [NAME...] [--scale X]"]', description=__doc__)
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; by default all but steady"
     )

@@ -42,13 +42,13 @@ def time_bare_commit(session: Session) -> float:
     return timed(insert, session, "bare")
 
 
-def time_until_visible(session: Session, source: str, stream_table: str) -> float:
-    read = f"SELECT sum(events) FROM {stream_table}"
-    before = session.value(read)
+def time_until_visible(session: Session, source: str, stream_table: str, reader: Session | None = None) -> float:
+    read = partial((reader or session).value, f"SELECT sum(events) FROM {stream_table}")
+    before = read()
     time.sleep(REST_SECONDS)
     start = time.perf_counter()
     insert(session, source)
-    while session.value(read) == before:
+    while read() == before:
         if time.perf_counter() - start > PATIENCE_SECONDS:
             raise TimeoutError("the stream table did not follow")
         time.sleep(POLL_SECONDS)
