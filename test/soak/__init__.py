@@ -1,0 +1,1 @@
+"""Every feature at once, for a long time, under DDL, restarts and kills."""
