@@ -3,7 +3,7 @@ PG_CONFIG ?= pg_config
 ROOT := $(patsubst %/,%,$(dir $(abspath $(lastword $(MAKEFILE_LIST)))))
 
 # These goals install what they need, so they must work before PostgreSQL is there.
-SCRIPT_GOALS = check demo bench fuzz lint sanitize soak
+SCRIPT_GOALS = check demo bench fuzz lint sanitize soak dist deb check-install
 
 ifneq ($(filter $(SCRIPT_GOALS),$(MAKECMDGOALS)),)
 .PHONY: $(SCRIPT_GOALS)
