@@ -1,37 +1,21 @@
 """The examples of a destination and of a codec build, pass their kits and work. The kits fail faulty ones."""
 
 import os
-import shutil
 import sqlite3
-import subprocess
 from contextlib import closing
 
 import pytest
 
 from conftest import LOGICAL
-from support import ROOT
 from support.checks import ITEMS, StreamTable, buffer_of, raises, set_capture
 from support.destinations import Destination
+from support.examples import build
 from support.outputs import Consumer, refresh_graph
 from support.streams import Group, brief, create_stream, exact_json
 from support.syncs import CHANGES, Sync, prepare
 from support.waiting import until
 
 SECRET = "a rather secret note"
-
-
-def build(cluster, folder, example, name, *change):
-    """Installs the example's module under this name, with one text in its source replaced by another."""
-    shutil.copytree(ROOT / "examples" / example, folder, dirs_exist_ok=True)
-    (source,) = folder.glob("*.c")
-    if change:
-        assert change[0] in source.read_text()
-        source.write_text(source.read_text().replace(*change))
-    settings = [f"PG_CONFIG={cluster.program('pg_config')}", f"TRICKLE_INCLUDE={ROOT / 'include'}", "with_llvm=no"]
-    subprocess.run(["make", "-s", "-C", folder, *settings], check=True, env=cluster.build_environment())
-    shutil.copy(source.with_suffix(".so"), cluster.pkglibdir / f"{name}.so")
-    for file in [*folder.glob("*.control"), *folder.glob("*.sql")]:
-        shutil.copy(file, cluster.installation.sharedir / "extension")
 
 
 def failures(session, kit, argument):
