@@ -37,7 +37,7 @@ const char *input_for(JsonbValue *value, Oid declared) {
     if (value->type == jbvString && !is_json)
         return pnstrdup(value->val.string.val, value->val.string.len);
     if (!type_is_array(type) || value->type != jbvBinary || !JsonContainerIsArray(value->val.binary.data))
-        return JsonbToCString(nullptr, &JsonbValueToJsonb(value)->root, 0);
+        return relay::json_text(value);
     pg::Vector<const char *> elements;
     for (uint32 i = 0; i < JsonContainerSize(value->val.binary.data); i++)
         elements.push_back(input_for(getIthJsonbValueFromContainer(value->val.binary.data, i), get_element_type(type)));

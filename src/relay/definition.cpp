@@ -17,10 +17,6 @@ namespace {
 
 using pg::Json;
 
-const char *json_text(Datum jsonb) {
-    return JsonbToCString(nullptr, &DatumGetJsonbP(jsonb)->root, 0);
-}
-
 const char *describe(const Stream &stream) {
     pg::Vector<Json> tables, groups;
     for (Oid table : stream.tables)

@@ -97,9 +97,8 @@ bool Delivery::pass_snapshot() {
                 change[Change::op] = op;
                 if (!translation.is_wanted || form_ == Form::Cells)
                     return translation.is_wanted;
-                const char *key = change[Change::key]
-                                      ? JsonbToCString(nullptr, &DatumGetJsonbP(change.get(Change::key))->root, 0)
-                                      : psprintf(INT64_FORMAT, row);
+                const char *key =
+                    change[Change::key] ? json_text(change.get(Change::key)) : psprintf(INT64_FORMAT, row);
                 change[Change::id] = id(psprintf("%s:%s", TextDatumGetCString(change.get(Change::relation)), key));
                 return accepts(translation, change);
             });

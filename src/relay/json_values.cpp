@@ -26,47 +26,6 @@ JsonbValue nest(std::span<const int> dimensions, std::span<JsonbValue> &rest) {
     return json_array(rows);
 }
 
-std::string_view stored_bytes(const JsonbValue &scalar) {
-    if (scalar.type == jbvNumeric)
-        return {reinterpret_cast<const char *>(scalar.val.numeric), VARSIZE_ANY(scalar.val.numeric)};
-    return scalar.type == jbvString ? std::string_view(scalar.val.string.val, scalar.val.string.len) : "";
-}
-
-JEntry stored_type(const JsonbValue &scalar) {
-    return scalar.type == jbvString    ? JENTRY_ISSTRING
-           : scalar.type == jbvNumeric ? JENTRY_ISNUMERIC
-           : scalar.type == jbvNull    ? JENTRY_ISNULL
-           : scalar.val.boolean        ? JENTRY_ISBOOL_TRUE
-                                       : JENTRY_ISBOOL_FALSE;
-}
-
-/// The bytes that JsonbValueToJsonb() would give, in a fraction of its time. Null unless the values are all scalars.
-Jsonb *flat_object(std::span<const JsonbPair> members) {
-    Size start = offsetof(Jsonb, root.children) + 2 * members.size() * sizeof(JEntry), room = start;
-    for (const JsonbPair &member : members) {
-        if (member.value.type > jbvBool)
-            return nullptr;
-        room += member.key.val.string.len + stored_bytes(member.value).size() + ALIGNOF_INT;
-    }
-    if (room > JENTRY_OFFLENMASK)
-        return nullptr;
-    char *bytes = static_cast<char *>(palloc(room));
-    auto *object = reinterpret_cast<Jsonb *>(bytes);
-    Size size = start;
-    for (Size i = 0; i < 2 * members.size(); i++) {
-        const JsonbValue &scalar = i < members.size() ? members[i].key : members[i - members.size()].value;
-        Size before = size;
-        while (scalar.type == jbvNumeric && size != INTALIGN(size))
-            bytes[size++] = 0;
-        size = std::ranges::copy(stored_bytes(scalar), bytes + size).out - bytes;
-        object->root.children[i] =
-            stored_type(scalar) | (i % JB_OFFSET_STRIDE == 0 ? JENTRY_HAS_OFF | (size - start) : size - before);
-    }
-    object->root.header = JB_FOBJECT | members.size();
-    SET_VARSIZE(object, size);
-    return object;
-}
-
 } // namespace
 
 void pin_output_settings() {
@@ -170,7 +129,7 @@ void JsonType::append_json(StringInfo out, Datum value) {
         return append_text(out, value);
     JsonbValue json = convert(value);
     if (json.type == jbvString)
-        append_json_string(out, stored_bytes(json));
+        append_json_string(out, content_of(json));
     else if (json.type == jbvNumeric)
         appendStringInfoString(out,
                                DatumGetCString(DirectFunctionCall1(numeric_out, NumericGetDatum(json.val.numeric))));
@@ -238,58 +197,6 @@ JsonbValue JsonType::convert_composite(Datum value) {
                                is_null ? JsonbValue{jbvNull} : of(field->atttypid)->convert(member)});
         }
     return sorted_json_object(members);
-}
-
-/// escape_json() takes a byte at a time, and most strings need nothing of it.
-void append_json_string(StringInfo out, std::string_view text) {
-    if (std::ranges::any_of(text, [](unsigned char byte) { return byte < ' ' || byte == '"' || byte == '\\'; }))
-        return escape_json(out, pnstrdup(text.data(), text.size()));
-    appendStringInfoCharMacro(out, '"');
-    pg::append(out, text);
-    appendStringInfoCharMacro(out, '"');
-}
-
-JsonbValue json_string(std::string_view text) {
-    return {jbvString, {.string = {static_cast<int>(text.size()), const_cast<char *>(text.data())}}};
-}
-
-JsonbValue json_tree(Datum jsonb) {
-    JsonbContainer *root = &DatumGetJsonbP(jsonb)->root;
-    JsonbValue value{}, *tree = &value;
-    if (JsonbExtractScalar(root, &value))
-        return value;
-    JsonbParseState *state = nullptr;
-    JsonbIterator *walk = JsonbIteratorInit(root);
-    while (JsonbIteratorToken token = JsonbIteratorNext(&walk, &value, false))
-        tree = pushJsonbValue(&state, token, token < WJB_BEGIN_ARRAY ? &value : nullptr);
-    return *tree;
-}
-
-JsonbValue json_array(std::span<JsonbValue> elements) {
-    return {jbvArray, {.array = {static_cast<int>(elements.size()), elements.data(), false}}};
-}
-
-JsonbValue json_object(std::span<JsonbPair> members) {
-    return {jbvObject, {.object = {static_cast<int>(members.size()), members.data()}}};
-}
-
-bool precedes_in_jsonb(std::string_view a, std::string_view b) {
-    return a.size() != b.size() ? a.size() < b.size() : a < b;
-}
-
-JsonbValue sorted_json_object(std::span<JsonbPair> members) {
-    std::ranges::sort(members, precedes_in_jsonb, [](const JsonbPair &member) {
-        return std::string_view(member.key.val.string.val, member.key.val.string.len);
-    });
-    return json_object(members);
-}
-
-Datum jsonb_datum(JsonbValue value) {
-    if (Jsonb *flat = value.type == jbvObject
-                          ? flat_object({value.val.object.pairs, static_cast<Size>(value.val.object.nPairs)})
-                          : nullptr)
-        return PointerGetDatum(flat);
-    return PointerGetDatum(JsonbValueToJsonb(&value));
 }
 
 } // namespace trickle::relay

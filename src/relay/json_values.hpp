@@ -2,11 +2,7 @@
 // call a user's cast.
 #pragma once
 
-#include "pg/values.hpp"
-
-extern "C" {
-#include "utils/jsonb.h"
-}
+#include "relay/jsonb.hpp"
 
 namespace trickle::relay {
 
@@ -56,17 +52,5 @@ class JsonType {
     FmgrInfo output_;
     JsonType *element_;
 };
-
-void append_json_string(StringInfo out, std::string_view text);
-
-JsonbValue json_string(std::string_view text);
-JsonbValue json_tree(Datum jsonb);
-JsonbValue json_array(std::span<JsonbValue> elements);
-/// The members must be in jsonb's order.
-JsonbValue json_object(std::span<JsonbPair> members);
-bool precedes_in_jsonb(std::string_view a, std::string_view b);
-/// Puts the members in that order first.
-JsonbValue sorted_json_object(std::span<JsonbPair> members);
-Datum jsonb_datum(JsonbValue value);
 
 } // namespace trickle::relay

@@ -72,7 +72,7 @@ bool Options::has_object(const char *key) const {
 }
 
 pg::Json Options::json(const char *key) const {
-    return {JsonbToCString(nullptr, &JsonbValueToJsonb(find(key))->root, 0)};
+    return {json_text(find(key))};
 }
 
 Options Options::without(const char *key) const {
