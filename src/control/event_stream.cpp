@@ -3,6 +3,7 @@
 #include "feed/source.hpp"
 #include "live/delivery.hpp"
 #include "live/signals.hpp"
+#include "relay/text.hpp"
 
 namespace trickle::control {
 
@@ -25,7 +26,7 @@ void take_on_settings(const live::Definition &definition, const relay::Options &
 }
 
 bool are_same(const live::Parameters &a, const live::Parameters &b) {
-    return std::ranges::equal(a, b, [](const char *x, const char *y) { return x && y ? strcmp(x, y) == 0 : x == y; });
+    return std::ranges::equal(a, b, relay::is_same_text);
 }
 
 /// The resume token to go on from, which is for what the access token pins and the URL asks for.

@@ -6,12 +6,9 @@
 #include "pg/fence.hpp"
 #include "pg/packing.hpp"
 #include "pg/roles.hpp"
+#include "relay/text.hpp"
 #include "scheduler/process.hpp"
 #include "table/compiled.hpp"
-
-extern "C" {
-#include "mb/pg_wchar.h"
-}
 
 namespace trickle::control {
 
@@ -60,15 +57,6 @@ int status_for(int code) {
     }
 }
 
-const char *from_client(std::string_view text) {
-    return pg_any_to_server(pnstrdup(text.data(), text.size()), static_cast<int>(text.size()), PG_UTF8);
-}
-
-std::string_view for_client(std::string_view text) {
-    const char *converted = pg_server_to_any(text.data(), static_cast<int>(text.size()), PG_UTF8);
-    return converted == text.data() ? text : converted;
-}
-
 /// What a client has sent, in a form that any database can store.
 const char *printable(std::string_view text) {
     constexpr std::size_t max_size = 200;
@@ -102,15 +90,15 @@ Response respond(const HttpCall &call) {
                 errhint("Get one from trickle.create_access_token()."));
     enlist_database();
     pg::become(token->role);
-    Request request{from_client(call.method),        from_client(call.path), from_client(call.argument),
-                    from_client(call.last_event_id), call.is_poll != 0,      *token};
+    Request request{relay::from_utf8(call.path), relay::from_utf8(call.argument), relay::from_utf8(call.last_event_id),
+                    call.is_poll != 0, *token};
     // The polls behind this one may be for other tables, and it is made again soon.
     if (call.is_poll != 0)
         set_config_option("lock_timeout", "5ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
     Response response = {};
     pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
                      [&] { response = route(request); });
-    response.body = for_client(response.body);
+    response.body = relay::to_utf8(response.body);
     return response;
 }
 
@@ -140,7 +128,8 @@ Response answer(const HttpCall &call) {
                                   {"message", pg::Json::string(error->message)},
                                   {"hint", pg::Json::string(error->hint)}})
                     .source};
-    pg::try_transaction([&] { response.body = pg::in_context(context, [&] { return for_client(response.body); }); });
+    pg::try_transaction(
+        [&] { response.body = pg::in_context(context, [&] { return relay::to_utf8(response.body); }); });
     return response;
 }
 

@@ -8,7 +8,6 @@ namespace trickle::control {
 
 /// Its strings are in the database's encoding.
 struct Request {
-    const char *method;
     const char *path;
     const char *argument;
     const char *last_event_id;

@@ -7,6 +7,7 @@
 #include "pg/queries.hpp"
 #include "pg/roles.hpp"
 #include "plan/purity.hpp"
+#include "relay/text.hpp"
 
 extern "C" {
 #include "utils/catcache.h"
@@ -46,19 +47,12 @@ void read_options(Definition &definition) {
         definition.repair_interval = time("repair_interval", 0);
 }
 
-Json string_array(const pg::Vector<const char *> &strings) {
-    pg::Vector<Json> items;
-    for (const char *string : strings)
-        items.push_back(Json::string(string));
-    return Json::array(items);
-}
-
 Query *describing_statement(const Definition &definition) {
     Datum description = Json::object({{"query", Json::string(definition.text)},
-                                      {"key", string_array(definition.key)},
+                                      {"key", relay::string_array(definition.key)},
                                       {"options", definition.options.json()},
-                                      {"settings", string_array(definition.settings)},
-                                      {"graph_elements", string_array(definition.graph_elements)}})
+                                      {"settings", relay::string_array(definition.settings)},
+                                      {"graph_elements", relay::string_array(definition.graph_elements)}})
                             .jsonb();
     Query *statement = pg::make_select();
     pg::add_output(statement, pg::node(makeConst(JSONBOID, -1, InvalidOid, -1, description, false, false)))->resname =

@@ -10,6 +10,7 @@
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "pg/snapshots.hpp"
+#include "relay/text.hpp"
 
 namespace trickle::live {
 
@@ -24,12 +25,8 @@ constexpr Microseconds look_period = 400 * core::millisecond;
 constexpr Microseconds poll_period = core::second, default_repair_interval = 300 * core::second;
 constexpr Microseconds max_backoff = 60 * core::second;
 
-bool is_same_text(const char *a, const char *b) {
-    return a && b ? strcmp(a, b) == 0 : a == b;
-}
-
 void set_problems(State &state, const char *polled_for, const char *error) {
-    if (is_same_text(state.polled_for, polled_for) && is_same_text(state.error, error))
+    if (relay::is_same_text(state.polled_for, polled_for) && relay::is_same_text(state.error, error))
         return;
     state.polled_for = polled_for;
     state.error = error;
@@ -134,7 +131,7 @@ bool Keeper::prepare(State &state) {
                    plan_->definition.fingerprint == plan->definition.fingerprint &&
                    plan_->definition.owner == plan->definition.owner &&
                    plan_->found_tables.size() == plan->found_tables.size() &&
-                   is_same_text(plan_->footprint.polled_for, plan->footprint.polled_for);
+                   relay::is_same_text(plan_->footprint.polled_for, plan->footprint.polled_for);
     if (plan_ && plan_->access != plan->access && plan_->found_tables.size() == plan->found_tables.size()) {
         queue_.enqueue_all(Requery::UncertainCoverage);
         queue_.each([](Entry &entry) { entry.is_replay_suspect = true; });
@@ -349,8 +346,8 @@ Keeper::Outcome Keeper::bring_up_to_date(Entry &entry, RequeryCounts &counts, pg
     }
 
     int64 last_head = result.head;
-    bool has_news =
-        error ? !is_same_text(result.error, error->message) : replace_rows(result, before, after) || result.error;
+    bool has_news = error ? !relay::is_same_text(result.error, error->message)
+                          : replace_rows(result, before, after) || result.error;
     // With no telling what has changed, a row that goes may be one that a policy's table has taken away.
     bool is_blind = done == Requery::UncertainCoverage || done == Requery::Repair;
     if (std::exchange(entry.is_replay_suspect, false) ||

@@ -3,6 +3,7 @@
 #include "pg/nodes.hpp"
 #include "pg/roles.hpp"
 #include "relay/json_values.hpp"
+#include "relay/text.hpp"
 
 namespace trickle::live {
 
@@ -12,12 +13,12 @@ namespace {
 constexpr Size max_parameter_bytes = 4096;
 
 [[noreturn]] void refuse_parameters(const Definition &definition) {
-    StringInfo types = makeStringInfo();
+    pg::Vector<const char *> types;
     for (Oid type : definition.parameter_types)
-        appendStringInfo(types, "%s%s", types->len > 0 ? ", " : "", format_type_be(type));
+        types.push_back(format_type_be(type));
     ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
             errmsg("live query \"%s\" takes %d parameters", definition.name, definition.parameter_types.size()),
-            errhint("Pass a JSON array of their values: [%s].", types->data));
+            errhint("Pass a JSON array of their values: [%s].", relay::listed(types.span())));
     pg_unreachable();
 }
 

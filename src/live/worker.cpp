@@ -5,6 +5,7 @@
 #include "pg/catalog.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
+#include "relay/text.hpp"
 
 namespace trickle::live {
 
@@ -37,7 +38,7 @@ void record_failure(const char *name, const ErrorData &error) {
     std::optional<State> state = pg::hold_extension() && pg::try_lock(pg::Lock::Live, lock_number(name), ExclusiveLock)
                                      ? find_state(name)
                                      : std::nullopt;
-    if (!state || (state->error && strcmp(state->error, error.message) == 0))
+    if (!state || relay::is_same_text(state->error, error.message))
         return;
     ereport(WARNING, errcode(error.sqlerrcode), errmsg("live query \"%s\" cannot go on: %s", name, error.message));
     state->error = error.message;

@@ -1,17 +1,12 @@
 #include "relay/options.hpp"
 
+#include "relay/text.hpp"
+
 namespace trickle::relay {
 
 namespace {
 
 constexpr Size max_size = Size{1024} * 1024;
-
-const char *listed(std::span<const char *const> words) {
-    StringInfo list = makeStringInfo();
-    for (const char *word : words)
-        appendStringInfo(list, "%s%s", list->len > 0 ? ", " : "", word);
-    return list->data;
-}
 
 const char *content(const JsonbValue &string) {
     return pnstrdup(string.val.string.val, string.val.string.len);

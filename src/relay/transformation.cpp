@@ -7,6 +7,7 @@
 #include "relay/group_code.hpp"
 #include "relay/handler_batch.hpp"
 #include "relay/quarantine.hpp"
+#include "relay/text.hpp"
 #include "relay/worker.hpp"
 
 #include <numeric>
@@ -167,8 +168,7 @@ bool advance_transformation(Standing &standing) {
 
 bool resolve_poison(Standing &standing, const char *change_id, Remedy remedy) {
     Group &group = standing.group;
-    if (remedy == Remedy::Replay ? !request_replay(group, change_id)
-                                 : !group.poison_change || strcmp(group.poison_change, change_id) != 0)
+    if (remedy == Remedy::Replay ? !request_replay(group, change_id) : !is_same_text(group.poison_change, change_id))
         return false;
     standing.require_sound();
     if (remedy == Remedy::Retry)

@@ -2,6 +2,7 @@
 
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
+#include "relay/text.hpp"
 #include "relay/transformation.hpp"
 
 namespace trickle::relay {
@@ -24,7 +25,7 @@ std::optional<Standing> take(feed::Consumer id) {
 
 /// For a failure that is no change's fault, and so is tried again. Null once it has passed.
 void record_error(Group &group, const char *error) {
-    if (group.poison_change || (group.error && error ? strcmp(group.error, error) == 0 : group.error == error))
+    if (group.poison_change || is_same_text(group.error, error))
         return;
     group.error = error;
     store_group(group);

@@ -13,6 +13,7 @@
 #include "relay/order.hpp"
 #include "relay/readers.hpp"
 #include "relay/retention.hpp"
+#include "relay/text.hpp"
 #include "relay/transformer.hpp"
 
 namespace trickle::relay {
@@ -66,7 +67,7 @@ ErrorData *with_stream(Oid view, bool needs_retain, Work work) {
 
 void record_error(const Stream &stream, const ErrorData &error) {
     Progress progress = get_progress(stream.view);
-    if (progress.error && strcmp(progress.error, error.message) == 0)
+    if (is_same_text(progress.error, error.message))
         return;
     ereport(WARNING, errcode(error.sqlerrcode), errmsg("stream \"%s\" cannot go on: %s", stream.name(), error.message));
     progress.error = error.message;

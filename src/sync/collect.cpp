@@ -1,4 +1,5 @@
 // Making a batch of a stream's changes.
+#include "relay/text.hpp"
 #include "sync/batch.hpp"
 
 #include "pg/fence.hpp"
@@ -162,7 +163,8 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
     if (!record.change_id.data) {
         resetStringInfo(scratch_);
         appendStringInfo(scratch_, INT64_FORMAT ":%s:%s", generation_.seed(), change.table->name,
-                         record.key.data ? from_utf8(view(record.key)) : psprintf(INT64_FORMAT, record.ordinal - 1));
+                         record.key.data ? relay::from_utf8(view(record.key))
+                                         : psprintf(INT64_FORMAT, record.ordinal - 1));
         record.change_id = store_.keep(scratch_->data);
     }
 

@@ -5,6 +5,7 @@
 #include "pg/json.hpp"
 #include "pg/types.hpp"
 #include "relay/control.hpp"
+#include "relay/text.hpp"
 #include "sync/renderer.hpp"
 
 namespace trickle::sync {
@@ -75,14 +76,14 @@ pg::NullableValue texts_of(const relay::Table &table, const relay::Cell *row) {
 
 PoisonRow PoisonRow::describe(const TrickleRecord &record, const relay::Table &table, const relay::Cell *row,
                               const char *error) {
-    PoisonRow described{from_utf8(view(record.change_id)), static_cast<TrickleOperation>(record.operation),
+    PoisonRow described{relay::from_utf8(view(record.change_id)), static_cast<TrickleOperation>(record.operation),
                         pstrdup(error)};
     auto with_row = [&](Json json) {
         described.changes =
             Json::array({Json::object({{"change_id", Json::string(described.change_id)},
                                        {"relation", Json::string(table.name)},
                                        {"op", Json::string(operation_names[record.operation])},
-                                       {"key", Json{record.key.data ? from_utf8(view(record.key)) : "null"}},
+                                       {"key", Json{record.key.data ? relay::from_utf8(view(record.key)) : "null"}},
                                        {record.operation == TRICKLE_DELETE ? "old" : "new", json}})})
                 .jsonb();
     };

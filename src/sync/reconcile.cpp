@@ -11,6 +11,7 @@
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
 #include "relay/delivery.hpp"
+#include "relay/text.hpp"
 #include "relay/worker.hpp"
 #include "sync/ledger.hpp"
 #include "sync/mapper.hpp"
@@ -228,7 +229,7 @@ int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument
             Mapping &mapping = *mappings_[static_cast<int>(record.target)];
             report(argument,
                    {mapping.target().source,
-                    line->source ? from_utf8(view(record.key)) : mapping.renderer().key_of_id(view(record.id)),
+                    line->source ? relay::from_utf8(view(record.key)) : mapping.renderer().key_of_id(view(record.id)),
                     problem});
         }
         return line.has_value();

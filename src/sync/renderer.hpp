@@ -12,10 +12,6 @@ inline std::string_view view(TrickleText text) {
     return {text.data, text.size};
 }
 
-/// Between the database's encoding and the destinations'. These may return their argument.
-std::string_view to_utf8(std::string_view text);
-const char *from_utf8(std::string_view text);
-
 /// Where the texts of records are kept.
 class TextStore {
   public:

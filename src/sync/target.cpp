@@ -1,17 +1,12 @@
 #include "sync/target.hpp"
 
+#include "relay/text.hpp"
+
 namespace trickle::sync {
 
 namespace {
 
 using pg::Json;
-
-Json strings(const pg::Vector<const char *> &items) {
-    pg::Vector<Json> all;
-    for (const char *item : items)
-        all.push_back(Json::string(item));
-    return Json::array(all);
-}
 
 Json hex(uint64 number) {
     return Json::string(psprintf("%016llx", static_cast<unsigned long long>(number)));
@@ -67,9 +62,9 @@ Datum Targets::datum() const {
                                           {"source", Json::string(target.source)},
                                           {"name", Json::string(target.name)},
                                           {"is_named", Json::boolean(target.is_named)},
-                                          {"columns", strings(target.columns)},
-                                          {"types", strings(target.types)},
-                                          {"key", target.is_keyed ? strings(key) : Json{"null"}},
+                                          {"columns", relay::string_array(target.columns)},
+                                          {"types", relay::string_array(target.types)},
+                                          {"key", target.is_keyed ? relay::string_array(key) : Json{"null"}},
                                           {"key_may_be_null", Json::boolean(target.key_may_be_null)},
                                           {"fingerprint", hex(target.fingerprint)},
                                           {"keeper", Json::number(target.keeper)},

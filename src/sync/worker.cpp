@@ -3,6 +3,7 @@
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
+#include "relay/text.hpp"
 #include "scheduler/service.hpp"
 #include "sync/pipeline.hpp"
 #include "sync/swap.hpp"
@@ -136,7 +137,7 @@ void Worker::note_failure(const ErrorData *error) {
         relay::Group &group = found->group();
         if (code == pg::destination_refused)
             found->stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
-        else if (!group.error || strcmp(group.error, error->message) != 0)
+        else if (!relay::is_same_text(group.error, error->message))
             ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
         group.error = error->message;
         found->failure_count++;
