@@ -44,7 +44,7 @@ void check_scope(const relay::Options &scope) {
         relay::Options::refuse("parameters", "Give an array, and name the live query too.");
     if (scope.has("settings") && !scope.has_object("settings"))
         relay::Options::refuse("settings", "Give an object, as in {\"app.tenant\": \"acme\"}.");
-    relay::Options settings = scope.object("settings").value_or(relay::Options::none());
+    relay::Options settings = scope.object("settings");
     std::optional<live::Definition> query;
     if (const char *name = scope.string("live_query"))
         query = live::get_definition(name);

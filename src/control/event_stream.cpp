@@ -17,7 +17,7 @@ namespace {
 
 /// Until the transaction ends.
 void take_on_settings(const live::Definition &definition, const relay::Options &scope) {
-    relay::Options settings = scope.object("settings").value_or(relay::Options::none());
+    relay::Options settings = scope.object("settings");
     for (const char *name : settings.keys())
         if (pg::is_custom_setting(name) || std::ranges::any_of(definition.scope_settings, [&](const char *own) {
                 return pg_strcasecmp(own, name) == 0;

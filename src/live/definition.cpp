@@ -106,7 +106,7 @@ Definition definition_in(Oid function) {
                           .query = statements[1],
                           .text = description.string("query"),
                           .key = description.strings("key"),
-                          .options = description.object("options").value_or(relay::Options::none()),
+                          .options = description.object("options"),
                           .settings = description.strings("settings"),
                           .graph_elements = description.strings("graph_elements")};
     definition.parameter_types.append(std::span(form.proargtypes.values, form.pronargs));

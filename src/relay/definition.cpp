@@ -98,11 +98,11 @@ void adopt_view(Oid view) {
         Group group{.stream = view,
                     .name = each.string("name"),
                     .start = static_cast<Start>(each.keyword("start", start_names)),
-                    .options = each.object("options").value_or(Options::none()),
+                    .options = each.object("options"),
                     .handler = each.string("handler"),
                     .search_path = each.string("search_path"),
                     .reader = each.string("reader"),
-                    .reader_options = each.object("reader_options").value_or(Options::none())};
+                    .reader_options = each.object("reader_options")};
         if (group.name == nullptr || group.search_path == nullptr)
             Options::refuse("groups", "Restore the view as it was dumped.");
         add_group(group);

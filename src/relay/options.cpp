@@ -125,11 +125,11 @@ bool Options::flag(const char *key) const {
     return keyword(key, words) == 1;
 }
 
-std::optional<Options> Options::object(const char *key) const {
+Options Options::object(const char *key) const {
     JsonbValue *value = find(key);
     if (value && !is_object(value))
         refuse(key, "Give an object with a member for each table.");
-    return value ? std::optional(Options(PointerGetDatum(JsonbValueToJsonb(value)))) : std::nullopt;
+    return value ? Options(PointerGetDatum(JsonbValueToJsonb(value))) : none();
 }
 
 pg::Vector<JsonbValue *> Options::elements(const char *key, const char *hint) const {

@@ -26,13 +26,14 @@ class Options {
     pg::Json json() const { return {json_text(datum())}; }
     Options without(const char *key) const;
 
-    // These raise if the value is of another kind. For an absent one they give null, the first keyword, or `otherwise`.
+    // These raise if the value is of another kind. For an absent one they give null, the first keyword,
+    // `otherwise`, or something empty.
     const char *string(const char *key) const;
     int keyword(const char *key, std::span<const char *const> keywords) const;
     int integer(const char *key, int otherwise) const;
     int milliseconds(const char *key, int otherwise, int max_hours = 1) const;
     bool flag(const char *key) const;
-    std::optional<Options> object(const char *key) const;
+    Options object(const char *key) const;
     pg::Vector<const char *> strings(const char *key) const;
     pg::Vector<Options> objects(const char *key) const;
     /// A string's content, or the JSON text of anything else.

@@ -83,22 +83,22 @@ Selection Selection::parse(const Options &options, const Shape &shape) {
     if (selection.choices_.empty() && !selection.wants_others_)
         Options::refuse("tables", "Name at least one, or leave the option out to get all.");
 
-    std::optional<Options> columns = options.object("columns"), keys = options.object("keys");
-    for (const char *name : columns ? columns->keys() : pg::Vector<const char *>()) {
+    Options columns = options.object("columns"), keys = options.object("keys");
+    for (const char *name : columns.keys()) {
         const Table &table = table_named(name, shape);
         Bitmapset *wanted = nullptr;
-        for (const char *column : columns->strings(name))
+        for (const char *column : columns.strings(name))
             wanted = bms_add_member(wanted, column_named(column, table).number);
         selection.choice_to_change(table).columns = wanted;
     }
-    for (const char *name : keys ? keys->keys() : pg::Vector<const char *>()) {
+    for (const char *name : keys.keys()) {
         const Table &table = table_named(name, shape);
         if (table.key.empty())
             Options::refuse("keys", psprintf("Table %s has no key to select by.", table.name));
         Choice &choice = selection.choice_to_change(table);
         for (AttrNumber column : table.key)
             choice.key_columns = bms_add_member(choice.key_columns, column);
-        for (const Options &key : keys->objects(name))
+        for (const Options &key : keys.objects(name))
             choice.keys.push_back(parse_key(key, table, choice.key_columns));
         std::ranges::sort(choice.keys, is_before);
     }

@@ -48,7 +48,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
     Oid stream = arguments.stream(0);
     require_stream_owner(stream);
     alter_stream(stream, arguments.has(1) ? std::optional(tables_argument(arguments, 1)) : std::nullopt,
-                 arguments.has(2) ? arguments.options(2, stream_options) : Options::none());
+                 arguments.options_or_none(2, stream_options));
     PG_RETURN_VOID();
 }
 

@@ -33,10 +33,6 @@ Generation own_sync(const Arguments &arguments, bool operator_will_do = false) {
     return *live;
 }
 
-relay::Options options_or_none(const Arguments &arguments, int number, std::span<const char *const> known) {
-    return arguments.has(number) ? arguments.options(number, known) : relay::Options::none();
-}
-
 /// Returns whether the generation has that change in a state to which the remedy applies.
 bool apply_remedy(Generation generation, const char *change_id, Remedy remedy) {
     using State = Poison::State;
@@ -83,7 +79,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_sync) {
     Arguments arguments(fcinfo);
     Generation live = own_sync(arguments, !arguments.has(1));
     pg::act_for(live.owner(), [&] {
-        alter_sync(live.definition.name, options_or_none(arguments, 1, all_options), arguments.is_paused(2));
+        alter_sync(live.definition.name, arguments.options_or_none(1, all_options), arguments.is_paused(2));
     });
     PG_RETURN_VOID();
 }
@@ -92,7 +88,7 @@ TRICKLE_SQL_FUNCTION(trickle_rebuild_sync) {
     table::require_writable("rebuild_sync()");
     pg::audit(fcinfo);
     Arguments arguments(fcinfo);
-    rebuild_sync(own_sync(arguments).definition.name, options_or_none(arguments, 1, stored_options));
+    rebuild_sync(own_sync(arguments).definition.name, arguments.options_or_none(1, stored_options));
     PG_RETURN_VOID();
 }
 

@@ -32,8 +32,7 @@ pg::NullableValue time_or_null(TimestampTz time) {
 Definition Definition::of(const relay::Group &group) {
     const relay::Options &stored = group.reader_options;
     const char *name = stored.string("name"), *server = stored.string("server");
-    return {name ? name : group.name, server ? server : "", stored.flag("is_staged"),
-            stored.object("options").value_or(relay::Options::none())};
+    return {name ? name : group.name, server ? server : "", stored.flag("is_staged"), stored.object("options")};
 }
 
 relay::Options Definition::stored() const {

@@ -118,8 +118,7 @@ void change_mapping(Generation &generation, const Options &options) {
         refuse_mapping("The destination has rows that were mapped the old way.",
                        "Call trickle.rebuild_sync(), or add \"migrate\": true to leave those rows as they are.");
     if (!has_same_places(mapped.targets, generation.targets()) || mapped.options.has("tables") != old.has("tables") ||
-        strcmp(Settings(mapped.options).by_table("key").json().source, Settings(old).by_table("key").json().source) !=
-            0 ||
+        strcmp(mapped.options.object("key").json().source, old.object("key").json().source) != 0 ||
         Settings(mapped.options).format != Settings(old).format)
         refuse_mapping("A migration keeps the tables, their targets and keys, and the format.",
                        "Call trickle.rebuild_sync().");

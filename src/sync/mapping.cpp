@@ -38,7 +38,7 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs
         if (!SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(column.type)))
             ereport(ERROR, errcode(pg::mapping_changed),
                     errmsg("the type that column \"%s\" of table %s had is gone", column.name, table.name));
-    Options keys = settings.by_table("key");
+    Options keys = settings.options.object("key");
     std::optional<Key> key = keys.has(table.name) ? named_key(table, keys.strings(table.name)) : default_key(table);
     if (!key && needs_key)
         ereport(
@@ -62,8 +62,8 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs
 }
 
 void Mapping::choose_outputs(const Settings &settings, const relay::Table &table) {
-    Options columns = settings.by_table("columns");
-    if (const char *query = settings.by_table("transform").string(table.name)) {
+    Options columns = settings.options.object("columns");
+    if (const char *query = settings.options.object("transform").string(table.name)) {
         if (columns.has(table.name))
             Options::refuse("columns", "A table with a transform has the columns that it returns.");
         transform_ = pg::make<Transform>(query, table);
@@ -83,7 +83,7 @@ void Mapping::choose_outputs(const Settings &settings, const relay::Table &table
 }
 
 void Mapping::describe(const Settings &settings, const relay::Table &table) {
-    const char *name = settings.by_table("targets").string(table.name);
+    const char *name = settings.options.object("targets").string(table.name);
     if (name && (*name == '\0' || strlen(name) > max_name_size))
         Options::refuse("targets", "A name has 1 to 200 bytes.");
     target_.is_named = name != nullptr;

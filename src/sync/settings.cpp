@@ -32,7 +32,7 @@ Options with(const Options &options, const char *key, const Json &value) {
 Options by_full_name(const Options &options, const char *option, const relay::Shape &shape) {
     if (!options.has_object(option) && shape.tables.size() == 1)
         return with(Options::none(), shape.tables[0].name, options.json(option));
-    Options given = options.object(option).value_or(Options::none()), full = Options::none();
+    Options given = options.object(option), full = Options::none();
     for (const char *name : given.keys())
         if (given.has(name))
             full = with(full, relay::table_named(name, shape).name, given.json(name));

@@ -25,11 +25,6 @@ struct Settings {
 
     /// Raises unless they are sound.
     explicit Settings(const relay::Options &options);
-
-    /// The object in which an option has a value for each table.
-    relay::Options by_table(const char *option) const {
-        return options.object(option).value_or(relay::Options::none());
-    }
 };
 
 /// Options as they are stored: tables have their full names, and a value for a sync's only table is under its name.
