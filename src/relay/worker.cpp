@@ -24,10 +24,9 @@ constexpr scheduler::Service relay("relay");
 constexpr core::Microseconds retention_period = core::second;
 constexpr core::Microseconds readers_patience = 2 * core::second;
 
-struct Summons {
-    bool relay = false;
-    bool transformer = false;
-} at_commit;
+/// In the transaction's memory.
+pg::Vector<scheduler::Service> due_at_commit;
+
 /// Connecting applies the superuser's own settings, which are not everyone's.
 int server_cap = 0;
 bool is_cap_overridden = false;
@@ -171,11 +170,11 @@ scheduler::Service::Round do_round() {
 }
 
 void on_transaction(XactEvent event, void *) {
-    Summons due = event == XACT_EVENT_PRE_COMMIT ? Summons{} : std::exchange(at_commit, {});
-    if (event == XACT_EVENT_COMMIT && due.relay)
-        relay.summon();
-    if (event == XACT_EVENT_COMMIT && due.transformer)
-        transformer.summon();
+    if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
+        return;
+    for (const scheduler::Service &service : std::exchange(due_at_commit, {}))
+        if (event == XACT_EVENT_COMMIT)
+            service.summon();
 }
 
 } // namespace
@@ -199,8 +198,15 @@ void require_relay() {
                 errhint("Add trickle to shared_preload_libraries, and restart the server."));
 }
 
+void summon_at_commit(const scheduler::Service &service) {
+    if (scheduler::shared)
+        pg::in_context(TopTransactionContext, [&] { due_at_commit.push_back(service); });
+}
+
 void summon_relay_at_commit(bool with_transformer) {
-    at_commit = {true, at_commit.transformer || with_transformer};
+    summon_at_commit(relay);
+    if (with_transformer)
+        summon_at_commit(transformer);
 }
 
 void await_relay() {

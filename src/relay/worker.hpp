@@ -1,8 +1,7 @@
 // The relay: the process that puts the transactions of a database's streams in order.
 #pragma once
 
-#include "core/schedule.hpp"
-#include "pg/server.hpp"
+#include "scheduler/service.hpp"
 
 namespace trickle::relay {
 
@@ -10,6 +9,7 @@ void install();
 
 /// Raises unless this server can run one.
 void require_relay();
+void summon_at_commit(const scheduler::Service &service);
 void summon_relay_at_commit(bool with_transformer = false);
 
 /// Gives it a moment to order what has been committed so far.

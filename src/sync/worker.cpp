@@ -4,6 +4,7 @@
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "relay/text.hpp"
+#include "relay/worker.hpp"
 #include "scheduler/service.hpp"
 #include "sync/pipeline.hpp"
 #include "sync/swap.hpp"
@@ -19,8 +20,6 @@ constexpr core::Microseconds longest_round = core::second;
 /// With nothing to write, it looks this often whether the destination still has what it had.
 constexpr core::Microseconds check_period = 2 * core::second;
 constexpr core::Microseconds shortest_backoff = 100 * core::millisecond, longest_backoff = 10 * core::second;
-
-pg::Vector<feed::Consumer> due_at_commit;
 
 /// Only memory of its own outlasts a round.
 class Worker {
@@ -164,14 +163,6 @@ scheduler::Service::Round Worker::do_round() {
     return {};
 }
 
-void on_transaction(XactEvent event, void *) {
-    if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
-        return;
-    for (feed::Consumer id : std::exchange(due_at_commit, {}))
-        if (event == XACT_EVENT_COMMIT)
-            scheduler::Service(role, id).summon();
-}
-
 } // namespace
 
 void install() {
@@ -191,13 +182,10 @@ void install() {
                               remove_poisons(id);
                           },
                       .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); }};
-    if (process_shared_preload_libraries_in_progress)
-        RegisterXactCallback(on_transaction, nullptr);
 }
 
 void summon_at_commit(feed::Consumer generation) {
-    if (scheduler::shared)
-        pg::in_context(TopTransactionContext, [&] { due_at_commit.intern(generation); });
+    relay::summon_at_commit(scheduler::Service(role, generation));
 }
 
 const char *reason_for_no_worker(feed::Consumer generation) {
