@@ -1,7 +1,6 @@
 #include "live/parameters.hpp"
 
 #include "pg/nodes.hpp"
-#include "pg/roles.hpp"
 #include "relay/json_values.hpp"
 #include "relay/text.hpp"
 
@@ -52,14 +51,6 @@ Const *parse_constant(const char *text, Oid type) {
     return makeConst(type, -1, get_typcollation(type), get_typlen(type), value, text == nullptr, get_typbyval(type));
 }
 
-template <class Work>
-void with_output_settings(Work work) {
-    pg::run_as(GetUserId(), [&] {
-        relay::pin_output_settings();
-        work();
-    });
-}
-
 } // namespace
 
 Parameters read_parameters(const Definition &definition, Datum array) {
@@ -75,7 +66,7 @@ Parameters read_parameters(const Definition &definition, Datum array) {
 
     Parameters parameters;
     Size size = 0;
-    with_output_settings([&] {
+    relay::run_with_output_settings(GetUserId(), [&] {
         for (const Const *value : values) {
             Oid output;
             bool is_varlena;
@@ -92,7 +83,7 @@ Query *with_parameters(const Definition &definition, const Parameters &parameter
     if (parameters.size() != definition.parameter_types.size())
         refuse_parameters(definition);
     pg::Vector<const Const *> values;
-    with_output_settings([&] {
+    relay::run_with_output_settings(GetUserId(), [&] {
         for (const char *text : parameters)
             values.push_back(parse_constant(text, definition.parameter_types[values.size()]));
     });

@@ -116,8 +116,7 @@ Rows fetch_rows(const Definition &definition, const Scope &scope, const Query *q
 
     Rows rows;
     size = 0;
-    pg::run_as(scope.role, [&] {
-        relay::pin_output_settings();
+    relay::run_with_output_settings(scope.role, [&] {
         for (const NullableDatum *values : fetched)
             require_within(size += std::ssize(rows.push_back(writer.write(values)).data), quota, definition);
     });

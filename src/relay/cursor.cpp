@@ -3,7 +3,6 @@
 #include "feed/pending.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
-#include "pg/roles.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
 #include "relay/hints.hpp"
@@ -49,10 +48,8 @@ void refuse_position(const Standing &standing, int64 position, const char *probl
 
 void resolve_selection(const Stream &stream, Standing &standing) {
     Shape shape = present_shape(stream);
-    pg::run_as(GetUserId(), [&] {
-        pg::set_locally("search_path", standing.group.search_path);
-        standing.selection = Selection::parse(standing.group.options, shape);
-    });
+    run_with_path(GetUserId(), standing.group.search_path,
+                  [&] { standing.selection = Selection::parse(standing.group.options, shape); });
     standing.selection.store(standing.group.id);
 }
 

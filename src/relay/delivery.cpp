@@ -220,8 +220,7 @@ Delivered deliver(const Standing &standing, Place after, bool may_call, Sink sin
     Delivered delivered;
     bool is_kept = true;
     MemoryContext context = pg::make_context("trickle delivery");
-    pg::run_as(pg::owner_of(standing.group.stream), [&] {
-        pin_output_settings();
+    run_with_output_settings(pg::owner_of(standing.group.stream), [&] {
         pg::in_context(context, [&] {
             Delivery delivery(standing, std::max(after, cursor_of(standing)), may_call, sink);
             is_kept = delivery.run();

@@ -2,7 +2,6 @@
 
 #include "feed/followers.hpp"
 #include "pg/locks.hpp"
-#include "pg/roles.hpp"
 #include "relay/control.hpp"
 #include "relay/readers.hpp"
 

@@ -1,6 +1,7 @@
 // What a group is, and where it stands. Each struct is a row of a control table, which explains the fields.
 #pragma once
 
+#include "pg/roles.hpp"
 #include "relay/selection.hpp"
 
 namespace trickle::relay {
@@ -33,6 +34,15 @@ struct Group {
     /// As in `group "a" of stream "b"`.
     const char *description() const;
 };
+
+/// For a search path that a group keeps.
+template <class Work>
+void run_with_path(Oid role, const char *search_path, Work work) {
+    pg::run_as(role, [&] {
+        pg::set_locally("search_path", search_path);
+        work();
+    });
+}
 
 std::optional<Group> find_group(feed::Consumer id, Snapshot snapshot = nullptr);
 std::optional<Group> find_group(Oid stream, const char *name);

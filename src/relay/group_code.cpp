@@ -6,17 +6,9 @@ namespace trickle::relay {
 
 namespace {
 
-template <class Work>
-void run_as_stream_owner(const Group &group, Work work) {
-    pg::run_as(pg::owner_of(group.stream), [&] {
-        pg::set_locally("search_path", group.search_path);
-        work();
-    });
-}
-
 Oid look_up(const Group &group, const char *name) {
     Oid function = InvalidOid;
-    run_as_stream_owner(group, [&] {
+    run_with_path(pg::owner_of(group.stream), group.search_path, [&] {
         const char *signature = std::string_view(name).ends_with(')') ? name : psprintf("%s(pg_catalog.jsonb)", name);
         function = DatumGetObjectId(DirectFunctionCall1(regprocedurein, CStringGetDatum(signature)));
     });
@@ -60,7 +52,7 @@ Oid find_group_function(const Group &group, const char *name) {
 
 pg::NullableValue call_group_function(const Group &group, Oid function, Datum argument) {
     pg::NullableValue result;
-    run_as_stream_owner(group, [&] {
+    run_with_path(pg::owner_of(group.stream), group.search_path, [&] {
         // Any later, deferred triggers would run as whoever commits.
         if (group.handler)
             AfterTriggerSetState(makeNode(ConstraintsSetStmt));

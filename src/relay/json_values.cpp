@@ -1,7 +1,5 @@
 #include "relay/json_values.hpp"
 
-#include "pg/settings.hpp"
-
 extern "C" {
 #include "utils/datetime.h"
 #include "utils/json.h"

@@ -2,12 +2,21 @@
 // call a user's cast.
 #pragma once
 
+#include "pg/roles.hpp"
 #include "relay/jsonb.hpp"
 
 namespace trickle::relay {
 
 /// Until the enclosing run_as() ends, types are printed the same whatever the session has set.
 void pin_output_settings();
+
+template <class Work>
+void run_with_output_settings(Oid role, Work work) {
+    pg::run_as(role, [&] {
+        pin_output_settings();
+        work();
+    });
+}
 
 /// How the values of one type become JSON.
 class JsonType {

@@ -2,7 +2,6 @@
 
 #include "core/hash.hpp"
 #include "pg/nodes.hpp"
-#include "pg/roles.hpp"
 #include "relay/control.hpp"
 #include "relay/json_values.hpp"
 
@@ -30,10 +29,7 @@ Jsonb *parse_key(const Options &key, const Table &table, const Bitmapset *column
         get_atttypetypmodcoll(table.root, column.number, &type, &modifier, &collation);
         getTypeInputInfo(type, &input, &parameter);
         Datum value = OidInputFunctionCall(input, pstrdup(text), parameter, modifier);
-        pg::run_as(GetUserId(), [&] {
-            pin_output_settings();
-            values.push_back(JsonType::of(type)->convert(value));
-        });
+        run_with_output_settings(GetUserId(), [&] { values.push_back(JsonType::of(type)->convert(value)); });
     }
     return DatumGetJsonbP(jsonb_datum(json_array(values)));
 }

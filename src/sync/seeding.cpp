@@ -1,7 +1,6 @@
 #include "sync/seeding.hpp"
 
 #include "pg/process.hpp"
-#include "pg/roles.hpp"
 #include "relay/arguments.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
@@ -53,14 +52,6 @@ void require_own_targets(const Plan &plan, const Targets &targets, const Endpoin
                 require_apart(target, taken.all.span(), other->definition.name);
 }
 
-template <class Work>
-void run_as_owner(const Plan &plan, Work work) {
-    pg::run_as(plan.owner, [&] {
-        pg::set_locally("search_path", plan.search_path);
-        work();
-    });
-}
-
 } // namespace
 
 Plan plan_like(const Generation &generation, const Options &options) {
@@ -74,7 +65,7 @@ Plan plan_like(const Generation &generation, const Options &options) {
 Mapped map_plan(const Plan &plan, const relay::Shape &whole) {
     Endpoint endpoint = Endpoint::of(plan.server, plan.owner);
     Mapped mapped{plan.definition.options};
-    run_as_owner(plan, [&] {
+    relay::run_with_path(plan.owner, plan.search_path, [&] {
         relay::require_reader(plan.stream);
         relay::Shape shape = relay::Selection::parse(group_options(mapped.options), whole).applied_to(whole);
         if (shape.tables.empty())
@@ -108,7 +99,7 @@ void add_generation(const Plan &plan, const Generation *after) {
                        .reader = reader_name,
                        .reader_options = definition.stored()};
     relay::reserve_name(group, false);
-    run_as_owner(plan, [&] { group.id = relay::create_group(group); });
+    relay::run_with_path(plan.owner, plan.search_path, [&] { group.id = relay::create_group(group); });
 
     Generation generation = Generation::of(relay::Standing::of(group));
     generation.number = std::max(after ? after->number + 1 : 0, pg::now() / core::millisecond);
