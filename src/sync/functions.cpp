@@ -38,15 +38,13 @@ bool apply_remedy(Generation generation, const char *change_id, Remedy remedy) {
     using State = Poison::State;
     pg::Vector<Poison> named = poisons_named(generation.id(), change_id);
     named.keep_if([&](const Poison &poison) { return (poison.state == State::Pausing) == (remedy != Remedy::Replay); });
-    for (Poison &poison : named) {
+    for (const Poison &poison : named) {
         // A record that is superseded has nothing left to write. It stays for as long as it could come again.
         bool is_spent = poison.state == State::Superseded;
-        if (remedy == Remedy::Retry ||
-            (is_spent && !generation.is_in_snapshot() && poison.place.position <= generation.standing.position()))
+        if (remedy == Remedy::Retry || (is_spent && generation.has_passed(poison.place.position)))
             remove_poison(generation.id(), poison.place);
         else if (!is_spent)
-            store_poison(generation.id(),
-                         (poison.state = remedy == Remedy::Replay ? State::Due : State::Quarantined, poison));
+            store_poison(generation.id(), poison.in(remedy == Remedy::Replay ? State::Due : State::Quarantined));
     }
     if (!named.empty() && remedy != Remedy::Replay) {
         generation.group().poison_change = generation.group().error = nullptr;

@@ -164,8 +164,7 @@ void Generation::stop(Halt why, const char *reason, int64 position) {
     halt = why;
     halt_reason = reason;
     halt_position = position;
-    failure_count = 0;
-    group().error = nullptr;
+    forget_failures();
     store();
 }
 

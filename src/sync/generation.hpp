@@ -1,6 +1,7 @@
 // One copy of a sync's tables at its destination: the live one, or the one that a rebuild is making.
 #pragma once
 
+#include "pg/catalog.hpp"
 #include "relay/readers.hpp"
 #include "sync/link.hpp"
 #include "sync/mapping.hpp"
@@ -48,6 +49,8 @@ struct Generation {
     static Generation of(const relay::Standing &standing);
     static std::optional<Generation> find(feed::Consumer id);
     static std::optional<Generation> find(const char *name, bool is_staged);
+    /// For a worker, whose transactions do not hold the extension yet. Empty also if that is gone.
+    static std::optional<Generation> hold(feed::Consumer id) { return pg::hold_extension() ? find(id) : std::nullopt; }
     /// Takes its lock, and returns it as it is then.
     Generation locked() const { return of(relay::Standing::of(relay::lock_group(group()))); }
     /// With its group.
@@ -61,6 +64,8 @@ struct Generation {
     Settings settings() const { return Settings(definition.options); }
     Targets targets() const { return Targets::from(stored_targets); }
     bool is_in_snapshot() const { return standing.checkpoint.snapshot != 0; }
+    /// Whether the destination has all of the transaction at this position.
+    bool has_passed(int64 position) const { return !is_in_snapshot() && position <= standing.position(); }
     int64 seed() const { return standing.checkpoint.snapshot_epoch; }
 
     /// The tables that it takes, as they are now.
@@ -76,6 +81,10 @@ struct Generation {
     void require_not_suspended() const;
     bool can_run() const;
     relay::Status status() const;
+    void forget_failures() {
+        failure_count = 0;
+        group().error = nullptr;
+    }
     void stop(Halt why, const char *reason, int64 position = 0);
 };
 

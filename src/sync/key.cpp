@@ -75,7 +75,8 @@ std::optional<Key> default_key(const relay::Table &table) {
     for (AttrNumber number : table.key)
         key.columns.push_back(index_of(table, table.find_column(number)));
     find_keeper(key, indexed_keys(table));
-    return key.may_be_null = false, key;
+    key.may_be_null = false;
+    return key;
 }
 
 Key named_key(const relay::Table &table, const pg::Vector<const char *> &names) {

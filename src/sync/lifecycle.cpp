@@ -159,8 +159,8 @@ void resume(Generation &generation) {
         if (poison.state == Poison::State::Pausing)
             remove_poison(generation.id(), poison.place);
     group.is_paused = false;
-    group.poison_change = group.error = nullptr;
-    generation.failure_count = 0;
+    group.poison_change = nullptr;
+    generation.forget_failures();
 }
 
 } // namespace

@@ -73,7 +73,7 @@ void Pump::store_poisons(const Batch &batch) const {
     }
     for (RecordPlace place : batch.superseded)
         if (std::optional<Poison> old = find_poison(session_.id, place))
-            store_poison(session_.id, (old->state = Poison::State::Superseded, *old));
+            store_poison(session_.id, old->in(Poison::State::Superseded));
 }
 
 Pumped Pump::stop_at(const Batch &batch) {
@@ -148,8 +148,7 @@ void Pump::acknowledge(const Batch &batch) {
         if (generation.written_version != session_.bookmark.version)
             generation.written_at = GetCurrentTimestamp();
         generation.written_version = session_.bookmark.version;
-        generation.failure_count = 0;
-        generation.group().error = nullptr;
+        generation.forget_failures();
         generation.store();
     });
 }

@@ -33,6 +33,8 @@ struct Poison {
     Oid table;
     uint64 row_hash;
     uint64 name_hash;
+
+    Poison in(State other) const { return {place, other, table, row_hash, name_hash}; }
 };
 
 /// A row of the table `poison_row`.

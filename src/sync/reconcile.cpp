@@ -13,9 +13,9 @@
 #include "relay/delivery.hpp"
 #include "relay/text.hpp"
 #include "relay/worker.hpp"
+#include "sync/batch.hpp"
 #include "sync/ledger.hpp"
 #include "sync/mapper.hpp"
-#include "sync/batch.hpp"
 
 namespace trickle::sync {
 
@@ -147,9 +147,10 @@ void Reconciler::read_backlog() {
     Mapper mapper(generation_);
     auto take = [&](const relay::Change &change) {
         if (!change.old_cells && !change.new_cells) {
-            if (pg::payload(change.get(relay::Change::op)) == "TRUNCATE" && mapper.targets().find(change.table->root))
-                is_truncated_[mapper.targets().index_of(mapper.targets().find(change.table->root))] = true;
-            else if (mapper.judge(change) != Mapper::News::Nothing)
+            bool is_truncate = pg::payload(change.get(relay::Change::op)) == "TRUNCATE";
+            if (const Target *target = is_truncate ? mapper.targets().find(change.table->root) : nullptr)
+                is_truncated_[mapper.targets().index_of(target)] = true;
+            else if (is_truncate || mapper.judge(change) != Mapper::News::Nothing)
                 refuse("a change to its tables is on its way");
             return true;
         }

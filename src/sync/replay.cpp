@@ -55,8 +55,9 @@ void replay(Session &session, RecordPlace place) {
         Generation generation = session.lock();
         if (std::optional<Poison> poison = failure ? find_poison(session.id, place) : std::nullopt) {
             PoisonRow row = get_poison_row(session.id, place);
-            store_poison_row(session.id, place, (row.error = failure, row));
-            return store_poison(session.id, (poison->state = Poison::State::Quarantined, *poison));
+            row.error = failure;
+            store_poison_row(session.id, place, row);
+            return store_poison(session.id, poison->in(Poison::State::Quarantined));
         }
         remove_poison(session.id, place);
         // The stream does not have this write, so a destination that goes back to before it needs a snapshot.
@@ -75,8 +76,7 @@ void replay_due(Session &session) {
         due = pg::in_context(context, [&] { return poisons_of(session.id); });
         // The rest of its transaction comes first.
         due.keep_if([&](const Poison &poison) {
-            return poison.state == Poison::State::Due && !generation.is_in_snapshot() &&
-                   poison.place.position <= generation.standing.position();
+            return poison.state == Poison::State::Due && generation.has_passed(poison.place.position);
         });
     });
     for (const Poison &poison : due) {

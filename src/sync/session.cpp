@@ -120,10 +120,9 @@ Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryCo
     MemoryContext scratch = pg::make_context("trickle link", context);
     pg::in_transaction([&] {
         pg::in_context(context, [&] {
-            if (std::optional<Generation> found = pg::hold_extension() ? Generation::find(id) : std::nullopt;
-                found && found->can_run()) {
+            if (std::optional<Generation> found = Generation::hold(id); found && found->can_run()) {
                 Link *link = found->link(found->definition.is_staged);
-                session = pg::make<Session>(context, id, found->revision, link->endpoint().digest(), link);
+                session = pg::make<Session>(id, found->revision, link->endpoint().digest(), link);
                 live =
                     found->definition.is_staged ? pg::in_context(scratch, [&] { return found->link(false); }) : nullptr;
             }
@@ -156,7 +155,7 @@ Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryCo
 }
 
 Generation Session::load() const {
-    std::optional<Generation> found = pg::hold_extension() ? Generation::find(id) : std::nullopt;
+    std::optional<Generation> found = Generation::hold(id);
     if (!found || found->revision != revision || found->suspension() || found->endpoint().digest() != endpoint_digest)
         ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg("the sync has been changed meanwhile"));
     return *found;

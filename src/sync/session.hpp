@@ -7,8 +7,6 @@
 namespace trickle::sync {
 
 struct Session {
-    /// It has all that is here, and disconnects when it goes.
-    MemoryContext context;
     feed::Consumer id;
     int64 revision;
     uint64 endpoint_digest;
@@ -20,6 +18,7 @@ struct Session {
 
     /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
     /// which `reason_to_reseed` also asks for. Null if the generation has instead stopped, or become the live one.
+    /// It lives in `context`, and disconnects when that goes.
     static Session *open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context,
                          bool (*is_wanted_elsewhere)());
 

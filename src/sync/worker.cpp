@@ -58,8 +58,7 @@ class Worker {
 };
 
 Worker::Outlook Worker::look() const {
-    std::optional<Generation> generation =
-        scheduler::enabled && pg::hold_extension() ? Generation::find(id_) : std::nullopt;
+    std::optional<Generation> generation = scheduler::enabled ? Generation::hold(id_) : std::nullopt;
     if (!generation || !generation->can_run())
         return {};
     const relay::Standing &standing = generation->standing;
@@ -111,8 +110,7 @@ void Worker::work(const Outlook &outlook) {
     if (outlook.has_failed)
         pg::in_transaction([&] {
             Generation generation = session_->lock();
-            generation.failure_count = 0;
-            generation.group().error = nullptr;
+            generation.forget_failures();
             generation.store();
         });
 }
@@ -130,7 +128,7 @@ void Worker::note_failure(const ErrorData *error) {
     if (is_routine && failures_ <= routine_failures)
         return;
     pg::try_transaction([&] {
-        std::optional<Generation> found = pg::hold_extension() ? Generation::find(id_) : std::nullopt;
+        std::optional<Generation> found = Generation::hold(id_);
         if (!found || !(found = found->locked())->can_run())
             return;
         relay::Group &group = found->group();
