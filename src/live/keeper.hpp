@@ -36,6 +36,8 @@ class Keeper final : Router::Listener {
     };
     enum class Outcome { Same, News, Unwanted, Blocked };
 
+    static constexpr core::Microseconds poll_period = core::second;
+
     explicit Keeper(const char *name);
     uint32 signals() const;
     void replace(Datum &frontier, const core::Frontier &value) const;
@@ -52,12 +54,14 @@ class Keeper final : Router::Listener {
     void on_hit(Watcher &watcher, const Pattern &pattern, const Hit &hit) override;
     void acknowledge(const State &state);
 
+    void add_news(int64 result);
+
+    // In keeper_requeries.cpp.
     void repair_some(State &state);
     void requery(Entry &entry, State &state);
     Outcome bring_up_to_date(Entry &entry, RequeryCounts &counts, pg::Vector<Oid> &found_tables);
     void add_routes(Entry &entry, const Bound &bound, const Scope &scope);
     void schedule_repair(Entry &entry, const ErrorData *error);
-    void add_news(int64 result);
 
     MemoryContext context_ = CurrentMemoryContext;
     const char *name_;
