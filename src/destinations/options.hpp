@@ -1,4 +1,4 @@
-// The options that every destination here has.
+// The options that several of the destinations have.
 #pragma once
 
 #include "trickle_destination.h"

@@ -206,10 +206,9 @@ bool Connection::write_rows(Records records, const TrickleBatch &batch) {
                     throw Fenced();
                 if (status == overloaded)
                     again.push_back(records[i]);
-                else if (status == bad_request && error["type"].text() != "index_closed_exception")
-                    reject(records[i], error.as_error());
-                // Our own versions only grow, so a greater one is someone else's.
-                else if (status == conflict)
+                // Our own versions only grow, so a conflict is with someone else's.
+                else if (status == conflict ||
+                         (status == bad_request && error["type"].text() != "index_closed_exception"))
                     reject(records[i], error.as_error());
                 else if (error || status == 0)
                     throw Failure("HTTP status " + std::to_string(status) + " for a document, " + error.as_error());

@@ -30,6 +30,11 @@ const char *field_type_of(std::string_view type) {
     return type.starts_with("timestamp") || type == "date" || type == "date[]" ? "date" : nullptr;
 }
 
+/// `indexes` is as in a path.
+Response aliases_of(Http &http, const std::string &indexes) {
+    return http.send({"GET", "/" + indexes + "/_alias?ignore_unavailable=true"}).good();
+}
+
 std::string action(const char *verb, const std::string &index, const std::string &alias = "") {
     return R"({")" + std::string(verb) + R"(": {"index": ")" + index +
            (alias.empty() ? "" : R"(", "alias": ")" + alias) + "\"}},";
@@ -53,14 +58,14 @@ std::string Indexes::writer_alias(std::uint32_t target, std::int64_t token) cons
 }
 
 bool Indexes::is_intact(const std::string &index, std::int64_t token) {
-    Response found = http_.send({"GET", "/" + in_path(index) + "/_alias?ignore_unavailable=true"}).good();
+    Response found = aliases_of(http_, in_path(index));
     return std::ranges::any_of(found.json()[index]["aliases"].members(),
                                [&](const auto &alias) { return number_after(alias.first, writer_prefix) >= token; });
 }
 
 Indexes::Showing Indexes::showing(std::uint32_t target) {
     Showing showing;
-    Response found = http_.send({"GET", "/" + in_path(names_[target]) + "/_alias?ignore_unavailable=true"}).good();
+    Response found = aliases_of(http_, in_path(names_[target]));
     for (const auto &[index, details] : found.json().members())
         (index == indexes_[target] ? showing.own : showing.other) = true;
     return showing;
@@ -87,9 +92,7 @@ void Indexes::take(std::int64_t token, bool is_live) {
     auto take_target = [&](std::uint32_t target) {
         const std::string &name = names_[target], &own = indexes_[target], family = name + std::string(infix);
         std::string writer = writer_alias(target, token);
-        Response found =
-            http_.send({"GET", "/" + in_path(name) + "," + in_path(family) + "*/_alias?ignore_unavailable=true"})
-                .good();
+        Response found = aliases_of(http_, in_path(name) + "," + in_path(family) + "*");
         for (const auto &[index, details] : found.json().members()) {
             std::int64_t generation = number_after(index, family);
             bool is_ours = index == family + std::to_string(generation),

@@ -28,7 +28,7 @@ class Connection {
     std::string oids_of(bool is_staged);
     std::span<const Table> tables();
     Parameters checkpoint_key(const std::vector<std::string> &more = {}) const;
-    void send_lock(const char *expected);
+    std::string lock_checkpoint(const char *expected);
     void require_other_tables();
     void drop_staged(const std::string &oids);
     void send_folded(std::span<const TrickleRecord> records);
@@ -96,11 +96,12 @@ Parameters Connection::checkpoint_key(const std::vector<std::string> &more) cons
     return parameters;
 }
 
-/// Its result has a row unless the writer is fenced.
-void Connection::send_lock(const char *expected) {
-    client_.send(std::string("SELECT tables FROM trickle_checkpoint") + of_this_sync +
-                     " AND checkpoint = $3 FOR UPDATE",
-                 checkpoint_key({expected}));
+/// Returns the OIDs of its tables. Throws Fenced unless it is as expected.
+std::string Connection::lock_checkpoint(const char *expected) {
+    Result row = client_.run(std::string("SELECT tables FROM trickle_checkpoint") + of_this_sync +
+                                 " AND checkpoint = $3 FOR UPDATE",
+                             checkpoint_key({expected}));
+    return row.rows() > 0 ? row.text() : throw Fenced();
 }
 
 Checkpoint Connection::read_checkpoint() {
@@ -141,13 +142,10 @@ void Connection::claim(const TrickleClaim &claim) {
             sync text, is_staged boolean, checkpoint text NOT NULL, tables oid[] NOT NULL, PRIMARY KEY (sync, is_staged)))");
     client_.send("INSERT INTO trickle_checkpoint VALUES ($1, $2::text::boolean, '', '{}') ON CONFLICT DO NOTHING",
                  checkpoint_key());
-    send_lock(claim.expected);
-    Result old = std::move(client_.finish().back());
-    if (old.rows() == 0)
-        throw Fenced();
+    std::string old_tables = lock_checkpoint(claim.expected);
     client_.be_patient();
     if (host_.sync.is_staged && claim.starts_afresh)
-        drop_staged(old.text());
+        drop_staged(old_tables);
     for (std::size_t i = 0; const TrickleTarget &target : host_.targets()) {
         if (host_.sync.is_staged && claim.starts_afresh)
             prepare_copy(client_, name_of(i, true), name_of(i, false), target);
@@ -221,9 +219,7 @@ bool Connection::write(const TrickleBatch &batch) {
     bool is_first = !std::exchange(is_in_transaction_, true);
     if (is_first) {
         client_.begin();
-        send_lock(batch.expected);
-        if (client_.finish().back().rows() == 0)
-            throw Fenced();
+        lock_checkpoint(batch.expected);
     }
     // Deferred constraints are checked within the savepoint, so that a row can still be blamed.
     const char *check = batch.next ? "SET CONSTRAINTS ALL IMMEDIATE" : "SELECT";
@@ -280,10 +276,7 @@ void Connection::scan(std::uint32_t target) {
 /// It copies the rows rather than rename the table, which so keeps its grants, views and foreign keys.
 void Connection::swap_in(const char *expected) {
     client_.begin();
-    send_lock(expected);
-    Result staged = std::move(client_.finish().back());
-    if (staged.rows() == 0)
-        throw Fenced();
+    std::string staged_tables = lock_checkpoint(expected);
     client_.be_patient();
     client_.send("DELETE FROM trickle_checkpoint WHERE sync = $1 AND NOT is_staged", {host_.sync.name});
     client_.send("SET CONSTRAINTS ALL DEFERRED");
@@ -301,7 +294,7 @@ void Connection::swap_in(const char *expected) {
     for (const std::string &steps : {deletes, inserts})
         run_or_refuse("WITH " + steps + " SELECT");
     run_or_refuse("SET CONSTRAINTS ALL IMMEDIATE");
-    drop_staged(staged.text());
+    drop_staged(staged_tables);
     client_.send(std::string("UPDATE trickle_checkpoint SET is_staged = false, tables = $3::text::oid[]") +
                      of_this_sync,
                  checkpoint_key({oids_of(false)}));

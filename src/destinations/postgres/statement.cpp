@@ -36,11 +36,11 @@ bool is_of_key(const TrickleTarget &target, std::size_t column) {
 
 } // namespace
 
-std::string column_list(const Table &table, const std::string &prefix) {
+std::string column_list(const Table &table) {
     std::string list;
     for (const Table::Column &column : table.columns)
         if (!column.is_generated)
-            append(list, prefix + column.name);
+            append(list, column.name);
     return list;
 }
 

@@ -43,7 +43,7 @@ class Statement {
     std::map<Kind, Rows> groups_;
 };
 
-/// The columns that can be written, with `prefix` before each.
-std::string column_list(const Table &table, const std::string &prefix = "");
+/// The columns that can be written.
+std::string column_list(const Table &table);
 
 } // namespace trickle::destination::postgres

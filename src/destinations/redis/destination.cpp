@@ -77,6 +77,7 @@ class Connection {
 
   private:
     std::string checkpoint_key(bool is_staged) const;
+    std::string staged_prefix() const { return "trickle:staged:" + hash_of(host_.sync.name) + ":"; }
     std::string prefix_of(std::uint32_t target, bool is_staged) const;
     /// Throws Fenced unless the checkpoint is as expected.
     void run_script(std::string_view script, std::string_view expected, const Command &keys, const Command &arguments,
@@ -111,7 +112,7 @@ std::string Connection::checkpoint_key(bool is_staged) const {
 }
 
 std::string Connection::prefix_of(std::uint32_t target, bool is_staged) const {
-    return (is_staged ? "trickle:staged:" + hash_of(host_.sync.name) + ":" : "") + host_.targets()[target].name + ":";
+    return (is_staged ? staged_prefix() : "") + host_.targets()[target].name + ":";
 }
 
 void Connection::run_script(std::string_view script, std::string_view expected, const Command &keys,
@@ -266,7 +267,7 @@ void Connection::swap_in(const char *expected) {
             });
     }
     run_script(rename_script, expected, {checkpoint_key(false)}, {});
-    each_key("trickle:staged:" + hash_of(host_.sync.name) + ":", [&](const Command &keys) { remove("", keys); });
+    each_key(staged_prefix(), [&](const Command &keys) { remove("", keys); });
 }
 
 const char *check_url(const char *text) {
