@@ -2,7 +2,7 @@
 
 #include "control/http_module.hpp"
 #include "control/shared.hpp"
-#include "live/subscriber.hpp"
+#include "live/definition.hpp"
 #include "pg/audit.hpp"
 #include "pg/catalog.hpp"
 #include "relay/arguments.hpp"
@@ -49,9 +49,7 @@ void check_scope(const relay::Options &scope) {
     if (const char *name = scope.string("live_query"))
         query = live::get_definition(name);
     for (const char *name : settings.keys())
-        if (!settings.has(name) || (query && std::ranges::none_of(query->scope_settings, [&](const char *own) {
-                                        return pg_strcasecmp(own, name) == 0;
-                                    })))
+        if (!settings.has(name) || (query && !query->has_scope_setting(name)))
             relay::Options::refuse(
                 "settings", psprintf("Setting \"%s\" is null, or is not among the live query's scope_settings.", name));
 }

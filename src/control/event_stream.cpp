@@ -19,9 +19,7 @@ namespace {
 void take_on_settings(const live::Definition &definition, const relay::Options &scope) {
     relay::Options settings = scope.object("settings");
     for (const char *name : settings.keys())
-        if (pg::is_custom_setting(name) || std::ranges::any_of(definition.scope_settings, [&](const char *own) {
-                return pg_strcasecmp(own, name) == 0;
-            }))
+        if (pg::is_custom_setting(name) || definition.has_scope_setting(name))
             set_config_option(name, settings.text(name), PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
 }
 

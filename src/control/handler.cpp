@@ -62,7 +62,10 @@ const char *printable(std::string_view text) {
     constexpr std::size_t max_size = 200;
     StringInfo shown = makeStringInfo();
     for (unsigned char c : text.substr(0, max_size))
-        c<' ' || c> '~' ? appendStringInfo(shown, "%%%02X", c) : appendStringInfoChar(shown, static_cast<char>(c));
+        if (c >= ' ' && c <= '~')
+            appendStringInfoChar(shown, static_cast<char>(c));
+        else
+            appendStringInfo(shown, "%%%02X", c);
     return shown->data;
 }
 
@@ -94,7 +97,7 @@ Response respond(const HttpCall &call) {
                     call.is_poll != 0, *token};
     // The polls behind this one may be for other tables, and it is made again soon.
     if (call.is_poll != 0)
-        set_config_option("lock_timeout", "5ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+        override_setting("lock_timeout", "5ms");
     Response response = {};
     pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
                      [&] { response = route(request); });

@@ -40,6 +40,9 @@ struct Definition {
     /// Empty for the default, which depends on whether it is polled.
     std::optional<core::Microseconds> repair_interval = {};
 
+    bool has_scope_setting(const char *setting) const {
+        return std::ranges::any_of(scope_settings, [&](const char *own) { return pg_strcasecmp(own, setting) == 0; });
+    }
     bool is_graph() const { return !graph_elements.empty(); }
 };
 

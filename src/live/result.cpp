@@ -3,7 +3,6 @@
 #include "pg/catalog.hpp"
 #include "pg/fence.hpp"
 #include "pg/packing.hpp"
-#include "pg/process.hpp"
 #include "relay/control.hpp"
 
 extern "C" {
@@ -68,9 +67,9 @@ std::optional<Result> find_result(int64 id, Snapshot snapshot) {
     return row ? std::optional(result_from(*row)) : std::nullopt;
 }
 
-pg::Vector<Result> results_with(Datum identity, Snapshot snapshot) {
+pg::Vector<Result> results_with(Datum identity) {
     pg::Vector<Result> all;
-    for (const pg::Row &row : results_by_identity.select({identity}, snapshot))
+    for (const pg::Row &row : results_by_identity.select({identity}))
         all.push_back(result_from(row));
     return all;
 }

@@ -32,7 +32,7 @@ int64 new_id();
 
 std::optional<Result> find_result(int64 id, Snapshot snapshot = nullptr);
 /// Oldest first. There are several only if their first subscribers overlapped, until the worker has seen them.
-pg::Vector<Result> results_with(Datum identity, Snapshot snapshot = nullptr);
+pg::Vector<Result> results_with(Datum identity);
 pg::Vector<int64> results_of(const char *live_query);
 
 /// Gives it its id and its first stamp.

@@ -26,8 +26,8 @@ Subscriber::Subscriber(const Definition &definition, const Parameters &parameter
     identity = identity_of(definition, scope, parameters, bound);
 }
 
-std::optional<Result> Subscriber::find_shared(Snapshot snapshot) const {
-    pg::Vector<Result> all = results_with(identity, snapshot);
+std::optional<Result> Subscriber::find_shared() const {
+    pg::Vector<Result> all = results_with(identity);
     return all.empty() ? std::nullopt : std::optional(all[0]);
 }
 

@@ -13,10 +13,9 @@ class Subscriber {
     Subscriber(const Definition &definition, const Parameters &parameters);
 
     /// Gives the worker a moment to store the events for what the frontier covers: all of it, or only what can take
-    /// away
-    /// the right to rows. Returns whether it has done the latter, without which nothing may be delivered.
+    /// away the right to rows. Returns whether it has done the latter, without which nothing may be delivered.
     bool await_worker(const core::Frontier &committed, bool only_guards) const;
-    std::optional<Result> find_shared(Snapshot snapshot = nullptr) const;
+    std::optional<Result> find_shared() const;
     /// Adds the subscription if it is not there, and its result if no other has one. False if the query or its policies
     /// have just changed, so that it takes another Subscriber.
     bool subscribe(int64 subscription) const;

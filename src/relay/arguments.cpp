@@ -1,6 +1,5 @@
 #include "relay/arguments.hpp"
 
-#include "pg/roles.hpp"
 #include "relay/control.hpp"
 
 namespace trickle::relay {

@@ -1,6 +1,5 @@
 #include "relay/capture.hpp"
 
-#include "feed/followers.hpp"
 #include "feed/subscribe.hpp"
 #include "relay/control.hpp"
 #include "relay/log.hpp"

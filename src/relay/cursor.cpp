@@ -37,6 +37,13 @@ bool has_other_rows_ahead(const Standing &standing) {
     return false;
 }
 
+/// What was found out about the group held for where it was.
+void save_afresh_at(Standing &standing, int64 position) {
+    store_hold(standing.group.id, standing.hold = {});
+    store_hint(standing.group.id, {});
+    standing.save_at(position);
+}
+
 void refuse_position(const Standing &standing, int64 position, const char *problem, int64 bound) {
     ereport(ERROR, errcode(pg::invalid_position),
             errmsg("cannot acknowledge position " INT64_FORMAT " for %s", position, standing.group.description()),
@@ -105,9 +112,7 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
         checkpoint.start_frontier = feed::present_frontier();
         checkpoint.start_mapping = standing.selection.mapping_fingerprint(present_shape(stream));
     }
-    store_hold(checkpoint.group, standing.hold = {});
-    store_hint(checkpoint.group, {});
-    standing.save_at(position);
+    save_afresh_at(standing, position);
 }
 
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason) {
@@ -130,9 +135,7 @@ bool rewind_group(Standing &standing, int64 position) {
         !is_kept_after(stream, frontier))
         return false;
     feed::store_cursor(checkpoint.group, *frontier);
-    store_hold(checkpoint.group, standing.hold = {});
-    store_hint(checkpoint.group, {});
-    standing.save_at(position);
+    save_afresh_at(standing, position);
     return true;
 }
 

@@ -2,7 +2,6 @@
 
 #include "pg/locks.hpp"
 #include "pg/nodes.hpp"
-#include "relay/capture.hpp"
 #include "relay/cursor.hpp"
 #include "relay/definition.hpp"
 #include "relay/group_code.hpp"

@@ -5,7 +5,6 @@
 #include "feed/setup.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/locks.hpp"
-#include "pg/nodes.hpp"
 #include "pg/roles.hpp"
 #include "relay/capture.hpp"
 #include "relay/definition.hpp"

@@ -59,28 +59,24 @@ void store_stream(const Stream &stream) {
                  stream.restored_tables ? pg::text_array(stream.restored_tables->span()) : pg::NullableValue()});
 }
 
-std::optional<Progress> find_progress(Oid stream, Snapshot snapshot) {
+Progress get_progress(Oid stream, Snapshot snapshot) {
     std::optional<pg::Row> found = progresses.find({stream}, snapshot);
     if (!found)
-        return std::nullopt;
+        return {stream};
     const pg::Row &row = *found;
-    return Progress{.stream = stream,
-                    .epoch = row.int8(1),
-                    .home = DatumGetUInt64(row[2]),
-                    .head = row.int8(3),
-                    .changes = row.int8(4),
-                    .bytes = row.int8(5),
-                    .stamp = DatumGetUInt64(row[6]),
-                    .retained_after = row.int8(7),
-                    .window_after = row.int8(8),
-                    .restarted_at = row.int8(9),
-                    .restart_reason = row.string(10),
-                    .error = row.string(11),
-                    .is_denied = DatumGetBool(row[12])};
-}
-
-Progress get_progress(Oid stream, Snapshot snapshot) {
-    return find_progress(stream, snapshot).value_or(Progress{stream});
+    return {.stream = stream,
+            .epoch = row.int8(1),
+            .home = DatumGetUInt64(row[2]),
+            .head = row.int8(3),
+            .changes = row.int8(4),
+            .bytes = row.int8(5),
+            .stamp = DatumGetUInt64(row[6]),
+            .retained_after = row.int8(7),
+            .window_after = row.int8(8),
+            .restarted_at = row.int8(9),
+            .restart_reason = row.string(10),
+            .error = row.string(11),
+            .is_denied = DatumGetBool(row[12])};
 }
 
 void store_progress(const Progress &progress) {

@@ -49,7 +49,7 @@ struct Progress {
     bool is_broken() const { return restarted_at > head; }
 };
 
-std::optional<Progress> find_progress(Oid stream, Snapshot snapshot = nullptr);
+/// All zeros for a stream that has yet to capture.
 Progress get_progress(Oid stream, Snapshot snapshot = nullptr);
 void store_progress(const Progress &progress);
 

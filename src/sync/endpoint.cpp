@@ -1,7 +1,6 @@
 #include "sync/endpoint.hpp"
 
 #include "core/hash.hpp"
-#include "pg/fence.hpp"
 #include "pg/nodes.hpp"
 #include "relay/text.hpp"
 

@@ -1,6 +1,5 @@
 #include "sync/session.hpp"
 
-#include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "relay/cursor.hpp"
