@@ -37,7 +37,7 @@ bool has_other_rows_ahead(const Standing &standing) {
     return false;
 }
 
-/// What was found out about the group held for where it was.
+/// Its hold and its hint were true only of where it stood before.
 void save_afresh_at(Standing &standing, int64 position) {
     store_hold(standing.group.id, standing.hold = {});
     store_hint(standing.group.id, {});

@@ -1,10 +1,10 @@
 // Making a batch of a stream's changes.
-#include "relay/text.hpp"
 #include "sync/batch.hpp"
 
 #include "pg/fence.hpp"
 #include "pg/process.hpp"
 #include "relay/delivery.hpp"
+#include "relay/text.hpp"
 #include "sync/mapper.hpp"
 
 namespace trickle::sync {
