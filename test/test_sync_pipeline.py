@@ -190,6 +190,19 @@ def test_reconciling_can_be_cancelled_while_it_waits(database, session, destinat
     assert call.session.rows("SELECT trickle.reconcile_sync('out')") == []
 
 
+@pytest.mark.parametrize("successor", ["create_sync('out', 's', 'far')", "create_group('s', 'g')"])
+def test_reconciling_ends_if_its_sync_is_replaced_meanwhile(database, session, destination, sync, successor):
+    with destination.session.transaction():
+        destination.session.execute("LOCK item")
+        call = Pending(database.connect(), "SELECT trickle.reconcile_sync('out', true)")
+        until(lambda: destination.session.rows("SELECT FROM pg_locks WHERE NOT granted"))
+        # The new group gets the old one's number.
+        session.execute("SELECT trickle.drop_sync('out')")
+        session.execute(f"SELECT trickle.{successor}")
+    with raises("55000"):
+        call.finish()
+
+
 def test_more_syncs_than_processes_take_turns(session, destination):
     syncs = [Sync(session, destination, f"n{i}").create(targets=f"n{i}") for i in range(5)]
     session.execute(CHANGES)

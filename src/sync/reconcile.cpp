@@ -37,7 +37,7 @@ class Reconciler {
     void read_source();
     void read_leaf(const relay::Table &table, const relay::Leaf &leaf, Mapper::Entry entry);
     void await_order(const core::Frontier &frontier) const;
-    void read_backlog();
+    void read_backlog(const relay::Standing &standing);
     const char *problem_of(const Ledger::Line &line) const;
     void repair(bool deletes);
     [[noreturn]] void refuse(const char *reason) const;
@@ -143,7 +143,7 @@ void Reconciler::read_source() {
         await_order(frontier);
 }
 
-void Reconciler::read_backlog() {
+void Reconciler::read_backlog(const relay::Standing &standing) {
     Mapper mapper(generation_);
     auto take = [&](const relay::Change &change) {
         if (!change.old_cells && !change.new_cells) {
@@ -163,7 +163,7 @@ void Reconciler::read_backlog() {
                 ledger_.add(Ledger::pending, record, false);
         return true;
     };
-    relay::deliver(relay::Standing::of(generation_.group()), {}, false, relay::Sink::of(take, relay::Form::Cells));
+    relay::deliver(standing, {}, false, relay::Sink::of(take, relay::Form::Cells));
 }
 
 /// Null if there is none.
@@ -215,8 +215,12 @@ int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument
     // First, since DDL on the source and the writers behind that must not wait for a slow destination.
     ledger_.add_destination(link_);
     read_source();
+    // Dropping a sync does not wait for this, and frees its group's number for another.
+    Generation now = Generation::of(relay::Standing::of(generation_.group()));
+    if (now.number != generation_.number)
+        refuse("it has been dropped meanwhile");
     if (generation_.can_run())
-        read_backlog();
+        read_backlog(now.standing);
     for (const Poison &poison : purpose_ == Purpose::Verify ? poisons_of(generation_.id()) : pg::Vector<Poison>())
         if (poison.state != Poison::State::Superseded)
             excused_.push_back(poison.row_hash);
