@@ -405,7 +405,9 @@ def test_stream_follows_a_publication(session):
     session.execute("CREATE TABLE shop.line (id int PRIMARY KEY); INSERT INTO shop.line VALUES (1); DELETE FROM item")
     assert brief(group.take()) == ["SCHEMA.", "INSERT 1."]
 
-    session.execute("DROP PUBLICATION p; INSERT INTO shop.line VALUES (2)")
+    # Apart, because a commit wakes the relay before its caches hear of the drop.
+    session.execute("DROP PUBLICATION p")
+    session.execute("INSERT INTO shop.line VALUES (2)")
     until(lambda: shown_of_stream(session, "status") == "ERROR")
     with raises("55000", "does not exist"):
         group.read()
