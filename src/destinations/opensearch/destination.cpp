@@ -132,9 +132,9 @@ void Connection::claim(const TrickleClaim &claim) {
     load();
     require(claim.expected);
     if (stored_.text.empty()) {
-        Response made = http_.send(
-            {"PUT", checkpoints,
-             R"({"settings": {"number_of_shards": 1, "auto_expand_replicas": "0-2"}, "mappings": {"enabled": false}})"});
+        Response made = http_.send({"PUT", checkpoints,
+                                    R"({"settings": {"number_of_shards": 1, "auto_expand_replicas": "0-2"}, )"
+                                    R"("mappings": {"enabled": false}})"});
         if (made.json()["error"]["type"].text() != "resource_already_exists_exception")
             std::move(made).good();
     }

@@ -139,7 +139,8 @@ void Connection::claim(const TrickleClaim &claim) {
     client_.send("SELECT pg_catalog.pg_advisory_xact_lock(pg_catalog.hashtext('trickle_checkpoint'))");
     if (oid_of(client_, "trickle_checkpoint").empty())
         client_.send(R"(CREATE TABLE trickle_checkpoint (
-            sync text, is_staged boolean, checkpoint text NOT NULL, tables oid[] NOT NULL, PRIMARY KEY (sync, is_staged)))");
+            sync text, is_staged boolean, checkpoint text NOT NULL, tables oid[] NOT NULL,
+            PRIMARY KEY (sync, is_staged)))");
     client_.send("INSERT INTO trickle_checkpoint VALUES ($1, $2::text::boolean, '', '{}') ON CONFLICT DO NOTHING",
                  checkpoint_key());
     std::string old_tables = lock_checkpoint(claim.expected);
