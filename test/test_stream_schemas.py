@@ -7,7 +7,7 @@ import pytest
 from conftest import LOGICAL, logged_cluster
 from support.checks import ITEMS, StreamTable, raises, set_capture
 from support.streams import Group, brief, create_stream, shown_of_stream
-from support.waiting import WaitPoint, until
+from support.waiting import Pending, WaitPoint, until
 
 PARTS = """
     CREATE TABLE part (id int PRIMARY KEY, note text) PARTITION BY RANGE (id);
@@ -405,9 +405,7 @@ def test_stream_follows_a_publication(session):
     session.execute("CREATE TABLE shop.line (id int PRIMARY KEY); INSERT INTO shop.line VALUES (1); DELETE FROM item")
     assert brief(group.take()) == ["SCHEMA.", "INSERT 1."]
 
-    # Apart, because a commit wakes the relay before its caches hear of the drop.
-    session.execute("DROP PUBLICATION p")
-    session.execute("INSERT INTO shop.line VALUES (2)")
+    session.execute("DROP PUBLICATION p; INSERT INTO shop.line VALUES (2)")
     until(lambda: shown_of_stream(session, "status") == "ERROR")
     with raises("55000", "does not exist"):
         group.read()
@@ -440,3 +438,35 @@ def test_streams_view_stays_in_its_schema(session, items):
     group = Group(session, stream="renamed")
     group.lease()
     assert brief(group.take()) == ["INSERT 10."]
+
+
+def test_publication_that_gains_a_control_table_stops_its_stream(session):
+    session.execute(f"{ITEMS}; CREATE PUBLICATION p FOR TABLE item")
+    create_stream(session, publication="p")
+    group = Group.create(session)
+    session.execute("ALTER PUBLICATION p ADD TABLE trickle_relay.checkpoint; INSERT INTO item VALUES (10)")
+    until(lambda: shown_of_stream(session, "status") == "ERROR")
+    session.execute("ALTER PUBLICATION p DROP TABLE trickle_relay.checkpoint")
+    until(lambda: shown_of_stream(session, "status") == "ACTIVE")
+    assert brief(group.take()) == ["INSERT 10."]
+
+
+@pytest.mark.parametrize("ddl", ["SELECT", "ALTER TABLE tag ADD name text"])
+def test_commit_lsn_grows_though_a_commit_shows_late(new_cluster, ddl):
+    """One that waits for a standby is in the WAL, but in nobody's snapshot."""
+    settings = {**LOGICAL, "synchronous_standby_names": "absent", "synchronous_commit": "local"}
+    database = new_cluster(settings).create_database()
+    session, late = database.connect(), database.connect(options="-c synchronous_commit=on")
+    session.execute(f"{ITEMS}; CREATE TABLE tag (id int PRIMARY KEY)")
+    set_capture(session, "WAL")
+    create_stream(session, "item", "tag")
+    group = Group.create(session, on_schema_change="dynamic")
+    waiting = Pending(late, "INSERT INTO item VALUES (10)")
+    until(lambda: session.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+    session.execute(f"INSERT INTO item VALUES (11); {ddl}")
+    group.read()
+    session.execute("ALTER SYSTEM SET synchronous_standby_names = ''")
+    session.execute("SELECT pg_reload_conf()")
+    waiting.finish()
+    expected = ["INSERT 10.", "INSERT 11."] if ddl == "SELECT" else ["SCHEMA.", "INSERT 11.", "INSERT 10."]
+    assert brief(group.take()) == expected

@@ -203,9 +203,9 @@ Ordered Round::finish(const Shape &before, const Shape &after) {
                 parts.push_back(part);
         if (parts.empty())
             return;
-        // A writer's own stamp is taken a little before it commits, and may be overtaken by another round's.
-        if (!is_decoded(parts.back()))
-            head.stamp = std::max(head.stamp, progress.stamp + 1);
+        // A writer's own stamp is taken a little before it commits, and may be overtaken by another round's. So may a
+        // commit record, by a round that has a schema change and so cannot wait.
+        head.stamp = std::max(head.stamp, progress.stamp + 1);
         log.append({head, parts.span()});
     });
     begin_eras_through(PG_UINT64_MAX);

@@ -10,6 +10,7 @@
 extern "C" {
 #include "catalog/pg_publication.h"
 #include "catalog/pg_publication_rel.h"
+#include "utils/catcache.h"
 #include "utils/rls.h"
 }
 
@@ -38,6 +39,10 @@ Bitmapset *published_columns(const Publication &publication, Oid table) {
 }
 
 pg::Vector<Root> published_roots(const char *name) {
+    // A commit shows in snapshots, and wakes the relay, before the caches hear of it. No lock closes that gap here.
+    InvalidateCatalogSnapshot();
+    for (Oid catalog : {PublicationRelationId, PublicationRelRelationId})
+        CatalogCacheFlushCatalog(catalog);
     const Publication &publication = *GetPublicationByName(name, false);
     if (const PublicationActions &has = publication.pubactions;
         !has.pubinsert || !has.pubupdate || !has.pubdelete || !has.pubtruncate)
