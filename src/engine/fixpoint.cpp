@@ -74,8 +74,8 @@ class Recursion {
 Recursion::Recursion(const plan::Stage &stage, const Locator &locator, Evaluator &evaluator, Delta *output)
     : stage_(stage), locator_(locator), evaluator_(evaluator), output_(output), width_(stage.columns.size() - 1),
       shape_(stage.columns.span().first(width_)), stage_shape_(stage.columns.span()),
-      all_columns_(pg::members(bms_add_range(nullptr, 0, width_ - 1))), is_union_(!stage.fixpoint.distinct.empty()),
-      row_(width_ + 3), touched_(new_rows()) {
+      all_columns_(pg::first_numbers(width_)), is_union_(!stage.fixpoint.distinct.empty()), row_(width_ + 3),
+      touched_(new_rows()) {
     if (is_union_ && !std::ranges::all_of(stage.columns.span(), pg::equal_means_identical))
         lookalikes_.emplace(stage.columns.span().first(width_), stage.fixpoint.distinct.span());
 }

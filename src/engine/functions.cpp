@@ -37,8 +37,7 @@ const AnyArguments &AnyArguments::of(FunctionCallInfo fcinfo) {
         fcinfo->flinfo->fn_extra = pg::in_context(fcinfo->flinfo->fn_mcxt, [&] {
             pg::Vector<pg::ColumnType> types = argument_types(fcinfo);
             return pg::make<AnyArguments>(engine::RowShape(types.span()), engine::KeyColumns(types.span(), {}),
-                                          pg::members(bms_add_range(nullptr, 0, types.size() - 1)),
-                                          engine::RowBuffer(types.size()));
+                                          pg::first_numbers(types.size()), engine::RowBuffer(types.size()));
         });
     const auto *arguments = static_cast<AnyArguments *>(fcinfo->flinfo->fn_extra);
     for (int i = 0; i < PG_NARGS(); i++)

@@ -66,10 +66,7 @@ bool is_on(Relation index, const pg::Vector<Form_pg_attribute> &columns) {
 } // namespace
 
 pg::Vector<int> whole_row(int column_count) {
-    pg::Vector<int> columns;
-    for (int column = 0; column < std::min(column_count, FUNC_MAX_ARGS); column++)
-        columns.push_back(column);
-    return columns;
+    return pg::first_numbers(std::min(column_count, FUNC_MAX_ARGS));
 }
 
 std::optional<Locator> find_locator(Oid table, const pg::Vector<int> &columns) {
@@ -99,10 +96,8 @@ pg::Vector<Oid> hash_indexes(Oid table) {
 }
 
 const char *column_list(Oid table, const pg::Vector<int> &columns) {
-    StringInfo names = makeStringInfo();
-    for (Form_pg_attribute column : columns_of(table, columns))
-        appendStringInfo(names, "%s%s", names->len > 0 ? ", " : "", quote_identifier(NameStr(column->attname)));
-    return names->data;
+    return pg::joined(columns_of(table, columns),
+                      [](Form_pg_attribute column) { return quote_identifier(NameStr(column->attname)); });
 }
 
 void create_hash_index(Oid table, const pg::Vector<int> &columns) {

@@ -2,7 +2,6 @@
 
 #include "pg/nodes.hpp"
 #include "relay/json_values.hpp"
-#include "relay/text.hpp"
 
 namespace trickle::live {
 
@@ -12,12 +11,10 @@ namespace {
 constexpr Size max_parameter_bytes = 4096;
 
 [[noreturn]] void refuse_parameters(const Definition &definition) {
-    pg::Vector<const char *> types;
-    for (Oid type : definition.parameter_types)
-        types.push_back(format_type_be(type));
-    ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-            errmsg("live query \"%s\" takes %d parameters", definition.name, definition.parameter_types.size()),
-            errhint("Pass a JSON array of their values: [%s].", relay::listed(types.span())));
+    ereport(
+        ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+        errmsg("live query \"%s\" takes %d parameters", definition.name, definition.parameter_types.size()),
+        errhint("Pass a JSON array of their values: [%s].", pg::joined(definition.parameter_types, format_type_be)));
     pg_unreachable();
 }
 

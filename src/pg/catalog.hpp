@@ -96,9 +96,4 @@ void each_system_row(Oid catalog, Oid index, AttrNumber column, Oid value, Snaps
 /// The table's row in pg_class as the snapshot shows it.
 std::optional<FormData_pg_class> class_of(Oid table, Snapshot snapshot);
 
-template <class Form>
-const Form &form_of(HeapTuple tuple) {
-    return *reinterpret_cast<const Form *>(GETSTRUCT(tuple));
-}
-
 } // namespace trickle::pg

@@ -73,6 +73,10 @@ class Vector {
     void keep_if(Predicate is_kept) {
         size_ = std::remove_if(begin(), end(), [&](const T &item) { return !is_kept(item); }) - begin();
     }
+    void sort_distinct() {
+        std::sort(begin(), end());
+        size_ = std::unique(begin(), end()) - begin();
+    }
     void truncate(int size) { size_ = size; }
 
     /// `size()` if absent.

@@ -26,6 +26,11 @@ inline Vector<int> members(const Bitmapset *set) {
     return found;
 }
 
+/// 0, 1, and so on: all the columns of a row of this width.
+inline Vector<int> first_numbers(int count) {
+    return members(bms_add_range(nullptr, 0, count - 1));
+}
+
 inline Bitmapset *set_of(const Vector<int> &members) {
     Bitmapset *set = nullptr;
     for (int member : members)

@@ -8,7 +8,7 @@ Oid owner_of(Oid relation) {
     HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relation));
     if (!HeapTupleIsValid(tuple))
         ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("relation with OID %u does not exist", relation));
-    Oid owner = reinterpret_cast<Form_pg_class>(GETSTRUCT(tuple))->relowner;
+    Oid owner = form_of<FormData_pg_class>(tuple).relowner;
     ReleaseSysCache(tuple);
     return owner;
 }
@@ -27,7 +27,7 @@ Oid extension_owner() {
     HeapTuple tuple = SearchSysCache1(NAMESPACEOID, ObjectIdGetDatum(store_schema_oid()));
     if (!HeapTupleIsValid(tuple))
         elog(ERROR, "cache lookup failed for schema %s", store_schema);
-    Oid owner = reinterpret_cast<Form_pg_namespace>(GETSTRUCT(tuple))->nspowner;
+    Oid owner = form_of<FormData_pg_namespace>(tuple).nspowner;
     ReleaseSysCache(tuple);
     return owner;
 }

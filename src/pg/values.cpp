@@ -101,7 +101,7 @@ bool is_permanent(Oid relation) {
     HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relation));
     if (!HeapTupleIsValid(tuple))
         return false;
-    char persistence = reinterpret_cast<Form_pg_class>(GETSTRUCT(tuple))->relpersistence;
+    char persistence = form_of<FormData_pg_class>(tuple).relpersistence;
     ReleaseSysCache(tuple);
     return persistence == RELPERSISTENCE_PERMANENT;
 }

@@ -55,6 +55,11 @@ Vector<Oid> oid_array_items(Datum array);
 Datum text_array(std::span<const char *const> items);
 Vector<const char *> text_array_items(Datum array);
 
+template <class Form>
+const Form &form_of(HeapTuple tuple) {
+    return *reinterpret_cast<const Form *>(GETSTRUCT(tuple));
+}
+
 inline bool exists(Oid relation) {
     return SearchSysCacheExists1(RELOID, ObjectIdGetDatum(relation));
 }
@@ -62,6 +67,15 @@ inline bool exists(Oid relation) {
 bool is_permanent(Oid relation);
 /// With its out-of-line values and what is dead. Zero if it is missing.
 int64 table_size(Oid table);
+
+/// Each item's text, with commas between.
+template <class Range, class Text = std::identity>
+const char *joined(const Range &items, Text text_of = {}) {
+    StringInfo all = makeStringInfo();
+    for (const auto &item : items)
+        appendStringInfo(all, "%s%s", all->len > 0 ? ", " : "", text_of(item));
+    return all->data;
+}
 
 /// `schema.name`, quoted for SQL.
 const char *qualified_name(Oid relation);

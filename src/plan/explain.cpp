@@ -15,13 +15,6 @@ namespace {
 
 using Lines = pg::Vector<const char *>;
 
-const char *joined(const Lines &items) {
-    StringInfo all = makeStringInfo();
-    for (const char *item : items)
-        appendStringInfo(all, "%s%s", all->len > 0 ? ", " : "", item);
-    return all->data;
-}
-
 const char *input_name(const Block &block, int index) {
     const Input &input = block.inputs[index];
     const char *name = input.kind == Input::Kind::Table   ? pg::qualified_name(input.table)
@@ -66,14 +59,14 @@ Lines key_names(const Stage &stage, int count) {
 }
 
 const char *key_line(const Lines &keys) {
-    return keys.empty() ? "  key: none, so one group" : psprintf("  key: %s", joined(keys));
+    return keys.empty() ? "  key: none, so one group" : psprintf("  key: %s", pg::joined(keys));
 }
 
 const char *column_names(const Stage &stage, const pg::Vector<int> &columns) {
     Lines names;
     for (int column : columns)
         names.push_back(quote_identifier(stage.names[column]));
-    return joined(names);
+    return pg::joined(names);
 }
 
 bool may_rescan(const Fold &fold) {
@@ -89,7 +82,7 @@ void describe_fold(const Stage &stage, Lines &lines) {
             aggregates.push_back(stage.names[column]);
     lines.push_back(key_line(keys));
     if (!aggregates.empty())
-        lines.push_back(psprintf("  aggregates: %s", joined(aggregates)));
+        lines.push_back(psprintf("  aggregates: %s", pg::joined(aggregates)));
     lines.push_back("  method: adds each change to the state of its group");
     if (may_rescan(stage.fold))
         lines.push_back("  reads a group again when its extremes run out, or a float leaves its sum");
@@ -116,7 +109,7 @@ void describe_recompute(const Stage &stage, Lines &lines) {
         sources.push_back(pg::qualified_name(source.table));
     lines.push_back(psprintf("  because of: %s", stage.recompute.cause));
     if (!sources.empty())
-        lines.push_back(psprintf("  reads: %s", joined(sources)));
+        lines.push_back(psprintf("  reads: %s", pg::joined(sources)));
     lines.push_back(psprintf("  method: evaluates its query whole %s, and applies the difference",
                              stage.recompute.is_polled ? "at every refresh" : "when a source has changed"));
 }
@@ -145,8 +138,8 @@ void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
         Lines inputs;
         for (int i = 0; i < block->inputs.size(); i++)
             inputs.push_back(input_name(*block, i));
-        lines.push_back(
-            psprintf("  %s: %s", inputs.size() > 1 ? "joins" : "reads", inputs.empty() ? "constants" : joined(inputs)));
+        lines.push_back(psprintf("  %s: %s", inputs.size() > 1 ? "joins" : "reads",
+                                 inputs.empty() ? "constants" : pg::joined(inputs)));
         warn_of_scans(*block, lines);
     }
     switch (stage.kind) {
@@ -184,7 +177,7 @@ void advise(Oid table_oid, const Bitmapset *columns, Lines &advice) {
     Lines names;
     for (int column : pg::members(columns))
         names.push_back(quote_identifier(get_attname(table_oid, static_cast<AttrNumber>(column), false)));
-    const char *statement = psprintf("  CREATE INDEX ON %s (%s);", pg::qualified_name(table_oid), joined(names));
+    const char *statement = psprintf("  CREATE INDEX ON %s (%s);", pg::qualified_name(table_oid), pg::joined(names));
     auto is_same = [&](const char *other) { return strcmp(other, statement) == 0; };
     if (!is_served && std::none_of(advice.begin(), advice.end(), is_same))
         advice.push_back(statement);

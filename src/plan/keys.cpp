@@ -40,7 +40,7 @@ bool has_constraints(const Input &input) {
 
 std::optional<Key> key_of(const Stage &stage) {
     check_stack_depth();
-    auto first = [](int count) { return Key{pg::members(bms_add_range(nullptr, 0, count - 1)), false}; };
+    auto first = [](int count) { return Key{pg::first_numbers(count), false}; };
     if (stage.kind == Stage::Kind::Fold || stage.kind == Stage::Kind::Clock)
         return first(stage.fold.keys.size());
     if (stage.kind != Stage::Kind::Keyed)

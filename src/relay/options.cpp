@@ -31,7 +31,7 @@ Options::Options(Datum object, std::span<const char *const> known) : Options(obj
     for (const char *key : keys())
         if (std::ranges::count(known, std::string_view(key)) == 0)
             ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-                    errmsg("unknown option \"%s\"; the known ones are %s", key, listed(known)),
+                    errmsg("unknown option \"%s\"; the known ones are %s", key, pg::joined(known)),
                     errhint("Check its spelling."));
 }
 
@@ -99,7 +99,7 @@ int Options::keyword(const char *key, std::span<const char *const> keywords) con
     auto found =
         std::ranges::find_if(keywords, [&](const char *word) { return !given || pg_strcasecmp(given, word) == 0; });
     if (found == keywords.end())
-        refuse(key, psprintf("Use one of %s.", listed(keywords)));
+        refuse(key, psprintf("Use one of %s.", pg::joined(keywords)));
     return static_cast<int>(found - keywords.begin());
 }
 

@@ -1,4 +1,4 @@
-// Comparing, listing and recoding strings.
+// Comparing and recoding strings.
 #pragma once
 
 #include "pg/json.hpp"
@@ -12,14 +12,6 @@ namespace trickle::relay {
 /// Either may be null.
 inline bool is_same_text(const char *a, const char *b) {
     return a && b ? strcmp(a, b) == 0 : a == b;
-}
-
-/// With commas, for a message.
-inline const char *listed(std::span<const char *const> words) {
-    StringInfo list = makeStringInfo();
-    for (const char *word : words)
-        appendStringInfo(list, "%s%s", list->len > 0 ? ", " : "", word);
-    return list->data;
 }
 
 inline pg::Json string_array(const pg::Vector<const char *> &strings) {

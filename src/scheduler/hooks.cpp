@@ -154,7 +154,7 @@ std::optional<Absence> absence() {
     if (!enabled)
         return Absence{"the scheduler is switched off", "Set trickle.enabled to on, and reload the configuration."};
     HeapTuple database = SearchSysCache1(DATABASEOID, ObjectIdGetDatum(MyDatabaseId));
-    bool is_template = reinterpret_cast<Form_pg_database>(GETSTRUCT(database))->datistemplate;
+    bool is_template = pg::form_of<FormData_pg_database>(database).datistemplate;
     ReleaseSysCache(database);
     if (is_template)
         return Absence{"this database is a template", "Schedules take effect in the databases that are made from it."};

@@ -2,7 +2,6 @@
 
 #include "core/hash.hpp"
 #include "pg/nodes.hpp"
-#include "relay/text.hpp"
 
 extern "C" {
 #include "access/reloptions.h"
@@ -69,14 +68,11 @@ void refuse_option(int code, const char *message, const char *hint) {
 
 void validate(pg::Vector<TrickleOption> known, List *given, bool is_of_user) {
     known.keep_if([&](const TrickleOption &each) { return !(each.flags & TRICKLE_OPTION_OF_USER) == !is_of_user; });
-    pg::Vector<const char *> names;
-    for (const TrickleOption &option : known)
-        names.push_back(option.name);
+    const char *names = pg::joined(known, [](const TrickleOption &option) { return option.name; });
     for (DefElem *each : pg::each<DefElem>(given))
         if (std::ranges::count(known, std::string_view(each->defname), &TrickleOption::name) == 0)
-            refuse_option(
-                ERRCODE_FDW_INVALID_OPTION_NAME, psprintf("unknown option \"%s\"", each->defname),
-                psprintf("Those of a %s are %s.", is_of_user ? "user mapping" : "server", relay::listed(names.span())));
+            refuse_option(ERRCODE_FDW_INVALID_OPTION_NAME, psprintf("unknown option \"%s\"", each->defname),
+                          psprintf("Those of a %s are %s.", is_of_user ? "user mapping" : "server", names));
     for (const TrickleOption &option : known) {
         const char *value = option_in(given, option.name);
         if (!value && (option.flags & TRICKLE_OPTION_REQUIRED))

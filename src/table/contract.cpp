@@ -87,8 +87,7 @@ void forget_contract(Oid table) {
 }
 
 pg::Vector<int> identity_columns(const plan::Circuit &circuit) {
-    return circuit.key ? circuit.key->columns
-                       : pg::members(bms_add_range(nullptr, 0, circuit.root().columns.size() - 1));
+    return circuit.key ? circuit.key->columns : pg::first_numbers(circuit.root().columns.size());
 }
 
 void require_digest(Datum expected, Datum actual, const char *of_what) {

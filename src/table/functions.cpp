@@ -13,6 +13,7 @@
 #include "table/lifecycle.hpp"
 #include "table/maintenance.hpp"
 #include "table/refresh.hpp"
+#include "table/upstream.hpp"
 
 using namespace trickle;
 using namespace trickle::table;

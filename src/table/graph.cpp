@@ -9,6 +9,7 @@
 #include "table/lifecycle.hpp"
 #include "table/maintenance.hpp"
 #include "table/refresh.hpp"
+#include "table/upstream.hpp"
 
 extern "C" {
 #include "utils/json.h"
@@ -27,8 +28,7 @@ pg::Vector<Oid> roots_argument(const Arguments &arguments, int number) {
         arguments.refuse(number, "it is empty, nested or has a null", "List one or more stream tables.");
     pg::Vector<Oid> roots;
     roots.append(std::span(reinterpret_cast<Oid *>(ARR_DATA_PTR(array)), ARR_DIMS(array)[0]));
-    std::ranges::sort(roots);
-    roots.truncate(static_cast<int>(std::unique(roots.begin(), roots.end()) - roots.begin()));
+    roots.sort_distinct();
     for (Oid root : roots)
         pg::require_owner(get_definition(root).table);
     return roots;

@@ -4,7 +4,7 @@
 #include "feed/setup.hpp"
 #include "pg/locks.hpp"
 #include "pg/snapshots.hpp"
-#include "table/refresh.hpp"
+#include "table/upstream.hpp"
 
 extern "C" {
 #include "catalog/partition.h"
@@ -43,11 +43,6 @@ struct Roster {
     bool is_of_other_version = false;
 } roster;
 
-void sort_distinct(pg::Vector<Oid> &oids) {
-    std::ranges::sort(oids);
-    oids.truncate(static_cast<int>(std::unique(oids.begin(), oids.end()) - oids.begin()));
-}
-
 std::span<Reading> readings_of(Oid relation) {
     return {std::ranges::lower_bound(roster.readings, relation, {}, &Reading::relation),
             std::ranges::upper_bound(roster.readings, relation, {}, &Reading::relation)};
@@ -72,7 +67,7 @@ void draw_circle(Oid table, Circle &circle) {
                 members.intern(other.table);
                 circle.relations.push_back(other.relation);
             }
-    sort_distinct(circle.relations);
+    circle.relations.sort_distinct();
     circle.stream_tables = subscribed_closure(members.span());
 }
 
@@ -205,7 +200,7 @@ pg::Vector<Oid> written_through(const plan::Circuit &circuit) {
         if (get_rel_relispartition(source.table))
             relations.append(pg::oids(get_partition_ancestors(source.table)));
     }
-    sort_distinct(relations);
+    relations.sort_distinct();
     return relations;
 }
 
@@ -215,7 +210,7 @@ pg::Vector<Oid> immediate_readers(bool (*is_wanted)(Oid relation)) {
     for (const Reading &reading : roster.readings)
         if (is_wanted(reading.relation))
             tables.push_back(reading.table);
-    sort_distinct(tables);
+    tables.sort_distinct();
     return tables;
 }
 
@@ -231,7 +226,7 @@ pg::Vector<Oid> immediate_readers(Oid relation) {
 pg::Vector<Oid> immediate_users_of_definitions() {
     load_roster();
     pg::Vector<Oid> tables = roster.users_of_definitions.copy();
-    sort_distinct(tables);
+    tables.sort_distinct();
     return tables;
 }
 

@@ -12,6 +12,7 @@
 #include "table/refresh.hpp"
 #include "table/rule.hpp"
 #include "table/storage.hpp"
+#include "table/upstream.hpp"
 
 namespace trickle::table {
 

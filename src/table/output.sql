@@ -79,6 +79,7 @@ CREATE TYPE trickle.output_delta_registration AS (
     state text,
     state_reason text
 );
+COMMENT ON TYPE trickle.output_delta_registration IS 'what register_output_delta_consumer() returns';
 
 CREATE FUNCTION trickle.register_output_delta_consumer(
     stream_table regclass,

@@ -11,6 +11,7 @@
 #include "table/immediate.hpp"
 #include "table/restore.hpp"
 #include "table/storage.hpp"
+#include "table/upstream.hpp"
 
 extern "C" {
 #include "tcop/utility.h"
@@ -32,55 +33,6 @@ struct Member {
     /// Whether its rows are those of the refresh's own snapshot. Worked out when needed.
     std::optional<bool> is_now = {};
 };
-
-void add_subscribed_upstream(Oid table, pg::Vector<Oid> &tables) {
-    check_stack_depth();
-    if (tables.contains(table))
-        return;
-    tables.push_back(table);
-    for (const feed::Subscription &subscription : feed::subscriptions_of(table))
-        if (std::optional<feed::Source> source = feed::find_source(subscription.source);
-            source && source->method == feed::Method::Refresh)
-            add_subscribed_upstream(subscription.source, tables);
-}
-
-/// Calls `visit(compiled)` for the table and those that it is built on, each once, upstream ones first.
-template <class Enter, class Visit>
-void walk_upstream(Oid table, pg::Vector<Oid> &path, pg::Vector<Oid> &done, Enter &enter, Visit &visit) {
-    check_stack_depth();
-    if (path.contains(table))
-        ereport(ERROR, errcode(ERRCODE_INVALID_OBJECT_DEFINITION),
-                errmsg("stream table \"%s\" would depend on itself", get_rel_name(table)),
-                errhint("Stream tables cannot form a cycle. Use WITH RECURSIVE inside one query."));
-    if (done.contains(table))
-        return;
-    Compiled &compiled = enter(table);
-    path.push_back(table);
-    for (Oid upstream : compiled.upstream)
-        walk_upstream(upstream, path, done, enter, visit);
-    path.truncate(path.size() - 1);
-    done.push_back(table);
-    visit(compiled);
-}
-
-Compiled &lock_and_compile(Oid table) {
-    pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-    return compile(table);
-}
-
-pg::Vector<Compiled *> walk_all(std::span<const Oid> roots, Compiled &(*enter)(Oid)) {
-    pg::Vector<Compiled *> members;
-    pg::Vector<Oid> path, done;
-    auto add = [&](Compiled &compiled) { members.push_back(&compiled); };
-    for (Oid root : roots)
-        walk_upstream(root, path, done, enter, add);
-    return members;
-}
-
-void lock_closure(std::span<const Oid> roots) {
-    for (Oid table : subscribed_closure(roots))
-        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-}
 
 void require_managed(const Definition &definition) {
     if (definition.is_external)
@@ -123,8 +75,7 @@ void Group::gather() {
     members_.truncate(0);
     request_.working_on = request_.table;
     if (Graph *graph = request_.graph) {
-        lock_closure(graph->roots);
-        pg::Vector<Compiled *> all = walk_all(graph->roots, lock_and_compile);
+        pg::Vector<Compiled *> all = locked_closure_of(graph->roots);
         graph->check(all);
         for (Compiled *compiled : all)
             members_.push_back({compiled->definition.table, compiled, true});
@@ -138,8 +89,7 @@ void Group::gather() {
             refuse_cycle(request_.table);
         members_.push_back({request_.table, alone});
     } else {
-        lock_with_upstream(request_.table);
-        for (Compiled *compiled : walk_all({&request_.table, 1}, lock_and_compile))
+        for (Compiled *compiled : locked_closure_of({&request_.table, 1}))
             members_.push_back({compiled->definition.table, compiled});
     }
 
@@ -375,26 +325,6 @@ Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream) {
     if (force_full)
         request.demand = {Action::Full, "force_full was set"};
     return refresh(request);
-}
-
-pg::Vector<Oid> subscribed_closure(std::span<const Oid> roots) {
-    pg::Vector<Oid> tables;
-    for (Oid root : roots)
-        add_subscribed_upstream(root, tables);
-    std::ranges::sort(tables);
-    return tables;
-}
-
-void lock_with_upstream(Oid table) {
-    lock_closure({&table, 1});
-}
-
-pg::Vector<Compiled *> closure_of(std::span<const Oid> roots) {
-    return walk_all(roots, compile);
-}
-
-void refuse_cycle(Oid table) {
-    closure_of({&table, 1});
 }
 
 void require_latest_refresh(Oid table) {

@@ -36,20 +36,8 @@ Outcome refresh(Request &request);
 /// A refresh that the current role asks for.
 Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream);
 
-/// The tables and the stream tables that they subscribe to, directly or not, in order of OID. It locks nothing.
-pg::Vector<Oid> subscribed_closure(std::span<const Oid> roots);
-
-/// Takes the refresh locks of the table and of all that it is built on, in the one order.
-void lock_with_upstream(Oid table);
-
-/// The tables and all that they are built on, upstream ones first.
-pg::Vector<Compiled *> closure_of(std::span<const Oid> roots);
-
 /// Raises 40001 if the active snapshot does not show the table's latest refresh.
 void require_latest_refresh(Oid table);
-
-/// Raises if the table is built on itself.
-void refuse_cycle(Oid table);
 
 /// Raises unless this is a place where a stream table may be changed.
 void require_writable(const char *function);

@@ -151,11 +151,10 @@ void add_key(const Compiled &compiled, State &state) {
         // Setting NOT NULL calls the functions in the table's check constraints, so the owner must do that part.
         // The rest takes CREATE on the schema, which an owner may lack.
         run_as_table(compiled.definition, [&] {
-            StringInfo actions = makeStringInfo();
-            for (int column : columns)
-                appendStringInfo(actions, "%sALTER %s SET NOT NULL", actions->len > 0 ? ", " : "",
-                                 engine::column_list(table, {column}));
-            pg::run_sql("ALTER TABLE %s %s", pg::qualified_name(table), actions->data);
+            auto action = [&](int column) {
+                return psprintf("ALTER %s SET NOT NULL", engine::column_list(table, {column}));
+            };
+            pg::run_sql("ALTER TABLE %s %s", pg::qualified_name(table), pg::joined(columns, action));
         });
         pg::run_as_extension_owner([&] {
             pg::run_sql("ALTER TABLE %s ADD PRIMARY KEY (%s), REPLICA IDENTITY DEFAULT", pg::qualified_name(table),
