@@ -142,8 +142,15 @@ def test_only_the_owner_gets_anything(database, session):
     )
     consumer = start(session)
     assert session.value(f"SELECT min(kind) FROM {consumer.relation}") == 1
-    with raises("55000"):
-        session.execute(f"DELETE FROM {consumer.relation}")
+    for write in ("DELETE FROM {}", "UPDATE {} SET kind = 0", "INSERT INTO {} (kind) VALUES (0)"):
+        with raises("55000"):
+            session.execute(write.format(consumer.relation))
+    session.execute(
+        f"""GRANT SELECT ON totals TO {stranger}; ALTER TABLE totals ENABLE ROW LEVEL SECURITY;
+            CREATE POLICY shown ON totals TO {stranger} USING (kind = 1); SET ROLE {stranger}"""
+    )
+    with raises("42501"):
+        session.execute(f"TABLE {consumer.relation}")
     session.execute(f"RESET ROLE; GRANT pg_read_all_data TO {stranger}; SET ROLE {stranger}")
     assert call(session, "output_delta_consumer_status") == []
     for attempt in (lambda: session.execute(f"TABLE {consumer.relation}"), lambda: Consumer(session, "totals")):

@@ -41,7 +41,8 @@ def test_it_keeps_all_that_it_had(cluster, database, session, view):
         GRANT SELECT ON totals TO pg_monitor WITH GRANT OPTION; GRANT SELECT (kind) ON totals TO PUBLIC;
         COMMENT ON MATERIALIZED VIEW totals IS 'sums'; COMMENT ON COLUMN totals.kind IS 'of item';
         COMMENT ON INDEX by_kind IS 'for refreshes';
-        ALTER MATERIALIZED VIEW totals RENAME total TO "Sum"; ALTER MATERIALIZED VIEW totals ALTER kind SET STATISTICS 7;
+        ALTER MATERIALIZED VIEW totals RENAME total TO "Sum";
+        ALTER MATERIALIZED VIEW totals ALTER kind SET STATISTICS 7;
         CREATE VIEW large AS SELECT kind FROM totals WHERE "Sum" > 20;
         CREATE MATERIALIZED VIEW stored AS TABLE large;
         CREATE FUNCTION largest() RETURNS totals STABLE RETURN (SELECT t FROM totals t ORDER BY "Sum" DESC LIMIT 1);

@@ -14,11 +14,11 @@ from psycopg.errors import LockNotAvailable
 
 from conftest import LOGICAL, logged_cluster
 from crash.bank import SHIFT, Bank
-from crash.kills import KILLS, kill_everything, kill_process
 from crash.leaks import MEMORY, cancellation, check_memory_is_steady, check_nothing_leaks, deadlock
 from crash.points import LIVE_POINTS, METHODS, POINTS, STREAM_POINTS, SYNC_POINTS, names_in_the_source
 from crash.workload import Workload, switch
 from support.checks import capture_of, raises
+from support.kills import KILLS, kill_everything, kill_process
 from support.waiting import Pending, WaitPoint, impatient, until
 
 SEED = os.environ.get("TRICKLE_CRASH_SEED", "1")

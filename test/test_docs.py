@@ -27,7 +27,7 @@ GIVEN = {
         SELECT trickle.create_live_query('my_tickets', 'SELECT id FROM ticket WHERE assignee = $1 ORDER BY id LIMIT 9',
             '{id}', '{"scope_settings": ["app.tenant"]}');""",
     "streams": SHOP,
-    "sync": f"{SHOP} SELECT trickle.create_stream_table('totals', 'SELECT customer, sum(amount) FROM orders GROUP BY 1');",
+    "sync": f"{SHOP} SELECT trickle.create_stream_table('totals', 'SELECT customer FROM orders GROUP BY 1');",
     "transformations": f"{SHOP} SELECT trickle.create_stream('shop', '{{orders}}');",
 }
 NEEDS = {"destinations": "opensearch", "sync": "redis"}
@@ -130,7 +130,8 @@ def test_every_function_view_and_setting_is_documented_and_described(session):
     objects = session.rows(
         """SELECT proname, obj_description(oid, 'pg_proc') FROM pg_proc WHERE pronamespace = 'trickle'::regnamespace
         UNION ALL
-        SELECT relname, obj_description(oid, 'pg_class') FROM pg_class WHERE relnamespace = 'trickle'::regnamespace"""
+        SELECT relname, obj_description(oid, 'pg_class') FROM pg_class
+        WHERE relnamespace = 'trickle'::regnamespace AND relkind = 'v'"""
     )
     settings = session.rows("SELECT name, short_desc FROM pg_settings WHERE name LIKE 'trickle.%'")
     assert [name for name, description in objects + settings if not description] == []

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from support.checks import ITEMS, StreamTable, raises
+from support.checks import ITEMS, StreamTable, raises, set_capture
 from support.live import LiveQuery
 from support.services import free_port
 from support.streams import Group, create_stream
@@ -262,3 +262,18 @@ def test_tls(new_cluster):
     assert [stream.event().event for _ in range(3)] == ["INITIAL", "REMOVE", "ADD"]
     with pytest.raises(ConnectionError):
         Web(port).get("/metrics", token)
+
+
+@pytest.mark.parametrize("kind, action", [("group", "rewind"), ("group", "reseed"), ("slot", "drop")])
+def test_a_rewind_and_a_slot_drop_take_an_admin_and_a_name(web, session, totals, kind, action):
+    set_capture(session, "WAL")
+    create_stream(session, "item")
+    Group.create(session)
+    slot = session.value("SELECT slot_name FROM pg_replication_slots WHERE database = current_database()")
+    operator, admin = (access_token(session, f"trickle_{duty}") for duty in ["operator", "admin"])
+    assert web.get("/api/overview", operator).json["slot"]["name"] == slot
+    name = slot if kind == "slot" else "g"
+    assert [
+        web.act(token, kind, action, target="g", stream="s", confirm=word).status
+        for token, word in [(operator, name), (admin, ""), (admin, name)]
+    ] == [403, 400, 200]

@@ -344,3 +344,9 @@ def test_unsubscribing_ends_a_call_that_waits(newest, database, session):
     until(lambda: session.value("SELECT wait_event = 'Extension' FROM pg_stat_activity WHERE pid = %s", (waiting.pid,)))
     session.execute("SELECT trickle.live_unsubscribe(%s)", (mine.token,))
     assert waiting.finish() is None and newest.shown("subscriptions") == 0
+
+
+def test_a_live_query_counts_among_a_stream_tables_subscribers(session, totals):
+    LiveQuery(session, "SELECT kind, total FROM totals ORDER BY kind LIMIT 5", key=["kind"]).follow()
+    query = "SELECT subscribers FROM trickle.arrangements WHERE relation = 'totals'::regclass"
+    assert session.value(query)["LIVE"] == 1

@@ -40,6 +40,7 @@ def test_registration(session, totals):
     consumer = Consumer(session, "totals")
     assert standing(consumer) == ("RESNAPSHOT_REQUIRED", "INITIAL_BASELINE_REQUIRED")
     assert Consumer(session, "totals").registration == consumer.registration
+    assert consumer.registration.row_identity_version == 1
     columns = [column.name for column in session.execute(f"TABLE {consumer.relation}").description]
     assert columns == ["_batch_token", "_ordinal", "_action", "_row_identity", "kind", "items", "total"]
     StreamTable(session, "managed", TOTALS)
@@ -185,6 +186,63 @@ def test_payload_is_stored_once_and_kept_for_the_slowest(session, other, consume
     other.execute("ROLLBACK PREPARED 'ack'")
     prepared.catch_up()
     assert kept_tokens(session) == [] and not session.rows("TABLE trickle_store.output_chunk")
+
+
+def test_resnapshot_rolls_back_and_can_be_prepared(session, other, totals):
+    consumer = Consumer(session, "totals")
+    with session.transaction(force_rollback=True):
+        assert standing(consumer.resnapshot()) == ("ACTIVE", None)
+    assert standing(consumer) == ("RESNAPSHOT_REQUIRED", "INITIAL_BASELINE_REQUIRED")
+
+    digest = call(session, "graph_contract", ["totals"])[0].graph_digest.hex()
+    session.execute("BEGIN")
+    consumer.resnapshot()
+    session.execute("PREPARE TRANSACTION 'baseline'")
+    other.execute("DELETE FROM item WHERE id = 1")
+    refresh = Pending(other, f"SELECT trickle.refresh_graph_strict('{{totals}}', '\\x{digest}')")
+    refresh.wait_until_blocked(session)
+    session.execute("COMMIT PREPARED 'baseline'")
+    refresh.finish()
+    assert [(batch.batch_token, batch.row_identity_version) for batch in consumer.batches()] == [(1, 1)]
+    assert consumer.catch_up() == ["EXACT"]
+
+
+def test_nothing_is_logged_without_a_consumer(session, totals):
+    change(session)
+    assert kept_tokens(session) == [] and not session.rows("TABLE trickle_store.output_chunk")
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT kind FROM item",
+        "SELECT a.id, b.amount FROM item a FULL JOIN item b ON a.kind = b.id",
+        "SELECT kind FROM item EXCEPT ALL SELECT amount FROM item",
+        "SELECT kind FROM item INTERSECT SELECT amount FROM item",
+        "SELECT id, amount FROM item ORDER BY amount DESC, id LIMIT 3",
+    ],
+)
+@pytest.mark.parametrize("mode", ["DIFFERENTIAL", "FULL"])
+def test_batches_turn_the_old_rows_into_the_new(session, query, mode):
+    session.execute(ITEMS)
+    table = StreamTable(session, "totals", query, refresh_mode=mode, **EXTERNAL)
+    consumer = Consumer(session, "totals").resnapshot()
+    for statement in (
+        "INSERT INTO item VALUES (10, 1, 2), (11, 1, 50)",
+        "UPDATE item SET kind = amount % 4, amount = kind",
+        "UPDATE item SET kind = kind",
+        "DELETE FROM item WHERE id % 2 = 1",
+    ):
+        change(session, statement)
+        assert consumer.catch_up() == ["EXACT"]
+        table.check()
+
+
+def test_lost_delta_relation_invalidates(session, consumer):
+    session.execute(f"ALTER EXTENSION trickle DROP VIEW {consumer.relation}; DROP VIEW {consumer.relation}")
+    assert standing(consumer) == ("INVALIDATED", "LOG_INCOMPLETE")
+    with raises("TK024"):
+        consumer.batches()
 
 
 def test_limits(session, totals, consumer):

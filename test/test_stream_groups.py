@@ -76,6 +76,18 @@ def test_takeover_waits_for_an_acknowledgement_that_is_under_way(database, sessi
     assert group.read() == []
 
 
+def test_of_two_acknowledgements_at_once_the_lower_does_not_win(session, other, group):
+    insert(session, 10, 11)
+    first, second = group.read()
+    with session.transaction():
+        group.ack(second.stream_position)
+        late = Pending(other, f"SELECT trickle.ack_stream('s', 'g', {group.token}, {first.stream_position})")
+        late.wait_until_blocked(session)
+    with raises("TK046"):
+        late.finish()
+    assert group.shown("acknowledged_position") == second.stream_position
+
+
 def test_checkpoint_moves_only_forward(session, group):
     insert(session, 10, 11)
     first, second = group.read()

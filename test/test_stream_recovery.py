@@ -14,10 +14,10 @@ import pytest
 
 from backups import PRIMARY, recovering, started
 from conftest import logged_cluster
-from crash.kills import kill_everything, kill_process
 from crash.points import METHODS, STREAM_POINTS
 from support import ROOT
 from support.checks import ITEMS, raises, set_capture
+from support.kills import kill_everything, kill_process
 from support.replication import base_backup
 from support.streams import Group, brief, check_history, create_stream, shown_of_stream
 from support.waiting import Pending, WaitPoint, until

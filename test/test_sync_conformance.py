@@ -98,6 +98,9 @@ def test_a_transaction_larger_than_a_batch_arrives_whole(session, sync):
     session.execute("INSERT INTO item SELECT n, 0, n, repeat('x', 9000) FROM generate_series(10, 1000) n")
     session.execute("UPDATE item SET amount = 0 WHERE id IN (10, 1000)")
     sync.catch_up()
+    if sync.destination.kind == "nats":
+        changes = [message for message in sync.destination.messages(sync.name) if not message["is_snapshot"]]
+        assert [message["key"]["id"] for message in changes if message["is_last"]] == [1000, 1000]
 
 
 @pytest.mark.parametrize("point", ["sync_written", "sync_claimed"])

@@ -6,7 +6,7 @@ from psycopg.types.json import Jsonb
 from conftest import LOGICAL, logged_cluster
 from support.checks import ITEMS, raises, set_capture
 from support.streams import Group, create_stream
-from support.waiting import WaitPoint, until
+from support.waiting import WaitPoint, impatient, until
 
 HANDLER = """
     CREATE TABLE seen (serial bigint GENERATED ALWAYS AS IDENTITY, batch bigint, change jsonb);
@@ -131,6 +131,16 @@ def test_handler_that_does_not_return_is_cancelled_and_can_be_dropped(session):
     session.execute("SELECT trickle.drop_transformation('t')")
     create(session, start="EARLIEST")
     until(lambda: seen(session) == [10])
+
+
+def test_writers_pass_a_handler_that_is_stuck(database, session):
+    create(session)
+    session.execute("SELECT trickle.create_transformation('t', 's', 'handle(jsonb)', if_not_exists => true)")
+    with WaitPoint(database, "transformation_applied") as stop:
+        session.execute("INSERT INTO item VALUES (10)")
+        until(stop.stopped)
+        impatient(database).execute("INSERT INTO item VALUES (11)")
+    until(lambda: seen(session) == [10, 11])
 
 
 def poison(session, **options):

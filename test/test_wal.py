@@ -391,11 +391,13 @@ def test_slot_that_was_dropped_or_moved_rebuilds_every_dependant(database, sessi
 
 
 def test_leaving_the_wal_without_a_proven_drain_rebuilds_every_dependant(database, session, decoded):
+    second = StreamTable(session, "second", "SELECT id, amount FROM item")
     with WaitPoint(database, "decoder_stored"):
         session.execute("UPDATE item SET amount = 0")
         tamper_with_slot(session, "pg_drop_replication_slot(slot_name)")
     set_capture(session, "TRIGGER")
     decoded.follow("REINITIALIZE")
+    second.follow("REINITIALIZE")
     session.execute("UPDATE item SET amount = 1")
     decoded.follow()
 
@@ -414,3 +416,12 @@ def test_slot_that_the_server_invalidates(new_cluster):
     totals.catch_up()
     assert ("REINITIALIZE",) in totals.history("action")[1:]
     until(lambda: capture_of(session) == "WAL")
+
+
+def test_refresh_gives_up_on_a_stalled_decoder_and_loses_nothing(database, session, decoded):
+    with WaitPoint(database, "decoder_stored") as stop:
+        session.execute("UPDATE item SET amount = 0")
+        until(stop.stopped)
+        with raises("55000", "no progress"):
+            decoded.refresh()
+    decoded.follow()

@@ -2,7 +2,7 @@
 All the servers share this machine, so a network's round trips come on top."""
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 
@@ -50,7 +50,7 @@ def synced(servers: ExitStack) -> tuple[Session, Session, str]:
     create_stream(writer, watch(writer, "event"))
     create_server(writer, "postgres", far.options())
     Sync(writer, far).create()
-    until(lambda: far.session.value("SELECT to_regclass('event_0')"))
+    until(lambda: far.session.rows("SELECT FROM pg_tables WHERE tablename = 'event_0'"))
     far.session.execute("CREATE EXTENSION trickle")
     far.session.create_stream_table("further", "SELECT kind, events FROM event_0", schedule="0s")
     return writer, far.session, "further"
@@ -59,7 +59,7 @@ def synced(servers: ExitStack) -> tuple[Session, Session, str]:
 def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
     alone = cluster.create_database().connect()
     base = trial(alone, alone, watch(alone, "event"))
-    layouts = {
+    layouts: dict[str, Callable[[ExitStack], tuple[Session, Session, str]]] = {
         "a subscriber": partial(subscriber, shards=1),
         f"one of {SHARDS} shards": partial(subscriber, shards=SHARDS),
         "a standby": partial(standby, wal_writer_delay="200ms"),

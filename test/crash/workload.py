@@ -7,10 +7,10 @@ from threading import Event
 import psycopg
 
 from support.checks import set_capture
+from support.kills import kill_everything
 from support.waiting import until
 
 from .bank import ACCOUNTS, BRANCHES, SOURCES
-from .kills import kill_everything
 
 
 def transfer(session, dice):

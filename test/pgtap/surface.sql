@@ -32,6 +32,9 @@ FROM (VALUES
     ('wait_until_fresh', $$stream_table regclass, timeout interval DEFAULT '00:00:10'$$, 'boolean'),
     ('explain', 'query text', 'SETOF text'),
     ('explain_stream_table', 'stream_table regclass', 'SETOF text'),
+    ('set_capture', 'source regclass, method text', 'void'),
+    ('adopt_instance', 'confirm text', 'void'),
+    ('set_orchestration_mode', 'stream_table regclass, mode text', 'void'),
     ('create_stream',
         $$name text, tables regclass[] DEFAULT NULL::regclass[], options jsonb DEFAULT '{}'::jsonb, if_not_exists$$,
         'void'),
@@ -74,6 +77,42 @@ FROM (VALUES
     ('create_access_token', $$role regrole, ttl interval DEFAULT '01:00:00'::interval, scope jsonb DEFAULT '{}'$$, 'text'),
     ('revoke_access_token', 'token text', 'void')
 ) AS expected (name, arguments, result);
+
+-- Arguments, then result columns.
+SELECT is(
+    (
+        SELECT array_to_string((coalesce(proargnames, '{}') || ARRAY(
+            SELECT attname::text FROM pg_attribute JOIN pg_type t ON typrelid = attrelid
+            WHERE t.oid = prorettype ORDER BY attnum
+        ))[:cardinality(string_to_array(names, ' '))], ' ')
+        FROM pg_proc WHERE oid = ('trickle.' || name)::regproc
+    ),
+    names,
+    name
+)
+FROM (VALUES
+    ('integration_capabilities', 'capability major_version minor_version enabled details'),
+    ('stream_table_contract', 'stream_table contract_version contract_generation contract_digest contract'),
+    ('graph_contract', 'roots contract_version graph_digest contract'),
+    ('refresh_graph_strict',
+        'roots expected_graph_digest full_policy contract_version graph_refresh_id graph_digest source_boundary '
+        'source_boundary_digest node_results'),
+    ('register_output_delta_consumer',
+        'stream_table consumer_name expected_contract_digest start_position consumer_id stream_table consumer_name '
+        'delta_relation acknowledged_batch_token output_contract_digest row_identity_version state state_reason'),
+    ('output_delta_batches',
+        'consumer_id through_token batch_token producing_refresh_id graph_refresh_id mode row_count rows_inserted '
+        'rows_deleted output_contract_digest row_identity_version source_boundary_digest created_at'),
+    ('ack_output_delta', 'consumer_id through_token disposition'),
+    ('begin_output_delta_resnapshot', 'consumer_id stream_table batch_token resnapshot_token'),
+    ('ack_output_delta_resnapshot', 'consumer_id resnapshot_token'),
+    ('set_output_delta_consumer_state', 'consumer_id state'),
+    ('set_output_delta_limits', 'stream_table advisory_bytes hard_bytes'),
+    ('drop_output_delta_consumer', 'consumer_id'),
+    ('output_delta_consumer_status',
+        'consumer_id stream_table consumer_name delta_relation acknowledged_batch_token output_contract_digest '
+        'row_identity_version state state_reason discarded_through_token lag_batches lag_rows lag_bytes lag_age')
+) AS expected (name, names);
 
 SELECT has_column('trickle', view, name, view || '.' || name)
 FROM (VALUES

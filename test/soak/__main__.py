@@ -1,7 +1,7 @@
 """Runs every feature at once under DDL, restarts and kills, and checks each copy of the data after every few seconds.
 
-The seed fixes what each session does, but not how they interleave. A run of ten minutes or more also fails unless memory
-and disk are flat.
+The seed fixes what each session does, but not how they interleave. A run of ten minutes or more also fails unless
+memory and disk are flat.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def main() -> bool:
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     with Cluster(settings()) as cluster, ExitStack() as servers:
-        servers.callback(shutil.copyfile, cluster.log, Path(os.environ["BUILD"]) / "soak.log")
+        servers.callback(lambda: shutil.copyfile(cluster.log, Path(os.environ["BUILD"]) / "soak.log"))
         soak = Soak(cluster, servers, arguments.seed)
         soak.run(arguments.minutes * 60, partial(print, flush=True))
     print(f"Everything matched after each round: {dict(soak.done)}")

@@ -38,7 +38,8 @@ TALLY = """
             ON CONFLICT (product) DO UPDATE SET amount = tally.amount + excluded.amount;
         END LOOP;
     END $$;
-    SELECT trickle.create_transformation('tally', 's', 'keep_tally(jsonb)', '{"start": "SNAPSHOT", "tables": ["orders"]}')
+    SELECT trickle.create_transformation('tally', 's', 'keep_tally(jsonb)',
+        '{"start": "SNAPSHOT", "tables": ["orders"]}')
 """
 
 

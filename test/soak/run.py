@@ -13,9 +13,9 @@ from random import Random
 
 import psycopg
 
-from crash.kills import KILLS, postmaster_of
 from support import Cluster, Session
 from support.destinations import KINDS, running
+from support.kills import KILLS, postmaster_of
 from support.processes import children_of, private_kilobytes
 from support.services import free_port
 from support.waiting import until
@@ -73,7 +73,7 @@ class Soak:
         self.samples: list[Sample] = []
 
     def connect(self) -> Session:
-        return Session.connect(self.database.dsn, autocommit=True, prepare_threshold=None, options="-c lock_timeout=2s")
+        return self.database.connect(options="-c lock_timeout=2s")
 
     def repeat(self, name: str, step: Step, pause: float, dice: Random, is_over: threading.Event) -> None:
         while not is_over.wait(dice.random() * pause):
@@ -114,7 +114,7 @@ class Soak:
     def work(self, mishap: Callable[[], None] | None) -> None:
         actors: list[tuple[str, Step, float]] = [
             *[("transactions", market.write, 0.005)] * 3,
-            ("DDL commands", market.alter, 1),
+            ("DDL commands", market.alter, 0.5),
             ("verifications", market.verify, 0.2),
             *(("reads", lambda session, _, it=each: it.step(session), 0.2) for each in self.followers.values()),
         ]
@@ -132,6 +132,7 @@ class Soak:
         for future in futures:
             future.result()
         self.settle_prepared()
+        self.database.close()
 
     def audit(self, name: str, session: Session) -> None:
         follower = self.followers[name]

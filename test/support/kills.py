@@ -5,18 +5,19 @@ import select
 import signal
 from contextlib import suppress
 
-from support.processes import children_of
-from support.waiting import until
+from .cluster import Cluster
+from .processes import children_of
+from .waiting import until
 
 
-def postmaster_of(cluster):
+def postmaster_of(cluster: Cluster) -> int:
     return int((cluster.data / "postmaster.pid").read_text().split()[0])
 
 
-def kill_process(cluster, pid):
+def kill_process(cluster: Cluster, pid: int) -> None:
     """The postmaster ends all the others, and starts anew."""
 
-    def recoveries():
+    def recoveries() -> int:
         return cluster.log.read_bytes().count(b"all server processes terminated; reinitializing")
 
     before = recoveries()
@@ -38,7 +39,7 @@ def kill_process(cluster, pid):
         kill_everything(cluster, pid)
 
 
-def kill_postmaster(cluster, _):
+def kill_postmaster(cluster: Cluster, _: object) -> None:
     """The others go on until they notice. One that never did would keep the server from starting."""
     postmaster = postmaster_of(cluster)
     os.kill(postmaster, signal.SIGSTOP)
@@ -56,7 +57,7 @@ def kill_postmaster(cluster, _):
     cluster.start()
 
 
-def kill_everything(cluster, _):
+def kill_everything(cluster: Cluster, _: object) -> None:
     cluster.kill()
     cluster.start()
 
