@@ -156,9 +156,31 @@ def test_writers_go_on_under_another_library_and_nothing_is_lost(cluster, databa
     assert session.value("SELECT sum(reseed_count) FROM trickle.subscriptions") == 0
 
 
-def test_a_partition_that_comes_meanwhile_is_not_missed(cluster, database, session):
+def test_families_and_rules_stay_as_they_are_meanwhile(cluster, database, session, totals):
     session.execute("CREATE TABLE visit (day int PRIMARY KEY) PARTITION BY RANGE (day)")
     session.execute("CREATE TABLE early PARTITION OF visit FOR VALUES FROM (0) TO (10)")
+    visits = StreamTable(session, "visits", "SELECT count(*) FROM visit")
+
+    install_later_release(cluster)
+    visits.session = session = database.connect()
+    for statement in (
+        "CREATE TABLE late PARTITION OF visit DEFAULT",
+        "CREATE SCHEMA more CREATE TABLE late PARTITION OF public.visit DEFAULT",
+        "CREATE TABLE child () INHERITS (totals)",
+        "ALTER TABLE visit DETACH PARTITION early CONCURRENTLY",
+        "ALTER RULE trickle_query ON totals RENAME TO other",
+    ):
+        with raises("TK006"):
+            session.execute(statement)
+    session.execute("CREATE TABLE own (LIKE visit) PARTITION BY LIST (day); CREATE TABLE part PARTITION OF own DEFAULT")
+    session.execute("ALTER TABLE own DETACH PARTITION part; ALTER TABLE IF EXISTS absent DETACH PARTITION part")
+    session.execute("INSERT INTO visit VALUES (1)")
+    session.execute(UPDATE)
+    visits.follow()
+
+
+def test_a_first_partition_that_comes_meanwhile_is_not_missed(cluster, database, session):
+    session.execute("CREATE TABLE visit (day int PRIMARY KEY) PARTITION BY RANGE (day)")
     visits = StreamTable(session, "visits", "SELECT count(*) FROM visit")
     create_stream(session, "visit")
     group = Group.create(session, on_schema_change="dynamic")
@@ -167,7 +189,8 @@ def test_a_partition_that_comes_meanwhile_is_not_missed(cluster, database, sessi
     visits.session = group.session = session = database.connect()
     session.execute("CREATE TABLE late PARTITION OF visit DEFAULT; INSERT INTO visit VALUES (1), (20)")
     session.execute(UPDATE)
-    visits.follow()
+    visits.refresh()
+    visits.check()
     until(lambda: any(row.op == "SCHEMA" and row.new["rows_changed"] for row in group.read_all()))
 
 

@@ -1,29 +1,56 @@
 // The event trigger that sees the database through ALTER EXTENSION UPDATE, and through the time before it.
 #include "feed/source.hpp"
 #include "pg/events.hpp"
+#include "pg/inheritance.hpp"
 #include "table/definition.hpp"
 #include "table/rule.hpp"
+
+extern "C" {
+#include "catalog/pg_inherits.h"
+#include "rewrite/rewriteSupport.h"
+}
 
 namespace trickle::scheduler {
 
 namespace {
 
-bool is_known_to_feed(Oid relation) {
-    return feed::find_source(relation) || !feed::subscriptions_of(relation).empty();
+bool is_followed(Oid relation) {
+    return feed::find_source(relation) || IsDefinedRewriteRule(relation, table::rule_name);
+}
+
+bool has_followed_relative(Oid relation) {
+    pg::Vector<Oid> tops = pg::ancestors_of(relation);
+    tops.push_back(relation);
+    return std::ranges::any_of(tops, [](Oid top) {
+        return std::ranges::any_of(pg::oids(find_all_inheritors(top, NoLock, nullptr)), is_followed);
+    });
+}
+
+/// DETACH CONCURRENTLY commits half way, so it cannot be refused at its end.
+bool will_need_following(Node *statement) {
+    if (IsA(statement, RuleStmt))
+        return strcmp(castNode(RuleStmt, statement)->rulename, table::rule_name) == 0;
+    if (const auto *rename = reinterpret_cast<RenameStmt *>(statement); IsA(statement, RenameStmt))
+        return rename->renameType == OBJECT_RULE && strcmp(rename->subname, table::rule_name) == 0;
+    if (!pg::has_command(statement, {AT_DetachPartition}))
+        return false;
+    Oid parent = RangeVarGetRelid(castNode(AlterTableStmt, statement)->relation, NoLock, true);
+    return OidIsValid(parent) && has_followed_relative(parent);
 }
 
 /// The other event triggers stand still, so a consumer would not learn what such a command has done to its rows.
 bool needs_following(const EventTriggerData &event) {
-    if (event.tag == CMDTAG_CREATE_RULE)
-        return strcmp(castNode(RuleStmt, event.parsetree)->rulename, table::rule_name) == 0;
+    if (strcmp(event.event, "ddl_command_start") == 0)
+        return will_need_following(event.parsetree);
+    if (strcmp(event.event, "sql_drop") == 0)
+        return std::ranges::any_of(
+            pg::relations_from("SELECT objid FROM pg_event_trigger_dropped_objects() "
+                               "WHERE classid = 'pg_class'::regclass"),
+            [](Oid relation) { return feed::find_source(relation) || !feed::subscriptions_of(relation).empty(); });
     return event.tag == CMDTAG_ALTER_TYPE ||
-           std::ranges::any_of(
-               pg::relations_from(
-                   strcmp(event.event, "sql_drop") == 0
-                       ? "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE classid = 'pg_class'::regclass"
-                       : "WITH RECURSIVE family AS (SELECT objid FROM pg_event_trigger_ddl_commands() "
-                         "UNION SELECT inhrelid FROM pg_inherits JOIN family ON inhparent = objid) TABLE family"),
-               is_known_to_feed);
+           std::ranges::any_of(pg::relations_from("SELECT objid FROM pg_event_trigger_ddl_commands() "
+                                                  "WHERE classid = 'pg_class'::regclass"),
+                               has_followed_relative);
 }
 
 } // namespace
