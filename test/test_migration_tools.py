@@ -19,6 +19,8 @@ TRANSFORMATION = """
 """
 GRAPH = """CREATE PROPERTY GRAPH chain VERTEX TABLES (item)
     EDGE TABLES (item AS link SOURCE KEY (id) REFERENCES item (id) DESTINATION KEY (kind) REFERENCES item (id))"""
+ADVISORY_LOCKS = """SELECT pid FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND datname = current_database() AND backend_type = 'client backend'"""
 LINKS = "SELECT * FROM GRAPH_TABLE (chain MATCH (a)-[]->(b) COLUMNS (a.id, b.amount))"
 
 
@@ -107,7 +109,7 @@ def test_through_pgbouncer(cluster, database, far_cluster, lifetime):
         set_capture(session, "WAL")
         everything.check_it_follows()
         everything.drop()
-        assert session.rows("SELECT * FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()") == []
+        assert session.rows(ADVISORY_LOCKS) == []
         pooled.close()
 
 
@@ -139,12 +141,13 @@ def test_waiting_for_a_table_that_is_not_committed_fails_at_once(session):
         session.execute("SELECT trickle.wait_until_fresh('totals', '1min')")
 
 
-def test_a_schema_loaded_in_one_transaction_is_followed_while_its_session_lasts(cluster, session):
+@pytest.mark.parametrize("messages", [["BEGIN", "{}", "COMMIT"], ["BEGIN; {}; COMMIT"], ["{}"]], ids=" / ".join)
+def test_a_schema_loaded_in_one_transaction_is_followed_while_its_session_lasts(cluster, session, messages):
     with cluster.scratch_database() as original:
         totals = StreamTable.totals(original.connect(), schedule="0s")
         dump = cluster.run("pg_dump", "--schema-only", original.dsn).stdout
-    with session.transaction():
-        session.execute("\n".join(line for line in dump.splitlines() if not line.startswith("\\")))
+    for message in messages:
+        session.execute(message.format("\n".join(line for line in dump.splitlines() if not line.startswith("\\"))))
     session.execute("RESET ALL; INSERT INTO item VALUES (1)")
     totals.session = session
     totals.catch_up()

@@ -11,7 +11,7 @@ namespace trickle::table {
 namespace {
 
 /// The sessions that have restored a table share this lock. It is advisory, so that it outlasts errors, and goes when
-/// a pooler resets the session. A transaction block is taken to hold the whole restore, and lets go when it ends.
+/// a pooler resets the session. A transaction that holds the whole restore lets go when it ends.
 constexpr const char *restore_lock = "restoring";
 bool is_restoring = false;
 
@@ -22,11 +22,13 @@ void end_capture(Oid table) {
         feed::remove_capture(*source);
 }
 
-/// As a migration tool loads a schema, perhaps through a pooler whose session lasts for hours. The statements of one
-/// message make a block too, and pg_restore may use many.
-bool is_restoring_in_one_transaction() {
-    return IsTransactionBlock() && GetCurrentTransactionStartTimestamp() != GetCurrentStatementStartTimestamp() &&
-           strcmp(application_name, "pg_restore") != 0;
+/// As a migration tool loads a schema, perhaps through a pooler whose session lasts for hours. A dump has its tables
+/// near the start and their rules near the end.
+bool is_restored_in_one_transaction(Oid table) {
+    Relation relation = table_open(table, AccessShareLock);
+    bool is_new = relation->rd_createSubid != InvalidSubTransactionId;
+    table_close(relation, NoLock);
+    return is_new;
 }
 
 } // namespace
@@ -39,7 +41,7 @@ void adopt(Oid table) {
     store_state({.table = table, .is_restored = true});
     guard(table);
     LOCKTAG tag = pg::advisory_tag(restore_lock);
-    bool is_for_session = !is_restoring_in_one_transaction();
+    bool is_for_session = !is_restored_in_one_transaction(table);
     if (!pg::is_held(tag, ShareLock) || (is_for_session && !is_restoring))
         LockAcquire(&tag, ShareLock, is_for_session, false);
     is_restoring |= is_for_session;
