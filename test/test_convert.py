@@ -1,5 +1,7 @@
 """Materialized views that become stream tables."""
 
+from itertools import permutations
+
 import pytest
 
 from support.checks import ITEMS, TOTALS, StreamTable, raises
@@ -87,6 +89,7 @@ def test_it_follows_its_query(session, query, data):
     session.execute(f"{ITEMS}; CREATE MATERIALIZED VIEW totals (renamed) AS {query} {data}")
     totals = Converted(session, query)
     totals.check()
+    assert session.execute(totals.shown("query")).description[0].name == "renamed"
     session.execute("INSERT INTO item VALUES (10, 1, 50, 'new'); DELETE FROM item WHERE id = 2")
     totals.follow()
     session.execute("ALTER TABLE item ALTER kind TYPE bigint")
@@ -134,6 +137,31 @@ def test_an_old_snapshot_leaves_no_stray_row(session, other, view, change, how):
     session.execute("COMMIT")
     totals.refresh()
     totals.check()
+
+
+@pytest.mark.parametrize("steps", permutations(["INSERT INTO item VALUES (10, 5)", "TABLE totals"]), ids=" / ".join)
+def test_it_deadlocks_with_no_application(session, other, view, steps):
+    with other.transaction():
+        other.execute(steps[0])
+        conversion = Pending(session, CONVERT).wait_until_blocked(other)
+        other.execute(steps[1])
+    conversion.finish()
+    assert session.contents("TABLE totals") == session.contents(TOTALS)
+
+
+def test_it_keeps_to_lock_timeout(session, other, view):
+    session.execute("SET lock_timeout = '150ms'")
+    with other.transaction(), raises("55P03"):
+        other.execute("DELETE FROM item")
+        Converted(session)
+
+
+def test_it_warns_of_a_publication_that_gains_it(session, view):
+    notices = []
+    session.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+    session.execute("CREATE PUBLICATION everything FOR TABLES IN SCHEMA public")
+    Converted(session)
+    assert 'publication "everything" now includes "totals"' in notices
 
 
 def test_it_stays_its_owners(session, new_user):

@@ -1,5 +1,7 @@
 #include "pg/locks.hpp"
 
+#include "pg/fence.hpp"
+
 namespace trickle::pg {
 
 bool wait_points_enabled = false;
@@ -20,13 +22,18 @@ bool acquire(Lock kind, Oid relation, LOCKMODE mode, bool only_try) {
     return true;
 }
 
-void wait_without_limit(const LOCKTAG &tag, LOCKMODE mode, bool is_for_session) {
-    int timeout = std::exchange(LockTimeout, 0);
+template <class Work>
+void with_lock_timeout(int milliseconds, Work work) {
+    int timeout = std::exchange(LockTimeout, milliseconds);
     PG_TRY();
-    { LockAcquire(&tag, mode, is_for_session, false); }
+    { work(); }
     PG_FINALLY();
     { LockTimeout = timeout; }
     PG_END_TRY();
+}
+
+void wait_without_limit(const LOCKTAG &tag, LOCKMODE mode, bool is_for_session) {
+    with_lock_timeout(0, [&] { LockAcquire(&tag, mode, is_for_session, false); });
 }
 
 uint32 hash_text(const char *string) {
@@ -67,6 +74,26 @@ void release_session_locks() {
 
 void shorten_lock_waits() {
     set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+}
+
+void lock_together(std::span<RelationLock> locks) {
+    constexpr int longest_hold = 100;
+    TimestampTz start = GetCurrentTimestamp();
+    for (size_t taken = 0; taken < locks.size();) {
+        // The one that was busy is waited for while we hold no other.
+        std::swap(locks[0], locks[std::exchange(taken, 0)]);
+        ErrorData *error = attempt([&] {
+            LockRelationOid(locks[0].relation, locks[0].mode);
+            TimestampTz end =
+                TimestampTzPlusMilliseconds(GetCurrentTimestamp(), std::min(longest_hold, DeadlockTimeout / 2));
+            for (taken = 1; taken < locks.size(); taken++)
+                with_lock_timeout(static_cast<int>(TimestampDifferenceMilliseconds(GetCurrentTimestamp(), end)) + 1,
+                                  [&] { LockRelationOid(locks[taken].relation, locks[taken].mode); });
+        });
+        if (error && (taken == 0 || error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE ||
+                      (LockTimeout > 0 && TimestampDifferenceExceeds(start, GetCurrentTimestamp(), LockTimeout))))
+            ReThrowError(error);
+    }
 }
 
 LOCKTAG advisory_tag(const char *name) {

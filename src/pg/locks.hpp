@@ -57,6 +57,15 @@ void release_session_locks();
 /// process is withdrawn at once if it has to wait for a slow writer.
 void shorten_lock_waits();
 
+struct RelationLock {
+    Oid relation;
+    LOCKMODE mode;
+};
+
+/// Takes the server's own locks, all or none. Others may need them in any order, so it lets go and starts again before
+/// one that waits for it would look for a deadlock.
+void lock_together(std::span<RelationLock> locks);
+
 /// An advisory lock, which users and tests know as (hashtext('trickle'), hashtext(name)).
 LOCKTAG advisory_tag(const char *name);
 

@@ -3,13 +3,15 @@
 #include "table/convert.hpp"
 
 #include "pg/ddl.hpp"
+#include "pg/locks.hpp"
 #include "pg/snapshots.hpp"
-#include "plan/circuit.hpp"
+#include "plan/relations.hpp"
 #include "table/lifecycle.hpp"
 #include "table/rule.hpp"
 
 extern "C" {
 #include "catalog/pg_am.h"
+#include "catalog/pg_publication.h"
 #include "commands/tablecmds.h"
 }
 
@@ -50,28 +52,68 @@ void require_rows_in_sight(Relation view) {
     table_endscan(scan);
 }
 
-} // namespace
-
-void convert(Oid view, const Definition &definition) {
-    pg::require_owner(view);
-    Relation relation = try_relation_open(view, AccessExclusiveLock);
+Relation open_convertible(Oid view, LOCKMODE mode) {
+    Relation relation = try_relation_open(view, mode);
     if (relation == nullptr)
         ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("materialized view with OID %u does not exist", view));
     pg::require_owner(view);
     require_convertible(relation);
-    if (IsolationUsesXactSnapshot())
-        require_rows_in_sight(relation);
-    pg::Vector<Form_pg_attribute> columns = pg::live_columns(relation);
-    relation_close(relation, NoLock);
+    return relation;
+}
 
-    Query *query = take_view_query(view);
-    plan::refuse_unless_read_only(query);
-    // The view's columns may have been renamed.
+/// One application writes to a source and then reads the view, and another does the reverse. Neither may deadlock.
+void lock_with_sources(Oid view) {
+    pg::Vector<pg::RelationLock> locks = {{view, AccessExclusiveLock}};
+    Relation relation = open_convertible(view, AccessShareLock);
+    Query *query = view_query(view);
+    Oid owner = relation->rd_rel->relowner;
+    relation_close(relation, AccessShareLock);
+    for (Oid source : plan::relations_read(plan::expand_views(query)))
+        if ((get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE || !plan::capture_obstacle(source)) &&
+            !find_definition(source) && pg_class_aclcheck(source, owner, ACL_TRIGGER) == ACLCHECK_OK)
+            locks.push_back({source, ShareRowExclusiveLock});
+    pg::lock_together(locks.span());
+}
+
+/// The view's columns may have been renamed. The text of a set operation has the names in its first arm.
+void name_outputs(Query *query, std::span<const Form_pg_attribute> columns) {
+    check_stack_depth();
     for (TargetEntry *entry : pg::each<TargetEntry>(query->targetList))
         if (!entry->resjunk)
-            entry->resname = NameStr(columns[entry->resno - 1]->attname);
+            entry->resname = pstrdup(NameStr(columns[entry->resno - 1]->attname));
+    Node *arm = query->setOperations;
+    while (arm && IsA(arm, SetOperationStmt))
+        arm = castNode(SetOperationStmt, arm)->larg;
+    if (arm)
+        name_outputs(rt_fetch(castNode(RangeTblRef, arm)->rtindex, query->rtable)->subquery, columns);
+}
+
+void warn_if_published(Oid view) {
+    List *publications = list_concat(GetSchemaPublications(get_rel_namespace(view)), GetAllTablesPublications());
+    if (publications != NIL)
+        ereport(WARNING,
+                errmsg("publication \"%s\" now includes \"%s\"",
+                       get_publication_name(linitial_oid(publications), false), get_rel_name(view)),
+                errhint("Give each subscriber a table of that name, or it will stop."));
+}
+
+} // namespace
+
+void convert(Oid view, const Definition &definition) {
+    pg::require_owner(view);
+    lock_with_sources(view);
+    Relation relation = open_convertible(view, AccessExclusiveLock);
+    if (IsolationUsesXactSnapshot())
+        require_rows_in_sight(relation);
+    Query *query = view_query(view);
+    name_outputs(query, pg::live_columns(relation).span());
+    relation_close(relation, NoLock);
+
+    plan::refuse_unless_read_only(query);
+    drop_view_rule(view);
     pg::make_plain_table(view);
     follow_query(view, query, definition, true);
+    warn_if_published(view);
 }
 
 } // namespace trickle::table

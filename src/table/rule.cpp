@@ -158,14 +158,17 @@ Query *stored_query(Oid table) {
     return without_placeholders(lsecond_node(Query, actions));
 }
 
-Query *take_view_query(Oid view) {
+Query *view_query(Oid view) {
     auto *query = linitial_node(Query, actions_of(view, ViewSelectRuleName));
+    return pg::views_have_old_and_new ? without_placeholders(query) : query;
+}
+
+void drop_view_rule(Oid view) {
     ObjectAddress rule{RewriteRelationId, form_of(find_rule(view, ViewSelectRuleName))->oid, 0};
     deleteDependencyRecordsForClass(RewriteRelationId, rule.objectId, RelationRelationId, DEPENDENCY_INTERNAL);
     CommandCounterIncrement();
     performDeletion(&rule, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
     CommandCounterIncrement();
-    return pg::views_have_old_and_new ? without_placeholders(query) : query;
 }
 
 Definition definition_in_rule(Oid table) {

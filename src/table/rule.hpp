@@ -14,8 +14,9 @@ void store_rule(const Definition &definition, const Query *query);
 
 Query *stored_query(Oid table);
 
-/// Removes a materialized view's own rule, and returns the query in it.
-Query *take_view_query(Oid view);
+/// The query in a materialized view's own rule.
+Query *view_query(Oid view);
+void drop_view_rule(Oid view);
 
 /// The options in a rule that someone else has created; its consumers are registered. Raises if it is not one that
 /// store_rule() could have made.
