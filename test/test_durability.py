@@ -74,6 +74,24 @@ def test_crash_is_found_despite_new_writes_and_a_clean_restart_is_no_alarm(new_c
     assert totals.history("action")[-2:] == [("REINITIALIZE",), ("DIFFERENTIAL",)]
 
 
+@pytest.mark.parametrize("what", ["buffer", "source"])
+def test_the_first_writer_after_a_crash_rebuilds_immediate_tables(new_cluster, what):
+    cluster = new_cluster({SETTING: "unlogged" if what == "buffer" else "logged", "trickle.enabled": "off"})
+    database = cluster.create_database()
+    session = database.connect()
+    session.execute(ITEMS + ("; ALTER TABLE item SET UNLOGGED" if what == "source" else ""))
+    tables = [StreamTable(session, name, TOTALS, refresh_mode="IMMEDIATE") for name in ("totals", "twin")]
+    cluster.kill()
+    cluster.start()
+    session = database.connect()
+    for number, action in [(10, "REINITIALIZE"), (11, "DIFFERENTIAL")]:
+        session.execute(f"INSERT INTO item VALUES ({number})")
+        for table in tables:
+            table.session = session
+            table.check()
+            assert table.history("action")[-1] == (action,)
+
+
 def test_source_that_becomes_unlogged_gets_an_unlogged_buffer(session, totals):
     session.execute("ALTER TABLE item SET UNLOGGED")
     totals.follow("REINITIALIZE")

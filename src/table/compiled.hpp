@@ -25,6 +25,8 @@ struct Compiled {
     /// The stages failed on data that the query itself does not, so the table holds the query's own answer and
     /// they hold nothing. Its storage is then only the table.
     bool is_bypassed = false;
+    /// Whether its buffers have been seen whole. No backend outlives the crash that would empty them.
+    bool has_whole_buffers = false;
     /// False once something that it was planned from has changed.
     bool is_current = false;
 

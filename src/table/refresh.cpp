@@ -2,6 +2,7 @@
 // and only then take the snapshot. Every member is then read and written under that one snapshot.
 #include "table/refresh.hpp"
 
+#include "feed/buffer.hpp"
 #include "feed/pending.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -39,6 +40,16 @@ void require_managed(const Definition &definition) {
         ereport(ERROR, errcode(pg::wrong_orchestration),
                 errmsg("stream table \"%s\" is EXTERNAL", get_rel_name(definition.table)),
                 errhint("Refresh it with trickle.refresh_graph_strict(), or set its orchestration mode to MANAGED."));
+}
+
+/// A crash empties an unlogged buffer. Other refreshes raise then, but a writer is not the one to tell.
+bool has_emptied_buffer(Compiled &compiled) {
+    if (!compiled.has_whole_buffers)
+        compiled.has_whole_buffers = std::ranges::all_of(compiled.parts, [](const Part &part) {
+            std::optional<feed::Source> source = feed::find_source(part.table);
+            return !source || source->is_logged || feed::is_buffer_intact(*source);
+        });
+    return !compiled.has_whole_buffers;
 }
 
 class Group {
@@ -124,6 +135,8 @@ void Group::prepare(Member &member) {
     bool is_demanded = member.demand && member.demand->action == Action::Reinitialize;
     if (const char *reason = member.compiled->reason_to_reinitialize(member.state); reason && !is_demanded)
         member.demand = {Action::Reinitialize, reason};
+    else if (request_.initiator == Initiator::Writer && has_emptied_buffer(*member.compiled))
+        member.demand = {Action::Reinitialize, "a crash has emptied an unlogged change buffer"};
     if ((member.demand && member.demand->action == Action::Reinitialize) ||
         member.compiled->has_new_parts(member.state)) {
         const plan::Circuit &before = member.compiled->circuit();
