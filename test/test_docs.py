@@ -1,6 +1,5 @@
 """The manual is true: its examples run, and it names every function, view and setting as they are."""
 
-import os
 import re
 import subprocess
 
@@ -9,7 +8,7 @@ import pytest
 from conftest import LOGICAL, logged_cluster
 from support import ROOT, files
 from support.destinations import KINDS
-from support.examples import build
+from support.examples import build, write_key
 from support.replication import PUBLISHER, SUBSCRIBER
 from support.services import RedisServer, free_port
 from support.waiting import until
@@ -104,11 +103,10 @@ def test_examples_of_extending_run(new_cluster, tmp_path):
     cluster = new_cluster()
     build(cluster, tmp_path / "codec", "codec", "documented_codec")
     build(cluster, tmp_path / "destination", "destination", "documented_destination")
-    (key := cluster.folder / "key").write_bytes(os.urandom(32))
     names = {
         "'trickle_aes'": "'documented_codec'",
         "MODULE_PATHNAME": "documented_destination",
-        "/etc/trickle.key": key,
+        "/etc/trickle.key": write_key(cluster, "key"),
     }
     database = cluster.create_database()
     run(cluster, database, "".join(blocks(PAGES[ROOT / "docs/extending.md"])), names)

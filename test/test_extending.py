@@ -1,6 +1,5 @@
 """The examples of a destination and of a codec build, pass their kits and work. The kits fail faulty ones."""
 
-import os
 import sqlite3
 from contextlib import closing
 
@@ -9,7 +8,7 @@ import pytest
 from conftest import LOGICAL
 from support.checks import ITEMS, StreamTable, buffer_of, raises, set_capture
 from support.destinations import Destination
-from support.examples import build
+from support.examples import build, build_aes, write_key
 from support.outputs import Consumer, refresh_graph
 from support.streams import Group, brief, create_stream, exact_json
 from support.syncs import CHANGES, Sync, prepare
@@ -72,15 +71,9 @@ def test_destination_kit_finds_a_fault(cluster, session, sqlite, tmp_path, fault
     assert any(failure.startswith(test) for failure in failures(session, "check_destination", "far"))
 
 
-def write_key(cluster, name):
-    (cluster.folder / name).write_bytes(os.urandom(32))
-    return cluster.folder / name
-
-
 @pytest.fixture(scope="module")
 def aes(shared_cluster, tmp_path_factory):
-    build(shared_cluster, tmp_path_factory.mktemp("aes"), "codec", "trickle_aes")
-    return {"trickle.batch_codecs": "trickle_aes", "trickle_aes.key_file": write_key(shared_cluster, "key")}
+    return build_aes(shared_cluster, tmp_path_factory.mktemp("aes"))
 
 
 def test_example_codec_passes_the_kit_and_a_faulty_one_does_not(cluster, database, session, new_user, aes, tmp_path):

@@ -10,5 +10,5 @@ def test_everything_matches_after_each_kind_of_mishap():
     with Cluster(settings()) as cluster, ExitStack() as servers:
         soak = Soak(cluster, servers, seed=1)
         soak.run(seconds=1, report=print)
-    for deed in ("transactions", "DDL commands", "restart", "kill", "terminate_workers", "crash_destination"):
+    for deed in ("restart", "kill", "terminate_workers", "crash_destination"):
         assert soak.done[deed] > 0

@@ -17,7 +17,7 @@ from support import Cluster, interrupt_on_termination
 from .run import Soak, settings
 
 # The parts of the run that are compared. Memory is left alone until the restarts are over.
-STRETCHES = {"memory_kilobytes": (0.7, 0.8), "disk_kilobytes": (0.3, 0.4), "wal_kilobytes": (0.3, 0.4)}
+DISK, MEMORY = (0.3, 0.4), (0.7, 0.8)
 LAST = (0.9, 1.1)
 FLAT = 1.25
 
@@ -32,10 +32,13 @@ def main() -> bool:
         soak = Soak(cluster, servers, arguments.seed)
         soak.run(arguments.minutes * 60, partial(print, flush=True))
     print(f"Everything matched after each round: {dict(soak.done)}")
+    print(f"Tried again after a conflict: {dict(soak.conflicts)}")
+    print("Changes applied:", {name: each.changes for name, each in soak.followers.items() if each.changes})
     is_flat = True
-    for measure, stretch in STRETCHES.items() if arguments.minutes >= 10 else ():
-        before, after = soak.median(measure, *stretch), soak.median(measure, *LAST)
-        print(f"{measure}: {before:.0f}, and at the end {after:.0f}, which is {after / before:.2f}x")
+    for measure in soak.samples[-1].sizes if arguments.minutes >= 10 else ():
+        before = soak.median(measure, *(DISK if measure in ("disk", "WAL") else MEMORY))
+        after = soak.median(measure, *LAST)
+        print(f"{measure}: {before:.0f} kB, and at the end {after:.0f} kB")
         is_flat &= after <= FLAT * before
     return is_flat
 

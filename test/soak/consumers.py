@@ -15,7 +15,7 @@ from support.streams import Group, create_stream, exact_json, frozen
 from support.syncs import Sync, create_server
 from support.web import Web, access_token
 
-from .market import EXTERNAL
+from .market import EXTERNAL, REDEFINED, TRUTHS
 
 COLUMNS = {
     "orders": ["id", "customer", "product", "amount", "note"],
@@ -52,6 +52,9 @@ def as_json(session: Session, query: str) -> Counter[str]:
 
 
 class Follower:
+    # How many changes it has applied one by one, where it could also have started afresh.
+    changes = 0
+
     def step(self, session: Session) -> None:
         """Takes what there is, and does what an operator would if it has stopped."""
 
@@ -63,10 +66,14 @@ class StreamTables(Follower):
     """Only the scheduler brings them up to date for this."""
 
     def copy_and_truth(self, session: Session) -> tuple[Any, Any]:
-        tables = session.rows("SELECT stream_table::text, trickle.graph_sql(query) FROM trickle.stream_tables")
+        shown = "SELECT stream_table::text, query FROM trickle.stream_tables WHERE stream_table::text = ANY (%s)"
+        queries = {**TRUTHS, **dict(session.rows(shown, (REDEFINED,)))}
         return (
-            {name: session.contents(f"TABLE {name}") for name, _ in tables if name != "sold"},
-            {name: session.contents(query) for name, query in tables if name != "sold"},
+            {name: session.contents(f"TABLE {name}") for name in queries},
+            {
+                name: session.contents(session.value("SELECT trickle.graph_sql(%s)", (queries[name],)))
+                for name in queries
+            },
         )
 
 
@@ -95,6 +102,7 @@ class Deltas(Follower):
             if batch.batch_token > self.applied_through:
                 consumer.apply(batch)
                 self.applied_through = batch.batch_token
+                self.changes += 1
             consumer.call("ack_output_delta", batch.batch_token)
         assert consumer.copy == session.contents("TABLE sold")
 
@@ -122,6 +130,7 @@ class Reader(Follower):
             if row.change_id not in self.unacknowledged:
                 group.mirror.apply(row)
                 self.unacknowledged.add(row.change_id)
+                self.changes += row.op in ("INSERT", "UPDATE", "DELETE")
         if rows:
             group.ack(rows[-1].stream_position)
             self.unacknowledged.clear()
@@ -181,7 +190,7 @@ class Live(Follower):
     def step(self, session: Session) -> None:
         for subscription in self.subscriptions:
             subscription.session = session
-            subscription.kinds()
+            self.changes += sum(kind not in ("INITIAL", "RESET") for kind in subscription.kinds())
 
     def copy_and_truth(self, session: Session) -> tuple[Any, Any]:
         return [each.rows for each in self.subscriptions], [each.expected() for each in self.subscriptions]
@@ -197,12 +206,13 @@ class Browser(Follower):
     def step(self, session: Session) -> None:
         # The server may be down, or the stream may have nothing more for now.
         with suppress(OSError, HTTPException, EOFError):
-            self.web.get("/metrics", self.token)
+            assert self.web.get("/metrics", self.token).status in (200, 503)
             stream = self.web.follow("shown", self.token, [5], Last_Event_ID=self.list.token)
             try:
                 stream.socket.settimeout(0.2)
                 while stream.status == 200 and (event := stream.event()).event != "FAILED":
                     self.list.apply(event)
+                    self.changes += event.event not in ("INITIAL", "RESET")
             finally:
                 stream.close()
 
@@ -211,8 +221,13 @@ class Browser(Follower):
         return self.list.rows, self.list.expected()
 
 
+class Health(Follower):
+    def copy_and_truth(self, session: Session) -> tuple[Any, Any]:
+        return session.rows("SELECT * FROM trickle.health() WHERE severity <> 'OK'"), []
+
+
 def create(session: Session, destinations: list[Destination], web: Web) -> dict[str, Follower]:
-    create_stream(session, *COLUMNS, resume_window="10s")
+    create_stream(session, "orders", "customer", "by_customer", publication="catalogue", resume_window="10s")
     return {
         "stream tables": StreamTables(),
         "output deltas": Deltas(session),
@@ -221,4 +236,5 @@ def create(session: Session, destinations: list[Destination], web: Web) -> dict[
         "live queries": Live(session),
         "browser": Browser(session, web),
         **{f"sync to {destination.kind}": Synced(session, destination) for destination in destinations},
+        "health": Health(),
     }

@@ -7,6 +7,7 @@ from support.checks import set_capture
 
 CUSTOMERS, PRODUCTS, ORDERS = 60, 30, 2000
 
+BY_PRODUCT = "SELECT product, count(*), max(amount) FROM orders GROUP BY product"
 SOURCES = f"""
     CREATE TABLE customer (id int PRIMARY KEY, region int NOT NULL, boss int, name text);
     CREATE TABLE product (id int PRIMARY KEY, category int NOT NULL, price int NOT NULL);
@@ -23,8 +24,15 @@ SOURCES = f"""
     SELECT trickle.create_property_graph('CREATE PROPERTY GRAPH social VERTEX TABLES (customer PROPERTIES (id, region))
         EDGE TABLES (knows SOURCE KEY (who) REFERENCES customer DESTINATION KEY (whom) REFERENCES customer
             NO PROPERTIES)');
-    CREATE MATERIALIZED VIEW by_product AS SELECT product, count(*), max(amount) FROM orders GROUP BY product;
-    SELECT trickle.convert_materialized_view('by_product', '200ms')
+    CREATE MATERIALIZED VIEW by_product AS {BY_PRODUCT};
+    SELECT trickle.convert_materialized_view('by_product', '200ms');
+    CREATE PUBLICATION catalogue FOR TABLE product;
+    CREATE ROLE clerk; GRANT SELECT, TRIGGER ON payment TO clerk; GRANT CREATE ON SCHEMA public TO clerk;
+    ALTER TABLE payment ENABLE ROW LEVEL SECURITY;
+    CREATE POLICY small ON payment USING (amount < 1000);
+    SET ROLE clerk;
+    SELECT trickle.create_stream_table('small_payments', 'SELECT id, amount FROM payment', '100ms');
+    RESET ROLE
 """
 
 # Each has its query, schedule and refresh mode.
@@ -60,6 +68,13 @@ STREAM_TABLES = {
     "balances": ("SELECT account, sum(amount) AS balance FROM payment GROUP BY account", "1s", "IMMEDIATE"),
 }
 EXTERNAL = "SELECT region, product, sum(amount) AS sold FROM orders o JOIN customer c ON c.id = customer GROUP BY 1, 2"
+# What each scheduled table must hold, as it was asked for.
+TRUTHS = {
+    **{name: query for name, (query, _, _) in STREAM_TABLES.items()},
+    "by_product": BY_PRODUCT,
+    "small_payments": "SELECT id, amount FROM payment WHERE amount < 1000",
+}
+REDEFINED = ["top", "passing"]
 
 
 def create(session: Session) -> None:
@@ -132,6 +147,8 @@ def alteration(session: Session, dice: Random) -> str:
         "SELECT trickle.alter_stream_table('top', "
         f"'SELECT id, total FROM priced ORDER BY total DESC, id LIMIT {dice.randint(5, 20)}')": 1,
         f"SELECT trickle.repair_stream_table('{followed}')": 0.5,
+        f"SET LOCAL trickle.change_buffer_durability = {dice.choice(['logged', 'unlogged'])}; "
+        "SELECT trickle.repair_stream_table('small_payments')": 1,
         "SELECT trickle.rebuild_sync(name) FROM trickle.syncs "
         f"WHERE name = '{dice.choice(['postgres', 'redis', 'nats', 'opensearch'])}'": 1,
     }
@@ -143,5 +160,5 @@ def alter(session: Session, dice: Random) -> None:
 
 
 def verify(session: Session, dice: Random) -> None:
-    name = dice.choice([*STREAM_TABLES, "by_product"])
+    name = dice.choice(list(TRUTHS))
     assert session.rows("SELECT * FROM trickle.verify_stream_table(%s)", (name,)) == [(0, 0)], name

@@ -9,12 +9,15 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
+from tempfile import TemporaryDirectory
 
 import psycopg
 
 from support import Cluster, Session
 from support.destinations import KINDS, running
+from support.examples import build_aes
 from support.kills import KILLS, postmaster_of
 from support.processes import children_of, private_kilobytes
 from support.services import free_port
@@ -48,12 +51,10 @@ Step = Callable[[Session, Random], None]
 
 @dataclass
 class Sample:
-    """`progress` goes from 0 to 1."""
+    """`progress` goes from 0 to 1. The sizes are in kB: those of the disk, the WAL, and each kind of process."""
 
     progress: float
-    memory_kilobytes: int
-    disk_kilobytes: int
-    wal_kilobytes: int
+    sizes: dict[str, int]
 
 
 def is_passing(error: psycopg.Error) -> bool:
@@ -64,12 +65,15 @@ class Soak:
     def __init__(self, cluster: Cluster, servers: ExitStack, seed: int) -> None:
         self.cluster, self.dice = cluster, Random(seed)
         self.destinations = [servers.enter_context(running(kind)) for kind in KINDS]
+        folder = Path(servers.enter_context(TemporaryDirectory()))
+        cluster.restart(build_aes(cluster, folder, "soaked_codec"))
         self.database = cluster.create_database()
         with self.database.connect() as session:
             market.create(session)
             web = Web(cluster.settings["trickle.http_port"])
             self.followers = consumers.create(session, self.destinations, web)
         self.done: Counter[str] = Counter()
+        self.conflicts: Counter[str] = Counter()
         self.samples: list[Sample] = []
 
     def connect(self) -> Session:
@@ -86,6 +90,7 @@ class Soak:
             except psycopg.Error as error:
                 if not is_passing(error):
                     raise
+                self.conflicts[name] += error.sqlstate in ("40001", "40P01", "55P03")
                 is_over.wait(0.02)
 
     def restart(self) -> None:
@@ -157,7 +162,7 @@ class Soak:
                 largest[kind] = max(largest[kind], private_kilobytes(pid))
         disk = session.value("SELECT pg_database_size(current_database()) / 1024")
         wal = session.value("SELECT sum(size)::bigint / 1024 FROM pg_ls_waldir()")
-        self.samples.append(Sample(progress, largest.total(), disk, wal))
+        self.samples.append(Sample(progress, {"disk": disk, "WAL": wal, **largest}))
 
     def run(self, seconds: float, report: Callable[[str], None]) -> None:
         start = time.monotonic()
@@ -177,9 +182,18 @@ class Soak:
             self.done["rounds"] += 1
             if self.done["rounds"] % 10 == 0:
                 report(f"{self.samples[-1]} {dict(self.done)}")
+        self.check_that_work_was_done()
 
     def median(self, measure: str, start: float, end: float) -> float:
-        return float(statistics.median(getattr(each, measure) for each in self.samples if start <= each.progress < end))
+        sizes = [each.sizes.get(measure) for each in self.samples if start <= each.progress < end]
+        return float(statistics.median([size for size in sizes if size] or [0]))
+
+    def check_that_work_was_done(self) -> None:
+        """Copies would also match if every command failed, or if each were always taken afresh."""
+        for name in ("transactions", "DDL commands", "verifications", "reads"):
+            assert self.done[name] > self.conflicts[name], f"{name}: {self.done[name]} done, {self.conflicts}"
+        for name in ("output deltas", "stream", "live queries", "browser"):
+            assert self.followers[name].changes > 0, f"{name} took no single change"
 
 
 def difference(copy: object, truth: object) -> str:

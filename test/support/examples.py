@@ -1,5 +1,6 @@
 """Builds the modules in examples/ for a test's server."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -20,3 +21,14 @@ def build(cluster: Cluster, folder: Path, example: str, name: str, *change: str)
     shutil.copy(source.with_suffix(".so"), cluster.pkglibdir / f"{name}.so")
     for file in [*folder.glob("*.control"), *folder.glob("*.sql")]:
         shutil.copy(file, cluster.installation.sharedir / "extension")
+
+
+def write_key(cluster: Cluster, name: str) -> Path:
+    (cluster.folder / name).write_bytes(os.urandom(32))
+    return cluster.folder / name
+
+
+def build_aes(cluster: Cluster, folder: Path, name: str = "trickle_aes") -> dict[str, object]:
+    """Returns the settings that put the example of a codec to use."""
+    build(cluster, folder, "codec", name)
+    return {"trickle.batch_codecs": name, "trickle_aes.key_file": write_key(cluster, "key")}
