@@ -413,6 +413,20 @@ def test_stream_follows_a_publication(session):
     assert brief(group.take()) == ["INSERT 2."]
 
 
+def test_a_stream_with_a_publication_has_a_new_partition_captured_once(session):
+    session.execute("CREATE TABLE visit (id int PRIMARY KEY) PARTITION BY LIST (id)")
+    session.execute("CREATE TABLE early PARTITION OF visit FOR VALUES IN (1); CREATE PUBLICATION p")
+    visits = StreamTable(session, "visits", "SELECT count(*) FROM visit")
+    create_stream(session, "visit", publication="p")
+    group = Group.create(session, on_schema_change="dynamic")
+    session.execute("CREATE TABLE late PARTITION OF visit DEFAULT")
+    for number in (2, 3):
+        session.execute(f"INSERT INTO visit VALUES ({number})")
+        visits.follow()
+        assert brief(group.take()) == [f"INSERT {number}."]
+    assert session.value("SELECT count(*) FROM pg_tables WHERE tablename LIKE 'buffer%'") == 2
+
+
 @pytest.mark.parametrize(
     "publication",
     [

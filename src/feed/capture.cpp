@@ -86,6 +86,7 @@ void record(Relation source, core::Operation operation, TupleTableSlot *old_row,
 
 uint64 add_capture_triggers(const Source &source) {
     Oid table = source.relation;
+    drop_capture_triggers(table);
     constexpr int16 row_events = TRIGGER_TYPE_INSERT | TRIGGER_TYPE_UPDATE | TRIGGER_TYPE_DELETE;
     if (source.is_ordered)
         for (int16 event : {TRIGGER_TYPE_INSERT, TRIGGER_TYPE_UPDATE, TRIGGER_TYPE_DELETE})

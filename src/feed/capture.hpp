@@ -9,7 +9,7 @@ namespace trickle::feed {
 /// Records a change of `source`, if anything subscribes to it. The rows are those that the operation has.
 void record(Relation source, core::Operation operation, TupleTableSlot *old_row, TupleTableSlot *new_row);
 
-/// Returns their stamp.
+/// In place of any that it has, since two sets would capture each change twice. Returns their stamp.
 uint64 add_capture_triggers(const Source &source);
 void drop_capture_triggers(Oid source);
 /// Zero unless they are in working order.

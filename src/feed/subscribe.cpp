@@ -32,10 +32,8 @@ void ensure_capture(const Interest &interest) {
         set_buffer_logged(source, !source.is_logged);
     if (!std::exchange(source.is_read, true))
         start_retention(source.relation, latest_frontier());
-    if (interest.is_ordered && !std::exchange(source.is_ordered, true) && source.method == Method::Trigger) {
-        drop_capture_triggers(source.relation);
+    if (interest.is_ordered && !std::exchange(source.is_ordered, true) && source.method == Method::Trigger)
         source.proof = add_capture_triggers(source);
-    }
     source.columns = bms_union(source.columns, interest.columns);
     source.layout_version++;
     store_widened_at(source.relation, latest_frontier());

@@ -104,6 +104,14 @@ bool has_new_default(Oid table, Node *statement) {
         });
 }
 
+/// Not a private one: a buffer is made in the middle of subscribing, which following it would start again.
+bool may_be_streamed(Oid relation) {
+    char kind = get_rel_relkind(relation);
+    return (kind == RELKIND_RELATION || kind == RELKIND_PARTITIONED_TABLE || kind == RELKIND_FOREIGN_TABLE) &&
+           get_rel_persistence(relation) != RELPERSISTENCE_TEMP &&
+           get_rel_namespace(relation) != pg::store_schema_oid();
+}
+
 void follow_view(Oid view) {
     if (is_in_streams_schema(view))
         adopt_view(view);
@@ -129,8 +137,7 @@ TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
             follow_view(relation);
         else if (kind == RELKIND_COMPOSITE_TYPE)
             follow_type(get_rel_type_id(relation));
-        else if ((kind == RELKIND_RELATION || kind == RELKIND_PARTITIONED_TABLE || kind == RELKIND_FOREIGN_TABLE) &&
-                 get_rel_persistence(relation) != RELPERSISTENCE_TEMP)
+        else if (may_be_streamed(relation))
             tables.push_back(relation);
     if (tables.empty() && !IsA(statement, AlterPublicationStmt) && !IsA(statement, CreatePublicationStmt))
         PG_RETURN_NULL();
