@@ -2,6 +2,8 @@
 
 from random import Random
 
+import psycopg
+
 from support import Session
 from support.checks import set_capture
 
@@ -156,9 +158,18 @@ def alteration(session: Session, dice: Random) -> str:
 
 
 def alter(session: Session, dice: Random) -> None:
-    session.execute(alteration(session, dice))
+    statement = alteration(session, dice)
+    # The log is all that there is to read after a failure.
+    session.execute("SET log_statement = 'all'")
+    session.execute(statement)
+    session.execute("RESET log_statement")
 
 
 def verify(session: Session, dice: Random) -> None:
     name = dice.choice(list(TRUTHS))
-    assert session.rows("SELECT * FROM trickle.verify_stream_table(%s)", (name,)) == [(0, 0)], name
+    try:
+        assert session.rows("SELECT * FROM trickle.verify_stream_table(%s)", (name,)) == [(0, 0)], name
+    except psycopg.Error as error:
+        # A crash has emptied their unlogged buffer, and they have yet to be rebuilt.
+        if error.sqlstate != "TK001" or name not in ("balances", "small_payments"):
+            raise

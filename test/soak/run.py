@@ -76,6 +76,10 @@ class Soak:
         self.conflicts: Counter[str] = Counter()
         self.samples: list[Sample] = []
 
+    def own_dice(self) -> Random:
+        """For work whose number of throws depends on timing, so that later rounds do not."""
+        return Random(self.dice.random())
+
     def connect(self) -> Session:
         return self.database.connect(options="-c lock_timeout=2s")
 
@@ -97,12 +101,14 @@ class Soak:
         self.cluster.restart()
 
     def kill(self) -> None:
-        self.dice.choice(KILLS)(self.cluster, self.dice.choice(children_of(postmaster_of(self.cluster))))
+        kill, dice = self.dice.choice(KILLS), self.own_dice()
+        kill(self.cluster, dice.choice(children_of(postmaster_of(self.cluster))))
 
     def terminate_workers(self) -> None:
+        dice = self.own_dice()
         with self.connect() as session:
             for (pid,) in session.rows("SELECT pid FROM pg_stat_activity WHERE backend_type LIKE 'trickle%'"):
-                if self.dice.random() < 0.5:
+                if dice.random() < 0.5:
                     session.execute("SELECT pg_terminate_backend(%s)", (pid,))
 
     def crash_destination(self) -> None:
@@ -112,9 +118,10 @@ class Soak:
         destination.start()
 
     def settle_prepared(self) -> None:
+        dice = self.own_dice()
         with self.connect() as session:
             for (name,) in session.rows("SELECT gid FROM pg_prepared_xacts"):
-                session.execute(f"{self.dice.choice(['COMMIT', 'ROLLBACK'])} PREPARED '{name}'")
+                session.execute(f"{dice.choice(['COMMIT', 'ROLLBACK'])} PREPARED '{name}'")
 
     def work(self, mishap: Callable[[], None] | None) -> None:
         actors: list[tuple[str, Step, float]] = [
@@ -125,7 +132,7 @@ class Soak:
         ]
         is_over = threading.Event()
         with ThreadPoolExecutor(len(actors)) as threads:
-            futures = [threads.submit(self.repeat, *actor, Random(self.dice.random()), is_over) for actor in actors]
+            futures = [threads.submit(self.repeat, *actor, self.own_dice(), is_over) for actor in actors]
             try:
                 time.sleep(before := self.dice.random() * ROUND_SECONDS)
                 if mishap:
