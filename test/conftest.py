@@ -67,6 +67,14 @@ def pytest_collection_modifyitems(config, items):
     items[:] = sample(items, config.getoption("sample"))
 
 
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item, call):
+    """conda-forge builds 16 without ICU."""
+    report = (yield).get_result()
+    if call.excinfo and "ICU is not supported in this build" in str(call.excinfo.value):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "this server has no ICU")
+
+
 @pytest.fixture(scope="session")
 def results(pytestconfig):
     """A folder that outlives the run."""

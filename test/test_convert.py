@@ -129,10 +129,9 @@ def test_an_old_snapshot_leaves_no_stray_row(session, other, view, change, how):
     StreamTable(session, "earlier", TOTALS)
     session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
     other.execute(f"REFRESH MATERIALIZED VIEW {how} totals")
-    if how:
-        with raises("40001", "materialized view was refreshed"):
-            Converted(session)
-        session.execute("ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ")
+    with raises("40001", "materialized view was refreshed" if how else "rewritten"):
+        Converted(session)
+    session.execute("ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ")
     totals = Converted(session)
     session.execute("COMMIT")
     totals.refresh()

@@ -195,9 +195,11 @@ def test_transaction_snapshot_is_the_frontier(session, other, totals, level):
     ],
     ids=["refreshed", "truncated", "rewritten", "created"],
 )
-def test_snapshot_that_is_too_old_is_a_serialization_failure(session, other, totals, meanwhile):
+@pytest.mark.parametrize("own", ["SELECT", "GRANT SELECT ON item TO PUBLIC"], ids=["alone", "after own DDL"])
+def test_snapshot_that_is_too_old_is_a_serialization_failure(session, other, totals, meanwhile, own):
     begin(session)
     other.execute(meanwhile)
+    session.execute(own)
     with raises("40001"):
         totals.refresh()
     session.execute("ROLLBACK")

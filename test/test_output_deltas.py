@@ -239,7 +239,8 @@ def test_batches_turn_the_old_rows_into_the_new(session, query, mode):
 
 
 def test_lost_delta_relation_invalidates(session, consumer):
-    session.execute(f"ALTER EXTENSION trickle DROP VIEW {consumer.relation}; DROP VIEW {consumer.relation}")
+    session.execute("DELETE FROM pg_depend WHERE objid = %s::regclass AND deptype = 'e'", (consumer.relation,))
+    session.execute(f"DROP VIEW {consumer.relation}")
     assert standing(consumer) == ("INVALIDATED", "LOG_INCOMPLETE")
     with raises("TK024"):
         consumer.batches()

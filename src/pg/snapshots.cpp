@@ -22,8 +22,14 @@ void see_own_writes() {
 }
 
 bool was_rewritten_since(Oid table, Snapshot snapshot) {
-    auto file_at = [&](Snapshot when) { return class_of(table, when).value_or(FormData_pg_class{}).relfilenode; };
-    return file_at(snapshot) != file_at(nullptr);
+    Oid file = class_of(table, nullptr).value_or(FormData_pg_class{}).relfilenode;
+    bool is_seen = false, differs = false;
+    // After DDL of its own, an old snapshot shows both its own version of the row and the one from before the rewrite.
+    each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, snapshot, [&](HeapTuple row) {
+        is_seen = true;
+        differs |= form_of<FormData_pg_class>(row).relfilenode != file;
+    });
+    return is_seen ? differs : OidIsValid(file);
 }
 
 bool children_changed_since(Oid table, Snapshot snapshot) {
