@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from conftest import LOGICAL, logged_cluster
-from support.checks import ITEMS, StreamTable, raises, set_capture
+from support.checks import ITEMS, TOTALS, StreamTable, raises, set_capture
 from support.streams import Group, brief, create_stream, shown_of_stream
 from support.waiting import Pending, WaitPoint, until
 
@@ -425,6 +425,30 @@ def test_a_stream_with_a_publication_has_a_new_partition_captured_once(session):
         visits.follow()
         assert brief(group.take()) == [f"INSERT {number}."]
     assert session.value("SELECT count(*) FROM pg_tables WHERE tablename LIKE 'buffer%'") == 2
+
+
+@pytest.mark.parametrize(
+    "making",
+    [
+        f"SELECT trickle.create_stream_table('shop.sums', '{TOTALS}', 'manual')",
+        "SELECT trickle.create_stream_table('shop.sums', 'SELECT id, amount FROM item', 'manual')",
+        f"CREATE MATERIALIZED VIEW shop.sums AS {TOTALS};"
+        " SELECT trickle.convert_materialized_view('shop.sums', 'manual')",
+    ],
+    ids=["hashed", "keyed", "converted"],
+)
+def test_a_stream_table_joins_a_published_schema(session, making):
+    session.execute(f"{ITEMS}; CREATE SCHEMA shop; CREATE PUBLICATION p FOR TABLES IN SCHEMA shop")
+    create_stream(session, publication="p")
+    group = Group.create(session, on_schema_change="dynamic")
+    session.execute(making)
+    until(lambda: any(row.op == "SCHEMA" for row in group.take()), 10)
+    group.reset("SNAPSHOT")
+    group.lease()
+    for amount in (70, 80):
+        session.execute(f"UPDATE item SET amount = {amount} WHERE id = 1")
+        session.refresh("shop.sums")
+        group.follow("shop.sums")
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,8 @@ class Mirror:
     def check(self, session: Session, *tables: str) -> None:
         for table in tables:
             rows = session.rows(f"SELECT to_jsonb(t)::text FROM {table} t")
-            assert +self.tables[f"public.{table}"] == Counter(frozen(exact_json(row)) for (row,) in rows)
+            name = table if "." in table else f"public.{table}"
+            assert +self.tables[name] == Counter(frozen(exact_json(row)) for (row,) in rows)
 
 
 class Group:
