@@ -67,7 +67,7 @@ class StreamTables(Follower):
 
     def copy_and_truth(self, session: Session) -> tuple[Any, Any]:
         shown = "SELECT stream_table::text, query FROM trickle.stream_tables WHERE stream_table::text = ANY (%s)"
-        queries = {**TRUTHS, **dict(session.rows(shown, (REDEFINED,)))}
+        queries = TRUTHS | {name: query for name, query in session.rows(shown, (REDEFINED,))}
         return (
             {name: session.contents(f"TABLE {name}") for name in queries},
             {
