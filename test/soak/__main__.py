@@ -16,8 +16,9 @@ from support import Cluster, interrupt_on_termination
 
 from .run import Soak, settings
 
-# The parts of the run that are compared. Memory is left alone until the restarts are over.
-DISK, MEMORY = (0.3, 0.4), (0.7, 0.8)
+# The parts of the run that are compared. A restart frees memory, and its checkpoint frees WAL, so those two find their
+# level only when the restarts are over.
+EARLY, CALM = (0.3, 0.4), (0.7, 0.8)
 LAST = (0.9, 1.1)
 FLAT = 1.25
 
@@ -36,7 +37,7 @@ def main() -> bool:
     print("Changes applied:", {name: each.changes for name, each in soak.followers.items() if each.changes})
     is_flat = True
     for measure in soak.samples[-1].sizes if arguments.minutes >= 10 else ():
-        before = soak.median(measure, *(DISK if measure in ("disk", "WAL") else MEMORY))
+        before = soak.median(measure, *(EARLY if measure == "disk" else CALM))
         after = soak.median(measure, *LAST)
         print(f"{measure}: {before:.0f} kB, and at the end {after:.0f} kB")
         is_flat &= after <= FLAT * before
