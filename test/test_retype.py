@@ -151,3 +151,22 @@ def test_columns_can_take_each_others_names(session, totals):
     session.execute("ALTER TABLE totals RENAME total TO worth; ALTER TABLE totals RENAME items TO total")
     session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
     totals.follow("REINITIALIZE")
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT id, amount::text AS amount, note FROM item ORDER BY item.amount DESC LIMIT 1",
+        "SELECT DISTINCT ON (item.amount) 0 AS amount, id, note FROM item",
+        "SELECT * FROM (SELECT id, -amount AS amount, note FROM item ORDER BY item.amount LIMIT 1) s",
+        "WITH s AS (SELECT id, -amount AS amount, note FROM item ORDER BY item.amount LIMIT 1) TABLE s",
+    ],
+)
+def test_an_output_does_not_hide_the_column_that_it_is_named_after(session, query):
+    session.execute("CREATE TABLE item (id int PRIMARY KEY, amount int, note text)")
+    session.execute("INSERT INTO item VALUES (1, 9), (2, 100)")
+    table = StreamTable(session, "largest", query)
+    assert session.contents(table.shown("query")) == session.contents(query)
+    session.execute("ALTER TABLE item ALTER note TYPE varchar(9), ADD extra int")
+    table.check()

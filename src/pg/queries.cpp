@@ -2,6 +2,7 @@
 
 extern "C" {
 #include "parser/parse_oper.h"
+#include "utils/ruleutils.h"
 }
 
 namespace trickle::pg {
@@ -63,6 +64,19 @@ SortGroupClause *default_clause(Oid type) {
     SortGroupClause *clause = makeNode(SortGroupClause);
     get_sort_group_operators(type, false, false, false, &clause->sortop, &clause->eqop, nullptr, &clause->hashable);
     return OidIsValid(clause->eqop) ? clause : nullptr;
+}
+
+const char *query_text(const Query *query) {
+    Query *shown = copy(query);
+    // The server names a column's table only if there are several entries. In these clauses a bare name would stand for
+    // an output that has it too, which 15 and early releases of 16 overlook.
+    if (shown->sortClause != NIL || shown->hasDistinctOn) {
+        RangeTblEntry *unused = makeNode(RangeTblEntry);
+        unused->rtekind = RTE_RESULT;
+        unused->eref = makeAlias("*RESULT*", NIL);
+        shown->rtable = lappend(shown->rtable, unused);
+    }
+    return pg_get_querydef(shown, false);
 }
 
 } // namespace trickle::pg

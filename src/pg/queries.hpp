@@ -58,6 +58,9 @@ RangeTblEntry *subquery_entry(Query *subquery);
 Query *select_from(Query *subquery);
 Query *union_all(const Vector<Query *> &arms);
 
+/// SQL that means the analyzed query.
+const char *query_text(const Query *query);
+
 /// A copy of a sort or group clause for another output.
 SortGroupClause *clause_for(const SortGroupClause *clause, Index reference);
 /// The type's own equality and order. Null if it has no equality.

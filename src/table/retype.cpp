@@ -3,6 +3,7 @@
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
+#include "pg/queries.hpp"
 #include "table/columns.hpp"
 #include "table/consumer.hpp"
 #include "table/lifecycle.hpp"
@@ -10,7 +11,6 @@
 
 extern "C" {
 #include "catalog/pg_inherits.h"
-#include "utils/ruleutils.h"
 }
 
 namespace trickle::table {
@@ -24,10 +24,10 @@ const char *text_of(const Definition &definition, bool adds_columns) {
     run_as_table(definition, [&] {
         pg::set_locally("client_min_messages", "error");
         pg::set_locally("extra_float_digits", "3");
-        text = pg_get_querydef(stored_query(definition.table), false);
+        text = pg::query_text(stored_query(definition.table));
         if (definition.query_text && !adds_columns)
             pg::peek([&] {
-                if (strcmp(pg_get_querydef(analyze_query(definition.query_text), false), text) == 0)
+                if (strcmp(pg::query_text(analyze_query(definition.query_text)), text) == 0)
                     text = definition.query_text;
             });
     });

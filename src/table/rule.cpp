@@ -11,7 +11,6 @@ extern "C" {
 #include "catalog/pg_rewrite.h"
 #include "rewrite/rewriteDefine.h"
 #include "rewrite/rewriteSupport.h"
-#include "utils/ruleutils.h"
 }
 
 namespace trickle::table {
@@ -235,5 +234,5 @@ TRICKLE_SQL_FUNCTION(trickle_query_of) {
     List *actions = actions_of(PG_GETARG_OID(0));
     if (list_length(actions) != 2)
         PG_RETURN_NULL();
-    PG_RETURN_TEXT_P(cstring_to_text(pg_get_querydef(without_placeholders(lsecond_node(Query, actions)), false)));
+    PG_RETURN_TEXT_P(cstring_to_text(trickle::pg::query_text(without_placeholders(lsecond_node(Query, actions)))));
 }
