@@ -6,7 +6,7 @@ import pytest
 
 from support.checks import ITEMS, TOTALS, StreamTable, raises
 from support.live import LiveQuery
-from support.waiting import Pending
+from support.waiting import Pending, until
 
 pytestmark = pytest.mark.every_version
 
@@ -138,7 +138,9 @@ def test_an_old_snapshot_leaves_no_stray_row(session, other, view, change, how):
     totals.check()
 
 
-@pytest.mark.parametrize("steps", permutations(["INSERT INTO item VALUES (10, 5)", "TABLE totals"]), ids=" / ".join)
+@pytest.mark.parametrize(
+    "steps", permutations(["INSERT INTO item VALUES (10, 5)", "TABLE totals", "TRUNCATE item"], 2), ids=" / ".join
+)
 def test_it_deadlocks_with_no_application(session, other, view, steps):
     with other.transaction():
         other.execute(steps[0])
@@ -146,6 +148,32 @@ def test_it_deadlocks_with_no_application(session, other, view, steps):
         other.execute(steps[1])
     conversion.finish()
     assert session.contents("TABLE totals") == session.contents(TOTALS)
+
+
+@pytest.mark.parametrize("mode", ["AUTO", "IMMEDIATE"])
+def test_it_gives_way_to_whoever_refreshes_what_it_reads(session, other, mode):
+    session.execute(ITEMS)
+    lower = StreamTable(session, "lower", TOTALS, refresh_mode=mode)
+    session.execute("CREATE MATERIALIZED VIEW totals AS SELECT sum(total) FROM lower")
+    with other.transaction():
+        other.execute(f"INSERT INTO item VALUES (10, 5); {lower.refresh_statement}")
+        conversion = Pending(session, CONVERT).wait_until_blocked(other)
+        other.execute("TABLE totals")
+    conversion.finish()
+    assert session.rows("TABLE totals") == session.rows("SELECT sum(amount) FROM item")
+
+
+def test_it_keeps_its_place_in_the_queue_behind_a_slow_writer(session, other, view):
+    waiting = "SELECT waitstart FROM pg_locks WHERE NOT granted AND pid = %s"
+    pid = session.info.backend_pid
+    with other.transaction():
+        other.execute("DELETE FROM item WHERE id = 1")
+        conversion = Pending(session, CONVERT).wait_until_blocked(other)
+        start = until(lambda: other.value(waiting, (pid,)))
+        until(lambda: other.value("SELECT clock_timestamp() > %s + interval '300ms'", (start,)))
+        assert other.value(waiting, (pid,)) == start
+        assert other.value("SELECT granted FROM pg_locks WHERE relation = 'totals'::regclass AND pid = %s", (pid,))
+    conversion.finish()
 
 
 def test_it_keeps_to_lock_timeout(session, other, view):

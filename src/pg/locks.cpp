@@ -2,6 +2,10 @@
 
 #include "pg/fence.hpp"
 
+extern "C" {
+#include "utils/timeout.h"
+}
+
 namespace trickle::pg {
 
 bool wait_points_enabled = false;
@@ -22,18 +26,35 @@ bool acquire(Lock kind, Oid relation, LOCKMODE mode, bool only_try) {
     return true;
 }
 
-template <class Work>
-void with_lock_timeout(int milliseconds, Work work) {
-    int timeout = std::exchange(LockTimeout, milliseconds);
+void wait_without_limit(const LOCKTAG &tag, LOCKMODE mode, bool is_for_session) {
+    int timeout = std::exchange(LockTimeout, 0);
     PG_TRY();
-    { work(); }
+    { LockAcquire(&tag, mode, is_for_session, false); }
     PG_FINALLY();
     { LockTimeout = timeout; }
     PG_END_TRY();
 }
 
-void wait_without_limit(const LOCKTAG &tag, LOCKMODE mode, bool is_for_session) {
-    with_lock_timeout(0, [&] { LockAcquire(&tag, mode, is_for_session, false); });
+/// By itself the server looks for a deadlock once in each wait, and whoever finds it is the one to fail.
+void lock_watchfully(const RelationLock &wanted) {
+    static const TimeoutId timer = RegisterTimeout(USER_TIMEOUT, CheckDeadLockAlert);
+    int interval = std::clamp(DeadlockTimeout / 4, 1, 50);
+    // It would be logged after each look.
+    bool logs_waits = std::exchange(log_lock_waits, false);
+    enable_timeout_every(timer, TimestampTzPlusMilliseconds(GetCurrentTimestamp(), interval), interval);
+    PG_TRY();
+    {
+        if (wanted.kind)
+            lock(*wanted.kind, wanted.relation, wanted.mode);
+        else
+            LockRelationOid(wanted.relation, wanted.mode);
+    }
+    PG_FINALLY();
+    {
+        disable_timeout(timer, false);
+        log_lock_waits = logs_waits;
+    }
+    PG_END_TRY();
 }
 
 uint32 hash_text(const char *string) {
@@ -77,20 +98,15 @@ void shorten_lock_waits() {
 }
 
 void lock_together(std::span<RelationLock> locks) {
-    constexpr int longest_hold = 100;
     TimestampTz start = GetCurrentTimestamp();
     for (size_t taken = 0; taken < locks.size();) {
         // The one that was busy is waited for while we hold no other.
         std::swap(locks[0], locks[std::exchange(taken, 0)]);
         ErrorData *error = attempt([&] {
-            LockRelationOid(locks[0].relation, locks[0].mode);
-            TimestampTz end =
-                TimestampTzPlusMilliseconds(GetCurrentTimestamp(), std::min(longest_hold, DeadlockTimeout / 2));
-            for (taken = 1; taken < locks.size(); taken++)
-                with_lock_timeout(static_cast<int>(TimestampDifferenceMilliseconds(GetCurrentTimestamp(), end)) + 1,
-                                  [&] { LockRelationOid(locks[taken].relation, locks[taken].mode); });
+            for (; taken < locks.size(); taken++)
+                lock_watchfully(locks[taken]);
         });
-        if (error && (taken == 0 || error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE ||
+        if (error && (taken == 0 || error->sqlerrcode != ERRCODE_T_R_DEADLOCK_DETECTED ||
                       (LockTimeout > 0 && TimestampDifferenceExceeds(start, GetCurrentTimestamp(), LockTimeout))))
             ReThrowError(error);
     }

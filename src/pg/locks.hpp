@@ -60,10 +60,12 @@ void shorten_lock_waits();
 struct RelationLock {
     Oid relation;
     LOCKMODE mode;
+    /// None for the server's own lock.
+    std::optional<Lock> kind;
 };
 
-/// Takes the server's own locks, all or none. Others may need them in any order, so it lets go and starts again before
-/// one that waits for it would look for a deadlock.
+/// Takes all or none. Others may need them in any order, so it finds a deadlock before they would, lets go, and starts
+/// again.
 void lock_together(std::span<RelationLock> locks);
 
 /// An advisory lock, which users and tests know as (hashtext('trickle'), hashtext(name)).

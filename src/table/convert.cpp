@@ -3,11 +3,13 @@
 #include "table/convert.hpp"
 
 #include "pg/ddl.hpp"
+#include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/snapshots.hpp"
 #include "plan/relations.hpp"
 #include "table/lifecycle.hpp"
 #include "table/rule.hpp"
+#include "table/upstream.hpp"
 
 extern "C" {
 #include "catalog/pg_am.h"
@@ -61,17 +63,30 @@ Relation open_convertible(Oid view, LOCKMODE mode) {
     return relation;
 }
 
-/// One application writes to a source and then reads the view, and another does the reverse. Neither may deadlock.
-void lock_with_sources(Oid view) {
+pg::Vector<pg::RelationLock> locks_to_convert(Oid view) {
     pg::Vector<pg::RelationLock> locks = {{view, AccessExclusiveLock}};
     Relation relation = open_convertible(view, AccessShareLock);
-    Query *query = view_query(view);
     Oid owner = relation->rd_rel->relowner;
-    relation_close(relation, AccessShareLock);
-    for (Oid source : plan::relations_read(plan::expand_views(query)))
-        if ((get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE || !plan::capture_obstacle(source)) &&
-            !find_definition(source) && pg_class_aclcheck(source, owner, ACL_TRIGGER) == ACLCHECK_OK)
+    relation_close(relation, NoLock);
+    pg::Vector<Oid> upstream;
+    for (Oid source : plan::relations_read(plan::expand_views(view_query(view))))
+        if (find_definition(source)) {
+            if (pg_class_aclcheck(source, owner, ACL_SELECT) == ACLCHECK_OK)
+                upstream.push_back(source);
+        } else if ((get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE || !plan::capture_obstacle(source)) &&
+                   pg_class_aclcheck(source, owner, ACL_TRIGGER) == ACLCHECK_OK) {
             locks.push_back({source, ShareRowExclusiveLock});
+        }
+    for (Oid table : subscribed_closure(upstream.span()))
+        locks.push_back({table, ExclusiveLock, pg::Lock::Refresh});
+    return locks;
+}
+
+/// One application writes to a source and then reads the view, and another does the reverse. Neither may deadlock.
+void lock_with_sources(Oid view) {
+    pg::Vector<pg::RelationLock> locks;
+    if (ErrorData *error = pg::peek([&] { locks = locks_to_convert(view); }))
+        ReThrowError(error);
     pg::lock_together(locks.span());
 }
 
