@@ -159,6 +159,8 @@ def test_writers_go_on_under_another_library_and_nothing_is_lost(cluster, databa
 def test_families_and_rules_stay_as_they_are_meanwhile(cluster, database, session, totals):
     session.execute("CREATE TABLE visit (day int PRIMARY KEY) PARTITION BY RANGE (day)")
     session.execute("CREATE TABLE early PARTITION OF visit FOR VALUES FROM (0) TO (10)")
+    session.execute("CREATE FOREIGN DATA WRAPPER none; CREATE SERVER none FOREIGN DATA WRAPPER none")
+    session.execute("CREATE FOREIGN TABLE far () INHERITS (item) SERVER none; ALTER TABLE far NO INHERIT item")
     visits = StreamTable(session, "visits", "SELECT count(*) FROM visit")
 
     install_later_release(cluster)
@@ -169,6 +171,9 @@ def test_families_and_rules_stay_as_they_are_meanwhile(cluster, database, sessio
         "CREATE TABLE child () INHERITS (totals)",
         "ALTER TABLE visit DETACH PARTITION early CONCURRENTLY",
         "ALTER RULE trickle_query ON totals RENAME TO other",
+        "ALTER VIEW totals RENAME COLUMN total TO other",
+        "ALTER MATERIALIZED VIEW totals RENAME COLUMN total TO other",
+        "ALTER FOREIGN TABLE far INHERIT item",
     ):
         with raises("TK006"):
             session.execute(statement)
