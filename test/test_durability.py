@@ -74,17 +74,21 @@ def test_crash_is_found_despite_new_writes_and_a_clean_restart_is_no_alarm(new_c
     assert totals.history("action")[-2:] == [("REINITIALIZE",), ("DIFFERENTIAL",)]
 
 
-@pytest.mark.parametrize("what", ["buffer", "source"])
-def test_the_first_writer_after_a_crash_rebuilds_immediate_tables(new_cluster, what):
-    cluster = new_cluster({SETTING: "unlogged" if what == "buffer" else "logged", "trickle.enabled": "off"})
+@pytest.mark.parametrize("source, first", [("LOGGED", "DIFFERENTIAL"), ("UNLOGGED", "REINITIALIZE")])
+def test_writers_maintain_immediate_tables_after_a_crash(new_cluster, source, first):
+    cluster = new_cluster({SETTING: "unlogged", "trickle.enabled": "off"})
     database = cluster.create_database()
     session = database.connect()
-    session.execute(ITEMS + ("; ALTER TABLE item SET UNLOGGED" if what == "source" else ""))
+    session.execute(f"{ITEMS}; ALTER TABLE item SET {source}")
+    earlier = StreamTable(session, "earlier", TOTALS)
+    session.execute("DELETE FROM item WHERE id = 1")
     tables = [StreamTable(session, name, TOTALS, refresh_mode="IMMEDIATE") for name in ("totals", "twin")]
+    StreamTable(session, "later", "SELECT note FROM item")
+    earlier.follow()
     cluster.kill()
     cluster.start()
     session = database.connect()
-    for number, action in [(10, "REINITIALIZE"), (11, "DIFFERENTIAL")]:
+    for number, action in [(10, first), (11, "DIFFERENTIAL")]:
         session.execute(f"INSERT INTO item VALUES ({number})")
         for table in tables:
             table.session = session

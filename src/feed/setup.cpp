@@ -63,8 +63,20 @@ bool is_working(const Source &source) {
     return capture_stamp(source.relation) != 0 && is_buffer_intact(source) && find_cleaned_through(source.relation);
 }
 
+bool (*is_read_by_writers)(Oid relation) = nullptr;
+
 bool should_be_logged(const Source &source) {
-    return pg::is_permanent(source.relation) && (source.wants_wal || durability != unlogged);
+    return pg::is_permanent(source.relation) &&
+           (source.wants_wal || durability != unlogged || is_read_by_writers(source.relation));
+}
+
+void fit_durability(Oid relation) {
+    std::optional<Source> source = find_source(relation);
+    if (!source || source->is_logged == should_be_logged(*source))
+        return;
+    set_buffer_logged(*source, !source->is_logged);
+    source->layout_version++;
+    store_source(*source);
 }
 
 Source working_source(Oid relation, Method method) {

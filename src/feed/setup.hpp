@@ -14,6 +14,12 @@ uint64 capture_stamp(Oid relation);
 
 bool is_working(const Source &source);
 bool should_be_logged(const Source &source);
+/// Says whether a table's writers read its buffer themselves. They could not mend one that a crash has emptied without
+/// locking each other out, so it is logged whatever the setting.
+extern bool (*is_read_by_writers)(Oid relation);
+
+/// Makes the buffer logged or unlogged, as it should be. The writers must be locked out.
+void fit_durability(Oid relation);
 
 // These need the writers locked out, and leave it to the caller to store the source.
 

@@ -28,8 +28,6 @@ void ensure_capture(const Interest &interest) {
         source.wants_wal = true;
         ask_for_decoder();
     }
-    if (source.is_logged != should_be_logged(source))
-        set_buffer_logged(source, !source.is_logged);
     if (!std::exchange(source.is_read, true))
         start_retention(source.relation, latest_frontier());
     if (interest.is_ordered && !std::exchange(source.is_ordered, true) && source.method == Method::Trigger)
@@ -38,6 +36,7 @@ void ensure_capture(const Interest &interest) {
     source.layout_version++;
     store_widened_at(source.relation, latest_frontier());
     store_source(source);
+    fit_durability(source.relation);
 }
 
 bool is_ordered(const Subscription &subscription) {

@@ -184,6 +184,11 @@ void enlist(const Compiled &compiled) {
     CacheInvalidateRelcacheByRelid(enlisted.oid());
     enlisted.put({definition.table}, {definition.table, pg::oid_array(compiled.written_through.span()),
                                       BoolGetDatum(compiled.uses_definitions)});
+    CommandCounterIncrement();
+    for (Oid table : tables) {
+        pg::lock(pg::Lock::Feed, table, ShareLock);
+        feed::fit_durability(table);
+    }
 }
 
 void discharge(Oid table) {

@@ -5,6 +5,7 @@
 
 #include "feed/capture.hpp"
 #include "feed/pending.hpp"
+#include "feed/setup.hpp"
 #include "pg/ddl.hpp"
 #include "pg/triggers.hpp"
 #include "table/immediate.hpp"
@@ -231,6 +232,7 @@ void on_subtransaction(SubXactEvent event, SubTransactionId, SubTransactionId, v
 void install_maintenance() {
     has_missed_ddl = IsTransactionState();
     feed::set_change_listener(note_write);
+    feed::is_read_by_writers = [](Oid relation) { return !immediate_readers(relation).empty(); };
     RegisterXactCallback(on_transaction, nullptr);
     RegisterSubXactCallback(on_subtransaction, nullptr);
     next_start_hook = std::exchange(ExecutorStart_hook, on_executor_start);

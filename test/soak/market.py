@@ -19,6 +19,7 @@ SOURCES = f"""
     CREATE TABLE new_orders PARTITION OF orders FOR VALUES FROM (100) TO (MAXVALUE);
     CREATE TABLE knows (id int PRIMARY KEY, who int NOT NULL, whom int NOT NULL);
     CREATE TABLE payment (id int PRIMARY KEY, account int NOT NULL, amount numeric NOT NULL);
+    CREATE TABLE refund (id int PRIMARY KEY, amount int NOT NULL);
     INSERT INTO customer SELECT n, n % 5, nullif(n / 2, 0), 'c' || n FROM generate_series(1, {CUSTOMERS}) n;
     INSERT INTO product SELECT n, n % 4, n FROM generate_series(1, {PRODUCTS}) n;
     INSERT INTO orders SELECT n, n % {CUSTOMERS}, n % {PRODUCTS}, n % 90 FROM generate_series(1, {ORDERS}) n;
@@ -29,11 +30,11 @@ SOURCES = f"""
     CREATE MATERIALIZED VIEW by_product AS {BY_PRODUCT};
     SELECT trickle.convert_materialized_view('by_product', '200ms');
     CREATE PUBLICATION catalogue FOR TABLE product;
-    CREATE ROLE clerk; GRANT SELECT, TRIGGER ON payment TO clerk; GRANT CREATE ON SCHEMA public TO clerk;
-    ALTER TABLE payment ENABLE ROW LEVEL SECURITY;
-    CREATE POLICY small ON payment USING (amount < 1000);
+    CREATE ROLE clerk; GRANT SELECT, TRIGGER ON refund TO clerk; GRANT CREATE ON SCHEMA public TO clerk;
+    ALTER TABLE refund ENABLE ROW LEVEL SECURITY;
+    CREATE POLICY small ON refund USING (amount < 1000);
     SET ROLE clerk;
-    SELECT trickle.create_stream_table('small_payments', 'SELECT id, amount FROM payment', '100ms');
+    SELECT trickle.create_stream_table('small_refunds', 'SELECT id, amount FROM refund', '100ms');
     RESET ROLE
 """
 
@@ -74,7 +75,7 @@ EXTERNAL = "SELECT region, product, sum(amount) AS sold FROM orders o JOIN custo
 TRUTHS = {
     **{name: query for name, (query, _, _) in STREAM_TABLES.items()},
     "by_product": BY_PRODUCT,
-    "small_payments": "SELECT id, amount FROM payment WHERE amount < 1000",
+    "small_refunds": "SELECT id, amount FROM refund WHERE amount < 1000",
 }
 REDEFINED = ["top", "passing"]
 
@@ -107,6 +108,7 @@ def change(dice: Random) -> str:
         f"INSERT INTO knows VALUES ({number}, {customer}, {product}) {upsert} who = {customer}, whom = {product}": 4,
         f"DELETE FROM knows WHERE id = {number}": 1,
         f"INSERT INTO payment VALUES ({number}, {small}, {order}.5) {upsert} account = {small}, amount = {order}": 3,
+        f"INSERT INTO refund VALUES ({number}, {order}) {upsert} amount = {order}": 2,
     }
     return dice.choices(list(weights), list(weights.values()))[0]
 
@@ -124,7 +126,7 @@ def write(session: Session, dice: Random) -> None:
 
 
 def alteration(session: Session, dice: Random) -> str:
-    table = dice.choice(["customer", "product", "orders", "knows", "payment"])
+    table = dice.choice(["customer", "product", "orders", "knows", "payment", "refund"])
     followed = dice.choice(list(STREAM_TABLES))
     is_attached = session.value("SELECT relispartition FROM pg_class WHERE relname = 'old_orders'")
     # A partition needs its parent's columns to come back.
@@ -150,7 +152,7 @@ def alteration(session: Session, dice: Random) -> str:
         f"'SELECT id, total FROM priced ORDER BY total DESC, id LIMIT {dice.randint(5, 20)}')": 1,
         f"SELECT trickle.repair_stream_table('{followed}')": 0.5,
         f"SET LOCAL trickle.change_buffer_durability = {dice.choice(['logged', 'unlogged'])}; "
-        "SELECT trickle.repair_stream_table('small_payments')": 1,
+        "SELECT trickle.repair_stream_table('small_refunds')": 1,
         "SELECT trickle.rebuild_sync(name) FROM trickle.syncs "
         f"WHERE name = '{dice.choice(['postgres', 'redis', 'nats', 'opensearch'])}'": 1,
     }
@@ -170,6 +172,6 @@ def verify(session: Session, dice: Random) -> None:
     try:
         assert session.rows("SELECT * FROM trickle.verify_stream_table(%s)", (name,)) == [(0, 0)], name
     except psycopg.Error as error:
-        # A crash has emptied their unlogged buffer, and they have yet to be rebuilt.
-        if error.sqlstate != "TK001" or name not in ("balances", "small_payments"):
+        # A crash has emptied its unlogged buffer, and it has yet to be rebuilt.
+        if error.sqlstate != "TK001" or name != "small_refunds":
             raise
