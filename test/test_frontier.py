@@ -2,8 +2,9 @@
 
 import pytest
 
-from support.checks import TOTALS, VIEWS, StreamTable, raises
-from support.waiting import Pending, WaitPoint, impatient, stopped_at
+from conftest import LOGICAL
+from support.checks import TOTALS, VIEWS, StreamTable, raises, set_capture
+from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
 REFRESH_POINTS = ["refresh_locked", "refresh_snapshot", "refresh_applied", "cleanup", "refresh_finalized"]
 
@@ -42,6 +43,25 @@ def test_prepared_writer(session, other, totals, end, action):
     totals.follow()
     session.execute(f"{end} PREPARED 'writer'")
     totals.follow(action)
+
+
+@pytest.mark.every_version
+def test_writer_in_the_middle_of_its_prepare_is_applied_once(new_cluster, method):
+    """While it waits for a standby, a snapshot lists it twice: as a backend's, and as a prepared transaction."""
+    settings = {"max_prepared_transactions": 1, "synchronous_standby_names": "absent", "synchronous_commit": "local"}
+    database = new_cluster({**LOGICAL, **settings}).create_database()
+    session, writer = database.connect(), database.connect()
+    totals = StreamTable.totals(session)
+    set_capture(session, method)
+    writer.execute("SET synchronous_commit = on; BEGIN; INSERT INTO item VALUES (10)")
+    preparing = Pending(writer, "PREPARE TRANSACTION 'writer'")
+    until(lambda: session.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+    session.execute("INSERT INTO item VALUES (11)")
+    totals.follow()
+    session.execute("SELECT pg_cancel_backend(%s)", (preparing.pid,))
+    preparing.finish()
+    session.execute("COMMIT PREPARED 'writer'")
+    totals.follow()
 
 
 @pytest.mark.parametrize("end", ["COMMIT", "ROLLBACK"])

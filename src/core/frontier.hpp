@@ -15,7 +15,7 @@ using Xid = std::uint64_t;
 struct Frontier {
     /// Every transaction below this had ended, except those in `running`.
     Xid xmax = 0;
-    /// Sorted and below `xmax`. It holds `own_xid` too if that is below `xmax`.
+    /// Sorted, distinct and below `xmax`. It holds `own_xid` too if that is below `xmax`.
     std::span<const Xid> running;
     /// Of this transaction, the batches numbered up to `own_flush` are covered.
     Xid own_xid = 0;

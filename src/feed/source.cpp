@@ -164,8 +164,9 @@ core::Frontier committed_frontier(Snapshot snapshot) {
     // A snapshot never lists the transaction that took it.
     core::Xid own = U64FromFullTransactionId(GetTopFullTransactionIdIfAny());
     if (own != 0 && own < xmax)
-        running.intern(own);
-    std::sort(running.begin(), running.end());
+        running.push_back(own);
+    // But it lists twice one that is in the middle of PREPARE, whose changes would then be read twice.
+    running.sort_distinct();
     return {.xmax = xmax, .running = running.span()};
 }
 
