@@ -4,6 +4,7 @@ import pytest
 
 from conftest import LOGICAL
 from support.checks import TOTALS, VIEWS, StreamTable, raises, set_capture
+from support.streams import Group, brief, create_stream
 from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
 REFRESH_POINTS = ["refresh_locked", "refresh_snapshot", "refresh_applied", "cleanup", "refresh_finalized"]
@@ -53,14 +54,18 @@ def test_writer_in_the_middle_of_its_prepare_is_applied_once(new_cluster, method
     session, writer = database.connect(), database.connect()
     totals = StreamTable.totals(session)
     set_capture(session, method)
+    create_stream(session)
+    group = Group.create(session)
     writer.execute("SET synchronous_commit = on; BEGIN; INSERT INTO item VALUES (10)")
     preparing = Pending(writer, "PREPARE TRANSACTION 'writer'")
     until(lambda: session.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
     session.execute("INSERT INTO item VALUES (11)")
     totals.follow()
+    assert brief(group.take()) == ["INSERT 11."]
     session.execute("SELECT pg_cancel_backend(%s)", (preparing.pid,))
     preparing.finish()
     session.execute("COMMIT PREPARED 'writer'")
+    assert brief(group.take()) == ["INSERT 10."]
     totals.follow()
 
 

@@ -133,6 +133,17 @@ def test_partition_that_is_attached_during_a_refresh(database, session, sums):
     pairs.follow("NO_DATA")
 
 
+def test_rows_that_are_attached_during_a_refresh_raise_no_alarm(cluster, database, session, sums):
+    session.execute("CREATE TABLE shop (zone int PRIMARY KEY); INSERT INTO shop VALUES (1), (3)")
+    sold = StreamTable(session, "sold", "SELECT zone, id FROM shop JOIN sale USING (zone)")
+    session.execute("DELETE FROM shop WHERE zone = 3")
+    logged = cluster.log.stat().st_size
+    with stopped_at(database, "refresh_snapshot", sold.refresh_statement):
+        impatient(database).execute(ATTACH)
+    sold.check()
+    assert b"WARNING" not in cluster.log.read_bytes()[logged:]
+
+
 def test_writer_of_a_detached_table_holds_up_no_refresh(database, session, other, sums):
     session.execute("ALTER TABLE sale DETACH PARTITION two")
     other.execute("BEGIN; DELETE FROM two")

@@ -118,6 +118,9 @@ std::optional<Demand> Updater::follow_changes() {
         error = pg::attempt([&] { demand = propagate(parts, engine::Caution::CancelFirst); });
     }
     MemoryContextSwitchTo(outer);
+    // The terms have read a partition that came meanwhile, which is no divergence. The refresh starts again.
+    if (error && !has_same_tables(circuit))
+        ReThrowError(error);
     if (error && error->sqlerrcode == pg::contents_diverged) {
         ereport(WARNING, errcode(error->sqlerrcode), errmsg_internal("%s", error->message),
                 errdetail("Stream table \"%s\" is being rebuilt.", get_rel_name(compiled_.definition.table)));
