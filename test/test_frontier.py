@@ -54,18 +54,26 @@ def test_writer_in_the_middle_of_its_prepare_is_applied_once(new_cluster, method
     session, writer = database.connect(), database.connect()
     totals = StreamTable.totals(session)
     set_capture(session, method)
-    create_stream(session)
+    create_stream(session, "item")
     group = Group.create(session)
+
+    def let_relay_queue(transactions):
+        """It waits for the standby too."""
+        waiting = "pg_stat_activity WHERE wait_event = 'SyncRep' AND backend_type ~ '^trickle'"
+        session.execute(f"SELECT pg_cancel_backend(pid) FROM {waiting}")
+        return group.shown("queued_transactions") >= transactions
+
     writer.execute("SET synchronous_commit = on; BEGIN; INSERT INTO item VALUES (10)")
     preparing = Pending(writer, "PREPARE TRANSACTION 'writer'")
-    until(lambda: session.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+    until(lambda: session.rows("SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep' AND query ~ '^PREPARE'"))
     session.execute("INSERT INTO item VALUES (11)")
     totals.follow()
-    assert brief(group.take()) == ["INSERT 11."]
+    until(lambda: let_relay_queue(1))
     session.execute("SELECT pg_cancel_backend(%s)", (preparing.pid,))
     preparing.finish()
     session.execute("COMMIT PREPARED 'writer'")
-    assert brief(group.take()) == ["INSERT 10."]
+    until(lambda: let_relay_queue(2))
+    assert brief(group.take()) == ["INSERT 11.", "INSERT 10."]
     totals.follow()
 
 
