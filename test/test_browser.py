@@ -1,12 +1,17 @@
 """The dashboard, the leaderboard and the browser client, in Chromium. Screenshots are left beside the server logs."""
 
 import os
+import pty
+import subprocess
+import sys
+from itertools import takewhile
 
 import pytest
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.chrome.service import Service
 
+from support import ROOT
 from support.checks import StreamTable
 from support.demo import leaderboard_site
 from support.live import NEWEST, TICKETS, LiveQuery
@@ -240,6 +245,32 @@ def test_the_leaderboard_follows_through_a_reconnect(page, web, session, shop):
         follows()
         assert page.texts("#state") == ["live"]
         assert session.value("SELECT subscriptions FROM trickle.live_queries") == 1
+
+
+@pytest.fixture
+def demo_output(tmp_path):
+    """Runs the demo at a terminal, where it stays until psql is left. Gives its lines up to there."""
+    keyboard, terminal = pty.openpty()
+    command = [sys.executable, ROOT / "scripts/tour/run.py"]
+    environment = os.environ | {"PSQL_HISTORY": str(tmp_path / "history")}
+    with open(keyboard) as screen, subprocess.Popen(command, stdin=terminal, stdout=terminal, env=environment) as demo:
+        os.close(terminal)
+        try:
+            yield list(takewhile(lambda line: not line.startswith("Your turn"), screen))
+        finally:
+            os.write(keyboard, b"\\q\n")
+    assert demo.returncode == 0
+
+
+def test_the_demo_prints_addresses_that_show_its_shop_at_work(demo_output, page):
+    addresses = dict(line.split() for line in demo_output if "http://" in line)
+    page.driver.get(addresses["dashboard"])
+    page.wait_for("body", "revenue_by_region")
+    page.driver.get(addresses["leaderboard"])
+    until(lambda: page.texts("#board div"))
+    first = page.texts("#board div")
+    until(lambda: page.texts("#board div") != first)
+    assert page.texts("#state") == ["live"]
 
 
 def test_the_client_keeps_its_array_in_step_and_renews_its_token(page, web, session):
