@@ -4,9 +4,9 @@ import json
 import re
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from queue import SimpleQueue
 from random import Random
 
 import psycopg
@@ -65,27 +65,26 @@ def transfer(session, dice):
 
 
 @contextmanager
-def repeating(*actions):
-    """Runs each over and over in a thread of its own."""
-    is_over = threading.Event()
+def tellers(database):
+    """Gives a function that has three sessions make so many transfers between them, and does not wait for them."""
+    orders = SimpleQueue()
 
-    def repeat(action):
-        while not is_over.is_set():
-            action()
+    def serve(seed):
+        session, dice = database.connect(), Random(seed)
+        while orders.get():
+            transfer(session, dice)
 
-    with ThreadPoolExecutor(len(actions)) as pool:
-        runs = [pool.submit(repeat, action) for action in actions]
+    def order(count, goes_on=True):
+        for _ in range(count):
+            orders.put(goes_on)
+
+    with ThreadPoolExecutor(3) as pool:
+        runs = pool.map(serve, range(3))
         try:
-            yield
+            yield order
         finally:
-            is_over.set()
-            for run in runs:
-                run.result()
-
-
-def writer(database, seed):
-    session, dice = database.connect(), Random(seed)
-    return lambda: transfer(session, dice)
+            order(3, goes_on=False)
+            list(runs)
 
 
 def check_bank(session, group, history):
@@ -101,49 +100,59 @@ def check_bank(session, group, history):
     until(lambda: session.value("SELECT transfers = (SELECT count(*) FROM transfer) FROM total"))
 
 
+def read_whole_transactions(group, dice):
+    page = until(lambda: group.read(dice.choice([3, 50, 200])))
+    while not page[-1].is_last:
+        page += group.read(20, page[-1])
+    return page
+
+
+def apply_and_acknowledge(group, page, is_killed):
+    try:
+        with group.session.transaction():
+            ids = [row.change_id for row in page]
+            group.session.execute("INSERT INTO applied (change_id) SELECT unnest(%s::text[])", (ids,))
+            group.ack(page[-1].stream_position)
+            if is_killed:
+                group.session.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+        return "applied"
+    except psycopg.Error as error:
+        return "killed" if group.session.closed else error.sqlstate
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_competing_consumers_that_are_killed_or_lose_their_leases(database, session, method):
     open_bank(session, method)
     # Like a consumer's own store, it gets a transaction's rows only with the acknowledgement.
     session.execute("CREATE TABLE applied (serial bigint GENERATED ALWAYS AS IDENTITY, change_id text)")
-    rows, outcomes = {}, []
+    rows = {}
+    # The dice decide how a turn ends. Only a hurried one leaves it to the clock, and either end is right.
+    ends = {"calm": {"applied"}, "killed": {"killed"}, "late": {"TK040"}, "hurried": {"applied", "TK040"}}
 
-    def consumer(seed):
-        dice, group = Random(seed), Group(database.connect())
+    def consume(seed):
+        dice, group, holder = Random(seed), Group(database.connect()), f"consumer {seed}"
+        for fate in dice.sample(list(ends), counts=[4, 2, 2, 8], k=16):
+            until(lambda: group.lease(holder), 60)
+            order_transfers(6)
+            page = read_whole_transactions(group, dice)
+            assert all(rows.setdefault(row.change_id, row) == row for row in page)
+            if fate in ("late", "hurried"):
+                group.lease(holder, dice.choice(["2ms", "10ms", "40ms"]))
+            if fate == "late":
+                until(lambda: group.shown("lease_holder") != holder)
+            assert apply_and_acknowledge(group, page, fate == "killed") in ends[fate]
+            if group.session.closed:
+                group.session = database.connect()
+            group.call("release_lease", group.token)
 
-        def turn():
-            # The snapshot is one transaction, which a busy machine cannot read within a short lease.
-            is_past_snapshot = any(isinstance(outcome, int) for outcome in outcomes)
-            if not group.lease(f"consumer {seed}", dice.choice(["5ms", "40ms", "200ms"]) if is_past_snapshot else "2s"):
-                return
-            try:
-                with group.session.transaction():
-                    page = group.read(dice.choice([3, 50, 500]))
-                    while page and not page[-1].is_last:
-                        page += group.read(20, page[-1])
-                    if not page:
-                        return
-                    assert all(rows.setdefault(row.change_id, row) == row for row in page)
-                    ids = [row.change_id for row in page]
-                    group.session.execute("INSERT INTO applied (change_id) SELECT unnest(%s::text[])", (ids,))
-                    group.ack(page[-1].stream_position)
-                    if dice.random() < 0.1:
-                        group.session.execute("SELECT pg_terminate_backend(pg_backend_pid())")
-                outcomes.append(seed)
-            except psycopg.Error as error:
-                outcomes.append("killed" if group.session.closed else error.sqlstate)
-                if group.session.closed:
-                    group.session = database.connect()
-
-        return turn
-
-    with repeating(*(writer(database, seed) for seed in range(3))):
-        until(lambda: session.value("SELECT count(*) > 100 FROM transfer"))
+    with tellers(database) as order_transfers:
+        order_transfers(30)
+        until(lambda: session.value("SELECT count(*) > 5 FROM transfer"))
         session.execute("SELECT trickle.create_group('s', 'g')")
-        with repeating(*map(consumer, range(3))):
-            until(lambda: len(outcomes) > 150 and set(outcomes) == {0, 1, 2, "TK040", "killed"}, 60)
+        with ThreadPoolExecutor(3) as consumers:
+            list(consumers.map(consume, range(3)))
     group = Group(session)
-    until(group.lease)
+    group.lease()
     history = [rows[id] for (id,) in session.rows("SELECT change_id FROM applied ORDER BY serial")]
     check_bank(session, group, history + group.take())
 
