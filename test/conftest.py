@@ -13,9 +13,10 @@ pytest.register_assert_rewrite(
     "support.checks", "support.streams", "support.syncs", "support.destinations", "support.live"
 )
 
-from support import Cluster, interrupt_on_termination  # noqa: E402
+from support import interrupt_on_termination  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
 from support.destinations import KINDS, running  # noqa: E402
+from support.pristine import CopiedCluster  # noqa: E402
 from support.services import free_port  # noqa: E402
 from support.syncs import Sync, prepare  # noqa: E402
 from support.web import Web  # noqa: E402
@@ -85,7 +86,7 @@ def results(pytestconfig):
 
 @contextmanager
 def logged_cluster(settings, log, installation=None):
-    with Cluster({**SETTINGS, **settings}, installation) as cluster:
+    with CopiedCluster({**SETTINGS, **settings}, installation) as cluster:
         try:
             yield cluster
         finally:
@@ -132,7 +133,7 @@ def new_cluster(request, results):
 @pytest.fixture
 def database(cluster):
     """An empty database with the extension."""
-    scratch = cluster.copy_database(cluster.template)
+    scratch = cluster.copy_database(cluster.template, strategy="FILE_COPY")
     yield scratch
     cluster.drop_database(scratch)
 

@@ -10,7 +10,8 @@ from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
 @pytest.fixture(scope="module")
 def shared_cluster(results):
-    with logged_cluster({"max_worker_processes": 16}, results / "stream_groups.log") as cluster:
+    # An automatic ANALYZE takes a transaction id, which would pass for a write of the relay's.
+    with logged_cluster({"max_worker_processes": 16, "autovacuum": "off"}, results / "stream_groups.log") as cluster:
         yield cluster
 
 

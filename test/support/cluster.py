@@ -189,10 +189,10 @@ class Cluster:
                 session.execute("CREATE EXTENSION trickle")
         return database
 
-    def copy_database(self, original: Database, name: str | None = None) -> Database:
+    def copy_database(self, original: Database, name: str | None = None, strategy: str = "WAL_LOG") -> Database:
         database = self.database(name or f"scratch_{next(self._numbers)}")
         with self.database().connect() as session:
-            session.execute(f'CREATE DATABASE "{database.name}" TEMPLATE "{original.name}"')
+            session.execute(f'CREATE DATABASE "{database.name}" TEMPLATE "{original.name}" STRATEGY {strategy}')
         return database
 
     @cached_property
