@@ -41,7 +41,8 @@ def pytest_make_parametrize_id(val):
 
 
 def sample(items, stride):
-    """Every module keeps at least one test, and all that are marked every_version."""
+    """Every module keeps at least one test, and all that are marked every_version, but none that is marked large."""
+    items = [item for item in items if not item.get_closest_marker("large")]
     kept = {item for item in items if item.get_closest_marker("every_version")}
     for _, own in groupby(sorted(items, key=lambda item: item.nodeid), key=lambda item: item.path):
         kept.update(list(own)[::stride])
@@ -65,7 +66,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(has_its_destination, items)
     if wanted:
         items[:] = filter(is_wanted, items)
-    items[:] = sample(items, config.getoption("sample"))
+    if config.getoption("sample") > 1:
+        items[:] = sample(items, config.getoption("sample"))
 
 
 @pytest.hookimpl(hookwrapper=True)

@@ -278,9 +278,7 @@ def test_a_duplicate_key_is_an_error_until_it_goes(session):
 
 def test_a_slow_requery_times_out_and_the_others_go_on(session):
     session.execute("CREATE FUNCTION nap(int) RETURNS int STABLE LANGUAGE sql AS 'SELECT $1 FROM pg_sleep($1 / 100)'")
-    query = LiveQuery(
-        session, "SELECT id, nap(rank) FROM ticket WHERE tenant = $1 ORDER BY id LIMIT 2", timeout="1s"
-    )
+    query = LiveQuery(session, "SELECT id, nap(rank) FROM ticket WHERE tenant = $1 ORDER BY id LIMIT 2", timeout="1s")
     slow, quick = query.follow(1), query.follow(2)
     assert quick.after("UPDATE ticket SET rank = CASE id WHEN 1 THEN 6000 ELSE 50 END WHERE id < 3") == ["UPDATE"]
     with raises("TK063", "1000 ms"):

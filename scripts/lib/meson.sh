@@ -14,7 +14,7 @@ meson_matches_make() {
     # Sources are found by wildcard when meson configures, so it has to configure every time.
     [[ ! -e $folder/build.ninja ]] || reconfigure=(--reconfigure)
     # What it builds is not run, so it is built the quickest way: unoptimized, and many files as one.
-    quietly meson setup "${reconfigure[@]}" -Doptimization=0 -Ddebug=false -Dunity=on -Dunity_size=30 \
+    quietly meson setup "${reconfigure[@]}" -Doptimization=0 -Ddebug=false -Dunity=on -Dunity_size=65 \
         "$folder" "$ROOT" &&
         quietly meson compile -C "$folder" -j "$JOBS" &&
         quietly meson install -C "$folder" --destdir "$SCRATCH/meson" &&
