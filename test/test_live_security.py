@@ -198,7 +198,7 @@ CHECKS = {
         "tenant IN (TABLE mine)",
     ),
     "function": (
-        """CREATE FUNCTION has(text, int) RETURNS boolean SECURITY DEFINER LANGUAGE plpgsql
+        """CREATE FUNCTION has(text, int) RETURNS boolean STABLE SECURITY DEFINER LANGUAGE plpgsql
         AS 'BEGIN RETURN EXISTS (SELECT FROM public.member WHERE who = $1 AND tenant = $2); END'""",
         "has(current_user, tenant)",
     ),
@@ -225,6 +225,26 @@ def test_a_table_that_a_policy_reads_is_a_dependency(session, new_user, way, com
     # It never got the rows of tenant 2, and may not have them now.
     assert behind.kinds() == ["RESET"] and tenants_of(behind) == {1}
     assert query.shown("polled_for") is None
+
+
+@pytest.mark.parametrize("volatility, events", [("STABLE", ["ADD"] * 6), ("VOLATILE", ["RESET"])])
+def test_a_policys_function_may_see_past_the_workers_snapshot(database, session, new_user, volatility, events):
+    user, (function, condition) = new_user(), CHECKS["function"]
+    session.execute(f"{MEMBERS}; INSERT INTO member VALUES ('{name_of(user)}', 1)")
+    session.execute(f"{function}; ALTER FUNCTION has {volatility}")
+    protect(session, condition)
+    query = LiveQuery(session, ALL).grant()
+    mine = query.follow(session=user)
+    until(lambda: query.shown("tables::text") == "{ticket,member}")
+    mine.after("UPDATE ticket SET title = 'settled'")
+    with WaitPoint(database, "live_snapshot") as stop:
+        until(stop.stopped)
+        # It brings on a requery, and changes no row of the result.
+        session.execute("UPDATE ticket SET title = 'unseen' WHERE tenant = 0")
+        stop.let_one_pass()
+        session.execute(f"INSERT INTO member VALUES ('{name_of(user)}', 2)")
+    assert mine.kinds("10s") == events and tenants_of(mine) == {1, 2}
+    mine.check()
 
 
 def test_a_policys_table_that_cannot_be_captured_is_polled(session, new_user):

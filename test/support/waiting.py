@@ -69,6 +69,16 @@ class WaitPoint:
         waiting = "SELECT pid FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY (pg_blocking_pids(pid))"
         return [pid for (pid,) in self.holder.rows(waiting)]
 
+    def let_one_pass(self) -> None:
+        """Returns when the backend that is waiting here has come round to here again."""
+        successor = self.database.connect()
+        claim = Pending(successor, f"SELECT pg_advisory_lock(hashtext('trickle'), hashtext('{self.name}'))")
+        claim.wait_until_blocked(self.holder)
+        self.holder.close()
+        self.holder = successor
+        claim.finish()
+        until(self.stopped)
+
 
 @contextmanager
 def stopped_at(database: Database, point: str, statement: str) -> Iterator[Pending]:
