@@ -13,6 +13,7 @@ from support.live import LiveQuery, live_worker
 
 SEEDS = [int(os.environ["TRICKLE_LIVE_SEED"])] if "TRICKLE_LIVE_SEED" in os.environ else [1, 2]
 ROUNDS = int(os.environ.get("TRICKLE_LIVE_ROUNDS", 14))
+EVENTS = {"INITIAL", "ADD", "UPDATE", "REMOVE", "REORDER", "RESET"}
 ROLES = ["ann", "bo"]
 SCHEMA = """
     CREATE ROLE ann; CREATE ROLE bo;
@@ -138,8 +139,11 @@ class World:
 @pytest.mark.parametrize("seed", SEEDS)
 def test_each_rebuilt_result_is_the_subscribers_own_query(new_cluster, seed):
     world = World(new_cluster(), random.Random(seed))
-    for number in range(ROUNDS):
+    # The seed does not decide which writes share a diff, so a rare kind of event can take more rounds to come.
+    for number in range(6 * ROUNDS):
+        if number >= ROUNDS and set(world.seen) == EVENTS:
+            break
         world.play({3: "worker", 6: "server"}.get(number % 7))
     for _, each in world.subscribers:
         each.catch_up()
-    assert set(world.seen) == {"INITIAL", "ADD", "UPDATE", "REMOVE", "REORDER", "RESET"}
+    assert set(world.seen) == EVENTS
