@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from conftest import LOGICAL
-from support.checks import ITEMS, StreamTable, buffer_of, set_capture
+from support.checks import ITEMS, StreamTable, buffer_of, set_capture, settings_of
 from support.live import NEWEST, TICKETS, LiveQuery
 from support.outputs import Consumer, refresh_graph
 from support.services import free_port
@@ -15,6 +15,7 @@ from support.waiting import WaitPoint, stopped_at, until
 
 COMPONENTS = """source slot wal buffer scheduler stream_table output_consumer relay group checkpoint snapshot sync retry
     quarantine reconciliation live quota replay http""".split()
+REPORTS = ["SELECT * FROM trickle.health()", "SELECT trickle_store.metrics()", "SELECT trickle_store.overview()"]
 
 
 def problems(session, patience="1 min"):
@@ -238,9 +239,19 @@ def test_processes_that_are_not_running(new_cluster):
     expect(session, "ERROR", "http", f"port {cluster.settings['trickle.http_port']}", "no room")
 
 
-@pytest.mark.parametrize(
-    "report", ["SELECT * FROM trickle.health()", "SELECT trickle_store.metrics()", "SELECT trickle_store.overview()"]
-)
+@pytest.mark.parametrize("report", REPORTS)
+def test_a_report_waits_for_no_lock_and_leaves_the_sessions_settings(session, other, report):
+    StreamTable.totals(session, orchestration_mode="EXTERNAL")
+    Consumer(session, "totals").resnapshot()
+    before = settings_of(other)
+    with session.transaction(), other.transaction():
+        session.execute("LOCK item")
+        assert other.rows(report)
+        assert settings_of(other) == before
+    assert settings_of(other) == before
+
+
+@pytest.mark.parametrize("report", REPORTS)
 def test_no_buffer_is_scanned(session, totals, report):
     create_stream(session, "item")
     Group.create(session)

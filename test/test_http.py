@@ -206,6 +206,22 @@ def test_a_locked_table_stalls_only_the_streams_that_read_it(web, session, datab
     assert {stream.event().event for stream in blocked} == {"REMOVE"}
 
 
+def test_an_action_waits_for_a_lock_longer_than_the_report_before_it_would(web, session, other, totals):
+    token = access_token(session, "trickle_operator")
+    assert web.get("/api/table?name=public.totals", token).status == 200
+    with other.transaction():
+        other.execute("SELECT trickle.refresh_stream_table('totals')")
+        body = json.dumps({"kind": "stream_table", "action": "pause", "target": "public.totals"})
+        pause = web.send("POST", "/api/action", token, body)
+        until(
+            lambda: session.rows(
+                """SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
+                WHERE query = 'POST /api/action' AND waitstart < now() - interval '0.2s'"""
+            )
+        )
+    assert web.answer(pause).status == 200 and totals.shown("status") == "SUSPENDED"
+
+
 def test_a_token_ends_with_its_makers_right_to_connect(web, session, database, new_user):
     user = new_user()
     session.execute(f"GRANT trickle_viewer TO {user.value('SELECT current_user')}")

@@ -3,7 +3,7 @@
 import pytest
 
 from conftest import LOGICAL, logged_cluster
-from support.checks import ITEMS, TOTALS, StreamTable, capture_of, inventory, raises, set_capture
+from support.checks import ITEMS, TOTALS, StreamTable, capture_of, inventory, raises, set_capture, settings_of
 from support.live import LiveQuery
 from support.outputs import Consumer, refresh_graph
 from support.services import PgBouncer
@@ -104,12 +104,15 @@ def test_through_pgbouncer(cluster, database, far_cluster, lifetime):
             other.execute("SELECT 1")
             session.execute("SELECT 1")
         assert len({session.value("SELECT pg_backend_pid()") for _ in range(4)}) > 1
+        before = settings_of(session)
         everything = Everything(session, far_cluster)
         everything.check_it_follows()
         set_capture(session, "WAL")
         everything.check_it_follows()
         everything.drop()
         assert session.rows(ADVISORY_LOCKS) == []
+        for _ in range(4):
+            assert settings_of(session) == before
         pooled.close()
 
 

@@ -3,6 +3,7 @@
 #include "feed/source.hpp"
 #include "live/delivery.hpp"
 #include "live/signals.hpp"
+#include "pg/settings.hpp"
 #include "relay/text.hpp"
 
 namespace trickle::control {
@@ -20,7 +21,7 @@ void take_on_settings(const live::Definition &definition, const relay::Options &
     relay::Options settings = scope.object("settings");
     for (const char *name : settings.keys())
         if (pg::is_custom_setting(name) || definition.has_scope_setting(name))
-            set_config_option(name, settings.text(name), PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+            pg::set_for_transaction(name, settings.text(name));
 }
 
 bool are_same(const live::Parameters &a, const live::Parameters &b) {

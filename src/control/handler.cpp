@@ -6,6 +6,7 @@
 #include "pg/fence.hpp"
 #include "pg/packing.hpp"
 #include "pg/roles.hpp"
+#include "pg/settings.hpp"
 #include "relay/text.hpp"
 #include "scheduler/process.hpp"
 #include "table/compiled.hpp"
@@ -97,7 +98,7 @@ Response respond(const HttpCall &call) {
                     call.is_poll != 0, *token};
     // The polls behind this one may be for other tables, and it is made again soon.
     if (call.is_poll != 0)
-        override_setting("lock_timeout", "5ms");
+        pg::set_for_transaction("lock_timeout", "5ms");
     Response response = {};
     pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
                      [&] { response = route(request); });

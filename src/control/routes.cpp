@@ -4,6 +4,7 @@
 #include "pg/ddl.hpp"
 #include "pg/duties.hpp"
 #include "pg/fence.hpp"
+#include "pg/settings.hpp"
 
 namespace trickle::control {
 
@@ -49,7 +50,7 @@ Response act(const Request &request) {
         relay::Options::refuse("action", "The manual's page on the dashboard lists the actions for each kind.");
 
     // Unlike what our processes do by themselves, this would not be done again after a crash.
-    override_setting("synchronous_commit", "on");
+    pg::set_for_transaction("synchronous_commit", "on");
     Oid types[] = {TEXTOID, TEXTOID, TEXTOID};
     Datum values[] = {CStringGetTextDatum(text("target")),
                       CStringGetTextDatum(text(body.has("change_id") ? "change_id" : "stream")),
@@ -71,7 +72,7 @@ Response report_on_table(Datum table) {
     Oid function = pg::find_function(pg::store_schema, "table_report", {OIDOID, BOOLOID});
     MemoryContext context = CurrentMemoryContext;
     Datum report = 0;
-    override_setting("lock_timeout", "50ms");
+    pg::set_for_transaction("lock_timeout", "50ms");
     auto make = [&](bool with_plan) {
         report = pg::in_context(context, [&] { return OidFunctionCall2(function, table, BoolGetDatum(with_plan)); });
     };

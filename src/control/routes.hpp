@@ -19,11 +19,6 @@ using Response = Reply<std::string_view>;
 
 inline constexpr std::string_view json_type = "application/json";
 
-/// Until the transaction ends, whatever the role may set.
-inline void override_setting(const char *name, const char *value) {
-    set_config_option(name, value, PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
-}
-
 Response route(const Request &request);
 
 /// GET /live/NAME

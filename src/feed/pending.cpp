@@ -9,6 +9,7 @@
 #include "feed/encode.hpp"
 #include "feed/janitor.hpp"
 #include "pg/locks.hpp"
+#include "pg/settings.hpp"
 
 namespace trickle::feed {
 
@@ -161,7 +162,7 @@ void on_transaction(XactEvent event, void *) {
             if (std::optional<Source> source = find_source(relation))
                 write_now(relation, source->active_segment, prepared_flush, 0, nullptr);
         if (durability == logged_and_flushed && synchronous_commit < SYNCHRONOUS_COMMIT_ON)
-            set_config_option("synchronous_commit", "on", PGC_SUSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+            pg::set_for_transaction("synchronous_commit", "on");
         pg::wait_point("capture_flushed");
         return;
     }

@@ -66,10 +66,10 @@ bool Keeper::take_turn() {
     is_stalled_ = true;
     if (!pg::try_lock(pg::Lock::Live, lock_number(name_), ExclusiveLock))
         return true;
-    if (!OidIsValid(find_function(name_))) {
-        pg::shorten_lock_waits();
+    // The other live queries wait for this turn.
+    pg::shorten_lock_waits();
+    if (!OidIsValid(find_function(name_)))
         return forget(name_), false;
-    }
     std::optional<State> found = find_state(name_);
     State state = found ? *found : add_state(get_definition(name_));
     if (!prepare(state))
@@ -83,7 +83,6 @@ bool Keeper::take_turn() {
     pg::wait_point("live_snapshot");
     read_changes(state, feed::committed_frontier(GetActiveSnapshot()));
 
-    pg::shorten_lock_waits();
     RequeryCounts before = state.requeries;
     for (Microseconds end = pg::now() + turn_length; !queue_.empty() && !is_stalled_ && pg::now() < end;)
         requery(queue_.front(), state);
@@ -155,10 +154,7 @@ void Keeper::lose_track() {
 
 /// Returns whether it has, in which case writers wait for this transaction to end.
 bool Keeper::recapture(State &state) {
-    ErrorData *error = pg::attempt([&] {
-        pg::shorten_lock_waits();
-        capture(plan_->definition, state, plan_->footprint);
-    });
+    ErrorData *error = pg::attempt([&] { capture(plan_->definition, state, plan_->footprint); });
     recapture_at_ = pg::now() + (error ? poll_period : poll_period / 10);
     set_problems(state, error ? "a table whose capture could not be set up yet" : plan_->footprint.polled_for,
                  error ? error->message : nullptr);

@@ -1,6 +1,7 @@
 #include "pg/locks.hpp"
 
 #include "pg/fence.hpp"
+#include "pg/settings.hpp"
 
 extern "C" {
 #include "utils/timeout.h"
@@ -94,7 +95,7 @@ void release_session_locks() {
 }
 
 void shorten_lock_waits() {
-    set_config_option("lock_timeout", "20ms", PGC_SUSET, PGC_S_OVERRIDE, GUC_ACTION_LOCAL, true, 0, false);
+    set_for_transaction("lock_timeout", "20ms");
 }
 
 void lock_together(std::span<RelationLock> locks) {

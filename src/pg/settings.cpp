@@ -69,6 +69,11 @@ const char *server_value_of(const char *name) {
     return "";
 }
 
+void set_for_transaction(const char *name, const char *value) {
+    // From a lesser source, PGC_S_OVERRIDE included, it would become the session's default and never be undone.
+    set_config_option(name, value, PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+}
+
 void set_locally(const char *name, const char *value) {
     // Comparing is far cheaper than setting, and most pinned settings are the session's too.
     if (const char *current = GetConfigOption(name, true, false); !current || strcmp(current, value) != 0)

@@ -20,6 +20,9 @@ bool is_custom_setting(const char *name);
 /// The value that a custom setting has where nobody sets it: that in the server's configuration, or the empty string.
 const char *server_value_of(const char *name);
 
+/// As SET LOCAL does.
+void set_for_transaction(const char *name, const char *value);
+
 /// Changes a setting until the enclosing run_as() ends.
 void set_locally(const char *name, const char *value);
 

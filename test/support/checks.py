@@ -117,6 +117,11 @@ def capture_of(session: Session, source: str = "item") -> str:
     return str(session.value("SELECT capture FROM trickle.sources WHERE source = %s::regclass", (source,)))
 
 
+def settings_of(session: Session) -> list[Row]:
+    """Those that something has set, as they are and as RESET would leave them."""
+    return session.rows("SELECT name, setting, reset_val, source FROM pg_settings WHERE source <> 'default'")
+
+
 def inventory(session: Session) -> dict[str, int]:
     """The number of rows in each catalog that a stream table adds to: the server's, and the extension's."""
     own = session.rows(
