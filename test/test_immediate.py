@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises, set_capture
-from support.waiting import Pending, impatient, until
+from support.waiting import Pending, WaitPoint, impatient, until
 
 KINDS = """
     CREATE TABLE kind (id int PRIMARY KEY, name text);
@@ -23,6 +23,28 @@ def immediate(session, name, query, **options):
 @pytest.fixture
 def totals(session):
     return StreamTable.totals(session, refresh_mode="IMMEDIATE")
+
+
+@pytest.mark.every_version
+def test_lastval_stays_the_writers_own(new_user):
+    user = new_user()
+    user.execute("CREATE TABLE sale (id int GENERATED ALWAYS AS IDENTITY (START 1000), amount int)")
+    immediate(user, "total", "SELECT sum(amount) FROM sale")
+    user.execute("INSERT INTO sale (amount) VALUES (1)")
+    assert user.value("SELECT lastval()") == 1000
+    user.execute("SELECT trickle.refresh_stream_table('total'), trickle.drop_stream_table('total')")
+    assert user.value("SELECT lastval()") == 1000
+
+
+def test_writers_never_share_a_refresh_id(session, database):
+    for name in "ab":
+        session.execute(f"CREATE TABLE {name} (n int)")
+        immediate(session, f"{name}_count", f"SELECT count(*) FROM {name}")
+    with WaitPoint(database, "sequence_read") as stop:
+        first = Pending(database.connect(), "INSERT INTO a VALUES (1)").wait_until_blocked(stop.holder)
+        second = Pending(database.connect(), "INSERT INTO b VALUES (1)").wait_until_blocked(stop.holder)
+    first.finish(), second.finish()
+    assert session.rows("SELECT refresh_id FROM trickle.refresh_history ORDER BY 1") == [(1,), (2,), (3,), (4,)]
 
 
 def test_each_statement_reads_the_writes_of_the_last(session, other, totals):

@@ -1,9 +1,9 @@
 #include "pg/audit.hpp"
 
 #include "pg/catalog.hpp"
+#include "pg/sequence.hpp"
 
 extern "C" {
-#include "commands/sequence.h"
 #include "tcop/utility.h"
 }
 
@@ -29,10 +29,9 @@ const char *shown_value(Datum value, Oid type) {
 
 void audit(const AuditRecord &record) {
     auto name_of = [](Oid role) { return text_or_null(OidIsValid(role) ? GetUserNameFromId(role, true) : nullptr); };
-    Catalog("audit").insert({Int64GetDatum(nextval_internal(get_relname_relid("audit_id", store_schema_oid()), false)),
-                             TimestampTzGetDatum(GetCurrentTimestamp()), name_of(record.actor),
-                             name_of(http_client ? record.actor : GetSessionUserId()), text_or_null(http_client),
-                             CStringGetTextDatum(record.action), text_or_null(record.target),
+    Catalog("audit").insert({Int64GetDatum(next_in_sequence("audit_id")), TimestampTzGetDatum(GetCurrentTimestamp()),
+                             name_of(record.actor), name_of(http_client ? record.actor : GetSessionUserId()),
+                             text_or_null(http_client), CStringGetTextDatum(record.action), text_or_null(record.target),
                              CStringGetTextDatum(record.outcome), record.details.jsonb()});
 }
 

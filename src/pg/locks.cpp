@@ -72,6 +72,10 @@ bool try_lock(Lock kind, Oid relation, LOCKMODE mode) {
     return acquire(kind, relation, mode, true);
 }
 
+void lock_patiently(Lock kind, Oid relation) {
+    wait_without_limit(tag_of(kind, relation), ExclusiveLock, false);
+}
+
 bool is_locked(Lock kind, Oid relation, LOCKMODE mode) {
     return is_held(tag_of(kind, relation), mode);
 }

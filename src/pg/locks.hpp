@@ -37,10 +37,14 @@ enum class Lock : uint16 {
     Live = 0x740e,
     /// On a role, for a moment: counting its live subscriptions, and adding one.
     Quota = 0x740f,
+    /// On one of our sequences, for a moment: taking its next number.
+    Sequence = 0x7410,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);
 bool try_lock(Lock kind, Oid relation, LOCKMODE mode);
+/// An exclusive lock that nobody holds for long. It ignores lock_timeout.
+void lock_patiently(Lock kind, Oid relation);
 /// By this transaction.
 bool is_locked(Lock kind, Oid relation, LOCKMODE mode);
 /// For a lock under which nothing was changed.

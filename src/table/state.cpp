@@ -2,10 +2,7 @@
 
 #include "feed/source.hpp"
 #include "pg/ddl.hpp"
-
-extern "C" {
-#include "commands/sequence.h"
-}
+#include "pg/sequence.hpp"
 
 namespace trickle::table {
 
@@ -113,7 +110,7 @@ void drop_arrangements(Oid table) {
 }
 
 int64 next_refresh_id() {
-    return nextval_internal(pg::Catalog("refresh_id").oid(), false);
+    return pg::next_in_sequence("refresh_id");
 }
 
 Datum duration_datum(const Outcome &outcome) {

@@ -30,6 +30,7 @@ POINTS = [
     Point("refresh_locked", REFRESH),
     Point("refresh_snapshot", REFRESH),
     Point("refresh_applied", REFRESH),
+    Point("sequence_read", REFRESH),
     Point("cleanup", REFRESH),
     Point("refresh_finalized", REFRESH),
     Point("subscribed", "SELECT trickle.create_stream_table('notes', 'SELECT id, note FROM account')", False),

@@ -1,0 +1,37 @@
+#include "pg/sequence.hpp"
+
+#include "pg/catalog.hpp"
+#include "pg/locks.hpp"
+#include "pg/roles.hpp"
+
+namespace trickle::pg {
+
+namespace {
+
+/// Zero if it has given none.
+int64 last_number(Oid sequence) {
+    LOCAL_FCINFO(call, 1);
+    InitFunctionCallInfoData(*call, nullptr, 1, InvalidOid, nullptr, nullptr);
+    call->args[0] = {ObjectIdGetDatum(sequence), false};
+    Datum last = pg_sequence_last_value(call);
+    return call->isnull ? 0 : DatumGetInt64(last);
+}
+
+} // namespace
+
+int64 next_in_sequence(const char *name) {
+    Oid sequence = Catalog(name).oid();
+    // First, so that nothing is waited for under the lock that others wait for without limit.
+    LockRelationOid(sequence, RowExclusiveLock);
+    int64 next = 0;
+    run_as(owner_of(sequence), [&] {
+        lock_patiently(Lock::Sequence, sequence);
+        next = last_number(sequence) + 1;
+        wait_point("sequence_read");
+        DirectFunctionCall2(setval_oid, ObjectIdGetDatum(sequence), Int64GetDatum(next));
+        unlock(Lock::Sequence, sequence, ExclusiveLock);
+    });
+    return next;
+}
+
+} // namespace trickle::pg
