@@ -11,7 +11,7 @@ from support.live import NEWEST, TICKETS, LiveQuery
 from support.outputs import Consumer, refresh_graph
 from support.services import free_port
 from support.streams import Group, create_stream
-from support.waiting import WaitPoint, stopped_at, until
+from support.waiting import WaitPoint, impatient, stopped_at, until
 
 COMPONENTS = """source slot wal buffer scheduler stream_table output_consumer relay group checkpoint snapshot sync retry
     quarantine reconciliation live quota replay http""".split()
@@ -249,6 +249,16 @@ def test_a_report_waits_for_no_lock_and_leaves_the_sessions_settings(session, ot
         assert other.rows(report)
         assert settings_of(other) == before
     assert settings_of(other) == before
+
+
+@pytest.mark.parametrize("drop", ["SELECT trickle.drop_stream_table('totals')", "DROP TABLE item CASCADE"])
+def test_no_report_waits_for_a_drop_to_commit(session, database, totals, drop):
+    watcher = impatient(database)
+    with session.transaction():
+        session.execute(drop)
+        for report in [*REPORTS, "SELECT status, lag FROM trickle.stream_tables"]:
+            assert watcher.rows(report)
+        assert watcher.rows("SELECT capture, retained_changes FROM trickle.sources") == [("TRIGGER", None)]
 
 
 @pytest.mark.parametrize("report", REPORTS)

@@ -114,8 +114,15 @@ const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute
 std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, const core::Frontier &to,
                                        int64 max_batches) {
     std::optional<Source> captured = find_source(source);
+    if (!captured)
+        return std::nullopt;
+    // The janitor locks one segment, which nobody has yet to read. A drop or a repair has them all until it commits.
+    captured->segments.keep_if([](Oid segment) { return ConditionalLockRelationOid(segment, AccessShareLock); });
     Backlog backlog;
-    return captured && count_batches(*captured, from, to, max_batches, backlog) ? std::optional(backlog) : std::nullopt;
+    bool is_known = !captured->segments.empty() && count_batches(*captured, from, to, max_batches, backlog);
+    for (Oid segment : captured->segments)
+        UnlockRelationOid(segment, AccessShareLock);
+    return is_known ? std::optional(backlog) : std::nullopt;
 }
 
 bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to) {

@@ -17,8 +17,8 @@ struct Backlog {
     int64 stored_bytes() const { return bytes + batches * batch_overhead; }
 };
 
-/// Counts up to `max_batches` of what `to` covers and `from` does not. Empty if the source has no sound buffer.
-/// It does not wait for the decoder.
+/// Counts up to `max_batches` of what `to` covers and `from` does not. Empty if the source has no sound buffer,
+/// or someone has it locked. It waits neither for them nor for the decoder.
 std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, const core::Frontier &to,
                                        int64 max_batches = INT64_MAX);
 
