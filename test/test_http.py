@@ -193,17 +193,23 @@ def test_a_locked_table_stalls_only_the_streams_that_read_it(web, session, datab
     LiveQuery(session, "TABLE item ORDER BY id LIMIT 3", name="blocked")
     token = access_token(session, "postgres")
     *blocked, free = [web.follow(name, token) for name in ["blocked"] * 30 + ["q"]]
-    assert {stream.event().event for stream in [*blocked, free]} == {"INITIAL"}
+    firsts = [stream.event() for stream in [*blocked, free]]
+    assert {first.event for first in firsts} == {"INITIAL"}
     locker = database.connect()
     locker.execute("BEGIN; LOCK item; DELETE FROM item WHERE id = 1")
-    for stream in blocked:
+    blocked += [web.follow("blocked", token, Last_Event_ID=first.resume_token) for first in firsts[:10]]
+    new = [web.follow("blocked", token) for _ in range(10)]
+    for stream in blocked + new:
+        assert stream.status == 200
         until(lambda: stream.message() == {"": "waiting"})
+    assert web.follow("q", token).event().event == "INITIAL"
     session.execute("INSERT INTO t VALUES (1)")
     assert free.event().event == "ADD"
     report = web.get("/api/table?name=public.totals", token).json
     assert report["history"] and "is locked" in report["explain"][0]
     locker.execute("COMMIT")
     assert {stream.event().event for stream in blocked} == {"REMOVE"}
+    assert {stream.event().event for stream in new} == {"INITIAL"} and refusals(session) == []
 
 
 def test_an_action_waits_for_a_lock_longer_than_the_report_before_it_would(web, session, other, totals):

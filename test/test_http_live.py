@@ -73,6 +73,16 @@ def test_a_scope_pins_the_query_the_parameters_and_the_settings(web, session, ap
     assert web.follow("q", access_token(session, app), [1]).event().data == []
 
 
+def test_a_stream_that_opens_under_a_lock_is_still_held_to_its_scope(web, session, other, app):
+    pinned = for_team(session, app, "b", live_query="q", parameters=[1])
+    foreign = web.follow("q", for_team(session, app, "b"), [2]).event().resume_token
+    with other.transaction():
+        other.execute("LOCK trickle_store.live_key")
+        stream = web.follow("q", pinned, Last_Event_ID=foreign)
+        until(lambda: stream.message() == {"": "waiting"})
+    assert stream.event().sqlstate == "TK060"
+
+
 @pytest.mark.parametrize(
     "scope, sqlstate",
     [

@@ -87,7 +87,7 @@ Response follow_live_query(const Request &request) {
     for (const live::Delivery &event : found->events)
         append_event(events, event);
     return {200,
-            "text/event-stream",
+            event_stream_type,
             {events->data, static_cast<std::size_t>(events->len)},
             found->events.empty() ? request.last_event_id : pg::payload(found->events.back().resume_token),
             live::Signal::of_result(found->result).number(),

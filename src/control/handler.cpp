@@ -96,8 +96,8 @@ Response respond(const HttpCall &call) {
     pg::become(token->role);
     Request request{relay::from_utf8(call.path), relay::from_utf8(call.argument), relay::from_utf8(call.last_event_id),
                     call.is_poll != 0, *token};
-    // The polls behind this one may be for other tables, and it is made again soon.
-    if (call.is_poll != 0)
+    // The calls behind this one may be for other tables, and it is made again soon.
+    if (call.path.starts_with(live_path))
         pg::set_for_transaction("lock_timeout", "5ms");
     Response response = {};
     pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
@@ -121,6 +121,8 @@ Response answer(const HttpCall &call) {
     QueryCancelPending = false;
     if (error == nullptr)
         return response;
+    if (error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE && call.path.starts_with(live_path))
+        return {503, event_stream_type};
 
     int status = status_for(error->sqlerrcode);
     if (status == 500)

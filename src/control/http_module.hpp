@@ -15,6 +15,8 @@ namespace trickle::control {
 /// An access token begins with this, its database's OID and another underscore.
 inline constexpr std::string_view access_token_prefix = "trk_";
 inline constexpr std::string_view live_path = "/live/";
+/// A reply of this type opens a stream. With the status 503, its call has met a lock and is to be made again.
+inline constexpr std::string_view event_stream_type = "text/event-stream";
 
 /// In this and in a reply, what is absent is empty. `Text` is a view on one side, and a string on the other.
 template <class Text>
@@ -30,7 +32,7 @@ struct Call {
     std::int64_t refusal;
     /// Negative if a refusal is not to be recorded. Else how many were not, since the last that was.
     std::int64_t unrecorded;
-    /// It continues a stream that is open.
+    /// It continues a stream from a resume token that a handler gave.
     std::int64_t is_poll;
 
     template <class Visit>

@@ -91,10 +91,9 @@ void Dispatcher::take_first(Exchange &exchange, Reply reply) {
         rates_.reject(exchange.call.access_token);
     else if (exchange.is_stranger && reply.status != MHD_HTTP_SERVICE_UNAVAILABLE)
         rates_.accept(exchange.call.access_token, exchange.call.client);
-    if (exchange.is_live() && reply.status == MHD_HTTP_OK) {
+    if (reply.content_type == control::event_stream_type) {
         exchange.is_stream = true;
-        exchange.is_stranger = false;
-        exchange.call.is_poll = true;
+        exchange.reply = {MHD_HTTP_OK, reply.content_type};
         exchange.send("retry: 1000\n\n");
         return take_next(exchange, std::move(reply));
     }
@@ -112,6 +111,8 @@ void Dispatcher::take_next(Exchange &exchange, Reply reply) {
         exchange.send("event: FAILED\ndata: " + reply.body + "\n\n");
         return exchange.close_when_sent();
     }
+    exchange.is_stranger = false;
+    exchange.call.is_poll = true;
     exchange.send(reply.body.empty() ? ": keep-alive\n\n" : std::string_view(reply.body));
     exchange.call.last_event_id = std::move(reply.resume_token);
     exchange.poll_at = Clock::now() + recheck_period;
@@ -132,7 +133,7 @@ void Dispatcher::finish(std::uint64_t id, Outcome outcome, std::string_view answ
         Exchange &exchange = *found->second;
         exchange.jobs--;
         if (exchange.call.refusal == 0 && (is_answered || outcome != Outcome::Answered)) {
-            if (is_answered && reply.status != MHD_HTTP_OK)
+            if (is_answered && reply.status != MHD_HTTP_OK && reply.content_type != control::event_stream_type)
                 budget_of(exchange).spend(exchange.call.unrecorded);
             if (exchange.is_stream)
                 take_next(exchange, std::move(reply));
