@@ -305,6 +305,30 @@ def test_the_client_keeps_its_array_in_step_and_renews_its_token(page, web, sess
     assert page.driver.execute_script("live.close(); return [live.state, refused.state]") == ["closed", "closed"]
 
 
+def test_the_client_is_not_open_while_its_table_is_locked(page, web, session):
+    session.execute(TICKETS)
+    LiveQuery(session, NEWEST)
+    token = access_token(session, "postgres")
+    page.driver.get(web.url)
+    with session.transaction():
+        session.execute("LOCK ticket")
+        page.driver.execute_script(
+            """const [decode, token] = [TextDecoder.prototype.decode, arguments[0]];
+            window.heard = "";
+            TextDecoder.prototype.decode = function (...all) {
+              const text = decode.apply(this, all);
+              return (heard += text), text;
+            };
+            import("/trickle-live.js").then(({ follow }) => {
+              window.live = follow("live/q", { token, parameters: [1] });
+            });""",
+            token,
+        )
+        until(lambda: "waiting" in page.driver.execute_script("return heard"))
+        assert page.driver.execute_script("return live.state") == "connecting"
+    until(lambda: page.driver.execute_script("return [live.state, live.rows.length]") == ["open", 4])
+
+
 def test_the_client_tells_apart_keys_that_would_round_to_one_number(page, web, session):
     session.execute("CREATE TABLE post (id bigint PRIMARY KEY, rank int, title text)")
     session.execute("""INSERT INTO post SELECT (1::bigint << 60) + n, n, '"' || 1e20 FROM generate_series(1, 4) n""")

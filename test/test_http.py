@@ -268,6 +268,23 @@ def test_rates_and_connections_are_bounded(new_cluster):
     assert web.get("/metrics", modest).status == 200 and len(refusals(session)) < 250
 
 
+def test_only_a_good_token_opens_a_stream_under_a_lock_and_it_counts_as_good(new_cluster):
+    web = Web(free_port())
+    database = new_cluster({"trickle.http_port": web.port, "trickle.http_requests_per_second": 1}).create_database()
+    session = database.connect()
+    session.execute(ITEMS)
+    LiveQuery(session, "TABLE item ORDER BY id LIMIT 3")
+    unchecked, *tokens = [access_token(session, "postgres") for _ in range(21)]
+    web.wait_until_listening()
+    with session.transaction():
+        session.execute("LOCK trickle_store.access_token")
+        assert web.follow("q", unchecked + "x").status == 503
+    with session.transaction():
+        session.execute("LOCK item")
+        streams = [web.follow("q", token) for token in tokens]
+    assert {stream.event().event for stream in streams} == {"INITIAL"}
+
+
 def test_tls(new_cluster):
     port = free_port()
     cluster = new_cluster({"trickle.http_port": port})

@@ -73,6 +73,20 @@ def test_a_scope_pins_the_query_the_parameters_and_the_settings(web, session, ap
     assert web.follow("q", access_token(session, app), [1]).event().data == []
 
 
+def test_a_stream_that_opens_under_a_lock_is_told_of_any_other_fault(web, session, other):
+    session.execute(
+        f"""{TICKETS}; CREATE FUNCTION fails(int) RETURNS int STABLE LANGUAGE plpgsql
+            AS $$ BEGIN RAISE 'no room' USING errcode = '53400'; END $$"""
+    )
+    LiveQuery(session, "SELECT id FROM ticket WHERE id > fails(id + $1) ORDER BY id LIMIT 3")
+    token = access_token(session, "postgres")
+    with other.transaction():
+        other.execute("LOCK ticket")
+        stream = web.follow("q", token, [1])
+    assert (stream.status, stream.event().sqlstate) == (200, "53400")
+    assert session.rows("SELECT action FROM trickle.audit_log WHERE origin = 'HTTP'") == [("GET",)]
+
+
 def test_a_stream_that_opens_under_a_lock_is_still_held_to_its_scope(web, session, other, app):
     pinned = for_team(session, app, "b", live_query="q", parameters=[1])
     foreign = web.follow("q", for_team(session, app, "b"), [2]).event().resume_token

@@ -86,12 +86,13 @@ void record_refusal(const HttpCall &call, int status, const ErrorData *error) {
     });
 }
 
-Response respond(const HttpCall &call) {
+Response respond(const HttpCall &call, bool &is_admitted) {
     std::optional<AccessToken> token = pg::hold_extension() ? find_access_token(call.access_token) : std::nullopt;
     if (!token)
         ereport(ERROR, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
                 errmsg("the access token is unknown, expired or revoked"),
                 errhint("Get one from trickle.create_access_token()."));
+    is_admitted = true;
     enlist_database();
     pg::become(token->role);
     Request request{relay::from_utf8(call.path), relay::from_utf8(call.argument), relay::from_utf8(call.last_event_id),
@@ -112,16 +113,17 @@ Response answer(const HttpCall &call) {
         return record_refusal(call, static_cast<int>(call.refusal), nullptr), Response{call.refusal};
     MemoryContext context = CurrentMemoryContext;
     Response response = {};
+    bool is_admitted = false;
     pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", printable(call.method), printable(call.path)));
     ErrorData *error = pg::try_transaction([&] {
         table::free_evicted_plans();
-        response = pg::in_context(context, [&] { return respond(call); });
+        response = pg::in_context(context, [&] { return respond(call, is_admitted); });
     });
     pg::become(InvalidOid);
     QueryCancelPending = false;
     if (error == nullptr)
         return response;
-    if (error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE && call.path.starts_with(live_path))
+    if (is_admitted && error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE && call.path.starts_with(live_path))
         return {503, event_stream_type};
 
     int status = status_for(error->sqlerrcode);

@@ -87,12 +87,14 @@ void Dispatcher::dispatch(Exchange &exchange) {
 }
 
 void Dispatcher::take_first(Exchange &exchange, Reply reply) {
+    bool opens_stream = reply.content_type == control::event_stream_type;
     if (reply.status == MHD_HTTP_UNAUTHORIZED)
         rates_.reject(exchange.call.access_token);
-    else if (exchange.is_stranger && reply.status != MHD_HTTP_SERVICE_UNAVAILABLE)
+    else if (exchange.is_stranger && (opens_stream || reply.status != MHD_HTTP_SERVICE_UNAVAILABLE))
         rates_.accept(exchange.call.access_token, exchange.call.client);
-    if (reply.content_type == control::event_stream_type) {
+    if (opens_stream) {
         exchange.is_stream = true;
+        exchange.is_stranger = false;
         exchange.reply = {MHD_HTTP_OK, reply.content_type};
         exchange.send("retry: 1000\n\n");
         return take_next(exchange, std::move(reply));
@@ -101,7 +103,10 @@ void Dispatcher::take_first(Exchange &exchange, Reply reply) {
 }
 
 void Dispatcher::take_next(Exchange &exchange, Reply reply) {
-    exchange.is_held_up = reply.status == MHD_HTTP_SERVICE_UNAVAILABLE;
+    // Until it has had a result, it waits only for a lock, and is told of any other fault as it would have been at
+    // once.
+    exchange.is_held_up = reply.status == MHD_HTTP_SERVICE_UNAVAILABLE &&
+                          (exchange.call.is_poll || reply.content_type == control::event_stream_type);
     if (exchange.is_held_up) {
         exchange.poll_at = Clock::now() + 200ms;
         exchange.reply->signal_count = read_signal_(exchange.reply->signal);
@@ -111,7 +116,6 @@ void Dispatcher::take_next(Exchange &exchange, Reply reply) {
         exchange.send("event: FAILED\ndata: " + reply.body + "\n\n");
         return exchange.close_when_sent();
     }
-    exchange.is_stranger = false;
     exchange.call.is_poll = true;
     exchange.send(reply.body.empty() ? ": keep-alive\n\n" : std::string_view(reply.body));
     exchange.call.last_event_id = std::move(reply.resume_token);

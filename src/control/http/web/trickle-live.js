@@ -95,14 +95,15 @@ export function follow(url, { token, parameters, onChange = () => {}, onState = 
     try {
       const response = await fetch(address.href, { headers, signal: own.signal });
       if (!response.ok) return { ...(await response.json()), status: response.status };
-      enter("open");
       /** @type {LiveEvent[]} */
       const pending = [];
       let ending = { status: 0, sqlstate: null, message: "the stream has ended" };
-      await readMessages(response, ({ id, event, data }) => {
+      await readMessages(response, ({ id, event, data, "": comment }) => {
         clearTimeout(watchdog);
         watchdog = setTimeout(() => own.abort(), SILENCE_MILLISECONDS);
         delay = FIRST_DELAY_MILLISECONDS;
+        // The response alone does not say so, since a stream that waits for a lock has one too.
+        if (result.state !== "open" && (id || comment === "keep-alive")) enter("open");
         if (event === "FAILED") ending = { ...JSON.parse(data), status: 0 };
         if (!id || own.signal.aborted || !pending[pending.push(parse(data)) - 1].is_last) return;
         const events = pending.splice(0);
