@@ -6,13 +6,15 @@ SELECT
     'STREAM_TABLE' AS kind,
     s.consumer::regclass::text AS consumer,
     s.source::regclass AS source,
-    CASE WHEN b.changes IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
+    CASE WHEN b.is_locked OR b.changes IS NOT NULL THEN 'ACTIVE' ELSE 'RESEED_REQUIRED' END AS state,
     b.transactions AS queued_transactions,
     b.changes AS queued_changes,
     b.bytes AS queued_bytes,
     t.refresh_count AS delivered_position,
     t.refresh_count AS acknowledged_position,
-    greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0') AS lag,
+    CASE
+        WHEN b.is_locked IS NOT true THEN greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0')
+    END AS lag,
     t.reseed_count,
     CASE WHEN v.is_own THEN t.reseed_reason END AS reseed_reason
 FROM trickle_store.subscription AS s
@@ -39,13 +41,15 @@ SELECT
     'LIVE' AS kind,
     q.name COLLATE pg_catalog."default" AS consumer,
     s.source::regclass AS source,
-    CASE WHEN b.changes IS NULL THEN 'RESEED_REQUIRED' ELSE 'ACTIVE' END AS state,
+    CASE WHEN b.is_locked OR b.changes IS NOT NULL THEN 'ACTIVE' ELSE 'RESEED_REQUIRED' END AS state,
     b.transactions AS queued_transactions,
     b.changes AS queued_changes,
     b.bytes AS queued_bytes,
     NULL AS delivered_position,
     NULL AS acknowledged_position,
-    greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0') AS lag,
+    CASE
+        WHEN b.is_locked IS NOT true THEN greatest(pg_catalog.clock_timestamp() - b.oldest, interval '0')
+    END AS lag,
     NULL AS reseed_count,
     NULL AS reseed_reason
 FROM trickle_store.subscription AS s

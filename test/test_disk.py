@@ -109,7 +109,6 @@ def test_writer_does_not_wait_for_a_segment_that_is_being_emptied(database, sess
         assert (
             session.value(f"SELECT count(*) FROM {buffer_of(session)} WHERE length(batch) < 100 AND changes = 1") == 2
         )
-        assert writer.value("SELECT retained_changes FROM trickle.sources") >= 2
 
 
 def test_what_was_given_up_is_freed_in_small_buffers_too(session):

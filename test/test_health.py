@@ -252,12 +252,16 @@ def test_a_report_waits_for_no_lock_and_leaves_the_sessions_settings(session, ot
 
 
 @pytest.mark.parametrize("drop", ["SELECT trickle.drop_stream_table('totals')", "DROP TABLE item CASCADE"])
-def test_no_report_waits_for_a_drop_to_commit(session, database, totals, drop):
+def test_no_report_waits_for_a_drop_to_commit(session, database, drop):
+    StreamTable.totals(session, schedule="0s")
     watcher = impatient(database)
     with session.transaction():
         session.execute(drop)
-        for report in [*REPORTS, "SELECT status, lag FROM trickle.stream_tables"]:
+        for report in REPORTS:
             assert watcher.rows(report)
+        assert watcher.rows("SELECT * FROM trickle.health('0') WHERE problem ~ 'behind'") == []
+        assert watcher.rows("SELECT lag FROM trickle.stream_tables") == [(None,)]
+        assert watcher.rows("SELECT state, queued_changes, lag FROM trickle.subscriptions") == [("ACTIVE", None, None)]
         assert watcher.rows("SELECT capture, retained_changes FROM trickle.sources") == [("TRIGGER", None)]
 
 

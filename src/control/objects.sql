@@ -75,9 +75,7 @@ SELECT
     d.refresh_mode,
     d.is_external,
     trickle_store.target_lag(d.schedule) AS target_lag,
-    CASE
-        WHEN s.moment IS NOT NULL THEN trickle_store.age_of(trickle_store.stale_since(d.stream_table, true))
-    END AS lag,
+    CASE WHEN s.moment IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
     c.is_cut_off,
     -- The text can quote data, and the code cannot.
     CASE

@@ -67,7 +67,9 @@ TRICKLE_SQL_FUNCTION(trickle_observe_cursor) {
         std::optional<core::Frontier> cursor = feed::live_cursor(subscription);
         is_cut_off |= !cursor && pg::exists(subscription.source);
         std::optional<feed::Backlog> backlog =
-            cursor ? feed::measure_backlog(subscription.source, *cursor, feed::latest_frontier(), 1) : std::nullopt;
+            cursor && !feed::is_buffer_locked(subscription.source)
+                ? feed::measure_backlog(subscription.source, *cursor, feed::latest_frontier(), 1)
+                : std::nullopt;
         if (backlog && backlog->oldest)
             oldest = std::min(oldest.value_or(DT_NOEND), *backlog->oldest);
     }

@@ -84,6 +84,7 @@ GRANT EXECUTE ON FUNCTION trickle_store.capture_at_once TO public;
 CREATE FUNCTION trickle_store.backlog(
     source oid,
     consumer oid,
+    OUT is_locked boolean,
     OUT transactions bigint,
     OUT changes bigint,
     OUT bytes bigint,

@@ -114,15 +114,19 @@ const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute
 std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, const core::Frontier &to,
                                        int64 max_batches) {
     std::optional<Source> captured = find_source(source);
-    if (!captured)
-        return std::nullopt;
-    // The janitor locks one segment, which nobody has yet to read. A drop or a repair has them all until it commits.
-    captured->segments.keep_if([](Oid segment) { return ConditionalLockRelationOid(segment, AccessShareLock); });
     Backlog backlog;
-    bool is_known = !captured->segments.empty() && count_batches(*captured, from, to, max_batches, backlog);
-    for (Oid segment : captured->segments)
-        UnlockRelationOid(segment, AccessShareLock);
-    return is_known ? std::optional(backlog) : std::nullopt;
+    return captured && count_batches(*captured, from, to, max_batches, backlog) ? std::optional(backlog) : std::nullopt;
+}
+
+bool is_buffer_locked(Oid source) {
+    // The janitor locks only the other segments, and only for a moment.
+    std::optional<Source> captured = find_source(source);
+    if (!captured)
+        return false;
+    if (!ConditionalLockRelationOid(captured->active_segment, AccessShareLock))
+        return true;
+    UnlockRelationOid(captured->active_segment, AccessShareLock);
+    return false;
 }
 
 bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to) {
@@ -167,17 +171,20 @@ const char *Reader::read(std::span<const Form_pg_attribute> columns, Sink sink, 
 
 } // namespace trickle::feed
 
-/// What a consumer has yet to read of a source; for consumer 0, all that the source's buffer holds.
+/// What a consumer has yet to read of a source; for consumer 0, all that the source's buffer holds. Null if that
+/// has been lost.
 TRICKLE_SQL_FUNCTION(trickle_backlog) {
     using namespace trickle;
     Oid source = PG_GETARG_OID(0);
     Oid consumer = PG_GETARG_OID(1);
     std::optional<core::Frontier> from =
         OidIsValid(consumer) ? feed::live_cursor({consumer, source, nullptr}) : feed::find_cleaned_through(source);
+    if (from && feed::is_buffer_locked(source))
+        return pg::result_row(fcinfo, {BoolGetDatum(true), std::nullopt, std::nullopt, std::nullopt, std::nullopt});
     std::optional<feed::Backlog> backlog =
         from ? feed::measure_backlog(source, *from, feed::committed_frontier(GetActiveSnapshot())) : std::nullopt;
     if (!backlog)
         PG_RETURN_NULL();
-    return pg::result_row(fcinfo, {Int64GetDatum(backlog->transactions), Int64GetDatum(backlog->changes),
-                                   Int64GetDatum(backlog->bytes), backlog->oldest});
+    return pg::result_row(fcinfo, {BoolGetDatum(false), Int64GetDatum(backlog->transactions),
+                                   Int64GetDatum(backlog->changes), Int64GetDatum(backlog->bytes), backlog->oldest});
 }

@@ -17,10 +17,13 @@ struct Backlog {
     int64 stored_bytes() const { return bytes + batches * batch_overhead; }
 };
 
-/// Counts up to `max_batches` of what `to` covers and `from` does not. Empty if the source has no sound buffer,
-/// or someone has it locked. It waits neither for them nor for the decoder.
+/// Counts up to `max_batches` of what `to` covers and `from` does not. Empty if the source has no sound buffer.
+/// It does not wait for the decoder.
 std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, const core::Frontier &to,
                                        int64 max_batches = INT64_MAX);
+
+/// Whether measuring would wait for what may last, such as a drop that has yet to commit. A report asks this first.
+bool is_buffer_locked(Oid source);
 
 /// True also if there is no telling.
 bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to);

@@ -30,7 +30,8 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
     return is_behind;
 }
 
-/// When the oldest change was made that the table does not show. Infinite if there is none.
+/// When the oldest change was made that the table does not show. DT_NOEND if there is none, and DT_NOBEGIN
+/// if a lock hides it.
 TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
     check_stack_depth();
     std::optional<State> state = seen.contains(table) ? std::nullopt : find_state(table);
@@ -40,13 +41,15 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
     TimestampTz refreshed = state->moment->time, since = state->is_polled ? refreshed : DT_NOEND;
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
     for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
+        if (feed::is_buffer_locked(subscription.source))
+            return DT_NOBEGIN;
         std::optional<feed::Backlog> backlog =
             feed::measure_backlog(subscription.source, cursor, feed::latest_frontier(), max_batches);
         since = std::min({since, backlog ? backlog->oldest.value_or(DT_NOEND) : refreshed,
                           stale_since(subscription.source, max_batches, seen)});
     }
     // A change may be written long before its transaction commits.
-    return std::max(since, refreshed);
+    return TIMESTAMP_IS_NOBEGIN(since) ? since : std::max(since, refreshed);
 }
 
 } // namespace
@@ -60,9 +63,11 @@ pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits) {
 } // namespace trickle::table
 
 /// A rough answer goes by the first batch that waits in each source, and so costs the same whatever the backlog.
-TRICKLE_SQL_FUNCTION(trickle_stale_since) {
+TRICKLE_SQL_FUNCTION(trickle_lag_of) {
     trickle::pg::Vector<Oid> seen;
     TimestampTz since = trickle::table::stale_since(PG_GETARG_OID(0), PG_GETARG_BOOL(1) ? 1 : INT64_MAX, seen);
-    fcinfo->isnull = TIMESTAMP_IS_NOEND(since);
-    PG_RETURN_TIMESTAMPTZ(since);
+    if (TIMESTAMP_IS_NOBEGIN(since))
+        PG_RETURN_NULL();
+    TimestampTz now = GetCurrentTimestamp();
+    return DirectFunctionCall2(timestamp_mi, TimestampTzGetDatum(now), TimestampTzGetDatum(std::min(since, now)));
 }

@@ -2,8 +2,8 @@
 -- Watching stream tables. A role sees those that it may read, and a viewer all. Errors can quote data, so only the
 -- owner sees those.
 
-CREATE FUNCTION trickle_store.stale_since(stream_table oid, is_rough boolean DEFAULT false) RETURNS timestamptz
-LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_stale_since';
+CREATE FUNCTION trickle_store.lag_of(stream_table oid, is_rough boolean DEFAULT false) RETURNS interval
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_lag_of';
 
 CREATE FUNCTION trickle_store.query_of(stream_table oid) RETURNS text
 LANGUAGE c STABLE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_query_of';
@@ -38,10 +38,7 @@ SELECT
     t.status,
     d.refresh_mode,
     d.schedule,
-    CASE
-        WHEN s.moment IS NOT NULL
-            THEN greatest(pg_catalog.clock_timestamp() - trickle_store.stale_since(d.stream_table), interval '0')
-    END AS lag,
+    CASE WHEN s.moment IS NOT NULL THEN trickle_store.lag_of(d.stream_table) END AS lag,
     s.data_timestamp,
     s.last_refresh_at,
     s.last_action,
