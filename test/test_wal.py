@@ -32,6 +32,10 @@ def triggers(session):
     return session.value("SELECT count(*) FROM pg_trigger WHERE tgrelid = 'item'::regclass")
 
 
+def sleeping_decoder(session):
+    return until(lambda: session.rows(f"{DECODER} AND wait_event = 'Extension'"))[0][0]
+
+
 def tamper_with_slot(session, call):
     """Ends the decoder, and gets at the slot before the next one does."""
 
@@ -297,6 +301,29 @@ def test_switch_behind_an_open_transaction_is_finished_by_the_decoder(session, t
     until(lambda: capture_of(session) == "WAL")
     session.execute("INSERT INTO item VALUES (12)")
     totals.follow()
+
+
+def test_decoder_waits_for_the_transaction_that_creates_the_extension(cluster):
+    with cluster.scratch_database(extension=False) as database:
+        session, other = database.connect(), database.connect()
+        session.execute(f"BEGIN; CREATE EXTENSION trickle; {ITEMS}")
+        set_capture(session, "WAL")
+        decoder = sleeping_decoder(other)
+        session.execute("COMMIT")
+        until(lambda: capture_of(session) == "WAL")
+        assert other.value(DECODER) == decoder
+
+
+@pytest.mark.parametrize(
+    "last_use", ["SELECT trickle.set_capture('item', 'TRIGGER')", "DROP EXTENSION trickle CASCADE"]
+)
+def test_decoder_that_waits_for_an_old_transaction_is_in_nobodys_way(database, session, other, totals, last_use):
+    other.execute("BEGIN; SELECT pg_current_xact_id()")
+    session.execute("BEGIN; INSERT INTO item VALUES (10)")
+    set_capture(session, "WAL")
+    sleeping_decoder(database.connect())
+    session.execute(f"SET LOCAL lock_timeout = '10s'; {last_use}; COMMIT")
+    until(lambda: not session.rows(DECODER))
 
 
 def test_partitions_are_switched_together_and_new_ones_follow(session):

@@ -50,8 +50,10 @@ class Decoder {
 
   private:
     bool retire_if_unused();
+    bool resume_slot();
+    bool await_running_transactions();
     void create_slot();
-    void open_slot();
+    void start_decoding();
     void decode_through(XLogRecPtr limit);
     bool is_worth_recording() const;
     void store();
@@ -90,43 +92,61 @@ bool Decoder::retire_if_unused() {
     return is_unused;
 }
 
-/// Waits for the transactions that are running now.
-void Decoder::create_slot() {
-    if (find_slot_record())
-        ereport(WARNING, errmsg("replication slot \"%s\" is lost, and is being made anew", slot_name()),
-                errdetail("The stream tables that depended on it will be rebuilt."));
-    drop_slot();
-    // The slot would wait for them too, and hold back the WAL meanwhile.
-    for (TransactionId next = ReadNextTransactionId(); TransactionIdPrecedes(GetOldestActiveTransactionId(), next);)
-        pg::sleep_until(pg::now() + poll_period);
-    pg::create_ephemeral_slot(slot_name());
-    LogicalDecodingContext *first =
-        CreateInitDecodingContext(plugin_name, NIL, false, InvalidXLogRecPtr, &wal_reader, nullptr, nullptr, nullptr);
-    DecodingContextFindStartpoint(first);
-    record_.origin = record_.stored_through = first->slot->data.confirmed_flush;
-    FreeDecodingContext(first);
-    ReplicationSlotPersist();
-    pg::wait_point("slot_created");
-    remove_slot_record();
-    store_slot_record(record_);
-}
-
-/// Outside a transaction, starting a context would hide this process's later ones from everyone's snapshots.
-void Decoder::open_slot() {
-    MemoryContext lasting = CurrentMemoryContext;
+/// If there is no slot to go on from, drops what is left of one and returns false.
+bool Decoder::resume_slot() {
     pg::in_transaction([&] {
         CheckLogicalDecodingRequirements();
-        sightings_ = &pg::in_context(lasting, [&] { return std::ref(start_spool(post_)); }).get();
-        if (find_sound_slot())
+        bool is_installed = pg::hold_any_version();
+        if (is_installed && find_sound_slot())
             pg::acquire_slot(slot_name());
         // Look again, now that nobody else can move it.
         if (std::optional<SlotRecord> sound = MyReplicationSlot ? find_sound_slot() : std::nullopt) {
             record_ = *sound;
-        } else {
-            if (MyReplicationSlot)
-                ReplicationSlotRelease();
-            create_slot();
+            return;
         }
+        if (MyReplicationSlot)
+            ReplicationSlotRelease();
+        if (is_installed && find_slot_record())
+            ereport(WARNING, errmsg("replication slot \"%s\" is lost, and is being made anew", slot_name()),
+                    errdetail("The stream tables that depended on it will be rebuilt."));
+        drop_slot();
+    });
+    return MyReplicationSlot != nullptr;
+}
+
+/// A new slot would wait for the transactions that are running now, and hold back the WAL meanwhile. This holds
+/// nothing, since one of them may be creating the extension, or go on to drop it. Returns false if it has retired.
+bool Decoder::await_running_transactions() {
+    for (TransactionId next = ReadNextTransactionId();; pg::sleep_until(pg::now() + poll_period)) {
+        bool is_over = !TransactionIdPrecedes(GetOldestActiveTransactionId(), next);
+        if (retire_if_unused())
+            return false;
+        pg::in_transaction([&] { is_over = is_over && pg::is_installed(); });
+        if (is_over)
+            return true;
+    }
+}
+
+void Decoder::create_slot() {
+    pg::in_transaction([&] {
+        pg::create_ephemeral_slot(slot_name());
+        LogicalDecodingContext *first = CreateInitDecodingContext(plugin_name, NIL, false, InvalidXLogRecPtr,
+                                                                  &wal_reader, nullptr, nullptr, nullptr);
+        DecodingContextFindStartpoint(first);
+        record_.origin = record_.stored_through = first->slot->data.confirmed_flush;
+        FreeDecodingContext(first);
+        ReplicationSlotPersist();
+        pg::wait_point("slot_created");
+        pg::hold_any_version();
+        remove_slot_record();
+        store_slot_record(record_);
+    });
+}
+
+/// Outside a transaction, starting a context would hide this process's later ones from everyone's snapshots.
+void Decoder::start_decoding() {
+    MemoryContext lasting = CurrentMemoryContext;
+    pg::in_transaction([&] {
         // It skips the transactions that committed before the stored position, though the slot may replay them.
         context_ = pg::in_context(lasting, [&] {
             return CreateDecodingContext(record_.stored_through, NIL, false, &wal_reader, nullptr, nullptr, nullptr);
@@ -219,7 +239,13 @@ bool Decoder::review() {
 void Decoder::run() {
     if (retire_if_unused())
         return;
-    open_slot();
+    pg::in_transaction([&] { sightings_ = pg::in_context(TopMemoryContext, [&] { return &start_spool(post_); }); });
+    if (!resume_slot()) {
+        if (!await_running_transactions())
+            return;
+        create_slot();
+    }
+    start_decoding();
     XLogRecPtr earlier_end = InvalidXLogRecPtr;
     for (core::Microseconds review_at = 0;; pg::sleep_until(pg::now() + poll_period)) {
         // What is not on disk yet is left for a round, by when its writer has usually paid for the flush.
