@@ -316,7 +316,9 @@ def test_the_results_of_a_dropped_role_go(session, database):
     query, role = LiveQuery(session, NEWEST).grant(), f"gone_{database.name}"
     session.execute(f"CREATE ROLE {role}; SET ROLE {role}")
     query.follow(1)
-    session.execute(f"RESET ROLE; DROP ROLE {role}; UPDATE ticket SET title = 'x'")
+    session.execute("RESET ROLE")
+    until(query.requeries)
+    session.execute(f"DROP ROLE {role}")
     until(lambda: query.shown("results") == 0)
 
 

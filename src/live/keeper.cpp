@@ -142,8 +142,11 @@ bool Keeper::prepare(State &state) {
             queue_.enqueue(queue_.add(id), Requery::UncertainCoverage);
     if (!is_same && captured_)
         lose_track();
-    // It may have been a GRANT.
-    queue_.each([&](Entry &entry) { entry.is_denied ? queue_.enqueue(entry, Requery::Repair) : void(); });
+    // It may have been a GRANT, or a DROP ROLE.
+    queue_.each([&](Entry &entry) {
+        if (entry.is_denied || (OidIsValid(entry.role) && !SearchSysCacheExists1(AUTHOID, entry.role)))
+            queue_.enqueue(entry, Requery::Repair);
+    });
     return true;
 }
 

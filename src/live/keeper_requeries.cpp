@@ -81,6 +81,7 @@ Keeper::Outcome Keeper::bring_up_to_date(Entry &entry, RequeryCounts &counts, pg
         (task.kind == Requery::Repair && !has_subscription(stored->identity)))
         return Outcome::Unwanted;
     Result &result = *stored;
+    entry.role = result.scope.role;
     Requery done = result.requeries.empty()                      ? Requery::NewSubscription
                    : task.kind == Requery::ByKey && result.error ? Requery::UncertainCoverage
                                                                  : task.kind;

@@ -17,6 +17,8 @@ struct Entry : Watcher {
     int64 ticket;
     Entry *previous, *next;
 
+    /// Invalid until its first requery.
+    Oid role;
     /// Its replay may have rows that the subscriber has lost the right to.
     bool is_replay_suspect;
     core::Microseconds repair_at;
