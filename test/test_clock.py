@@ -54,8 +54,8 @@ def test_window_slides_with_no_write(session, query):
 def test_scheduler_wakes_for_a_row_that_leaves(session, schedule):
     table = StreamTable(session, "recent", RECENT, schedule=schedule)
     count = StreamTable(session, "counted", "SELECT count(*) FROM recent", schedule=schedule)
-    session.execute("INSERT INTO event VALUES (4, now() - interval '59 minutes 59 seconds')")
-    until(lambda: session.value("TABLE counted") == 3)
+    about_to_leave = "UPDATE event SET at = now() - interval '59 minutes 59 seconds' WHERE id = 1"
+    until(lambda: session.execute(about_to_leave) and session.value("TABLE counted") == 3)
     # Sooner than the scheduler's look at every table, which comes each five seconds.
     until(lambda: session.value("TABLE counted") == 2, seconds=4)
     table.check()

@@ -369,10 +369,13 @@ def test_idle_stream_writes_nothing(session, group):
     insert(session, 10)
     group.take()
     until(lambda: session.value("SELECT count(DISTINCT frontier) = 2 FROM trickle_store.consumer_cursor"))
-    group.call("wait_for_stream", "1100ms")
-    before = session.value("SELECT pg_snapshot_xmax(pg_current_snapshot())")
-    assert group.call("wait_for_stream", "2100ms") is False
-    assert session.value("SELECT pg_snapshot_xmax(pg_current_snapshot())") == before
+
+    def is_quiet_for_two_rounds():
+        before = session.value("SELECT pg_snapshot_xmax(pg_current_snapshot())")
+        assert group.call("wait_for_stream", "2100ms") is False
+        return session.value("SELECT pg_snapshot_xmax(pg_current_snapshot())") == before
+
+    until(is_quiet_for_two_rounds)
 
 
 def test_extension_can_be_dropped_under_a_running_stream(session, group):

@@ -84,8 +84,11 @@ bool Keeper::take_turn() {
     read_changes(state, feed::committed_frontier(GetActiveSnapshot()));
 
     RequeryCounts before = state.requeries;
-    for (Microseconds end = pg::now() + turn_length; !queue_.empty() && !is_stalled_ && pg::now() < end;)
+    for (Microseconds end = pg::now() + turn_length; !queue_.empty() && !is_stalled_;) {
         requery(queue_.front(), state);
+        if (pg::now() >= end)
+            break;
+    }
     if (queue_.empty())
         queue_.changes.clear();
     repair_some(state);

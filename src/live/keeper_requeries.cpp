@@ -37,7 +37,8 @@ void Keeper::repair_some(State &state) {
     });
     std::ranges::sort(due, {}, &Entry::repair_at);
     for (Entry *entry : due) {
-        if (is_stalled_ || pg::now() > start + repair_length) {
+        // The first in any case, since finding them may have taken all the time.
+        if (is_stalled_ || (entry != due[0] && pg::now() > start + repair_length)) {
             repair_at_ = start;
             return;
         }

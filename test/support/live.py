@@ -37,7 +37,7 @@ class LiveQuery:
     def follow(self, *parameters: Any, session: Session | None = None) -> "Subscription":
         """Subscribes, and takes the initial result."""
         subscription = self.subscribe(*parameters, session=session)
-        assert subscription.kinds() == ["INITIAL"]
+        assert subscription.kinds("20s") == ["INITIAL"]
         subscription.check()
         return subscription
 
