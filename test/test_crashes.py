@@ -26,6 +26,7 @@ ROUNDS = int(os.environ.get("TRICKLE_CRASH_ROUNDS", "1"))
 SETTINGS = {**LOGICAL, "trickle.max_retention": "256kB", "logical_decoding_work_mem": "64kB", "shared_buffers": "16MB"}
 UNINTENDED = re.compile(rb".*(was terminated by signal (?!9:)|PANIC|TRAP:|WARNING:.*(leak|not closed|still)).*")
 WORKERS_LOCKS = "FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE backend_type LIKE 'trickle%'"
+SCHEDULER = "SELECT FROM pg_stat_activity WHERE backend_type = 'trickle scheduler' AND datname = current_database()"
 TRIGGER = "CREATE TRIGGER t AFTER INSERT ON turnover FOR EACH ROW WHEN (new.account = 13) EXECUTE FUNCTION refuse()"
 # What keeps account 13 out of a stream table, and its SQLSTATE.
 OBSTACLES = {
@@ -67,6 +68,8 @@ def quiet_bank(bank):
     """With nothing scheduled, so that no worker takes a session's place at a wait point."""
     for table in bank.tables:
         table.alter(schedule="manual")
+    # It stays until the jobs that it has handed out are over.
+    until(lambda: not bank.session.rows(SCHEDULER))
     return bank
 
 

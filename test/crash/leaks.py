@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from support.checks import raises
-from support.waiting import Pending, WaitPoint
+from support.waiting import Pending, WaitPoint, until
 
 MEMORY = "SELECT sum(used_bytes)::bigint FROM pg_backend_memory_contexts"
 WARM_UP, REPETITIONS = 10, 20
@@ -18,7 +18,7 @@ def cancellation(database, point, session):
 
         def fail(statement):
             pending = Pending(session, statement).wait_until_blocked(stop.holder)
-            assert stop.stopped() == [pending.pid]
+            assert until(stop.stopped) == [pending.pid]
             stop.holder.execute("SELECT pg_cancel_backend(%s)", (pending.pid,))
             with raises("57014"):
                 pending.finish()
