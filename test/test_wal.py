@@ -263,8 +263,50 @@ def test_switches_lose_and_repeat_nothing(session, decoded):
         decoded.follow()
 
 
-def test_leaving_the_wal_after_own_write_is_refused(session, decoded):
-    session.execute("BEGIN; INSERT INTO item VALUES (10)")
+@pytest.mark.parametrize(
+    "farewell",
+    [
+        "DROP TABLE totals",
+        "SELECT trickle.alter_stream_table('totals', query => 'SELECT 1 AS one')",
+        "DROP EXTENSION trickle CASCADE; CREATE EXTENSION trickle",
+    ],
+)
+def test_write_before_the_capture_is_made_anew_is_not_applied_again(session, decoded, farewell):
+    session.execute("CREATE TABLE bystander (n int)")
+    with session.transaction():
+        session.execute(f"INSERT INTO item VALUES (10, 0, 1000); {farewell}")
+        successor = StreamTable(session, "successor", TOTALS)
+        set_capture(session, "WAL", "bystander")
+    # By the end of this refresh the decoder has got past that transaction.
+    until(lambda: capture_of(session, "bystander") == "WAL")
+    StreamTable(session, "watcher", "TABLE bystander").refresh()
+    session.execute("INSERT INTO item VALUES (11)")
+    successor.follow()
+
+
+def test_write_in_the_transaction_that_starts_the_capture_is_decoded_before_it_shows(new_cluster):
+    cluster = new_cluster({**LOGICAL, "synchronous_standby_names": "absent", "synchronous_commit": "local"})
+    database = cluster.create_database()
+    session, other = database.connect(), database.connect()
+    other.execute("CREATE TABLE bystander (n int)")
+    set_capture(other, "WAL", "bystander")
+    session.execute("BEGIN; SET LOCAL synchronous_commit = on")
+    totals = StreamTable.totals(session)
+    set_capture(session, "WAL")
+    session.execute("INSERT INTO item VALUES (10)")
+    commit = Pending(session, "COMMIT")
+    until(lambda: other.value("SELECT wait_event = 'SyncRep' FROM pg_stat_activity WHERE pid = %s", (commit.pid,)))
+    end = other.value("SELECT pg_current_wal_flush_lsn()")
+    is_past = f"SELECT confirmed_flush_lsn >= %s {SLOT}"
+    until(lambda: other.rows(f"{DECODER} AND wait_event_type = 'Lock'") or other.value(is_past, (end,)))
+    other.execute("SELECT pg_cancel_backend(%s)", (commit.pid,))
+    commit.finish()
+    totals.follow()
+
+
+@pytest.mark.parametrize("write", ["INSERT INTO item VALUES (10)", "TRUNCATE item"])
+def test_leaving_the_wal_after_own_write_is_refused(session, decoded, write):
+    session.execute(f"BEGIN; {write}")
     with raises("55006"):
         set_capture(session, "TRIGGER")
     session.rollback()
@@ -312,6 +354,19 @@ def test_decoder_waits_for_the_transaction_that_creates_the_extension(cluster):
         session.execute("COMMIT")
         until(lambda: capture_of(session) == "WAL")
         assert other.value(DECODER) == decoder
+
+
+def test_decoder_that_is_ended_before_it_has_a_slot_is_back_after_a_refresh(new_cluster):
+    # A scheduler would start one too.
+    database = new_cluster({**LOGICAL, "trickle.enabled": "off"}).create_database()
+    session, other = database.connect(), database.connect()
+    totals = StreamTable.totals(session)
+    with other.transaction():
+        other.execute("SELECT pg_current_xact_id()")
+        session.execute("INSERT INTO item VALUES (10); SELECT trickle.set_capture('item', 'WAL')")
+        session.execute("SELECT pg_terminate_backend(%s, 20000)", (sleeping_decoder(session),))
+    until(lambda: totals.refresh() and capture_of(session) == "WAL")
+    totals.check()
 
 
 @pytest.mark.parametrize(

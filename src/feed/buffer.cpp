@@ -90,7 +90,9 @@ void set_buffer_logged(Source &source, bool is_logged) {
 
 void write_batch(Oid source, Oid segment, const Batch &batch) {
     if (!ConditionalLockRelationOid(segment, RowExclusiveLock)) {
-        segment = find_source(source).value_or(Source{}).active_segment;
+        // Not into the buffer of a capture that has been made anew meanwhile.
+        if (std::optional<Source> now = find_source(source); now && now->segments.contains(segment))
+            segment = now->active_segment;
         LockRelationOid(segment, RowExclusiveLock);
     }
     Relation table = try_table_open(segment, NoLock);

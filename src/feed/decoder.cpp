@@ -54,9 +54,10 @@ class Decoder {
     bool await_running_transactions();
     void create_slot();
     void start_decoding();
-    void decode_through(XLogRecPtr limit);
+    bool decode_through(XLogRecPtr limit);
     bool is_worth_recording() const;
-    void store();
+    bool is_current() const;
+    bool store();
     void confirm();
     bool review();
 
@@ -137,7 +138,8 @@ void Decoder::create_slot() {
         FreeDecodingContext(first);
         ReplicationSlotPersist();
         pg::wait_point("slot_created");
-        pg::hold_any_version();
+        if (!pg::hold_any_version())
+            return;
         remove_slot_record();
         store_slot_record(record_);
     });
@@ -156,7 +158,8 @@ void Decoder::start_decoding() {
     flush_server_caches();
 }
 
-void Decoder::decode_through(XLogRecPtr limit) {
+/// Returns whether to go on.
+bool Decoder::decode_through(XLogRecPtr limit) {
     XLogFlush(limit);
     while (context_->reader->EndRecPtr < limit) {
         CHECK_FOR_INTERRUPTS();
@@ -166,11 +169,10 @@ void Decoder::decode_through(XLogRecPtr limit) {
                     errmsg("could not read the WAL: %s", problem ? problem : ""));
         LogicalDecodingProcessRecord(context_, context_->reader);
         post_.show_progress();
-        if (sightings_->spooled_bytes > max_spooled_bytes)
-            store();
+        if (sightings_->spooled_bytes > max_spooled_bytes && !store())
+            return false;
     }
-    if (sightings_->spooled_bytes > 0 || is_worth_recording())
-        store();
+    return (sightings_->spooled_bytes == 0 && !is_worth_recording()) || store();
 }
 
 /// The slot must move on while the captured tables are quiet, or it would hold back the WAL of all the others.
@@ -184,24 +186,35 @@ bool Decoder::is_worth_recording() const {
     return sightings_->any_commit || can_release || read > record_.stored_through + wal_worth_releasing;
 }
 
-/// The commit need not wait for the disk: a refresh that relies on it commits after it.
-void Decoder::store() {
+/// False once the slot has been given up, or the extension dropped, even if it has been created again.
+bool Decoder::is_current() const {
+    std::optional<SlotRecord> record = pg::hold_any_version() ? find_slot_record() : std::nullopt;
+    return record && record->origin == record_.origin;
+}
+
+/// Returns whether to go on. The commit need not wait for the disk: a refresh that relies on it commits after it.
+bool Decoder::store() {
+    bool goes_on = false;
     record_.stored_through = context_->reader->EndRecPtr;
     in_the_present([&] {
         pg::in_transaction([&] {
+            if (!(goes_on = is_current()))
+                return;
             // A mark by which the plug-in skips these writes when it comes to them.
             replorigin_session_origin = DoNotReplicateId;
-            pg::hold_any_version();
             store_spool();
             store_slot_record(record_);
             pg::wait_point("decoder_stored");
         });
         replorigin_session_origin = InvalidRepOriginId;
     });
+    if (!goes_on)
+        return false;
     pg::in_context(TopMemoryContext, [&] { unconfirmed_.push_back({record_.stored_through, XactLastCommitEnd}); });
     *sightings_ = {.catalog_change = sightings_->catalog_change};
     stored_at_ = pg::now();
     confirm();
+    return true;
 }
 
 void Decoder::confirm() {
@@ -218,13 +231,12 @@ void Decoder::confirm() {
 bool Decoder::review() {
     if (retire_if_unused())
         return false;
-    bool is_current = false;
+    bool goes_on = false;
     pg::Vector<Oid> waiting;
     MemoryContext context = pg::make_context("trickle review");
     pg::in_transaction([&] {
-        std::optional<SlotRecord> record = pg::hold_any_version() ? find_slot_record() : std::nullopt;
-        is_current = record && record->origin == record_.origin;
-        for (const Source &source : is_current ? all_sources() : pg::Vector<Source>())
+        goes_on = is_current();
+        for (const Source &source : goes_on ? all_sources() : pg::Vector<Source>())
             if (source.wants_wal && source.method == Method::Trigger && held_wal() <= slot_cap(max_retention))
                 pg::in_context(context, [&] { waiting.push_back(source.relation); });
     });
@@ -233,7 +245,7 @@ bool Decoder::review() {
             finish_switch_to_wal(relation, record_.origin);
     });
     MemoryContextDelete(context);
-    return is_current;
+    return goes_on;
 }
 
 void Decoder::run() {
@@ -252,7 +264,8 @@ void Decoder::run() {
         XLogRecPtr end = end_of_wal();
         XLogRecPtr limit = GetFlushRecPtr(nullptr) >= end ? end : std::max(earlier_end, post_.wanted());
         earlier_end = end;
-        decode_through(limit);
+        if (!decode_through(limit))
+            return;
         post_.publish(record_.origin, context_->reader->EndRecPtr);
         confirm();
 

@@ -108,6 +108,15 @@ bool start_decoder(Oid database) {
     return posts->status_of(database).pid != 0 || pg::start_for_database("decoder", database);
 }
 
+void remind_decoder() {
+    // One that cannot make its slot must not be started at every call.
+    static core::Microseconds next_at = 0;
+    if (!can_decode() || RecoveryInProgress() || pg::now() < next_at)
+        return;
+    next_at = pg::now() + patience;
+    start_decoder(MyDatabaseId);
+}
+
 void stop_decoder(Oid database) {
     pid_t pid = posts ? posts->status_of(database).pid : 0;
     if (pid == 0)

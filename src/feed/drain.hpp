@@ -13,7 +13,9 @@ void request_decoder_memory();
 bool can_decode();
 /// Unless the database has one. Returns false if the server has no room for it.
 bool start_decoder(Oid database);
-/// Returns once it has let go of its slot. The launcher starts another.
+/// For a source that is waiting to be switched, in case the decoder has ended before it had a slot.
+void remind_decoder();
+/// Returns once it has let go of its slot. If it had one, the launcher starts another.
 void stop_decoder(Oid database);
 
 /// The origin of the slot that the decoder is working from; empty until it is.

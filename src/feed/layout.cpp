@@ -38,6 +38,7 @@ void load(Layout &layout, Relation table) {
         pfree(layout.columns.data());
     layout.columns = {kept, columns.span().size()};
     layout.method = source ? source->method : Method::Trigger;
+    layout.buffer = source && !source->segments.empty() ? source->segments[0] : InvalidOid;
     layout.segment = source && source->is_read ? source->active_segment : InvalidOid;
     layout.is_ordered = source && source->is_ordered;
     layout.version = source ? source->layout_version : 0;

@@ -10,6 +10,8 @@ struct Layout {
     Oid source;
     bool is_current;
     Method method;
+    /// The buffer's first segment, which is another whenever the capture is made anew.
+    Oid buffer;
     /// Where its batches go. Invalid if nothing subscribes to the table.
     Oid segment;
     /// Then it has all the columns, and its changes are numbered.

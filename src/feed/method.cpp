@@ -65,6 +65,13 @@ void ask_for_wal(Oid relation, std::optional<XLogRecPtr> origin) {
     store_source(source);
 }
 
+bool may_have_truncated(Oid relation) {
+    Relation table = table_open(relation, NoLock);
+    bool has_new_file = pg::has_new_file(table);
+    table_close(table, NoLock);
+    return has_new_file;
+}
+
 void switch_to_triggers(Oid relation) {
     lock_out_writers(relation, Method::Trigger);
     std::optional<Source> source = find_source(relation);
@@ -74,7 +81,7 @@ void switch_to_triggers(Oid relation) {
         remove_capture(*source);
         return;
     }
-    if (source->method == Method::Wal && has_written(relation))
+    if (source->method == Method::Wal && (has_written(relation) || may_have_truncated(relation)))
         ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
                 errmsg("cannot stop WAL capture of table \"%s\" in a transaction that has changed it",
                        get_rel_name(relation)),

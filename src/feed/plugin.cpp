@@ -15,16 +15,24 @@ namespace trickle::feed {
 
 namespace {
 
+/// As the writer saw them.
+struct Target {
+    Oid source;
+    Oid buffer;
+
+    bool operator==(const Target &) const = default;
+};
+
 /// A batch that the transaction being decoded is still adding to.
 struct OpenBatch {
-    Oid source;
+    Target target;
     uint64 layout_serial;
     int changes;
     StringInfoData bytes;
 };
 
 struct Spooled {
-    Oid source;
+    Target target;
     Batch batch;
 };
 
@@ -45,8 +53,8 @@ struct Spool {
     XLogRecPtr commit_end = InvalidXLogRecPtr;
 } spool;
 
-void add_to_spool(Oid source, uint64 flush, int changes, const bytea *sealed) {
-    Spooled head{source, {spool.xid, flush, changes, spool.committed_at, spool.commit_end, nullptr}};
+void add_to_spool(Target target, uint64 flush, int changes, const bytea *sealed) {
+    Spooled head{target, {spool.xid, flush, changes, spool.committed_at, spool.commit_end, nullptr}};
     Datum values[] = {pg::varlena_datum({reinterpret_cast<const char *>(&head), sizeof head}), PointerGetDatum(sealed)};
     bool nulls[] = {false, sealed == nullptr};
     tuplestore_putvalues(spool.rows, spool.row_type, values, nulls);
@@ -54,7 +62,7 @@ void add_to_spool(Oid source, uint64 flush, int changes, const bytea *sealed) {
 
 void close_batch(const OpenBatch &open) {
     const bytea *sealed = seal_batch(open.bytes);
-    add_to_spool(open.source, ++spool.last_flush, open.changes, sealed);
+    add_to_spool(open.target, ++spool.last_flush, open.changes, sealed);
     spool.sightings.spooled_bytes += open.bytes.len;
     if (sealed != reinterpret_cast<const bytea *>(open.bytes.data))
         pfree(const_cast<bytea *>(sealed));
@@ -62,13 +70,14 @@ void close_batch(const OpenBatch &open) {
 }
 
 void add_change(const Layout &layout, std::string_view change) {
-    OpenBatch *open = std::ranges::find(spool.open, layout.source, &OpenBatch::source);
+    Target target{layout.source, layout.buffer};
+    OpenBatch *open = std::ranges::find(spool.open, target, &OpenBatch::target);
     bool is_new = open == spool.open.end();
     if (is_new || open->layout_serial != layout.serial || open->bytes.len + change.size() > inline_batch_size) {
         if (!is_new)
             close_batch(*open);
         pg::in_context(spool.transaction_context, [&] {
-            OpenBatch fresh{layout.source, layout.serial, 0, start_batch(layout)};
+            OpenBatch fresh{target, layout.serial, 0, start_batch(layout)};
             open = is_new ? &spool.open.push_back(fresh) : &(*open = fresh);
         });
     }
@@ -201,7 +210,7 @@ void on_truncate(LogicalDecodingContext *, ReorderBufferTXN *, int count, Relati
 void on_commit(LogicalDecodingContext *decoding, ReorderBufferTXN *transaction, XLogRecPtr) {
     if ((XLogRecGetInfo(decoding->reader) & XLOG_XACT_OPMASK) == XLOG_XACT_COMMIT_PREPARED)
         for (const OpenBatch &open : spool.open)
-            with_change_memory([&] { add_to_spool(open.source, prepared_flush, 0, nullptr); });
+            with_change_memory([&] { add_to_spool(open.target, prepared_flush, 0, nullptr); });
     with_change_memory(end_run);
     spool.sightings.any_commit = true;
     spool.sightings.catalog_change |= rbtxn_has_catalog_changes(transaction);
@@ -209,6 +218,19 @@ void on_commit(LogicalDecodingContext *decoding, ReorderBufferTXN *transaction, 
 
 bool is_own_write(LogicalDecodingContext *, RepOriginId origin) {
     return origin == DoNotReplicateId;
+}
+
+/// Empty if that buffer is gone. Whoever reads a later one has started from rows that include this writer's.
+std::optional<Source> find_target(Target target, core::Xid writer) {
+    auto find = [&] {
+        std::optional<Source> source = find_source(target.source);
+        return source && source->segments.contains(target.buffer) ? source : std::nullopt;
+    };
+    if (std::optional<Source> source = find())
+        return source;
+    // The writer may have made it. A commit is in the WAL before anyone sees it, and long before if a standby is slow.
+    XactLockTableWait(static_cast<TransactionId>(writer), nullptr, nullptr, XLTW_None);
+    return find();
 }
 
 } // namespace
@@ -225,7 +247,8 @@ Sightings &start_spool(DecoderPost &post) {
 }
 
 void store_spool() {
-    pg::Vector<Oid> sources, segments;
+    pg::Vector<Target> targets;
+    pg::Vector<Oid> segments;
     TupleTableSlot *row = MakeSingleTupleTableSlot(spool.row_type, &TTSOpsMinimalTuple);
     while (tuplestore_gettupleslot(spool.rows, true, false, row)) {
         slot_getallattrs(row);
@@ -233,14 +256,14 @@ void store_spool() {
         memcpy(&head, pg::payload(row->tts_values[0]).data(), sizeof head);
         head.batch.bytes =
             row->tts_isnull[1] ? nullptr : reinterpret_cast<bytea *>(DatumGetPointer(row->tts_values[1]));
-        int known = sources.intern(head.source);
+        int known = targets.intern(head.target);
         if (known == segments.size()) {
-            std::optional<Source> source = find_source(head.source);
+            std::optional<Source> source = find_target(head.target, head.batch.xid);
             segments.push_back(source ? source->active_segment : InvalidOid);
-            note_change(head.source, source && source->is_ordered);
+            note_change(head.target.source, source && source->is_ordered);
         }
         if (OidIsValid(segments[known]))
-            with_change_memory([&] { write_batch(head.source, segments[known], head.batch); });
+            with_change_memory([&] { write_batch(head.target.source, segments[known], head.batch); });
     }
     ExecDropSingleTupleTableSlot(row);
     tuplestore_clear(spool.rows);

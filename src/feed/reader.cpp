@@ -30,6 +30,8 @@ bool count_batches(const Source &source, const core::Frontier &from, const core:
 /// The source as it is once its buffer has all that `to` covers. Empty if it never will.
 std::optional<Source> drained_source(Oid relation, const core::Frontier &to) {
     std::optional<Source> source = find_source(relation);
+    if (source && source->wants_wal && source->method != Method::Wal)
+        remind_decoder();
     if (!source || source->method != Method::Wal)
         return source;
     Drain drained = drain(*source, to);

@@ -27,6 +27,10 @@ inline void mark_nullable(Var *var, int join) {
 inline Oid file_number(Relation relation) {
     return relation->rd_locator.relNumber;
 }
+/// Whether this transaction has truncated or rewritten it.
+inline bool has_new_file(Relation relation) {
+    return relation->rd_firstRelfilelocatorSubid != InvalidSubTransactionId;
+}
 inline List *parse_qualified_name(const char *name) {
     return stringToQualifiedNameList(name, nullptr);
 }
@@ -75,6 +79,9 @@ inline bool owns(Oid catalog, Oid object) {
 inline void mark_nullable(Var *, int) {}
 inline Oid file_number(Relation relation) {
     return relation->rd_node.relNode;
+}
+inline bool has_new_file(Relation relation) {
+    return relation->rd_firstRelfilenodeSubid != InvalidSubTransactionId;
 }
 inline List *parse_qualified_name(const char *name) {
     return stringToQualifiedNameList(name);
