@@ -72,7 +72,9 @@ def test_each_write_counts_once(session):
         if dice.random() < 0.6:
             set_capture(session, "WAL")
         run_script(session, dice, numbers)
-        watcher.refresh()
+        # A change that comes twice shows after that, and one that comes too late before.
+        if dice.random() < 0.5:
+            watcher.refresh()
         if session.value("SELECT to_regclass('totals')"):
             session.refresh("totals")
             assert session.contents("TABLE totals") == session.contents(TOTALS)
