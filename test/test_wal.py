@@ -312,6 +312,16 @@ def test_leaving_the_wal_after_own_write_is_refused(session, decoded, write):
     session.rollback()
 
 
+def test_leaving_the_wal_after_truncating_a_new_table_is_refused(session, decoded):
+    session.execute("BEGIN; CREATE TABLE fresh AS TABLE item")
+    set_capture(session, "WAL", "fresh")
+    StreamTable(session, "copy", "TABLE fresh")
+    session.execute("TRUNCATE fresh")
+    with raises("55006"):
+        set_capture(session, "TRIGGER", "fresh")
+    session.rollback()
+
+
 @pytest.mark.parametrize("start, end", [("TRIGGER", "WAL"), ("WAL", "TRIGGER")])
 @pytest.mark.parametrize("is_killed", [False, True])
 def test_switch_with_a_writer_on_each_side_and_refreshes_throughout(

@@ -67,9 +67,10 @@ void ask_for_wal(Oid relation, std::optional<XLogRecPtr> origin) {
 
 bool may_have_truncated(Oid relation) {
     Relation table = table_open(relation, NoLock);
-    bool has_new_file = pg::has_new_file(table);
+    // One that this transaction has created is truncated in place, which leaves no trace.
+    bool may_have = pg::has_new_file(table) || table->rd_createSubid != InvalidSubTransactionId;
     table_close(table, NoLock);
-    return has_new_file;
+    return may_have;
 }
 
 void switch_to_triggers(Oid relation) {
