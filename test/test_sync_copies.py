@@ -35,6 +35,8 @@ def check_takes_over(copy, original):
 
 
 def test_restored_dump(cluster, database, session, destination, sync):
+    # If the relay was reading the definition when the sync was made, the relay adds the sync a second later.
+    until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
     path = cluster.folder / f"{database.name}.dump"
     cluster.run("pg_dump", f"--dbname={database.dsn}", "--format=custom", f"--file={path}")
     with cluster.scratch_database(extension=False) as target:
