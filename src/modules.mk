@@ -16,7 +16,7 @@ define addon_files
 $(1)_FOLDER = $(if $(filter http,$(1)),src/control/http,src/destinations/$(1))
 $(1)_SOURCES = $$(sort $$(wildcard $(ROOT)/src/destinations/$(if $(filter http,$(1)),module,*).cpp \
 	$(ROOT)/$$($(1)_FOLDER)/*.cpp))
-$(1)_FILES = $$(sort $$(wildcard $(ROOT)/$$($(1)_FOLDER)/trickle_$(1)*))
+$(1)_FILES = $$(sort $$(wildcard $(ROOT)/$$($(1)_FOLDER)/trickle_$(1)* $(ROOT)/upgrade/trickle_$(1)--*.sql))
 endef
 $(foreach name,$(ALL_ADDONS),$(eval $(call addon_files,$(name))))
 ALL_ADDON_SOURCES = $(sort $(foreach name,$(ALL_ADDONS),$($(name)_SOURCES)))

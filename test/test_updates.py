@@ -1,4 +1,4 @@
-"""ALTER EXTENSION UPDATE from the release before this one; while there is none, from this one to a made-up one."""
+"""ALTER EXTENSION UPDATE from the latest release, and the restore of a dump that it has made."""
 
 import shutil
 
@@ -45,7 +45,7 @@ PENDING = "SELECT consumer, source, queued_transactions, queued_changes FROM tri
 
 @pytest.fixture
 def cluster(results, request):
-    with logged_cluster(LOGICAL, results / f"{request.node.name}.log", Installation.exported("TRICKLE_EARLIER")) as old:
+    with logged_cluster(LOGICAL, results / f"{request.node.name}.log", Installation.exported("TRICKLE_RELEASE")) as old:
         old.database().connect().execute(ROLES)
         yield old
 
@@ -57,7 +57,7 @@ def database(cluster):
 
 def install_later_release(cluster):
     cluster.stop()
-    cluster.installation = Installation.exported("TRICKLE_LATER")
+    cluster.installation = Installation.exported()
     cluster.start()
 
 
@@ -200,7 +200,7 @@ def test_a_first_partition_that_comes_meanwhile_is_not_missed(cluster, database,
 
 
 def test_an_update_is_refused_until_its_library_is_loaded(cluster, session, totals):
-    later = Installation.exported("TRICKLE_LATER").sharedir / "extension"
+    later = Installation.exported().sharedir / "extension"
     own = cluster.installation.sharedir / "extension"
     control = (own / "trickle.control").read_text()
     try:

@@ -1,51 +1,30 @@
 # shellcheck shell=bash
-# Two releases of the extension side by side, for test/test_updates.py.
+# The latest release beside this tree, for test/test_updates.py.
 
-# The git revision of the release before this one. Empty if there is none.
-earlier_release() {
-    git -C "$ROOT" tag --list 'v[0-9]*' --sort=-version:refname 2>/dev/null |
-        grep -Fvx -m 1 "v$("$ROOT/scripts/make-variable" EXTVERSION)" || true
+# 0.1.0. It is named by its commit, since a clone may have no tags.
+RELEASE=634a624bbd6e4b2a307a3bcb2dcd7998af6d9e7f
+
+has_release() {
+    git -C "$ROOT" cat-file -e "$RELEASE" 2>/dev/null
 }
 
-# stage FOLDER SOURCE [VARIABLE=VALUE...]: builds in the folder, and installs in its subfolder `stage`.
-stage() {
-    mkdir -p "$1" && quietly make -j "$JOBS" -C "$1" -f "$2/Makefile" DESTDIR="$1/stage" COPT=-g0 "${@:3}" install
+# build_release FOLDER: installs it in the subfolder `stage`. It runs only a few tests, so it is not optimized.
+build_release() {
+    [[ ! -e $1/.complete ]] || return 0
+    say "building release ${RELEASE:0:7}"
+    mkdir -p "$1/source" && git -C "$ROOT" archive "$RELEASE" | tar -x -C "$1/source" &&
+        quietly make -j "$JOBS" -C "$1" -f "$1/source/Makefile" DESTDIR="$1/stage" COPT="-O0 -g0" install &&
+        touch "$1/.complete"
 }
 
-stage_revision() {
-    mkdir "$SCRATCH/revision" && git -C "$ROOT" archive "$2" | tar -x -C "$SCRATCH/revision" &&
-        stage "$1" "$SCRATCH/revision"
-}
-
-# A made-up release: this one under another version, with what test/rehearsal.sql adds.
-stage_rehearsal() {
-    local scripts version
-    scripts=$1/stage$(pg_config --sharedir)/extension version=$("$ROOT/scripts/make-variable" EXTVERSION)
-    # Only this object knows the version.
-    mkdir -p "$1" && cp -a "$BUILD/pg15/src" "$1" && rm "$1/src/pg.o" && stage "$1" "$ROOT" EXTVERSION=next &&
-        sed -i "s/^default_version.*/default_version = 'next'/" "$scripts/trickle.control" &&
-        tee -a "$scripts/trickle--next.sql" <"$ROOT/test/rehearsal.sql" >"$scripts/trickle--$version--next.sql"
-}
-
-# export_release NAME STAGE: makes a server with that in it, and exports its folders as prepare_server does.
-export_release() {
-    local tree=$SCRATCH/${1,,} folder
-    mirror_server "$tree" && cp -RT --remove-destination "$2" "$tree" || return
-    for folder in bindir pkglibdir sharedir; do
-        export "TRICKLE_$1_${folder^^}=$tree$(pg_config "--$folder")"
-    done
-}
-
-# After prepare_server 15.
-prepare_releases() {
-    local earlier=${TRICKLE_EARLIER_RELEASE:-$(earlier_release)} other=$SCRATCH/release bindir
+# After prepare_server 15: makes a server with the release in it, and exports its folders as prepare_server does.
+prepare_release() {
+    local build=$BUILD/release-${RELEASE:0:7} tree=$SCRATCH/release bindir folder
     bindir=$(prefix_of 15)/bin
     local PATH=$bindir:$PATH
-    if [[ -n $earlier ]]; then
-        say "building $earlier"
-        stage_revision "$other" "$earlier" && export_release EARLIER "$other/stage" &&
-            export_release LATER "$BUILD/pg15/stage"
-    else
-        stage_rehearsal "$other" && export_release EARLIER "$BUILD/pg15/stage" && export_release LATER "$other/stage"
-    fi
+    locked "$build" build_release "$build" && mirror_server "$tree" &&
+        cp -RT --remove-destination "$build/stage" "$tree" || return
+    for folder in bindir pkglibdir sharedir; do
+        export "TRICKLE_RELEASE_${folder^^}=$tree$(pg_config "--$folder")"
+    done
 }
