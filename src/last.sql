@@ -1,4 +1,6 @@
 
+CALL trickle_store.guard_relations();
+
 -- Last, since the parts before this know the schema by one name.
 
 DO $$

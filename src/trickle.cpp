@@ -16,6 +16,11 @@
 #include "scheduler/shared.hpp"
 #include "sync/worker.hpp"
 #include "table/maintenance.hpp"
+#include "pg/guards.hpp"
+#include "pg/audit.hpp"
+#include "relay/definition.hpp"
+#include "table/rule.hpp"
+#include "pg/carrier.hpp"
 
 extern "C" {
 
@@ -61,12 +66,22 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomIntVariable("trickle.max_live_result", "Sets how large the result of a live subscription may be.",
                             "Its replay is kept within the same size.", &live::max_result, live::max_result, 1,
                             128 * 1024, PGC_SUSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
+    DefineCustomIntVariable("trickle.audit_retention", "Sets how long the audit log keeps a record.", nullptr,
+                            &pg::audit_retention, pg::audit_retention, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S, nullptr,
+                            nullptr, nullptr);
+    DefineCustomIntVariable("trickle.max_audit_records",
+                            "Sets how many records of one role and one action the audit log keeps.", nullptr,
+                            &pg::max_audit_records, pg::max_audit_records, 10, INT_MAX, PGC_SIGHUP, 0, nullptr, nullptr,
+                            nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
     control::define_http_settings();
     MarkGUCPrefixReserved("trickle");
 
+    pg::install_guards();
+    pg::add_describer(table::describe_custom_settings);
+    pg::add_describer(relay::describe_stream);
     feed::install_transaction_callbacks();
     table::install_maintenance();
     if (process_shared_preload_libraries_in_progress) {

@@ -8,7 +8,12 @@ CREATE TABLE trickle_store.access_token (
     created_by oid NOT NULL,
     created_at timestamptz NOT NULL,
     expires_at timestamptz NOT NULL,
-    scope jsonb NOT NULL
+    scope jsonb NOT NULL,
+    format_version integer NOT NULL,
+    -- The roles by whose login it was made. It ends with any of those logins.
+    logins oid[] NOT NULL,
+    -- The role that had become created_by, and has to stay able to.
+    member oid NOT NULL
 );
 CREATE INDEX access_token_by_expiry ON trickle_store.access_token (expires_at);
 

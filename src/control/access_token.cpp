@@ -8,13 +8,18 @@
 #include "relay/arguments.hpp"
 #include "table/refresh.hpp"
 
+extern "C" {
+#include "catalog/pg_authid.h"
+}
+
 namespace trickle::control {
 
 namespace {
 
 constexpr pg::Catalog access_tokens("access_token");
 constexpr pg::Catalog access_tokens_by_expiry("access_token", "access_token_by_expiry");
-enum TokenColumn { token_digest, token_role, token_creator, token_creation, token_expiry, token_scope };
+enum TokenColumn { token_digest, token_role, token_creator, token_creation, token_expiry, token_scope, token_format, token_logins, token_member };
+constexpr int token_format_version = 1;
 
 constexpr const char *scope_keys[] = {"live_query", "parameters", "settings"};
 /// Of the digest, which give the token's id.
@@ -32,6 +37,36 @@ const char *id_of(Datum digest) {
 
 bool has_expired(const pg::Row &row) {
     return DatumGetTimestampTz(row[token_expiry]) <= GetCurrentTimestamp();
+}
+
+bool can_log_in(Oid role) {
+    HeapTuple tuple = SearchSysCacheCopy1(AUTHOID, ObjectIdGetDatum(role));
+    if (tuple == nullptr)
+        return false;
+    const auto &form = pg::form_of<FormData_pg_authid>(tuple);
+    return form.rolcanlogin && (form.rolconnlimit != 0 || form.rolsuper);
+}
+
+bool is_login_valid(Oid role) {
+    bool is_endless = true;
+    Datum end = can_log_in(role) ? SysCacheGetAttr(AUTHOID, SearchSysCacheCopy1(AUTHOID, ObjectIdGetDatum(role)),
+                                                   Anum_pg_authid_rolvaliduntil, &is_endless)
+                                 : 0;
+    return can_log_in(role) && (is_endless || DatumGetTimestampTz(end) > GetCurrentTimestamp());
+}
+
+/// A role that the session has only become need have no login. Raises if the session has outlasted one of them.
+pg::Vector<Oid> session_logins() {
+    pg::Vector<Oid> logins = {GetAuthenticatedUserId()};
+    for (Oid role : {GetSessionUserId(), GetUserId()})
+        if (can_log_in(role))
+            logins.intern(role);
+    for (Oid role : logins)
+        if (!is_login_valid(role))
+            ereport(ERROR, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
+                    errmsg("the login of role \"%s\" has expired or been taken away", GetUserNameFromId(role, false)),
+                    errhint("An access token lasts no longer than its maker's login. Renew that first."));
+    return logins;
 }
 
 /// So that a slip shows here, and not in a browser.
@@ -77,6 +112,10 @@ std::optional<AccessToken> find_access_token(std::string_view token) {
     if (!row || has_expired(*row) || !SearchSysCacheExists1(AUTHOID, row->oid(token_role)) ||
         !pg::may_set_role(row->oid(token_creator), row->oid(token_role)))
         return std::nullopt;
+    if (DatumGetInt32((*row)[token_format]) != token_format_version ||
+        !pg::may_set_role(row->oid(token_member), row->oid(token_creator)) ||
+        !std::ranges::all_of(pg::oid_array_items((*row)[token_logins]), is_login_valid))
+        return std::nullopt;
     if (!DatumGetBool(OidFunctionCall3(F_HAS_DATABASE_PRIVILEGE_OID_OID_TEXT, row->oid(token_creator), MyDatabaseId,
                                        CStringGetTextDatum("CONNECT"))))
         return std::nullopt;
@@ -107,8 +146,10 @@ TRICKLE_SQL_FUNCTION(trickle_create_access_token) {
     const char *token = psprintf("%s%u_%s", access_token_prefix.data(), MyDatabaseId, hex_of({secret, sizeof secret}));
     Datum digest = pg::sha256(token);
     remove_some_expired();
+    // In a SECURITY DEFINER function the session's user need not be a member of the current one.
+    Oid member = pg::may_set_role(GetSessionUserId(), GetUserId()) ? GetSessionUserId() : GetUserId();
     access_tokens.insert({digest, own_role, GetUserId(), TimestampTzGetDatum(GetCurrentTimestamp()),
-                          TimestampTzGetDatum(expires_at), own_scope.datum()});
+                          TimestampTzGetDatum(expires_at), own_scope.datum(), Int32GetDatum(token_format_version), pg::oid_array(session_logins().span()), member});
     pg::audit({GetUserId(), "create_access_token", id_of(digest), "DONE",
                pg::Json::object({{"role", pg::Json::string(GetUserNameFromId(own_role, false))},
                                  {"expires_at", pg::Json::string(timestamptz_to_str(expires_at))},

@@ -84,7 +84,9 @@ SELECT
     s.refresh_count,
     s.reseed_count,
     s.last_refresh_at,
-    h.duration AS last_duration
+    h.duration AS last_duration,
+    s.last_error IS NOT NULL AS has_failed,
+    t.obstacle
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table

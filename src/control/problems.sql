@@ -130,7 +130,7 @@ BEGIN ATOMIC
     CROSS JOIN LATERAL (
         VALUES
         (
-            1, t.status = 'ERROR',
+            1, t.status = 'ERROR' AND t.has_failed,
             'ERROR', 'its refresh fails: ' || coalesce(t.error, 'its owner can see why'),
             'Mend the cause, which the server log has in full. The scheduler keeps trying.'
         ),
@@ -140,13 +140,18 @@ BEGIN ATOMIC
             pg_catalog.format('Call trickle.repair_stream_table(%L).', t.name)
         ),
         (
-            3, t.status = 'SUSPENDED',
+            3, t.status = 'ERROR',
+            'ERROR', t.obstacle,
+            pg_catalog.format('Mend that, or call trickle.repair_stream_table(%L).', t.name)
+        ),
+        (
+            4, t.status = 'SUSPENDED',
             'WARNING',
             'it is suspended' || coalesce(', and ' || trickle_store.briefly(nullif(t.lag, '0')) || ' behind', ''),
             pg_catalog.format('Call trickle.alter_stream_table(%L, status => ''ACTIVE'').', t.name)
         ),
         (
-            4, t.status = 'INITIALIZING',
+            5, t.status = 'INITIALIZING',
             'WARNING', 'it has not been filled yet',
             CASE
                 WHEN t.is_external THEN 'Have its coordinator refresh it.'
@@ -154,7 +159,7 @@ BEGIN ATOMIC
             END
         ),
         (
-            5, t.lag > t.target_lag + patience AND NOT t.is_external,
+            6, t.lag > t.target_lag + patience AND NOT t.is_external,
             'WARNING',
             pg_catalog.format('it is %s behind, with a target of %s', trickle_store.briefly(t.lag), t.schedule),
             'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'

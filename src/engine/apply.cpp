@@ -1,6 +1,12 @@
 #include "engine/apply.hpp"
 
 #include "pg/fence.hpp"
+#include "pg/ddl.hpp"
+#include "pg/expressions.hpp"
+
+extern "C" {
+#include "catalog/index.h"
+}
 
 namespace trickle::engine {
 
@@ -38,11 +44,22 @@ Tuplesortstate *sort_by_key(const Delta &delta, const Locator &locator, TupleDes
     return sort;
 }
 
+/// The unique keys by which a row that goes may be one that comes, though the locator's bytes differ.
+pg::Vector<Locator> other_keys(const Locator &locator, Relation table) {
+    pg::Vector<Locator> keys = unique_keys(table);
+    keys.keep_if([&](const Locator &key) {
+        return key.index != locator.index || !std::ranges::all_of(key.columns, [&, live = pg::live_columns(table)](int column) {
+            return pg::equal_means_identical(pg::ColumnType::of(live[column]));
+        });
+    });
+    return keys;
+}
+
 class Applier {
   public:
     Applier(const Locator &locator, TupleDesc descriptor)
         : locator_(locator), row_context_(pg::make_context("trickle row")), writer_(locator.table),
-          lookup_(locator, writer_), constrained_(writer_.constrained_columns(locator.index)),
+          lookup_(locator, writer_), other_keys_(other_keys(locator, writer_.table())),
           held_(MakeSingleTupleTableSlot(descriptor, &TTSOpsMinimalTuple)),
           insertions_(tuplestore_begin_heap(false, false, refresh_memory / 4)) {}
 
@@ -54,7 +71,6 @@ class Applier {
             return;
         }
         remove_held();
-        // Insertions wait until all deletions are done, or two rows that swap unique values would collide.
         if (weight(change) > 0)
             tuplestore_puttupleslot(insertions_, change);
         else
@@ -64,30 +80,80 @@ class Applier {
     RowCounts finish() {
         remove_held();
         lookup_.end();
-        while (tuplestore_gettupleslot(insertions_, true, false, held_))
-            for (int64 copies = weight(held_); copies > 0; copies--) {
-                CHECK_FOR_INTERRUPTS();
-                pg::in_context(row_context_, [&] { writer_.insert(row(held_)); });
-                MemoryContextReset(row_context_);
-            }
+        std::ranges::sort(leaving_, {}, &Leaving::place);
+        pg::Vector<Lookup *> by_key;
+        for (const Locator &key : leaving_.empty() ? pg::Vector<Locator>() : other_keys_)
+            by_key.push_back(pg::make<Lookup>(key, writer_));
+        // Rows are inserted last, so that triggers see a row go before another takes its place.
+        pg::Vector<bool> is_update;
+        while (!by_key.empty() && tuplestore_gettupleslot(insertions_, true, false, held_))
+            is_update.push_back(weight(held_) == 1 && std::ranges::any_of(by_key, [&](Lookup *lookup) {
+                                    return update_leaving(*lookup, row(held_));
+                                }));
+        std::ranges::for_each(by_key, &Lookup::end);
+        remove_leaving();
+
+        tuplestore_rescan(insertions_);
+        for (int i = 0; tuplestore_gettupleslot(insertions_, true, false, held_); i++)
+            for (int64 copies = !is_update.empty() && is_update[i] ? 0 : weight(held_); copies > 0; copies--)
+                for_one_row([&] { writer_.insert(row(held_)); });
         tuplestore_end(insertions_);
         return writer_.finish();
     }
 
   private:
+    /// A stored row that is to be deleted, unless one that comes has a key of it.
+    struct Leaving {
+        uint64 place;
+        bool is_updated = false;
+    };
+
+    static uint64 place_of(TupleTableSlot *stored) { return itemptr_encode(&stored->tts_tid); }
     static int64 weight(TupleTableSlot *change) { return Row::of(change).weight(); }
     static Row row(TupleTableSlot *change) { return Row::of(change).after(1); }
 
     bool can_update(Row old_row, TupleTableSlot *change) const {
         auto is_same = [&](int column) { return writer_.shape().same_value(column, old_row, row(change)); };
-        return weight(held_) == -1 && std::all_of(locator_.columns.begin(), locator_.columns.end(), is_same) &&
-               std::all_of(constrained_.begin(), constrained_.end(), is_same);
+        return weight(held_) == -1 && std::all_of(locator_.columns.begin(), locator_.columns.end(), is_same);
     }
 
     void remove_held() {
         if (!TTS_EMPTY(held_))
-            each_stored(held_, [&](TupleTableSlot *stored) { writer_.remove(stored); });
+            each_stored(held_, [&](TupleTableSlot *stored) {
+                if (other_keys_.empty())
+                    writer_.remove(stored);
+                else
+                    pg::in_context(context_, [&] { leaving_.push_back({place_of(stored)}); });
+            });
         ExecClearTuple(held_);
+    }
+
+    template <class Work>
+    void for_one_row(Work work) {
+        CHECK_FOR_INTERRUPTS();
+        pg::in_context(row_context_, work);
+        MemoryContextReset(row_context_);
+    }
+
+    bool update_leaving(Lookup &lookup, Row coming) {
+        lookup.start(coming);
+        TupleTableSlot *stored = lookup.next();
+        Leaving *old = stored ? std::ranges::lower_bound(leaving_, place_of(stored), {}, &Leaving::place) : nullptr;
+        if (!stored || old == leaving_.end() || old->place != place_of(stored) || std::exchange(old->is_updated, true))
+            return false;
+        for_one_row([&] { writer_.update(stored, coming); });
+        return true;
+    }
+
+    void remove_leaving() {
+        TupleTableSlot *stored = table_slot_create(writer_.table(), nullptr);
+        for (const Leaving &old : leaving_) {
+            ItemPointerData position;
+            itemptr_decode(&position, static_cast<int64>(old.place));
+            if (!old.is_updated && table_tuple_fetch_row_version(writer_.table(), &position, SnapshotAny, stored))
+                for_one_row([&] { writer_.remove(stored); });
+        }
+        ExecDropSingleTupleTableSlot(stored);
     }
 
     /// Visits as many stored copies of the row as the deletion takes away.
@@ -100,21 +166,22 @@ class Applier {
             TupleTableSlot *stored = lookup_.next();
             if (stored == nullptr)
                 raise_diverged(writer_.table());
-            pg::in_context(row_context_, [&] {
+            for_one_row([&] {
                 if (writer_.shape().same(writer_.row_in(stored), wanted)) {
                     visit(stored);
                     missing--;
                 }
             });
-            MemoryContextReset(row_context_);
         }
     }
 
     const Locator &locator_;
+    MemoryContext context_ = CurrentMemoryContext;
     MemoryContext row_context_;
     Writer writer_;
     Lookup lookup_;
-    pg::Vector<int> constrained_;
+    pg::Vector<Locator> other_keys_;
+    pg::Vector<Leaving> leaving_;
     /// A deletion that the next change may turn into an update.
     TupleTableSlot *held_;
     Tuplestorestate *insertions_;

@@ -86,6 +86,24 @@ std::optional<Locator> find_locator(Oid table, const pg::Vector<int> &columns) {
     return found;
 }
 
+pg::Vector<Locator> unique_keys(Relation table) {
+    pg::Vector<Locator> keys;
+    TupleDesc columns = RelationGetDescr(table);
+    each_btree(RelationGetRelid(table), [&](Relation index) {
+        std::span<const int16> numbers(&index->rd_index->indkey.values[0], index->rd_index->indnkeyatts);
+        if (!index->rd_index->indisunique || std::ranges::count(numbers, InvalidAttrNumber) > 0)
+            return;
+        Locator key{RelationGetRelid(table), RelationGetRelid(index)};
+        for (int16 number : numbers) {
+            int &column = key.columns.push_back(0);
+            for (int i = 0; i < number - 1; i++)
+                column += !TupleDescAttr(columns, i)->attisdropped;
+        }
+        keys.insert(index->rd_index->indisprimary ? 0 : keys.size(), key);
+    });
+    return keys;
+}
+
 pg::Vector<Oid> hash_indexes(Oid table) {
     pg::Vector<Oid> indexes;
     each_btree(table, [&](Relation index) {
@@ -100,11 +118,13 @@ const char *column_list(Oid table, const pg::Vector<int> &columns) {
                       [](Form_pg_attribute column) { return quote_identifier(NameStr(column->attname)); });
 }
 
-void create_hash_index(Oid table, const pg::Vector<int> &columns) {
+Oid create_hash_index(Oid table, const pg::Vector<int> &columns) {
+    pg::Vector<Oid> before = hash_indexes(table);
     pg::run_as_extension_owner([&] {
         pg::run_sql("CREATE INDEX ON %s (trickle.row_hash(%s))", pg::qualified_name(table),
                     column_list(table, columns));
     });
+    return *std::ranges::find_if(hash_indexes(table).span(), [&](Oid index) { return !before.contains(index); });
 }
 
 Lookup::Lookup(const Locator &locator, const Writer &writer)

@@ -19,9 +19,11 @@ pg::Vector<int> whole_row(int column_count);
 
 /// A valid index of the table on just these columns, else on their hash.
 std::optional<Locator> find_locator(Oid table, const pg::Vector<int> &columns);
+/// The unique indexes that a foreign key could refer to, the primary key first.
+pg::Vector<Locator> unique_keys(Relation table);
 /// The table's indexes on a hash, whatever its columns.
 pg::Vector<Oid> hash_indexes(Oid table);
-void create_hash_index(Oid table, const pg::Vector<int> &columns);
+Oid create_hash_index(Oid table, const pg::Vector<int> &columns);
 /// The names of these columns of the table, as a list in SQL.
 const char *column_list(Oid table, const pg::Vector<int> &columns);
 

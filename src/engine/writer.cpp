@@ -6,6 +6,10 @@
 #include "pg/queries.hpp"
 #include "pg/snapshots.hpp"
 
+extern "C" {
+#include "catalog/index.h"
+}
+
 namespace trickle::engine {
 
 namespace {
@@ -107,6 +111,33 @@ TransitionCaptureState *Writer::begin(Command command) {
     return *commands_[command];
 }
 
+/// Of the row that has just been written. Returns the indexes of deferrable constraints, which triggers check.
+List *Writer::note_collisions(List *indexes) {
+    for (int i = 0; indexes != NIL && i < target_->ri_NumIndices; i++)
+        if (Relation index = target_->ri_IndexRelationDescs[i];
+            index->rd_index->indimmediate && list_member_oid(indexes, RelationGetRelid(index))) {
+            pg::in_context(estate_->es_query_cxt, [&] { collisions_.push_back({slot_->tts_tid, i}); });
+            indexes = list_delete_oid(indexes, RelationGetRelid(index));
+        }
+    return indexes;
+}
+
+void Writer::recheck(Collision collision) {
+    ResetPerTupleExprContext(estate_);
+    TupleTableSlot *row = GetPerTupleExprContext(estate_)->ecxt_scantuple = ExecGetReturningSlot(estate_, target_);
+    if (!table_tuple_fetch_row_version(table(), &collision.row, SnapshotSelf, row))
+        return;
+    Relation index = target_->ri_IndexRelationDescs[collision.index];
+    IndexInfo *info = target_->ri_IndexRelationInfo[collision.index];
+    Datum values[INDEX_MAX_KEYS];
+    bool nulls[INDEX_MAX_KEYS];
+    FormIndexDatum(info, row, estate_, values, nulls);
+    if (info->ii_ExclusionOps)
+        check_exclusion_constraint(table(), index, info, &collision.row, values, nulls, estate_, false);
+    else
+        index_insert(index, values, nulls, &collision.row, table(), UNIQUE_CHECK_EXISTING, false, info);
+}
+
 TupleTableSlot *Writer::fill_slot(Row row) {
     shape_.normalize(row, new_row_.values, new_row_.nulls);
     ExecClearTuple(slot_);
@@ -134,7 +165,7 @@ void Writer::insert(Row row) {
         ExecConstraints(target_, slot_, estate_);
     feed::record(table(), core::Operation::Insert, nullptr, slot_);
     table_tuple_insert(table(), slot_, estate_->es_output_cid, 0, nullptr);
-    List *to_recheck = target_->ri_NumIndices > 0 ? pg::insert_index_entries(target_, slot_, estate_) : NIL;
+    List *to_recheck = target_->ri_NumIndices > 0 ? note_collisions(pg::insert_index_entries(target_, slot_, estate_)) : NIL;
     ExecARInsertTriggers(estate_, target_, slot_, to_recheck, transition);
     counts_.inserted++;
 }
@@ -147,7 +178,7 @@ void Writer::update(TupleTableSlot *stored, Row row) {
     if (RelationGetDescr(table())->constr)
         ExecConstraints(target_, slot_, estate_);
     feed::record(table(), core::Operation::Update, stored, slot_);
-    List *to_recheck = pg::update_row(target_, &stored->tts_tid, slot_, estate_);
+    List *to_recheck = note_collisions(pg::update_row(target_, &stored->tts_tid, slot_, estate_));
     ExecARUpdateTriggers(estate_, target_, nullptr, nullptr, &stored->tts_tid, nullptr, slot_, to_recheck, transition,
                          false);
     counts_.inserted++;
@@ -186,6 +217,10 @@ void Writer::clear() {
 }
 
 RowCounts Writer::finish() {
+    for (Collision collision : collisions_) {
+        CHECK_FOR_INTERRUPTS();
+        recheck(collision);
+    }
     constexpr std::array fire_after = {ExecASInsertTriggers, ExecASUpdateTriggers, ExecASDeleteTriggers};
     for (Command command : {delete_command, update_command, insert_command})
         if (commands_[command])

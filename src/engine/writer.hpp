@@ -11,7 +11,8 @@ struct RowCounts {
 };
 
 /// Changes a table as a statement would, so that its indexes, constraints and triggers all hold, and records
-/// each change in the table's feed. Rows leave out the table's dropped columns.
+/// each change in the table's feed. Rows leave out the table's dropped columns. Unique and exclusion constraints have to
+/// hold only at the end, so rows can swap values.
 class Writer {
   public:
     explicit Writer(Oid table);
@@ -35,13 +36,21 @@ class Writer {
     /// Removes every row that the active snapshot sees.
     void clear();
 
-    /// Fires the triggers that wait for the end of the statement.
+    /// Checks those constraints, and fires the triggers that wait for the end of the statement.
     RowCounts finish();
 
   private:
     enum Command { insert_command, update_command, delete_command, command_count };
 
+    /// A row that collided with another in an index when it was written.
+    struct Collision {
+        ItemPointerData row;
+        int index;
+    };
+
     TransitionCaptureState *begin(Command command);
+    List *note_collisions(List *indexes);
+    void recheck(Collision collision);
     TupleTableSlot *fill_slot(Row row);
     void require_unchanged(bool is_kept, Row row) const;
 
@@ -55,6 +64,7 @@ class Writer {
     RowBuffer new_row_;
     TupleTableSlot *slot_;
     std::array<std::optional<TransitionCaptureState *>, command_count> commands_ = {};
+    pg::Vector<Collision> collisions_;
     RowCounts counts_;
 };
 

@@ -5,6 +5,7 @@
 #include "pg/fence.hpp"
 #include "pg/roles.hpp"
 #include "pg/values.hpp"
+#include "pg/triggers.hpp"
 
 namespace trickle::feed {
 
@@ -68,7 +69,13 @@ Oid create_segment(const Source &source) {
         pg::run_sql("CREATE INDEX ON %s (xid, flush)", name);
     });
     add_sentinel(segment);
+    if (!pg::is_other_version())
+        watch_segment(segment);
     return segment;
+}
+
+void watch_segment(Oid segment) {
+    pg::create_trigger(segment, "note_damage", TRIGGER_TYPE_AFTER, TRIGGER_TYPE_DELETE, true);
 }
 
 void empty_segment(Oid segment) {
@@ -228,6 +235,21 @@ void SegmentScan::end() {
     index_endscan(scan_);
     index_close(index_, AccessShareLock);
     table_close(table_, AccessShareLock);
+}
+
+/// Cleanup fires no trigger, so this is a DELETE in SQL. Taking the sentinel too makes it show.
+TRICKLE_SQL_FUNCTION(trickle_note_damage) {
+    auto *event = reinterpret_cast<TriggerData *>(fcinfo->context);
+    if (!CALLED_AS_TRIGGER(fcinfo) || !event->tg_trigger->tgisinternal)
+        ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+                errmsg("only the extension's own triggers can call this function"));
+    if (std::optional<SegmentScan> scan = SegmentScan::begin(RelationGetRelid(event->tg_relation),
+                                                             {.xmax = sentinel_xid}, {.xmax = sentinel_xid + 1})) {
+        while (scan->next())
+            scan->remove();
+        scan->end();
+    }
+    return PointerGetDatum(nullptr);
 }
 
 } // namespace trickle::feed

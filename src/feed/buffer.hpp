@@ -35,6 +35,8 @@ enum Durability { logged, logged_and_flushed, unlogged };
 extern int durability;
 
 Oid create_segment(const Source &source);
+/// From now on, a DELETE of any of its rows leaves it damaged rather than short of changes.
+void watch_segment(Oid segment);
 /// The caller has it locked exclusively.
 void empty_segment(Oid segment);
 

@@ -112,6 +112,15 @@ bool has_written(Oid source) {
     return CheckRelationOidLockedByMe(source, RowExclusiveLock, false);
 }
 
+bool may_hide_truncate(Oid source) {
+    Relation table = try_table_open(source, NoLock);
+    if (table == nullptr)
+        return false;
+    bool is_new = table->rd_createSubid != InvalidSubTransactionId;
+    table_close(table, NoLock);
+    return is_new && find_source(source).value_or(Source{}).method == Method::Wal;
+}
+
 void begin_write(MemoryContext lifetime) {
     auto *end = pg::in_context(lifetime, [] { return pg::make<MemoryContextCallback>(); });
     end->func = [](void *) { running_writes--; };

@@ -18,6 +18,9 @@ uint64 capture_trigger_stamp(Oid source, Snapshot snapshot);
 /// Whether this transaction may have written to the table.
 bool has_written(Oid source);
 
+/// Whether it is captured from the WAL, and this transaction has created it. A TRUNCATE then leaves no trace so far.
+bool may_hide_truncate(Oid source);
+
 /// Says that a statement which writes is running, until that context goes.
 void begin_write(MemoryContext lifetime);
 /// A quick test, without which has_uncaptured_rows() cannot hold.

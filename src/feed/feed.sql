@@ -76,6 +76,9 @@ CREATE FUNCTION trickle_store.capture() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_capture';
 REVOKE ALL ON FUNCTION trickle_store.capture() FROM public;
 
+CREATE FUNCTION trickle_store.note_damage() RETURNS trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_note_damage';
+
 -- Writers call it, from the condition of a trigger.
 CREATE FUNCTION trickle_store.capture_at_once(source oid, old_position tid, new_position tid) RETURNS boolean
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_capture_at_once';

@@ -5,6 +5,8 @@ CREATE TABLE trickle_store.instance (
     seed uuid PRIMARY KEY,
     adopted_at timestamptz
 );
+-- For a publication of all tables, since SQL updates it.
+ALTER TABLE trickle_store.instance REPLICA IDENTITY FULL;
 INSERT INTO trickle_store.instance VALUES (pg_catalog.gen_random_uuid(), NULL);
 
 CREATE FUNCTION trickle_store.instance_id() RETURNS uuid

@@ -2,6 +2,7 @@
 
 #include "pg/catalog.hpp"
 #include "pg/shared_memory.hpp"
+#include "feed/drain.hpp"
 
 extern "C" {
 #include "access/xlog_internal.h"
@@ -80,6 +81,20 @@ bool has_room_for_slot() {
 void drop_slot() {
     if (find_slot())
         ReplicationSlotDrop(slot_name(), true);
+}
+
+void drop_slot_with_extension() {
+    static bool is_registered = false, is_due = false;
+    is_due = !can_decode() && find_slot();
+    if (!is_due || std::exchange(is_registered, true))
+        return;
+    RegisterXactCallback(
+        [](XactEvent event, void *) {
+            if (std::exchange(is_due, false) && (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) &&
+                !pg::is_installed())
+                drop_slot();
+        },
+        nullptr);
 }
 
 pg::Vector<OwnSlot> own_slots() {

@@ -29,6 +29,10 @@ bool has_room_for_slot();
 /// Nobody may be using it. This is not undone by a rollback.
 void drop_slot();
 
+/// For a command that may drop the extension. If that is gone when the transaction ends, and the server can have no
+/// decoder to notice, so is the slot.
+void drop_slot_with_extension();
+
 struct OwnSlot {
     Oid database;
     bool is_in_use;

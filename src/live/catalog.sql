@@ -89,4 +89,6 @@ CREATE TABLE trickle_store.live_key (
     secret text COLLATE "C" PRIMARY KEY,
     previous text
 );
+-- For a publication of all tables, since SQL updates it.
+ALTER TABLE trickle_store.live_key REPLICA IDENTITY FULL;
 INSERT INTO trickle_store.live_key VALUES (pg_catalog.gen_random_uuid()::text || pg_catalog.gen_random_uuid(), NULL);

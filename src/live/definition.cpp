@@ -8,6 +8,7 @@
 #include "pg/roles.hpp"
 #include "plan/purity.hpp"
 #include "relay/text.hpp"
+#include "pg/carrier.hpp"
 
 extern "C" {
 #include "utils/catcache.h"
@@ -99,6 +100,8 @@ Definition definition_in(Oid function) {
 
     const auto &form = pg::form_of<FormData_pg_proc>(tuple);
     relay::Options description(value->constvalue);
+    // The first format does not name itself.
+    pg::require_known_format(description.integer("format", 1), 1, psprintf("live query \"%s\"", NameStr(form.proname)));
     Definition definition{.name = NameStr(form.proname),
                           .function = function,
                           .owner = form.proowner,

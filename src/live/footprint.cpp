@@ -6,6 +6,7 @@
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
 #include "table/definition.hpp"
+#include "plan/foundations.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -38,6 +39,8 @@ class Tracer {
 
     void add_tree(const void *tree, bool is_named) {
         check_stack_depth();
+        if (plan::foundations_of(tree).reads_clock)
+            poll("the clock, which a function reads");
         pg::each_node(tree, [&](Node *node, int) {
             if (plan::reads_clock(node))
                 poll("the clock");

@@ -10,6 +10,7 @@
 #include "plan/purity.hpp"
 #include "plan/relations.hpp"
 #include "plan/settings.hpp"
+#include "plan/foundations.hpp"
 
 extern "C" {
 #include "catalog/pg_auth_members.h"
@@ -130,6 +131,7 @@ void apply_scope(const Definition &definition, const Scope &scope) {
         if (pg::is_background() && !pg::setting_in(scope.settings.span(), name))
             pg::set_locally(name, "");
     pg::set_locally("row_security", "on");
+    pg::apply_login_limits();
     // Each requery would compile anew.
     pg::set_locally("jit", "off");
 }
@@ -142,10 +144,13 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
     require_privileges(bound.query);
 
     plan::Meaning meaning = plan::meaning_of(bound.query, true);
-    bound.functions = meaning.functions;
+    plan::Foundations foundations = plan::foundations_of(bound.query);
+    bound.functions = foundations.functions;
     core::Digest version;
     version.add(definition.fingerprint);
     version.add(meaning.definitions);
+    if (foundations.digest != 0)
+        version.add(foundations.digest);
     for (Oid role : roles_of(scope.role))
         version.add(uint64{role} << 1 | has_privs_of_role(scope.role, role));
     bound.policy_version = version.value();

@@ -37,7 +37,7 @@ struct Bound {
     int64 limit;
     /// Changes with the live query, and with any view, policy, function or membership that decides on its rows.
     uint64 policy_version;
-    /// Those of the user's that it calls.
+    /// Those of the user's that it may call, at any depth.
     pg::Vector<Oid> functions;
 };
 

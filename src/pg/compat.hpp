@@ -54,16 +54,16 @@ inline void check_permissions(List *infos) {
 inline void init_row_recheck(EPQState *state, EState *estate) {
     EvalPlanQualInit(state, estate, nullptr, NIL, -1, NIL);
 }
+/// These two raise no violation of a unique or exclusion constraint, but return the indexes that may have one.
 inline List *insert_index_entries(ResultRelInfo *target, TupleTableSlot *row, EState *estate) {
-    return ExecInsertIndexTuples(target, row, estate, false, false, nullptr, NIL, false);
+    return ExecInsertIndexTuples(target, row, estate, false, true, nullptr, NIL, false);
 }
-/// Returns the indexes whose deferred constraints need a recheck.
 inline List *update_row(ResultRelInfo *target, ItemPointer old_row, TupleTableSlot *row, EState *estate) {
     TU_UpdateIndexes indexes;
     simple_table_tuple_update(target->ri_RelationDesc, old_row, row, estate->es_snapshot, &indexes);
     if (indexes == TU_None || target->ri_NumIndices == 0)
         return NIL;
-    return ExecInsertIndexTuples(target, row, estate, false, false, nullptr, NIL, indexes == TU_Summarizing);
+    return ExecInsertIndexTuples(target, row, estate, false, true, nullptr, NIL, indexes == TU_Summarizing);
 }
 
 #else
@@ -97,7 +97,7 @@ inline void init_row_recheck(EPQState *state, EState *estate) {
     EvalPlanQualInit(state, estate, nullptr, NIL, -1);
 }
 inline List *insert_index_entries(ResultRelInfo *target, TupleTableSlot *row, EState *estate) {
-    return ExecInsertIndexTuples(target, row, estate, false, false, nullptr, NIL);
+    return ExecInsertIndexTuples(target, row, estate, false, true, nullptr, NIL);
 }
 inline List *update_row(ResultRelInfo *target, ItemPointer old_row, TupleTableSlot *row, EState *estate) {
     bool indexes;

@@ -110,6 +110,7 @@ Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owne
         table.objectId = create_table(relation, columns, owner, options);
     });
     forget_grants(table.objectId);
+    set_catalog_column(RelationRelationId, RELOID, table.objectId, Anum_pg_class_relrowsecurity, BoolGetDatum(true));
     set_full_replica_identity(table.objectId);
     depend_on_extension(table.objectId, DEPENDENCY_EXTENSION);
     return table.objectId;
@@ -129,6 +130,19 @@ Oid create_private_view(const char *prefix, Oid parent, const char *query) {
         deleteDependencyRecordsForClass(RewriteRelationId, rule, catalog, DEPENDENCY_NORMAL);
     depend_on_extension(view, DEPENDENCY_EXTENSION);
     return view;
+}
+
+void relabel_column(Oid table, AttrNumber column, ColumnType domain) {
+    Relation catalog = table_open(AttributeRelationId, RowExclusiveLock);
+    HeapTuple tuple = SearchSysCacheCopyAttNum(table, column);
+    auto *form = reinterpret_cast<Form_pg_attribute>(GETSTRUCT(tuple));
+    form->atttypid = domain.type;
+    form->atttypmod = domain.typmod;
+    CatalogTupleUpdate(catalog, &tuple->t_self, tuple);
+    table_close(catalog, RowExclusiveLock);
+    ObjectAddress dependant{RelationRelationId, table, column}, type{TypeRelationId, domain.type, 0};
+    recordDependencyOn(&dependant, &type, DEPENDENCY_NORMAL);
+    CommandCounterIncrement();
 }
 
 void make_plain_table(Oid view) {

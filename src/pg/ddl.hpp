@@ -18,11 +18,13 @@ DefElem *storage_option(const char *name, const char *value);
 /// Creates it with the current role's privileges.
 Oid create_table(RangeVar *name, List *columns, Oid owner, List *options);
 /// Creates a table in the store schema, named after `parent`. It belongs to the extension, which keeps it out of
-/// dumps, but also means that no dependency can take it along with its parent.
+/// dumps, but also means that no dependency can take it along with its parent. Row security hides its rows.
 Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owner, List *options,
                          bool is_logged = true);
 /// The same for a view, in the schema that users see and owned by its parent's owner.
 Oid create_private_view(const char *prefix, Oid parent, const char *query);
+/// Gives a column a domain over the type that it has, and checks none of its values.
+void relabel_column(Oid table, AttrNumber column, ColumnType domain);
 /// For a materialized view that has lost its rule.
 void make_plain_table(Oid view);
 /// Drops a table, a view or an index that the extension made, if it still exists.

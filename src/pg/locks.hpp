@@ -39,6 +39,12 @@ enum class Lock : uint16 {
     Quota = 0x740f,
     /// On one of our sequences, for a moment: taking its next number.
     Sequence = 0x7410,
+    /// On no relation: pruning the audit log.
+    Audit = 0x7411,
+    /// On a stream, shared, for a moment: asks the relay for a position at which a snapshot can stand.
+    Cut = 0x7412,
+    /// The same: asks it to have every column captured.
+    Widen = 0x7413,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

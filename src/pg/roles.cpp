@@ -7,14 +7,14 @@ namespace trickle::pg {
 Oid owner_of(Oid relation) {
     HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relation));
     if (!HeapTupleIsValid(tuple))
-        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("relation with OID %u does not exist", relation));
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("relation with OID %u does not exist", relation), errhint("Name a table, or give the OID of one."));
     Oid owner = form_of<FormData_pg_class>(tuple).relowner;
     ReleaseSysCache(tuple);
     return owner;
 }
 
 void require_owner(Oid relation) {
-    if (!owns(RelationRelationId, relation))
+    if (!has_privs_of_role(GetUserId(), owner_of(relation)))
         aclcheck_error(ACLCHECK_NOT_OWNER, OBJECT_TABLE, get_rel_name(relation));
 }
 

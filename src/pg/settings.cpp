@@ -1,6 +1,7 @@
 #include "pg/settings.hpp"
 
 #include "pg/values.hpp"
+#include "pg/process.hpp"
 
 extern "C" {
 #include "catalog/pg_db_role_setting.h"
@@ -55,6 +56,12 @@ int login_integer(Oid role, const char *name, int unit, int otherwise) {
     const char *own = setting_in(login_settings(role).span(), name);
     int value;
     return own && parse_int(own, &value, unit, nullptr) ? value : otherwise;
+}
+
+void apply_login_limits() {
+    constexpr const char *name = "temp_file_limit";
+    if (const char *own = is_background() ? setting_in(login_settings(GetUserId()).span(), name) : nullptr)
+        set_config_option(name, own, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
 }
 
 bool is_custom_setting(const char *name) {

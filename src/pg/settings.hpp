@@ -14,6 +14,10 @@ Vector<const char *> login_settings(Oid role);
 /// The value that those give an integer setting, or `otherwise`. `unit` is a GUC_UNIT flag.
 int login_integer(Oid role, const char *name, int unit, int otherwise);
 
+/// In one of our own processes, until the enclosing run_as() ends: the limit on temporary files that a session of the
+/// current role would have.
+void apply_login_limits();
+
 /// Whether it is a name that an application has made up, such as app.tenant, whether or not it is set.
 bool is_custom_setting(const char *name);
 

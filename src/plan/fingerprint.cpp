@@ -27,6 +27,7 @@ struct Transcript {
         if (!text.empty())
             pg::append(bytes, text);
     }
+    std::string_view text() const { return {bytes->data, static_cast<std::size_t>(bytes->len)}; }
 };
 
 /// Without its place in the statement that it came from, so that the same definition made again is the same.
@@ -133,7 +134,19 @@ Meaning meaning_of(const Query *query, bool is_printed) {
         add_type(transcript, type, with_names);
     std::ranges::sort(relations);
     std::ranges::sort(transcript.functions);
-    return {relations, transcript.functions, {transcript.bytes->data, static_cast<std::size_t>(transcript.bytes->len)}};
+    return {relations, transcript.functions, transcript.text()};
+}
+
+std::string_view function_definition(Oid function) {
+    Transcript transcript;
+    add_function(function, &transcript);
+    return transcript.text();
+}
+
+std::string_view type_definition(Oid type) {
+    Transcript transcript;
+    add_type(transcript, type, true);
+    return transcript.text();
 }
 
 uint64 fingerprint(const Circuit &circuit) {

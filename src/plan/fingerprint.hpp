@@ -14,6 +14,10 @@ struct Meaning {
 /// For a query whose views and policies are expanded. `is_printed` says that its rows are kept as text.
 Meaning meaning_of(const Query *query, bool is_printed = false);
 
+/// Bytes that change with the object's own definition, labels and field names included.
+std::string_view function_definition(Oid function);
+std::string_view type_definition(Oid type);
+
 /// A number that changes when rows stored for the circuit may no longer be right, though no row was written:
 /// a view, function, type or policy was changed, or the stages came out differently. Renames do not change it, and
 /// neither do partitions that come and go.

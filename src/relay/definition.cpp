@@ -5,6 +5,9 @@
 #include "pg/roles.hpp"
 #include "relay/group.hpp"
 #include "relay/json_values.hpp"
+#include "pg/carrier.hpp"
+#include "pg/guards.hpp"
+#include "pg/queries.hpp"
 
 extern "C" {
 #include "commands/tablecmds.h"
@@ -17,7 +20,17 @@ namespace {
 
 using pg::Json;
 
-const char *describe(const Stream &stream) {
+/// 1, which the description does not name, was the view's own constant.
+constexpr int stream_format = 2;
+
+/// Keys are values from rows. What takes their place is no valid option, so a restored group is never given more.
+Json shown_options(const Options &options, bool with_secrets) {
+    if (with_secrets || !options.has("keys"))
+        return options.json();
+    return options.merged_with(Options(Json::object({{"keys", Json::string("withheld")}}).jsonb())).json();
+}
+
+const char *describe(const Stream &stream, bool with_secrets) {
     pg::Vector<Json> tables, groups;
     for (Oid table : stream.tables)
         if (pg::exists(table))
@@ -27,68 +40,77 @@ const char *describe(const Stream &stream) {
     for (const Group &group : groups_of(stream.view))
         groups.push_back(Json::object({{"name", Json::string(group.name)},
                                        {"start", Json::string(start_names[static_cast<int>(group.start)])},
-                                       {"options", group.options.json()},
+                                       {"options", shown_options(group.options, with_secrets)},
                                        {"handler", Json::string(group.handler)},
                                        {"search_path", Json::string(group.search_path)},
                                        {"reader", Json::string(group.reader)},
                                        {"reader_options", group.reader_options.json()}}));
     const char *window = DatumGetCString(DirectFunctionCall1(interval_out, stream.resume_window));
-    return json_text(Json::object({{"tables", Json::array(tables)},
+    return json_text(Json::object({{"format", Json::number(stream_format)}, {"tables", Json::array(tables)},
                                    {"publication", Json::string(stream.publication)},
                                    {"resume_window", Json::string(window)},
                                    {"groups", Json::array(groups)}})
                          .jsonb());
 }
 
-/// Without running the view. Empty if it is anything but one constant.
-pg::NullableValue value_of(Oid view) {
+/// Without running the view. Empty if it is not a description that a restore has read in.
+pg::NullableValue description_in(Oid view) {
     Relation relation = table_open(view, NoLock);
-    List *targets = get_view_query(relation)->targetList;
-    auto *value =
-        list_length(targets) == 1 ? reinterpret_cast<Const *>(linitial_node(TargetEntry, targets)->expr) : nullptr;
-    pg::NullableValue result;
-    if (value && IsA(value, Const) && value->consttype == JSONBOID && !value->constisnull)
-        result = datumCopy(value->constvalue, false, -1);
+    List *outputs = pg::outputs_of(pg::copy(get_view_query(relation)));
     table_close(relation, NoLock);
-    return result;
+    if (list_length(outputs) != 1)
+        return std::nullopt;
+    Node *value = pg::nth(outputs, 0);
+    if (const auto *plain = reinterpret_cast<Const *>(value); IsA(value, Const) && plain->consttype == JSONBOID)
+        return plain->constisnull ? pg::NullableValue() : plain->constvalue;
+    while (IsA(value, CoerceViaIO))
+        value = pg::node(castNode(CoerceViaIO, value)->arg);
+    const char *text = pg::carried_description(value);
+    return text ? pg::NullableValue(Json{text}.jsonb()) : std::nullopt;
 }
 
-void define_view(const char *command, const char *name, const char *definition) {
-    pg::run_sql("%s VIEW %s AS SELECT %s::jsonb AS definition", command,
-                quote_qualified_identifier(streams_schema, name), quote_literal_cstr(definition));
+void define_view(const char *command, const char *name, const char *constant) {
+    pg::run_as_extension_owner([&] {
+        pg::run_sql("%s VIEW %s AS SELECT %s::trickle.definition::text::jsonb AS definition", command,
+                    quote_qualified_identifier(streams_schema, name), quote_literal_cstr(constant));
+    });
 }
 
 } // namespace
 
 Oid create_stream_view(const char *name) {
-    pg::run_as_extension_owner([&] { define_view("CREATE", name, "{}"); });
+    define_view("CREATE", name, "{}");
     Oid view = get_relname_relid(name, get_namespace_oid(streams_schema, false));
+    refer_to_itself(view);
     ATExecChangeOwner(view, GetUserId(), true, AccessExclusiveLock);
     CommandCounterIncrement();
     pg::forget_grants(view);
     return view;
 }
 
-void write_definition(Oid view) {
-    if (!ConditionalLockRelationOid(view, AccessShareLock))
-        return;
-    pg::run_as_extension_owner([&] {
-        pin_output_settings();
-        std::optional<Stream> stream = find_stream(view);
-        if (!stream || !pg::exists(view))
-            return;
-        const char *definition = describe(*stream);
-        if (pg::NullableValue old = value_of(view);
-            (!old || strcmp(json_text(*old), definition) != 0) && ConditionalLockRelationOid(view, AccessExclusiveLock))
-            define_view("CREATE OR REPLACE", stream->name(), definition);
-    });
+void refer_to_itself(Oid view) {
+    define_view("CREATE OR REPLACE", get_rel_name(view), pg::reference_to(view));
+}
+
+const char *describe_stream(Oid view, bool with_secrets) {
+    std::optional<Stream> stream = find_stream(view);
+    const char *description = nullptr;
+    with_secrets |= pg::is_granted_select(view);
+    if (stream)
+        run_with_output_settings(GetUserId(), [&] { description = describe(*stream, with_secrets); });
+    return description;
 }
 
 void adopt_view(Oid view) {
-    pg::NullableValue value = value_of(view);
-    if (!value || find_stream(view))
+    pg::NullableValue value = description_in(view);
+    if (!value)
+        return;
+    refer_to_itself(view);
+    if (find_stream(view))
         return;
     Options definition(*value);
+    pg::require_known_format(definition.integer("format", 1), stream_format,
+                             psprintf("stream \"%s\"", get_rel_name(view)));
     store_stream({.view = view,
                   .publication = definition.string("publication"),
                   .resume_window = parse_resume_window(definition.string("resume_window")),

@@ -1,15 +1,20 @@
-// A stream's view, whose one value describes the stream and its groups. That is how they get into a dump.
+// A stream's view, whose one value describes the stream and its groups as they are when it is read or dumped.
 #pragma once
 
 #include "relay/stream.hpp"
 
 namespace trickle::relay {
 
-/// For the current role. It describes nothing yet.
+/// For the current role.
 Oid create_stream_view(const char *name);
 
-/// Brings the view up to date, unless someone is using it. The relay then does so later.
-void write_definition(Oid view);
+/// Gives the view the constant that stands for its description.
+void refer_to_itself(Oid view);
+
+inline void write_definition(Oid) {}
+
+/// A pg::Describer.
+const char *describe_stream(Oid view, bool with_secrets);
 
 /// Makes a stream of a view that a dump has brought back. It captures nothing until it is first used.
 void adopt_view(Oid view);

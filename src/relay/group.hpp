@@ -40,6 +40,7 @@ template <class Work>
 void run_with_path(Oid role, const char *search_path, Work work) {
     pg::run_as(role, [&] {
         pg::set_locally("search_path", search_path);
+        pg::apply_login_limits();
         work();
     });
 }

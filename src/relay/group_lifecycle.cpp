@@ -3,7 +3,6 @@
 #include "pg/locks.hpp"
 #include "pg/nodes.hpp"
 #include "relay/cursor.hpp"
-#include "relay/definition.hpp"
 #include "relay/group_code.hpp"
 #include "relay/hints.hpp"
 #include "relay/lease.hpp"
@@ -22,7 +21,6 @@ void check_options(const Group &group) {
 }
 
 void finish(const Group &group) {
-    write_definition(group.stream);
     summon_relay_at_commit(group.handler != nullptr);
 }
 

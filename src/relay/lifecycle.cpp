@@ -90,7 +90,6 @@ void create_stream(const char *name, const pg::Vector<Oid> &tables, const Option
     stream.view = create_stream_view(name);
     stream.window_follower = feed::add_follower(stream.view, GetUserId(), nullptr);
     begin_capture(stream, nullptr);
-    write_definition(stream.view);
 }
 
 void alter_stream(Oid view, const std::optional<pg::Vector<Oid>> &tables, const Options &options) {
@@ -111,7 +110,6 @@ void alter_stream(Oid view, const std::optional<pg::Vector<Oid>> &tables, const 
         begin_capture(stream, restore_reason);
     else if (has_other_tables)
         move_capture(stream);
-    write_definition(view);
 }
 
 Stream hold_stream(Oid view) {

@@ -5,6 +5,8 @@
 #include "relay/snapshot.hpp"
 
 #include "pg/fence.hpp"
+#include "pg/guards.hpp"
+#include "pg/duties.hpp"
 
 namespace trickle::relay {
 
@@ -63,7 +65,8 @@ Queue queue_of(const Standing &standing) {
 
 TRICKLE_SQL_FUNCTION(trickle_group_status) {
     std::optional<Standing> standing = Standing::find(PG_GETARG_OID(0));
-    if (!standing || !pg::exists(standing->group.stream))
+    if (!standing || !pg::exists(standing->group.stream) ||
+        !(pg::is_granted_select(standing->group.stream) || pg::has_duty(pg::Duty::Viewer)))
         PG_RETURN_NULL();
     Status status = status_of(*standing);
     Queue queue;

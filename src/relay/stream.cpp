@@ -3,6 +3,7 @@
 #include "pg/fence.hpp"
 #include "relay/control.hpp"
 #include "relay/options.hpp"
+#include "pg/guards.hpp"
 
 namespace trickle::relay {
 
@@ -95,7 +96,7 @@ void remove_stream_rows(Oid view) {
 }
 
 void require_reader(Oid stream) {
-    if (pg_class_aclcheck(stream, GetUserId(), ACL_SELECT) != ACLCHECK_OK)
+    if (!pg::is_granted_select(stream))
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
                 errmsg("permission denied for stream \"%s\"", get_rel_name(stream)),
                 errhint("Its owner can GRANT SELECT ON %s.", pg::qualified_name(stream)));

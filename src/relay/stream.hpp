@@ -55,7 +55,8 @@ void store_progress(const Progress &progress);
 
 void remove_stream_rows(Oid view);
 
-/// Raises unless the current role has SELECT on the stream's view.
+/// Raises unless the current role has been granted SELECT on the stream's view. A reader gets rows past their row
+/// security, and can acknowledge for any group, so pg_read_all_data does not do.
 void require_reader(Oid stream);
 void require_stream_owner(Oid stream);
 

@@ -22,9 +22,9 @@ SELECT
     pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
 FROM trickle_control.stream AS s
 INNER JOIN pg_catalog.pg_class AS c ON s.stream = c.oid
-WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT') OR trickle_store.duty() IS NOT NULL;
+WHERE trickle_store.is_granted_select(c.oid) OR trickle_store.duty() IS NOT NULL;
 
-CREATE VIEW trickle_store.visible_group AS
+CREATE VIEW trickle_store.visible_group WITH (security_barrier) AS
 SELECT
     g.id,
     v.stream,
@@ -34,12 +34,13 @@ SELECT
     coalesce(nullif(g.owner, 0), v.owner)::regrole AS owner,
     g.start,
     -- Keys are values from rows.
-    CASE WHEN pg_catalog.has_table_privilege(v.stream, 'SELECT') THEN g.options ELSE g.options - 'keys' END AS options,
+    CASE WHEN trickle_store.is_granted_select(v.stream) THEN g.options ELSE g.options - 'keys' END AS options,
     g.handler,
     g.reader,
     g.reader_options,
     g.poison_change,
-    g.error,
+    -- It can quote rows.
+    CASE WHEN v.is_own OR pg_catalog.pg_has_role(nullif(g.owner, 0), 'USAGE') THEN g.error END AS error,
     g.reseed_count,
     g.reseed_reason,
     s.state,

@@ -7,7 +7,6 @@
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "relay/capture.hpp"
-#include "relay/definition.hpp"
 #include "relay/group.hpp"
 #include "relay/hints.hpp"
 #include "relay/order.hpp"
@@ -109,13 +108,12 @@ Ordered order(Oid view) {
     return {.has_more = true};
 }
 
-void update_definition(Stream stream) {
-    // Or a new table could get the OID of one that is gone.
-    if (!std::ranges::all_of(stream.tables, pg::exists)) {
-        stream.tables.keep_if(pg::exists);
-        store_stream(stream);
-    }
-    write_definition(stream.view);
+/// Or a new table could get the OID of one that is gone.
+void forget_dropped_tables(Stream stream) {
+    if (std::ranges::all_of(stream.tables, pg::exists))
+        return;
+    stream.tables.keep_if(pg::exists);
+    store_stream(stream);
 }
 
 void tidy(Oid view) {
@@ -123,7 +121,7 @@ void tidy(Oid view) {
     int cap = is_cap_overridden ? server_cap : feed::max_retention;
     for (ErrorData *error : {with_stream(view, false, follow_groups),
                              with_stream(view, true, [&](const Stream &stream) { trim_stream(stream, cap); }),
-                             with_stream(view, false, update_definition)})
+                             with_stream(view, false, forget_dropped_tables)})
         if (error && !pg::is_busy(error))
             ereport(WARNING, errcode(error->sqlerrcode),
                     errmsg("could not clean up after a stream: %s", error->message));

@@ -129,6 +129,7 @@ core::Microseconds Launcher::step() {
         if (now() < entry.started_at + entry.delay) {
             wake_at = std::min(wake_at, entry.started_at + entry.delay);
         } else if (!start(entry)) {
+            with_mutex([] { shared->is_full = true; });
             if (warned_at_ == 0)
                 warned_at_ = now();
             if (now() - warned_at_ > 6 * max_restart_delay) {
@@ -141,6 +142,7 @@ core::Microseconds Launcher::step() {
         }
     }
     warned_at_ = 0;
+    with_mutex([] { shared->is_full = false; });
     return wake_at;
 }
 

@@ -9,6 +9,7 @@
 #include "table/definition.hpp"
 #include "table/restore.hpp"
 #include "table/state.hpp"
+#include "pg/audit.hpp"
 
 namespace trickle::scheduler {
 
@@ -130,6 +131,8 @@ void Scheduler::do_chores() {
                 pg::report_other_version(WARNING);
             if (is_first && pg::is_usable())
                 table::guard_all();
+            if (pg::is_usable())
+                pg::prune_audit_log_if_old();
         });
         summon_services();
     });

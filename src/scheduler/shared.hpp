@@ -71,6 +71,8 @@ struct Database {
 struct Shared {
     slock_t mutex;
     Presence launcher;
+    /// Some database wants a scheduler, and the server has no room for it.
+    bool is_full;
     uint32 last_ticket;
     /// Databases that may need a scheduler. A count past the end of the list stands for all of them.
     int request_count;

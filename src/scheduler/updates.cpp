@@ -4,6 +4,7 @@
 #include "pg/inheritance.hpp"
 #include "table/definition.hpp"
 #include "table/rule.hpp"
+#include "feed/slot.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -59,7 +60,10 @@ TRICKLE_SQL_FUNCTION(trickle_follow_version) {
     const EventTriggerData &event = pg::event_of(fcinfo);
     if (!pg::is_installed())
         PG_RETURN_NULL();
-    if (IsA(event.parsetree, AlterExtensionStmt)) {
+    if (strcmp(event.event, "ddl_command_start") == 0 &&
+        (IsA(event.parsetree, DropStmt) || IsA(event.parsetree, DropOwnedStmt))) {
+        feed::drop_slot_with_extension();
+    } else if (IsA(event.parsetree, AlterExtensionStmt)) {
         if (strcmp(castNode(AlterExtensionStmt, event.parsetree)->extname, "trickle") != 0)
             PG_RETURN_NULL();
         // This undoes an update that has come before its library.

@@ -4,7 +4,8 @@
 CREATE FUNCTION trickle_store.follow_version() RETURNS event_trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_follow_version';
 
-CREATE EVENT TRIGGER trickle_version_start ON ddl_command_start WHEN TAG IN ('ALTER TABLE', 'CREATE RULE', 'ALTER RULE')
+CREATE EVENT TRIGGER trickle_version_start ON ddl_command_start
+WHEN TAG IN ('ALTER TABLE', 'CREATE RULE', 'ALTER RULE', 'DROP EXTENSION', 'DROP OWNED', 'DROP SCHEMA')
 EXECUTE FUNCTION trickle_store.follow_version();
 ALTER EVENT TRIGGER trickle_version_start ENABLE ALWAYS;
 

@@ -1,4 +1,4 @@
-// trickle.wait_until_fresh()
+// Whether anything will refresh a table, and trickle.wait_until_fresh().
 #include "feed/source.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -50,6 +50,26 @@ void require_driven(Oid table) {
                 errhint("%s", absent->hint));
 }
 
+/// A scheduler that is only about to start is no obstacle.
+const char *lack_of_scheduler() {
+    if (std::optional<Absence> absent = absence())
+        return absent->reason;
+    bool has_no_room = !find_database(MyDatabaseId) && with_mutex([] { return shared->is_full || shared->launcher.pid == 0; });
+    return has_no_room ? "max_worker_processes has no room for a scheduler" : nullptr;
+}
+
+const char *obstacle_of(Oid table) {
+    std::optional<table::Definition> definition = table::find_definition(table);
+    if (!definition || !pg::exists(table))
+        return nullptr;
+    // A standby shows what its primary has refreshed, and writers refresh an IMMEDIATE table.
+    bool needs_scheduler = !RecoveryInProgress() &&
+                           (definition->mode != table::RefreshMode::Immediate || table::get_state(table).is_polled);
+    if (const char *lack = needs_scheduler ? lack_of_scheduler() : nullptr; lack && is_driven(table))
+        return psprintf("nothing refreshes it, because %s", lack);
+    return table::break_in_feed(table);
+}
+
 bool is_fresh(Oid table, const core::Frontier &commits) {
     bool fresh = false;
     MemoryContext scratch = pg::make_context("trickle freshness");
@@ -73,6 +93,13 @@ bool is_fresh(Oid table, const core::Frontier &commits) {
 } // namespace
 
 } // namespace trickle::scheduler
+
+TRICKLE_SQL_FUNCTION(trickle_obstacle_of) {
+    const char *obstacle = trickle::scheduler::obstacle_of(PG_GETARG_OID(0));
+    if (obstacle == nullptr)
+        PG_RETURN_NULL();
+    return CStringGetTextDatum(obstacle);
+}
 
 TRICKLE_SQL_FUNCTION(trickle_wait_until_fresh) {
     using namespace trickle;

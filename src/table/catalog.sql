@@ -43,7 +43,11 @@ CREATE TABLE trickle_store.state (
     home bigint NOT NULL,
     -- How often it has been built anew since it was first filled, and why last.
     reseed_count bigint NOT NULL,
-    reseed_reason text
+    reseed_reason text,
+    -- The cursor that its rows belong to. If the feed has another, one of the two rows has been put back.
+    cursor bytea,
+    -- Changes with the version of a collation that it uses. NULL if that is not known.
+    collation_versions bigint
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (

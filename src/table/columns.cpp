@@ -7,6 +7,10 @@
 #include "pg/snapshots.hpp"
 #include "table/state.hpp"
 
+extern "C" {
+#include "catalog/pg_constraint.h"
+}
+
 namespace trickle::table {
 
 namespace {
@@ -23,20 +27,47 @@ void delete_rows(Oid table) {
     PopActiveSnapshot();
 }
 
+bool is_in_primary_key(Oid table, const char *column) {
+    Oid constraint;
+    return bms_is_member(get_attnum(table, column) - FirstLowInvalidHeapAttributeNumber,
+                         get_primary_key_attnos(table, true, &constraint));
+}
+
+/// Runs `give(type)`, which leaves nulls in the column until the next fill. A domain may forbid those, so the column
+/// gets its base type, and is then relabelled.
+template <class Give>
+void give_type_with_nulls(Oid table, const ColumnDef *column, Give give) {
+    pg::ColumnType type = type_of(column), base = type;
+    base.type = getBaseTypeAndTypmod(type.type, &base.typmod);
+    give(base);
+    if (base.type != type.type)
+        pg::relabel_column(table, get_attnum(table, column->colname), type);
+}
+
 /// The rows are stale, but as long as they stay, so does what refers to them.
 void change_type(Oid table, const ColumnDef *column) {
-    pg::ColumnType type = type_of(column);
-    auto alter = [&](const char *value) {
-        pg::run_sql("ALTER TABLE %s ALTER %s TYPE %s USING %s::%s", pg::qualified_name(table),
-                    quote_identifier(column->colname), pg::declared_type(type), value,
-                    pg::declared_type({type.type, type.typmod}));
+    const char *name = quote_identifier(column->colname);
+    auto alter = [&](pg::ColumnType type, const char *value) {
+        pg::run_sql("ALTER TABLE %s ALTER %s TYPE %s USING %s::%s", pg::qualified_name(table), name,
+                    pg::declared_type(type), value, pg::declared_type({type.type, type.typmod}));
     };
-    ErrorData *error = pg::attempt([&] { alter(quote_identifier(column->colname)); });
-    if (error && pg::is_busy(error))
-        ReThrowError(error);
+    for (const char *value : {name, static_cast<const char *>(psprintf("%s::pg_catalog.text", name))})
+        if (!pg::attempt_on_data([&] { alter(type_of(column), value); }))
+            return;
+    auto empty_column = [&] {
+        give_type_with_nulls(table, column, [&](pg::ColumnType type) { alter(type, "NULL"); });
+    };
+    ErrorData *error = pg::attempt_on_data(empty_column);
+    if (error && !is_in_primary_key(table, column->colname))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("cannot change the type of column \"%s\" of stream table \"%s\": %s", column->colname,
+                       get_rel_name(table), error->message),
+                errdetail("%s", error->detail ? error->detail : "Its values cannot be converted, so it has to be null until the table is filled again."),
+                errhint("Drop what is in the way, and add it again afterwards."));
+    // A key of the new type is not that of any old row.
     if (error) {
         delete_rows(table);
-        alter("NULL");
+        empty_column();
     }
 }
 
@@ -61,13 +92,11 @@ bool change_columns(Oid table, std::span<ColumnDef *> wanted) {
             change_type(table, wanted[i]);
             has_changed = true;
         }
-    for (const ColumnDef *column : std::span(missing, wanted.end())) {
-        // A domain may forbid the nulls that a new column starts with.
-        if (get_typtype(column->typeName->typeOid) == TYPTYPE_DOMAIN)
-            delete_rows(table);
-        pg::run_sql("ALTER TABLE %s ADD %s %s", pg::qualified_name(table), quote_identifier(column->colname),
-                    pg::declared_type(type_of(column)));
-    }
+    for (const ColumnDef *column : std::span(missing, wanted.end()))
+        give_type_with_nulls(table, column, [&](pg::ColumnType type) {
+            pg::run_sql("ALTER TABLE %s ADD %s %s", pg::qualified_name(table), quote_identifier(column->colname),
+                        pg::declared_type(type));
+        });
     return has_changed;
 }
 

@@ -10,6 +10,8 @@
 #include "table/home.hpp"
 #include "table/immediate.hpp"
 #include "table/rule.hpp"
+#include "plan/settings.hpp"
+#include "plan/relations.hpp"
 
 namespace trickle::table {
 
@@ -27,7 +29,7 @@ uint64 invalidations = 0;
 bool depends_on(const Compiled &compiled, Oid relation) {
     const pg::Vector<engine::Locator> &storage = compiled.program.storage;
     return relation == compiled.definition.table || compiled.circuit().relations.contains(relation) ||
-           compiled.circuit().type_relations.contains(relation) ||
+           compiled.circuit().type_relations.contains(relation) || compiled.foundations.relations.contains(relation) ||
            std::any_of(storage.begin(), storage.end(), [&](const engine::Locator &l) { return l.table == relation; });
 }
 
@@ -48,9 +50,20 @@ void create_cache() {
     CacheRegisterRelcacheCallback(invalidate, 0);
     // Functions and operators may be inlined into plans, constraints of domains too, and roles and the
     // database's owner decide on row security. The labels of an enum are part of what a query means.
-    for (int catalog : {PROCOID, AGGFNOID, OPEROID, AMOPOPID, CONSTROID, AUTHOID, AUTHMEMROLEMEM, DATABASEOID, ENUMOID})
-        CacheRegisterSyscacheCallback(
-            catalog, [](Datum, int, uint32) { invalidate(0, InvalidOid); }, 0);
+    SyscacheCallbackFunction invalidate_all = [](Datum, int, uint32) { invalidate(0, InvalidOid); };
+    for (int catalog : {AMOPOPID, AUTHOID, AUTHMEMROLEMEM})
+        CacheRegisterSyscacheCallback(catalog, invalidate_all, 0);
+    plan::watch_foundations(invalidate_all);
+    // Each new table brings a type, so this concerns only the tables for which a name may come to mean that.
+    CacheRegisterSyscacheCallback(
+        TYPEOID,
+        [](Datum, int, uint32) {
+            HASH_SEQ_STATUS scan;
+            hash_seq_init(&scan, cache);
+            while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
+                entry->compiled->is_current &= !entry->compiled->foundations.has_unbound_names;
+        },
+        0);
 }
 
 /// Callers may still hold evicted entries, so their memory waits here. It goes with the transaction at the latest.
@@ -85,10 +98,24 @@ plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
     return key;
 }
 
+/// The server tells no cache of ALTER ROLE ... SET, so this is worked out at each use.
+uint64 custom_login_settings(Oid table) {
+    uint64 digest = 0;
+    for (const char *setting : pg::login_settings(pg::owner_of(table)))
+        if (pg::is_custom_setting(pnstrdup(setting, strcspn(setting, "="))))
+            digest = core::hash_bytes(setting, digest);
+    return digest;
+}
+
 void stamp(Compiled &compiled) {
     const plan::Circuit &circuit = compiled.circuit();
     core::Digest meaning;
     meaning.add(plan::fingerprint(circuit));
+    // A table that rests on nothing more has the fingerprint that 0.1.0 stored for it.
+    if (compiled.foundations.digest != 0)
+        meaning.add(compiled.foundations.digest);
+    if (compiled.foundations.reads_settings)
+        meaning.add(*compiled.login_settings);
     meaning.add(pg::owner_of(compiled.definition.table));
     meaning.add(guard_stamp(compiled.definition.table));
     meaning.add(circuit.key && circuit.key->is_primary);
@@ -129,6 +156,13 @@ pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
 
 void plan_table(Compiled &compiled) {
     const Definition &definition = compiled.definition;
+    for (const char *setting : definition.settings)
+        if (!strchr(setting, '='))
+            ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+                    errmsg("stream table \"%s\" lacks its value of the setting \"%s\"", get_rel_name(definition.table),
+                           setting),
+                    errdetail("It was dumped by a role that may not know that value."),
+                    errhint("SET it, and give the table its query again with trickle.alter_stream_table()."));
     engine::Program &program = compiled.program;
     program.context = CurrentMemoryContext;
     program.circuit = plan::plan_circuit(stored_query(definition.table),
@@ -140,9 +174,18 @@ void plan_table(Compiled &compiled) {
     for (Oid relation : program.circuit.relations)
         if (find_definition(relation))
             compiled.upstream.push_back(relation);
+    compiled.foundations = plan::foundations_of(program.circuit.query);
+    List *columns = NIL;
+    for (pg::ColumnType column : program.circuit.root().columns)
+        columns = lappend(columns, column.null());
+    compiled.collation_versions = plan::collation_versions(columns, {}) << 32 |
+                                  static_cast<uint32>(plan::collation_versions(program.circuit.query, compiled.foundations));
+    if (compiled.foundations.reads_settings ||
+        !plan::custom_settings_in(plan::expand_views(stored_query(definition.table))).empty())
+        compiled.login_settings = custom_login_settings(definition.table);
     if (definition.mode == RefreshMode::Immediate) {
         compiled.written_through = written_through(program.circuit);
-        compiled.uses_definitions = !plan::meaning_of(program.circuit.query).functions.empty() ||
+        compiled.uses_definitions = !compiled.foundations.functions.empty() || compiled.foundations.digest != 0 ||
                                     std::ranges::any_of(plan::types_in(program.circuit.query), type_is_enum);
     }
     stamp(compiled);
@@ -168,10 +211,15 @@ const char *Compiled::reason_to_reinitialize(const State &state) const {
     return state.is_restored                  ? "it was restored from a dump"
            : !state.moment                    ? "first fill"
            : state.fingerprint != fingerprint ? "its columns, or something that the query depends on, have changed"
+           : state.collation_versions.value_or(collation_versions) != collation_versions ? "a collation has another version"
            : std::ranges::any_of(parts, has_lapsed) ? "the capture of a source was interrupted"
            : has_left_changes_behind(state) ? "the database was copied or promoted without the changes to a source"
            : program.storage.empty()        ? "an index or a table that holds its state is missing"
                                             : nullptr;
+}
+
+bool Compiled::may_be_out_of_order(const State &state) const {
+    return state.collation_versions.value_or(collation_versions) >> 32 != collation_versions >> 32;
 }
 
 bool Compiled::has_new_parts(const State &state) const {
@@ -187,6 +235,8 @@ Compiled &compile(Oid table) {
         create_cache();
     LockRelationOid(table, AccessShareLock);
     auto *entry = static_cast<Entry *>(hash_search(cache, &table, HASH_FIND, nullptr));
+    if (entry && entry->compiled->login_settings && entry->compiled->login_settings != custom_login_settings(table))
+        entry->compiled->is_current = false;
     if (entry && entry->compiled->is_current) {
         // Taking a lock lets in the invalidations of whoever held it.
         for (Oid relation : entry->compiled->circuit().relations)
@@ -221,7 +271,7 @@ void free_evicted_plans() {
 }
 
 void hide_session_settings(const Compiled &compiled) {
-    if (compiled.circuit().recompute_stage() && compiled.circuit().is_polled())
+    if (compiled.foundations.reads_settings || (compiled.circuit().recompute_stage() && compiled.circuit().is_polled()))
         pg::set_custom_settings_locally(compiled.definition.settings_and_defaults().span());
 }
 

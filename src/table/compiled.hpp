@@ -4,6 +4,7 @@
 #include "engine/run.hpp"
 #include "table/definition.hpp"
 #include "table/state.hpp"
+#include "plan/foundations.hpp"
 
 namespace trickle::table {
 
@@ -15,10 +16,15 @@ struct Compiled {
     pg::Vector<Oid> upstream = {};
     /// Only for an IMMEDIATE table: what its writers may name, in order of OID.
     pg::Vector<Oid> written_through = {};
-    /// Likewise: whether its query has a function or an enum of the users'.
+    /// Likewise: whether its query has a function or an enum of the users', or searches text.
     bool uses_definitions = false;
     /// Changes with anything that calls for a new fill: the query, or the table's owner or columns.
     uint64 fingerprint = 0;
+    plan::Foundations foundations = {};
+    /// The high half is for those of its own columns, and the low half for all that the query uses.
+    uint64 collation_versions = 0;
+    /// The owner's own values of custom settings, if the query or its functions may read any.
+    std::optional<uint64> login_settings = {};
     /// A new one may hold other rows.
     Oid own_file = InvalidOid;
     Parts parts = {};
@@ -35,6 +41,8 @@ struct Compiled {
     bool follows_one_table() const;
     /// Why what is stored cannot be brought up to date by changes or by a difference; null if it can.
     const char *reason_to_reinitialize(const State &state) const;
+    /// Whether its indexes were built under another version of a collation.
+    bool may_be_out_of_order(const State &state) const;
     /// Whether a source has a table that it may not be subscribed to.
     bool has_new_parts(const State &state) const;
     /// Whether nothing but captured changes, and the clock, can have made the table stale.

@@ -30,6 +30,7 @@ void apply_settings(const Definition &definition) {
     for (const char *name : plan::pinned_settings())
         pg::set_locally(name, definition.setting(name));
     pg::set_locally("row_security", "on");
+    pg::apply_login_limits();
 }
 
 /// Whether the error comes from the surroundings rather than from the data, and tells the caller to try again.

@@ -79,7 +79,9 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
         state.reseed_reason = outcome.reason;
     }
     state.moment = refresh.moment;
+    state.cursor = refresh.frontier;
     state.fingerprint = compiled.fingerprint;
+    state.collation_versions = compiled.collation_versions;
     state.own_file = compiled.own_file;
     state.parts = compiled.parts;
     state.is_restored = false;

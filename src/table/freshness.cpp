@@ -1,6 +1,8 @@
 #include "table/freshness.hpp"
 
 #include "table/compiled.hpp"
+#include "feed/cleanup.hpp"
+#include "feed/setup.hpp"
 
 namespace trickle::table {
 
@@ -30,6 +32,28 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
     return is_behind;
 }
 
+/// Why changes to the source may be missing from the table for good; null if none can be. It plans nothing.
+const char *break_in(const feed::Subscription &subscription, const State &state) {
+    Oid source = subscription.source;
+    if (!pg::exists(source) || std::ranges::count(state.parts, source, &Part::table) == 0 || feed::is_buffer_locked(source))
+        return nullptr;
+    if (feed::capture_stamp(source) == 0)
+        return "the capture of a source was interrupted, as by DISABLE TRIGGER; its next refresh rebuilds it";
+    std::optional<core::Frontier> cursor = feed::live_cursor(subscription);
+    std::optional<feed::Source> captured = feed::find_source(source);
+    if (!cursor || !feed::measure_backlog(source, *cursor, feed::latest_frontier(), 1) ||
+        (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_working(*captured)))
+        return "changes to a source have been lost, so it has to be rebuilt";
+    return nullptr;
+}
+
+/// A rewrite, or a TRUNCATE while the triggers are off, changes rows and captures nothing.
+bool was_rewritten(Oid source, const State &state) {
+    const Part *part = std::ranges::find(state.parts, source, &Part::table);
+    HeapTuple row = part == state.parts.end() ? nullptr : SearchSysCacheCopy1(RELOID, source);
+    return row && pg::form_of<FormData_pg_class>(row).relfilenode != part->file;
+}
+
 /// When the oldest change was made that the table does not show. DT_NOEND if there is none, and DT_NOBEGIN
 /// if a lock hides it.
 TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
@@ -45,7 +69,8 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
             return DT_NOBEGIN;
         std::optional<feed::Backlog> backlog =
             feed::measure_backlog(subscription.source, cursor, feed::latest_frontier(), max_batches);
-        since = std::min({since, backlog ? backlog->oldest.value_or(DT_NOEND) : refreshed,
+        bool is_known = backlog && !break_in(subscription, *state) && !was_rewritten(subscription.source, *state);
+        since = std::min({since, is_known ? backlog->oldest.value_or(DT_NOEND) : refreshed,
                           stale_since(subscription.source, max_batches, seen)});
     }
     // A change may be written long before its transaction commits.
@@ -53,6 +78,14 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
 }
 
 } // namespace
+
+const char *break_in_feed(Oid table) {
+    State state = get_state(table);
+    for (const feed::Subscription &subscription : state.moment ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
+        if (const char *reason = break_in(subscription, state))
+            return reason;
+    return nullptr;
+}
 
 pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits) {
     pg::Vector<Oid> seen, behind;

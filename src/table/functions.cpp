@@ -14,6 +14,8 @@
 #include "table/maintenance.hpp"
 #include "table/refresh.hpp"
 #include "table/upstream.hpp"
+#include "plan/settings.hpp"
+#include "table/rule.hpp"
 
 using namespace trickle;
 using namespace trickle::table;
@@ -152,7 +154,7 @@ TRICKLE_SQL_FUNCTION(trickle_refresh_stream_table) {
     Outcome outcome = refresh_for_user(DatumGetObjectId(arguments.get(stream_table)), arguments.flag(force_full),
                                        arguments.flag(upstream));
     maintain_immediate_tables();
-    // An owner's plain refreshes are its data's traffic, and would fill a log that cannot be pruned.
+    // An owner's plain refreshes are its data's traffic, and would drown the rest of the log.
     if (GetUserId() != pg::owner_of(PG_GETARG_OID(stream_table)) || arguments.flag(force_full) || pg::http_client)
         pg::audit(fcinfo);
     return pg::result_row(
@@ -256,6 +258,12 @@ TRICKLE_SQL_FUNCTION(trickle_explain) {
 TRICKLE_SQL_FUNCTION(trickle_explain_stream_table) {
     const Compiled &compiled = compile(Arguments(fcinfo).readable_stream_table(0));
     pg::Vector<const char *> lines;
-    run_as_table(compiled.definition, [&] { lines = plan::explain(compiled.circuit()); });
+    bool is_own = pg::owns(RelationRelationId, compiled.definition.table);
+    run_as_table(compiled.definition, [&] {
+    lines = plan::explain(compiled.circuit());
+    // A line can print expressions, in which the values of custom settings stand as constants.
+    if (!is_own && !plan::custom_settings_in(plan::expand_views(stored_query(compiled.definition.table))).empty())
+        lines.keep_if([](const char *line) { return !strchr(line, '(') && !strchr(line, '\''); });
+    });
     return return_lines(fcinfo, lines);
 }

@@ -87,6 +87,8 @@ void follow_query(Oid table, Query *query, Definition definition, bool initializ
 void alter(Definition definition, Query *query) {
     Definition old = get_definition(definition.table);
     pg::Vector<Oid> filled = query ? filled_tables() : pg::Vector<Oid>();
+    // A name with no value is one that a dump has withheld.
+    definition.settings.keep_if([&](const char *setting) { return !query || strchr(setting, '='); });
     for (const char *setting : query ? plan::session_settings_for(query) : pg::Vector<const char *>())
         if (!definition.setting(pnstrdup(setting, strcspn(setting, "="))))
             definition.settings.push_back(setting);

@@ -122,8 +122,9 @@ bool has_row_security(Oid relation) {
 
 /// The tables whose answer the command may have changed. To look at one is to wait for the locks on all that it reads.
 pg::Vector<Oid> suspects_after(Node *statement) {
-    if ((IsA(statement, CreateFunctionStmt) && castNode(CreateFunctionStmt, statement)->replace) ||
-        IsA(statement, AlterFunctionStmt) || IsA(statement, AlterEnumStmt))
+    // A new function can take the place of one that another's body names.
+    if (IsA(statement, CreateFunctionStmt) || IsA(statement, AlterFunctionStmt) || IsA(statement, AlterEnumStmt) ||
+        IsA(statement, AlterTSConfigurationStmt) || IsA(statement, AlterTSDictionaryStmt))
         return immediate_users_of_definitions();
     return immediate_readers(IsA(statement, AlterRoleStmt) || IsA(statement, GrantRoleStmt) ? has_row_security
                                                                                             : is_altered);

@@ -105,6 +105,8 @@ PartChanges::PartChanges(const plan::Circuit &circuit, const Parts &before, cons
         add(part, old ? std::optional(feed::Reader(part.table, from, to)) : std::nullopt, old ? 0 : 1);
         if (old && old->file != part.file)
             obstacle_ = "a source was truncated or rewritten";
+        if (old && feed::may_hide_truncate(part.table))
+            obstacle_ = "a source is new in this transaction, and the WAL does not show its changes yet";
     }
     for (const Part &old : before) {
         if (find_part(now, old))

@@ -263,7 +263,7 @@ Outcome Group::run() {
             pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.moment = moment;
         if (request_.initiator != Initiator::Manual && refresh.outcome.action == Action::NoData &&
-            !member.state.last_error) {
+            !member.state.last_error && member.state.collation_versions) {
             // Nothing is stored, but later members must see that the rows are those of this moment too.
             member.state.moment = moment;
             // Two refreshes that overlapped have each left the other's batches.

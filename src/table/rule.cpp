@@ -4,6 +4,7 @@
 #include "pg/queries.hpp"
 #include "plan/purity.hpp"
 #include "table/consumer.hpp"
+#include "pg/carrier.hpp"
 
 extern "C" {
 #include "catalog/pg_depend.h"
@@ -19,6 +20,13 @@ namespace {
 
 /// The entries OLD and NEW, with which the range table of a rule's action starts.
 constexpr int placeholders = 2;
+
+/// 1, which the rule does not name, had the custom settings among the options.
+constexpr int rule_format = 2;
+
+bool is_custom(const char *setting) {
+    return strcspn(setting, ".") < strcspn(setting, "=");
+}
 
 HeapTuple find_rule(Oid table, const char *name = rule_name) {
     return SearchSysCacheCopy2(RULERELNAME, ObjectIdGetDatum(table), CStringGetDatum(name));
@@ -57,9 +65,9 @@ Query *without_placeholders(Query *action) {
     return action;
 }
 
-/// SELECT '{name=value,…}'
+/// SELECT '{name=value,…}', and the carrier of the custom settings if there are any, since those can be secrets.
 Query *options_action(const Definition &definition) {
-    pg::Vector<const char *> options = {psprintf("schedule=%s", definition.schedule),
+    pg::Vector<const char *> options = {psprintf("format=%d", rule_format), psprintf("schedule=%s", definition.schedule),
                                         psprintf("refresh_mode=%s", mode_names[static_cast<int>(definition.mode)])};
     if (definition.is_suspended)
         options.push_back("status=SUSPENDED");
@@ -69,11 +77,15 @@ Query *options_action(const Definition &definition) {
         options.push_back(psprintf("key=%s", column));
     if (definition.notify_channel)
         options.push_back(psprintf("notify_channel=%s", definition.notify_channel));
-    options.append(definition.settings);
+    for (const char *setting : definition.settings)
+        if (!is_custom(setting))
+            options.push_back(setting);
     options.append(consumer_options(definition.table));
     Query *action = pg::make_select();
     Const *array = makeConst(TEXTARRAYOID, -1, DEFAULT_COLLATION_OID, -1, pg::text_array(options.span()), false, false);
     pg::add_output(action, pg::node(array))->resname = pstrdup("options");
+    if (std::ranges::any_of(definition.settings, is_custom))
+        pg::add_output(action, pg::carrier_of(definition.table))->resname = pstrdup("settings");
     return action;
 }
 
@@ -90,7 +102,10 @@ bool take_option(Definition &definition, const char *option) {
         return std::string_view(option).starts_with(name) && option[name.size()] == '=' ? option + name.size() + 1
                                                                                         : nullptr;
     };
-    if (const char *schedule = value_of("schedule")) {
+    if (const char *format = value_of("format")) {
+        pg::require_known_format(pg_strtoint32(format), rule_format,
+                                 psprintf("stream table \"%s\"", get_rel_name(definition.table)));
+    } else if (const char *schedule = value_of("schedule")) {
         definition.schedule = schedule;
     } else if (const char *mode = value_of("refresh_mode")) {
         const auto *name = std::ranges::find(mode_names, std::string_view(mode));
@@ -105,7 +120,7 @@ bool take_option(Definition &definition, const char *option) {
     } else if (const char *channel = value_of("notify_channel")) {
         definition.notify_channel = channel;
         return *channel && strlen(channel) < NAMEDATALEN;
-    } else if (std::ranges::any_of(plan::pinned_settings(), value_of) || strcspn(option, ".") < strcspn(option, "=")) {
+    } else if (std::ranges::any_of(plan::pinned_settings(), value_of) || is_custom(option)) {
         definition.settings.push_back(option);
     } else {
         return restore_consumer_option(definition.table, option);
@@ -184,13 +199,31 @@ Definition definition_in_rule(Oid table) {
         refuse_rule("Its first action must select an array of options.");
 
     Definition definition = {.table = table, .schedule = ""};
-    for (const char *option : pg::text_array_items(array->constvalue))
+    pg::Vector<const char *> options = pg::text_array_items(array->constvalue);
+    if (list_length(outputs) > 1) {
+        const char *settings = pg::carried_description(pg::nth(outputs, 1));
+        if (settings == nullptr)
+            refuse_rule("What follows its options must be its custom settings.");
+        options.append(pg::text_array_items(OidInputFunctionCall(F_ARRAY_IN, pstrdup(settings), TEXTOID, -1)));
+    }
+    for (const char *option : options)
         if (option == nullptr || !take_option(definition, option))
             refuse_rule(psprintf("The option \"%s\" is not known.", option ? option : "NULL"));
     definition.parsed_schedule();
     if (!std::ranges::all_of(plan::pinned_settings(), [&](const char *name) { return definition.setting(name); }))
         refuse_rule("A pinned setting is missing.");
     return definition;
+}
+
+const char *describe_custom_settings(Oid table, bool with_secrets) {
+    std::optional<Definition> definition = find_definition(table);
+    if (!definition)
+        return nullptr;
+    pg::Vector<const char *> settings;
+    for (const char *setting : definition->settings)
+        if (is_custom(setting))
+            settings.push_back(with_secrets ? setting : pnstrdup(setting, strcspn(setting, "=")));
+    return OidOutputFunctionCall(F_ARRAY_OUT, pg::text_array(settings.span()));
 }
 
 void tie_to_rule(Oid table, bool is_tied) {

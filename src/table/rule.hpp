@@ -28,4 +28,7 @@ void tie_to_rule(Oid table, bool is_tied);
 /// The stream tables whose queries use the column.
 pg::Vector<Oid> tables_using(Oid relation, AttrNumber column);
 
+/// A pg::Describer: an array of name=value, or of the bare names.
+const char *describe_custom_settings(Oid table, bool with_secrets);
+
 } // namespace trickle::table

@@ -55,7 +55,9 @@ std::optional<State> find_state(Oid table, Snapshot snapshot) {
                  .is_restored = DatumGetBool(row[15]),
                  .home = DatumGetUInt64(row[16]),
                  .reseed_count = row.int8(17),
-                 .reseed_reason = row.string(18)};
+                 .reseed_reason = row.string(18),
+.cursor = row.is_null(19) ? std::nullopt : std::optional(feed::frontier_from(row[19])),
+.collation_versions = row.is_null(20) ? std::nullopt : std::optional(DatumGetUInt64(row[20]))};
 }
 
 State get_state(Oid table) {
@@ -74,7 +76,8 @@ void store_state(const State &state) {
          Float8GetDatum(state.costs.differential_ms_per_change), Float8GetDatum(state.costs.full_ms_per_source_row),
          pg::varlena_datum({reinterpret_cast<const char *>(state.parts.begin()), state.parts.span().size_bytes()}),
          BoolGetDatum(state.is_restored), UInt64GetDatum(state.home), Int64GetDatum(state.reseed_count),
-         pg::text_or_null(state.reseed_reason)});
+         pg::text_or_null(state.reseed_reason),
+state.cursor ? pg::NullableValue(feed::frontier_datum(*state.cursor)) : std::nullopt, state.collation_versions});
 }
 
 pg::Vector<Oid> filled_tables() {

@@ -39,6 +39,8 @@ struct State {
     uint64 home = 0;
     int64 reseed_count = 0;
     const char *reseed_reason = nullptr;
+    std::optional<core::Frontier> cursor = {};
+    std::optional<uint64> collation_versions = {};
 };
 
 std::optional<State> find_state(Oid table, Snapshot snapshot = nullptr);

@@ -48,19 +48,36 @@ pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled, int64 tab
     return arrangements;
 }
 
+void rebuild_indexes(Oid table) {
+    pg::run_sql("REINDEX TABLE %s", pg::qualified_name(table));
+}
+
 /// Writes only the rows that differ, so that users' triggers and foreign keys see no more than that.
-/// Returns false, having written nothing, if the table's rows cannot be found one by one.
-bool try_difference(engine::Program &program, engine::Run &run, int64 table_rows) {
+void write_difference(engine::Program &program, engine::Run &run, int64 table_rows) {
+    const plan::Circuit &circuit = program.circuit;
     engine::Locator &stored = program.storage.back();
-    std::optional<engine::Locator> locator = engine::find_locator(stored.table, locating_columns(program.circuit));
+    pg::Vector<int> columns = locating_columns(circuit);
     // With no index, each deletion would scan the table.
-    if (table_rows == 0 || !locator || (table_rows > 1 && !OidIsValid(locator->index)))
-        return false;
-    stored = *locator;
-    ErrorData *error = pg::attempt([&] { run.recompute(program.circuit.root()); });
+    bool lacks_key = columns.empty() && table_rows > 1;
+    if (lacks_key)
+        columns = engine::whole_row(circuit.root().columns.size());
+    std::optional<engine::Locator> locator = engine::find_locator(stored.table, columns);
+    // The old rows need not fit the new primary key, so until that is there they are found by their hash.
+    bool is_provisional = !locator && (lacks_key || (circuit.key && circuit.key->is_primary &&
+                                                     !OidIsValid(primary_key_of(stored.table).constraint)));
+    stored = locator ? *locator : engine::Locator{stored.table, engine::create_hash_index(stored.table, columns), columns, true};
+
+    ErrorData *error = pg::attempt([&] { run.recompute(circuit.root()); });
     if (error && error->sqlerrcode != pg::contents_diverged)
         ReThrowError(error);
-    return error == nullptr;
+    // The row that it could not find is one that it has just read, so the index is damaged.
+    if (error) {
+        rebuild_indexes(stored.table);
+        pg::see_own_writes();
+        run.recompute(circuit.root());
+    }
+    if (is_provisional)
+        pg::drop_relation(stored.index);
 }
 
 } // namespace
@@ -181,6 +198,8 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
                        stage->recompute.cause),
                 errhint("Undo the change to what its query uses, or set its refresh mode to AUTO."));
     drop_old_key(compiled, state);
+    if (compiled.may_be_out_of_order(state))
+        rebuild_indexes(table);
     // The count on record is wrong if the rows were changed by hand.
     int64 table_rows = 0;
     engine::scan_table(table, [&](engine::Row) { table_rows++; });
@@ -194,7 +213,9 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
     for (const plan::Stage *stage : circuit.stages) {
         pg::see_own_writes();
         Oid relation = program.storage[stage->number].table;
-        if (relation != table || !try_difference(program, run, table_rows))
+        if (relation == table && table_rows > 0)
+            write_difference(program, run, table_rows);
+        else
             run.fill(*stage);
         if (relation == table)
             add_key(compiled, state);

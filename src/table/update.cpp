@@ -90,9 +90,12 @@ class Updater {
 
 std::optional<Demand> Updater::follow_changes() {
     const plan::Circuit &circuit = compiled_.circuit();
-    core::Frontier cursor = feed::find_cursor(compiled_.definition.table).value_or(core::Frontier{});
+    std::optional<core::Frontier> stored = feed::find_cursor(compiled_.definition.table);
+    core::Frontier cursor = stored.value_or(core::Frontier{});
     if (!refresh_.frontier.includes(cursor))
         return Demand{Action::Reinitialize, "its last refresh is not in this database's past"};
+    if (stored && state_.cursor && !(cursor.includes(*state_.cursor) && state_.cursor->includes(cursor)))
+        return Demand{Action::Reinitialize, "its place in the feed is not that of its rows"};
     PartChanges parts(circuit, state_.parts, compiled_.parts, cursor, refresh_.frontier);
     int64 changes = refresh_.outcome.changes_read = parts.count();
 

@@ -5,6 +5,10 @@
 CREATE FUNCTION trickle_store.lag_of(stream_table oid, is_rough boolean DEFAULT false) RETURNS interval
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_lag_of';
 
+-- Why it cannot follow its sources as things are. NULL if it can.
+CREATE FUNCTION trickle_store.obstacle_of(stream_table oid) RETURNS text
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_obstacle_of';
+
 CREATE FUNCTION trickle_store.query_of(stream_table oid) RETURNS text
 LANGUAGE c STABLE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_query_of';
 
@@ -27,10 +31,13 @@ SELECT
         WHEN d.is_suspended THEN 'SUSPENDED'
         WHEN s.last_error IS NOT NULL THEN 'ERROR'
         WHEN s.moment IS NULL THEN 'INITIALIZING'
+        WHEN o.obstacle IS NOT NULL THEN 'ERROR'
         ELSE 'ACTIVE'
-    END AS status
+    END AS status,
+    CASE WHEN s.moment IS NOT NULL THEN o.obstacle END AS obstacle
 FROM trickle_store.definition AS d
-INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table;
+INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
+CROSS JOIN LATERAL trickle_store.obstacle_of(d.stream_table) AS o (obstacle);
 
 CREATE VIEW trickle.stream_tables WITH (security_barrier) AS
 SELECT
@@ -42,7 +49,7 @@ SELECT
     s.data_timestamp,
     s.last_refresh_at,
     s.last_action,
-    CASE WHEN v.is_own THEN s.last_error END AS last_error,
+    coalesce(CASE WHEN v.is_own THEN s.last_error END, t.obstacle) AS last_error,
     CASE WHEN v.is_own THEN s.last_reason END AS last_reason,
     v.owner::regrole AS owner,
     trickle_store.query_of(d.stream_table) AS query,
