@@ -246,7 +246,16 @@ BEGIN ATOMIC
         (
             g.state = 'RESEED_REQUIRED',
             'ERROR', 'checkpoint', 'it cannot go on from its checkpoint: ' || g.reason,
-            pg_catalog.format('Call trickle.reset_group(%L, %L, ''SNAPSHOT'', %2$L).', g.stream_name, g.own_name)
+            -- Neither skips a change that can still be read.
+            pg_catalog.format(
+                CASE
+                    WHEN g.reason = 'its checkpoint is from before a failover or a recovery'
+                        THEN 'Call trickle.reset_group(%L, %L, ''CHECKPOINT'', %2$L). '
+                        || 'If this server may lack commits that its reader has seen, give RESUME instead.'
+                    ELSE 'Call trickle.reset_group(%L, %L, ''RESUME'', %2$L).'
+                END,
+                g.stream_name, g.own_name
+            )
         ),
         (
             g.state = 'PAUSED' AND g.poison_change IS NOT NULL,

@@ -4,6 +4,8 @@
 #include "core/hash.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <utility>
 #include <cstring>
 
 namespace trickle::core {
@@ -11,7 +13,7 @@ namespace trickle::core {
 namespace {
 
 constexpr std::size_t max_varint_size = max_sequence_size - 1;
-constexpr char sequence_tag = '#', gaps_tag = '?';
+constexpr char sequence_tag = '#', gaps_tag = '?', unchanged_tag = '=';
 
 char *write_varint(char *out, std::uint64_t number) {
     for (; number >= 0x80; number >>= 7)
@@ -22,6 +24,10 @@ char *write_varint(char *out, std::uint64_t number) {
 
 std::size_t bitmap_size(std::size_t columns) {
     return (columns + 7) / 8;
+}
+
+bool has_bit(std::string_view bitmap, std::size_t index) {
+    return (static_cast<unsigned char>(bitmap[index / 8]) >> (index % 8)) & 1U;
 }
 
 std::uint64_t checksum_of(std::string_view batch) {
@@ -57,14 +63,24 @@ char *write_gaps(char *out, std::span<const Gap> old_row, std::span<const Gap> n
     return out;
 }
 
-std::size_t row_size_bound(std::span<const Value> values) noexcept {
-    std::size_t size = bitmap_size(values.size());
-    for (Value value : values)
-        size += max_varint_size + value.size();
+char *write_unchanged(char *out, std::span<const bool> columns) noexcept {
+    *out++ = unchanged_tag;
+    auto *bitmap = reinterpret_cast<unsigned char *>(out);
+    out = std::fill_n(out, bitmap_size(columns.size()), 0);
+    for (std::size_t i = 0; i < columns.size(); i++)
+        bitmap[i / 8] |= static_cast<unsigned>(columns[i]) << (i % 8);
+    return out;
+}
+
+std::size_t row_size(std::span<const Column> columns, std::span<const Value> values) noexcept {
+    std::size_t size = bitmap_size(columns.size());
+    for (std::size_t i = 0; i < columns.size(); i++)
+        if (values[i].data() != nullptr)
+            size += values[i].size() + (columns[i].length < 0 ? (std::bit_width(values[i].size() | 1U) + 6) / 7 : 0);
     return size;
 }
 
-char *write_row(char *out, std::span<const Column> columns, std::span<const Value> values) noexcept {
+char *write_row(char *out, std::span<const Column> columns, std::span<const Value> values, char **places) noexcept {
     auto *nulls = reinterpret_cast<unsigned char *>(out);
     out = std::fill_n(out, bitmap_size(columns.size()), 0);
     for (std::size_t i = 0; i < columns.size(); i++) {
@@ -74,7 +90,11 @@ char *write_row(char *out, std::span<const Column> columns, std::span<const Valu
         }
         if (columns[i].length < 0)
             out = write_varint(out, values[i].size());
-        out = std::copy(values[i].begin(), values[i].end(), out);
+        if (values[i].data() == &value_to_come)
+            places[i] = out;
+        else
+            std::copy(values[i].begin(), values[i].end(), out);
+        out += values[i].size();
     }
     return out;
 }
@@ -106,7 +126,7 @@ BatchReader::BatchReader(std::string_view batch) : rest_(batch) {
     std::memcpy(&header, take(sizeof header).data(), sizeof header);
     if (header.checksum != checksum_of(batch))
         corrupt("wrong checksum");
-    if (header.format_version != batch_format_version)
+    if (header.format_version < 1 || header.format_version > batch_format_version)
         corrupt("unknown format version");
     columns_ = take(header.column_count * sizeof(Column));
 }
@@ -124,6 +144,8 @@ Operation BatchReader::read_operation() {
     gaps_ = {reinterpret_cast<const Gap *>(gaps.data()), gaps.size()};
     if (std::ranges::any_of(gaps_, [](Gap gap) { return gap < Gap::None || gap > Gap::TooLarge; }))
         corrupt("unknown kind of gap");
+    unchanged_ = takes(unchanged_tag) ? take(bitmap_size(column_count())) : std::string_view();
+    old_row_ = {};
 
     auto operation = static_cast<Operation>(take(1)[0]);
     switch (operation) {
@@ -141,13 +163,23 @@ void BatchReader::take_row(Visit visit) {
     std::string_view nulls = take(bitmap_size(column_count()));
     for (std::size_t i = 0; i < column_count(); i++) {
         std::int16_t length = column(i).length;
-        bool is_null = (static_cast<unsigned char>(nulls[i / 8]) >> (i % 8)) & 1U;
-        visit(i, is_null ? Value() : take(length < 0 ? take_varint() : length));
+        visit(i, has_bit(nulls, i) ? Value() : take(length < 0 ? take_varint() : length));
     }
 }
 
 void BatchReader::read_row(Value *values) {
-    take_row([&](std::size_t index, Value value) { values[index] = value; });
+    auto store = [&](std::size_t index, Value value) { values[index] = value; };
+    if (unchanged_.empty() || old_row_.data() == nullptr) {
+        old_row_ = rest_;
+        return take_row(store);
+    }
+    std::string_view new_row = std::exchange(rest_, old_row_);
+    take_row(store);
+    rest_ = new_row;
+    take_row([&](std::size_t index, Value value) {
+        if (!has_bit(unchanged_, index))
+            store(index, value);
+    });
 }
 
 void BatchReader::skip_rows(Operation operation) {

@@ -2,8 +2,11 @@
 //
 //   batch  = BatchHeader, Column..., change...
 //   change = ['#', varint sequence number], ['?', a Gap for each column of the old row and of the new],
+//            ['=', a bitmap of the columns in which the new row is as the old one, and has a null in their place],
 //            Operation, then the old row and the new row where the operation has them
 //   row    = a bitmap of nulls, then each other value; one of variable length follows its varint size
+//
+// Version 1 has no '=', and no Column of length zero or with a negative number.
 #pragma once
 
 #include <cstddef>
@@ -14,7 +17,7 @@
 
 namespace trickle::core {
 
-inline constexpr std::uint16_t batch_format_version = 1;
+inline constexpr std::uint16_t batch_format_version = 2;
 
 enum class Operation : char {
     Insert = 'I',
@@ -42,8 +45,10 @@ struct BatchHeader {
 };
 
 struct Column {
+    /// Negative for how the column with the opposite number looked when it was written, should its type be altered or
+    /// dropped: as jsonb, or with a length of zero as a value of this built-in type.
     std::int16_t number;
-    /// In bytes; negative if it varies.
+    /// In bytes; negative if it varies. Zero for a column that was left out, which is always null.
     std::int16_t length;
     std::uint32_t type;
 };
@@ -58,11 +63,16 @@ inline constexpr std::size_t max_sequence_size = 11;
 /// These return the end of what they wrote.
 char *write_sequence(char *out, std::uint64_t sequence) noexcept;
 char *write_gaps(char *out, std::span<const Gap> old_row, std::span<const Gap> new_row) noexcept;
+char *write_unchanged(char *out, std::span<const bool> columns) noexcept;
 
-/// At least as many bytes as `write_row` writes.
-std::size_t row_size_bound(std::span<const Value> values) noexcept;
-/// Returns the end of what it wrote.
-char *write_row(char *out, std::span<const Column> columns, std::span<const Value> values) noexcept;
+/// As the data of a value, it has write_row() only leave room for that.
+inline constexpr char value_to_come = 0;
+
+/// What `write_row` writes.
+std::size_t row_size(std::span<const Column> columns, std::span<const Value> values) noexcept;
+/// Returns the end of what it wrote. `places` gets the start of the room for each value that is to come.
+char *write_row(char *out, std::span<const Column> columns, std::span<const Value> values,
+                char **places = nullptr) noexcept;
 
 /// Sets the checksum of a finished batch.
 void seal(std::span<char> batch) noexcept;
@@ -115,6 +125,9 @@ class BatchReader {
     std::string_view rest_;
     std::uint64_t sequence_ = 0;
     std::span<const Gap> gaps_;
+    /// Of the change at hand: its bitmap, if it has one, and its old row, once that has been read.
+    std::string_view unchanged_;
+    std::string_view old_row_;
 };
 
 } // namespace trickle::core

@@ -19,11 +19,20 @@ enum BufferColumn { xid_column = 1, flush_column, changes_column, written_at_col
 constexpr core::Xid sentinel_xid = 1;
 
 void insert_row(Relation buffer, const Batch &batch) {
+    bool is_copied = batch.bytes && !(batch.has_lead && VARSIZE(batch.bytes) > BLCKSZ);
     Datum values[] = {UInt64GetDatum(batch.xid),    UInt64GetDatum(batch.flush),
                       Int32GetDatum(batch.changes), TimestampTzGetDatum(batch.written_at),
-                      UInt64GetDatum(batch.stamp),  PointerGetDatum(batch.bytes ? batch.bytes : cstring_to_text(""))};
+                      UInt64GetDatum(batch.stamp),  PointerGetDatum(is_copied ? batch.bytes : cstring_to_text(""))};
     bool nulls[std::size(values)] = {};
     HeapTuple tuple = heap_form_tuple(RelationGetDescr(buffer), values, nulls);
+    if (batch.bytes && !is_copied) {
+        // The empty batch in its place takes one byte.
+        if (tuple->t_len != batch_lead + 1)
+            elog(ERROR, "the rows of a change buffer do not have the layout that they were made with");
+        void *start = const_cast<char *>(reinterpret_cast<const char *>(batch.bytes)) - batch_lead;
+        tuple->t_data = static_cast<HeapTupleHeader>(memcpy(start, tuple->t_data, batch_lead));
+        tuple->t_len = batch_lead + VARSIZE(batch.bytes);
+    }
     simple_heap_insert(buffer, tuple);
 
     // Every commit comes through here, so skip the executor: the index is on the first columns, as they are.
@@ -81,6 +90,16 @@ void watch_segment(Oid segment) {
 void empty_segment(Oid segment) {
     pg::run_as_extension_owner([&] { pg::run_sql("TRUNCATE %s", pg::qualified_name(segment)); });
     add_sentinel(segment);
+}
+
+bool is_segment_spent(Oid segment, const core::Frontier &cleaned) {
+    // One that was damaged must keep showing it.
+    std::optional<SegmentScan> scan = SegmentScan::begin(segment, cleaned, {.xmax = UINT64_MAX});
+    if (!scan)
+        return false;
+    bool is_needed = scan->next();
+    scan->end();
+    return !is_needed;
 }
 
 bool is_buffer_intact(const Source &source) {

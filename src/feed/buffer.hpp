@@ -8,6 +8,8 @@ namespace trickle::feed {
 
 /// The largest batch that stays inline in a buffer's row.
 inline constexpr int inline_batch_size = 7900;
+/// Where the batch begins in its row. With that much room before it, a large one becomes a row without being copied.
+inline constexpr int batch_lead = 64;
 /// What a batch's row takes besides the batch.
 inline constexpr int batch_overhead = 72;
 
@@ -30,6 +32,9 @@ enum class Mark : uint64 { Altered = uint64{1} << 62, RowsChanged, MovedEmpty };
 /// That of an empty batch which says that the transaction was committed in two phases.
 inline constexpr uint64 prepared_flush = static_cast<uint64>(Mark::Altered) - 1;
 
+/// As the count of an empty batch's changes: capture was broken before it, so some are missing.
+inline constexpr int interruption = -1;
+
 enum Durability { logged, logged_and_flushed, unlogged };
 /// trickle.change_buffer_durability
 extern int durability;
@@ -40,6 +45,8 @@ void watch_segment(Oid segment);
 /// The caller has it locked exclusively.
 void empty_segment(Oid segment);
 
+/// Whether it is sound, and has no batch that the frontier does not cover.
+bool is_segment_spent(Oid segment, const core::Frontier &cleaned);
 bool is_buffer_intact(const Source &source);
 /// Rewrites the buffer; the caller keeps out the source's writers.
 void set_buffer_logged(Source &source, bool is_logged);
@@ -53,6 +60,8 @@ struct Batch {
     XLogRecPtr stamp;
     /// Null for a batch that is there only for its stamp, or as a mark.
     const bytea *bytes;
+    /// The `batch_lead` bytes before those may be written to.
+    bool has_lead = false;
 };
 
 /// Writes to `segment` if that needs no waiting, and else to the one that has taken over. Does nothing if the buffer
@@ -72,7 +81,7 @@ class SegmentScan {
     core::Xid xid() const;
     uint64 flush() const;
     XLogRecPtr stamp() const;
-    bool is_empty() const { return changes() == 0 && size() == 0; }
+    bool is_empty() const { return changes() <= 0 && size() == 0; }
     int changes() const;
     TimestampTz written_at() const;
     int64 size() const;

@@ -13,7 +13,12 @@ int64 cap_of(Oid role, int server_cap) {
     return int64{1024} * pg::login_integer(role, "trickle.max_retention", GUC_UNIT_KB, server_cap);
 }
 
+TimestampTz (*last_read_at)(Consumer follower) = [](Consumer) { return TimestampTz{0}; };
+
 namespace {
+
+/// A reader that has just begun, or is at work, may hold back this many times the cap.
+constexpr int64 readers_grace = 4;
 
 /// Empty if it is gone.
 std::optional<Follower> describe(Consumer consumer) {
@@ -27,6 +32,8 @@ struct Hold {
     Oid owner;
     /// At first the size of the buffer, which is cheap to tell and never less.
     int64 bytes;
+    /// Of the transactions that it has yet to read.
+    TimestampTz first_commit = DT_NOEND;
 };
 
 /// Consumers of one source share its batches, so only the one that is furthest behind counts.
@@ -41,16 +48,63 @@ int64 held_back(std::span<const Hold> largest_first) {
     return total;
 }
 
-int64 backlog_bytes(const Subscription &subscription) {
-    std::optional<core::Frontier> cursor = live_cursor(subscription);
-    std::optional<Backlog> backlog =
-        cursor ? measure_backlog(subscription.source, *cursor, latest_frontier()) : std::nullopt;
-    return backlog ? backlog->stored_bytes() : 0;
+/// Its largest transaction does not count: nobody can begin to read one before all of it is there.
+void measure(Hold &hold) {
+    struct Written {
+        core::Xid xid;
+        int64 bytes;
+        TimestampTz at;
+    };
+    Written present = {};
+    // A large one can have batches in several segments.
+    pg::Vector<Written> large;
+    int64 largest = 0;
+    auto end_present = [&] {
+        Written *known = std::ranges::find(large, present.xid, &Written::xid);
+        if (known != large.end())
+            *known = {present.xid, known->bytes + present.bytes, std::max(known->at, present.at)};
+        else if (present.bytes > static_cast<int64>(max_run_bytes))
+            large.push_back(present);
+        else if (present.xid != 0)
+            hold.first_commit = std::min(hold.first_commit, present.at);
+        largest = std::max(largest, present.bytes);
+    };
+
+    hold.bytes = 0;
+    std::optional<core::Frontier> cursor = live_cursor(hold.subscription);
+    if (std::optional<Source> source = cursor ? find_source(hold.subscription.source) : std::nullopt)
+        each_batch(*source, *cursor, latest_frontier(), [&](const SegmentScan &scan) {
+            if (scan.is_empty())
+                return true;
+            if (scan.xid() != present.xid) {
+                end_present();
+                present = {scan.xid()};
+            }
+            int64 bytes = scan.size() + batch_overhead;
+            present = {present.xid, present.bytes + bytes, std::max(present.at, scan.written_at())};
+            hold.bytes += bytes;
+            return true;
+        });
+    end_present();
+    for (const Written &each : large) {
+        hold.first_commit = std::min(hold.first_commit, each.at);
+        largest = std::max(largest, each.bytes);
+    }
+    hold.bytes -= largest;
+}
+
+bool has_just_begun(const Hold &hold) {
+    return hold.first_commit > GetCurrentTimestamp() - time_to_begin;
+}
+
+bool is_at_work(const Hold &hold) {
+    return last_read_at(hold.subscription.consumer) >
+           std::max(hold.first_commit, GetCurrentTimestamp() - USECS_PER_MINUTE);
 }
 
 } // namespace
 
-pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources, int server_cap) {
+Excess subscriptions_over_cap(std::span<const Source> sources, int server_cap) {
     pg::Vector<Hold> holds;
     pg::Vector<Oid> owners;
     for (const Source &source : sources) {
@@ -62,7 +116,7 @@ pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources,
                 owners.intern(holds.push_back({subscription, consumer->owner, size}).owner);
     }
 
-    pg::Vector<Subscription> over;
+    Excess over;
     for (Oid owner : owners) {
         pg::Vector<Hold> own;
         for (const Hold &hold : holds)
@@ -71,11 +125,17 @@ pg::Vector<Subscription> subscriptions_over_cap(std::span<const Source> sources,
         int64 cap = cap_of(owner, server_cap);
         if (held_back(own.span()) <= cap)
             continue;
-        for (Hold &hold : own)
-            hold.bytes = backlog_bytes(hold.subscription);
+        std::ranges::for_each(own, measure);
         std::ranges::sort(own, std::greater(), &Hold::bytes);
+        // What a stream's readers lose cannot be computed again.
+        bool has_room = held_back(own.span()) <= readers_grace * cap, is_over = held_back(own.span()) > cap;
+        own.keep_if([&](const Hold &hold) {
+            bool is_spared = has_room && hold.subscription.ordered_since && (has_just_begun(hold) || is_at_work(hold));
+            over.has_spared |= is_over && is_spared && has_just_begun(hold);
+            return !is_spared;
+        });
         for (std::span<const Hold> rest = own.span(); !rest.empty() && held_back(rest) > cap; rest = rest.subspan(1))
-            over.push_back(rest[0].subscription);
+            over.subscriptions.push_back(rest[0].subscription);
     }
     return over;
 }

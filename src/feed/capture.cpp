@@ -18,7 +18,9 @@ const TimestampTz loading_statement = GetCurrentStatementStartTimestamp();
 RowView view_of(const Layout &layout, TupleTableSlot *row) {
     if (row == nullptr)
         return {};
-    if (!layout.columns.empty())
+    if (layout.is_ordered)
+        slot_getallattrs(row);
+    else if (!layout.columns.empty())
         slot_getsomeattrs(row, layout.columns.back().number);
     return {row->tts_values, row->tts_isnull};
 }
@@ -73,8 +75,8 @@ void capture_change(const Layout &layout, Relation source, core::Operation opera
     if (layout.is_ordered && XLogLogicalInfoActive() && XactLastRecEnd != InvalidXLogRecPtr)
         place_sequence(XactLastRecEnd - 1);
     // A reader must find together the partitions that one statement truncates.
-    encode_change(layout, RelationGetDescr(source), operation, old_row, new_row,
-                  operation == core::Operation::Truncate ? enqueue_in_same_run : enqueue);
+    if (EncodedChange change(layout, RelationGetDescr(source), operation, old_row, new_row); !change.is_void())
+        (operation == core::Operation::Truncate ? enqueue_in_same_run : enqueue)(layout, change);
 }
 
 } // namespace

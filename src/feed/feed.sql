@@ -15,9 +15,10 @@ CREATE TABLE trickle_store.source (
     is_logged boolean NOT NULL,
     -- False while it has no subscriber, and nothing is recorded.
     is_read boolean NOT NULL,
+    -- The columns that are captured; and, negated, those that no subscriber of the next kind has a use for.
     column_numbers smallint[] NOT NULL,
     layout_version bigint NOT NULL,
-    -- A subscriber wants all its columns, and the order of its changes.
+    -- A subscriber wants the order of its changes, and all the columns that it does not name.
     is_ordered boolean NOT NULL
 ) WITH (user_catalog_table = true);
 -- Vacuum does not keep out-of-line values for the decoder.
@@ -105,7 +106,8 @@ SELECT
         SELECT a.attname::text
         FROM pg_catalog.pg_attribute AS a
         WHERE a.attrelid = s.source AND NOT a.attisdropped
-            AND (a.attnum = ANY(s.column_numbers) OR s.is_ordered AND a.attnum > 0)
+            AND a.attnum > 0
+            AND (a.attnum = ANY(s.column_numbers) OR s.is_ordered AND -a.attnum <> ALL(s.column_numbers))
         ORDER BY a.attnum
     ) AS captured_columns,
     CASE WHEN s.wants_wal THEN 'WAL' ELSE s.method END AS requested_capture,

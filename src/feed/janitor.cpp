@@ -5,6 +5,7 @@
 #include "feed/slot_cap.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/process.hpp"
+#include "pg/locks.hpp"
 
 extern "C" {
 #include "common/pg_prng.h"
@@ -21,6 +22,9 @@ constexpr Size max_bytes_between_visits = Size{16} * 1024 * 1024;
 /// How far this process is on its way to the next visit, which is due at 1. It starts at a random place, so that
 /// many short sessions call as often as one long one.
 std::optional<double> visit_progress;
+
+/// At the last visit, a consumer was past the cap but had had no time to begin.
+bool has_spared = false;
 
 } // namespace
 
@@ -62,11 +66,12 @@ bool tidy(int server_cap) {
     pg::Vector<Subscription> over_cap;
     step([&] {
         pg::Vector<Source> all = all_sources();
-        pg::Vector<Subscription> over = subscriptions_over_cap(all.span(), server_cap);
+        Excess over = subscriptions_over_cap(all.span(), server_cap);
+        has_spared = over.has_spared;
         pg::in_context(context, [&] {
             for (const Source &source : all)
                 sources.push_back(source.relation);
-            over_cap.append(over);
+            over_cap.append(over.subscriptions);
         });
         return true;
     });
@@ -88,6 +93,14 @@ extern "C" PGDLLEXPORT void trickle_janitor_main(Datum database) {
     int server_cap = feed::max_retention;
     pg::connect(DatumGetObjectId(database));
     // What is in the way is usually a transaction that is about to end, such as the one that called.
-    for (int attempts = 5; !feed::tidy(server_cap) && --attempts > 0;)
-        pg::sleep_until(pg::now() + 100 * core::millisecond);
+    auto visit = [&] {
+        for (int attempts = 5; !feed::tidy(server_cap) && --attempts > 0;)
+            pg::sleep_until(pg::now() + 100 * core::millisecond);
+    };
+    visit();
+    // No write may follow to call another janitor, so one of them stays.
+    while (feed::has_spared && pg::try_lock_for_session(pg::Lock::Janitor, InvalidOid)) {
+        pg::sleep_until(pg::now() + core::second);
+        visit();
+    }
 }

@@ -27,16 +27,21 @@ void invalidate(Datum, Oid relation) {
 /// The caller's lock on the table keeps its layout from growing meanwhile.
 void load(Layout &layout, Relation table) {
     std::optional<Source> source = find_source(layout.source);
+    MemoryContext context = AllocSetContextCreate(CurrentMemoryContext, "trickle layout", ALLOCSET_SMALL_SIZES);
+    Layout fresh = {};
     pg::Vector<core::Column> columns;
-    for (Form_pg_attribute column : pg::live_columns(table))
-        if (source && (source->is_ordered || bms_is_member(column->attnum, source->columns)))
-            columns.push_back({column->attnum, column->attlen, column->atttypid});
+    if (source && source->is_ordered)
+        pg::in_context(context, [&] { describe_for_streams(fresh, table, bms_difference(source->omitted, source->columns)); });
+    else
+        for (Form_pg_attribute column : pg::live_columns(table))
+            if (source && bms_is_member(column->attnum, source->columns))
+                pg::in_context(context, [&] { columns.push_back({column->attnum, column->attlen, column->atttypid}); });
 
-    auto *kept = static_cast<core::Column *>(MemoryContextAlloc(CacheMemoryContext, columns.span().size_bytes()));
-    std::copy(columns.begin(), columns.end(), kept);
-    if (layout.columns.data())
-        pfree(layout.columns.data());
-    layout.columns = {kept, columns.span().size()};
+    MemoryContextSetParent(context, CacheMemoryContext);
+    if (MemoryContext old = std::exchange(layout.context, context))
+        MemoryContextDelete(old);
+    layout.columns = columns.empty() ? fresh.columns : columns.span();
+    layout.json_types = fresh.json_types;
     layout.method = source ? source->method : Method::Trigger;
     layout.buffer = source && !source->segments.empty() ? source->segments[0] : InvalidOid;
     layout.segment = source && source->is_read ? source->active_segment : InvalidOid;
@@ -47,6 +52,30 @@ void load(Layout &layout, Relation table) {
 }
 
 } // namespace
+
+void describe_for_streams(Layout &layout, Relation table, const Bitmapset *omitted) {
+    pg::Vector<core::Column> columns, looks;
+    for (int i = 0; i < RelationGetNumberOfAttributes(table); i++) {
+        Form_pg_attribute column = TupleDescAttr(RelationGetDescr(table), i);
+        if (column->attisdropped)
+            continue;
+        bool is_omitted = bms_is_member(column->attnum, omitted);
+        columns.push_back({column->attnum, is_omitted ? int16{0} : column->attlen, column->atttypid});
+        auto opposite = static_cast<int16>(-column->attnum);
+        if (Oid base = getBaseType(column->atttypid); !is_omitted && !pg::looks_the_same_for_ever(base))
+            looks.push_back({opposite, -1, JSONBOID});
+        else if (!is_omitted && base != column->atttypid)
+            looks.push_back({opposite, 0, base});
+    }
+    layout.json_types = looks.empty() ? nullptr : pg::make_array<pg::JsonType *>(columns.size() + looks.size());
+    for (const core::Column &look : looks) {
+        if (look.length != 0)
+            layout.json_types[columns.size()] =
+                pg::JsonType::of(TupleDescAttr(RelationGetDescr(table), -look.number - 1)->atttypid);
+        columns.push_back(look);
+    }
+    layout.columns = columns.span();
+}
 
 const Layout &layout_of(Relation source) {
     static Layout *latest = nullptr;

@@ -24,7 +24,7 @@ struct Chunk {
     int written_level;
     int changes;
     int header_size;
-    /// A bytea: room for its length word, then the batch.
+    /// As start_batch() lays it out.
     StringInfoData bytes;
 };
 
@@ -53,11 +53,11 @@ pg::Vector<CommitListener> commit_listeners;
 void (*ordered_commit_listener)() = nullptr;
 void (*change_listener)(Oid source) = nullptr;
 
-void write_now(Oid source, Oid segment, uint64 flush, int changes, const bytea *bytes) {
+void write_now(Oid source, Oid segment, uint64 flush, int changes, const bytea *bytes, bool has_lead = false) {
     XLogRecPtr stamp = transaction.changes_ordered_source ? GetXLogInsertRecPtr() : InvalidXLogRecPtr;
     write_batch(
         source, segment,
-        {U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, GetCurrentTimestamp(), stamp, bytes});
+        {U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, GetCurrentTimestamp(), stamp, bytes, has_lead});
 }
 
 /// The chunk among the first `count` that `size` more bytes of this source can join without changing their order.
@@ -78,7 +78,7 @@ Chunk *add_chunk(const Layout &layout, int level) {
     return pg::in_context(transaction.context, [&] {
         if (layout.is_ordered)
             transaction.ordered.intern({layout.source, layout.segment});
-        StringInfoData bytes = start_batch(layout);
+        StringInfoData bytes = start_batch(layout, batch_lead);
         return &transaction.chunks.push_back(
             {layout.source, layout.segment, layout.serial, level, 0, 0, bytes.len, bytes});
     });
@@ -198,19 +198,27 @@ void mark(Oid relation, Mark mark) {
     }
 }
 
-void enqueue_in_same_run(const Layout &layout, std::string_view change) {
+void mark_interruption(const Source &source) {
+    flush();
+    note_change(source.relation, true);
+    transaction.last_flush = start_of_next_run(transaction.last_flush);
+    write_now(source.relation, source.active_segment, ++transaction.last_flush, interruption, nullptr);
+}
+
+void enqueue_in_same_run(const Layout &layout, const EncodedChange &change) {
     int level = GetCurrentTransactionNestLevel();
     Chunk *chunk = open_chunk(transaction.chunks.size(), layout.source, layout.serial, level, change.size());
     if (chunk == nullptr)
         chunk = add_chunk(layout, level);
-    appendBinaryStringInfoNT(&chunk->bytes, change.data(), static_cast<int>(change.size()));
+    int before = chunk->bytes.len;
+    change.append_to(&chunk->bytes);
     chunk->changes++;
-    transaction.unwritten_bytes += change.size();
+    transaction.unwritten_bytes += chunk->bytes.len - before;
     if (transaction.write_through)
         flush();
 }
 
-void enqueue(const Layout &layout, std::string_view change) {
+void enqueue(const Layout &layout, const EncodedChange &change) {
     enqueue_in_same_run(layout, change);
     if (transaction.unwritten_bytes > max_run_bytes)
         flush();
@@ -229,7 +237,8 @@ void flush() {
     for (Chunk &chunk : transaction.chunks) {
         if (chunk.written_level != 0 || chunk.changes == 0)
             continue;
-        write_now(chunk.source, chunk.segment, ++transaction.last_flush, chunk.changes, seal_batch(chunk.bytes));
+        const bytea *sealed = seal_batch(chunk.bytes);
+        write_now(chunk.source, chunk.segment, ++transaction.last_flush, chunk.changes, sealed, is_in_place(sealed, chunk.bytes));
         chunk.written_level = GetCurrentTransactionNestLevel();
     }
     MemoryContextSwitchTo(outer);

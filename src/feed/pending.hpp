@@ -4,6 +4,7 @@
 #include "core/frontier.hpp"
 #include "feed/buffer.hpp"
 #include "feed/layout.hpp"
+#include "feed/encode.hpp"
 
 namespace trickle::feed {
 
@@ -15,10 +16,13 @@ void note_change(Oid source, bool is_ordered);
 /// Does nothing unless the source is ordered.
 void mark(Oid source, Mark mark);
 
+/// Tells those who have yet to read the source's buffer that changes are missing from it here.
+void mark_interruption(const Source &source);
+
 /// Queues one encoded change.
-void enqueue(const Layout &layout, std::string_view change);
+void enqueue(const Layout &layout, const EncodedChange &change);
 /// The same, however full the run is.
-void enqueue_in_same_run(const Layout &layout, std::string_view change);
+void enqueue_in_same_run(const Layout &layout, const EncodedChange &change);
 
 /// Writes what is queued.
 void flush();

@@ -6,6 +6,7 @@
 
 #pragma GCC visibility push(default)
 extern "C" {
+#include "storage/buffile.h"
 #include "replication/logical.h"
 #include "replication/origin.h"
 }
@@ -34,6 +35,8 @@ struct OpenBatch {
 struct Spooled {
     Target target;
     Batch batch;
+    /// If not zero, the size of the batch, which is next in the file of large ones.
+    Size large_size;
 };
 
 struct Spool {
@@ -42,6 +45,8 @@ struct Spool {
     /// Each row is a Spooled and a bytea. It spills past work_mem.
     Tuplestorestate *rows = nullptr;
     TupleDesc row_type = nullptr;
+    /// A row would be a second copy of these in memory. Null while there is none.
+    BufFile *large_batches = nullptr;
 
     MemoryContext transaction_context = nullptr;
     MemoryContext change_context = nullptr;
@@ -54,9 +59,19 @@ struct Spool {
 } spool;
 
 void add_to_spool(Target target, uint64 flush, int changes, const bytea *sealed) {
-    Spooled head{target, {spool.xid, flush, changes, spool.committed_at, spool.commit_end, nullptr}};
+    Size large_size = sealed && VARSIZE(sealed) > max_run_bytes ? VARSIZE(sealed) : 0;
+    if (large_size > 0) {
+        if (spool.large_batches == nullptr) {
+            // The file outlasts the transaction that is being decoded.
+            ResourceOwner owner = std::exchange(CurrentResourceOwner, nullptr);
+            spool.large_batches = pg::in_context(TopMemoryContext, [] { return BufFileCreateTemp(true); });
+            CurrentResourceOwner = owner;
+        }
+        BufFileWrite(spool.large_batches, const_cast<bytea *>(sealed), large_size);
+    }
+    Spooled head{target, {spool.xid, flush, changes, spool.committed_at, spool.commit_end, nullptr}, large_size};
     Datum values[] = {pg::varlena_datum({reinterpret_cast<const char *>(&head), sizeof head}), PointerGetDatum(sealed)};
-    bool nulls[] = {false, sealed == nullptr};
+    bool nulls[] = {false, sealed == nullptr || large_size > 0};
     tuplestore_putvalues(spool.rows, spool.row_type, values, nulls);
 }
 
@@ -64,12 +79,14 @@ void close_batch(const OpenBatch &open) {
     const bytea *sealed = seal_batch(open.bytes);
     add_to_spool(open.target, ++spool.last_flush, open.changes, sealed);
     spool.sightings.spooled_bytes += open.bytes.len;
-    if (sealed != reinterpret_cast<const bytea *>(open.bytes.data))
+    if (!is_in_place(sealed, open.bytes))
         pfree(const_cast<bytea *>(sealed));
     pfree(open.bytes.data);
 }
 
-void add_change(const Layout &layout, std::string_view change) {
+void add_change(const Layout &layout, const EncodedChange &change) {
+    if (change.is_void())
+        return;
     Target target{layout.source, layout.buffer};
     OpenBatch *open = std::ranges::find(spool.open, target, &OpenBatch::target);
     bool is_new = open == spool.open.end();
@@ -81,7 +98,7 @@ void add_change(const Layout &layout, std::string_view change) {
             open = is_new ? &spool.open.push_back(fresh) : &(*open = fresh);
         });
     }
-    appendBinaryStringInfoNT(&open->bytes, change.data(), static_cast<int>(change.size()));
+    change.append_to(&open->bytes);
     open->changes++;
     spool.run_bytes += change.size();
 }
@@ -142,6 +159,8 @@ void decode_row_change(const Layout &layout, Relation table, core::Operation ope
     bool has_whole_old_row = old_tuple && table->rd_rel->relreplident == REPLICA_IDENTITY_FULL;
     Bitmapset *identity = old_row.values && !has_whole_old_row ? RelationGetIdentityKeyBitmap(table) : nullptr;
     for (const core::Column &column : layout.columns) {
+        if (column.number < 0 || column.length == 0)
+            continue;
         int index = column.number - 1;
         bool is_identity = bms_is_member(column.number - FirstLowInvalidHeapAttributeNumber, identity);
         // An update logs the old identity only if it changes it.
@@ -157,7 +176,7 @@ void decode_row_change(const Layout &layout, Relation table, core::Operation ope
         else if (new_row.lacks(column))
             new_row.add_gap(index, core::Gap::UnchangedToast);
     }
-    encode_change(layout, columns, operation, old_row.view(), new_row.view(), add_change);
+    add_change(layout, {layout, columns, operation, old_row.view(), new_row.view()});
 }
 
 template <class Work>
@@ -203,7 +222,7 @@ void on_truncate(LogicalDecodingContext *, ReorderBufferTXN *, int count, Relati
     with_change_memory([&] {
         for (Relation table : std::span(tables, count))
             if (const Layout *layout = decoded_layout(table))
-                encode_change(*layout, RelationGetDescr(table), core::Operation::Truncate, {}, {}, add_change);
+                add_change(*layout, {*layout, RelationGetDescr(table), core::Operation::Truncate, {}, {}});
     });
 }
 
@@ -250,6 +269,8 @@ void store_spool() {
     pg::Vector<Target> targets;
     pg::Vector<Oid> segments;
     TupleTableSlot *row = MakeSingleTupleTableSlot(spool.row_type, &TTSOpsMinimalTuple);
+    if (spool.large_batches)
+        BufFileSeek(spool.large_batches, 0, 0, SEEK_SET);
     while (tuplestore_gettupleslot(spool.rows, true, false, row)) {
         slot_getallattrs(row);
         Spooled head;
@@ -262,11 +283,22 @@ void store_spool() {
             segments.push_back(source ? source->active_segment : InvalidOid);
             note_change(head.target.source, source && source->is_ordered);
         }
-        if (OidIsValid(segments[known]))
-            with_change_memory([&] { write_batch(head.target.source, segments[known], head.batch); });
+        with_change_memory([&] {
+            if (head.large_size > 0) {
+                char *bytes = static_cast<char *>(palloc(batch_lead + head.large_size)) + batch_lead;
+                if (BufFileRead(spool.large_batches, bytes, head.large_size) != head.large_size)
+                    elog(ERROR, "the file of decoded changes ends early");
+                head.batch.bytes = reinterpret_cast<bytea *>(bytes);
+                head.batch.has_lead = true;
+            }
+            if (OidIsValid(segments[known]))
+                write_batch(head.target.source, segments[known], head.batch);
+        });
     }
     ExecDropSingleTupleTableSlot(row);
     tuplestore_clear(spool.rows);
+    if (BufFile *file = std::exchange(spool.large_batches, nullptr))
+        BufFileClose(file);
 }
 
 } // namespace trickle::feed

@@ -17,6 +17,7 @@ bool count_batches(const Source &source, const core::Frontier &from, const core:
     core::Xid last_xid = 0;
     return each_batch(source, from, to, [&](const SegmentScan &scan) {
         backlog.has_two_phase_commit |= scan.flush() == prepared_flush;
+        backlog.is_interrupted |= scan.changes() == interruption;
         if (scan.is_empty())
             return true;
         backlog.transactions += std::exchange(last_xid, scan.xid()) != scan.xid();
@@ -134,7 +135,7 @@ bool is_buffer_locked(Oid source) {
 bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to) {
     std::optional<Source> captured = drained_source(source, to);
     Backlog backlog;
-    return !captured || !count_batches(*captured, from, to, 1, backlog) || backlog.batches > 0 ||
+    return !captured || !count_batches(*captured, from, to, 1, backlog) || backlog.batches > 0 || backlog.is_interrupted ||
            !reaches(source, from);
 }
 
@@ -144,6 +145,8 @@ Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to)
         raise_history_lost(source, "Its capture, or the replication slot that it was captured from, is gone.");
     source_ = *captured;
     require_whole(count_batches(source_, from, to, INT64_MAX, backlog_));
+    if (backlog_.is_interrupted)
+        raise_history_lost(source, "Its capture was interrupted.");
 }
 
 /// After each scan, because a consumer can be cut off in the middle of one.
@@ -185,7 +188,7 @@ TRICKLE_SQL_FUNCTION(trickle_backlog) {
         return pg::result_row(fcinfo, {BoolGetDatum(true), std::nullopt, std::nullopt, std::nullopt, std::nullopt});
     std::optional<feed::Backlog> backlog =
         from ? feed::measure_backlog(source, *from, feed::committed_frontier(GetActiveSnapshot())) : std::nullopt;
-    if (!backlog)
+    if (!backlog || (backlog->is_interrupted && OidIsValid(consumer)))
         PG_RETURN_NULL();
     return pg::result_row(fcinfo, {BoolGetDatum(false), Int64GetDatum(backlog->transactions),
                                    Int64GetDatum(backlog->changes), Int64GetDatum(backlog->bytes), backlog->oldest});

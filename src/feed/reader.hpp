@@ -13,6 +13,8 @@ struct Backlog {
     int64 bytes = 0;
     std::optional<TimestampTz> oldest;
     bool has_two_phase_commit = false;
+    /// Changes are missing among them.
+    bool is_interrupted = false;
 
     int64 stored_bytes() const { return bytes + batches * batch_overhead; }
 };

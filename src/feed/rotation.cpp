@@ -15,16 +15,6 @@ int64 full_size() {
     return std::min(int64{64} * 1024 * 1024, int64{max_retention} * 1024 / 2);
 }
 
-bool is_spent(Oid segment, const core::Frontier &cleaned) {
-    // One that was damaged must keep showing it.
-    std::optional<SegmentScan> scan = SegmentScan::begin(segment, cleaned, {.xmax = UINT64_MAX});
-    if (!scan)
-        return false;
-    bool is_needed = scan->next();
-    scan->end();
-    return !is_needed;
-}
-
 } // namespace
 
 bool rotate(Oid relation, Rotation when) {
@@ -57,7 +47,7 @@ bool empty_spent_segments(Oid relation) {
         return true;
     bool is_done = true;
     for (Oid segment : source->segments) {
-        if (segment == source->active_segment || pg::table_size(segment) <= BLCKSZ || !is_spent(segment, *cleaned))
+        if (segment == source->active_segment || pg::table_size(segment) <= BLCKSZ || !is_segment_spent(segment, *cleaned))
             continue;
         // With the lock, nobody has a batch in it that is still to commit. The other keeps it from becoming active.
         if (!pg::try_lock(pg::Lock::Feed, relation, ShareLock) ||
@@ -66,7 +56,7 @@ bool empty_spent_segments(Oid relation) {
             continue;
         }
         std::optional<Source> now = find_source(relation);
-        if (now && now->active_segment != segment && is_spent(segment, *cleaned)) {
+        if (now && now->active_segment != segment && is_segment_spent(segment, *cleaned)) {
             pg::wait_point("segment_spent");
             empty_segment(segment);
         }

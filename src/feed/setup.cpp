@@ -8,19 +8,21 @@
 #include "feed/slot.hpp"
 #include "pg/ddl.hpp"
 #include "pg/locks.hpp"
+#include "feed/pending.hpp"
 
 namespace trickle::feed {
 
 namespace {
 
-void dismantle(const Source &source) {
+void dismantle(const Source &source, const pg::Vector<Oid> &kept = {}) {
     if (pg::exists(source.relation) && source.method == Method::Trigger)
         drop_capture_triggers(source.relation);
     // With changes still to store, the decoder would wait for the lock on the buffer, and we perhaps for the decoder.
     if (source.is_read)
         drain(source, latest_frontier());
     for (Oid segment : source.segments)
-        pg::drop_relation(segment);
+        if (!kept.contains(segment))
+            pg::drop_relation(segment);
     remove_remains(source.relation);
 }
 
@@ -87,18 +89,31 @@ Source working_source(Oid relation, Method method) {
 }
 
 void rebuild_capture(Source &source) {
-    dismantle(source);
-    source.wants_wal = source.wants_wal && pg::is_permanent(source.relation);
+    bool wants_wal = source.wants_wal && pg::is_permanent(source.relation);
+    bool is_logged = should_be_logged(source);
+    // Others can compute again what they have yet to read, but a stream's groups cannot.
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source.relation);
+    bool keeps_history = source.is_ordered && cleaned && source.is_logged == is_logged && is_buffer_intact(source);
+    pg::Vector<Oid> kept;
+    for (Oid segment : keeps_history ? source.segments : pg::Vector<Oid>())
+        if (!is_segment_spent(segment, *cleaned))
+            kept.push_back(segment);
+    dismantle(source, kept);
+    source.wants_wal = wants_wal;
     if (source.wants_wal)
         ask_for_decoder();
-    source.is_logged = should_be_logged(source);
+    source.is_logged = is_logged;
     source.active_segment = create_segment(source);
     source.segments = {source.active_segment};
+    source.segments.append(kept);
     if (source.method != Method::Refresh) {
         source.method = Method::Trigger;
         source.proof = add_capture_triggers(source);
     }
-    start_retention(source.relation, latest_frontier());
+    if (!keeps_history)
+        return start_retention(source.relation, latest_frontier());
+    store_widened_at(source.relation, latest_frontier());
+    mark_interruption(source);
 }
 
 void remove_capture(const Source &source) {

@@ -43,7 +43,9 @@ void relieve_slot(int server_cap) {
         auto is_unused = [] {
             return pg::try_lock(pg::Lock::Slot, InvalidOid, ExclusiveLock) && decoded_sources().empty();
         };
-        is_given_up = is_unused() || held_wal() > grace_factor * slot_cap(server_cap);
+        auto has_stream = [](Oid source) { return find_source(source).value_or(Source{}).is_ordered; };
+        is_given_up = is_unused() || (held_wal() > grace_factor * slot_cap(server_cap) &&
+                                      std::ranges::none_of(decoded_sources(), has_stream));
         if (!is_given_up)
             return;
         // The next decoder finds no record, and so drops the slot.

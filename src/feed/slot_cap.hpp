@@ -2,7 +2,7 @@
 //
 // Past the cap, sources go over to triggers, which loses nothing, and the slot is given up. They come back once that
 // transaction has ended. If it is a writer of a source itself, that cannot be done, and in the end the slot is given
-// up all the same.
+// up all the same. But not if a stream would lose changes by that, since those cannot be computed again.
 #pragma once
 
 #include "pg/server.hpp"

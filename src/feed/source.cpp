@@ -14,9 +14,28 @@ constexpr pg::Catalog subscriptions("subscription");
 constexpr pg::Catalog subscriptions_by_source("subscription", "subscription_by_source");
 constexpr int cleaned_through_column = 1, widened_at_column = 2;
 
+/// Both sets are stored in one array, in which the number of an omitted column is negative.
+Datum column_numbers(const Bitmapset *wanted, const Bitmapset *omitted) {
+    pg::Vector<Datum> numbers;
+    for (int column : pg::members(wanted))
+        numbers.push_back(Int16GetDatum(column));
+    for (int column : pg::members(omitted))
+        numbers.push_back(Int16GetDatum(-column));
+    return PointerGetDatum(construct_array(numbers.begin(), numbers.size(), INT2OID, sizeof(int16), true, TYPALIGN_SHORT));
+}
+
+Bitmapset *columns_with_sign(Datum stored, int sign) {
+    ArrayType *array = DatumGetArrayTypeP(stored);
+    Bitmapset *columns = nullptr;
+    for (int16 number : std::span(reinterpret_cast<int16 *>(ARR_DATA_PTR(array)), ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array))))
+        if (number * sign > 0)
+            columns = bms_add_member(columns, number * sign);
+    return columns;
+}
+
 Subscription subscription_from(const pg::Row &row) {
-    return {row.oid(0), row.oid(1), pg::int2_array_members(row[2]),
-            row.is_null(3) ? std::nullopt : std::optional(frontier_from(row[3]))};
+    return {row.oid(0), row.oid(1), columns_with_sign(row[2], 1),
+            row.is_null(3) ? std::nullopt : std::optional(frontier_from(row[3])), columns_with_sign(row[2], -1)};
 }
 
 pg::Vector<Subscription> read_subscriptions(const pg::Catalog &catalog, Oid key) {
@@ -50,9 +69,10 @@ Source source_from(const pg::Row &row) {
             .active_segment = row.oid(5),
             .is_logged = DatumGetBool(row[6]),
             .is_read = DatumGetBool(row[7]),
-            .columns = pg::int2_array_members(row[8]),
+            .columns = columns_with_sign(row[8], 1),
             .layout_version = row.int8(9),
-            .is_ordered = DatumGetBool(row[10])};
+            .is_ordered = DatumGetBool(row[10]),
+.omitted = columns_with_sign(row[8], -1)};
 }
 
 } // namespace
@@ -76,7 +96,7 @@ void store_source(const Source &source) {
                 {source.relation, CStringGetTextDatum(method_names[static_cast<int>(source.method)]),
                  BoolGetDatum(source.wants_wal), UInt64GetDatum(source.proof), pg::oid_array(source.segments.span()),
                  source.active_segment, BoolGetDatum(source.is_logged), BoolGetDatum(source.is_read),
-                 pg::int2_array(source.columns), Int64GetDatum(source.layout_version),
+                 column_numbers(source.columns, source.omitted), Int64GetDatum(source.layout_version),
                  BoolGetDatum(source.is_ordered)});
 }
 
@@ -104,7 +124,7 @@ std::optional<Subscription> find_subscription(Consumer consumer, Oid source) {
 void store_subscription(const Subscription &subscription) {
     subscriptions.put(
         {subscription.consumer, subscription.source},
-        {subscription.consumer, subscription.source, pg::int2_array(subscription.columns),
+        {subscription.consumer, subscription.source, column_numbers(subscription.columns, subscription.omitted),
          subscription.ordered_since ? pg::NullableValue(frontier_datum(*subscription.ordered_since)) : std::nullopt});
 }
 
@@ -168,6 +188,21 @@ core::Frontier committed_frontier(Snapshot snapshot) {
     // But it lists twice one that is in the middle of PREPARE, whose changes would then be read twice.
     running.sort_distinct();
     return {.xmax = xmax, .running = running.span()};
+}
+
+void push_snapshot_of(const core::Frontier &frontier, Snapshot earlier) {
+    pg::Vector<TransactionId> running;
+    for (core::Xid xid : frontier.running)
+        running.push_back(static_cast<TransactionId>(xid));
+    SnapshotData snapshot = *earlier;
+    snapshot.xmax = static_cast<TransactionId>(frontier.xmax);
+    snapshot.xip = running.begin();
+    snapshot.xcnt = running.size();
+    // A frontier has no subtransactions, so the server is to look up their parents.
+    snapshot.subxcnt = 0;
+    snapshot.suboverflowed = true;
+    snapshot.curcid = FirstCommandId;
+    PushCopiedSnapshot(&snapshot);
 }
 
 } // namespace trickle::feed

@@ -25,6 +25,8 @@ struct Source {
     Bitmapset *columns = nullptr;
     int64 layout_version = 0;
     bool is_ordered = false;
+    /// What no subscriber that wants the order has a use for. It is captured all the same if it is in `columns`.
+    Bitmapset *omitted = nullptr;
 };
 
 struct Subscription {
@@ -33,6 +35,8 @@ struct Subscription {
     Bitmapset *columns;
     /// Only for a consumer that wants the order of changes. It reads none that this covers.
     std::optional<core::Frontier> ordered_since = {};
+    /// Such a consumer gets all the columns but these.
+    Bitmapset *omitted = nullptr;
 };
 
 std::optional<Source> find_source(Oid relation, Snapshot snapshot = nullptr);
@@ -68,6 +72,8 @@ core::Frontier frontier_from(Datum stored);
 
 /// What the snapshot sees of other transactions, and none of this one.
 core::Frontier committed_frontier(Snapshot snapshot);
+/// The reverse: pushes a snapshot that shows those transactions. `earlier` is a registered one that sees no others.
+void push_snapshot_of(const core::Frontier &frontier, Snapshot earlier);
 inline core::Frontier latest_frontier() {
     return committed_frontier(GetLatestSnapshot());
 }

@@ -16,7 +16,7 @@ namespace {
 
 bool satisfies(const std::optional<Source> &source, const Interest &interest) {
     return source && source->is_read && bms_is_subset(interest.columns, source->columns) &&
-           (source->is_ordered || !interest.is_ordered) && source->is_logged == should_be_logged(*source) &&
+           (!interest.is_ordered || (source->is_ordered && bms_is_empty(source->omitted))) && source->is_logged == should_be_logged(*source) &&
            is_working(*source);
 }
 
@@ -32,6 +32,7 @@ void ensure_capture(const Interest &interest) {
         start_retention(source.relation, latest_frontier());
     if (interest.is_ordered && !std::exchange(source.is_ordered, true) && source.method == Method::Trigger)
         source.proof = add_capture_triggers(source);
+    source.omitted = interest.is_ordered ? nullptr : source.omitted;
     source.columns = bms_union(source.columns, interest.columns);
     source.layout_version++;
     store_widened_at(source.relation, latest_frontier());
@@ -41,6 +42,14 @@ void ensure_capture(const Interest &interest) {
 
 bool is_ordered(const Subscription &subscription) {
     return subscription.ordered_since.has_value();
+}
+
+Bitmapset *omitted_by_all(std::span<const Subscription> subscriptions) {
+    std::optional<Bitmapset *> omitted;
+    for (const Subscription &each : subscriptions)
+        if (is_ordered(each))
+            omitted = omitted ? bms_intersect(*omitted, each.omitted) : each.omitted;
+    return omitted.value_or(nullptr);
 }
 
 /// Stops capturing what nobody wants any more.
@@ -54,7 +63,9 @@ void release(Oid relation) {
         wanted = bms_add_members(wanted, other.columns);
     // Open writers may go on capturing too much, which is harmless, so narrowing needs no lock on them.
     bool stays_ordered = std::ranges::any_of(others, is_ordered);
-    if (others.empty() || !bms_equal(wanted, source->columns) || source->is_ordered != stays_ordered) {
+    Bitmapset *omitted = omitted_by_all(others.span());
+    if (others.empty() || !bms_equal(wanted, source->columns) || source->is_ordered != stays_ordered || !bms_equal(omitted, source->omitted)) {
+        source->omitted = omitted;
         source->is_ordered = stays_ordered;
         source->is_read = !others.empty();
         source->wants_wal &= source->is_read;
@@ -97,16 +108,41 @@ void subscribe(Consumer consumer, std::span<const Interest> interests) {
         ensure_capture(interest);
     std::optional<core::Frontier> now;
     for (const Interest &interest : interests) {
+        std::optional<core::Frontier> since;
         if (interest.is_ordered) {
             require_captured(interest.source);
             now = now ? now : present_frontier();
+            // One whose capture is only being mended keeps what it has yet to read.
+            since = find_subscription(consumer, interest.source).value_or(Subscription{}).ordered_since;
+            since = since ? since : now;
         }
-        store_subscription(
-            {consumer, interest.source, bms_copy(interest.columns), interest.is_ordered ? now : std::nullopt});
+        store_subscription({consumer, interest.source, bms_copy(interest.columns), since});
     }
     if (!find_cursor(consumer))
         store_cursor(consumer, latest_frontier());
     pg::wait_point("subscribed");
+}
+
+void omit_columns(Subscription subscription, Bitmapset *omitted) {
+    Oid relation = subscription.source;
+    bool widens = !bms_is_subset(subscription.omitted, omitted);
+    if (widens) {
+        pg::lock(pg::Lock::Feed, relation, ShareLock);
+        lock_out_writers(relation, find_source(relation).value_or(Source{}).method);
+        // Another may have widened it meanwhile.
+        omitted = bms_intersect(omitted, find_subscription(subscription.consumer, relation).value_or(subscription).omitted);
+    } else if (bms_equal(subscription.omitted, omitted) || !ConditionalLockRelationOid(relation, AccessShareLock) ||
+               !pg::try_lock(pg::Lock::Feed, relation, ExclusiveLock)) {
+        return;
+    }
+    std::optional<Source> source = find_source(relation);
+    if (!source || !find_subscription(subscription.consumer, relation))
+        return;
+    subscription.omitted = omitted;
+    store_subscription(subscription);
+    source->omitted = widens ? bms_intersect(source->omitted, omitted) : omitted_by_all(subscriptions_to(relation).span());
+    source->layout_version++;
+    store_source(*source);
 }
 
 void end_subscriptions(Consumer consumer, std::span<const Oid> except) {

@@ -23,6 +23,11 @@ Method method_for_new(std::span<const Oid> family);
 /// cursor starts now. Writers of a source are locked out only if its capture is new, wider or broken.
 void subscribe(Consumer consumer, std::span<const Interest> interests);
 
+/// For a consumer that wants the order of changes: from now on it can do without these columns, and needs all others.
+/// If it needs more than before, the source's writers are locked out. Needing less waits for nothing, and may be put
+/// off for that.
+void omit_columns(Subscription subscription, Bitmapset *omitted);
+
 /// Ends its subscriptions but to these, which are sorted. It locks no source: the capture of one that has no more is
 /// left idle, for the janitor to remove.
 void end_subscriptions(Consumer consumer, std::span<const Oid> except);

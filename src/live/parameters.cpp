@@ -1,7 +1,7 @@
 #include "live/parameters.hpp"
 
 #include "pg/nodes.hpp"
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
 
 namespace trickle::live {
 
@@ -34,7 +34,7 @@ const char *input_for(JsonbValue *value, Oid declared) {
     if (value->type == jbvString && !is_json)
         return pnstrdup(value->val.string.val, value->val.string.len);
     if (!type_is_array(type) || value->type != jbvBinary || !JsonContainerIsArray(value->val.binary.data))
-        return relay::json_text(value);
+        return pg::json_text(value);
     pg::Vector<const char *> elements;
     for (uint32 i = 0; i < JsonContainerSize(value->val.binary.data); i++)
         elements.push_back(input_for(getIthJsonbValueFromContainer(value->val.binary.data, i), get_element_type(type)));
@@ -63,7 +63,7 @@ Parameters read_parameters(const Definition &definition, Datum array) {
 
     Parameters parameters;
     Size size = 0;
-    relay::run_with_output_settings(GetUserId(), [&] {
+    pg::run_with_output_settings(GetUserId(), [&] {
         for (const Const *value : values) {
             Oid output;
             bool is_varlena;
@@ -80,7 +80,7 @@ Query *with_parameters(const Definition &definition, const Parameters &parameter
     if (parameters.size() != definition.parameter_types.size())
         refuse_parameters(definition);
     pg::Vector<const Const *> values;
-    relay::run_with_output_settings(GetUserId(), [&] {
+    pg::run_with_output_settings(GetUserId(), [&] {
         for (const char *text : parameters)
             values.push_back(parse_constant(text, definition.parameter_types[values.size()]));
     });

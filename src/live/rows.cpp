@@ -5,7 +5,7 @@
 #include "live/rules.hpp"
 #include "pg/fence.hpp"
 #include "plan/settings.hpp"
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
 
 namespace trickle::live {
 
@@ -30,7 +30,7 @@ class RowWriter {
     RowWriter(const Definition &definition, const Query *query) {
         for (const TargetEntry *entry : pg::each<TargetEntry>(query->targetList)) {
             Oid type = exprType(pg::node(entry->expr));
-            columns_.push_back({entry->resname, relay::JsonType::of(type), get_typlen(type), get_typbyval(type)});
+            columns_.push_back({entry->resname, pg::JsonType::of(type), get_typlen(type), get_typbyval(type)});
         }
         for (const TargetEntry *column : columns_of(definition.query))
             shown_.push_back(column->resno - 1);
@@ -60,7 +60,7 @@ class RowWriter {
   private:
     struct Column {
         const char *name;
-        relay::JsonType *type;
+        pg::JsonType *type;
         int16 length;
         bool is_by_value;
     };
@@ -69,7 +69,7 @@ class RowWriter {
         resetStringInfo(out_);
         for (int i : members) {
             appendStringInfoChar(out_, out_->len == 0 ? '{' : ',');
-            relay::append_json_string(out_, columns_[i].name);
+            pg::append_json_string(out_, columns_[i].name);
             appendStringInfoChar(out_, ':');
             values[i].isnull ? pg::append(out_, "null") : columns_[i].type->append_json(out_, values[i].value);
         }
@@ -116,7 +116,7 @@ Rows fetch_rows(const Definition &definition, const Scope &scope, const Query *q
 
     Rows rows;
     size = 0;
-    relay::run_with_output_settings(scope.role, [&] {
+    pg::run_with_output_settings(scope.role, [&] {
         for (const NullableDatum *values : fetched)
             require_within(size += std::ssize(rows.push_back(writer.write(values)).data), quota, definition);
     });

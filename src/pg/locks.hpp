@@ -45,6 +45,8 @@ enum class Lock : uint16 {
     Cut = 0x7412,
     /// The same: asks it to have every column captured.
     Widen = 0x7413,
+    /// On no relation: being the janitor that waits to look again.
+    Janitor = 0x7414,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

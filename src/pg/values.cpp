@@ -2,6 +2,11 @@
 
 #include "pg/nodes.hpp"
 
+extern "C" {
+#include "common/pg_lzcompress.h"
+#include "access/toast_compression.h"
+}
+
 namespace trickle::pg {
 
 namespace {
@@ -35,6 +40,31 @@ int64 file_size(Oid oid, Oid *toast = nullptr) {
 }
 
 } // namespace
+
+void copy_payload(Datum value, char *out) {
+    constexpr int32 slice_size = 1024 * 1024;
+    auto *stored = reinterpret_cast<varlena *>(DatumGetPointer(value));
+    auto size = static_cast<int32>(toast_raw_datum_size(value) - VARHDRSZ);
+    if (VARATT_IS_EXTERNAL_ONDISK(stored) && toast_get_compression_id(stored) == TOAST_INVALID_COMPRESSION_ID) {
+        for (int32 offset = 0; offset < size; offset += slice_size) {
+            varlena *slice = detoast_attr_slice(stored, offset, slice_size);
+            memcpy(out + offset, VARDATA(slice), VARSIZE(slice) - VARHDRSZ);
+            pfree(slice);
+        }
+        return;
+    }
+    varlena *fetched = VARATT_IS_EXTERNAL(stored) ? detoast_external_attr(stored) : stored;
+    constexpr int32 header_size = VARHDRSZ_COMPRESSED;
+    if (toast_get_compression_id(fetched) != TOAST_PGLZ_COMPRESSION_ID ||
+        pglz_decompress(reinterpret_cast<char *>(fetched) + header_size, VARSIZE(fetched) - header_size, out, size, true) < 0) {
+        varlena *plain = detoast_attr(fetched);
+        memcpy(out, VARDATA_ANY(plain), size);
+        if (plain != fetched)
+            pfree(plain);
+    }
+    if (fetched != stored)
+        pfree(fetched);
+}
 
 Datum int2_array(const Bitmapset *numbers) {
     Vector<Datum> items;

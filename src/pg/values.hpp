@@ -13,6 +13,9 @@ inline std::string_view payload(Datum value) {
     return {VARDATA_ANY(plain), VARSIZE_ANY_EXHDR(plain)};
 }
 
+/// Writes those bytes to `out`, with no second copy of a large value in memory.
+void copy_payload(Datum value, char *out);
+
 /// A variable-length value with this payload.
 inline Datum varlena_datum(std::string_view bytes) {
     return PointerGetDatum(cstring_to_text_with_len(bytes.data(), static_cast<int>(bytes.size())));

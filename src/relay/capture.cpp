@@ -5,6 +5,7 @@
 #include "relay/log.hpp"
 #include "table/definition.hpp"
 #include "table/home.hpp"
+#include "feed/pending.hpp"
 
 namespace trickle::relay {
 
@@ -66,23 +67,21 @@ void begin_history(const Stream &stream, const char *reason) {
     for (const Root &root : roots_of(stream))
         LockRelationOid(root.table, AccessShareLock);
     Shape shape = present_shape(stream);
-    feed::end_subscriptions(stream.view, shape.leaves().span());
     subscribe_to(stream.view, shape, [](Oid) { return true; });
-    core::Frontier start = feed::latest_frontier();
+    core::Frontier start = feed::present_frontier();
     feed::store_cursor(stream.view, start);
     feed::store_cursor(stream.window_follower, start);
 
     Progress progress = get_progress(stream.view);
-    remove_envelopes(stream.view, 0, progress.head);
-    // Every group is now behind what is kept.
-    progress.retained_after = progress.window_after = progress.restarted_at = ++progress.head;
+    // The gap. What precedes it stays for the groups that have yet to read that.
+    progress.retained_after += progress.retained_after == progress.head;
+    progress.window_after = progress.restarted_at = ++progress.head;
     progress.epoch = next_token(progress.epoch);
     progress.home = table::current_home();
     progress.restart_reason = reason;
     progress.error = nullptr;
     progress.is_denied = false;
     store_progress(progress);
-    remove_eras_before(stream.view, progress.head);
     store_era(stream.view, {progress.head, progress.head, shape});
 }
 

@@ -15,6 +15,8 @@ struct Cell {
     bool is_missing = false;
     /// Of an update's new row.
     bool is_unchanged = false;
+    /// The payload of the jsonb that it was when it was written, if its type is one that can be altered or dropped.
+    std::string_view look = {};
 };
 
 /// How a reader wants rows.

@@ -4,6 +4,7 @@
 #include "feed/slot.hpp"
 #include "pg/fence.hpp"
 #include "relay/control.hpp"
+#include "relay/log.hpp"
 
 extern "C" {
 #include "utils/uuid.h"
@@ -35,7 +36,10 @@ Checkpoint get_checkpoint(feed::Consumer group, Snapshot snapshot) {
             .start_frontier = row.is_null(14) ? std::nullopt : std::optional(feed::frontier_from(row[14])),
             .start_mapping = DatumGetUInt64(row[15]),
             .snapshot = row.int8(16),
-            .snapshot_epoch = row.int8(17)};
+            .snapshot_epoch = row.int8(17),
+.later_snapshot = row.int8(18),
+.later_snapshot_position = row.int8(19),
+.later_snapshot_epoch = row.int8(20)};
 }
 
 bool uses_slot(Oid stream) {
@@ -85,20 +89,27 @@ const char *Standing::mismatch(bool may_change_timeline) const {
     return nullptr;
 }
 
+int64 Standing::gap() const {
+    return gap_after(progress, std::max(position(), checkpoint.tolerated_through));
+}
+
 const char *Standing::loss() const {
-    if (position() < progress.restarted_at)
+    return is_cut_off() || gap() == position() + 1 ? loss_ahead() : nullptr;
+}
+
+const char *Standing::loss_ahead() const {
+    if (gap() != PG_INT64_MAX)
         return progress.restart_reason ? progress.restart_reason : "the stream has been started anew";
-    if (hold.is_cut_off || position() < progress.retained_after)
-        return "it fell further behind than trickle.max_retention allows";
-    return nullptr;
+    return is_cut_off() ? "it fell further behind than trickle.max_retention allows" : nullptr;
 }
 
 void Standing::require_sound() const {
     if (const char *reason = mismatch())
         ereport(ERROR, errcode(pg::checkpoint_mismatch), errmsg("%s cannot go on: %s", group.description(), reason),
-                errhint(mismatch(true) ? "Call trickle.reset_group() to start it again."
-                                       : "Call trickle.reset_group() with SNAPSHOT, or with CHECKPOINT if this server "
-                                         "has every commit that the consumer has seen."));
+                errhint(mismatch(true) || loss_ahead()
+                            ? "Call trickle.reset_group() with RESUME, which skips nothing that can still be read."
+                            : "Call trickle.reset_group() with CHECKPOINT if this server has every commit that the "
+                              "consumer has seen, and with RESUME if not."));
     if (const char *reason = loss())
         raise_loss(group, reason);
 }
@@ -122,13 +133,13 @@ void Standing::save_at(int64 position) {
                      Int64GetDatum(checkpoint.started_at),
                      checkpoint.start_frontier ? feed::frontier_datum(*checkpoint.start_frontier) : pg::NullableValue(),
                      UInt64GetDatum(checkpoint.start_mapping), Int64GetDatum(checkpoint.snapshot),
-                     Int64GetDatum(checkpoint.snapshot_epoch)});
+                     Int64GetDatum(checkpoint.snapshot_epoch), Int64GetDatum(checkpoint.later_snapshot), Int64GetDatum(checkpoint.later_snapshot_position), Int64GetDatum(checkpoint.later_snapshot_epoch)});
     checkpoint = get_checkpoint(group.id, nullptr);
 }
 
 void raise_loss(const Group &group, const char *reason) {
     ereport(ERROR, errcode(pg::reseed_required), errmsg("%s has to be reseeded: %s", group.description(), reason),
-            errhint("Call trickle.reset_group() to start it again."));
+            errhint("Call trickle.reset_group() with RESUME, which skips nothing that can still be read."));
     pg_unreachable();
 }
 

@@ -26,6 +26,9 @@ struct Checkpoint {
     uint64 start_mapping = 0;
     int64 snapshot = 0;
     int64 snapshot_epoch = 0;
+    int64 later_snapshot = 0;
+    int64 later_snapshot_position = 0;
+    int64 later_snapshot_epoch = 0;
 };
 
 /// All that there is to know of a group, as of one moment.
@@ -46,8 +49,14 @@ struct Standing {
 
     /// Why the checkpoint was not made for this database as it is; null if it was.
     const char *mismatch(bool may_change_timeline = false) const;
-    /// Why the stream no longer has all that follows the checkpoint; null if it has.
+    /// The first position that it cannot get past, since changes were lost there. PG_INT64_MAX if there is none.
+    int64 gap() const;
+    /// Whether what it has yet to read is no longer kept.
+    bool is_cut_off() const { return hold.is_cut_off || position() < progress.retained_after; }
+    /// Why the stream does not have what comes next for it; null if it has.
     const char *loss() const;
+    /// The same for all that is to come, though some can still be read.
+    const char *loss_ahead() const;
     /// Raises TK042 or TK041 for those.
     void require_sound() const;
 

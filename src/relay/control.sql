@@ -136,7 +136,7 @@ CREATE TABLE trickle_control.checkpoint (
     mapping_fingerprint bigint NOT NULL,
     stream_position bigint NOT NULL,
     generation bigint NOT NULL,
-    -- Up to here, neither a schema change nor a decoding failure stops the group.
+    -- Up to here, neither a schema change, a decoding failure nor a gap stops the group.
     tolerated_through bigint NOT NULL,
     -- Where the group started. It is not given what the frontier covers, nor told of the mapping that it had then.
     started_at bigint NOT NULL,
@@ -144,7 +144,11 @@ CREATE TABLE trickle_control.checkpoint (
     start_mapping bigint NOT NULL,
     -- The snapshot that it has yet to acknowledge, or 0.
     snapshot_id bigint NOT NULL,
-    snapshot_epoch bigint NOT NULL
+    snapshot_epoch bigint NOT NULL,
+    -- A snapshot that it gets after its backlog, or 0, with that snapshot's position.
+    later_snapshot_id bigint NOT NULL,
+    later_snapshot_position bigint NOT NULL,
+    later_snapshot_epoch bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_control.lease (

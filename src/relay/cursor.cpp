@@ -9,6 +9,8 @@
 #include "relay/lease.hpp"
 #include "relay/retention.hpp"
 #include "relay/snapshot.hpp"
+#include "relay/backlog.hpp"
+#include "relay/columns.hpp"
 
 namespace trickle::relay {
 
@@ -20,12 +22,29 @@ void hold_off_cleanup(Oid stream) {
         pg::lock(pg::Lock::Feed, subscription.source, ShareLock);
 }
 
-int64 earliest_position(const Progress &progress) {
+/// The first of these after which all is kept, or else the head.
+int64 earliest_position(const Progress &progress, std::initializer_list<int64> candidates) {
     hold_off_cleanup(progress.stream);
-    for (int64 position : {progress.retained_after, progress.window_after})
-        if (is_kept_after(progress.stream, frontier_after(progress.stream, position)))
+    for (int64 position : candidates)
+        if (position >= progress.retained_after && is_kept_after(progress.stream, frontier_after(progress.stream, position)))
             return position;
     return progress.head;
+}
+
+void require_mended(const Stream &stream, Standing &standing) {
+    standing.progress = get_progress(stream.view);
+    if (standing.progress.is_broken())
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("the capture of stream \"%s\" has yet to be mended", stream.name()),
+                errdetail("%s", standing.progress.error ? standing.progress.error
+                                                        : "The relay is waiting for the open writers of its tables."),
+                errhint("Try again in a moment."));
+}
+
+void count_reseed(Group &group, const char *reason) {
+    group.reseed_count++;
+    group.reseed_reason = reason;
+    store_group(group);
 }
 
 bool has_other_rows_ahead(const Standing &standing) {
@@ -44,6 +63,21 @@ void save_afresh_at(Standing &standing, int64 position) {
     standing.save_at(position);
 }
 
+/// Lets it past every gap, from its checkpoint or as near to that as is kept.
+void go_on_after_loss(const Stream &stream, Standing &standing) {
+    Checkpoint &checkpoint = standing.checkpoint;
+    const Progress &progress = standing.progress;
+    int64 own = standing.position();
+    int64 position = earliest_position(progress, {own, std::max(own, progress.retained_after), std::max(own, progress.window_after)});
+    if (std::optional<core::Frontier> frontier = frontier_after(stream.view, position))
+        feed::store_cursor(checkpoint.group, *frontier);
+    checkpoint.snapshot = checkpoint.later_snapshot = 0;
+    checkpoint.tolerated_through = progress.head;
+    save_afresh_at(standing, position);
+    if (standing.group.start == Start::Snapshot)
+        queue_snapshot(stream, standing);
+}
+
 void refuse_position(const Standing &standing, int64 position, const char *problem, int64 bound) {
     ereport(ERROR, errcode(pg::invalid_position),
             errmsg("cannot acknowledge position " INT64_FORMAT " for %s", position, standing.group.description()),
@@ -58,9 +92,10 @@ void resolve_selection(const Stream &stream, Standing &standing) {
     run_with_path(GetUserId(), standing.group.search_path,
                   [&] { standing.selection = Selection::parse(standing.group.options, shape); });
     standing.selection.store(standing.group.id);
+    have_capture_widened(stream);
 }
 
-bool reload_selection(const Stream &stream, Standing &standing) {
+bool reload_selection(const Stream &stream, Standing &standing, bool keeps_old) {
     Shape shape = present_shape(stream);
     Selection old = standing.selection;
     if (ErrorData *error = pg::attempt([&] { resolve_selection(stream, standing); })) {
@@ -68,6 +103,10 @@ bool reload_selection(const Stream &stream, Standing &standing) {
         ereport(WARNING, errcode(error->sqlerrcode),
                 errmsg("the options of %s are out of date: %s", standing.group.description(), error->message),
                 errdetail("It goes on with what they stood for."), errhint("Correct them with trickle.alter_group()."));
+    }
+    if (keeps_old) {
+        standing.selection.add(old);
+        standing.selection.store(standing.group.id);
     }
     return standing.selection.tables_fingerprint(shape) != old.tables_fingerprint(shape) ||
            standing.selection.mapping_fingerprint(shape) != old.mapping_fingerprint(shape);
@@ -86,15 +125,15 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
     }
 
     // The head before the snapshot, which then sees every transaction up to there.
-    standing.progress = get_progress(stream.view);
-    if (standing.progress.is_broken())
-        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-                errmsg("the capture of stream \"%s\" has yet to be mended", stream.name()),
-                errdetail("%s", standing.progress.error ? standing.progress.error
-                                                        : "The relay is waiting for the open writers of its tables."),
-                errhint("Try again in a moment."));
+    require_mended(stream, standing);
     pg::lock(pg::Lock::Follower, checkpoint.group, ExclusiveLock);
-    int64 position = start == Start::Earliest ? earliest_position(standing.progress) : standing.progress.head;
+    const Progress &progress = standing.progress;
+    if (start == Start::Resume && checkpoint.generation != 0 && checkpoint.position <= progress.head)
+        return go_on_after_loss(stream, standing);
+    // With no place in this stream, all that is kept is new to it.
+    if (start == Start::Resume)
+        start = standing.group.start == Start::Snapshot ? Start::Snapshot : Start::Earliest;
+    int64 position = start == Start::Earliest ? earliest_position(progress, {std::max(progress.retained_after, progress.restarted_at), progress.window_after}) : progress.head;
     checkpoint = {.group = checkpoint.group,
                   .generation = checkpoint.generation,
                   .tolerated_through = position,
@@ -117,11 +156,25 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
 
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason) {
     start_group(stream, standing, start);
-    if (start == Start::Checkpoint)
-        return;
-    standing.group.reseed_count++;
-    standing.group.reseed_reason = reason;
-    store_group(standing.group);
+    if (start != Start::Checkpoint)
+        count_reseed(standing.group, reason);
+}
+
+void queue_snapshot(const Stream &stream, Standing &standing) {
+    Checkpoint &checkpoint = standing.checkpoint;
+    ForceSyncCommit();
+    require_mended(stream, standing);
+    PlacedSnapshot snapshot = take_placed_snapshot(stream, standing.selection);
+    standing.progress = get_progress(stream.view);
+    bool replaces_first = checkpoint.snapshot != 0 && !has_changes_between(standing, checkpoint.position, snapshot.position);
+    // Its reader may be in the middle of a snapshot that goes.
+    if (replaces_first || (checkpoint.later_snapshot != 0 && get_hint(checkpoint.group).delivered >= checkpoint.later_snapshot_position))
+        end_lease(standing.group);
+    checkpoint.snapshot = replaces_first ? 0 : checkpoint.snapshot;
+    checkpoint.later_snapshot = snapshot.id;
+    checkpoint.later_snapshot_position = snapshot.position;
+    checkpoint.later_snapshot_epoch = next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
+    standing.save_at(checkpoint.position);
 }
 
 bool rewind_group(Standing &standing, int64 position) {
@@ -145,15 +198,15 @@ void resume_group(const Stream &stream, Standing &standing, bool looks_ahead) {
         stop = Judge(standing, false).first_stop_through(standing.progress.head);
     if (!stop)
         return;
-    bool is_reloaded = reload_selection(stream, standing);
-    if (standing.group.start == Start::Snapshot &&
-        (is_reloaded || stop->lacks_rows || has_other_rows_ahead(standing))) {
-        // The snapshot gets a position of which the consumer may have read a part.
-        if (standing.progress.head <= stop->position)
-            end_lease(standing.group);
-        return reseed_group(stream, standing, Start::Snapshot, "rows changed in a way that the stream cannot tell");
+    // Its backlog may have changes to what the names stood for.
+    bool is_reloaded = reload_selection(stream, standing, has_changes_between(standing, standing.position(), stop->position));
+    if (standing.group.start == Start::Snapshot && (is_reloaded || stop->lacks_rows || has_other_rows_ahead(standing))) {
+        queue_snapshot(stream, standing);
+        count_reseed(standing.group, "rows changed in a way that the stream cannot tell");
+        // A change after the snapshot has to stop it again.
+        standing.progress.head = standing.checkpoint.later_snapshot_position;
     }
-    standing.checkpoint.tolerated_through = standing.progress.head;
+    standing.checkpoint.tolerated_through = std::min(standing.progress.head, standing.gap() - 1);
     standing.save_at(standing.checkpoint.position);
 }
 
@@ -165,6 +218,8 @@ void acknowledge(Standing &standing, int64 position) {
         refuse_position(standing, position, "Its checkpoint is already at", checkpoint.position);
     if (position > standing.progress.head)
         refuse_position(standing, position, "The stream ends at", standing.progress.head);
+    if (position >= standing.gap())
+        refuse_position(standing, position, "Changes were lost at", standing.gap());
     std::optional<Stop> stop = Judge(standing, true).first_stop_through(position);
     if (!stop)
         stop = known_failure(standing);
@@ -173,6 +228,8 @@ void acknowledge(Standing &standing, int64 position) {
     checkpoint.tolerated_through =
         std::max(checkpoint.tolerated_through, stop && stop->position == position ? position - 1 : position);
     checkpoint.snapshot = 0;
+    if (position >= checkpoint.later_snapshot_position)
+        checkpoint.later_snapshot = 0;
     standing.save_at(position);
 }
 

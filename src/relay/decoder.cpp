@@ -25,16 +25,16 @@ constexpr const char *state_names[] = {nullptr,           "JSON_NULL",       "JS
 
 Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice)
     : table_(table), leaf_(leaf), choice_(choice), relation_(CStringGetTextDatum(table.name)),
-      no_states_(jsonb_datum(json_object({}))), states_(pg::make_array<State>(table.columns.size())),
+      no_states_(pg::jsonb_datum(pg::json_object({}))), states_(pg::make_array<State>(table.columns.size())),
       members_(pg::make_array<JsonbPair>(table.columns.size())),
       key_members_(pg::make_array<JsonbPair>(table.key.size())) {
     for (int i = 0; const Column &column : table.columns)
-        fields_.push_back({&column, leaf.columns[i++], json_string(column.name), CStringGetTextDatum(column.name),
+        fields_.push_back({&column, leaf.columns[i++], pg::json_string(column.name), CStringGetTextDatum(column.name),
                            column.is_published && choice.wants(table, column), table.key.contains(column.number), -1,
                            nullptr});
     for (const Field &field : fields_)
         sorted_.push_back(&field);
-    std::ranges::sort(sorted_, precedes_in_jsonb, [](const Field *field) { return field->column->name; });
+    std::ranges::sort(sorted_, pg::precedes_in_jsonb, [](const Field *field) { return field->column->name; });
 }
 
 /// A batch says what type each of its columns had, so a value is never read as another.
@@ -44,11 +44,22 @@ void Decoder::follow(const core::BatchReader &batch) {
     pg::in_context(context_, [&] {
         layout_ = pg::payload(pg::varlena_datum(batch.layout()));
         for (Field &field : fields_) {
-            field.index = -1;
-            for (std::size_t i = 0; i < batch.column_count(); i++)
-                field.index = batch.column(i).number == field.number ? static_cast<int>(i) : field.index;
+            auto find = [&](int number) {
+                for (std::size_t i = 0; number != InvalidAttrNumber && i < batch.column_count(); i++)
+                    if (batch.column(i).number == number)
+                        return static_cast<int>(i);
+                return -1;
+            };
+            field.index = find(field.number);
+            field.look_index = find(-field.number);
+            field.is_omitted = field.index >= 0 && batch.column(field.index).length == 0;
             Oid type = field.index < 0 ? InvalidOid : batch.column(field.index).type;
-            field.type = JsonType::of(type);
+            // A domain over a built-in type, which is still there if the domain has gone.
+            if (field.look_index >= 0 && batch.column(field.look_index).length == 0) {
+                Oid base = batch.column(std::exchange(field.look_index, -1)).type;
+                type = SearchSysCacheExists1(TYPEOID, type) ? type : base;
+            }
+            field.type = pg::JsonType::of(type);
             // The server keeps the fields of a composite type from changing only while a column has that type.
             if (field.type && field.type->has_composite() && get_atttype(leaf_.table, field.number) != type)
                 field.type = nullptr;
@@ -65,7 +76,7 @@ Decoder::State Decoder::fail(const Field &field, const char *reason) {
 }
 
 Decoder::State Decoder::convert(const Field &field, const Side &side, JsonbValue &value) {
-    if (field.index < 0)
+    if (field.index < 0 || field.is_omitted)
         return State::NotPublished;
     if (Gap gap = side.gap(field); gap != Gap::None)
         return gap == Gap::OldUnavailable   ? State::OldUnavailable
@@ -75,6 +86,8 @@ Decoder::State Decoder::convert(const Field &field, const Side &side, JsonbValue
     value = {jbvNull};
     if (image.data() == nullptr)
         return State::Present;
+    if (field.look_index >= 0 && side.values[field.look_index].data())
+        return take_look(field, side.values[field.look_index], value);
     if (field.type == nullptr)
         return fail(field, "the type that it had is gone, or may have changed");
     State state = State::Present;
@@ -85,11 +98,19 @@ Decoder::State Decoder::convert(const Field &field, const Side &side, JsonbValue
     return state == State::Present && value.type == jbvNull ? State::JsonNull : state;
 }
 
+Decoder::State Decoder::take_look(const Field &field, core::Value look, JsonbValue &value) {
+    if (look.size() > room_)
+        return fail(field, "its row is too large for jsonb");
+    room_ -= look.size();
+    value = pg::json_tree(pg::varlena_datum(look));
+    return State::Present;
+}
+
 Decoder::State Decoder::convert_with_care(const Field &field, core::Value image, JsonbValue &value) {
     Size size = image.size();
     ErrorData *error = pg::attempt([&] {
         value = field.type->convert_image(image);
-        JsonbValue in_a_row = json_array({&value, 1});
+        JsonbValue in_a_row = pg::json_array({&value, 1});
         size = value.type == jbvString ? value.val.string.len : VARSIZE(JsonbValueToJsonb(&in_a_row));
     });
     if (error && error->sqlerrcode == ERRCODE_OUT_OF_MEMORY)
@@ -100,7 +121,7 @@ Decoder::State Decoder::convert_with_care(const Field &field, core::Value image,
         return fail(field, "its row is too large for jsonb");
     room_ -= size;
     // The type json takes some texts that jsonb does not.
-    return error ? (value = json_string(image), State::JsonText) : State::Present;
+    return error ? (value = pg::json_string(image), State::JsonText) : State::Present;
 }
 
 /// Empty if the row lacks part of the key.
@@ -111,14 +132,14 @@ std::optional<bool> Decoder::wants_row(const Side &side) {
         if (bms_is_member(field.column->number, choice_.key_columns) &&
             convert(field, side, key.push_back({})) != State::Present)
             return std::nullopt;
-    return choice_.wants_key(DatumGetJsonbP(jsonb_datum(json_array(key))));
+    return choice_.wants_key(DatumGetJsonbP(pg::jsonb_datum(pg::json_array(key))));
 }
 
 /// Empty if that is not known.
 std::optional<bool> Decoder::is_unchanged(const Field &field, const Side &old_row, const Side &new_row) {
     if (field.index < 0 || new_row.gap(field) == Gap::UnchangedToast)
         return true;
-    if (old_row.gap(field) != Gap::None || new_row.gap(field) != Gap::None)
+    if (field.is_omitted || old_row.gap(field) != Gap::None || new_row.gap(field) != Gap::None)
         return std::nullopt;
     core::Value before = old_row.values[field.index], after = new_row.values[field.index];
     return before == after && (before.data() == nullptr) == (after.data() == nullptr);
@@ -152,9 +173,9 @@ void Decoder::fill(const Side &side, Change::Field row, bool gives_key, Change &
         if (field->is_key)
             key_members_[key_count++] = member;
     }
-    change[row] = jsonb_datum(json_object({members_, count}));
+    change[row] = pg::jsonb_datum(pg::json_object({members_, count}));
     if (key_count > 0 && key_count == table_.key.span().size() && gives_key)
-        change[Change::key] = jsonb_datum(json_object({key_members_, key_count}));
+        change[Change::key] = pg::jsonb_datum(pg::json_object({key_members_, key_count}));
 }
 
 std::pair<Decoder::Side, Decoder::Side> Decoder::read_rows(core::BatchReader &batch, Operation operation) {
@@ -173,12 +194,14 @@ std::pair<Decoder::Side, Decoder::Side> Decoder::read_rows(core::BatchReader &ba
 }
 
 Cell Decoder::cell_of(const Field &field, const Side &side) {
-    if (side.gap(field) != Gap::None)
+    if (side.gap(field) != Gap::None || (field.is_omitted && field.column->is_published))
         return {.is_missing = true};
     // A change that is older than the column has a null there.
     if (field.index < 0 || !field.column->is_published || side.values[field.index].data() == nullptr)
         return {};
-    return field.fits ? Cell{field.type->from_image(side.values[field.index]), false} : Cell{.is_missing = true};
+    Cell cell = field.fits ? Cell{field.type->from_image(side.values[field.index]), false} : Cell{.is_missing = true};
+    cell.look = field.look_index < 0 ? core::Value() : side.values[field.look_index];
+    return cell;
 }
 
 void Decoder::decode_cells(core::BatchReader &batch, Operation operation, Change &change) {
@@ -232,8 +255,8 @@ Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, 
     std::size_t count = 0;
     for (const Field *field : sorted_)
         if (const char *name = state_names[static_cast<int>(states_[field - fields_.begin()])])
-            members_[count++] = {field->name, json_string(name)};
-    change[Change::column_states] = count == 0 ? no_states_ : jsonb_datum(json_object({members_, count}));
+            members_[count++] = {field->name, pg::json_string(name)};
+    change[Change::column_states] = count == 0 ? no_states_ : pg::jsonb_datum(pg::json_object({members_, count}));
     return failure_ ? Outcome::Failed : Outcome::Whole;
 }
 

@@ -3,7 +3,7 @@
 
 #include "core/batch.hpp"
 #include "relay/change.hpp"
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
 #include "relay/selection.hpp"
 
 namespace trickle::relay {
@@ -46,9 +46,13 @@ class Decoder {
         bool is_key;
         /// The rest follows the batch. The index is negative if it lacks the column.
         int index;
-        JsonType *type;
+        pg::JsonType *type;
         /// The batch's values can be taken for values of the column's type.
         bool fits = false;
+        /// The batch has the column's name, and none of its values.
+        bool is_omitted = false;
+        /// Where the batch has its values as JSON too. Negative if it does not.
+        int look_index = -1;
     };
 
     /// One row of the change.
@@ -65,6 +69,7 @@ class Decoder {
     std::pair<Side, Side> read_rows(core::BatchReader &batch, core::Operation operation);
     static Cell cell_of(const Field &field, const Side &side);
     State convert(const Field &field, const Side &side, JsonbValue &value);
+    State take_look(const Field &field, core::Value look, JsonbValue &value);
     State convert_with_care(const Field &field, core::Value image, JsonbValue &value);
     State fail(const Field &field, const char *reason);
     std::optional<bool> wants_row(const Side &side);

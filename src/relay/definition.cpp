@@ -4,7 +4,7 @@
 #include "pg/ddl.hpp"
 #include "pg/roles.hpp"
 #include "relay/group.hpp"
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
 #include "pg/carrier.hpp"
 #include "pg/guards.hpp"
 #include "pg/queries.hpp"
@@ -46,7 +46,7 @@ const char *describe(const Stream &stream, bool with_secrets) {
                                        {"reader", Json::string(group.reader)},
                                        {"reader_options", group.reader_options.json()}}));
     const char *window = DatumGetCString(DirectFunctionCall1(interval_out, stream.resume_window));
-    return json_text(Json::object({{"format", Json::number(stream_format)}, {"tables", Json::array(tables)},
+    return pg::json_text(Json::object({{"format", Json::number(stream_format)}, {"tables", Json::array(tables)},
                                    {"publication", Json::string(stream.publication)},
                                    {"resume_window", Json::string(window)},
                                    {"groups", Json::array(groups)}})
@@ -97,7 +97,7 @@ const char *describe_stream(Oid view, bool with_secrets) {
     const char *description = nullptr;
     with_secrets |= pg::is_granted_select(view);
     if (stream)
-        run_with_output_settings(GetUserId(), [&] { description = describe(*stream, with_secrets); });
+        pg::run_with_output_settings(GetUserId(), [&] { description = describe(*stream, with_secrets); });
     return description;
 }
 

@@ -26,7 +26,7 @@ class Delivery {
   private:
     bool is_over() const { return outlet_.is_full() || stop_; }
     bool accepts(const Translation &translation, const Change &change);
-    bool pass_snapshot();
+    bool pass_snapshot(int64 snapshot_id, int64 epoch, int64 position, int64 after);
     bool pass_log(int64 position);
     bool enter_era(int64 position);
     bool pass_position(const Envelope &envelope, int64 position, const core::Transaction &transaction);
@@ -57,20 +57,19 @@ bool Delivery::accepts(const Translation &translation, const Change &change) {
     return translation.is_wanted && !stop_;
 }
 
-bool Delivery::pass_snapshot() {
-    const Checkpoint &checkpoint = standing_.checkpoint;
-    std::optional<StoredSnapshot> snapshot = find_snapshot(standing_.group.stream, checkpoint.snapshot);
+bool Delivery::pass_snapshot(int64 snapshot_id, int64 epoch, int64 position, int64 after) {
+    std::optional<StoredSnapshot> snapshot = find_snapshot(standing_.group.stream, snapshot_id);
     if (!snapshot)
         return false;
     Change model;
-    model[Change::epoch] = Int64GetDatum(checkpoint.snapshot_epoch);
-    model[Change::position] = Int64GetDatum(checkpoint.position);
+    model[Change::epoch] = Int64GetDatum(epoch);
+    model[Change::position] = Int64GetDatum(position);
     model[Change::committed_at] = TimestampTzGetDatum(snapshot->taken_at);
     auto id = [&](const char *rest) {
-        return CStringGetTextDatum(psprintf(INT64_FORMAT ":%s", checkpoint.snapshot_epoch, rest));
+        return CStringGetTextDatum(psprintf(INT64_FORMAT ":%s", epoch, rest));
     };
     auto pass_marker = [&](int64 ordinal, const char *name) {
-        if (start_.ordinal < ordinal && !is_over())
+        if (after < ordinal && !is_over())
             outlet_.offer(model, ordinal, [&](Change &change) {
                 change[Change::id] = id(name);
                 change[Change::op] = CStringGetTextDatum(name);
@@ -83,7 +82,7 @@ bool Delivery::pass_snapshot() {
     Datum op = CStringGetTextDatum("SNAPSHOT");
     MemoryContext batch_context = pg::make_context("trickle batch");
     // A row's ordinal is one more than its number.
-    for (int64 row = std::max<int64>(start_.ordinal, 1); row <= snapshot->rows && !is_over();
+    for (int64 row = std::max<int64>(after, 1); row <= snapshot->rows && !is_over();
          MemoryContextReset(batch_context)) {
         CHECK_FOR_INTERRUPTS();
         std::optional<SnapshotBatch> batch =
@@ -98,13 +97,13 @@ bool Delivery::pass_snapshot() {
                 if (!translation.is_wanted || form_ == Form::Cells)
                     return translation.is_wanted;
                 const char *key =
-                    change[Change::key] ? json_text(change.get(Change::key)) : psprintf(INT64_FORMAT, row);
+                    change[Change::key] ? pg::json_text(change.get(Change::key)) : psprintf(INT64_FORMAT, row);
                 change[Change::id] = id(psprintf("%s:%s", TextDatumGetCString(change.get(Change::relation)), key));
                 return accepts(translation, change);
             });
     }
     pass_marker(snapshot->rows + 2, "SNAPSHOT_END");
-    stop_ ? outlet_.break_off() : outlet_.end_transaction(checkpoint.position);
+    stop_ ? outlet_.break_off() : outlet_.end_transaction(position);
     return true;
 }
 
@@ -177,6 +176,9 @@ bool Delivery::pass_position(const Envelope &envelope, int64 position, const cor
     model[Change::commit_lsn] = UInt64GetDatum(transaction.head.stamp);
     model[Change::committed_at] = TimestampTzGetDatum(transaction.head.committed_at);
     int64 after = position == start_.position ? start_.ordinal : 0;
+    if (const Checkpoint &checkpoint = standing_.checkpoint;
+        checkpoint.later_snapshot != 0 && position == checkpoint.later_snapshot_position)
+        return pass_snapshot(checkpoint.later_snapshot, checkpoint.later_snapshot_epoch, position, after);
     ids_.begin(envelope.epoch, transaction.head, transaction.parts.empty() ? "s" : "");
     if (transaction.parts.empty())
         return pass_news(model, after), true;
@@ -186,9 +188,13 @@ bool Delivery::pass_position(const Envelope &envelope, int64 position, const cor
 
 bool Delivery::pass_log(int64 position) {
     MemoryContext context = pg::make_context("trickle envelope");
-    for (bool is_kept = true; position <= standing_.progress.head && !is_over(); MemoryContextReset(context)) {
+    int64 gap = standing_.gap();
+    for (bool is_kept = true; position <= standing_.progress.head && position < gap && !is_over(); MemoryContextReset(context)) {
         CHECK_FOR_INTERRUPTS();
         pg::in_context(context, [&] {
+            // One that the group has been let past.
+            if (gap_after(standing_.progress, position - 1) == position)
+                return outlet_.end_transaction(position++);
             std::optional<Envelope> envelope = find_envelope(standing_.group.stream, position);
             if (!(is_kept = envelope.has_value()))
                 return;
@@ -199,13 +205,16 @@ bool Delivery::pass_log(int64 position) {
         if (!is_kept)
             return false;
     }
+    if (position >= gap && !is_over())
+        stop_ = Stop{pg::reseed_required, gap, standing_.loss_ahead()};
     return true;
 }
 
 bool Delivery::run() {
-    bool is_in_snapshot = standing_.checkpoint.snapshot != 0 && start_.passed() < standing_.checkpoint.position;
+    const Checkpoint &checkpoint = standing_.checkpoint;
+    bool is_in_snapshot = checkpoint.snapshot != 0 && start_.passed() < checkpoint.position;
     stop_ = judge_.first_stop_through(start_.passed());
-    bool is_kept = stop_ || ((!is_in_snapshot || pass_snapshot()) && pass_log(outlet_.place().passed() + 1));
+    bool is_kept = stop_ || ((!is_in_snapshot || pass_snapshot(checkpoint.snapshot, checkpoint.snapshot_epoch, checkpoint.position, start_.ordinal)) && pass_log(outlet_.place().passed() + 1));
     scan_.end();
     return is_kept;
 }
@@ -220,7 +229,7 @@ Delivered deliver(const Standing &standing, Place after, bool may_call, Sink sin
     Delivered delivered;
     bool is_kept = true;
     MemoryContext context = pg::make_context("trickle delivery");
-    run_with_output_settings(pg::owner_of(standing.group.stream), [&] {
+    pg::run_with_output_settings(pg::owner_of(standing.group.stream), [&] {
         pg::in_context(context, [&] {
             Delivery delivery(standing, std::max(after, cursor_of(standing)), may_call, sink);
             is_kept = delivery.run();
@@ -241,6 +250,7 @@ Delivered deliver(const Standing &standing, Place after, bool may_call, Sink sin
 
 void note_delivery(const Group &group, const Delivered &delivered) {
     Hint hint = get_hint(group.id);
+    hint.read_at = delivered.rows > 0 ? GetCurrentTimestamp() : hint.read_at;
     hint.delivered = std::max(hint.delivered, delivered.last_position);
     if (delivered.place.passed() >= hint.failed_at)
         hint.failed_at = 0;

@@ -11,6 +11,9 @@
 #include "relay/capture.hpp"
 #include "relay/definition.hpp"
 #include "relay/lifecycle.hpp"
+#include "feed/setup.hpp"
+#include "relay/backlog.hpp"
+#include "relay/columns.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -77,18 +80,22 @@ void follow_streams(const pg::Vector<Oid> &relations, bool changes_families) {
         pg::attempt([&] { record_alterations(stream, related); });
         if (stream.publication || changes_families)
             pg::attempt([&] { follow_tables(stream); });
+        pg::attempt([&] { widen_capture(stream); });
     }
 }
 
 /// For a command after which the stored values of a type read differently.
 void follow_type(Oid type) {
     for (const Stream &stream : all_streams())
-        pg::attempt([&] {
+        pg::attempt_on_data([&] {
             for (const Table &table : present_shape(stream).tables)
                 if (std::ranges::any_of(table.columns,
                                         [&](const Column &column) { return pg::contains_type(column.type, type); }))
-                    for (const Leaf &leaf : table.leaves)
+                    for (const Leaf &leaf : table.leaves) {
+                        // A writer that is under way has captured values as they were, and has to come before the mark.
+                        feed::lock_out_writers(leaf.table, feed::find_source(leaf.table).value_or(feed::Source{}).method);
                         feed::mark(leaf.table, Mark::RowsChanged);
+                    }
         });
 }
 
@@ -168,15 +175,19 @@ TRICKLE_SQL_FUNCTION(trickle_follow_rewrite) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_follow_drops) {
-    if (pg::statement_of(fcinfo) == nullptr || all_streams().empty())
+    Node *statement = pg::statement_of(fcinfo);
+    if (statement == nullptr || all_streams().empty())
         PG_RETURN_NULL();
     pg::Vector<Oid> relations = pg::relations_from(dropped_relations);
     for (Oid relation : relations)
-        if (find_stream(relation))
+        if (find_stream(relation)) {
+            if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->behavior == DROP_RESTRICT)
+                refuse_to_drop_backlogs(relation, "Let them catch up, or use CASCADE.");
             forget_stream(relation);
-        else
+        } else {
             // With remains, its rows have just been deleted one by one.
             feed::mark(relation, feed::find_remains(relation) ? Mark::MovedEmpty : Mark::Altered);
+        }
     // Those that have only lost a column.
     relations.keep_if(pg::exists);
     if (!relations.empty())

@@ -14,7 +14,7 @@ CREATE FUNCTION trickle.alter_stream(name text, tables regclass[] DEFAULT NULL, 
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_alter_stream';
 COMMENT ON FUNCTION trickle.alter_stream IS 'give a stream other tables, or change some of its options';
 
-CREATE FUNCTION trickle.drop_stream(name text, if_exists boolean DEFAULT false) RETURNS void
+CREATE FUNCTION trickle.drop_stream(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_stream';
 COMMENT ON FUNCTION trickle.drop_stream IS 'drop a stream, with its groups and transformations';
 
@@ -118,6 +118,7 @@ CREATE FUNCTION trickle.alter_transformation(
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_alter_transformation';
 COMMENT ON FUNCTION trickle.alter_transformation IS 'pause or resume a transformation, or change its options';
 
-CREATE FUNCTION trickle.drop_transformation(name text, if_exists boolean DEFAULT false) RETURNS void
+CREATE FUNCTION trickle.drop_transformation(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL)
+RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_transformation';
 COMMENT ON FUNCTION trickle.drop_transformation IS 'drop a transformation, with what it has in quarantine';

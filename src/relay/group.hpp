@@ -6,8 +6,8 @@
 
 namespace trickle::relay {
 
-enum class Start { Snapshot, Earliest, Latest, Checkpoint };
-inline constexpr const char *start_names[] = {"SNAPSHOT", "EARLIEST", "LATEST", "CHECKPOINT"};
+enum class Start { Snapshot, Earliest, Latest, Checkpoint, Resume };
+inline constexpr const char *start_names[] = {"SNAPSHOT", "EARLIEST", "LATEST", "CHECKPOINT", "RESUME"};
 
 /// Written under its Group lock.
 struct Group {

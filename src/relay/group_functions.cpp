@@ -4,6 +4,7 @@
 #include "relay/control.hpp"
 #include "relay/group_lifecycle.hpp"
 #include "table/refresh.hpp"
+#include "relay/backlog.hpp"
 
 namespace trickle::relay {
 
@@ -32,8 +33,8 @@ std::optional<pg::Duty> duty_to_alter(const Arguments &arguments, int status) {
 
 void require_confirmation(const Arguments &arguments, int number, const Group &group, const char *consequence) {
     if (!arguments.has(number) || strcmp(arguments.string(number), group.name) != 0)
-        arguments.refuse(number, "it is not the group's name",
-                         psprintf("%s To confirm it, give the group's name again.", consequence));
+        arguments.refuse(number, psprintf("it is not the %s's name", group.kind()),
+                         psprintf("%s To confirm it, give the %s's name again.", consequence, group.kind()));
 }
 
 void alter(const Arguments &arguments, const Group &group, int status) {
@@ -108,8 +109,8 @@ TRICKLE_SQL_FUNCTION(trickle_drop_group) {
     Group group = arguments.group(pg::Duty::Admin);
     bool needs_confirmation = arguments.has(3) || !is_group_owner(group);
     manage(group, pg::Duty::Admin, [&] {
-        if (needs_confirmation)
-            require_confirmation(arguments, 3, group, "Its readers lose their place.");
+        if (needs_confirmation || has_backlog(group))
+            require_confirmation(arguments, 3, group, "Its readers lose their place, and the changes that they have yet to read.");
         drop_group(group);
     });
     PG_RETURN_VOID();
@@ -146,6 +147,8 @@ TRICKLE_SQL_FUNCTION(trickle_drop_transformation) {
     table::require_writable("drop_transformation()");
     Arguments arguments(fcinfo);
     if (std::optional<Group> group = own_transformation(arguments, arguments.flag(1))) {
+        if (arguments.has(2) || has_backlog(*group))
+            require_confirmation(arguments, 2, *group, "The changes that it has yet to apply, or has in quarantine, are lost.");
         pg::audit(fcinfo);
         drop_group(*group);
     }

@@ -9,6 +9,8 @@
 #include "relay/lifecycle.hpp"
 #include "relay/transformation.hpp"
 #include "relay/worker.hpp"
+#include "relay/columns.hpp"
+#include "relay/backlog.hpp"
 
 namespace trickle::relay {
 
@@ -20,7 +22,10 @@ void check_options(const Group &group) {
         check_transformation(group);
 }
 
-void finish(const Group &group) {
+void finish(const Group &group, bool narrows = false) {
+    // The relay sees to it if this cannot.
+    if (std::optional<Stream> stream = find_stream(group.stream); stream && narrows)
+        fit_capture(*stream);
     summon_relay_at_commit(group.handler != nullptr);
 }
 
@@ -44,9 +49,14 @@ void change_options(const Stream &stream, Standing &standing, const Options &opt
     bool is_sound = !standing.mismatch() && !standing.loss();
     resolve_selection(stream, standing);
     clear_poison(group);
-    if (is_sound && standing.checkpoint.snapshot != 0) {
+    const Checkpoint &checkpoint = standing.checkpoint;
+    // While this transaction has the stream to itself, no change can have been put in order behind the snapshot.
+    if (is_sound && checkpoint.snapshot != 0 && checkpoint.position == standing.progress.head &&
+        pg::is_locked(pg::Lock::Order, stream.view, ExclusiveLock)) {
         end_lease(group);
         start_group(stream, standing, Start::Snapshot);
+    } else if (is_sound && (checkpoint.snapshot != 0 || checkpoint.later_snapshot != 0)) {
+        queue_snapshot(stream, standing);
     } else if (is_sound) {
         store_hint(group.id, {get_hint(group.id).delivered});
         standing.save_at(standing.checkpoint.position);
@@ -76,7 +86,7 @@ feed::Consumer create_group(Group group) {
     Standing standing = Standing::of(group);
     resolve_selection(stream, standing);
     start_group(stream, standing, group.start);
-    finish(group);
+    finish(group, group.options.has("columns"));
     return group.id;
 }
 
@@ -95,7 +105,7 @@ void alter_group(const Group &group, std::optional<bool> is_paused, const std::o
             resume_group(stream, standing, !was_held);
         }
     }
-    finish(group);
+    finish(group, options && options->has("columns"));
 }
 
 void reset_group(const Group &group, Start start) {
@@ -103,15 +113,15 @@ void reset_group(const Group &group, Start start) {
     await_relay();
     Stream stream = hold_stream(group.stream);
     Standing standing = Standing::of(lock_group(group));
-    const char *mismatch = standing.mismatch(), *reason = mismatch ? mismatch : standing.loss();
+    const char *mismatch = standing.mismatch(), *reason = mismatch ? mismatch : standing.loss_ahead();
     // A dump has the names in the options, and not what they stood for.
     if (standing.checkpoint.generation == 0) {
         resolve_selection(stream, standing);
         trust_group_functions(standing.group);
     } else if (start != Start::Checkpoint) {
-        reload_selection(stream, standing);
+        reload_selection(stream, standing, start == Start::Resume && has_changes_between(standing, standing.position(), standing.progress.restarted_at));
     }
-    if (start != Start::Checkpoint)
+    if (start != Start::Checkpoint && start != Start::Resume)
         standing.group.start = start;
     end_lease(group);
     reseed_group(stream, standing, start, reason ? reason : "it was reset");

@@ -1,6 +1,6 @@
 #include "relay/handler_batch.hpp"
 
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
 
 namespace trickle::relay {
 
@@ -59,18 +59,18 @@ const char *HandlerBatch::change_id(int index) const {
 }
 
 HandlerBatch collect_batch(const Standing &standing, Place after, int max_rows) {
-    std::array<JsonType *, Change::field_count> types;
-    std::ranges::transform(members, types.begin(), JsonType::of, &Member::type);
+    std::array<pg::JsonType *, Change::field_count> types;
+    std::ranges::transform(members, types.begin(), pg::JsonType::of, &Member::type);
     MemoryContext context = CurrentMemoryContext;
     HandlerBatch batch, whole;
     Size bytes = 0;
     auto take = [&](const Change &change) {
         std::array<JsonbPair, Change::field_count> pairs;
         for (int i = 0; const pg::NullableValue &field : change.fields) {
-            pairs[i] = {json_string(members[i].name), field ? types[i]->convert(*field) : JsonbValue{jbvNull}};
+            pairs[i] = {pg::json_string(members[i].name), field ? types[i]->convert(*field) : JsonbValue{jbvNull}};
             i++;
         }
-        Datum object = jsonb_datum(sorted_json_object(pairs));
+        Datum object = pg::jsonb_datum(pg::sorted_json_object(pairs));
         pg::in_context(context, [&] { batch.changes.push_back(DatumGetJsonbPCopy(object)); });
         bytes += VARSIZE(batch.changes.back());
         if (change.ends_transaction())

@@ -13,6 +13,8 @@ struct Hint {
     int64 failed_at = 0;
     /// That failure hides a change to rows, and not just some of their columns.
     bool lacks_rows = false;
+    /// When anything was last delivered.
+    TimestampTz read_at = 0;
 };
 
 void request_hint_memory();

@@ -1,32 +1,17 @@
-// Building and printing the server's jsonb values.
 #pragma once
-
-#include "pg/values.hpp"
-
-extern "C" {
-#include "utils/jsonb.h"
-}
-
+#include "pg/json_values.hpp"
 namespace trickle::relay {
-
-void append_json_string(StringInfo out, std::string_view text);
-
-JsonbValue json_string(std::string_view text);
-JsonbValue json_tree(Datum jsonb);
-JsonbValue json_array(std::span<JsonbValue> elements);
-/// The members must be in jsonb's order.
-JsonbValue json_object(std::span<JsonbPair> members);
-bool precedes_in_jsonb(std::string_view a, std::string_view b);
-/// Puts the members in that order first.
-JsonbValue sorted_json_object(std::span<JsonbPair> members);
-Datum jsonb_datum(JsonbValue value);
-
-/// Of a string. It is no copy.
-inline std::string_view content_of(const JsonbValue &string) {
-    return {string.val.string.val, static_cast<Size>(string.val.string.len)};
+using pg::json_string;
+using pg::json_tree;
+using pg::json_array;
+using pg::json_object;
+using pg::precedes_in_jsonb;
+using pg::sorted_json_object;
+using pg::jsonb_datum;
+using pg::content_of;
+using pg::json_text;
+using pg::append_json_string;
+using pg::JsonType;
+using pg::pin_output_settings;
+using pg::run_with_output_settings;
 }
-
-const char *json_text(Datum jsonb);
-const char *json_text(JsonbValue *value);
-
-} // namespace trickle::relay

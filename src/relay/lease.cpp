@@ -43,8 +43,10 @@ std::optional<int64> acquire_lease(const Group &group, const char *holder, Times
     bool is_sound = standing.mismatch() == nullptr;
     if (!lease.is_held() || !is_sound) {
         // The last holder may have applied part of the snapshot.
-        if (Checkpoint &checkpoint = standing.checkpoint; is_sound && checkpoint.snapshot != 0 && lease.token != 0) {
-            checkpoint.snapshot_epoch = next_token(checkpoint.snapshot_epoch);
+        if (Checkpoint &checkpoint = standing.checkpoint;
+            is_sound && (checkpoint.snapshot != 0 || checkpoint.later_snapshot != 0) && lease.token != 0) {
+            checkpoint.snapshot_epoch = next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
+            checkpoint.later_snapshot_epoch = checkpoint.snapshot_epoch + 1;
             standing.save_at(checkpoint.position);
         }
         lease.token = next_token(lease.token);

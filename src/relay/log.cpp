@@ -4,6 +4,7 @@
 #include "pg/fence.hpp"
 #include "relay/control.hpp"
 #include "table/home.hpp"
+#include "relay/shape.hpp"
 
 namespace trickle::relay {
 
@@ -60,10 +61,24 @@ void remove_envelopes(Oid stream, int64 after, int64 through) {
 std::optional<core::Frontier> frontier_after(Oid stream, int64 position) {
     // The cursor first: it is right for the head, and for any that has been given out since.
     std::optional<core::Frontier> cursor = feed::find_cursor(stream);
-    if (position >= get_progress(stream).head)
+    Progress progress = get_progress(stream);
+    while (position >= progress.retained_after && gap_after(progress, position) == position + 1)
+        position++;
+    if (position >= progress.head)
         return cursor;
     std::optional<Envelope> envelope = find_envelope(stream, position + 1);
     return envelope ? std::optional(envelope->frontier) : std::nullopt;
+}
+
+int64 gap_after(const Progress &progress, int64 position) {
+    if (position >= progress.restarted_at)
+        return PG_INT64_MAX;
+    // An era begins at each.
+    for (std::optional<Era> era = era_after(progress.stream, position); era && era->position < progress.restarted_at;
+         era = era_after(progress.stream, era->position))
+        if (!find_envelope(progress.stream, era->position))
+            return era->position;
+    return progress.restarted_at;
 }
 
 LogWriter::LogWriter(Progress &progress, const core::Frontier &frontier)

@@ -1,4 +1,4 @@
-// A stream's transactions in order, as envelopes. Positions have no gaps.
+// A stream's transactions in order, as envelopes. A position that has none is a gap, where changes were lost.
 #pragma once
 
 #include "core/envelope.hpp"
@@ -29,6 +29,12 @@ void remove_envelopes(Oid stream, int64 after, int64 through);
 
 /// A frontier that covers no transaction after this position. Empty if they are not kept.
 std::optional<core::Frontier> frontier_after(Oid stream, int64 position);
+
+/// The stamp of an empty transaction that ends a round, so that frontier_after() covers exactly what precedes it.
+inline constexpr uint64 cut_stamp = 0;
+
+/// The first gap after this position, which is still kept. PG_INT64_MAX if there is none.
+int64 gap_after(const Progress &progress, int64 position);
 
 /// Gives transactions the next positions. The caller holds the Order lock, and stores the progress.
 class LogWriter {

@@ -67,7 +67,7 @@ bool Options::has_object(const char *key) const {
 }
 
 pg::Json Options::json(const char *key) const {
-    return {json_text(find(key))};
+    return {pg::json_text(find(key))};
 }
 
 Options Options::without(const char *key) const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pg/json.hpp"
+#include "pg/jsonb.hpp"
 #include "relay/jsonb.hpp"
 
 namespace trickle::relay {
@@ -23,7 +24,7 @@ class Options {
     bool has_object(const char *key) const;
     /// The key's value. It must have one.
     pg::Json json(const char *key) const;
-    pg::Json json() const { return {json_text(datum())}; }
+    pg::Json json() const { return {pg::json_text(datum())}; }
     Options without(const char *key) const;
 
     // These raise if the value is of another kind. For an absent one they give null, the first keyword,

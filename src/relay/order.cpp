@@ -13,6 +13,7 @@
 #include "relay/capture.hpp"
 #include "relay/log.hpp"
 #include "relay/transition.hpp"
+#include "relay/worker.hpp"
 
 extern "C" {
 #include "port/pg_bswap.h"
@@ -183,7 +184,7 @@ Ordered Round::finish(const Shape &before, const Shape &after) {
             cause.stamp = std::max(cause.stamp, progress.stamp + 1);
             log.append({cause, {}});
             eras.push_back({progress.head, 0, step.shape(), step.causes()});
-            // A place for the snapshot that follows: a consumer that has seen the marker's would take it for read.
+            // A place for the snapshot of a reset: a consumer that has seen the marker's would take it for read.
             if (std::ranges::any_of(step.shape().tables, &Table::has_other_rows))
                 log.append({{0, cause.stamp, cause.committed_at, 0}, {}});
         }
@@ -209,11 +210,14 @@ Ordered Round::finish(const Shape &before, const Shape &after) {
         log.append({head, parts.span()});
     });
     begin_eras_through(PG_UINT64_MAX);
+    bool has_cut = is_asked(pg::Lock::Cut, stream_.view);
+    if (has_cut)
+        log.append({{0, cut_stamp, GetCurrentTimestamp(), 0}, {}});
     log.finish();
 
     for (const Era &era : eras)
         store_era(stream_.view, {era.position, progress.head, era.shape, era.causes});
-    if (has_batches_ || !eras.empty()) {
+    if (has_batches_ || !eras.empty() || has_cut) {
         std::ranges::sort(unordered);
         feed::store_cursor(stream_.view, {to_.xmax, unordered.span()});
     }

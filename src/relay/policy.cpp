@@ -31,7 +31,7 @@ bool started_after(const Standing &standing, const Era &era) {
 /// Resuming lets a group past failures that it has yet to come to, but not if it would then miss a snapshot.
 bool is_tolerated(const Standing &standing, int64 position, bool lacks_rows) {
     return position <= standing.checkpoint.tolerated_through &&
-           !(lacks_rows && standing.group.start == Start::Snapshot);
+           !(lacks_rows && standing.group.start == Start::Snapshot && position > standing.checkpoint.later_snapshot_position);
 }
 
 } // namespace
@@ -86,6 +86,8 @@ int64 Stop::limit() const {
 }
 
 void Stop::raise(const Group &group) const {
+    if (code == pg::reseed_required)
+        raise_loss(group, detail);
     ereport(ERROR, errcode(code),
             errmsg("%s has stopped at position " INT64_FORMAT ", at %s", group.description(), position,
                    code == pg::decode_failed ? "a change that cannot be decoded" : "a schema change"),

@@ -30,7 +30,7 @@ pg::Vector<News> news_at(const Standing &standing, int64 position);
 /// Why a group gets no further.
 struct Stop {
     int code;
-    /// Of the marker, or of the transaction that cannot be decoded.
+    /// Of the marker, of the gap, or of the transaction that cannot be decoded.
     int64 position;
     const char *detail;
     bool lacks_rows = false;

@@ -38,6 +38,20 @@ void raise_if_stuck(const Standing &standing, const Delivered &delivered) {
                 "Undo the cause, or give it other tables with trickle.alter_stream(). It then goes on where it was."));
 }
 
+/// Whether the group has acknowledged a change that follows the place.
+bool is_before_checkpoint(Standing standing, Place place) {
+    Checkpoint &checkpoint = standing.checkpoint;
+    if (place.position != checkpoint.position || checkpoint.position == checkpoint.started_at || place.ordinal == Place::whole)
+        return place.position < checkpoint.position;
+    // Only reading tells whether that ordinal was the transaction's last.
+    standing.hold.skipped_through = checkpoint.position = place.position - 1;
+    standing.progress.head = place.position;
+    auto take = [](const Change &) { return false; };
+    Delivered delivered;
+    return place.ordinal == 0 || (!pg::peek([&] { delivered = deliver(standing, place, false, Sink::of(take)); }) &&
+                                  delivered.rows > 0 && delivered.last_position == place.position);
+}
+
 Place place_argument(const Arguments &arguments, int number) {
     if (!arguments.has(number) && arguments.has(number + 1))
         arguments.refuse(number + 1, "it comes without after_position",
@@ -96,6 +110,11 @@ TRICKLE_SQL_FUNCTION(trickle_read_stream) {
             ereport(ERROR, errcode(pg::invalid_position),
                     errmsg("after_position " INT64_FORMAT " is past the end of the stream", place.position),
                     errhint("Leave it out, to read from the group's checkpoint."));
+        if (is_first && arguments.has(4) && is_before_checkpoint(standing, place))
+            ereport(ERROR, errcode(pg::invalid_position),
+                    errmsg("cannot read from before the checkpoint of %s", group.description()),
+                    errdetail("It has acknowledged all through position " INT64_FORMAT ".", standing.checkpoint.position),
+                    errhint("Leave after_position out. To get changes again, call trickle.reset_group() with EARLIEST."));
         Delivered delivered = deliver(standing, place, true, Sink::of(take));
         note_delivery(group, delivered);
         place = delivered.place;

@@ -18,6 +18,10 @@ struct Readers {
     void (*announce_news)();
     void (*forget)(feed::Consumer group);
     Status (*status_of)(const Standing &standing);
+    bool (*needs_column)(const Group &group, const Table &table, const Column &column) =
+        [](const Group &, const Table &, const Column &) { return true; };
+    /// Whether what the group has yet to read could not be computed again from the tables.
+    bool (*needs_backlog)(const Group &group) = [](const Group &) { return false; };
 };
 
 inline Readers readers;

@@ -75,7 +75,8 @@ bool follow_group(Standing &standing) {
     const Group &group = standing.group;
     if (!OidIsValid(group.owner))
         set_owner(group.id, pg::owner_of(group.stream));
-    if (!standing.loss()) {
+    // One that has come to a gap keeps what follows that, for when it is reset.
+    if (!standing.is_cut_off()) {
         skip_unwanted(standing);
         std::optional<core::Frontier> frontier = frontier_after(group.stream, standing.position());
         if (frontier && is_kept_after(group.stream, frontier))
@@ -133,9 +134,9 @@ void trim_stream(const Stream &stream, int server_cap) {
     pg::Vector<Group> groups = groups_of(stream.view);
     pg::Vector<int64> snapshots;
     for (const Group &group : groups)
-        if (std::optional<Standing> standing = find_started(group.id); standing && !standing->loss()) {
+        if (std::optional<Standing> standing = find_started(group.id); standing && !standing->is_cut_off()) {
             needed_after = std::min(needed_after, standing->position());
-            snapshots.push_back(standing->checkpoint.snapshot);
+            snapshots.append(std::array{standing->checkpoint.snapshot, standing->checkpoint.later_snapshot});
         }
 
     if (window_after != progress.window_after || needed_after > progress.retained_after) {

@@ -12,7 +12,8 @@ constexpr int max_open_buffers = 16;
 
 void add_batch(Oid source, const feed::SegmentScan &scan, pg::Vector<Entry> &entries) {
     int expected = entries.size() + scan.changes();
-    add_entries(source, pg::payload(pg::varlena_datum(scan.batch())), entries);
+    // One that is larger than a page has been fetched into memory of its own.
+    add_entries(source, scan.size() > BLCKSZ ? scan.batch() : pg::payload(pg::varlena_datum(scan.batch())), entries);
     if (entries.size() != expected)
         ereport(ERROR, errcode(pg::feed_corrupt), errmsg("change batch is corrupt: its changes are miscounted"),
                 errhint("Call trickle.reset_group() to start the group again."));

@@ -3,7 +3,7 @@
 #include "core/hash.hpp"
 #include "pg/nodes.hpp"
 #include "relay/control.hpp"
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
 
 namespace trickle::relay {
 
@@ -29,9 +29,9 @@ Jsonb *parse_key(const Options &key, const Table &table, const Bitmapset *column
         get_atttypetypmodcoll(table.root, column.number, &type, &modifier, &collation);
         getTypeInputInfo(type, &input, &parameter);
         Datum value = OidInputFunctionCall(input, pstrdup(text), parameter, modifier);
-        run_with_output_settings(GetUserId(), [&] { values.push_back(JsonType::of(type)->convert(value)); });
+        pg::run_with_output_settings(GetUserId(), [&] { values.push_back(pg::JsonType::of(type)->convert(value)); });
     }
-    return DatumGetJsonbP(jsonb_datum(json_array(values)));
+    return DatumGetJsonbP(pg::jsonb_datum(pg::json_array(values)));
 }
 
 } // namespace
@@ -125,10 +125,20 @@ void Selection::store(feed::Consumer group) const {
     for (const Choice &choice : choices_) {
         pg::Vector<JsonbValue> keys;
         for (Jsonb *key : choice.keys)
-            keys.push_back(json_tree(PointerGetDatum(key)));
+            keys.push_back(pg::json_tree(PointerGetDatum(key)));
         selections.insert({group, choice.table, choice.columns ? pg::int2_array(*choice.columns) : pg::NullableValue(),
                            choice.key_columns ? pg::int2_array(choice.key_columns) : pg::NullableValue(),
-                           jsonb_datum(json_array(keys))});
+                           pg::jsonb_datum(pg::json_array(keys))});
+    }
+}
+
+void Selection::add(const Selection &other) {
+    for (const Choice &more : other.choices_) {
+        Choice *own = std::ranges::find(choices_, more.table, &Choice::table);
+        if (own == choices_.end() && OidIsValid(more.table))
+            choices_.push_back(more);
+        else if (own != choices_.end() && own->columns && more.columns)
+            own->columns = bms_union(*own->columns, *more.columns);
     }
 }
 

@@ -34,6 +34,9 @@ class Selection {
     static Selection load(feed::Consumer group, Snapshot snapshot);
     void store(feed::Consumer group) const;
 
+    /// From now on it also wants the other's tables and columns.
+    void add(const Selection &other);
+
     /// Empty if it wants nothing of the table.
     std::optional<Choice> choice_for(Oid table) const;
     /// The tables that it wants, and that are not gone.

@@ -11,6 +11,9 @@
 #include "plan/family.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
+#include "relay/columns.hpp"
+#include "relay/log.hpp"
+#include "relay/worker.hpp"
 
 namespace trickle::relay {
 
@@ -24,15 +27,10 @@ StoredSnapshot snapshot_from(const pg::Row &row) {
             row.int8(5), row.int8(6)};
 }
 
-/// The encoded row at hand. The sink of encode_change() takes no argument.
-StringInfo encoded = nullptr;
-
-void copy_rows(StoredSnapshot &stored, Oid leaf, Snapshot snapshot) {
+void copy_rows(StoredSnapshot &stored, Oid leaf, const Bitmapset *omitted, Snapshot snapshot) {
     Relation table = table_open(leaf, AccessShareLock);
-    pg::Vector<core::Column> columns;
-    for (Form_pg_attribute column : pg::live_columns(table))
-        columns.push_back({column->attnum, column->attlen, column->atttypid});
-    feed::Layout layout{.source = leaf, .columns = columns};
+    feed::Layout layout{.source = leaf};
+    feed::describe_for_streams(layout, table, omitted);
     StringInfoData batch = feed::start_batch(layout);
     int header_size = batch.len;
     int64 written = stored.rows;
@@ -44,7 +42,6 @@ void copy_rows(StoredSnapshot &stored, Oid leaf, Snapshot snapshot) {
         written = stored.rows;
     };
 
-    encoded = makeStringInfo();
     TupleTableSlot *row = table_slot_create(table, nullptr);
     TableScanDesc scan = table_beginscan(table, snapshot, 0, nullptr);
     MemoryContext row_context = pg::make_context("trickle row");
@@ -52,14 +49,12 @@ void copy_rows(StoredSnapshot &stored, Oid leaf, Snapshot snapshot) {
         CHECK_FOR_INTERRUPTS();
         slot_getallattrs(row);
         pg::in_context(row_context, [&] {
-            resetStringInfo(encoded);
-            feed::encode_change(layout, RelationGetDescr(table), core::Operation::Insert, {},
-                                {row->tts_values, row->tts_isnull},
-                                [](const feed::Layout &, std::string_view change) { pg::append(encoded, change); });
-            if (batch.len + encoded->len > feed::inline_batch_size)
+            feed::EncodedChange change(layout, RelationGetDescr(table), core::Operation::Insert, {},
+                                       {row->tts_values, row->tts_isnull});
+            if (batch.len + change.size() > feed::inline_batch_size)
                 write();
+            change.append_to(&batch);
         });
-        appendBinaryStringInfo(&batch, encoded->data, encoded->len);
         pg::own_progress->rows = ++stored.rows;
         MemoryContextReset(row_context);
     }
@@ -71,7 +66,7 @@ void copy_rows(StoredSnapshot &stored, Oid leaf, Snapshot snapshot) {
 }
 
 bool is_current(const StoredSnapshot &old, const StoredSnapshot &fresh) {
-    return is_same_shape(old.shape, fresh.shape) && std::ranges::all_of(fresh.shape.leaves(), [&](Oid leaf) {
+    return fresh.frontier.includes(old.frontier) && is_same_shape(old.shape, fresh.shape) && std::ranges::all_of(fresh.shape.leaves(), [&](Oid leaf) {
                std::optional<feed::Source> source = feed::find_source(leaf);
                // A mark is a batch with no changes.
                bool is_marked = false;
@@ -86,23 +81,32 @@ bool is_current(const StoredSnapshot &old, const StoredSnapshot &fresh) {
            });
 }
 
-} // namespace
-
-StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
-    pg::begin_progress(pg::Progress::Work::Snapshot, stream.view);
-    // The locks first, because neither TRUNCATE nor a rewrite leaves an older snapshot its rows.
+/// The locks come first, because neither TRUNCATE nor a rewrite leaves an older snapshot its rows.
+pg::Vector<Oid> lock_leaves(const Stream &stream, const Selection &selection) {
+    pg::Vector<Oid> leaves;
     for (const Root &root : roots_of(stream))
         if (selection.choice_for(root.table)) {
             LockRelationOid(root.table, AccessShareLock);
-            for (Oid leaf : pg::exists(root.table) ? plan::tables_of(root.table, true) : pg::Vector<Oid>())
-                feed::require_captured(leaf);
+            leaves.append(pg::exists(root.table) ? plan::tables_of(root.table, true) : pg::Vector<Oid>());
         }
-    CommandCounterIncrement();
-    PushCopiedSnapshot(GetLatestSnapshot());
+    return leaves;
+}
+
+/// A column that is not selected counts as not published, and is not copied.
+Shape selected_part(const Shape &whole, const Selection &selection) {
+    Shape shape = selection.applied_to(whole);
+    for (Table &table : shape.tables)
+        for (Choice choice = selection.choice_for(table.root).value_or(Choice{}); Column & column : table.columns)
+            column.is_published &= choice.wants(table, column) || bms_is_member(column.number, choice.key_columns);
+    return shape;
+}
+
+/// Under the active snapshot, which shows what the frontier covers.
+StoredSnapshot store_snapshot(const Stream &stream, const Selection &selection, const core::Frontier &frontier) {
     StoredSnapshot fresh{.stream = stream.view,
                          .id = next_token(0),
-                         .frontier = feed::current_frontier(),
-                         .shape = selection.applied_to(present_shape(stream, GetActiveSnapshot())),
+                         .frontier = frontier,
+                         .shape = selected_part(present_shape(stream, GetActiveSnapshot()), selection),
                          .taken_at = GetCurrentTimestamp()};
     pg::own_progress->steps = fresh.shape.leaves().size();
     pg::wait_point("snapshot_taken");
@@ -116,15 +120,76 @@ StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
             for (const Leaf &leaf : table.leaves) {
                 pg::own_progress->step++;
                 require_capturable(leaf.table);
-                copy_rows(fresh, leaf.table, GetActiveSnapshot());
+                copy_rows(fresh, leaf.table, unpublished_in(table, leaf), GetActiveSnapshot());
             }
         snapshots.insert({fresh.stream, Int64GetDatum(fresh.id), feed::frontier_datum(fresh.frontier),
                           shape_datum(fresh.shape), Int64GetDatum(fresh.rows), Int64GetDatum(fresh.bytes),
                           TimestampTzGetDatum(fresh.taken_at)});
     }
-    PopActiveSnapshot();
     pg::end_progress();
     return fresh;
+}
+
+struct Cut {
+    int64 position = 0;
+    core::Frontier frontier = {};
+};
+
+/// One that the relay has made after this position, and after all that `earliest` covers.
+std::optional<Cut> find_cut(Oid stream, int64 &after, const core::Frontier &earliest) {
+    while (std::optional<Envelope> envelope = find_envelope(stream, after + 1)) {
+        after = envelope->last;
+        const core::Transaction &last = envelope->open().back();
+        if (std::optional<core::Frontier> frontier =
+                last.parts.empty() && last.head.stamp == cut_stamp ? frontier_after(stream, after) : std::nullopt;
+            frontier && frontier->sees_all_of(earliest))
+            return Cut{after, *frontier};
+    }
+    return std::nullopt;
+}
+
+} // namespace
+
+StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
+    pg::begin_progress(pg::Progress::Work::Snapshot, stream.view);
+    std::ranges::for_each(lock_leaves(stream, selection), feed::require_captured);
+    CommandCounterIncrement();
+    PushCopiedSnapshot(GetLatestSnapshot());
+    StoredSnapshot stored = store_snapshot(stream, selection, feed::current_frontier());
+    PopActiveSnapshot();
+    return stored;
+}
+
+PlacedSnapshot take_placed_snapshot(const Stream &stream, const Selection &selection) {
+    pg::begin_progress(pg::Progress::Work::Snapshot, stream.view);
+    bool is_in_the_way = pg::is_locked(pg::Lock::Order, stream.view, ExclusiveLock);
+    for (Oid leaf : lock_leaves(stream, selection)) {
+        Relation table = table_open(leaf, NoLock);
+        is_in_the_way |= pg::has_new_file(table);
+        table_close(table, NoLock);
+    }
+    if (is_in_the_way)
+        ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+                errmsg("cannot take a snapshot of stream \"%s\" behind its backlog in this transaction", stream.name()),
+                errdetail("The transaction has altered the stream, or truncated or rewritten one of its tables."),
+                errhint("Commit first."));
+
+    // It keeps vacuum from the rows that any later snapshot shows.
+    Snapshot earliest = RegisterSnapshot(GetLatestSnapshot());
+    core::Frontier seen = feed::committed_frontier(earliest);
+    int64 after = get_progress(stream.view).head;
+    std::optional<Cut> cut;
+    if (!ask_relay(pg::Lock::Cut, stream.view, [&] { return (cut = find_cut(stream.view, after, seen)).has_value(); }))
+        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("could not get a position for a snapshot of stream \"%s\"", stream.name()),
+                errdetail("The relay has made no progress for 10 seconds."),
+                errhint("Look at trickle.health(), and try again."));
+    Cut found = cut.value_or(Cut{});
+    feed::push_snapshot_of(found.frontier, earliest);
+    int64 id = store_snapshot(stream, selection, found.frontier).id;
+    PopActiveSnapshot();
+    UnregisterSnapshot(earliest);
+    return {id, found.position};
 }
 
 std::optional<StoredSnapshot> find_snapshot(Oid stream, int64 id) {

@@ -21,6 +21,15 @@ struct StoredSnapshot {
 /// nothing has changed since. The caller holds the Retain lock.
 StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection);
 
+struct PlacedSnapshot {
+    int64 id;
+    int64 position;
+};
+
+/// The same, but of the rows exactly as the transactions before some new position have left them, with nothing of the
+/// present transaction's. So it can follow a backlog, and no change has to be skipped for it.
+PlacedSnapshot take_placed_snapshot(const Stream &stream, const Selection &selection);
+
 std::optional<StoredSnapshot> find_snapshot(Oid stream, int64 id);
 
 struct SnapshotBatch {

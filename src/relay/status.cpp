@@ -16,10 +16,10 @@ Status status_of(const Standing &standing) {
     const Group &group = standing.group;
     if (group.reader)
         return readers.status_of(standing);
-    if (const char *reason = standing.mismatch(RecoveryInProgress()))
-        return {"RESEED_REQUIRED", reason};
-    if (const char *reason = standing.loss())
-        return {"RESEED_REQUIRED", reason};
+    // A new timeline comes last, since that alone is mended by going on from the checkpoint.
+    for (const char *reason : {standing.mismatch(true), standing.loss_ahead(), standing.mismatch(RecoveryInProgress())})
+        if (reason)
+            return {"RESEED_REQUIRED", reason};
     if (group.poison_change)
         return {"PAUSED", psprintf("its handler fails on change %s", group.poison_change)};
     if (std::optional<Stop> stop = known_stop(standing)) {
@@ -44,6 +44,8 @@ struct Queue {
 Queue queue_of(const Standing &standing) {
     const Progress &progress = standing.progress;
     int64 position = standing.position();
+    while (position < progress.head && gap_after(progress, position) == position + 1)
+        position++;
     Queue queue;
     if (std::optional<Envelope> next =
             position < progress.head ? find_envelope(progress.stream, position + 1) : std::nullopt) {
@@ -54,6 +56,10 @@ Queue queue_of(const Standing &standing) {
             queue.changes -= passed.changes();
             queue.bytes -= passed.head.bytes;
         }
+    }
+    if (std::optional<StoredSnapshot> later = find_snapshot(progress.stream, standing.checkpoint.later_snapshot)) {
+        queue.changes += later->rows;
+        queue.bytes += later->bytes;
     }
     if (std::optional<StoredSnapshot> snapshot = find_snapshot(progress.stream, standing.checkpoint.snapshot))
         queue = {queue.transactions + 1, queue.changes + snapshot->rows, queue.bytes + snapshot->bytes,

@@ -5,6 +5,7 @@
 #include "relay/control.hpp"
 #include "relay/lifecycle.hpp"
 #include "table/refresh.hpp"
+#include "relay/backlog.hpp"
 
 namespace trickle::relay {
 
@@ -58,6 +59,10 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
     if (std::optional<Stream> stream = find_stream(arguments.string(0))) {
         require_stream_owner(stream->view);
         pg::audit(fcinfo);
+        if (!arguments.has(2))
+            refuse_to_drop_backlogs(stream->view, "Let it catch up, or give the stream's name again as confirm.");
+        else if (strcmp(arguments.string(2), stream->name()) != 0)
+            arguments.refuse(2, "it is not the stream's name", "Its groups lose what they have yet to read. To confirm it, give the stream's name again.");
         // Before the locks that keep writers out.
         LockRelationOid(stream->view, AccessExclusiveLock);
         forget_stream(stream->view);

@@ -86,7 +86,7 @@ SELECT
     g.acknowledged_position,
     g.queued_transactions,
     g.lag,
-    c.snapshot_id <> 0 AS is_in_snapshot,
+    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0 AS is_in_snapshot,
     c.format_version,
     c.system_identifier,
     c.database AS database_oid,

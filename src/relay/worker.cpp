@@ -14,6 +14,8 @@
 #include "relay/retention.hpp"
 #include "relay/text.hpp"
 #include "relay/transformer.hpp"
+#include "relay/columns.hpp"
+#include "feed/cap.hpp"
 
 namespace trickle::relay {
 
@@ -118,6 +120,11 @@ void forget_dropped_tables(Stream stream) {
 
 void tidy(Oid view) {
     note_failure(view, with_stream(view, true, mend_if_broken));
+    // What stops this stops the ordering too, which says so.
+    with_stream(view, false, [](const Stream &stream) {
+        pg::shorten_lock_waits();
+        fit_capture(stream);
+    });
     int cap = is_cap_overridden ? server_cap : feed::max_retention;
     for (ErrorData *error : {with_stream(view, false, follow_groups),
                              with_stream(view, true, [&](const Stream &stream) { trim_stream(stream, cap); }),
@@ -131,12 +138,17 @@ scheduler::Service::Round do_round() {
     static uint64 settled_on = 0;
     static core::Microseconds tidy_at = 0;
     MemoryContext context = CurrentMemoryContext;
-    pg::Vector<Oid> views;
+    pg::Vector<Oid> views, to_widen;
     uint64 state = 0;
     bool is_tidy_due = pg::now() >= tidy_at, has_transformations = false;
     if (pg::try_transaction([&] {
             state = commit_state();
             views = pg::in_context(context, capturing_streams);
+            for (Oid view : views) {
+                settled_on = is_asked(pg::Lock::Cut, view) ? 0 : settled_on;
+                if (is_asked(pg::Lock::Widen, view))
+                    pg::in_context(context, [&] { to_widen.push_back(view); });
+            }
             for (const Group &group : is_tidy_due && !views.empty() ? all_groups() : pg::Vector<Group>()) {
                 has_transformations |= group.handler != nullptr;
                 // One that is damaged must not stop every stream.
@@ -145,6 +157,12 @@ scheduler::Service::Round do_round() {
             }
         }))
         return {};
+
+    for (Oid view : to_widen)
+        with_stream(view, false, [](const Stream &stream) {
+            pg::shorten_lock_waits();
+            capture_all_columns(stream);
+        });
 
     bool has_news = false, has_more = false;
     for (Oid view : state == settled_on ? pg::Vector<Oid>() : views) {
@@ -181,6 +199,7 @@ void install() {
     if (!process_shared_preload_libraries_in_progress)
         return;
     request_hint_memory();
+    feed::last_read_at = [](feed::Consumer group) { return get_hint(group).read_at; };
     RegisterXactCallback(on_transaction, nullptr);
     feed::set_ordered_commit_listener([] { relay.summon(); });
     scheduler::add_summoner([] {
@@ -213,6 +232,28 @@ void await_relay() {
         ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
                 errmsg("the relay is not running, so streams stand still"),
                 errhint("Check that max_worker_processes has room for it, and look in the server log."));
+}
+
+bool ask_relay(pg::Lock request, Oid stream, bool (*is_done)(void *), void *argument) {
+    constexpr core::Microseconds patience = 10 * core::second;
+    pg::lock(request, stream, ShareLock);
+    bool is_over = false;
+    for (core::Microseconds deadline = pg::now() + patience; !is_over && pg::now() < deadline;) {
+        relay.await_round(deadline);
+        AcceptInvalidationMessages();
+        InvalidateCatalogSnapshot();
+        if (!(is_over = is_done(argument)))
+            pg_usleep(10 * core::millisecond);
+    }
+    pg::unlock(request, stream, ShareLock);
+    return is_over;
+}
+
+bool is_asked(pg::Lock request, Oid stream) {
+    if (!pg::try_lock(request, stream, ExclusiveLock))
+        return true;
+    pg::unlock(request, stream, ExclusiveLock);
+    return false;
 }
 
 uint64 news_count() {

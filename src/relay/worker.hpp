@@ -2,6 +2,7 @@
 #pragma once
 
 #include "scheduler/service.hpp"
+#include "pg/locks.hpp"
 
 namespace trickle::relay {
 
@@ -14,6 +15,17 @@ void summon_relay_at_commit(bool with_transformer = false);
 
 /// Gives it a moment to order what has been committed so far.
 void await_relay();
+
+bool ask_relay(pg::Lock request, Oid stream, bool (*is_done)(void *), void *argument);
+
+/// Asks the relay for what that lock stands for, until `is_done()`. Returns false if that takes ten seconds.
+template <class IsDone>
+bool ask_relay(pg::Lock request, Oid stream, IsDone is_done) {
+    return ask_relay(
+        request, stream, [](void *argument) { return (*static_cast<IsDone *>(argument))(); }, &is_done);
+}
+/// For the relay.
+bool is_asked(pg::Lock request, Oid stream);
 
 /// Counts the rounds in which it has given out positions.
 uint64 news_count();

@@ -37,7 +37,7 @@ Json document_of(const Compiled &compiled) {
     plan::Meaning meaning;
     run_as_table(definition, [&] { meaning = plan::meaning_of(circuit.query); });
     return Json::object({{"contract_version", Json::number(contract_version)},
-                         {"batch_format_version", Json::number(core::batch_format_version)},
+                         {"batch_format_version", Json::number(output_batch_version)},
                          {"row_identity_version", Json::number(row_identity_version)},
                          {"instance_id", Json::string(OidOutputFunctionCall(F_UUID_OUT, feed::instance_id()))},
                          {"stream_table", Json::number(definition.table)},

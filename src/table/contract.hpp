@@ -9,6 +9,8 @@ namespace trickle::table {
 
 inline constexpr int contract_version = 1;
 inline constexpr int row_identity_version = 1;
+/// Output batches use nothing that a later version of the feed's format has added.
+inline constexpr int output_batch_version = 1;
 
 struct Contract {
     pg::Json document;

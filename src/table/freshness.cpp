@@ -41,7 +41,9 @@ const char *break_in(const feed::Subscription &subscription, const State &state)
         return "the capture of a source was interrupted, as by DISABLE TRIGGER; its next refresh rebuilds it";
     std::optional<core::Frontier> cursor = feed::live_cursor(subscription);
     std::optional<feed::Source> captured = feed::find_source(source);
-    if (!cursor || !feed::measure_backlog(source, *cursor, feed::latest_frontier(), 1) ||
+    std::optional<feed::Backlog> backlog =
+        cursor ? feed::measure_backlog(source, *cursor, feed::latest_frontier(), 1) : std::nullopt;
+    if (!backlog || backlog->is_interrupted ||
         (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_working(*captured)))
         return "changes to a source have been lost, so it has to be rebuilt";
     return nullptr;

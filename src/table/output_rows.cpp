@@ -36,7 +36,7 @@ class PayloadWriter {
         for (int i = 0; i < shape_.size(); i++)
             values_[i] = row.nulls[i] ? core::Value() : shape_.image(i, row, scratch_[i]);
         std::span<const core::Value> values(values_, shape_.size());
-        Size bound = 1 + core::row_size_bound(values);
+        Size bound = 1 + core::row_size(layout_.columns, values);
         if (chunk_.len + bound > feed::inline_batch_size)
             flush();
         enlargeStringInfo(&chunk_, static_cast<int>(bound));

@@ -46,7 +46,7 @@ class BatchFuzz : public testing::Test {
         for (const Column &column : columns)
             values.push_back(below(4) ? Value(filler.data(), column.length < 0 ? below(filler.size()) : column.length)
                                       : Value());
-        std::vector<char> room(row_size_bound(values));
+        std::vector<char> room(row_size(columns, values));
         return {room.data(), write_row(room.data(), columns, values)};
     }
 

@@ -25,7 +25,7 @@ std::string write(const std::vector<Column> &columns, const std::vector<Change> 
             std::vector<Value> values;
             for (const std::optional<std::string> &value : row)
                 values.push_back(value ? Value(*value) : Value());
-            std::vector<char> room(row_size_bound(values));
+            std::vector<char> room(row_size(columns, values));
             batch.append(room.data(), write_row(room.data(), columns, values));
         }
     }

@@ -1,4 +1,6 @@
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
+
+#include "pg/types.hpp"
 
 extern "C" {
 #include "utils/datetime.h"
@@ -6,7 +8,7 @@ extern "C" {
 #include "utils/numeric.h"
 }
 
-namespace trickle::relay {
+namespace trickle::pg {
 
 namespace {
 
@@ -18,7 +20,7 @@ JsonbValue json_number(Numeric number) {
 JsonbValue nest(std::span<const int> dimensions, std::span<JsonbValue> &rest) {
     if (dimensions.size() == 1)
         return json_array(std::exchange(rest, rest.subspan(dimensions[0])).first(dimensions[0]));
-    std::span rows(pg::make_array<JsonbValue>(dimensions[0]), dimensions[0]);
+    std::span rows(make_array<JsonbValue>(dimensions[0]), dimensions[0]);
     for (JsonbValue &row : rows)
         row = nest(dimensions.subspan(1), rest);
     return json_array(rows);
@@ -36,7 +38,15 @@ void pin_output_settings() {
                                                                   {"lc_monetary", "C"},
                                                                   {"quote_all_identifiers", "off"}};
     for (auto [name, value] : settings)
-        pg::set_locally(name, value);
+        set_locally(name, value);
+}
+
+bool looks_the_same_for_ever(Oid type) {
+    Oid element = get_element_type(type), output;
+    bool is_varlena;
+    getTypeOutputInfo(OidIsValid(element) ? element : type, &output, &is_varlena);
+    return type < FirstGenbkiObjectId && output != F_RECORD_OUT && output != F_ACLITEMOUT &&
+           !std::string_view(get_func_name(output)).starts_with("reg");
 }
 
 JsonType::Kind JsonType::kind_of(Oid type) {
@@ -72,7 +82,7 @@ JsonType *JsonType::of(Oid declared) {
     check_stack_depth();
     if (!SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(declared)))
         return nullptr;
-    auto *made = pg::make<JsonType>();
+    auto *made = make<JsonType>();
     Oid type = made->type_ = getBaseType(declared), output;
     made->kind_ = kind_of(type);
     get_typlenbyvalalign(type, &made->length_, &made->is_by_value_, &made->alignment_);
@@ -84,11 +94,16 @@ JsonType *JsonType::of(Oid declared) {
                 : type_is_multirange(type) ? get_multirange_range(type)
                                            : get_range_subtype(type);
     made->element_ = OidIsValid(inner) ? of(inner) : nullptr;
+    made->is_enum_ = made->kind_ == Kind::Array ? made->element_->is_enum_ : type_is_enum(type);
     made->has_composite_ = made->element_ ? made->element_->has_composite_ : made->kind_ == Kind::Composite;
     made->can_fail_ = made->element_
                           ? made->element_->can_fail_
                           : made->kind_ == Kind::Json || made->has_composite_ || output >= FirstNormalObjectId;
     return made;
+}
+
+bool JsonType::may_hold_json() const {
+    return contains_type(type_, JSONOID) || contains_type(type_, JSONBOID);
 }
 
 JsonbValue JsonType::convert_image(std::string_view image) {
@@ -105,7 +120,7 @@ JsonbValue JsonType::convert(Datum value) {
     case Kind::Number:
         return convert_number(value);
     case Kind::String:
-        return json_string(pg::payload(value));
+        return json_string(payload(value));
     case Kind::Time:
         return json_string(JsonEncodeDateTime(nullptr, value, type_, &utc));
     case Kind::Json:
@@ -139,8 +154,8 @@ void JsonType::append_json(StringInfo out, Datum value) {
 
 void JsonType::append_text(StringInfo out, Datum value) {
     char digits[MAXINT8LEN + 1];
-    pg::append(out, kind_ == Kind::Integer  ? std::string_view(digits, pg_lltoa(integer(value), digits))
-                    : kind_ == Kind::String ? pg::payload(value)
+    append(out, kind_ == Kind::Integer  ? std::string_view(digits, pg_lltoa(integer(value), digits))
+                    : kind_ == Kind::String ? payload(value)
                                             : OutputFunctionCall(&output_, value));
 }
 
@@ -176,7 +191,7 @@ JsonbValue JsonType::convert_array(Datum value) {
     int count;
     deconstruct_array(array, ARR_ELEMTYPE(array), element_->length_, element_->is_by_value_, element_->alignment_,
                       &items, &nulls, &count);
-    std::span elements(pg::make_array<JsonbValue>(count), count);
+    std::span elements(make_array<JsonbValue>(count), count);
     for (int i = 0; i < count; i++)
         elements[i] = nulls[i] ? JsonbValue{jbvNull} : element_->convert(items[i]);
     return nest(std::span(ARR_DIMS(array), ARR_NDIM(array)), elements);
@@ -186,7 +201,7 @@ JsonbValue JsonType::convert_composite(Datum value) {
     HeapTupleHeader header = DatumGetHeapTupleHeader(value);
     HeapTupleData row = {.t_len = static_cast<uint32>(HeapTupleHeaderGetDatumLength(header)), .t_data = header};
     TupleDesc fields = lookup_rowtype_tupdesc_copy(type_, -1);
-    pg::Vector<JsonbPair> members;
+    Vector<JsonbPair> members;
     for (int i = 0; i < fields->natts; i++)
         if (Form_pg_attribute field = TupleDescAttr(fields, i); !field->attisdropped) {
             bool is_null;
@@ -197,4 +212,4 @@ JsonbValue JsonType::convert_composite(Datum value) {
     return sorted_json_object(members);
 }
 
-} // namespace trickle::relay
+} // namespace trickle::pg

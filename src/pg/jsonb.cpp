@@ -1,10 +1,10 @@
-#include "relay/jsonb.hpp"
+#include "pg/jsonb.hpp"
 
 extern "C" {
 #include "utils/json.h"
 }
 
-namespace trickle::relay {
+namespace trickle::pg {
 
 namespace {
 
@@ -56,7 +56,7 @@ void append_json_string(StringInfo out, std::string_view text) {
     if (std::ranges::any_of(text, [](unsigned char byte) { return byte < ' ' || byte == '"' || byte == '\\'; }))
         return escape_json(out, pnstrdup(text.data(), text.size()));
     appendStringInfoCharMacro(out, '"');
-    pg::append(out, text);
+    append(out, text);
     appendStringInfoCharMacro(out, '"');
 }
 
@@ -109,4 +109,4 @@ const char *json_text(JsonbValue *value) {
     return json_text(PointerGetDatum(JsonbValueToJsonb(value)));
 }
 
-} // namespace trickle::relay
+} // namespace trickle::pg

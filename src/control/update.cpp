@@ -1,0 +1,38 @@
+// What the update script needs of the library.
+#include "feed/buffer.hpp"
+#include "pg/locks.hpp"
+#include "relay/definition.hpp"
+#include "relay/stream.hpp"
+#include "table/definition.hpp"
+#include "table/rule.hpp"
+
+namespace trickle::control {
+
+/// Writers take these in any order, and none of them is to be the victim of a deadlock with the update.
+TRICKLE_SQL_FUNCTION(trickle_lock_for_update) {
+    pg::Vector<pg::RelationLock> locks;
+    for (Oid relation : pg::oid_array_items(PG_GETARG_DATUM(0)))
+        locks.push_back({relation, AccessExclusiveLock, std::nullopt});
+    pg::lock_together(locks.span());
+    PG_RETURN_VOID();
+}
+
+/// Brings up to date what was made at run time: rules, the views of streams, and buffers.
+TRICKLE_SQL_FUNCTION(trickle_update_objects) {
+    // These are the users' objects, and are not to become members of the extension.
+    creating_extension = false;
+    for (const table::Definition &definition : table::all_definitions())
+        if (pg::exists(definition.table))
+            table::store_rule(definition, table::stored_query(definition.table));
+    for (const relay::Stream &stream : relay::all_streams())
+        if (pg::exists(stream.view))
+            relay::refer_to_itself(stream.view);
+    for (const feed::Source &source : feed::all_sources())
+        for (Oid segment : source.segments)
+            if (pg::exists(segment))
+                feed::watch_segment(segment);
+    creating_extension = true;
+    PG_RETURN_VOID();
+}
+
+} // namespace trickle::control
