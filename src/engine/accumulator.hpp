@@ -38,7 +38,7 @@ class Accumulator {
     /// Turns a sum of states into that of a whole group, ready to store.
     /// False if what was deleted leaves it unknown, so that the group has to be read again.
     virtual bool settle() { return true; }
-    virtual pg::NullableValue result(Oid result_type, bool is_average) const = 0;
+    virtual pg::NullableValue result(Oid result_type, plan::Statistic statistic) const = 0;
 
     const AccumulatorType &type() const { return type_; }
 

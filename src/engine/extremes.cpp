@@ -48,7 +48,7 @@ class Extreme final : public Accumulator {
         cut_to(stored_size);
         return entries_.empty() || entries_[0].weight > 0;
     }
-    pg::NullableValue result(Oid, bool) const override {
+    pg::NullableValue result(Oid, plan::Statistic) const override {
         return entries_.empty() ? std::nullopt : pg::NullableValue(entries_[0].value);
     }
 

@@ -23,8 +23,9 @@ bool GroupCodec::resume(int accumulator, Row stored) const {
 GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored) const {
     int state_column = hash_column() + 1;
     bool has_state = !stage_.fold.is_shown_whole, is_known = true;
-    StateReader old_state(stored && has_state ? pg::payload(stored->values[state_column]) : std::string_view());
-    StateWriter new_state;
+    StateReader old_state =
+        stored && has_state ? StateReader::of_group(pg::payload(stored->values[state_column])) : StateReader({});
+    StateWriter new_state = StateWriter::for_group();
     Row changes = change.after(keys_.size());
     for (int i = 0; i < types_.size(); i++) {
         Accumulator *accumulator = accumulators_[i] = Accumulator::create(types_[i], CurrentMemoryContext);
@@ -39,15 +40,16 @@ GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored)
         is_known &= accumulator->settle();
         accumulator->write(new_state);
     }
+    old_state.finish();
 
-    int64 size = DatumGetInt64(accumulators_[0]->result(INT8OID, false).value_or(0));
+    int64 size = DatumGetInt64(accumulators_[0]->result(INT8OID, plan::Statistic::Plain).value_or(0));
     for (int i = 0; i < stage_.columns.size() && is_known && size >= 0; i++) {
         const plan::FoldColumn &column = stage_.fold.columns[i];
         if (column.accumulator < 0) {
             row_.set(i, change.values[i], change.nulls[i]);
         } else {
             pg::NullableValue value =
-                accumulators_[column.accumulator]->result(stage_.columns[i].type, column.is_average);
+                accumulators_[column.accumulator]->result(stage_.columns[i].type, column.statistic);
             row_.set(i, value.value_or(0), !value);
         }
     }

@@ -1,9 +1,15 @@
 // The compact form in which accumulators are stored and sent between parallel workers.
+//
+// A group's stored state is the format's version, negated, and then the state of each accumulator. Version 0 has no
+// such mark: it starts with the group's number of rows, which is never negative.
 #pragma once
 
 #include "pg/fence.hpp"
 
 namespace trickle::engine {
+
+/// Raise it with any change to what an accumulator writes, and keep reading the earlier ones.
+inline constexpr int state_version = 1;
 
 class StateWriter {
   public:
@@ -11,6 +17,12 @@ class StateWriter {
         // Most states are a few bytes, and StringInfo would start at a kilobyte.
         constexpr int first_size = 128;
         bytes_ = {static_cast<char *>(palloc(first_size)), VARHDRSZ, first_size, 0};
+    }
+
+    static StateWriter for_group() {
+        StateWriter state;
+        state.number(-state_version);
+        return state;
     }
 
     /// Seven bits a byte, after moving the sign to the lowest bit.
@@ -38,6 +50,23 @@ class StateWriter {
 class StateReader {
   public:
     explicit StateReader(std::string_view bytes) : rest_(bytes) {}
+    /// Raises for a version that it does not know, which has the refresh rebuild the table.
+    static StateReader of_group(std::string_view bytes) {
+        StateReader state(bytes);
+        int128 mark = state.wide_number();
+        if (mark < -state_version)
+            refuse("has a format that this version of trickle does not know");
+        state.version_ = mark < 0 ? static_cast<int>(-mark) : 0;
+        state.rest_ = mark < 0 ? state.rest_ : bytes;
+        return state;
+    }
+
+    int version() const { return version_; }
+    /// Raises if anything is left.
+    void finish() const {
+        if (!rest_.empty())
+            refuse("is corrupt");
+    }
 
     int128 wide_number() {
         uint128 value = 0;
@@ -52,15 +81,21 @@ class StateReader {
     std::string_view bytes() { return take(number()); }
 
   private:
+    static void refuse(const char *problem) {
+        ereport(ERROR, errcode(pg::contents_diverged), errmsg("stored state of a group %s", problem),
+                errhint("Call trickle.repair_stream_table() to rebuild it."));
+    }
+
     std::string_view take(std::size_t size) {
         if (size > rest_.size())
-            ereport(ERROR, errcode(pg::contents_diverged), errmsg("stored state of a group is corrupt"));
+            refuse("is corrupt");
         std::string_view taken(rest_.data(), size);
         rest_.remove_prefix(size);
         return taken;
     }
 
     std::string_view rest_;
+    int version_ = state_version;
 };
 
 } // namespace trickle::engine

@@ -1,7 +1,9 @@
 // Count, sum, avg and variance. Each gives, to the digit, what the server's aggregate would.
 #include "engine/accumulator.hpp"
+#include "engine/decimal.hpp"
 
 extern "C" {
+#include "libpq/pqformat.h"
 #include "utils/float.h"
 #include "utils/numeric.h"
 }
@@ -11,6 +13,7 @@ namespace trickle::engine {
 namespace {
 
 using plan::Accumulation;
+using plan::Statistic;
 
 /// The server converts only 64 bits, so wider numbers are taken as digits of this base.
 constexpr int64 wide_base = 1'000'000'000'000'000'000;
@@ -47,7 +50,7 @@ class Count final : public Accumulator {
         count_ = DatumGetInt64(result);
         return true;
     }
-    pg::NullableValue result(Oid, bool) const override { return Int64GetDatum(count_); }
+    pg::NullableValue result(Oid, Statistic) const override { return Int64GetDatum(count_); }
 
   private:
     int64 count_ = 0;
@@ -78,12 +81,13 @@ class IntegerSum final : public Accumulator {
         sum_ = result_type == NUMERICOID ? integer_of(result) : DatumGetInt64(result);
         return true;
     }
-    pg::NullableValue result(Oid result_type, bool is_average) const override {
+    pg::NullableValue result(Oid result_type, Statistic statistic) const override {
         if (count_ == 0)
             return std::nullopt;
         if (result_type != NUMERICOID)
             return Int64GetDatum(narrow<int64>(sum_, ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE, result_type));
-        return is_average ? DirectFunctionCall2(numeric_div, numeric_of(sum_), numeric_of(count_)) : numeric_of(sum_);
+        return statistic == Statistic::Average ? DirectFunctionCall2(numeric_div, numeric_of(sum_), numeric_of(count_))
+                                               : numeric_of(sum_);
     }
 
   private:
@@ -93,73 +97,50 @@ class IntegerSum final : public Accumulator {
 
 /// A sum has the scale of its widest value, and NaN and the infinities cannot be subtracted. So values are
 /// counted by their scale, and the three special ones as if they were scales.
-class NumericSum final : public Accumulator {
+class ScaleCounts {
   public:
-    using Accumulator::Accumulator;
+    static constexpr int32 not_a_number = -3, infinity = -2, minus_infinity = -1;
 
-    void add(Datum packed, int64 weight) override {
-        Numeric number = DatumGetNumeric(packed);
+    explicit ScaleCounts(MemoryContext context) : context_(context) {}
+
+    /// Returns whether the value is finite.
+    bool add(Numeric number, int64 weight) {
         Datum value = NumericGetDatum(number);
-        if (numeric_is_nan(number)) {
-            tally(not_a_number, weight);
-        } else if (numeric_is_inf(number)) {
-            tally(DatumGetBool(DirectFunctionCall2(numeric_gt, value, numeric_of(0))) ? infinity : minus_infinity,
-                  weight);
-        } else {
-            tally(DatumGetInt32(DirectFunctionCall1(numeric_scale, value)), weight);
-            add_to_sum(weight == 1    ? value
-                       : weight == -1 ? DirectFunctionCall1(numeric_uminus, value)
-                                      : DirectFunctionCall2(numeric_mul, value, numeric_of(weight)));
-        }
+        int32 scale = numeric_is_nan(number)    ? not_a_number
+                      : !numeric_is_inf(number) ? DatumGetInt32(DirectFunctionCall1(numeric_scale, value))
+                      : DatumGetBool(DirectFunctionCall2(numeric_gt, value, numeric_of(0))) ? infinity
+                                                                                            : minus_infinity;
+        tally(scale, weight);
+        return scale >= 0;
     }
-    void absorb(StateReader &state) override {
+    void absorb(StateReader &state) {
         for (int64 count = state.number(); count > 0; count--) {
             auto scale = static_cast<int32>(state.number());
             tally(scale, state.number());
         }
-        if (std::string_view sum = state.bytes(); !sum.empty())
-            add_to_sum(pg::varlena_datum(sum));
     }
-    void write(StateWriter &state) const override {
-        state.number(scales_.size());
-        for (const Tally &tally : scales_) {
+    void write(StateWriter &state) const {
+        state.number(tallies_.size());
+        for (const Tally &tally : tallies_) {
             state.number(tally.scale);
             state.number(tally.count);
         }
-        state.bytes(sum_ ? pg::payload(sum_) : std::string_view());
-    }
-    bool resume(Datum result, Oid, int64 rows) override {
-        Numeric sum = DatumGetNumeric(result);
-        if (numeric_is_nan(sum))
-            return false;
-        tally(DatumGetInt32(DirectFunctionCall1(numeric_scale, NumericGetDatum(sum))), rows);
-        keep_sum(NumericGetDatum(sum));
-        return true;
-    }
-    bool settle() override {
-        if (scales_.empty() || scales_.back().scale < 0)
-            sum_ = 0;
-        else if (DatumGetInt32(DirectFunctionCall1(numeric_scale, sum_)) != scales_.back().scale)
-            keep_sum(DirectFunctionCall2(numeric_round, sum_, Int32GetDatum(scales_.back().scale)));
-        return true;
-    }
-    pg::NullableValue result(Oid, bool is_average) const override {
-        if (scales_.empty())
-            return std::nullopt;
-        if (scales_[0].scale < 0) {
-            bool clash = scales_[0].scale == not_a_number || (scales_.size() > 1 && scales_[1].scale < 0);
-            const char *name = clash ? "NaN" : scales_[0].scale == infinity ? "Infinity" : "-Infinity";
-            return DirectFunctionCall3(numeric_in, CStringGetDatum(name), ObjectIdGetDatum(InvalidOid),
-                                       Int32GetDatum(-1));
-        }
-        int64 count = 0;
-        for (const Tally &tally : scales_)
-            count += tally.count;
-        return is_average ? DirectFunctionCall2(numeric_div, sum_, numeric_of(count)) : sum_;
     }
 
+    bool empty() const { return tallies_.empty(); }
+    /// Negative if no value is finite.
+    int32 widest() const { return empty() ? -1 : tallies_.back().scale; }
+    /// Of the values with a scale in this range.
+    int64 count(int32 least, int32 most) const {
+        int64 count = 0;
+        for (const Tally &tally : tallies_)
+            count += tally.scale >= least && tally.scale <= most ? tally.count : 0;
+        return count;
+    }
+    int64 count(int32 scale) const { return count(scale, scale); }
+    int64 finite_count() const { return count(0, PG_INT32_MAX); }
+
   private:
-    static constexpr int32 not_a_number = -3, infinity = -2, minus_infinity = -1;
     struct Tally {
         int32 scale;
         int64 count;
@@ -167,14 +148,102 @@ class NumericSum final : public Accumulator {
 
     void tally(int32 scale, int64 weight) {
         int at = 0;
-        while (at < scales_.size() && scales_[at].scale < scale)
+        while (at < tallies_.size() && tallies_[at].scale < scale)
             at++;
-        if (at == scales_.size() || scales_[at].scale != scale)
-            pg::in_context(context(), [&] { scales_.insert(at, {scale, 0}); });
-        if ((scales_[at].count += weight) == 0)
-            scales_.erase(at);
+        if (at == tallies_.size() || tallies_[at].scale != scale)
+            pg::in_context(context_, [&] { tallies_.insert(at, {scale, 0}); });
+        if ((tallies_[at].count += weight) == 0)
+            tallies_.erase(at);
     }
-    void add_to_sum(Datum value) { keep_sum(sum_ ? DirectFunctionCall2(numeric_add, sum_, value) : value); }
+
+    MemoryContext context_;
+    /// In order of scale.
+    pg::Vector<Tally> tallies_;
+};
+
+class NumericSum final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+
+    void add(Datum packed, int64 weight) override {
+        Numeric number = DatumGetNumeric(packed);
+        if (!scales_.add(number, weight))
+            return;
+        Datum value = NumericGetDatum(number);
+        bool overflows = false;
+        Datum term = weight == 1 ? value
+                     : weight == -1
+                         ? DirectFunctionCall1(numeric_uminus, value)
+                         : NumericGetDatum(numeric_mul_opt_error(number, int64_to_numeric(weight), &overflows));
+        if (overflows)
+            excess_.add(Decimal::of(value), weight);
+        else
+            add_to_sum(term);
+    }
+    void absorb(StateReader &state) override {
+        scales_.absorb(state);
+        if (std::string_view sum = state.bytes(); !sum.empty())
+            add_to_sum(pg::varlena_datum(sum));
+        if (state.version() >= 1)
+            excess_.absorb(state);
+    }
+    void write(StateWriter &state) const override {
+        scales_.write(state);
+        state.bytes(sum_ ? pg::payload(sum_) : std::string_view());
+        excess_.write(state);
+    }
+    bool resume(Datum result, Oid, int64 rows) override {
+        Numeric sum = DatumGetNumeric(result);
+        if (numeric_is_nan(sum))
+            return false;
+        scales_.add(sum, rows);
+        keep_sum(NumericGetDatum(sum));
+        return true;
+    }
+    bool settle() override {
+        int32 scale = scales_.widest();
+        if (scale < 0) {
+            sum_ = 0;
+            excess_ = Decimal(context());
+        } else if (!excess_.is_empty()) {
+            if (sum_)
+                excess_.add(Decimal::of(std::exchange(sum_, 0)), 1);
+            if (pg::NullableValue whole = excess_.to_numeric(scale)) {
+                keep_sum(*whole);
+                excess_ = Decimal(context());
+            }
+        } else if (sum_ == 0 || DatumGetInt32(DirectFunctionCall1(numeric_scale, sum_)) != scale) {
+            keep_sum(DirectFunctionCall2(numeric_round, sum_ ? sum_ : numeric_of(0), Int32GetDatum(scale)));
+        }
+        return true;
+    }
+    pg::NullableValue result(Oid, Statistic statistic) const override {
+        if (scales_.empty())
+            return std::nullopt;
+        bool above = scales_.count(ScaleCounts::infinity) != 0, below = scales_.count(ScaleCounts::minus_infinity) != 0;
+        bool clash = scales_.count(ScaleCounts::not_a_number) != 0 || (above && below);
+        if (const char *name = clash ? "NaN" : above ? "Infinity" : below ? "-Infinity" : nullptr)
+            return DirectFunctionCall3(numeric_in, CStringGetDatum(name), ObjectIdGetDatum(InvalidOid),
+                                       Int32GetDatum(-1));
+        if (!excess_.is_empty())
+            ereport(ERROR, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE), errmsg("a sum is too large for type numeric"),
+                    errhint("A numeric has at most 131072 digits before the point."));
+        return statistic == Statistic::Average
+                   ? DirectFunctionCall2(numeric_div, sum_, numeric_of(scales_.finite_count()))
+                   : sum_;
+    }
+
+  private:
+    void add_to_sum(Datum value) {
+        bool overflows = false;
+        Datum sum =
+            sum_ ? NumericGetDatum(numeric_add_opt_error(DatumGetNumeric(sum_), DatumGetNumeric(value), &overflows))
+                 : value;
+        if (overflows)
+            excess_.add(Decimal::of(value), 1);
+        else
+            keep_sum(sum);
+    }
     void keep_sum(Datum sum) {
         Size size = VARSIZE(DatumGetPointer(sum));
         if (sum_ == 0 || size > room_) {
@@ -185,11 +254,70 @@ class NumericSum final : public Accumulator {
         memcpy(DatumGetPointer(sum_), DatumGetPointer(sum), size);
     }
 
-    /// In order of scale.
-    pg::Vector<Tally> scales_;
+    ScaleCounts scales_{context()};
     /// Of the finite values; a null pointer before the first.
     Datum sum_ = 0;
     Size room_ = 0;
+    /// The terms that would have made the sum overflow. Later ones may bring it back.
+    Decimal excess_{context()};
+};
+
+/// Variance and standard deviation. The exact sums are handed to the server's own final function, in the form in
+/// which a parallel worker would send them, so the result is rounded as the server's is.
+class Moments final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+
+    void add(Datum packed, int64 weight) override {
+        Numeric number = DatumGetNumeric(packed);
+        if (!scales_.add(number, weight))
+            return;
+        Decimal value = Decimal::of(NumericGetDatum(number));
+        sum_.add(value, weight);
+        squares_.add_square(value, weight);
+    }
+    void absorb(StateReader &state) override {
+        scales_.absorb(state);
+        sum_.absorb(state);
+        squares_.absorb(state);
+    }
+    void write(StateWriter &state) const override {
+        scales_.write(state);
+        sum_.write(state);
+        squares_.write(state);
+    }
+    pg::NullableValue result(Oid, Statistic statistic) const override {
+        PGFunction finish = statistic == Statistic::PopulationVariance    ? numeric_var_pop
+                            : statistic == Statistic::SampleVariance      ? numeric_var_samp
+                            : statistic == Statistic::PopulationDeviation ? numeric_stddev_pop
+                                                                          : numeric_stddev_samp;
+        LOCAL_FCINFO(call, 2);
+        // Both functions insist on being called by an aggregate, and use nothing of it.
+        InitFunctionCallInfoData(*call, nullptr, 2, InvalidOid, pg::node(makeNode(AggState)), nullptr);
+        call->args[0] = {partial_aggregate(), false};
+        call->args[1] = {0, false};
+        call->args[0].value = numeric_deserialize(call);
+        Datum value = finish(call);
+        return call->isnull ? std::nullopt : pg::NullableValue(value);
+    }
+
+  private:
+    Datum partial_aggregate() const {
+        int32 scale = std::max(scales_.widest(), 0);
+        StringInfoData message;
+        pq_begintypsend(&message);
+        pq_sendint64(&message, scales_.finite_count());
+        sum_.send(&message, scale);
+        squares_.send(&message, 2 * scale);
+        pq_sendint32(&message, scale);
+        for (int32 counted : {scale, ScaleCounts::not_a_number, ScaleCounts::infinity, ScaleCounts::minus_infinity})
+            pq_sendint64(&message, scales_.count(counted));
+        return PointerGetDatum(pq_endtypsend(&message));
+    }
+
+    ScaleCounts scales_{context()};
+    /// Of the finite values.
+    Decimal sum_{context()}, squares_{context()};
 };
 
 /// Rounding makes subtraction inexact, so a deletion means reading the group again. The exception is a value
@@ -229,11 +357,11 @@ class FloatSum final : public Accumulator {
         }
         return !is_unknown_;
     }
-    pg::NullableValue result(Oid result_type, bool is_average) const override {
+    pg::NullableValue result(Oid result_type, Statistic statistic) const override {
         if (count_ == 0)
             return std::nullopt;
         // An average starts from plus zero, a sum from its first value.
-        double value = is_average ? (0.0 + sum_) / static_cast<double>(count_) : sum_;
+        double value = statistic == Statistic::Average ? (0.0 + sum_) / static_cast<double>(count_) : sum_;
         return result_type == FLOAT4OID ? Float4GetDatum(static_cast<float>(value)) : Float8GetDatum(value);
     }
 
@@ -277,7 +405,7 @@ class IntervalSum final : public Accumulator {
         for (int128 part : parts_)
             state.number(part);
     }
-    pg::NullableValue result(Oid, bool is_average) const override {
+    pg::NullableValue result(Oid, Statistic statistic) const override {
         if (parts_[count] == 0)
             return std::nullopt;
         if (parts_[infinities] > 0 || parts_[minus_infinities] > 0)
@@ -288,7 +416,8 @@ class IntervalSum final : public Accumulator {
         sum->day = narrow<int32>(parts_[days], ERRCODE_DATETIME_VALUE_OUT_OF_RANGE, INTERVALOID);
         sum->time = narrow<int64>(parts_[microseconds], ERRCODE_DATETIME_VALUE_OUT_OF_RANGE, INTERVALOID);
         Datum divisor = Float8GetDatum(static_cast<double>(parts_[count]));
-        return is_average ? DirectFunctionCall2(interval_div, IntervalPGetDatum(sum), divisor) : IntervalPGetDatum(sum);
+        return statistic == Statistic::Average ? DirectFunctionCall2(interval_div, IntervalPGetDatum(sum), divisor)
+                                               : IntervalPGetDatum(sum);
     }
 
   private:
@@ -310,6 +439,7 @@ bool can_take(Accumulation kind, Oid type, const FmgrInfo &compare) {
     case Accumulation::IntegerSum:
         return type == INT2OID || type == INT4OID || type == INT8OID || type == MONEYOID;
     case Accumulation::NumericSum:
+    case Accumulation::Moments:
         return type == NUMERICOID;
     case Accumulation::FloatSum:
         return type == FLOAT4OID || type == FLOAT8OID;
@@ -339,6 +469,8 @@ Accumulator *Accumulator::create(const AccumulatorType &type, MemoryContext cont
         return make<IntegerSum>(type, context);
     case Accumulation::NumericSum:
         return make<NumericSum>(type, context);
+    case Accumulation::Moments:
+        return make<Moments>(type, context);
     case Accumulation::FloatSum:
         return make<FloatSum>(type, context);
     case Accumulation::IntervalSum:
@@ -348,7 +480,8 @@ Accumulator *Accumulator::create(const AccumulatorType &type, MemoryContext cont
     }
 }
 
-/// Variance or standard deviation from exact sums, rounded where the server's aggregates round.
+/// Variance or standard deviation from exact sums, rounded where the server's aggregates round. It is only for
+/// values of few digits; Moments takes any.
 TRICKLE_ROW_FUNCTION(trickle_spread) {
     enum { value_count, total, total_of_squares, is_of_sample, is_deviation };
     int64 count = PG_GETARG_INT64(value_count), freedom = count - PG_GETARG_BOOL(is_of_sample);

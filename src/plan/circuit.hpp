@@ -52,7 +52,7 @@ struct Block {
 /// The UNION ALL of its blocks.
 using Linear = pg::Vector<Block>;
 
-/// How a fold keeps track of one value in each group.
+/// How a fold keeps track of one value in each group. The numbers are part of stored fingerprints.
 enum class Accumulation : int32 {
     Count,
     IntegerSum,
@@ -63,7 +63,12 @@ enum class Accumulation : int32 {
     Max,
     /// Any one of the values that the group holds now.
     Sample,
+    /// The sums of numerics and of their squares.
+    Moments,
 };
+
+/// Which of an accumulator's results is wanted.
+enum class Statistic { Plain, Average, PopulationVariance, SampleVariance, PopulationDeviation, SampleDeviation };
 
 struct Accumulator {
     Accumulation kind;
@@ -73,13 +78,16 @@ struct Accumulator {
 
     bool operator==(const Accumulator &) const = default;
     /// Whether a deletion can leave it unsure, so that the group has to be read again.
-    bool may_rescan() const { return kind == Accumulation::FloatSum || kind >= Accumulation::Min; }
+    bool may_rescan() const {
+        return kind == Accumulation::FloatSum || kind == Accumulation::Min || kind == Accumulation::Max ||
+               kind == Accumulation::Sample;
+    }
 };
 
 struct FoldColumn {
     /// For a key, negative unless equal keys can look different: then it samples the one to show.
     int accumulator;
-    bool is_average = false;
+    Statistic statistic = Statistic::Plain;
 
     bool operator==(const FoldColumn &) const = default;
 };

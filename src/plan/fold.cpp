@@ -13,7 +13,7 @@ namespace {
 
 struct Method {
     Accumulation kind;
-    bool is_average = false;
+    Statistic statistic = Statistic::Plain;
 };
 
 std::optional<Method> sum_method(Oid function) {
@@ -29,19 +29,21 @@ std::optional<Method> sum_method(Oid function) {
     case F_AVG_INT2:
     case F_AVG_INT4:
     case F_AVG_INT8:
-        return Method{Accumulation::IntegerSum, true};
+        return Method{Accumulation::IntegerSum, Statistic::Average};
     case F_SUM_NUMERIC:
+        return Method{Accumulation::NumericSum};
     case F_AVG_NUMERIC:
-        return Method{Accumulation::NumericSum, function == F_AVG_NUMERIC};
+        return Method{Accumulation::NumericSum, Statistic::Average};
     case F_SUM_FLOAT4:
     case F_SUM_FLOAT8:
         return Method{Accumulation::FloatSum};
     case F_AVG_FLOAT4:
     case F_AVG_FLOAT8:
-        return Method{Accumulation::FloatSum, true};
+        return Method{Accumulation::FloatSum, Statistic::Average};
     case F_SUM_INTERVAL:
+        return Method{Accumulation::IntervalSum};
     case F_AVG_INTERVAL:
-        return Method{Accumulation::IntervalSum, function == F_AVG_INTERVAL};
+        return Method{Accumulation::IntervalSum, Statistic::Average};
     default:
         return std::nullopt;
     }
@@ -61,7 +63,24 @@ std::optional<Method> extreme_method(const Aggref *aggregate) {
 struct Spread {
     bool is_of_sample;
     bool is_deviation;
+
+    Statistic statistic() const {
+        if (is_deviation)
+            return is_of_sample ? Statistic::SampleDeviation : Statistic::PopulationDeviation;
+        return is_of_sample ? Statistic::SampleVariance : Statistic::PopulationVariance;
+    }
 };
+
+/// Whether the type leaves so few digits that plain sums of the values and their squares give an exact spread().
+bool has_few_digits(const Node *value) {
+    constexpr int max_precision = 38, max_scale = 18;
+    int32 modifier = exprTypmod(value);
+    if (getBaseTypeAndTypmod(exprType(value), &modifier) != NUMERICOID)
+        return true;
+    // A negative scale reads as a large one.
+    int32 precision = (modifier - VARHDRSZ) >> 16, scale = (modifier - VARHDRSZ) & 0xffff;
+    return modifier >= VARHDRSZ && precision <= max_precision && scale <= max_scale;
+}
 
 /// Of floats there is no exact sum to work from.
 std::optional<Spread> spread_method(const Aggref *aggregate) {
@@ -145,7 +164,7 @@ Stage *fold_stage(const Frame &frame, const Linear &rows, List *keys, const pg::
     }
     for (int measure = 1; measure < all.size(); measure++) {
         columns.push_back(all[measure].type);
-        fold.columns.push_back({accumulator_for(measure), all[measure].is_average});
+        fold.columns.push_back({accumulator_for(measure), all[measure].statistic});
     }
 
     Stage *stage = frame.add_stage(Stage::Kind::Fold, project(input, outputs), columns);
@@ -183,10 +202,12 @@ Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures) {
     std::optional<Method> sum = sum_method(aggregate->aggfnoid);
     // The order of addition decides how floats round.
     if (sum && !(sum->kind == Accumulation::FloatSum && (aggregate->aggorder || distinct)))
-        return add({sum->kind, value, InvalidOid, type, name, sum->is_average, distinct});
+        return add({sum->kind, value, InvalidOid, type, name, sum->statistic, distinct});
     std::optional<Spread> spread = distinct ? std::nullopt : spread_method(aggregate);
     if (!spread)
         return nullptr;
+    if (!has_few_digits(value))
+        return add({Accumulation::Moments, value, InvalidOid, type, name, spread->statistic()});
     value = as_numeric(value);
     Node *square = pg::call(F_NUMERIC_MUL, NUMERICOID, list_make2(value, value));
     List *arguments = NIL;

@@ -12,7 +12,7 @@ struct Measure {
     Oid collation;
     pg::ColumnType type;
     const char *name;
-    bool is_average = false;
+    Statistic statistic = Statistic::Plain;
     /// If set, each value counts once in its group.
     SortGroupClause *distinct = nullptr;
 
