@@ -4,6 +4,7 @@
 #include "plan/block.hpp"
 #include "plan/family.hpp"
 #include "plan/keys.hpp"
+#include "plan/limits.hpp"
 #include "plan/planner.hpp"
 #include "plan/prune.hpp"
 #include "plan/purity.hpp"
@@ -15,6 +16,9 @@
 namespace trickle::plan {
 
 namespace {
+
+/// Each stage can carry all the columns of the one before, which is quadratic in a chain of them.
+constexpr int max_stored_columns = 50'000;
 
 /// The rows would be those of whoever refreshes, which for the scheduler is a superuser.
 void refuse_policies_on_session_user(const Query *query) {
@@ -51,10 +55,14 @@ pg::Vector<Stage *> stages_of(Query *query) {
         cause = "a row that may hold the name of an object";
     add_stage(stages, cause ? recompute_stage(query, cause) : root_stage(query));
     trim(stages);
-    if (std::all_of(stages.begin(), stages.end() - 1,
-                    [](const Stage *stage) { return can_store(stage->columns.span()); }))
-        return stages;
-    return {recompute_stage(query, "an anonymous row to be stored, as for SEARCH, CYCLE or GROUP BY ROW()")};
+    int columns = 0;
+    for (const Stage *stage : stages.span().first(stages.size() - 1)) {
+        if (!can_store(stage->columns.span()))
+            return {recompute_stage(query, "an anonymous row to be stored, as for SEARCH, CYCLE or GROUP BY ROW()")};
+        columns += stage->columns.size();
+    }
+    check_limit(columns, max_stored_columns, "columns in all its stages");
+    return stages;
 }
 
 void add_sources(Circuit &circuit, const Stage &stage) {
@@ -150,8 +158,11 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::sp
     circuit.key = infer_key(circuit.root());
     if (recompute_cause)
         circuit.stages = {recompute_stage(query, recompute_cause)};
-    for (const Stage *stage : circuit.stages)
+    fence_many_branches(circuit.query);
+    for (const Stage *stage : circuit.stages) {
+        fence_many_branches(stage->recompute.query);
         add_sources(circuit, *stage);
+    }
     for (Source &source : circuit.sources)
         source.tables = tables_of(source.table, source.with_children);
     return circuit;

@@ -17,6 +17,8 @@ namespace {
 constexpr int max_scopes_to_double = 4;
 /// The terms of a longer chain take the server too long to plan.
 constexpr int max_chained_lookups = 4;
+/// A LATERAL subquery gets a copy of an expression for each use of it, which in a chain of them is exponential.
+constexpr int max_lateral_expression_size = 10'000;
 
 /// An entry's columns, followed by the whole row that they make.
 List *with_whole_row(RangeTblEntry *entry, int index, List *columns) {
@@ -75,6 +77,19 @@ void join_subquery(Frame &frame, int index, Query *subquery, bool is_barrier) {
     join_rows(frame, index, is_barrier ? store(Frame{frame.planner, &frame, subquery}, rows) : rows);
 }
 
+Linear all_columns(const Scopes &scopes) {
+    Linear rows;
+    for (const Scope &scope : scopes)
+        rows.push_back(scope.select_all());
+    return rows;
+}
+
+/// Replaces the scopes by a stage of these, their rows, if there can be one.
+void store_scopes(Frame &frame, const Linear &rows) {
+    if (can_be_stored(rows))
+        frame.scopes = {Scope(frame.is_side, store(frame, rows)[0], frame.scopes[0].bindings())};
+}
+
 void join_entry(Frame &frame, int index) {
     RangeTblEntry *entry = rt_fetch(index, frame.query->rtable);
     const char *alias = entry->eref->aliasname;
@@ -108,6 +123,9 @@ void join_entry(Frame &frame, int index) {
         return;
     }
     case RTE_SUBQUERY:
+        if (Linear rows = entry->lateral ? all_columns(frame.scopes) : Linear();
+            largest_output(rows) > max_lateral_expression_size)
+            store_scopes(frame, rows);
         join_subquery(frame, index, entry->subquery, entry->security_barrier);
         return;
     case RTE_CTE:
@@ -116,13 +134,6 @@ void join_entry(Frame &frame, int index) {
     default:
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a stream table cannot read \"%s\"", alias));
     }
-}
-
-Linear all_columns(const Scopes &scopes) {
-    Linear rows;
-    for (const Scope &scope : scopes)
-        rows.push_back(scope.select_all());
-    return rows;
 }
 
 /// How many lookups go by the result of another.
@@ -139,8 +150,8 @@ int chained_lookups(const Block &block) {
 
 void store_scopes_if_large(Frame &frame) {
     Linear rows = all_columns(frame.scopes);
-    if ((rows.size() > max_scopes_to_double || chained_lookups(rows[0]) >= max_chained_lookups) && can_be_stored(rows))
-        frame.scopes = {Scope(frame.is_side, store(frame, rows)[0], frame.scopes[0].bindings())};
+    if (rows.size() > max_scopes_to_double || chained_lookups(rows[0]) >= max_chained_lookups)
+        store_scopes(frame, rows);
 }
 
 /// A FULL join reads each side three times and looks it up by its columns, so a side that is a join is stored.

@@ -38,23 +38,36 @@ bool has_constraints(const Input &input) {
            (!input.with_children || get_rel_relkind(input.table) == RELKIND_PARTITIONED_TABLE);
 }
 
-std::optional<Key> key_of(const Stage &stage) {
+struct KnownKey {
+    const Stage *stage;
+    std::optional<Key> key;
+};
+/// The keys found so far. Where stages are read more than once, the paths to one are exponential in number.
+using KnownKeys = pg::Vector<KnownKey>;
+
+/// It leaves `is_primary` false unless that is wanted.
+std::optional<Key> prove_key(const Stage &stage, int first_column, KnownKeys &known, bool wants_primary);
+
+std::optional<Key> key_of(const Stage &stage, KnownKeys &known) {
     check_stack_depth();
     auto first = [](int count) { return Key{pg::first_numbers(count), false}; };
     if (stage.kind == Stage::Kind::Fold || stage.kind == Stage::Kind::Clock)
         return first(stage.fold.keys.size());
     if (stage.kind != Stage::Kind::Keyed)
-        return infer_key(stage);
+        return prove_key(stage, 0, known, false);
     const Keyed &keyed = stage.keyed;
     if (keyed.query->hasAggs || (keyed.top && keyed.top->count <= 1 && !keyed.top->with_ties))
         return first(keyed.keys.size());
     // Window functions add to the columns of their input. The first of those repeat later ones, as keys.
-    return infer_key(stage.keyed_input(), keyed.keys.size());
+    return prove_key(stage.keyed_input(), keyed.keys.size(), known, false);
 }
 
-pg::Vector<UniqueColumns> unique_columns(const Input &input) {
+pg::Vector<UniqueColumns> unique_columns(const Input &input, KnownKeys &known) {
+    const KnownKey *entry = std::ranges::find(known, input.stage, &KnownKey::stage);
+    if (entry == known.end())
+        entry = &known.push_back({input.stage, input.stage ? key_of(*input.stage, known) : std::nullopt});
     pg::Vector<UniqueColumns> found;
-    if (std::optional<Key> key = input.stage ? key_of(*input.stage) : std::nullopt) {
+    if (std::optional<Key> key = entry->key) {
         UniqueColumns &unique = found.push_back({nullptr, false});
         for (int column : key->columns)
             unique.columns = bms_add_member(unique.columns, column + 1);
@@ -84,9 +97,9 @@ const Var *output_column(const Block &block, int output) {
 
 class Prover {
   public:
-    explicit Prover(const Block &block) : block_(block) {
+    Prover(const Block &block, KnownKeys &known) : block_(block) {
         for (const Input &input : block.inputs)
-            unique_.push_back(unique_columns(input));
+            unique_.push_back(unique_columns(input, known));
         // Not those by which lookups match, which do not hold for the rows that they pad.
         for (const Equality &equality : equalities(block.conditions))
             if (pins_down(equality.comparison, equality.right) && pins_down(equality.comparison, equality.left))
@@ -151,7 +164,7 @@ bool can_be_primary(const Stage &stage, const Prover &prover, const pg::Vector<i
     int64 bytes = 0;
     for (int column : columns) {
         pg::ColumnType type = stage.columns[column];
-        if (!is_never_null(stage.input[0], column) || !OidIsValid(GetDefaultOpClass(type.type, BTREE_AM_OID)))
+        if (!plan::is_never_null(stage.input[0], column) || !OidIsValid(GetDefaultOpClass(type.type, BTREE_AM_OID)))
             return false;
         bytes += max_bytes_of(type);
     }
@@ -159,9 +172,14 @@ bool can_be_primary(const Stage &stage, const Prover &prover, const pg::Vector<i
            (bytes <= max_key_bytes || prover.are_indexed_together(columns, false));
 }
 
-} // namespace
+struct StageColumn {
+    const Stage *stage;
+    int column;
+    bool operator==(const StageColumn &) const = default;
+};
 
-bool is_never_null(const Block &block, int output) {
+/// One column that can be null settles the whole question, so those already seen need no second look.
+bool is_never_null(const Block &block, int output, pg::Vector<StageColumn> &seen) {
     check_stack_depth();
     const Var *var = output_column(block, output);
     const Input *input = var && !block.input_of(var).is_lookup ? &block.input_of(var) : nullptr;
@@ -172,42 +190,24 @@ bool is_never_null(const Block &block, int output) {
         return not_null;
     }
     const Stage *stage = input ? input->stage : nullptr;
+    if (int count = seen.size(); stage && seen.intern({stage, var->varattno}) < count)
+        return true;
     if (stage && stage->kind == Stage::Kind::Keyed) {
         auto *shown = list_nth_node(TargetEntry, stage->keyed.query->targetList, var->varattno - 1)->expr;
-        return IsA(shown, Var) && is_never_null(stage->input[0], castNode(Var, shown)->varattno - 1);
+        return IsA(shown, Var) && is_never_null(stage->input[0], castNode(Var, shown)->varattno - 1, seen);
     }
     if (stage == nullptr || (stage->kind != Stage::Kind::Linear && var->varattno > stage->fold.keys.size()))
         return false;
     const Linear &grouped = stage->input;
     return std::all_of(grouped.begin(), grouped.end(),
-                       [&](const Block &b) { return is_never_null(b, var->varattno - 1); });
+                       [&](const Block &b) { return is_never_null(b, var->varattno - 1, seen); });
 }
 
-Node *pinned_key_column(const Block &block) {
-    Bitmapset *pinned = nullptr;
-    const Var *any = nullptr;
-    for (Node *condition : pg::each<Node>(block.conditions)) {
-        List *sides = is_opclause(condition) ? castNode(OpExpr, condition)->args : NIL;
-        for (int side = 0; list_length(sides) == 2 && side < 2; side++) {
-            const auto *var = reinterpret_cast<Var *>(pg::strip_relabels(pg::nth(sides, side)));
-            if (IsA(var, Var) && var->varlevelsup == 0 && !has_own_var(pg::nth(sides, 1 - side)) &&
-                pins_down(castNode(OpExpr, condition), var)) {
-                pinned = bms_add_member(pinned, var->varattno);
-                any = var;
-            }
-        }
-    }
-    for (const UniqueColumns &unique : any ? unique_columns(block.inputs[0]) : pg::Vector<UniqueColumns>())
-        if (bms_is_subset(unique.columns, pinned))
-            return moved(any, 0, 0);
-    return nullptr;
-}
-
-std::optional<Key> infer_key(const Stage &stage, int first_column) {
+std::optional<Key> prove_key(const Stage &stage, int first_column, KnownKeys &known, bool wants_primary) {
     if (stage.kind != Stage::Kind::Linear || stage.input.size() != 1)
         return std::nullopt;
     const Block &block = stage.input[0];
-    Prover prover(block);
+    Prover prover(block, known);
     pg::Vector<int> columns;
     for (int output = first_column; output < list_length(block.outputs); output++)
         if (output_column(block, output))
@@ -225,7 +225,40 @@ std::optional<Key> infer_key(const Stage &stage, int first_column) {
             if (prover.is_key(fewer))
                 columns = fewer;
         }
-    return Key{columns, can_be_primary(stage, prover, columns)};
+    return Key{columns, wants_primary && can_be_primary(stage, prover, columns)};
+}
+
+} // namespace
+
+bool is_never_null(const Block &block, int output) {
+    pg::Vector<StageColumn> seen;
+    return is_never_null(block, output, seen);
+}
+
+Node *pinned_key_column(const Block &block) {
+    Bitmapset *pinned = nullptr;
+    const Var *any = nullptr;
+    for (Node *condition : pg::each<Node>(block.conditions)) {
+        List *sides = is_opclause(condition) ? castNode(OpExpr, condition)->args : NIL;
+        for (int side = 0; list_length(sides) == 2 && side < 2; side++) {
+            const auto *var = reinterpret_cast<Var *>(pg::strip_relabels(pg::nth(sides, side)));
+            if (IsA(var, Var) && var->varlevelsup == 0 && !has_own_var(pg::nth(sides, 1 - side)) &&
+                pins_down(castNode(OpExpr, condition), var)) {
+                pinned = bms_add_member(pinned, var->varattno);
+                any = var;
+            }
+        }
+    }
+    KnownKeys known;
+    for (const UniqueColumns &unique : any ? unique_columns(block.inputs[0], known) : pg::Vector<UniqueColumns>())
+        if (bms_is_subset(unique.columns, pinned))
+            return moved(any, 0, 0);
+    return nullptr;
+}
+
+std::optional<Key> infer_key(const Stage &stage) {
+    KnownKeys known;
+    return prove_key(stage, 0, known, true);
 }
 
 } // namespace trickle::plan

@@ -5,7 +5,7 @@
 namespace trickle::plan {
 
 /// A smallest set of the stage's columns that unique constraints and grouping prove to be unique.
-std::optional<Key> infer_key(const Stage &stage, int first_column = 0);
+std::optional<Key> infer_key(const Stage &stage);
 
 /// Whether constraints prove it of the block's output, which is counted from 0.
 bool is_never_null(const Block &block, int output);

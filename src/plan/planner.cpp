@@ -2,6 +2,7 @@
 
 #include "plan/block.hpp"
 #include "plan/correlation.hpp"
+#include "plan/limits.hpp"
 #include "plan/native.hpp"
 #include "plan/relations.hpp"
 
@@ -15,19 +16,16 @@ constexpr int max_stages = 500;
 constexpr int max_inputs = 100;
 constexpr int max_blocks = 20'000;
 constexpr int max_expression_size = 100'000;
+constexpr int max_megabytes = 128;
+constexpr int free_bytes_per_node = 512;
 
 /// Past these, rows are stored rather than merged, because merging would multiply the work of planning.
 constexpr int max_merged_blocks = 16;
 constexpr int max_merged_inputs = 24;
+/// A changed row meets itself in each further read of its table, as an old and a new row, which doubles the work.
+constexpr int max_merged_reads = 8;
 /// A merged expression is copied to each of its uses, which in nested subqueries is exponential.
 constexpr int max_merged_expression_size = 1000;
-
-void check_limit(int count, int limit, const char *what) {
-    if (count > limit)
-        ereport(ERROR, errcode(ERRCODE_STATEMENT_TOO_COMPLEX), errmsg("query is too complex for a stream table"),
-                errdetail("It needs more than %d %s.", limit, what),
-                errhint("Split it into stream tables that build on each other."));
-}
 
 bool is_self_contained(Query *query) {
     return !pg::any_node(query, [](Node *node, int depth) {
@@ -38,16 +36,18 @@ bool is_self_contained(Query *query) {
     });
 }
 
-/// The nodes in the largest output. A whole row is made of the others, and does not count.
-int largest_output(const Linear &rows) {
-    int largest = 0;
-    for (const Block &block : rows)
-        for (Node *output : pg::each<Node>(block.outputs)) {
-            int size = 0;
-            pg::each_node(IsA(output, RowExpr) ? nullptr : output, [&](Node *, int) { size++; });
-            largest = std::max(largest, size);
-        }
-    return largest;
+/// How often the table or stage that is read most is read by a join of the two.
+int most_reads(const pg::Vector<Input> &inputs, const pg::Vector<Input> &others) {
+    int most = 0;
+    for (const Input &input : inputs) {
+        auto is_same = [&](const Input &other) {
+            return !other.has_one_row() && other.stage == input.stage && other.table == input.table;
+        };
+        if (input.stage || OidIsValid(input.table))
+            most = std::max(most, static_cast<int>(std::ranges::count_if(inputs, is_same) +
+                                                   std::ranges::count_if(others, is_same)));
+    }
+    return most;
 }
 
 Linear plan_level(Planner &planner, const Frame *parent, Query *query) {
@@ -66,6 +66,30 @@ void add_stages_behind(const Linear &rows, pg::Vector<const Stage *> &stages) {
 
 } // namespace
 
+void Planner::check_memory() const {
+    constexpr int64 megabyte = 1 << 20;
+    auto used = static_cast<int64>(MemoryContextMemAllocated(CurrentMemoryContext, false) - memory_uncounted);
+    check_limit(used / megabyte, max_megabytes, "MB of memory to be planned");
+}
+
+int largest_output(const Linear &rows) {
+    int largest = 0;
+    for (const Block &block : rows)
+        for (Node *output : pg::each<Node>(block.outputs)) {
+            int size = 0;
+            pg::each_node(IsA(output, RowExpr) ? nullptr : output, [&](Node *, int) { size++; });
+            largest = std::max(largest, size);
+        }
+    return largest;
+}
+
+bool is_too_wide_to_repeat(const Linear &rows) {
+    return std::ranges::any_of(rows, [](const Block &block) {
+        return std::ranges::count_if(block.inputs, &Input::stage) > max_merged_reads ||
+               most_reads(block.inputs, block.inputs) > max_merged_reads;
+    });
+}
+
 void Frame::give_up(const char *obstacle) const {
     if (planner.obstacle == nullptr)
         planner.obstacle = obstacle;
@@ -73,6 +97,7 @@ void Frame::give_up(const char *obstacle) const {
 
 Stage *Frame::add_stage(Stage::Kind kind, const Linear &input, pg::Vector<pg::ColumnType> columns) const {
     check_limit(++planner.stage_count, max_stages, "stages");
+    planner.check_memory();
     auto *stage = pg::make<Stage>(kind);
     stage->input = input;
     stage->columns = columns;
@@ -89,6 +114,9 @@ void Frame::join(const Linear &given, const Scope::Bindings &bindings) {
     bool is_too_large = blocks > max_merged_blocks || blocks * (own_inputs + inputs) > 2 * max_merged_inputs ||
                         (inputs > 1 && own_inputs > 0 && own_inputs + inputs > max_merged_inputs) ||
                         size > max_merged_expression_size;
+    is_too_large |= inputs > 1 && own_inputs > 0 &&
+                    most_reads(given[0].inputs, scopes[0].inputs()) > max_merged_reads &&
+                    can_store(types_of(given).span());
     Linear rows = is_too_large && can_be_stored(given) ? store(*this, given) : given;
     check_limit(planner.block_count += scopes.size() * rows.size(), max_blocks,
                 "joins, with those over UNION ALL multiplied out");
@@ -98,12 +126,14 @@ void Frame::join(const Linear &given, const Scope::Bindings &bindings) {
         for (const Block &block : rows) {
             Scope &next = joined.push_back(scope.copy());
             next.bind(bindings, next.merge(block));
+            planner.check_memory();
         }
     scopes = joined;
     check_width();
 }
 
 void Frame::check_width() const {
+    planner.check_memory();
     for (const Scope &scope : scopes)
         check_limit(scope.input_count(), max_inputs, "tables in one join");
 }
@@ -167,6 +197,8 @@ bool can_be_stored(const Linear &rows) {
 
 Stage *root_stage(Query *query) {
     Planner planner;
+    planner.memory_uncounted = MemoryContextMemAllocated(CurrentMemoryContext, false);
+    pg::each_node(query, [&](Node *, int) { planner.memory_uncounted += free_bytes_per_node; });
     Linear rows = plan_level(planner, nullptr, query);
     if (planner.obstacle)
         return recompute_stage(query, planner.obstacle);

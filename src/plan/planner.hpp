@@ -29,12 +29,19 @@ struct Planner {
     pg::Vector<Planned> planned = {};
     /// Subqueries whose parents read the columns that they sort by.
     pg::Vector<const Query *> ordered = {};
+    /// CTEs that refer to an enclosing row, and so are planned anew where each use is.
+    pg::Vector<const CommonTableExpr *> correlated = {};
     /// A stage for each expression of the time.
     List *clock_expressions = NIL;
     pg::Vector<Stage *> clocks = {};
     int last_entry = first_added_entry;
     int stage_count = 0;
     int block_count = 0;
+    /// What the context held at the start, and a share in proportion to the query.
+    Size memory_uncounted = 0;
+
+    /// Raises if planning has taken too much, whatever the shape of the query that made it so.
+    void check_memory() const;
 
     const Planned *find(const void *origin) const {
         const Planned *found = std::ranges::find(planned, origin, &Planned::origin);
@@ -77,6 +84,10 @@ Linear plan_subquery(const Frame &parent, Query *query);
 Linear store(const Frame &frame, const Linear &rows);
 /// False within a recursive term, and for correlated rows, which would need a domain that is better made later.
 bool can_be_stored(const Linear &rows);
+/// Whether the rows read one table so often, or so many stages, that a chain of uses of them would keep growing.
+bool is_too_wide_to_repeat(const Linear &rows);
+/// The nodes in the largest output. A whole row is made of the others, and does not count.
+int largest_output(const Linear &rows);
 /// The stages that the rows come from, at any distance.
 pg::Vector<const Stage *> stages_behind(const Linear &rows);
 

@@ -135,13 +135,18 @@ Linear plan_cte(const Frame &frame, const RangeTblEntry *reference) {
     auto plan_below = [cte = cte](const Frame &parent, Query *query) {
         return cte->cterecursive ? plan_recursive(parent, cte, query) : plan_subquery(parent, query);
     };
-    Linear rows = plan_below(level, castNode(Query, cte->ctequery));
-    if (is_correlated(rows))
+    bool is_inlined = frame.planner.correlated.contains(cte);
+    Linear rows = is_inlined ? Linear() : plan_below(level, castNode(Query, cte->ctequery));
+    if (is_inlined || is_correlated(rows)) {
+        frame.planner.correlated.intern(cte);
         return plan_below(frame, inlined_cte(frame, reference));
-    if (cte->cterefcount > 1 && rows.size() > max_shared_blocks)
+    }
+    if (cte->cterefcount > 1 &&
+        (rows.size() > max_shared_blocks ||
+         (is_too_wide_to_repeat(rows) && can_be_stored(rows) && can_store(types_of(rows).span()))))
         rows = store(level, rows);
-    if (frame.planner.obstacle == nullptr)
-        frame.planner.planned.push_back({cte, rows});
+    // An obstacle reaches the level that declares it, so a stand-in does for all its other uses too.
+    frame.planner.planned.push_back({cte, rows});
     return rows;
 }
 

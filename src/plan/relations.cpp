@@ -3,6 +3,7 @@
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "plan/family.hpp"
+#include "plan/limits.hpp"
 #include "plan/purity.hpp"
 
 extern "C" {
@@ -75,6 +76,7 @@ std::optional<Bitmapset *> stored_columns(Oid table_oid, const Bitmapset *select
 }
 
 Query *expand_views(const Query *analyzed) {
+    check_view_expansion(analyzed);
     Query *query = pg::copy(analyzed);
     AcquireRewriteLocks(query, true, false);
     return linitial_node(Query, QueryRewrite(query));

@@ -37,6 +37,7 @@ class Scope {
     /// The block, with the columns of those bindings as outputs.
     Block select_all() const;
 
+    const pg::Vector<Input> &inputs() const { return block_.inputs; }
     int input_count() const { return block_.inputs.size(); }
     /// The block, with these expressions of the query as its outputs.
     Block select(List *outputs) const;

@@ -57,6 +57,12 @@ Linear compare_sides(const Frame &frame, const SetOperationStmt *operation, cons
 
 Linear plan_arm(Frame &frame, const SetOperationStmt *operation, Node *arm) {
     Linear rows = plan_set_operation(frame, arm);
+    // Its own arms have been cast, and copying them at each link of a long chain would be quadratic.
+    if (const auto *inner = reinterpret_cast<SetOperationStmt *>(arm);
+        IsA(arm, SetOperationStmt) && inner->op == SETOP_UNION && inner->all &&
+        equal(inner->colTypes, operation->colTypes) && equal(inner->colCollations, operation->colCollations))
+        return rows;
+    frame.planner.check_memory();
     pg::Vector<pg::ColumnType> types = types_of(rows);
     List *outputs = NIL;
     for (int i = 0; i < list_length(operation->colTypes); i++) {

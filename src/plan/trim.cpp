@@ -113,13 +113,14 @@ void trim(const pg::Vector<Stage *> &stages) {
         for (const Reader &reader : readers)
             unread = bms_del_members(unread, reader.block->columns_read(reader.input));
 
+        for (Block &block : stage.kind == Stage::Kind::Linear ? stage.input : Linear())
+            block.outputs = list_copy(block.outputs);
+        Node *null = pg::ColumnType{BOOLOID}.null();
         for (int number_unread : pg::members(unread))
             if (stage.kind == Stage::Kind::Linear) {
                 stage.columns[number_unread - 1] = {BOOLOID};
-                for (Block &block : stage.input) {
-                    block.outputs = list_copy(block.outputs);
-                    lfirst(list_nth_cell(block.outputs, number_unread - 1)) = pg::ColumnType{BOOLOID}.null();
-                }
+                for (Block &block : stage.input)
+                    lfirst(list_nth_cell(block.outputs, number_unread - 1)) = null;
             } else if (stage.kind == Stage::Kind::Keyed && number_unread > stage.keyed.keys.size() &&
                        number_unread < stage.columns.size()) {
                 stage.keyed.unread_columns = bms_add_member(stage.keyed.unread_columns, number_unread);
