@@ -5,6 +5,8 @@
 // the table's arm can use an index.
 #include "engine/delta_scan.hpp"
 
+#include "engine/join_order.hpp"
+
 extern "C" {
 #include "nodes/extensible.h"
 #include "optimizer/cost.h"
@@ -283,6 +285,7 @@ void install_delta_scans() {
     RegisterCustomScanMethods(&scan_methods);
     next_pathlist_hook = std::exchange(set_rel_pathlist_hook, replace_paths);
     next_statistics_hook = std::exchange(get_relation_stats_hook, borrow_statistics);
+    install_join_search();
 }
 
 ParamListInfo delta_parameters(const pg::Vector<DeltaInput> *inputs) {

@@ -35,6 +35,14 @@ bool is_safe(Node *condition) {
             !pg::any_node(condition, [](Node *node, int) { return IsA(node, CaseExpr); }));
 }
 
+/// Frees a plan, and all that the planner leaves behind, which would add up over the stages.
+template <class Work>
+void in_scratch_context(Work work) {
+    MemoryContext scratch = pg::make_context("trickle planning");
+    pg::in_context(scratch, work);
+    MemoryContextDelete(scratch);
+}
+
 } // namespace
 
 Evaluator::Evaluator(Program &program, Caution caution)
@@ -77,13 +85,16 @@ void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, M
 
     PlanCache *cache =
         program_.plans.empty() || moves_threshold(rows, bindings) ? nullptr : &program_.plans[stage.number];
-    PlannedStmt *plan = cache ? cache->find(sizes) : nullptr;
-    if (plan == nullptr) {
-        plan = make_plan();
+    if (PlannedStmt *plan = cache ? cache->find(sizes) : nullptr) {
+        run_with_deltas(plan, bindings.inputs, sink);
+        return;
+    }
+    in_scratch_context([&] {
+        PlannedStmt *plan = make_plan();
         if (cache)
             cache->add(sizes, plan, program_.context);
-    }
-    run_with_deltas(plan, bindings.inputs, sink);
+        run_with_deltas(plan, bindings.inputs, sink);
+    });
 }
 
 /// Works out the change in the columns that the block reads, and returns a query for the rest of the block over that.
@@ -129,7 +140,7 @@ void Evaluator::run_changes(const plan::Stage &stage, const plan::Linear &rows, 
     for (const plan::Block &block : rows)
         if (bindings.has_changes(plan::Linear{block}))
             arms.push_back(cancel_first(block));
-    run_once(for_stage(pg::union_all(arms)), sink);
+    run_once(for_stage(union_of_terms(arms)), sink);
     for (; bindings.inputs.size() > inputs_before; bindings.inputs.truncate(bindings.inputs.size() - 1))
         bindings.inputs.back().delta->release();
 }
@@ -142,7 +153,7 @@ void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {
 }
 
 void Evaluator::run_once(Query *query, RowSink sink) const {
-    run_with_deltas(plan_with_deltas(query, bindings.inputs), bindings.inputs, sink);
+    in_scratch_context([&] { run_with_deltas(plan_with_deltas(query, bindings.inputs), bindings.inputs, sink); });
 }
 
 void Evaluator::finish() {

@@ -6,6 +6,7 @@
 // leads back from. Then comes the largest delta, so that it is seldom needed as part of an old state.
 #include "engine/render.hpp"
 
+#include "engine/join_order.hpp"
 #include "engine/term.hpp"
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
@@ -16,6 +17,46 @@
 namespace trickle::engine {
 
 namespace {
+
+/// The server's work on one UNION ALL grows by the square of its arms, and its stack by their number.
+constexpr int max_union_arms = 64;
+/// Past these a block's terms cost more than evaluating it whole. See check_changed_inputs().
+constexpr int max_changed_joins = 24, max_changed_reads = 12, max_planning_work = 150'000;
+
+Query *nested_union(const pg::Vector<Query *> &arms) {
+    if (arms.size() <= max_union_arms)
+        return pg::union_all(arms);
+    pg::Vector<Query *> groups;
+    for (int first = 0; first < arms.size(); first += max_union_arms) {
+        pg::Vector<Query *> group;
+        group.append(arms.span().subspan(first, std::min(max_union_arms, arms.size() - first)));
+        // OFFSET 0 keeps the server from flattening it again.
+        groups.push_back(pg::union_all(group))->limitOffset = pg::int8_const(0);
+    }
+    return nested_union(groups);
+}
+
+/// Raises, which makes the refresh FULL. The server's work on a term grows by the square of its relations, and a row
+/// that changes in several inputs is joined with itself in all combinations of old and new.
+void check_changed_inputs(const plan::Block &block, const pg::Vector<int> &changed, const Bindings &bindings) {
+    int most_reads = 0, lookups = 0, joins = 0;
+    for (int one : changed) {
+        auto is_same = [&](int other) {
+            return !block.inputs[other].has_one_row() &&
+                   bindings.index_of(block.inputs[other]) == bindings.index_of(block.inputs[one]);
+        };
+        lookups += block.inputs[one].is_lookup;
+        joins += !block.inputs[one].has_one_row();
+        most_reads = std::max(most_reads, static_cast<int>(std::ranges::count_if(changed, is_same)));
+    }
+    // A changed lookup has two terms, and is three relations in half of the others.
+    int terms = changed.size() + lookups, relations = block.inputs.size() + lookups;
+    if (joins > max_changed_joins || most_reads > max_changed_reads ||
+        terms * relations * relations > max_planning_work)
+        ereport(ERROR, errcode(ERRCODE_STATEMENT_TOO_COMPLEX),
+                errmsg("%d inputs of one join have changed at once", changed.size()),
+                errhint("Split the query into stream tables that build on each other."));
+}
 
 Query *render_new(const plan::Block &block, const Bindings &bindings) {
     return render_term(block, bindings, pg::make_array<Form>(block.inputs.size()));
@@ -125,11 +166,17 @@ Node *accumulate(const plan::Accumulator &accumulator, Node *value) {
 
 } // namespace
 
+Query *union_of_terms(const pg::Vector<Query *> &terms) {
+    for (Query *term : terms)
+        mark_as_term(term, terms.size());
+    return nested_union(terms);
+}
+
 Query *current_rows(const plan::Linear &linear, const Bindings &bindings) {
     pg::Vector<Query *> arms;
     for (const plan::Block &block : linear)
         arms.push_back(render_new(block, bindings));
-    return pg::union_all(arms);
+    return union_of_terms(arms);
 }
 
 bool moves_threshold(const plan::Linear &linear, const Bindings &bindings) {
@@ -145,6 +192,7 @@ Query *changed_rows(const plan::Linear &linear, const Bindings &bindings) {
     for (const plan::Block &block : linear) {
         Form *forms = pg::make_array<Form>(block.inputs.size());
         pg::Vector<int> changed = changed_inputs(block, bindings);
+        check_changed_inputs(block, changed, bindings);
         for (int i : changed)
             forms[i] = Form::Old;
         for (int i : changed) {
@@ -159,7 +207,7 @@ Query *changed_rows(const plan::Linear &linear, const Bindings &bindings) {
             forms[i] = Form::New;
         }
     }
-    return pg::union_all(terms);
+    return union_of_terms(terms);
 }
 
 Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int keys_index, const Bitmapset *null_keys) {
@@ -177,7 +225,7 @@ Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int key
         }
         arms.push_back(rows);
     }
-    return pg::union_all(arms);
+    return union_of_terms(arms);
 }
 
 Query *grouped(const plan::Stage &fold, Query *rows) {

@@ -21,4 +21,7 @@ Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int key
 /// Groups rows of a fold's input. It returns no weight: the keys, then the state of each accumulator.
 Query *grouped(const plan::Stage &fold, Query *rows);
 
+/// The UNION ALL of queries that each are one join, in a form that the server plans in proportion to their number.
+Query *union_of_terms(const pg::Vector<Query *> &terms);
+
 } // namespace trickle::engine
