@@ -24,7 +24,7 @@ extern "C" {
 #endif
 
 /* Rises when something is added. What exists never changes. */
-#define TRICKLE_DESTINATION_VERSION 1
+#define TRICKLE_DESTINATION_VERSION 2
 
 /* A batch takes effect whole or not at all. */
 #define TRICKLE_TRANSACTIONAL_BATCHES 0x1U
@@ -125,6 +125,8 @@ typedef struct TrickleSync {
     bool is_staged;
     /* Whether it may connect on the strength of the server's own address, user or files. */
     bool is_trusted;
+    /* Since version 2. Its user has asked that whatever is in a target's place be replaced. */
+    bool may_replace;
 } TrickleSync;
 
 enum TrickleOperation {
@@ -185,7 +187,20 @@ typedef struct TrickleClaim {
     int64_t token;
     /* A snapshot follows, so the targets' rows may go. */
     bool starts_afresh;
+    /* Since version 2. Without it, the claim is TRICKLE_FENCED if another sync has one of the targets by now. */
+    bool may_displace;
 } TrickleClaim;
+
+/* What is in the place of a target's live rows. It is all zeros to begin with. */
+typedef struct TrickleOccupancy {
+    /* It holds something that a TRUNCATE or a swap would take from its readers. */
+    bool has_rows;
+    /* A sync of this name has claimed it, and it has not been replaced or taken since. */
+    bool is_own;
+    /* The name and the checkpoint of another sync that has it, or has a part of it. */
+    char other_sync[TRICKLE_CHECKPOINT_SIZE];
+    char other_checkpoint[TRICKLE_CHECKPOINT_SIZE];
+} TrickleOccupancy;
 
 #define TRICKLE_READABLE 0x1
 #define TRICKLE_WRITABLE 0x2
@@ -231,6 +246,12 @@ typedef struct TrickleDestination {
     int32_t (*swap)(void *connection, const char *expected);
     /* It does not wait, and undoes a transaction that is under way if it can. */
     void (*disconnect)(void *connection);
+    /*
+     * Since version 2, and may be NULL. It changes nothing, and is called on a connection that is not staged, before a
+     * claim or a swap that could cost someone else's rows. The target may be missing. Without it, trickle looks for a
+     * row with scan(); and without that too, a first sync needs "on_existing": "replace".
+     */
+    int32_t (*inspect)(void *connection, uint32_t target, TrickleOccupancy *occupancy);
 } TrickleDestination;
 
 typedef const TrickleDestination *TrickleGetDestination(void);

@@ -57,6 +57,37 @@ def test_example_destination_passes_the_kit_and_follows(session, sqlite):
     assert sync.reconcile() == []
 
 
+@pytest.mark.parametrize("has_scan", [True, False])
+def test_module_of_the_first_version_replaces_nothing_unasked(cluster, session, sqlite, tmp_path, has_scan):
+    # What follows the members of that version must not be read.
+    first = "static TrickleDestination old; old = destination; old.version = 1; memset(&old.disconnect + 1, 1, 8);"
+    blind = "" if has_scan else "old.scan = NULL; old.capabilities &= ~TRICKLE_RECONCILIATION;"
+    name = f"old_sqlite_{has_scan}"
+    build(cluster, tmp_path, "destination", name, "return &destination;", f"{{{first} {blind} return &old;}}")
+    session.execute(f"ALTER FOREIGN DATA WRAPPER trickle_sqlite OPTIONS (SET trickle_destination '{name}')")
+    sync = Sync(session, sqlite).create()
+    if not has_scan:
+        sync.wait_for_refusal("cannot tell")
+        sync.alter(on_existing="replace")
+    sync.wait_for("NOT is_in_snapshot")
+    sync.rebuild(columns=["kind"], on_existing="refuse")
+    sync.catch_up("SELECT id, kind FROM item")
+
+    with closing(sqlite3.connect(sqlite.path)) as file, file:
+        file.execute("INSERT INTO row VALUES ('taken', '77', '{}')")
+    sync.rebuild(targets="taken")
+    sync.wait_for_refusal("is not empty" if has_scan else "cannot tell")
+    assert sqlite.rows("taken", "out") == [{}]
+
+
+def test_destination_kit_leaves_a_table_with_its_targets_name_alone(session, destination):
+    destination.session.execute("CREATE TABLE trickle_check (k text PRIMARY KEY, v text)")
+    destination.session.execute("INSERT INTO trickle_check VALUES ('own')")
+    with raises("55006", "is not empty"):
+        session.execute("SELECT trickle.check_destination('far')")
+    assert destination.session.rows("SELECT k FROM trickle_check") == [("own",)]
+
+
 @pytest.mark.parametrize(
     "fault, test",
     [

@@ -1,8 +1,11 @@
 """What every destination has to get right, against real servers."""
 
 import itertools
+import os
 import random
 import re
+import shutil
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Event
@@ -10,8 +13,9 @@ from threading import Event
 import pytest
 
 from guarded import GUARDED, PASSWORD
-from support.checks import StreamTable, raises
-from support.destinations import KINDS, LARGEST_ROW, running
+from support.checks import ITEMS, StreamTable, raises
+from support.destinations import KINDS, LARGEST_ROW, STRANGE_ROW, running
+from support.services import LOOPBACK, Proxy
 from support.streams import create_stream, frozen
 from support.syncs import CHANGES, Sync, create_server, prepare, with_field
 from support.tls import Certificates
@@ -352,7 +356,7 @@ def test_tls_is_verified_and_logins_work(cluster, session, destination, new_user
         sync.wait_for("last_written_at IS NOT NULL OR last_error IS NOT NULL")
         error = sync.shown("last_error")
         assert PASSWORD not in str(user.rows("TABLE trickle.syncs"))
-        user.execute("SELECT trickle.drop_sync(%s)", (name,))
+        sync.drop(confirm=name)
         return error
 
     with GUARDED[destination.kind](files, destination) as ways:
@@ -406,15 +410,215 @@ def test_opensearch_swaps_the_alias_between_versioned_indexes(session, destinati
 
 def test_sync_whose_target_another_takes_is_suspended(session, destination, sync):
     create_server(session, destination.kind, destination.options(), "same")
-    newcomer = Sync(session, destination, "newcomer").create(server="same", columns=["kind"])
+    newcomer = Sync(session, destination, "newcomer").create(server="same", columns=["kind"], on_existing="replace")
     newcomer.catch_up("SELECT id, kind FROM item")
     session.execute(CHANGES)
     if destination.is_keyed:
         sync.wait_for("status = 'SUSPENDED' AND reason ~ 'another sync'")
         newcomer.catch_up("SELECT id, kind FROM item")
-        session.execute("SELECT trickle.drop_sync('newcomer')")
         sync.alter("ACTIVE")
+        sync.wait_for_refusal('belongs to sync "newcomer"')
+        sync.alter(on_existing="replace")
+        # Both may replace now, and still they do not take turns.
+        newcomer.wait_for_status("SUSPENDED")
     sync.catch_up()
+
+
+@pytest.mark.parametrize("remedy", ["replace", "empty"])
+def test_first_sync_refuses_a_target_that_is_not_empty(session, destination, remedy):
+    destination.occupy()
+    before = destination.dump()
+    sync = Sync(session, destination).create()
+    sync.wait_for_refusal()
+    assert sync.shown("status, last_error ~ 'on_existing'") == ("RETRYING", True)
+    sync.rebuild()
+    sync.wait_for("coalesce(rebuild_status, status) = 'RETRYING'")
+    assert destination.dump() == before
+    sync.alter(on_existing="replace") if remedy == "replace" else destination.vacate()
+    sync.catch_up()
+    assert sync.shown("reason, last_error") == (None, None)
+
+
+@pytest.mark.parametrize("name", ["out", "other"])
+def test_sync_of_another_database_is_left_alone_though_it_has_no_rows(cluster, session, destination, name):
+    if name == "other" and not destination.is_keyed:
+        return
+    session.execute("TRUNCATE item")
+    sync = Sync(session, destination).create()
+    sync.catch_up()
+    before = destination.dump()
+    with cluster.scratch_database() as database:
+        stranger = Sync(database.connect(), destination, name)
+        stranger.session.execute(f"{ITEMS}; SELECT trickle.create_stream('s', '{{item}}')")
+        create_server(stranger.session, destination.kind, destination.options())
+        stranger.create()
+        for _ in range(2):
+            stranger.wait_for_refusal("another database")
+            stranger.alter("ACTIVE")
+        stranger.wait_for_refusal("another database")
+        assert destination.dump() == before
+        session.execute("INSERT INTO item VALUES (100)")
+        sync.catch_up()
+        stranger.alter(on_existing="replace")
+        stranger.catch_up()
+        session.execute(CHANGES)
+        sync.wait_for_status("SUSPENDED")
+
+
+def test_rows_of_a_dropped_sync_are_kept_from_its_successor(session, destination, sync):
+    session.execute("SELECT trickle.drop_sync('out')")
+    before = destination.dump()
+    sync.create(columns=["kind"]).wait_for_refusal()
+    assert destination.dump() == before
+    sync.alter(on_existing="replace")
+    sync.catch_up("SELECT id, kind FROM item")
+    if destination.is_keyed:
+        session.execute("TRUNCATE item")
+        sync.catch_up()
+        session.execute("SELECT trickle.drop_sync('out'); INSERT INTO item VALUES (1)")
+        Sync(session, destination, "other").create().catch_up()
+
+
+@pytest.mark.parametrize("how", ["targets", "rename", "stream"])
+def test_target_that_joins_a_sync_must_be_empty(session, destination, how):
+    if not destination.is_keyed:
+        return
+    destination.occupy()
+    before = destination.rows("item", "out")
+    session.execute("ALTER TABLE item RENAME TO first")
+    sync = Sync(session, destination).create(on_schema_change="rebuild")
+    sync.catch_up("TABLE first", "first")
+    if how == "targets":
+        sync.rebuild(targets="item")
+    elif how == "rename":
+        session.execute("ALTER TABLE first RENAME TO item")
+    else:
+        session.execute("CREATE TABLE item (LIKE first INCLUDING ALL); INSERT INTO item TABLE first")
+        session.execute("SELECT trickle.alter_stream('s', '{first, item}')")
+    sync.wait_for_refusal()
+    assert destination.rows("item", "out") == before
+    sync.alter(on_existing="replace")
+    sync.catch_up("TABLE first" if how == "targets" else "TABLE item")
+
+
+def test_target_that_is_filled_during_a_rebuild_is_not_swapped_away(database, session, destination):
+    if not destination.is_keyed:
+        return
+    sync = Sync(session, destination).create(targets="first")
+    sync.catch_up(target="first")
+    with WaitPoint(database, "sync_verifying") as stop:
+        sync.rebuild(targets="item")
+        until(stop.stopped)
+        destination.occupy()
+    sync.wait_for_refusal()
+    assert destination.rows("item", "out") == [STRANGE_ROW]
+    destination.vacate()
+    sync.catch_up()
+
+
+def test_rows_whose_checkpoint_is_gone_are_replaced_only_if_they_show_whose_they_are(session, destination, sync):
+    sync.pause()
+    destination.forget_checkpoints()
+    session.execute(CHANGES)
+    before = destination.dump()
+    sync.alter("ACTIVE")
+    # An index has its generation in its name.
+    if destination.kind != "opensearch":
+        sync.wait_for_refusal()
+        assert destination.dump() == before
+        sync.alter(on_existing="replace")
+    sync.catch_up()
+
+
+def test_worker_that_is_killed_in_its_first_snapshot_goes_on(database, session, destination):
+    session.execute("UPDATE item SET note = repeat('x', 1000000)")
+    sync = Sync(session, destination)
+    with WaitPoint(database, "sync_written_in_part") as stop:
+        sync.create()
+        session.execute("SELECT pg_terminate_backend(%s, 10000)", until(stop.stopped, 5))
+    sync.wait_for("NOT is_in_snapshot")
+    assert sync.contents() == sync.expected("TABLE item") and sync.reseeds() == (0, None)
+
+
+def test_of_two_first_syncs_at_once_one_is_refused(database, session, destination):
+    if not destination.is_keyed:
+        return
+    create_server(session, destination.kind, destination.options(), "same")
+    late = Sync(session, destination, "late")
+    with WaitPoint(database, "sync_claiming") as stop:
+        late.create(server="same")
+        (worker,) = until(stop.stopped, 5)
+        os.kill(worker, signal.SIGSTOP)
+    try:
+        sync = Sync(session, destination).create()
+        sync.catch_up()
+    finally:
+        os.kill(worker, signal.SIGCONT)
+    late.wait_for_refusal('belongs to sync "out"')
+    session.execute(CHANGES)
+    sync.catch_up()
+
+
+def test_checkpoint_of_a_later_format_is_left_alone(session, destination, sync):
+    assert destination.checkpoint("out").startswith("format=1 ")
+    sync.pause()
+    destination.set_checkpoint("out", later := with_field(destination.checkpoint("out"), "format", 1))
+    session.execute(CHANGES)
+    for _ in range(2):
+        sync.alter("ACTIVE")
+        sync.wait_for_refusal("version of trickle")
+    assert destination.checkpoint("out") == later
+
+
+class SkipsRefreshes(Proxy):
+    """A refresh waits a minute for a shard that is down. With this, it is as if the shard went down just afterwards."""
+
+    def pass_requests(self, client, server):
+        while data := client.recv(65536):
+            server.sendall(data.replace(b"/_refresh?", b"-absent/_refresh?"))
+
+
+@pytest.mark.only_for("opensearch")
+def test_opensearch_shard_that_is_down_is_not_taken_for_empty(session, destination):
+    template = {"index_patterns": ["item-trickle-*"], "template": {"settings": {"number_of_shards": 2}}}
+    destination.call("PUT", "/_index_template/two", template)
+    sync = Sync(session, destination).create()
+    sync.catch_up()
+    destination.call("DELETE", "/_index_template/two")
+    index = f"item-trickle-{sync.shown('generation')}"
+    cancel = {"index": index, "shard": 0, "node": next(iter(destination.call("GET", "/_nodes")["nodes"]))}
+    sync.pause()
+    # A primary that has lost its files stays unassigned.
+    uuid = destination.call("GET", f"/{index}/_settings")[index]["settings"]["index"]["uuid"]
+    shutil.rmtree(destination.server.folder / "data/nodes/0/indices" / uuid / "0/_state")
+    destination.call("POST", "/_cluster/reroute", {"commands": [{"cancel": {**cancel, "allow_primary": True}}]})
+    until(lambda: destination.call("GET", f"/{index}/_count")["_shards"]["successful"] == 1)
+    with SkipsRefreshes(destination.port) as proxy:
+        session.execute(f"ALTER SERVER far OPTIONS (SET url 'http://{LOOPBACK}:{proxy.port}')")
+        with raises("TK050", "search"):
+            sync.reconcile()
+        session.execute("TRUNCATE item")
+        sync.alter("ACTIVE")
+        sync.wait_for("status = 'RETRYING' OR acknowledged_position = 2")
+        assert sync.shown("acknowledged_position") == 1
+
+
+@pytest.mark.only_for("opensearch")
+def test_opensearch_is_read_at_its_primaries(session, destination):
+    with Proxy(destination.port) as proxy:
+        session.execute(f"ALTER SERVER far OPTIONS (SET url 'http://{LOOPBACK}:{proxy.port}')")
+        sync = Sync(session, destination).create()
+        sync.catch_up()
+        assert sync.reconcile() == []
+    reads = re.findall(rb"(?:GET|POST) /[^/ ]+/(?:_search|_delete_by_query|_doc)\S*", proxy.sent)
+    assert len(reads) >= 3 and all(b"preference=_primary" in read for read in reads)
+
+
+@pytest.mark.only_for("opensearch")
+def test_opensearch_refuses_a_column_with_the_name_of_its_own_field(session, destination):
+    sync = Sync(session, destination).create(transform="SELECT id, note AS _id", on_error="quarantine")
+    sync.wait_for("last_error IS NOT NULL OR NOT is_in_snapshot")
+    assert sync.quarantined() == [] and 'column "_id"' in sync.shown("last_error")
 
 
 def test_random_writes_ddl_and_commands(session, destination, sync):

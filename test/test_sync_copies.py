@@ -1,6 +1,7 @@
 """A copy of the database never writes to the original's destination, until someone says so."""
 
 import shutil
+from contextlib import contextmanager
 
 import pytest
 
@@ -34,13 +35,19 @@ def check_takes_over(copy, original):
     copy.catch_up()
 
 
-def test_restored_dump(cluster, database, session, destination, sync):
-    # If the relay was reading the definition when the sync was made, the relay adds the sync a second later.
-    until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
+@contextmanager
+def restored(cluster, database):
     path = cluster.folder / f"{database.name}.dump"
     cluster.run("pg_dump", f"--dbname={database.dsn}", "--format=custom", f"--file={path}")
     with cluster.scratch_database(extension=False) as target:
         assert cluster.run("pg_restore", f"--dbname={target.dsn}", path).stderr == ""
+        yield target
+
+
+def test_restored_dump(cluster, database, session, destination, sync):
+    # If the relay was reading the definition when the sync was made, the relay adds the sync a second later.
+    until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
+    with restored(cluster, database) as target:
         copy = Sync(target.connect(), destination)
         assert copy.shown("server, options") == sync.shown("server, options")
         check_is_suspended(copy, "restored from a dump")
@@ -61,6 +68,12 @@ def test_sync_of_the_same_name_in_another_database_does_not_take_over(cluster, d
         stranger.session.execute("CREATE TABLE item (id int PRIMARY KEY); SELECT trickle.create_stream('s', '{item}')")
         create_server(stranger.session, "postgres", destination.options())
         stranger.create().wait_for("status = 'SUSPENDED' AND reason ~ 'another database'")
+        # Nor does a copy of it, though that cannot tell the checkpoint from its original's.
+        until(lambda: stranger.session.value("SELECT definition::text ~ 'is_refused' FROM trickle_streams.s"), 5)
+        with restored(cluster, database) as copy:
+            copy = Sync(copy.connect(), destination)
+            copy.alter("ACTIVE")
+            copy.wait_for_refusal("another database")
     sync.catch_up()
 
 
@@ -123,3 +136,16 @@ def test_switched_off_server_runs_no_sync(primary):
     sync.session.execute("ALTER SYSTEM SET trickle.enabled = on")
     sync.session.execute("SELECT pg_reload_conf()")
     sync.catch_up()
+
+
+def test_restored_transform_runs_no_other_roles_function_unasked(cluster, database, session, destination, new_user):
+    new_user().execute("CREATE FUNCTION who(int) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN user; END'")
+    query = "SELECT id, who(id) FROM item"
+    Sync(session, destination).create(transform=query).catch_up(query)
+    until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
+    with restored(cluster, database) as target:
+        copy = Sync(target.connect(), destination)
+        with raises("42501", "who(integer)"):
+            copy.alter("ACTIVE")
+        copy.alter("ACTIVE", transform=query)
+        copy.catch_up(query)

@@ -114,7 +114,7 @@ def test_fingerprint_is_stable_and_changing_it_needs_a_migration(session, destin
         "SELECT *, NULL AS twice FROM item WHERE id > 1"
     )
     session.execute("SELECT trickle.drop_sync('out')")
-    sync.create().alter(max_rows=7, columns=["id", "kind", "amount", "note"])
+    sync.create(on_existing="replace").alter(max_rows=7, columns=["id", "kind", "amount", "note"])
     assert sync.shown("mapping_fingerprint") == fingerprint
     sync.catch_up()
 

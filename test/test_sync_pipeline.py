@@ -175,7 +175,7 @@ def test_silent_destination_times_out_and_holds_up_nothing(database, session, de
     (worker,) = set(sync.workers()) - {healthy}
     until(lambda: session.value("SELECT backend_xmin IS NULL FROM pg_stat_activity WHERE pid = %s", (worker,)))
     hasty = database.connect(options="-c statement_timeout=10s")
-    hasty.execute("SELECT trickle.drop_sync('stuck')")
+    hasty.execute("SELECT trickle.drop_sync('stuck', confirm => 'stuck')")
     assert session.value("SELECT pg_terminate_backend(%s, 10000)", (worker,))
 
 
@@ -216,7 +216,7 @@ def test_dropping_leaves_nothing_behind(session, destination):
     before = inventory(session)
     for drop in ["SELECT trickle.drop_sync('out'); SELECT trickle.drop_sync('out', true)", "SELECT 1"]:
         create_stream(session, "item")
-        sync = Sync(session, destination).create(transform=DIVIDED, on_error="quarantine")
+        sync = Sync(session, destination).create(transform=DIVIDED, on_error="quarantine", on_existing="replace")
         sync.catch_up(f"{DIVIDED} WHERE id > 1")
         sync.rebuild()
         session.execute(f"{drop}; SELECT trickle.drop_stream('s')")
@@ -300,12 +300,18 @@ def test_slow_reconciling_holds_no_lock_on_the_source(database, session, destina
     assert call.finish() == "0"
 
 
-def test_oversized_row_is_quarantined_by_its_key_alone(session, sync):
+def test_oversized_row_is_listed_by_its_key_alone_and_can_be_replayed(session, sync):
     sync.alter(on_error="quarantine")
     session.execute("UPDATE item SET note = repeat('x', 17000000) WHERE id = 1")
     ((poison, change),) = until(lambda: sync.quarantined("change_id, changes -> 0"))
     assert (change["key"], change["new"]) == ({"id": 1}, None)
-    sync.resolve(poison, "REPLAY")
-    until(lambda: sync.quarantined("error ~ 'has not been kept'") == [(True,)])
     sync.alter(max_document_size="20MB")
-    assert sync.reconcile(repair=True) == [({"id": 1}, "DIFFERENT")] and sync.reconcile() == []
+    sync.resolve(poison, "REPLAY")
+    until(lambda: sync.quarantined("error ~ 'max_document_size'") != [(True,)])
+    assert sync.quarantined() == [] and sync.reconcile() == []
+
+
+def test_copy_that_is_behind_is_dropped_with_no_confirmation(session, sync):
+    sync.pause()
+    session.execute(CHANGES)
+    sync.drop()

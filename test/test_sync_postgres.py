@@ -1,5 +1,9 @@
 """What is particular to PostgreSQL as a destination."""
 
+import socket
+
+from support.replication import standby_of
+from support.services import LOOPBACK
 from support.streams import create_stream
 from support.syncs import CHANGES, Sync, create_server
 from support.waiting import until
@@ -72,7 +76,7 @@ def test_rebuild_keeps_the_tables_views_grants_and_own_columns(session, destinat
 def test_table_that_does_not_suit_is_named_and_left_alone(session, destination):
     far = destination.session
     far.execute("CREATE TABLE item (id int); INSERT INTO item VALUES (0)")
-    sync = Sync(session, destination).create(columns=["kind"])
+    sync = Sync(session, destination).create(columns=["kind"], on_existing="replace")
     sync.wait_for("""last_error ~ 'has no column "kind"'""")
     far.execute("ALTER TABLE item ADD kind int")
     sync.wait_for("last_error ~ 'needs PRIMARY KEY'")
@@ -96,7 +100,7 @@ def test_table_whose_deletes_would_cascade_is_refused(session, destination):
     far = destination.session
     far.execute("CREATE TABLE item (id int PRIMARY KEY, kind int); INSERT INTO item VALUES (1)")
     far.execute("CREATE TABLE own (item int REFERENCES item ON DELETE CASCADE); INSERT INTO own VALUES (1)")
-    sync = Sync(session, destination).create(columns=["kind"])
+    sync = Sync(session, destination).create(columns=["kind"], on_existing="replace")
     sync.wait_for("last_error ~ 'own_item_fkey'")
     far.execute("CREATE ROLE replicator LOGIN SUPERUSER; ALTER ROLE replicator SET session_replication_role = replica")
     session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (SET user 'replicator')")
@@ -126,3 +130,62 @@ def test_violation_that_no_record_can_be_blamed_for_pauses_it(session, destinati
     far.execute("INSERT INTO kind VALUES (7)")
     sync.alter("ACTIVE")
     sync.catch_up()
+
+
+def test_tables_that_inherit_from_a_target_are_left_alone(session, destination, sync):
+    far = destination.session
+    far.execute("CREATE TABLE archive () INHERITS (item); INSERT INTO archive SELECT id, 7, 7, 'old' FROM item")
+    before = far.contents("SELECT id, kind::text, amount, note FROM archive")
+    for change in [
+        CHANGES,
+        "TRUNCATE item; INSERT INTO item VALUES (3)",
+        """SELECT trickle.rebuild_sync('out', '{"transform": "SELECT id, kind::text, amount"}')""",
+    ]:
+        session.execute(change)
+        until(
+            lambda: far.contents("SELECT id, amount FROM ONLY item") == session.contents("SELECT id, amount FROM item")
+        )
+        sync.wait_for("rebuild_status IS NULL")
+        assert far.contents("SELECT id, kind::text, amount, note FROM archive") == before
+        assert sync.reconcile() == []
+
+
+def test_partitioned_target_has_the_rows_of_its_partitions(session, destination):
+    far = destination.session
+    far.execute("CREATE TABLE item (id int PRIMARY KEY, kind int, amount int, note text) PARTITION BY RANGE (id)")
+    far.execute("CREATE TABLE part PARTITION OF item DEFAULT; INSERT INTO item VALUES (77)")
+    sync = Sync(session, destination).create()
+    sync.wait_for_refusal()
+    sync.alter(on_existing="replace")
+    for change in (CHANGES, "TRUNCATE item"):
+        session.execute(change)
+        sync.catch_up()
+    Sync(session, destination, "other").create(targets="part").wait_for_refusal('belongs to sync "out"')
+
+
+def test_table_that_is_put_in_the_place_of_a_target_is_left_alone(session, destination, sync):
+    with destination.session.transaction():
+        destination.session.execute("DROP TABLE item")
+        destination.occupy()
+    sync.alter(max_rows=2)
+    sync.wait_for_refusal()
+    assert destination.session.rows("SELECT id FROM item") == [(77,)]
+
+
+def test_silent_host_and_standby_are_passed_over(session, destination):
+    primary = destination.cluster
+    with socket.create_server((LOOPBACK, 0)) as silent, standby_of(primary) as standby:
+        hosts = f"host '{LOOPBACK},{standby.folder},{primary.folder}', port '{silent.getsockname()[1]},5432,5432'"
+        session.execute(f"ALTER SERVER far OPTIONS ({hosts})")
+        sync = Sync(session, destination).create(timeout="2s")
+        sync.wait_for("last_error IS NOT NULL OR NOT is_in_snapshot")
+        assert sync.shown("last_error") is None
+
+
+def test_statement_timeout_of_the_destination_does_not_apply(session, destination):
+    far = destination.session
+    far.execute("CREATE ROLE hasty LOGIN SUPERUSER; ALTER ROLE hasty SET statement_timeout = '10s'")
+    far.execute("CREATE TABLE item (id int PRIMARY KEY, seen text DEFAULT current_setting('statement_timeout'))")
+    session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (SET user 'hasty')")
+    Sync(session, destination).create(columns=["id"]).wait_for("NOT is_in_snapshot")
+    assert far.rows("SELECT DISTINCT seen FROM item") == [("0",)]

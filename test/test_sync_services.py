@@ -1,12 +1,14 @@
 """What is particular to Redis and NATS. Those of OpenSearch are in test_sync_conformance.py, to share its server."""
 
+import json
 import re
 
 import pytest
 
-from support.clients import jetstream
+from support.checks import raises
+from support.clients import jetstream, nats_requests
 from support.destinations import Redis, running
-from support.services import RedisServer, free_port
+from support.services import LOOPBACK, Proxy, RedisServer, free_port
 from support.streams import Group
 from support.syncs import CHANGES, Sync, prepare
 from support.waiting import WaitPoint, until
@@ -31,7 +33,7 @@ def test_redis_keys_are_as_documented_and_others_are_left_alone(session, redis):
         "CREATE TABLE pair (a text, b int, PRIMARY KEY (a, b)); INSERT INTO pair VALUES ('x:%', 1), ('', 2)"
     )
     session.execute("DELETE FROM item WHERE id > 1; SELECT trickle.alter_stream('s', '{item, pair}')")
-    sync = Sync(session, redis).create(targets={"item": "shop:item"})
+    sync = Sync(session, redis).create(targets={"item": "shop:item"}, on_existing="replace")
     sync.catch_up(target="shop:item")
     assert set(redis.client.keys()) == {
         "items:1",
@@ -74,20 +76,54 @@ def test_redis_that_restarts_from_an_older_dump_is_replayed_to(session, redis):
 
 
 @pytest.mark.only_for("redis")
-def test_redis_that_is_full_is_waited_for(cluster, session, redis):
-    redis.client.config_set("maxmemory-policy", "allkeys-lru")
-    sync = Sync(session, redis).create(on_error="quarantine")
-    sync.catch_up()
-    assert "may evict rows" in cluster.log.read_text(errors="replace")
-    redis.client.config_set("maxmemory-policy", "noeviction")
+@pytest.mark.parametrize("form", ["json", "columns"])
+def test_redis_that_is_full_is_waited_for(session, redis, form):
+    sync = Sync(session, redis).create(on_error="quarantine", format=form)
+    sync.wait_for("NOT is_in_snapshot")
     redis.client.config_set("maxmemory", 1)
-    before = sync.contents()
+    before = redis.checkpoint("out"), set(redis.client.keys())
     session.execute(CHANGES)
-    sync.wait_for("last_error ~ 'OOM'")
-    assert sync.contents() == before
+    sync.wait_for("last_error ~ 'OOM' OR acknowledged_position = 2")
+    assert (redis.checkpoint("out"), set(redis.client.keys())) == before
     redis.client.config_set("maxmemory", 0)
+    sync.wait_for("acknowledged_position = 2")
+    assert sync.reconcile() == [] and sync.quarantined() == []
+
+
+@pytest.mark.only_for("redis")
+def test_redis_that_evicts_is_refused_and_what_it_has_evicted_comes_back(session, redis):
+    redis.client.execute_command("CONFIG SET", "maxmemory-policy", "allkeys-lru", "maxmemory", "1gb")
+    sync = Sync(session, redis).create()
+    sync.wait_for("last_error ~ 'noeviction' OR NOT is_in_snapshot")
+    assert redis.client.keys() == []
+    redis.client.config_set("maxmemory-policy", "noeviction")
     sync.catch_up()
-    assert sync.quarantined() == []
+
+    sync.pause()
+    # A key with a time to live is the only one that this policy evicts.
+    redis.client.expire("item:1", 1000)
+    redis.client.execute_command("CONFIG SET", "maxmemory-policy", "volatile-lru", "maxmemory", "1")
+    until(lambda: not redis.client.exists("item:1"))
+    redis.client.execute_command("CONFIG SET", "maxmemory-policy", "allkeys-lru", "maxmemory", "1gb")
+    sync.alter("ACTIVE")
+    sync.wait_for("last_error ~ 'noeviction'")
+    redis.client.config_set("maxmemory-policy", "noeviction")
+    sync.catch_up()
+
+
+@pytest.mark.only_for("redis")
+def test_server_that_is_pointed_at_another_store_leaves_its_keys_alone(session, redis):
+    sync = Sync(session, redis).create()
+    sync.catch_up()
+    with RedisServer() as server:
+        sync.destination = elsewhere = Redis(server)
+        elsewhere.occupy()
+        before = elsewhere.dump()
+        session.execute(f"ALTER SERVER far OPTIONS (SET url '{elsewhere.options()['url']}'); {CHANGES}")
+        sync.wait_for_refusal()
+        assert elsewhere.dump() == before
+        elsewhere.vacate()
+        sync.catch_up()
 
 
 @pytest.mark.only_for("redis")
@@ -98,11 +134,14 @@ def test_redis_cluster_is_refused(session, redis):
 
 
 @pytest.mark.only_for("redis")
-def test_redis_password_that_is_echoed_is_hidden(session, redis):
+@pytest.mark.parametrize("password", ["hunter22", "zq", "zq" * 100], ids=len)
+def test_redis_password_that_is_echoed_is_hidden(session, redis, password):
     with RedisServer("--rename-command", "AUTH", "LOGIN") as echoing:
         session.execute(f"ALTER SERVER far OPTIONS (SET url '{Redis(echoing).options()['url']}')")
-        session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (password 'hunter22')")
-        Sync(session, redis).create().wait_for("last_error ~ '[*]{8}' AND last_error !~ 'hunter'")
+        session.execute(f"ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (password '{password}')")
+        sync = Sync(session, redis).create()
+        error = until(lambda: sync.shown("last_error"))
+        assert "**" in error and password[:4] not in error
 
 
 @pytest.mark.only_for("nats")
@@ -172,3 +211,101 @@ def test_nats_never_hears_of_a_row_that_the_transform_leaves_out(session, nats):
     session.execute("DELETE FROM item")
     sync.wait_for("acknowledged_position = 5")
     assert [(m["op"], m["key"]) for m in nats.messages("out")[1:]] == [("INSERT", {"id": 1}), ("DELETE", {"id": 1})]
+
+
+class Meddler(Proxy):
+    """Before the message with the key 11, it calls `meddle`. What that returns is the answer, in the server's place."""
+
+    def __init__(self, session, nats, meddle):
+        super().__init__(nats.port)
+        self.meddle = meddle
+        session.execute(f"ALTER SERVER far OPTIONS (SET url 'nats://{LOOPBACK}:{self.port}')")
+
+    def pass_requests(self, client, server):
+        subscriptions = {}
+        with client.makefile("rb") as requests:
+            while line := requests.readline():
+                verb, *words = line.decode().split()
+                body = requests.read(int(words[-1]) + 2) if verb.endswith("PUB") else b""
+                if verb == "SUB":
+                    subscriptions[words[0].rstrip("*")] = words[-1]
+                if not (answer := b'"key": {"id": 11}' in body and self.meddle()):
+                    server.sendall(line + body)
+                elif len(words) == 4:
+                    number = subscriptions[words[1].rstrip("0123456789")]
+                    client.sendall(f"MSG {words[1]} {number} {len(answer)}\r\n{answer}\r\n".encode())
+
+
+def last_sequence(nats):
+    return jetstream(nats.port, "STREAM.INFO.trickle_out")["state"]["last_seq"]
+
+
+@pytest.mark.only_for("nats")
+def test_nats_duplicate_with_no_sequence_is_not_taken_as_stored(session, nats):
+    answer = json.dumps({"stream": "trickle_out", "seq": 0, "duplicate": True})
+    with Meddler(session, nats, lambda: answer):
+        sync = Sync(session, nats).create()
+        sync.catch_up()
+        session.execute("INSERT INTO item VALUES (10), (11)")
+        sync.wait_for("status = 'RETRYING' OR acknowledged_position = 2")
+        assert sync.shown("acknowledged_position") == 1
+        answer = None
+        sync.catch_up()
+    assert sync.reseeds() == (0, None)
+
+
+@pytest.mark.only_for("nats")
+def test_nats_messages_are_chained_by_sequence_and_a_gap_is_mended(session, nats):
+    def take_its_place():
+        if not sync.reseeds()[0]:
+            until(lambda: last_sequence(nats) == 11)
+            nats.occupy()
+
+    sync = Sync(session, nats)
+    with Meddler(session, nats, take_its_place):
+        sync.create().catch_up()
+        for sequence, message in enumerate(nats.messages("out")):
+            assert "Last-Msg-Id" not in message["hdrs"] and f"Last-Sequence: {sequence}\r" in message["hdrs"]
+        session.execute("INSERT INTO item VALUES (10), (11), (12)")
+        sync.catch_up()
+    assert sync.reseeds()[0] == 1
+
+
+@pytest.mark.only_for("nats")
+def test_nats_stream_is_known_by_its_messages_and_not_by_its_time_of_creation(session, nats):
+    sync = Sync(session, nats).create()
+    sync.catch_up()
+    sync.pause()
+    nats_requests(nats.port, [("trickle-checkpoints.out", f"1 {last_sequence(nats)} {nats.checkpoint('out')}")])
+    session.execute(CHANGES)
+    sync.alter("ACTIVE")
+    sync.catch_up()
+    assert sync.reseeds() == (0, None)
+
+    sync.pause()
+    count = last_sequence(nats)
+    nats.vacate()
+    for _ in range(count):
+        nats.occupy()
+    session.execute(CHANGES)
+    sync.alter("ACTIVE")
+    sync.wait_for_refusal()
+
+
+@pytest.mark.only_for("nats")
+@pytest.mark.parametrize("backlog", ["UPDATE item SET amount = 0", "UPDATE item SET note = repeat('x', 300)"])
+def test_dropping_what_a_log_has_yet_to_get_needs_a_confirmation(session, nats, backlog):
+    sync = Sync(session, nats).create(on_error="quarantine", max_document_size=200)
+    sync.catch_up()
+    if "note" in backlog:
+        session.execute(backlog)
+        sync.wait_for("acknowledged_position = 2")
+    else:
+        sync.pause()
+        session.execute(backlog)
+    with raises("22023", "confirm"):
+        session.execute("SELECT trickle.drop_sync('out')")
+    with raises("22023", "confirm"):
+        sync.drop(confirm="other")
+    sync.drop(confirm="out")
+    assert session.rows("TABLE trickle.syncs") == []

@@ -82,6 +82,14 @@ struct Checkpoint {
     bool is_intact = true;
 };
 
+/// TrickleOccupancy explains the fields.
+struct Occupancy {
+    bool has_rows = false;
+    bool is_own = false;
+    std::string other_sync = {};
+    std::string other_checkpoint = {};
+};
+
 /// `Connection` is made from a Host, and has the ABI's functions as methods. Its write() returns false if it has
 /// rejected records.
 template <class Connection>
@@ -119,6 +127,15 @@ constexpr TrickleDestination describe(std::uint32_t capabilities, std::uint32_t 
             return Call::at(open).host.guard([&] { return Call::at(open).connection.swap_in(expected), TRICKLE_OK; });
         };
     }
+    table.inspect = [](void *open, std::uint32_t target, TrickleOccupancy *occupancy) {
+        return Call::at(open).host.guard([&] {
+            Occupancy found = Call::at(open).connection.inspect(target);
+            *occupancy = {found.has_rows, found.is_own};
+            found.other_sync.copy(occupancy->other_sync, TRICKLE_CHECKPOINT_SIZE - 1);
+            found.other_checkpoint.copy(occupancy->other_checkpoint, TRICKLE_CHECKPOINT_SIZE - 1);
+            return TRICKLE_OK;
+        });
+    };
     table.disconnect = [](void *open) { delete static_cast<Open *>(open); };
     return table;
 }

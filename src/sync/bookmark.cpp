@@ -11,7 +11,8 @@ std::optional<Bookmark> Bookmark::parse(const char *text) {
         at = strchr(at, '=');
         return at ? strtou64(++at, nullptr, base) : (at = "", 0);
     };
-    next(10);
+    if (next(10) != format_version)
+        return std::nullopt;
     mark.instance = next(16);
     for (int64 *number : {&mark.generation, &mark.token, &mark.seed, &mark.position})
         *number = static_cast<int64>(next(10));
@@ -26,9 +27,9 @@ std::optional<Bookmark> Bookmark::parse(const char *text) {
 Bookmark::Text Bookmark::text() const {
     Text text;
     pg_snprintf(text.data(), text.size(),
-                "format=1 instance=%" PRIx64 " generation=%" PRId64 " token=%" PRId64 " seed=%" PRId64
+                "format=%d instance=%" PRIx64 " generation=%" PRId64 " token=%" PRId64 " seed=%" PRId64
                 " position=%" PRId64 " mark=%" PRIx64 " version=%" PRId64,
-                instance, generation, token, seed, position, mark, version);
+                format_version, instance, generation, token, seed, position, mark, version);
     return text;
 }
 

@@ -8,6 +8,8 @@ namespace trickle::sync {
 
 struct Bookmark {
     using Text = std::array<char, TRICKLE_CHECKPOINT_SIZE>;
+    /// The text begins with it. A text of a later format is not read, and its sync is suspended.
+    static constexpr int format_version = 1;
     /// The position until the snapshot has been written whole.
     static constexpr int64 unseeded = -1;
 

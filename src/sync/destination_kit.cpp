@@ -5,6 +5,7 @@
 #include "relay/control.hpp"
 #include "sync/batch.hpp"
 #include "sync/ledger.hpp"
+#include "sync/tenancy.hpp"
 
 extern "C" {
 #include "foreign/foreign.h"
@@ -37,6 +38,10 @@ class Writer {
     void claim(bool starts_afresh);
     void write(const pg::Vector<Step> &steps, bool is_last = true);
     void swap() { link_->swap(seen_.data()); }
+
+    /// Raises unless the targets are empty or the kit's own.
+    void require_free() const;
+    std::optional<TrickleOccupancy> inspect() const { return link_->inspect(0); }
 
     const char *checkpoint() const { return seen_.data(); }
     /// These look through a new connection.
@@ -80,11 +85,19 @@ Writer Writer::seeded(const Endpoint &endpoint, int64 generation, bool is_staged
     return writer;
 }
 
+void Writer::require_free() const {
+    Finding found = Finding::at(*link_);
+    // The kit's checkpoints have no database's identity. A module that cannot tell is what the kit is there to try.
+    Tenancy tenancy{targets_, 0, !inspect() && !endpoint_.module->scan};
+    tenancy.targets.change_tenures(Target::Tenure::New, Target::Tenure::Held);
+    tenancy.require_free(*link_, found);
+}
+
 void Writer::claim(bool starts_afresh) {
     bookmark_.generation = request_.generation;
     bookmark_.token = relay::next_token(bookmark_.token);
     bookmark_.seed = starts_afresh ? bookmark_.token : bookmark_.seed;
-    link_->claim({seen_.data(), bookmark_.text().data(), bookmark_.token, starts_afresh});
+    link_->claim({seen_.data(), bookmark_.text().data(), bookmark_.token, starts_afresh, true});
     seen_ = bookmark_.text();
 }
 
@@ -208,6 +221,11 @@ void check_rows(FunctionCallInfo fcinfo, const Endpoint &endpoint, int64 generat
         writer.write({{TRICKLE_INSERT, {0, "c", "2"}}, {TRICKLE_TRUNCATE, {0}}, {TRICKLE_INSERT, {0, "b", "3"}}});
         writer.expect_rows({{0, "b", "3"}, {1, "a", "1"}});
     });
+    pg::report_test(fcinfo, "a target that is written to is seen to have rows, and whose they are", [&] {
+        Writer::seeded(endpoint, generation).write({{TRICKLE_INSERT, {0, "a", "1"}}});
+        if (std::optional<TrickleOccupancy> found = Writer(endpoint, generation, false).inspect())
+            pg::expect(found->has_rows && found->is_own && found->other_sync[0] == '\0', "inspect() says otherwise");
+    });
     pg::report_test(fcinfo, "text in keys and values stays text", [&] {
         pg::Vector<Step> steps;
         pg::Vector<Row> rows;
@@ -250,6 +268,13 @@ TRICKLE_SQL_FUNCTION(trickle_check_destination) {
         Endpoint::of(get_foreign_server_oid(NameStr(*DatumGetName(arguments.get(0))), false), GetUserId());
     int64 generation = pg::now() / core::millisecond;
     InitMaterializedSRF(fcinfo, 0);
+    // Any other failure is for the tests to report.
+    if (ErrorData *error = pg::attempt([&] { Writer(endpoint, generation, false).require_free(); });
+        error && error->sqlerrcode == ERRCODE_OBJECT_IN_USE)
+        ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+                errmsg("cannot check server \"%s\": a target of the kit is not empty, or is another's", endpoint.name),
+                errhint("The kit needs \"%s\" and \"%s\", and the name of the first for its sync.", target_names[0],
+                        target_names[1]));
     check_checkpoints(fcinfo, endpoint, generation);
     check_rows(fcinfo, endpoint, generation);
     if (endpoint.module->swap)

@@ -1,6 +1,7 @@
 #include "sync/endpoint.hpp"
 
 #include "core/hash.hpp"
+#include "pg/fence.hpp"
 #include "pg/nodes.hpp"
 
 extern "C" {
@@ -88,6 +89,21 @@ void validate(pg::Vector<TrickleOption> known, List *given, bool is_of_user) {
     }
 }
 
+/// A short secret is hidden where it stands by itself: gaps in the message's own words would spell it out. Of a long
+/// one, a server may quote only the beginning.
+void hide(std::string_view secret, char *text) {
+    constexpr std::size_t short_size = 3, telling_size = 16;
+    auto is_of_word = [](unsigned char byte) { return isalnum(byte) != 0; };
+    for (char *at = text; *at != '\0'; at++) {
+        std::size_t size = 0;
+        while (size < secret.size() && at[size] == secret[size])
+            size++;
+        bool is_within_word = (at > text && is_of_word(at[-1])) || is_of_word(at[size]);
+        if (size >= std::min(secret.size(), telling_size) && (size > short_size || !is_within_word))
+            memset(at, '*', size);
+    }
+}
+
 } // namespace
 
 Endpoint Endpoint::of(Oid server_id, Oid role) {
@@ -107,6 +123,17 @@ Endpoint Endpoint::of(Oid server_id, Oid role) {
             superuser_arg(role) || !needs_password};
 }
 
+bool Endpoint::is_copy(Oid server_id) {
+    const ForeignServer *server = GetForeignServerExtended(server_id, FSV_MISSING_OK);
+    bool is_copy = false;
+    // A sync must be able to go when its module no longer loads.
+    if (server)
+        pg::attempt([&] {
+            is_copy = module_of(GetForeignDataWrapper(server->fdwid))->capabilities & TRICKLE_IDEMPOTENT_UPSERTS;
+        });
+    return is_copy;
+}
+
 const char *Endpoint::option(const char *option_name) const {
     return option_in(options, option_name);
 }
@@ -122,13 +149,11 @@ uint64 Endpoint::digest() const {
 }
 
 const char *Endpoint::fit_to_show(const char *message) const {
-    constexpr std::size_t max_size = 1000, shortest_secret = 4;
+    constexpr std::size_t max_size = 1000;
     char *text = pstrdup(message);
     for (const TrickleOption &each : options_of(module))
-        if (const char *secret = each.flags & TRICKLE_OPTION_SECRET ? option(each.name) : nullptr;
-            secret && strlen(secret) >= shortest_secret)
-            for (char *at = text; (at = strstr(at, secret)) != nullptr; at++)
-                memset(at, '*', strlen(secret));
+        if (const char *secret = each.flags & TRICKLE_OPTION_SECRET ? option(each.name) : nullptr)
+            hide(secret, text);
     auto size = static_cast<int>(strnlen(text, max_size));
     text[size] = '\0';
     bool is_utf8 = GetDatabaseEncoding() == PG_UTF8;

@@ -15,6 +15,8 @@ struct Endpoint {
 
     /// Raises unless the server is a destination on which the role has USAGE.
     static Endpoint of(Oid server, Oid role);
+    /// Whether the server exists and keeps one row for each key. It needs no privilege.
+    static bool is_copy(Oid server);
 
     bool can(uint32 capability) const { return (module->capabilities & capability) != 0; }
     /// Null if it is not set.

@@ -95,8 +95,10 @@ TRICKLE_SQL_FUNCTION(trickle_drop_sync) {
     Arguments arguments(fcinfo);
     if (std::optional<Generation> live = Generation::find(arguments.string(0), false)) {
         relay::require_group_owner(live->group());
+        if (arguments.has(2) && strcmp(arguments.string(2), live->definition.name) != 0)
+            arguments.refuse(2, "it is not the sync's name", "To confirm it, give the sync's name again.");
         pg::audit(fcinfo);
-        drop_sync(live->definition.name);
+        drop_sync(live->definition.name, arguments.has(2));
     } else {
         relay::report_missing("sync", arguments.string(0), arguments.flag(1));
     }

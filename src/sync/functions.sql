@@ -19,7 +19,7 @@ CREATE FUNCTION trickle.rebuild_sync(name text, options jsonb DEFAULT NULL) RETU
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_rebuild_sync';
 COMMENT ON FUNCTION trickle.rebuild_sync IS 'build a sync''s copy anew, and swap it in once it is verified';
 
-CREATE FUNCTION trickle.drop_sync(name text, if_exists boolean DEFAULT false) RETURNS void
+CREATE FUNCTION trickle.drop_sync(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_sync';
 COMMENT ON FUNCTION trickle.drop_sync IS 'drop a sync, and leave its destination as it is';
 

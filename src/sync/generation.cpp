@@ -5,6 +5,7 @@
 #include "pg/roles.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
+#include "relay/definition.hpp"
 #include "sync/worker.hpp"
 
 #include <sys/stat.h>
@@ -21,7 +22,7 @@ using pg::Json;
 
 constexpr pg::Catalog generations = relay::control("generation");
 constexpr const char *halt_names[] = {"NONE",       "SUSPENDED", "MAPPING_CHANGED", "AWAITING_REBUILD",
-                                      "UNVERIFIED", "REFUSED"};
+                                      "UNVERIFIED", "REFUSED",   "OCCUPIED"};
 
 pg::NullableValue time_or_null(TimestampTz time) {
     return time != 0 ? pg::NullableValue(TimestampTzGetDatum(time)) : std::nullopt;
@@ -32,15 +33,18 @@ pg::NullableValue time_or_null(TimestampTz time) {
 Definition Definition::of(const relay::Group &group) {
     const relay::Options &stored = group.reader_options;
     const char *name = stored.string("name"), *server = stored.string("server");
-    return {name ? name : group.name, server ? server : "", stored.flag("is_staged"), stored.object("options")};
+    return {name ? name : group.name, server ? server : "", stored.flag("is_staged"), stored.object("options"),
+            stored.flag("is_refused")};
 }
 
 relay::Options Definition::stored() const {
-    return relay::Options(Json::object({{"name", Json::string(name)},
-                                        {"server", Json::string(server)},
-                                        {"is_staged", Json::boolean(is_staged)},
-                                        {"options", options.json()}})
-                              .jsonb());
+    relay::Options all(Json::object({{"name", Json::string(name)},
+                                     {"server", Json::string(server)},
+                                     {"is_staged", Json::boolean(is_staged)},
+                                     {"options", options.json()},
+                                     {"is_refused", Json::boolean(true)}})
+                           .jsonb());
+    return is_refused ? all : all.without("is_refused");
 }
 
 Generation Generation::of(const relay::Standing &standing) {
@@ -118,7 +122,8 @@ Endpoint Generation::endpoint() const {
 
 Link *Generation::link(bool is_staged) const {
     Settings own = settings();
-    return Link::make(endpoint(), {definition.name, number, is_staged, own.format, own.timeout}, targets());
+    return Link::make(endpoint(), {definition.name, number, is_staged, own.format, own.timeout, own.replaces_existing},
+                      targets());
 }
 
 const char *Generation::suspension() const {
@@ -138,7 +143,7 @@ void Generation::require_not_suspended() const {
 }
 
 bool Generation::can_run() const {
-    if (group().is_paused || group().poison_change || halt != Halt::None || suspension())
+    if (group().is_paused || group().poison_change || (halt != Halt::None && halt != Halt::Occupied) || suspension())
         return false;
     std::optional<Generation> live = definition.is_staged ? find(definition.name, false) : std::nullopt;
     return !live || !live->suspension();
@@ -151,11 +156,29 @@ relay::Status Generation::status() const {
         return {"PAUSED", "it was paused"};
     if (group().poison_change)
         return {"PAUSED", psprintf("change %s is poison", group().poison_change)};
+    if (halt == Halt::Occupied)
+        return {"RETRYING", halt_reason};
     if (halt != Halt::None)
         return {halt == Halt::AwaitingRebuild ? "REBUILDING" : "PAUSED", halt_reason};
     if (standing.progress.error)
         return {"RETRYING", "its stream cannot go on, as the view trickle.streams explains"};
     return {failure_count > 0 ? "RETRYING" : "ACTIVE", reason_for_no_worker(id())};
+}
+
+void Generation::forget_failures() {
+    failure_count = 0;
+    group().error = nullptr;
+    if (halt == Halt::Occupied) {
+        halt = Halt::None;
+        halt_reason = nullptr;
+    }
+}
+
+void Generation::note_refusal(bool is_refused) {
+    bool is_news = std::exchange(definition.is_refused, is_refused) != is_refused;
+    store();
+    if (is_news)
+        relay::write_definition(group().stream);
 }
 
 void Generation::stop(Halt why, const char *reason, int64 position) {
@@ -205,7 +228,10 @@ std::optional<Targets> present_targets(const Generation &generation) {
             targets = map_tables(generation.settings(), shape, endpoint);
         });
     });
-    return !error && targets.is_same_as(generation.targets()) ? std::optional(targets) : std::nullopt;
+    if (error || !targets.is_same_as(generation.targets()))
+        return std::nullopt;
+    targets.take_tenures_of(generation.targets());
+    return targets;
 }
 
 } // namespace trickle::sync

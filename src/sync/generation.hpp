@@ -10,8 +10,9 @@ namespace trickle::sync {
 
 inline constexpr const char *reader_name = "SYNC";
 
-/// Why the worker has stopped, other than for a poison record.
-enum class Halt { None, Suspended, MappingChanged, AwaitingRebuild, Unverified, Refused };
+/// Why the worker has stopped, other than for a poison record. At Occupied it keeps trying, since the remedy may be at
+/// the destination.
+enum class Halt { None, Suspended, MappingChanged, AwaitingRebuild, Unverified, Refused, Occupied };
 
 /// What a dump has of it: its group's `reader_options`.
 struct Definition {
@@ -19,6 +20,8 @@ struct Definition {
     const char *server;
     bool is_staged;
     relay::Options options;
+    /// It has found that its destination is another's. So a copy of it has nothing to inherit there.
+    bool is_refused = false;
 
     static Definition of(const relay::Group &group);
     relay::Options stored() const;
@@ -81,10 +84,9 @@ struct Generation {
     void require_not_suspended() const;
     bool can_run() const;
     relay::Status status() const;
-    void forget_failures() {
-        failure_count = 0;
-        group().error = nullptr;
-    }
+    void forget_failures();
+    /// Stores it, and brings its stream's definition up to date.
+    void note_refusal(bool is_refused);
     void stop(Halt why, const char *reason, int64 position = 0);
 };
 

@@ -49,6 +49,14 @@ struct Sync {
     pg::Vector<Generation *> both() {
         return staged ? pg::Vector<Generation *>{&live, &*staged} : pg::Vector<Generation *>{&live};
     }
+
+    Targets all_targets() {
+        Targets targets;
+        for (const Generation *generation : both())
+            for (Targets own = generation->targets(); const Target &target : own.all)
+                targets.all.push_back(target);
+        return targets;
+    }
 };
 
 void drop(const Generation &generation) {
@@ -66,6 +74,7 @@ Oid server_of(const Generation &generation) {
 /// Where the destination has no place for a second generation, the new one takes the live one's at once.
 void start_rebuild(Sync &sync, Plan plan) {
     plan.definition.is_staged = Endpoint::of(plan.server, plan.owner).module->swap != nullptr;
+    plan.earlier = sync.all_targets();
     Generation before = sync.live;
     before.number = sync.newest().number;
     if (sync.staged)
@@ -75,12 +84,40 @@ void start_rebuild(Sync &sync, Plan plan) {
     add_generation(plan, &before);
 }
 
+/// A dump does not say whose the sync was, and whoever resumes it need never have seen its transforms.
+void require_trusted_transforms(const Plan &plan) {
+    relay::Shape shape = relay::present_shape(relay::hold_stream(plan.stream));
+    relay::run_with_path(plan.owner, plan.search_path, [&] {
+        for (const relay::Table &table : shape.tables)
+            if (const char *query = plan.definition.options.object("transform").string(table.name))
+                require_trusted_functions(query, table);
+    });
+}
+
+/// A dump does not say which targets the sync had claimed. They are taken to be those that its options stand for.
+Targets targets_of_dump(const Plan &plan, const Generation &dumped, const Options &options) {
+    Plan before = plan;
+    if (options.names("targets") || options.names("tables"))
+        before.definition.options = dumped.definition.options.without("transform");
+    Targets targets;
+    if (!dumped.definition.is_refused)
+        pg::attempt_on_data(
+            [&] { targets = map_plan(before, relay::present_shape(relay::hold_stream(plan.stream))).targets; });
+    targets.change_tenures(Target::Tenure::New, Target::Tenure::Held);
+    return targets;
+}
+
 /// For a sync in a database that is not the one it was made in. Whoever resumes one that came from a dump owns it.
 void start_over(Sync &sync, const Options &options) {
     Plan plan = plan_like(sync.newest(), options);
     plan.definition.is_staged = false;
     plan.owner = OidIsValid(sync.live.group().owner) ? plan.owner : GetUserId();
     plan.server = server_of(sync.live);
+    if (sync.live.number == 0 && !options.names("transform"))
+        require_trusted_transforms(plan);
+    plan.earlier = sync.live.number == 0 ? targets_of_dump(plan, sync.live, options) : sync.all_targets();
+    if (!sync.live.definition.is_refused)
+        plan.earlier.change_tenures(Target::Tenure::Held, Target::Tenure::Inherited);
     for (Generation *generation : sync.both())
         drop(*generation);
     Generation before = sync.live;
@@ -144,8 +181,16 @@ void change_options(Sync &sync, const Options &options) {
                                        : "Give the options as you resume it.");
         change_mapping(sync.live, options);
     }
-    for (Generation *generation : sync.both())
+    for (Generation *generation : sync.both()) {
         generation->definition.options = Settings(generation->definition.options.merged_with(others)).options;
+        // It takes over once for each time that it is told to, or two syncs that may replace would take turns.
+        if (Settings(others).replaces_existing) {
+            generation->may_take_over = true;
+            generation->halt = generation->halt == Halt::Suspended ? Halt::None : generation->halt;
+            if (generation->halt == Halt::Occupied)
+                generation->forget_failures();
+        }
+    }
 }
 
 void resume(Generation &generation) {
@@ -153,6 +198,7 @@ void resume(Generation &generation) {
     generation.may_take_over |= generation.suspension() != nullptr;
     generation.home = present_home();
     generation.server = server_of(generation);
+    generation.forget_failures();
     if (generation.halt != Halt::MappingChanged && generation.halt != Halt::AwaitingRebuild)
         generation.halt = Halt::None;
     for (const Poison &poison : poisons_of(generation.id()))
@@ -160,7 +206,17 @@ void resume(Generation &generation) {
             remove_poison(generation.id(), poison.place);
     group.is_paused = false;
     group.poison_change = nullptr;
-    generation.forget_failures();
+}
+
+/// Whether the sync has changes that a snapshot would not bring back, since its destination is a log of them. One whose
+/// server is gone may have been such.
+bool has_backlog_for_log(const Generation &live) {
+    const relay::Standing &standing = live.standing;
+    if (Endpoint::is_copy(live.server) || live.number == 0)
+        return false;
+    auto is_undelivered = [](const Poison &poison) { return poison.state != Poison::State::Superseded; };
+    return std::ranges::any_of(poisons_of(live.id()), is_undelivered) ||
+           (!standing.mismatch(true) && !standing.loss() && standing.position() < standing.progress.head);
 }
 
 } // namespace
@@ -197,8 +253,17 @@ void rebuild_sync(const char *name, const Options &options) {
     start_rebuild(sync, plan_like(sync.newest(), options));
 }
 
-void drop_sync(const char *name) {
+void drop_sync(const char *name, bool is_confirmed) {
+    // So that what has been committed counts as backlog.
+    if (std::optional<Generation> live = Generation::find(name, false);
+        !is_confirmed && live && live->number != 0 && !Endpoint::is_copy(live->server))
+        relay::await_relay();
     Sync sync = Sync::lock(name);
+    if (!is_confirmed && has_backlog_for_log(sync.live))
+        ereport(
+            ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+            errmsg("cannot drop sync \"%s\": it has changes that its destination has not been given", name),
+            errhint("Let it deliver them and its quarantine. To discard them, give the sync's name as \"confirm\"."));
     for (Generation *generation : sync.both())
         drop(*generation);
 }

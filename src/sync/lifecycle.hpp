@@ -10,7 +10,8 @@ void create_sync(const char *name, Oid stream, Oid server, const relay::Options 
 /// With `is_paused` false, it resumes the sync.
 void alter_sync(const char *name, const relay::Options &options, std::optional<bool> is_paused);
 void rebuild_sync(const char *name, const relay::Options &options);
-void drop_sync(const char *name);
+/// Unless `is_confirmed`, it raises rather than discard changes that cannot be computed again.
+void drop_sync(const char *name, bool is_confirmed);
 
 // The worker calls these, with the generation locked. They store it.
 

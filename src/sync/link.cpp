@@ -142,7 +142,8 @@ Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets
                    .format = request.format,
                    .timeout_ms = request.timeout,
                    .is_staged = request.is_staged,
-                   .is_trusted = endpoint.is_trusted};
+                   .is_trusted = endpoint.is_trusted,
+                   .may_replace = request.may_replace};
     link->on_reset_ = {[](void *argument) {
                            if (auto *own = static_cast<Link *>(argument); own->connection_)
                                own->endpoint_.module->disconnect(std::exchange(own->connection_, nullptr));
@@ -190,6 +191,16 @@ bool Link::read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewher
     is_wanted_elsewhere_ = nullptr;
     checkpoint.back() = '\0';
     return is_intact;
+}
+
+std::optional<TrickleOccupancy> Link::inspect(uint32 target) {
+    // The table of a module that was built for version 1 ends before this member.
+    if (endpoint_.module->version < 2 || !endpoint_.module->inspect)
+        return std::nullopt;
+    TrickleOccupancy found{};
+    call([&] { return endpoint_.module->inspect(connection_, target, &found); });
+    found.other_sync[TRICKLE_CHECKPOINT_SIZE - 1] = found.other_checkpoint[TRICKLE_CHECKPOINT_SIZE - 1] = '\0';
+    return found;
 }
 
 void Link::claim(const TrickleClaim &claim) {

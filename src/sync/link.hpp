@@ -23,6 +23,7 @@ class Link {
         bool is_staged;
         uint32 format;
         int timeout;
+        bool may_replace = false;
     };
 
     /// It connects in read_checkpoint(), and disconnects when the current context goes. The arguments must last as
@@ -33,6 +34,8 @@ class Link {
 
     /// Returns whether the targets are intact. If no answer comes, it asks now and then whether to give up early.
     bool read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewhere)() = nullptr);
+    /// Empty if the module cannot say.
+    std::optional<TrickleOccupancy> inspect(uint32 target);
     void claim(const TrickleClaim &claim);
     void swap(const char *expected);
     void raise_fenced() const;

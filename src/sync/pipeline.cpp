@@ -171,8 +171,10 @@ Pumped Pump::run(core::Microseconds deadline) {
             refusals_ = {};
             MemoryContextReset(refusal_context_);
         }
-        if (!batch.ends_transaction())
+        if (!batch.ends_transaction()) {
+            pg::in_transaction([] { pg::wait_point("sync_written_in_part"); });
             continue;
+        }
         acknowledge(batch);
         if (!batch.is_full || pg::now() >= deadline)
             return batch.is_full ? Pumped::More : Pumped::CaughtUp;

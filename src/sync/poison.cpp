@@ -34,8 +34,8 @@ Poison poison_from(const pg::Row &row) {
             DatumGetUInt64(row[7])};
 }
 
-/// Storing a row takes many times its size in memory.
-constexpr Size largest_shown = Size{1024} * 1024, largest_kept = 8 * largest_shown;
+/// Making jsonb of a row takes many times its size in memory.
+constexpr Size largest_shown = Size{1024} * 1024;
 
 Size size_of(const relay::Table &table, const relay::Cell *row) {
     Size size = 0;
@@ -69,7 +69,11 @@ pg::NullableValue texts_of(const relay::Table &table, const relay::Cell *row) {
             texts.back() = text->data;
         }
     }
-    return pg::text_array(texts.span());
+    Datum array = pg::text_array(texts.span());
+    for (const char *text : texts)
+        if (text)
+            pfree(const_cast<char *>(text));
+    return array;
 }
 
 } // namespace
@@ -87,18 +91,16 @@ PoisonRow PoisonRow::describe(const TrickleRecord &record, const relay::Table &t
                                        {record.operation == TRICKLE_DELETE ? "old" : "new", json}})})
                 .jsonb();
     };
-    Size size = size_of(table, row);
-    if (size > largest_shown || pg::attempt([&] { with_row(json_of(table, row)); }))
+    if (size_of(table, row) > largest_shown || pg::attempt([&] { with_row(json_of(table, row)); }))
         with_row({"null"});
-    if (size <= largest_kept)
-        pg::attempt([&] { described.cells = texts_of(table, row); });
+    pg::attempt([&] { described.cells = texts_of(table, row); });
     return described;
 }
 
 const relay::Cell *PoisonRow::cells_for(const relay::Table &table) const {
     if (!cells)
         ereport(ERROR, errcode(pg::poison_record),
-                errmsg("the row has not been kept, so only trickle.reconcile_sync() or a new change can mend it"));
+                errmsg("the row is not known whole, so only trickle.reconcile_sync() or a new change can mend it"));
     pg::Vector<const char *> texts = pg::text_array_items(cells.value_or(0));
     auto *row = pg::make_array<relay::Cell>(table.columns.size());
     for (int i = 0; const relay::Column &column : table.columns) {

@@ -83,6 +83,7 @@ Mapped map_plan(const Plan &plan, const relay::Shape &whole) {
 
 void add_generation(const Plan &plan, const Generation *after) {
     Mapped mapped = map_plan(plan, relay::present_shape(relay::hold_stream(plan.stream)));
+    mapped.targets.take_tenures_of(plan.earlier);
     Definition definition = plan.definition;
     definition.options = mapped.options;
     definition.server = Endpoint::of(plan.server, plan.owner).name;
@@ -108,7 +109,7 @@ void add_generation(const Plan &plan, const Generation *after) {
     // A worker must not take it for one that had its group's number before.
     generation.revision = relay::next_token(0);
     generation.home = present_home();
-    generation.may_take_over = after && after->may_take_over;
+    generation.may_take_over = after ? after->may_take_over : generation.settings().replaces_existing;
     generation.store();
     summon_at_commit(group.id);
 }

@@ -12,6 +12,8 @@ struct Plan {
     Oid owner;
     /// For the names in the options.
     const char *search_path;
+    /// Those of the generations before it, for their tenures.
+    Targets earlier = {};
 };
 
 /// The plan of a generation like this one, with these options added. Names are looked up as the caller would only if

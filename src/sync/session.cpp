@@ -5,32 +5,11 @@
 #include "relay/cursor.hpp"
 #include "relay/lifecycle.hpp"
 #include "sync/lifecycle.hpp"
+#include "sync/tenancy.hpp"
 
 namespace trickle::sync {
 
 namespace {
-
-/// What a destination says on a new connection.
-struct Finding {
-    Bookmark::Text text;
-    bool is_intact;
-    std::optional<Bookmark> bookmark;
-    /// Another sync has taken one of the targets.
-    bool is_displaced;
-
-    static Finding at(Link &link, bool (*is_wanted_elsewhere)() = nullptr) {
-        Finding found;
-        found.is_intact = link.read_checkpoint(found.text, is_wanted_elsewhere);
-        found.is_displaced = std::string_view(found.text.data()).starts_with(TRICKLE_DISPLACED);
-        found.is_intact &= !found.is_displaced;
-        found.bookmark = Bookmark::parse(found.text.data() + (found.is_displaced ? strlen(TRICKLE_DISPLACED) : 0));
-        return found;
-    }
-    bool is_of(const Generation &generation) const {
-        return bookmark && bookmark->instance == present_instance() && bookmark->generation == generation.number;
-    }
-    bool has_rows() const { return is_intact && bookmark && bookmark->position != Bookmark::unseeded; }
-};
 
 /// Null unless a writer that this database does not know of has been there.
 const char *sign_of_stranger(const Generation &generation, const Finding &found) {
@@ -70,21 +49,34 @@ const char *follow(Generation &generation, const Finding &found) {
     return nullptr;
 }
 
+/// Returns false if the generation has stopped, because the checkpoint is not for it to replace.
+bool admit(Generation &generation, const Finding &found, const Tenancy &tenancy) {
+    bool is_live = !generation.definition.is_staged;
+    std::optional<Generation> rebuild = is_live ? Generation::find(generation.definition.name, true) : std::nullopt;
+    // Only on_failover lets it get here from another home.
+    if (std::exchange(generation.home, present_home()) != present_home()) {
+        generation.may_take_over = true;
+        generation.store();
+    }
+    // It is that of the rebuild, or of one that was replaced just as it was swapped in.
+    if (rebuild && found.bookmark && found.bookmark->instance == present_instance() &&
+        found.bookmark->generation > generation.number && found.bookmark->generation <= rebuild->number)
+        return generation.stop(Halt::AwaitingRebuild, "its rebuild is being swapped in"), false;
+    if (const char *objection = is_live ? tenancy.objection_to(found) : nullptr) {
+        generation.stop(Halt::Suspended, objection);
+        return generation.note_refusal(true), false;
+    }
+    if (const char *sign = sign_of_stranger(generation, found); sign && !generation.may_take_over)
+        return generation.stop(Halt::Suspended, sign), false;
+    return true;
+}
+
 /// Returns the checkpoint to claim, or nothing if the generation has stopped.
 std::optional<Bookmark> align(Generation &generation, const Finding &found, const char *reason_to_reseed) {
     relay::Standing &standing = generation.standing;
     relay::Stream stream = relay::hold_stream(standing.group.stream);
     bool is_live = !generation.definition.is_staged;
-    std::optional<Generation> rebuild = is_live ? Generation::find(generation.definition.name, true) : std::nullopt;
-    // Only on_failover lets it get here from another home.
-    generation.may_take_over |= std::exchange(generation.home, present_home()) != present_home();
-    // It is that of the rebuild, or of one that was replaced just as it was swapped in.
-    if (rebuild && found.bookmark && found.bookmark->instance == present_instance() &&
-        found.bookmark->generation > generation.number && found.bookmark->generation <= rebuild->number)
-        return generation.stop(Halt::AwaitingRebuild, "its rebuild is being swapped in"), std::nullopt;
-    if (const char *sign = sign_of_stranger(generation, found); sign && !generation.may_take_over)
-        return generation.stop(Halt::Suspended, sign), std::nullopt;
-
+    bool has_rebuild = is_live && Generation::find(generation.definition.name, true);
     const char *loss = reason_to_reseed ? reason_to_reseed : standing.loss();
     if (!loss && standing.mismatch())
         relay::start_group(stream, standing, relay::Start::Checkpoint);
@@ -94,7 +86,7 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, cons
         const Endpoint endpoint = generation.endpoint();
         bool keeps_rows = found.has_rows() && endpoint.module->swap && !endpoint.can(TRICKLE_WHOLE_TRANSACTIONS);
         bool needs_snapshot = loss || !generation.is_in_snapshot();
-        if (is_live && (keeps_rows || (rebuild && needs_snapshot)))
+        if (is_live && (keeps_rows || (has_rebuild && needs_snapshot)))
             return await_rebuild(generation, reason), std::nullopt;
         if (needs_snapshot && !reseed(stream, generation, reason))
             return std::nullopt;
@@ -108,6 +100,15 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, cons
     // Or after a crash the token would be taken for a stranger's.
     ForceSyncCommit();
     return next;
+}
+
+/// Puts on record, before a row is written to them, that the targets with these tenures are the sync's.
+void hold(Generation &generation, std::initializer_list<Target::Tenure> tenures) {
+    Targets targets = generation.targets();
+    for (Target::Tenure tenure : tenures)
+        targets.change_tenures(tenure, Target::Tenure::Held);
+    generation.stored_targets = targets.datum();
+    ForceSyncCommit();
 }
 
 } // namespace
@@ -130,27 +131,69 @@ Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryCo
     if (session == nullptr)
         return nullptr;
     Finding found = Finding::at(*session->link, is_wanted_elsewhere);
-    std::optional<Finding> live_found = live ? std::optional(Finding::at(*live)) : std::nullopt;
+    Finding live_found = live ? Finding::at(*live) : found;
+
+    std::optional<Tenancy> tenancy;
+    bool goes_on = false;
+    pg::in_transaction([&] {
+        // A swap was cut short once the destination had made it.
+        if (live && live_found.is_of(session->load()))
+            return finish_swap(session->load());
+        Generation generation = session->lock();
+        Tenancy own = pg::in_context(scratch, [&] { return Tenancy::of(generation); });
+        if (admit(generation, found, own))
+            tenancy = own;
+        goes_on = !live && found.is_intact && found.is_of(generation);
+    });
+    if (!tenancy)
+        return nullptr;
+    // Targets that are as this generation has claimed them need no other proof.
+    bool may_displace = goes_on || tenancy->require_free(live ? *live : *session->link, live_found);
     MemoryContextDelete(scratch);
 
     std::optional<Bookmark> next;
     pg::in_transaction([&] {
-        // A swap was cut short once the destination had made it.
-        if (live_found && live_found->is_of(session->load()))
-            return finish_swap(session->load());
+        pg::wait_point("sync_claiming");
         Generation generation = session->lock();
         next = align(generation, found, reason_to_reseed);
     });
     if (!next)
         return nullptr;
     session->bookmark = *next;
-    session->link->claim({found.text.data(), next->text().data(), next->token, next->position == Bookmark::unseeded});
+    session->link->claim(
+        {found.text.data(), next->text().data(), next->token, next->position == Bookmark::unseeded, may_displace});
     pg::in_transaction([&] {
         pg::wait_point("sync_claimed");
-        if (Generation generation = session->lock(); std::exchange(generation.may_take_over, false))
-            generation.store();
+        Generation generation = session->lock();
+        generation.may_take_over = false;
+        if (!generation.definition.is_staged)
+            hold(generation, {Target::Tenure::New, Target::Tenure::Inherited});
+        generation.note_refusal(false);
     });
     return session;
+}
+
+void Session::swap_in() {
+    MemoryContext scratch = pg::make_context("trickle link", GetMemoryChunkContext(this));
+    Link *live = nullptr;
+    Tenancy tenancy;
+    pg::in_transaction([&] {
+        pg::in_context(scratch, [&] {
+            Generation generation = load();
+            live = generation.link(false);
+            tenancy = Tenancy::of(generation);
+        });
+    });
+    // A rebuild may take hours, in which nothing has kept others from a target that is new to the sync.
+    tenancy.require_free(*live, Finding::at(*live));
+    MemoryContextDelete(scratch);
+    // A swap that is cut short may leave some rows there.
+    pg::in_transaction([&] {
+        Generation generation = lock();
+        hold(generation, {Target::Tenure::New});
+        generation.store();
+    });
+    link->swap(bookmark.text().data());
 }
 
 Generation Session::load() const {

@@ -18,7 +18,7 @@ struct Session {
 
     /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
     /// which `reason_to_reseed` also asks for. Null if the generation has instead stopped, or become the live one.
-    /// It lives in `context`, and disconnects when that goes.
+    /// Raises SQLSTATE 55006 if a target is another's. It lives in `context`, and disconnects when that goes.
     static Session *open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context,
                          bool (*is_wanted_elsewhere)());
 
@@ -41,6 +41,9 @@ struct Session {
             bookmark = *end;
         return rejections;
     }
+
+    /// Has the destination put the staged rows in place of the live ones. Raises SQLSTATE 55006 if those are another's.
+    void swap_in();
 
     /// Raises TK052 if the destination no longer has what this has written.
     void check() const;

@@ -46,6 +46,7 @@ Settings::Settings(const Options &options)
       quarantines(is_second(options, "on_error", "pause", "quarantine")),
       rebuilds_at_schema_change(is_second(options, "on_schema_change", "pause", "rebuild")),
       resumes_after_failover(is_second(options, "on_failover", "suspend", "resume")),
+      replaces_existing(is_second(options, "on_existing", "refuse", "replace")),
       max_rows(options.integer("max_rows", 5000)), timeout(options.milliseconds("timeout", 30'000)),
       max_document_size(document_limit(options)) {}
 

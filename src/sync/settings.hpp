@@ -8,9 +8,9 @@
 namespace trickle::sync {
 
 inline constexpr const char *all_options[] = {
-    "tables",           "targets",     "key",      "columns", "transform",         "format", "on_error",
-    "on_schema_change", "on_failover", "max_rows", "timeout", "max_document_size", "migrate"};
-inline constexpr std::span<const char *const> stored_options = std::span(all_options).first(12);
+    "tables",           "targets",     "key",      "columns", "transform",         "format",      "on_error",
+    "on_schema_change", "on_failover", "max_rows", "timeout", "max_document_size", "on_existing", "migrate"};
+inline constexpr std::span<const char *const> stored_options = std::span(all_options).first(13);
 inline constexpr std::span<const char *const> mapping_options = std::span(all_options).first(6);
 
 struct Settings {
@@ -19,6 +19,7 @@ struct Settings {
     bool quarantines;
     bool rebuilds_at_schema_change;
     bool resumes_after_failover;
+    bool replaces_existing;
     int max_rows;
     int timeout;
     Size max_document_size;

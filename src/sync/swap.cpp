@@ -47,7 +47,7 @@ void verify_and_swap(Session &session) {
             return;
         pg::in_transaction([&] { position = session.load().standing.position(); });
     }
-    session.link->swap(session.bookmark.text().data());
+    session.swap_in();
     pg::in_transaction([&] {
         pg::wait_point("sync_swapped");
         finish_swap(session.load());

@@ -8,6 +8,9 @@ namespace {
 
 using pg::Json;
 
+/// The first is also that of a target which was stored with none.
+constexpr const char *tenure_names[] = {"HELD", "NEW", "INHERITED"};
+
 Json hex(uint64 number) {
     return Json::string(psprintf("%016llx", static_cast<unsigned long long>(number)));
 }
@@ -20,6 +23,7 @@ bool Target::has_lineage_of(const Target &other) const {
 
 void Target::take_lineage_of(const Target &other) {
     keeper = other.keeper;
+    tenure = other.tenure;
     for (Input &input : inputs)
         if (const Input *old = std::ranges::find(other.inputs, std::string_view(input.name), &Input::name);
             old != other.inputs.end())
@@ -39,6 +43,7 @@ Targets Targets::from(Datum stored) {
                                                 .key_may_be_null = each.flag("key_may_be_null"),
                                                 .fingerprint = strtou64(each.string("fingerprint"), nullptr, 16),
                                                 .keeper = atooid(each.text("keeper"))});
+        target.tenure = static_cast<Target::Tenure>(each.keyword("tenure", tenure_names));
         for (const relay::Options &input : each.objects("inputs"))
             target.inputs.push_back({input.string("name"), input.integer("number", 0)});
         for (std::string_view name : each.strings("key"))
@@ -68,6 +73,7 @@ Datum Targets::datum() const {
                                           {"key_may_be_null", Json::boolean(target.key_may_be_null)},
                                           {"fingerprint", hex(target.fingerprint)},
                                           {"keeper", Json::number(target.keeper)},
+                                          {"tenure", Json::string(tenure_names[static_cast<int>(target.tenure)])},
                                           {"inputs", Json::array(inputs)}}));
         sum += target.fingerprint;
     }
@@ -77,6 +83,18 @@ Datum Targets::datum() const {
 const Target *Targets::find(Oid table) const {
     const Target *found = std::ranges::find(all, table, &Target::table);
     return found == all.end() ? nullptr : found;
+}
+
+void Targets::change_tenures(Target::Tenure from, Target::Tenure to) {
+    for (Target &target : all)
+        target.tenure = target.tenure == from ? to : target.tenure;
+}
+
+void Targets::take_tenures_of(const Targets &earlier) {
+    for (Target &target : all)
+        for (const Target &other : earlier.all)
+            if (target.tenure == Target::Tenure::New && strcmp(target.name, other.name) == 0)
+                target.tenure = other.tenure;
 }
 
 bool Targets::is_same_as(const Targets &other) const {

@@ -28,6 +28,17 @@ struct Target {
     Oid keeper = InvalidOid;
     pg::Vector<Input> inputs = {};
 
+    /// The source's half of the proof that the rows at the destination are this sync's.
+    enum class Tenure {
+        /// The sync has claimed a target of this name.
+        Held,
+        /// It has not, so rows under the sync's name are those of a namesake.
+        New,
+        /// The sync that it is a copy of has, under another database's identity.
+        Inherited,
+    };
+    Tenure tenure = Tenure::New;
+
     bool has_lineage_of(const Target &other) const;
     /// For a migration, which must not hide such a change.
     void take_lineage_of(const Target &other);
@@ -43,6 +54,11 @@ struct Targets {
     const Target *find(Oid table) const;
     uint32 index_of(const Target *target) const { return target - all.begin(); }
     bool is_same_as(const Targets &other) const;
+
+    bool has(Target::Tenure tenure) const { return std::ranges::count(all, tenure, &Target::tenure) > 0; }
+    void change_tenures(Target::Tenure from, Target::Tenure to);
+    /// Each new target takes the tenure of the one there that has its name.
+    void take_tenures_of(const Targets &earlier);
 };
 
 } // namespace trickle::sync

@@ -67,6 +67,24 @@ bool add_function(Oid function, void *digest) {
     return false;
 }
 
+pg::Vector<int> published_columns(const relay::Table &table) {
+    pg::Vector<int> indexes;
+    for (int i = 0; i < table.columns.size(); i++)
+        if (table.columns[i].is_published)
+            indexes.push_back(i);
+    return indexes;
+}
+
+TupleDesc describe_columns(const relay::Table &table, const pg::Vector<int> &indexes) {
+    TupleDesc columns = CreateTemplateTupleDesc(indexes.size());
+    for (AttrNumber number = 1; int index : indexes) {
+        pg::ColumnType type = type_of(table, table.columns[index]);
+        TupleDescInitEntry(columns, number, table.columns[index].name, type.type, type.typmod, 0);
+        TupleDescInitEntryCollation(columns, number++, type.collation);
+    }
+    return columns;
+}
+
 } // namespace
 
 pg::ColumnType type_of(const relay::Table &table, const relay::Column &column) {
@@ -91,16 +109,25 @@ void pin_mapping_settings(const char *search_path) {
         pg::set_locally(name, value);
 }
 
-Transform::Transform(const char *query_text, const relay::Table &table) {
-    for (int i = 0; i < table.columns.size(); i++)
-        if (table.columns[i].is_published)
-            visible_.push_back(i);
-    TupleDesc columns = CreateTemplateTupleDesc(visible_.size());
-    for (AttrNumber number = 1; int index : visible_) {
-        pg::ColumnType type = type_of(table, table.columns[index]);
-        TupleDescInitEntry(columns, number, table.columns[index].name, type.type, type.typmod, 0);
-        TupleDescInitEntryCollation(columns, number++, type.collation);
-    }
+void require_trusted_functions(const char *query_text, const relay::Table &table) {
+    auto require_trusted = [](Oid function, void *) {
+        if (!has_privs_of_role(pg::form_of<FormData_pg_proc>(SearchSysCacheCopy1(PROCOID, function)).proowner,
+                               GetUserId()))
+            ereport(
+                ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("the sync would run another role's function %s with your privileges",
+                       format_procedure(function)),
+                errhint(
+                    "Resume it as the function's owner, or vouch for it by giving the option \"transform\" again."));
+        return false;
+    };
+    Query *query = analyze(query_text, table, describe_columns(table, published_columns(table)));
+    pg::each_node(list_make2(query->targetList, query->jointree->quals),
+                  [&](Node *node, int) { plan::any_function_of(node, require_trusted, nullptr); });
+}
+
+Transform::Transform(const char *query_text, const relay::Table &table) : visible_(published_columns(table)) {
+    TupleDesc columns = describe_columns(table, visible_);
     context_->ecxt_scantuple = MakeSingleTupleTableSlot(columns, &TTSOpsVirtual);
 
     Query *query = analyze(query_text, table, columns);

@@ -22,6 +22,9 @@ pg::ColumnType type_of(const relay::Table &table, const relay::Column &column);
 /// Until the enclosing run_as() ends, gives every setting that can change a row one value.
 void pin_mapping_settings(const char *search_path);
 
+/// Raises if the query calls a function whose owner lacks the current role's privileges. It evaluates nothing.
+void require_trusted_functions(const char *query, const relay::Table &table);
+
 class Transform {
   public:
     /// Raises unless the query is one whose result depends on the row alone. Call it as the role that it runs as.

@@ -132,13 +132,18 @@ void Worker::note_failure(const ErrorData *error) {
         if (!found || !(found = found->locked())->can_run())
             return;
         relay::Group &group = found->group();
+        bool is_occupied = code == ERRCODE_OBJECT_IN_USE;
+        found->halt = is_occupied ? Halt::Occupied : Halt::None;
+        found->halt_reason = !is_occupied ? nullptr
+                                          : "a target is not empty or is another's; empty it, or set \"on_existing\" "
+                                            "to \"replace\"";
         if (code == pg::destination_refused)
             found->stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
         else if (!relay::is_same_text(group.error, error->message))
             ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
         group.error = error->message;
         found->failure_count++;
-        found->store();
+        found->note_refusal(is_occupied || found->definition.is_refused);
     });
 }
 

@@ -24,6 +24,7 @@ KINDS = os.environ.get("TRICKLE_DESTINATIONS", "").split()
 LARGEST_ROW = 1024 * 1024
 
 Document = dict[str, Any]
+STRANGE_ROW: Document = {"id": 77, "kind": 0, "amount": 0, "note": "not ours"}
 
 
 class Destination:
@@ -48,6 +49,21 @@ class Destination:
         raise NotImplementedError
 
     def set_checkpoint(self, sync: str, text: str) -> None:
+        raise NotImplementedError
+
+    def forget_checkpoints(self) -> None:
+        """With all else that says whose the rows are, but for their names."""
+        raise NotImplementedError
+
+    def occupy(self) -> None:
+        """Gives the target item of the sync out a row that no sync has written."""
+        self.put("item", STRANGE_ROW)
+
+    def vacate(self) -> None:
+        self.remove("item", STRANGE_ROW["id"])
+
+    def dump(self) -> object:
+        """It changes with anything that a sync writes."""
         raise NotImplementedError
 
     def wipe(self) -> None:
@@ -93,6 +109,17 @@ class Postgres(Destination):
 
     def set_checkpoint(self, sync: str, text: str) -> None:
         self.session.execute("UPDATE trickle_checkpoint SET checkpoint = %s WHERE sync = %s", (text, sync))
+
+    def forget_checkpoints(self) -> None:
+        self.session.execute("DROP TABLE trickle_checkpoint")
+
+    def occupy(self) -> None:
+        self.session.execute("CREATE TABLE item (id int PRIMARY KEY, kind int, amount int, note text)")
+        super().occupy()
+
+    def dump(self) -> object:
+        tables = self.session.rows("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+        return {name: self.rows(name, "") for (name,) in tables}
 
     def wipe(self) -> None:
         self.session.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
@@ -144,6 +171,13 @@ class Redis(Served):
 
     def set_checkpoint(self, sync: str, text: str) -> None:
         self.client.set(f"trickle:checkpoint:{sync}", text)
+
+    def forget_checkpoints(self) -> None:
+        self.client.delete(*self.client.keys("trickle:*"))
+
+    def dump(self) -> object:
+        keys = set(self.client.keys()) - {"trickle:targets"}
+        return {key: self.client.get(key) for key in keys}, self.client.hgetall("trickle:targets")
 
     def wipe(self) -> None:
         self.client.flushall()
@@ -201,6 +235,21 @@ class Nats(Served):
     def set_checkpoint(self, sync: str, text: str) -> None:
         nats_requests(self.port, [(f"trickle-checkpoints.{sync}", " ".join([*self._stored(sync)[:2], text]))])
 
+    def forget_checkpoints(self) -> None:
+        jetstream(self.port, "STREAM.DELETE.trickle-checkpoints")
+
+    def occupy(self) -> None:
+        jetstream(self.port, "STREAM.CREATE.trickle_out", name="trickle_out", subjects=["trickle.out.>"])
+        place = {"seed": 0, "stream_position": 0, "ordinal": 0, "part": 0, "is_replay": True}
+        nats_requests(self.port, [("trickle.out.item", frozen({**place, "op": "INSERT", "new": STRANGE_ROW}))])
+
+    def vacate(self) -> None:
+        jetstream(self.port, "STREAM.DELETE.trickle_out")
+
+    def dump(self) -> object:
+        streams = jetstream(self.port, "STREAM.LIST")["streams"]
+        return {stream["config"]["name"]: stream["state"]["last_seq"] for stream in streams}
+
     def wipe(self) -> None:
         for stream in jetstream(self.port, "STREAM.NAMES")["streams"] or []:
             jetstream(self.port, f"STREAM.DELETE.{stream}")
@@ -229,6 +278,17 @@ class OpenSearch(Served):
 
     def set_checkpoint(self, sync: str, text: str) -> None:
         self.call("POST", f"/trickle-checkpoints/_update/live-{sync}", {"doc": {"checkpoint": text}})
+
+    def forget_checkpoints(self) -> None:
+        self.call("DELETE", "/trickle-checkpoints")
+
+    def vacate(self) -> None:
+        self.call("DELETE", "/item")
+
+    def dump(self) -> object:
+        self.call("POST", "/_refresh")
+        hits = self.call("POST", "/_search", {"size": 10000})["hits"]["hits"]
+        return {(hit["_index"], hit["_id"]): hit["_source"] for hit in hits}, self.call("GET", "/_alias")
 
     def wipe(self) -> None:
         self.call("DELETE", "/*")

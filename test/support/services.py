@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -79,6 +80,45 @@ class Service:
             self._process.kill()
             self._process.wait()
         self._process = None
+
+
+class Proxy:
+    """Inside a `with` block, it passes connections on to a server's port, and keeps what the clients have sent."""
+
+    def __init__(self, far_port: int) -> None:
+        self.far_port, self.sent = far_port, b""
+        self._sockets = [socket.create_server((LOOPBACK, 0))]
+        self.port = self._sockets[0].getsockname()[1]
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for each in self._sockets:
+            with suppress(OSError), each:
+                each.shutdown(socket.SHUT_RDWR)
+
+    def pass_requests(self, client: socket.socket, server: socket.socket) -> None:
+        while data := client.recv(65536):
+            self.sent += data
+            server.sendall(data)
+
+    def _accept(self) -> None:
+        def pass_answers(client: socket.socket, server: socket.socket) -> None:
+            while data := server.recv(65536):
+                client.sendall(data)
+
+        def until_closed(work: Any, *ends: socket.socket) -> None:
+            with suppress(OSError):
+                work(*ends)
+
+        with suppress(OSError):
+            while True:
+                ends = self._sockets[0].accept()[0], socket.create_connection((LOOPBACK, self.far_port))
+                self._sockets += ends
+                for work in (self.pass_requests, pass_answers):
+                    threading.Thread(target=until_closed, args=(work, *ends), daemon=True).start()
 
 
 class RedisServer(Service):

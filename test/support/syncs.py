@@ -109,6 +109,14 @@ class Sync:
     def wait_for_status(self, status: str) -> None:
         self.wait_for(f"status = '{status}'")
 
+    def wait_for_refusal(self, why: str = "is not empty") -> None:
+        """Of the sync or of its rebuild."""
+        said = "concat(reason, rebuild_reason)"
+        self.wait_for(f"{said} ~ 'on_existing' AND concat({said}, last_error) ~ '{why}'")
+
+    def drop(self, confirm: str | None = None) -> None:
+        self.session.execute("SELECT trickle.drop_sync(%s, confirm => %s)", (self.name, confirm))
+
     def contents(self, target: str = "item") -> Counter[str]:
         return Counter(map(frozen, self.destination.rows(target, self.name)))
 

@@ -169,21 +169,22 @@ Owned<natsMsg> Client::last_message(const std::string &stream, const std::string
 }
 
 void Client::begin_burst() {
-    acknowledged_ = published_;
+    before_burst_ = published_;
 }
 
-void Client::publish(const Message &message, bool wants_ack) {
+void Client::publish(const Message &message) {
+    constexpr std::uint64_t between_pauses = 1000;
     Owned<natsMsg> made(nullptr, natsMsg_Destroy);
-    std::string reply = wants_ack ? inbox_ + std::to_string(++published_) : "";
+    std::string reply = inbox_ + std::to_string(++published_);
     require(fill(made, [&](natsMsg **out) {
-        return natsMsg_Create(out, message.subject.c_str(), wants_ack ? reply.c_str() : nullptr, message.body.data(),
+        return natsMsg_Create(out, message.subject.c_str(), reply.c_str(), message.body.data(),
                               static_cast<int>(message.body.size()));
     }));
     for (const auto &[name, value] : message.headers)
         if (!value.empty())
             require(natsMsgHeader_Set(made.get(), name, value.c_str()));
     require(natsConnection_PublishMsg(connection_.get(), made.get()));
-    if (wants_ack)
+    if ((published_ - before_burst_) % between_pauses == 1)
         host_.pause();
 }
 
@@ -202,13 +203,11 @@ Ack Client::next_ack() {
             throw Fenced();
         require(status);
         std::uint64_t number = std::strtoull(natsMsg_GetSubject(reply.get()) + inbox_.size(), nullptr, 10);
-        if (number <= acknowledged_)
+        if (number <= before_burst_)
             continue;
         Ack ack =
             parse_ack({natsMsg_GetData(reply.get()), static_cast<std::size_t>(natsMsg_GetDataLength(reply.get()))});
-        // In a cluster, a refusal can overtake the acknowledgements of earlier messages.
-        if (number != ++acknowledged_)
-            throw Failure(ack.error ? ack.text : "an acknowledgement is missing");
+        ack.index = number - before_burst_ - 1;
         return ack;
     }
     Host::time_out();

@@ -28,6 +28,8 @@ struct Ack {
     /// JetStream's own code, or zero.
     int error = 0;
     std::string text;
+    /// Of its message within the burst, from zero.
+    std::size_t index = 0;
 };
 
 struct Signer {
@@ -49,8 +51,8 @@ class Client {
 
     /// Publishes without waiting. The acknowledgements of an earlier burst are ignored from then on.
     void begin_burst();
-    void publish(const Message &message, bool wants_ack);
-    /// Of the burst's messages that want one, in their order.
+    void publish(const Message &message);
+    /// Of one of the burst's messages. In a cluster, a refusal can overtake the acknowledgements of earlier ones.
     Ack next_ack();
 
   private:
@@ -67,7 +69,7 @@ class Client {
     std::string inbox_;
     /// Messages are numbered in their reply subjects.
     std::uint64_t published_ = 0;
-    std::uint64_t acknowledged_ = 0;
+    std::uint64_t before_burst_ = 0;
 };
 
 } // namespace trickle::destination::nats

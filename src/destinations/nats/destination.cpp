@@ -1,6 +1,6 @@
-// NATS JetStream: a message for each record, in a stream that only this sync writes to. Each message names the one
-// before it, so the server refuses all that follow one which is lost, and all of a writer that another has overtaken.
-// The checkpoint is in a second stream, where the first one's limits cannot discard it.
+// NATS JetStream: a message for each record, in a stream that only this sync writes to. Each message names the sequence
+// number of the one before it, so the server refuses all that follow one which is lost, and all of a writer that
+// another has overtaken. The checkpoint is in a second stream, where the first one's limits cannot discard it.
 #include "destinations/nats/client.hpp"
 #include "destinations/options.hpp"
 #include "destinations/text.hpp"
@@ -31,6 +31,7 @@ class Connection {
     }
 
     Checkpoint read_checkpoint();
+    Occupancy inspect(std::uint32_t target);
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
 
@@ -40,6 +41,7 @@ class Connection {
 
     /// The checkpoint's message has these, in this order, with a space after each number.
     struct Stored {
+        /// The stream's time of creation. It is negated if the stream lacks a message.
         std::int64_t created = 0;
         std::uint64_t last_sequence = 0;
         std::string text;
@@ -51,6 +53,9 @@ class Connection {
     void store(const char *text);
     Owned<jsStreamInfo> find_or_add(const std::string &name, const std::string &root, std::int64_t per_subject,
                                     std::int64_t replicas);
+    bool is_same_stream(const jsStreamInfo &stream, std::int64_t created);
+    /// Empty unless a sync has written it. That of a replay is all zeros.
+    static std::optional<Place> place_of(const natsMsg *message);
     void find_tail();
     void compose(const TrickleRecord &record, const TrickleBatch &batch, Message &message) const;
     std::span<const TrickleRecord> unpublished(const TrickleBatch &batch) const;
@@ -94,10 +99,14 @@ void Connection::require(const char *expected) {
 
 Ack Connection::publish(const Message &message) {
     client_.begin_burst();
-    client_.publish(message, true);
+    client_.publish(message);
     Ack ack = client_.next_ack();
     if (ack.error == JSStreamWrongLastSequenceErr)
         throw Fenced();
+    // A replicated stream of NATS 2.10 remembers the id of a message that it has refused.
+    if (!ack.error && ack.sequence == 0)
+        throw Failure(
+            "it takes a message that it has not stored for a duplicate, until its duplicate window has passed");
     return ack.error ? throw Failure(ack.text) : ack;
 }
 
@@ -109,10 +118,27 @@ void Connection::store(const char *text) {
                                .sequence;
 }
 
+/// The time of creation can change while the stream stays, and a mark in its configuration would be lost to its user's
+/// next update. But a stream that has been made anew has a stranger's message last, or too few.
+bool Connection::is_same_stream(const jsStreamInfo &stream, std::int64_t created) {
+    if (stream.Created == std::abs(created) || stream.State.Msgs == 0)
+        return true;
+    Owned<natsMsg> last = client_.last_message(stream_, root_ + ".>");
+    return place_of(last.get()).has_value();
+}
+
+Occupancy Connection::inspect(std::uint32_t) {
+    Stored stored = load();
+    Owned<jsStreamInfo> stream = client_.find_stream(stream_);
+    return {stream && stream->State.Msgs > 0,
+            stream && !stored.text.empty() && is_same_stream(*stream, stored.created)};
+}
+
 Checkpoint Connection::read_checkpoint() {
     Stored stored = load();
     Owned<jsStreamInfo> stream = client_.find_stream(stream_);
-    return {stored.text, stream && stream->Created == stored.created && stream->State.LastSeq >= stored.last_sequence};
+    return {stored.text, stream && stored.created >= 0 && stream->State.LastSeq >= stored.last_sequence &&
+                             is_same_stream(*stream, stored.created)};
 }
 
 Owned<jsStreamInfo> Connection::find_or_add(const std::string &name, const std::string &root, std::int64_t per_subject,
@@ -135,21 +161,24 @@ Owned<jsStreamInfo> Connection::find_or_add(const std::string &name, const std::
     return info;
 }
 
-/// What was published after the checkpoint is not published again, however long ago that was.
-void Connection::find_tail() {
-    tail_ = {};
-    Owned<natsMsg> last = client_.last_message(stream_, root_ + ".>");
-    if (!last || natsMsg_GetDataLength(last.get()) == 0)
-        return;
-    std::string body(natsMsg_GetData(last.get()), natsMsg_GetDataLength(last.get()));
-    auto [seed, position, ordinal, part] = tail_;
+std::optional<Connection::Place> Connection::place_of(const natsMsg *message) {
+    if (!message || natsMsg_GetDataLength(message) == 0)
+        return std::nullopt;
+    std::string body(natsMsg_GetData(message), natsMsg_GetDataLength(message));
+    auto [seed, position, ordinal, part] = Place();
     int used = 0;
     std::sscanf(body.c_str(),
                 R"({"seed": %)" SCNd64 R"(, "stream_position": %)" SCNd64 R"(, "ordinal": %)" SCNd64
-                R"(, "part": %)" SCNd32 R"(, "is_replay": false%n)",
+                R"(, "part": %)" SCNd32 R"(, "is_replay": %n)",
                 &seed, &position, &ordinal, &part, &used);
-    if (used > 0)
-        tail_ = {seed, position, ordinal, part};
+    if (used == 0)
+        return std::nullopt;
+    return body[used] == 'f' ? Place(seed, position, ordinal, part) : Place();
+}
+
+/// What was published after the checkpoint is not published again, however long ago that was.
+void Connection::find_tail() {
+    tail_ = place_of(client_.last_message(stream_, root_ + ".>").get()).value_or(Place());
 }
 
 void Connection::claim(const TrickleClaim &claim) {
@@ -203,41 +232,48 @@ std::span<const TrickleRecord> Connection::unpublished(const TrickleBatch &batch
     return records.subspan(std::ranges::find_if_not(records, is_published) - records.begin());
 }
 
-/// A message is stored only straight after the one that it names, so its acknowledgement stands for all before it. That
-/// spares both sides most of their work. Returns whether all were stored.
+/// A message is stored only if the stream ends where its predecessor should be. Naming that one by its id would be
+/// exact, but replicas can disagree on the last id. So a stranger's message can stand in for one of ours, and only an
+/// acknowledgement of each shows that none has. Returns whether all were stored.
 bool Connection::publish_chain(std::span<const TrickleRecord> records, const TrickleBatch &batch) {
     // Later servers drop what is queued for a stream beyond 10,000 messages.
-    constexpr std::size_t stride = 1000, window = 5 * stride;
-    std::size_t sent = 0, confirmed = 0;
+    constexpr std::size_t window = 5000;
+    std::size_t sent = 0, answered = 0, stored = 0, stored_through = 0;
     auto confirm = [&] {
-        std::size_t count = std::min(stride, sent - confirmed);
         Ack ack = client_.next_ack();
-        confirmed += count;
-        return !ack.error && !ack.is_duplicate && ack.sequence == (last_sequence_ += count);
+        answered++;
+        if (!ack.error && !ack.is_duplicate && ack.sequence == last_sequence_ + ack.index + 1) {
+            stored++;
+            stored_through = std::max(stored_through, ack.index + 1);
+        }
     };
     Message message;
     client_.begin_burst();
-    message.headers[1] = {expected_sequence, std::to_string(last_sequence_)};
-    for (const TrickleRecord &record : records) {
-        compose(record, batch, message);
-        sent++;
-        client_.publish(message, sent % stride == 0 || sent == records.size());
-        message.headers[1] = {"Nats-Expected-Last-Msg-Id", std::move(message.headers[0].second)};
-        if (sent - confirmed == window && !confirm())
-            return false;
+    while (sent < records.size() && stored == answered) {
+        compose(records[sent], batch, message);
+        message.headers[1] = {expected_sequence, std::to_string(last_sequence_ + sent++)};
+        client_.publish(message);
+        if (sent - answered == window)
+            confirm();
     }
     host_.meanwhile();
-    while (confirmed < sent)
-        if (!confirm())
-            return false;
-    return true;
+    while (answered < sent)
+        confirm();
+    // The missing message cannot be put in its place, so only a new snapshot makes the stream right.
+    if (stored < stored_through) {
+        created_ = -created_;
+        store(batch.expected);
+        throw Fenced();
+    }
+    last_sequence_ += stored;
+    return stored == records.size();
 }
 
 /// Goes on from where a chain has broken, with one message in flight. That tells why it broke, or gets past duplicates,
 /// which are not stored and so cannot be named.
 void Connection::publish_singly(const TrickleBatch &batch) {
     Owned<jsStreamInfo> stream = client_.find_stream(stream_);
-    if (!stream || stream->Created != created_)
+    if (!stream || stream->State.LastSeq < last_sequence_ || !is_same_stream(*stream, created_))
         throw Fenced();
     last_sequence_ = stream->State.LastSeq;
     find_tail();

@@ -19,6 +19,7 @@ class Connection {
     explicit Connection(const Host &host) : host_(host) {}
 
     Checkpoint read_checkpoint();
+    Occupancy inspect(std::uint32_t target);
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target) { scan_index(host_, http_, in_path(indexes_.index_of(target))); }
@@ -49,6 +50,8 @@ class Connection {
     Http http_{host_};
     Indexes indexes_{host_, http_};
     Stored stored_;
+    /// The indexes that inspect() has reported on.
+    std::vector<std::string> seen_;
     bool has_claimed_ = false;
 };
 
@@ -68,7 +71,7 @@ std::string Connection::path_of(bool is_staged) const {
 }
 
 void Connection::load() {
-    Response response = http_.send({"GET", path_of(host_.sync.is_staged)});
+    Response response = http_.send({"GET", path_of(host_.sync.is_staged) + "?preference=_primary"});
     stored_ = {};
     // A 404 with anything else in it is from something in between.
     if (response.status == not_found && (response.json()["found"] || says_fenced(response.json()["error"])))
@@ -128,6 +131,37 @@ Checkpoint Connection::read_checkpoint() {
     return found;
 }
 
+/// An index is of the sync whose checkpoint lists it, and one with this generation's number needs no such proof.
+Occupancy Connection::inspect(std::uint32_t target) {
+    std::vector<std::string> indexes = indexes_.in_place_of(target);
+    if (indexes.empty())
+        return {};
+    seen_.insert(seen_.end(), indexes.begin(), indexes.end());
+    Response all = search_all(http_, checkpoints + 1);
+    Occupancy found{.is_own = true};
+    for (const std::string &index : indexes) {
+        bool has_rows = has_documents(http_, in_path(index)), is_own = index == indexes_.index_of(target),
+             is_staged = false;
+        for (const Json &hit : all.json()["hits"]["hits"].items()) {
+            if (std::ranges::count(hit["_source"]["indexes"].items(), index, &Json::text) == 0)
+                continue;
+            std::string id = hit["_id"].text(), sync = id.substr(id.find('-') + 1);
+            if (sync == host_.sync.name) {
+                is_own = true;
+                is_staged |= id.starts_with("staged-");
+            } else {
+                found.other_sync = sync;
+                found.other_checkpoint = hit["_source"]["checkpoint"].text();
+            }
+        }
+        found.is_own &= is_own || !has_rows;
+        // No reader has seen what a rebuild of this sync has staged.
+        found.has_rows |= has_rows && !is_staged;
+    }
+    found.is_own &= found.other_sync.empty();
+    return found;
+}
+
 void Connection::claim(const TrickleClaim &claim) {
     load();
     require(claim.expected);
@@ -138,7 +172,10 @@ void Connection::claim(const TrickleClaim &claim) {
         if (made.json()["error"]["type"].text() != "resource_already_exists_exception")
             std::move(made).good();
     }
-    indexes_.take(claim.token, !host_.sync.is_staged);
+    indexes_.take(claim.token, !host_.sync.is_staged, [&](const std::string &index) {
+        return claim.may_displace || std::ranges::count(stored_.indexes, index) > 0 ||
+               std::ranges::count(seen_, index) > 0;
+    });
     stored_.token = claim.token;
     store(claim.next);
     has_claimed_ = true;
@@ -147,12 +184,13 @@ void Connection::claim(const TrickleClaim &claim) {
 void Connection::truncate(std::uint32_t target) {
     std::string alias = in_path(indexes_.writer_alias(target, stored_.token));
     refresh(http_, alias);
-    Response response = http_.send(
-        {"POST", "/" + alias + "/_delete_by_query?scroll_size=5000", R"({"query": {"match_all": {}}})", long_timeout});
+    Response response = http_.send({"POST", "/" + alias + "/_delete_by_query?scroll_size=5000&preference=_primary",
+                                    R"({"query": {"match_all": {}}})", long_timeout});
     if (says_fenced(response.json()["error"]))
         throw Fenced();
     Response done = std::move(response).good();
-    if (done.json()["timed_out"].is_true() || !done.json()["failures"].items().empty())
+    // Its answer does not tell of a shard that is down.
+    if (done.json()["timed_out"].is_true() || !done.json()["failures"].items().empty() || has_documents(http_, alias))
         throw Failure("some documents of " + indexes_.index_of(target) + " could not be deleted");
 }
 
@@ -242,7 +280,7 @@ void Connection::swap_in(const char *expected) {
     for (std::uint32_t target = 0; target < host_.targets().size(); target++)
         refresh(http_, in_path(indexes_.index_of(target)));
     http_.send({"PUT", path_of(false), document_with(expected)}).good();
-    indexes_.take(stored_.token, true);
+    indexes_.take(stored_.token, true, [](const std::string &) { return true; });
     http_.send({"DELETE", path_of(true)}).good();
 }
 

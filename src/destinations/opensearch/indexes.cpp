@@ -35,10 +35,17 @@ Response aliases_of(Http &http, const std::string &indexes) {
     return http.send({"GET", "/" + indexes + "/_alias?ignore_unavailable=true"}).good();
 }
 
-std::string action(const char *verb, const std::string &index, const std::string &alias = "") {
+std::string action(const char *verb, const std::string &index, const std::string &alias = "", const char *more = "") {
     return R"({")" + std::string(verb) + R"(": {"index": ")" + index +
-           (alias.empty() ? "" : R"(", "alias": ")" + alias) + "\"}},";
+           (alias.empty() ? "" : R"(", "alias": ")" + alias) + "\"" + more + "}},";
 }
+
+/// Only one index can be that of an alias, so of two syncs that give it theirs at once, one fails.
+constexpr const char *as_only_one = R"(, "is_write_index": true)";
+
+/// OpenSearch refuses every document that has one of these.
+constexpr std::string_view own_fields[] = {"_id",      "_index",  "_source",      "_routing",
+                                           "_version", "_seq_no", "_field_names", "_ignored"};
 
 } // namespace
 
@@ -48,6 +55,10 @@ std::string in_path(std::string_view name) {
 
 Indexes::Indexes(const Host &host, Http &http) : host_(host), http_(http) {
     for (const TrickleTarget &target : host.targets()) {
+        for (const TrickleColumn &column : std::span(target.columns, target.column_count))
+            if (std::ranges::count(own_fields, column.name) > 0)
+                throw Failure(std::string("column \"") + column.name +
+                              "\" has the name of a field of OpenSearch's own; rename it in a transform");
         names_.push_back(name_of(target.name));
         indexes_.push_back(names_.back() + std::string(infix) + std::to_string(host.sync.generation));
     }
@@ -87,19 +98,41 @@ void Indexes::create(std::uint32_t number) {
     http_.send({"PUT", "/" + in_path(indexes_[number]), body}).good();
 }
 
-void Indexes::take(std::int64_t token, bool is_live) {
+Response Indexes::find_family(std::uint32_t target) {
+    return aliases_of(http_, in_path(names_[target]) + "," + in_path(names_[target] + std::string(infix)) + "*");
+}
+
+std::vector<std::string> Indexes::in_place_of(std::uint32_t target) {
+    std::vector<std::string> indexes;
+    const std::string &name = names_[target], family = name + std::string(infix);
+    Response found = find_family(target);
+    for (const auto &[index, details] : found.json().members())
+        if (index == name || details["aliases"][name] || index == family + std::to_string(number_after(index, family)))
+            indexes.push_back(index);
+    return indexes;
+}
+
+void Indexes::take(std::int64_t token, bool is_live, const std::function<bool(const std::string &)> &may_go) {
     std::string actions;
     auto take_target = [&](std::uint32_t target) {
         const std::string &name = names_[target], &own = indexes_[target], family = name + std::string(infix);
         std::string writer = writer_alias(target, token);
-        Response found = aliases_of(http_, in_path(name) + "," + in_path(family) + "*");
+        Response found = find_family(target);
         for (const auto &[index, details] : found.json().members()) {
             std::int64_t generation = number_after(index, family);
             bool is_ours = index == family + std::to_string(generation),
                  is_shown = index == name || details["aliases"][name];
-            if (is_shown && !is_ours)
+            if (is_shown && !is_ours && !host_.sync.may_replace)
                 throw Failure(
-                    std::string("the name ").append(name).append(" is taken by an index that trickle has not made"));
+                    std::string("the name ")
+                        .append(name)
+                        .append(
+                            R"( is taken by an index that trickle has not made; delete it, or set "on_existing" to "replace")"));
+            if (is_shown && is_live && index != own && !may_go(index))
+                throw Fenced();
+            // An index that only has the name as an alias can do without it.
+            if (is_shown && is_live && !is_ours)
+                actions += index == name ? action("remove_index", index) : action("remove", index, name);
             if (is_ours && index != own && (is_live ? is_shown || generation < host_.sync.generation : !is_shown))
                 actions += action("remove_index", index);
         }
@@ -111,7 +144,7 @@ void Indexes::take(std::int64_t token, bool is_live) {
             if (number_after(alias, writer_prefix) > 0 && alias != writer)
                 actions += action("remove", own, alias);
         }
-        actions += action("add", own, writer) + (is_live ? action("add", own, name) : "");
+        actions += action("add", own, writer) + (is_live ? action("add", own, name, as_only_one) : "");
     };
     for (std::uint32_t target = 0; target < names_.size(); target++)
         take_target(target);

@@ -5,6 +5,8 @@
 
 #include "destinations/opensearch/http.hpp"
 
+#include <functional>
+
 namespace trickle::destination::opensearch {
 
 /// As a part of a URL's path.
@@ -26,10 +28,14 @@ class Indexes {
         bool other = false;
     };
     Showing showing(std::uint32_t target);
+    /// The indexes that the target's name stands for, and its other generations.
+    std::vector<std::string> in_place_of(std::uint32_t target);
     /// Creates those that are missing, shuts out other writers, and removes the generations that this one replaces.
-    void take(std::int64_t token, bool is_live);
+    /// Throws Fenced if it would take a name from an index for which `may_go(index)` is false.
+    void take(std::int64_t token, bool is_live, const std::function<bool(const std::string &)> &may_go);
 
   private:
+    Response find_family(std::uint32_t target);
     void create(std::uint32_t target);
 
     const Host &host_;

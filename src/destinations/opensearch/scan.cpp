@@ -43,6 +43,18 @@ std::string cut_sources(std::string_view page, std::vector<std::string> &sources
     return rest += page;
 }
 
+/// A replica may lag behind a refresh, and by default a search passes over a shard that is down.
+constexpr const char *whole_search =
+    "/_search?preference=_primary&allow_partial_search_results=false&ignore_unavailable=true";
+
+/// `failed` does not count the shards that are down.
+void require_whole(const Json &page) {
+    Json shards = page["_shards"];
+    if (!page["hits"] || page["timed_out"].is_true() || shards["failed"].number() > 0 ||
+        shards["successful"].number() != shards["total"].number())
+        throw Failure("a search has failed in part");
+}
+
 } // namespace
 
 void refresh(Http &http, const std::string &index) {
@@ -53,17 +65,29 @@ void refresh(Http &http, const std::string &index) {
         throw Failure("some shards could not be refreshed");
 }
 
+bool has_documents(Http &http, const std::string &index) {
+    refresh(http, index);
+    Response response = http.send({"POST", "/" + index + whole_search, R"({"size": 1, "_source": false})"}).good();
+    require_whole(response.json());
+    return !response.json()["hits"]["hits"].items().empty();
+}
+
+Response search_all(Http &http, const std::string &index) {
+    refresh(http, index);
+    Response response = http.send({"POST", "/" + index + whole_search, R"({"size": 10000})"}).good();
+    require_whole(response.json());
+    return response;
+}
+
 void scan_index(const Host &host, Http &http, const std::string &index) {
     refresh(http, index);
     std::string body = R"({"size": 500, "sort": ["_doc"]})";
-    for (std::string path = "/" + index + "/_search?scroll=5m&ignore_unavailable=true";;
-         path = "/_search/scroll?scroll=5m") {
+    for (std::string path = "/" + index + whole_search + "&scroll=5m";; path = "/_search/scroll?scroll=5m") {
         Response response = http.send({.method = "POST", .path = path, .body = body, .is_parsed = false}).good();
         std::vector<std::string> sources;
         response.parsed.Parse<rapidjson::kParseIterativeFlag>(cut_sources(response.body, sources).c_str());
         Json page = response.json();
-        if (!page["hits"] || page["timed_out"].is_true() || page["_shards"]["failed"].number() > 0)
-            throw Failure("a search has failed in part");
+        require_whole(page);
         std::vector<Json> hits = page["hits"]["hits"].items();
         for (const Json &hit : hits) {
             std::string id = hit["_id"].text(),

@@ -20,11 +20,24 @@ std::string quoted(std::string_view text, char quote, std::string_view doubled) 
     return out + quote;
 }
 
+using UrlOptions = std::unique_ptr<PQconninfoOption, void (*)(PQconninfoOption *)>;
+
+/// The items of an option that is a list, from the server's options or else from its url.
+std::vector<std::string> items_of(const Host &host, const char *name) {
+    const char *list = host.option(name), *url = host.option("url");
+    UrlOptions parsed(url ? PQconninfoParse(url, nullptr) : nullptr, PQconninfoFree);
+    for (const PQconninfoOption *each = parsed.get(); !list && each && each->keyword; each++)
+        list = std::strcmp(each->keyword, name) == 0 ? each->val : nullptr;
+    std::vector<std::string> items(1);
+    for (char byte : std::string_view(list ? list : ""))
+        byte == ',' ? void(items.emplace_back()) : items.back().push_back(byte);
+    return items;
+}
+
 } // namespace
 
 const char *check_url(const char *url) {
-    std::unique_ptr<PQconninfoOption, void (*)(PQconninfoOption *)> parsed(PQconninfoParse(url, nullptr),
-                                                                           PQconninfoFree);
+    UrlOptions parsed(PQconninfoParse(url, nullptr), PQconninfoFree);
     bool is_sound = parsed != nullptr;
     for (const PQconninfoOption *each = parsed.get(); is_sound && each->keyword; each++)
         is_sound = !each->val || std::ranges::count(connection_options, std::string_view(each->keyword)) > 0;
@@ -64,7 +77,27 @@ Client::Client(const Host &host) : host_(host) {
         fail();
 }
 
+/// libpq goes on to the next host only when one refuses, so here each gets its share of the time.
 void Client::connect() {
+    std::vector<std::string> hosts = items_of(host_, "host"), ports = items_of(host_, "port");
+    // With no choice of hosts, a default of read only does no harm: begin() overrides it.
+    if (hosts.size() == 1 || (ports.size() != 1 && ports.size() != hosts.size()))
+        return connect_to(nullptr, nullptr, "primary", timeout_);
+    // libpq takes an empty value for none, which would leave it the whole list.
+    if (ports.size() > 1)
+        std::ranges::replace(ports, std::string(), std::string("5432"));
+    std::string failures;
+    for (std::size_t i = 0; i < hosts.size(); i++)
+        try {
+            return connect_to(hosts[i].c_str(), ports[i % ports.size()].c_str(), "read-write", timeout_ / hosts.size());
+        } catch (const Failure &failure) {
+            host_.pause();
+            append(failures, failure.what(), "; ");
+        }
+    throw Failure(failures);
+}
+
+void Client::connect_to(const char *host, const char *port, const char *kind, Milliseconds timeout) {
     std::vector<const char *> names, values;
     auto add = [&](const char *name, const char *value) {
         if (value)
@@ -72,9 +105,12 @@ void Client::connect() {
     };
     // Later ones win. Only the first dbname is expanded, so the option of that name cannot bring in others.
     add("sslmode", host_.option("ca_file") ? "verify-full" : nullptr);
+    add("target_session_attrs", kind);
     add("dbname", host_.option("url") ? host_.option("url") : "postgresql://");
     for (const char *name : connection_options)
         add(name, host_.option(name));
+    add("host", host);
+    add("port", port);
     add("user", host_.option("user"));
     add("password", host_.option("password"));
     add("sslrootcert", host_.option("ca_file"));
@@ -87,7 +123,7 @@ void Client::connect() {
     names.push_back(nullptr), values.push_back(nullptr);
 
     connection_.reset(PQconnectStartParams(names.data(), values.data(), 1));
-    Clock::time_point deadline = Clock::now() + timeout_;
+    Clock::time_point deadline = Clock::now() + timeout;
     for (PostgresPollingStatusType status = PGRES_POLLING_WRITING; status != PGRES_POLLING_OK;
          status = PQconnectPoll(connection())) {
         if (status == PGRES_POLLING_FAILED || PQstatus(connection()) == CONNECTION_BAD)
@@ -168,8 +204,9 @@ void Client::begin() {
         ('bytea_output', 'hex'), ('lc_monetary', 'C'), ('xmloption', 'content'), ('array_nulls', 'on'),
         ('enable_seqscan', 'off'), ('enable_hashjoin', 'off'), ('enable_mergejoin', 'off'), ('jit', 'off'),
         ('work_mem', '32MB'), ('row_security', 'off'), ('lock_timeout', $1), ('idle_in_transaction_session_timeout', $2),
+        ('statement_timeout', '0'), ('transaction_timeout', '0'),
         ('synchronous_commit', pg_catalog.replace(pg_catalog.current_setting('synchronous_commit'), 'off', 'local'))
-        ) AS s (name, value))",
+        ) AS s (name, value) WHERE pg_catalog.current_setting(name, true) IS NOT NULL)",
          {std::to_string(timeout_.count()), std::to_string((2 * timeout_ + std::chrono::minutes(1)).count())});
 }
 

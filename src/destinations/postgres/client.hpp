@@ -62,6 +62,8 @@ class Client {
 
   private:
     void connect();
+    /// Null stands for what libpq would choose.
+    void connect_to(const char *host, const char *port, const char *kind, Milliseconds timeout);
     [[noreturn]] void fail() const;
     PGconn *connection() const { return connection_.get(); }
 

@@ -11,12 +11,18 @@ namespace trickle::destination::postgres {
 namespace {
 
 constexpr const char *of_this_sync = " WHERE sync = $1 AND is_staged = $2::text::boolean";
+/// Of the syncs that have one of the tables $2, or share rows with it as a partition does with its parent.
+constexpr const char *of_other_syncs = R"( WHERE sync <> $1 AND tables && ARRAY(
+    SELECT kin FROM pg_catalog.unnest($2::text::oid[]) AS t, LATERAL (
+        SELECT t UNION SELECT relid::oid FROM pg_catalog.pg_partition_tree(t)
+        UNION SELECT relid::oid FROM pg_catalog.pg_partition_ancestors(t)) AS k (kin)))";
 
 class Connection {
   public:
     explicit Connection(const Host &host);
 
     Checkpoint read_checkpoint();
+    Occupancy inspect(std::uint32_t target);
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target);
@@ -34,6 +40,7 @@ class Connection {
     void send_folded(std::span<const TrickleRecord> records);
     bool write_in_order(std::span<const TrickleRecord> records, bool checks_at_once);
     void run_or_refuse(const std::string &sql);
+    Result find_others(const std::string &oids);
     void displace_others(const std::string &oids);
     void roll_back() { client_.run("ROLLBACK TO batch"); }
 
@@ -112,6 +119,30 @@ Checkpoint Connection::read_checkpoint() {
     return row.rows() == 0 ? Checkpoint{} : Checkpoint{row.text(0, 0), row.text(0, 1) == oids_of(host_.sync.is_staged)};
 }
 
+Result Connection::find_others(const std::string &oids) {
+    return client_.run(std::string("SELECT sync, checkpoint FROM trickle_checkpoint") + of_other_syncs,
+                       {host_.sync.name, oids});
+}
+
+Occupancy Connection::inspect(std::uint32_t target) {
+    std::string name = name_of(target, false), oid = oid_of(client_, name);
+    if (oid.empty())
+        return {};
+    // In a transaction, since that makes row security raise rather than hide rows.
+    client_.begin();
+    Occupancy found{client_.run("SELECT FROM " + rows_of(client_, name) + " LIMIT 1").rows() > 0};
+    if (!oid_of(client_, "trickle_checkpoint").empty()) {
+        std::string own = std::string("SELECT FROM trickle_checkpoint") + of_this_sync;
+        found.is_own = client_.run(own + " AND $3::text::oid = ANY (tables)", checkpoint_key({oid})).rows() > 0;
+        if (Result others = find_others("{" + oid + "}"); others.rows() > 0) {
+            found.other_sync = others.text(0, 0);
+            found.other_checkpoint = others.text(0, 1);
+        }
+    }
+    client_.run("COMMIT");
+    return found;
+}
+
 void Connection::drop_staged(const std::string &oids) {
     Result names = client_.run(R"(SELECT oid::regclass FROM pg_catalog.pg_class
         WHERE oid = ANY ($1::text::oid[]) AND pg_catalog.starts_with(relname, 'trickle_staged_'))",
@@ -129,8 +160,8 @@ void Connection::run_or_refuse(const std::string &sql) {
 }
 
 void Connection::displace_others(const std::string &oids) {
-    client_.send(R"(UPDATE trickle_checkpoint SET checkpoint = $3 || checkpoint, tables = '{}'
-        WHERE sync <> $1 AND tables && $2::text::oid[])",
+    client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3 || checkpoint, tables = '{}'") +
+                     of_other_syncs,
                  {host_.sync.name, oids, TRICKLE_DISPLACED});
 }
 
@@ -156,6 +187,8 @@ void Connection::claim(const TrickleClaim &claim) {
     }
     tables_.clear();
     tables();
+    if (!claim.may_displace && find_others(oids_of(host_.sync.is_staged)).rows() > 0)
+        throw Fenced();
     displace_others(oids_of(host_.sync.is_staged));
     client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3, tables = $4::text::oid[]") + of_this_sync,
                  checkpoint_key({claim.next, oids_of(host_.sync.is_staged)}));
@@ -263,7 +296,7 @@ void Connection::scan(std::uint32_t target) {
         append(columns, column.name);
     client_.begin();
     client_.send("SET LOCAL enable_seqscan = on");
-    client_.send("DECLARE trickle_scan NO SCROLL CURSOR FOR SELECT " + columns + " FROM " + name);
+    client_.send("DECLARE trickle_scan NO SCROLL CURSOR FOR SELECT " + columns + " FROM " + rows_of(client_, name));
     std::vector<TrickleText> values(host_.targets()[target].column_count);
     for (Result rows(nullptr); (rows = client_.run("FETCH 500 FROM trickle_scan")).rows() > 0;)
         for (int row = 0; row < rows.rows(); row++) {
@@ -286,7 +319,7 @@ void Connection::swap_in(const char *expected) {
         prepare_table(client_, name_of(i, false), target, true);
         Table live = Table::describe(client_, name_of(i, false), target);
         std::string step = "s" + std::to_string(i);
-        append(deletes, step + " AS (DELETE FROM " + live.name + ")");
+        append(deletes, step + " AS (DELETE FROM " + live.rows + ")");
         append(inserts, step + " AS (INSERT INTO " + live.name + " (" + column_list(live) +
                             ") OVERRIDING SYSTEM VALUE SELECT " + column_list(live) + " FROM " + name_of(i++, true) +
                             ")");

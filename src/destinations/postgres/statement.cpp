@@ -99,10 +99,10 @@ void Statement::send(Client &client) const {
     auto add_group = [&](const Kind &kind, const Rows &rows) {
         const Table &table = tables_[kind.target];
         if (kind.action == Action::Truncate)
-            return add_step("DELETE FROM " + table.name, false);
+            return add_step("DELETE FROM " + table.rows, false);
         std::string source = source_of(kind, rows, parameters), values, assignments, any_assignment;
         if (kind.action == Action::Delete)
-            return add_step("DELETE FROM " + table.name + " AS t USING " + source + " WHERE " + condition_of(kind) +
+            return add_step("DELETE FROM " + table.rows + " AS t USING " + source + " WHERE " + condition_of(kind) +
                                 " RETURNING 1",
                             true);
         for (std::size_t i = 0; i < table.columns.size(); i++)
@@ -117,7 +117,7 @@ void Statement::send(Client &client) const {
         if (kind.action == Action::Insert)
             return add_step(insert, false);
         std::string updated =
-            add_step("UPDATE " + table.name + " AS t SET " + (assignments.empty() ? any_assignment : assignments) +
+            add_step("UPDATE " + table.rows + " AS t SET " + (assignments.empty() ? any_assignment : assignments) +
                          " FROM " + source + " WHERE " + condition_of(kind) + " RETURNING r.n",
                      true);
         return add_step(insert + " WHERE (SELECT pg_catalog.count(*) FROM " + updated + ") <> " +

@@ -67,6 +67,11 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
         client.run(R"(SELECT attname, pg_catalog.col_description(attrelid, attnum) FROM pg_catalog.pg_attribute
         WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped)",
                    {name});
+    // A change of type reaches the tables that inherit from this one, whose values have to stay.
+    std::string rows = rows_of(client, name);
+    bool has_heirs =
+        rows != name &&
+        client.run("SELECT FROM pg_catalog.pg_inherits WHERE inhparent = $1::text::regclass", {name}).rows() > 0;
     std::map<std::string, std::string> comments;
     for (int i = 0; i < found.rows(); i++)
         comments[found.text(i, 0)] = found.text(i, 1);
@@ -80,10 +85,10 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
                 .text();
         std::string own = quoted_name(column.name), statement = "ALTER TABLE " + name;
         if (old && may_drop)
-            client.send("DELETE FROM " + name);
+            client.send("DELETE FROM " + rows);
         if (old)
             statement.append(" ALTER ").append(own).append(" TYPE ").append(type).append(" USING ").append(
-                may_drop ? "NULL" : own);
+                may_drop && !has_heirs ? "NULL" : own);
         else
             statement.append(" ADD ").append(own).append(" ").append(type);
         client.send(statement);
@@ -96,7 +101,7 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
     }
     for (const auto &[column, comment] : comments)
         if (may_drop && comment.starts_with(mark))
-            client.send("ALTER TABLE " + name + " DROP " + quoted_name(column));
+            client.send("ALTER TABLE " + rows + " DROP " + quoted_name(column));
 }
 
 /// A change of key, a reseed and a swap all delete rows that come back at once. Those that refer to them would not.
@@ -127,6 +132,11 @@ std::string oid_of(Client &client, const std::string &name) {
     return client.run("SELECT pg_catalog.to_regclass($1)::oid", {name}).text();
 }
 
+std::string rows_of(Client &client, const std::string &name) {
+    Result kind = client.run("SELECT relkind FROM pg_catalog.pg_class WHERE oid = $1::text::regclass", {name});
+    return kind.text() == "p" ? name : "ONLY " + name;
+}
+
 Table Table::describe(Client &client, const std::string &name, const TrickleTarget &target) {
     Result found = client.run(R"(WITH RECURSIVE c AS (
             SELECT attname, attnum, atttypid AS type, attgenerated <> '' AS is_generated FROM pg_catalog.pg_attribute
@@ -139,7 +149,7 @@ Table Table::describe(Client &client, const std::string &name, const TrickleTarg
     std::map<std::string, int> rows;
     for (int i = 0; i < found.rows(); i++)
         rows[found.text(i, 0)] = i;
-    Table table{name};
+    Table table{name, rows_of(client, name)};
     for (const TrickleColumn &column : std::span(target.columns, target.column_count)) {
         auto row = rows.find(column.name);
         if (row == rows.end())
@@ -177,7 +187,7 @@ void prepare_table(Client &client, const std::string &name, const TrickleTarget 
     require_no_cascade(client, name);
     bool has_other_key = may_empty && comment != table_comment(key_constraint(target));
     if (has_other_key) {
-        client.send("DELETE FROM " + name);
+        client.send("DELETE FROM " + rows_of(client, name));
         drop_key(client, name, comment);
     }
     adapt_columns(client, name, target, may_empty);

@@ -16,6 +16,8 @@ struct Table {
 
     /// Quoted.
     std::string name;
+    /// As rows_of() gives it.
+    std::string rows;
     /// One for each of the target's.
     std::vector<Column> columns;
 
@@ -28,6 +30,10 @@ std::string live_name(const TrickleTarget &target);
 
 /// Empty if there is no such table.
 std::string oid_of(Client &client, const std::string &name);
+
+/// The table as a statement has to name it to reach its own rows and its partitions', but not those of tables that
+/// inherit from it.
+std::string rows_of(Client &client, const std::string &name);
 
 /// Creates the table if it is missing. One that trickle has created is altered to suit the target, and with
 /// `may_empty` also loses old columns and gets another key.

@@ -56,4 +56,10 @@ std::string Client::setting(std::string_view name) {
     return elements_of(reply.get()).size() == 2 ? std::string(view(text_of(reply->element[1]))) : "";
 }
 
+std::string Client::info(std::string_view section) {
+    send({"INFO", section});
+    Reply reply = receive();
+    return reply->type == REDIS_REPLY_ERROR ? "" : std::string(view(text_of(reply.get())));
+}
+
 } // namespace trickle::destination::redis

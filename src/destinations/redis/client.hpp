@@ -33,6 +33,8 @@ class Client {
 
     /// Empty if the user may not ask.
     std::string setting(std::string_view name);
+    /// The same, for a section of INFO. Services that hide CONFIG answer this.
+    std::string info(std::string_view section);
 
   private:
     const Host &host_;

@@ -15,10 +15,12 @@ namespace {
 constexpr std::string_view fence = "if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end\n";
 
 /// ARGV: the next checkpoint or '', how many keys to delete, whether the others are hashes, and then for each of them
-/// its value, or its number of strings and those.
+/// its value, or its number of strings and those. Redis holds only a script's first write against maxmemory, and lets
+/// one that needs no memory pass, so where DEL would come first the checkpoint is written as it is.
 constexpr std::string_view write_script = R"(
     local first, at = tonumber(ARGV[3]) + 2, 5
-    if ARGV[4] == 'hash' then
+    if ARGV[4] == 'hash' and first <= #KEYS then
+        redis.call('SET', KEYS[1], ARGV[1])
         for i = first, #KEYS do
             local last = at + tonumber(ARGV[at])
             redis.call('DEL', KEYS[i])
@@ -47,52 +49,67 @@ constexpr std::string_view copy_script = R"(
     end
     return 1)";
 
-/// KEYS[2] is a hash of each target's sync. ARGV: how this displaces another, this sync's name, and its targets.
+/// KEYS[2] is a hash of each target's sync. ARGV: how this displaces another or '' if it may not, this sync's name, and
+/// its targets.
 constexpr std::string_view own_script = R"(
     local owners = redis.call('HGETALL', KEYS[2])
     local function within(a, b) return (a .. ':'):sub(1, #b + 1) == b .. ':' end
+    local taken = {}
     for i = 1, #owners, 2 do
         local target, sync = owners[i], owners[i + 1]
         local is_taken = sync == ARGV[3]
         for j = 4, #ARGV do is_taken = is_taken or within(target, ARGV[j]) or within(ARGV[j], target) end
         local key = 'trickle:checkpoint:' .. sync
         local text = is_taken and sync ~= ARGV[3] and redis.call('GET', key)
+        if text and ARGV[2] == '' then return 0 end
         if text and text:sub(1, #ARGV[2]) ~= ARGV[2] then redis.call('SET', key, ARGV[2] .. text) end
-        if is_taken then redis.call('HDEL', KEYS[2], target) end
+        if is_taken then taken[#taken + 1] = target end
     end
+    for _, target in ipairs(taken) do redis.call('HDEL', KEYS[2], target) end
     for j = 4, #ARGV do redis.call('HSET', KEYS[2], ARGV[j], ARGV[3]) end
     return 1)";
 
 constexpr std::string_view rename_script = "redis.call('RENAME', KEYS[1], KEYS[2]) return 1";
+
+constexpr std::string_view owners_key = "trickle:targets";
+
+bool has(std::string_view text, std::string_view part) {
+    return text.find(part) != std::string_view::npos;
+}
 
 class Connection {
   public:
     explicit Connection(const Host &host);
 
     Checkpoint read_checkpoint();
+    Occupancy inspect(std::uint32_t target);
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target);
     void swap_in(const char *expected);
 
   private:
-    std::string checkpoint_key(bool is_staged) const;
+    std::string checkpoint_key(bool is_staged) const { return checkpoint_key(is_staged, host_.sync.name); }
+    static std::string checkpoint_key(bool is_staged, std::string_view sync);
+    std::string text_at(const std::string &key) { return std::string(view(text_of(client_.run({"GET", key}).get()))); }
     std::string staged_prefix() const { return "trickle:staged:" + hash_of(host_.sync.name) + ":"; }
     std::string prefix_of(std::uint32_t target, bool is_staged) const;
     /// Throws Fenced unless the checkpoint is as expected.
     void run_script(std::string_view script, std::string_view expected, const Command &keys, const Command &arguments,
                     bool is_busy = false);
     void remove(std::string_view expected, const Command &keys, std::string_view next = "");
-    /// Calls `visit(keys)` for some at a time.
+    /// Calls `visit(keys)` for some at a time, until there are no more or `is_done` is set.
     template <class Visit>
-    void each_key(const std::string &prefix, Visit visit);
-    void own_targets(std::string_view expected);
+    void each_key(const std::string &prefix, Visit visit, const bool &is_done = false);
+    void own_targets(std::string_view expected, bool may_displace);
+    void require_no_eviction(std::string_view expected);
     bool fits(const TrickleRecord &record) const;
     void report_hash(std::uint32_t target, std::string_view id, const redisReply *fields) const;
 
     const Host &host_;
     Client client_{host_};
     bool is_hashed_ = host_.sync.format == TRICKLE_FORMAT_COLUMNS;
+    bool has_claimed_ = false;
     std::size_t max_value_size_ = std::size_t{512} * 1024 * 1024;
 };
 
@@ -100,15 +117,14 @@ Connection::Connection(const Host &host) : host_(host) {
     for (const TrickleTarget &target : host.targets())
         if ((std::string(target.name) + ":").starts_with("trickle:"))
             throw Failure("the keys that begin with \"trickle:\" are trickle's own; name another target");
-    client_.send({"INFO", "cluster"});
-    if (view(text_of(client_.receive().get())).find("cluster_enabled:1") != std::string_view::npos)
+    if (has(client_.info("cluster"), "cluster_enabled:1"))
         throw Failure("Redis Cluster is not supported, since a script cannot write to several of its slots");
     if (std::string limit = client_.setting("proto-max-bulk-len"); !limit.empty())
         max_value_size_ = std::stoull(limit);
 }
 
-std::string Connection::checkpoint_key(bool is_staged) const {
-    return std::string(is_staged ? "trickle:staged-checkpoint:" : "trickle:checkpoint:") + host_.sync.name;
+std::string Connection::checkpoint_key(bool is_staged, std::string_view sync) {
+    return std::string(is_staged ? "trickle:staged-checkpoint:" : "trickle:checkpoint:").append(sync);
 }
 
 std::string Connection::prefix_of(std::uint32_t target, bool is_staged) const {
@@ -132,7 +148,7 @@ void Connection::remove(std::string_view expected, const Command &keys, std::str
 }
 
 template <class Visit>
-void Connection::each_key(const std::string &prefix, Visit visit) {
+void Connection::each_key(const std::string &prefix, Visit visit, const bool &is_done) {
     std::string pattern, cursor = "0";
     for (char byte : prefix)
         (pattern += '\\') += byte;
@@ -147,26 +163,66 @@ void Connection::each_key(const std::string &prefix, Visit visit) {
             if (view(text_of(key)).starts_with(prefix))
                 keys.push_back(view(text_of(key)));
         keys.empty() ? host_.pause() : visit(keys);
-    } while (cursor != "0");
+    } while (cursor != "0" && !is_done);
 }
 
 Checkpoint Connection::read_checkpoint() {
-    return {std::string(view(text_of(client_.run({"GET", checkpoint_key(host_.sync.is_staged)}).get())))};
+    Checkpoint found{text_at(checkpoint_key(host_.sync.is_staged))};
+    if (has_claimed_)
+        require_no_eviction("");
+    return found;
 }
 
-void Connection::own_targets(std::string_view expected) {
-    Command arguments = {TRICKLE_DISPLACED, host_.sync.name};
+Occupancy Connection::inspect(std::uint32_t target) {
+    Occupancy found;
+    std::string prefix = prefix_of(target, false);
+    Reply reply = client_.run({"HGETALL", owners_key});
+    std::span<redisReply *> owners = elements_of(reply.get());
+    for (std::size_t i = 0; i + 1 < owners.size(); i += 2) {
+        std::string other = std::string(view(text_of(owners[i]))) + ":";
+        std::string_view sync = view(text_of(owners[i + 1]));
+        if (sync == host_.sync.name)
+            found.is_own |= prefix.starts_with(other);
+        else if (prefix.starts_with(other) || other.starts_with(prefix))
+            // During a swap it has only the staged one.
+            for (bool is_staged : {true, false})
+                if (std::string checkpoint = text_at(checkpoint_key(is_staged, sync)); !checkpoint.empty()) {
+                    found.other_sync = sync;
+                    found.other_checkpoint = checkpoint;
+                }
+    }
+    each_key(
+        prefix, [&](const Command &) { found.has_rows = true; }, found.has_rows);
+    return found;
+}
+
+/// Nothing tells which rows Redis has evicted. So if it has evicted any key, the checkpoint goes too, and a snapshot
+/// follows once the policy is mended.
+void Connection::require_no_eviction(std::string_view expected) {
+    std::string memory = client_.info("memory");
+    if (!has(memory, "\nmaxmemory_policy:allkeys") || has(memory, "\nmaxmemory:0\r"))
+        return;
+    if (!expected.empty() && !has(client_.info("stats"), "\nevicted_keys:0\r"))
+        remove(expected, {checkpoint_key(host_.sync.is_staged)});
+    throw Failure("its maxmemory-policy lets it evict rows unnoticed; set it to noeviction, or to a volatile one");
+}
+
+void Connection::own_targets(std::string_view expected, bool may_displace) {
+    Command arguments = {may_displace ? TRICKLE_DISPLACED : "", host_.sync.name};
     for (const TrickleTarget &target : host_.targets())
         arguments.emplace_back(target.name);
-    run_script(own_script, expected, {"trickle:targets"}, arguments);
+    run_script(own_script, expected, {owners_key}, arguments);
 }
 
 void Connection::claim(const TrickleClaim &claim) {
+    require_no_eviction(claim.expected);
     if (std::string policy = client_.setting("maxmemory-policy"); policy.starts_with("allkeys"))
-        host_.warn("its maxmemory-policy is " + policy + ", so it may evict rows or the checkpoint");
+        host_.warn("its maxmemory-policy is " + policy +
+                   ", so it may evict rows and be refused once it has a maxmemory");
     if (!host_.sync.is_staged)
-        own_targets(claim.expected);
+        own_targets(claim.expected, claim.may_displace);
     remove(claim.expected, {}, claim.next);
+    has_claimed_ = true;
 }
 
 /// A longer string would have Redis close the connection.
@@ -210,6 +266,7 @@ bool Connection::write(const TrickleBatch &batch) {
     }
     if (!is_clean)
         return false;
+    require_no_eviction(batch.expected);
     for (std::uint32_t target : truncated)
         each_key(prefixes[target], [&](const Command &keys) { remove(batch.expected, keys); });
     arguments[1] = texts.emplace_back(std::to_string(deleted.size()));
@@ -253,7 +310,8 @@ void Connection::scan(std::uint32_t target) {
 
 /// One script for all would stop Redis for as long as that takes. So each key changes by itself, and none goes missing.
 void Connection::swap_in(const char *expected) {
-    own_targets(expected);
+    require_no_eviction(expected);
+    own_targets(expected, true);
     remove(expected, {checkpoint_key(false)});
     for (std::uint32_t target = 0; target < host_.targets().size(); target++) {
         std::string staged = prefix_of(target, true), live = prefix_of(target, false);
