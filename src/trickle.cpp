@@ -69,10 +69,9 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomIntVariable("trickle.audit_retention", "Sets how long the audit log keeps a record.", nullptr,
                             &pg::audit_retention, pg::audit_retention, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S, nullptr,
                             nullptr, nullptr);
-    DefineCustomIntVariable("trickle.max_audit_records",
-                            "Sets how many records of one role and one action the audit log keeps.", nullptr,
-                            &pg::max_audit_records, pg::max_audit_records, 10, INT_MAX, PGC_SIGHUP, 0, nullptr, nullptr,
-                            nullptr);
+    DefineCustomIntVariable(
+        "trickle.max_audit_records", "Sets how many records of one role and one action the audit log keeps.", nullptr,
+        &pg::max_audit_records, pg::max_audit_records, 10, INT_MAX, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);

@@ -213,6 +213,12 @@ def destination(far_cluster, session):
 
 
 @pytest.fixture
+def nats(session):
+    with running("nats") as destination:
+        yield prepare(session, destination)
+
+
+@pytest.fixture
 def sync(session, destination):
     """The sync out, with no options, once it has caught up."""
     made = Sync(session, destination).create()

@@ -45,7 +45,9 @@ def check_copy(session, rows):
 
 
 def follow_advice(group):
-    advice = until(lambda: group.session.rows("SELECT next_step FROM trickle.health() WHERE component = 'checkpoint'")[0][0])
+    advice = until(
+        lambda: group.session.rows("SELECT next_step FROM trickle.health() WHERE component = 'checkpoint'")[0][0]
+    )
     group.session.execute("SELECT " + re.search(r"trickle\.reset_group\(.*?\)", advice)[0])
     group.lease()
 
@@ -171,7 +173,9 @@ def test_the_advice_after_a_switchover_loses_nothing(new_cluster, method):
         primary.stop()
         group.session = session = standby.database(database.name).connect()
         session.execute("SELECT pg_promote()")
-        until(lambda: method == "TRIGGER" or capture_of(session, "outbox") == "TRIGGER" or "lost" in group.shown("reason"))
+        until(
+            lambda: method == "TRIGGER" or capture_of(session, "outbox") == "TRIGGER" or "lost" in group.shown("reason")
+        )
         until(lambda: method == "TRIGGER" or session.value("SELECT head_position FROM trickle.streams") > 2)
         emit(session, 2)
         follow_advice(group)

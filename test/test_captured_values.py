@@ -107,7 +107,12 @@ LOOKS = {
     "array of labels": (ENUM, "status[]", "{new,paid}", "ALTER TYPE status RENAME VALUE 'paid' TO 'settled'"),
     "replaced enum": (ENUM, "status", "paid", AS_TEXT + "DROP TYPE status"),
     "dropped table": (ENUM, "status", "paid", "DROP TABLE orders; DROP TYPE status"),
-    "range": (ENUM + "; CREATE TYPE span AS RANGE (SUBTYPE = status)", "span", "[new,paid]", AS_TEXT + "DROP TYPE span"),
+    "range": (
+        ENUM + "; CREATE TYPE span AS RANGE (SUBTYPE = status)",
+        "span",
+        "[new,paid]",
+        AS_TEXT + "DROP TYPE span",
+    ),
     "domain": ("CREATE DOMAIN price AS numeric", "price", "1.50", AS_TEXT + "DROP DOMAIN price"),
     "renamed field": (PAIR, "pair", '(1,"[2020-01-01 00:00Z,)")', "ALTER TYPE pair RENAME ATTRIBUTE a TO b"),
     "dropped field": (PAIR, "pair", "(1,empty)", "ALTER TYPE pair DROP ATTRIBUTE a"),

@@ -28,7 +28,9 @@ def member_of(session, new_user):
 @pytest.fixture
 def secrets(session):
     """Rows that row security hides from everyone, in every place where the extension keeps rows."""
-    session.execute("CREATE TABLE secret (id text PRIMARY KEY, filler text); ALTER TABLE secret ENABLE ROW LEVEL SECURITY")
+    session.execute(
+        "CREATE TABLE secret (id text PRIMARY KEY, filler text); ALTER TABLE secret ENABLE ROW LEVEL SECURITY"
+    )
     filler = "(SELECT string_agg(md5(n::text), '') FROM generate_series(1, 900) n)"
     session.execute(f"INSERT INTO secret VALUES ('SSN-1', {filler})")
     StreamTable(session, "ranked", "SELECT id, rank() OVER (ORDER BY id) FROM secret")

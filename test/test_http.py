@@ -228,6 +228,27 @@ def test_an_action_waits_for_a_lock_longer_than_the_report_before_it_would(web, 
     assert web.answer(pause).status == 200 and totals.shown("status") == "SUSPENDED"
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER ROLE {maker} NOLOGIN",
+        "ALTER ROLE {maker} VALID UNTIL '2001-01-01'",
+        "REVOKE {team} FROM {maker}",
+    ],
+)
+def test_a_token_ends_with_its_makers_login(web, session, database, new_user, change):
+    team, maker = (new_user().value("SELECT current_user") for _ in range(2))
+    session.execute(f"ALTER ROLE {maker} LOGIN; GRANT {team} TO {maker}; GRANT trickle_viewer TO {team}")
+    with database.connect(user=maker) as own:
+        own.execute(f"SET ROLE {team}")
+        assert web.get("/metrics", token := access_token(own)).status == 200
+        session.execute(change.format(maker=maker, team=team))
+        assert web.get("/metrics", token).status == 401
+        if "REVOKE" not in change:
+            with raises("28000", "login"):
+                access_token(own)
+
+
 def test_a_token_ends_with_its_makers_right_to_connect(web, session, database, new_user):
     user = new_user()
     session.execute(f"GRANT trickle_viewer TO {user.value('SELECT current_user')}")

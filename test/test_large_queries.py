@@ -130,3 +130,9 @@ def test_refused(session, name):
     for call in ("explain(%s)", "create_stream_table('result', %s)"):
         with raises("54001", limit):
             session.execute(f"SELECT trickle.{call}", (query,))
+
+
+def test_live_query_of_doubling_views(session):
+    query = prepared(session, views(20, SELF_JOIN))
+    with raises("54001", "uses of views"):
+        session.execute("SELECT trickle.create_live_query('q', %s)", (query,))

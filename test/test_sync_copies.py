@@ -45,8 +45,6 @@ def restored(cluster, database):
 
 
 def test_restored_dump(cluster, database, session, destination, sync):
-    # If the relay was reading the definition when the sync was made, the relay adds the sync a second later.
-    until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
     with restored(cluster, database) as target:
         copy = Sync(target.connect(), destination)
         assert copy.shown("server, options") == sync.shown("server, options")
@@ -69,7 +67,6 @@ def test_sync_of_the_same_name_in_another_database_does_not_take_over(cluster, d
         create_server(stranger.session, "postgres", destination.options())
         stranger.create().wait_for("status = 'SUSPENDED' AND reason ~ 'another database'")
         # Nor does a copy of it, though that cannot tell the checkpoint from its original's.
-        until(lambda: stranger.session.value("SELECT definition::text ~ 'is_refused' FROM trickle_streams.s"), 5)
         with restored(cluster, database) as copy:
             copy = Sync(copy.connect(), destination)
             copy.alter("ACTIVE")
@@ -142,7 +139,6 @@ def test_restored_transform_runs_no_other_roles_function_unasked(cluster, databa
     new_user().execute("CREATE FUNCTION who(int) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN user; END'")
     query = "SELECT id, who(id) FROM item"
     Sync(session, destination).create(transform=query).catch_up(query)
-    until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
     with restored(cluster, database) as target:
         copy = Sync(target.connect(), destination)
         with raises("42501", "who(integer)"):

@@ -198,7 +198,7 @@ def test_rows_that_change_unseen_are_reseeded(session, destination):
     ]:
         session.execute(change)
         sync.catch_up("TABLE part", "part")
-    assert sync.reseeds() == (2, "rows changed unseen, or a column or the index of a key was replaced")
+    assert sync.reseeds() == (2, "rows changed unseen, or a column, a collation or the index of a key was replaced")
 
 
 def test_database_in_another_encoding(cluster, far_cluster):
@@ -271,3 +271,44 @@ def test_index_that_is_replaced_during_a_rebuild(database, session, sync):
         until(stop.stopped)
         session.execute("ALTER TABLE item DROP CONSTRAINT item_pkey, ADD PRIMARY KEY (id)")
     sync.catch_up()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "CREATE OR REPLACE FUNCTION helper(text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT lower($1)'",
+        "ALTER FUNCTION wrapper STRICT",
+        "ALTER TEXT SEARCH CONFIGURATION words ALTER MAPPING FOR asciiword WITH simple",
+    ],
+)
+def test_transform_notices_what_it_rests_on(session, destination, change):
+    session.execute(
+        """UPDATE item SET note = CASE WHEN id % 2 = 0 THEN 'Running' END;
+        CREATE TEXT SEARCH CONFIGURATION words (COPY = english);
+        CREATE FUNCTION helper(text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT upper($1)';
+        CREATE FUNCTION wrapper(text) RETURNS text IMMUTABLE LANGUAGE plpgsql
+        AS 'BEGIN RETURN coalesce(helper($1), chr(63)); END'"""
+    )
+    query = "SELECT id, wrapper(note) AS note, to_tsvector('words', note) AS words FROM item"
+    sync = Sync(session, destination).create(transform=query)
+    sync.catch_up(query)
+    before = sync.contents()
+    session.execute(change)
+    sync.wait_for_status("PAUSED")
+    sync.alter("ACTIVE")
+    sync.catch_up(query)
+    assert sync.contents() != before
+
+
+def test_only_its_columns_are_captured_until_it_is_given_more(session, destination):
+    sync = Sync(session, destination).create(columns=["amount"])
+    sync.catch_up("SELECT id, amount FROM item")
+    until(lambda: session.value("SELECT bool_and(0 > ANY (column_numbers)) FROM trickle_store.subscription"))
+    sync.pause()
+    session.execute(CHANGES)
+    sync.alter("ACTIVE", columns=["amount", "note"], migrate=True)
+    sync.catch_up("SELECT id, amount, note FROM item")
+    reseeds = sync.reseeds()
+    session.execute(CHANGES)
+    sync.catch_up("SELECT id, amount, note FROM item")
+    assert sync.reseeds() == reseeds

@@ -20,12 +20,6 @@ def redis(session):
         yield prepare(session, Redis(server))
 
 
-@pytest.fixture
-def nats(session):
-    with running("nats") as destination:
-        yield prepare(session, destination)
-
-
 @pytest.mark.only_for("redis")
 def test_redis_keys_are_as_documented_and_others_are_left_alone(session, redis):
     redis.client.mset({"items:1": "own", "shop:item": "own", "shop:item:stale": "old"})

@@ -7,12 +7,15 @@ import pytest
 from conftest import LOGICAL, logged_cluster
 from support.checks import StreamTable, raises
 from support.cluster import Installation
+from support.destinations import KINDS, running
 from support.live import LiveQuery
 from support.outputs import Consumer, refresh_graph
+from support.services import free_port
 from support.shop import ROLES, Shop
 from support.streams import Group, create_stream
-from support.syncs import Sync, prepare
+from support.syncs import CHANGES, Sync, prepare
 from support.waiting import until
+from support.web import Web, access_token
 
 UPDATE = "ALTER EXTENSION trickle UPDATE"
 
@@ -25,7 +28,11 @@ SCHEMA = """
     )
     SELECT pg_describe_object(classid, objid, 0), obj_description(objid, classid::regclass::name), concat(
         (SELECT ROW(CASE WHEN prokind <> 'a' THEN pg_get_functiondef(oid) END, proacl) FROM pg_proc WHERE oid = objid),
-        (SELECT ROW(relkind, relacl, reloptions, relreplident, pg_get_viewdef(oid)) FROM pg_class WHERE oid = objid),
+        (
+            SELECT ROW(relkind, relacl, reloptions, relreplident, relrowsecurity, pg_get_viewdef(oid))
+            FROM pg_class WHERE oid = objid
+        ),
+        ARRAY(SELECT ROW(polname, polcmd, pg_get_expr(polqual, objid)) FROM pg_policy WHERE polrelid = objid),
         (SELECT ROW(evtevent, evtfoid::regproc, evtenabled, evttags) FROM pg_event_trigger WHERE oid = objid),
         (SELECT nspacl FROM pg_namespace WHERE oid = objid),
         ARRAY(
@@ -41,6 +48,34 @@ SCHEMA = """
     FROM member ORDER BY 1
 """
 PENDING = "SELECT consumer, source, queued_transactions, queued_changes FROM trickle.subscriptions ORDER BY 1, 2"
+
+SOCIETY = """
+    CREATE TYPE mood AS ENUM ('sad', 'glad');
+    CREATE TABLE person (id int PRIMARY KEY, mood mood, team text, score numeric, seen timestamptz);
+    CREATE TABLE knows (id int PRIMARY KEY, src int REFERENCES person, dst int REFERENCES person);
+    INSERT INTO person VALUES (1, 'sad', 'red', 1.5, now());
+    SELECT trickle.create_property_graph($$
+        CREATE PROPERTY GRAPH social VERTEX TABLES (person)
+        EDGE TABLES (knows SOURCE KEY (src) REFERENCES person DESTINATION KEY (dst) REFERENCES person)$$);
+    CREATE TABLE handled (change_id text PRIMARY KEY, new jsonb);
+    CREATE FUNCTION handle(changes jsonb) RETURNS void LANGUAGE sql
+    AS 'INSERT INTO handled SELECT * FROM jsonb_populate_recordset(NULL::handled, changes)'
+"""
+MEETING = """
+    INSERT INTO person SELECT max(id) + 1, 'glad', 'red', max(id) / 3.0, now() FROM person;
+    UPDATE person SET score = score + 1;
+    INSERT INTO knows SELECT max(id), max(id) - 1, max(id) FROM person
+"""
+# With those of the shop, they have every kind of stage and of accumulator.
+STAGES = {
+    "recent": "SELECT id FROM person WHERE seen > now() - interval '1 day'",
+    "top": "SELECT id, score FROM person ORDER BY score DESC, id LIMIT 2",
+    "spread": "SELECT mood, avg(score), stddev(score), min(score), count(DISTINCT team) FROM person GROUP BY mood",
+    "listed": "SELECT team, array_agg(id ORDER BY id), bool_and(id > 1) FROM person GROUP BY team",
+    "recomputed": "SELECT count(*) FROM person TABLESAMPLE BERNOULLI (100) REPEATABLE (1)",
+    "pinned": "SELECT id FROM person WHERE team = current_setting('app.team')",
+}
+PAIRS = "SELECT * FROM GRAPH_TABLE (social MATCH (a)-[k]->{1,2}(b) COLUMNS (a.id AS who, b.id AS whom))"
 
 
 @pytest.fixture
@@ -105,6 +140,100 @@ def test_fresh_updated_and_restored_databases_agree(cluster):
         assert table.contents() == updated.tables[name].contents() == restored.tables[name].contents()
     for shop in (updated, restored):
         shop.check_it_follows()
+
+
+@pytest.mark.parametrize("relay_schema", ["trickle_relay", 'My "relay"'])
+def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, relay_schema):
+    cluster.restart({"trickle.http_port": free_port(), "trickle.relay_schema": relay_schema})
+    database = cluster.create_database()
+    session = database.connect(options="-c app.team=red")
+    session.execute(SOCIETY)
+    tables = [StreamTable(session, name, query) for name, query in STAGES.items()]
+    tables.append(
+        StreamTable(session, "at_once", "SELECT src, count(*) FROM knows GROUP BY 1", refresh_mode="IMMEDIATE")
+    )
+    tables.append(StreamTable(session, "pairs", PAIRS))
+    tables[-1].query = session.value("SELECT trickle.graph_sql(%s)", (PAIRS,))
+    StreamTable(session, "external", "SELECT id, score FROM person", orchestration_mode="EXTERNAL")
+    consumer = Consumer(session, "external").resnapshot()
+    create_stream(session, "person")
+    group = Group.create(session, "SNAPSHOT")
+    session.execute("SELECT trickle.create_transformation('t', 's', 'handle(jsonb)')")
+    session.execute("SELECT trickle.alter_transformation('t', 'PAUSED')")
+    live = LiveQuery(session, "SELECT id, score FROM person WHERE team = $1").follow("red")
+    token = access_token(session)
+    session.execute(MEETING)
+    refresh_graph(session, "external")
+    session.execute(MEETING)
+    until(lambda: group.shown("queued_transactions") >= 2)
+    backlog = group.read_all()
+    cluster.run("pg_dump", "--format=custom", "--file=dump", database.dsn)
+
+    def go_on_in(database):
+        session = database.connect(options="-c app.team=red")
+        for user in (*tables, consumer, group, live, live.query):
+            user.session = session
+        session.execute(MEETING)
+        with database.connect() as without_the_setting:
+            actions = {
+                table.name: without_the_setting.value(
+                    "SELECT action FROM trickle.refresh_stream_table(%s)", [table.name]
+                )
+                for table in tables
+            }
+        for table in tables:
+            table.check()
+        return session, actions
+
+    install_later_release(cluster)
+    database.connect().execute(UPDATE)
+    session, actions = go_on_in(database)
+    # The state of a numeric variance has changed.
+    assert [name for name, action in actions.items() if action == "REINITIALIZE"] == ["spread"]
+    refresh_graph(session, "external")
+    assert consumer.catch_up() == ["EXACT", "EXACT"]
+    assert group.follow("person")[: len(backlog)] == backlog
+    session.execute("SELECT trickle.alter_transformation('t', 'ACTIVE')")
+    until(lambda: session.value("SELECT count(*) FROM handled") == 3 + 2 + 3 + 4)
+    live.catch_up()
+    assert Web(cluster.settings["trickle.http_port"]).wait_until_listening().get("/metrics", token).status == 200
+    assert session.value("SELECT sum(reseed_count) FROM trickle.subscriptions") == 0
+
+    restored = cluster.create_database("restored", extension=False)
+    cluster.run("pg_restore", "--exit-on-error", f"--dbname={restored.dsn}", "dump")
+    session, _ = go_on_in(restored)
+    group.reset("RESUME")
+    group.follow("person")
+    live.query.follow("red").check()
+    assert session.rows("SELECT name FROM trickle.transformations") == [("t",)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_sync_of_the_release_goes_on_when_updated_and_when_restored(cluster, database, session, kind):
+    query = "SELECT id, amount, upper(note) AS note FROM item"
+    with running(kind) as destination:
+        sync = Sync(session, prepare(session, destination)).create(transform=query)
+        sync.catch_up(query)
+        # The release writes a sync into its stream's definition up to a second late.
+        until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
+        cluster.run("pg_dump", "--format=custom", "--file=dump", database.dsn)
+        sync.pause()
+        session.execute(CHANGES)
+        install_later_release(cluster)
+        sync.session = database.connect()
+        sync.session.execute(f"{UPDATE}; ALTER EXTENSION trickle_{kind} UPDATE")
+        sync.alter("ACTIVE")
+        sync.session.execute(CHANGES)
+        sync.catch_up(query)
+        assert sync.reseeds() == (0, None)
+        sync.rebuild()
+        sync.catch_up(query)
+
+        restored = cluster.create_database("restored", extension=False)
+        cluster.run("pg_restore", "--exit-on-error", f"--dbname={restored.dsn}", "dump")
+        sync.session = restored.connect()
+        sync.alter("ACTIVE")
+        sync.catch_up(query)
 
 
 def test_writers_go_on_under_another_library_and_nothing_is_lost(cluster, database, session, far_cluster, method):

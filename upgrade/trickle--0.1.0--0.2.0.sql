@@ -274,6 +274,41 @@ LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
 LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
 WHERE g.handler IS NULL AND g.reader IS NULL;
 
+DROP FUNCTION trickle.drop_sync;
+CREATE FUNCTION trickle.drop_sync(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_sync';
+COMMENT ON FUNCTION trickle.drop_sync IS 'drop a sync, and leave its destination as it is';
+
+CREATE OR REPLACE VIEW trickle_store.visible_generation AS
+SELECT
+    g.id,
+    g.stream_name,
+    g.owner,
+    g.state,
+    g.reason,
+    g.poison_change,
+    g.acknowledged_position,
+    g.queued_transactions,
+    g.lag,
+    n.number,
+    n.failure_count,
+    n.written_at,
+    n.reconciled_at,
+    n.difference_count,
+    g.reader_options ->> 'name' AS name,
+    coalesce(s.srvname, (g.reader_options ->> 'server')::name) AS server,
+    (g.reader_options -> 'is_staged')::boolean AS is_staged,
+    g.reader_options -> 'options' AS options,
+    n.targets ->> 'fingerprint' AS fingerprint,
+    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0 AS is_in_snapshot,
+    pg_catalog.pg_has_role(g.owner::oid, 'USAGE') AS is_own,
+    CASE WHEN pg_catalog.pg_has_role(g.owner::oid, 'USAGE') THEN g.error END AS error
+FROM trickle_store.visible_group AS g
+LEFT JOIN trickle_control.generation AS n ON g.id = n.group_id
+LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
+LEFT JOIN pg_catalog.pg_foreign_server AS s ON n.server = s.oid
+WHERE g.reader = 'SYNC';
+
 ALTER TABLE trickle_store.live_key REPLICA IDENTITY FULL;
 
 CREATE OR REPLACE VIEW trickle_store.watched_table AS
@@ -415,7 +450,13 @@ BEGIN ATOMIC
         (
             g.state = 'RETRYING',
             'ERROR', 'retry', 'its tries have failed ' || g.failure_count || ' times in a row' || w.why,
-            'Check the destination, and the sync''s server and user mapping. It keeps trying.'
+            CASE
+                WHEN pg_catalog.strpos(g.reason, 'on_existing') > 0
+                    THEN pg_catalog.format(
+                        'Empty the target, or call trickle.alter_sync(%L, ''{"on_existing": "replace"}'').', g.own_name
+                    )
+                ELSE 'Check the destination, and the sync''s server and user mapping. It keeps trying.'
+            END
         ),
         (
             g.state = 'ACTIVE' AND g.snapshot_taken_at IS NULL AND g.lag > patience,

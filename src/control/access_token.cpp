@@ -18,7 +18,17 @@ namespace {
 
 constexpr pg::Catalog access_tokens("access_token");
 constexpr pg::Catalog access_tokens_by_expiry("access_token", "access_token_by_expiry");
-enum TokenColumn { token_digest, token_role, token_creator, token_creation, token_expiry, token_scope, token_format, token_logins, token_member };
+enum TokenColumn {
+    token_digest,
+    token_role,
+    token_creator,
+    token_creation,
+    token_expiry,
+    token_scope,
+    token_format,
+    token_logins,
+    token_member
+};
 constexpr int token_format_version = 1;
 
 constexpr const char *scope_keys[] = {"live_query", "parameters", "settings"};
@@ -149,7 +159,8 @@ TRICKLE_SQL_FUNCTION(trickle_create_access_token) {
     // In a SECURITY DEFINER function the session's user need not be a member of the current one.
     Oid member = pg::may_set_role(GetSessionUserId(), GetUserId()) ? GetSessionUserId() : GetUserId();
     access_tokens.insert({digest, own_role, GetUserId(), TimestampTzGetDatum(GetCurrentTimestamp()),
-                          TimestampTzGetDatum(expires_at), own_scope.datum(), Int32GetDatum(token_format_version), pg::oid_array(session_logins().span()), member});
+                          TimestampTzGetDatum(expires_at), own_scope.datum(), Int32GetDatum(token_format_version),
+                          pg::oid_array(session_logins().span()), member});
     pg::audit({GetUserId(), "create_access_token", id_of(digest), "DONE",
                pg::Json::object({{"role", pg::Json::string(GetUserNameFromId(own_role, false))},
                                  {"expires_at", pg::Json::string(timestamptz_to_str(expires_at))},

@@ -283,7 +283,13 @@ BEGIN ATOMIC
         (
             g.state = 'RETRYING',
             'ERROR', 'retry', 'its tries have failed ' || g.failure_count || ' times in a row' || w.why,
-            'Check the destination, and the sync''s server and user mapping. It keeps trying.'
+            CASE
+                WHEN pg_catalog.strpos(g.reason, 'on_existing') > 0
+                    THEN pg_catalog.format(
+                        'Empty the target, or call trickle.alter_sync(%L, ''{"on_existing": "replace"}'').', g.own_name
+                    )
+                ELSE 'Check the destination, and the sync''s server and user mapping. It keeps trying.'
+            END
         ),
         (
             g.state = 'ACTIVE' AND g.snapshot_taken_at IS NULL AND g.lag > patience,

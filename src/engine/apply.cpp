@@ -48,9 +48,10 @@ Tuplesortstate *sort_by_key(const Delta &delta, const Locator &locator, TupleDes
 pg::Vector<Locator> other_keys(const Locator &locator, Relation table) {
     pg::Vector<Locator> keys = unique_keys(table);
     keys.keep_if([&](const Locator &key) {
-        return key.index != locator.index || !std::ranges::all_of(key.columns, [&, live = pg::live_columns(table)](int column) {
-            return pg::equal_means_identical(pg::ColumnType::of(live[column]));
-        });
+        return key.index != locator.index ||
+               !std::ranges::all_of(key.columns, [&, live = pg::live_columns(table)](int column) {
+                   return pg::equal_means_identical(pg::ColumnType::of(live[column]));
+               });
     });
     return keys;
 }

@@ -47,8 +47,13 @@ bool is_near(int64 a, int64 b) {
 } // namespace
 
 void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text) {
-    run(pg_plan_query(pg::copy(query), text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr), nullptr, sink,
-        text);
+    // A circuit of thousands of stages would keep the planner's memory for each.
+    MemoryContext context = pg::make_context("trickle plan");
+    auto plan = [&] {
+        return pg_plan_query(pg::copy(query), text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr);
+    };
+    run(pg::in_context(context, plan), nullptr, sink, text);
+    MemoryContextDelete(context);
 }
 
 PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs, bool by_index) {

@@ -60,9 +60,8 @@ GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored)
 
 FoldWriter::FoldWriter(const plan::Stage &stage, const Locator &locator, Delta &output, MemoryContext pool)
     : stage_(stage), locator_(locator), codec_(stage), writer_(locator.table), lookup_(locator, writer_),
-      writes_at_once_(!writer_.has_triggers() && writer_.constrained_columns(locator.index).empty()), output_(output),
-      pool_(pool), context_(CurrentMemoryContext), key_shape_(stage.columns.span().first(stage.fold.keys.size())),
-      probe_(writer_.shape().size()) {}
+      writes_at_once_(!writer_.has_triggers()), output_(output), pool_(pool), context_(CurrentMemoryContext),
+      key_shape_(stage.columns.span().first(stage.fold.keys.size())), probe_(writer_.shape().size()) {}
 
 void FoldWriter::add_change(Row change) {
     write(change, true);

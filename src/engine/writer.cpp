@@ -68,25 +68,6 @@ bool Writer::is_bare() const {
            !OidIsValid(feed::layout_of(table()).segment);
 }
 
-pg::Vector<int> Writer::constrained_columns(Oid except_index) const {
-    Bitmapset *used = nullptr;
-    for (int i = 0; i < target_->ri_NumIndices; i++) {
-        const IndexInfo *index = target_->ri_IndexRelationInfo[i];
-        if (RelationGetRelid(target_->ri_IndexRelationDescs[i]) == except_index ||
-            !(index->ii_Unique || index->ii_ExclusionOps))
-            continue;
-        for (AttrNumber number : std::span(index->ii_IndexAttrNumbers, index->ii_NumIndexKeyAttrs))
-            if (number > 0)
-                used = bms_add_member(used, number + column_offset);
-        pull_varattnos(pg::node(list_make2(index->ii_Expressions, index->ii_Predicate)), 1, &used);
-    }
-    pg::Vector<int> columns;
-    for (int column = 0; column < positions_.size(); column++)
-        if (bms_is_member(positions_[column] + 1 + column_offset, used) || bms_is_member(column_offset, used))
-            columns.push_back(column);
-    return columns;
-}
-
 Row Writer::row_in(TupleTableSlot *stored) const {
     Row whole = Row::of(stored);
     if (positions_.size() == stored->tts_tupleDescriptor->natts)
@@ -165,7 +146,8 @@ void Writer::insert(Row row) {
         ExecConstraints(target_, slot_, estate_);
     feed::record(table(), core::Operation::Insert, nullptr, slot_);
     table_tuple_insert(table(), slot_, estate_->es_output_cid, 0, nullptr);
-    List *to_recheck = target_->ri_NumIndices > 0 ? note_collisions(pg::insert_index_entries(target_, slot_, estate_)) : NIL;
+    List *to_recheck =
+        target_->ri_NumIndices > 0 ? note_collisions(pg::insert_index_entries(target_, slot_, estate_)) : NIL;
     ExecARInsertTriggers(estate_, target_, slot_, to_recheck, transition);
     counts_.inserted++;
 }

@@ -11,8 +11,8 @@ struct RowCounts {
 };
 
 /// Changes a table as a statement would, so that its indexes, constraints and triggers all hold, and records
-/// each change in the table's feed. Rows leave out the table's dropped columns. Unique and exclusion constraints have to
-/// hold only at the end, so rows can swap values.
+/// each change in the table's feed. Rows leave out the table's dropped columns. Unique and exclusion constraints have
+/// to hold only at the end, so rows can swap values.
 class Writer {
   public:
     explicit Writer(Oid table);
@@ -22,8 +22,6 @@ class Writer {
     bool has_triggers() const { return target_->ri_TrigDesc && target_->ri_TrigDesc->numtriggers > 0; }
     /// Whether writing runs no code but ours, which makes it safe in parallel mode.
     bool is_bare() const;
-    /// The columns that a unique or exclusion index other than this one depends on.
-    pg::Vector<int> constrained_columns(Oid except_index) const;
 
     /// Valid until the next call.
     Row row_in(TupleTableSlot *stored) const;

@@ -13,7 +13,7 @@ int64 cap_of(Oid role, int server_cap) {
     return int64{1024} * pg::login_integer(role, "trickle.max_retention", GUC_UNIT_KB, server_cap);
 }
 
-TimestampTz (*last_read_at)(Consumer follower) = [](Consumer) { return TimestampTz{0}; };
+Reading (*reading_of)(Consumer follower) = [](Consumer) { return Reading{}; };
 
 namespace {
 
@@ -34,6 +34,7 @@ struct Hold {
     int64 bytes;
     /// Of the transactions that it has yet to read.
     TimestampTz first_commit = DT_NOEND;
+    TimestampTz last_read_at = 0;
 };
 
 /// Consumers of one source share its batches, so only the one that is furthest behind counts.
@@ -72,6 +73,10 @@ void measure(Hold &hold) {
 
     hold.bytes = 0;
     std::optional<core::Frontier> cursor = live_cursor(hold.subscription);
+    Reading reading = reading_of(hold.subscription.consumer);
+    hold.last_read_at = reading.last_at;
+    if (cursor && reading.acknowledged && place_in(hold.subscription, *reading.acknowledged).includes(*cursor))
+        cursor = place_in(hold.subscription, *reading.acknowledged);
     if (std::optional<Source> source = cursor ? find_source(hold.subscription.source) : std::nullopt)
         each_batch(*source, *cursor, latest_frontier(), [&](const SegmentScan &scan) {
             if (scan.is_empty())
@@ -98,8 +103,7 @@ bool has_just_begun(const Hold &hold) {
 }
 
 bool is_at_work(const Hold &hold) {
-    return last_read_at(hold.subscription.consumer) >
-           std::max(hold.first_commit, GetCurrentTimestamp() - USECS_PER_MINUTE);
+    return hold.last_read_at > std::max(hold.first_commit, GetCurrentTimestamp() - USECS_PER_MINUTE);
 }
 
 } // namespace

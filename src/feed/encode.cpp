@@ -59,8 +59,9 @@ core::Value look_of(pg::JsonType &type, Datum value, bool is_small) {
 
 EncodedChange::EncodedChange(const Layout &layout, TupleDesc columns, core::Operation operation, RowView old_row,
                              RowView new_row)
-    : layout_(layout), columns_(columns), operation_(operation),
-      old_{old_row, PerColumn<core::Value>(layout.columns.size()), PerColumn<Datum>(layout.columns.size())},
+    : layout_(layout), columns_(columns),
+      operation_(operation), old_{old_row, PerColumn<core::Value>(layout.columns.size()),
+                                  PerColumn<Datum>(layout.columns.size())},
       new_{new_row, PerColumn<core::Value>(layout.columns.size()), PerColumn<Datum>(layout.columns.size())},
       is_unchanged_(layout.columns.size()), has_gaps_(old_row.gaps || new_row.gaps) {
     if (operation == core::Operation::Update && find_unchanged() && !layout.is_ordered)
@@ -90,9 +91,10 @@ bool EncodedChange::find_unchanged() {
         const RowView &a = old_.row, &b = new_.row;
         Form_pg_attribute form = TupleDescAttr(columns_, index);
         bool is_stored = column.length != 0 && !a.nulls[index] && !b.nulls[index];
-        is_unchanged_[i] = column.length == 0 || (!has_gap(a) && !has_gap(b) &&
-                           (is_stored ? is_same_value(a.values[index], b.values[index], form->attbyval, form->attlen)
-                                      : a.nulls[index] == b.nulls[index]));
+        is_unchanged_[i] = column.length == 0 ||
+                           (!has_gap(a) && !has_gap(b) &&
+                            (is_stored ? is_same_value(a.values[index], b.values[index], form->attbyval, form->attlen)
+                                       : a.nulls[index] == b.nulls[index]));
         has_unchanged_ |= is_stored && is_unchanged_[i];
         are_all &= is_unchanged_[i++];
     }
@@ -110,7 +112,8 @@ void EncodedChange::take_values(Side &side) {
             side.values[i] = {};
         } else if (column.number < 0) {
             Size size = form->attlen == -1 ? payload_size(value) : form->attlen;
-            side.values[i] = size > max_row_size / 4 ? core::Value() : look_of(*layout_.json_types[i], value, size <= large_value_size);
+            side.values[i] = size > max_row_size / 4 ? core::Value()
+                                                     : look_of(*layout_.json_types[i], value, size <= large_value_size);
         } else if (column.length == -1 && is_toasted(value)) {
             side.values[i] = {&core::value_to_come, payload_size(side.sources[i] = value)};
         } else {

@@ -31,7 +31,8 @@ void load(Layout &layout, Relation table) {
     Layout fresh = {};
     pg::Vector<core::Column> columns;
     if (source && source->is_ordered)
-        pg::in_context(context, [&] { describe_for_streams(fresh, table, bms_difference(source->omitted, source->columns)); });
+        pg::in_context(context,
+                       [&] { describe_for_streams(fresh, table, bms_difference(source->omitted, source->columns)); });
     else
         for (Form_pg_attribute column : pg::live_columns(table))
             if (source && bms_is_member(column->attnum, source->columns))

@@ -55,9 +55,9 @@ void (*change_listener)(Oid source) = nullptr;
 
 void write_now(Oid source, Oid segment, uint64 flush, int changes, const bytea *bytes, bool has_lead = false) {
     XLogRecPtr stamp = transaction.changes_ordered_source ? GetXLogInsertRecPtr() : InvalidXLogRecPtr;
-    write_batch(
-        source, segment,
-        {U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, GetCurrentTimestamp(), stamp, bytes, has_lead});
+    write_batch(source, segment,
+                {U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, GetCurrentTimestamp(), stamp,
+                 bytes, has_lead});
 }
 
 /// The chunk among the first `count` that `size` more bytes of this source can join without changing their order.
@@ -238,7 +238,8 @@ void flush() {
         if (chunk.written_level != 0 || chunk.changes == 0)
             continue;
         const bytea *sealed = seal_batch(chunk.bytes);
-        write_now(chunk.source, chunk.segment, ++transaction.last_flush, chunk.changes, sealed, is_in_place(sealed, chunk.bytes));
+        write_now(chunk.source, chunk.segment, ++transaction.last_flush, chunk.changes, sealed,
+                  is_in_place(sealed, chunk.bytes));
         chunk.written_level = GetCurrentTransactionNestLevel();
     }
     MemoryContextSwitchTo(outer);

@@ -135,8 +135,8 @@ bool is_buffer_locked(Oid source) {
 bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to) {
     std::optional<Source> captured = drained_source(source, to);
     Backlog backlog;
-    return !captured || !count_batches(*captured, from, to, 1, backlog) || backlog.batches > 0 || backlog.is_interrupted ||
-           !reaches(source, from);
+    return !captured || !count_batches(*captured, from, to, 1, backlog) || backlog.batches > 0 ||
+           backlog.is_interrupted || !reaches(source, from);
 }
 
 Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to) : source_{}, from_(from), to_(to) {

@@ -47,7 +47,8 @@ bool empty_spent_segments(Oid relation) {
         return true;
     bool is_done = true;
     for (Oid segment : source->segments) {
-        if (segment == source->active_segment || pg::table_size(segment) <= BLCKSZ || !is_segment_spent(segment, *cleaned))
+        if (segment == source->active_segment || pg::table_size(segment) <= BLCKSZ ||
+            !is_segment_spent(segment, *cleaned))
             continue;
         // With the lock, nobody has a batch in it that is still to commit. The other keeps it from becoming active.
         if (!pg::try_lock(pg::Lock::Feed, relation, ShareLock) ||

@@ -25,7 +25,8 @@ void fit_durability(Oid relation);
 
 /// The source as it is if it works; else with new capture, by triggers or by `Method::Refresh`.
 Source working_source(Oid relation, Method method);
-/// Starts a new run of capture, which no reader gets to from the old one. WAL capture gives way to triggers until the decoder is ready.
+/// Starts a new run of capture, which no reader gets to from the old one. WAL capture gives way to triggers until the
+/// decoder is ready.
 void rebuild_capture(Source &source);
 
 /// Removes the source and all that it has. The table itself may be gone.

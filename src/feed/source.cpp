@@ -21,13 +21,15 @@ Datum column_numbers(const Bitmapset *wanted, const Bitmapset *omitted) {
         numbers.push_back(Int16GetDatum(column));
     for (int column : pg::members(omitted))
         numbers.push_back(Int16GetDatum(-column));
-    return PointerGetDatum(construct_array(numbers.begin(), numbers.size(), INT2OID, sizeof(int16), true, TYPALIGN_SHORT));
+    return PointerGetDatum(
+        construct_array(numbers.begin(), numbers.size(), INT2OID, sizeof(int16), true, TYPALIGN_SHORT));
 }
 
 Bitmapset *columns_with_sign(Datum stored, int sign) {
     ArrayType *array = DatumGetArrayTypeP(stored);
     Bitmapset *columns = nullptr;
-    for (int16 number : std::span(reinterpret_cast<int16 *>(ARR_DATA_PTR(array)), ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array))))
+    for (int16 number :
+         std::span(reinterpret_cast<int16 *>(ARR_DATA_PTR(array)), ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array))))
         if (number * sign > 0)
             columns = bms_add_member(columns, number * sign);
     return columns;
@@ -72,7 +74,7 @@ Source source_from(const pg::Row &row) {
             .columns = columns_with_sign(row[8], 1),
             .layout_version = row.int8(9),
             .is_ordered = DatumGetBool(row[10]),
-.omitted = columns_with_sign(row[8], -1)};
+            .omitted = columns_with_sign(row[8], -1)};
 }
 
 } // namespace

@@ -16,8 +16,8 @@ namespace {
 
 bool satisfies(const std::optional<Source> &source, const Interest &interest) {
     return source && source->is_read && bms_is_subset(interest.columns, source->columns) &&
-           (!interest.is_ordered || (source->is_ordered && bms_is_empty(source->omitted))) && source->is_logged == should_be_logged(*source) &&
-           is_working(*source);
+           (!interest.is_ordered || (source->is_ordered && bms_is_empty(source->omitted))) &&
+           source->is_logged == should_be_logged(*source) && is_working(*source);
 }
 
 void ensure_capture(const Interest &interest) {
@@ -64,7 +64,8 @@ void release(Oid relation) {
     // Open writers may go on capturing too much, which is harmless, so narrowing needs no lock on them.
     bool stays_ordered = std::ranges::any_of(others, is_ordered);
     Bitmapset *omitted = omitted_by_all(others.span());
-    if (others.empty() || !bms_equal(wanted, source->columns) || source->is_ordered != stays_ordered || !bms_equal(omitted, source->omitted)) {
+    if (others.empty() || !bms_equal(wanted, source->columns) || source->is_ordered != stays_ordered ||
+        !bms_equal(omitted, source->omitted)) {
         source->omitted = omitted;
         source->is_ordered = stays_ordered;
         source->is_read = !others.empty();
@@ -130,7 +131,8 @@ void omit_columns(Subscription subscription, Bitmapset *omitted) {
         pg::lock(pg::Lock::Feed, relation, ShareLock);
         lock_out_writers(relation, find_source(relation).value_or(Source{}).method);
         // Another may have widened it meanwhile.
-        omitted = bms_intersect(omitted, find_subscription(subscription.consumer, relation).value_or(subscription).omitted);
+        omitted =
+            bms_intersect(omitted, find_subscription(subscription.consumer, relation).value_or(subscription).omitted);
     } else if (bms_equal(subscription.omitted, omitted) || !ConditionalLockRelationOid(relation, AccessShareLock) ||
                !pg::try_lock(pg::Lock::Feed, relation, ExclusiveLock)) {
         return;
@@ -140,7 +142,8 @@ void omit_columns(Subscription subscription, Bitmapset *omitted) {
         return;
     subscription.omitted = omitted;
     store_subscription(subscription);
-    source->omitted = widens ? bms_intersect(source->omitted, omitted) : omitted_by_all(subscriptions_to(relation).span());
+    source->omitted =
+        widens ? bms_intersect(source->omitted, omitted) : omitted_by_all(subscriptions_to(relation).span());
     source->layout_version++;
     store_source(*source);
 }

@@ -9,6 +9,7 @@
 #include "plan/purity.hpp"
 #include "relay/arguments.hpp"
 #include "table/refresh.hpp"
+#include "plan/limits.hpp"
 
 namespace trickle::live {
 
@@ -78,6 +79,7 @@ Definition definition_from(const char *name, const char *text, const pg::Vector<
 }
 
 void create(Definition definition) {
+    plan::check_view_expansion(definition.query);
     create_function(definition);
     Footprint footprint = footprint_of(definition, {});
     if (OidIsValid(footprint.forbidden))

@@ -56,7 +56,10 @@ bool prune_some() {
             ArrayType *array = DatumGetArrayTypeP(ids);
             for (int64 id : std::span(reinterpret_cast<const int64 *>(ARR_DATA_PTR(array)), ARR_DIMS(array)[0]))
                 records.remove({Int64GetDatum(id)});
-            insert_record({InvalidOid, "prune_audit_log", nullptr, "DONE",
+            insert_record({InvalidOid,
+                           "prune_audit_log",
+                           nullptr,
+                           "DONE",
                            {SPI_getvalue(SPI_tuptable->vals[0], SPI_tuptable->tupdesc, 2)}});
         }
         SPI_finish();

@@ -32,7 +32,8 @@ const char *reference_to(Oid relation) {
 }
 
 Node *carrier_of(Oid relation) {
-    return node(makeConst(carrier_type(), -1, InvalidOid, -1, CStringGetTextDatum(reference_to(relation)), false, false));
+    return node(
+        makeConst(carrier_type(), -1, InvalidOid, -1, CStringGetTextDatum(reference_to(relation)), false, false));
 }
 
 const char *carried_description(const Node *node) {

@@ -155,8 +155,8 @@ void JsonType::append_json(StringInfo out, Datum value) {
 void JsonType::append_text(StringInfo out, Datum value) {
     char digits[MAXINT8LEN + 1];
     append(out, kind_ == Kind::Integer  ? std::string_view(digits, pg_lltoa(integer(value), digits))
-                    : kind_ == Kind::String ? payload(value)
-                                            : OutputFunctionCall(&output_, value));
+                : kind_ == Kind::String ? payload(value)
+                                        : OutputFunctionCall(&output_, value));
 }
 
 int64 JsonType::integer(Datum value) const {

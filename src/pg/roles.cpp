@@ -7,7 +7,8 @@ namespace trickle::pg {
 Oid owner_of(Oid relation) {
     HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relation));
     if (!HeapTupleIsValid(tuple))
-        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("relation with OID %u does not exist", relation), errhint("Name a table, or give the OID of one."));
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("relation with OID %u does not exist", relation),
+                errhint("Name a table, or give the OID of one."));
     Oid owner = form_of<FormData_pg_class>(tuple).relowner;
     ReleaseSysCache(tuple);
     return owner;

@@ -58,9 +58,9 @@ int login_integer(Oid role, const char *name, int unit, int otherwise) {
     return own && parse_int(own, &value, unit, nullptr) ? value : otherwise;
 }
 
-void apply_login_limits() {
+void apply_login_limits(Oid role) {
     constexpr const char *name = "temp_file_limit";
-    if (const char *own = is_background() ? setting_in(login_settings(GetUserId()).span(), name) : nullptr)
+    if (const char *own = is_background() ? setting_in(login_settings(role).span(), name) : nullptr)
         set_config_option(name, own, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
 }
 

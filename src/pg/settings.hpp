@@ -16,7 +16,7 @@ int login_integer(Oid role, const char *name, int unit, int otherwise);
 
 /// In one of our own processes, until the enclosing run_as() ends: the limit on temporary files that a session of the
 /// current role would have.
-void apply_login_limits();
+void apply_login_limits(Oid role = GetUserId());
 
 /// Whether it is a name that an application has made up, such as app.tenant, whether or not it is set.
 bool is_custom_setting(const char *name);

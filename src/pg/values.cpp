@@ -56,7 +56,8 @@ void copy_payload(Datum value, char *out) {
     varlena *fetched = VARATT_IS_EXTERNAL(stored) ? detoast_external_attr(stored) : stored;
     constexpr int32 header_size = VARHDRSZ_COMPRESSED;
     if (toast_get_compression_id(fetched) != TOAST_PGLZ_COMPRESSION_ID ||
-        pglz_decompress(reinterpret_cast<char *>(fetched) + header_size, VARSIZE(fetched) - header_size, out, size, true) < 0) {
+        pglz_decompress(reinterpret_cast<char *>(fetched) + header_size, VARSIZE(fetched) - header_size, out, size,
+                        true) < 0) {
         varlena *plain = detoast_attr(fetched);
         memcpy(out, VARDATA_ANY(plain), size);
         if (plain != fetched)

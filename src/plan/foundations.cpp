@@ -28,8 +28,9 @@ namespace {
 
 /// The built-in functions that use a text search configuration: their first argument, or else the default one.
 constexpr std::string_view search_functions[] = {
-    "to_tsvector",      "to_tsquery",        "plainto_tsquery", "phraseto_tsquery", "websearch_to_tsquery", "ts_headline",
-    "json_to_tsvector", "jsonb_to_tsvector", "ts_match_tt",     "ts_match_tq",      "ts_debug"};
+    "to_tsvector",          "to_tsquery",  "plainto_tsquery",  "phraseto_tsquery",
+    "websearch_to_tsquery", "ts_headline", "json_to_tsvector", "jsonb_to_tsvector",
+    "ts_match_tt",          "ts_match_tq", "ts_debug"};
 constexpr std::string_view clock_words[] = {"now",
                                             "current_date",
                                             "current_time",
@@ -189,7 +190,8 @@ void Survey::add_tree(const void *tree, bool is_direct) {
             add_type(type);
         // Sorting and grouping call these, and no node names them.
         if (type >= FirstNormalObjectId)
-            for (const TypeCacheEntry *known = lookup_type_cache(type, TYPECACHE_CMP_PROC | TYPECACHE_HASH_PROC | TYPECACHE_EQ_OPR);
+            for (const TypeCacheEntry *known =
+                     lookup_type_cache(type, TYPECACHE_CMP_PROC | TYPECACHE_HASH_PROC | TYPECACHE_EQ_OPR);
                  Oid function : {known->cmp_proc, known->hash_proc, get_opcode(known->eq_opr)})
                 if (is_users_own(function))
                     add_function(function);
@@ -220,7 +222,8 @@ void Survey::add_function(Oid function) {
     note(std::string_view(format_procedure_qualified(function)), function_definition(function),
          std::string_view(format_type_be_qualified(pg::form_of<FormData_pg_proc>(row).prorettype)));
     if (HeapTuple aggregate = SearchSysCacheCopy1(AGGFNOID, function))
-        for (const auto &parts = pg::form_of<FormData_pg_aggregate>(aggregate); Oid part : {parts.aggtransfn, parts.aggfinalfn})
+        for (const auto &parts = pg::form_of<FormData_pg_aggregate>(aggregate);
+             Oid part : {parts.aggtransfn, parts.aggfinalfn})
             add_function(part);
     add_body(function);
 }
@@ -426,15 +429,16 @@ uint64 collation_versions(const void *tree, const Foundations &foundations) {
         collations.intern(DEFAULT_COLLATION_OID);
         add_collations(tree_in(PROCOID, row, Anum_pg_proc_prosqlbody), collations);
         for (std::string_view word : words_in(text_in(PROCOID, row, Anum_pg_proc_prosrc)))
-            each_named<FormData_pg_collation>(CollationRelationId, CollationNameEncNspIndexId, Anum_pg_collation_collname,
-                                              word, [&](const auto &named) { collations.intern(named.oid); });
+            each_named<FormData_pg_collation>(CollationRelationId, CollationNameEncNspIndexId,
+                                              Anum_pg_collation_collname, word,
+                                              [&](const auto &named) { collations.intern(named.oid); });
     }
     collations.sort_distinct();
     core::Digest digest;
     for (Oid collation : collations)
         if (collation == DEFAULT_COLLATION_OID) {
-            digest.add(text_in(DATABASEOID, SearchSysCacheCopy1(DATABASEOID, MyDatabaseId),
-                               Anum_pg_database_datcollversion));
+            digest.add(
+                text_in(DATABASEOID, SearchSysCacheCopy1(DATABASEOID, MyDatabaseId), Anum_pg_database_datcollversion));
             digest.add(actual_version(F_PG_DATABASE_COLLATION_ACTUAL_VERSION, MyDatabaseId));
         } else if (HeapTuple row = SearchSysCacheCopy1(COLLOID, collation)) {
             digest.add(text_in(COLLOID, row, Anum_pg_collation_collversion));

@@ -43,10 +43,11 @@ bool has_changes_between(const Standing &standing, int64 after, int64 before) {
 }
 
 bool has_backlog(const Group &group) {
-    if (group.reader && !readers.needs_backlog(group))
-        return false;
-    if (control("quarantine").find({group.id}))
-        return true;
+    Backlog backlog = group.reader                             ? readers.backlog_of(group)
+                      : control("quarantine").find({group.id}) ? Backlog::Quarantined
+                                                               : Backlog::InStream;
+    if (backlog != Backlog::InStream)
+        return backlog == Backlog::Quarantined;
     if (scheduler::shared)
         await_relay();
     std::optional<Standing> standing = Standing::find(group.id);

@@ -13,6 +13,8 @@ struct Cell {
     bool is_null = true;
     /// The feed lacks it, or it cannot be decoded.
     bool is_missing = false;
+    /// It is missing because nobody selected the column when it was written.
+    bool is_omitted = false;
     /// Of an update's new row.
     bool is_unchanged = false;
     /// The payload of the jsonb that it was when it was written, if its type is one that can be altered or dropped.

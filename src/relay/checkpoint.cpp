@@ -37,9 +37,9 @@ Checkpoint get_checkpoint(feed::Consumer group, Snapshot snapshot) {
             .start_mapping = DatumGetUInt64(row[15]),
             .snapshot = row.int8(16),
             .snapshot_epoch = row.int8(17),
-.later_snapshot = row.int8(18),
-.later_snapshot_position = row.int8(19),
-.later_snapshot_epoch = row.int8(20)};
+            .later_snapshot = row.int8(18),
+            .later_snapshot_position = row.int8(19),
+            .later_snapshot_epoch = row.int8(20)};
 }
 
 bool uses_slot(Oid stream) {
@@ -123,17 +123,27 @@ void Standing::save_at(int64 position) {
     checkpoint.position = position;
     checkpoint.generation++;
     checkpoints.put({group.id},
-                    {group.id, Int32GetDatum(checkpoint_format_version), UInt64GetDatum(GetSystemIdentifier()),
-                     MyDatabaseId, feed::instance_id(), Int64GetDatum(GetWALInsertionTimeLine()),
+                    {group.id,
+                     Int32GetDatum(checkpoint_format_version),
+                     UInt64GetDatum(GetSystemIdentifier()),
+                     MyDatabaseId,
+                     feed::instance_id(),
+                     Int64GetDatum(GetWALInsertionTimeLine()),
                      pg::text_or_null(has_slot ? feed::slot_name() : nullptr),
                      pg::text_or_null(has_slot ? feed::plugin_name : nullptr),
                      UInt64GetDatum(selection.tables_fingerprint(shape)),
-                     UInt64GetDatum(selection.mapping_fingerprint(shape)), Int64GetDatum(position),
-                     Int64GetDatum(checkpoint.generation), Int64GetDatum(checkpoint.tolerated_through),
+                     UInt64GetDatum(selection.mapping_fingerprint(shape)),
+                     Int64GetDatum(position),
+                     Int64GetDatum(checkpoint.generation),
+                     Int64GetDatum(checkpoint.tolerated_through),
                      Int64GetDatum(checkpoint.started_at),
                      checkpoint.start_frontier ? feed::frontier_datum(*checkpoint.start_frontier) : pg::NullableValue(),
-                     UInt64GetDatum(checkpoint.start_mapping), Int64GetDatum(checkpoint.snapshot),
-                     Int64GetDatum(checkpoint.snapshot_epoch), Int64GetDatum(checkpoint.later_snapshot), Int64GetDatum(checkpoint.later_snapshot_position), Int64GetDatum(checkpoint.later_snapshot_epoch)});
+                     UInt64GetDatum(checkpoint.start_mapping),
+                     Int64GetDatum(checkpoint.snapshot),
+                     Int64GetDatum(checkpoint.snapshot_epoch),
+                     Int64GetDatum(checkpoint.later_snapshot),
+                     Int64GetDatum(checkpoint.later_snapshot_position),
+                     Int64GetDatum(checkpoint.later_snapshot_epoch)});
     checkpoint = get_checkpoint(group.id, nullptr);
 }
 

@@ -26,7 +26,8 @@ void hold_off_cleanup(Oid stream) {
 int64 earliest_position(const Progress &progress, std::initializer_list<int64> candidates) {
     hold_off_cleanup(progress.stream);
     for (int64 position : candidates)
-        if (position >= progress.retained_after && is_kept_after(progress.stream, frontier_after(progress.stream, position)))
+        if (position >= progress.retained_after &&
+            is_kept_after(progress.stream, frontier_after(progress.stream, position)))
             return position;
     return progress.head;
 }
@@ -39,12 +40,6 @@ void require_mended(const Stream &stream, Standing &standing) {
                 errdetail("%s", standing.progress.error ? standing.progress.error
                                                         : "The relay is waiting for the open writers of its tables."),
                 errhint("Try again in a moment."));
-}
-
-void count_reseed(Group &group, const char *reason) {
-    group.reseed_count++;
-    group.reseed_reason = reason;
-    store_group(group);
 }
 
 bool has_other_rows_ahead(const Standing &standing) {
@@ -68,7 +63,8 @@ void go_on_after_loss(const Stream &stream, Standing &standing) {
     Checkpoint &checkpoint = standing.checkpoint;
     const Progress &progress = standing.progress;
     int64 own = standing.position();
-    int64 position = earliest_position(progress, {own, std::max(own, progress.retained_after), std::max(own, progress.window_after)});
+    int64 position = earliest_position(
+        progress, {own, std::max(own, progress.retained_after), std::max(own, progress.window_after)});
     if (std::optional<core::Frontier> frontier = frontier_after(stream.view, position))
         feed::store_cursor(checkpoint.group, *frontier);
     checkpoint.snapshot = checkpoint.later_snapshot = 0;
@@ -133,7 +129,10 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
     // With no place in this stream, all that is kept is new to it.
     if (start == Start::Resume)
         start = standing.group.start == Start::Snapshot ? Start::Snapshot : Start::Earliest;
-    int64 position = start == Start::Earliest ? earliest_position(progress, {std::max(progress.retained_after, progress.restarted_at), progress.window_after}) : progress.head;
+    int64 position = start == Start::Earliest
+                         ? earliest_position(progress, {std::max(progress.retained_after, progress.restarted_at),
+                                                        progress.window_after})
+                         : progress.head;
     checkpoint = {.group = checkpoint.group,
                   .generation = checkpoint.generation,
                   .tolerated_through = position,
@@ -154,6 +153,12 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
     save_afresh_at(standing, position);
 }
 
+void count_reseed(Group &group, const char *reason) {
+    group.reseed_count++;
+    group.reseed_reason = reason;
+    store_group(group);
+}
+
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason) {
     start_group(stream, standing, start);
     if (start != Start::Checkpoint)
@@ -166,9 +171,11 @@ void queue_snapshot(const Stream &stream, Standing &standing) {
     require_mended(stream, standing);
     PlacedSnapshot snapshot = take_placed_snapshot(stream, standing.selection);
     standing.progress = get_progress(stream.view);
-    bool replaces_first = checkpoint.snapshot != 0 && !has_changes_between(standing, checkpoint.position, snapshot.position);
+    bool replaces_first =
+        checkpoint.snapshot != 0 && !has_changes_between(standing, checkpoint.position, snapshot.position);
     // Its reader may be in the middle of a snapshot that goes.
-    if (replaces_first || (checkpoint.later_snapshot != 0 && get_hint(checkpoint.group).delivered >= checkpoint.later_snapshot_position))
+    if (replaces_first ||
+        (checkpoint.later_snapshot != 0 && get_hint(checkpoint.group).delivered >= checkpoint.later_snapshot_position))
         end_lease(standing.group);
     checkpoint.snapshot = replaces_first ? 0 : checkpoint.snapshot;
     checkpoint.later_snapshot = snapshot.id;
@@ -199,8 +206,10 @@ void resume_group(const Stream &stream, Standing &standing, bool looks_ahead) {
     if (!stop)
         return;
     // Its backlog may have changes to what the names stood for.
-    bool is_reloaded = reload_selection(stream, standing, has_changes_between(standing, standing.position(), stop->position));
-    if (standing.group.start == Start::Snapshot && (is_reloaded || stop->lacks_rows || has_other_rows_ahead(standing))) {
+    bool is_reloaded =
+        reload_selection(stream, standing, has_changes_between(standing, standing.position(), stop->position));
+    if (standing.group.start == Start::Snapshot &&
+        (is_reloaded || stop->lacks_rows || has_other_rows_ahead(standing))) {
         queue_snapshot(stream, standing);
         count_reseed(standing.group, "rows changed in a way that the stream cannot tell");
         // A change after the snapshot has to stop it again.

@@ -16,6 +16,8 @@ void start_group(const Stream &stream, Standing &standing, Start start);
 /// The same, on record as a reseed.
 void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason);
 
+void count_reseed(Group &group, const char *reason);
+
 /// Has it get a new snapshot once it has read its backlog.
 void queue_snapshot(const Stream &stream, Standing &standing);
 

@@ -195,7 +195,7 @@ std::pair<Decoder::Side, Decoder::Side> Decoder::read_rows(core::BatchReader &ba
 
 Cell Decoder::cell_of(const Field &field, const Side &side) {
     if (side.gap(field) != Gap::None || (field.is_omitted && field.column->is_published))
-        return {.is_missing = true};
+        return {.is_missing = true, .is_omitted = field.is_omitted};
     // A change that is older than the column has a null there.
     if (field.index < 0 || !field.column->is_published || side.values[field.index].data() == nullptr)
         return {};

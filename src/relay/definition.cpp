@@ -46,11 +46,12 @@ const char *describe(const Stream &stream, bool with_secrets) {
                                        {"reader", Json::string(group.reader)},
                                        {"reader_options", group.reader_options.json()}}));
     const char *window = DatumGetCString(DirectFunctionCall1(interval_out, stream.resume_window));
-    return pg::json_text(Json::object({{"format", Json::number(stream_format)}, {"tables", Json::array(tables)},
-                                   {"publication", Json::string(stream.publication)},
-                                   {"resume_window", Json::string(window)},
-                                   {"groups", Json::array(groups)}})
-                         .jsonb());
+    return pg::json_text(Json::object({{"format", Json::number(stream_format)},
+                                       {"tables", Json::array(tables)},
+                                       {"publication", Json::string(stream.publication)},
+                                       {"resume_window", Json::string(window)},
+                                       {"groups", Json::array(groups)}})
+                             .jsonb());
 }
 
 /// Without running the view. Empty if it is not a description that a restore has read in.

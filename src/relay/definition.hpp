@@ -11,8 +11,6 @@ Oid create_stream_view(const char *name);
 /// Gives the view the constant that stands for its description.
 void refer_to_itself(Oid view);
 
-inline void write_definition(Oid) {}
-
 /// A pg::Describer.
 const char *describe_stream(Oid view, bool with_secrets);
 

@@ -65,9 +65,7 @@ bool Delivery::pass_snapshot(int64 snapshot_id, int64 epoch, int64 position, int
     model[Change::epoch] = Int64GetDatum(epoch);
     model[Change::position] = Int64GetDatum(position);
     model[Change::committed_at] = TimestampTzGetDatum(snapshot->taken_at);
-    auto id = [&](const char *rest) {
-        return CStringGetTextDatum(psprintf(INT64_FORMAT ":%s", epoch, rest));
-    };
+    auto id = [&](const char *rest) { return CStringGetTextDatum(psprintf(INT64_FORMAT ":%s", epoch, rest)); };
     auto pass_marker = [&](int64 ordinal, const char *name) {
         if (after < ordinal && !is_over())
             outlet_.offer(model, ordinal, [&](Change &change) {
@@ -189,7 +187,8 @@ bool Delivery::pass_position(const Envelope &envelope, int64 position, const cor
 bool Delivery::pass_log(int64 position) {
     MemoryContext context = pg::make_context("trickle envelope");
     int64 gap = standing_.gap();
-    for (bool is_kept = true; position <= standing_.progress.head && position < gap && !is_over(); MemoryContextReset(context)) {
+    for (bool is_kept = true; position <= standing_.progress.head && position < gap && !is_over();
+         MemoryContextReset(context)) {
         CHECK_FOR_INTERRUPTS();
         pg::in_context(context, [&] {
             // One that the group has been let past.
@@ -214,7 +213,9 @@ bool Delivery::run() {
     const Checkpoint &checkpoint = standing_.checkpoint;
     bool is_in_snapshot = checkpoint.snapshot != 0 && start_.passed() < checkpoint.position;
     stop_ = judge_.first_stop_through(start_.passed());
-    bool is_kept = stop_ || ((!is_in_snapshot || pass_snapshot(checkpoint.snapshot, checkpoint.snapshot_epoch, checkpoint.position, start_.ordinal)) && pass_log(outlet_.place().passed() + 1));
+    bool is_kept = stop_ || ((!is_in_snapshot || pass_snapshot(checkpoint.snapshot, checkpoint.snapshot_epoch,
+                                                               checkpoint.position, start_.ordinal)) &&
+                             pass_log(outlet_.place().passed() + 1));
     scan_.end();
     return is_kept;
 }

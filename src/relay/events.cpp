@@ -93,7 +93,8 @@ void follow_type(Oid type) {
                                         [&](const Column &column) { return pg::contains_type(column.type, type); }))
                     for (const Leaf &leaf : table.leaves) {
                         // A writer that is under way has captured values as they were, and has to come before the mark.
-                        feed::lock_out_writers(leaf.table, feed::find_source(leaf.table).value_or(feed::Source{}).method);
+                        feed::lock_out_writers(leaf.table,
+                                               feed::find_source(leaf.table).value_or(feed::Source{}).method);
                         feed::mark(leaf.table, Mark::RowsChanged);
                     }
         });

@@ -110,7 +110,8 @@ TRICKLE_SQL_FUNCTION(trickle_drop_group) {
     bool needs_confirmation = arguments.has(3) || !is_group_owner(group);
     manage(group, pg::Duty::Admin, [&] {
         if (needs_confirmation || has_backlog(group))
-            require_confirmation(arguments, 3, group, "Its readers lose their place, and the changes that they have yet to read.");
+            require_confirmation(arguments, 3, group,
+                                 "Its readers lose their place, and the changes that they have yet to read.");
         drop_group(group);
     });
     PG_RETURN_VOID();
@@ -148,7 +149,8 @@ TRICKLE_SQL_FUNCTION(trickle_drop_transformation) {
     Arguments arguments(fcinfo);
     if (std::optional<Group> group = own_transformation(arguments, arguments.flag(1))) {
         if (arguments.has(2) || has_backlog(*group))
-            require_confirmation(arguments, 2, *group, "The changes that it has yet to apply, or has in quarantine, are lost.");
+            require_confirmation(arguments, 2, *group,
+                                 "The changes that it has yet to apply, or has in quarantine, are lost.");
         pg::audit(fcinfo);
         drop_group(*group);
     }

@@ -119,7 +119,9 @@ void reset_group(const Group &group, Start start) {
         resolve_selection(stream, standing);
         trust_group_functions(standing.group);
     } else if (start != Start::Checkpoint) {
-        reload_selection(stream, standing, start == Start::Resume && has_changes_between(standing, standing.position(), standing.progress.restarted_at));
+        reload_selection(stream, standing,
+                         start == Start::Resume &&
+                             has_changes_between(standing, standing.position(), standing.progress.restarted_at));
     }
     if (start != Start::Checkpoint && start != Start::Resume)
         standing.group.start = start;

@@ -45,7 +45,8 @@ std::optional<int64> acquire_lease(const Group &group, const char *holder, Times
         // The last holder may have applied part of the snapshot.
         if (Checkpoint &checkpoint = standing.checkpoint;
             is_sound && (checkpoint.snapshot != 0 || checkpoint.later_snapshot != 0) && lease.token != 0) {
-            checkpoint.snapshot_epoch = next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
+            checkpoint.snapshot_epoch =
+                next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
             checkpoint.later_snapshot_epoch = checkpoint.snapshot_epoch + 1;
             standing.save_at(checkpoint.position);
         }

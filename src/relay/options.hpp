@@ -3,7 +3,6 @@
 
 #include "pg/json.hpp"
 #include "pg/jsonb.hpp"
-#include "relay/jsonb.hpp"
 
 namespace trickle::relay {
 

@@ -31,7 +31,8 @@ bool started_after(const Standing &standing, const Era &era) {
 /// Resuming lets a group past failures that it has yet to come to, but not if it would then miss a snapshot.
 bool is_tolerated(const Standing &standing, int64 position, bool lacks_rows) {
     return position <= standing.checkpoint.tolerated_through &&
-           !(lacks_rows && standing.group.start == Start::Snapshot && position > standing.checkpoint.later_snapshot_position);
+           !(lacks_rows && standing.group.start == Start::Snapshot &&
+             position > standing.checkpoint.later_snapshot_position);
 }
 
 } // namespace

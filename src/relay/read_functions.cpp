@@ -41,7 +41,8 @@ void raise_if_stuck(const Standing &standing, const Delivered &delivered) {
 /// Whether the group has acknowledged a change that follows the place.
 bool is_before_checkpoint(Standing standing, Place place) {
     Checkpoint &checkpoint = standing.checkpoint;
-    if (place.position != checkpoint.position || checkpoint.position == checkpoint.started_at || place.ordinal == Place::whole)
+    if (place.position != checkpoint.position || checkpoint.position == checkpoint.started_at ||
+        place.ordinal == Place::whole)
         return place.position < checkpoint.position;
     // Only reading tells whether that ordinal was the transaction's last.
     standing.hold.skipped_through = checkpoint.position = place.position - 1;
@@ -111,10 +112,11 @@ TRICKLE_SQL_FUNCTION(trickle_read_stream) {
                     errmsg("after_position " INT64_FORMAT " is past the end of the stream", place.position),
                     errhint("Leave it out, to read from the group's checkpoint."));
         if (is_first && arguments.has(4) && is_before_checkpoint(standing, place))
-            ereport(ERROR, errcode(pg::invalid_position),
-                    errmsg("cannot read from before the checkpoint of %s", group.description()),
-                    errdetail("It has acknowledged all through position " INT64_FORMAT ".", standing.checkpoint.position),
-                    errhint("Leave after_position out. To get changes again, call trickle.reset_group() with EARLIEST."));
+            ereport(
+                ERROR, errcode(pg::invalid_position),
+                errmsg("cannot read from before the checkpoint of %s", group.description()),
+                errdetail("It has acknowledged all through position " INT64_FORMAT ".", standing.checkpoint.position),
+                errhint("Leave after_position out. To get changes again, call trickle.reset_group() with EARLIEST."));
         Delivered delivered = deliver(standing, place, true, Sink::of(take));
         note_delivery(group, delivered);
         place = delivered.place;

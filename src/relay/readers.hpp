@@ -11,6 +11,9 @@ struct Status {
     const char *reason = nullptr;
 };
 
+/// Where a group may have changes that could not be computed again from the tables.
+enum class Backlog { Dispensable, InStream, Quarantined };
+
 struct Readers {
     /// Called about once a second, in a transaction, for each group that has a reader.
     void (*look_after)(const Group &group);
@@ -18,10 +21,8 @@ struct Readers {
     void (*announce_news)();
     void (*forget)(feed::Consumer group);
     Status (*status_of)(const Standing &standing);
-    bool (*needs_column)(const Group &group, const Table &table, const Column &column) =
-        [](const Group &, const Table &, const Column &) { return true; };
-    /// Whether what the group has yet to read could not be computed again from the tables.
-    bool (*needs_backlog)(const Group &group) = [](const Group &) { return false; };
+    bool (*needs_column)(const Group &group, const Table &table, const Column &column);
+    Backlog (*backlog_of)(const Group &group);
 };
 
 inline Readers readers;

@@ -9,6 +9,7 @@
 #include "pg/roles.hpp"
 #include "relay/delivery.hpp"
 #include "relay/snapshot.hpp"
+#include "relay/hints.hpp"
 
 namespace trickle::relay {
 
@@ -116,6 +117,13 @@ bool is_kept_after(Oid stream, const std::optional<core::Frontier> &frontier) {
     return frontier && std::ranges::all_of(feed::subscriptions_of(stream), [&](const feed::Subscription &each) {
                return feed::reaches(each.source, feed::place_in(each, *frontier));
            });
+}
+
+feed::Reading reading_of(feed::Consumer group) {
+    std::optional<Standing> standing = find_started(group);
+    if (!standing)
+        return {};
+    return {get_hint(group).read_at, frontier_after(standing->group.stream, standing->position())};
 }
 
 void follow_groups(const Stream &stream) {

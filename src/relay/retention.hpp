@@ -2,6 +2,7 @@
 #pragma once
 
 #include "relay/stream.hpp"
+#include "feed/cap.hpp"
 
 namespace trickle::relay {
 
@@ -13,5 +14,7 @@ void follow_groups(const Stream &stream);
 
 /// The caller holds the Retain lock too. `server_cap` is the server's trickle.max_retention.
 void trim_stream(const Stream &stream, int server_cap);
+
+feed::Reading reading_of(feed::Consumer group);
 
 } // namespace trickle::relay

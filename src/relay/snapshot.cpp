@@ -66,7 +66,8 @@ void copy_rows(StoredSnapshot &stored, Oid leaf, const Bitmapset *omitted, Snaps
 }
 
 bool is_current(const StoredSnapshot &old, const StoredSnapshot &fresh) {
-    return fresh.frontier.includes(old.frontier) && is_same_shape(old.shape, fresh.shape) && std::ranges::all_of(fresh.shape.leaves(), [&](Oid leaf) {
+    return fresh.frontier.includes(old.frontier) && is_same_shape(old.shape, fresh.shape) &&
+           std::ranges::all_of(fresh.shape.leaves(), [&](Oid leaf) {
                std::optional<feed::Source> source = feed::find_source(leaf);
                // A mark is a batch with no changes.
                bool is_marked = false;

@@ -62,7 +62,9 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
         if (!arguments.has(2))
             refuse_to_drop_backlogs(stream->view, "Let it catch up, or give the stream's name again as confirm.");
         else if (strcmp(arguments.string(2), stream->name()) != 0)
-            arguments.refuse(2, "it is not the stream's name", "Its groups lose what they have yet to read. To confirm it, give the stream's name again.");
+            arguments.refuse(
+                2, "it is not the stream's name",
+                "Its groups lose what they have yet to read. To confirm it, give the stream's name again.");
         // Before the locks that keep writers out.
         LockRelationOid(stream->view, AccessExclusiveLock);
         forget_stream(stream->view);

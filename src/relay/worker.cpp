@@ -199,7 +199,7 @@ void install() {
     if (!process_shared_preload_libraries_in_progress)
         return;
     request_hint_memory();
-    feed::last_read_at = [](feed::Consumer group) { return get_hint(group).read_at; };
+    feed::reading_of = reading_of;
     RegisterXactCallback(on_transaction, nullptr);
     feed::set_ordered_commit_listener([] { relay.summon(); });
     scheduler::add_summoner([] {

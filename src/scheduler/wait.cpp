@@ -54,7 +54,8 @@ void require_driven(Oid table) {
 const char *lack_of_scheduler() {
     if (std::optional<Absence> absent = absence())
         return absent->reason;
-    bool has_no_room = !find_database(MyDatabaseId) && with_mutex([] { return shared->is_full || shared->launcher.pid == 0; });
+    bool has_no_room =
+        !find_database(MyDatabaseId) && with_mutex([] { return shared->is_full || shared->launcher.pid == 0; });
     return has_no_room ? "max_worker_processes has no room for a scheduler" : nullptr;
 }
 

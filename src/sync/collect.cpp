@@ -162,7 +162,7 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
         return;
     if (!record.change_id.data) {
         resetStringInfo(scratch_);
-        appendStringInfo(scratch_, INT64_FORMAT ":%s:%s", generation_.seed(), change.table->name,
+        appendStringInfo(scratch_, INT64_FORMAT ":%s:%s", change.number(Change::epoch), change.table->name,
                          record.key.data ? relay::from_utf8(view(record.key))
                                          : psprintf(INT64_FORMAT, record.ordinal - 1));
         record.change_id = store_.keep(scratch_->data);
@@ -177,10 +177,13 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
 }
 
 void Collector::take_row(const Change &change) {
-    Mapper::Entry entry = mapper_.of(*change.table, change.era);
+    Mapper::Entry entry = mapper_.of(change);
     const Cell *old_row = change.old_cells, *new_row = change.new_cells;
     if (entry.mapping == nullptr)
         return block(entry.news, change);
+    // It was written before a migration to more columns.
+    if (!mapper_.is_for_log() && new_row && entry.mapping->reads_omitted(new_row))
+        return block(Mapper::News::RowsChanged, change);
     // A quarantined record has the whole row, which a later mapping may read.
     if (old_row && new_row && !entry.mapping->changes_anything(new_row) && !is_quarantined(entry, new_row))
         return;
@@ -238,10 +241,11 @@ Batch Collector::run() {
     };
     mapper_.settings().options.has("transform") ? pg::with_timeout(mapper_.settings().timeout, deliver) : deliver();
     relay::note_delivery(generation_.group(), delivered);
-    if (delivered.stop)
+    // What precedes a gap goes first.
+    if (delivered.stop && delivered.place <= batch_.start)
         delivered.stop->raise(generation_.group());
     batch_.end = delivered.place;
-    batch_.is_full = delivered.is_full;
+    batch_.is_full = delivered.is_full || delivered.stop;
     // The transactions before one that is stuck, or too large to share a batch, go first.
     bool is_stuck = batch_.obstacle != Obstacle::None;
     if (int64 last = is_stuck ? batch_.obstacle_position : batch_.end.position;

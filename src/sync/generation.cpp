@@ -5,8 +5,8 @@
 #include "pg/roles.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
-#include "relay/definition.hpp"
 #include "sync/worker.hpp"
+#include "pg/settings.hpp"
 
 #include <sys/stat.h>
 
@@ -175,10 +175,8 @@ void Generation::forget_failures() {
 }
 
 void Generation::note_refusal(bool is_refused) {
-    bool is_news = std::exchange(definition.is_refused, is_refused) != is_refused;
+    definition.is_refused = is_refused;
     store();
-    if (is_news)
-        relay::write_definition(group().stream);
 }
 
 void Generation::stop(Halt why, const char *reason, int64 position) {
@@ -207,14 +205,16 @@ uint64 present_instance() {
     return core::hash_bytes({DatumGetPointer(feed::instance_id()), UUID_LEN}, GetSystemIdentifier());
 }
 
-void pin_settings(const relay::Group &group, const Settings &settings) {
-    pin_mapping_settings(settings.options.has("transform") ? group.search_path : "pg_catalog, pg_temp");
+void pin_settings(Oid owner, const char *search_path, const Settings &settings) {
+    pin_mapping_settings(settings.options.has("transform") ? search_path : "pg_catalog, pg_temp");
+    if (settings.options.has("transform"))
+        pg::apply_login_limits(owner);
 }
 
 Targets map_tables(const Settings &settings, const relay::Shape &shape, const Endpoint &endpoint) {
     Targets targets;
     for (const relay::Table &table : shape.tables)
-        targets.all.push_back(Mapping(settings, table, endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS)).target());
+        targets.all.push_back(Mapping(settings, table, !endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS)).target());
     return targets;
 }
 
@@ -224,7 +224,7 @@ std::optional<Targets> present_targets(const Generation &generation) {
     Targets targets;
     ErrorData *error = pg::attempt_on_data([&] {
         pg::run_as(generation.owner(), [&] {
-            pin_settings(generation.group(), generation.settings());
+            pin_settings(generation.owner(), generation.group().search_path, generation.settings());
             targets = map_tables(generation.settings(), shape, endpoint);
         });
     });

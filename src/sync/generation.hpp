@@ -67,6 +67,8 @@ struct Generation {
     Settings settings() const { return Settings(definition.options); }
     Targets targets() const { return Targets::from(stored_targets); }
     bool is_in_snapshot() const { return standing.checkpoint.snapshot != 0; }
+    /// Also if a backlog comes first.
+    bool awaits_snapshot() const { return is_in_snapshot() || standing.checkpoint.later_snapshot != 0; }
     /// Whether the destination has all of the transaction at this position.
     bool has_passed(int64 position) const { return !is_in_snapshot() && position <= standing.position(); }
     int64 seed() const { return standing.checkpoint.snapshot_epoch; }
@@ -76,6 +78,8 @@ struct Generation {
 
     /// Raises unless its owner may read the stream and use the server.
     Endpoint endpoint() const;
+    /// Whether its destination keeps changes, not rows. One whose server is gone may have.
+    bool is_for_log() const { return !Endpoint::is_copy(server); }
     /// In the current context. With `is_staged` false, to the live rows.
     Link *link(bool is_staged) const;
 
@@ -85,9 +89,17 @@ struct Generation {
     bool can_run() const;
     relay::Status status() const;
     void forget_failures();
-    /// Stores it, and brings its stream's definition up to date.
+    /// Stores it.
     void note_refusal(bool is_refused);
     void stop(Halt why, const char *reason, int64 position = 0);
+};
+
+/// Why a generation needs a new snapshot.
+struct Reseed {
+    /// Null if it needs none.
+    const char *reason = nullptr;
+    /// Whether its next changes can be read.
+    bool can_read_on = true;
 };
 
 /// Changes with a failover, a recovery to a point in time, and a copy of the data directory.
@@ -95,7 +107,7 @@ uint64 present_home();
 uint64 present_instance();
 
 /// Pins the settings under which a sync's rows are mapped.
-void pin_settings(const relay::Group &group, const Settings &settings);
+void pin_settings(Oid owner, const char *search_path, const Settings &settings);
 /// Compiles the mapping of each table. Call it as the sync's owner, with those settings.
 Targets map_tables(const Settings &settings, const relay::Shape &shape, const Endpoint &endpoint);
 /// Of the stream's tables as they are now. Empty unless its options still map them the same way.

@@ -8,13 +8,14 @@
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
 #include "relay/cursor.hpp"
-#include "relay/definition.hpp"
 #include "relay/group_lifecycle.hpp"
 #include "relay/lifecycle.hpp"
 #include "relay/worker.hpp"
 #include "sync/poison.hpp"
 #include "sync/seeding.hpp"
 #include "sync/worker.hpp"
+#include "relay/columns.hpp"
+#include "relay/backlog.hpp"
 
 extern "C" {
 #include "foreign/foreign.h"
@@ -79,7 +80,7 @@ void start_rebuild(Sync &sync, Plan plan) {
     before.number = sync.newest().number;
     if (sync.staged)
         drop(*sync.staged);
-    if (!plan.definition.is_staged)
+    if (!plan.definition.is_staged && !inherits_backlog(plan, sync.live))
         drop(sync.live);
     add_generation(plan, &before);
 }
@@ -119,7 +120,8 @@ void start_over(Sync &sync, const Options &options) {
     if (!sync.live.definition.is_refused)
         plan.earlier.change_tenures(Target::Tenure::Held, Target::Tenure::Inherited);
     for (Generation *generation : sync.both())
-        drop(*generation);
+        if (generation != &sync.live || !inherits_backlog(plan, sync.live))
+            drop(*generation);
     Generation before = sync.live;
     before.halt_reason = before.suspension();
     before.group().is_paused = false;
@@ -201,22 +203,9 @@ void resume(Generation &generation) {
     generation.forget_failures();
     if (generation.halt != Halt::MappingChanged && generation.halt != Halt::AwaitingRebuild)
         generation.halt = Halt::None;
-    for (const Poison &poison : poisons_of(generation.id()))
-        if (poison.state == Poison::State::Pausing)
-            remove_poison(generation.id(), poison.place);
+    remove_pausing_poisons(generation.id());
     group.is_paused = false;
     group.poison_change = nullptr;
-}
-
-/// Whether the sync has changes that a snapshot would not bring back, since its destination is a log of them. One whose
-/// server is gone may have been such.
-bool has_backlog_for_log(const Generation &live) {
-    const relay::Standing &standing = live.standing;
-    if (Endpoint::is_copy(live.server) || live.number == 0)
-        return false;
-    auto is_undelivered = [](const Poison &poison) { return poison.state != Poison::State::Superseded; };
-    return std::ranges::any_of(poisons_of(live.id()), is_undelivered) ||
-           (!standing.mismatch(true) && !standing.loss() && standing.position() < standing.progress.head);
 }
 
 } // namespace
@@ -238,7 +227,8 @@ void alter_sync(const char *name, const Options &options, std::optional<bool> is
         generation->store();
         summon_at_commit(generation->id());
     }
-    relay::write_definition(sync.live.group().stream);
+    if (options.flag("migrate"))
+        relay::have_capture_widened(relay::hold_stream(sync.live.group().stream));
     if (is_paused == false && sync.newest().halt == Halt::MappingChanged)
         rebuild_sync(name, Options::none());
 }
@@ -254,17 +244,14 @@ void rebuild_sync(const char *name, const Options &options) {
 }
 
 void drop_sync(const char *name, bool is_confirmed) {
-    // So that what has been committed counts as backlog.
+    // Before its locks, since it waits for the relay.
     if (std::optional<Generation> live = Generation::find(name, false);
-        !is_confirmed && live && live->number != 0 && !Endpoint::is_copy(live->server))
-        relay::await_relay();
-    Sync sync = Sync::lock(name);
-    if (!is_confirmed && has_backlog_for_log(sync.live))
+        !is_confirmed && live && relay::has_backlog(live->group()))
         ereport(
             ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
             errmsg("cannot drop sync \"%s\": it has changes that its destination has not been given", name),
             errhint("Let it deliver them and its quarantine. To discard them, give the sync's name as \"confirm\"."));
-    for (Generation *generation : sync.both())
+    for (Sync sync = Sync::lock(name); Generation * generation : sync.both())
         drop(*generation);
 }
 
@@ -276,13 +263,18 @@ void await_rebuild(Generation &live, const char *reason) {
         start_rebuild(sync, plan_like(live, Options::none()));
 }
 
-bool reseed(const relay::Stream &stream, Generation &generation, const char *reason) {
+bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause) {
     std::optional<Targets> targets = present_targets(generation);
     if (!targets)
         return meet_new_mapping(generation, "its tables or its mapping have changed", 0), false;
-    ereport(LOG, errmsg("%s takes a new snapshot: %s", generation.group().description(), reason));
-    remove_poisons(generation.id());
-    relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, reason);
+    ereport(LOG, errmsg("%s takes a new snapshot: %s", generation.group().description(), cause.reason));
+    if (generation.is_for_log() && (cause.can_read_on || generation.standing.loss())) {
+        reseed_after_backlog(stream, generation.standing);
+        relay::count_reseed(generation.group(), cause.reason);
+    } else {
+        remove_poisons(generation.id());
+        relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, cause.reason);
+    }
     generation.stored_targets = targets->datum();
     generation.written_version = generation.earliest_version = 0;
     return true;
@@ -312,7 +304,6 @@ void finish_swap(const Generation &staged) {
     next.definition.is_staged = false;
     next.revision++;
     next.store();
-    relay::write_definition(next.group().stream);
     ereport(LOG, errmsg("%s has swapped its rebuild in", next.group().description()));
 }
 

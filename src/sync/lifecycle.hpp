@@ -17,8 +17,9 @@ void drop_sync(const char *name, bool is_confirmed);
 
 /// Starts a rebuild if there is none, and stops the live generation until that takes its place.
 void await_rebuild(Generation &live, const char *reason);
-/// Gives it a new snapshot. Returns false if it has stopped instead, since its mapping no longer suits its tables.
-bool reseed(const relay::Stream &stream, Generation &generation, const char *reason);
+/// Gives it a new snapshot, which for a log follows its backlog. Returns false if it has stopped instead, since its
+/// mapping no longer suits its tables.
+bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause);
 /// Pauses or rebuilds, as its options say.
 void meet_new_mapping(Generation &generation, const char *reason, int64 position);
 

@@ -22,7 +22,8 @@ class Mapper {
     };
 
     /// `era` is another number for each shape. Call it within a run_as(), whose settings it pins.
-    Entry of(const relay::Table &table, int64 era);
+    Entry of(const relay::Table &table, int64 era) { return of(table, era, false); }
+    Entry of(const relay::Change &change) { return of(*change.table, change.era, precedes_snapshot(change)); }
 
     /// For a SCHEMA marker.
     News judge(const relay::Change &marker);
@@ -32,7 +33,10 @@ class Mapper {
     bool is_for_log() const { return is_for_log_; }
 
   private:
-    Entry compile(const relay::Table &table);
+    /// A snapshot follows such a change of a log's backlog, so it is mapped in whatever shape it has.
+    bool precedes_snapshot(const relay::Change &change) const;
+    Entry of(const relay::Table &table, int64 era, bool takes_any_shape);
+    Entry compile(const relay::Table &table, bool takes_any_shape);
 
     const Generation &generation_;
     Settings settings_;
@@ -40,7 +44,7 @@ class Mapper {
     bool is_for_log_;
     bool is_pinned_ = false;
     MemoryContext context_ = pg::make_context("trickle mappings");
-    int64 era_ = 0;
+    std::pair<int64, bool> era_ = {};
     pg::Vector<Entry> entries_;
 };
 

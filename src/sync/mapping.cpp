@@ -26,21 +26,22 @@ const char *type_name(pg::ColumnType type) {
                                     (type.type < FirstNormalObjectId ? 0 : FORMAT_TYPE_FORCE_QUALIFY));
 }
 
-bool lacks_any(const Cell *row, const pg::Vector<int> &columns) {
-    return std::ranges::any_of(columns, [&](int column) { return row[column].is_missing; });
+bool has_type(const relay::Column &column) {
+    return SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(column.type));
 }
 
 } // namespace
 
-Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs_key)
-    : target_{table.root, table.name}, max_size_(settings.max_document_size) {
+Mapping::Mapping(const Settings &settings, const relay::Table &table, bool is_for_log)
+    : target_{table.root, table.name}, max_size_(settings.max_document_size),
+      shows_as_written_(is_for_log && settings.format == TRICKLE_FORMAT_JSON) {
     for (const relay::Column &column : table.columns)
-        if (!SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(column.type)))
+        if (!has_type(column) && (!shows_as_written_ || settings.options.object("transform").has(table.name)))
             ereport(ERROR, errcode(pg::mapping_changed),
                     errmsg("the type that column \"%s\" of table %s had is gone", column.name, table.name));
     Options keys = settings.options.object("key");
     std::optional<Key> key = keys.has(table.name) ? named_key(table, keys.strings(table.name)) : default_key(table);
-    if (!key && needs_key)
+    if (!key && !is_for_log)
         ereport(
             ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
             errmsg("table %s has no key, and this destination needs one", table.name),
@@ -50,6 +51,10 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool needs
     key_ = key.value_or(Key{}).columns;
     choose_outputs(settings, table);
     describe(settings, table);
+    if (transform_) {
+        target_.foundations = transform_->foundations();
+        target_.collations = transform_->collations();
+    }
     target_.keeper = key.value_or(Key{}).keeper;
     for (int column : inputs_)
         target_.inputs.push_back({table.columns[column].name, table.columns[column].number});
@@ -77,7 +82,7 @@ void Mapping::choose_outputs(const Settings &settings, const relay::Table &table
     for (int i = 0; i < table.columns.size(); i++)
         if (const relay::Column &column = table.columns[i];
             column.is_published && (!columns.has(table.name) || named.contains(column.number) || key_.contains(i))) {
-            outputs_.push_back({column.name, type_of(table, column), i});
+            outputs_.push_back({column.name, has_type(column) ? type_of(table, column) : pg::ColumnType{JSONBOID}, i});
             inputs_.push_back(i);
         }
 }
@@ -117,6 +122,24 @@ void Mapping::describe(const Settings &settings, const relay::Table &table) {
     target_.fingerprint = digest.value();
 }
 
+Cell Mapping::shown(Cell cell) const {
+    cell.look = shows_as_written_ ? cell.look : std::string_view();
+    cell.is_null &= cell.look.empty();
+    return cell;
+}
+
+bool Mapping::lacks_any(const Cell *row, const pg::Vector<int> &columns) const {
+    return std::ranges::any_of(columns, [&](int column) {
+        const Cell &cell = row[column];
+        bool can_be_shown = !cell.look.empty() || (cell.is_omitted && !key_.contains(column));
+        return cell.is_missing && !(can_be_shown && shows_as_written_ && !transform_);
+    });
+}
+
+bool Mapping::reads_omitted(const Cell *row) const {
+    return std::ranges::any_of(inputs_, [&](int column) { return row[column].is_omitted; }) && lacks_any(row, inputs_);
+}
+
 bool Mapping::leaves_out(const Cell *row) {
     return transform_ && !lacks_any(row, inputs_) && !transform_->takes(row);
 }
@@ -139,17 +162,19 @@ void Mapping::require_present(const Cell *row, const pg::Vector<int> &columns) c
 bool Mapping::add_key(TrickleRecord &record, const Cell *row, TextStore &store) {
     require_present(row, key_);
     for (int i = 0; i < key_.size(); i++)
-        result_[target_.key[i]] = row[key_[i]];
+        result_[target_.key[i]] = shown(row[key_[i]]);
     renderer_->add_key(record, result_, store);
-    return target_.key_may_be_null || std::ranges::none_of(key_, [&](int column) { return row[column].is_null; });
+    return target_.key_may_be_null ||
+           std::ranges::none_of(target_.key, [&](int column) { return result_[column].is_null; });
 }
 
 bool Mapping::add_row(TrickleRecord &record, const Cell *row, TextStore &store) {
     require_present(row, inputs_);
     if (transform_ && !transform_->apply(row, result_))
         return false;
-    for (int i = 0; !transform_ && i < outputs_.size(); i++)
-        result_[i] = row[outputs_[i].source];
+    for (int i = 0; i < outputs_.size(); i++)
+        if (outputs_[i].source >= 0)
+            result_[i] = shown(row[outputs_[i].source]);
     if (Size size = renderer_->add_row(record, result_, store); size > max_size_)
         ereport(ERROR, errcode(pg::poison_record),
                 errmsg("the row has %zu bytes, and max_document_size is %zu", size, max_size_));

@@ -10,7 +10,7 @@ namespace trickle::sync {
 class Mapping {
   public:
     /// Raises unless the options suit the table. Call it as the sync's owner, under pin_mapping_settings().
-    Mapping(const Settings &settings, const relay::Table &table, bool needs_key);
+    Mapping(const Settings &settings, const relay::Table &table, bool is_for_log);
 
     const Target &target() const { return target_; }
     Renderer &renderer() { return *renderer_; }
@@ -18,6 +18,9 @@ class Mapping {
     /// Of an update's new row.
     bool changes_key(const relay::Cell *row) const;
     bool changes_anything(const relay::Cell *row) const;
+
+    /// Whether it reads a column that was not captured, and cannot do without.
+    bool reads_omitted(const relay::Cell *row) const;
 
     // These raise if the row is poison.
     bool leaves_out(const relay::Cell *row);
@@ -31,10 +34,14 @@ class Mapping {
     bool add_row(TrickleRecord &record, const relay::Cell *row, TextStore &store);
     void choose_outputs(const Settings &settings, const relay::Table &table);
     void describe(const Settings &settings, const relay::Table &table);
+    relay::Cell shown(relay::Cell cell) const;
+    bool lacks_any(const relay::Cell *row, const pg::Vector<int> &columns) const;
     void require_present(const relay::Cell *row, const pg::Vector<int> &columns) const;
 
     Target target_;
     Size max_size_;
+    /// A log's document shows a row as it was written, whatever has become of its types since.
+    bool shows_as_written_;
     Transform *transform_ = nullptr;
     Renderer *renderer_ = nullptr;
     pg::Vector<Output> outputs_;

@@ -51,8 +51,7 @@ Json json_of(const relay::Table &table, const relay::Cell *row) {
     for (int i = 0; i < table.columns.size(); i++)
         if (const relay::Column &column = table.columns[i]; column.is_published && !row[i].is_missing) {
             appendStringInfo(text, "%s%s:", text->len > 0 ? "," : "", Json::string(column.name).source);
-            row[i].is_null ? pg::append(text, "null")
-                           : relay::JsonType::of(column.type)->append_json(text, row[i].value);
+            row[i].is_null ? pg::append(text, "null") : pg::JsonType::of(column.type)->append_json(text, row[i].value);
         }
     return {psprintf("{%s}", text->data)};
 }
@@ -60,12 +59,12 @@ Json json_of(const relay::Table &table, const relay::Cell *row) {
 pg::NullableValue texts_of(const relay::Table &table, const relay::Cell *row) {
     pg::Vector<const char *> texts;
     for (int i = 0; i < table.columns.size(); i++) {
-        if (row[i].is_missing)
+        if (row[i].is_missing && !row[i].is_omitted)
             return std::nullopt;
         while (texts.size() < table.columns[i].number)
             texts.push_back(nullptr);
         if (StringInfo text = row[i].is_null ? nullptr : makeStringInfo()) {
-            relay::JsonType::of(table.columns[i].type)->append_text(text, row[i].value);
+            pg::JsonType::of(table.columns[i].type)->append_text(text, row[i].value);
             texts.back() = text->data;
         }
     }
@@ -82,14 +81,20 @@ PoisonRow PoisonRow::describe(const TrickleRecord &record, const relay::Table &t
                               const char *error) {
     PoisonRow described{relay::from_utf8(view(record.change_id)), static_cast<TrickleOperation>(record.operation),
                         pstrdup(error)};
+    pg::Vector<const char *> omitted;
+    for (int i = 0; i < table.columns.size(); i++)
+        if (row[i].is_omitted)
+            omitted.push_back(table.columns[i].name);
     auto with_row = [&](Json json) {
-        described.changes =
-            Json::array({Json::object({{"change_id", Json::string(described.change_id)},
-                                       {"relation", Json::string(table.name)},
-                                       {"op", Json::string(operation_names[record.operation])},
-                                       {"key", Json{record.key.data ? relay::from_utf8(view(record.key)) : "null"}},
-                                       {record.operation == TRICKLE_DELETE ? "old" : "new", json}})})
-                .jsonb();
+        relay::Options change(
+            Json::object({{"change_id", Json::string(described.change_id)},
+                          {"relation", Json::string(table.name)},
+                          {"op", Json::string(operation_names[record.operation])},
+                          {"key", Json{record.key.data ? relay::from_utf8(view(record.key)) : "null"}},
+                          {"not_captured", relay::string_array(omitted)},
+                          {record.operation == TRICKLE_DELETE ? "old" : "new", json}})
+                .jsonb());
+        described.changes = Json::array({(omitted.empty() ? change.without("not_captured") : change).json()}).jsonb();
     };
     if (size_of(table, row) > largest_shown || pg::attempt([&] { with_row(json_of(table, row)); }))
         with_row({"null"});
@@ -102,10 +107,13 @@ const relay::Cell *PoisonRow::cells_for(const relay::Table &table) const {
         ereport(ERROR, errcode(pg::poison_record),
                 errmsg("the row is not known whole, so only trickle.reconcile_sync() or a new change can mend it"));
     pg::Vector<const char *> texts = pg::text_array_items(cells.value_or(0));
+    pg::Vector<const char *> omitted =
+        relay::Options(DirectFunctionCall2(jsonb_array_element, changes, Int32GetDatum(0))).strings("not_captured");
     auto *row = pg::make_array<relay::Cell>(table.columns.size());
     for (int i = 0; const relay::Column &column : table.columns) {
         const char *text = column.number <= texts.size() ? texts[column.number - 1] : nullptr;
-        row[i++] = {text ? pg::parse_value(text, column.type) : 0, text == nullptr};
+        bool is_omitted = !text && std::ranges::count(omitted, std::string_view(column.name)) > 0;
+        row[i++] = {text ? pg::parse_value(text, column.type) : 0, text == nullptr, is_omitted, is_omitted};
     }
     return row;
 }
@@ -159,6 +167,12 @@ void store_poison_row(feed::Consumer group, RecordPlace place, const PoisonRow &
 
 void remove_poison(feed::Consumer group, RecordPlace place) {
     with_key(group, place, [](pg::Catalog::Key key) { poisons.remove(key), rows.remove(key); });
+}
+
+void remove_pausing_poisons(feed::Consumer group) {
+    for (const Poison &poison : poisons_of(group))
+        if (poison.state == Poison::State::Pausing)
+            remove_poison(group, poison.place);
 }
 
 void remove_poisons(feed::Consumer group) {

@@ -66,6 +66,7 @@ pg::Vector<Poison> poisons_named(feed::Consumer group, const char *change_id);
 void store_poison(feed::Consumer group, const Poison &poison);
 void store_poison_row(feed::Consumer group, RecordPlace place, const PoisonRow &row);
 void remove_poison(feed::Consumer group, RecordPlace place);
+void remove_pausing_poisons(feed::Consumer group);
 void remove_poisons(feed::Consumer group);
 
 } // namespace trickle::sync

@@ -154,7 +154,7 @@ void Reconciler::read_backlog(const relay::Standing &standing) {
                 refuse("a change to its tables is on its way");
             return true;
         }
-        Mapper::Entry entry = mapper.of(*change.table, change.era);
+        Mapper::Entry entry = mapper.of(change);
         if (entry.mapping == nullptr)
             refuse("its mapping or its table has changed");
         TextStore store;

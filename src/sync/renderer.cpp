@@ -73,15 +73,22 @@ Renderer::Renderer(const Target &target, std::span<const Oid> types, uint32 form
     : target_(target), format_(format), sorted_key_(target.key.copy()) {
     for (int i = 0; i < target.columns.size(); i++) {
         fields_.push_back(
-            {psprintf("%s: ", pg::Json::string(target.columns[i]).source), types[i], relay::JsonType::of(types[i])});
+            {psprintf("%s: ", pg::Json::string(target.columns[i]).source), types[i], pg::JsonType::of(types[i])});
         all_.push_back(i);
     }
-    std::ranges::sort(sorted_key_, relay::precedes_in_jsonb, [&](int column) { return target.columns[column]; });
+    std::ranges::sort(sorted_key_, pg::precedes_in_jsonb, [&](int column) { return target.columns[column]; });
 }
 
-std::string_view Renderer::text_of(int column, Datum value) {
+std::string_view Renderer::text_of(int column, const relay::Cell &cell) {
     resetStringInfo(scratch_);
-    fields_[column].json->append_text(scratch_, value);
+    JsonbValue scalar;
+    Datum look = cell.look.empty() ? 0 : pg::varlena_datum(cell.look);
+    if (look && JsonbExtractScalar(&DatumGetJsonbP(look)->root, &scalar) && scalar.type == jbvString)
+        pg::append(scratch_, pg::content_of(scalar));
+    else if (cell.is_missing)
+        pg::append(scratch_, pg::json_text(look));
+    else
+        fields_[column].json->append_text(scratch_, cell.value);
     return {scratch_->data, static_cast<Size>(scratch_->len)};
 }
 
@@ -89,11 +96,16 @@ std::string_view Renderer::object_of(std::span<const int> columns, const relay::
     resetStringInfo(scratch_);
     appendStringInfoCharMacro(scratch_, '{');
     for (int column : columns) {
+        const relay::Cell &cell = row[column];
+        if (cell.is_omitted)
+            continue;
         if (scratch_->len > 1)
             pg::append(scratch_, ", ");
         pg::append(scratch_, fields_[column].label);
-        row[column].is_null ? pg::append(scratch_, "null")
-                            : fields_[column].json->append_json(scratch_, row[column].value);
+        if (!cell.look.empty())
+            pg::append(scratch_, pg::json_text(pg::varlena_datum(cell.look)));
+        else
+            cell.is_null ? pg::append(scratch_, "null") : fields_[column].json->append_json(scratch_, cell.value);
     }
     appendStringInfoCharMacro(scratch_, '}');
     return {scratch_->data, static_cast<Size>(scratch_->len)};
@@ -106,7 +118,7 @@ void Renderer::add_key(TrickleRecord &record, const relay::Cell *row, TextStore 
         return;
     id_.begin();
     for (int column : target_.key) {
-        std::string_view text = row[column].is_null ? std::string_view() : text_of(column, row[column].value);
+        std::string_view text = row[column].is_null ? std::string_view() : text_of(column, row[column]);
         if (values && text.data())
             values[column] = store.keep(text);
         text = text.data() ? relay::to_utf8(text) : text;
@@ -123,7 +135,7 @@ Size Renderer::add_row(TrickleRecord &record, const relay::Cell *row, TextStore 
     Size size = 0;
     for (int column : all_) {
         if (!row[column].is_null && values[column].data == nullptr)
-            values[column] = store.keep(text_of(column, row[column].value));
+            values[column] = store.keep(text_of(column, row[column]));
         size += values[column].size;
     }
     return size;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "relay/change.hpp"
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
 #include "sync/target.hpp"
 #include "trickle_destination.h"
 
@@ -47,7 +47,8 @@ class Renderer {
     Renderer(const Target &target, std::span<const Oid> types, uint32 format);
 
     /// These take a cell for each of the target's columns. The first reads only the key's, and is all that a DELETE
-    /// needs. The second returns the row's size.
+    /// needs. The second returns the row's size. A cell's look takes the place of its value, and a document lacks an
+    /// omitted one.
     void add_key(TrickleRecord &record, const relay::Cell *row, TextStore &store);
     Size add_row(TrickleRecord &record, const relay::Cell *row, TextStore &store);
 
@@ -59,10 +60,10 @@ class Renderer {
     struct Field {
         std::string_view label;
         Oid type;
-        relay::JsonType *json;
+        pg::JsonType *json;
     };
 
-    std::string_view text_of(int column, Datum value);
+    std::string_view text_of(int column, const relay::Cell &cell);
     std::string_view object_of(std::span<const int> columns, const relay::Cell *row);
 
     Target target_;

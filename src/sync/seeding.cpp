@@ -7,6 +7,11 @@
 #include "relay/group_lifecycle.hpp"
 #include "relay/lifecycle.hpp"
 #include "sync/worker.hpp"
+#include "pg/fence.hpp"
+#include "relay/backlog.hpp"
+#include "relay/cursor.hpp"
+#include "relay/worker.hpp"
+#include "sync/poison.hpp"
 
 namespace trickle::sync {
 
@@ -52,7 +57,53 @@ void require_own_targets(const Plan &plan, const Targets &targets, const Endpoin
                 require_apart(target, taken.all.span(), other->definition.name);
 }
 
+/// Raises unless the plan can map each change that the log has yet to get.
+void require_backlog_mapped(const Plan &plan, const relay::Standing &standing, const Targets &targets) {
+    if (standing.is_cut_off())
+        return;
+    for (int64 from = standing.position() + 1, next; from <= standing.progress.head; from = next) {
+        next = relay::era_after(plan.stream, from).value_or(relay::Era{standing.progress.head + 1}).position;
+        if (!relay::has_changes_between(standing, from - 1, next))
+            continue;
+        Targets then;
+        ErrorData *error =
+            pg::attempt_on_data([&] { then = map_plan(plan, relay::era_at(plan.stream, from).shape).targets; });
+        const Target *gone =
+            std::ranges::find_if(then.all, [&](const Target &old) { return !targets.find(old.table); });
+        if (error || gone != then.all.end())
+            ereport(ERROR, errcode(pg::mapping_changed),
+                    errmsg("sync \"%s\" has changes to deliver that this mapping does not suit", plan.definition.name),
+                    errdetail("For those at position " INT64_FORMAT ": %s.", from,
+                              error ? error->message : psprintf("table %s is gone", gone->source)),
+                    errhint("Let it deliver them first, if need be after trickle.alter_sync() with \"migrate\". "
+                            "To discard them, drop the sync."));
+    }
+}
+
+/// Its quarantine stays, as part of the backlog.
+feed::Consumer take_over_group(relay::Group group, const Generation &before) {
+    group.id = before.id();
+    group.search_path = relay::pinned_search_path();
+    relay::store_group(group);
+    remove_pausing_poisons(group.id);
+    return group.id;
+}
+
 } // namespace
+
+void reseed_after_backlog(const relay::Stream &stream, relay::Standing &standing) {
+    standing.checkpoint.snapshot_epoch =
+        relay::next_token(std::max(standing.checkpoint.snapshot_epoch, standing.checkpoint.later_snapshot_epoch));
+    if (standing.loss_ahead() || standing.mismatch(true))
+        relay::start_group(stream, standing, relay::Start::Resume);
+    else
+        relay::queue_snapshot(stream, standing);
+}
+
+bool inherits_backlog(const Plan &plan, const Generation &before) {
+    return before.number != 0 && !Endpoint::of(plan.server, plan.owner).can(TRICKLE_IDEMPOTENT_UPSERTS) &&
+           !plan.definition.is_staged;
+}
 
 Plan plan_like(const Generation &generation, const Options &options) {
     Definition definition = generation.definition;
@@ -74,7 +125,7 @@ Mapped map_plan(const Plan &plan, const relay::Shape &whole) {
                     errhint("Give it some with trickle.alter_stream()."));
         mapped.options = spelled_out(mapped.options, shape, endpoint);
         Settings settings(mapped.options);
-        pin_settings({.search_path = plan.search_path}, settings);
+        pin_settings(plan.owner, plan.search_path, settings);
         mapped.targets = map_tables(settings, shape, endpoint);
     });
     require_own_targets(plan, mapped.targets, endpoint);
@@ -99,10 +150,15 @@ void add_generation(const Plan &plan, const Generation *after) {
                                                              : "it was rebuilt",
                        .reader = reader_name,
                        .reader_options = definition.stored()};
-    relay::reserve_name(group, false);
-    relay::run_with_path(plan.owner, plan.search_path, [&] { group.id = relay::create_group(group); });
+    bool inherits = after && inherits_backlog(plan, *after);
+    if (inherits)
+        require_backlog_mapped(plan, after->standing, mapped.targets);
+    else
+        relay::reserve_name(group, false);
+    relay::run_with_path(plan.owner, plan.search_path,
+                         [&] { group.id = inherits ? take_over_group(group, *after) : relay::create_group(group); });
 
-    Generation generation = Generation::of(relay::Standing::of(group));
+    Generation generation{relay::Standing::of(group), definition};
     generation.number = std::max(after ? after->number + 1 : 0, pg::now() / core::millisecond);
     generation.server = plan.server;
     generation.stored_targets = mapped.targets.datum();
@@ -111,6 +167,15 @@ void add_generation(const Plan &plan, const Generation *after) {
     generation.home = present_home();
     generation.may_take_over = after ? after->may_take_over : generation.settings().replaces_existing;
     generation.store();
+    if (inherits) {
+        relay::Stream stream = relay::hold_stream(plan.stream);
+        bool is_sound = !generation.standing.mismatch(true);
+        relay::resolve_selection(stream, generation.standing);
+        // It is for other tables now, which must not be taken for a checkpoint from elsewhere.
+        if (is_sound)
+            generation.standing.save_at(generation.standing.checkpoint.position);
+        reseed_after_backlog(stream, generation.standing);
+    }
     summon_at_commit(group.id);
 }
 

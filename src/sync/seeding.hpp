@@ -28,7 +28,14 @@ struct Mapped {
 /// Raises unless the plan suits the tables and the destination, and no other sync has one of its targets.
 Mapped map_plan(const Plan &plan, const relay::Shape &shape);
 
+/// Whether a generation of this plan takes over that one's group. It does if the destination is a log of changes, which
+/// no snapshot makes up for.
+bool inherits_backlog(const Plan &plan, const Generation &before);
+
 /// With a snapshot. It has a greater number than `after`, and like that may be paused or allowed to take over.
 void add_generation(const Plan &plan, const Generation *after);
+
+/// Gives a log a new seed, and a snapshot once it has had all of its backlog that can be read.
+void reseed_after_backlog(const relay::Stream &stream, relay::Standing &standing);
 
 } // namespace trickle::sync

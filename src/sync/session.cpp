@@ -72,12 +72,12 @@ bool admit(Generation &generation, const Finding &found, const Tenancy &tenancy)
 }
 
 /// Returns the checkpoint to claim, or nothing if the generation has stopped.
-std::optional<Bookmark> align(Generation &generation, const Finding &found, const char *reason_to_reseed) {
+std::optional<Bookmark> align(Generation &generation, const Finding &found, Reseed wanted) {
     relay::Standing &standing = generation.standing;
     relay::Stream stream = relay::hold_stream(standing.group.stream);
     bool is_live = !generation.definition.is_staged;
     bool has_rebuild = is_live && Generation::find(generation.definition.name, true);
-    const char *loss = reason_to_reseed ? reason_to_reseed : standing.loss();
+    const char *loss = wanted.reason ? wanted.reason : standing.loss();
     if (!loss && standing.mismatch())
         relay::start_group(stream, standing, relay::Start::Checkpoint);
     const char *reason = loss ? loss : follow(generation, found);
@@ -85,10 +85,12 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, cons
         // Unless readers see a new snapshot all at once, rows that are stale serve them better than none.
         const Endpoint endpoint = generation.endpoint();
         bool keeps_rows = found.has_rows() && endpoint.module->swap && !endpoint.can(TRICKLE_WHOLE_TRANSACTIONS);
-        bool needs_snapshot = loss || !generation.is_in_snapshot();
+        // A log passes over the places that it has had under a seed.
+        bool has_used_seed = generation.is_for_log() && found.has_rows() && found.bookmark->seed == generation.seed();
+        bool needs_snapshot = loss || has_used_seed || !generation.awaits_snapshot();
         if (is_live && (keeps_rows || (has_rebuild && needs_snapshot)))
             return await_rebuild(generation, reason), std::nullopt;
-        if (needs_snapshot && !reseed(stream, generation, reason))
+        if (needs_snapshot && !reseed(stream, generation, {reason, wanted.can_read_on}))
             return std::nullopt;
     }
 
@@ -102,6 +104,20 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, cons
     return next;
 }
 
+/// A target that was stored without what its transform rests on takes that as it is now.
+void note_foundations(Generation &generation) {
+    Targets targets = generation.targets();
+    if (!generation.definition.options.has("transform") ||
+        std::ranges::any_of(targets.all, [](const Target &target) { return target.foundations.has_value(); }))
+        return;
+    for (Targets now = present_targets(generation).value_or(Targets{}); const Target &target : now.all) {
+        Target &own = targets.all[static_cast<int>(now.index_of(&target))];
+        own.foundations = target.foundations;
+        own.collations = target.collations;
+    }
+    generation.stored_targets = targets.datum();
+}
+
 /// Puts on record, before a row is written to them, that the targets with these tenures are the sync's.
 void hold(Generation &generation, std::initializer_list<Target::Tenure> tenures) {
     Targets targets = generation.targets();
@@ -113,8 +129,7 @@ void hold(Generation &generation, std::initializer_list<Target::Tenure> tenures)
 
 } // namespace
 
-Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context,
-                       bool (*is_wanted_elsewhere)()) {
+Session *Session::open(feed::Consumer id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)()) {
     Session *session = nullptr;
     Link *live = nullptr;
     MemoryContext scratch = pg::make_context("trickle link", context);
@@ -155,7 +170,7 @@ Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryCo
     pg::in_transaction([&] {
         pg::wait_point("sync_claiming");
         Generation generation = session->lock();
-        next = align(generation, found, reason_to_reseed);
+        next = align(generation, found, wanted);
     });
     if (!next)
         return nullptr;
@@ -166,6 +181,7 @@ Session *Session::open(feed::Consumer id, const char *reason_to_reseed, MemoryCo
         pg::wait_point("sync_claimed");
         Generation generation = session->lock();
         generation.may_take_over = false;
+        note_foundations(generation);
         if (!generation.definition.is_staged)
             hold(generation, {Target::Tenure::New, Target::Tenure::Inherited});
         generation.note_refusal(false);

@@ -17,10 +17,9 @@ struct Session {
     int64 version = 0;
 
     /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
-    /// which `reason_to_reseed` also asks for. Null if the generation has instead stopped, or become the live one.
+    /// which `wanted` also asks for. Null if the generation has instead stopped, or become the live one.
     /// Raises SQLSTATE 55006 if a target is another's. It lives in `context`, and disconnects when that goes.
-    static Session *open(feed::Consumer id, const char *reason_to_reseed, MemoryContext context,
-                         bool (*is_wanted_elsewhere)());
+    static Session *open(feed::Consumer id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)());
 
     /// The generation as it is now. These raise SQLSTATE 40001 if a command has changed it.
     Generation load() const;

@@ -15,10 +15,27 @@ Json hex(uint64 number) {
     return Json::string(psprintf("%016llx", static_cast<unsigned long long>(number)));
 }
 
+Json hex(std::optional<uint64> number) {
+    return number ? hex(*number) : Json{"null"};
+}
+
+std::optional<uint64> from_hex(const char *text) {
+    return text ? std::optional(strtou64(text, nullptr, 16)) : std::nullopt;
+}
+
+bool agree(std::optional<uint64> a, std::optional<uint64> b) {
+    return !a || !b || a == b;
+}
+
 } // namespace
 
+bool Target::maps_like(const Target &other) const {
+    return table == other.table && fingerprint == other.fingerprint && agree(foundations, other.foundations);
+}
+
 bool Target::has_lineage_of(const Target &other) const {
-    return keeper == other.keeper && std::ranges::equal(inputs, other.inputs, {}, &Input::number, &Input::number);
+    return keeper == other.keeper && agree(collations, other.collations) &&
+           std::ranges::equal(inputs, other.inputs, {}, &Input::number, &Input::number);
 }
 
 void Target::take_lineage_of(const Target &other) {
@@ -42,6 +59,8 @@ Targets Targets::from(Datum stored) {
                                                 .is_keyed = each.has("key"),
                                                 .key_may_be_null = each.flag("key_may_be_null"),
                                                 .fingerprint = strtou64(each.string("fingerprint"), nullptr, 16),
+                                                .foundations = from_hex(each.string("foundations")),
+                                                .collations = from_hex(each.string("collations")),
                                                 .keeper = atooid(each.text("keeper"))});
         target.tenure = static_cast<Target::Tenure>(each.keyword("tenure", tenure_names));
         for (const relay::Options &input : each.objects("inputs"))
@@ -72,6 +91,8 @@ Datum Targets::datum() const {
                                           {"key", target.is_keyed ? relay::string_array(key) : Json{"null"}},
                                           {"key_may_be_null", Json::boolean(target.key_may_be_null)},
                                           {"fingerprint", hex(target.fingerprint)},
+                                          {"foundations", hex(target.foundations)},
+                                          {"collations", hex(target.collations)},
                                           {"keeper", Json::number(target.keeper)},
                                           {"tenure", Json::string(tenure_names[static_cast<int>(target.tenure)])},
                                           {"inputs", Json::array(inputs)}}));
@@ -98,9 +119,7 @@ void Targets::take_tenures_of(const Targets &earlier) {
 }
 
 bool Targets::is_same_as(const Targets &other) const {
-    return std::ranges::equal(all, other.all, [](const Target &a, const Target &b) {
-        return a.table == b.table && a.fingerprint == b.fingerprint;
-    });
+    return std::ranges::equal(all, other.all, &Target::maps_like);
 }
 
 } // namespace trickle::sync

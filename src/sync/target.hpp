@@ -18,6 +18,9 @@ struct Target {
     pg::Vector<int32> key = {};
     /// Of all that decides what a row becomes. It has no OID in it, and so is the same in any database.
     uint64 fingerprint = 0;
+    /// Those of its transform. The second is part of its lineage. One that is empty is like any other.
+    std::optional<uint64> foundations = {};
+    std::optional<uint64> collations = {};
 
     /// Its lineage: Key::keeper, and the name and the number of each column that it reads. Where that changes, rows
     /// have changed unseen, or may have shared a key.
@@ -39,6 +42,7 @@ struct Target {
     };
     Tenure tenure = Tenure::New;
 
+    bool maps_like(const Target &other) const;
     bool has_lineage_of(const Target &other) const;
     /// For a migration, which must not hide such a change.
     void take_lineage_of(const Target &other);

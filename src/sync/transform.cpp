@@ -2,7 +2,9 @@
 
 #include "pg/settings.hpp"
 #include "plan/purity.hpp"
-#include "relay/json_values.hpp"
+#include "pg/json_values.hpp"
+#include "plan/fingerprint.hpp"
+#include "plan/foundations.hpp"
 
 extern "C" {
 #include "parser/analyze.h"
@@ -95,7 +97,7 @@ pg::ColumnType type_of(const relay::Table &table, const relay::Column &column) {
 }
 
 void pin_mapping_settings(const char *search_path) {
-    relay::pin_output_settings();
+    pg::pin_output_settings();
     const std::pair<const char *, const char *> settings[] = {{"search_path", search_path},
                                                               {"lc_numeric", "C"},
                                                               {"lc_time", "C"},
@@ -110,7 +112,8 @@ void pin_mapping_settings(const char *search_path) {
 }
 
 void require_trusted_functions(const char *query_text, const relay::Table &table) {
-    auto require_trusted = [](Oid function, void *) {
+    Query *query = analyze(query_text, table, describe_columns(table, published_columns(table)));
+    for (Oid function : plan::foundations_of(query).functions)
         if (!has_privs_of_role(pg::form_of<FormData_pg_proc>(SearchSysCacheCopy1(PROCOID, function)).proowner,
                                GetUserId()))
             ereport(
@@ -119,11 +122,6 @@ void require_trusted_functions(const char *query_text, const relay::Table &table
                        format_procedure(function)),
                 errhint(
                     "Resume it as the function's owner, or vouch for it by giving the option \"transform\" again."));
-        return false;
-    };
-    Query *query = analyze(query_text, table, describe_columns(table, published_columns(table)));
-    pg::each_node(list_make2(query->targetList, query->jointree->quals),
-                  [&](Node *node, int) { plan::any_function_of(node, require_trusted, nullptr); });
 }
 
 Transform::Transform(const char *query_text, const relay::Table &table) : visible_(published_columns(table)) {
@@ -133,6 +131,11 @@ Transform::Transform(const char *query_text, const relay::Table &table) : visibl
     Query *query = analyze(query_text, table, columns);
     digest_.add(query_text);
     pg::each_node(list_make2(query->targetList, query->jointree->quals), [&](Node *node, int) { note_uses(node); });
+    plan::Foundations foundations = plan::foundations_of(query);
+    foundations_ = foundations.digest;
+    for (Oid function : foundations.functions)
+        foundations_ += core::hash_bytes(plan::function_definition(function));
+    collations_ = plan::collation_versions(query, foundations);
     for (TargetEntry *entry : pg::each<TargetEntry>(query->targetList)) {
         AttrNumber number = IsA(entry->expr, Var) ? castNode(Var, entry->expr)->varattno : 0;
         outputs_.push_back(

@@ -33,8 +33,12 @@ class Transform {
     const pg::Vector<Output> &outputs() const { return outputs_; }
     /// Indexes of the table's columns.
     const pg::Vector<int> &inputs() const { return inputs_; }
-    /// Of its text, its constants and the functions of users that it calls.
+    /// Of its text, its constants and the bodies of the users' functions that it calls itself. Any database gives the
+    /// same.
     uint64 fingerprint() const { return digest_.value(); }
+    /// Of all else in this database's catalog that its result rests on.
+    uint64 foundations() const { return foundations_; }
+    uint64 collations() const { return collations_; }
 
     /// These return false if its WHERE leaves the row out.
     bool takes(const relay::Cell *row);
@@ -53,6 +57,8 @@ class Transform {
     ExprState *filter_ = nullptr;
     ExprContext *context_ = CreateStandaloneExprContext();
     core::Digest digest_;
+    uint64 foundations_ = 0;
+    uint64 collations_ = 0;
 };
 
 } // namespace trickle::sync

@@ -50,7 +50,7 @@ class Worker {
     feed::Consumer id_ = pg::own_number();
     MemoryContext session_context_ = pg::make_context("trickle sync", TopMemoryContext);
     Session *session_ = nullptr;
-    const char *reason_to_reseed_ = nullptr;
+    Reseed reseed_;
     uint64 stamp_ = 0;
     int failures_ = 0;
     core::Microseconds retry_at_ = 0;
@@ -83,9 +83,9 @@ void Worker::work(const Outlook &outlook) {
     // It goes on to write in the same round, or a slow destination would never get further than this in its turn.
     bool is_new = session_ == nullptr;
     if (is_new)
-        session_ = Session::open(id_, reason_to_reseed_, session_context_,
+        session_ = Session::open(id_, reseed_, session_context_,
                                  [] { return scheduler::Service(role, pg::own_number()).has_had_its_turn(); });
-    reason_to_reseed_ = nullptr;
+    reseed_ = {};
     if (session_ == nullptr)
         return self.summon(), close_session();
     if (outlook.has_replays)
@@ -101,7 +101,7 @@ void Worker::work(const Outlook &outlook) {
         pumped = Pumped::Stopped;
     }
     if (pumped == Pumped::RowsChanged)
-        reason_to_reseed_ = "rows changed unseen, or a column or the index of a key was replaced";
+        reseed_ = {"rows changed unseen, or a column, a collation or the index of a key was replaced"};
     if (pumped != Pumped::CaughtUp)
         self.summon();
     if (pumped == Pumped::Stopped || pumped == Pumped::RowsChanged)
@@ -119,7 +119,7 @@ void Worker::note_failure(const ErrorData *error) {
     close_session();
     int code = error->sqlerrcode;
     if (code == pg::reseed_required || code == pg::feed_corrupt)
-        reason_to_reseed_ = "the stream no longer has its next changes";
+        reseed_ = {"the stream no longer has its next changes", false};
     // The next session deals with these, unless they keep coming.
     bool is_routine = pg::is_busy(error) || code == ERRCODE_T_R_SERIALIZATION_FAILURE ||
                       code == pg::destination_taken || code == pg::reseed_required;
@@ -166,6 +166,26 @@ scheduler::Service::Round Worker::do_round() {
     return {};
 }
 
+/// What a transform reads can change with its table, so only the option "columns" leaves any out.
+bool needs_column(const relay::Group &group, const relay::Table &table, const relay::Column &column) {
+    std::optional<Generation> generation =
+        Definition::of(group).options.object("columns").has(table.name) ? Generation::find(group.id) : std::nullopt;
+    Targets targets = generation && generation->number != 0 ? generation->targets() : Targets{};
+    const Target *target = targets.find(table.root);
+    return !target || std::ranges::any_of(target->inputs, [&](const Target::Input &input) {
+        return input.number == column.number || strcmp(input.name, column.name) == 0;
+    });
+}
+
+relay::Backlog backlog_of(const relay::Group &group) {
+    std::optional<Generation> generation = Generation::find(group.id);
+    if (!generation || generation->number == 0 || !generation->is_for_log())
+        return relay::Backlog::Dispensable;
+    auto is_undelivered = [](const Poison &poison) { return poison.state != Poison::State::Superseded; };
+    return std::ranges::any_of(poisons_of(group.id), is_undelivered) ? relay::Backlog::Quarantined
+                                                                     : relay::Backlog::InStream;
+}
+
 } // namespace
 
 void install() {
@@ -184,7 +204,9 @@ void install() {
                               Generation::forget(id);
                               remove_poisons(id);
                           },
-                      .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); }};
+                      .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); },
+                      .needs_column = needs_column,
+                      .backlog_of = backlog_of};
 }
 
 void summon_at_commit(feed::Consumer generation) {

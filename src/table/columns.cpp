@@ -54,16 +54,18 @@ void change_type(Oid table, const ColumnDef *column) {
     for (const char *value : {name, static_cast<const char *>(psprintf("%s::pg_catalog.text", name))})
         if (!pg::attempt_on_data([&] { alter(type_of(column), value); }))
             return;
-    auto empty_column = [&] {
-        give_type_with_nulls(table, column, [&](pg::ColumnType type) { alter(type, "NULL"); });
-    };
+    auto empty_column = [&] { give_type_with_nulls(table, column, [&](pg::ColumnType type) { alter(type, "NULL"); }); };
     ErrorData *error = pg::attempt_on_data(empty_column);
     if (error && !is_in_primary_key(table, column->colname))
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("cannot change the type of column \"%s\" of stream table \"%s\": %s", column->colname,
-                       get_rel_name(table), error->message),
-                errdetail("%s", error->detail ? error->detail : "Its values cannot be converted, so it has to be null until the table is filled again."),
-                errhint("Drop what is in the way, and add it again afterwards."));
+        ereport(
+            ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+            errmsg("cannot change the type of column \"%s\" of stream table \"%s\": %s", column->colname,
+                   get_rel_name(table), error->message),
+            errdetail("%s",
+                      error->detail
+                          ? error->detail
+                          : "Its values cannot be converted, so it has to be null until the table is filled again."),
+            errhint("Drop what is in the way, and add it again afterwards."));
     // A key of the new type is not that of any old row.
     if (error) {
         delete_rows(table);

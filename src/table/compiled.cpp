@@ -178,8 +178,9 @@ void plan_table(Compiled &compiled) {
     List *columns = NIL;
     for (pg::ColumnType column : program.circuit.root().columns)
         columns = lappend(columns, column.null());
-    compiled.collation_versions = plan::collation_versions(columns, {}) << 32 |
-                                  static_cast<uint32>(plan::collation_versions(program.circuit.query, compiled.foundations));
+    compiled.collation_versions =
+        plan::collation_versions(columns, {}) << 32 |
+        static_cast<uint32>(plan::collation_versions(program.circuit.query, compiled.foundations));
     if (compiled.foundations.reads_settings ||
         !plan::custom_settings_in(plan::expand_views(stored_query(definition.table))).empty())
         compiled.login_settings = custom_login_settings(definition.table);
@@ -211,7 +212,8 @@ const char *Compiled::reason_to_reinitialize(const State &state) const {
     return state.is_restored                  ? "it was restored from a dump"
            : !state.moment                    ? "first fill"
            : state.fingerprint != fingerprint ? "its columns, or something that the query depends on, have changed"
-           : state.collation_versions.value_or(collation_versions) != collation_versions ? "a collation has another version"
+           : state.collation_versions.value_or(collation_versions) != collation_versions
+               ? "a collation has another version"
            : std::ranges::any_of(parts, has_lapsed) ? "the capture of a source was interrupted"
            : has_left_changes_behind(state) ? "the database was copied or promoted without the changes to a source"
            : program.storage.empty()        ? "an index or a table that holds its state is missing"

@@ -35,7 +35,8 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
 /// Why changes to the source may be missing from the table for good; null if none can be. It plans nothing.
 const char *break_in(const feed::Subscription &subscription, const State &state) {
     Oid source = subscription.source;
-    if (!pg::exists(source) || std::ranges::count(state.parts, source, &Part::table) == 0 || feed::is_buffer_locked(source))
+    if (!pg::exists(source) || std::ranges::count(state.parts, source, &Part::table) == 0 ||
+        feed::is_buffer_locked(source))
         return nullptr;
     if (feed::capture_stamp(source) == 0)
         return "the capture of a source was interrupted, as by DISABLE TRIGGER; its next refresh rebuilds it";
@@ -83,7 +84,8 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
 
 const char *break_in_feed(Oid table) {
     State state = get_state(table);
-    for (const feed::Subscription &subscription : state.moment ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
+    for (const feed::Subscription &subscription :
+         state.moment ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
         if (const char *reason = break_in(subscription, state))
             return reason;
     return nullptr;

@@ -260,10 +260,10 @@ TRICKLE_SQL_FUNCTION(trickle_explain_stream_table) {
     pg::Vector<const char *> lines;
     bool is_own = pg::owns(RelationRelationId, compiled.definition.table);
     run_as_table(compiled.definition, [&] {
-    lines = plan::explain(compiled.circuit());
-    // A line can print expressions, in which the values of custom settings stand as constants.
-    if (!is_own && !plan::custom_settings_in(plan::expand_views(stored_query(compiled.definition.table))).empty())
-        lines.keep_if([](const char *line) { return !strchr(line, '(') && !strchr(line, '\''); });
+        lines = plan::explain(compiled.circuit());
+        // A line can print expressions, in which the values of custom settings stand as constants.
+        if (!is_own && !plan::custom_settings_in(plan::expand_views(stored_query(compiled.definition.table))).empty())
+            lines.keep_if([](const char *line) { return !strchr(line, '(') && !strchr(line, '\''); });
     });
     return return_lines(fcinfo, lines);
 }

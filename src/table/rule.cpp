@@ -67,7 +67,8 @@ Query *without_placeholders(Query *action) {
 
 /// SELECT '{name=value,…}', and the carrier of the custom settings if there are any, since those can be secrets.
 Query *options_action(const Definition &definition) {
-    pg::Vector<const char *> options = {psprintf("format=%d", rule_format), psprintf("schedule=%s", definition.schedule),
+    pg::Vector<const char *> options = {psprintf("format=%d", rule_format),
+                                        psprintf("schedule=%s", definition.schedule),
                                         psprintf("refresh_mode=%s", mode_names[static_cast<int>(definition.mode)])};
     if (definition.is_suspended)
         options.push_back("status=SUSPENDED");

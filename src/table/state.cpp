@@ -56,8 +56,8 @@ std::optional<State> find_state(Oid table, Snapshot snapshot) {
                  .home = DatumGetUInt64(row[16]),
                  .reseed_count = row.int8(17),
                  .reseed_reason = row.string(18),
-.cursor = row.is_null(19) ? std::nullopt : std::optional(feed::frontier_from(row[19])),
-.collation_versions = row.is_null(20) ? std::nullopt : std::optional(DatumGetUInt64(row[20]))};
+                 .cursor = row.is_null(19) ? std::nullopt : std::optional(feed::frontier_from(row[19])),
+                 .collation_versions = row.is_null(20) ? std::nullopt : std::optional(DatumGetUInt64(row[20]))};
 }
 
 State get_state(Oid table) {
@@ -66,18 +66,28 @@ State get_state(Oid table) {
 
 void store_state(const State &state) {
     const std::optional<Moment> &moment = state.moment;
-    states.put(
-        {state.table},
-        {state.table, Int64GetDatum(state.refresh_count), UInt64GetDatum(state.fingerprint), state.own_file,
-         BoolGetDatum(state.is_polled), pg::int2_array(state.own_key_columns),
-         moment ? pg::NullableValue(feed::frontier_datum(moment->frontier)) : std::nullopt,
-         moment ? pg::NullableValue(moment->time) : std::nullopt, state.last_refresh_at,
-         pg::text_or_null(state.last_action), pg::text_or_null(state.last_reason), pg::text_or_null(state.last_error),
-         Float8GetDatum(state.costs.differential_ms_per_change), Float8GetDatum(state.costs.full_ms_per_source_row),
-         pg::varlena_datum({reinterpret_cast<const char *>(state.parts.begin()), state.parts.span().size_bytes()}),
-         BoolGetDatum(state.is_restored), UInt64GetDatum(state.home), Int64GetDatum(state.reseed_count),
-         pg::text_or_null(state.reseed_reason),
-state.cursor ? pg::NullableValue(feed::frontier_datum(*state.cursor)) : std::nullopt, state.collation_versions});
+    states.put({state.table}, {state.table,
+                               Int64GetDatum(state.refresh_count),
+                               UInt64GetDatum(state.fingerprint),
+                               state.own_file,
+                               BoolGetDatum(state.is_polled),
+                               pg::int2_array(state.own_key_columns),
+                               moment ? pg::NullableValue(feed::frontier_datum(moment->frontier)) : std::nullopt,
+                               moment ? pg::NullableValue(moment->time) : std::nullopt,
+                               state.last_refresh_at,
+                               pg::text_or_null(state.last_action),
+                               pg::text_or_null(state.last_reason),
+                               pg::text_or_null(state.last_error),
+                               Float8GetDatum(state.costs.differential_ms_per_change),
+                               Float8GetDatum(state.costs.full_ms_per_source_row),
+                               pg::varlena_datum({reinterpret_cast<const char *>(state.parts.begin()),
+                                                  state.parts.span().size_bytes()}),
+                               BoolGetDatum(state.is_restored),
+                               UInt64GetDatum(state.home),
+                               Int64GetDatum(state.reseed_count),
+                               pg::text_or_null(state.reseed_reason),
+                               state.cursor ? pg::NullableValue(feed::frontier_datum(*state.cursor)) : std::nullopt,
+                               state.collation_versions});
 }
 
 pg::Vector<Oid> filled_tables() {

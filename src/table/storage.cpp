@@ -63,9 +63,11 @@ void write_difference(engine::Program &program, engine::Run &run, int64 table_ro
         columns = engine::whole_row(circuit.root().columns.size());
     std::optional<engine::Locator> locator = engine::find_locator(stored.table, columns);
     // The old rows need not fit the new primary key, so until that is there they are found by their hash.
-    bool is_provisional = !locator && (lacks_key || (circuit.key && circuit.key->is_primary &&
-                                                     !OidIsValid(primary_key_of(stored.table).constraint)));
-    stored = locator ? *locator : engine::Locator{stored.table, engine::create_hash_index(stored.table, columns), columns, true};
+    bool is_provisional =
+        !locator &&
+        (lacks_key || (circuit.key && circuit.key->is_primary && !OidIsValid(primary_key_of(stored.table).constraint)));
+    stored = locator ? *locator
+                     : engine::Locator{stored.table, engine::create_hash_index(stored.table, columns), columns, true};
 
     ErrorData *error = pg::attempt([&] { run.recompute(circuit.root()); });
     if (error && error->sqlerrcode != pg::contents_diverged)

@@ -18,7 +18,7 @@ class BatchFuzz : public testing::Test {
 
     /// Often bytes that mean something to the reader, so that it gets far.
     std::string noise(std::size_t size) {
-        constexpr std::string_view telling("IUDT#?\x00\x01\x7f\x80\xff", 11);
+        constexpr std::string_view telling("IUDT#?=\x00\x01\x7f\x80\xff", 12);
         std::string bytes(size, '\0');
         for (char &byte : bytes)
             byte = below(2) ? telling[below(telling.size())] : static_cast<char>(dice_());

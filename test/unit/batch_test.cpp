@@ -88,6 +88,26 @@ TEST(Batch, KeepsTheSequenceNumberAndGapsOfOneChangeOnly) {
     EXPECT_TRUE(reader.gaps().empty());
 }
 
+TEST(Batch, TakesAnUnchangedValueFromTheOldRow) {
+    const bool unchanged[] = {false, true};
+    char prefix[8];
+    std::string batch = write(columns, {{Operation::Update, {{"abcd", "same"}, {"efgh", std::nullopt}}}, changes[1]});
+    batch.insert(header_size(columns), {prefix, write_unchanged(prefix, unchanged)});
+    EXPECT_EQ(read(resealed(batch)),
+              std::vector<Change>({{Operation::Update, {{"abcd", "same"}, {"efgh", "same"}}}, changes[1]}));
+}
+
+TEST(Batch, ReadsEarlierFormatsOnly) {
+    auto in_format = [](int version) {
+        std::string batch = write(columns, changes);
+        auto number = static_cast<std::uint16_t>(version);
+        batch.replace(offsetof(BatchHeader, format_version), sizeof number, bytes_of(number));
+        return resealed(batch);
+    };
+    EXPECT_EQ(read(in_format(1)), changes);
+    EXPECT_NE(failure_of(in_format(batch_format_version + 1)), "");
+}
+
 TEST(Batch, DescribesItsColumns) {
     std::string batch = write(columns, {});
     BatchReader reader(batch);

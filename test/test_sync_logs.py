@@ -1,0 +1,110 @@
+"""A sync to a log delivers every change that can be read, whatever else it has to do."""
+
+import pytest
+
+from support.checks import raises
+from support.streams import create_stream
+from support.syncs import Sync
+
+pytestmark = pytest.mark.only_for("nats")
+
+
+@pytest.fixture
+def sync(session, nats):
+    session.execute("CREATE TYPE mood AS ENUM ('sad', 'glad')")
+    session.execute("CREATE TABLE outbox (id int PRIMARY KEY, mood mood DEFAULT 'sad', size int DEFAULT 1)")
+    create_stream(session, "outbox", name="events")
+    created = Sync(session, nats).create("events")
+    created.catch_up("TABLE outbox", "outbox")
+    return created
+
+
+def emit(session, *ids):
+    for number in ids:
+        session.execute(f"INSERT INTO outbox (id) VALUES ({number}); DELETE FROM outbox WHERE id = {number}")
+
+
+def events(sync):
+    return [m["new"] for m in sync.destination.messages("out") if m["op"] == "INSERT" and not m["is_snapshot"]]
+
+
+def resume_until_idle(sync, query="TABLE outbox"):
+    sync.alter("ACTIVE")
+    sync.wait_for("status = 'PAUSED' OR queued_transactions = 0")
+    sync.alter("ACTIVE")
+    sync.catch_up(query, "outbox")
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "ALTER TABLE outbox ADD extra int DEFAULT 7",
+        "ALTER TABLE outbox ALTER size TYPE bigint USING size * 2",
+        "ALTER TABLE outbox ALTER size TYPE int USING size * 2",
+        "ALTER TABLE outbox DISABLE TRIGGER ALL; INSERT INTO outbox VALUES (200); ALTER TABLE outbox ENABLE TRIGGER ALL",
+        "SELECT trickle.rebuild_sync('out')",
+    ],
+)
+def test_backlog_precedes_the_snapshot(session, sync, migration):
+    sync.pause()
+    session.execute("INSERT INTO outbox VALUES (100)")
+    emit(session, 1, 2)
+    sync.wait_for("queued_transactions = 3")
+    session.execute(migration)
+    if "DISABLE" not in migration:
+        emit(session, 3, 4)
+    resume_until_idle(sync)
+    emit(session, 5)
+    sync.wait_for("queued_transactions = 0 AND lag = '0'")
+    session.execute("INSERT INTO outbox VALUES (101)")
+    sync.catch_up("TABLE outbox", "outbox")
+    assert [row["id"] for row in events(sync)] == [100, 1, 2, *([] if "DISABLE" in migration else [3, 4]), 5, 101]
+
+
+def test_backlog_reaches_a_log_that_was_deleted(session, sync):
+    sync.pause()
+    emit(session, 1, 2)
+    sync.destination.wipe()
+    session.execute("INSERT INTO outbox VALUES (100)")
+    resume_until_idle(sync)
+    assert [row["id"] for row in events(sync)] == [1, 2, 100]
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'",
+        "ALTER TABLE outbox ALTER mood DROP DEFAULT, ALTER mood TYPE text",
+    ],
+)
+def test_event_shows_its_value_as_it_was_written(session, sync, migration):
+    sync.pause()
+    emit(session, 1)
+    session.execute(migration)
+    if "TYPE text" in migration:
+        session.execute("DROP TYPE mood")
+    session.execute("INSERT INTO outbox VALUES (100, 'glad')")
+    resume_until_idle(sync)
+    assert [(row["id"], row["mood"]) for row in events(sync)] == [(1, "sad"), (100, "glad")]
+
+
+def test_mapping_that_does_not_suit_the_backlog_waits_for_it(session, sync):
+    sync.pause()
+    emit(session, 1)
+    session.execute("ALTER TABLE outbox ADD extra int DEFAULT 7; INSERT INTO outbox VALUES (100)")
+    with raises("TK051", "changes to deliver"):
+        sync.rebuild(columns=["extra"])
+    sync.alter("ACTIVE")
+    sync.wait_for_status("PAUSED")
+    sync.rebuild(columns=["extra"])
+    sync.catch_up("SELECT id, extra FROM outbox", "outbox")
+    assert events(sync) == [{"id": 1, "mood": "sad", "size": 1}, {"id": 100, "extra": 7}]
+
+
+def test_stream_is_not_dropped_with_its_backlog(session, sync):
+    sync.pause()
+    emit(session, 1)
+    with raises("22023", "changes to read"):
+        session.execute("SELECT trickle.drop_stream('events')")
+    session.execute("SELECT trickle.drop_stream('events', confirm => 'events')")
+    assert session.rows("TABLE trickle.syncs") == []
