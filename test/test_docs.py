@@ -13,7 +13,7 @@ from support.replication import PUBLISHER, SUBSCRIBER
 from support.services import RedisServer, free_port
 from support.waiting import until
 
-PAGES = {file: file.read_text("utf-8") for file in files("README.md") + files("docs/*.md")}
+PAGES = {file: file.read_text("utf-8") for file in files("README.md") + files("CHANGELOG.md") + files("docs/*.md")}
 MANUAL = "\n".join(PAGES.values())
 
 SHOP = """CREATE TABLE orders (id int PRIMARY KEY, customer text, amount numeric);
