@@ -93,6 +93,7 @@ def test_a_table_that_is_cut_off(session, new_user):
     session.execute(f"ALTER ROLE {owner.value('SELECT current_user')} SET trickle.max_retention = '256kB'")
     StreamTable.totals(owner)
     session.execute("SET trickle.max_retention = '256kB'; INSERT INTO item SELECT generate_series(10, 100000)")
+    session.execute("UPDATE item SET amount = id")
     session.execute("RESET trickle.max_retention")
     follow(session, expect(session, "ERROR", "stream_table", "public.totals", "further behind"))
     heals(session)

@@ -135,4 +135,4 @@ def test_refused(session, name):
 def test_live_query_of_doubling_views(session):
     query = prepared(session, views(20, SELF_JOIN))
     with raises("54001", "uses of views"):
-        session.execute("SELECT trickle.create_live_query('q', %s)", (query,))
+        session.execute("SELECT trickle.create_live_query('q', %s, '{id}')", (query,))

@@ -154,5 +154,5 @@ def test_a_route_follows_what_its_function_gives(new_cluster):
     query = LiveQuery(session, "SELECT id FROM t WHERE region = here() ORDER BY id LIMIT 5", repair_interval="1s")
     mine = query.follow()
     assert mine.after("INSERT INTO t VALUES (1, 1)") == ["ADD"] and query.requeries()["change"] == 1
-    assert mine.after("CREATE OR REPLACE FUNCTION shift() RETURNS int STABLE LANGUAGE sql AS 'SELECT 1'") == ["REMOVE"]
+    assert mine.after("CREATE OR REPLACE FUNCTION shift() RETURNS int STABLE LANGUAGE sql AS 'SELECT 1'") == ["RESET"]
     assert mine.after("INSERT INTO t VALUES (2, 2)") == ["ADD"] and query.requeries()["change"] == 2

@@ -111,6 +111,7 @@ def test_cursor_behind_the_cleanup_is_lost_history(session, totals):
     session.execute("CREATE TABLE saved AS TABLE trickle_store.consumer_cursor; INSERT INTO item VALUES (10)")
     totals.follow()
     session.execute("UPDATE trickle_store.consumer_cursor SET frontier = (SELECT frontier FROM saved)")
+    session.execute("UPDATE trickle_store.state SET cursor = (SELECT frontier FROM saved)")
     with raises("TK001"):
         totals.refresh()
 

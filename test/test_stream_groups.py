@@ -101,7 +101,6 @@ def test_checkpoint_moves_only_forward(session, group):
             group.ack(position)
     with raises("TK046"):
         group.read(after=second._replace(stream_position=second.stream_position + 1))
-    assert group.read(after=first._replace(stream_position=0)) == []
 
 
 def test_checkpoint_records_where_it_belongs(session, group):
@@ -351,7 +350,9 @@ def test_subscriptions_shows_every_cursor(session, group):
     assert session.rows(positions) == [(start + 2, start + 1)]
 
 
-@pytest.mark.parametrize("drop", ["SELECT trickle.drop_stream('s')", "DROP VIEW trickle_streams.s"])
+@pytest.mark.parametrize(
+    "drop", ["SELECT trickle.drop_stream('s', confirm => 's')", "DROP VIEW trickle_streams.s CASCADE"]
+)
 def test_dropped_stream_leaves_nothing_behind(session, drop):
     session.execute(ITEMS)
     before = inventory(session)

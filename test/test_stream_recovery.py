@@ -237,8 +237,11 @@ def test_failover(cluster, database, session, results, method):
             assert again == kept and new.stream_position == lost.stream_position and new.epoch > lost.epoch
         else:
             # The slot has not come along.
+            resumed.reset("CHECKPOINT")
+            assert resumed.read() == [kept]
+            resumed.ack(kept.stream_position)
             with raises("TK041"):
-                resumed.reset("CHECKPOINT")
+                resumed.read()
             assert session.value("SELECT status FROM trickle.transformations") == "RESEED_REQUIRED"
             session.execute("UPDATE total SET transfers = 2; SELECT trickle.reset_group('s', 't', 'LATEST', 't')")
         group.reset("SNAPSHOT")

@@ -210,7 +210,7 @@ def test_stream_table_that_gets_another_query(session):
     table.alter(query="SELECT id, amount * 2 AS amount FROM item WHERE id > 3")
     group.follow("picked")
     table.alter(query="SELECT id, kind, amount::text FROM item")
-    assert "SCHEMA" in {row.op for row in group.take()}
+    assert "SCHEMA" in {row.op for row in group.follow()}
     group.alter("ACTIVE")
     group.follow("picked")
 
@@ -374,12 +374,11 @@ def test_truncating_one_partition_is_not_a_truncate_of_the_table(session, parts)
     "policy, status", [(None, "PAUSED"), ("fail", "FAILED"), ("dynamic", None), ("callback", None)]
 )
 def test_change_that_cannot_be_decoded(session, policy, status):
-    session.execute(f"CREATE TYPE mood AS ENUM ('calm'); CREATE TABLE t (id int PRIMARY KEY, m mood); {DECIDE}")
+    session.execute(f"CREATE TABLE t (id int PRIMARY KEY, m json[]); {DECIDE}")
     create_stream(session, "t")
     group = Group.create(session, on_schema_change="dynamic", on_decode_failure=policy, callback="decide")
     session.execute("INSERT INTO t VALUES (1)")
-    session.execute("INSERT INTO t VALUES (2, 'calm')")
-    session.execute("DROP TYPE mood CASCADE")
+    session.execute(r"""INSERT INTO t VALUES (2, ARRAY['"\u0000"'::json])""")
     if status:
         (first,) = group.read()
         group.ack(first.stream_position)
@@ -389,7 +388,7 @@ def test_change_that_cannot_be_decoded(session, policy, status):
             group.ack(first.stream_position + 1)
         assert group.shown("status") == status
         group.alter("ACTIVE")
-    row = group.take()[-2]
+    row = group.take()[-1]
     assert (row.new, row.column_states) == ({"id": 2}, {"m": "DECODE_FAILED"})
 
 

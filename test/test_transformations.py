@@ -128,7 +128,7 @@ def test_handler_that_does_not_return_is_cancelled_and_can_be_dropped(session):
     create(session, "hang(jsonb)", timeout="50ms")
     session.execute("INSERT INTO item VALUES (10)")
     assert "timeout" in until(lambda: shown(session, "last_error"))
-    session.execute("SELECT trickle.drop_transformation('t')")
+    session.execute("SELECT trickle.drop_transformation('t', confirm => 't')")
     create(session, start="EARLIEST")
     until(lambda: seen(session) == [10])
 

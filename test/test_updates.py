@@ -148,7 +148,7 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     database = cluster.create_database()
     session = database.connect(options="-c app.team=red")
     session.execute(SOCIETY)
-    tables = [StreamTable(session, name, query) for name, query in STAGES.items()]
+    tables = [StreamTable(session, name, query, refresh_mode="AUTO") for name, query in STAGES.items()]
     tables.append(
         StreamTable(session, "at_once", "SELECT src, count(*) FROM knows GROUP BY 1", refresh_mode="IMMEDIATE")
     )
@@ -160,7 +160,7 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     group = Group.create(session, "SNAPSHOT")
     session.execute("SELECT trickle.create_transformation('t', 's', 'handle(jsonb)')")
     session.execute("SELECT trickle.alter_transformation('t', 'PAUSED')")
-    live = LiveQuery(session, "SELECT id, score FROM person WHERE team = $1").follow("red")
+    live = LiveQuery(session, "SELECT id, score FROM person WHERE team = $1 ORDER BY id LIMIT 9").follow("red")
     token = access_token(session)
     session.execute(MEETING)
     refresh_graph(session, "external")
@@ -197,7 +197,7 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     until(lambda: session.value("SELECT count(*) FROM handled") == 3 + 2 + 3 + 4)
     live.catch_up()
     assert Web(cluster.settings["trickle.http_port"]).wait_until_listening().get("/metrics", token).status == 200
-    assert session.value("SELECT sum(reseed_count) FROM trickle.subscriptions") == 0
+    assert session.rows("SELECT consumer FROM trickle.subscriptions WHERE reseed_count > 0") == [("spread",)]
 
     restored = cluster.create_database("restored", extension=False)
     cluster.run("pg_restore", "--exit-on-error", f"--dbname={restored.dsn}", "dump")

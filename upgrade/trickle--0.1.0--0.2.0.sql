@@ -147,6 +147,10 @@ WHERE (s.is_read OR s.wants_wal)
 
 ALTER TABLE trickle_store.instance REPLICA IDENTITY FULL;
 
+CREATE POLICY own ON trickle_store.output_chunk FOR SELECT USING (
+    pg_catalog.pg_has_role((SELECT c.relowner FROM pg_catalog.pg_class AS c WHERE c.oid = stream_table), 'USAGE')
+);
+
 CREATE FUNCTION trickle_store.obstacle_of(stream_table oid) RETURNS text
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_obstacle_of';
 

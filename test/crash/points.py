@@ -44,7 +44,14 @@ POINTS = [
 # test_stream_recovery.py crashes at these.
 STREAM_POINTS = ["snapshot_taken", "stream_ordered", "stream_acknowledged", "transformation_applied"]
 # test_sync_conformance.py stops the worker at these.
-SYNC_POINTS = ["sync_claimed", "sync_written", "sync_verifying", "sync_swapped"]
+SYNC_POINTS = [
+    "sync_claiming",
+    "sync_claimed",
+    "sync_written",
+    "sync_written_in_part",
+    "sync_verifying",
+    "sync_swapped",
+]
 # test_live_recovery.py crashes at these.
 LIVE_POINTS = ["live_subscribed", "live_snapshot", "live_requeried"]
 

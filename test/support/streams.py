@@ -34,17 +34,22 @@ class Mirror:
 
     def __init__(self) -> None:
         self.tables: dict[str, Counter[str]] = defaultdict(Counter)
+        # Their rows have changed unseen, so until the next snapshot a change may be of a row that is not here.
+        self.stale: set[str] = set()
 
     def apply(self, change: Any) -> None:
         if change.op == "SNAPSHOT_BEGIN":
             self.tables.clear()
+            self.stale.clear()
+        if change.op == "SCHEMA" and change.new["rows_changed"]:
+            self.stale.add(change.relation)
         if change.op in MARKERS:
             return
         rows = self.tables[change.relation]
         if change.op == "TRUNCATE":
             rows.clear()
         if change.old is not None:
-            assert rows[frozen(change.old)] > 0, f"{change} is of a row that is not there"
+            assert rows[frozen(change.old)] > 0 or change.relation in self.stale, f"{change} is of a missing row"
             rows[frozen(change.old)] -= 1
         if change.new is not None:
             rows[frozen(change.new)] += 1
