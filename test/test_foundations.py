@@ -8,7 +8,8 @@ from support.live import LiveQuery
 
 def function(name, body, arguments="", result="int", language="plpgsql"):
     body = f"BEGIN {body}; END" if language == "plpgsql" else body
-    return f"CREATE OR REPLACE FUNCTION {name}({arguments}) RETURNS {result} IMMUTABLE LANGUAGE {language} AS $f${body}$f$;"
+    head = f"CREATE OR REPLACE FUNCTION {name}({arguments}) RETURNS {result}"
+    return f"{head} IMMUTABLE LANGUAGE {language} AS $f${body}$f$;"
 
 
 def rate(value, name="rate"):

@@ -217,7 +217,8 @@ def test_an_oid_that_is_no_table_is_never_an_internal_error(session, totals):
     values = {"text": "'TRIGGER'", "interval": "'0'", "boolean": "false", "bytea": "''", "bigint": "1"}
     functions = session.rows(
         "SELECT proname, proargtypes::regtype[]::text[] FROM pg_proc "
-        "WHERE pronamespace = 'trickle'::regnamespace AND proargtypes[0] IN ('regclass'::regtype, 'regclass[]'::regtype)"
+        "WHERE pronamespace = 'trickle'::regnamespace "
+        "AND proargtypes[0] IN ('regclass'::regtype, 'regclass[]'::regtype)"
     )
     for name, (first, *others) in functions:
         for oid in ("0", "4000000000", "q", "v", "c", "item_pkey", "pg_class"):

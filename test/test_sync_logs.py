@@ -41,7 +41,7 @@ def resume_until_idle(sync, query="TABLE outbox"):
         "ALTER TABLE outbox ADD extra int DEFAULT 7",
         "ALTER TABLE outbox ALTER size TYPE bigint USING size * 2",
         "ALTER TABLE outbox ALTER size TYPE int USING size * 2",
-        "ALTER TABLE outbox DISABLE TRIGGER ALL; INSERT INTO outbox VALUES (200); ALTER TABLE outbox ENABLE TRIGGER ALL",
+        "ALTER TABLE outbox DISABLE TRIGGER ALL; INSERT INTO outbox VALUES (9); ALTER TABLE outbox ENABLE TRIGGER ALL",
         "SELECT trickle.rebuild_sync('out')",
     ],
 )

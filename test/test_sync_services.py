@@ -7,7 +7,7 @@ import pytest
 
 from support.checks import raises
 from support.clients import jetstream, nats_requests
-from support.destinations import Redis, running
+from support.destinations import Redis
 from support.services import LOOPBACK, Proxy, RedisServer, free_port
 from support.streams import Group
 from support.syncs import CHANGES, Sync, prepare

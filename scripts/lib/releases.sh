@@ -19,11 +19,11 @@ build_release() {
 
 # After prepare_server 15: makes a server with the release in it, and exports its folders as prepare_server does.
 prepare_release() {
-    local build=$BUILD/release-${RELEASE:0:7} tree=$SCRATCH/release bindir folder
+    local built=$BUILD/release-${RELEASE:0:7} tree=$SCRATCH/release bindir folder
     bindir=$(prefix_of 15)/bin
     local PATH=$bindir:$PATH
-    locked "$build" build_release "$build" && mirror_server "$tree" &&
-        cp -RT --remove-destination "$build/stage" "$tree" || return
+    locked "$built" build_release "$built" && mirror_server "$tree" &&
+        cp -RT --remove-destination "$built/stage" "$tree" || return
     for folder in bindir pkglibdir sharedir; do
         export "TRICKLE_RELEASE_${folder^^}=$tree$(pg_config "--$folder")"
     done

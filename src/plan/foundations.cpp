@@ -201,7 +201,7 @@ void Survey::add_tree(const void *tree, bool is_direct) {
 void Survey::add_search_call(Oid function, const List *arguments) {
     Node *first = arguments == NIL ? nullptr : pg::nth(arguments, 0);
     Oid type = exprType(first);
-    if (type != REGCONFIGOID && type != REGDICTIONARYOID) {
+    if (first == nullptr || (type != REGCONFIGOID && type != REGDICTIONARYOID)) {
         if (OidIsValid(function) && function < FirstNormalObjectId && func_volatile(function) == PROVOLATILE_STABLE &&
             is_among(get_func_name(function), search_functions))
             add_configuration(get_ts_config_oid(pg::parse_qualified_name(TSCurrentConfig), true));

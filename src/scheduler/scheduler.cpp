@@ -212,8 +212,9 @@ extern "C" PGDLLEXPORT void trickle_scheduler_main(Datum) {
     pg::connect(assignment.database);
 
     auto *scheduler = pg::make<Scheduler>(database, assignment.slot);
-    before_shmem_exit([](int, Datum pool) { reinterpret_cast<Pool *>(DatumGetPointer(pool))->dismiss_all(); },
-                      PointerGetDatum(&scheduler->pool()));
+    before_shmem_exit(
+        [](int, Datum pool) { reinterpret_cast<scheduler::Pool *>(DatumGetPointer(pool))->dismiss_all(); },
+        PointerGetDatum(&scheduler->pool()));
     while (enabled && pg_atomic_read_u32(&database.oid) == MyDatabaseId) {
         std::optional<core::Microseconds> wake_at = scheduler->step();
         if (!wake_at) {

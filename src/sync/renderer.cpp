@@ -129,7 +129,8 @@ void Renderer::add_key(TrickleRecord &record, const relay::Cell *row, TextStore 
 }
 
 Size Renderer::add_row(TrickleRecord &record, const relay::Cell *row, TextStore &store) {
-    if (format_ == TRICKLE_FORMAT_JSON)
+    // Only the format of columns has values.
+    if (record.values == nullptr)
         return (record.document = store.keep(object_of(all_.span(), row))).size;
     auto *values = const_cast<TrickleText *>(record.values);
     Size size = 0;
