@@ -2,7 +2,9 @@
 
 import re
 import threading
+from contextlib import suppress
 
+import psycopg
 import pytest
 
 from conftest import LOGICAL
@@ -225,19 +227,79 @@ def test_so_does_dropping_a_transformation_that_has_one(session, group):
 def test_large_transactions_cut_off_no_consumer_that_had_no_backlog(new_cluster, method):
     session = new_cluster({**LOGICAL, "trickle.max_retention": "256kB"}).create_database().connect()
     group = start(session, "LATEST")
-    totals = StreamTable(session, "totals", "SELECT sum(length(note)) FROM item")
     set_capture(session, method)
     fill = "INSERT INTO item SELECT n, 0, 0, repeat('x', 100) FROM generate_series({}, {}) n"
     session.execute(fill.format(100, 20099))
-    session.execute("DELETE FROM item WHERE id = 1")
+    session.execute("UPDATE item SET kind = 1 WHERE id >= 100")
     # A janitor that has moved the writers on has looked at the cap first.
     until(lambda: session.value("SELECT max(cardinality(segments)) FROM trickle_store.source") > 1)
-    totals.follow()
-    assert len(group.take()) == 20001
+    assert len(group.take()) == 40000
 
     for first in (30000, 40000):
         session.execute(fill.format(first, first + 4999))
     assert len(group.take()) == 10000
-    for first in (50000, 60000):
-        session.execute(fill.format(first, first + 4999))
-    until(lambda: group.shown("status") == "RESEED_REQUIRED")
+
+    # Only writes call the janitor here, so they go on while the reader stays away.
+    write = "UPDATE item SET amount = amount + 1 WHERE id < 2000; SELECT pg_sleep(0.2)"
+    until(lambda: session.execute(write) and group.shown("status") == "RESEED_REQUIRED")
+
+
+@pytest.mark.parametrize("waits_for_a_writer", [False, True])
+def test_a_break_in_one_table_loses_no_change_to_another(new_cluster, method, waits_for_a_writer):
+    database = new_cluster(LOGICAL).create_database()
+    session, other = database.connect(), database.connect()
+    group = start(session, "LATEST")
+    set_capture(session, method, "outbox")
+    with other.transaction():
+        if not waits_for_a_writer:
+            other.execute("INSERT INTO outbox VALUES (1)")
+            other.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+        else:
+            session.execute("INSERT INTO outbox VALUES (1); ALTER TABLE item DISABLE TRIGGER ALL")
+            other.execute("DELETE FROM item")
+            until(lambda: group.shown("status") == "RESEED_REQUIRED")
+        emit(session, 2)
+    emit(session, 3)
+    with raises("22023"):
+        session.execute("SELECT trickle.drop_group('s', 'g')")
+    until(lambda: session.value("SELECT status FROM trickle.streams") == "ACTIVE" != group.shown("status"))
+    until(lambda: session.rows("SELECT FROM pg_trigger WHERE tgrelid = 'item'::regclass AND tgenabled = 'D'") == [])
+    rows = []
+    with suppress(psycopg.Error):
+        rows = group.read()
+        group.ack(rows[-1].stream_position)
+    follow_advice(group)
+    assert sorted(emitted(rows + group.take())) == [1, 2, 3]
+
+
+def test_a_change_that_the_relay_has_yet_to_order_is_a_backlog(session, group):
+    with raises("22023"):
+        session.execute("INSERT INTO outbox VALUES (1); SELECT trickle.drop_stream('s')")
+
+
+def test_drop_owned_needs_cascade_for_a_backlog(session, new_user):
+    owner = new_user()
+    start(owner)
+    emit(owner, 1)
+    with raises("22023", "CASCADE"):
+        session.execute(f"DROP OWNED BY {owner.value('SELECT current_user')}")
+
+
+def test_reading_from_within_an_acknowledged_snapshot_is_an_error(session):
+    group = start(session, "LATEST")
+    for how in ("SNAPSHOT", "RESUME"):
+        group.reset(how)
+        rows = group.take()
+        with raises("TK046"):
+            group.read(after=rows[-2])
+        assert group.read(after=rows[-1]) == []
+
+
+def test_a_selected_key_is_followed_through_the_rename_of_its_label(session):
+    session.execute("CREATE TYPE size AS ENUM ('s', 'l'); CREATE TABLE box (size size PRIMARY KEY, n int)")
+    create_stream(session, "box")
+    group = Group.create(session, keys={"box": [{"size": "s"}]}, on_schema_change="dynamic")
+    session.execute("INSERT INTO box VALUES ('s', 1), ('l', 1)")
+    session.execute("ALTER TYPE size RENAME VALUE 's' TO 'small'")
+    session.execute("UPDATE box SET n = 2")
+    assert [row.key for row in group.take() if row.key] == [{"size": "s"}, {"size": "small"}]

@@ -64,9 +64,9 @@ def test_a_new_key_is_captured_at_once(session, narrow):
     assert narrow.take()[-1].key == {"code": 2}
 
 
-@pytest.mark.parametrize("change", ["n = 1", "n = 1, doc = doc || ''"])
-def test_an_unchanged_value_is_captured_once(session, method, change):
-    session.execute(FILES)
+@pytest.mark.parametrize("kind, change", [("text", "n = 1"), ("text", "n = 1, doc = doc || ''"), ("citext", "n = 1")])
+def test_an_unchanged_value_is_captured_once(session, method, kind, change):
+    session.execute(f"CREATE EXTENSION citext; {FILES}; ALTER TABLE file ALTER doc TYPE {kind}")
     create_stream(session, "file")
     set_capture(session, method, "file")
     sizes = StreamTable(session, "sizes", "SELECT n, sum(length(doc)) FROM file GROUP BY n")

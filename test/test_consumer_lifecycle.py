@@ -153,9 +153,9 @@ def test_only_the_owner_gets_anything(database, session):
         session.execute(f"TABLE {consumer.relation}")
     session.execute(f"RESET ROLE; GRANT pg_read_all_data TO {stranger}; SET ROLE {stranger}")
     assert call(session, "output_delta_consumer_status") == []
-    assert session.rows(f"TABLE {consumer.relation}") == session.rows("TABLE trickle_store.output_chunk") == []
-    with raises("42501"):
-        Consumer(session, "totals")
+    for attempt in (lambda: session.execute(f"TABLE {consumer.relation}"), lambda: Consumer(session, "totals")):
+        with raises("42501"):
+            attempt()
     for known in (consumer.id, uuid4()):
         for function, *rest in [("output_delta_batches",), ("ack_output_delta", 1), ("drop_output_delta_consumer",)]:
             with raises("TK020"):
@@ -163,8 +163,9 @@ def test_only_the_owner_gets_anything(database, session):
 
     session.execute(f"SET ROLE {deputy}")
     Consumer(session, "totals", "deputys")
+    session.execute("SET row_security = off")
     assert session.value(f"SELECT min(kind) FROM {consumer.relation}") == 1
-    session.execute("RESET ROLE")
+    session.execute("RESET ROLE; RESET row_security")
     with raises("2BP01"):
         session.execute(f"DROP ROLE {deputy}")
     for role in (deputy, owner):

@@ -69,6 +69,52 @@ CHANGES = {
         FEE,
         "ALTER TYPE size RENAME VALUE 's' TO 'small'",
     ),
+    "operator on a built-in function": (
+        "CREATE OPERATOR ** (FUNCTION = int4mul, LEFTARG = int, RIGHTARG = int);" + fee("RETURN n ** 3"),
+        FEE,
+        "DROP OPERATOR ** (int, int); CREATE OPERATOR ** (FUNCTION = int4pl, LEFTARG = int, RIGHTARG = int)",
+    ),
+    "columns of a view": (
+        "CREATE VIEW tariff AS SELECT 2 AS r, 5 AS s;" + fee("RETURN n * (SELECT r FROM tariff)"),
+        FEE,
+        "ALTER VIEW tariff RENAME r TO old; ALTER VIEW tariff RENAME s TO r",
+    ),
+    "view by a computed name": (
+        "CREATE VIEW tariff_1 AS SELECT 2 AS r;" + fee("EXECUTE format('TABLE tariff_%s', 1) INTO n; RETURN n"),
+        FEE,
+        "CREATE OR REPLACE VIEW tariff_1 AS SELECT 5 AS r",
+    ),
+    "swapped schemas": (
+        "CREATE SCHEMA a CREATE VIEW tariff AS SELECT 2; CREATE SCHEMA b CREATE VIEW tariff AS SELECT 5;"
+        + fee("RETURN (TABLE a.tariff)"),
+        FEE,
+        "ALTER SCHEMA a RENAME TO c; ALTER SCHEMA b RENAME TO a",
+    ),
+    "search path of a caller": (
+        "CREATE SCHEMA far;"
+        + rate(2, "far.rate")
+        + function("middle", "RETURN rate()")
+        + fee("RETURN n * middle()")
+        + "ALTER FUNCTION fee SET search_path = far, public",
+        FEE,
+        rate(5, "far.rate"),
+    ),
+    "names of parameters": (
+        function("less", "RETURN a - b", "a int, b int") + fee("RETURN less(n, 1)"),
+        FEE,
+        "DROP FUNCTION less;" + function("less", "RETURN a - b", "b int, a int"),
+    ),
+    "domain": (
+        "CREATE DOMAIN sure AS int;" + fee("RETURN NULL::int::sure; EXCEPTION WHEN not_null_violation THEN RETURN 0"),
+        FEE,
+        "ALTER DOMAIN sure SET NOT NULL",
+    ),
+    "collation": (
+        """CREATE COLLATION words (PROVIDER = icu, LOCALE = 'en');"""
+        + fee("RETURN (n::text < '10' COLLATE words)::int"),
+        FEE,
+        "DROP COLLATION words; CREATE COLLATION words (PROVIDER = icu, LOCALE = 'en-u-kn-true')",
+    ),
     "configuration": (HOUSE, "to_tsvector('house', 'the dogs ' || id)", STEM),
     "configuration in a column": (
         HOUSE + "ALTER TABLE item ADD language regconfig DEFAULT 'house'",
@@ -128,6 +174,17 @@ def test_an_immediate_table_follows_at_once(session, name):
     with session.transaction():
         session.execute(change)
         table.check()
+
+
+@pytest.mark.parametrize("name", ["swapped by name", "view", "swapped schemas", "domain"])
+def test_and_follows_other_ddl_by_its_commit(database, session, name):
+    setup, expression, change = CHANGES[name]
+    session.execute(ITEMS + ";" + setup)
+    table = StreamTable(session, "fees", f"SELECT id, {expression} AS value FROM item", refresh_mode="IMMEDIATE")
+    session.execute(change)
+    assert table.history("initiated_by, action")[-1] == ("WRITER", "REINITIALIZE")
+    table.session = database.connect()
+    table.check()
 
 
 def test_other_changes_rebuild_nothing(session):

@@ -119,10 +119,12 @@ def test_a_pinned_custom_setting_is_for_the_owner_and_for_backups(cluster, datab
 
     def seen_by(user):
         shown = "SELECT pg_get_ruledef(oid), ev_action::text FROM pg_rewrite WHERE ev_class = 'keyed'::regclass"
-        return str(user.rows(shown) + user.rows("SELECT trickle.explain_stream_table('keyed')"))
+        return str(user.rows(shown))
 
     in_tree = " ".join(str(byte) for byte in b"hunter2")
     assert "hunter2" not in seen_by(stranger) and in_tree not in seen_by(session)
+    with raises("42501"):
+        stranger.execute("SELECT trickle.explain_stream_table('keyed')")
 
     for role in ("postgres", stranger.value("SELECT current_user")):
         cluster.run("pg_dump", f"--role={role}", "--no-owner", "--format=custom", "--file=keyed.dump", database.dsn)
@@ -153,6 +155,26 @@ def test_a_dump_has_a_group_that_was_made_while_its_stream_was_in_use(cluster, d
         other.execute("TABLE trickle_streams.s")
         Group.create(session, name="latecomer")
         assert "latecomer" in cluster.run("pg_dump", "--schema-only", database.dsn).stdout
+
+
+def test_a_dump_shows_a_stream_as_it_was_at_its_start(cluster, database, session, other, totals):
+    create_stream(session, "item")
+    Group.create(session, name="leaver")
+    other.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    snapshot = other.value("SELECT pg_export_snapshot()")
+    session.execute("SELECT trickle.drop_group('s', 'leaver')")
+    session.execute("CREATE TABLE latecomer (); SELECT trickle.alter_stream('s', '{item, latecomer}')")
+    dump = cluster.run("pg_dump", f"--snapshot={snapshot}", database.dsn).stdout
+    assert "leaver" in dump and "latecomer" not in dump
+
+
+@pytest.mark.parametrize("number", [1, 2**63 - 1])
+def test_setting_a_sequence_stops_nothing(session, totals, member_of, number):
+    totals.repair()
+    for sequence in ("audit_id", "refresh_id"):
+        member_of("pg_write_all_data").execute(f"SELECT setval('trickle_store.{sequence}', {number})")
+    totals.repair()
+    assert session.value("SELECT count(*) FROM trickle.audit_log") == 3
 
 
 def test_a_definition_from_a_later_release_is_refused(session, totals):
@@ -198,6 +220,13 @@ def test_the_audit_log_is_pruned_and_says_so(new_cluster):
     assert "prune_audit_log" in dict(session.rows(counts))
 
 
+def test_the_audit_log_is_pruned_with_no_room_for_a_process(new_cluster):
+    session = new_cluster({"trickle.max_audit_records": 10, "max_worker_processes": 0}).create_database().connect()
+    for _ in range(3):
+        session.execute("SELECT trickle.create_access_token('trickle_viewer') FROM generate_series(1, 20)")
+    assert session.value("SELECT count(*) FROM trickle.audit_log WHERE action = 'create_access_token'") < 30
+
+
 def test_dropping_the_extension_drops_the_slot_though_the_library_is_not_preloaded(new_cluster):
     cluster = new_cluster(LOGICAL)
     database = cluster.create_database()
@@ -208,7 +237,7 @@ def test_dropping_the_extension_drops_the_slot_though_the_library_is_not_preload
     session = database.connect()
     session.execute("BEGIN; DROP EXTENSION trickle CASCADE; ROLLBACK")
     assert session.value("SELECT count(*) FROM pg_replication_slots") == 1
-    database.connect().execute("DROP EXTENSION trickle CASCADE")
+    database.connect().execute("DROP EXTENSION trickle CASCADE; CREATE EXTENSION trickle")
     assert session.value("SELECT count(*) FROM pg_replication_slots") == 0
 
 

@@ -129,3 +129,49 @@ def test_groups_are_updated_in_place(session):
     session.execute("UPDATE u SET score = 21 - score")
     copy.follow()
     assert notes(session) == 20
+
+
+@pytest.mark.parametrize("query", ["TABLE u", "SELECT id, email, row_number() OVER (ORDER BY id) AS score FROM u"])
+def test_a_new_row_does_not_inherit_from_one_whose_unique_values_it_takes(session, query):
+    session.execute(USERS)
+    copy = StreamTable(session, "copy", query)
+    session.execute("CREATE UNIQUE INDEX ON copy (email); CREATE UNIQUE INDEX ON copy (score)")
+    session.execute("CREATE UNIQUE INDEX ON copy (id)")
+    refer(session)
+    session.execute("DELETE FROM u WHERE id = 20; INSERT INTO u VALUES (99, 'e20', 20)")
+    copy.follow()
+    assert session.value("SELECT max(ref) FROM note") == 19
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "UPDATE u SET id = -id; UPDATE u SET id = 1 - id",
+        "UPDATE u SET email = 'e' || (3 - id) WHERE id < 3",
+        "ALTER TABLE u ALTER id TYPE uuid USING md5(id::text)::uuid",
+    ],
+)
+def test_a_referenced_value_keeps_its_rows_whichever_row_has_it(session, change):
+    session.execute(USERS)
+    copy = StreamTable(session, "copy", "TABLE u")
+    session.execute("CREATE UNIQUE INDEX ON copy (email)")
+    refer(session, "email", "text")
+    session.execute(change)
+    copy.refresh()
+    copy.check()
+    assert session.contents("TABLE note") == session.contents("SELECT email FROM u")
+    session.execute("UPDATE u SET email = 'new' WHERE email = 'e7'")
+    copy.follow()
+    assert session.contents("TABLE note") == session.contents("SELECT email FROM u")
+
+
+@pytest.mark.parametrize(
+    "wide, narrow, outsider", [("bigint", "int", "5000000000"), ("varchar(20)", "varchar(1)", "1-old")]
+)
+def test_a_narrower_key_deletes_only_the_rows_that_it_cannot_have(session, wide, narrow, outsider):
+    session.execute(f"CREATE TABLE u (id {wide} PRIMARY KEY); INSERT INTO u VALUES ('1'), ('2'), ('{outsider}')")
+    copy = StreamTable(session, "copy", "TABLE u")
+    refer(session, kind=wide)
+    session.execute(f"DELETE FROM u WHERE id = '{outsider}'; ALTER TABLE u ALTER id TYPE {narrow}")
+    copy.check()
+    assert notes(session) == 2

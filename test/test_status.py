@@ -4,7 +4,8 @@ from datetime import timedelta
 
 import pytest
 
-from support.checks import StreamTable
+from conftest import LOGICAL
+from support.checks import StreamTable, set_capture
 from support.waiting import until
 
 
@@ -40,3 +41,19 @@ def test_a_table_whose_capture_was_interrupted_is_neither_active_nor_fresh(sessi
 def test_a_rewrite_of_a_source_counts_as_lag(session, totals):
     session.execute("ALTER TABLE item ALTER note TYPE text USING 'rewritten'")
     assert totals.shown("lag") > timedelta(0)
+
+
+def test_nor_is_a_table_that_is_built_on_one(session, totals):
+    above = StreamTable(session, "above", "SELECT sum(total) FROM totals")
+    session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+    assert above.shown("status") == "ERROR" and "built on" in above.shown("last_error")
+
+
+def test_a_table_whose_source_has_no_decoder_is_neither_active_nor_fresh(new_cluster):
+    cluster = new_cluster(LOGICAL)
+    database = cluster.create_database()
+    totals = StreamTable.totals(database.connect())
+    set_capture(totals.session, "WAL")
+    cluster.restart({"max_worker_processes": 0})
+    totals.session = database.connect()
+    assert totals.shown("status") == "ERROR" and totals.shown("lag") > timedelta(0)

@@ -5,6 +5,7 @@ import pytest
 from support.checks import raises
 from support.streams import create_stream
 from support.syncs import Sync
+from support.waiting import until
 
 pytestmark = pytest.mark.only_for("nats")
 
@@ -51,14 +52,13 @@ def test_backlog_precedes_the_snapshot(session, sync, migration):
     emit(session, 1, 2)
     sync.wait_for("queued_transactions = 3")
     session.execute(migration)
-    if "DISABLE" not in migration:
-        emit(session, 3, 4)
+    emit(session, 3, 4)
     resume_until_idle(sync)
     emit(session, 5)
     sync.wait_for("queued_transactions = 0 AND lag = '0'")
     session.execute("INSERT INTO outbox VALUES (101)")
     sync.catch_up("TABLE outbox", "outbox")
-    assert [row["id"] for row in events(sync)] == [100, 1, 2, *([] if "DISABLE" in migration else [3, 4]), 5, 101]
+    assert [row["id"] for row in events(sync)] == [100, 1, 2, 3, 4, 5, 101]
 
 
 def test_backlog_reaches_a_log_that_was_deleted(session, sync):
@@ -88,17 +88,42 @@ def test_event_shows_its_value_as_it_was_written(session, sync, migration):
     assert [(row["id"], row["mood"]) for row in events(sync)] == [(1, "sad"), (100, "glad")]
 
 
-def test_mapping_that_does_not_suit_the_backlog_waits_for_it(session, sync):
+def test_backlog_that_new_options_do_not_suit_is_mapped_the_old_way(session, sync):
     sync.pause()
     emit(session, 1)
     session.execute("ALTER TABLE outbox ADD extra int DEFAULT 7; INSERT INTO outbox VALUES (100)")
-    with raises("TK051", "changes to deliver"):
-        sync.rebuild(columns=["extra"])
+    sync.rebuild(columns=["extra"], targets="renamed")
     sync.alter("ACTIVE")
-    sync.wait_for_status("PAUSED")
-    sync.rebuild(columns=["extra"])
-    sync.catch_up("SELECT id, extra FROM outbox", "outbox")
+    sync.catch_up("SELECT id, extra FROM outbox", "renamed")
     assert events(sync) == [{"id": 1, "mood": "sad", "size": 1}, {"id": 100, "extra": 7}]
+
+
+@pytest.mark.parametrize("options", [{}, {"tables": ["outbox"], "columns": ["size"]}])
+def test_backlog_of_a_table_that_was_swapped_and_dropped(session, sync, options):
+    sync.rebuild(**options)
+    sync.catch_up("TABLE outbox", "outbox")
+    sync.pause()
+    emit(session, 1)
+    session.execute("ALTER TABLE outbox RENAME TO old; CREATE TABLE outbox (LIKE old INCLUDING ALL)")
+    session.execute("INSERT INTO old VALUES (2)")
+    session.execute("SELECT trickle.alter_stream('events', '{outbox}'); DROP TABLE old")
+    emit(session, 3)
+    resume_until_idle(sync)
+    until(lambda: len(events(sync)) == 3)
+    assert [(row["id"], "mood" in row) for row in events(sync)] == [(n, not options) for n in (1, 2, 3)]
+
+
+def test_transform_gets_a_value_whose_type_is_gone_as_text(session, sync):
+    query = "SELECT id, upper(mood::text) AS mood FROM outbox"
+    session.execute("CREATE FUNCTION shout(anyelement) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT upper($1::text)'")
+    sync.rebuild(transform="SELECT id, shout(mood) AS mood")
+    sync.catch_up(query, "outbox")
+    sync.pause()
+    emit(session, 1)
+    session.execute("ALTER TABLE outbox ALTER mood DROP DEFAULT, ALTER mood TYPE text; DROP TYPE mood")
+    session.execute("INSERT INTO outbox VALUES (100, 'glad')")
+    resume_until_idle(sync, query)
+    assert events(sync) == [{"id": 1, "mood": "SAD"}, {"id": 100, "mood": "GLAD"}]
 
 
 def test_stream_is_not_dropped_with_its_backlog(session, sync):

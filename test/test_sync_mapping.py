@@ -198,7 +198,10 @@ def test_rows_that_change_unseen_are_reseeded(session, destination):
     ]:
         session.execute(change)
         sync.catch_up("TABLE part", "part")
-    assert sync.reseeds() == (2, "rows changed unseen, or a column, a collation or the index of a key was replaced")
+    assert sync.reseeds() == (
+        2,
+        "rows changed unseen, or a column, the index of a key or what a transform may use was replaced",
+    )
 
 
 def test_database_in_another_encoding(cluster, far_cluster):
@@ -312,3 +315,22 @@ def test_only_its_columns_are_captured_until_it_is_given_more(session, destinati
     session.execute(CHANGES)
     sync.catch_up("SELECT id, amount, note FROM item")
     assert sync.reseeds() == reseeds
+
+
+def test_functions_that_a_transform_does_not_call_pause_nothing(session, destination):
+    session.execute(
+        """CREATE FUNCTION helper(int) RETURNS int IMMUTABLE RETURN $1 + 1;
+        CREATE FUNCTION named(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN helper(n); END';
+        CREATE FUNCTION computed(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+        AS $$BEGIN EXECUTE 'SELECT ' || n INTO n; RETURN n; END$$"""
+    )
+    sync = Sync(session, destination).create(transform="SELECT id, named(id)")
+    for function, reseeds in (("named", 0), ("computed", 1)):
+        query = f"SELECT id, {function}(id) AS named FROM item"
+        sync.rebuild(transform=query)
+        sync.catch_up(query)
+        before, _ = sync.reseeds()
+        session.execute(f"CREATE SCHEMA of_{function}; CREATE FUNCTION of_{function}.helper() RETURNS int RETURN 0")
+        session.execute(CHANGES)
+        sync.catch_up(query)
+        assert sync.reseeds()[0] == before + reseeds

@@ -154,7 +154,9 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     )
     tables.append(StreamTable(session, "pairs", PAIRS))
     tables[-1].query = session.value("SELECT trickle.graph_sql(%s)", (PAIRS,))
-    StreamTable(session, "external", "SELECT id, score FROM person", orchestration_mode="EXTERNAL")
+    StreamTable(session, "external", "SELECT id, score, mood FROM person", orchestration_mode="EXTERNAL")
+    session.execute("GRANT ALL ON person TO keeper; ALTER TABLE external OWNER TO keeper")
+    refresh_graph(session, "external")
     consumer = Consumer(session, "external").resnapshot()
     create_stream(session, "person")
     group = Group.create(session, "SNAPSHOT")
@@ -197,7 +199,7 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     until(lambda: session.value("SELECT count(*) FROM handled") == 3 + 2 + 3 + 4)
     live.catch_up()
     assert Web(cluster.settings["trickle.http_port"]).wait_until_listening().get("/metrics", token).status == 200
-    assert session.rows("SELECT consumer FROM trickle.subscriptions WHERE reseed_count > 0") == [("spread",)]
+    assert session.value("SELECT sum(reseed_count) FROM trickle.subscriptions WHERE kind <> 'STREAM_TABLE'") == 0
 
     restored = cluster.create_database("restored", extension=False)
     cluster.run("pg_restore", "--exit-on-error", f"--dbname={restored.dsn}", "dump")
@@ -234,6 +236,20 @@ def test_sync_of_the_release_goes_on_when_updated_and_when_restored(cluster, dat
         sync.session = restored.connect()
         sync.alter("ACTIVE")
         sync.catch_up(query)
+
+
+def test_a_token_of_the_release_ends_with_its_makers_login(cluster, database, session):
+    cluster.restart({"trickle.http_port": free_port()})
+    tokens = {}
+    for name in ("stays", "dropped", "leaves"):
+        database.connect().execute(f"CREATE ROLE {name} LOGIN IN ROLE trickle_viewer")
+        with database.connect(user=name, options="-c role=trickle_viewer") as maker:
+            tokens[name] = access_token(maker)
+    database.connect().execute("DROP ROLE dropped")
+    install_later_release(cluster)
+    database.connect().execute(f"{UPDATE}; REVOKE trickle_viewer FROM leaves")
+    web = Web(cluster.settings["trickle.http_port"]).wait_until_listening()
+    assert [web.get("/metrics", token).status for token in tokens.values()] == [200, 401, 401]
 
 
 def test_writers_go_on_under_another_library_and_nothing_is_lost(cluster, database, session, far_cluster, method):

@@ -41,19 +41,31 @@ WHERE c.consumer = s.stream_table AND s.moment IS NOT NULL;
 ALTER TABLE trickle_control.checkpoint
 ADD later_snapshot_id bigint NOT NULL DEFAULT 0,
 ADD later_snapshot_position bigint NOT NULL DEFAULT 0,
-ADD later_snapshot_epoch bigint NOT NULL DEFAULT 0;
+ADD later_snapshot_epoch bigint NOT NULL DEFAULT 0,
+ADD last_ordinal bigint NOT NULL DEFAULT 0;
 ALTER TABLE trickle_control.checkpoint
-ALTER later_snapshot_id DROP DEFAULT, ALTER later_snapshot_position DROP DEFAULT, ALTER later_snapshot_epoch DROP DEFAULT;
+ALTER later_snapshot_id DROP DEFAULT, ALTER later_snapshot_position DROP DEFAULT,
+ALTER later_snapshot_epoch DROP DEFAULT, ALTER last_ordinal DROP DEFAULT;
 
--- The audit log tells by whose login each token was made.
+-- The audit log tells by whose login each token was made. One that was made through SET ROLE ends if that is gone.
 ALTER TABLE trickle_store.access_token ADD format_version integer, ADD logins oid[], ADD member oid;
-UPDATE trickle_store.access_token AS t SET format_version = 1, member = t.created_by, logins = ARRAY(
-    SELECT r.oid FROM pg_roles AS r
-    WHERE r.oid = t.created_by AND r.rolcanlogin OR r.rolname IN (
-        SELECT a.login FROM trickle_store.audit AS a
-        WHERE a.action = 'create_access_token' AND a.target = encode(substr(t.digest, 1, 12), 'hex')
-    )
-);
+UPDATE trickle_store.access_token AS t SET
+    format_version = 1,
+    logins = ARRAY(
+        SELECT r.oid FROM pg_roles AS r
+        WHERE r.oid = m.login OR r.oid = t.created_by AND r.rolcanlogin
+    ),
+    member = CASE WHEN pg_has_role(m.login, t.created_by, 'MEMBER') THEN m.login ELSE t.created_by END
+FROM (
+    SELECT k.digest, CASE WHEN a.login = a.actor THEN k.created_by ELSE r.oid END AS login
+    FROM trickle_store.access_token AS k
+    INNER JOIN trickle_store.audit AS a
+        ON a.action = 'create_access_token' AND a.target = encode(substr(k.digest, 1, 12), 'hex')
+    LEFT JOIN pg_roles AS r ON a.login = r.rolname
+) AS m
+WHERE t.digest = m.digest AND m.login IS NOT NULL;
+DELETE FROM trickle_store.access_token
+WHERE logins IS NULL;
 ALTER TABLE trickle_store.access_token
 ALTER format_version SET NOT NULL, ALTER logins SET NOT NULL, ALTER member SET NOT NULL;
 
@@ -147,9 +159,8 @@ WHERE (s.is_read OR s.wants_wal)
 
 ALTER TABLE trickle_store.instance REPLICA IDENTITY FULL;
 
-CREATE POLICY own ON trickle_store.output_chunk FOR SELECT USING (
-    pg_catalog.pg_has_role((SELECT c.relowner FROM pg_catalog.pg_class AS c WHERE c.oid = stream_table), 'USAGE')
-);
+CREATE VIEW trickle_store.output_place AS SELECT stream_table, token, first_ordinal FROM trickle_store.output_chunk;
+GRANT SELECT ON trickle_store.output_place TO public;
 
 CREATE FUNCTION trickle_store.obstacle_of(stream_table oid) RETURNS text
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_obstacle_of';
@@ -496,6 +507,23 @@ END;
 CREATE FUNCTION trickle_store.update_objects() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'trickle_update_objects';
 SELECT trickle_store.update_objects();
 DROP FUNCTION trickle_store.update_objects;
+
+-- The delta relations come to read the view. They must not depend on the users' types and collations.
+DO $$
+DECLARE
+    view regclass;
+BEGIN
+    FOR view IN SELECT c.oid FROM trickle_store.output_log AS l INNER JOIN pg_class AS c ON c.oid = l.delta_relation
+    LOOP
+        EXECUTE format('CREATE OR REPLACE VIEW %s AS %s', view, regexp_replace(
+            pg_get_viewdef(view), '(\n\s+FROM trickle_store\.)output_chunk c,', '\1output_place c,'));
+        DELETE FROM pg_depend
+        WHERE classid = 'pg_rewrite'::regclass AND objid IN (SELECT oid FROM pg_rewrite WHERE ev_class = view)
+            AND refclassid IN ('pg_type'::regclass, 'pg_collation'::regclass);
+    END LOOP;
+END
+$$;
+REVOKE SELECT (stream_table, token, first_ordinal) ON trickle_store.output_chunk FROM public;
 
 CALL trickle_store.guard_relations();
 

@@ -44,29 +44,41 @@ Tuplesortstate *sort_by_key(const Delta &delta, const Locator &locator, TupleDes
     return sort;
 }
 
-/// The unique keys by which a row that goes may be one that comes, though the locator's bytes differ.
-pg::Vector<Locator> other_keys(const Locator &locator, Relation table) {
-    pg::Vector<Locator> keys = unique_keys(table);
-    keys.keep_if([&](const Locator &key) {
-        return key.index != locator.index ||
-               !std::ranges::all_of(key.columns, [&, live = pg::live_columns(table)](int column) {
-                   return pg::equal_means_identical(pg::ColumnType::of(live[column]));
-               });
-    });
-    return keys;
+/// The keys by which a row that goes is the same as one that comes, in order of precedence. What a foreign key refers
+/// to comes first, since that decides whose its rows are. Empty if the bytes of the locator's columns tell all.
+pg::Vector<Locator> identities(const Locator &locator, Relation table) {
+    pg::Vector<Form_pg_attribute> columns = pg::live_columns(table);
+    pg::Vector<Locator> unique = unique_keys(table), keys = unique.copy();
+    keys.keep_if([&](const Locator &key) { return is_referred_to(table, key.index); });
+    auto has_locators_columns = [&](const Locator &key) {
+        return std::ranges::is_permutation(key.columns, locator.columns);
+    };
+    if (std::ranges::any_of(keys, has_locators_columns))
+        keys.keep_if(has_locators_columns);
+    // The query proves no key, so any that the user knows of will do.
+    else if (keys.empty() && locator.is_hashed && locator.columns.size() == columns.size())
+        keys = unique;
+    else if (const Locator *own = std::ranges::find(unique, locator.index, &Locator::index);
+             own != unique.end() || !keys.empty())
+        keys.push_back(locator);
+    bool is_told_by_bytes =
+        keys.size() == 1 && has_locators_columns(keys[0]) && std::ranges::all_of(locator.columns, [&](int column) {
+            return pg::equal_means_identical(pg::ColumnType::of(columns[column]));
+        });
+    return is_told_by_bytes ? pg::Vector<Locator>() : keys;
 }
 
 class Applier {
   public:
     Applier(const Locator &locator, TupleDesc descriptor)
         : locator_(locator), row_context_(pg::make_context("trickle row")), writer_(locator.table),
-          lookup_(locator, writer_), other_keys_(other_keys(locator, writer_.table())),
+          lookup_(locator, writer_), identities_(identities(locator, writer_.table())),
           held_(MakeSingleTupleTableSlot(descriptor, &TTSOpsMinimalTuple)),
           insertions_(tuplestore_begin_heap(false, false, refresh_memory / 4)) {}
 
     /// Takes the sorted changes one by one.
     void take(TupleTableSlot *change) {
-        if (!TTS_EMPTY(held_) && weight(change) == 1 && can_update(row(held_), change)) {
+        if (is_locator_first() && !TTS_EMPTY(held_) && weight(change) == 1 && can_update(row(held_), change)) {
             each_stored(held_, [&](TupleTableSlot *stored) { writer_.update(stored, row(change)); });
             ExecClearTuple(held_);
             return;
@@ -82,16 +94,17 @@ class Applier {
         remove_held();
         lookup_.end();
         std::ranges::sort(leaving_, {}, &Leaving::place);
-        pg::Vector<Lookup *> by_key;
-        for (const Locator &key : leaving_.empty() ? pg::Vector<Locator>() : other_keys_)
-            by_key.push_back(pg::make<Lookup>(key, writer_));
         // Rows are inserted last, so that triggers see a row go before another takes its place.
         pg::Vector<bool> is_update;
-        while (!by_key.empty() && tuplestore_gettupleslot(insertions_, true, false, held_))
-            is_update.push_back(weight(held_) == 1 && std::ranges::any_of(by_key, [&](Lookup *lookup) {
-                                    return update_leaving(*lookup, row(held_));
-                                }));
-        std::ranges::for_each(by_key, &Lookup::end);
+        for (const Locator &key : leaving_.empty() ? pg::Vector<Locator>() : identities_) {
+            Lookup lookup(key, writer_);
+            tuplestore_rescan(insertions_);
+            for (int i = 0; tuplestore_gettupleslot(insertions_, true, false, held_); i++) {
+                bool &is_done = i < is_update.size() ? is_update[i] : is_update.push_back(false);
+                is_done = is_done || (weight(held_) == 1 && update_leaving(key, lookup, row(held_)));
+            }
+            lookup.end();
+        }
         remove_leaving();
 
         tuplestore_rescan(insertions_);
@@ -113,15 +126,23 @@ class Applier {
     static int64 weight(TupleTableSlot *change) { return Row::of(change).weight(); }
     static Row row(TupleTableSlot *change) { return Row::of(change).after(1); }
 
+    bool is_locator_first() const {
+        return identities_.empty() || std::ranges::is_permutation(identities_[0].columns, locator_.columns);
+    }
+
+    bool has_same_locator(Row a, Row b) const {
+        return std::ranges::all_of(locator_.columns,
+                                   [&](int column) { return writer_.shape().same_value(column, a, b); });
+    }
+
     bool can_update(Row old_row, TupleTableSlot *change) const {
-        auto is_same = [&](int column) { return writer_.shape().same_value(column, old_row, row(change)); };
-        return weight(held_) == -1 && std::all_of(locator_.columns.begin(), locator_.columns.end(), is_same);
+        return weight(held_) == -1 && has_same_locator(old_row, row(change));
     }
 
     void remove_held() {
         if (!TTS_EMPTY(held_))
             each_stored(held_, [&](TupleTableSlot *stored) {
-                if (other_keys_.empty())
+                if (identities_.empty())
                     writer_.remove(stored);
                 else
                     pg::in_context(context_, [&] { leaving_.push_back({place_of(stored)}); });
@@ -136,14 +157,17 @@ class Applier {
         MemoryContextReset(row_context_);
     }
 
-    bool update_leaving(Lookup &lookup, Row coming) {
-        lookup.start(coming);
-        TupleTableSlot *stored = lookup.next();
-        Leaving *old = stored ? std::ranges::lower_bound(leaving_, place_of(stored), {}, &Leaving::place) : nullptr;
-        if (!stored || old == leaving_.end() || old->place != place_of(stored) || std::exchange(old->is_updated, true))
-            return false;
-        for_one_row([&] { writer_.update(stored, coming); });
-        return true;
+    bool update_leaving(const Locator &key, Lookup &lookup, Row coming) {
+        lookup.start(coming, key.is_hashed ? DatumGetInt64(coming.values[writer_.shape().size()]) : 0);
+        while (TupleTableSlot *stored = lookup.next()) {
+            Leaving *old = std::ranges::lower_bound(leaving_, place_of(stored), {}, &Leaving::place);
+            if (old != leaving_.end() && old->place == place_of(stored) && !old->is_updated &&
+                (!key.is_hashed || has_same_locator(writer_.row_in(stored), coming))) {
+                for_one_row([&] { writer_.update(stored, coming); });
+                return old->is_updated = true;
+            }
+        }
+        return false;
     }
 
     void remove_leaving() {
@@ -181,7 +205,7 @@ class Applier {
     MemoryContext row_context_;
     Writer writer_;
     Lookup lookup_;
-    pg::Vector<Locator> other_keys_;
+    pg::Vector<Locator> identities_;
     pg::Vector<Leaving> leaving_;
     /// A deletion that the next change may turn into an update.
     TupleTableSlot *held_;

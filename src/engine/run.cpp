@@ -155,7 +155,7 @@ void Run::fill(const plan::Stage &stage) {
     show_progress(stage);
     Oid table = program_.storage[stage.number].table;
     Writer writer(table);
-    writer.clear();
+    writer.remove_if([](TupleTableSlot *) { return true; });
     if (stage.kind != Kind::Fixpoint)
         evaluate(stage, writer.is_bare(), [&](Row row) { writer.insert(row); });
     RowCounts &counts = activity_[stage.number].rows = writer.finish();

@@ -186,18 +186,6 @@ void Writer::replace(TupleTableSlot *stored, std::optional<Row> row) {
         insert(*row);
 }
 
-void Writer::clear() {
-    TupleTableSlot *stored = table_slot_create(table(), &estate_->es_tupleTable);
-    TableScanDesc scan = table_beginscan(table(), estate_->es_snapshot, 0, nullptr);
-    MemoryContext row_context = pg::make_context("trickle row", estate_->es_query_cxt);
-    while (table_scan_getnextslot(scan, ForwardScanDirection, stored)) {
-        CHECK_FOR_INTERRUPTS();
-        pg::in_context(row_context, [&] { remove(stored); });
-        MemoryContextReset(row_context);
-    }
-    table_endscan(scan);
-}
-
 RowCounts Writer::finish() {
     for (Collision collision : collisions_) {
         CHECK_FOR_INTERRUPTS();

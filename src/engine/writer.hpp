@@ -31,8 +31,22 @@ class Writer {
     void remove(TupleTableSlot *stored);
     /// Inserts, updates or removes, according to which of the two there are.
     void replace(TupleTableSlot *stored, std::optional<Row> row);
-    /// Removes every row that the active snapshot sees.
-    void clear();
+    /// Removes each row that the active snapshot sees and `is_unwanted(stored)`.
+    template <class IsUnwanted>
+    void remove_if(IsUnwanted is_unwanted) {
+        TupleTableSlot *stored = table_slot_create(table(), &estate_->es_tupleTable);
+        TableScanDesc scan = table_beginscan(table(), estate_->es_snapshot, 0, nullptr);
+        MemoryContext row_context = pg::make_context("trickle row", estate_->es_query_cxt);
+        while (table_scan_getnextslot(scan, ForwardScanDirection, stored)) {
+            CHECK_FOR_INTERRUPTS();
+            pg::in_context(row_context, [&] {
+                if (is_unwanted(stored))
+                    remove(stored);
+            });
+            MemoryContextReset(row_context);
+        }
+        table_endscan(scan);
+    }
 
     /// Checks those constraints, and fires the triggers that wait for the end of the statement.
     RowCounts finish();

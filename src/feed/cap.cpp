@@ -17,7 +17,7 @@ Reading (*reading_of)(Consumer follower) = [](Consumer) { return Reading{}; };
 
 namespace {
 
-/// A reader that has just begun, or is at work, may hold back this many times the cap.
+/// A reader that is at work may hold back this many times the cap, or its largest transaction if that is more.
 constexpr int64 readers_grace = 4;
 
 /// Empty if it is gone.
@@ -35,6 +35,7 @@ struct Hold {
     /// Of the transactions that it has yet to read.
     TimestampTz first_commit = DT_NOEND;
     TimestampTz last_read_at = 0;
+    int64 largest_transaction = 0;
 };
 
 /// Consumers of one source share its batches, so only the one that is furthest behind counts.
@@ -96,6 +97,7 @@ void measure(Hold &hold) {
         largest = std::max(largest, each.bytes);
     }
     hold.bytes -= largest;
+    hold.largest_transaction = largest;
 }
 
 bool has_just_begun(const Hold &hold) {
@@ -132,10 +134,12 @@ Excess subscriptions_over_cap(std::span<const Source> sources, int server_cap) {
         std::ranges::for_each(own, measure);
         std::ranges::sort(own, std::greater(), &Hold::bytes);
         // What a stream's readers lose cannot be computed again.
-        bool has_room = held_back(own.span()) <= readers_grace * cap, is_over = held_back(own.span()) > cap;
+        int64 total = held_back(own.span());
         own.keep_if([&](const Hold &hold) {
-            bool is_spared = has_room && hold.subscription.ordered_since && (has_just_begun(hold) || is_at_work(hold));
-            over.has_spared |= is_over && is_spared && has_just_begun(hold);
+            bool has_room = total <= readers_grace * std::max(cap, hold.largest_transaction);
+            bool is_spared =
+                hold.subscription.ordered_since && (has_just_begun(hold) || (has_room && is_at_work(hold)));
+            over.has_spared |= total > cap && is_spared && has_just_begun(hold);
             return !is_spared;
         });
         for (std::span<const Hold> rest = own.span(); !rest.empty() && held_back(rest) > cap; rest = rest.subspan(1))

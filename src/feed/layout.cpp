@@ -52,6 +52,18 @@ void load(Layout &layout, Relation table) {
     layout.is_current = true;
 }
 
+/// The type that a domain is over. Text also stands for a type that is stored and printed as text is, such as citext.
+Oid plain_type_of(Oid type) {
+    Oid base = getBaseType(type), output;
+    bool is_varlena;
+    getTypeOutputInfo(base, &output, &is_varlena);
+    if (base < FirstNormalObjectId || get_typtype(base) != TYPTYPE_BASE)
+        return base;
+    FmgrInfo printer;
+    fmgr_info(output, &printer);
+    return printer.fn_addr == textout ? TEXTOID : base;
+}
+
 } // namespace
 
 void describe_for_streams(Layout &layout, Relation table, const Bitmapset *omitted) {
@@ -63,7 +75,7 @@ void describe_for_streams(Layout &layout, Relation table, const Bitmapset *omitt
         bool is_omitted = bms_is_member(column->attnum, omitted);
         columns.push_back({column->attnum, is_omitted ? int16{0} : column->attlen, column->atttypid});
         auto opposite = static_cast<int16>(-column->attnum);
-        if (Oid base = getBaseType(column->atttypid); !is_omitted && !pg::looks_the_same_for_ever(base))
+        if (Oid base = plain_type_of(column->atttypid); !is_omitted && !pg::looks_the_same_for_ever(base))
             looks.push_back({opposite, -1, JSONBOID});
         else if (!is_omitted && base != column->atttypid)
             looks.push_back({opposite, 0, base});

@@ -74,6 +74,11 @@ std::optional<SlotRecord> find_sound_slot() {
     return is_sound ? record : std::nullopt;
 }
 
+bool is_slot_read() {
+    std::optional<SlotState> slot = find_slot();
+    return slot && slot->is_active;
+}
+
 bool has_room_for_slot() {
     return find_slot() || all_slots().size() < max_replication_slots;
 }
@@ -85,13 +90,16 @@ void drop_slot() {
 
 void drop_slot_with_extension() {
     static bool is_registered = false, is_due = false;
+    static Oid extension = InvalidOid;
+    // The same transaction may create the extension again.
+    extension = is_due ? extension : get_extension_oid("trickle", true);
     is_due = !can_decode() && find_slot();
     if (!is_due || std::exchange(is_registered, true))
         return;
     RegisterXactCallback(
         [](XactEvent event, void *) {
             if (std::exchange(is_due, false) && (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE) &&
-                !pg::is_installed())
+                get_extension_oid("trickle", true) != extension)
                 drop_slot();
         },
         nullptr);

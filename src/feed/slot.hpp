@@ -21,6 +21,8 @@ std::optional<SlotRecord> find_slot_record();
 void store_slot_record(const SlotRecord &record);
 void remove_slot_record();
 
+bool is_slot_read();
+
 /// The record, if the slot is there and holds every change after it.
 std::optional<SlotRecord> find_sound_slot();
 

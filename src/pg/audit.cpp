@@ -24,9 +24,11 @@ constexpr Catalog records("audit");
 
 void insert_record(const AuditRecord &record) {
     auto name_of = [](Oid role) { return text_or_null(OidIsValid(role) ? GetUserNameFromId(role, true) : nullptr); };
-    records.insert({Int64GetDatum(next_in_sequence("audit_id")), TimestampTzGetDatum(GetCurrentTimestamp()),
-                    name_of(record.actor), name_of(is_background() ? record.actor : GetSessionUserId()),
-                    text_or_null(http_client), CStringGetTextDatum(record.action), text_or_null(record.target),
+    std::optional<Row> latest = records.nearest({Int64GetDatum(PG_INT64_MAX)}, BackwardScanDirection);
+    records.insert({Int64GetDatum(next_in_sequence("audit_id", latest ? latest->int8(0) : 0)),
+                    TimestampTzGetDatum(GetCurrentTimestamp()), name_of(record.actor),
+                    name_of(is_background() ? record.actor : GetSessionUserId()), text_or_null(http_client),
+                    CStringGetTextDatum(record.action), text_or_null(record.target),
                     CStringGetTextDatum(record.outcome), record.details.jsonb()});
 }
 
@@ -97,8 +99,10 @@ void audit(const AuditRecord &record) {
     static TransactionId asked_in = InvalidTransactionId;
     if (pg_prng_double(&pg_global_prng_state) * max_audit_records >= 20)
         prune_audit_log_if_old();
-    else if (std::exchange(asked_in, GetTopTransactionId()) != GetTopTransactionId())
-        start_for_database("pruner", MyDatabaseId, asked_in);
+    // With no room for a process, the caller does the work.
+    else if (std::exchange(asked_in, GetTopTransactionId()) != GetTopTransactionId() &&
+             !start_for_database("pruner", MyDatabaseId, asked_in) && try_lock(Lock::Audit, InvalidOid, ExclusiveLock))
+        prune_some();
 }
 
 void audit(FunctionCallInfo fcinfo, int target_arguments) {

@@ -1,5 +1,5 @@
 // Keeps pg_read_all_data and pg_write_all_data, which pass over grants, out of the extension's tables. Each of those
-// has row security that shows such a role nothing, and no view of ours can be written through; src/last.sql sees to
+// has row security with no policy, and no view of ours can be written through; src/last.sql sees to
 // both.
 #pragma once
 

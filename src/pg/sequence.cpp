@@ -19,14 +19,16 @@ int64 last_number(Oid sequence) {
 
 } // namespace
 
-int64 next_in_sequence(const char *name) {
+int64 next_in_sequence(const char *name, int64 floor) {
     Oid sequence = Catalog(name).oid();
     // First, so that nothing is waited for under the lock that others wait for without limit.
     LockRelationOid(sequence, RowExclusiveLock);
     int64 next = 0;
     run_as(owner_of(sequence), [&] {
         lock_patiently(Lock::Sequence, sequence);
-        next = last_number(sequence) + 1;
+        // Row security does not keep pg_write_all_data from setval(), so the number may be any.
+        int64 last = last_number(sequence), ceiling = std::max(floor, PG_INT64_MAX / 2) + PG_INT32_MAX;
+        next = (last < floor || last > ceiling ? floor : last) + 1;
         wait_point("sequence_read");
         DirectFunctionCall2(setval_oid, ObjectIdGetDatum(sequence), Int64GetDatum(next));
         unlock(Lock::Sequence, sequence, ExclusiveLock);

@@ -132,8 +132,21 @@ class Survey {
     void add_tree(const void *tree, bool is_direct);
 
     Foundations found;
+    /// Where a name can be found. It grows with the bodies that are read.
+    pg::Vector<Oid> schemas;
 
   private:
+    template <class Work>
+    void guess(Work work) {
+        uint64 digest = found.digest, guessed = found.guessed;
+        work();
+        found.guessed = guessed + (found.digest - digest);
+    }
+    bool is_within_reach(Oid object, Oid schema) const {
+        return is_lasting(object, schema) && schemas.contains(schema);
+    }
+    void add_schemas_among(std::span<const std::string_view> words);
+    void add_all_of_users();
     /// A sum, so that the order of the search makes no difference.
     template <class... Values>
     void note(Values... values) {
@@ -220,7 +233,8 @@ void Survey::add_function(Oid function) {
     if (row == nullptr || !is_new(ProcedureRelationId, function))
         return;
     note(std::string_view(format_procedure_qualified(function)), function_definition(function),
-         std::string_view(format_type_be_qualified(pg::form_of<FormData_pg_proc>(row).prorettype)));
+         std::string_view(format_type_be_qualified(pg::form_of<FormData_pg_proc>(row).prorettype)),
+         text_in(PROCOID, row, Anum_pg_proc_proargnames));
     if (HeapTuple aggregate = SearchSysCacheCopy1(AGGFNOID, function))
         for (const auto &parts = pg::form_of<FormData_pg_aggregate>(aggregate);
              Oid part : {parts.aggtransfn, parts.aggfinalfn})
@@ -243,6 +257,13 @@ void Survey::add_body(Oid function) {
     if (form.prolang == ClanguageId || form.prolang == INTERNALlanguageId)
         // As unaccent() has.
         return add_dictionaries_named(NameStr(form.proname));
+    bool has_no_settings;
+    Datum settings = SysCacheGetAttr(PROCOID, row, Anum_pg_proc_proconfig, &has_no_settings);
+    for (const char *setting : has_no_settings ? pg::Vector<const char *>() : pg::text_array_items(settings))
+        add_schemas_among(words_in(setting).span());
+    // For "$user".
+    add_schemas_among(std::array<std::string_view, 2>{GetUserNameFromId(form.proowner, false),
+                                                      GetUserNameFromId(GetUserId(), false)});
     // A body can print the labels and field names of what it is given.
     for (Oid type : std::span(form.proargtypes.values, form.pronargs))
         add_type(type);
@@ -253,26 +274,46 @@ void Survey::add_body(Oid function) {
         add_source(text_in(PROCOID, row, Anum_pg_proc_prosrc));
 }
 
+void Survey::add_schemas_among(std::span<const std::string_view> words) {
+    for (std::string_view word : words)
+        if (Oid schema = get_namespace_oid(word.data(), true); OidIsValid(schema))
+            schemas.intern(schema);
+}
+
+void Survey::add_all_of_users() {
+    if (!is_new(ProcedureRelationId, InvalidOid))
+        return;
+    each_from<FormData_pg_proc>(ProcedureRelationId, ProcedureOidIndexId, FirstNormalObjectId, [&](const auto &other) {
+        if (other.prorettype != TRIGGEROID && is_users_own(other.oid))
+            add_function(other.oid);
+    });
+    each_from<FormData_pg_rewrite>(RewriteRelationId, RewriteOidIndexId, FirstNormalObjectId, [&](const auto &rule) {
+        if (!OidIsValid(getExtensionOfObject(RelationRelationId, rule.ev_class)) &&
+            !isAnyTempNamespace(get_rel_namespace(rule.ev_class)))
+            add_view(rule.ev_class);
+    });
+}
+
 void Survey::add_source(std::string_view source) {
     found.has_unbound_names = true;
-    for (std::string_view word : words_in(source)) {
+    pg::Vector<std::string_view> words = words_in(source);
+    add_schemas_among(words.span());
+    for (std::string_view word : words) {
         add_name(word);
         found.reads_clock |= is_among(word, clock_words);
         found.reads_settings |= word == "current_setting";
         if (is_among(word, search_functions) || word == "ts_lexize")
-            add_all_text_search();
-        if (is_among(word, dynamic_words) && is_new(ProcedureRelationId, InvalidOid))
-            each_from<FormData_pg_proc>(ProcedureRelationId, ProcedureOidIndexId, FirstNormalObjectId,
-                                        [&](const auto &other) {
-                                            if (other.prorettype != TRIGGEROID && is_users_own(other.oid))
-                                                add_function(other.oid);
-                                        });
+            guess([&] { add_all_text_search(); });
+        if (is_among(word, dynamic_words))
+            guess([&] { add_all_of_users(); });
     }
     if (source.find("@@") != source.npos)
-        add_all_text_search();
+        guess([&] { add_all_text_search(); });
     each_from<FormData_pg_operator>(OperatorRelationId, OperatorOidIndexId, FirstNormalObjectId, [&](const auto &op) {
-        if (source.find(NameStr(op.oprname)) != source.npos && is_users_own(op.oprcode)) {
-            note(std::string_view(format_operator_qualified(op.oid)));
+        if (source.find(NameStr(op.oprname)) != source.npos && is_within_reach(op.oid, op.oprnamespace) &&
+            !OidIsValid(getExtensionOfObject(OperatorRelationId, op.oid))) {
+            note(std::string_view(format_operator_qualified(op.oid)),
+                 op.oprcode < FirstNormalObjectId ? op.oprcode : InvalidOid);
             add_function(op.oprcode);
         }
     });
@@ -280,7 +321,7 @@ void Survey::add_source(std::string_view source) {
     if (is_new(CastRelationId, InvalidOid))
         each_from<FormData_pg_cast>(CastRelationId, CastOidIndexId, FirstNormalObjectId, [&](const auto &cast) {
             if (is_users_own(cast.castfunc))
-                add_function(cast.castfunc);
+                guess([&] { add_function(cast.castfunc); });
         });
 }
 
@@ -288,17 +329,23 @@ void Survey::add_name(std::string_view name) {
     CatCList *functions = SearchSysCacheList1(PROCNAMEARGSNSP, CStringGetDatum(name.data()));
     pg::Vector<Oid> named;
     for (CatCTup *entry : std::span(functions->members, functions->n_members))
-        if (const auto &form = pg::form_of<FormData_pg_proc>(&entry->tuple); is_lasting(form.oid, form.pronamespace))
+        if (const auto &form = pg::form_of<FormData_pg_proc>(&entry->tuple);
+            is_within_reach(form.oid, form.pronamespace))
             named.push_back(form.oid);
     ReleaseSysCacheList(functions);
     for (Oid function : named)
         add_function(function);
     each_named<FormData_pg_type>(TypeRelationId, TypeNameNspIndexId, Anum_pg_type_typname, name, [&](const auto &type) {
-        if (is_lasting(type.oid, type.typnamespace) && get_rel_relkind(type.typrelid) == RELKIND_VIEW)
+        if (is_within_reach(type.oid, type.typnamespace) && get_rel_relkind(type.typrelid) == RELKIND_VIEW)
             add_view(type.typrelid);
-        else if (is_lasting(type.oid, type.typnamespace))
+        else if (is_within_reach(type.oid, type.typnamespace))
             add_type(type.oid);
     });
+    each_named<FormData_pg_collation>(
+        CollationRelationId, CollationNameEncNspIndexId, Anum_pg_collation_collname, name, [&](const auto &collation) {
+            if (is_within_reach(collation.oid, collation.collnamespace))
+                note(collation.oid, name, std::string_view(get_namespace_name(collation.collnamespace)));
+        });
     add_dictionaries_named(name);
 }
 
@@ -306,7 +353,9 @@ void Survey::add_type(Oid whole) {
     for (Oid type : whole >= FirstNormalObjectId ? types_in(pg::ColumnType{whole}.null()) : pg::Vector<Oid>()) {
         if (type < FirstNormalObjectId || get_typtype(type) == TYPTYPE_BASE || !is_new(TypeRelationId, type))
             continue;
-        note(type, type_definition(type));
+        HeapTuple row = SearchSysCacheCopy1(TYPEOID, type);
+        note(type, type_definition(type), std::string_view(format_type_be_qualified(type)),
+             row && pg::form_of<FormData_pg_type>(row).typnotnull);
         if (Oid relation = get_typ_typrelid(type); OidIsValid(relation))
             found.relations.push_back(relation);
         each_row(ConstraintRelationId, ConstraintTypidIndexId, Anum_pg_constraint_contypid, BTEqualStrategyNumber,
@@ -326,7 +375,9 @@ void Survey::add_view(Oid view) {
     if (rule == nullptr || !is_new(RelationRelationId, view))
         return;
     found.relations.push_back(view);
-    note(text_in(RULERELNAME, rule, Anum_pg_rewrite_ev_action));
+    note(text_in(RULERELNAME, rule, Anum_pg_rewrite_ev_action), std::string_view(pg::qualified_name(view)));
+    for (AttrNumber column = 1; const char *name = get_attname(view, column, true); column++)
+        note(view, column, std::string_view(name));
     add_tree(tree_in(RULERELNAME, rule, Anum_pg_rewrite_ev_action), false);
 }
 
@@ -406,7 +457,15 @@ void forget_stale_plans() {
 
 Foundations foundations_of(const void *tree) {
     Survey survey;
-    survey.add_tree(tree, true);
+    pg::Vector<Oid> schemas;
+    for (Oid schema : pg::oids(fetch_search_path(true)))
+        schemas.push_back(schema);
+    // A function may be reached first by a way that does not name the schema in which it finds another.
+    do {
+        survey = {};
+        survey.schemas = schemas.copy();
+        survey.add_tree(tree, true);
+    } while (std::exchange(schemas, survey.schemas).size() < survey.schemas.size());
     if (survey.found.has_unbound_names)
         forget_stale_plans();
     return survey.found;
@@ -449,7 +508,7 @@ uint64 collation_versions(const void *tree, const Foundations &foundations) {
 
 void watch_foundations(SyscacheCallbackFunction callback) {
     for (int catalog : {PROCOID, AGGFNOID, OPEROID, CASTSOURCETARGET, CONSTROID, ENUMOID, TSCONFIGOID, TSCONFIGMAP,
-                        TSDICTOID, COLLOID, DATABASEOID})
+                        TSDICTOID, COLLOID, DATABASEOID, NAMESPACEOID})
         CacheRegisterSyscacheCallback(catalog, callback, 0);
 }
 

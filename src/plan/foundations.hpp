@@ -1,9 +1,9 @@
 // What a query's result rests on in the catalog, beyond what the query names.
 //
 // The server records nothing of what a function uses if its body is a string. So each word of such a body is taken for
-// the name of every function, type, view and dictionary that has it, in any schema. That can find too much, which
-// costs a rebuild. It cannot find a name that is computed, so a body that may run dynamic SQL rests on every function
-// of the users'.
+// the name of every function, type, view and dictionary that has it, in the search path or in a schema that such a body
+// names. That can find too much, which costs a rebuild. It cannot find a name that is computed, so a body that may run
+// dynamic SQL rests on every function and view of the users'.
 #pragma once
 
 #include "pg/nodes.hpp"
@@ -13,6 +13,8 @@ namespace trickle::plan {
 struct Foundations {
     /// Changes with any of them. Zero if there are none.
     uint64 digest = 0;
+    /// The part of that sum which stands for whole catalogs, since there is no telling what of them is used.
+    uint64 guessed = 0;
     /// The users' functions that it may call, at any depth.
     pg::Vector<Oid> functions = {};
     /// The views and row types that those name.

@@ -8,8 +8,30 @@
 #include "scheduler/shared.hpp"
 #include "feed/buffer.hpp"
 #include "pg/fence.hpp"
+#include "feed/cleanup.hpp"
+#include "feed/pending.hpp"
+#include "feed/reader.hpp"
 
 namespace trickle::relay {
+
+namespace {
+
+/// Whether a table that it selects has changes that the relay has yet to order, this transaction's included.
+bool has_unordered_changes(const Group &group) {
+    std::optional<core::Frontier> cursor = feed::find_cursor(group.stream);
+    if (!cursor)
+        return false;
+    core::Frontier now = feed::present_frontier();
+    Shape shape = Selection::load(group.id, nullptr).applied_to(era_at(group.stream, PG_INT64_MAX).shape);
+    return std::ranges::any_of(shape.leaves(), [&](Oid leaf) {
+        std::optional<feed::Subscription> subscription = feed::find_subscription(group.stream, leaf);
+        return subscription && feed::measure_backlog(leaf, feed::place_in(*subscription, *cursor), now)
+                                       .value_or(feed::Backlog{})
+                                       .changes > 0;
+    });
+}
+
+} // namespace
 
 bool has_changes_between(const Standing &standing, int64 after, int64 before) {
     Oid stream = standing.group.stream;
@@ -50,9 +72,13 @@ bool has_backlog(const Group &group) {
         return backlog == Backlog::Quarantined;
     if (scheduler::shared)
         await_relay();
+    // First, since the relay may order them meanwhile.
+    bool is_relay_behind = has_unordered_changes(group);
     std::optional<Standing> standing = Standing::find(group.id);
     if (!standing || standing->checkpoint.generation == 0 || standing->is_cut_off())
         return false;
+    if (is_relay_behind)
+        return true;
     // Reading tells which rows and columns it selects too, as far as it can get.
     int64 after = standing->position();
     auto take = [](const Change &) { return false; };

@@ -6,6 +6,7 @@
 #include "table/definition.hpp"
 #include "table/home.hpp"
 #include "feed/pending.hpp"
+#include "relay/order.hpp"
 
 namespace trickle::relay {
 
@@ -69,12 +70,14 @@ void begin_history(const Stream &stream, const char *reason) {
     Shape shape = present_shape(stream);
     subscribe_to(stream.view, shape, [](Oid) { return true; });
     core::Frontier start = feed::present_frontier();
+    if (get_progress(stream.view).is_broken())
+        order_remains(stream, start, shape);
     feed::store_cursor(stream.view, start);
     feed::store_cursor(stream.window_follower, start);
 
     Progress progress = get_progress(stream.view);
     // The gap. What precedes it stays for the groups that have yet to read that.
-    progress.retained_after += progress.retained_after == progress.head;
+    progress.retained_after += progress.head == 0;
     progress.window_after = progress.restarted_at = ++progress.head;
     progress.epoch = next_token(progress.epoch);
     progress.home = table::current_home();

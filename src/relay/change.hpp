@@ -1,7 +1,7 @@
 // A row of trickle.read_stream().
 #pragma once
 
-#include "pg/values.hpp"
+#include "pg/jsonb.hpp"
 
 namespace trickle::relay {
 
@@ -19,6 +19,15 @@ struct Cell {
     bool is_unchanged = false;
     /// The payload of the jsonb that it was when it was written, if its type is one that can be altered or dropped.
     std::string_view look = {};
+
+    /// The content of a string, or else the JSON.
+    std::string_view look_as_text() const {
+        Datum json = pg::varlena_datum(look);
+        JsonbValue scalar;
+        return JsonbExtractScalar(&DatumGetJsonbP(json)->root, &scalar) && scalar.type == jbvString
+                   ? pg::content_of(scalar)
+                   : pg::json_text(json);
+    }
 };
 
 /// How a reader wants rows.

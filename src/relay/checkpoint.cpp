@@ -39,7 +39,8 @@ Checkpoint get_checkpoint(feed::Consumer group, Snapshot snapshot) {
             .snapshot_epoch = row.int8(17),
             .later_snapshot = row.int8(18),
             .later_snapshot_position = row.int8(19),
-            .later_snapshot_epoch = row.int8(20)};
+            .later_snapshot_epoch = row.int8(20),
+            .last_ordinal = row.int8(21)};
 }
 
 bool uses_slot(Oid stream) {
@@ -114,13 +115,14 @@ void Standing::require_sound() const {
         raise_loss(group, reason);
 }
 
-void Standing::save_at(int64 position) {
+void Standing::save_at(int64 position, int64 last_ordinal) {
     if (get_checkpoint(group.id, nullptr).generation != checkpoint.generation)
         ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
                 errmsg("the checkpoint of %s has changed meanwhile", group.description()), errhint("Try again."));
     Shape shape = era_at(group.stream, position).shape;
     bool has_slot = uses_slot(group.stream);
-    checkpoint.position = position;
+    if (std::exchange(checkpoint.position, position) != position || last_ordinal != 0)
+        checkpoint.last_ordinal = last_ordinal;
     checkpoint.generation++;
     checkpoints.put({group.id},
                     {group.id,
@@ -143,7 +145,8 @@ void Standing::save_at(int64 position) {
                      Int64GetDatum(checkpoint.snapshot_epoch),
                      Int64GetDatum(checkpoint.later_snapshot),
                      Int64GetDatum(checkpoint.later_snapshot_position),
-                     Int64GetDatum(checkpoint.later_snapshot_epoch)});
+                     Int64GetDatum(checkpoint.later_snapshot_epoch),
+                     Int64GetDatum(checkpoint.last_ordinal)});
     checkpoint = get_checkpoint(group.id, nullptr);
 }
 

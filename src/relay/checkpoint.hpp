@@ -29,6 +29,7 @@ struct Checkpoint {
     int64 later_snapshot = 0;
     int64 later_snapshot_position = 0;
     int64 later_snapshot_epoch = 0;
+    int64 last_ordinal = 0;
 };
 
 /// All that there is to know of a group, as of one moment.
@@ -61,7 +62,7 @@ struct Standing {
     void require_sound() const;
 
     /// Stores the checkpoint at this position, as made here and now. Raises unless it is the one that was loaded.
-    void save_at(int64 position);
+    void save_at(int64 position, int64 last_ordinal = 0);
 };
 
 [[noreturn]] void raise_loss(const Group &group, const char *reason);

@@ -91,10 +91,14 @@ void have_capture_widened(const Stream &stream) {
         return CheckRelationOidLockedByMe(each.source, RowExclusiveLock, true) ||
                pg::is_locked(pg::Lock::Feed, each.source, ExclusiveLock);
     };
-    if (!pg::is_locked(pg::Lock::Order, stream.view, ExclusiveLock) &&
-        std::ranges::none_of(feed::subscriptions_of(stream.view), is_held))
-        ask_relay(pg::Lock::Widen, stream.view, [&] { return !lacks_columns(stream); });
-    widen_capture(stream);
+    if (pg::is_locked(pg::Lock::Order, stream.view, ExclusiveLock) ||
+        std::ranges::any_of(feed::subscriptions_of(stream.view), is_held))
+        return widen_capture(stream);
+    if (!ask_relay(pg::Lock::Widen, stream.view, [&] { return !lacks_columns(stream); }))
+        ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+                errmsg("could not capture more columns for stream \"%s\"", stream.name()),
+                errdetail("For 10 seconds a writer of its tables has been open, or the relay has made no progress."),
+                errhint("Try again when that transaction has ended."));
 }
 
 void fit_capture(const Stream &stream) {

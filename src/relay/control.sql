@@ -148,7 +148,9 @@ CREATE TABLE trickle_control.checkpoint (
     -- A snapshot that it gets after its backlog, or 0, with that snapshot's position.
     later_snapshot_id bigint NOT NULL,
     later_snapshot_position bigint NOT NULL,
-    later_snapshot_epoch bigint NOT NULL
+    later_snapshot_epoch bigint NOT NULL,
+    -- Of the snapshot that it has acknowledged at its position, or 0.
+    last_ordinal bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_control.lease (

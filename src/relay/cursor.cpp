@@ -236,10 +236,15 @@ void acknowledge(Standing &standing, int64 position) {
         refuse_position(standing, position, "It has stopped at", stop->position);
     checkpoint.tolerated_through =
         std::max(checkpoint.tolerated_through, stop && stop->position == position ? position - 1 : position);
+    int64 ended = position == checkpoint.position                  ? checkpoint.snapshot
+                  : position == checkpoint.later_snapshot_position ? checkpoint.later_snapshot
+                                                                   : 0;
+    std::optional<StoredSnapshot> snapshot = ended != 0 ? find_snapshot(standing.group.stream, ended) : std::nullopt;
     checkpoint.snapshot = 0;
     if (position >= checkpoint.later_snapshot_position)
         checkpoint.later_snapshot = 0;
-    standing.save_at(position);
+    // Its rows stand between two markers.
+    standing.save_at(position, snapshot ? snapshot->rows + 2 : 0);
 }
 
 } // namespace trickle::relay

@@ -201,6 +201,9 @@ Cell Decoder::cell_of(const Field &field, const Side &side) {
         return {};
     Cell cell = field.fits ? Cell{field.type->from_image(side.values[field.index]), false} : Cell{.is_missing = true};
     cell.look = field.look_index < 0 ? core::Value() : side.values[field.look_index];
+    // Its type was a built-in one by another name.
+    if (cell.is_missing && cell.look.empty() && field.type && !field.type->can_fail())
+        cell.look = pg::payload(pg::jsonb_datum(field.type->convert_image(side.values[field.index])));
     return cell;
 }
 

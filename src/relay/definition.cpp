@@ -30,14 +30,14 @@ Json shown_options(const Options &options, bool with_secrets) {
     return options.merged_with(Options(Json::object({{"keys", Json::string("withheld")}}).jsonb())).json();
 }
 
-const char *describe(const Stream &stream, bool with_secrets) {
+const char *describe(const Stream &stream, Snapshot snapshot, bool with_secrets) {
     pg::Vector<Json> tables, groups;
     for (Oid table : stream.tables)
         if (pg::exists(table))
             tables.push_back(Json::string(pg::qualified_name(table)));
     for (const char *name : stream.restored_tables.value_or(pg::Vector<const char *>()))
         tables.push_back(Json::string(name));
-    for (const Group &group : groups_of(stream.view))
+    for (const Group &group : groups_of(stream.view, snapshot))
         groups.push_back(Json::object({{"name", Json::string(group.name)},
                                        {"start", Json::string(start_names[static_cast<int>(group.start)])},
                                        {"options", shown_options(group.options, with_secrets)},
@@ -94,11 +94,13 @@ void refer_to_itself(Oid view) {
 }
 
 const char *describe_stream(Oid view, bool with_secrets) {
-    std::optional<Stream> stream = find_stream(view);
+    // As of the moment that the rest of a dump shows.
+    Snapshot snapshot = ActiveSnapshotSet() && find_stream(view, GetActiveSnapshot()) ? GetActiveSnapshot() : nullptr;
+    std::optional<Stream> stream = find_stream(view, snapshot);
     const char *description = nullptr;
     with_secrets |= pg::is_granted_select(view);
     if (stream)
-        pg::run_with_output_settings(GetUserId(), [&] { description = describe(*stream, with_secrets); });
+        pg::run_with_output_settings(GetUserId(), [&] { description = describe(*stream, snapshot, with_secrets); });
     return description;
 }
 

@@ -14,6 +14,7 @@
 #include "feed/setup.hpp"
 #include "relay/backlog.hpp"
 #include "relay/columns.hpp"
+#include "relay/selection.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -86,18 +87,35 @@ void follow_streams(const pg::Vector<Oid> &relations, bool changes_families) {
 
 /// For a command after which the stored values of a type read differently.
 void follow_type(Oid type) {
+    pg::Vector<Oid> leaves;
     for (const Stream &stream : all_streams())
         pg::attempt_on_data([&] {
             for (const Table &table : present_shape(stream).tables)
                 if (std::ranges::any_of(table.columns,
                                         [&](const Column &column) { return pg::contains_type(column.type, type); }))
-                    for (const Leaf &leaf : table.leaves) {
-                        // A writer that is under way has captured values as they were, and has to come before the mark.
-                        feed::lock_out_writers(leaf.table,
-                                               feed::find_source(leaf.table).value_or(feed::Source{}).method);
-                        feed::mark(leaf.table, Mark::RowsChanged);
-                    }
+                    leaves.append(Shape{{table}}.leaves());
         });
+    leaves.sort_distinct();
+    // A writer that is under way has captured values as they were, and has to come before the mark.
+    pg::Vector<pg::RelationLock> locks;
+    for (Oid leaf : leaves)
+        locks.push_back(feed::find_source(leaf).value_or(feed::Source{}).method == feed::Method::Refresh
+                            ? pg::RelationLock{leaf, ExclusiveLock, pg::Lock::Refresh}
+                            : pg::RelationLock{leaf, ShareRowExclusiveLock, std::nullopt});
+    pg::lock_together(locks.span());
+    for (Oid leaf : leaves)
+        feed::mark(leaf, Mark::RowsChanged);
+}
+
+/// A group that selects rows by a key with this label goes on getting them.
+void follow_label(Oid type, const AlterEnumStmt *rename) {
+    follow_type(type);
+    for (const Group &group : all_groups())
+        if (group.options.has("keys")) {
+            Selection selection = Selection::load(lock_group(group).id, nullptr);
+            selection.add_renamed_keys(type, rename->oldVal, rename->newVal);
+            selection.store(group.id);
+        }
 }
 
 /// Whether this transaction has given the table a column whose value the rows that it had show without storing it.
@@ -138,7 +156,8 @@ TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
     if (statement == nullptr || (is_view ? InSecurityRestrictedOperation() : all_streams().empty()))
         PG_RETURN_NULL();
     if (IsA(statement, AlterEnumStmt) && castNode(AlterEnumStmt, statement)->oldVal)
-        std::ranges::for_each(pg::relations_from("SELECT objid FROM pg_event_trigger_ddl_commands()"), follow_type);
+        for (Oid type : pg::relations_from("SELECT objid FROM pg_event_trigger_ddl_commands()"))
+            follow_label(type, castNode(AlterEnumStmt, statement));
     pg::Vector<Oid> tables;
     for (Oid relation : pg::relations_from(altered_relations))
         if (char kind = get_rel_relkind(relation); kind == RELKIND_VIEW)
@@ -182,7 +201,8 @@ TRICKLE_SQL_FUNCTION(trickle_follow_drops) {
     pg::Vector<Oid> relations = pg::relations_from(dropped_relations);
     for (Oid relation : relations)
         if (find_stream(relation)) {
-            if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->behavior == DROP_RESTRICT)
+            if ((IsA(statement, DropStmt) && castNode(DropStmt, statement)->behavior == DROP_RESTRICT) ||
+                (IsA(statement, DropOwnedStmt) && castNode(DropOwnedStmt, statement)->behavior == DROP_RESTRICT))
                 refuse_to_drop_backlogs(relation, "Let them catch up, or use CASCADE.");
             forget_stream(relation);
         } else {

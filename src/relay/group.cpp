@@ -72,8 +72,8 @@ std::optional<Group> find_named(const char *name) {
     return std::nullopt;
 }
 
-pg::Vector<Group> groups_of(Oid stream) {
-    return groups_from(groups_by_name.select({stream}));
+pg::Vector<Group> groups_of(Oid stream, Snapshot snapshot) {
+    return groups_from(groups_by_name.select({stream}, snapshot));
 }
 
 pg::Vector<Group> all_groups() {

@@ -49,7 +49,7 @@ std::optional<Group> find_group(feed::Consumer id, Snapshot snapshot = nullptr);
 std::optional<Group> find_group(Oid stream, const char *name);
 /// Transformations and syncs have names that are unique in the database.
 std::optional<Group> find_named(const char *name);
-pg::Vector<Group> groups_of(Oid stream);
+pg::Vector<Group> groups_of(Oid stream, Snapshot snapshot = nullptr);
 pg::Vector<Group> all_groups();
 /// Gives it its id.
 void add_group(Group &group);

@@ -14,6 +14,7 @@
 #include "relay/log.hpp"
 #include "relay/transition.hpp"
 #include "relay/worker.hpp"
+#include "relay/retention.hpp"
 
 extern "C" {
 #include "port/pg_bswap.h"
@@ -79,9 +80,17 @@ class Round {
         : stream_(stream), cursor_(cursor), to_(to) {}
 
     void scan(Oid leaf, bool has_left);
+    /// Takes whatever is there, with no proof that it is all.
+    void salvage(Oid leaf, bool has_left);
+    bool has_changes() const { return has_changes_; }
     Ordered finish(const Shape &before, const Shape &after);
+    void discard() {
+        batches_.drain<BatchSeen>([](const BatchSeen &, std::string_view) {});
+    }
 
   private:
+    template <class EachBatch>
+    void take(Oid leaf, bool has_left, EachBatch each_batch);
     void find_first_unseen(const feed::Source &source);
     void gather(Sorter &transactions);
 
@@ -91,24 +100,22 @@ class Round {
     /// By transaction, run and source.
     Sorter batches_;
     bool has_batches_ = false;
+    bool has_changes_ = false;
     pg::Vector<Sighting> marks_;
     /// The first commit in the WAL that the snapshot does not see.
     XLogRecPtr first_unseen_ = PG_UINT64_MAX;
 };
 
-void Round::scan(Oid leaf, bool has_left) {
-    std::optional<feed::Subscription> subscription = feed::find_subscription(stream_.view, leaf);
-    std::optional<feed::Source> source = feed::find_source(leaf);
-    if (!subscription || !source || (feed::capture_stamp(leaf) == 0 && is_in_catalog(leaf)))
-        ereport(ERROR, errcode(pg::history_lost),
-                errmsg("the capture of table %s was interrupted", pg::qualified_name(leaf)));
+template <class EachBatch>
+void Round::take(Oid leaf, bool has_left, EachBatch each_batch) {
     pg::Vector<core::Xid> writers;
-    feed::Reader(leaf, feed::place_in(*subscription, cursor_), to_).each([&](const feed::SegmentScan &batch) {
+    each_batch([&](const feed::SegmentScan &batch) {
         if (cursor_.covers(batch.xid(), batch.flush()))
             return;
         has_batches_ = true;
-        if (batch.flush() == feed::prepared_flush)
+        if (batch.flush() == feed::prepared_flush || batch.changes() == feed::interruption)
             return;
+        has_changes_ |= batch.changes() > 0;
         if (has_left && batch.changes() > 0)
             writers.push_back(batch.xid());
         if (batch.flush() >= static_cast<uint64>(feed::Mark::Altered))
@@ -122,8 +129,33 @@ void Round::scan(Oid leaf, bool has_left) {
     for (Sighting &seen : writers.empty() || feed::find_remains(leaf) ? pg::Vector<Sighting>() : marks_)
         if (seen.leaf == leaf && seen.mark == feed::Mark::MovedEmpty && writers.contains(seen.xid))
             seen.mark = feed::Mark::Altered;
+}
+
+void Round::scan(Oid leaf, bool has_left) {
+    std::optional<feed::Subscription> subscription = feed::find_subscription(stream_.view, leaf);
+    std::optional<feed::Source> source = feed::find_source(leaf);
+    if (!subscription || !source || (feed::capture_stamp(leaf) == 0 && is_in_catalog(leaf)))
+        ereport(ERROR, errcode(pg::history_lost),
+                errmsg("the capture of table %s was interrupted", pg::qualified_name(leaf)));
+    take(leaf, has_left,
+         [&](auto visit) { feed::Reader(leaf, feed::place_in(*subscription, cursor_), to_).each(visit); });
     if (source->method == feed::Method::Wal)
         find_first_unseen(*source);
+}
+
+void Round::salvage(Oid leaf, bool has_left) {
+    std::optional<feed::Subscription> subscription = feed::find_subscription(stream_.view, leaf);
+    std::optional<feed::Source> source = feed::find_source(leaf);
+    if (!subscription || !source)
+        return;
+    core::Frontier from = feed::place_in(*subscription, cursor_);
+    // It waits for the decoder.
+    if (ErrorData *error = pg::attempt([&] { feed::Reader(leaf, from, to_); });
+        error && error->sqlerrcode != pg::history_lost)
+        ReThrowError(error);
+    take(leaf, has_left, [&](auto visit) {
+        feed::each_batch(*source, from, to_, [&](const feed::SegmentScan &batch) { return visit(batch), true; });
+    });
 }
 
 /// Commits do not become visible in quite the order of their records. The ones after this wait for it, so that
@@ -229,7 +261,33 @@ Ordered Round::finish(const Shape &before, const Shape &after) {
     return {progress.head != old_head, unordered.span().size() > to_.running.size()};
 }
 
+pg::Vector<Oid> leaves_of_either(const Shape &before, const Shape &after) {
+    pg::Vector<Oid> leaves = before.leaves();
+    for (Oid leaf : after.leaves())
+        if (!before.table_of(leaf))
+            leaves.push_back(leaf);
+    return leaves;
+}
+
 } // namespace
+
+void order_remains(const Stream &stream, const core::Frontier &to, const Shape &shape) {
+    std::optional<core::Frontier> cursor = feed::find_cursor(stream.view);
+    if (!cursor || !is_kept_after(stream.view, cursor))
+        return;
+    Shape before = era_at(stream.view, PG_INT64_MAX).shape;
+    Round round(stream, *cursor, to);
+    for (Oid leaf : leaves_of_either(before, shape))
+        round.salvage(leaf, !shape.table_of(leaf));
+    if (round.has_changes()) {
+        Progress progress = get_progress(stream.view);
+        store_era(stream.view, {++progress.head, progress.head, before});
+        store_progress(progress);
+        round.finish(before, shape);
+    } else {
+        round.discard();
+    }
+}
 
 Ordered order_transactions(const Stream &stream) {
     if (get_progress(stream.view).is_broken())
@@ -253,12 +311,8 @@ Ordered order_transactions(const Stream &stream) {
     std::optional<core::Frontier> cursor = feed::find_cursor(stream.view);
     if (!cursor)
         ereport(ERROR, errcode(pg::history_lost), errmsg("the stream's place in the feed was lost"));
-    pg::Vector<Oid> leaves = before.leaves();
-    for (Oid leaf : after.leaves())
-        if (!before.table_of(leaf))
-            leaves.push_back(leaf);
     Round round(stream, cursor.value_or(to), to);
-    for (Oid leaf : leaves)
+    for (Oid leaf : leaves_of_either(before, after))
         round.scan(leaf, !after.table_of(leaf));
     return round.finish(before, after);
 }

@@ -14,4 +14,8 @@ struct Ordered {
 /// The caller holds the Order lock. Raises TK001 if changes have been lost.
 Ordered order_transactions(const Stream &stream);
 
+/// For a stream whose capture has just been mended: orders what is left of the transactions before `to`. Some may be
+/// incomplete, so they go behind a gap.
+void order_remains(const Stream &stream, const core::Frontier &to, const Shape &shape);
+
 } // namespace trickle::relay

@@ -41,6 +41,8 @@ void raise_if_stuck(const Standing &standing, const Delivered &delivered) {
 /// Whether the group has acknowledged a change that follows the place.
 bool is_before_checkpoint(Standing standing, Place place) {
     Checkpoint &checkpoint = standing.checkpoint;
+    if (place.position == checkpoint.position && checkpoint.last_ordinal != 0)
+        return place.ordinal < checkpoint.last_ordinal;
     if (place.position != checkpoint.position || checkpoint.position == checkpoint.started_at ||
         place.ordinal == Place::whole)
         return place.position < checkpoint.position;

@@ -15,6 +15,12 @@ bool is_before(Jsonb *a, Jsonb *b) {
     return compareJsonbContainers(&a->root, &b->root) < 0;
 }
 
+void add_keys(Choice &choice, pg::Vector<Jsonb *> keys) {
+    keys.keep_if([&](Jsonb *key) { return !choice.wants_key(key); });
+    choice.keys.append(keys);
+    std::ranges::sort(choice.keys, is_before);
+}
+
 /// Through the column's type, so that every way to write a value is the same key.
 Jsonb *parse_key(const Options &key, const Table &table, const Bitmapset *columns) {
     pg::Vector<JsonbValue> values;
@@ -139,6 +145,33 @@ void Selection::add(const Selection &other) {
             choices_.push_back(more);
         else if (own != choices_.end() && own->columns && more.columns)
             own->columns = bms_union(*own->columns, *more.columns);
+        if (own = std::ranges::find(choices_, more.table, &Choice::table);
+            own != choices_.end() && bms_equal(own->key_columns, more.key_columns))
+            add_keys(*own, more.keys.copy());
+    }
+}
+
+void Selection::add_gone(const Selection &other, const Shape &shape) {
+    for (const Choice &more : other.choices_)
+        if (!wants_others_ && OidIsValid(more.table) && !shape.find(more.table) && !choice_for(more.table))
+            choices_.push_back(more);
+}
+
+void Selection::add_renamed_keys(Oid type, const char *old_label, const char *new_label) {
+    for (Choice &choice : choices_) {
+        pg::Vector<Jsonb *> renamed;
+        for (Jsonb *key : choice.keys) {
+            pg::Vector<JsonbValue> values;
+            for (int number : pg::members(choice.key_columns)) {
+                JsonbValue &value = values.push_back(*getIthJsonbValueFromContainer(&key->root, values.size()));
+                Oid own = get_atttype(choice.table, static_cast<AttrNumber>(number));
+                if (OidIsValid(own) && getBaseType(own) == type && value.type == jbvString &&
+                    pg::content_of(value) == old_label)
+                    value = pg::json_string(new_label);
+            }
+            renamed.push_back(DatumGetJsonbP(pg::jsonb_datum(pg::json_array(values))));
+        }
+        add_keys(choice, renamed);
     }
 }
 

@@ -34,8 +34,12 @@ class Selection {
     static Selection load(feed::Consumer group, Snapshot snapshot);
     void store(feed::Consumer group) const;
 
-    /// From now on it also wants the other's tables and columns.
+    /// From now on it also wants the other's tables, columns and keys.
     void add(const Selection &other);
+    /// The same for only those of the other's tables that the shape lacks.
+    void add_gone(const Selection &other, const Shape &shape);
+    /// For each key that has the old label of this enum, it also wants the one that has the new.
+    void add_renamed_keys(Oid type, const char *old_label, const char *new_label);
 
     /// Empty if it wants nothing of the table.
     std::optional<Choice> choice_for(Oid table) const;

@@ -35,8 +35,8 @@ Datum parse_resume_window(const char *text) {
     return window;
 }
 
-std::optional<Stream> find_stream(Oid view) {
-    std::optional<pg::Row> row = streams.find({view});
+std::optional<Stream> find_stream(Oid view, Snapshot snapshot) {
+    std::optional<pg::Row> row = streams.find({view}, snapshot);
     return row ? std::optional(stream_from(*row)) : std::nullopt;
 }
 

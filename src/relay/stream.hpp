@@ -24,7 +24,7 @@ struct Stream {
 /// The default for a null pointer.
 Datum parse_resume_window(const char *text);
 
-std::optional<Stream> find_stream(Oid view);
+std::optional<Stream> find_stream(Oid view, Snapshot snapshot = nullptr);
 std::optional<Stream> find_stream(const char *name);
 pg::Vector<Stream> all_streams();
 void store_stream(const Stream &stream);

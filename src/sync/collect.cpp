@@ -35,6 +35,7 @@ class Collector {
 
     bool take(const Change &change);
     void take_marker(const Change &change);
+    void add_truncate(const Change &change, Oid table, uint32 target, int32 part);
     void take_row(const Change &change);
     TrickleRecord begin_record(const Change &change, TrickleOperation operation, uint32 target, int32 part);
     void add_row(const Change &change, Mapper::Entry entry, TrickleOperation operation, const Cell *row, int32 part);
@@ -114,16 +115,24 @@ void Collector::take_marker(const Change &change) {
         return;
     }
     const Targets &targets = mapper_.targets();
-    if (change.table && !targets.find(change.table->root))
-        return block(Mapper::News::MappingChanged, change);
-    for (int32 part = 0; const Target &target : targets.all)
-        if (change.table ? target.table == change.table->root : operation == "SNAPSHOT_BEGIN") {
-            TrickleRecord record = begin_record(change, TRICKLE_TRUNCATE, targets.index_of(&target), part++);
-            pg::in_context(context_, [&] { batch_.records.push_back(record); });
-            for (Poison &old : by_row_)
-                if (old.table == target.table)
-                    supersede(old, RecordPlace::of(record));
-        }
+    if (!change.table) {
+        for (int32 part = 0; operation == "SNAPSHOT_BEGIN" && part < targets.all.size(); part++)
+            add_truncate(change, targets.all[part].table, part, part);
+    } else if (const Target *target = targets.find(change.table->root)) {
+        add_truncate(change, target->table, targets.index_of(target), 0);
+    } else if (Mapper::Entry entry = mapper_.of(change); entry.mapping) {
+        add_truncate(change, entry.table, entry.target, 0);
+    } else {
+        block(Mapper::News::MappingChanged, change);
+    }
+}
+
+void Collector::add_truncate(const Change &change, Oid table, uint32 target, int32 part) {
+    TrickleRecord record = begin_record(change, TRICKLE_TRUNCATE, target, part);
+    pg::in_context(context_, [&] { batch_.records.push_back(record); });
+    for (Poison &old : by_row_)
+        if (old.table == table)
+            supersede(old, RecordPlace::of(record));
 }
 
 void Collector::add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error) {
@@ -200,7 +209,8 @@ void Collector::take_row(const Change &change) {
 }
 
 bool Collector::take(const Change &change) {
-    change.old_cells || change.new_cells ? take_row(change) : take_marker(change);
+    if (!mapper_.passes_over(change))
+        change.old_cells || change.new_cells ? take_row(change) : take_marker(change);
     Size bytes = batch_.bytes = store_.size() + poison_bytes_ + batch_.records.size() * sizeof(TrickleRecord);
     // A transaction that has needed several batches shares none, so that nothing else waits for its end.
     bool is_enough = batch_.records.size() >= mapper_.settings().max_rows || batch_.continues();

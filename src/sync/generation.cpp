@@ -205,9 +205,9 @@ uint64 present_instance() {
     return core::hash_bytes({DatumGetPointer(feed::instance_id()), UUID_LEN}, GetSystemIdentifier());
 }
 
-void pin_settings(Oid owner, const char *search_path, const Settings &settings) {
-    pin_mapping_settings(settings.options.has("transform") ? search_path : "pg_catalog, pg_temp");
-    if (settings.options.has("transform"))
+void pin_settings(Oid owner, const char *search_path, bool has_transform) {
+    pin_mapping_settings(has_transform ? search_path : "pg_catalog, pg_temp");
+    if (has_transform)
         pg::apply_login_limits(owner);
 }
 
@@ -224,13 +224,15 @@ std::optional<Targets> present_targets(const Generation &generation) {
     Targets targets;
     ErrorData *error = pg::attempt_on_data([&] {
         pg::run_as(generation.owner(), [&] {
-            pin_settings(generation.owner(), generation.group().search_path, generation.settings());
+            pin_settings(generation.owner(), generation.group().search_path,
+                         generation.definition.options.has("transform"));
             targets = map_tables(generation.settings(), shape, endpoint);
         });
     });
     if (error || !targets.is_same_as(generation.targets()))
         return std::nullopt;
     targets.take_tenures_of(generation.targets());
+    targets.retired = generation.targets().retired;
     return targets;
 }
 

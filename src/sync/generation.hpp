@@ -69,6 +69,11 @@ struct Generation {
     bool is_in_snapshot() const { return standing.checkpoint.snapshot != 0; }
     /// Also if a backlog comes first.
     bool awaits_snapshot() const { return is_in_snapshot() || standing.checkpoint.later_snapshot != 0; }
+    /// Whether the position is in a log's backlog, which a snapshot follows.
+    bool precedes_snapshot(int64 position) const {
+        return position != 0 && standing.checkpoint.later_snapshot != 0 &&
+               position < standing.checkpoint.later_snapshot_position;
+    }
     /// Whether the destination has all of the transaction at this position.
     bool has_passed(int64 position) const { return !is_in_snapshot() && position <= standing.position(); }
     int64 seed() const { return standing.checkpoint.snapshot_epoch; }
@@ -107,7 +112,7 @@ uint64 present_home();
 uint64 present_instance();
 
 /// Pins the settings under which a sync's rows are mapped.
-void pin_settings(Oid owner, const char *search_path, const Settings &settings);
+void pin_settings(Oid owner, const char *search_path, bool has_transform);
 /// Compiles the mapping of each table. Call it as the sync's owner, with those settings.
 Targets map_tables(const Settings &settings, const relay::Shape &shape, const Endpoint &endpoint);
 /// Of the stream's tables as they are now. Empty unless its options still map them the same way.

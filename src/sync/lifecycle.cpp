@@ -165,6 +165,7 @@ void change_mapping(Generation &generation, const Options &options) {
     generation.group().search_path = plan.search_path;
     for (Targets before = generation.targets(); Target & target : mapped.targets.all)
         target.take_lineage_of(*before.find(target.table));
+    mapped.targets.retired = generation.targets().retired;
     generation.stored_targets = mapped.targets.datum();
     if (!is_same)
         generation.earliest_version = generation.written_version;
@@ -285,7 +286,7 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
     bool is_rebuilt = !generation.definition.is_staged && Generation::find(generation.definition.name, true);
     if (is_rebuilt) {
         generation.halt = Halt::AwaitingRebuild;
-    } else if (generation.settings().rebuilds_at_schema_change) {
+    } else if (generation.settings().rebuilds_at_schema_change && !generation.precedes_snapshot(position)) {
         ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, Options::none()); });
         if (error == nullptr)
             return;

@@ -129,8 +129,9 @@ int32 Link::wait(int32 socket, int32 events, int32 milliseconds) {
 Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets &targets) {
     TextStore store;
     pg::Vector<TrickleTarget> described;
-    for (const Target &target : targets.all)
-        described.push_back(describe(target, store));
+    for (const pg::Vector<Target> *some : {&targets.all, &targets.retired})
+        for (const Target &target : *some)
+            described.push_back(describe(target, store));
     auto *link = pg::make<Link>();
     link->host_ = make_host();
     link->endpoint_ = endpoint;

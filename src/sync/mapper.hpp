@@ -23,7 +23,9 @@ class Mapper {
 
     /// `era` is another number for each shape. Call it within a run_as(), whose settings it pins.
     Entry of(const relay::Table &table, int64 era) { return of(table, era, false); }
-    Entry of(const relay::Change &change) { return of(*change.table, change.era, precedes_snapshot(change)); }
+    Entry of(const relay::Change &change) { return of(*change.table, change.era, is_of_backlog(change)); }
+    /// Whether it is of a table that came and went while a log's backlog grew, and so never was one of the sync's.
+    bool passes_over(const relay::Change &change) const;
 
     /// For a SCHEMA marker.
     News judge(const relay::Change &marker);
@@ -33,15 +35,20 @@ class Mapper {
     bool is_for_log() const { return is_for_log_; }
 
   private:
-    /// A snapshot follows such a change of a log's backlog, so it is mapped in whatever shape it has.
-    bool precedes_snapshot(const relay::Change &change) const;
-    Entry of(const relay::Table &table, int64 era, bool takes_any_shape);
-    Entry compile(const relay::Table &table, bool takes_any_shape);
+    bool is_of_backlog(const relay::Change &change) const {
+        return generation_.precedes_snapshot(change.number(relay::Change::position));
+    }
+    Entry of(const relay::Table &table, int64 era, bool is_of_backlog);
+    /// Null if the options do not suit the table.
+    Mapping *map(const Settings &settings, const relay::Table &table);
+    Entry compile(const relay::Table &table);
+    Entry compile_for_backlog(relay::Table table);
 
     const Generation &generation_;
     Settings settings_;
     Targets targets_;
     bool is_for_log_;
+    bool has_transform_;
     bool is_pinned_ = false;
     MemoryContext context_ = pg::make_context("trickle mappings");
     std::pair<int64, bool> era_ = {};

@@ -26,17 +26,13 @@ const char *type_name(pg::ColumnType type) {
                                     (type.type < FirstNormalObjectId ? 0 : FORMAT_TYPE_FORCE_QUALIFY));
 }
 
-bool has_type(const relay::Column &column) {
-    return SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(column.type));
-}
-
 } // namespace
 
 Mapping::Mapping(const Settings &settings, const relay::Table &table, bool is_for_log)
     : target_{table.root, table.name}, max_size_(settings.max_document_size),
       shows_as_written_(is_for_log && settings.format == TRICKLE_FORMAT_JSON) {
     for (const relay::Column &column : table.columns)
-        if (!has_type(column) && (!shows_as_written_ || settings.options.object("transform").has(table.name)))
+        if (!has_type(column) && !shows_as_written_)
             ereport(ERROR, errcode(pg::mapping_changed),
                     errmsg("the type that column \"%s\" of table %s had is gone", column.name, table.name));
     Options keys = settings.options.object("key");
@@ -53,7 +49,7 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool is_fo
     describe(settings, table);
     if (transform_) {
         target_.foundations = transform_->foundations();
-        target_.collations = transform_->collations();
+        target_.surroundings = transform_->surroundings();
     }
     target_.keeper = key.value_or(Key{}).keeper;
     for (int column : inputs_)
@@ -82,7 +78,7 @@ void Mapping::choose_outputs(const Settings &settings, const relay::Table &table
     for (int i = 0; i < table.columns.size(); i++)
         if (const relay::Column &column = table.columns[i];
             column.is_published && (!columns.has(table.name) || named.contains(column.number) || key_.contains(i))) {
-            outputs_.push_back({column.name, has_type(column) ? type_of(table, column) : pg::ColumnType{JSONBOID}, i});
+            outputs_.push_back({column.name, type_of(table, column), i});
             inputs_.push_back(i);
         }
 }
@@ -131,8 +127,9 @@ Cell Mapping::shown(Cell cell) const {
 bool Mapping::lacks_any(const Cell *row, const pg::Vector<int> &columns) const {
     return std::ranges::any_of(columns, [&](int column) {
         const Cell &cell = row[column];
-        bool can_be_shown = !cell.look.empty() || (cell.is_omitted && !key_.contains(column));
-        return cell.is_missing && !(can_be_shown && shows_as_written_ && !transform_);
+        bool can_be_shown = transform_ ? !cell.look.empty() && transform_->sees_as_text(column)
+                                       : !cell.look.empty() || (cell.is_omitted && !key_.contains(column));
+        return cell.is_missing && !(can_be_shown && shows_as_written_);
     });
 }
 

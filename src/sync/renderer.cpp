@@ -81,12 +81,9 @@ Renderer::Renderer(const Target &target, std::span<const Oid> types, uint32 form
 
 std::string_view Renderer::text_of(int column, const relay::Cell &cell) {
     resetStringInfo(scratch_);
-    JsonbValue scalar;
-    Datum look = cell.look.empty() ? 0 : pg::varlena_datum(cell.look);
-    if (look && JsonbExtractScalar(&DatumGetJsonbP(look)->root, &scalar) && scalar.type == jbvString)
-        pg::append(scratch_, pg::content_of(scalar));
-    else if (cell.is_missing)
-        pg::append(scratch_, pg::json_text(look));
+    // The text of a row or an array is not its JSON, and is to be had for as long as its type is.
+    if (!cell.look.empty() && (cell.is_missing || type_is_enum(getBaseType(fields_[column].type))))
+        pg::append(scratch_, cell.look_as_text());
     else
         fields_[column].json->append_text(scratch_, cell.value);
     return {scratch_->data, static_cast<Size>(scratch_->len)};

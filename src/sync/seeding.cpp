@@ -7,10 +7,7 @@
 #include "relay/group_lifecycle.hpp"
 #include "relay/lifecycle.hpp"
 #include "sync/worker.hpp"
-#include "pg/fence.hpp"
-#include "relay/backlog.hpp"
 #include "relay/cursor.hpp"
-#include "relay/worker.hpp"
 #include "sync/poison.hpp"
 
 namespace trickle::sync {
@@ -57,27 +54,20 @@ void require_own_targets(const Plan &plan, const Targets &targets, const Endpoin
                 require_apart(target, taken.all.span(), other->definition.name);
 }
 
-/// Raises unless the plan can map each change that the log has yet to get.
-void require_backlog_mapped(const Plan &plan, const relay::Standing &standing, const Targets &targets) {
-    if (standing.is_cut_off())
-        return;
-    for (int64 from = standing.position() + 1, next; from <= standing.progress.head; from = next) {
-        next = relay::era_after(plan.stream, from).value_or(relay::Era{standing.progress.head + 1}).position;
-        if (!relay::has_changes_between(standing, from - 1, next))
-            continue;
-        Targets then;
-        ErrorData *error =
-            pg::attempt_on_data([&] { then = map_plan(plan, relay::era_at(plan.stream, from).shape).targets; });
-        const Target *gone =
-            std::ranges::find_if(then.all, [&](const Target &old) { return !targets.find(old.table); });
-        if (error || gone != then.all.end())
-            ereport(ERROR, errcode(pg::mapping_changed),
-                    errmsg("sync \"%s\" has changes to deliver that this mapping does not suit", plan.definition.name),
-                    errdetail("For those at position " INT64_FORMAT ": %s.", from,
-                              error ? error->message : psprintf("table %s is gone", gone->source)),
-                    errhint("Let it deliver them first, if need be after trickle.alter_sync() with \"migrate\". "
-                            "To discard them, drop the sync."));
+/// A log is one place, whatever its targets. Its backlog may need those that it has had.
+void inherit_targets(Targets &targets, const Generation &before, const Targets &earlier) {
+    for (Target &target : targets.all)
+        target.tenure = earlier.all.empty() ? target.tenure : earlier.all[0].tenure;
+    for (Targets old = before.targets(); Target target : old.all) {
+        target.options = before.definition.options;
+        targets.retired.push_back(target);
     }
+    auto is_new = [&](const Target &old) {
+        return std::ranges::none_of(targets.retired, [&](const Target &known) { return known.maps_like(old); });
+    };
+    for (Targets old = before.awaits_snapshot() ? before.targets() : Targets{}; const Target &target : old.retired)
+        if (is_new(target))
+            targets.retired.push_back(target);
 }
 
 /// Its quarantine stays, as part of the backlog.
@@ -125,7 +115,7 @@ Mapped map_plan(const Plan &plan, const relay::Shape &whole) {
                     errhint("Give it some with trickle.alter_stream()."));
         mapped.options = spelled_out(mapped.options, shape, endpoint);
         Settings settings(mapped.options);
-        pin_settings(plan.owner, plan.search_path, settings);
+        pin_settings(plan.owner, plan.search_path, mapped.options.has("transform"));
         mapped.targets = map_tables(settings, shape, endpoint);
     });
     require_own_targets(plan, mapped.targets, endpoint);
@@ -152,7 +142,7 @@ void add_generation(const Plan &plan, const Generation *after) {
                        .reader_options = definition.stored()};
     bool inherits = after && inherits_backlog(plan, *after);
     if (inherits)
-        require_backlog_mapped(plan, after->standing, mapped.targets);
+        inherit_targets(mapped.targets, *after, plan.earlier);
     else
         relay::reserve_name(group, false);
     relay::run_with_path(plan.owner, plan.search_path,
@@ -170,7 +160,10 @@ void add_generation(const Plan &plan, const Generation *after) {
     if (inherits) {
         relay::Stream stream = relay::hold_stream(plan.stream);
         bool is_sound = !generation.standing.mismatch(true);
+        relay::Selection old = generation.standing.selection;
         relay::resolve_selection(stream, generation.standing);
+        generation.standing.selection.add_gone(old, relay::present_shape(stream));
+        generation.standing.selection.store(group.id);
         // It is for other tables now, which must not be taken for a checkpoint from elsewhere.
         if (is_sound)
             generation.standing.save_at(generation.standing.checkpoint.position);

@@ -113,7 +113,7 @@ void note_foundations(Generation &generation) {
     for (Targets now = present_targets(generation).value_or(Targets{}); const Target &target : now.all) {
         Target &own = targets.all[static_cast<int>(now.index_of(&target))];
         own.foundations = target.foundations;
-        own.collations = target.collations;
+        own.surroundings = target.surroundings;
     }
     generation.stored_targets = targets.datum();
 }

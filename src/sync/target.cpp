@@ -27,54 +27,31 @@ bool agree(std::optional<uint64> a, std::optional<uint64> b) {
     return !a || !b || a == b;
 }
 
-} // namespace
-
-bool Target::maps_like(const Target &other) const {
-    return table == other.table && fingerprint == other.fingerprint && agree(foundations, other.foundations);
+Target target_from(const relay::Options &stored) {
+    Target target{.table = atooid(stored.text("table")),
+                  .source = stored.string("source"),
+                  .name = stored.string("name"),
+                  .is_named = stored.flag("is_named"),
+                  .columns = stored.strings("columns"),
+                  .types = stored.strings("types"),
+                  .is_keyed = stored.has("key"),
+                  .key_may_be_null = stored.flag("key_may_be_null"),
+                  .fingerprint = strtou64(stored.string("fingerprint"), nullptr, 16),
+                  .foundations = from_hex(stored.string("foundations")),
+                  .surroundings = from_hex(stored.string("surroundings")),
+                  .keeper = atooid(stored.text("keeper")),
+                  .tenure = static_cast<Target::Tenure>(stored.keyword("tenure", tenure_names)),
+                  .options = stored.object("options")};
+    for (const relay::Options &input : stored.objects("inputs"))
+        target.inputs.push_back({input.string("name"), input.integer("number", 0)});
+    for (std::string_view name : stored.strings("key"))
+        target.key.push_back(static_cast<int32>(std::ranges::find(target.columns, name) - target.columns.begin()));
+    return target;
 }
 
-bool Target::has_lineage_of(const Target &other) const {
-    return keeper == other.keeper && agree(collations, other.collations) &&
-           std::ranges::equal(inputs, other.inputs, {}, &Input::number, &Input::number);
-}
-
-void Target::take_lineage_of(const Target &other) {
-    keeper = other.keeper;
-    tenure = other.tenure;
-    for (Input &input : inputs)
-        if (const Input *old = std::ranges::find(other.inputs, std::string_view(input.name), &Input::name);
-            old != other.inputs.end())
-            input.number = old->number;
-}
-
-Targets Targets::from(Datum stored) {
-    Targets targets;
-    for (const relay::Options &each : relay::Options(stored).objects("targets")) {
-        Target &target = targets.all.push_back({.table = atooid(each.text("table")),
-                                                .source = each.string("source"),
-                                                .name = each.string("name"),
-                                                .is_named = each.flag("is_named"),
-                                                .columns = each.strings("columns"),
-                                                .types = each.strings("types"),
-                                                .is_keyed = each.has("key"),
-                                                .key_may_be_null = each.flag("key_may_be_null"),
-                                                .fingerprint = strtou64(each.string("fingerprint"), nullptr, 16),
-                                                .foundations = from_hex(each.string("foundations")),
-                                                .collations = from_hex(each.string("collations")),
-                                                .keeper = atooid(each.text("keeper"))});
-        target.tenure = static_cast<Target::Tenure>(each.keyword("tenure", tenure_names));
-        for (const relay::Options &input : each.objects("inputs"))
-            target.inputs.push_back({input.string("name"), input.integer("number", 0)});
-        for (std::string_view name : each.strings("key"))
-            target.key.push_back(static_cast<int32>(std::ranges::find(target.columns, name) - target.columns.begin()));
-    }
-    return targets;
-}
-
-Datum Targets::datum() const {
+Json json_of(const pg::Vector<Target> &targets) {
     pg::Vector<Json> described;
-    uint64 sum = 0;
-    for (const Target &target : all) {
+    for (const Target &target : targets) {
         pg::Vector<const char *> key;
         for (int column : target.key)
             key.push_back(target.columns[column]);
@@ -92,13 +69,49 @@ Datum Targets::datum() const {
                                           {"key_may_be_null", Json::boolean(target.key_may_be_null)},
                                           {"fingerprint", hex(target.fingerprint)},
                                           {"foundations", hex(target.foundations)},
-                                          {"collations", hex(target.collations)},
+                                          {"surroundings", hex(target.surroundings)},
                                           {"keeper", Json::number(target.keeper)},
                                           {"tenure", Json::string(tenure_names[static_cast<int>(target.tenure)])},
-                                          {"inputs", Json::array(inputs)}}));
-        sum += target.fingerprint;
+                                          {"inputs", Json::array(inputs)},
+                                          {"options", target.options.json()}}));
     }
-    return Json::object({{"targets", Json::array(described)}, {"fingerprint", hex(sum)}}).jsonb();
+    return Json::array(described);
+}
+
+} // namespace
+
+bool Target::maps_like(const Target &other) const {
+    return table == other.table && fingerprint == other.fingerprint && agree(foundations, other.foundations);
+}
+
+bool Target::has_lineage_of(const Target &other) const {
+    return keeper == other.keeper && agree(surroundings, other.surroundings) &&
+           std::ranges::equal(inputs, other.inputs, {}, &Input::number, &Input::number);
+}
+
+void Target::take_lineage_of(const Target &other) {
+    keeper = other.keeper;
+    tenure = other.tenure;
+    for (Input &input : inputs)
+        if (const Input *old = std::ranges::find(other.inputs, std::string_view(input.name), &Input::name);
+            old != other.inputs.end())
+            input.number = old->number;
+}
+
+Targets Targets::from(Datum stored) {
+    Targets targets;
+    for (const relay::Options &each : relay::Options(stored).objects("targets"))
+        targets.all.push_back(target_from(each));
+    for (const relay::Options &each : relay::Options(stored).objects("retired"))
+        targets.retired.push_back(target_from(each));
+    return targets;
+}
+
+Datum Targets::datum() const {
+    uint64 sum = 0;
+    for (const Target &target : all)
+        sum += target.fingerprint;
+    return Json::object({{"targets", json_of(all)}, {"retired", json_of(retired)}, {"fingerprint", hex(sum)}}).jsonb();
 }
 
 const Target *Targets::find(Oid table) const {

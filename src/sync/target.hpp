@@ -20,7 +20,7 @@ struct Target {
     uint64 fingerprint = 0;
     /// Those of its transform. The second is part of its lineage. One that is empty is like any other.
     std::optional<uint64> foundations = {};
-    std::optional<uint64> collations = {};
+    std::optional<uint64> surroundings = {};
 
     /// Its lineage: Key::keeper, and the name and the number of each column that it reads. Where that changes, rows
     /// have changed unseen, or may have shared a key.
@@ -42,6 +42,9 @@ struct Target {
     };
     Tenure tenure = Tenure::New;
 
+    /// Only of a retired one: the sync's options when it was made.
+    relay::Options options = relay::Options::none();
+
     bool maps_like(const Target &other) const;
     bool has_lineage_of(const Target &other) const;
     /// For a migration, which must not hide such a change.
@@ -50,6 +53,9 @@ struct Target {
 
 struct Targets {
     pg::Vector<Target> all = {};
+    /// Those of a log's earlier generations, the latest first, for a backlog that the others cannot map. At the
+    /// destination they are numbered on from the others.
+    pg::Vector<Target> retired = {};
 
     static Targets from(Datum stored);
     Datum datum() const;

@@ -69,6 +69,11 @@ bool add_function(Oid function, void *digest) {
     return false;
 }
 
+bool add_definition(Oid function, void *sum) {
+    *static_cast<uint64 *>(sum) += core::hash_bytes(plan::function_definition(function));
+    return false;
+}
+
 pg::Vector<int> published_columns(const relay::Table &table) {
     pg::Vector<int> indexes;
     for (int i = 0; i < table.columns.size(); i++)
@@ -89,7 +94,13 @@ TupleDesc describe_columns(const relay::Table &table, const pg::Vector<int> &ind
 
 } // namespace
 
+bool has_type(const relay::Column &column) {
+    return SearchSysCacheExists1(TYPEOID, ObjectIdGetDatum(column.type));
+}
+
 pg::ColumnType type_of(const relay::Table &table, const relay::Column &column) {
+    if (!has_type(column))
+        return {TEXTOID, -1, DEFAULT_COLLATION_OID};
     if (HeapTuple now = SearchSysCacheCopyAttNum(table.root, column.number);
         now && pg::form_of<FormData_pg_attribute>(now).atttypid == column.type)
         return pg::ColumnType::of(&pg::form_of<FormData_pg_attribute>(now));
@@ -126,16 +137,18 @@ void require_trusted_functions(const char *query_text, const relay::Table &table
 
 Transform::Transform(const char *query_text, const relay::Table &table) : visible_(published_columns(table)) {
     TupleDesc columns = describe_columns(table, visible_);
+    for (int index : visible_)
+        if (!has_type(table.columns[index]))
+            typeless_.push_back(index);
     context_->ecxt_scantuple = MakeSingleTupleTableSlot(columns, &TTSOpsVirtual);
 
     Query *query = analyze(query_text, table, columns);
     digest_.add(query_text);
     pg::each_node(list_make2(query->targetList, query->jointree->quals), [&](Node *node, int) { note_uses(node); });
     plan::Foundations foundations = plan::foundations_of(query);
-    foundations_ = foundations.digest;
-    for (Oid function : foundations.functions)
-        foundations_ += core::hash_bytes(plan::function_definition(function));
-    collations_ = plan::collation_versions(query, foundations);
+    foundations_ = foundations.digest - foundations.guessed;
+    pg::each_node(query, [&](Node *node, int) { plan::any_function_of(node, add_definition, &foundations_); });
+    surroundings_ = plan::collation_versions(query, foundations) + foundations.guessed;
     for (TargetEntry *entry : pg::each<TargetEntry>(query->targetList)) {
         AttrNumber number = IsA(entry->expr, Var) ? castNode(Var, entry->expr)->varattno : 0;
         outputs_.push_back(
@@ -174,8 +187,9 @@ relay::Cell Transform::evaluate(ExprState *expression) {
 bool Transform::takes(const relay::Cell *row) {
     TupleTableSlot *slot = ExecClearTuple(context_->ecxt_scantuple);
     for (int i = 0; int index : visible_) {
-        slot->tts_values[i] = row[index].value;
-        slot->tts_isnull[i++] = row[index].is_null;
+        bool is_text = !row[index].look.empty() && sees_as_text(index);
+        slot->tts_values[i] = is_text ? pg::varlena_datum(row[index].look_as_text()) : row[index].value;
+        slot->tts_isnull[i++] = row[index].is_null && !is_text;
     }
     ExecStoreVirtualTuple(slot);
     relay::Cell verdict = filter_ ? evaluate(filter_) : relay::Cell{BoolGetDatum(true), false};

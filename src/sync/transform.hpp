@@ -16,7 +16,9 @@ struct Output {
     int source;
 };
 
-/// With the modifier and the collation that the column has now, if its type is still the same.
+/// False once its type has been dropped.
+bool has_type(const relay::Column &column);
+/// With the modifier and the collation that the column has now, if its type is still the same. Text if it has none.
 pg::ColumnType type_of(const relay::Table &table, const relay::Column &column);
 
 /// Until the enclosing run_as() ends, gives every setting that can change a row one value.
@@ -38,7 +40,11 @@ class Transform {
     uint64 fingerprint() const { return digest_.value(); }
     /// Of all else in this database's catalog that its result rests on.
     uint64 foundations() const { return foundations_; }
-    uint64 collations() const { return collations_; }
+    /// Of its collations' versions, and of what it only may rest on.
+    uint64 surroundings() const { return surroundings_; }
+
+    /// Whether the column has lost its type, so that the query gets its look as text.
+    bool sees_as_text(int column) const { return typeless_.contains(column); }
 
     /// These return false if its WHERE leaves the row out.
     bool takes(const relay::Cell *row);
@@ -51,6 +57,7 @@ class Transform {
     Oid role_ = GetUserId();
     /// For each column that the query sees, its index in the table.
     pg::Vector<int> visible_;
+    pg::Vector<int> typeless_;
     pg::Vector<int> inputs_;
     pg::Vector<Output> outputs_;
     pg::Vector<ExprState *> expressions_;
@@ -58,7 +65,7 @@ class Transform {
     ExprContext *context_ = CreateStandaloneExprContext();
     core::Digest digest_;
     uint64 foundations_ = 0;
-    uint64 collations_ = 0;
+    uint64 surroundings_ = 0;
 };
 
 } // namespace trickle::sync

@@ -101,7 +101,7 @@ void Worker::work(const Outlook &outlook) {
         pumped = Pumped::Stopped;
     }
     if (pumped == Pumped::RowsChanged)
-        reseed_ = {"rows changed unseen, or a column, a collation or the index of a key was replaced"};
+        reseed_ = {"rows changed unseen, or a column, the index of a key or what a transform may use was replaced"};
     if (pumped != Pumped::CaughtUp)
         self.summon();
     if (pumped == Pumped::Stopped || pumped == Pumped::RowsChanged)

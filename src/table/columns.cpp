@@ -19,18 +19,54 @@ pg::ColumnType type_of(const ColumnDef *column) {
     return {column->typeName->typeOid, column->typeName->typemod, column->collOid};
 }
 
-void delete_rows(Oid table) {
+/// Whether the value is also one of that type, which prints it the same.
+bool is_value_of(pg::ColumnType type, Datum value, Oid own_type) {
+    auto print = [](Datum datum, Oid of) {
+        Oid output;
+        bool is_varlena;
+        getTypeOutputInfo(of, &output, &is_varlena);
+        return OidOutputFunctionCall(output, datum);
+    };
+    Oid input, parameter;
+    getTypeInputInfo(type.type, &input, &parameter);
+    char *text = print(value, own_type);
+    bool is_same = false;
+    pg::attempt_on_data([&] {
+        is_same =
+            strcmp(print(OidInputFunctionCall(input, pstrdup(text), parameter, type.typmod), type.type), text) == 0;
+    });
+    return is_same;
+}
+
+/// Their key cannot stay, since the new type has no such value.
+void delete_rows_outside(Oid table, const ColumnDef *column) {
+    AttrNumber number = get_attnum(table, column->colname);
+    Oid own_type = get_atttype(table, number);
     pg::push_statement_snapshot();
     engine::Writer writer(table);
-    writer.clear();
+    writer.remove_if([&](TupleTableSlot *row) {
+        bool is_null;
+        return !is_value_of(type_of(column), slot_getattr(row, number, &is_null), own_type);
+    });
     writer.finish();
     PopActiveSnapshot();
 }
 
-bool is_in_primary_key(Oid table, const char *column) {
+/// Invalid unless the column is in it.
+Oid primary_key_with(Oid table, const char *column) {
     Oid constraint;
-    return bms_is_member(get_attnum(table, column) - FirstLowInvalidHeapAttributeNumber,
-                         get_primary_key_attnos(table, true, &constraint));
+    Bitmapset *columns = get_primary_key_attnos(table, true, &constraint);
+    return bms_is_member(get_attnum(table, column) - FirstLowInvalidHeapAttributeNumber, columns) ? constraint
+                                                                                                  : InvalidOid;
+}
+
+/// Whether foreign keys refer to the table, but none to this constraint.
+bool is_referred_to_otherwise(Oid table, Oid constraint) {
+    Relation relation = table_open(table, AccessShareLock);
+    pg::Vector<engine::Locator> keys = engine::unique_keys(relation);
+    keys.keep_if([&](const engine::Locator &key) { return engine::is_referred_to(relation, key.index); });
+    table_close(relation, NoLock);
+    return !keys.empty() && std::ranges::count(keys, get_constraint_index(constraint), &engine::Locator::index) == 0;
 }
 
 /// Runs `give(type)`, which leaves nulls in the column until the next fill. A domain may forbid those, so the column
@@ -54,9 +90,17 @@ void change_type(Oid table, const ColumnDef *column) {
     for (const char *value : {name, static_cast<const char *>(psprintf("%s::pg_catalog.text", name))})
         if (!pg::attempt_on_data([&] { alter(type_of(column), value); }))
             return;
-    auto empty_column = [&] { give_type_with_nulls(table, column, [&](pg::ColumnType type) { alter(type, "NULL"); }); };
-    ErrorData *error = pg::attempt_on_data(empty_column);
-    if (error && !is_in_primary_key(table, column->colname))
+    if (Oid key = primary_key_with(table, column->colname); OidIsValid(key) && !is_referred_to_otherwise(table, key)) {
+        delete_rows_outside(table, column);
+        return alter(type_of(column), psprintf("%s::pg_catalog.text", name));
+    } else if (OidIsValid(key)) {
+        // The rows are known by that other key until the next fill adds this one again.
+        pg::run_sql("ALTER TABLE %s DROP CONSTRAINT %s, REPLICA IDENTITY FULL", pg::qualified_name(table),
+                    quote_identifier(get_constraint_name(key)));
+        pg::run_sql("ALTER TABLE %s ALTER %s DROP NOT NULL", pg::qualified_name(table), name);
+    }
+    if (ErrorData *error = pg::attempt_on_data(
+            [&] { give_type_with_nulls(table, column, [&](pg::ColumnType type) { alter(type, "NULL"); }); }))
         ereport(
             ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
             errmsg("cannot change the type of column \"%s\" of stream table \"%s\": %s", column->colname,
@@ -66,11 +110,6 @@ void change_type(Oid table, const ColumnDef *column) {
                           ? error->detail
                           : "Its values cannot be converted, so it has to be null until the table is filled again."),
             errhint("Drop what is in the way, and add it again afterwards."));
-    // A key of the new type is not that of any old row.
-    if (error) {
-        delete_rows(table);
-        empty_column();
-    }
 }
 
 /// Returns whether it changed any.

@@ -3,6 +3,7 @@
 #include "table/compiled.hpp"
 #include "feed/cleanup.hpp"
 #include "feed/setup.hpp"
+#include "feed/slot.hpp"
 
 namespace trickle::table {
 
@@ -47,6 +48,22 @@ const char *break_in(const feed::Subscription &subscription, const State &state)
     if (!backlog || backlog->is_interrupted ||
         (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_working(*captured)))
         return "changes to a source have been lost, so it has to be rebuilt";
+    if (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_slot_read())
+        return "no decoder is reading the replication slot";
+    return nullptr;
+}
+
+const char *first_break(Oid table, pg::Vector<Oid> &seen) {
+    check_stack_depth();
+    seen.push_back(table);
+    State state = get_state(table);
+    for (const feed::Subscription &subscription :
+         state.moment ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
+        if (const char *reason = break_in(subscription, state))
+            return reason;
+        else if (find_state(subscription.source) && !seen.contains(subscription.source) &&
+                 first_break(subscription.source, seen))
+            return "a stream table that it is built on cannot be refreshed";
     return nullptr;
 }
 
@@ -83,12 +100,8 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
 } // namespace
 
 const char *break_in_feed(Oid table) {
-    State state = get_state(table);
-    for (const feed::Subscription &subscription :
-         state.moment ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
-        if (const char *reason = break_in(subscription, state))
-            return reason;
-    return nullptr;
+    pg::Vector<Oid> seen;
+    return first_break(table, seen);
 }
 
 pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits) {

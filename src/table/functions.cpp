@@ -258,12 +258,9 @@ TRICKLE_SQL_FUNCTION(trickle_explain) {
 TRICKLE_SQL_FUNCTION(trickle_explain_stream_table) {
     const Compiled &compiled = compile(Arguments(fcinfo).readable_stream_table(0));
     pg::Vector<const char *> lines;
-    bool is_own = pg::owns(RelationRelationId, compiled.definition.table);
-    run_as_table(compiled.definition, [&] {
-        lines = plan::explain(compiled.circuit());
-        // A line can print expressions, in which the values of custom settings stand as constants.
-        if (!is_own && !plan::custom_settings_in(plan::expand_views(stored_query(compiled.definition.table))).empty())
-            lines.keep_if([](const char *line) { return !strchr(line, '(') && !strchr(line, '\''); });
-    });
+    // A plan has the values of custom settings as constants.
+    if (!plan::custom_settings_in(plan::expand_views(stored_query(compiled.definition.table))).empty())
+        pg::require_owner(compiled.definition.table);
+    run_as_table(compiled.definition, [&] { lines = plan::explain(compiled.circuit()); });
     return return_lines(fcinfo, lines);
 }

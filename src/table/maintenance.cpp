@@ -38,6 +38,7 @@ pg::Vector<Written> written;
 int ddl_depth = 0;
 /// Whether DDL may have run that could not be followed: in a trigger, or as the command that loaded the library.
 bool has_missed_ddl = false;
+bool has_rebound_names = false;
 
 ExecutorStart_hook_type next_start_hook = nullptr;
 ExecutorEnd_hook_type next_end_hook = nullptr;
@@ -130,6 +131,16 @@ pg::Vector<Oid> suspects_after(Node *statement) {
                                                                                             : is_altered);
 }
 
+/// Whether the command may change what a name in a function's body stands for.
+bool may_rebind_names(Node *statement) {
+    constexpr NodeTag tags[] = {T_RenameStmt,       T_AlterObjectSchemaStmt, T_ViewStmt,       T_DefineStmt,
+                                T_CreateDomainStmt, T_AlterDomainStmt,       T_CreateEnumStmt, T_CompositeTypeStmt,
+                                T_CreateCastStmt,   T_AlterCollationStmt};
+    return std::ranges::count(tags, nodeTag(statement)) > 0 ||
+           (IsA(statement, AlterTableStmt) && castNode(AlterTableStmt, statement)->objtype == OBJECT_TYPE) ||
+           (IsA(statement, DropStmt) && castNode(DropStmt, statement)->removeType != OBJECT_TABLE);
+}
+
 void follow_ddl(const pg::Vector<Oid> &suspects) {
     if (!suspects.empty())
         with_own_snapshot([&] {
@@ -197,6 +208,7 @@ void on_utility(PlannedStmt *plan, const char *sql, bool is_read_only, ProcessUt
     PG_FINALLY();
     { ddl_depth--; }
     PG_END_TRY();
+    has_rebound_names |= OidIsValid(MyDatabaseId) && !pg::is_running_own_sql() && may_rebind_names(statement);
     if (OidIsValid(MyDatabaseId) && is_between_statements())
         follow_ddl(suspects_after(statement));
     else if (pg::is_in_trigger())
@@ -205,13 +217,19 @@ void on_utility(PlannedStmt *plan, const char *sql, bool is_read_only, ProcessUt
 }
 
 void on_transaction(XactEvent event, void *) {
-    bool looks_for_ddl = std::exchange(has_missed_ddl, false);
+    bool looks_for_ddl = std::exchange(has_missed_ddl, false), looks_at_names = std::exchange(has_rebound_names, false);
     if (event != XACT_EVENT_PRE_COMMIT && event != XACT_EVENT_PRE_PREPARE) {
         written = {};
         return;
     }
     if (looks_for_ddl && TransactionIdIsValid(GetTopTransactionIdIfAny()))
         follow_ddl(immediate_readers(is_altered));
+    // Only now, since a name may stand for nothing between two steps of a swap. If it still does, the query has no
+    // answer.
+    for (Oid table : looks_at_names &&TransactionIdIsValid(GetTopTransactionIdIfAny())
+                         ? immediate_users_of_definitions()
+                         : pg::Vector<Oid>())
+        pg::attempt_on_data([&] { follow_ddl({table}); });
     run_rounds(is_behind);
 }
 

@@ -39,11 +39,10 @@ CREATE TABLE trickle_store.output_chunk (
     PRIMARY KEY (stream_table, token, first_ordinal)
 ) WITH (toast_tuple_target = 8160);
 ALTER TABLE trickle_store.output_chunk ALTER bytes SET STORAGE EXTERNAL;
--- For the delta relations, which are their tables' owners' views. Only pg_read_all_data can name it.
-GRANT SELECT (stream_table, token, first_ordinal) ON trickle_store.output_chunk TO public;
-CREATE POLICY own ON trickle_store.output_chunk FOR SELECT USING (
-    pg_catalog.pg_has_role((SELECT c.relowner FROM pg_catalog.pg_class AS c WHERE c.oid = stream_table), 'USAGE')
-);
+
+-- For the delta relations, which are their tables' owners' views, and so would be under the table's row security.
+CREATE VIEW trickle_store.output_place AS SELECT stream_table, token, first_ordinal FROM trickle_store.output_chunk;
+GRANT SELECT ON trickle_store.output_place TO public;
 
 CREATE TABLE trickle_store.output_consumer (
     id uuid PRIMARY KEY,

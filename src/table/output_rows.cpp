@@ -134,7 +134,7 @@ Oid create_delta_relation(Oid table) {
                          pg::declared_type(pg::ColumnType::of(column)));
     return pg::create_private_view(
         "output_delta", table,
-        psprintf("SELECT c.token AS _batch_token, r.* FROM trickle_store.output_chunk c, "
+        psprintf("SELECT c.token AS _batch_token, r.* FROM trickle_store.output_place c, "
                  "trickle_store.output_rows(c.stream_table, c.token, c.first_ordinal) "
                  "AS r (_ordinal bigint, _action text, _row_identity bytea%s) WHERE c.stream_table = '%u'::oid",
                  columns->data, table));
