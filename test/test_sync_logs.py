@@ -5,7 +5,7 @@ import pytest
 from support.checks import raises
 from support.streams import create_stream
 from support.syncs import Sync
-from support.waiting import until
+from support.waiting import WaitPoint, until
 
 pytestmark = pytest.mark.only_for("nats")
 
@@ -59,6 +59,16 @@ def test_backlog_precedes_the_snapshot(session, sync, migration):
     session.execute("INSERT INTO outbox VALUES (101)")
     sync.catch_up("TABLE outbox", "outbox")
     assert [row["id"] for row in events(sync)] == [100, 1, 2, 3, 4, 5, 101]
+
+
+def test_batch_that_a_rebuild_overtakes_comes_once(database, session, sync):
+    with WaitPoint(database, "sync_written") as stop:
+        emit(session, 1)
+        until(stop.stopped)
+        sync.rebuild(columns=["size"])
+    session.execute("INSERT INTO outbox VALUES (100)")
+    sync.catch_up("SELECT id, size FROM outbox", "outbox")
+    assert [row["id"] for row in events(sync)] == [1, 100]
 
 
 def test_backlog_reaches_a_log_that_was_deleted(session, sync):

@@ -338,6 +338,9 @@ void Survey::add_name(std::string_view name) {
     each_named<FormData_pg_type>(TypeRelationId, TypeNameNspIndexId, Anum_pg_type_typname, name, [&](const auto &type) {
         if (is_within_reach(type.oid, type.typnamespace) && get_rel_relkind(type.typrelid) == RELKIND_VIEW)
             add_view(type.typrelid);
+        // A table's name is often just that of a variable too.
+        else if (is_within_reach(type.oid, type.typnamespace) && get_rel_relkind(type.typrelid) == RELKIND_RELATION)
+            guess([&] { add_type(type.oid); });
         else if (is_within_reach(type.oid, type.typnamespace))
             add_type(type.oid);
     });

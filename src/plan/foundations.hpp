@@ -13,7 +13,7 @@ namespace trickle::plan {
 struct Foundations {
     /// Changes with any of them. Zero if there are none.
     uint64 digest = 0;
-    /// The part of that sum which stands for whole catalogs, since there is no telling what of them is used.
+    /// The part of that sum which it most likely does not use, such as all that dynamic SQL could reach.
     uint64 guessed = 0;
     /// The users' functions that it may call, at any depth.
     pg::Vector<Oid> functions = {};

@@ -49,6 +49,15 @@ const char *follow(Generation &generation, const Finding &found) {
     return nullptr;
 }
 
+/// The generation before may have written a last batch to the log, which is not to come again.
+void pass_predecessors_batch(Generation &generation, const Bookmark &there) {
+    relay::Standing &standing = generation.standing;
+    if (there.instance == present_instance() && there.generation < generation.number &&
+        there.position > standing.position() && there.position < standing.gap() && there.mark != 0 &&
+        there.mark == mark_of(standing.group.stream, there.position))
+        relay::acknowledge(standing, there.position);
+}
+
 /// Returns false if the generation has stopped, because the checkpoint is not for it to replace.
 bool admit(Generation &generation, const Finding &found, const Tenancy &tenancy) {
     bool is_live = !generation.definition.is_staged;
@@ -80,6 +89,8 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, Rese
     const char *loss = wanted.reason ? wanted.reason : standing.loss();
     if (!loss && standing.mismatch())
         relay::start_group(stream, standing, relay::Start::Checkpoint);
+    if (!loss && generation.is_for_log() && found.is_intact && found.bookmark)
+        pass_predecessors_batch(generation, *found.bookmark);
     const char *reason = loss ? loss : follow(generation, found);
     if (reason) {
         // Unless readers see a new snapshot all at once, rows that are stale serve them better than none.
