@@ -116,9 +116,10 @@ def test_what_was_given_up_is_freed_in_small_buffers_too(session):
     for zone in range(12):
         session.execute(f"CREATE TABLE p{zone} PARTITION OF sale FOR VALUES IN ({zone})")
     StreamTable(session, "notes", "SELECT length(note) FROM sale")
-    for _ in range(10):
-        session.execute("INSERT INTO sale SELECT n % 12, repeat('x', 5000) FROM generate_series(1, 60) n")
-    until(lambda: buffer_size(session) < 2 * CAP)
+    # They take ten times the cap on disk. The four partitions that are not cut off keep both, though only one counts.
+    for _ in range(2):
+        session.execute("INSERT INTO sale SELECT n % 12, repeat('x', 5000) FROM generate_series(1, 600) n")
+    until(lambda: buffer_size(session) < 4 * CAP)
 
 
 def test_superusers_own_cap_is_not_everyones(database, session, notes):

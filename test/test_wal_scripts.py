@@ -34,8 +34,8 @@ STEPS = [
     "SELECT trickle.refresh_stream_table('totals')",
     "SELECT trickle.repair_stream_table('totals')",
     STREAM,
-    "SELECT trickle.drop_stream('s')",
-    f"SELECT trickle.drop_stream('s'); {STREAM}",
+    "SELECT trickle.drop_stream('s', confirm => 's')",
+    f"SELECT trickle.drop_stream('s', confirm => 's'); {STREAM}",
 ]
 # Not after a write of one's own; there is one already; there is none.
 REFUSALS = {"55006", "42P07", "42710", "42P01", "42704"}

@@ -8,6 +8,7 @@
 #include "table/definition.hpp"
 #include "table/freshness.hpp"
 #include "table/restore.hpp"
+#include "table/state.hpp"
 
 extern "C" {
 #include "tcop/utility.h"

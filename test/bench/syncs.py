@@ -42,7 +42,7 @@ def write(session: Session, steps: list[str], orders: int, each: int) -> None:
 
 def start_paused(session: Session, destination: Destination) -> Sync:
     """On an empty table."""
-    session.execute(f"SELECT trickle.drop_stream('s', true); DROP TABLE IF EXISTS orders; {ORDERS}")
+    session.execute(f"SELECT trickle.drop_stream('s', true, 's'); DROP TABLE IF EXISTS orders; {ORDERS}")
     destination.wipe()
     create_stream(session, "orders")
     sync = Sync(session, destination).create()
@@ -59,7 +59,8 @@ def poll(condition: Callable[[], object]) -> None:
 def settle(session: Session) -> int:
     """Returns the stream's last position, once the relay has come to it."""
     session.execute("CHECKPOINT; SELECT trickle.create_group('s', 'probe', 'LATEST')")
-    session.execute("SELECT trickle.wait_for_stream('s', 'probe', '1s'); SELECT trickle.drop_group('s', 'probe')")
+    session.execute("SELECT trickle.wait_for_stream('s', 'probe', '1s')")
+    session.execute("SELECT trickle.drop_group('s', 'probe', confirm => 'probe')")
     return int(session.value("SELECT head_position FROM trickle.streams"))
 
 
