@@ -139,13 +139,14 @@ TRICKLE_SQL_FUNCTION(trickle_keep_audit) {
 extern "C" PGDLLEXPORT void trickle_pruner_main(Datum database) {
     using namespace trickle;
     pg::connect(DatumGetObjectId(database));
-    // One at a time, or a flood of records would be a flood of processes.
-    if (!pg::try_lock_for_session(pg::Lock::Audit, InvalidOid))
-        return;
     // The caller's records count only once it has committed. The next call sees to those of one that takes long.
     TransactionId caller = pg::own_number();
     for (int left = 250; left > 0 && TransactionIdIsValid(caller) && TransactionIdIsInProgress(caller); left--)
         pg::sleep_until(pg::now() + 20 * core::millisecond);
+    // A pruner that is at work may have looked before that commit, so this one waits for its turn.
     for (bool goes_on = true; goes_on;)
-        pg::in_transaction([&] { goes_on = pg::prune_some(); });
+        pg::in_transaction([&] {
+            pg::lock(pg::Lock::Audit, InvalidOid, ExclusiveLock);
+            goes_on = pg::prune_some();
+        });
 }
