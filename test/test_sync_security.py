@@ -26,7 +26,10 @@ def allow(session, user):
     session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (password_required 'false')")
 
 
-def test_usage_and_select_are_needed_for_as_long_as_it_runs(session, destination, user):
+@pytest.mark.parametrize("reads_all_data", [False, True])
+def test_usage_and_select_are_needed_for_as_long_as_it_runs(session, destination, user, reads_all_data):
+    if reads_all_data:
+        session.execute(f"GRANT pg_read_all_data TO {name_of(user)}")
     sync = Sync(user, destination)
     for call in (sync.create, lambda: user.execute("SELECT trickle.check_destination('far')")):
         with raises("42501", "foreign server"):

@@ -37,14 +37,14 @@ void install_guards() {
     next_start_hook = std::exchange(ExecutorStart_hook, refuse_own_toast_tables);
 }
 
-bool is_granted_select(Oid relation) {
+bool is_granted_select(Oid relation, Oid role) {
     HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relation));
-    if (tuple == nullptr || superuser())
+    if (tuple == nullptr || superuser_arg(role))
         return tuple != nullptr;
     Oid owner = form_of<FormData_pg_class>(tuple).relowner;
     bool is_default;
     Datum grants = SysCacheGetAttr(RELOID, tuple, Anum_pg_class_relacl, &is_default);
-    return aclmask(is_default ? acldefault(OBJECT_TABLE, owner) : DatumGetAclP(grants), GetUserId(), owner, ACL_SELECT,
+    return aclmask(is_default ? acldefault(OBJECT_TABLE, owner) : DatumGetAclP(grants), role, owner, ACL_SELECT,
                    ACLMASK_ANY) != 0;
 }
 

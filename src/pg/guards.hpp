@@ -10,7 +10,7 @@ namespace trickle::pg {
 /// Row security does not cover a table's TOAST table, so this has the executor refuse those.
 void install_guards();
 
-/// Whether the current role has been granted SELECT on the relation. Being in pg_read_all_data does not count.
-bool is_granted_select(Oid relation);
+/// Whether the role has been granted SELECT on the relation. Being in pg_read_all_data does not count.
+bool is_granted_select(Oid relation, Oid role = GetUserId());
 
 } // namespace trickle::pg

@@ -2,6 +2,7 @@
 
 #include "feed/instance.hpp"
 #include "pg/fence.hpp"
+#include "pg/guards.hpp"
 #include "pg/roles.hpp"
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
@@ -113,7 +114,7 @@ relay::Shape Generation::present_shape() const {
 
 Endpoint Generation::endpoint() const {
     Endpoint found = Endpoint::of(server, owner());
-    if (pg_class_aclcheck(group().stream, owner(), ACL_SELECT) != ACLCHECK_OK)
+    if (!pg::is_granted_select(group().stream, owner()))
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
                 errmsg("permission denied for stream \"%s\"", get_rel_name(group().stream)),
                 errhint("Grant SELECT on it to the sync's owner."));
