@@ -58,11 +58,12 @@ bool can_log_in(Oid role) {
 }
 
 bool is_login_valid(Oid role) {
-    bool is_endless = true;
-    Datum end = can_log_in(role) ? SysCacheGetAttr(AUTHOID, SearchSysCacheCopy1(AUTHOID, ObjectIdGetDatum(role)),
-                                                   Anum_pg_authid_rolvaliduntil, &is_endless)
-                                 : 0;
-    return can_log_in(role) && (is_endless || DatumGetTimestampTz(end) > GetCurrentTimestamp());
+    if (!can_log_in(role))
+        return false;
+    bool is_endless;
+    Datum end = SysCacheGetAttr(AUTHOID, SearchSysCacheCopy1(AUTHOID, ObjectIdGetDatum(role)),
+                                Anum_pg_authid_rolvaliduntil, &is_endless);
+    return is_endless || DatumGetTimestampTz(end) > GetCurrentTimestamp();
 }
 
 /// A role that the session has only become need have no login. Raises if the session has outlasted one of them.

@@ -15,8 +15,6 @@ struct Backlog {
     bool has_two_phase_commit = false;
     /// Changes are missing among them.
     bool is_interrupted = false;
-
-    int64 stored_bytes() const { return bytes + batches * batch_overhead; }
 };
 
 /// Counts up to `max_batches` of what `to` covers and `from` does not. Empty if the source has no sound buffer.

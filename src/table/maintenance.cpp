@@ -6,6 +6,7 @@
 #include "feed/capture.hpp"
 #include "feed/pending.hpp"
 #include "feed/setup.hpp"
+#include "pg/fence.hpp"
 #include "pg/ddl.hpp"
 #include "pg/triggers.hpp"
 #include "table/immediate.hpp"
@@ -226,10 +227,9 @@ void on_transaction(XactEvent event, void *) {
         follow_ddl(immediate_readers(is_altered));
     // Only now, since a name may stand for nothing between two steps of a swap. If it still does, the query has no
     // answer.
-    for (Oid table : looks_at_names &&TransactionIdIsValid(GetTopTransactionIdIfAny())
-                         ? immediate_users_of_definitions()
-                         : pg::Vector<Oid>())
-        pg::attempt_on_data([&] { follow_ddl({table}); });
+    if (looks_at_names && TransactionIdIsValid(GetTopTransactionIdIfAny()))
+        for (Oid table : immediate_users_of_definitions())
+            pg::attempt_on_data([&] { follow_ddl({table}); });
     run_rounds(is_behind);
 }
 

@@ -8,11 +8,14 @@ namespace trickle::destination::opensearch {
 /// Makes what has been written searchable. `index` is as in a path.
 void refresh(Http &http, const std::string &index);
 
-/// Passes each document to the host, byte for byte as it was written.
-/// Throws unless every shard has answered.
+// Each of these throws unless every shard has answered.
+
 bool has_documents(Http &http, const std::string &index);
-/// The same. It is for a small index, and gives at most 10,000 hits.
+
+/// It is for a small index, and gives at most 10,000 hits.
 Response search_all(Http &http, const std::string &index);
+
+/// Passes each document to the host, byte for byte as it was written.
 void scan_index(const Host &host, Http &http, const std::string &index);
 
 } // namespace trickle::destination::opensearch
