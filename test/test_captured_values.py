@@ -64,12 +64,22 @@ def test_a_new_key_is_captured_at_once(session, narrow):
     assert narrow.take()[-1].key == {"code": 2}
 
 
-@pytest.mark.parametrize("kind, change", [("text", "n = 1"), ("text", "n = 1, doc = doc || ''"), ("citext", "n = 1")])
+@pytest.mark.parametrize(
+    "kind, change",
+    [
+        ("text", "n = 1"),
+        ("text", "n = 1, doc = doc || ''"),
+        ("citext", "n = 1"),
+        ("ltree USING (repeat(left(doc, 200) || '.', 5100) || 'y')::ltree", "n = 1"),
+        ("page USING ROW(doc)", "n = 1"),
+    ],
+)
 def test_an_unchanged_value_is_captured_once(session, method, kind, change):
-    session.execute(f"CREATE EXTENSION citext; {FILES}; ALTER TABLE file ALTER doc TYPE {kind}")
+    session.execute("CREATE EXTENSION citext; CREATE EXTENSION ltree; CREATE TYPE page AS (words text)")
+    session.execute(f"{FILES}; ALTER TABLE file ALTER doc TYPE {kind}")
     create_stream(session, "file")
     set_capture(session, method, "file")
-    sizes = StreamTable(session, "sizes", "SELECT n, sum(length(doc)) FROM file GROUP BY n")
+    sizes = StreamTable(session, "sizes", "SELECT n, sum(length(doc::text)) FROM file GROUP BY n")
     group = Group.create(session, "SNAPSHOT")
     group.follow("file")
     session.execute(f"UPDATE file SET {change}")
@@ -78,13 +88,16 @@ def test_an_unchanged_value_is_captured_once(session, method, kind, change):
     sizes.follow()
 
 
-@pytest.mark.parametrize("storage", ["EXTERNAL", "EXTENDED"])
+@pytest.mark.parametrize(
+    "kind, value, storage", [("text", "%s", "EXTERNAL"), ("text", "%s", "EXTENDED"), ("page", "ROW(%s)", "EXTERNAL")]
+)
 @pytest.mark.parametrize("change", ["UPDATE file SET n = 1", "UPDATE file SET doc = (TABLE next)", "DELETE FROM file"])
-def test_a_writer_needs_at_most_three_times_the_row(database, session, storage, change):
+def test_a_writer_needs_at_most_three_times_the_row(database, session, kind, value, storage, change):
     size = 40 * MEGABYTE
+    session.execute("CREATE TYPE page AS (words text)")
     for table, letter in (("file", "x"), ("next", "y")):
-        session.execute(f"CREATE TABLE {table} (doc text); ALTER TABLE {table} ALTER doc SET STORAGE {storage}")
-        session.execute(f"INSERT INTO {table} VALUES (repeat('{letter}', {size}))")
+        session.execute(f"CREATE TABLE {table} (doc {kind}); ALTER TABLE {table} ALTER doc SET STORAGE {storage}")
+        session.execute(f"INSERT INTO {table} VALUES ({value})" % f"repeat('{letter}', {size})")
     session.execute("ALTER TABLE file ADD n int")
     create_stream(session, "file")
     writer = database.connect()
@@ -101,6 +114,12 @@ def test_a_writer_needs_at_most_three_times_the_row(database, session, storage, 
 # The setup, a column's type and value, and what then changes how that value would be printed.
 ENUM = "CREATE TYPE status AS ENUM ('new', 'paid')"
 PAIR = "CREATE TYPE pair AS (a int, at tstzrange)"
+NESTED = f"""
+    {ENUM}; {PAIR}; CREATE EXTENSION ltree;
+    CREATE TYPE nested AS (gone int2, s status, none int, words text, p pair[], path ltree, f float8);
+    ALTER TYPE nested DROP ATTRIBUTE gone
+"""
+LARGE_ROW = '(paid,,%s,"{""(1,empty)""}",a.b,1.5)' % ("x" * 200_000)
 AS_TEXT = "ALTER TABLE orders ALTER value TYPE text; "
 LOOKS = {
     "renamed label": (ENUM, "status", "paid", "ALTER TYPE status RENAME VALUE 'paid' TO 'settled'"),
@@ -117,6 +136,19 @@ LOOKS = {
     "renamed field": (PAIR, "pair", '(1,"[2020-01-01 00:00Z,)")', "ALTER TYPE pair RENAME ATTRIBUTE a TO b"),
     "dropped field": (PAIR, "pair", "(1,empty)", "ALTER TYPE pair DROP ATTRIBUTE a"),
     "extension": ("CREATE EXTENSION citext", "citext", "Paid", AS_TEXT + "DROP EXTENSION citext"),
+    "large array": (
+        ENUM,
+        "status[]",
+        "{" + "new,paid," * 30_000 + "NULL}",
+        "ALTER TYPE status RENAME VALUE 'paid' TO 'settled'",
+    ),
+    "large row": (NESTED, "nested", LARGE_ROW, "ALTER TYPE nested RENAME ATTRIBUTE s TO t"),
+    "large row dropped": (
+        NESTED,
+        "nested",
+        LARGE_ROW,
+        AS_TEXT + "DROP TYPE status, pair, nested; DROP EXTENSION ltree",
+    ),
     "object": ("CREATE TABLE other ()", "regclass", "other", "ALTER TABLE other RENAME TO renamed"),
 }
 

@@ -83,7 +83,7 @@ def test_module_of_the_first_version_replaces_nothing_unasked(cluster, session, 
 def test_destination_kit_leaves_a_table_with_its_targets_name_alone(session, destination):
     destination.session.execute("CREATE TABLE trickle_check (k text PRIMARY KEY, v text)")
     destination.session.execute("INSERT INTO trickle_check VALUES ('own')")
-    with raises("55006", "is not empty"):
+    with raises("TK055", "is not empty"):
         session.execute("SELECT trickle.check_destination('far')")
     assert destination.session.rows("SELECT k FROM trickle_check") == [("own",)]
 

@@ -37,6 +37,25 @@ def test_unique_values_change_and_swap_in_place(session, copy, force_full):
     assert notes(session) == 19
 
 
+@pytest.mark.parametrize("force_full", [False, True])
+def test_cascades_on_two_keys_keep_each_rows_children(session, copy, force_full):
+    session.execute(
+        "CREATE TABLE mail (id int, email text REFERENCES copy (email) ON DELETE CASCADE ON UPDATE CASCADE)"
+    )
+    session.execute("INSERT INTO mail SELECT id, email FROM copy")
+    session.execute("DELETE FROM u WHERE id = 9; UPDATE u SET email = 'e' || (id + 1) WHERE id < 9")
+    copy.refresh(force_full=force_full)
+    assert session.contents("TABLE mail") == session.contents("SELECT id, email FROM u")
+    session.execute("UPDATE u SET email = 'e' || (23 - id) WHERE id IN (11, 12)")
+    with raises("23505", "takes a value"):
+        copy.refresh(force_full=force_full)
+    session.execute("UPDATE u SET email = 'third' WHERE id = 12")
+    copy.refresh(force_full=force_full)
+    session.execute("UPDATE u SET email = 'e11' WHERE id = 12")
+    copy.refresh(force_full=force_full)
+    assert session.contents("TABLE mail") == session.contents("SELECT id, email FROM u")
+
+
 def test_a_collision_that_stays_is_still_refused(session, copy):
     session.execute("ALTER TABLE copy ADD EXCLUDE USING hash (score WITH =)")
     for change, sqlstate in (("email = 'e2'", "23505"), ("email = 'e1', score = 2", "23P01")):

@@ -136,6 +136,24 @@ def test_transform_gets_a_value_whose_type_is_gone_as_text(session, sync):
     assert events(sync) == [{"id": 1, "mood": "SAD"}, {"id": 100, "mood": "GLAD"}]
 
 
+def test_transform_sees_labels_as_they_were_written(session, sync):
+    session.execute(
+        "CREATE FUNCTION shout(mood) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN upper($1::text); END'"
+    )
+    query = "SELECT id, mood::text || 'x' AS a, shout(mood) AS b, ARRAY[mood] AS c, mood < 'glad' AS d FROM outbox"
+    sync.rebuild(transform=query)
+    sync.catch_up(query, "outbox")
+    sync.pause()
+    emit(session, 1)
+    session.execute("ALTER TYPE mood RENAME VALUE 'sad' TO 'blue'")
+    session.execute("INSERT INTO outbox VALUES (100)")
+    resume_until_idle(sync, query)
+    assert events(sync) == [
+        {"id": 1, "a": "sadx", "b": "SAD", "c": ["sad"], "d": True},
+        {"id": 100, "a": "bluex", "b": "BLUE", "c": ["blue"], "d": True},
+    ]
+
+
 def test_stream_is_not_dropped_with_its_backlog(session, sync):
     sync.pause()
     emit(session, 1)

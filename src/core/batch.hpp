@@ -46,7 +46,7 @@ struct BatchHeader {
 
 struct Column {
     /// Negative for how the column with the opposite number looked when it was written, should its type be altered or
-    /// dropped: as jsonb, or with a length of zero as a value of this built-in type.
+    /// dropped: as jsonb or a description of the type, or with a length of zero as a value of this built-in type.
     std::int16_t number;
     /// In bytes; negative if it varies. Zero for a column that was left out, which is always null.
     std::int16_t length;

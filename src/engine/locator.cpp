@@ -104,13 +104,6 @@ pg::Vector<Locator> unique_keys(Relation table) {
     return keys;
 }
 
-bool is_referred_to(Relation table, Oid index) {
-    const TriggerDesc *all = table->trigdesc;
-    return all && std::ranges::any_of(std::span(all->triggers, all->numtriggers), [&](const Trigger &trigger) {
-               return trigger.tgconstrindid == index && RI_FKey_trigger_type(trigger.tgfoid) == RI_TRIGGER_PK;
-           });
-}
-
 pg::Vector<Oid> hash_indexes(Oid table) {
     pg::Vector<Oid> indexes;
     each_btree(table, [&](Relation index) {

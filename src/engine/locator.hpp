@@ -21,8 +21,6 @@ pg::Vector<int> whole_row(int column_count);
 std::optional<Locator> find_locator(Oid table, const pg::Vector<int> &columns);
 /// The unique indexes that a foreign key could refer to, the primary key first.
 pg::Vector<Locator> unique_keys(Relation table);
-/// By a foreign key.
-bool is_referred_to(Relation table, Oid index);
 /// The table's indexes on a hash, whatever its columns.
 pg::Vector<Oid> hash_indexes(Oid table);
 Oid create_hash_index(Oid table, const pg::Vector<int> &columns);

@@ -52,7 +52,23 @@ RowShape shape_of(Relation table, pg::Vector<int> &positions) {
     return RowShape(types.span());
 }
 
+std::span<const Trigger> triggers_of(Relation table) {
+    return table->trigdesc ? std::span(table->trigdesc->triggers, table->trigdesc->numtriggers) : std::span<Trigger>();
+}
+
 } // namespace
+
+bool is_referred_to(Relation table, Oid index) {
+    return std::ranges::any_of(triggers_of(table), [&](const Trigger &trigger) {
+        return trigger.tgconstrindid == index && RI_FKey_trigger_type(trigger.tgfoid) == RI_TRIGGER_PK;
+    });
+}
+
+bool cascades_updates(Relation table, Oid index) {
+    return std::ranges::any_of(triggers_of(table), [&](const Trigger &trigger) {
+        return trigger.tgconstrindid == index && trigger.tgfoid == F_RI_FKEY_CASCADE_UPD;
+    });
+}
 
 Writer::Writer(Oid table_oid)
     : estate_(CreateExecutorState()), target_(open_target(estate_, table_oid)), recheck_(pg::make<EPQState>()),
@@ -93,10 +109,17 @@ TransitionCaptureState *Writer::begin(Command command) {
 }
 
 /// Of the row that has just been written. Returns the indexes of deferrable constraints, which triggers check.
-List *Writer::note_collisions(List *indexes) {
+List *Writer::note_collisions(Command command, List *indexes) {
     for (int i = 0; indexes != NIL && i < target_->ri_NumIndices; i++)
         if (Relation index = target_->ri_IndexRelationDescs[i];
             index->rd_index->indimmediate && list_member_oid(indexes, RelationGetRelid(index))) {
+            // The second cascade would take along the rows that the first has moved.
+            if (command == update_command && cascades_updates(table(), RelationGetRelid(index)))
+                ereport(ERROR, errcode(ERRCODE_UNIQUE_VIOLATION),
+                        errmsg("a row of stream table \"%s\" takes a value that another still has in index \"%s\"",
+                               RelationGetRelationName(table()), RelationGetRelationName(index)),
+                        errdetail("A foreign key with ON UPDATE CASCADE cannot follow values that swap rows."),
+                        errhint("Give one of the rows a third value first, and refresh after each step."));
             pg::in_context(estate_->es_query_cxt, [&] { collisions_.push_back({slot_->tts_tid, i}); });
             indexes = list_delete_oid(indexes, RelationGetRelid(index));
         }
@@ -146,8 +169,9 @@ void Writer::insert(Row row) {
         ExecConstraints(target_, slot_, estate_);
     feed::record(table(), core::Operation::Insert, nullptr, slot_);
     table_tuple_insert(table(), slot_, estate_->es_output_cid, 0, nullptr);
-    List *to_recheck =
-        target_->ri_NumIndices > 0 ? note_collisions(pg::insert_index_entries(target_, slot_, estate_)) : NIL;
+    List *to_recheck = target_->ri_NumIndices > 0
+                           ? note_collisions(insert_command, pg::insert_index_entries(target_, slot_, estate_))
+                           : NIL;
     ExecARInsertTriggers(estate_, target_, slot_, to_recheck, transition);
     counts_.inserted++;
 }
@@ -160,7 +184,7 @@ void Writer::update(TupleTableSlot *stored, Row row) {
     if (RelationGetDescr(table())->constr)
         ExecConstraints(target_, slot_, estate_);
     feed::record(table(), core::Operation::Update, stored, slot_);
-    List *to_recheck = note_collisions(pg::update_row(target_, &stored->tts_tid, slot_, estate_));
+    List *to_recheck = note_collisions(update_command, pg::update_row(target_, &stored->tts_tid, slot_, estate_));
     ExecARUpdateTriggers(estate_, target_, nullptr, nullptr, &stored->tts_tid, nullptr, slot_, to_recheck, transition,
                          false);
     counts_.inserted++;

@@ -10,9 +10,14 @@ struct RowCounts {
     int64 deleted = 0;
 };
 
+/// Whether a foreign key refers to the table's unique index.
+bool is_referred_to(Relation table, Oid index);
+/// Whether one does so with ON UPDATE CASCADE.
+bool cascades_updates(Relation table, Oid index);
+
 /// Changes a table as a statement would, so that its indexes, constraints and triggers all hold, and records
 /// each change in the table's feed. Rows leave out the table's dropped columns. Unique and exclusion constraints have
-/// to hold only at the end, so rows can swap values.
+/// to hold only at the end, so rows can swap values, unless a foreign key cascades those.
 class Writer {
   public:
     explicit Writer(Oid table);
@@ -61,7 +66,7 @@ class Writer {
     };
 
     TransitionCaptureState *begin(Command command);
-    List *note_collisions(List *indexes);
+    List *note_collisions(Command command, List *indexes);
     void recheck(Collision collision);
     TupleTableSlot *fill_slot(Row row);
     void require_unchanged(bool is_kept, Row row) const;

@@ -36,9 +36,13 @@ bool is_same_value(Datum a, Datum b, bool by_value, int16 length) {
     return is_same;
 }
 
+/// The value's JSON, or for a large one its type's description.
 /// Null if JSON has no form for it. A reader then makes of the value what it can, and the writer goes on.
-core::Value look_of(pg::JsonType &type, Datum value, bool is_small) {
-    core::Value look;
+core::Value look_of(pg::JsonType &type, Datum value, Size size) {
+    bool is_small = size <= large_value_size;
+    core::Value look = is_small ? core::Value() : type.description();
+    if (!look.empty() || size > max_row_size / 4)
+        return look;
     auto convert = [&] { look = pg::payload(pg::jsonb_datum(type.convert(value))); };
     if (type.is_enum())
         return convert(), look;
@@ -111,9 +115,8 @@ void EncodedChange::take_values(Side &side) {
             (&side == &new_ && has_unchanged_ && is_unchanged_[i])) {
             side.values[i] = {};
         } else if (column.number < 0) {
-            Size size = form->attlen == -1 ? payload_size(value) : form->attlen;
-            side.values[i] = size > max_row_size / 4 ? core::Value()
-                                                     : look_of(*layout_.json_types[i], value, size <= large_value_size);
+            side.values[i] =
+                look_of(*layout_.json_types[i], value, form->attlen == -1 ? payload_size(value) : form->attlen);
         } else if (column.length == -1 && is_toasted(value)) {
             side.values[i] = {&core::value_to_come, payload_size(side.sources[i] = value)};
         } else {

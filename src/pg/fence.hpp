@@ -45,6 +45,7 @@ inline constexpr int mapping_changed = sqlstate("TK051");
 inline constexpr int destination_taken = sqlstate("TK052");
 inline constexpr int poison_record = sqlstate("TK053");
 inline constexpr int destination_refused = sqlstate("TK054");
+inline constexpr int target_in_use = sqlstate("TK055");
 inline constexpr int invalid_resume_token = sqlstate("TK060");
 inline constexpr int live_quota_exceeded = sqlstate("TK061");
 inline constexpr int duplicate_live_key = sqlstate("TK062");

@@ -26,6 +26,15 @@ JsonbValue nest(std::span<const int> dimensions, std::span<JsonbValue> &rest) {
     return json_array(rows);
 }
 
+/// The reverse of nest().
+void flatten(const JsonbValue &json, int dimensions, Vector<const JsonbValue *> &elements) {
+    if (dimensions == 0 || json.type != jbvArray)
+        elements.push_back(&json);
+    else
+        for (const JsonbValue &inner : std::span(json.val.array.elems, json.val.array.nElems))
+            flatten(inner, dimensions - 1, elements);
+}
+
 } // namespace
 
 void pin_output_settings() {
@@ -131,6 +140,7 @@ JsonbValue JsonType::convert(Datum value) {
         return convert_array(value);
     case Kind::Composite:
         return convert_composite(value);
+    case Kind::Dropped:
     case Kind::Other:
         break;
     }
@@ -164,7 +174,7 @@ int64 JsonType::integer(Datum value) const {
 }
 
 JsonbValue JsonType::printed(Datum value) {
-    return json_string(OutputFunctionCall(&output_, value));
+    return part_ ? printed_as_described(value) : json_string(OutputFunctionCall(&output_, value));
 }
 
 /// A JSON number cannot be NaN, infinite or a negative zero.
@@ -180,36 +190,91 @@ JsonbValue JsonType::convert_number(Datum value) {
         numeric_in, CStringGetDatum(OutputFunctionCall(&output_, value)), InvalidOid, Int32GetDatum(-1))));
 }
 
+std::span<NullableValue> JsonType::elements_of(ArrayType *array) const {
+    Datum *items;
+    bool *nulls;
+    int count;
+    deconstruct_array(array, ARR_ELEMTYPE(array), element_->length_, element_->is_by_value_, element_->alignment_,
+                      &items, &nulls, &count);
+    std::span elements(make_array<NullableValue>(count), count);
+    for (int i = 0; i < count; i++)
+        elements[i] = nulls[i] ? NullableValue() : items[i];
+    return elements;
+}
+
 JsonbValue JsonType::convert_array(Datum value) {
     ArrayType *array = DatumGetArrayTypeP(value);
     if (ARR_NDIM(array) == 0)
         return json_array({});
     if (std::ranges::count(std::span(ARR_LBOUND(array), ARR_NDIM(array)), 1) != ARR_NDIM(array))
         return printed(value);
-    Datum *items;
-    bool *nulls;
-    int count;
-    deconstruct_array(array, ARR_ELEMTYPE(array), element_->length_, element_->is_by_value_, element_->alignment_,
-                      &items, &nulls, &count);
-    std::span elements(make_array<JsonbValue>(count), count);
-    for (int i = 0; i < count; i++)
-        elements[i] = nulls[i] ? JsonbValue{jbvNull} : element_->convert(items[i]);
+    std::span<NullableValue> items = elements_of(array);
+    std::span elements(make_array<JsonbValue>(items.size()), items.size());
+    std::ranges::transform(items, elements.begin(),
+                           [&](NullableValue item) { return item ? element_->convert(*item) : JsonbValue{jbvNull}; });
     return nest(std::span(ARR_DIMS(array), ARR_NDIM(array)), elements);
 }
 
-JsonbValue JsonType::convert_composite(Datum value) {
-    HeapTupleHeader header = DatumGetHeapTupleHeader(value);
-    HeapTupleData row = {.t_len = static_cast<uint32>(HeapTupleHeaderGetDatumLength(header)), .t_data = header};
-    TupleDesc fields = lookup_rowtype_tupdesc_copy(type_, -1);
-    Vector<JsonbPair> members;
-    for (int i = 0; i < fields->natts; i++)
-        if (Form_pg_attribute field = TupleDescAttr(fields, i); !field->attisdropped) {
-            bool is_null;
-            Datum member = heap_getattr(&row, i + 1, fields, &is_null);
-            members.push_back({json_string(NameStr(field->attname)),
-                               is_null ? JsonbValue{jbvNull} : of(field->atttypid)->convert(member)});
+/// They are read anew for each value, since nothing tells a writer that the type has been altered.
+Vector<JsonType *> JsonType::fields() const {
+    if (part_)
+        return described_fields_;
+    Vector<JsonType *> all;
+    TupleDesc descriptor = lookup_rowtype_tupdesc_copy(type_, -1);
+    for (int i = 0; i < descriptor->natts; i++) {
+        Form_pg_attribute form = TupleDescAttr(descriptor, i);
+        JsonType *field = all.push_back(form->attisdropped ? make<JsonType>() : of(form->atttypid));
+        field->kind_ = form->attisdropped ? Kind::Dropped : field->kind_;
+        field->name_ = NameStr(form->attname);
+        field->length_ = form->attlen;
+        field->alignment_ = form->attalign;
+    }
+    return all;
+}
+
+/// It steps through the row itself, because a described type has no descriptor.
+Vector<JsonType::Member> JsonType::members_of(Datum value) const {
+    HeapTupleHeader row = DatumGetHeapTupleHeader(value);
+    const char *data = reinterpret_cast<const char *>(row) + row->t_hoff;
+    Vector<Member> members;
+    uintptr_t offset = 0;
+    for (int i = 0; JsonType * field : fields()) {
+        NullableValue member;
+        if (i < HeapTupleHeaderGetNatts(row) && !((row->t_infomask & HEAP_HASNULL) && att_isnull(i, row->t_bits))) {
+            offset = att_align_pointer(offset, field->alignment_, field->length_, data + offset);
+            member = fetch_att(data + offset, field->is_by_value_, field->length_);
+            offset = att_addlength_pointer(offset, field->length_, data + offset);
         }
+        if (field->kind_ != Kind::Dropped)
+            members.push_back({field, member});
+        i++;
+    }
+    return members;
+}
+
+JsonbValue JsonType::convert_composite(Datum value) {
+    Vector<JsonbPair> members;
+    for (auto [field, member] : members_of(value))
+        members.push_back({json_string(field->name_), member ? field->convert(*member) : JsonbValue{jbvNull}});
     return sorted_json_object(members);
+}
+
+void JsonType::find_labels(Datum value, const JsonbValue &json, Vector<Label> &labels) {
+    if (kind_ == Kind::Other && is_enum_ && json.type == jbvString) {
+        labels.push_back({DatumGetObjectId(value), content_of(json)});
+    } else if (kind_ == Kind::Array && json.type == jbvArray) {
+        ArrayType *array = DatumGetArrayTypeP(value);
+        Vector<const JsonbValue *> shown;
+        flatten(json, ARR_NDIM(array), shown);
+        for (int i = 0; NullableValue item : elements_of(array))
+            if (int place = i++; item && place < shown.size())
+                element_->find_labels(*item, *shown[place], labels);
+    } else if (kind_ == Kind::Composite && json.type == jbvObject) {
+        for (auto [field, member] : members_of(value))
+            for (const JsonbPair &pair : std::span(json.val.object.pairs, json.val.object.nPairs))
+                if (member && content_of(pair.key) == field->name_)
+                    field->find_labels(*member, pair.value, labels);
+    }
 }
 
 } // namespace trickle::pg

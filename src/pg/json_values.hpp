@@ -27,6 +27,21 @@ class JsonType {
     /// Null if the type has been dropped.
     static JsonType *of(Oid type);
 
+    /// All that convert() takes from the catalog, as bytes. Empty for a type that needs the catalog itself, as regclass
+    /// and a range of labels do.
+    std::string_view description() const;
+    /// Whether the bytes are such a description. The payload of a jsonb never is.
+    static bool is_description(std::string_view bytes);
+    /// Converts values as the type did when it was described, even if it has been altered or dropped since.
+    static JsonType *described(std::string_view description);
+
+    struct Label {
+        Oid member;
+        std::string_view text;
+    };
+    /// Adds each enum member in the value, with the string that stands at its place in `json`.
+    void find_labels(Datum value, const JsonbValue &json, Vector<Label> &labels);
+
     /// Its stored values can be read only while the definitions of some composite types stay as they are.
     bool has_composite() const { return has_composite_; }
     /// Whether it is or holds json or jsonb, which can be invalid as jsonb or too deep.
@@ -49,9 +64,20 @@ class JsonType {
     void append_text(StringInfo out, Datum value);
 
   private:
-    enum class Kind { Boolean, Integer, Number, String, Time, Json, Jsonb, Array, Composite, Other };
+    enum class Kind { Boolean, Integer, Number, String, Time, Json, Jsonb, Array, Composite, Dropped, Other };
+    struct Part;
+    struct Member {
+        JsonType *field;
+        NullableValue value;
+    };
 
     static Kind kind_of(Oid type);
+    bool describe(Vector<Part> &parts) const;
+    static JsonType *take_described(const Part *&next);
+    JsonbValue printed_as_described(Datum value);
+    Vector<JsonType *> fields() const;
+    Vector<Member> members_of(Datum value) const;
+    std::span<NullableValue> elements_of(ArrayType *array) const;
     int64 integer(Datum value) const;
     JsonbValue printed(Datum value);
     JsonbValue convert_number(Datum value);
@@ -68,6 +94,11 @@ class JsonType {
     bool is_enum_;
     FmgrInfo output_;
     JsonType *element_;
+    /// As a field of a composite type.
+    const char *name_;
+    /// Null unless it comes from a description, and so ignores the catalog.
+    const Part *part_;
+    Vector<JsonType *> described_fields_;
 };
 
 } // namespace trickle::pg

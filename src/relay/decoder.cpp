@@ -75,6 +75,13 @@ Decoder::State Decoder::fail(const Field &field, const char *reason) {
     return State::Failed;
 }
 
+Decoder::Look Decoder::look_of(const Field &field, const Side &side) {
+    core::Value stored = field.look_index < 0 ? core::Value() : side.values[field.look_index];
+    if (!pg::JsonType::is_description(stored))
+        return {stored, field.type};
+    return {{}, field.type && field.type->description() == stored ? field.type : pg::JsonType::described(stored)};
+}
+
 Decoder::State Decoder::convert(const Field &field, const Side &side, JsonbValue &value) {
     if (field.index < 0 || field.is_omitted)
         return State::NotPublished;
@@ -86,15 +93,16 @@ Decoder::State Decoder::convert(const Field &field, const Side &side, JsonbValue
     value = {jbvNull};
     if (image.data() == nullptr)
         return State::Present;
-    if (field.look_index >= 0 && side.values[field.look_index].data())
-        return take_look(field, side.values[field.look_index], value);
-    if (field.type == nullptr)
+    auto [json, type] = look_of(field, side);
+    if (json.data())
+        return take_look(field, json, value);
+    if (type == nullptr)
         return fail(field, "the type that it had is gone, or may have changed");
     State state = State::Present;
-    if (field.type->can_fail() || image.size() > modest_size)
-        state = convert_with_care(field, image, value);
+    if (type->can_fail() || image.size() > modest_size)
+        state = convert_with_care(field, *type, image, value);
     else
-        value = field.type->convert_image(image);
+        value = type->convert_image(image);
     return state == State::Present && value.type == jbvNull ? State::JsonNull : state;
 }
 
@@ -106,16 +114,17 @@ Decoder::State Decoder::take_look(const Field &field, core::Value look, JsonbVal
     return State::Present;
 }
 
-Decoder::State Decoder::convert_with_care(const Field &field, core::Value image, JsonbValue &value) {
+Decoder::State Decoder::convert_with_care(const Field &field, pg::JsonType &type, core::Value image,
+                                          JsonbValue &value) {
     Size size = image.size();
     ErrorData *error = pg::attempt([&] {
-        value = field.type->convert_image(image);
+        value = type.convert_image(image);
         JsonbValue in_a_row = pg::json_array({&value, 1});
         size = value.type == jbvString ? value.val.string.len : VARSIZE(JsonbValueToJsonb(&in_a_row));
     });
     if (error && error->sqlerrcode == ERRCODE_OUT_OF_MEMORY)
         ReThrowError(error);
-    if (error && !field.type->is_json_text())
+    if (error && !type.is_json_text())
         return fail(field, error->message);
     if (size > room_)
         return fail(field, "its row is too large for jsonb");
@@ -200,10 +209,12 @@ Cell Decoder::cell_of(const Field &field, const Side &side) {
     if (field.index < 0 || !field.column->is_published || side.values[field.index].data() == nullptr)
         return {};
     Cell cell = field.fits ? Cell{field.type->from_image(side.values[field.index]), false} : Cell{.is_missing = true};
-    cell.look = field.look_index < 0 ? core::Value() : side.values[field.look_index];
-    // Its type was a built-in one by another name.
-    if (cell.is_missing && cell.look.empty() && field.type && !field.type->can_fail())
-        cell.look = pg::payload(pg::jsonb_datum(field.type->convert_image(side.values[field.index])));
+    Look look = look_of(field, side);
+    cell.look = look.json;
+    // Its type was a built-in one by another name, or is no longer as it was described.
+    if (cell.look.empty() && look.type && (look.type != field.type || (cell.is_missing && !look.type->can_fail())))
+        pg::attempt_on_data(
+            [&] { cell.look = pg::payload(pg::jsonb_datum(look.type->convert_image(side.values[field.index]))); });
     return cell;
 }
 

@@ -67,10 +67,17 @@ class Decoder {
 
     void follow(const core::BatchReader &batch);
     std::pair<Side, Side> read_rows(core::BatchReader &batch, core::Operation operation);
+    /// The value's JSON from when it was written, or else the type by which to make that. It may have neither.
+    struct Look {
+        core::Value json;
+        pg::JsonType *type;
+    };
+
+    static Look look_of(const Field &field, const Side &side);
     static Cell cell_of(const Field &field, const Side &side);
     State convert(const Field &field, const Side &side, JsonbValue &value);
     State take_look(const Field &field, core::Value look, JsonbValue &value);
-    State convert_with_care(const Field &field, core::Value image, JsonbValue &value);
+    State convert_with_care(const Field &field, pg::JsonType &type, core::Value image, JsonbValue &value);
     State fail(const Field &field, const char *reason);
     std::optional<bool> wants_row(const Side &side);
     static std::optional<bool> is_unchanged(const Field &field, const Side &old_row, const Side &new_row);

@@ -270,8 +270,8 @@ TRICKLE_SQL_FUNCTION(trickle_check_destination) {
     InitMaterializedSRF(fcinfo, 0);
     // Any other failure is for the tests to report.
     if (ErrorData *error = pg::attempt([&] { Writer(endpoint, generation, false).require_free(); });
-        error && error->sqlerrcode == ERRCODE_OBJECT_IN_USE)
-        ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+        error && error->sqlerrcode == pg::target_in_use)
+        ereport(ERROR, errcode(pg::target_in_use),
                 errmsg("cannot check server \"%s\": a target of the kit is not empty, or is another's", endpoint.name),
                 errhint("The kit needs \"%s\" and \"%s\", and the name of the first for its sync.", target_names[0],
                         target_names[1]));

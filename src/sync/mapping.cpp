@@ -3,6 +3,7 @@
 #include "pg/fence.hpp"
 #include "relay/selection.hpp"
 #include "sync/key.hpp"
+#include "pg/labels.hpp"
 
 namespace trickle::sync {
 
@@ -137,8 +138,19 @@ bool Mapping::reads_omitted(const Cell *row) const {
     return std::ranges::any_of(inputs_, [&](int column) { return row[column].is_omitted; }) && lacks_any(row, inputs_);
 }
 
+/// For a log, a transform sees the labels that the row was written with, and its result is printed with them.
+template <class Work>
+bool Mapping::as_written(const Cell *row, Work work) {
+    if (!transform_ || !shows_as_written_)
+        return work();
+    bool result = false;
+    pg::with_labels(transform_->written_labels(row), [&] { result = work(); });
+    return result;
+}
+
 bool Mapping::leaves_out(const Cell *row) {
-    return transform_ && !lacks_any(row, inputs_) && !transform_->takes(row);
+    Transform *transform = transform_;
+    return transform && !lacks_any(row, inputs_) && as_written(row, [&] { return !transform->takes(row); });
 }
 
 bool Mapping::changes_key(const Cell *row) const {
@@ -182,7 +194,7 @@ bool Mapping::map(TrickleRecord &record, const Cell *row, TextStore &store) {
     bool has_key = add_key(record, row, store);
     if (record.operation == TRICKLE_DELETE && target_.is_keyed)
         return has_key;
-    if (add_row(record, row, store)) {
+    if (as_written(row, [&] { return add_row(record, row, store); })) {
         if (!has_key)
             ereport(ERROR, errcode(pg::poison_record), errmsg("the row's key has a null"));
         return true;

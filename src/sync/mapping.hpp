@@ -31,6 +31,8 @@ class Mapping {
     bool map(TrickleRecord &record, const relay::Cell *row, TextStore &store);
 
   private:
+    template <class Work>
+    bool as_written(const relay::Cell *row, Work work);
     bool add_row(TrickleRecord &record, const relay::Cell *row, TextStore &store);
     void choose_outputs(const Settings &settings, const relay::Table &table);
     void describe(const Settings &settings, const relay::Table &table);

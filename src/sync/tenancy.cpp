@@ -1,6 +1,7 @@
 #include "sync/tenancy.hpp"
 
 #include "sync/renderer.hpp"
+#include "pg/fence.hpp"
 
 namespace trickle::sync {
 
@@ -10,7 +11,7 @@ using Tenure = Target::Tenure;
 
 /// The view shows only the message, so that has the remedy too.
 void refuse_target(const Link &link, const Target &target, const char *problem) {
-    ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+    ereport(ERROR, errcode(pg::target_in_use),
             errmsg("target \"%s\" at server \"%s\" %s; to delete what it holds, set \"on_existing\" to \"replace\"",
                    target.name, link.endpoint().name, problem),
             errhint("Or empty it if it is nobody's, or name another in the option \"targets\"."));
@@ -55,7 +56,7 @@ const char *Tenancy::objection_to(const Finding &live) const {
 
 bool Tenancy::require_free(Link &link, const Finding &live) const {
     if (const char *objection = objection_to(live))
-        ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE), errmsg("server \"%s\": %s", link.endpoint().name, objection),
+        ereport(ERROR, errcode(pg::target_in_use), errmsg("server \"%s\": %s", link.endpoint().name, objection),
                 errhint("Or give the sync another name."));
     if (may_replace)
         return true;

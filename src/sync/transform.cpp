@@ -2,7 +2,6 @@
 
 #include "pg/settings.hpp"
 #include "plan/purity.hpp"
-#include "pg/json_values.hpp"
 #include "plan/fingerprint.hpp"
 #include "plan/foundations.hpp"
 
@@ -145,6 +144,8 @@ Transform::Transform(const char *query_text, const relay::Table &table) : visibl
     Query *query = analyze(query_text, table, columns);
     digest_.add(query_text);
     pg::each_node(list_make2(query->targetList, query->jointree->quals), [&](Node *node, int) { note_uses(node); });
+    for (int index : inputs_)
+        input_types_.push_back(pg::JsonType::of(table.columns[index].type));
     plan::Foundations foundations = plan::foundations_of(query);
     foundations_ = foundations.digest - foundations.guessed;
     pg::each_node(query, [&](Node *node, int) { plan::any_function_of(node, add_definition, &foundations_); });
@@ -182,6 +183,14 @@ relay::Cell Transform::evaluate(ExprState *expression) {
     cell.value = ExecEvalExpr(expression, context_, &cell.is_null);
     SetUserIdAndSecContext(outer_role, security);
     return cell;
+}
+
+pg::Vector<pg::JsonType::Label> Transform::written_labels(const relay::Cell *row) const {
+    pg::Vector<pg::JsonType::Label> labels;
+    for (int i = 0; i < inputs_.size(); i++)
+        if (const relay::Cell &cell = row[inputs_[i]]; input_types_[i] && !cell.is_null && !cell.look.empty())
+            input_types_[i]->find_labels(cell.value, pg::json_tree(pg::varlena_datum(cell.look)), labels);
+    return labels;
 }
 
 bool Transform::takes(const relay::Cell *row) {

@@ -5,6 +5,7 @@
 #include "pg/nodes.hpp"
 #include "relay/change.hpp"
 #include "relay/shape.hpp"
+#include "pg/json_values.hpp"
 
 namespace trickle::sync {
 
@@ -46,6 +47,9 @@ class Transform {
     /// Whether the column has lost its type, so that the query gets its look as text.
     bool sees_as_text(int column) const { return typeless_.contains(column); }
 
+    /// The enum members in the columns that it reads, with the labels that they had when the row was written.
+    pg::Vector<pg::JsonType::Label> written_labels(const relay::Cell *row) const;
+
     /// These return false if its WHERE leaves the row out.
     bool takes(const relay::Cell *row);
     bool apply(const relay::Cell *row, relay::Cell *result);
@@ -59,6 +63,8 @@ class Transform {
     pg::Vector<int> visible_;
     pg::Vector<int> typeless_;
     pg::Vector<int> inputs_;
+    /// Of the same columns.
+    pg::Vector<pg::JsonType *> input_types_;
     pg::Vector<Output> outputs_;
     pg::Vector<ExprState *> expressions_;
     ExprState *filter_ = nullptr;

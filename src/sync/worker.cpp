@@ -132,7 +132,7 @@ void Worker::note_failure(const ErrorData *error) {
         if (!found || !(found = found->locked())->can_run())
             return;
         relay::Group &group = found->group();
-        bool is_occupied = code == ERRCODE_OBJECT_IN_USE;
+        bool is_occupied = code == pg::target_in_use;
         found->halt = is_occupied ? Halt::Occupied : Halt::None;
         found->halt_reason = !is_occupied ? nullptr
                                           : "a target is not empty or is another's; empty it, or set \"on_existing\" "

@@ -1,0 +1,133 @@
+// A type's description: its tree as a list of parts, each followed by its children. It is stored in batches, in place
+// of the JSON of a value that is too large to be captured twice.
+#include "pg/json_values.hpp"
+
+extern "C" {
+#include "catalog/pg_enum.h"
+#include "utils/catcache.h"
+}
+
+namespace trickle::pg {
+
+struct JsonType::Part {
+    enum Tag : char {
+        BuiltIn = 'b',
+        /// Its children are its labels, each with the member's OID for a type.
+        Enum = 'e',
+        Array = 'a',
+        Composite = 'c',
+        DroppedField = '-',
+        /// Its children name the library and the symbol of its output function, which outlive DROP EXTENSION.
+        Extension = 'x',
+        Word = 'w',
+    };
+
+    /// Where a jsonb has its header, which is never zero.
+    uint32 zero = 0;
+    Tag tag = Word;
+    char alignment = 0;
+    int16 length = 0;
+    int32 is_by_value = 0;
+    Oid type = InvalidOid;
+    int32 children = 0;
+    NameData name = {};
+
+    std::span<const Part> words() const { return {this + 1, static_cast<Size>(children)}; }
+};
+
+bool JsonType::describe(Vector<Part> &parts) const {
+    auto add = [&](Part part, const char *name) { namestrcpy(&parts.push_back(part).name, name ? name : ""); };
+    auto add_own = [&](Part::Tag tag, int children) {
+        add({0, tag, alignment_, length_, is_by_value_, type_, children}, name_);
+    };
+    if (kind_ == Kind::Dropped || looks_the_same_for_ever(type_))
+        return add_own(kind_ == Kind::Dropped ? Part::DroppedField : Part::BuiltIn, 0), true;
+    if (kind_ == Kind::Array)
+        return add_own(Part::Array, 1), element_->describe(parts);
+    if (kind_ == Kind::Composite) {
+        Vector<JsonType *> all = fields();
+        add_own(Part::Composite, all.size());
+        return std::ranges::all_of(all, [&](const JsonType *field) { return field->describe(parts); });
+    }
+    if (is_enum_) {
+        CatCList *members = SearchSysCacheList1(ENUMTYPOIDNAME, type_);
+        add_own(Part::Enum, members->n_members);
+        for (CatCTup *member : std::span(+members->members, members->n_members)) {
+            const auto &form = form_of<FormData_pg_enum>(&member->tuple);
+            add({.type = form.oid}, NameStr(form.enumlabel));
+        }
+        ReleaseSysCacheList(members);
+        return true;
+    }
+    char *library, *symbol;
+    fmgr_symbol(output_.fn_oid, &library, &symbol);
+    if (library == nullptr || std::max(strlen(library), strlen(symbol)) >= NAMEDATALEN)
+        return false;
+    add_own(Part::Extension, 2);
+    add({}, library);
+    add({}, symbol);
+    return true;
+}
+
+std::string_view JsonType::description() const {
+    static_assert(std::has_unique_object_representations_v<Part>);
+    Vector<Part> parts;
+    return describe(parts) ? std::string_view(reinterpret_cast<const char *>(parts.begin()), parts.span().size_bytes())
+                           : std::string_view();
+}
+
+bool JsonType::is_description(std::string_view bytes) {
+    return bytes.size() >= sizeof(Part) && bytes.find_first_not_of('\0') == sizeof(Part::zero);
+}
+
+JsonType *JsonType::take_described(const Part *&next) {
+    check_stack_depth();
+    const Part *part = next++;
+    JsonType *made = part->tag == Part::BuiltIn ? of(part->type) : make<JsonType>();
+    made->name_ = NameStr(part->name);
+    if (part->tag == Part::BuiltIn)
+        return made;
+    made->part_ = part;
+    made->can_fail_ = true;
+    made->length_ = part->length;
+    made->is_by_value_ = part->is_by_value != 0;
+    made->alignment_ = part->alignment;
+    made->kind_ = part->tag == Part::DroppedField ? Kind::Dropped : Kind::Other;
+    if (part->tag == Part::Array) {
+        made->kind_ = Kind::Array;
+        made->element_ = take_described(next);
+    } else if (part->tag == Part::Composite) {
+        made->kind_ = Kind::Composite;
+        while (made->described_fields_.size() < part->children)
+            made->described_fields_.push_back(take_described(next));
+    } else {
+        next += part->children;
+    }
+    return made;
+}
+
+JsonType *JsonType::described(std::string_view description) {
+    const Part *parts = static_cast<Part *>(memcpy(palloc(description.size()), description.data(), description.size()));
+    return take_described(parts);
+}
+
+JsonbValue JsonType::printed_as_described(Datum value) {
+    if (part_->tag == Part::Extension) {
+        std::span<const Part> names = part_->words();
+        if (output_.fn_addr == nullptr)
+            output_ = {.fn_addr = reinterpret_cast<PGFunction>(
+                           load_external_function(NameStr(names[0].name), NameStr(names[1].name), true, nullptr)),
+                       .fn_nargs = 1,
+                       .fn_strict = true,
+                       .fn_mcxt = GetMemoryChunkContext(this)};
+        return json_string(OutputFunctionCall(&output_, value));
+    }
+    for (const Part &label : part_->tag == Part::Enum ? part_->words() : std::span<const Part>())
+        if (label.type == DatumGetObjectId(value))
+            return json_string(NameStr(label.name));
+    ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+            errmsg("its type has changed, and it holds an array that does not start at 1"));
+    pg_unreachable();
+}
+
+} // namespace trickle::pg
