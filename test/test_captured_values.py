@@ -142,6 +142,12 @@ LOOKS = {
         "{" + "new,paid," * 30_000 + "NULL}",
         "ALTER TYPE status RENAME VALUE 'paid' TO 'settled'",
     ),
+    "large array from zero": (
+        NESTED,
+        "nested[]",
+        '[0:0]={"%s"}' % LARGE_ROW.replace('"', '\\"'),
+        "ALTER TYPE status RENAME VALUE 'paid' TO 'settled'",
+    ),
     "large row": (NESTED, "nested", LARGE_ROW, "ALTER TYPE nested RENAME ATTRIBUTE s TO t"),
     "large row dropped": (
         NESTED,
@@ -165,7 +171,7 @@ def test_an_event_never_changes(session, method, name):
     session.execute("UPDATE orders SET id = 2 WHERE id = 1")
     before = group.read_all()
     session.execute("SET TimeZone = 'UTC'; SET search_path = pg_catalog")
-    expected = session.value("SELECT to_jsonb(value) FROM public.orders WHERE id = 0")
+    expected = session.value(f"SELECT to_jsonb(value{'::text' * ('zero' in name)}) FROM public.orders WHERE id = 0")
     assert [row.new["value"] for row in before if row.new] == [expected] * 3
     session.execute("RESET search_path; " + change)
     assert group.read_all()[: len(before)] == before

@@ -56,6 +56,34 @@ def test_cascades_on_two_keys_keep_each_rows_children(session, copy, force_full)
     assert session.contents("TABLE mail") == session.contents("SELECT id, email FROM u")
 
 
+@pytest.mark.parametrize("query", ["TABLE u", "SELECT id + 0 AS id, email, score FROM u"])
+@pytest.mark.parametrize("change", ["UPDATE u SET score = score + 1", "UPDATE u SET score = score - 1"])
+def test_values_that_shift_from_row_to_row_take_their_children_along(session, query, change):
+    session.execute(USERS)
+    copy = StreamTable(session, "copy", query)
+    for column, kind in (("score", "int"), ("email", "text")):
+        session.execute(
+            f"""CREATE UNIQUE INDEX ON copy ({column});
+            CREATE TABLE {column} (id int, ref {kind} REFERENCES copy ({column}) ON DELETE CASCADE ON UPDATE CASCADE);
+            INSERT INTO {column} SELECT id, {column} FROM copy"""
+        )
+    session.execute(change)
+    copy.follow()
+    for column in ("score", "email"):
+        assert session.contents(f"TABLE {column}") == session.contents(f"SELECT id, {column} FROM u")
+
+
+def test_a_row_that_takes_a_deleted_rows_value_keeps_its_own_children(session):
+    session.execute(USERS)
+    copy = StreamTable(session, "copy", "TABLE u")
+    session.execute("CREATE UNIQUE INDEX ON copy (email)")
+    refer(session, "email", "text")
+    session.execute("ALTER TABLE note ADD id int; UPDATE note SET id = substr(ref, 2)::int")
+    session.execute("DELETE FROM u WHERE id = 2; UPDATE u SET email = 'e2' WHERE id = 1")
+    copy.follow()
+    assert session.contents("TABLE note") == session.contents("SELECT email, id FROM u")
+
+
 def test_a_collision_that_stays_is_still_refused(session, copy):
     session.execute("ALTER TABLE copy ADD EXCLUDE USING hash (score WITH =)")
     for change, sqlstate in (("email = 'e2'", "23505"), ("email = 'e1', score = 2", "23P01")):

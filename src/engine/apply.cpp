@@ -1,12 +1,7 @@
 #include "engine/apply.hpp"
 
+#include "engine/pairing.hpp"
 #include "pg/fence.hpp"
-#include "pg/ddl.hpp"
-#include "pg/expressions.hpp"
-
-extern "C" {
-#include "catalog/index.h"
-}
 
 namespace trickle::engine {
 
@@ -44,51 +39,17 @@ Tuplesortstate *sort_by_key(const Delta &delta, const Locator &locator, TupleDes
     return sort;
 }
 
-/// The keys whose values an update can change, with a foreign key following. A row keeps the values of a sole key that
-/// is referred to, so there are none then.
-pg::Vector<Locator> cascading_keys(Relation table) {
-    pg::Vector<Locator> keys = table->trigdesc ? unique_keys(table) : pg::Vector<Locator>();
-    keys.keep_if([&](const Locator &key) { return is_referred_to(table, key.index); });
-    bool are_several = keys.size() > 1;
-    keys.keep_if([&](const Locator &key) { return are_several && cascades_updates(table, key.index); });
-    return keys;
-}
-
-/// The keys by which a row that goes is the same as one that comes, in order of precedence. What a foreign key refers
-/// to comes first, since that decides whose its rows are. Empty if the bytes of the locator's columns tell all.
-pg::Vector<Locator> identities(const Locator &locator, Relation table) {
-    pg::Vector<Form_pg_attribute> columns = pg::live_columns(table);
-    pg::Vector<Locator> unique = unique_keys(table), keys = unique.copy();
-    keys.keep_if([&](const Locator &key) { return is_referred_to(table, key.index); });
-    auto has_locators_columns = [&](const Locator &key) {
-        return std::ranges::is_permutation(key.columns, locator.columns);
-    };
-    if (std::ranges::any_of(keys, has_locators_columns))
-        keys.keep_if(has_locators_columns);
-    // The query proves no key, so any that the user knows of will do.
-    else if (keys.empty() && locator.is_hashed && locator.columns.size() == columns.size())
-        keys = unique;
-    else if (const Locator *own = std::ranges::find(unique, locator.index, &Locator::index);
-             own != unique.end() || !keys.empty())
-        keys.push_back(locator);
-    bool is_told_by_bytes =
-        keys.size() == 1 && has_locators_columns(keys[0]) && std::ranges::all_of(locator.columns, [&](int column) {
-            return pg::equal_means_identical(pg::ColumnType::of(columns[column]));
-        });
-    return is_told_by_bytes && cascading_keys(table).empty() ? pg::Vector<Locator>() : keys;
-}
-
 class Applier {
   public:
     Applier(const Locator &locator, TupleDesc descriptor)
         : locator_(locator), row_context_(pg::make_context("trickle row")), writer_(locator.table),
-          lookup_(locator, writer_), identities_(identities(locator, writer_.table())),
-          cascading_(cascading_keys(writer_.table())), held_(MakeSingleTupleTableSlot(descriptor, &TTSOpsMinimalTuple)),
-          insertions_(tuplestore_begin_heap(false, false, refresh_memory / 4)) {}
+          lookup_(locator, writer_), held_(MakeSingleTupleTableSlot(descriptor, &TTSOpsMinimalTuple)),
+          insertions_(tuplestore_begin_heap(false, false, refresh_memory / 4)),
+          pairing_(locator, writer_, insertions_, held_) {}
 
     /// Takes the sorted changes one by one.
     void take(TupleTableSlot *change) {
-        if (can_update_at_once() && !TTS_EMPTY(held_) && weight(change) == 1 && can_update(row(held_), change)) {
+        if (pairing_.is_by_locator() && !TTS_EMPTY(held_) && weight(change) == 1 && can_update(row(held_), change)) {
             each_stored(held_, [&](TupleTableSlot *stored) { writer_.update(stored, row(change)); });
             ExecClearTuple(held_);
             return;
@@ -103,54 +64,29 @@ class Applier {
     RowCounts finish() {
         remove_held();
         lookup_.end();
-        std::ranges::sort(leaving_, {}, &Leaving::place);
-        pair_rows();
-        remove_leaving();
-        update_leaving();
+        pairing_.write();
         // Rows are inserted last, so that triggers see a row go before another takes its place.
-        each_coming([&](int i) {
-            for (int64 copies = !pairs_.empty() && pairs_[i] ? 0 : weight(held_); copies > 0; copies--)
+        tuplestore_rescan(insertions_);
+        for (int i = 0; tuplestore_gettupleslot(insertions_, true, false, held_); i++)
+            for (int64 copies = pairing_.is_update(i) ? 0 : weight(held_); copies > 0; copies--)
                 for_one_row([&] { writer_.insert(row(held_)); });
-        });
         tuplestore_end(insertions_);
-        ExecDropSingleTupleTableSlot(stored_);
         return writer_.finish();
     }
 
   private:
-    /// A stored row that is to be deleted, unless one that comes has a key of it.
-    struct Leaving {
-        uint64 place;
-        bool is_paired = false;
-        bool is_written = false;
-    };
-
-    static uint64 place_of(TupleTableSlot *stored) { return itemptr_encode(&stored->tts_tid); }
     static int64 weight(TupleTableSlot *change) { return Row::of(change).weight(); }
     static Row row(TupleTableSlot *change) { return Row::of(change).after(1); }
 
-    bool can_update_at_once() const {
-        return identities_.empty() ||
-               (cascading_.empty() && std::ranges::is_permutation(identities_[0].columns, locator_.columns));
-    }
-
-    bool has_same_locator(Row a, Row b) const {
-        return std::ranges::all_of(locator_.columns,
-                                   [&](int column) { return writer_.shape().same_value(column, a, b); });
-    }
-
     bool can_update(Row old_row, TupleTableSlot *change) const {
-        return weight(held_) == -1 && has_same_locator(old_row, row(change));
+        return weight(held_) == -1 && std::ranges::all_of(locator_.columns, [&](int column) {
+                   return writer_.shape().same_value(column, old_row, row(change));
+               });
     }
 
     void remove_held() {
         if (!TTS_EMPTY(held_))
-            each_stored(held_, [&](TupleTableSlot *stored) {
-                if (identities_.empty())
-                    writer_.remove(stored);
-                else
-                    pg::in_context(context_, [&] { leaving_.push_back({place_of(stored)}); });
-            });
+            each_stored(held_, [&](TupleTableSlot *stored) { pairing_.remove(stored); });
         ExecClearTuple(held_);
     }
 
@@ -159,85 +95,6 @@ class Applier {
         CHECK_FOR_INTERRUPTS();
         pg::in_context(row_context_, work);
         MemoryContextReset(row_context_);
-    }
-
-    /// Visits the number of each row that comes, with that row in `held_`.
-    template <class Visit>
-    void each_coming(Visit visit) {
-        tuplestore_rescan(insertions_);
-        for (int i = 0; tuplestore_gettupleslot(insertions_, true, false, held_); i++)
-            visit(i);
-    }
-
-    /// The first leaving row that has the key of the one in `held_`, and `is_wanted(old)`.
-    template <class IsWanted>
-    Leaving *find_leaving(const Locator &key, Lookup &lookup, IsWanted is_wanted) {
-        Row coming = row(held_);
-        lookup.start(coming, key.is_hashed ? DatumGetInt64(coming.values[writer_.shape().size()]) : 0);
-        while (TupleTableSlot *stored = lookup.next()) {
-            Leaving *old = std::ranges::lower_bound(leaving_, place_of(stored), {}, &Leaving::place);
-            if (old != leaving_.end() && old->place == place_of(stored) && is_wanted(*old) &&
-                (!key.is_hashed || has_same_locator(writer_.row_in(stored), coming)))
-                return old;
-        }
-        return nullptr;
-    }
-
-    void pair_rows() {
-        for (const Locator &key : leaving_.empty() ? pg::Vector<Locator>() : identities_) {
-            Lookup lookup(key, writer_);
-            each_coming([&](int i) {
-                Leaving *&pair = i < pairs_.size() ? pairs_[i] : pairs_.push_back(nullptr);
-                if (pair == nullptr && weight(held_) == 1)
-                    pair = find_leaving(key, lookup, [](const Leaving &old) { return !old.is_paired; });
-                if (pair)
-                    pair->is_paired = true;
-            });
-            lookup.end();
-        }
-    }
-
-    /// Updates the row, or removes it if there is none to take its place.
-    void write(Leaving &old, std::optional<Row> coming) {
-        ItemPointerData position;
-        itemptr_decode(&position, static_cast<int64>(old.place));
-        if (table_tuple_fetch_row_version(writer_.table(), &position, SnapshotAny, stored_))
-            for_one_row([&] { writer_.replace(stored_, coming); });
-        ExecClearTuple(stored_);
-        old.is_written = true;
-    }
-
-    void remove_leaving() {
-        for (Leaving &old : leaving_)
-            if (!old.is_paired)
-                write(old, std::nullopt);
-    }
-
-    /// A row takes a cascading value only after the row that had it has moved on. What is left then swaps values, which
-    /// the writer refuses.
-    void update_leaving() {
-        pg::Vector<Lookup> lookups;
-        for (const Locator &key : cascading_)
-            lookups.push_back(Lookup(key, writer_));
-        auto must_wait = [&](const Leaving *own) {
-            for (int i = 0; i < lookups.size(); i++)
-                if (find_leaving(cascading_[i], lookups[i],
-                                 [&](const Leaving &old) { return &old != own && !old.is_written; }))
-                    return true;
-            return false;
-        };
-        for (bool is_stuck = false; !std::ranges::all_of(leaving_, &Leaving::is_written);) {
-            bool has_moved = false;
-            each_coming([&](int i) {
-                if (Leaving *old = pairs_[i]; old && !old->is_written && (is_stuck || !must_wait(old))) {
-                    write(*old, row(held_));
-                    has_moved = true;
-                }
-            });
-            is_stuck = !has_moved;
-        }
-        for (Lookup &lookup : lookups)
-            lookup.end();
     }
 
     /// Visits as many stored copies of the row as the deletion takes away.
@@ -260,19 +117,13 @@ class Applier {
     }
 
     const Locator &locator_;
-    MemoryContext context_ = CurrentMemoryContext;
     MemoryContext row_context_;
     Writer writer_;
     Lookup lookup_;
-    pg::Vector<Locator> identities_;
-    pg::Vector<Locator> cascading_;
-    pg::Vector<Leaving> leaving_;
-    /// For each row that comes, the one that it updates, or null. Empty if none leaves.
-    pg::Vector<Leaving *> pairs_;
-    TupleTableSlot *stored_ = table_slot_create(writer_.table(), nullptr);
     /// A deletion that the next change may turn into an update.
     TupleTableSlot *held_;
     Tuplestorestate *insertions_;
+    Pairing pairing_;
 };
 
 } // namespace

@@ -118,8 +118,9 @@ List *Writer::note_collisions(Command command, List *indexes) {
                 ereport(ERROR, errcode(ERRCODE_UNIQUE_VIOLATION),
                         errmsg("a row of stream table \"%s\" takes a value that another still has in index \"%s\"",
                                RelationGetRelationName(table()), RelationGetRelationName(index)),
-                        errdetail("A foreign key with ON UPDATE CASCADE cannot follow values that swap rows."),
-                        errhint("Give one of the rows a third value first, and refresh after each step."));
+                        errdetail("Either the value is a duplicate, or rows swap values, which a foreign key with ON "
+                                  "UPDATE CASCADE cannot follow."),
+                        errhint("To swap them, give one row a third value first, and refresh after each step."));
             pg::in_context(estate_->es_query_cxt, [&] { collisions_.push_back({slot_->tts_tid, i}); });
             indexes = list_delete_oid(indexes, RelationGetRelid(index));
         }

@@ -111,23 +111,48 @@ JsonType *JsonType::described(std::string_view description) {
     return take_described(parts);
 }
 
-JsonbValue JsonType::printed_as_described(Datum value) {
-    if (part_->tag == Part::Extension) {
-        std::span<const Part> names = part_->words();
-        if (output_.fn_addr == nullptr)
+/// An array or a row of texts is printed as one of any other type is.
+const char *JsonType::text_of(Datum value) {
+    Vector<Datum> texts;
+    Vector<bool> nulls;
+    auto add = [&](JsonType *type, NullableValue each) {
+        texts.push_back(each ? CStringGetTextDatum(type->text_of(*each)) : 0);
+        nulls.push_back(!each);
+    };
+    switch (part_ ? part_->tag : Part::BuiltIn) {
+    case Part::Array: {
+        ArrayType *array = DatumGetArrayTypeP(value);
+        for (NullableValue element : elements_of(array))
+            add(element_, element);
+        return OidOutputFunctionCall(F_ARRAY_OUT, PointerGetDatum(construct_md_array(
+                                                      texts.begin(), nulls.begin(), ARR_NDIM(array), ARR_DIMS(array),
+                                                      ARR_LBOUND(array), TEXTOID, -1, false, TYPALIGN_INT)));
+    }
+    case Part::Composite: {
+        for (auto [field, member] : members_of(value))
+            add(field, member);
+        TupleDesc columns = CreateTemplateTupleDesc(texts.size());
+        for (AttrNumber number = 1; number <= texts.size(); number++)
+            TupleDescInitEntry(columns, number, "", TEXTOID, -1, 0);
+        return OidOutputFunctionCall(
+            F_RECORD_OUT, HeapTupleGetDatum(heap_form_tuple(BlessTupleDesc(columns), texts.begin(), nulls.begin())));
+    }
+    case Part::Enum:
+        for (const Part &label : part_->words())
+            if (label.type == DatumGetObjectId(value))
+                return NameStr(label.name);
+        return OidOutputFunctionCall(F_ENUM_OUT, value);
+    case Part::Extension:
+        if (std::span<const Part> names = part_->words(); output_.fn_addr == nullptr)
             output_ = {.fn_addr = reinterpret_cast<PGFunction>(
                            load_external_function(NameStr(names[0].name), NameStr(names[1].name), true, nullptr)),
                        .fn_nargs = 1,
                        .fn_strict = true,
                        .fn_mcxt = GetMemoryChunkContext(this)};
-        return json_string(OutputFunctionCall(&output_, value));
+        [[fallthrough]];
+    default:
+        return OutputFunctionCall(&output_, value);
     }
-    for (const Part &label : part_->tag == Part::Enum ? part_->words() : std::span<const Part>())
-        if (label.type == DatumGetObjectId(value))
-            return json_string(NameStr(label.name));
-    ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-            errmsg("its type has changed, and it holds an array that does not start at 1"));
-    pg_unreachable();
 }
 
 } // namespace trickle::pg

@@ -174,7 +174,7 @@ int64 JsonType::integer(Datum value) const {
 }
 
 JsonbValue JsonType::printed(Datum value) {
-    return part_ ? printed_as_described(value) : json_string(OutputFunctionCall(&output_, value));
+    return json_string(text_of(value));
 }
 
 /// A JSON number cannot be NaN, infinite or a negative zero.

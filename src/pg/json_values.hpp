@@ -74,7 +74,7 @@ class JsonType {
     static Kind kind_of(Oid type);
     bool describe(Vector<Part> &parts) const;
     static JsonType *take_described(const Part *&next);
-    JsonbValue printed_as_described(Datum value);
+    const char *text_of(Datum value);
     Vector<JsonType *> fields() const;
     Vector<Member> members_of(Datum value) const;
     std::span<NullableValue> elements_of(ArrayType *array) const;

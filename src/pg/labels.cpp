@@ -3,6 +3,7 @@
 #include "pg/labels.hpp"
 
 extern "C" {
+#include "utils/plancache.h"
 #include "catalog/pg_enum.h"
 }
 
@@ -43,6 +44,9 @@ bool try_with_labels(std::span<const JsonType::Label> labels, void (*work)(void 
                 ReleaseSysCache(disguise.entry);
             }
         }
+        // A function's plan may have folded a label into a constant.
+        if (!disguises->empty())
+            ResetPlanCache();
         work(argument);
         has_held = std::ranges::all_of(*disguises, &Disguise::is_still_cached);
     }
@@ -52,6 +56,8 @@ bool try_with_labels(std::span<const JsonType::Label> labels, void (*work)(void 
             (*disguises)[i].form().enumlabel = (*disguises)[i].real_label;
             ReleaseSysCache((*disguises)[i].entry);
         }
+        if (!disguises->empty())
+            ResetPlanCache();
     }
     PG_END_TRY();
     return has_held;

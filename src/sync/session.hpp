@@ -18,7 +18,7 @@ struct Session {
 
     /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
     /// which `wanted` also asks for. Null if the generation has instead stopped, or become the live one.
-    /// Raises SQLSTATE 55006 if a target is another's. It lives in `context`, and disconnects when that goes.
+    /// Raises SQLSTATE TK055 if a target is another's. It lives in `context`, and disconnects when that goes.
     static Session *open(feed::Consumer id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)());
 
     /// The generation as it is now. These raise SQLSTATE 40001 if a command has changed it.
@@ -41,7 +41,7 @@ struct Session {
         return rejections;
     }
 
-    /// Has the destination put the staged rows in place of the live ones. Raises SQLSTATE 55006 if those are another's.
+    /// Has the destination put the staged rows in place of the live ones. Raises SQLSTATE TK055 if those are another's.
     void swap_in();
 
     /// Raises TK052 if the destination no longer has what this has written.

@@ -35,7 +35,7 @@ struct Tenancy {
 
     /// Null unless the live checkpoint is another's, and has to be left to it.
     const char *objection_to(const Finding &live) const;
-    /// Raises SQLSTATE 55006 unless the sync may empty each target. The link is to the live rows, and has read that
+    /// Raises SQLSTATE TK055 unless the sync may empty each target. The link is to the live rows, and has read that
     /// checkpoint. Returns whether another sync may have to be displaced.
     bool require_free(Link &link, const Finding &live) const;
 };
