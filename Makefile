@@ -16,10 +16,10 @@ EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(ROOT)/trickl
 MODULE_big = trickle
 
 # A layer includes only the layers before it; the install script joins their SQL in this order.
-LAYERS = core pg feed pgq plan engine table scheduler relay sync live control
+LAYERS = core pg worker audit feed pgq plan engine table scheduler relay sync live control
 SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickle.cpp
 SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql))) \
-	$(ROOT)/src/subscriptions.sql $(ROOT)/src/last.sql
+	$(ROOT)/src/last.sql
 
 OBJS = $(LAYERS:%=src/%.o) src.o
 DATA_built = trickle--$(EXTVERSION).sql

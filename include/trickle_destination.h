@@ -4,6 +4,7 @@
  * A destination is a loadable module that exports trickle_destination(). trickle orders, batches and retries; the
  * destination stores rows, and beside them one short text for each sync, its checkpoint. That text holds the position
  * and the writer's fencing token, so replacing it by compare-and-swap serves as checkpoint store and as lease store.
+ * A destination that has nowhere to store it leaves that to trickle; see read_checkpoint().
  *
  * - Call none of the server's functions, and let no exception or longjmp out.
  * - Signals are blocked during a call, so threads that it starts get none. Block in host->wait(), or call that at
@@ -23,7 +24,11 @@
 extern "C" {
 #endif
 
-/* Rises when something is added. What exists never changes. */
+/*
+ * Rises when something is added. A struct grows only at its end, and what exists never changes. trickle gives a module
+ * its arrays with the sizes of the module's own version, and reads nothing of it that this version lacks. So a module
+ * keeps working with a later trickle, without being built again. An earlier trickle refuses it.
+ */
 #define TRICKLE_DESTINATION_VERSION 2
 
 /* A batch takes effect whole or not at all. */
@@ -39,6 +44,8 @@ extern "C" {
 #define TRICKLE_ALIAS_SWAP 0x20U
 /* The batches of a large transaction take effect together, with the last. */
 #define TRICKLE_WHOLE_TRANSACTIONS 0x40U
+/* Since version 2. Its UPDATE and DELETE records have the old row. */
+#define TRICKLE_OLD_ROWS 0x80U
 
 /* How a row is given: as a JSON object, or as each column's text. */
 #define TRICKLE_FORMAT_JSON 0x1U
@@ -162,6 +169,16 @@ typedef struct TrickleRecord {
     /* The row, in the sync's format. A DELETE has only the key's values; or the whole row if there is no key. */
     TrickleText document;
     const TrickleText *values;
+
+    /* The rest is since version 2. These three are zero in a repair or a replay. */
+    /* Microseconds since 1970. For a snapshot's row, when that was taken. */
+    int64_t committed_at;
+    /* It never goes down within a seed. It and the transaction's id are zero for a snapshot's row. */
+    uint64_t commit_lsn;
+    uint64_t xid;
+    /* With TRICKLE_OLD_ROWS, the row as it was. Null if that is not known whole, is too large, or was left out. */
+    TrickleText old_document;
+    const TrickleText *old_values;
 } TrickleRecord;
 
 typedef struct TrickleBatch {
@@ -177,6 +194,8 @@ typedef struct TrickleBatch {
     int64_t version;
     /* It repairs or replays rows, and so is out of order. */
     bool is_repair;
+    /* Since version 2. From one record to the next, which is sizeof(TrickleRecord) in the module's version. */
+    size_t record_size;
 } TrickleBatch;
 
 typedef struct TrickleClaim {
@@ -232,7 +251,13 @@ typedef struct TrickleDestination {
 
     /* It changes nothing. read_checkpoint() is called next. */
     int32_t (*connect)(TrickleHost *host, const TrickleSync *sync, void **connection);
-    /* Gives an empty text if there is none. Clears *is_intact if a target has gone from under it. */
+    /*
+     * Gives an empty text if there is none. Clears *is_intact if a target has gone from under it.
+     *
+     * Since version 2 it may be NULL, and then so may claim(), and swap() must be. trickle then keeps the checkpoint in
+     * its own database, and compares it, so the module can ignore `expected` and `next`. A batch may come again after a
+     * crash, and nothing at the destination shuts out a copy of the database.
+     */
     int32_t (*read_checkpoint)(void *connection, char checkpoint[TRICKLE_CHECKPOINT_SIZE], bool *is_intact);
     /* Replaces the checkpoint, and so shuts out earlier writers. Creates the targets that are missing. */
     int32_t (*claim)(void *connection, const TrickleClaim *claim);

@@ -12,15 +12,11 @@
 #include "pg/locks.hpp"
 #include "pg/progress.hpp"
 #include "relay/worker.hpp"
-#include "scheduler/hooks.hpp"
-#include "scheduler/shared.hpp"
+#include "scheduler/scheduler.hpp"
 #include "sync/worker.hpp"
-#include "table/maintenance.hpp"
+#include "table/install.hpp"
 #include "pg/guards.hpp"
-#include "pg/audit.hpp"
-#include "relay/definition.hpp"
-#include "table/rule.hpp"
-#include "pg/carrier.hpp"
+#include "audit/audit.hpp"
 
 extern "C" {
 
@@ -29,11 +25,11 @@ PG_MODULE_MAGIC;
 PGDLLEXPORT void _PG_init(void) {
     using namespace trickle;
     DefineCustomBoolVariable("trickle.enabled", "Refreshes stream tables on their schedules, and runs syncs.", nullptr,
-                             &scheduler::enabled, scheduler::enabled, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
+                             &worker::enabled, worker::enabled, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
     DefineCustomIntVariable(
-        "trickle.max_workers", "Sets how many scheduled refreshes may run at once in each database.",
-        "The workers count against max_worker_processes.", &scheduler::max_workers, scheduler::max_workers, 1,
-        scheduler::max_workers_limit, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
+        "trickle.max_workers", "Sets how many scheduled refreshes of one role may run at once in a database.",
+        "The pool of workers, whose size follows from max_worker_processes, may allow fewer.", &scheduler::max_workers,
+        scheduler::max_workers, 1, scheduler::max_workers_limit, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
     DefineCustomIntVariable("trickle.refresh_memory", "Sets how much memory the changed rows of one refresh may use.",
                             "The rest goes to temporary files.", &engine::refresh_memory, engine::refresh_memory, 256,
                             MAX_KILOBYTES, PGC_USERSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
@@ -50,7 +46,7 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomIntVariable(
         "trickle.max_retention", "Sets how much of the feed the consumers of one role may hold back.",
         "Those that are furthest behind are then cut off, and have to be reseeded.", &feed::max_retention,
-        feed::max_retention, 256, MAX_KILOBYTES, PGC_SUSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
+        feed::max_retention, 256, MAX_KILOBYTES, PGC_SUSET, GUC_UNIT_KB, feed::note_server_cap, nullptr, nullptr);
     DefineCustomStringVariable(
         "trickle.batch_codecs", "Lists the modules that encode and decode stored batches.",
         "The first encodes new batches, unless it is none. Each decodes those that it has encoded.",
@@ -67,11 +63,11 @@ PGDLLEXPORT void _PG_init(void) {
                             "Its replay is kept within the same size.", &live::max_result, live::max_result, 1,
                             128 * 1024, PGC_SUSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
     DefineCustomIntVariable("trickle.audit_retention", "Sets how long the audit log keeps a record.", nullptr,
-                            &pg::audit_retention, pg::audit_retention, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S, nullptr,
-                            nullptr, nullptr);
+                            &audit::retention, audit::retention, 1, INT_MAX, PGC_SIGHUP, GUC_UNIT_S, nullptr, nullptr,
+                            nullptr);
     DefineCustomIntVariable(
         "trickle.max_audit_records", "Sets how many records of one role and one action the audit log keeps.", nullptr,
-        &pg::max_audit_records, pg::max_audit_records, 10, INT_MAX, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
+        &audit::max_audit_records, audit::max_audit_records, 10, INT_MAX, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
@@ -79,14 +75,14 @@ PGDLLEXPORT void _PG_init(void) {
     MarkGUCPrefixReserved("trickle");
 
     pg::install_guards();
-    pg::add_describer(table::describe_custom_settings);
-    pg::add_describer(relay::describe_stream);
-    feed::install_transaction_callbacks();
-    table::install_maintenance();
-    if (process_shared_preload_libraries_in_progress) {
+    if (process_shared_preload_libraries_in_progress)
         pg::request_progress_memory();
-        feed::request_decoder_memory();
-    }
+    worker::install();
+    audit::install();
+    worker::add_kind(feed::decoding);
+    worker::add_kind(feed::janitor);
+    feed::install_transaction_callbacks();
+    table::install();
     engine::install_delta_scans();
     scheduler::install();
     relay::install();

@@ -7,7 +7,7 @@ from conftest import CRASH, LOGICAL, SETTINGS
 from support.replication import Recovering
 
 # Recovery reads the primary's own WAL folder as its archive.
-PRIMARY = {**LOGICAL, "max_worker_processes": 32, "wal_keep_size": "1GB"}
+PRIMARY = {**LOGICAL, "wal_keep_size": "1GB"}
 
 
 def recovering(backup, signal, settings):

@@ -22,7 +22,7 @@ from support.syncs import Sync, prepare  # noqa: E402
 from support.web import Web  # noqa: E402
 
 SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off", "trickle.wait_points": "on"}
-LOGICAL = {"wal_level": "logical", "max_worker_processes": 16}
+LOGICAL = {"wal_level": "logical"}
 CRASH = re.compile(rb".*was terminated by signal.*")
 
 
@@ -187,7 +187,6 @@ def http_cluster(results, worker_id):
     """For the modules that take it as their `shared_cluster`."""
     settings = {
         **LOGICAL,
-        "max_worker_processes": 24,
         "trickle.http_port": free_port(),
         "trickle.http_cors_origins": "*",
     }

@@ -1,11 +1,9 @@
 """A library written in C can use include/trickle.h. The numbers here are the ABI, and may never change."""
 
-import subprocess
-
 import pytest
 
-from support import ROOT
 from support.checks import StreamTable, raises
+from support.examples import compile_module
 
 FORCE_FULL, SKIP_UPSTREAM = 1, 2
 NO_DATA, DIFFERENTIAL, FULL = 0, 1, 2
@@ -13,17 +11,7 @@ NO_DATA, DIFFERENTIAL, FULL = 0, 1, 2
 
 @pytest.fixture(scope="module")
 def library(shared_cluster):
-    def configured(option):
-        return subprocess.check_output([shared_cluster.program("pg_config"), option], text=True).strip()
-
-    path = shared_cluster.folder / "client.so"
-    includes = ["-isystem", configured("--includedir-server"), "-I", ROOT / "include"]
-    command = [*configured("--cc").split(), "-shared", "-fPIC", "-Wall", "-Werror", *includes]
-    subprocess.run(
-        [*command, "-o", path, ROOT / "test/abi/client.c"], check=True, env=shared_cluster.build_environment()
-    )
-    path.chmod(0o755)
-    return path
+    return compile_module(shared_cluster, "client")
 
 
 @pytest.fixture

@@ -19,14 +19,13 @@ from crash.points import LIVE_POINTS, METHODS, POINTS, STREAM_POINTS, SYNC_POINT
 from crash.workload import Workload, switch
 from support.checks import capture_of, raises
 from support.kills import KILLS, kill_everything, kill_process
-from support.waiting import Pending, WaitPoint, impatient, until
+from support.waiting import Pending, WaitPoint, has_task, impatient, until
 
 SEED = os.environ.get("TRICKLE_CRASH_SEED", "1")
 ROUNDS = int(os.environ.get("TRICKLE_CRASH_ROUNDS", "1"))
 SETTINGS = {**LOGICAL, "trickle.max_retention": "256kB", "logical_decoding_work_mem": "64kB", "shared_buffers": "16MB"}
 UNINTENDED = re.compile(rb".*(was terminated by signal (?!9:)|PANIC|TRAP:|WARNING:.*(leak|not closed|still)).*")
 WORKERS_LOCKS = "FROM pg_locks JOIN pg_stat_activity USING (pid) WHERE backend_type LIKE 'trickle%'"
-SCHEDULER = "SELECT FROM pg_stat_activity WHERE backend_type = 'trickle scheduler' AND datname = current_database()"
 TRIGGER = "CREATE TRIGGER t AFTER INSERT ON turnover FOR EACH ROW WHEN (new.account = 13) EXECUTE FUNCTION refuse()"
 # What keeps account 13 out of a stream table, and its SQLSTATE.
 OBSTACLES = {
@@ -68,8 +67,9 @@ def quiet_bank(bank):
     """With nothing scheduled, so that no worker takes a session's place at a wait point."""
     for table in bank.tables:
         table.alter(schedule="manual")
-    # It stays until the jobs that it has handed out are over.
-    until(lambda: not bank.session.rows(SCHEDULER))
+    # The survey brings the scheduler the new timetable.
+    until(lambda: not has_task(bank.session, "survey"))
+    until(lambda: not has_task(bank.session, "refresh"))
     return bank
 
 

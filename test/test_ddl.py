@@ -1,11 +1,11 @@
 """DDL on stream tables and on what they depend on, and the refreshes that follow it."""
 
-import time
 
 import psycopg
 import pytest
 
 from support.checks import alter_unseen
+from support.waiting import until
 
 QUERY = "SELECT id, x, price FROM t"
 
@@ -124,10 +124,7 @@ def test_a_scheduled_table_with_nothing_to_do_shows_its_upstreams_moment(session
         session.execute("UPDATE t SET x = 100")
         session.refresh("s")
         session.execute("UPDATE t SET x = 200")
-    deadline = time.monotonic() + 10
-    while session.value("SELECT min(x) FROM d") != 100:
-        assert time.monotonic() < deadline, session.rows("SELECT last_error FROM trickle.stream_tables")
-        time.sleep(0.02)
+    until(lambda: session.value("SELECT min(x) FROM d") == 100)
 
 
 def test_a_refill_leaves_unchanged_rows_alone(session):

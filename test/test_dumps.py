@@ -16,7 +16,7 @@ PSQL = ["psql", "--no-psqlrc", "--quiet", "--set=ON_ERROR_STOP=1"]
 
 @pytest.fixture(scope="module")
 def shared_cluster(results):
-    with logged_cluster({"max_worker_processes": 16}, results / "dumps.log") as cluster:
+    with logged_cluster({}, results / "dumps.log") as cluster:
         cluster.database().connect().execute(ROLES)
         yield cluster
 

@@ -1,5 +1,6 @@
 """The examples of a destination and of a codec build, pass their kits and work. The kits fail faulty ones."""
 
+import json
 import sqlite3
 from contextlib import closing
 
@@ -8,11 +9,11 @@ import pytest
 from conftest import LOGICAL
 from support.checks import ITEMS, StreamTable, buffer_of, raises, set_capture
 from support.destinations import Destination
-from support.examples import build, build_aes, write_key
+from support.examples import build, build_aes, compile_module, write_key
 from support.outputs import Consumer, refresh_graph
 from support.streams import Group, brief, create_stream, exact_json
 from support.syncs import CHANGES, Sync, prepare
-from support.waiting import until
+from support.waiting import until, workers_of
 
 SECRET = "a rather secret note"
 
@@ -63,7 +64,8 @@ def test_module_of_the_first_version_replaces_nothing_unasked(cluster, session, 
     first = "static TrickleDestination old; old = destination; old.version = 1; memset(&old.disconnect + 1, 1, 8);"
     blind = "" if has_scan else "old.scan = NULL; old.capabilities &= ~TRICKLE_RECONCILIATION;"
     name = f"old_sqlite_{has_scan}"
-    build(cluster, tmp_path, "destination", name, "return &destination;", f"{{{first} {blind} return &old;}}")
+    records = ("&batch->records[i]", "(const TrickleRecord *)((const char *)batch->records + i * 104)")
+    build(cluster, tmp_path, "destination", name, "return &destination;", f"{{{first} {blind} return &old;}}", *records)
     session.execute(f"ALTER FOREIGN DATA WRAPPER trickle_sqlite OPTIONS (SET trickle_destination '{name}')")
     sync = Sync(session, sqlite).create()
     if not has_scan:
@@ -78,6 +80,43 @@ def test_module_of_the_first_version_replaces_nothing_unasked(cluster, session, 
     sync.rebuild(targets="taken")
     sync.wait_for_refusal("is not empty" if has_scan else "cannot tell")
     assert sqlite.rows("taken", "out") == [{}]
+
+
+def test_destination_with_no_checkpoint_gets_old_rows_and_commits(cluster, database, session):
+    log = cluster.folder / f"{database.name}.jsonl"
+    session.execute(
+        f"""CREATE FOREIGN DATA WRAPPER log OPTIONS (trickle_destination '{compile_module(cluster, "log_destination")}');
+        CREATE SERVER far FOREIGN DATA WRAPPER log OPTIONS (path '{log}');
+        CREATE TABLE item (id int PRIMARY KEY, n int); INSERT INTO item VALUES (1, 10)"""
+    )
+    create_stream(session, "item")
+    sync = Sync(session, None).create(on_existing="replace")
+
+    def write(statement):
+        with session.transaction():
+            session.execute(statement)
+            xid, began = session.rows("SELECT txid_current(), (extract(epoch FROM now()) * 1e6)::bigint")[0]
+        until(lambda: str(xid) in log.read_text().split("]\n")[-2].split(", ")[-1])
+        sync.wait_for("queued_transactions = 0")
+        return xid, began
+
+    sync.wait_for("NOT is_in_snapshot")
+    commits = [write("UPDATE item SET n = 11")]
+    # The next worker goes on from the checkpoint that trickle has kept, with no new snapshot.
+    session.execute("SELECT pg_terminate_backend(%s, 9000)", workers_of(session, "sync"))
+    commits.append(write("DELETE FROM item"))
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    before, after = {"id": 1, "n": 10}, {"id": 1, "n": 11}
+    assert [record[:3] for record in records] == [
+        [3, None, None],
+        [0, None, before],
+        [1, before, after],
+        [2, after, None],
+    ]
+    assert 0 == records[1][4] < records[2][4] < records[3][4]
+    for (xid, began), (*_, committed_at, _, shown_xid) in zip(commits, records[2:]):
+        assert shown_xid == xid and began <= committed_at < began + 60e6
+    assert failures(session, "check_destination", "far") == []
 
 
 def test_destination_kit_leaves_a_table_with_its_targets_name_alone(session, destination):

@@ -220,6 +220,15 @@ def test_the_audit_log_is_pruned_and_says_so(new_cluster):
     assert "prune_audit_log" in dict(session.rows(counts))
 
 
+def test_the_library_declares_each_table_as_the_script_does(session):
+    own = """SELECT array_agg(oid ORDER BY oid) FROM pg_class
+        WHERE relkind = 'r' AND relnamespace::regnamespace::text IN ('trickle_store', 'trickle_relay')"""
+    assert sorted(session.value("SELECT trickle_store.declared_tables()")) == session.value(own)
+    for change in ("ADD extra int", "DROP stored_through", "ALTER origin TYPE text"):
+        with raises("XX001", "declares it"), session.transaction():
+            session.execute(f"ALTER TABLE trickle_store.slot {change}; SELECT trickle_store.declared_tables()")
+
+
 def test_the_audit_log_is_pruned_with_no_room_for_a_process(new_cluster):
     session = new_cluster({"trickle.max_audit_records": 10, "max_worker_processes": 0}).create_database().connect()
     for _ in range(3):

@@ -43,7 +43,7 @@ def test_it_is_off_by_default_and_follows_its_settings(new_cluster):
     reconfigure(cluster, address="127.0.0.1")
     assert web.wait_until_listening().get("/metrics", access_token(session)).status == 200
     session.execute(
-        "SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE backend_type ~ 'trickle (http|handler)'"
+        "SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE backend_type ~ 'trickle (http|worker)'"
     )
     assert web.wait_until_listening().get("/metrics", access_token(session)).status == 200
     reconfigure(cluster, port=0)
@@ -270,11 +270,7 @@ def test_headers_are_bounded(web):
 def test_rates_and_connections_are_bounded(new_cluster):
     web = Web(free_port())
     limits = {"port": web.port, "requests_per_second": 1, "max_connections": 8}
-    session = (
-        new_cluster({"max_worker_processes": 16, **{f"trickle.http_{k}": v for k, v in limits.items()}})
-        .create_database()
-        .connect()
-    )
+    session = new_cluster({f"trickle.http_{k}": v for k, v in limits.items()}).create_database().connect()
     session.execute(ITEMS)
     LiveQuery(session, "TABLE item ORDER BY id LIMIT 3")
     greedy, modest = access_token(session, "postgres"), access_token(session, "postgres")

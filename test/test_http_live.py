@@ -135,7 +135,7 @@ def test_a_stream_outlives_its_handler_and_follows_a_new_policy(web, session, ap
     stream = web.follow("q", for_team(session, app), [1])
     stream.event()
     session.execute(
-        "SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE backend_type = 'trickle handler'"
+        "SELECT pg_terminate_backend(pid, 9000) FROM pg_stat_activity WHERE backend_type = 'trickle worker'"
     )
     session.execute(f"ALTER POLICY own ON ticket USING (id = 16); {RETITLE}")
     reset = stream.event()

@@ -7,7 +7,7 @@ from psycopg.types.json import Jsonb
 
 from support.checks import StreamTable, inventory, raises, retained
 from support.live import NEWEST, TICKETS, LiveQuery
-from support.waiting import Pending, WaitPoint, impatient, until
+from support.waiting import Pending, WaitPoint, has_task, impatient, until
 
 
 @pytest.fixture(autouse=True)
@@ -326,11 +326,7 @@ def test_dropping_leaves_nothing(session, drop):
     with raises("42704"):
         session.execute("SELECT trickle.drop_live_query('q')")
     session.execute("SELECT trickle.drop_live_query('q', true)")
-    until(
-        lambda: not session.rows(
-            "SELECT FROM pg_stat_activity WHERE backend_type = 'trickle live' AND datname = current_database()"
-        )
-    )
+    until(lambda: not has_task(session, "live"))
 
     mine.query = LiveQuery(session, NEWEST.replace("LIMIT 4", "LIMIT 2"))
     assert mine.kinds() == ["RESET"] and mine.after("DELETE FROM ticket WHERE id = 16") == ["REMOVE", "ADD"]

@@ -26,7 +26,7 @@ LINKS = "SELECT * FROM GRAPH_TABLE (chain MATCH (a)-[]->(b) COLUMNS (a.id, b.amo
 
 @pytest.fixture(scope="module")
 def shared_cluster(results):
-    with logged_cluster({**LOGICAL, "max_worker_processes": 24}, results / "migration_tools.log") as cluster:
+    with logged_cluster(LOGICAL, results / "migration_tools.log") as cluster:
         yield cluster
 
 

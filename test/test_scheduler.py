@@ -192,15 +192,25 @@ def test_locked_table_is_retried_without_an_error(session, other):
     assert set(totals.history("error")) == {(None,)}
 
 
-def test_table_can_be_dropped_while_a_job_refreshes_it(database, session, other):
+@pytest.mark.parametrize(
+    "command",
+    [
+        "DROP TABLE totals",
+        "DROP TABLE item CASCADE",
+        "DROP SCHEMA public CASCADE; CREATE SCHEMA public",
+        "SELECT trickle.drop_stream_table('totals')",
+        "SELECT trickle.alter_stream_table('totals', status => 'SUSPENDED')",
+    ],
+)
+def test_dropping_or_suspending_a_table_cancels_its_refresh(database, session, command):
     StreamTable.totals(session, schedule="0s")
     with WaitPoint(database, "refresh_snapshot") as point:
         session.execute("INSERT INTO item VALUES (10)")
         until(point.stopped)
-        dropping = Pending(other, "DROP TABLE totals").wait_until_blocked(session)
-    dropping.finish()
+        database.connect(options="-c lock_timeout=10s").execute(command)
     let_scheduler_pass(session)
-    assert session.rows("TABLE trickle.stream_tables") == []
+    left = session.rows("SELECT status, last_error FROM trickle.stream_tables WHERE stream_table::text = 'totals'")
+    assert left == [("SUSPENDED", None)] * ("SUSPENDED" in command)
 
 
 def test_workers_ignore_the_defaults_of_the_database(database, session):

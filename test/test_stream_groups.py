@@ -5,13 +5,13 @@ import pytest
 from conftest import logged_cluster
 from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises, retained
 from support.streams import Group, brief, create_stream, shown_of_stream
-from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
+from support.waiting import Pending, WaitPoint, has_task, impatient, stopped_at, until
 
 
 @pytest.fixture(scope="module")
 def shared_cluster(results):
     # An automatic ANALYZE takes a transaction id, which would pass for a write of the relay's.
-    with logged_cluster({"max_worker_processes": 16, "autovacuum": "off"}, results / "stream_groups.log") as cluster:
+    with logged_cluster({"autovacuum": "off"}, results / "stream_groups.log") as cluster:
         yield cluster
 
 
@@ -362,8 +362,7 @@ def test_dropped_stream_leaves_nothing_behind(session, drop):
     until(lambda: shown_of_stream(session, "head_position") == 2)
     session.execute(drop)
     assert inventory(session) == before
-    relays = "SELECT FROM pg_stat_activity WHERE backend_type = 'trickle relay' AND datname = current_database()"
-    until(lambda: not session.rows(relays))
+    until(lambda: not has_task(session, "relay"))
 
 
 def test_idle_stream_writes_nothing(session, group):

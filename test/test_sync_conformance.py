@@ -633,7 +633,7 @@ def test_random_writes_ddl_and_commands(session, destination, sync):
             "rebuild_sync('out')",
             *(f"alter_sync('out', status => '{s}')" for s in ("PAUSED", "ACTIVE", "ACTIVE")),
         ]
-        kill = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE backend_type = 'trickle sync'"
+        kill = "SELECT pg_terminate_backend(pid) FROM trickle.tasks WHERE task = 'sync'"
         statement = dice.choice(
             [*writes, *(f"ALTER TABLE item {d}" for d in ddl), *(f"SELECT trickle.{c}" for c in calls), kill]
         )

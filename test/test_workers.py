@@ -1,4 +1,4 @@
-"""The launcher, its schedulers and their workers: where they run, how many, and how they come back."""
+"""The launcher and its pool of workers: where they run, how many, and how they come back."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support.checks import TOTALS, StreamTable, raises
-from support.waiting import WaitPoint, until
+from support.waiting import WaitPoint, has_task, until
 
 
 def processes(session, role):
@@ -39,7 +39,7 @@ def warnings_of(session):
     return hints
 
 
-def test_each_database_has_its_own_scheduler(cluster, database):
+def test_a_database_does_not_wait_for_another(cluster, database):
     with cluster.scratch_database() as second:
         tables = [running_table(each) for each in (database, second)]
         with WaitPoint(database, "refresh_applied") as point:
@@ -47,30 +47,37 @@ def test_each_database_has_its_own_scheduler(cluster, database):
             until(point.stopped)
             see_it_follow(tables[1])
         tables[0].catch_up()
-        assert [len(processes(table.session, "scheduler")) for table in tables] == [1, 1]
+        assert all(processes(table.session, "worker") for table in tables)
+
+
+def refresher(database, session):
+    """The worker that runs the next refresh."""
+    until(lambda: not session.rows("SELECT FROM trickle.tasks WHERE state <> 'IDLE'"))
+    with WaitPoint(database, "refresh_applied") as point:
+        session.execute("UPDATE item SET amount = amount + 1")
+        (pid,) = until(point.stopped)
+    return pid
 
 
 def test_worker_serves_job_after_job(database, session):
-    totals = running_table(database)
-    workers = processes(session, "worker")
-    for _ in range(3):
-        see_it_follow(totals)
-    assert processes(session, "worker") == workers and len(workers) == 1
+    running_table(database)
+    assert len({refresher(database, session) for _ in range(4)}) == 1
 
 
-def test_processes_leave_a_database_with_nothing_scheduled(database, session):
+def test_a_table_is_scheduled_again_after_a_time_without(database, session):
     totals = running_table(database)
     totals.alter(schedule="manual")
-    until(lambda: not processes(session, "scheduler") and not processes(session, "worker"))
+    until(lambda: not has_task(session, "survey") and not has_task(session, "refresh"))
     totals.alter(schedule="0s")
     see_it_follow(totals)
 
 
-@pytest.mark.parametrize("role", ["worker", "scheduler", "launcher"])
+@pytest.mark.parametrize("role", ["worker", "launcher"])
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
 def test_terminated_process_is_replaced(database, session, role, busy):
     totals = running_table(database)
-    (victim,) = processes(session, role)
+    victim = refresher(database, session) if role == "worker" else processes(session, role)[0]
+    totals.catch_up()
     with WaitPoint(database, "refresh_finalized") as point:
         if busy:
             session.execute("INSERT INTO item VALUES (10)")
@@ -81,7 +88,7 @@ def test_terminated_process_is_replaced(database, session, role, busy):
     see_it_follow(totals)
     until(lambda: processes(session, role))
     see_it_follow(totals)
-    until(lambda: len(processes(session, "scheduler")) == len(processes(session, "worker")) == 1)
+    until(lambda: len(processes(session, "launcher")) == 1)
 
 
 def test_cancelled_job_is_done_again(database, session):
@@ -96,7 +103,6 @@ def test_cancelled_job_is_done_again(database, session):
 def test_extension_can_be_dropped_and_created_under_the_scheduler(database, session):
     running_table(database)
     session.execute("DROP EXTENSION trickle CASCADE")
-    until(lambda: not processes(session, "scheduler"), 10)
     session.execute("CREATE EXTENSION trickle")
     see_it_follow(StreamTable(session, "totals", TOTALS, schedule="0s"))
 
@@ -141,31 +147,67 @@ def test_schedules_go_on_in_a_copied_or_renamed_database(cluster, database, comm
 
 
 def test_pool_is_bounded_by_max_workers(new_cluster):
-    database = new_cluster({"trickle.max_workers": 2}).create_database()
+    cluster = new_cluster({"trickle.max_workers": 2})
+    database = cluster.create_database()
     session = database.connect()
     tables = [running_table(database), *(StreamTable(session, f"t{n}", TOTALS, schedule="0s") for n in range(4))]
     with WaitPoint(database, "refresh_applied") as point:
         session.execute("INSERT INTO item VALUES (10)")
         until(lambda: len(point.stopped()) >= 2)
+        # Once another database's refresh has come and gone, the scheduler has had its chance to start a third.
+        running_table(cluster.create_database())
+        assert session.value("SELECT count(*) FROM trickle.tasks WHERE task = 'refresh'") == 2
     for table in tables:
         table.catch_up()
-    assert len(processes(session, "worker")) == 2
 
     configure(session, "trickle.max_workers", 1)
-    until(lambda: len(processes(session, "worker")) == 1, 5)
     see_it_follow(tables[-1])
 
 
-def test_scheduler_works_alone_when_the_server_has_no_room(new_cluster):
+def test_one_slot_is_enough_for_several_databases(new_cluster):
     cluster = new_cluster({"max_worker_processes": 2, "max_logical_replication_workers": 0})
-    assert processes(running_table(cluster.create_database()).session, "worker") == []
+    for table in [running_table(cluster.create_database()) for _ in range(3)]:
+        see_it_follow(table)
+        assert len(table.session.rows("SELECT FROM pg_stat_activity WHERE backend_type = 'trickle worker'")) <= 1
+
+
+def test_many_databases_take_turns_and_leave_slots_for_parallel_queries(new_cluster):
+    cluster = new_cluster()
+    tables = [running_table(cluster.create_database()) for _ in range(12)]
+    session = tables[0].session
+    session.execute("CREATE TABLE big WITH (parallel_workers = 2) AS SELECT generate_series(1, 1000) AS n")
+    session.execute("SET parallel_setup_cost = 0; SET parallel_tuple_cost = 0")
+    for table in tables:
+        table.session.execute("UPDATE item SET amount = amount + 1")
+    assert session.value("EXPLAIN (ANALYZE, FORMAT JSON) TABLE big")[0]["Plan"]["Workers Launched"] == 2
+    for table in tables:
+        table.catch_up()
+
+
+def test_one_roles_slow_tables_do_not_hold_up_anothers(new_cluster):
+    database = new_cluster().create_database()
+    fast = running_table(database)
+    session = fast.session
+    session.execute(
+        """CREATE ROLE slow; GRANT CREATE ON SCHEMA public TO slow; SET ROLE slow; CREATE TABLE heavy (n int);
+        CREATE FUNCTION stall(n int) RETURNS int IMMUTABLE LANGUAGE plpgsql
+        AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN n; END' SET lock_timeout = 0"""
+    )
+    slow = [StreamTable(session, f"slow{n}", "SELECT stall(n) FROM heavy", schedule="0s") for n in range(6)]
+    session.execute("RESET ROLE; SELECT pg_advisory_lock(1); INSERT INTO heavy VALUES (1)")
+    until(lambda: session.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND NOT granted") >= 3)
+    for _ in range(3):
+        see_it_follow(fast)
+    session.execute("SELECT pg_advisory_unlock(1)")
+    for table in slow:
+        table.catch_up()
+        assert table.shown("last_error") is None
 
 
 def test_switching_off_and_on(new_cluster):
     totals = running_table(new_cluster().create_database())
     session = totals.session
     configure(session, "trickle.enabled", "off")
-    until(lambda: not processes(session, "scheduler") and not processes(session, "worker"))
     hints = warnings_of(session)
     totals.alter(schedule="1ms")
     assert ["trickle.enabled" in hint for hint in hints] == [True]
@@ -215,7 +257,7 @@ def test_without_preloading_only_manual_refresh_works(new_cluster):
 
 def test_worker_does_not_grow_as_it_plans_again_and_again(database, session):
     totals = running_table(database)
-    (worker,) = processes(session, "worker")
+    worker = refresher(database, session)
 
     def memory_after(rounds):
         for _ in range(rounds):

@@ -69,6 +69,187 @@ WHERE logins IS NULL;
 ALTER TABLE trickle_store.access_token
 ALTER format_version SET NOT NULL, ALTER logins SET NOT NULL, ALTER member SET NOT NULL;
 
+-- One dispatcher takes the place of these, and of their event triggers.
+
+DROP FUNCTION trickle_store.before_ddl, trickle_store.after_ddl, trickle_store.forget_dropped,
+trickle_store.follow_version, trickle_store.follow_ddl, trickle_store.follow_rewrite, trickle_store.follow_drops,
+trickle_store.forget_live_queries CASCADE;
+
+-- Every kind of consumer gets a row in one table.
+
+CREATE TABLE trickle_store.consumer (
+    id oid PRIMARY KEY,
+    kind text NOT NULL,
+    leader oid NOT NULL,
+    name text COLLATE "C",
+    owner oid NOT NULL,
+    reseed_count bigint NOT NULL,
+    reseed_reason text
+);
+CREATE UNIQUE INDEX consumer_by_leader ON trickle_store.consumer (leader, name);
+
+INSERT INTO trickle_store.consumer
+SELECT stream_table, 'STREAM_TABLE' AS kind, 0 AS leader, NULL AS name, 0 AS owner, reseed_count, reseed_reason
+FROM trickle_store.state;
+
+INSERT INTO trickle_store.consumer (id, kind, leader, owner, reseed_count)
+SELECT stream, 'STREAM' AS kind, 0 AS leader, 0 AS owner, 0 AS reseed_count FROM trickle_control.stream
+UNION ALL
+SELECT window_follower, 'RESUME_WINDOW' AS kind, stream, 0 AS owner, 0 AS reseed_count FROM trickle_control.stream;
+
+INSERT INTO trickle_store.consumer
+SELECT
+    id,
+    coalesce(reader, CASE WHEN handler IS NULL THEN 'GROUP' ELSE 'TRANSFORMATION' END) AS kind,
+    stream,
+    name,
+    owner,
+    reseed_count,
+    reseed_reason
+FROM trickle_control.consumer_group;
+
+INSERT INTO trickle_store.consumer
+SELECT q.consumer, 'LIVE' AS kind, 0 AS leader, q.name, f.owner, 0 AS reseed_count
+FROM trickle_store.live_query AS q
+INNER JOIN trickle_store.follower AS f ON q.consumer = f.consumer;
+
+ALTER TABLE trickle_store.output_consumer ADD consumer oid;
+WITH free AS (
+    SELECT s.number, row_number() OVER (ORDER BY s.number) AS place
+    FROM generate_series(1, 16383) AS s (number)
+    WHERE s.number::oid NOT IN (SELECT c.id FROM trickle_store.consumer AS c)
+),
+
+numbered AS (SELECT id, row_number() OVER (ORDER BY stream_table, name) AS place FROM trickle_store.output_consumer)
+
+UPDATE trickle_store.output_consumer AS o SET consumer = free.number
+FROM numbered INNER JOIN free ON numbered.place = free.place
+WHERE o.id = numbered.id;
+ALTER TABLE trickle_store.output_consumer ALTER consumer SET NOT NULL;
+CREATE INDEX output_consumer_by_number ON trickle_store.output_consumer (consumer);
+
+INSERT INTO trickle_store.consumer
+SELECT consumer, 'OUTPUT_DELTA' AS kind, stream_table, name, owner, 0 AS reseed_count
+FROM trickle_store.output_consumer;
+
+ALTER TABLE trickle_store.consumer_cursor ADD cursor_position bigint NOT NULL DEFAULT 0;
+ALTER TABLE trickle_store.consumer_cursor ALTER cursor_position DROP DEFAULT;
+UPDATE trickle_store.consumer_cursor AS c SET cursor_position = s.refresh_count
+FROM trickle_store.state AS s
+WHERE c.consumer = s.stream_table;
+
+-- Whatever notices a copy of the database stores the same identity. What it did not compare before is left at zero.
+
+ALTER TABLE trickle_store.state
+ADD system_identifier bigint,
+ADD database oid,
+ADD instance_id uuid,
+ADD timeline bigint,
+ADD data_directory bigint;
+UPDATE trickle_store.state SET
+    system_identifier = 0,
+    database = home >> 32 & 4294967295,
+    instance_id = trickle_store.instance_id(),
+    timeline = home & 4294967295,
+    data_directory = 0;
+ALTER TABLE trickle_store.state
+ALTER system_identifier SET NOT NULL,
+ALTER database SET NOT NULL,
+ALTER instance_id SET NOT NULL,
+ALTER timeline SET NOT NULL,
+ALTER data_directory SET NOT NULL;
+
+ALTER TABLE trickle_control.progress
+ADD system_identifier bigint,
+ADD database oid,
+ADD instance_id uuid,
+ADD timeline bigint,
+ADD data_directory bigint;
+UPDATE trickle_control.progress SET
+    system_identifier = 0,
+    database = home >> 32 & 4294967295,
+    instance_id = trickle_store.instance_id(),
+    timeline = home & 4294967295,
+    data_directory = 0;
+ALTER TABLE trickle_control.progress
+ALTER system_identifier SET NOT NULL,
+ALTER database SET NOT NULL,
+ALTER instance_id SET NOT NULL,
+ALTER timeline SET NOT NULL,
+ALTER data_directory SET NOT NULL;
+
+ALTER TABLE trickle_control.generation
+ADD system_identifier bigint,
+ADD database oid,
+ADD instance_id uuid,
+ADD timeline bigint,
+ADD data_directory bigint;
+UPDATE trickle_control.generation SET
+    system_identifier = 0, database = 0, instance_id = trickle_store.instance_id(), timeline = 0, data_directory = home;
+ALTER TABLE trickle_control.generation
+ALTER system_identifier SET NOT NULL,
+ALTER database SET NOT NULL,
+ALTER instance_id SET NOT NULL,
+ALTER timeline SET NOT NULL,
+ALTER data_directory SET NOT NULL;
+
+ALTER TABLE trickle_store.output_consumer
+ADD system_identifier bigint,
+ADD database oid,
+ADD timeline bigint,
+ADD data_directory bigint;
+UPDATE trickle_store.output_consumer SET
+    system_identifier = 0,
+    database = (SELECT d.oid FROM pg_database AS d WHERE d.datname = current_database()),
+    timeline = 0,
+    data_directory = 0;
+ALTER TABLE trickle_store.output_consumer
+ALTER system_identifier SET NOT NULL,
+ALTER database SET NOT NULL,
+ALTER timeline SET NOT NULL,
+ALTER data_directory SET NOT NULL;
+
+ALTER TABLE trickle_control.checkpoint ADD data_directory bigint NOT NULL DEFAULT 0;
+ALTER TABLE trickle_control.checkpoint ALTER data_directory DROP DEFAULT;
+
+-- The transformations' quarantine joins that of the syncs.
+
+ALTER TABLE trickle_control.quarantine RENAME TO old_quarantine;
+ALTER INDEX trickle_control.quarantine_pkey RENAME TO old_quarantine_pkey;
+ALTER TABLE trickle_control.poison RENAME TO quarantine;
+ALTER INDEX trickle_control.poison_pkey RENAME TO quarantine_pkey;
+ALTER TABLE trickle_control.poison_row RENAME TO quarantine_row;
+ALTER INDEX trickle_control.poison_row_pkey RENAME TO quarantine_row_pkey;
+
+WITH moved AS (
+    INSERT INTO trickle_control.quarantine_row
+    SELECT
+        group_id,
+        stream_position,
+        dense_rank() OVER (PARTITION BY group_id, stream_position ORDER BY change_id) - 1 AS ordinal,
+        part - 1 AS part,
+        change_id,
+        0 AS operation,
+        error,
+        quarantined_at,
+        changes
+    FROM trickle_control.old_quarantine
+    RETURNING *
+)
+
+INSERT INTO trickle_control.quarantine
+SELECT
+    m.group_id,
+    m.stream_position,
+    m.ordinal,
+    m.part,
+    CASE WHEN r.change_id IS NULL THEN 'QUARANTINED' ELSE 'DUE' END AS state,
+    0 AS relation,
+    0 AS row_hash,
+    0 AS name_hash
+FROM moved AS m
+LEFT JOIN trickle_control.replay AS r ON m.group_id = r.group_id AND m.change_id = r.change_id;
+
 -- New and changed functions and views, as the install script has them.
 
 CREATE TYPE trickle.definition;
@@ -83,6 +264,28 @@ CREATE TYPE trickle.definition (
     INPUT = trickle_store.definition_in, OUTPUT = trickle_store.definition_out, LIKE = pg_catalog.text
 );
 COMMENT ON TYPE trickle.definition IS 'carries part of a definition through a dump';
+
+CREATE FUNCTION trickle_store.declared_tables() RETURNS oid[]
+LANGUAGE c STABLE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_declared_tables';
+
+CREATE FUNCTION trickle_store.on_ddl() RETURNS event_trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_on_ddl';
+
+CREATE EVENT TRIGGER trickle_ddl_command_start ON ddl_command_start EXECUTE FUNCTION trickle_store.on_ddl();
+
+ALTER EVENT TRIGGER trickle_ddl_command_start ENABLE ALWAYS;
+
+CREATE EVENT TRIGGER trickle_ddl_command_end ON ddl_command_end EXECUTE FUNCTION trickle_store.on_ddl();
+
+ALTER EVENT TRIGGER trickle_ddl_command_end ENABLE ALWAYS;
+
+CREATE EVENT TRIGGER trickle_sql_drop ON sql_drop EXECUTE FUNCTION trickle_store.on_ddl();
+
+ALTER EVENT TRIGGER trickle_sql_drop ENABLE ALWAYS;
+
+CREATE EVENT TRIGGER trickle_table_rewrite ON table_rewrite EXECUTE FUNCTION trickle_store.on_ddl();
+
+ALTER EVENT TRIGGER trickle_table_rewrite ENABLE ALWAYS;
 
 CREATE FUNCTION trickle_store.is_granted_select(relation oid) RETURNS boolean
 LANGUAGE c STABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_granted_select';
@@ -133,8 +336,19 @@ END
 $$;
 REVOKE ALL ON PROCEDURE trickle_store.guard_relations FROM public;
 
+CREATE FUNCTION trickle_store.tasks()
+RETURNS TABLE (task text, object_id oid, state text, pid integer, waiting_since timestamptz, is_slow boolean)
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_tasks';
+
+CREATE VIEW trickle.tasks AS SELECT t.* FROM trickle_store.tasks() AS t;
+COMMENT ON VIEW trickle.tasks IS 'the background work of this database, and the worker that has each task';
+GRANT SELECT ON trickle.tasks TO public;
+
 CREATE FUNCTION trickle_store.note_damage() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_note_damage';
+
+CREATE FUNCTION trickle_store.retained(source oid, OUT changes bigint, OUT bytes bigint)
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_retained';
 
 CREATE OR REPLACE VIEW trickle.sources AS
 SELECT
@@ -153,9 +367,29 @@ SELECT
     CASE WHEN s.wants_wal THEN 'WAL' ELSE s.method END AS requested_capture,
     s.is_logged
 FROM trickle_store.source AS s
-CROSS JOIN LATERAL trickle_store.backlog(s.source, 0) AS b
+CROSS JOIN LATERAL trickle_store.retained(s.source) AS b
 WHERE (s.is_read OR s.wants_wal)
     AND (pg_catalog.has_any_column_privilege(s.source, 'SELECT') OR trickle_store.duty() IS NOT NULL);
+
+CREATE FUNCTION trickle_store.subscriptions()
+RETURNS TABLE (
+    kind text,
+    consumer text,
+    source regclass,
+    state text,
+    queued_transactions bigint,
+    queued_changes bigint,
+    queued_bytes bigint,
+    delivered_position bigint,
+    acknowledged_position bigint,
+    lag interval,
+    reseed_count bigint,
+    reseed_reason text,
+    demand text
+)
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_subscriptions';
+
+CREATE OR REPLACE VIEW trickle.subscriptions AS SELECT s.* FROM trickle_store.subscriptions() AS s;
 
 ALTER TABLE trickle_store.instance REPLICA IDENTITY FULL;
 
@@ -201,11 +435,48 @@ INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;
 
-DROP EVENT TRIGGER trickle_version_start;
-CREATE EVENT TRIGGER trickle_version_start ON ddl_command_start
-WHEN TAG IN ('ALTER TABLE', 'CREATE RULE', 'ALTER RULE', 'DROP EXTENSION', 'DROP OWNED', 'DROP SCHEMA')
-EXECUTE FUNCTION trickle_store.follow_version();
-ALTER EVENT TRIGGER trickle_version_start ENABLE ALWAYS;
+CREATE OR REPLACE VIEW trickle.arrangements AS
+SELECT
+    a.stream_table::regclass AS stream_table,
+    a.stage,
+    a.kind,
+    a.relation::regclass AS relation,
+    a.generation,
+    a.latest_refresh_id,
+    a.row_count,
+    trickle_store.size_unless_locked(a.relation) AS bytes,
+    pg_catalog.jsonb_build_object(
+        'STREAM_TABLE',
+        CASE
+            WHEN a.relation <> a.stream_table THEN 1
+            ELSE (
+                SELECT pg_catalog.count(*) FROM trickle_store.subscription AS s
+                INNER JOIN trickle_store.definition AS d ON s.consumer = d.stream_table
+                WHERE s.source = a.relation
+            )
+        END
+    ) || coalesce(
+        (
+            SELECT pg_catalog.jsonb_build_object('STREAM', pg_catalog.count(*)) FROM trickle_store.subscription AS s
+            WHERE s.source = a.relation AND s.ordered_since IS NOT NULL
+            HAVING pg_catalog.count(*) > 0
+        ),
+        '{}'
+    ) || coalesce(
+        (
+            SELECT pg_catalog.jsonb_build_object('LIVE', pg_catalog.count(*)) FROM trickle_store.subscription AS s
+            INNER JOIN trickle_store.consumer AS c ON s.consumer = c.id
+            WHERE s.source = a.relation AND c.kind = 'LIVE'
+            HAVING pg_catalog.count(*) > 0
+        ),
+        '{}'
+    ) AS subscribers,
+    a.changes_in,
+    a.deltas_out
+FROM trickle_store.arrangement AS a
+INNER JOIN trickle_store.visible_table AS v ON a.stream_table = v.stream_table;
+
+CREATE INDEX quarantine_by_state ON trickle_control.quarantine (group_id, state COLLATE "C", stream_position);
 
 DROP FUNCTION trickle.drop_stream;
 CREATE FUNCTION trickle.drop_stream(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL) RETURNS void
@@ -234,19 +505,19 @@ SELECT
     v.stream,
     v.name AS stream_name,
     v.is_own,
-    g.name COLLATE pg_catalog."default" AS name,
-    coalesce(nullif(g.owner, 0), v.owner)::regrole AS owner,
+    c.name COLLATE pg_catalog."default" AS name,
+    coalesce(nullif(c.owner, 0), v.owner)::regrole AS owner,
     g.start,
     -- Keys are values from rows.
     CASE WHEN trickle_store.is_granted_select(v.stream) THEN g.options ELSE g.options - 'keys' END AS options,
     g.handler,
-    g.reader,
+    CASE WHEN c.kind = 'SYNC' THEN c.kind END AS reader,
     g.reader_options,
     g.poison_change,
     -- It can quote rows.
-    CASE WHEN v.is_own OR pg_catalog.pg_has_role(nullif(g.owner, 0), 'USAGE') THEN g.error END AS error,
-    g.reseed_count,
-    g.reseed_reason,
+    CASE WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN g.error END AS error,
+    c.reseed_count,
+    c.reseed_reason,
     s.state,
     s.reason,
     s.delivered_position,
@@ -256,7 +527,8 @@ SELECT
     s.bytes AS queued_bytes,
     greatest(pg_catalog.clock_timestamp() - s.oldest, interval '0') AS lag
 FROM trickle_control.consumer_group AS g
-INNER JOIN trickle_store.visible_stream AS v ON g.stream = v.stream
+INNER JOIN trickle_store.consumer AS c ON g.id = c.id
+INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
 CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s;
 
 CREATE OR REPLACE VIEW trickle.groups WITH (security_barrier) AS
@@ -288,6 +560,32 @@ FROM trickle_store.visible_group AS g
 LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
 LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
 WHERE g.handler IS NULL AND g.reader IS NULL;
+
+CREATE OR REPLACE VIEW trickle.quarantine WITH (security_barrier) AS
+SELECT
+    coalesce(g.reader_options ->> 'name', g.name) AS name,
+    g.stream_name AS stream,
+    r.change_id,
+    r.stream_position,
+    r.part::bigint + 1 AS part,
+    r.error,
+    r.found_at AS quarantined_at,
+    r.changes,
+    q.state = 'SUPERSEDED' AS is_superseded
+FROM trickle_store.visible_group AS g
+INNER JOIN trickle_control.quarantine AS q ON g.id = q.group_id
+INNER JOIN trickle_control.quarantine_row AS r
+    ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal AND q.part = r.part
+WHERE q.state <> 'PAUSING'
+    AND CASE WHEN g.reader IS NULL THEN g.is_own ELSE pg_catalog.pg_has_role(g.owner::oid, 'USAGE') END;
+GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.quarantine TO public;
+
+CREATE TABLE trickle_control.kept_checkpoint (
+    server oid NOT NULL,
+    sync text COLLATE "C" NOT NULL,
+    checkpoint text NOT NULL,
+    PRIMARY KEY (server, sync)
+);
 
 DROP FUNCTION trickle.drop_sync;
 CREATE FUNCTION trickle.drop_sync(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL) RETURNS void
@@ -323,6 +621,7 @@ LEFT JOIN trickle_control.generation AS n ON g.id = n.group_id
 LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
 LEFT JOIN pg_catalog.pg_foreign_server AS s ON n.server = s.oid
 WHERE g.reader = 'SYNC';
+GRANT SELECT ON trickle.destinations, trickle.syncs TO public;
 
 ALTER TABLE trickle_store.live_key REPLICA IDENTITY FULL;
 
@@ -343,7 +642,7 @@ SELECT
         WHEN v.is_own THEN s.last_error ELSE pg_catalog.substring(s.last_error, '[(](SQLSTATE .....)[)]$')
     END AS error,
     s.refresh_count,
-    s.reseed_count,
+    k.reseed_count,
     s.last_refresh_at,
     h.duration AS last_duration,
     s.last_error IS NOT NULL AS has_failed,
@@ -352,8 +651,68 @@ FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table
+INNER JOIN trickle_store.consumer AS k ON d.stream_table = k.id
 CROSS JOIN LATERAL trickle_store.observe_cursor(d.stream_table) AS c
 LEFT JOIN trickle_store.history AS h ON d.stream_table = h.stream_table AND h.slot = (s.refresh_count - 1) % 100;
+
+CREATE OR REPLACE VIEW trickle_store.watched_output_consumer AS
+SELECT
+    'output_consumer:' || c.id AS id,
+    k.leader AS stream_table,
+    trickle_store.name_of(k.leader) || '/' || k.name COLLATE pg_catalog."default" AS name,
+    o.state,
+    o.reason,
+    o.bytes,
+    l.advisory_bytes,
+    l.hard_bytes,
+    trickle_store.age_of(o.oldest) AS lag
+FROM trickle_store.output_consumer AS c
+INNER JOIN trickle_store.consumer AS k ON c.consumer = k.id
+INNER JOIN trickle_store.output_log AS l ON k.leader = l.stream_table
+CROSS JOIN LATERAL trickle_store.observe_output_consumer(c.id) AS o
+WHERE pg_catalog.pg_has_role(k.owner, 'USAGE') OR trickle_store.duty() IS NOT NULL;
+
+CREATE OR REPLACE VIEW trickle_store.watched_group AS
+SELECT
+    k.kind || ':' || g.id AS id,
+    k.kind,
+    g.stream,
+    g.stream_name,
+    coalesce(g.reader_options ->> 'name', g.name) AS own_name,
+    CASE
+        WHEN k.kind = 'group' THEN g.stream_name || '/' || g.name ELSE coalesce(g.reader_options ->> 'name', g.name)
+    END AS name,
+    g.state,
+    g.reason,
+    g.lag,
+    g.queued_transactions,
+    g.queued_bytes,
+    g.poison_change,
+    CASE WHEN k.is_own THEN g.error END AS error,
+    n.failure_count,
+    CASE WHEN n.reconciled_at IS NOT NULL THEN n.difference_count END AS difference_count,
+    p.taken_at AS snapshot_taken_at,
+    p.row_count AS snapshot_rows,
+    coalesce(l.expires_at > pg_catalog.clock_timestamp() AND l.holder IS NOT NULL, false) AS is_leased,
+    (
+        SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
+        WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
+    ) AS quarantined
+FROM trickle_store.visible_group AS g
+CROSS JOIN LATERAL (
+    SELECT
+        CASE
+            WHEN g.reader IS NOT NULL THEN 'sync'
+            WHEN g.handler IS NULL THEN 'group'
+            ELSE 'transformation'
+        END AS kind,
+        CASE WHEN g.reader IS NULL THEN g.is_own ELSE pg_catalog.pg_has_role(g.owner::oid, 'USAGE') END AS is_own
+) AS k
+LEFT JOIN trickle_control.generation AS n ON g.id = n.group_id
+LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
+LEFT JOIN trickle_control.snapshot AS p ON g.stream = p.stream AND c.snapshot_id = p.id
+LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
+WHERE (g.reader_options -> 'is_staged') IS DISTINCT FROM 'true';
 
 CREATE OR REPLACE FUNCTION trickle_store.table_findings(patience interval) RETURNS SETOF trickle_store.finding
 LANGUAGE sql VOLATILE
@@ -503,6 +862,36 @@ BEGIN ATOMIC
     ) AS f (is_so, severity, component, problem, next_step)
     WHERE f.is_so;
 END;
+
+CREATE OR REPLACE VIEW trickle_store.edge AS
+SELECT
+    CASE WHEN o.method = 'REFRESH' THEN 'stream_table:' ELSE 'source:' END || s.source AS upstream,
+    coalesce(
+        'live_query:' || q.name COLLATE pg_catalog."default",
+        CASE WHEN s.ordered_since IS NULL THEN 'stream_table:' ELSE 'stream:' END || s.consumer
+    ) AS downstream
+FROM trickle_store.subscription AS s
+INNER JOIN trickle_store.source AS o ON s.source = o.source
+LEFT JOIN trickle_store.live_query AS q ON s.consumer = q.consumer
+UNION ALL
+SELECT 'stream_table:' || c.leader AS upstream, 'output_consumer:' || o.id AS downstream
+FROM trickle_store.output_consumer AS o
+INNER JOIN trickle_store.consumer AS c ON o.consumer = c.id
+UNION ALL
+SELECT 'stream:' || leader AS upstream, pg_catalog.lower(kind) || ':' || id AS downstream
+FROM trickle_store.consumer
+WHERE kind IN ('GROUP', 'TRANSFORMATION', 'SYNC');
+
+-- What no view needs any more.
+
+DROP FUNCTION trickle_store.backlog;
+DROP TABLE trickle_store.follower, trickle_control.old_quarantine, trickle_control.replay;
+ALTER TABLE trickle_store.state DROP home, DROP reseed_count, DROP reseed_reason;
+ALTER TABLE trickle_store.output_consumer DROP stream_table, DROP name, DROP owner;
+ALTER TABLE trickle_control.progress DROP home;
+ALTER TABLE trickle_control.generation DROP home;
+ALTER TABLE trickle_control.consumer_group
+DROP stream, DROP name, DROP owner, DROP reseed_count, DROP reseed_reason, DROP reader;
 
 CREATE FUNCTION trickle_store.update_objects() RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'trickle_update_objects';
 SELECT trickle_store.update_objects();

@@ -1,13 +1,13 @@
 #pragma once
 
-#include "relay/options.hpp"
+#include "pg/options.hpp"
 
 namespace trickle::control {
 
 struct AccessToken {
     Oid role;
     /// If it has any key, the token is good only for live queries.
-    relay::Options scope;
+    pg::Options scope;
 };
 
 /// Empty unless it is one of this database's, in force, and made by a role that may still act as its role.

@@ -4,7 +4,7 @@
 #include "live/delivery.hpp"
 #include "live/signals.hpp"
 #include "pg/settings.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 
 namespace trickle::control {
 
@@ -17,15 +17,15 @@ namespace {
 }
 
 /// Until the transaction ends.
-void take_on_settings(const live::Definition &definition, const relay::Options &scope) {
-    relay::Options settings = scope.object("settings");
+void take_on_settings(const live::Definition &definition, const pg::Options &scope) {
+    pg::Options settings = scope.object("settings");
     for (const char *name : settings.keys())
         if (pg::is_custom_setting(name) || definition.has_scope_setting(name))
             pg::set_for_transaction(name, settings.text(name));
 }
 
 bool are_same(const live::Parameters &a, const live::Parameters &b) {
-    return std::ranges::equal(a, b, relay::is_same_text);
+    return std::ranges::equal(a, b, pg::is_same_text);
 }
 
 /// The resume token to go on from, which is for what the access token pins and the URL asks for.
@@ -41,7 +41,7 @@ live::Token starting_point(const Request &request, const live::Definition &defin
     if (resumed && request.is_poll)
         return *resumed;
 
-    const relay::Options &scope = request.token.scope;
+    const pg::Options &scope = request.token.scope;
     pg::Json asked{*request.argument ? request.argument : "[]"},
         allowed = scope.has("parameters") ? scope.json("parameters") : asked;
     auto values = [&](pg::Json array) { return live::parameters_for(definition, array.jsonb()); };

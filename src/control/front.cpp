@@ -1,10 +1,10 @@
-// The process that has the HTTP server's sockets. It runs no query, and waits for nothing but all of them at once.
-#include "control/pool.hpp"
+// The task that has the HTTP server's sockets. It runs no query, and waits for nothing but all of them at once.
+#include "control/jobs.hpp"
 #include "control/settings.hpp"
 #include "core/hash.hpp"
 #include "live/signals.hpp"
 #include "pg/fence.hpp"
-#include "scheduler/process.hpp"
+#include "control/shared.hpp"
 
 #include <sys/resource.h>
 
@@ -40,7 +40,7 @@ uint32 read_signal(uint32 number) noexcept {
 
 std::span<const uint32> enlisted_databases() noexcept {
     static decltype(http_shared->databases) copy;
-    return copy = scheduler::with_mutex([] { return http_shared->databases; });
+    return copy = with_mutex([] { return http_shared->databases; });
 }
 
 /// The usual limit of 1,024 is for programs that use select().
@@ -82,7 +82,7 @@ class Front {
     }
 
     void close() {
-        pool_.dismiss_all();
+        jobs_.abandon_all();
         if (HttpServer *old = std::exchange(server_, nullptr))
             old->destroy();
     }
@@ -90,9 +90,9 @@ class Front {
     bool is_open() const { return server_ != nullptr; }
 
     void serve() {
-        pool_.collect(*server_);
+        jobs_.collect(*server_);
         long timeout = pg::call_core([&] { return server_->run(); });
-        timeout = std::min(timeout, pool_.assign(*server_));
+        timeout = std::min(timeout, jobs_.submit(*server_));
         WaitLatchOrSocket(MyLatch, WL_LATCH_SET | WL_SOCKET_READABLE | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
                           server_->descriptor(), timeout, PG_WAIT_EXTENSION);
     }
@@ -100,7 +100,7 @@ class Front {
   private:
     HttpServer *server_ = nullptr;
     uint64 configured_ = 0;
-    Pool pool_;
+    Jobs jobs_;
 };
 
 void show_problem(const ErrorData *error, bool is_open) {
@@ -108,30 +108,20 @@ void show_problem(const ErrorData *error, bool is_open) {
     if (error)
         memcpy(shown.data(), error->message,
                pg_mbcliplen(error->message, static_cast<int>(strlen(error->message)), shown.size() - 1));
-    if (auto old = scheduler::with_mutex(
-            [&] { return std::exchange(http_shared->problem, is_open ? decltype(shown){} : shown); });
+    if (auto old = with_mutex([&] { return std::exchange(http_shared->problem, is_open ? decltype(shown){} : shown); });
         error && old != shown)
         ereport(WARNING, errcode(error->sqlerrcode),
                 errmsg("trickle could not set up its HTTP server: %s", error->message),
                 error->hint ? errhint("%s", error->hint) : 0);
 }
 
-} // namespace
-
-} // namespace trickle::control
-
-extern "C" PGDLLEXPORT void trickle_http_main(Datum) {
-    using namespace trickle;
-    using namespace trickle::control;
-    if (scheduler::with_mutex(
-            [] { return http_shared->front.pid != 0 || (http_shared->front.pid = MyProcPid, false); }))
-        return;
-    scheduler::enter(http_shared->front);
-    pg::connect(InvalidOid);
+worker::Round run_front(const worker::Run &run) {
     // It spends its life in a wait of its own, and has no work that could not wait for the next look at this.
     pqsignal(SIGTERM, SignalHandlerForShutdownRequest);
     allow_many_descriptors();
-    Front front;
+    Front &front = run.state<Front>();
+    before_shmem_exit([](int, Datum own) { reinterpret_cast<Front *>(DatumGetPointer(own))->close(); },
+                      PointerGetDatum(&front));
     MemoryContextSwitchTo(pg::make_context("trickle http"));
     for (bool has_new_settings = true; http_settings.port != 0; MemoryContextReset(CurrentMemoryContext)) {
         if (has_new_settings || !front.is_open()) {
@@ -145,4 +135,22 @@ extern "C" PGDLLEXPORT void trickle_http_main(Datum) {
         has_new_settings = pg::after_wait();
     }
     front.close();
+    return {};
 }
+
+core::Microseconds keep_listening() {
+    if (worker::Task front(listening); http_settings.port != 0 && !front.status().exists)
+        front.summon();
+    return worker::never;
+}
+
+} // namespace
+
+const worker::Kind listening = {.name = "http",
+                                .run = run_front,
+                                .affinity = core::Affinity::Exclusive,
+                                .supervise = keep_listening,
+                                .follows = &live::requerying,
+                                .has_database = false};
+
+} // namespace trickle::control

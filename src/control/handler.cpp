@@ -1,15 +1,15 @@
-// The process that answers the HTTP server's jobs in one database. It keeps nothing from one call to the next.
-#include "control/pool.hpp"
+// The task that answers one of the HTTP server's jobs. It keeps nothing from one call to the next.
 #include "control/routes.hpp"
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/catalog.hpp"
 #include "pg/fence.hpp"
 #include "pg/packing.hpp"
 #include "pg/roles.hpp"
 #include "pg/settings.hpp"
-#include "relay/text.hpp"
-#include "scheduler/process.hpp"
+#include "pg/text.hpp"
 #include "table/compiled.hpp"
+#include "control/shared.hpp"
+#include "control/http_module.hpp"
 
 namespace trickle::control {
 
@@ -80,9 +80,8 @@ void record_refusal(const HttpCall &call, int status, const ErrorData *error) {
                           {"unrecorded_before", pg::Json::number(call.unrecorded)}});
     pg::try_transaction([&] {
         if (pg::hold_extension())
-            pg::audit(
-                {find_access_token(call.access_token).value_or(AccessToken{InvalidOid, relay::Options::none()}).role,
-                 printable(call.method), printable(call.path), status < 500 ? "REFUSED" : "FAILED", details});
+            audit::record({find_access_token(call.access_token).value_or(AccessToken{InvalidOid, pg::Options()}).role,
+                           printable(call.method), printable(call.path), status < 500 ? "REFUSED" : "FAILED", details});
     });
 }
 
@@ -95,7 +94,7 @@ Response respond(const HttpCall &call, bool &is_admitted) {
     is_admitted = true;
     enlist_database();
     pg::become(token->role);
-    Request request{relay::from_utf8(call.path), relay::from_utf8(call.argument), relay::from_utf8(call.last_event_id),
+    Request request{pg::from_utf8(call.path), pg::from_utf8(call.argument), pg::from_utf8(call.last_event_id),
                     call.is_poll != 0, *token};
     // The calls behind this one may be for other tables, and it is made again soon.
     if (call.path.starts_with(live_path))
@@ -103,12 +102,12 @@ Response respond(const HttpCall &call, bool &is_admitted) {
     Response response = {};
     pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
                      [&] { response = route(request); });
-    response.body = relay::to_utf8(response.body);
+    response.body = pg::to_utf8(response.body);
     return response;
 }
 
 Response answer(const HttpCall &call) {
-    pg::http_client = printable(call.client);
+    audit::http_client = printable(call.client);
     if (call.refusal != 0)
         return record_refusal(call, static_cast<int>(call.refusal), nullptr), Response{call.refusal};
     MemoryContext context = CurrentMemoryContext;
@@ -136,8 +135,7 @@ Response answer(const HttpCall &call) {
                                   {"message", pg::Json::string(error->message)},
                                   {"hint", pg::Json::string(error->hint)}})
                     .source};
-    pg::try_transaction(
-        [&] { response.body = pg::in_context(context, [&] { return relay::to_utf8(response.body); }); });
+    pg::try_transaction([&] { response.body = pg::in_context(context, [&] { return pg::to_utf8(response.body); }); });
     return response;
 }
 
@@ -157,45 +155,22 @@ std::string_view answer_all(std::string_view job) {
         pg::in_context(scratch, [&] { return answer(call); }).each_field([&](auto field) { replies << field; });
         MemoryContextReset(scratch);
     } while (!in.at_end() && pg::now() < end && replies.bytes().size() < answer_size);
-    pgstat_report_activity(STATE_IDLE, nullptr);
-    pgstat_report_stat(false);
+    audit::http_client = nullptr;
     return replies.bytes();
+}
+
+void survey_tokens() {
+    if (pg::hold_extension() && has_access_tokens())
+        enlist_database();
 }
 
 } // namespace
 
+const worker::Kind answering = {
+    .name = "request",
+    .run = [](const worker::Run &run) { return worker::Round{.answer = answer_all(run.request)}; },
+    .survey = survey_tokens,
+    .lock_timeout = "5s",
+    .may_be_stopped = false};
+
 } // namespace trickle::control
-
-extern "C" PGDLLEXPORT void trickle_handler_main(Datum) {
-    using namespace trickle;
-    using namespace trickle::control;
-    scheduler::Assignment own = scheduler::own_assignment();
-    // Before connecting, so that a command which needs the database to itself can find this process.
-    scheduler::with_mutex([&] { http_shared->handlers[own.slot].database = own.database; });
-    scheduler::enter(http_shared->handlers[own.slot].process);
-    dsm_segment *segment = dsm_attach(own.ticket);
-    if (segment == nullptr)
-        return;
-    auto *memory = static_cast<char *>(dsm_segment_address(segment));
-    auto *jobs = reinterpret_cast<shm_mq *>(memory), *answers = reinterpret_cast<shm_mq *>(memory + handler_queue_size);
-    shm_mq_set_receiver(jobs, MyProc);
-    shm_mq_set_sender(answers, MyProc);
-    MemoryContextSwitchTo(TopMemoryContext);
-    shm_mq_handle *in = shm_mq_attach(jobs, segment, nullptr), *out = shm_mq_attach(answers, segment, nullptr);
-    pg::connect(own.database);
-    SetConfigOption("lock_timeout", "5s", PGC_SUSET, PGC_S_OVERRIDE);
-    SetConfigOption("search_path", "pg_catalog, pg_temp", PGC_SUSET, PGC_S_SESSION);
-
-    for (MemoryContextSwitchTo(pg::make_context("trickle http job"));; MemoryContextReset(CurrentMemoryContext)) {
-        Size size;
-        void *job;
-        shm_mq_result result = shm_mq_receive(in, &size, &job, true);
-        if (result == SHM_MQ_SUCCESS) {
-            std::string_view replies = answer_all({static_cast<const char *>(job), size});
-            result = shm_mq_send(out, replies.size(), replies.data(), false, true);
-        }
-        if (result == SHM_MQ_DETACHED)
-            return;
-        pg::sleep_until(result == SHM_MQ_SUCCESS ? 0 : core::Agenda::never);
-    }
-}

@@ -82,7 +82,7 @@ SELECT
         WHEN v.is_own THEN s.last_error ELSE pg_catalog.substring(s.last_error, '[(](SQLSTATE .....)[)]$')
     END AS error,
     s.refresh_count,
-    s.reseed_count,
+    k.reseed_count,
     s.last_refresh_at,
     h.duration AS last_duration,
     s.last_error IS NOT NULL AS has_failed,
@@ -91,14 +91,15 @@ FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table
+INNER JOIN trickle_store.consumer AS k ON d.stream_table = k.id
 CROSS JOIN LATERAL trickle_store.observe_cursor(d.stream_table) AS c
 LEFT JOIN trickle_store.history AS h ON d.stream_table = h.stream_table AND h.slot = (s.refresh_count - 1) % 100;
 
 CREATE VIEW trickle_store.watched_output_consumer AS
 SELECT
     'output_consumer:' || c.id AS id,
-    c.stream_table,
-    trickle_store.name_of(c.stream_table) || '/' || c.name AS name,
+    k.leader AS stream_table,
+    trickle_store.name_of(k.leader) || '/' || k.name COLLATE pg_catalog."default" AS name,
     o.state,
     o.reason,
     o.bytes,
@@ -106,9 +107,10 @@ SELECT
     l.hard_bytes,
     trickle_store.age_of(o.oldest) AS lag
 FROM trickle_store.output_consumer AS c
-INNER JOIN trickle_store.output_log AS l ON c.stream_table = l.stream_table
+INNER JOIN trickle_store.consumer AS k ON c.consumer = k.id
+INNER JOIN trickle_store.output_log AS l ON k.leader = l.stream_table
 CROSS JOIN LATERAL trickle_store.observe_output_consumer(c.id) AS o
-WHERE pg_catalog.pg_has_role(c.owner, 'USAGE') OR trickle_store.duty() IS NOT NULL;
+WHERE pg_catalog.pg_has_role(k.owner, 'USAGE') OR trickle_store.duty() IS NOT NULL;
 
 -- Groups, transformations, and the live generation of each sync.
 CREATE VIEW trickle_store.watched_group AS
@@ -134,9 +136,8 @@ SELECT
     p.row_count AS snapshot_rows,
     coalesce(l.expires_at > pg_catalog.clock_timestamp() AND l.holder IS NOT NULL, false) AS is_leased,
     (
-        SELECT pg_catalog.count(*) FROM trickle_control.quarantine AS q WHERE q.group_id = g.id AND q.part = 1
-    ) + (
-        SELECT pg_catalog.count(*) FROM trickle_control.poison AS q WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
+        SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
+        WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
     ) AS quarantined
 FROM trickle_store.visible_group AS g
 CROSS JOIN LATERAL (

@@ -11,8 +11,9 @@
 #include "live/signals.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
-#include "scheduler/hooks.hpp"
 #include "table/consumer.hpp"
+#include "relay/worker.hpp"
+#include "scheduler/shared.hpp"
 
 namespace trickle::control {
 
@@ -24,23 +25,26 @@ const char *http_problem() {
         return nullptr;
     if (http_shared == nullptr)
         return "trickle is not in shared_preload_libraries";
-    auto problem = scheduler::with_mutex([] { return http_shared->problem; });
+    if (!worker::Task(listening).status().is_served)
+        return "max_worker_processes has no room for it";
+    auto problem = with_mutex([] { return http_shared->problem; });
     return problem[0] ? pstrdup(problem.data()) : nullptr;
 }
 
 } // namespace
 
 TRICKLE_SQL_FUNCTION(trickle_observe_server) {
-    std::optional<scheduler::Absence> absent = scheduler::absence();
-    if (!absent && !scheduler::find_database(MyDatabaseId))
+    std::optional<worker::Absence> absent = worker::absence();
+    if (!absent && (worker::is_locked_out() || !scheduler::find_database(MyDatabaseId)))
         absent = {"the scheduler is not running",
                   "Check that max_worker_processes has room for it, and look in the server log."};
     return pg::result_row(
         fcinfo, {pg::text_or_null(absent ? absent->reason : nullptr), pg::text_or_null(absent ? absent->hint : nullptr),
-                 BoolGetDatum(scheduler::Service("relay").is_running()), BoolGetDatum(live::worker.is_running()),
-                 pg::text_or_null(http_problem()), CStringGetTextDatum(feed::slot_name()),
-                 BoolGetDatum(feed::find_sound_slot().has_value()), Int64GetDatum(feed::held_wal()),
-                 Int64GetDatum(feed::slot_cap(feed::max_retention)), Int64GetDatum(int64{1024} * feed::max_retention)});
+                 BoolGetDatum(worker::Task(relay::relaying).status().is_served),
+                 BoolGetDatum(live::requerier.status().is_served), pg::text_or_null(http_problem()),
+                 CStringGetTextDatum(feed::slot_name()), BoolGetDatum(feed::find_sound_slot().has_value()),
+                 Int64GetDatum(feed::held_wal()), Int64GetDatum(feed::slot_cap(feed::max_retention)),
+                 Int64GetDatum(int64{1024} * feed::max_retention)});
 }
 
 TRICKLE_SQL_FUNCTION(trickle_observe_source) {
@@ -80,12 +84,7 @@ TRICKLE_SQL_FUNCTION(trickle_observe_output_consumer) {
     std::optional<table::Consumer> consumer = table::find_consumer(PG_GETARG_DATUM(0));
     if (!consumer)
         PG_RETURN_NULL();
-    // Planning its table can meet a lock or an error, which must not hide every other row.
-    table::Standing standing = consumer->stored;
-    pg::peek([&] {
-        pg::shorten_lock_waits();
-        standing = table::standing_of(*consumer, nullptr, consumer->cursor.token);
-    });
+    table::Standing standing = table::visible_standing(*consumer);
     table::LogPosition head = table::get_log(consumer->table).head,
                        cursor = standing.has_cursor() ? consumer->cursor : head;
     std::optional<table::OutputBatch> next = table::find_batch(consumer->table, cursor.token + 1);

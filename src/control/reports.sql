@@ -48,14 +48,13 @@ FROM trickle_store.subscription AS s
 INNER JOIN trickle_store.source AS o ON s.source = o.source
 LEFT JOIN trickle_store.live_query AS q ON s.consumer = q.consumer
 UNION ALL
-SELECT 'stream_table:' || stream_table AS upstream, 'output_consumer:' || id AS downstream
-FROM trickle_store.output_consumer
+SELECT 'stream_table:' || c.leader AS upstream, 'output_consumer:' || o.id AS downstream
+FROM trickle_store.output_consumer AS o
+INNER JOIN trickle_store.consumer AS c ON o.consumer = c.id
 UNION ALL
-SELECT
-    'stream:' || stream AS upstream,
-    CASE WHEN reader IS NOT NULL THEN 'sync:' WHEN handler IS NULL THEN 'group:' ELSE 'transformation:' END
-    || id AS downstream
-FROM trickle_control.consumer_group;
+SELECT 'stream:' || leader AS upstream, pg_catalog.lower(kind) || ':' || id AS downstream
+FROM trickle_store.consumer
+WHERE kind IN ('GROUP', 'TRANSFORMATION', 'SYNC');
 
 GRANT SELECT ON trickle_store.node, trickle_store.edge TO public;
 

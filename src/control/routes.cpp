@@ -42,12 +42,12 @@ constexpr Action actions[] = {
 
 Response act(const Request &request) {
     constexpr const char *members[] = {"kind", "action", "target", "stream", "change_id", "confirm"};
-    relay::Options body(pg::Json{request.argument}.jsonb(), members);
+    pg::Options body(pg::Json{request.argument}.jsonb(), members);
     auto text = [&](const char *key) { return body.has(key) ? body.text(key) : ""; };
     const Action *action = std::ranges::find_if(
         actions, [&](const Action &each) { return each.kind == text("kind") && each.name == text("action"); });
     if (action == std::end(actions))
-        relay::Options::refuse("action", "The manual's page on the dashboard lists the actions for each kind.");
+        pg::Options::refuse("action", "The manual's page on the dashboard lists the actions for each kind.");
 
     // Unlike what our processes do by themselves, this would not be done again after a crash.
     pg::set_for_transaction("synchronous_commit", "on");

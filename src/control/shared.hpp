@@ -1,22 +1,19 @@
-// What the HTTP server's processes show of themselves. The *front* has the sockets and no database. *Handlers* each
-// have one database, and answer the front's jobs one at a time.
+// What the HTTP server shows of itself. Its *front* has the sockets and no database, and submits each request as a job
+// to a worker in the database that the token names.
 #pragma once
 
-#include "scheduler/shared.hpp"
+#include "pg/shared_memory.hpp"
+#include "worker/task.hpp"
 
 namespace trickle::control {
 
-inline constexpr int max_handlers = 8;
+extern const worker::Kind listening;
+extern const worker::Kind answering;
 
-/// Guarded by the scheduler's mutex.
 struct HttpShared {
-    scheduler::Presence front;
+    slock_t mutex;
     /// Why it is not listening. Empty if it is.
     std::array<char, 256> problem;
-    struct {
-        Oid database;
-        scheduler::Presence process;
-    } handlers[max_handlers];
     /// The latest that are known to have access tokens.
     std::array<Oid, 8> databases;
 };
@@ -24,8 +21,12 @@ struct HttpShared {
 /// Null unless the library was preloaded.
 inline HttpShared *http_shared = nullptr;
 
-void install();
+template <class Work>
+auto with_mutex(Work work) {
+    return pg::with_spinlock(http_shared->mutex, work);
+}
 
+void install();
 /// Has refusals that name no database recorded in this one too.
 void enlist_database();
 

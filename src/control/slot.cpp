@@ -1,7 +1,7 @@
 #include "feed/slot.hpp"
 #include "feed/method.hpp"
 #include "pg/arguments.hpp"
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/duties.hpp"
 #include "table/refresh.hpp"
 
@@ -24,7 +24,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_slot) {
         if (source.wants_wal && pg::exists(source.relation))
             feed::set_method(source.relation, {&source.relation, 1}, feed::Method::Trigger);
     feed::ask_for_decoder();
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     PG_RETURN_VOID();
 }
 

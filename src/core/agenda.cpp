@@ -84,7 +84,7 @@ bool Agenda::waits_for_upstream(Entry &entry, Microseconds due, Microseconds now
     return true;
 }
 
-Agenda::Next Agenda::next(Microseconds now) noexcept {
+Agenda::Next Agenda::next(Microseconds now, std::span<const Lane> full) noexcept {
     for (std::size_t index : order_) {
         Entry &entry = entries_[index];
         entry.stale = entry.progress.changed || entry.table.polled;
@@ -116,7 +116,8 @@ Agenda::Next Agenda::next(Microseconds now) noexcept {
             // The end of a backoff can make a dependant due.
             Microseconds retry_at = entry.progress.retry_at;
             next.wake_at = std::min(next.wake_at, retry_at > now ? retry_at : due);
-        } else if (!waits_for_upstream(entry, due, now) && due <= oldest_due) {
+        } else if (!waits_for_upstream(entry, due, now) && due <= oldest_due &&
+                   std::ranges::count(full, lane_of(*index)) == 0) {
             oldest_due = due;
             next.ready = *index;
         }
@@ -141,12 +142,13 @@ void Agenda::start(std::size_t index, Microseconds now) noexcept {
     }
 }
 
-void Agenda::finish(Id job, Outcome outcome, Microseconds now) noexcept {
+void Agenda::finish(Id job, Outcome outcome, Microseconds now, bool is_slow) noexcept {
     for (Entry &entry : entries_) {
         Progress &progress = entry.progress;
         if (progress.job != job)
             continue;
         progress.job.reset();
+        progress.is_slow = entry.table.id == job ? is_slow : progress.is_slow;
         progress.duration = now - progress.started_at.value_or(now);
         if (outcome == Outcome::Done) {
             progress.setbacks = 0;

@@ -27,6 +27,7 @@ class Agenda {
         bool polled = false;
         /// Its only input is one stream table, so each refreshes in a transaction of its own.
         bool follows_one_table = false;
+        std::uint32_t owner = 0;
     };
 
     enum class Outcome { Done, Busy, Failed };
@@ -44,12 +45,24 @@ class Agenda {
         /// When one falls due if nothing else happens.
         Microseconds wake_at = never;
     };
-    Next next(Microseconds now) noexcept;
+    /// The tables of one owner whose last refresh was slow, or those of which it was not.
+    struct Lane {
+        std::uint32_t owner;
+        bool is_slow;
+
+        bool operator==(const Lane &) const = default;
+    };
+    Lane lane_of(std::size_t index) const noexcept {
+        return {entries_[index].table.owner, entries_[index].progress.is_slow};
+    }
+
+    /// It passes over the lanes that are full.
+    Next next(Microseconds now, std::span<const Lane> full = {}) noexcept;
 
     /// Records that a table which `next` returned is being refreshed, with the upstream tables that share its job.
     void start(std::size_t index, Microseconds now) noexcept;
     bool is_in_job(std::size_t index, Id job) const noexcept { return entries_[index].progress.job == job; }
-    void finish(Id job, Outcome outcome, Microseconds now) noexcept;
+    void finish(Id job, Outcome outcome, Microseconds now, bool is_slow = false) noexcept;
 
   private:
     struct Progress {
@@ -64,6 +77,7 @@ class Agenda {
         std::optional<Microseconds> waiting_since;
         Microseconds retry_at = 0;
         int setbacks = 0;
+        bool is_slow = false;
     };
     struct Entry {
         Table table;

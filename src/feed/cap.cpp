@@ -2,7 +2,7 @@
 
 #include "feed/buffer.hpp"
 #include "feed/cleanup.hpp"
-#include "feed/followers.hpp"
+#include "feed/consumer.hpp"
 #include "feed/reader.hpp"
 #include "pg/fence.hpp"
 #include "pg/roles.hpp"
@@ -13,22 +13,14 @@ int64 cap_of(Oid role, int server_cap) {
     return int64{1024} * pg::login_integer(role, "trickle.max_retention", GUC_UNIT_KB, server_cap);
 }
 
-Reading (*reading_of)(Consumer follower) = [](Consumer) { return Reading{}; };
-
 namespace {
 
 /// A reader that is at work may hold back this many times the cap, or its largest transaction if that is more.
 constexpr int64 readers_grace = 4;
 
-/// Empty if it is gone.
-std::optional<Follower> describe(Consumer consumer) {
-    if (consumer < FirstNormalObjectId || !pg::exists(consumer))
-        return find_follower(consumer);
-    return Follower{consumer, consumer, pg::owner_of(consumer), pg::qualified_name(consumer)};
-}
-
 struct Hold {
     Subscription subscription;
+    Consumer consumer;
     Oid owner;
     /// At first the size of the buffer, which is cheap to tell and never less.
     int64 bytes;
@@ -74,7 +66,8 @@ void measure(Hold &hold) {
 
     hold.bytes = 0;
     std::optional<core::Frontier> cursor = live_cursor(hold.subscription);
-    Reading reading = reading_of(hold.subscription.consumer);
+    auto reading_of = methods_of(hold.consumer.kind).reading_of;
+    Reading reading = reading_of ? reading_of(hold.consumer) : Reading{};
     hold.last_read_at = reading.last_at;
     if (cursor && reading.acknowledged && place_in(hold.subscription, *reading.acknowledged).includes(*cursor))
         cursor = place_in(hold.subscription, *reading.acknowledged);
@@ -118,8 +111,9 @@ Excess subscriptions_over_cap(std::span<const Source> sources, int server_cap) {
         for (Oid segment : source.segments)
             size += pg::table_size(segment);
         for (const Subscription &subscription : holds_on(source.relation))
-            if (std::optional<Follower> consumer = describe(subscription.consumer))
-                owners.intern(holds.push_back({subscription, consumer->owner, size}).owner);
+            if (std::optional<Consumer> consumer = find_consumer(subscription.consumer);
+                consumer && OidIsValid(consumer->role()))
+                owners.intern(holds.push_back({subscription, *consumer, consumer->role(), size}).owner);
     }
 
     Excess over;
@@ -149,7 +143,7 @@ Excess subscriptions_over_cap(std::span<const Source> sources, int server_cap) {
 }
 
 bool cut_off(Oid source, std::span<const Subscription> over_cap) {
-    pg::Vector<Consumer> consumers;
+    pg::Vector<ConsumerId> consumers;
     for (const Subscription &subscription : over_cap)
         if (subscription.source == source)
             consumers.push_back(subscription.consumer);
@@ -163,10 +157,11 @@ bool cut_off(Oid source, std::span<const Subscription> over_cap) {
         return false;
     abandon(source, consumers.span());
     for (const Subscription &subscription : over_cap)
-        if (const char *name = describe(subscription.consumer).value_or(Follower{}).description;
-            name && subscription.source == source && !live_cursor(subscription))
+        if (std::optional<Consumer> consumer = find_consumer(subscription.consumer);
+            consumer && consumer->kind != ConsumerKind::ResumeWindow && subscription.source == source &&
+            !live_cursor(subscription))
             ereport(WARNING, errcode(pg::history_lost),
-                    errmsg("%s has fallen too far behind table %s, and has to be reseeded", name,
+                    errmsg("%s has fallen too far behind table %s, and has to be reseeded", consumer->description(),
                            pg::qualified_name(source)),
                     errhint("Have it catch up more often, or raise trickle.max_retention for its owner."));
     return true;

@@ -12,15 +12,6 @@ int64 cap_of(Oid role, int server_cap);
 /// How long a stream's reader has to begin with a backlog.
 inline constexpr core::Microseconds time_to_begin = 5 * core::second;
 
-/// What the layer above knows of a follower's reader.
-struct Reading {
-    /// When it was last given changes.
-    TimestampTz last_at = 0;
-    /// Its follower's cursor gets there only some time later.
-    std::optional<core::Frontier> acknowledged = {};
-};
-extern Reading (*reading_of)(Consumer follower);
-
 struct Excess {
     /// The subscriptions without which every owner is within its cap, the largest backlogs first.
     pg::Vector<Subscription> subscriptions;

@@ -1,7 +1,7 @@
 #include "feed/cleanup.hpp"
 
 #include "feed/buffer.hpp"
-#include "feed/followers.hpp"
+#include "feed/consumer.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 
@@ -16,7 +16,7 @@ std::optional<core::Frontier> find_place(const Subscription &subscription) {
 
 /// How far the buffer can be cleaned without these subscribers. Empty if that is not past `cleaned`.
 std::optional<core::Frontier> slowest_cursor(Oid source, const core::Frontier &cleaned,
-                                             std::span<const Consumer> ignored) {
+                                             std::span<const ConsumerId> ignored) {
     core::Memory &memory = pg::arena();
     std::optional<core::Frontier> slowest;
     for (const Subscription &subscription : holds_on(source)) {
@@ -77,7 +77,7 @@ void clean_up(Oid relation) {
 }
 
 /// Only the mark moves. The batches behind it go with their segment, which is far cheaper than one by one.
-void abandon(Oid source, std::span<const Consumer> consumers) {
+void abandon(Oid source, std::span<const ConsumerId> consumers) {
     pg::lock(pg::Lock::Feed, source, ExclusiveLock);
     std::optional<core::Frontier> cleaned = find_cleaned_through(source);
     if (std::optional<core::Frontier> slowest = cleaned ? slowest_cursor(source, *cleaned, consumers) : std::nullopt)

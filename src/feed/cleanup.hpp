@@ -18,6 +18,6 @@ std::optional<core::Frontier> live_cursor(const Subscription &subscription);
 void clean_up(Oid source);
 
 /// Gives up the batches that only these subscribers have yet to read, so that they have to reseed.
-void abandon(Oid source, std::span<const Consumer> consumers);
+void abandon(Oid source, std::span<const ConsumerId> consumers);
 
 } // namespace trickle::feed

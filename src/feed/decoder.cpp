@@ -43,15 +43,15 @@ void in_the_present(Work work) {
 
 class Decoder {
   public:
-    explicit Decoder(DecoderPost &post) : post_(post) {}
-
-    /// Returns when it is no longer needed, or has to start afresh.
-    void run();
+    /// Returns false if it is no longer needed, or has to start afresh.
+    bool step(bool is_awaited);
+    bool has_retired() const { return has_retired_; }
 
   private:
     bool retire_if_unused();
     bool resume_slot();
-    bool await_running_transactions();
+    bool have_running_transactions_ended();
+    bool decode_some(bool is_awaited);
     void create_slot();
     void start_decoding();
     bool decode_through(XLogRecPtr limit);
@@ -61,7 +61,11 @@ class Decoder {
     void confirm();
     bool review();
 
-    DecoderPost &post_;
+    bool has_retired_ = false;
+    /// While it has no slot: the first transaction that it need not wait for.
+    TransactionId first_unawaited_ = InvalidTransactionId;
+    XLogRecPtr earlier_end_ = InvalidXLogRecPtr;
+    core::Microseconds review_at_ = 0;
     Sightings *sightings_ = nullptr;
     LogicalDecodingContext *context_ = nullptr;
     SlotRecord record_ = {};
@@ -88,9 +92,8 @@ bool Decoder::retire_if_unused() {
         drop_slot();
         if (pg::is_installed())
             remove_slot_record();
-        post_.leave();
     });
-    return is_unused;
+    return has_retired_ = is_unused;
 }
 
 /// If there is no slot to go on from, drops what is left of one and returns false.
@@ -116,16 +119,11 @@ bool Decoder::resume_slot() {
 }
 
 /// A new slot would wait for the transactions that are running now, and hold back the WAL meanwhile. This holds
-/// nothing, since one of them may be creating the extension, or go on to drop it. Returns false if it has retired.
-bool Decoder::await_running_transactions() {
-    for (TransactionId next = ReadNextTransactionId();; pg::sleep_until(pg::now() + poll_period)) {
-        bool is_over = !TransactionIdPrecedes(GetOldestActiveTransactionId(), next);
-        if (retire_if_unused())
-            return false;
-        pg::in_transaction([&] { is_over = is_over && pg::is_installed(); });
-        if (is_over)
-            return true;
-    }
+/// nothing, since one of them may be creating the extension, or go on to drop it.
+bool Decoder::have_running_transactions_ended() {
+    bool is_over = !TransactionIdPrecedes(GetOldestActiveTransactionId(), first_unawaited_);
+    pg::in_transaction([&] { is_over = is_over && pg::is_installed(); });
+    return is_over;
 }
 
 void Decoder::create_slot() {
@@ -147,10 +145,9 @@ void Decoder::create_slot() {
 
 /// Outside a transaction, starting a context would hide this process's later ones from everyone's snapshots.
 void Decoder::start_decoding() {
-    MemoryContext lasting = CurrentMemoryContext;
     pg::in_transaction([&] {
         // It skips the transactions that committed before the stored position, though the slot may replay them.
-        context_ = pg::in_context(lasting, [&] {
+        context_ = pg::in_context(TopMemoryContext, [&] {
             return CreateDecodingContext(record_.stored_through, NIL, false, &wal_reader, nullptr, nullptr, nullptr);
         });
     });
@@ -168,7 +165,7 @@ bool Decoder::decode_through(XLogRecPtr limit) {
             ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED),
                     errmsg("could not read the WAL: %s", problem ? problem : ""));
         LogicalDecodingProcessRecord(context_, context_->reader);
-        post_.show_progress();
+        worker::show_progress();
         if (sightings_->spooled_bytes > max_spooled_bytes && !store())
             return false;
     }
@@ -248,36 +245,42 @@ bool Decoder::review() {
     return goes_on;
 }
 
-void Decoder::run() {
+/// Returns whether to go on.
+bool Decoder::decode_some(bool is_awaited) {
+    // What is not on disk yet is left for a round, by when its writer has usually paid for the flush.
+    XLogRecPtr end = end_of_wal(), earlier = std::exchange(earlier_end_, end);
+    if (!decode_through(is_awaited || GetFlushRecPtr(nullptr) >= end ? end : earlier))
+        return false;
+    worker::publish({record_.origin, context_->reader->EndRecPtr});
+    confirm();
+    bool goes_on = true;
+    if (std::exchange(sightings_->catalog_change, false) || pg::now() >= review_at_) {
+        in_the_present([&] { goes_on = review(); });
+        review_at_ = pg::now() + review_period;
+    }
+    return goes_on;
+}
+
+bool Decoder::step(bool is_awaited) {
+    if (context_)
+        return decode_some(is_awaited);
     if (retire_if_unused())
-        return;
-    pg::in_transaction([&] { sightings_ = pg::in_context(TopMemoryContext, [&] { return &start_spool(post_); }); });
-    if (!resume_slot()) {
-        if (!await_running_transactions())
-            return;
+        return false;
+    if (sightings_ == nullptr) {
+        SetConfigOption("temp_file_limit", "-1", PGC_SUSET, PGC_S_OVERRIDE);
+        // That list says what replication clients may load. This process loads only the library that it is part of.
+        if (GetConfigOption("output_plugin_libraries", true, false))
+            SetConfigOption("output_plugin_libraries", plugin_name, PGC_SUSET, PGC_S_OVERRIDE);
+        pg::in_transaction([&] { sightings_ = pg::in_context(TopMemoryContext, [&] { return &start_spool(); }); });
+        first_unawaited_ = resume_slot() ? InvalidTransactionId : ReadNextTransactionId();
+    }
+    if (TransactionIdIsValid(first_unawaited_)) {
+        if (!have_running_transactions_ended())
+            return true;
         create_slot();
     }
     start_decoding();
-    XLogRecPtr earlier_end = InvalidXLogRecPtr;
-    for (core::Microseconds review_at = 0;; pg::sleep_until(pg::now() + poll_period)) {
-        // What is not on disk yet is left for a round, by when its writer has usually paid for the flush.
-        XLogRecPtr end = end_of_wal();
-        XLogRecPtr limit = GetFlushRecPtr(nullptr) >= end ? end : std::max(earlier_end, post_.wanted());
-        earlier_end = end;
-        if (!decode_through(limit))
-            return;
-        post_.publish(record_.origin, context_->reader->EndRecPtr);
-        confirm();
-
-        bool goes_on = true;
-        if (std::exchange(sightings_->catalog_change, false) || pg::now() >= review_at) {
-            in_the_present([&] { goes_on = review(); });
-            review_at = pg::now() + review_period;
-        }
-        if (!goes_on)
-            return;
-        pgstat_report_stat(false);
-    }
+    return decode_some(is_awaited);
 }
 
 /// Any other error, a lack of memory or disk included, may come again at the same place in the WAL, while the slot held
@@ -288,34 +291,56 @@ bool may_pass(const ErrorData *error) {
            error->sqlerrcode == pg::codec_failed || pg::is_busy(error);
 }
 
+worker::Round decode(const worker::Run &run) {
+    auto &own = run.state<Decoder>();
+    // The reader of the WAL allocates as it goes, and keeps that.
+    MemoryContextSwitchTo(run.context);
+    bool goes_on = false;
+    if (ErrorData *error = pg::catch_error([&] { goes_on = own.step(run.is_awaited); })) {
+        LWLockReleaseAll();
+        TeardownHistoricSnapshot(true);
+        flush_server_caches();
+        error->elevel = LOG;
+        ThrowErrorData(error);
+        if (!may_pass(error))
+            pg::in_transaction([] {
+                if (pg::is_installed())
+                    remove_slot_record();
+            });
+    }
+    // The pool starts another.
+    if (!goes_on && !own.has_retired())
+        proc_exit(0);
+    return goes_on ? worker::Round::after(poll_period) : worker::Round{};
+}
+
+/// A slot that nobody reads holds back the WAL, so each gets a decoder, if only to be dropped by it. One that holds
+/// back too much gets a janitor.
+core::Microseconds watch_slots() {
+    static core::Microseconds next_look = 0;
+    if (!can_decode())
+        return worker::never;
+    if (pg::now() < next_look)
+        return next_look;
+    for (const OwnSlot &slot : own_slots())
+        if (worker::Task own(decoding, InvalidOid, slot.database); !own.status().exists)
+            own.summon();
+        else if (slot.held_wal > slot_cap(max_retention))
+            worker::Task(janitor, InvalidOid, slot.database).summon();
+    return next_look = pg::now() + core::second;
+}
+
 } // namespace
 
+const worker::Kind decoding = {.name = "decoder",
+                               .run = decode,
+                               .affinity = core::Affinity::Exclusive,
+                               .survey =
+                                   [] {
+                                       if (can_decode() && is_wal_wanted())
+                                           decoder.summon();
+                                   },
+                               .supervise = watch_slots,
+                               .lock_timeout = "0"};
+
 } // namespace trickle::feed
-
-extern "C" PGDLLEXPORT void trickle_decoder_main(Datum database) {
-    using namespace trickle;
-    using namespace trickle::feed;
-    DecoderPost *post = DecoderPost::take(DatumGetObjectId(database));
-    if (post == nullptr)
-        return;
-    pg::connect(DatumGetObjectId(database));
-    SetConfigOption("lock_timeout", "0", PGC_SUSET, PGC_S_OVERRIDE);
-    SetConfigOption("temp_file_limit", "-1", PGC_SUSET, PGC_S_OVERRIDE);
-    // That list says what replication clients may load. This process loads only the library that it is part of.
-    if (GetConfigOption("output_plugin_libraries", true, false))
-        SetConfigOption("output_plugin_libraries", plugin_name, PGC_SUSET, PGC_S_OVERRIDE);
-
-    ErrorData *error = pg::catch_error([&] { Decoder(*post).run(); });
-    if (error == nullptr)
-        return;
-    LWLockReleaseAll();
-    TeardownHistoricSnapshot(true);
-    flush_server_caches();
-    error->elevel = LOG;
-    ThrowErrorData(error);
-    if (!may_pass(error))
-        pg::in_transaction([] {
-            if (pg::is_installed())
-                remove_slot_record();
-        });
-}

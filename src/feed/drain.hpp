@@ -1,4 +1,4 @@
-// What a database's decoder and those who wait for it share. All of it is hints: the slot's record is the truth.
+// Waiting for a database's decoder. What it publishes is only a hint: the slot's record is the truth.
 #pragma once
 
 #include "feed/source.hpp"
@@ -6,18 +6,12 @@
 
 namespace trickle::feed {
 
-/// Call only while the library is being preloaded.
-void request_decoder_memory();
+/// Its notes are the origin of its slot, and the position up to which it has decoded.
+extern const worker::Kind decoding;
+inline constexpr worker::Task decoder(decoding);
 
 /// Whether this server can run a decoder at all.
 bool can_decode();
-/// Unless the database has one. Returns false if the server has no room for it.
-bool start_decoder(Oid database);
-/// For a source that is waiting to be switched, in case the decoder has ended before it had a slot.
-void remind_decoder();
-/// Returns once it has let go of its slot. If it had one, the launcher starts another.
-void stop_decoder(Oid database);
-
 /// The origin of the slot that the decoder is working from; empty until it is.
 std::optional<XLogRecPtr> decoded_origin();
 /// Starts the decoder if need be, and waits for that, but not for long.
@@ -33,32 +27,5 @@ enum class Drain {
 
 /// Waits until the buffer has the changes of every transaction that `frontier` sees. It only waits under WAL capture.
 Drain drain(const Source &source, const core::Frontier &frontier);
-
-/// The decoder's own side.
-class DecoderPost {
-  public:
-    /// Null if the database has a decoder already. The post is given up when the process exits.
-    static DecoderPost *take(Oid database);
-    void leave();
-
-    void show_progress() { pg_atomic_write_u32(&progress_, pg_atomic_read_u32(&progress_) + 1); }
-    XLogRecPtr wanted() const;
-    void publish(XLogRecPtr origin, XLogRecPtr drained);
-
-  private:
-    friend struct Posts;
-
-    struct Status {
-        /// Invalid while the post is free.
-        Oid database;
-        pid_t pid;
-        Latch *latch;
-        XLogRecPtr origin;
-        XLogRecPtr wanted;
-        XLogRecPtr drained;
-    } status_;
-    pg_atomic_uint32 progress_;
-    ConditionVariable published_;
-};
 
 } // namespace trickle::feed

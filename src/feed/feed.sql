@@ -42,19 +42,29 @@ CREATE TABLE trickle_store.subscription (
 );
 CREATE INDEX subscription_by_source ON trickle_store.subscription (source);
 
--- Consumers that are no relation, and have a cursor of their own on the subscriptions of a leader, if not zero.
-CREATE TABLE trickle_store.follower (
-    consumer oid PRIMARY KEY,
+-- Every consumer, of any kind.
+CREATE TABLE trickle_store.consumer (
+    -- The OID of a stream table or a stream, or else a number below that of any user's relation.
+    id oid PRIMARY KEY,
+    kind text NOT NULL,
+    -- The stream or the stream table whose changes it reads, or zero if it has subscriptions of its own.
     leader oid NOT NULL,
+    -- NULL for a relation, and for a stream's resume window.
+    name text COLLATE "C",
+    -- The role whose cap it counts against. Zero stands for the owner of its leader, or of the relation that it is.
     owner oid NOT NULL,
-    -- NULL for one whose being cut off is no news.
-    description text
+    -- How often it has had to start again from the tables' rows, and why last.
+    reseed_count bigint NOT NULL,
+    reseed_reason text
 );
-CREATE INDEX follower_by_leader ON trickle_store.follower (leader);
+CREATE UNIQUE INDEX consumer_by_leader ON trickle_store.consumer (leader, name);
 
+-- What a consumer no longer needs of the buffers.
 CREATE TABLE trickle_store.consumer_cursor (
     consumer oid PRIMARY KEY,
-    frontier bytea NOT NULL
+    frontier bytea NOT NULL,
+    -- How often it has moved.
+    cursor_position bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 -- Sources that were dropped, and left their rows in their buffers as deletions.
@@ -85,16 +95,8 @@ CREATE FUNCTION trickle_store.capture_at_once(source oid, old_position tid, new_
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_capture_at_once';
 GRANT EXECUTE ON FUNCTION trickle_store.capture_at_once TO public;
 
-CREATE FUNCTION trickle_store.backlog(
-    source oid,
-    consumer oid,
-    OUT is_locked boolean,
-    OUT transactions bigint,
-    OUT changes bigint,
-    OUT bytes bigint,
-    OUT oldest timestamptz
-)
-LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_backlog';
+CREATE FUNCTION trickle_store.retained(source oid, OUT changes bigint, OUT bytes bigint)
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_retained';
 
 CREATE VIEW trickle.sources AS
 SELECT
@@ -113,8 +115,30 @@ SELECT
     CASE WHEN s.wants_wal THEN 'WAL' ELSE s.method END AS requested_capture,
     s.is_logged
 FROM trickle_store.source AS s
-CROSS JOIN LATERAL trickle_store.backlog(s.source, 0) AS b
+CROSS JOIN LATERAL trickle_store.retained(s.source) AS b
 WHERE (s.is_read OR s.wants_wal)
     AND (pg_catalog.has_any_column_privilege(s.source, 'SELECT') OR trickle_store.duty() IS NOT NULL);
 GRANT SELECT ON trickle.sources TO public;
 COMMENT ON VIEW trickle.sources IS 'tables whose changes are captured, and how much of their feed is retained';
+
+CREATE FUNCTION trickle_store.subscriptions()
+RETURNS TABLE (
+    kind text,
+    consumer text,
+    source regclass,
+    state text,
+    queued_transactions bigint,
+    queued_changes bigint,
+    queued_bytes bigint,
+    delivered_position bigint,
+    acknowledged_position bigint,
+    lag interval,
+    reseed_count bigint,
+    reseed_reason text,
+    demand text
+)
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_subscriptions';
+
+CREATE VIEW trickle.subscriptions AS SELECT s.* FROM trickle_store.subscriptions() AS s;
+COMMENT ON VIEW trickle.subscriptions IS 'each cursor on the feed, and what it has yet to read';
+GRANT SELECT ON trickle.subscriptions TO public;

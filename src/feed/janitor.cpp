@@ -23,8 +23,8 @@ constexpr Size max_bytes_between_visits = Size{16} * 1024 * 1024;
 /// many short sessions call as often as one long one.
 std::optional<double> visit_progress;
 
-/// At the last visit, a consumer was past the cap but had had no time to begin.
-bool has_spared = false;
+constexpr core::Microseconds visit_period = 60 * core::second;
+int configured_cap = 1024 * 1024;
 
 } // namespace
 
@@ -39,34 +39,40 @@ void summon_janitor_if_due() {
     if (visit_progress.value_or(0) < 1)
         return;
     visit_progress = 0;
-    if (!pg::start_for_database("janitor", MyDatabaseId))
-        ereport(LOG, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
-                errmsg("could not start a trickle janitor, which enforces trickle.max_retention"),
-                errhint("Increase max_worker_processes."));
+    worker::Task(janitor).summon();
 }
 
-void summon_janitor_at_commit() {
-    visit_progress = 1;
+bool note_server_cap(int *value, void **, GucSource source) {
+    configured_cap = source <= PGC_S_ARGV ? *value : configured_cap;
+    return true;
 }
 
-bool tidy(int server_cap) {
-    MemoryContext context = pg::make_context("trickle janitor");
-    MemoryContext outer = MemoryContextSwitchTo(context);
+int server_cap() {
+    return configured_cap;
+}
+
+namespace {
+
+/// It leaves for later what it would have to wait for.
+worker::Round tidy(const worker::Run &run) {
+    MemoryContext context = CurrentMemoryContext;
+    // A consumer was past the cap, but had had no time to begin.
+    bool has_spared = false;
     bool is_done = true;
     // A transaction each, so that no lock is held for long, and writers move on before a segment is emptied.
     auto step = [&](auto work) {
-        ErrorData *error = pg::try_transaction([&] { is_done &= !pg::is_installed() || work(); });
+        ErrorData *error = pg::try_transaction([&] { is_done &= !pg::is_usable() || work(); });
         if (error && !pg::is_busy(error))
             ereport(LOG, errcode(error->sqlerrcode), errmsg("could not tidy the change buffers: %s", error->message));
         is_done &= error == nullptr;
     };
 
-    relieve_slot(server_cap);
+    relieve_slot(server_cap());
     pg::Vector<Oid> sources;
     pg::Vector<Subscription> over_cap;
     step([&] {
         pg::Vector<Source> all = all_sources();
-        Excess over = subscriptions_over_cap(all.span(), server_cap);
+        Excess over = subscriptions_over_cap(all.span(), server_cap());
         has_spared = over.has_spared;
         pg::in_context(context, [&] {
             for (const Source &source : all)
@@ -80,27 +86,18 @@ bool tidy(int server_cap) {
         step([&] { return rotate(source, cut_off(source, over_cap.span()) ? Rotation::Now : Rotation::WhenFull); });
         step([&] { return empty_spent_segments(source); });
     }
-    MemoryContextSwitchTo(outer);
-    MemoryContextDelete(context);
-    return is_done;
+    if (!is_done || has_spared)
+        return worker::Round::after(run.is_summoned ? 100 * core::millisecond : core::second);
+    return sources.empty() ? worker::Round{} : worker::Round::after(visit_period);
 }
+
+void keep_janitor() {
+    if (pg::is_usable() && !all_sources().empty())
+        worker::Task(janitor).summon_by(pg::now() + visit_period);
+}
+
+} // namespace
+
+const worker::Kind janitor = {.name = "janitor", .run = tidy, .survey = keep_janitor, .can_run_alone = true};
 
 } // namespace trickle::feed
-
-extern "C" PGDLLEXPORT void trickle_janitor_main(Datum database) {
-    using namespace trickle;
-    // Connecting applies the superuser's own settings, which are not everyone's.
-    int server_cap = feed::max_retention;
-    pg::connect(DatumGetObjectId(database));
-    // What is in the way is usually a transaction that is about to end, such as the one that called.
-    auto visit = [&] {
-        for (int attempts = 5; !feed::tidy(server_cap) && --attempts > 0;)
-            pg::sleep_until(pg::now() + 100 * core::millisecond);
-    };
-    visit();
-    // No write may follow to call another janitor, so one of them stays.
-    while (feed::has_spared && pg::try_lock_for_session(pg::Lock::Janitor, InvalidOid)) {
-        pg::sleep_until(pg::now() + core::second);
-        visit();
-    }
-}

@@ -2,20 +2,24 @@
 #pragma once
 
 #include "pg/server.hpp"
+#include "worker/task.hpp"
 
 namespace trickle::feed {
 
 /// trickle.max_retention, in kilobytes.
 extern int max_retention;
 
+/// For the setting's check hook. A worker has the superuser's own settings, which are not everyone's.
+bool note_server_cap(int *value, void **, GucSource source);
+/// trickle.max_retention as the server's configuration has it.
+int server_cap();
+
+/// It cuts off the consumers that hold back too much, gives disk space back, and ends capture that nobody reads.
+extern const worker::Kind janitor;
+
 /// Counts what this process writes to the buffers.
 void count_written(Size bytes);
-/// Starts a process that calls tidy(), if enough has been written since the last one. It never raises.
+/// If enough has been written since the last time. It never raises.
 void summon_janitor_if_due();
-void summon_janitor_at_commit();
-
-/// Cuts off the consumers that hold back too much, gives disk space back, and ends capture that nobody reads.
-/// Call it outside any transaction. It leaves for later what it would have to wait for, and then returns false.
-bool tidy(int server_cap = max_retention);
 
 } // namespace trickle::feed

@@ -30,7 +30,8 @@ void require_decodable(std::span<const Oid> tables) {
             refuse(ERRCODE_WRONG_OBJECT_TYPE, psprintf("table \"%s\" to be logged", get_rel_name(table)),
                    "Leave it to triggers, or use ALTER TABLE ... SET LOGGED.");
     pg::lock(pg::Lock::Slot, InvalidOid, ShareLock);
-    if (!start_decoder(MyDatabaseId))
+    decoder.summon();
+    if (worker::is_locked_out())
         refuse(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "a background worker", "Increase max_worker_processes.");
 }
 
@@ -150,7 +151,7 @@ bool is_wal_wanted() {
 void ask_for_decoder() {
     pg::lock(pg::Lock::Slot, InvalidOid, ShareLock);
     if (can_decode())
-        start_decoder(MyDatabaseId);
+        decoder.summon();
     else
         drop_slot();
 }

@@ -40,7 +40,7 @@ struct Spooled {
 };
 
 struct Spool {
-    DecoderPost *post = nullptr;
+    bool is_started = false;
     Sightings sightings;
     /// Each row is a Spooled and a bytea. It spills past work_mem.
     Tuplestorestate *rows = nullptr;
@@ -182,13 +182,13 @@ void decode_row_change(const Layout &layout, Relation table, core::Operation ope
 template <class Work>
 void with_change_memory(Work work) {
     CHECK_FOR_INTERRUPTS();
-    spool.post->show_progress();
+    worker::show_progress();
     pg::in_context(spool.change_context, work);
     MemoryContextReset(spool.change_context);
 }
 
 void on_startup(LogicalDecodingContext *, OutputPluginOptions *options, bool) {
-    if (spool.post == nullptr)
+    if (!spool.is_started)
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                 errmsg("only the extension's own decoder can use the output plugin \"trickle\""),
                 errhint("Call trickle.set_capture(), which manages the slot."));
@@ -254,8 +254,8 @@ std::optional<Source> find_target(Target target, core::Xid writer) {
 
 } // namespace
 
-Sightings &start_spool(DecoderPost &post) {
-    spool.post = &post;
+Sightings &start_spool() {
+    spool.is_started = true;
     spool.transaction_context = pg::make_context("trickle decoded transaction");
     spool.change_context = pg::make_context("trickle decoded change");
     spool.rows = tuplestore_begin_heap(false, true, work_mem);

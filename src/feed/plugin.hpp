@@ -14,7 +14,7 @@ struct Sightings {
 };
 
 /// Until this is called the plug-in refuses to start, so that no other client takes changes out of the slot.
-Sightings &start_spool(DecoderPost &post);
+Sightings &start_spool();
 
 /// Writes the spooled batches to their buffers, in the current transaction.
 void store_spool();

@@ -31,8 +31,6 @@ bool count_batches(const Source &source, const core::Frontier &from, const core:
 /// The source as it is once its buffer has all that `to` covers. Empty if it never will.
 std::optional<Source> drained_source(Oid relation, const core::Frontier &to) {
     std::optional<Source> source = find_source(relation);
-    if (source && source->wants_wal && source->method != Method::Wal)
-        remind_decoder();
     if (!source || source->method != Method::Wal)
         return source;
     Drain drained = drain(*source, to);
@@ -176,20 +174,16 @@ const char *Reader::read(std::span<const Form_pg_attribute> columns, Sink sink, 
 
 } // namespace trickle::feed
 
-/// What a consumer has yet to read of a source; for consumer 0, all that the source's buffer holds. Null if that
-/// has been lost.
-TRICKLE_SQL_FUNCTION(trickle_backlog) {
+/// All that a source's buffer holds. Null if that has been lost, or is locked.
+TRICKLE_SQL_FUNCTION(trickle_retained) {
     using namespace trickle;
+    using namespace trickle::feed;
     Oid source = PG_GETARG_OID(0);
-    Oid consumer = PG_GETARG_OID(1);
-    std::optional<core::Frontier> from =
-        OidIsValid(consumer) ? feed::live_cursor({consumer, source, nullptr}) : feed::find_cleaned_through(source);
-    if (from && feed::is_buffer_locked(source))
-        return pg::result_row(fcinfo, {BoolGetDatum(true), std::nullopt, std::nullopt, std::nullopt, std::nullopt});
-    std::optional<feed::Backlog> backlog =
-        from ? feed::measure_backlog(source, *from, feed::committed_frontier(GetActiveSnapshot())) : std::nullopt;
-    if (!backlog || (backlog->is_interrupted && OidIsValid(consumer)))
+    std::optional<core::Frontier> from = find_cleaned_through(source);
+    std::optional<Backlog> backlog = from && !is_buffer_locked(source)
+                                         ? measure_backlog(source, *from, committed_frontier(GetActiveSnapshot()))
+                                         : std::nullopt;
+    if (!backlog)
         PG_RETURN_NULL();
-    return pg::result_row(fcinfo, {BoolGetDatum(false), Int64GetDatum(backlog->transactions),
-                                   Int64GetDatum(backlog->changes), Int64GetDatum(backlog->bytes), backlog->oldest});
+    return pg::result_row(fcinfo, {Int64GetDatum(backlog->changes), Int64GetDatum(backlog->bytes)});
 }

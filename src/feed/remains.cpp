@@ -9,7 +9,12 @@ namespace trickle::feed {
 
 namespace {
 
-constexpr pg::Catalog catalog("remains");
+const pg::Catalog<Remains> remains("remains", [](Remains &row, pg::Columns &column) {
+    column("source", row.table);
+    column("file", row.file);
+    column("capture_stamp", row.capture_stamp);
+    column("column_names", row.column_names);
+});
 
 void record_as_deleted(Relation table) {
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
@@ -38,21 +43,18 @@ void leave_remains(Oid oid) {
     pg::Vector<const char *> names;
     for (int i = 0; i < RelationGetNumberOfAttributes(table); i++)
         names.push_back(NameStr(TupleDescAttr(RelationGetDescr(table), i)->attname));
-    catalog.insert({oid, pg::file_number(table), UInt64GetDatum(capture_stamp(oid)), pg::text_array(names.span())});
+    remains.insert({oid, pg::file_number(table), capture_stamp(oid), names});
     table_close(table, NoLock);
     source->wants_wal = source->method == Method::Wal;
     store_source(*source);
 }
 
 std::optional<Remains> find_remains(Oid table, Snapshot snapshot) {
-    std::optional<pg::Row> row = catalog.find({table}, snapshot);
-    if (!row)
-        return std::nullopt;
-    return Remains{row->oid(1), DatumGetUInt64((*row)[2]), pg::text_array_items((*row)[3])};
+    return remains.find({table}, snapshot);
 }
 
 void remove_remains(Oid table) {
-    catalog.remove({table});
+    remains.remove({table});
 }
 
 } // namespace trickle::feed

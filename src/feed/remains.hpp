@@ -8,6 +8,7 @@ namespace trickle::feed {
 
 /// What the server's catalogs said of the table.
 struct Remains {
+    Oid table;
     Oid file;
     uint64 capture_stamp;
     /// By column number, from 1. That of a dropped column is one that no other table has in use.

@@ -12,7 +12,11 @@ namespace trickle::feed {
 
 namespace {
 
-constexpr pg::Catalog records("slot");
+const pg::Catalog<SlotRecord> records("slot", [](SlotRecord &row, pg::Columns &column) {
+    column("database", row.database);
+    column("origin", row.origin, PG_LSNOID);
+    column("stored_through", row.stored_through, PG_LSNOID);
+});
 
 const char *slot_name_for(Oid database) {
     return psprintf("trickle_%u", database);
@@ -53,12 +57,11 @@ const char *slot_name() {
 }
 
 std::optional<SlotRecord> find_slot_record() {
-    std::optional<pg::Row> row = records.find({MyDatabaseId});
-    return row ? std::optional(SlotRecord{DatumGetUInt64((*row)[1]), DatumGetUInt64((*row)[2])}) : std::nullopt;
+    return records.find({MyDatabaseId});
 }
 
 void store_slot_record(const SlotRecord &record) {
-    records.put({MyDatabaseId}, {MyDatabaseId, UInt64GetDatum(record.origin), UInt64GetDatum(record.stored_through)});
+    records.put(record);
 }
 
 void remove_slot_record() {

@@ -15,6 +15,7 @@ const char *slot_name();
 struct SlotRecord {
     XLogRecPtr origin;
     XLogRecPtr stored_through;
+    Oid database = MyDatabaseId;
 };
 
 std::optional<SlotRecord> find_slot_record();

@@ -49,7 +49,7 @@ void relieve_slot(int server_cap) {
         if (!is_given_up)
             return;
         // The next decoder finds no record, and so drops the slot.
-        stop_decoder(MyDatabaseId);
+        decoder.restart();
         if (pg::is_installed())
             remove_slot_record();
         ereport(decoded_sources().empty() ? LOG : WARNING, errcode(pg::history_lost),
@@ -59,7 +59,7 @@ void relieve_slot(int server_cap) {
                 errhint("End the oldest write transaction, or raise trickle.max_retention."));
     });
     if (error == nullptr && is_given_up)
-        start_decoder(MyDatabaseId);
+        decoder.summon();
 }
 
 } // namespace trickle::feed

@@ -7,164 +7,168 @@ namespace trickle::feed {
 
 namespace {
 
-constexpr pg::Catalog sources("source");
-constexpr pg::Catalog retention("retention");
-constexpr pg::Catalog cursors("consumer_cursor");
-constexpr pg::Catalog subscriptions("subscription");
-constexpr pg::Catalog subscriptions_by_source("subscription", "subscription_by_source");
-constexpr int cleaned_through_column = 1, widened_at_column = 2;
-
 /// Both sets are stored in one array, in which the number of an omitted column is negative.
-Datum column_numbers(const Bitmapset *wanted, const Bitmapset *omitted) {
+void bind_columns(pg::Columns &column, Bitmapset *&wanted, Bitmapset *&omitted) {
     pg::Vector<Datum> numbers;
-    for (int column : pg::members(wanted))
-        numbers.push_back(Int16GetDatum(column));
-    for (int column : pg::members(omitted))
-        numbers.push_back(Int16GetDatum(-column));
-    return PointerGetDatum(
-        construct_array(numbers.begin(), numbers.size(), INT2OID, sizeof(int16), true, TYPALIGN_SHORT));
-}
-
-Bitmapset *columns_with_sign(Datum stored, int sign) {
+    for (int number : pg::members(wanted))
+        numbers.push_back(Int16GetDatum(number));
+    for (int number : pg::members(omitted))
+        numbers.push_back(Int16GetDatum(-number));
+    Datum stored =
+        PointerGetDatum(construct_array(numbers.begin(), numbers.size(), INT2OID, sizeof(int16), true, TYPALIGN_SHORT));
+    column("column_numbers", stored, INT2ARRAYOID);
     ArrayType *array = DatumGetArrayTypeP(stored);
-    Bitmapset *columns = nullptr;
+    wanted = omitted = nullptr;
     for (int16 number :
-         std::span(reinterpret_cast<int16 *>(ARR_DATA_PTR(array)), ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array))))
-        if (number * sign > 0)
-            columns = bms_add_member(columns, number * sign);
-    return columns;
-}
-
-Subscription subscription_from(const pg::Row &row) {
-    return {row.oid(0), row.oid(1), columns_with_sign(row[2], 1),
-            row.is_null(3) ? std::nullopt : std::optional(frontier_from(row[3])), columns_with_sign(row[2], -1)};
-}
-
-pg::Vector<Subscription> read_subscriptions(const pg::Catalog &catalog, Oid key) {
-    pg::Vector<Subscription> found;
-    for (const pg::Row &row : catalog.select({key}))
-        found.push_back(subscription_from(row));
-    return found;
-}
-
-/// A corrupt one counts as missing: that fails closed too, and unlike an error it lets a repair replace it.
-std::optional<core::Frontier> read_frontier(const pg::Catalog &catalog, Oid key, int column = 1) {
-    std::optional<pg::Row> row = catalog.find({key});
-    if (!row || !core::is_encoded_frontier(pg::payload((*row)[column])))
-        return std::nullopt;
-    return frontier_from((*row)[column]);
-}
-
-void store_retention_column(Oid source, int column, const core::Frontier &frontier) {
-    if (std::optional<pg::Row> row = retention.find({source})) {
-        row->set(column, frontier_datum(frontier));
-        retention.update(*row);
+         std::span(reinterpret_cast<int16 *>(ARR_DATA_PTR(array)), ArrayGetNItems(ARR_NDIM(array), ARR_DIMS(array)))) {
+        Bitmapset *&set = number > 0 ? wanted : omitted;
+        set = bms_add_member(set, std::abs(number));
     }
 }
 
-Source source_from(const pg::Row &row) {
-    return {.relation = row.oid(0),
-            .method = row.keyword<Method>(1, method_names),
-            .wants_wal = DatumGetBool(row[2]),
-            .proof = DatumGetUInt64(row[3]),
-            .segments = pg::oid_array_items(row[4]),
-            .active_segment = row.oid(5),
-            .is_logged = DatumGetBool(row[6]),
-            .is_read = DatumGetBool(row[7]),
-            .columns = columns_with_sign(row[8], 1),
-            .layout_version = row.int8(9),
-            .is_ordered = DatumGetBool(row[10]),
-            .omitted = columns_with_sign(row[8], -1)};
+/// The frontiers of these two are decoded only when they are asked for.
+struct Retention {
+    Oid source;
+    Datum cleaned_through;
+    Datum widened_at;
+};
+
+struct Cursor {
+    ConsumerId consumer;
+    Datum frontier;
+    int64 position;
+};
+
+const pg::Catalog<Source> sources("source", [](Source &row, pg::Columns &column) {
+    column("source", row.relation);
+    column("method", row.method, method_names);
+    column("wants_wal", row.wants_wal);
+    column("proof", row.proof);
+    column("segments", row.segments);
+    column("active_segment", row.active_segment);
+    column("is_logged", row.is_logged);
+    column("is_read", row.is_read);
+    bind_columns(column, row.columns, row.omitted);
+    column("layout_version", row.layout_version);
+    column("is_ordered", row.is_ordered);
+});
+
+const pg::Catalog<Subscription> subscriptions("subscription", [](Subscription &row, pg::Columns &column) {
+    column("consumer", row.consumer);
+    column("source", row.source);
+    bind_columns(column, row.columns, row.omitted);
+    column("ordered_since", row.ordered_since);
+});
+const auto subscriptions_by_source = subscriptions.by("subscription_by_source");
+
+const pg::Catalog<Retention> retentions("retention", [](Retention &row, pg::Columns &column) {
+    column("source", row.source);
+    column("cleaned_through", row.cleaned_through, BYTEAOID);
+    column("widened_at", row.widened_at, BYTEAOID);
+});
+
+const pg::Catalog<Cursor> cursors("consumer_cursor", [](Cursor &row, pg::Columns &column) {
+    column("consumer", row.consumer);
+    column("frontier", row.frontier, BYTEAOID);
+    column("cursor_position", row.position);
+});
+
+/// A corrupt one counts as missing: that fails closed too, and unlike an error it lets a repair replace it.
+template <class Row>
+std::optional<core::Frontier> frontier_in(const std::optional<Row> &row, Datum Row::*member) {
+    if (!row || !core::is_encoded_frontier(pg::payload((*row).*member)))
+        return std::nullopt;
+    return frontier_from((*row).*member);
+}
+
+void store_retention(Oid source, Datum Retention::*member, const core::Frontier &frontier) {
+    if (std::optional<Retention> row = retentions.find({source})) {
+        (*row).*member = frontier_datum(frontier);
+        retentions.put(*row);
+    }
 }
 
 } // namespace
 
 std::optional<Source> find_source(Oid relation, Snapshot snapshot) {
-    std::optional<pg::Row> row = sources.find({relation}, snapshot);
-    return row ? std::optional(source_from(*row)) : std::nullopt;
+    return sources.find({relation}, snapshot);
 }
 
 pg::Vector<Source> all_sources() {
-    pg::Vector<Source> all;
-    for (const pg::Row &row : sources.select({}))
-        all.push_back(source_from(row));
-    return all;
+    return sources.select({});
 }
 
 void store_source(const Source &source) {
     if (pg::exists(source.relation))
         CacheInvalidateRelcacheByRelid(source.relation);
-    sources.put({source.relation},
-                {source.relation, CStringGetTextDatum(method_names[static_cast<int>(source.method)]),
-                 BoolGetDatum(source.wants_wal), UInt64GetDatum(source.proof), pg::oid_array(source.segments.span()),
-                 source.active_segment, BoolGetDatum(source.is_logged), BoolGetDatum(source.is_read),
-                 column_numbers(source.columns, source.omitted), Int64GetDatum(source.layout_version),
-                 BoolGetDatum(source.is_ordered)});
+    sources.put(source);
 }
 
 void remove_source(Oid relation) {
     if (pg::exists(relation))
         CacheInvalidateRelcacheByRelid(relation);
     sources.remove({relation});
-    retention.remove({relation});
+    retentions.remove({relation});
     subscriptions_by_source.remove({relation});
 }
 
-pg::Vector<Subscription> subscriptions_of(Consumer consumer) {
-    return read_subscriptions(subscriptions, consumer);
+pg::Vector<Subscription> subscriptions_of(ConsumerId consumer) {
+    return subscriptions.select({consumer});
 }
 
 pg::Vector<Subscription> subscriptions_to(Oid source) {
-    return read_subscriptions(subscriptions_by_source, source);
+    return subscriptions_by_source.select({source});
 }
 
-std::optional<Subscription> find_subscription(Consumer consumer, Oid source) {
-    std::optional<pg::Row> row = subscriptions.find({consumer, source});
-    return row ? std::optional(subscription_from(*row)) : std::nullopt;
+std::optional<Subscription> find_subscription(ConsumerId consumer, Oid source) {
+    return subscriptions.find({consumer, source});
 }
 
 void store_subscription(const Subscription &subscription) {
-    subscriptions.put(
-        {subscription.consumer, subscription.source},
-        {subscription.consumer, subscription.source, column_numbers(subscription.columns, subscription.omitted),
-         subscription.ordered_since ? pg::NullableValue(frontier_datum(*subscription.ordered_since)) : std::nullopt});
+    subscriptions.put(subscription);
 }
 
-void remove_subscription(Consumer consumer, Oid source) {
+void remove_subscription(ConsumerId consumer, Oid source) {
     subscriptions.remove({consumer, source});
 }
 
-std::optional<core::Frontier> find_cursor(Consumer consumer) {
-    return read_frontier(cursors, consumer);
+std::optional<core::Frontier> find_cursor(ConsumerId consumer) {
+    return frontier_in(cursors.find({consumer}), &Cursor::frontier);
 }
 
-void store_cursor(Consumer consumer, const core::Frontier &frontier) {
-    cursors.put({consumer}, {consumer, frontier_datum(frontier)});
+int64 cursor_position(ConsumerId consumer) {
+    return cursors.find({consumer}).value_or(Cursor{}).position;
 }
 
-void remove_cursor(Consumer consumer) {
+void store_cursor(ConsumerId consumer, const core::Frontier &frontier) {
+    std::optional<Cursor> old = cursors.find({consumer});
+    cursors.put({consumer, frontier_datum(frontier), old ? old->position + 1 : 0});
+}
+
+void remove_cursor(ConsumerId consumer) {
     cursors.remove({consumer});
 }
 
 std::optional<core::Frontier> find_cleaned_through(Oid source) {
-    return read_frontier(retention, source);
+    return frontier_in(retentions.find({source}), &Retention::cleaned_through);
 }
 
 void store_cleaned_through(Oid source, const core::Frontier &frontier) {
-    store_retention_column(source, cleaned_through_column, frontier);
+    store_retention(source, &Retention::cleaned_through, frontier);
 }
 
 void store_widened_at(Oid source, const core::Frontier &frontier) {
-    store_retention_column(source, widened_at_column, frontier);
+    store_retention(source, &Retention::widened_at, frontier);
 }
 
 void start_retention(Oid source, const core::Frontier &frontier) {
-    retention.put({source}, {source, frontier_datum(frontier), frontier_datum(frontier)});
+    retentions.put({source, frontier_datum(frontier), frontier_datum(frontier)});
 }
 
 bool is_recorded_after(Oid source, const core::Frontier &frontier) {
     auto is_behind = [&](const std::optional<core::Frontier> &mark) { return mark && !frontier.includes(*mark); };
-    return !is_behind(find_cleaned_through(source)) && !is_behind(read_frontier(retention, source, widened_at_column));
+    return !is_behind(find_cleaned_through(source)) &&
+           !is_behind(frontier_in(retentions.find({source}), &Retention::widened_at));
 }
 
 Datum frontier_datum(const core::Frontier &frontier) {

@@ -6,8 +6,8 @@
 
 namespace trickle::feed {
 
-/// The OID of the relation that reads the feed, or the number of a follower.
-using Consumer = Oid;
+/// The OID of the relation that reads the feed, or the number of another consumer.
+using ConsumerId = Oid;
 
 enum class Method { Trigger, Wal, Refresh };
 inline constexpr const char *method_names[] = {"TRIGGER", "WAL", "REFRESH"};
@@ -30,7 +30,7 @@ struct Source {
 };
 
 struct Subscription {
-    Consumer consumer;
+    ConsumerId consumer;
     Oid source;
     Bitmapset *columns;
     /// Only for a consumer that wants the order of changes. It reads none that this covers.
@@ -45,15 +45,17 @@ pg::Vector<Source> all_sources();
 void store_source(const Source &source);
 void remove_source(Oid relation);
 
-pg::Vector<Subscription> subscriptions_of(Consumer consumer);
+pg::Vector<Subscription> subscriptions_of(ConsumerId consumer);
 pg::Vector<Subscription> subscriptions_to(Oid source);
-std::optional<Subscription> find_subscription(Consumer consumer, Oid source);
+std::optional<Subscription> find_subscription(ConsumerId consumer, Oid source);
 void store_subscription(const Subscription &subscription);
-void remove_subscription(Consumer consumer, Oid source);
+void remove_subscription(ConsumerId consumer, Oid source);
 
-std::optional<core::Frontier> find_cursor(Consumer consumer);
-void store_cursor(Consumer consumer, const core::Frontier &frontier);
-void remove_cursor(Consumer consumer);
+std::optional<core::Frontier> find_cursor(ConsumerId consumer);
+/// How often it has moved.
+int64 cursor_position(ConsumerId consumer);
+void store_cursor(ConsumerId consumer, const core::Frontier &frontier);
+void remove_cursor(ConsumerId consumer);
 
 /// The source's buffer may lack any batch that this covers.
 std::optional<core::Frontier> find_cleaned_through(Oid source);
@@ -79,3 +81,7 @@ inline core::Frontier latest_frontier() {
 }
 
 } // namespace trickle::feed
+
+template <>
+struct trickle::pg::Stored<trickle::core::Frontier>
+    : StoredBy<core::Frontier, BYTEAOID, feed::frontier_from, feed::frontier_datum> {};

@@ -75,7 +75,7 @@ void release(Oid relation) {
         store_source(*source);
     }
     if (others.empty())
-        summon_janitor_at_commit();
+        worker::Task(janitor).summon_at_commit();
     else
         clean_up(relation);
 }
@@ -93,7 +93,7 @@ Method method_for_new(std::span<const Oid> family) {
     return method;
 }
 
-void subscribe(Consumer consumer, std::span<const Interest> interests) {
+void subscribe(ConsumerId consumer, std::span<const Interest> interests) {
     // Cleanup cannot see this consumer's cursor until it commits, so keep cleanup out until then.
     for (const Interest &interest : interests)
         pg::lock(pg::Lock::Feed, interest.source, ShareLock);
@@ -148,7 +148,7 @@ void omit_columns(Subscription subscription, Bitmapset *omitted) {
     store_source(*source);
 }
 
-void end_subscriptions(Consumer consumer, std::span<const Oid> except) {
+void end_subscriptions(ConsumerId consumer, std::span<const Oid> except) {
     for (const Subscription &old : subscriptions_of(consumer)) {
         if (std::ranges::binary_search(except, old.source))
             continue;
@@ -158,7 +158,7 @@ void end_subscriptions(Consumer consumer, std::span<const Oid> except) {
     }
 }
 
-void unsubscribe(Consumer consumer) {
+void unsubscribe(ConsumerId consumer) {
     for (const Subscription &old : subscriptions_of(consumer)) {
         pg::lock(pg::Lock::Feed, old.source, ExclusiveLock);
         remove_subscription(consumer, old.source);

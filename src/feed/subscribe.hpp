@@ -21,7 +21,7 @@ Method method_for_new(std::span<const Oid> family);
 
 /// Subscribes the consumer to these sources, and mends their capture where it is broken. A new consumer's
 /// cursor starts now. Writers of a source are locked out only if its capture is new, wider or broken.
-void subscribe(Consumer consumer, std::span<const Interest> interests);
+void subscribe(ConsumerId consumer, std::span<const Interest> interests);
 
 /// For a consumer that wants the order of changes: from now on it can do without these columns, and needs all others.
 /// If it needs more than before, the source's writers are locked out. Needing less waits for nothing, and may be put
@@ -30,10 +30,10 @@ void omit_columns(Subscription subscription, Bitmapset *omitted);
 
 /// Ends its subscriptions but to these, which are sorted. It locks no source: the capture of one that has no more is
 /// left idle, for the janitor to remove.
-void end_subscriptions(Consumer consumer, std::span<const Oid> except);
+void end_subscriptions(ConsumerId consumer, std::span<const Oid> except);
 
 /// Ends all its subscriptions, removes the capture that nobody needs any more, and forgets its cursor.
-void unsubscribe(Consumer consumer);
+void unsubscribe(ConsumerId consumer);
 
 /// Removes the capture of a table that is gone with nothing left to read, or that nobody reads or has asked to have
 /// decoded. Returns false if the table is busy.

@@ -1,7 +1,7 @@
 #include "live/capture.hpp"
 
 #include "core/hash.hpp"
-#include "feed/followers.hpp"
+#include "feed/consumer.hpp"
 #include "feed/reader.hpp"
 #include "feed/setup.hpp"
 #include "feed/subscribe.hpp"
@@ -11,26 +11,21 @@
 #include "pg/locks.hpp"
 #include "plan/family.hpp"
 #include "table/definition.hpp"
+#include "pg/duties.hpp"
 
 namespace trickle::live {
 
 namespace {
 
-constexpr pg::Catalog query_states("live_query");
-
-State state_from(const pg::Row &row) {
-    return {row.string(0),
-            row.oid(1),
-            pg::oid_array_items(row[2]),
-            pg::oid_array_items(row[3]),
-            RequeryCounts::from(row[4]),
-            row.string(5),
-            row.string(6)};
-}
-
-const char *description_of(const Definition &definition) {
-    return psprintf("live query \"%s\"", definition.name);
-}
+const pg::Catalog<State> query_states("live_query", [](State &row, pg::Columns &column) {
+    column("name", row.name);
+    column("consumer", row.consumer);
+    column("found_tables", row.found_tables);
+    column("guards", row.guards);
+    column("requeries", row.requeries);
+    column("polled_for", row.polled_for);
+    column("error", row.error);
+});
 
 } // namespace
 
@@ -39,26 +34,20 @@ Oid lock_number(const char *name) {
 }
 
 std::optional<State> find_state(const char *name) {
-    std::optional<pg::Row> row = query_states.find({CStringGetTextDatum(name)});
-    return row ? std::optional(state_from(*row)) : std::nullopt;
+    return query_states.find({name});
 }
 
 pg::Vector<State> all_states() {
-    pg::Vector<State> all;
-    for (const pg::Row &row : query_states.select({}))
-        all.push_back(state_from(row));
-    return all;
+    return query_states.select({});
 }
 
 void store_state(const State &state) {
-    query_states.put({CStringGetTextDatum(state.name)},
-                     {CStringGetTextDatum(state.name), state.consumer, pg::oid_array(state.found_tables.span()),
-                      pg::oid_array(state.guards.span()), state.requeries.datum(), pg::text_or_null(state.polled_for),
-                      pg::text_or_null(state.error)});
+    query_states.put(state);
 }
 
 State add_state(const Definition &definition) {
-    State state{definition.name, feed::add_follower(InvalidOid, definition.owner, description_of(definition))};
+    State state{definition.name, feed::add_consumer({InvalidOid, feed::ConsumerKind::Live, InvalidOid, definition.name,
+                                                     definition.owner})};
     store_state(state);
     return state;
 }
@@ -81,7 +70,10 @@ void capture(const Definition &definition, const State &state, const Footprint &
     pg::Vector<Oid> tables;
     for (const feed::Interest &interest : interests)
         tables.push_back(interest.source);
-    feed::store_follower({state.consumer, InvalidOid, definition.owner, description_of(definition)});
+    if (std::optional<feed::Consumer> consumer = feed::find_consumer(state.consumer)) {
+        consumer->owner = definition.owner;
+        feed::store_consumer(*consumer);
+    }
     feed::subscribe(state.consumer, interests.span());
     feed::end_subscriptions(state.consumer, tables.span());
 }
@@ -111,6 +103,14 @@ bool is_behind(const State &state, const core::Frontier &frontier, bool only_gua
            });
 }
 
+pg::Vector<feed::Report> report_query(const feed::Consumer &consumer) {
+    Oid function = find_function(consumer.name);
+    if (!OidIsValid(function) || !(pg::may_execute(function, GetUserId()) || pg::has_duty(pg::Duty::Viewer)))
+        return {};
+    return feed::report_subscriptions(
+        consumer, results_of(consumer.name).empty() ? feed::Demand::None : feed::Demand::Continuous, true);
+}
+
 void forget(const char *name) {
     pg::lock(pg::Lock::Live, lock_number(name), ExclusiveLock);
     if (OidIsValid(find_function(name)))
@@ -119,17 +119,15 @@ void forget(const char *name) {
     end_subscriptions_to(name);
     take_notices(name);
     if (std::optional<State> state = find_state(name)) {
-        feed::unsubscribe(state->consumer);
-        feed::remove_follower(state->consumer);
-        query_states.remove({CStringGetTextDatum(name)});
+        feed::remove_consumer(state->consumer);
+        query_states.remove({name});
     }
 }
 
-TRICKLE_SQL_FUNCTION(trickle_forget_live_queries) {
-    for (const State &state : pg::statement_of(fcinfo) ? all_states() : pg::Vector<State>())
+void forget_dropped_queries(Node *) {
+    for (const State &state : all_states())
         if (!OidIsValid(find_function(state.name)))
             forget(state.name);
-    PG_RETURN_NULL();
 }
 
 } // namespace trickle::live

@@ -4,13 +4,14 @@
 #include "feed/source.hpp"
 #include "live/footprint.hpp"
 #include "live/requeries.hpp"
+#include "feed/consumer.hpp"
 
 namespace trickle::live {
 
 /// A row of trickle_store.live_query, which explains the fields. Written under the query's Live lock.
 struct State {
     const char *name;
-    feed::Consumer consumer;
+    feed::ConsumerId consumer;
     pg::Vector<Oid> found_tables = {};
     pg::Vector<Oid> guards = {};
     RequeryCounts requeries = {};
@@ -36,7 +37,12 @@ uint64 capture_fingerprint(const Footprint &footprint);
 /// Whether the worker has yet to store the events for a change that the frontier covers, to any table or to a guard.
 bool is_behind(const State &state, const core::Frontier &frontier, bool only_guards);
 
+/// A feed::ConsumerMethods::report.
+pg::Vector<feed::Report> report_query(const feed::Consumer &consumer);
+
 /// Removes all that is stored for a query whose function is gone.
 void forget(const char *name);
+/// A handler of DDL.
+void forget_dropped_queries(Node *statement);
 
 } // namespace trickle::live

@@ -8,7 +8,7 @@ COMMENT ON SCHEMA trickle_live IS 'a function for each live query: EXECUTE on it
 -- One that came from a dump has no row until it has had a subscriber.
 CREATE TABLE trickle_store.live_query (
     name text COLLATE "C" PRIMARY KEY,
-    -- The follower that has its subscriptions to the feed.
+    -- Its id as a consumer of the feed.
     consumer oid NOT NULL,
     -- Those that its functions have been seen to read.
     found_tables oid[] NOT NULL,

@@ -7,7 +7,7 @@
 #include "pg/queries.hpp"
 #include "pg/roles.hpp"
 #include "plan/purity.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 #include "pg/carrier.hpp"
 
 extern "C" {
@@ -27,7 +27,7 @@ bool is_pinned(const char *name) {
 void read_options(Definition &definition) {
     constexpr int second = 1000, minute = 60 * second, hours_in_a_week = 168, max_scope_settings = 16,
                   max_replay = 100'000;
-    const relay::Options &options = definition.options;
+    const pg::Options &options = definition.options;
     auto time = [&](const char *key, int otherwise) {
         return core::millisecond * options.milliseconds(key, otherwise, hours_in_a_week);
     };
@@ -35,12 +35,12 @@ void read_options(Definition &definition) {
     for (const char *name : definition.scope_settings)
         if (!(pg::is_custom_setting(name) || is_pinned(name)) || pg_strcasecmp(name, "search_path") == 0 ||
             definition.scope_settings.size() > max_scope_settings)
-            relay::Options::refuse("scope_settings", "Name up to 16 custom settings, such as app.tenant, or settings "
-                                                     "that change results, such as TimeZone.");
+            pg::Options::refuse("scope_settings", "Name up to 16 custom settings, such as app.tenant, or settings "
+                                                  "that change results, such as TimeZone.");
     if ((definition.max_limit = options.integer("max_limit", 0)) > max_rows)
-        relay::Options::refuse("max_limit", psprintf("Give at most %d.", max_rows));
+        pg::Options::refuse("max_limit", psprintf("Give at most %d.", max_rows));
     if ((definition.replay_events = options.integer("replay_events", 1000)) > max_replay)
-        relay::Options::refuse("replay_events", psprintf("Give at most %d.", max_replay));
+        pg::Options::refuse("replay_events", psprintf("Give at most %d.", max_replay));
     definition.timeout_milliseconds = options.milliseconds("timeout", 10 * second);
     definition.token_ttl = time("token_ttl", 60 * minute);
     definition.idle_timeout = time("idle_timeout", 10 * minute);
@@ -49,15 +49,13 @@ void read_options(Definition &definition) {
 }
 
 Query *describing_statement(const Definition &definition) {
-    Datum description = Json::object({{"query", Json::string(definition.text)},
-                                      {"key", relay::string_array(definition.key)},
-                                      {"options", definition.options.json()},
-                                      {"settings", relay::string_array(definition.settings)},
-                                      {"graph_elements", relay::string_array(definition.graph_elements)}})
-                            .jsonb();
+    Json description = Json::object({{"query", Json::string(definition.text)},
+                                     {"key", pg::string_array(definition.key)},
+                                     {"options", definition.options.json()},
+                                     {"settings", pg::string_array(definition.settings)},
+                                     {"graph_elements", pg::string_array(definition.graph_elements)}});
     Query *statement = pg::make_select();
-    pg::add_output(statement, pg::node(makeConst(JSONBOID, -1, InvalidOid, -1, description, false, false)))->resname =
-        pstrdup("live_query");
+    pg::add_output(statement, pg::carrier_of(pg::carried_text(description)))->resname = pstrdup("live_query");
     return statement;
 }
 
@@ -94,14 +92,12 @@ Definition definition_in(Oid function) {
     if (statements.size() != 2 || statements[0]->commandType != CMD_SELECT ||
         statements[1]->commandType != CMD_SELECT || statements[0]->targetList == NIL)
         refuse_function(function);
-    const auto *value = reinterpret_cast<Const *>(linitial_node(TargetEntry, statements[0]->targetList)->expr);
-    if (!IsA(value, Const) || value->consttype != JSONBOID || value->constisnull)
-        refuse_function(function);
-
     const auto &form = pg::form_of<FormData_pg_proc>(tuple);
-    relay::Options description(value->constvalue);
-    // The first format does not name itself.
-    pg::require_known_format(description.integer("format", 1), 1, psprintf("live query \"%s\"", NameStr(form.proname)));
+    std::optional<pg::Options> carried = pg::read_carrier(pg::nth(pg::outputs_of(statements[0]), 0),
+                                                          psprintf("live query \"%s\"", NameStr(form.proname)));
+    if (!carried)
+        refuse_function(function);
+    const pg::Options &description = *carried;
     Definition definition{.name = NameStr(form.proname),
                           .function = function,
                           .owner = form.proowner,

@@ -1,10 +1,10 @@
-// A live query is a SQL function in the schema trickle_live. Its first statement selects one JSON constant that
+// A live query is a SQL function in the schema trickle_live. Its first statement selects the carrier that
 // describes it, and its second is the query. So the server guards what it uses, follows renames, and gives it an owner,
 // grants and a place in dumps.
 #pragma once
 
 #include "core/schedule.hpp"
-#include "relay/options.hpp"
+#include "pg/options.hpp"
 
 namespace trickle::live {
 
@@ -23,7 +23,7 @@ struct Definition {
 
     const char *text;
     pg::Vector<const char *> key;
-    relay::Options options;
+    pg::Options options;
     /// name=value, for the pinned settings.
     pg::Vector<const char *> settings;
     /// The aliases of the element tables that it uses. Empty unless it is a graph query.

@@ -20,9 +20,10 @@ pg::NullableValue jsonb_or_null(std::string_view json) {
 }
 
 void await_signal(const Deliveries &last, core::Microseconds deadline) {
-    for (uint64 news = worker.news_count();
-         Signal::of_result(last.result).read() == last.signal && pg::now() < deadline; news = worker.news_count())
-        worker.await_news(news, deadline);
+    for (uint64 news = requerier.status().news_count;
+         Signal::of_result(last.result).read() == last.signal && pg::now() < deadline;
+         news = requerier.status().news_count)
+        requerier.await_news(news, deadline);
 }
 
 } // namespace

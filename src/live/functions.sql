@@ -36,9 +36,3 @@ COMMENT ON FUNCTION trickle.live_unsubscribe IS 'end a subscription';
 CREATE FUNCTION trickle.rotate_live_key(keep_previous boolean DEFAULT true) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_rotate_live_key';
 COMMENT ON FUNCTION trickle.rotate_live_key IS 'sign resume tokens with a new key';
-
-CREATE FUNCTION trickle_store.forget_live_queries() RETURNS event_trigger
-LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_forget_live_queries';
-
-CREATE EVENT TRIGGER trickle_live_drops ON sql_drop EXECUTE FUNCTION trickle_store.forget_live_queries();
-ALTER EVENT TRIGGER trickle_live_drops ENABLE ALWAYS;

@@ -7,7 +7,7 @@
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
 #include "pg/snapshots.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 
 namespace trickle::live {
 
@@ -21,7 +21,7 @@ constexpr Microseconds turn_length = 50 * core::millisecond;
 constexpr Microseconds look_period = 400 * core::millisecond;
 
 void set_problems(State &state, const char *polled_for, const char *error) {
-    if (relay::is_same_text(state.polled_for, polled_for) && relay::is_same_text(state.error, error))
+    if (pg::is_same_text(state.polled_for, polled_for) && pg::is_same_text(state.error, error))
         return;
     state.polled_for = polled_for;
     state.error = error;
@@ -31,7 +31,7 @@ void set_problems(State &state, const char *polled_for, const char *error) {
 } // namespace
 
 Keeper *Keeper::create(const char *name) {
-    return pg::in_context(pg::make_context("trickle live query", TopMemoryContext),
+    return pg::in_context(pg::make_context("trickle live query"),
                           [&] { return new (palloc(sizeof(Keeper))) Keeper(name); });
 }
 
@@ -128,7 +128,7 @@ bool Keeper::prepare(State &state) {
                    plan_->definition.fingerprint == plan->definition.fingerprint &&
                    plan_->definition.owner == plan->definition.owner &&
                    plan_->found_tables.size() == plan->found_tables.size() &&
-                   relay::is_same_text(plan_->footprint.polled_for, plan->footprint.polled_for);
+                   pg::is_same_text(plan_->footprint.polled_for, plan->footprint.polled_for);
     if (plan_ && plan_->access != plan->access && plan_->found_tables.size() == plan->found_tables.size()) {
         queue_.enqueue_all(Requery::UncertainCoverage);
         queue_.each([](Entry &entry) { entry.is_replay_suspect = true; });
@@ -202,6 +202,7 @@ void Keeper::read_changes(const State &state, const core::Frontier &to) {
         if (!std::ranges::all_of(feed::subscriptions_of(state.consumer).span(),
                                  [](const auto &each) { return feed::live_cursor(each).has_value(); })) {
             feed::store_cursor(state.consumer, to);
+            feed::count_reseed(state.consumer, "the feed no longer had its next changes");
             awaited_ticket_.reset();
         }
     } else if (captured_ && !route_changes(feed::frontier_from(routed_), to)) {

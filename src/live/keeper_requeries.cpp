@@ -7,7 +7,7 @@
 #include "live/watched_run.hpp"
 #include "pg/fence.hpp"
 #include "pg/process.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 
 namespace trickle::live {
 
@@ -111,8 +111,8 @@ Keeper::Outcome Keeper::bring_up_to_date(Entry &entry, RequeryCounts &counts, pg
     }
 
     int64 last_head = result.head;
-    bool has_news = error ? !relay::is_same_text(result.error, error->message)
-                          : replace_rows(result, before, after) || result.error;
+    bool has_news =
+        error ? !pg::is_same_text(result.error, error->message) : replace_rows(result, before, after) || result.error;
     // With no telling what has changed, a row that goes may be one that a policy's table has taken away.
     bool is_blind = done == Requery::UncertainCoverage || done == Requery::Repair;
     if (std::exchange(entry.is_replay_suspect, false) ||

@@ -1,7 +1,7 @@
 // The SQL functions that create, drop and describe live queries.
 #include "live/capture.hpp"
 #include "live/signals.hpp"
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -34,7 +34,7 @@ void require_repeatable(const Query *query) {
 
 /// The aliases that the query uses. Raises unless those that the options name, if any, are in its graphs and cover
 /// them.
-pg::Vector<const char *> graph_elements_of(std::span<const core::GraphTable> calls, const relay::Options &options) {
+pg::Vector<const char *> graph_elements_of(std::span<const core::GraphTable> calls, const pg::Options &options) {
     pg::Vector<const char *> named = options.strings("elements"), used;
     for (const char *alias : named)
         if (std::ranges::none_of(calls, [&](const core::GraphTable &call) { return call.graph->element(alias); }))
@@ -56,7 +56,7 @@ pg::Vector<const char *> graph_elements_of(std::span<const core::GraphTable> cal
 }
 
 Definition definition_from(const char *name, const char *text, const pg::Vector<const char *> &key,
-                           const relay::Options &options) {
+                           const pg::Options &options) {
     pgq::ParameterTypes parameters;
     pgq::Analyzed analyzed = pgq::analyze(text, &parameters);
     if (analyzed.query == nullptr)
@@ -116,7 +116,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
         relay::report_taken("live query", own_name, arguments.flag(if_not_exists));
         PG_RETURN_VOID();
     }
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     // A query of this name may have been renamed a moment ago.
     forget(own_name);
     create(definition_from(own_name, arguments.string(query), columns, arguments.options(options, live_options)));
@@ -128,7 +128,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_live_query) {
     table::require_writable("drop_live_query()");
     pg::Arguments arguments(fcinfo);
     if (Oid function = find_function(arguments.string(name)); OidIsValid(function)) {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         pg::run_sql("DROP FUNCTION %s", format_procedure_qualified(function));
     } else if (arguments.flag(if_exists)) {
         ereport(NOTICE, errmsg("live query \"%s\" does not exist, skipping", arguments.string(name)));

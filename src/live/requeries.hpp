@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pg/values.hpp"
+#include "pg/columns.hpp"
 
 namespace trickle::live {
 
@@ -34,3 +35,10 @@ class RequeryCounts {
 };
 
 } // namespace trickle::live
+
+template <>
+struct trickle::pg::Stored<trickle::live::RequeryCounts> {
+    static constexpr Oid type = INT8ARRAYOID;
+    static live::RequeryCounts from(Datum value) { return live::RequeryCounts::from(value); }
+    static NullableValue to(const live::RequeryCounts &counts) { return counts.datum(); }
+};

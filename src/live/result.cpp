@@ -13,32 +13,55 @@ namespace trickle::live {
 
 namespace {
 
-constexpr pg::Catalog results("live_result");
-constexpr pg::Catalog results_by_identity("live_result", "live_result_by_identity");
-constexpr pg::Catalog results_by_query("live_result", "live_result_by_query");
-constexpr pg::Catalog result_rows("live_rows");
-constexpr pg::Catalog diffs("live_diff");
+struct PackedRows {
+    int64 result;
+    std::string_view packed;
+};
 
-Result result_from(const pg::Row &row) {
-    return {.id = row.int8(0),
-            .live_query = row.string(1),
-            .identity = row[2],
-            .scope = {row.oid(3), pg::text_array_items(row[4])},
-            .parameters = pg::text_array_items(row[5]),
-            .policy_version = static_cast<uint64>(row.int8(6)),
-            .created_by = static_cast<uint64>(row.int8(7)),
-            .head = row.int8(8),
-            .oldest = row.int8(9),
-            .replay_events = row.int8(10),
-            .replay_bytes = row.int8(11),
-            .row_count = row.int8(12),
-            .bytes = row.int8(13),
-            .requeries = RequeryCounts::from(row[14]),
-            .access = static_cast<uint64>(row.int8(15)),
-            .overflows = row.int8(16),
-            .error_code = row.is_null(17) ? 0 : pg::sqlstate(row.string(17)),
-            .error = row.string(18)};
-}
+struct PackedDiff {
+    int64 result;
+    int64 from_stamp;
+    int64 to_stamp;
+    std::string_view packed;
+};
+
+const pg::Catalog<Result> results("live_result", [](Result &row, pg::Columns &column) {
+    column("id", row.id);
+    column("live_query", row.live_query);
+    column("identity_digest", row.identity, BYTEAOID);
+    column("role_id", row.scope.role);
+    column("settings", row.scope.settings);
+    column("parameters", row.parameters);
+    column("policy_version", row.policy_version);
+    column("created_by", row.created_by);
+    column("head", row.head);
+    column("oldest", row.oldest);
+    column("replay_events", row.replay_events);
+    column("replay_bytes", row.replay_bytes);
+    column("row_count", row.row_count);
+    column("bytes", row.bytes);
+    column("requeries", row.requeries);
+    column("access_digest", row.access);
+    column("overflow_count", row.overflows);
+    const char *code = row.error ? unpack_sql_state(row.error_code) : nullptr;
+    column("error_code", code);
+    row.error_code = code ? pg::sqlstate(code) : 0;
+    column("error", row.error);
+});
+const auto results_by_identity = results.by("live_result_by_identity");
+const auto results_by_query = results.by("live_result_by_query");
+
+const pg::Catalog<PackedRows> result_rows("live_rows", [](PackedRows &row, pg::Columns &column) {
+    column("result_id", row.result);
+    column("packed", row.packed);
+});
+
+const pg::Catalog<PackedDiff> diffs("live_diff", [](PackedDiff &row, pg::Columns &column) {
+    column("result_id", row.result);
+    column("from_stamp", row.from_stamp);
+    column("to_stamp", row.to_stamp);
+    column("packed", row.packed);
+});
 
 std::string_view packed(const Rows &rows) {
     pg::Packer all;
@@ -50,7 +73,7 @@ std::string_view packed(const Rows &rows) {
 void store_rows(Result &result, const Rows &rows) {
     result.row_count = rows.size();
     result.bytes = size_of(rows);
-    result_rows.put({Int64GetDatum(result.id)}, {Int64GetDatum(result.id), pg::varlena_datum(packed(rows))});
+    result_rows.put({result.id, packed(rows)});
 }
 
 } // namespace
@@ -58,68 +81,57 @@ void store_rows(Result &result, const Rows &rows) {
 int64 new_id() {
     constexpr int random_bits = 11;
     static int64 last_time = 0;
-    last_time = relay::next_token(last_time);
+    last_time = pg::next_token(last_time);
     return last_time << random_bits | pg_prng_uint32(&pg_global_prng_state) >> (32 - random_bits);
 }
 
 std::optional<Result> find_result(int64 id, Snapshot snapshot) {
-    std::optional<pg::Row> row = results.find({Int64GetDatum(id)}, snapshot);
-    return row ? std::optional(result_from(*row)) : std::nullopt;
+    return results.find({id}, snapshot);
 }
 
 pg::Vector<Result> results_with(Datum identity) {
-    pg::Vector<Result> all;
-    for (const pg::Row &row : results_by_identity.select({identity}))
-        all.push_back(result_from(row));
-    return all;
+    return results_by_identity.select({identity});
 }
 
 pg::Vector<int64> results_of(const char *live_query) {
     pg::Vector<int64> ids;
-    for (const pg::Row &row : results_by_query.select({CStringGetTextDatum(live_query)}))
-        ids.push_back(row.int8(0));
+    for (const Result &result : results_by_query.select({live_query}))
+        ids.push_back(result.id);
     return ids;
 }
 
 void add_result(Result &result, const Rows &rows) {
     result.id = new_id();
     result.created_by = U64FromFullTransactionId(GetTopFullTransactionId());
-    result.head = result.oldest = relay::next_token(0);
+    result.head = result.oldest = pg::next_token(0);
     store_rows(result, rows);
     store_result(result);
 }
 
 void store_result(const Result &result) {
-    results.put({Int64GetDatum(result.id)},
-                {Int64GetDatum(result.id), CStringGetTextDatum(result.live_query), result.identity, result.scope.role,
-                 pg::text_array(result.scope.settings.span()), pg::text_array(result.parameters.span()),
-                 UInt64GetDatum(result.policy_version), UInt64GetDatum(result.created_by), Int64GetDatum(result.head),
-                 Int64GetDatum(result.oldest), Int64GetDatum(result.replay_events), Int64GetDatum(result.replay_bytes),
-                 Int64GetDatum(result.row_count), Int64GetDatum(result.bytes), result.requeries.datum(),
-                 UInt64GetDatum(result.access), Int64GetDatum(result.overflows),
-                 pg::text_or_null(result.error ? unpack_sql_state(result.error_code) : nullptr),
-                 pg::text_or_null(result.error)});
+    results.put(result);
 }
 
 void remove_result(int64 id) {
-    for (const pg::Catalog &table : {diffs, result_rows, results})
-        table.remove({Int64GetDatum(id)});
+    diffs.remove({id});
+    result_rows.remove({id});
+    results.remove({id});
 }
 
 Rows rows_of(int64 result, Snapshot snapshot) {
     Rows rows;
-    if (std::optional<pg::Row> stored = result_rows.find({Int64GetDatum(result)}, snapshot))
-        for (pg::Unpacker in(pg::payload((*stored)[1])); !in.at_end();)
+    if (std::optional<PackedRows> stored = result_rows.find({result}, snapshot))
+        for (pg::Unpacker in(stored->packed); !in.at_end();)
             rows.push_back({in.bytes(), in.bytes(), in.bytes()});
     return rows;
 }
 
 std::optional<Diff> find_diff(int64 result, int64 from_stamp, Snapshot snapshot) {
-    std::optional<pg::Row> row = diffs.find({Int64GetDatum(result), Int64GetDatum(from_stamp)}, snapshot);
+    std::optional<PackedDiff> row = diffs.find({result, from_stamp}, snapshot);
     if (!row)
         return std::nullopt;
-    std::string_view bytes = pg::payload((*row)[3]);
-    Diff diff{row->int8(2), {}, std::ssize(bytes)};
+    std::string_view bytes = row->packed;
+    Diff diff{row->to_stamp, {}, std::ssize(bytes)};
     for (pg::Unpacker in(bytes); !in.at_end();)
         diff.events.push_back(
             {static_cast<core::Edit::Kind>(in.number()), static_cast<int>(in.number()), in.bytes(), in.bytes()});
@@ -141,9 +153,8 @@ bool replace_rows(Result &result, const Rows &before, const Rows &after) {
         const Row &row = (kind == core::Edit::Kind::Remove ? before : after)[number];
         diff << static_cast<int64>(kind) << int64{index} << row.key << row.data;
     }
-    int64 from_stamp = std::exchange(result.head, relay::next_token(result.head));
-    diffs.insert({Int64GetDatum(result.id), Int64GetDatum(from_stamp), Int64GetDatum(result.head),
-                  pg::varlena_datum(diff.bytes())});
+    int64 from_stamp = std::exchange(result.head, pg::next_token(result.head));
+    diffs.insert({result.id, from_stamp, result.head, diff.bytes()});
     result.replay_events += std::ssize(edits);
     result.replay_bytes += std::ssize(diff.bytes());
     return true;
@@ -152,7 +163,7 @@ bool replace_rows(Result &result, const Rows &before, const Rows &after) {
 void trim_replay(Result &result, int64 kept_stamp, int64 max_events, int64 max_bytes) {
     while (result.oldest < kept_stamp && (result.replay_events > max_events || result.replay_bytes > max_bytes)) {
         Diff oldest = find_diff(result.id, result.oldest).value_or(Diff{kept_stamp});
-        diffs.remove({Int64GetDatum(result.id), Int64GetDatum(result.oldest)});
+        diffs.remove({result.id, result.oldest});
         result.oldest = oldest.to_stamp;
         result.replay_events -= oldest.events.size();
         result.replay_bytes -= oldest.bytes;

@@ -1,7 +1,7 @@
 #include "live/scope.hpp"
 
 #include "core/hash.hpp"
-#include "feed/instance.hpp"
+#include "feed/identity.hpp"
 #include "live/rules.hpp"
 #include "pg/catalog.hpp"
 #include "pg/packing.hpp"

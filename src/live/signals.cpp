@@ -4,6 +4,8 @@
 #include "feed/pending.hpp"
 #include "live/capture.hpp"
 #include "live/subscription.hpp"
+#include "pg/events.hpp"
+#include "pg/shared_memory.hpp"
 
 namespace trickle::live {
 
@@ -28,8 +30,8 @@ struct Signals {
                 signal.raise();
                 is_any_watched = true;
             }
-        if (is_any_watched && worker.is_running())
-            worker.summon();
+        if (is_any_watched)
+            requerier.summon();
     }
 
     static void on_transaction(XactEvent event, void *) {
@@ -38,7 +40,7 @@ struct Signals {
         for (uint64 hash : std::exchange(queries_to_call, {}))
             Signal(hash).raise();
         if (event == XACT_EVENT_COMMIT)
-            worker.summon();
+            requerier.summon();
     }
 };
 
@@ -75,6 +77,8 @@ void Signal::raise() const {
 }
 
 void install() {
+    pg::on_ddl(pg::Event::Drop, {}, forget_dropped_queries);
+    feed::methods_of(feed::ConsumerKind::Live) = {report_query};
     if (!process_shared_preload_libraries_in_progress)
         return;
     pg::request_shared_area({"trickle live signals", [] { return sizeof(pg_atomic_uint32) * signal_count; },
@@ -85,17 +89,11 @@ void install() {
                              }});
     feed::add_commit_listener(Signals::on_commit);
     RegisterXactCallback(Signals::on_transaction, nullptr);
-    scheduler::add_summoner([] {
-        if (pg::hold_extension() && !(all_states().empty() && noticed_queries().empty()))
-            worker.summon();
-    });
+    worker::add_kind(requerying);
 }
 
 void require_worker() {
-    if (signal_counts == nullptr)
-        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-                errmsg("live queries need their worker, which is not loaded"),
-                errhint("Add trickle to shared_preload_libraries, and restart the server."));
+    worker::require_pool("live queries");
     if (RecoveryInProgress())
         ereport(ERROR, errcode(ERRCODE_READ_ONLY_SQL_TRANSACTION), errmsg("live queries cannot be used on a standby"),
                 errhint("Connect to the primary."));

@@ -2,11 +2,13 @@
 // by the clock.
 #pragma once
 
-#include "scheduler/service.hpp"
+#include "worker/task.hpp"
 
 namespace trickle::live {
 
-inline constexpr scheduler::Service worker("live");
+/// Its news is that it has raised the signals of results.
+extern const worker::Kind requerying;
+inline constexpr worker::Task requerier(requerying);
 
 void install();
 
@@ -36,9 +38,6 @@ class Signal {
 
     pg_atomic_uint32 *count_;
 };
-
-/// The worker calls it when it has raised the signals of results.
-inline void (*news_listener)() = nullptr;
 
 void call_worker_at_commit(const char *live_query);
 

@@ -45,14 +45,14 @@ bool Subscriber::await_worker(const core::Frontier &committed, bool only_guards)
                                         !is_behind(*state, committed, false))))
             return true;
         if (pg::now() >= deadline) {
-            if (!worker.is_running())
+            if (!requerier.status().is_served)
                 ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
                         errmsg("the live worker is not running, so results stand still"),
                         errhint("Check that max_worker_processes has room for it, and look in the server log."));
             return is_safe;
         }
         Signal::of_query(definition.name).raise();
-        if (!worker.await_round(deadline))
+        if (!requerier.await_round(deadline))
             deadline = 0;
     }
 }

@@ -11,38 +11,65 @@ namespace trickle::live {
 
 namespace {
 
-constexpr pg::Catalog subscriptions("live_subscription");
-constexpr pg::Catalog subscriptions_by_identity("live_subscription", "live_subscription_by_identity");
-constexpr pg::Catalog subscriptions_by_role("live_subscription", "live_subscription_by_role");
-constexpr pg::Catalog subscriptions_by_expiry("live_subscription", "live_subscription_by_expiry");
-constexpr pg::Catalog notices("live_notice");
+struct Subscription {
+    int64 id;
+    const char *live_query;
+    Datum identity;
+    Oid role;
+    TimestampTz created_at;
+    TimestampTz expires_at;
+    ItemPointerData place = {};
+};
 
-enum SubscriptionColumn { id_column, query_column, identity_column, role_column, created_column, expiry_column };
+struct Notice {
+    const char *live_query;
+    int64 id;
+    Datum identity;
+};
+
+const pg::Catalog<Subscription> subscriptions("live_subscription", [](Subscription &row, pg::Columns &column) {
+    column("id", row.id);
+    column("live_query", row.live_query);
+    column("identity_digest", row.identity, BYTEAOID);
+    column("role_id", row.role);
+    column("created_at", row.created_at, TIMESTAMPTZOID);
+    column("expires_at", row.expires_at, TIMESTAMPTZOID);
+    column.place(row.place);
+});
+const auto subscriptions_by_identity = subscriptions.by("live_subscription_by_identity");
+const auto subscriptions_by_role = subscriptions.by("live_subscription_by_role");
+const auto subscriptions_by_expiry = subscriptions.by("live_subscription_by_expiry");
+
+const pg::Catalog<Notice> notices("live_notice", [](Notice &row, pg::Columns &column) {
+    column("live_query", row.live_query);
+    column("id", row.id);
+    column("identity_digest", row.identity, BYTEAOID);
+});
 
 /// Later than it need be, so that most calls write nothing.
-Datum next_expiry(const Definition &definition) {
-    return TimestampTzGetDatum(GetCurrentTimestamp() + definition.idle_timeout + definition.idle_timeout / 4);
+TimestampTz next_expiry(const Definition &definition) {
+    return GetCurrentTimestamp() + definition.idle_timeout + definition.idle_timeout / 4;
 }
 
-void remove_locked(const pg::Row &row) {
-    subscriptions.remove({row[id_column]});
-    post_notice(row.string(query_column), row[identity_column]);
+void remove_locked(const Subscription &row) {
+    subscriptions.remove({row.id});
+    post_notice(row.live_query, row.identity);
 }
 
 } // namespace
 
 bool keep_alive(const Definition &definition, int64 id, Datum identity) {
-    std::optional<pg::Row> row = subscriptions.find({Int64GetDatum(id)});
+    std::optional<Subscription> row = subscriptions.find({id});
     if (!row)
         return false;
-    bool has_moved = pg::payload((*row)[identity_column]) != pg::payload(identity);
-    bool is_due = DatumGetTimestampTz((*row)[expiry_column]) < GetCurrentTimestamp() + definition.idle_timeout;
-    if ((has_moved || is_due) && !XactReadOnly && subscriptions.try_lock(*row)) {
+    bool has_moved = pg::payload(row->identity) != pg::payload(identity);
+    bool is_due = row->expires_at < GetCurrentTimestamp() + definition.idle_timeout;
+    if ((has_moved || is_due) && !XactReadOnly && subscriptions.try_lock(row->place)) {
         if (has_moved)
-            post_notice(definition.name, (*row)[identity_column]);
-        row->set(identity_column, identity);
-        row->set(expiry_column, next_expiry(definition));
-        subscriptions.update(*row);
+            post_notice(definition.name, row->identity);
+        row->identity = identity;
+        row->expires_at = next_expiry(definition);
+        subscriptions.put(*row);
     }
     return true;
 }
@@ -53,7 +80,7 @@ void add_subscription(const Definition &definition, int64 id, Datum identity) {
     InitDirtySnapshot(uncommitted);
     Oid role = GetUserId();
     pg::lock(pg::Lock::Quota, role, ExclusiveLock);
-    if (!subscriptions.find({Int64GetDatum(id)}, &uncommitted)) {
+    if (!subscriptions.find({id}, &uncommitted)) {
         if (int64 quota = subscription_quota(role); subscriptions_by_role.count({role}, &uncommitted) >= quota)
             ereport(
                 ERROR, errcode(pg::live_quota_exceeded),
@@ -61,58 +88,57 @@ void add_subscription(const Definition &definition, int64 id, Datum identity) {
                        GetUserNameFromId(role, false), quota),
                 errhint(
                     "End some with trickle.live_unsubscribe(), or raise trickle.max_live_subscriptions for the role."));
-        subscriptions.insert({Int64GetDatum(id), CStringGetTextDatum(definition.name), identity, role,
-                              TimestampTzGetDatum(GetCurrentTimestamp()), next_expiry(definition)});
+        subscriptions.insert({id, definition.name, identity, role, GetCurrentTimestamp(), next_expiry(definition)});
     }
     pg::unlock(pg::Lock::Quota, role, ExclusiveLock);
 }
 
 void end_subscription(int64 id) {
-    while (std::optional<pg::Row> row = subscriptions.find({Int64GetDatum(id)}))
-        if (subscriptions.try_lock(*row, LockWaitBlock))
+    while (std::optional<Subscription> row = subscriptions.find({id}))
+        if (subscriptions.try_lock(row->place, LockWaitBlock))
             remove_locked(*row);
 }
 
 bool has_subscription(Datum identity) {
-    return subscriptions_by_identity.find({identity}).has_value();
+    return subscriptions_by_identity.has({identity});
 }
 
 void end_subscriptions_to(const char *live_query) {
-    for (const pg::Row &row : subscriptions.select({}))
-        if (pg::payload(row[query_column]) == live_query && subscriptions.try_lock(row))
-            subscriptions.remove({row[id_column]});
+    for (const Subscription &row : subscriptions.select({}))
+        if (strcmp(row.live_query, live_query) == 0 && subscriptions.try_lock(row.place))
+            subscriptions.remove({row.id});
 }
 
 bool end_idle_subscriptions() {
     for (TimestampTz now = GetCurrentTimestamp(), from = DT_NOBEGIN;; from++) {
-        std::optional<pg::Row> row = subscriptions_by_expiry.nearest({TimestampTzGetDatum(from)});
-        if (!row || DatumGetTimestampTz((*row)[expiry_column]) > now)
+        std::optional<Subscription> row = subscriptions_by_expiry.at_least({from});
+        if (!row || row->expires_at > now)
             return row || from != DT_NOBEGIN;
-        from = DatumGetTimestampTz((*row)[expiry_column]);
-        if (subscriptions.try_lock(*row))
+        from = row->expires_at;
+        if (subscriptions.try_lock(row->place))
             remove_locked(*row);
     }
 }
 
 void post_notice(const char *live_query, Datum identity) {
-    notices.insert({CStringGetTextDatum(live_query), Int64GetDatum(new_id()), identity});
+    notices.insert({live_query, new_id(), identity});
     call_worker_at_commit(live_query);
 }
 
 pg::Vector<Datum> take_notices(const char *live_query) {
     pg::Vector<Datum> identities;
-    for (const pg::Row &row : notices.select({CStringGetTextDatum(live_query)})) {
-        identities.push_back(row[2]);
-        notices.remove({row[0], row[1]});
+    for (const Notice &row : notices.select({live_query})) {
+        identities.push_back(row.identity);
+        notices.remove({row.live_query, row.id});
     }
     return identities;
 }
 
 pg::Vector<const char *> noticed_queries() {
     pg::Vector<const char *> names;
-    for (const pg::Row &row : notices.select({}))
-        if (names.empty() || pg::payload(row[0]) != names.back())
-            names.push_back(row.string(0));
+    for (const Notice &row : notices.select({}))
+        if (names.empty() || strcmp(row.live_query, names.back()) != 0)
+            names.push_back(row.live_query);
     return names;
 }
 

@@ -1,8 +1,8 @@
 #include "live/token.hpp"
 
-#include "feed/instance.hpp"
+#include "feed/identity.hpp"
 #include "pg/arguments.hpp"
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/catalog.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
@@ -57,13 +57,23 @@ bool are_equal(std::string_view a, std::string_view b) {
     return difference == 0;
 }
 
+struct SigningKeys {
+    const char *secret;
+    const char *previous;
+};
+
+const pg::Catalog<SigningKeys> signing_keys("live_key", [](SigningKeys &row, pg::Columns &column) {
+    column("secret", row.secret);
+    column("previous", row.previous);
+});
+
 } // namespace
 
 TokenSigner::TokenSigner() : instance_(feed::instance_id()) {
-    for (const pg::Row &row : pg::Catalog("live_key").select({}))
-        for (int column : {0, 1})
-            if (!row.is_null(column))
-                keys_.push_back(pg::payload(row[column]));
+    for (const SigningKeys &row : signing_keys.select({}))
+        for (const char *key : {row.secret, row.previous})
+            if (key)
+                keys_.push_back(key);
     if (keys_.empty())
         ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED), errmsg("trickle_store.live_key has no row"),
                 errhint("Dump the database, and restore it."));
@@ -118,7 +128,7 @@ void refuse_token(const char *detail) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_rotate_live_key) {
-    pg::audit(fcinfo, 0);
+    audit::record(fcinfo, 0);
     if (!pg::owns(DatabaseRelationId, MyDatabaseId))
         aclcheck_error(ACLCHECK_NOT_OWNER, OBJECT_DATABASE, get_database_name(MyDatabaseId));
     const char *previous = pg::Arguments(fcinfo).flag(0) ? "secret" : "NULL";

@@ -1,11 +1,11 @@
-// The process that keeps a database's live results up to date.
+// The task that keeps a database's live results up to date.
 #include "live/keeper.hpp"
 #include "live/signals.hpp"
 #include "live/subscription.hpp"
 #include "pg/catalog.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 
 namespace trickle::live {
 
@@ -13,12 +13,15 @@ namespace {
 
 constexpr core::Microseconds expiry_period = 400 * core::millisecond;
 
-pg::Vector<Keeper *> keepers;
+struct Keepers {
+    pg::Vector<Keeper *> all;
+    core::Microseconds expire_at = 0;
+    bool has_subscriptions = true;
+};
 
 /// Returns whether there is any live query or subscription.
-bool list_queries() {
-    static core::Microseconds expire_at = 0;
-    static bool has_subscriptions = true;
+bool list_queries(Keepers &own, MemoryContext lasting) {
+    auto &[keepers, expire_at, has_subscriptions] = own;
     if (!pg::hold_extension())
         return false;
     if (pg::now() >= expire_at) {
@@ -30,7 +33,7 @@ bool list_queries() {
         names.push_back(state.name);
     for (std::string_view name : names)
         if (std::ranges::find(keepers, name, &Keeper::name) == keepers.end())
-            pg::in_context(TopMemoryContext, [&] { keepers.push_back(Keeper::create(name.data())); });
+            pg::in_context(lasting, [&] { own.all.push_back(Keeper::create(name.data())); });
     return !keepers.empty() || has_subscriptions;
 }
 
@@ -38,18 +41,20 @@ void record_failure(const char *name, const ErrorData &error) {
     std::optional<State> state = pg::hold_extension() && pg::try_lock(pg::Lock::Live, lock_number(name), ExclusiveLock)
                                      ? find_state(name)
                                      : std::nullopt;
-    if (!state || relay::is_same_text(state->error, error.message))
+    if (!state || pg::is_same_text(state->error, error.message))
         return;
     ereport(WARNING, errcode(error.sqlerrcode), errmsg("live query \"%s\" cannot go on: %s", name, error.message));
     state->error = error.message;
     store_state(*state);
 }
 
-scheduler::Service::Round keep_all() {
-    scheduler::Service::Round round;
-    if (pg::try_transaction([&] { round.has_work = list_queries(); }))
-        return {};
-    keepers.keep_if([&](Keeper *keeper) {
+worker::Round keep_all(const worker::Run &run) {
+    auto &keepers = run.state<Keepers>();
+    worker::Round round = worker::Round::after(worker::idle_period);
+    bool has_work = true;
+    if (pg::try_transaction([&] { has_work = list_queries(keepers, run.context); }))
+        return round;
+    keepers.all.keep_if([&](Keeper *keeper) {
         if (!keeper->is_due())
             return true;
         bool exists = false;
@@ -60,18 +65,20 @@ scheduler::Service::Round keep_all() {
         if (error || !exists)
             return keeper->destroy(), false;
         if (keeper->has_work_left())
-            worker.summon();
+            requerier.summon();
         return true;
     });
-    if (round.has_news)
-        news_listener();
-    return round;
+    return has_work ? round : worker::Round{};
+}
+
+void survey_queries() {
+    if (pg::hold_extension() && !(all_states().empty() && noticed_queries().empty()))
+        requerier.summon();
 }
 
 } // namespace
 
-} // namespace trickle::live
+const worker::Kind requerying = {
+    .name = "live", .run = keep_all, .affinity = core::Affinity::Strong, .survey = survey_queries};
 
-extern "C" PGDLLEXPORT void trickle_live_main(Datum database) {
-    trickle::live::worker.serve(DatumGetObjectId(database), trickle::live::keep_all);
-}
+} // namespace trickle::live

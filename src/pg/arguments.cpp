@@ -36,4 +36,18 @@ int Arguments::keyword(int number, std::span<const char *const> keywords) const 
     refuse(number, psprintf("\"%s\"", given), psprintf("Use %s.", known->data));
 }
 
+const char *Arguments::new_name(int number, std::size_t max_size) const {
+    const char *name = string(number);
+    if (*name == '\0' || strlen(name) > max_size)
+        refuse(number, "it is empty or too long", psprintf("Use 1 to %zu bytes.", max_size));
+    return name;
+}
+
+TimestampTz Arguments::deadline(int number) const {
+    double seconds = DatumGetFloat8(DirectFunctionCall2(interval_part, CStringGetTextDatum("epoch"), get(number)));
+    if (seconds < 0 || seconds > SECS_PER_YEAR)
+        refuse(number, "it is negative or too long", "Give an interval of at most a year.");
+    return GetCurrentTimestamp() + static_cast<int64>(seconds * USECS_PER_SEC);
+}
+
 } // namespace trickle::pg

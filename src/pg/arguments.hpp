@@ -1,6 +1,7 @@
 #pragma once
 
 #include "pg/values.hpp"
+#include "pg/options.hpp"
 
 namespace trickle::pg {
 
@@ -17,6 +18,14 @@ class Arguments {
     /// Its index among the keywords, in any letter case.
     int keyword(int number, std::span<const char *const> keywords) const;
 
+    /// For an object that is to have it.
+    const char *new_name(int number, std::size_t max_size = NAMEDATALEN - 1) const;
+    Options options(int number, std::span<const char *const> known) const { return {get(number), known}; }
+    Options options_or_none(int number, std::span<const char *const> known) const {
+        return has(number) ? options(number, known) : Options();
+    }
+    /// The time that is this interval from now, which must be from nothing to a year.
+    TimestampTz deadline(int number) const;
     [[noreturn]] void refuse(int number, const char *problem, const char *hint) const;
 
   private:

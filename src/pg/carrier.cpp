@@ -3,6 +3,8 @@
 #include "pg/fence.hpp"
 #include "pg/roles.hpp"
 #include "pg/values.hpp"
+#include "pg/text.hpp"
+#include "pg/nodes.hpp"
 
 extern "C" {
 #include "catalog/pg_authid.h"
@@ -13,6 +15,8 @@ namespace trickle::pg {
 namespace {
 
 constexpr char reference_mark = '@';
+/// 1 is that of 0.1.0, and does not name itself.
+constexpr int carrier_format = 2;
 
 Vector<Describer> describers;
 
@@ -31,24 +35,38 @@ const char *reference_to(Oid relation) {
     return psprintf("%c%u", reference_mark, relation);
 }
 
-Node *carrier_of(Oid relation) {
-    return node(
-        makeConst(carrier_type(), -1, InvalidOid, -1, CStringGetTextDatum(reference_to(relation)), false, false));
+const char *carried_text(Json description) {
+    return Options(description.jsonb())
+        .merged_with(Options(Json::object({{"format", Json::number(carrier_format)}}).jsonb()))
+        .json()
+        .source;
 }
 
-const char *carried_description(const Node *node) {
-    const auto *value = reinterpret_cast<const Const *>(node);
-    if (!IsA(node, Const) || value->consttype != carrier_type() || value->constisnull)
-        return nullptr;
-    const char *given = TextDatumGetCString(value->constvalue);
-    return *given == reference_mark ? nullptr : given;
+Node *carrier_of(const char *given) {
+    return node(makeConst(carrier_type(), -1, InvalidOid, -1, CStringGetTextDatum(given), false, false));
 }
 
-void require_known_format(int format, int latest, const char *of_what) {
-    if (format > latest)
+std::optional<Options> read_carrier(Node *expression, const char *of_what) {
+    while (IsA(expression, CoerceViaIO))
+        expression = node(castNode(CoerceViaIO, expression)->arg);
+    const auto *value = reinterpret_cast<const Const *>(expression);
+    if (!IsA(expression, Const) || value->constisnull)
+        return std::nullopt;
+    // In 0.1.0 a stream table had an array of options, a property graph its statement, and the others jsonb.
+    Datum description = value->constvalue;
+    if (value->consttype == TEXTARRAYOID)
+        description = Json::object({{"options", string_array(text_array_items(description))}}).jsonb();
+    else if (value->consttype == TEXTOID)
+        description = Json::object({{"statement", Json::string(c_string(description))}}).jsonb();
+    else if (value->consttype == carrier_type() && *c_string(description) != reference_mark)
+        description = Json{c_string(description)}.jsonb();
+    else if (value->consttype != JSONBOID)
+        return std::nullopt;
+    if (int format = Options(description).integer("format", 1); format > carrier_format)
         ereport(ERROR, errcode(version_mismatch), errmsg("the definition of %s is in format %d", of_what, format),
-                errdetail("This version of trickle reads formats up to %d.", latest),
+                errdetail("This version of trickle reads formats up to %d.", carrier_format),
                 errhint("Install the version of trickle that made it, or a later one."));
+    return Options(description);
 }
 
 TRICKLE_ROW_FUNCTION(trickle_definition_in) {
@@ -64,9 +82,11 @@ TRICKLE_ROW_FUNCTION(trickle_definition_out) {
         return CStringGetDatum(given);
     // A backup must be whole, and pg_read_all_data is there to make one.
     bool with_secrets = owns(RelationRelationId, relation) || has_privs_of_role(GetUserId(), ROLE_PG_READ_ALL_DATA);
-    for (Describer describer : describers)
-        if (const char *description = describer(relation, with_secrets))
-            return CStringGetDatum(description);
+    // The second is for a relation that is newer than the snapshot.
+    for (Snapshot snapshot : {ActiveSnapshotSet() ? GetActiveSnapshot() : nullptr, Snapshot()})
+        for (Describer describer : describers)
+            if (std::optional<Json> description = describer(relation, snapshot, with_secrets))
+                return CStringGetDatum(carried_text(*description));
     return CStringGetDatum(given);
 }
 

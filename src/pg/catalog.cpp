@@ -4,23 +4,15 @@ namespace trickle::pg {
 
 namespace {
 
-Row row_of(std::initializer_list<NullableValue> values) {
-    Row row(static_cast<int>(values.size()));
-    int column = 0;
-    for (const NullableValue &value : values)
-        row.set(column++, value);
-    return row;
-}
-
 /// Equality on the first columns of an index, numbered as in its table; the last is compared by `last_strategy`.
-Vector<ScanKeyData> scan_keys(Relation index, Catalog::Key key, int16 last_strategy) {
+Vector<ScanKeyData> scan_keys(Relation index, std::span<const KeyPart> key, int16 last_strategy) {
     Vector<ScanKeyData> keys;
-    for (Datum value : key) {
+    for (const KeyPart &part : key) {
         int column = keys.size();
         int16 strategy = column + 1 == std::ssize(key) ? last_strategy : int16{BTEqualStrategyNumber};
         Oid type = index->rd_opcintype[column];
         Oid comparison = get_opcode(get_opfamily_member(index->rd_opfamily[column], type, type, strategy));
-        ScanKeyInit(&keys.push_back({}), index->rd_index->indkey.values[column], strategy, comparison, value);
+        ScanKeyInit(&keys.push_back({}), index->rd_index->indkey.values[column], strategy, comparison, part.value);
     }
     return keys;
 }
@@ -31,30 +23,32 @@ Oid store_schema_oid() {
     return get_namespace_oid(store_schema, false);
 }
 
-Row::Row(int column_count) : values_(make_array<Datum>(column_count)), nulls_(make_array<bool>(column_count)) {}
-
-Oid Catalog::relation(const char *name) const {
-    Oid relation = get_relname_relid(name, schema_());
+Oid own_relation(const char *name, Oid schema) {
+    Oid relation = get_relname_relid(name, schema);
     if (!OidIsValid(relation))
         ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
-                errmsg("relation \"%s.%s\" does not exist", get_namespace_name(schema_()), name),
+                errmsg("relation \"%s.%s\" does not exist", get_namespace_name(schema), name),
                 errhint("Reinstall the extension \"trickle\"."));
     return relation;
 }
 
-Oid Catalog::oid() const {
-    return relation(table_);
+Oid CatalogTable::relation(const char *name) const {
+    return own_relation(name, schema_());
 }
 
-template <class Visit>
-void Catalog::scan(Key key, Snapshot snapshot, Match match, Visit visit) const {
-    Relation table = table_open(oid(), AccessShareLock);
-    Relation index = index_open(relation(index_ ? index_ : psprintf("%s_pkey", table_)), AccessShareLock);
+/// With no name, the primary key's.
+Relation CatalogTable::open_index(const char *name) const {
+    return index_open(relation(name ? name : psprintf("%s_pkey", name_)), AccessShareLock);
+}
+
+template <class Each>
+void CatalogTable::scan(const char *index_name, std::span<const KeyPart> key, Snapshot snapshot, Match match,
+                        Each each) const {
+    Relation table = table_open(oid(), AccessShareLock), index = open_index(index_name);
     Vector<ScanKeyData> keys = scan_keys(index, key,
                                          match == Match::AtLeast  ? BTGreaterEqualStrategyNumber
                                          : match == Match::AtMost ? BTLessEqualStrategyNumber
                                                                   : BTEqualStrategyNumber);
-
     // Decoding finds the files that a table has now, but for its index those that it had then.
     bool by_index = !HistoricSnapshotActive();
     SysScanDesc scan = by_index ? systable_beginscan_ordered(table, index, snapshot, keys.size(), keys.begin())
@@ -63,7 +57,7 @@ void Catalog::scan(Key key, Snapshot snapshot, Match match, Visit visit) const {
     ScanDirection direction =
         match == Match::One || match == Match::AtMost ? BackwardScanDirection : ForwardScanDirection;
     while (HeapTuple tuple = by_index ? systable_getnext_ordered(scan, direction) : systable_getnext(scan)) {
-        visit(table, tuple);
+        each(table, tuple);
         if (match != Match::All)
             break;
     }
@@ -72,77 +66,58 @@ void Catalog::scan(Key key, Snapshot snapshot, Match match, Visit visit) const {
     table_close(table, NoLock);
 }
 
-Row::Row(HeapTuple tuple, TupleDesc columns) : Row(columns->natts) {
-    position_ = tuple->t_self;
-    tuple = HeapTupleHasExternal(tuple) ? toast_flatten_tuple(tuple, columns) : heap_copytuple(tuple);
-    heap_deform_tuple(tuple, columns, values_, nulls_);
-}
-
-Vector<Row> Catalog::select(Key key, Snapshot snapshot) const {
-    Vector<Row> rows;
-    scan(key, snapshot, Match::All, [&](Relation table, HeapTuple tuple) {
-        rows.push_back({tuple, RelationGetDescr(table)});
+void CatalogTable::read(Key key, Snapshot snapshot, Match match, Visit visit, void *argument) const {
+    scan(index_, key, snapshot, match, [&](Relation table, HeapTuple tuple) {
+        Columns row(table, tuple);
+        visit(argument, row);
     });
-    return rows;
 }
 
-std::optional<Row> Catalog::find(Key key, Snapshot snapshot) const {
-    std::optional<Row> row;
-    scan(key, snapshot, Match::One, [&](Relation table, HeapTuple tuple) { row = {tuple, RelationGetDescr(table)}; });
-    return row;
-}
-
-std::optional<Row> Catalog::nearest(Key key, ScanDirection direction) const {
-    std::optional<Row> row;
-    scan(key, nullptr, direction == ForwardScanDirection ? Match::AtLeast : Match::AtMost,
-         [&](Relation table, HeapTuple tuple) {
-             row = {tuple, RelationGetDescr(table)};
-         });
-    return row;
-}
-
-int64 Catalog::count(Key key, Snapshot snapshot) const {
+int64 CatalogTable::count(Key key, Snapshot snapshot) const {
     int64 count = 0;
-    scan(key, snapshot, Match::All, [&](Relation, HeapTuple) { count++; });
+    scan(index_, key, snapshot, Match::All, [&](Relation, HeapTuple) { count++; });
     return count;
 }
 
-void Catalog::write(const Row &row) const {
+bool CatalogTable::has(Key key) const {
+    bool is_found = false;
+    scan(index_, key, nullptr, Match::One, [&](Relation, HeapTuple) { is_found = true; });
+    return is_found;
+}
+
+void CatalogTable::write(bool replaces, Visit fill, void *argument) const {
     Relation table = table_open(oid(), RowExclusiveLock);
+    Columns row(table, nullptr);
+    fill(argument, row);
+    row.require_all();
+    ItemPointerData old = {};
+    if (replaces) {
+        Relation index = open_index(nullptr);
+        Vector<KeyPart> key;
+        for (AttrNumber number : std::span(+index->rd_index->indkey.values, index->rd_index->indnkeyatts))
+            key.push_back(row.values_[number - 1]);
+        index_close(index, NoLock);
+        scan(nullptr, key, nullptr, Match::One, [&](Relation, HeapTuple tuple) { old = tuple->t_self; });
+    }
     HeapTuple tuple = heap_form_tuple(RelationGetDescr(table), row.values_, row.nulls_);
-    ItemPointerData position = row.position_;
-    if (ItemPointerIsValid(&position))
-        CatalogTupleUpdate(table, &position, tuple);
+    if (ItemPointerIsValid(&old))
+        CatalogTupleUpdate(table, &old, tuple);
     else
         CatalogTupleInsert(table, tuple);
     table_close(table, NoLock);
     CommandCounterIncrement();
 }
 
-void Catalog::insert(std::initializer_list<NullableValue> values) const {
-    write(row_of(values));
-}
-
-void Catalog::update(const Row &row) const {
-    write(row);
-}
-
-void Catalog::put(Key key, std::initializer_list<NullableValue> values) const {
-    Row row = row_of(values);
-    if (std::optional<Row> old = find(key))
-        row.position_ = old->position_;
-    write(row);
-}
-
-void Catalog::remove(Key key) const {
+void CatalogTable::remove(Key key) const {
     LockRelationOid(oid(), RowExclusiveLock);
-    scan(key, nullptr, Match::All, [](Relation table, HeapTuple tuple) { CatalogTupleDelete(table, &tuple->t_self); });
+    scan(index_, key, nullptr, Match::All,
+         [](Relation table, HeapTuple tuple) { CatalogTupleDelete(table, &tuple->t_self); });
     CommandCounterIncrement();
 }
 
-bool Catalog::try_lock(const Row &row, LockWaitPolicy waiting) const {
+bool CatalogTable::try_lock(ItemPointerData place, LockWaitPolicy waiting) const {
     Relation table = table_open(oid(), RowShareLock);
-    HeapTupleData tuple = {.t_self = row.position_};
+    HeapTupleData tuple = {.t_self = place};
     Buffer page;
     TM_FailureData failure;
     TM_Result result =
@@ -150,6 +125,32 @@ bool Catalog::try_lock(const Row &row, LockWaitPolicy waiting) const {
     ReleaseBuffer(page);
     table_close(table, NoLock);
     return result == TM_Ok;
+}
+
+const CatalogTable &CatalogTable::named(const char *name) {
+    for (const CatalogTable *table = first_; table; table = table->next_)
+        if (strcmp(table->name_, name) == 0)
+            return *table;
+    elog(ERROR, "table \"%s\" is not declared", name);
+    pg_unreachable();
+}
+
+Vector<Oid> CatalogTable::check_all() {
+    Vector<Oid> declared;
+    for (const CatalogTable *each = first_; each; each = each->next_) {
+        Relation table = table_open(declared.push_back(each->oid()), AccessShareLock);
+        // As if reading a row of nulls.
+        Columns row(table, nullptr);
+        ItemPointerSet(&row.place_, 0, FirstOffsetNumber);
+        each->list_(*each, row);
+        row.require_all();
+        table_close(table, NoLock);
+    }
+    return declared;
+}
+
+TRICKLE_SQL_FUNCTION(trickle_declared_tables) {
+    return oid_array(CatalogTable::check_all());
 }
 
 std::optional<FormData_pg_class> class_of(Oid table, Snapshot snapshot) {

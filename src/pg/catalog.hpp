@@ -2,7 +2,7 @@
 // no privilege check, and always as of now, whatever the transaction's isolation level.
 #pragma once
 
-#include "pg/values.hpp"
+#include "pg/columns.hpp"
 #include "pg/version.hpp"
 
 namespace trickle::pg {
@@ -11,73 +11,113 @@ namespace trickle::pg {
 inline constexpr const char *store_schema = "trickle_store";
 
 Oid store_schema_oid();
+/// Raises if the schema has no such table, index or sequence.
+Oid own_relation(const char *name, Oid schema = store_schema_oid());
 
-/// A copy of a catalog row. Columns count from 0.
-class Row {
-  public:
-    explicit Row(int column_count);
-    Row(HeapTuple tuple, TupleDesc columns);
+/// A value in a key: a number, a datum or a string.
+struct KeyPart {
+    KeyPart(std::integral auto number) : value(static_cast<Datum>(number)) {}
+    KeyPart(const char *string) : value(CStringGetTextDatum(string)) {}
 
-    bool is_null(int column) const { return nulls_[column]; }
-    Datum operator[](int column) const { return values_[column]; }
-    Oid oid(int column) const { return DatumGetObjectId(values_[column]); }
-    int64 int8(int column) const { return DatumGetInt64(values_[column]); }
-    /// Null if the column is.
-    const char *string(int column) const { return nulls_[column] ? nullptr : TextDatumGetCString(values_[column]); }
-
-    /// The enumerator that the column names; the last one if it names none.
-    template <class Enum>
-    Enum keyword(int column, std::span<const char *const> names) const {
-        return static_cast<Enum>(std::find(names.begin(), names.end() - 1, payload(values_[column])) - names.begin());
-    }
-
-    void set(int column, NullableValue value) {
-        values_[column] = value.value_or(0);
-        nulls_[column] = !value;
-    }
-
-  private:
-    friend class Catalog;
-    Datum *values_;
-    bool *nulls_;
-    ItemPointerData position_ = {};
+    Datum value;
 };
 
-class Catalog {
+/// The first columns of a table's primary key, or of the index that by() has named.
+using Key = std::initializer_list<KeyPart>;
+
+/// What does not depend on the type of a table's rows.
+class CatalogTable {
   public:
-    using Key = std::initializer_list<Datum>;
-
-    /// Keys are prefixes of the table's primary key, or of `index` if one is named.
-    constexpr explicit Catalog(const char *table, const char *index = nullptr, Oid (*schema)() = store_schema_oid)
-        : table_(table), index_(index), schema_(schema) {}
-
-    Oid oid() const;
-    Vector<Row> select(Key key, Snapshot snapshot = nullptr) const;
-    std::optional<Row> find(Key key, Snapshot snapshot = nullptr) const;
-    /// The nearest row that has the key, but for a last column that may be greater; or, going backward, less.
-    std::optional<Row> nearest(Key key, ScanDirection direction = ForwardScanDirection) const;
+    Oid oid() const { return relation(name_); }
     int64 count(Key key, Snapshot snapshot = nullptr) const;
-
-    // The caller holds a lock that keeps others from changing the same rows.
-    void insert(std::initializer_list<NullableValue> values) const;
-    void update(const Row &row) const;
-    /// Inserts the row, or replaces the one with this key.
-    void put(Key key, std::initializer_list<NullableValue> values) const;
+    bool has(Key key) const;
     void remove(Key key) const;
-    /// Instead of such a lock. False if the row has changed since it was read, or someone else has locked it.
-    bool try_lock(const Row &row, LockWaitPolicy waiting = LockWaitSkip) const;
+    /// In place of a lock of ours. False if the row has changed since it was read, or someone else has locked it.
+    bool try_lock(ItemPointerData place, LockWaitPolicy waiting = LockWaitSkip) const;
+
+    /// One that is declared in another file.
+    static const CatalogTable &named(const char *name);
+    /// Raises if a declaration does not match its table. Returns the tables.
+    static Vector<Oid> check_all();
+
+  protected:
+    enum class Match { All, One, AtLeast, AtMost };
+    using Visit = void (*)(void *argument, Columns &row);
+
+    /// `list` binds the columns of a row that is only for show.
+    CatalogTable(const char *name, Oid (*schema)(), void (*list)(const CatalogTable &, Columns &)) noexcept
+        : name_(name), schema_(schema), list_(list), next_(std::exchange(first_, this)) {}
+
+    void read(Key key, Snapshot snapshot, Match match, Visit visit, void *argument) const;
+    void write(bool replaces, Visit fill, void *argument) const;
+
+    const char *index_ = nullptr;
 
   private:
-    enum class Match { All, One, AtLeast, AtMost };
-
     Oid relation(const char *name) const;
-    template <class Visit>
-    void scan(Key key, Snapshot snapshot, Match match, Visit visit) const;
-    void write(const Row &row) const;
+    Relation open_index(const char *name) const;
+    template <class Each>
+    void scan(const char *index, std::span<const KeyPart> key, Snapshot snapshot, Match match, Each each) const;
 
-    const char *table_;
-    const char *index_;
+    static inline const CatalogTable *first_ = nullptr;
+    const char *name_;
     Oid (*schema_)();
+    void (*list_)(const CatalogTable &, Columns &);
+    const CatalogTable *next_;
+};
+
+/// Declare each table once, as a constant, with a function that calls `column(name, row.member)` for all its columns.
+/// Whoever writes holds a lock that keeps others from changing the same rows.
+template <class Row, Oid (*schema)() = store_schema_oid>
+class Catalog : public CatalogTable {
+  public:
+    Catalog(const char *name, void (*bind)(Row &, Columns &)) noexcept
+        : CatalogTable(name, schema, list), bind_(bind) {}
+
+    Catalog by(const char *index) const noexcept {
+        Catalog same = *this;
+        same.index_ = index;
+        return same;
+    }
+
+    Vector<Row> select(Key key, Snapshot snapshot = nullptr) const {
+        Vector<Row> rows;
+        each(key, snapshot, Match::All, [&](Columns &columns) { bind_(rows.push_back({}), columns); });
+        return rows;
+    }
+    std::optional<Row> find(Key key, Snapshot snapshot = nullptr) const { return one(key, snapshot, Match::One); }
+    /// The nearest row that has the key, but for a last column that may be greater.
+    std::optional<Row> at_least(Key key) const { return one(key, nullptr, Match::AtLeast); }
+    std::optional<Row> at_most(Key key) const { return one(key, nullptr, Match::AtMost); }
+
+    void insert(const Row &row) const { store(row, false); }
+    /// Inserts the row, or replaces the one with its primary key.
+    void put(const Row &row) const { store(row, true); }
+
+  private:
+    template <class Work>
+    static void call(void *work, Columns &columns) {
+        (*static_cast<Work *>(work))(columns);
+    }
+    template <class Work>
+    void each(Key key, Snapshot snapshot, Match match, Work work) const {
+        read(key, snapshot, match, call<Work>, &work);
+    }
+    std::optional<Row> one(Key key, Snapshot snapshot, Match match) const {
+        std::optional<Row> row;
+        each(key, snapshot, match, [&](Columns &columns) { bind_(row.emplace(Row{}), columns); });
+        return row;
+    }
+    void store(Row row, bool replaces) const {
+        auto fill = [&](Columns &columns) { bind_(row, columns); };
+        write(replaces, call<decltype(fill)>, &fill);
+    }
+    static void list(const CatalogTable &table, Columns &columns) {
+        Row row{};
+        static_cast<const Catalog &>(table).bind_(row, columns);
+    }
+
+    void (*bind_)(Row &, Columns &);
 };
 
 /// Calls `visit(tuple)` for each row of one of the server's catalogs that has this OID in the index's first column.

@@ -73,8 +73,9 @@ using MutatorCallback = Node *(*)();
 using PermissionInfo = RangeTblEntry;
 
 inline bool owns(Oid catalog, Oid object) {
-    return catalog == RelationRelationId ? pg_class_ownercheck(object, GetUserId())
-                                         : pg_database_ownercheck(object, GetUserId());
+    return catalog == RelationRelationId    ? pg_class_ownercheck(object, GetUserId())
+           : catalog == NamespaceRelationId ? pg_namespace_ownercheck(object, GetUserId())
+                                            : pg_database_ownercheck(object, GetUserId());
 }
 inline void mark_nullable(Var *, int) {}
 inline Oid file_number(Relation relation) {

@@ -5,16 +5,45 @@
 
 namespace trickle::pg {
 
-const EventTriggerData &event_of(FunctionCallInfo fcinfo) {
+namespace {
+
+constexpr std::string_view event_names[] = {"ddl_command_start", "ddl_command_end", "sql_drop", "table_rewrite"};
+
+struct Handler {
+    Event event;
+    Vector<CommandTag> tags;
+    void (*handle)(Node *);
+    Versions versions;
+};
+
+Vector<Handler> handlers;
+
+} // namespace
+
+void on_ddl(Event event, std::initializer_list<CommandTag> tags, void (*handle)(Node *), Versions versions) {
+    in_context(TopMemoryContext, [&] { handlers.push_back({event, tags, handle, versions}); });
+}
+
+void dispatch_ddl(FunctionCallInfo fcinfo) {
     if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
         ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
                 errmsg("function was not called as an event trigger"));
-    return *reinterpret_cast<EventTriggerData *>(fcinfo->context);
+    const auto &fired = *reinterpret_cast<EventTriggerData *>(fcinfo->context);
+    if (!is_installed())
+        return;
+    bool is_own_version = !is_other_version();
+    for (const Handler &handler : handlers)
+        if (event_names[static_cast<int>(handler.event)] == fired.event &&
+            (handler.tags.empty() || handler.tags.contains(fired.tag)) &&
+            (is_own_version || handler.versions == Versions::Any)) {
+            handler.handle(fired.parsetree);
+            CommandCounterIncrement();
+        }
 }
 
-Node *statement_of(FunctionCallInfo fcinfo) {
-    Node *statement = event_of(fcinfo).parsetree;
-    return is_usable() ? statement : nullptr;
+TRICKLE_SQL_FUNCTION(trickle_on_ddl) {
+    dispatch_ddl(fcinfo);
+    PG_RETURN_NULL();
 }
 
 Vector<Oid> relations_from(const char *query) {

@@ -1,4 +1,4 @@
-// What an event trigger can learn of its command.
+// The one dispatcher of DDL, with which layers register; and what a handler can learn of its command.
 #pragma once
 
 #include "pg/nodes.hpp"
@@ -9,11 +9,19 @@ extern "C" {
 
 namespace trickle::pg {
 
-/// Raises unless the function was called as an event trigger.
-const EventTriggerData &event_of(FunctionCallInfo fcinfo);
+/// The server's ddl_command_start, ddl_command_end, sql_drop and table_rewrite.
+enum class Event { Start, End, Drop, Rewrite };
 
-/// Null while the extension is not all there.
-Node *statement_of(FunctionCallInfo fcinfo);
+/// Whether a handler also runs while the database has another version than the library.
+enum class Versions { Own, Any };
+
+/// Has `handle` called for the commands with these tags, or with none for all, in the order of registration. No handler
+/// runs while the extension is being created, updated or dropped. Call it when the library is loaded.
+void on_ddl(Event event, std::initializer_list<CommandTag> tags, void (*handle)(Node *statement),
+            Versions versions = Versions::Own);
+
+/// The body of the event triggers' function.
+void dispatch_ddl(FunctionCallInfo fcinfo);
 
 /// The first column of the query's rows, but for nulls. It runs as the extension's owner.
 Vector<Oid> relations_from(const char *query);

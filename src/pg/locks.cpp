@@ -80,6 +80,16 @@ bool is_locked(Lock kind, Oid relation, LOCKMODE mode) {
     return is_held(tag_of(kind, relation), mode);
 }
 
+Vector<pid_t> holders_of(Lock kind, Oid relation) {
+    LOCKTAG tag = tag_of(kind, relation);
+    const LockData *all = GetLockStatusData();
+    Vector<pid_t> holders;
+    for (const LockInstanceData &each : std::span(all->locks, all->nelements))
+        if (each.holdMask != 0 && each.pid != MyProcPid && memcmp(&each.locktag, &tag, sizeof tag) == 0)
+            holders.push_back(each.pid);
+    return holders;
+}
+
 void unlock(Lock kind, Oid relation, LOCKMODE mode) {
     LOCKTAG tag = tag_of(kind, relation);
     LockRelease(&tag, mode, false);

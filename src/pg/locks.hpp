@@ -3,6 +3,7 @@
 #pragma once
 
 #include "pg/server.hpp"
+#include "pg/memory.hpp"
 
 namespace trickle::pg {
 
@@ -20,9 +21,9 @@ enum class Lock : uint16 {
     /// On a stream table: removing output batches.
     Log = 0x7406,
     /// On a hash of an output delta consumer's id: changing it.
-    Consumer = 0x7407,
-    /// On a follower's number: giving it out, or moving its cursor.
-    Follower = 0x7408,
+    OutputConsumer = 0x7407,
+    /// On a consumer's number: giving it out, or moving its cursor.
+    Cursor = 0x7408,
     /// On a stream: putting its transactions in order, or changing what it is.
     Order = 0x7409,
     /// On a stream: shared to start a group, exclusive to let go of anything that the stream has kept.
@@ -45,8 +46,6 @@ enum class Lock : uint16 {
     Cut = 0x7412,
     /// The same: asks it to have every column captured.
     Widen = 0x7413,
-    /// On no relation: being the janitor that waits to look again.
-    Janitor = 0x7414,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);
@@ -55,6 +54,8 @@ bool try_lock(Lock kind, Oid relation, LOCKMODE mode);
 void lock_patiently(Lock kind, Oid relation);
 /// By this transaction.
 bool is_locked(Lock kind, Oid relation, LOCKMODE mode);
+/// The other processes that hold it.
+Vector<pid_t> holders_of(Lock kind, Oid relation);
 /// For a lock under which nothing was changed.
 void unlock(Lock kind, Oid relation, LOCKMODE mode);
 

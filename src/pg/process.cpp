@@ -20,29 +20,16 @@ void on_terminate(SIGNAL_ARGS) {
 
 } // namespace
 
-BackgroundWorker describe_process(const char *role) {
+BackgroundWorker describe_process(const char *name, const char *function) {
     BackgroundWorker process = {};
-    snprintf(process.bgw_name, sizeof process.bgw_name, "trickle %s", role);
-    snprintf(process.bgw_type, sizeof process.bgw_type, "trickle %s", role);
+    snprintf(process.bgw_name, sizeof process.bgw_name, "trickle %s", name);
+    snprintf(process.bgw_type, sizeof process.bgw_type, "trickle %s", name);
     snprintf(process.bgw_library_name, sizeof process.bgw_library_name, "trickle");
-    snprintf(process.bgw_function_name, sizeof process.bgw_function_name, "trickle_%s_main", role);
+    snprintf(process.bgw_function_name, sizeof process.bgw_function_name, "%s", function);
     process.bgw_flags = BGWORKER_SHMEM_ACCESS | BGWORKER_BACKEND_DATABASE_CONNECTION;
     process.bgw_start_time = BgWorkerStart_RecoveryFinished;
     process.bgw_restart_time = BGW_NEVER_RESTART;
     return process;
-}
-
-bool start_for_database(const char *role, Oid database, Oid number) {
-    BackgroundWorker process = describe_process(role);
-    process.bgw_main_arg = ObjectIdGetDatum(database);
-    memcpy(process.bgw_extra, &number, sizeof number);
-    return RegisterDynamicBackgroundWorker(&process, nullptr);
-}
-
-Oid own_number() {
-    Oid number;
-    memcpy(&number, MyBgworkerEntry->bgw_extra, sizeof number);
-    return number;
 }
 
 void connect(Oid database) {
@@ -51,12 +38,10 @@ void connect(Oid database) {
     BackgroundWorkerUnblockSignals();
     BackgroundWorkerInitializeConnectionByOid(database, InvalidOid, BGWORKER_BYPASS_ALLOWCONN);
 
-    // Whatever the database's defaults are: no snapshot may be older than its locks; a job yields to any lock
-    // that it meets rather than hold up others; and a commit that is lost in a crash is simply done again.
+    // Whatever the database's defaults are. No snapshot may be older than its locks.
+    SetConfigOption("search_path", "pg_catalog, pg_temp", PGC_SUSET, PGC_S_SESSION);
     constexpr std::pair<const char *, const char *> settings[] = {{"default_transaction_isolation", "read committed"},
-                                                                  {"default_transaction_read_only", "off"},
-                                                                  {"lock_timeout", "200ms"},
-                                                                  {"synchronous_commit", "off"}};
+                                                                  {"default_transaction_read_only", "off"}};
     for (auto [name, value] : settings)
         SetConfigOption(name, value, PGC_SUSET, PGC_S_OVERRIDE);
     MemoryContextSwitchTo(TopMemoryContext);
@@ -66,8 +51,9 @@ void sleep_until(core::Microseconds deadline) {
     constexpr core::Microseconds longest = 3600 * core::second;
     core::Microseconds span = std::clamp<core::Microseconds>(deadline - now(), 0, longest);
     is_sleeping = true;
-    WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-              (span + core::millisecond - 1) / core::millisecond, PG_WAIT_EXTENSION);
+    if (span > 0)
+        WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+                  (span + core::millisecond - 1) / core::millisecond, PG_WAIT_EXTENSION);
     is_sleeping = false;
     after_wait();
 }

@@ -11,14 +11,8 @@ extern "C" {
 
 namespace trickle::pg {
 
-/// Calls trickle_<role>_main.
-BackgroundWorker describe_process(const char *role);
-
-/// Starts a process that nobody watches, whose main function gets the database's OID. Returns false if the server
-/// has no room for it. It never raises.
-bool start_for_database(const char *role, Oid database, Oid number = InvalidOid);
-/// The one that this process was started with.
-Oid own_number();
+/// One whose type is "trickle" and that name.
+BackgroundWorker describe_process(const char *name, const char *function);
 
 inline bool is_background() {
     return MyBgworkerEntry != nullptr;

@@ -3,6 +3,7 @@
 #include "pg/catalog.hpp"
 #include "pg/locks.hpp"
 #include "pg/roles.hpp"
+#include "pg/process.hpp"
 
 namespace trickle::pg {
 
@@ -20,7 +21,7 @@ int64 last_number(Oid sequence) {
 } // namespace
 
 int64 next_in_sequence(const char *name, int64 floor) {
-    Oid sequence = Catalog(name).oid();
+    Oid sequence = own_relation(name);
     // First, so that nothing is waited for under the lock that others wait for without limit.
     LockRelationOid(sequence, RowExclusiveLock);
     int64 next = 0;
@@ -34,6 +35,10 @@ int64 next_in_sequence(const char *name, int64 floor) {
         unlock(Lock::Sequence, sequence, ExclusiveLock);
     });
     return next;
+}
+
+int64 next_token(int64 previous) {
+    return std::max(previous + 1, now());
 }
 
 } // namespace trickle::pg

@@ -35,6 +35,12 @@ void start_up() {
 
 } // namespace
 
+int new_tranche(const char *name) {
+    int tranche = LWLockNewTrancheId();
+    LWLockRegisterTranche(tranche, name);
+    return tranche;
+}
+
 void request_shared_area(SharedArea area) {
     if (areas.empty()) {
         next_request_hook = std::exchange(shmem_request_hook, request);

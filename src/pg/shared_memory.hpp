@@ -19,6 +19,9 @@ struct SharedArea {
 /// Call only while the library is being preloaded.
 void request_shared_area(SharedArea area);
 
+/// For a lock in such an area, when that is new.
+int new_tranche(const char *name);
+
 /// Runs `work`, which must be short and must not raise, under the spinlock.
 template <class Work>
 auto with_spinlock(slock_t &mutex, Work work) {

@@ -46,6 +46,10 @@ inline Datum from_image(std::string_view bytes, int16 length, bool by_value) {
 
 using NullableValue = std::optional<Datum>;
 
+inline const char *c_string(Datum value) {
+    return TextDatumGetCString(value);
+}
+
 inline NullableValue text_or_null(const char *string) {
     return string ? NullableValue(CStringGetTextDatum(string)) : std::nullopt;
 }

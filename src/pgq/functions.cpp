@@ -1,6 +1,6 @@
 // The SQL functions that manage property graphs.
 #include "pg/arguments.hpp"
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pgq/defaults.hpp"
@@ -38,7 +38,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_property_graph) {
         store_graph(name, graph);
     Oid view = get_relname_relid(name->relname, schema);
     if (!is_skipped)
-        pg::audit({GetUserId(), "create_property_graph", pg::qualified_name(view), "DONE", {"{}"}});
+        audit::record({GetUserId(), "create_property_graph", pg::qualified_name(view), "DONE", {"{}"}});
     PG_RETURN_OID(view);
 }
 
@@ -49,7 +49,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_property_graph) {
     if (arguments.flag(if_exists) && !OidIsValid(RangeVarGetRelid(name, NoLock, true))) {
         ereport(NOTICE, errmsg("property graph \"%s\" does not exist, skipping", name->relname));
     } else {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         pg::run_sql("DROP VIEW %s", pg::qualified_name(readable_graph(name)));
     }
     PG_RETURN_VOID();

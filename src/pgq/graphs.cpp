@@ -5,6 +5,8 @@
 #include "pg/roles.hpp"
 #include "pg/settings.hpp"
 #include "pgq/analyze.hpp"
+#include "pg/carrier.hpp"
+#include "pg/queries.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"
@@ -102,11 +104,12 @@ core::Graph read_graph(Oid view) {
     Relation relation = table_open(view, AccessShareLock);
     Query *query = pg::copy(get_view_query(relation));
     table_close(relation, NoLock);
-    const auto *value = reinterpret_cast<Const *>(linitial_node(TargetEntry, query->targetList)->expr);
-    if (!IsA(value, Const) || value->consttype != TEXTOID || value->constisnull)
+    std::optional<pg::Options> carried =
+        pg::read_carrier(pg::nth(pg::outputs_of(query), 0), psprintf("property graph \"%s\"", get_rel_name(view)));
+    if (!carried || !carried->has("statement"))
         refuse_damaged(view);
     core::Memory &memory = pg::arena();
-    std::string_view statement = pg::payload(value->constvalue);
+    std::string_view statement = carried->string("statement");
     core::Graph graph = pg::call_core([&] { return core::parse_graph(statement, dialect(), memory); });
     if (list_length(query->cteList) != std::ssize(graph.elements))
         refuse_damaged(view);
@@ -166,9 +169,11 @@ void store_graph(const RangeVar *name, const core::Graph &graph) {
     }
     core::Memory &memory = pg::arena();
     std::string_view statement = pg::call_core([&] { return core::print_graph(stored, dialect(), memory); });
-    pg::run_sql("CREATE VIEW %s AS %s SELECT %s::pg_catalog.text AS %s",
-                quote_qualified_identifier(get_namespace_name(RangeVarGetCreationNamespace(name)), name->relname),
-                with->data, quote_literal_cstr(c_string(statement)), graph_marker);
+    pg::run_sql(
+        "CREATE VIEW %s AS %s SELECT %s::trickle.definition::pg_catalog.text AS %s",
+        quote_qualified_identifier(get_namespace_name(RangeVarGetCreationNamespace(name)), name->relname), with->data,
+        quote_literal_cstr(pg::carried_text(pg::Json::object({{"statement", pg::Json::string(c_string(statement))}}))),
+        graph_marker);
 }
 
 } // namespace trickle::pgq

@@ -4,20 +4,6 @@
 
 namespace trickle::relay {
 
-const char *Arguments::new_name(int number, std::size_t max_size) const {
-    const char *name = string(number);
-    if (*name == '\0' || strlen(name) > max_size)
-        refuse(number, "it is empty or too long", psprintf("Use 1 to %zu bytes.", max_size));
-    return name;
-}
-
-TimestampTz Arguments::deadline(int number) const {
-    double seconds = DatumGetFloat8(DirectFunctionCall2(interval_part, CStringGetTextDatum("epoch"), get(number)));
-    if (seconds < 0 || seconds > SECS_PER_YEAR)
-        refuse(number, "it is negative or too long", "Give an interval of at most a year.");
-    return GetCurrentTimestamp() + static_cast<int64>(seconds * USECS_PER_SEC);
-}
-
 std::optional<bool> Arguments::is_paused(int number) const {
     constexpr const char *statuses[] = {"ACTIVE", "PAUSED"};
     return has(number) ? std::optional(keyword(number, statuses) == 1) : std::nullopt;
@@ -41,7 +27,7 @@ Group Arguments::group(std::optional<pg::Duty> duty) const {
     std::optional<Group> found = find_group(readable_stream(duty), string(1));
     if (!found)
         report_missing("group", string(1), false);
-    else if (found->reader)
+    else if (found->is_sync)
         ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE), errmsg("%s is not a group", found->description()),
                 errhint("A %s has functions of its own.", found->kind()));
     return found.value_or(Group{});

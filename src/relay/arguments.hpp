@@ -11,14 +11,6 @@ class Arguments : public table::Arguments {
   public:
     using table::Arguments::Arguments;
 
-    /// For a stream, a group, a transformation or a lease's holder that is to have it.
-    const char *new_name(int number, std::size_t max_size = NAMEDATALEN - 1) const;
-    Options options(int number, std::span<const char *const> known) const { return {get(number), known}; }
-    Options options_or_none(int number, std::span<const char *const> known) const {
-        return has(number) ? options(number, known) : Options::none();
-    }
-    /// The time that is this interval from now, which must be from nothing to a year.
-    TimestampTz deadline(int number) const;
     /// Empty for null.
     std::optional<bool> is_paused(int number) const;
 

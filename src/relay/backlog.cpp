@@ -5,12 +5,12 @@
 #include "relay/log.hpp"
 #include "relay/readers.hpp"
 #include "relay/worker.hpp"
-#include "scheduler/shared.hpp"
 #include "feed/buffer.hpp"
 #include "pg/fence.hpp"
 #include "feed/cleanup.hpp"
 #include "feed/pending.hpp"
 #include "feed/reader.hpp"
+#include "relay/quarantine.hpp"
 
 namespace trickle::relay {
 
@@ -65,12 +65,11 @@ bool has_changes_between(const Standing &standing, int64 after, int64 before) {
 }
 
 bool has_backlog(const Group &group) {
-    Backlog backlog = group.reader                             ? readers.backlog_of(group)
-                      : control("quarantine").find({group.id}) ? Backlog::Quarantined
-                                                               : Backlog::InStream;
-    if (backlog != Backlog::InStream)
-        return backlog == Backlog::Quarantined;
-    if (scheduler::shared)
+    if (group.is_sync && !readers.keeps_every_change(group))
+        return false;
+    if (has_undelivered_poison(group.id))
+        return true;
+    if (worker::has_pool())
         await_relay();
     // First, since the relay may order them meanwhile.
     bool is_relay_behind = has_unordered_changes(group);

@@ -4,7 +4,7 @@
 #include "relay/control.hpp"
 #include "relay/log.hpp"
 #include "table/definition.hpp"
-#include "table/home.hpp"
+#include "feed/identity.hpp"
 #include "feed/pending.hpp"
 #include "relay/order.hpp"
 
@@ -79,8 +79,8 @@ void begin_history(const Stream &stream, const char *reason) {
     // The gap. What precedes it stays for the groups that have yet to read that.
     progress.retained_after += progress.head == 0;
     progress.window_after = progress.restarted_at = ++progress.head;
-    progress.epoch = next_token(progress.epoch);
-    progress.home = table::current_home();
+    progress.epoch = pg::next_token(progress.epoch);
+    progress.identity = feed::Identity::present();
     progress.restart_reason = reason;
     progress.error = nullptr;
     progress.is_denied = false;

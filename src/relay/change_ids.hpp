@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/envelope.hpp"
-#include "feed/instance.hpp"
+#include "feed/identity.hpp"
 #include "pg/values.hpp"
 
 #include <charconv>

@@ -1,6 +1,6 @@
 #include "relay/checkpoint.hpp"
 
-#include "feed/instance.hpp"
+#include "feed/identity.hpp"
 #include "feed/slot.hpp"
 #include "pg/fence.hpp"
 #include "relay/control.hpp"
@@ -14,33 +14,30 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr pg::Catalog checkpoints = control("checkpoint");
+const ControlTable<Checkpoint> checkpoints("checkpoint", [](Checkpoint &row, pg::Columns &column) {
+    column("group_id", row.group);
+    column("format_version", row.format_version);
+    row.identity.bind(column);
+    column("slot", row.slot);
+    column("plugin", row.plugin);
+    column("tables_fingerprint", row.tables_fingerprint);
+    column("mapping_fingerprint", row.mapping_fingerprint);
+    column("stream_position", row.position);
+    column("generation", row.generation);
+    column("tolerated_through", row.tolerated_through);
+    column("started_at", row.started_at);
+    column("start_frontier", row.start_frontier);
+    column("start_mapping", row.start_mapping);
+    column("snapshot_id", row.snapshot);
+    column("snapshot_epoch", row.snapshot_epoch);
+    column("later_snapshot_id", row.later_snapshot);
+    column("later_snapshot_position", row.later_snapshot_position);
+    column("later_snapshot_epoch", row.later_snapshot_epoch);
+    column("last_ordinal", row.last_ordinal);
+});
 
-Checkpoint get_checkpoint(feed::Consumer group, Snapshot snapshot) {
-    std::optional<pg::Row> found = checkpoints.find({group}, snapshot);
-    if (!found)
-        return {group};
-    const pg::Row &row = *found;
-    return {.group = group,
-            .format_version = DatumGetInt32(row[1]),
-            .system_identifier = DatumGetUInt64(row[2]),
-            .database = row.oid(3),
-            .instance = row[4],
-            .timeline = row.int8(5),
-            .tables_fingerprint = DatumGetUInt64(row[8]),
-            .mapping_fingerprint = DatumGetUInt64(row[9]),
-            .position = row.int8(10),
-            .generation = row.int8(11),
-            .tolerated_through = row.int8(12),
-            .started_at = row.int8(13),
-            .start_frontier = row.is_null(14) ? std::nullopt : std::optional(feed::frontier_from(row[14])),
-            .start_mapping = DatumGetUInt64(row[15]),
-            .snapshot = row.int8(16),
-            .snapshot_epoch = row.int8(17),
-            .later_snapshot = row.int8(18),
-            .later_snapshot_position = row.int8(19),
-            .later_snapshot_epoch = row.int8(20),
-            .last_ordinal = row.int8(21)};
+Checkpoint get_checkpoint(feed::ConsumerId group, Snapshot snapshot) {
+    return checkpoints.find({group}, snapshot).value_or(Checkpoint{group});
 }
 
 bool uses_slot(Oid stream) {
@@ -52,7 +49,7 @@ bool uses_slot(Oid stream) {
 
 } // namespace
 
-std::optional<Standing> Standing::find(feed::Consumer id) {
+std::optional<Standing> Standing::find(feed::ConsumerId id) {
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     std::optional<Standing> standing;
     if (std::optional<Group> group = find_group(id, snapshot))
@@ -72,13 +69,13 @@ const char *Standing::mismatch(bool may_change_timeline) const {
         return "the database was restored from a dump";
     if (checkpoint.format_version != checkpoint_format_version)
         return "its checkpoint has an unknown format";
-    if (checkpoint.system_identifier != GetSystemIdentifier())
+    feed::Identity::Difference differs = checkpoint.identity.difference();
+    if (differs.cluster)
         return "its checkpoint is from another cluster";
-    if (checkpoint.database != MyDatabaseId || !datumIsEqual(checkpoint.instance, feed::instance_id(), false, UUID_LEN))
+    if (differs.database)
         return "its checkpoint is from the database that this one is a copy of";
     // A transformation's effects are in the database, and so are lost or kept together with its checkpoint.
-    if (!may_change_timeline && !group.handler &&
-        (RecoveryInProgress() || checkpoint.timeline != GetWALInsertionTimeLine()))
+    if (!may_change_timeline && !group.handler && differs.timeline)
         return "its checkpoint is from before a failover or a recovery";
     if (checkpoint.position > progress.head)
         return "its checkpoint is past the end of the stream";
@@ -124,30 +121,13 @@ void Standing::save_at(int64 position, int64 last_ordinal) {
     if (std::exchange(checkpoint.position, position) != position || last_ordinal != 0)
         checkpoint.last_ordinal = last_ordinal;
     checkpoint.generation++;
-    checkpoints.put({group.id},
-                    {group.id,
-                     Int32GetDatum(checkpoint_format_version),
-                     UInt64GetDatum(GetSystemIdentifier()),
-                     MyDatabaseId,
-                     feed::instance_id(),
-                     Int64GetDatum(GetWALInsertionTimeLine()),
-                     pg::text_or_null(has_slot ? feed::slot_name() : nullptr),
-                     pg::text_or_null(has_slot ? feed::plugin_name : nullptr),
-                     UInt64GetDatum(selection.tables_fingerprint(shape)),
-                     UInt64GetDatum(selection.mapping_fingerprint(shape)),
-                     Int64GetDatum(position),
-                     Int64GetDatum(checkpoint.generation),
-                     Int64GetDatum(checkpoint.tolerated_through),
-                     Int64GetDatum(checkpoint.started_at),
-                     checkpoint.start_frontier ? feed::frontier_datum(*checkpoint.start_frontier) : pg::NullableValue(),
-                     UInt64GetDatum(checkpoint.start_mapping),
-                     Int64GetDatum(checkpoint.snapshot),
-                     Int64GetDatum(checkpoint.snapshot_epoch),
-                     Int64GetDatum(checkpoint.later_snapshot),
-                     Int64GetDatum(checkpoint.later_snapshot_position),
-                     Int64GetDatum(checkpoint.later_snapshot_epoch),
-                     Int64GetDatum(checkpoint.last_ordinal)});
-    checkpoint = get_checkpoint(group.id, nullptr);
+    checkpoint.format_version = checkpoint_format_version;
+    checkpoint.identity = feed::Identity::present();
+    checkpoint.slot = has_slot ? feed::slot_name() : nullptr;
+    checkpoint.plugin = has_slot ? feed::plugin_name : nullptr;
+    checkpoint.tables_fingerprint = selection.tables_fingerprint(shape);
+    checkpoint.mapping_fingerprint = selection.mapping_fingerprint(shape);
+    checkpoints.put(checkpoint);
 }
 
 void raise_loss(const Group &group, const char *reason) {

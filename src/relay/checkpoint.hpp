@@ -7,15 +7,14 @@ namespace trickle::relay {
 
 inline constexpr int checkpoint_format_version = 1;
 
-/// A row of the table `checkpoint`, but for the slot and the plug-in, which are only on record. Written under the
-/// group's lock.
+/// A row of the table `checkpoint`. Written under the group's lock.
 struct Checkpoint {
-    feed::Consumer group;
+    feed::ConsumerId group;
     int format_version = 0;
-    uint64 system_identifier = 0;
-    Oid database = InvalidOid;
-    Datum instance = 0;
-    int64 timeline = 0;
+    feed::Identity identity = {};
+    /// These two are only on record.
+    const char *slot = nullptr;
+    const char *plugin = nullptr;
     uint64 tables_fingerprint = 0;
     uint64 mapping_fingerprint = 0;
     int64 position = 0;
@@ -42,7 +41,7 @@ struct Standing {
     Progress progress;
 
     /// Empty if the group is gone.
-    static std::optional<Standing> find(feed::Consumer group);
+    static std::optional<Standing> find(feed::ConsumerId group);
     static Standing of(const Group &group);
 
     /// There is nothing for it up to here, but for a snapshot that it has yet to acknowledge.

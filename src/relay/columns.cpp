@@ -13,11 +13,11 @@ namespace {
 
 /// By name too, since the group's names are looked up again after a schema change.
 bool needs_column(const Group &group, const Choice &choice, const Table &table, const Column &column) {
-    if (group.reader)
+    if (group.is_sync)
         return readers.needs_column(group, table, column);
     if (choice.wants(table, column) || bms_is_member(column.number, choice.key_columns))
         return true;
-    Options named = group.options.object("columns");
+    pg::Options named = group.options.object("columns");
     return std::ranges::any_of(named.keys(), [&](const char *name) {
         return std::ranges::count(named.strings(name), std::string_view(column.name)) > 0;
     });
@@ -54,7 +54,7 @@ bool omits_any(const Stream &stream) {
 
 bool may_omit_any(const Stream &stream) {
     return stream.publication || std::ranges::any_of(groups_of(stream.view), [](const Group &group) {
-               return group.reader || group.options.has("columns");
+               return group.is_sync || group.options.has("columns");
            });
 }
 

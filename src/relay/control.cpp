@@ -6,16 +6,19 @@
 
 namespace trickle::relay {
 
+namespace {
+
+const pg::Catalog<Oid> control_tables("control_table",
+                                      [](Oid &row, pg::Columns &column) { column("control_table", row); });
+
+} // namespace
+
 Oid control_schema() {
     static Oid known_table = InvalidOid;
     if (!pg::exists(known_table))
-        for (const pg::Row &row : pg::Catalog("control_table").select({}))
-            known_table = row.oid(0);
+        for (Oid table : control_tables.select({}))
+            known_table = table;
     return get_rel_namespace(known_table);
-}
-
-int64 next_token(int64 previous) {
-    return std::max(previous + 1, pg::now());
 }
 
 void lock_name(Oid parent, const char *name) {

@@ -2,18 +2,14 @@
 #pragma once
 
 #include "pg/catalog.hpp"
+#include "pg/sequence.hpp"
 
 namespace trickle::relay {
 
 Oid control_schema();
 
-constexpr pg::Catalog control(const char *table, const char *index = nullptr) {
-    return pg::Catalog(table, index, control_schema);
-}
-
-/// Greater than `previous`. It follows the clock, so that a server which has lost its latest commits, as in a failover
-/// or a restore, does not give out a number again.
-int64 next_token(int64 previous);
+template <class Row>
+using ControlTable = pg::Catalog<Row, control_schema>;
 
 /// Until the transaction ends, nobody else creates an object of this name within `parent`.
 void lock_name(Oid parent, const char *name);

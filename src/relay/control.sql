@@ -14,7 +14,7 @@ CREATE TABLE trickle_control.stream (
     tables oid[] NOT NULL,
     publication text,
     resume_window interval NOT NULL,
-    -- The follower that holds back the feed for the resume window.
+    -- The consumer that holds back the feed for the resume window.
     window_follower oid NOT NULL,
     -- In place of the tables' OIDs, from a restore until the stream is first used.
     restored_tables text[]
@@ -28,8 +28,6 @@ INSERT INTO trickle_store.control_table VALUES ('trickle_control.stream'::regcla
 CREATE TABLE trickle_control.progress (
     stream oid PRIMARY KEY,
     epoch bigint NOT NULL,
-    -- The database and the timeline of that epoch.
-    home bigint NOT NULL,
     -- The last position given out, with the totals and the greatest stamp up to there.
     head bigint NOT NULL,
     changes bigint NOT NULL,
@@ -43,7 +41,13 @@ CREATE TABLE trickle_control.progress (
     restart_reason text,
     -- Why the relay cannot go on, and whether that is because the owner may not read a table.
     error text,
-    is_denied boolean NOT NULL
+    is_denied boolean NOT NULL,
+    -- The identity of the database in that epoch (feed/identity.hpp).
+    system_identifier bigint NOT NULL,
+    database oid NOT NULL,
+    instance_id uuid NOT NULL,
+    timeline bigint NOT NULL,
+    data_directory bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_control.envelope (
@@ -84,12 +88,8 @@ CREATE TABLE trickle_control.alteration (
 
 -- A transformation is a group with a handler.
 CREATE TABLE trickle_control.consumer_group (
-    -- Its number as a follower.
+    -- Its id as a consumer of the feed, under which its stream, its name and its owner are.
     id oid PRIMARY KEY,
-    stream oid NOT NULL,
-    name text COLLATE "C" NOT NULL,
-    -- 0 stands for the stream's owner.
-    owner oid NOT NULL,
     start text NOT NULL,
     options jsonb NOT NULL,
     handler text,
@@ -99,15 +99,11 @@ CREATE TABLE trickle_control.consumer_group (
     poison_change text,
     poison_position bigint,
     error text,
-    reseed_count bigint NOT NULL,
-    reseed_reason text,
     -- Whose those two functions were when they were named.
     function_owners oid[] NOT NULL,
-    -- Who reads it, such as SYNC, and what that needs to have in dumps. NULL for a consumer or a handler.
-    reader text,
+    -- What a sync needs to have in dumps.
     reader_options jsonb NOT NULL
 );
-CREATE UNIQUE INDEX consumer_group_by_name ON trickle_control.consumer_group (stream, name);
 
 -- A group with no row here takes everything.
 CREATE TABLE trickle_control.selection (
@@ -150,7 +146,9 @@ CREATE TABLE trickle_control.checkpoint (
     later_snapshot_position bigint NOT NULL,
     later_snapshot_epoch bigint NOT NULL,
     -- Of the snapshot that it has acknowledged at its position, or 0.
-    last_ordinal bigint NOT NULL
+    last_ordinal bigint NOT NULL,
+    -- The last part of the identity of the database (feed/identity.hpp).
+    data_directory bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_control.lease (
@@ -198,22 +196,34 @@ CREATE TABLE trickle_control.own_write (
     PRIMARY KEY (group_id, xid)
 );
 
--- A transaction that was set aside, in the parts in which its handler would get it.
+-- What a group has set aside: a record of a sync, or a transaction in the parts in which its handler would get it.
+-- A sync reads these for each batch, so what is large is in quarantine_row.
 CREATE TABLE trickle_control.quarantine (
     group_id oid NOT NULL,
-    change_id text COLLATE "C" NOT NULL,
-    part bigint NOT NULL,
     stream_position bigint NOT NULL,
-    error text NOT NULL,
-    quarantined_at timestamptz NOT NULL,
-    changes jsonb NOT NULL,
-    PRIMARY KEY (group_id, change_id, part)
+    ordinal bigint NOT NULL,
+    part integer NOT NULL,
+    state text NOT NULL,
+    -- These two are zero for a transaction. The second is a hash of the table and the key.
+    relation oid NOT NULL,
+    row_hash bigint NOT NULL,
+    -- A hash of the change id.
+    name_hash bigint NOT NULL,
+    PRIMARY KEY (group_id, stream_position, ordinal, part)
 );
+CREATE INDEX quarantine_by_state ON trickle_control.quarantine (group_id, state COLLATE "C", stream_position);
 
--- Those that the handler is to be given again.
-CREATE TABLE trickle_control.replay (
+CREATE TABLE trickle_control.quarantine_row (
     group_id oid NOT NULL,
     stream_position bigint NOT NULL,
+    ordinal bigint NOT NULL,
+    part integer NOT NULL,
     change_id text NOT NULL,
-    PRIMARY KEY (group_id, stream_position)
+    operation integer NOT NULL,
+    error text NOT NULL,
+    found_at timestamptz NOT NULL,
+    changes jsonb NOT NULL,
+    -- A record's source row as text, by column number. NULL if it is not known whole.
+    cells text[],
+    PRIMARY KEY (group_id, stream_position, ordinal, part)
 );

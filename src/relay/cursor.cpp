@@ -122,7 +122,7 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
 
     // The head before the snapshot, which then sees every transaction up to there.
     require_mended(stream, standing);
-    pg::lock(pg::Lock::Follower, checkpoint.group, ExclusiveLock);
+    pg::lock(pg::Lock::Cursor, checkpoint.group, ExclusiveLock);
     const Progress &progress = standing.progress;
     if (start == Start::Resume && checkpoint.generation != 0 && checkpoint.position <= progress.head)
         return go_on_after_loss(stream, standing);
@@ -144,7 +144,7 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
         checkpoint.start_frontier = snapshot.frontier;
         checkpoint.start_mapping = standing.selection.mapping_fingerprint(snapshot.shape);
         checkpoint.snapshot = snapshot.id;
-        checkpoint.snapshot_epoch = next_token(0);
+        checkpoint.snapshot_epoch = pg::next_token(0);
         checkpoint.tolerated_through--;
     } else if (start == Start::Latest) {
         checkpoint.start_frontier = feed::present_frontier();
@@ -180,14 +180,15 @@ void queue_snapshot(const Stream &stream, Standing &standing) {
     checkpoint.snapshot = replaces_first ? 0 : checkpoint.snapshot;
     checkpoint.later_snapshot = snapshot.id;
     checkpoint.later_snapshot_position = snapshot.position;
-    checkpoint.later_snapshot_epoch = next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
+    checkpoint.later_snapshot_epoch =
+        pg::next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
     standing.save_at(checkpoint.position);
 }
 
 bool rewind_group(Standing &standing, int64 position) {
     Checkpoint &checkpoint = standing.checkpoint;
     Oid stream = standing.group.stream;
-    pg::lock(pg::Lock::Follower, checkpoint.group, ExclusiveLock);
+    pg::lock(pg::Lock::Cursor, checkpoint.group, ExclusiveLock);
     hold_off_cleanup(stream);
     const Progress &progress = standing.progress = get_progress(stream);
     std::optional<core::Frontier> frontier = frontier_after(stream, position);

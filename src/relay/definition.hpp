@@ -2,6 +2,7 @@
 #pragma once
 
 #include "relay/stream.hpp"
+#include "pg/json.hpp"
 
 namespace trickle::relay {
 
@@ -12,7 +13,7 @@ Oid create_stream_view(const char *name);
 void refer_to_itself(Oid view);
 
 /// A pg::Describer.
-const char *describe_stream(Oid view, bool with_secrets);
+std::optional<pg::Json> describe_stream(Oid view, Snapshot snapshot, bool with_secrets);
 
 /// Makes a stream of a view that a dump has brought back. It captures nothing until it is first used.
 void adopt_view(Oid view);

@@ -1,4 +1,4 @@
-// The event triggers that follow DDL on streams and their tables. They leave marks in the feed, from which the relay
+// Following DDL on streams and their tables. That leaves marks in the feed, from which the relay
 // learns when a table changed, and whether its rows did.
 #include "feed/pending.hpp"
 #include "feed/remains.hpp"
@@ -15,6 +15,7 @@
 #include "relay/backlog.hpp"
 #include "relay/columns.hpp"
 #include "relay/selection.hpp"
+#include "relay/worker.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -147,14 +148,10 @@ void follow_view(Oid view) {
                 errhint("A stream's view stays in %s.", streams_schema));
 }
 
-} // namespace
-
-TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
-    Node *statement = pg::statement_of(fcinfo);
-    bool is_view = statement && IsA(statement, ViewStmt);
+void follow_ddl(Node *statement) {
     // Our own views are made in such an operation.
-    if (statement == nullptr || (is_view ? InSecurityRestrictedOperation() : all_streams().empty()))
-        PG_RETURN_NULL();
+    if (IsA(statement, ViewStmt) ? InSecurityRestrictedOperation() : all_streams().empty())
+        return;
     if (IsA(statement, AlterEnumStmt) && castNode(AlterEnumStmt, statement)->oldVal)
         for (Oid type : pg::relations_from("SELECT objid FROM pg_event_trigger_ddl_commands()"))
             follow_label(type, castNode(AlterEnumStmt, statement));
@@ -167,7 +164,7 @@ TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
         else if (may_be_streamed(relation))
             tables.push_back(relation);
     if (tables.empty() && !IsA(statement, AlterPublicationStmt) && !IsA(statement, CreatePublicationStmt))
-        PG_RETURN_NULL();
+        return;
 
     bool changes_families = pg::changes_families(statement);
     pg::Vector<Oid> concerned = pg::disinherited_parents(statement);
@@ -179,25 +176,20 @@ TRICKLE_SQL_FUNCTION(trickle_follow_ddl) {
                 feed::mark(member, Mark::RowsChanged);
             else if (!changes_families || CheckRelationOidLockedByMe(member, AccessExclusiveLock, false))
                 feed::mark(member, Mark::Altered);
-    PG_RETURN_NULL();
 }
 
-TRICKLE_SQL_FUNCTION(trickle_follow_rewrite) {
-    if (pg::statement_of(fcinfo) == nullptr)
-        PG_RETURN_NULL();
+void follow_rewrite(Node *) {
     Oid table = DatumGetObjectId(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_OID));
     // The WAL has nothing of what is written while a table is unlogged.
     bool is_decoded = feed::find_source(table).value_or(feed::Source{}).method == feed::Method::Wal;
     if (DatumGetInt32(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_REASON)) &
         (AT_REWRITE_COLUMN_REWRITE | AT_REWRITE_DEFAULT_VAL | (is_decoded ? AT_REWRITE_ALTER_PERSISTENCE : 0)))
         feed::mark(table, Mark::RowsChanged);
-    PG_RETURN_NULL();
 }
 
-TRICKLE_SQL_FUNCTION(trickle_follow_drops) {
-    Node *statement = pg::statement_of(fcinfo);
-    if (statement == nullptr || all_streams().empty())
-        PG_RETURN_NULL();
+void follow_drops(Node *statement) {
+    if (all_streams().empty())
+        return;
     pg::Vector<Oid> relations = pg::relations_from(dropped_relations);
     for (Oid relation : relations)
         if (find_stream(relation)) {
@@ -213,7 +205,18 @@ TRICKLE_SQL_FUNCTION(trickle_follow_drops) {
     relations.keep_if(pg::exists);
     if (!relations.empty())
         follow_streams(relations, false);
-    PG_RETURN_NULL();
+}
+
+} // namespace
+
+void install_ddl_handlers() {
+    pg::on_ddl(pg::Event::End,
+               {CMDTAG_ALTER_TABLE, CMDTAG_CREATE_TABLE, CMDTAG_CREATE_TABLE_AS, CMDTAG_SELECT_INTO,
+                CMDTAG_CREATE_SCHEMA, CMDTAG_CREATE_VIEW, CMDTAG_ALTER_VIEW, CMDTAG_ALTER_TYPE,
+                CMDTAG_CREATE_PUBLICATION, CMDTAG_ALTER_PUBLICATION},
+               follow_ddl);
+    pg::on_ddl(pg::Event::Rewrite, {}, follow_rewrite);
+    pg::on_ddl(pg::Event::Drop, {}, follow_drops);
 }
 
 } // namespace trickle::relay

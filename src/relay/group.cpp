@@ -1,6 +1,6 @@
 #include "relay/group.hpp"
 
-#include "feed/followers.hpp"
+#include "feed/consumer.hpp"
 #include "pg/locks.hpp"
 #include "relay/control.hpp"
 #include "relay/readers.hpp"
@@ -13,99 +13,119 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr pg::Catalog groups = control("consumer_group");
-constexpr pg::Catalog groups_by_name = control("consumer_group", "consumer_group_by_name");
-constexpr pg::Catalog holds = control("hold");
-constexpr pg::Catalog written = control("own_write");
+struct OwnWrite {
+    feed::ConsumerId group;
+    core::Xid xid;
+};
 
-Group group_from(const pg::Row &row) {
-    return {.id = row.oid(0),
-            .stream = row.oid(1),
-            .name = row.string(2),
-            .owner = row.oid(3),
-            .start = row.keyword<Start>(4, start_names),
-            .options = Options(row[5]),
-            .handler = row.string(6),
-            .search_path = row.string(7),
-            .is_paused = DatumGetBool(row[8]),
-            .poison_change = row.string(9),
-            .poison_position = row.is_null(10) ? 0 : row.int8(10),
-            .error = row.string(11),
-            .reseed_count = row.int8(12),
-            .reseed_reason = row.string(13),
-            .function_owners = pg::oid_array_items(row[14]),
-            .reader = row.string(15),
-            .reader_options = Options(row[16])};
-}
+const ControlTable<Group> groups("consumer_group", [](Group &row, pg::Columns &column) {
+    column("id", row.id);
+    column("start", row.start, start_names);
+    column("options", row.options);
+    column("handler", row.handler);
+    column("search_path", row.search_path);
+    column("is_paused", row.is_paused);
+    column("poison_change", row.poison_change);
+    column.null_if_empty("poison_position", row.poison_position);
+    column("error", row.error);
+    column("function_owners", row.function_owners);
+    column("reader_options", row.reader_options);
+});
 
-pg::Vector<Group> groups_from(const pg::Vector<pg::Row> &rows) {
-    pg::Vector<Group> all;
-    for (const pg::Row &row : rows)
-        all.push_back(group_from(row));
-    return all;
+const ControlTable<Hold> holds("hold", [](Hold &row, pg::Columns &column) {
+    column("group_id", row.group);
+    column("skipped_through", row.skipped_through);
+    column("is_cut_off", row.is_cut_off);
+});
+
+const ControlTable<OwnWrite> written("own_write", [](OwnWrite &row, pg::Columns &column) {
+    column("group_id", row.group);
+    column("xid", row.xid, XID8OID);
+});
+
+/// Empty if either row is missing.
+std::optional<Group> joined(std::optional<Group> group, const std::optional<feed::Consumer> &consumer) {
+    if (!group || !consumer)
+        return std::nullopt;
+    group->stream = consumer->leader;
+    group->name = consumer->name;
+    group->owner = consumer->owner;
+    group->reseed_count = consumer->reseed_count;
+    group->reseed_reason = consumer->reseed_reason;
+    group->is_sync = consumer->kind == feed::ConsumerKind::Sync;
+    return group;
 }
 
 } // namespace
 
+feed::Consumer Group::consumer() const {
+    using Kind = feed::ConsumerKind;
+    return {id,           is_sync ? Kind::Sync : handler ? Kind::Transformation : Kind::Group,
+            stream,       name,
+            owner,        reseed_count,
+            reseed_reason};
+}
+
 const char *Group::kind() const {
-    return reader ? asc_tolower(reader, strlen(reader)) : handler ? "transformation" : "group";
+    return is_sync ? "sync" : handler ? "transformation" : "group";
 }
 
 const char *Group::description() const {
-    return psprintf("%s \"%s\" of stream \"%s\"", kind(), name, get_rel_name(stream));
+    return consumer().description();
 }
 
-std::optional<Group> find_group(feed::Consumer id, Snapshot snapshot) {
-    std::optional<pg::Row> row = groups.find({id}, snapshot);
-    return row ? std::optional(group_from(*row)) : std::nullopt;
+std::optional<Group> find_group(feed::ConsumerId id, Snapshot snapshot) {
+    return joined(groups.find({id}, snapshot), feed::find_consumer(id, snapshot));
 }
 
 std::optional<Group> find_group(Oid stream, const char *name) {
-    std::optional<pg::Row> row = groups_by_name.find({stream, CStringGetTextDatum(name)});
-    return row ? std::optional(group_from(*row)) : std::nullopt;
+    std::optional<feed::Consumer> consumer = feed::find_consumer(stream, name);
+    return consumer ? joined(groups.find({consumer->id}), consumer) : std::nullopt;
 }
 
 std::optional<Group> find_named(const char *name) {
     for (const Group &group : all_groups())
-        if ((group.handler || group.reader) && strcmp(group.name, name) == 0)
+        if ((group.handler || group.is_sync) && strcmp(group.name, name) == 0)
             return group;
     return std::nullopt;
 }
 
 pg::Vector<Group> groups_of(Oid stream, Snapshot snapshot) {
-    return groups_from(groups_by_name.select({stream}, snapshot));
+    pg::Vector<Group> all;
+    for (const feed::Consumer &consumer : feed::consumers_led_by(stream, snapshot))
+        if (std::optional<Group> group = joined(groups.find({consumer.id}, snapshot), consumer))
+            all.push_back(*group);
+    return all;
 }
 
 pg::Vector<Group> all_groups() {
-    return groups_from(groups.select({}));
+    pg::Vector<Group> all;
+    for (const Group &row : groups.select({}))
+        if (std::optional<Group> group = joined(row, feed::find_consumer(row.id)))
+            all.push_back(*group);
+    return all;
 }
 
 void add_group(Group &group) {
-    group.id = feed::add_follower(group.stream, OidIsValid(group.owner) ? group.owner : pg::owner_of(group.stream),
-                                  group.description());
+    group.id = InvalidOid;
+    group.id = feed::add_consumer(group.consumer());
     pg::lock(pg::Lock::Group, group.id, ExclusiveLock);
     store_group(group);
 }
 
 void store_group(const Group &group) {
-    groups.put({group.id}, {group.id, group.stream, CStringGetTextDatum(group.name), group.owner,
-                            CStringGetTextDatum(start_names[static_cast<int>(group.start)]), group.options.datum(),
-                            pg::text_or_null(group.handler), CStringGetTextDatum(group.search_path),
-                            BoolGetDatum(group.is_paused), pg::text_or_null(group.poison_change),
-                            group.poison_change ? Int64GetDatum(group.poison_position) : pg::NullableValue(),
-                            pg::text_or_null(group.error), Int64GetDatum(group.reseed_count),
-                            pg::text_or_null(group.reseed_reason), pg::oid_array(group.function_owners.span()),
-                            pg::text_or_null(group.reader), group.reader_options.datum()});
+    feed::store_consumer(group.consumer());
+    groups.put(group);
 }
 
-void remove_group(feed::Consumer id) {
+void remove_group(feed::ConsumerId id) {
     pg::lock(pg::Lock::Group, id, ExclusiveLock);
-    pg::lock(pg::Lock::Follower, id, ExclusiveLock);
+    pg::lock(pg::Lock::Cursor, id, ExclusiveLock);
     for (const char *table :
-         {"consumer_group", "selection", "checkpoint", "lease", "hold", "own_write", "quarantine", "replay"})
-        control(table).remove({id});
+         {"consumer_group", "selection", "checkpoint", "lease", "hold", "own_write", "quarantine", "quarantine_row"})
+        pg::CatalogTable::named(table).remove({id});
     readers.forget(id);
-    feed::remove_follower(id);
+    feed::remove_consumer(id);
 }
 
 Group lock_group(const Group &group) {
@@ -117,31 +137,29 @@ Group lock_group(const Group &group) {
     return now.value_or(group);
 }
 
-Hold get_hold(feed::Consumer group, Snapshot snapshot) {
-    std::optional<pg::Row> row = holds.find({group}, snapshot);
-    return row ? Hold{row->int8(1), DatumGetBool((*row)[2])} : Hold{};
+Hold get_hold(feed::ConsumerId group, Snapshot snapshot) {
+    return holds.find({group}, snapshot).value_or(Hold{});
 }
 
-void store_hold(feed::Consumer group, const Hold &hold) {
-    holds.put({group}, {group, Int64GetDatum(hold.skipped_through), BoolGetDatum(hold.is_cut_off)});
+void store_hold(feed::ConsumerId group, const Hold &hold) {
+    holds.put({hold.skipped_through, hold.is_cut_off, group});
 }
 
-bool is_own_write(feed::Consumer group, core::Xid xid) {
-    return written.find({group, UInt64GetDatum(xid)}).has_value();
+bool is_own_write(feed::ConsumerId group, core::Xid xid) {
+    return written.has({group, xid});
 }
 
 void note_own_writes(const Group &group) {
-    Datum xid = UInt64GetDatum(U64FromFullTransactionId(GetTopFullTransactionId()));
+    core::Xid xid = U64FromFullTransactionId(GetTopFullTransactionId());
     // TRUNCATE takes a stronger lock than other writes.
     auto is_written = [](Oid table) { return CheckRelationOidLockedByMe(table, RowExclusiveLock, true); };
     if (std::ranges::any_of(feed::subscriptions_of(group.stream), is_written, &feed::Subscription::source))
-        written.put({group.id, xid}, {group.id, xid});
+        written.put({group.id, xid});
 }
 
-void forget_own_writes(feed::Consumer group, const core::Frontier &passed) {
-    for (std::optional<pg::Row> row; (row = written.nearest({group, row ? (*row)[1] : UInt64GetDatum(0)})) &&
-                                     passed.sees(DatumGetUInt64((*row)[1]));)
-        written.remove({group, (*row)[1]});
+void forget_own_writes(feed::ConsumerId group, const core::Frontier &passed) {
+    for (std::optional<OwnWrite> row; (row = written.at_least({group, row ? row->xid : 0})) && passed.sees(row->xid);)
+        written.remove({group, row->xid});
 }
 
 } // namespace trickle::relay

@@ -3,20 +3,21 @@
 
 #include "pg/roles.hpp"
 #include "relay/selection.hpp"
+#include "feed/consumer.hpp"
 
 namespace trickle::relay {
 
 enum class Start { Snapshot, Earliest, Latest, Checkpoint, Resume };
 inline constexpr const char *start_names[] = {"SNAPSHOT", "EARLIEST", "LATEST", "CHECKPOINT", "RESUME"};
 
-/// Written under its Group lock.
+/// With what its row as a consumer of the feed says. Written under its Group lock.
 struct Group {
-    feed::Consumer id;
+    feed::ConsumerId id;
     Oid stream;
     const char *name;
     Oid owner;
     Start start;
-    Options options = Options::none();
+    pg::Options options = {};
     const char *handler = nullptr;
     const char *search_path = "";
     bool is_paused = false;
@@ -26,9 +27,10 @@ struct Group {
     int64 reseed_count = 0;
     const char *reseed_reason = nullptr;
     pg::Vector<Oid> function_owners = {};
-    const char *reader = nullptr;
-    Options reader_options = Options::none();
+    bool is_sync = false;
+    pg::Options reader_options = {};
 
+    feed::Consumer consumer() const;
     /// In lower case.
     const char *kind() const;
     /// As in `group "a" of stream "b"`.
@@ -45,7 +47,7 @@ void run_with_path(Oid role, const char *search_path, Work work) {
     });
 }
 
-std::optional<Group> find_group(feed::Consumer id, Snapshot snapshot = nullptr);
+std::optional<Group> find_group(feed::ConsumerId id, Snapshot snapshot = nullptr);
 std::optional<Group> find_group(Oid stream, const char *name);
 /// Transformations and syncs have names that are unique in the database.
 std::optional<Group> find_named(const char *name);
@@ -55,24 +57,25 @@ pg::Vector<Group> all_groups();
 void add_group(Group &group);
 void store_group(const Group &group);
 /// With all that it has.
-void remove_group(feed::Consumer id);
+void remove_group(feed::ConsumerId id);
 
 /// Takes its lock, and returns it as it is then. Raises if it has been dropped.
 Group lock_group(const Group &group);
 
-/// Written under the group's Follower lock.
+/// Written under the group's Cursor lock.
 struct Hold {
     int64 skipped_through = 0;
     bool is_cut_off = false;
+    feed::ConsumerId group = InvalidOid;
 };
 
-Hold get_hold(feed::Consumer group, Snapshot snapshot);
-void store_hold(feed::Consumer group, const Hold &hold);
+Hold get_hold(feed::ConsumerId group, Snapshot snapshot);
+void store_hold(feed::ConsumerId group, const Hold &hold);
 
 /// Whether a transformation has changed its own stream's tables in this transaction.
-bool is_own_write(feed::Consumer group, core::Xid xid);
+bool is_own_write(feed::ConsumerId group, core::Xid xid);
 /// If the current transaction is one.
 void note_own_writes(const Group &group);
-void forget_own_writes(feed::Consumer group, const core::Frontier &passed);
+void forget_own_writes(feed::ConsumerId group, const core::Frontier &passed);
 
 } // namespace trickle::relay

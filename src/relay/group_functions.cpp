@@ -1,5 +1,5 @@
 // The SQL functions that manage groups and transformations: arguments in, results out.
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "relay/arguments.hpp"
 #include "relay/control.hpp"
 #include "relay/group_lifecycle.hpp"
@@ -38,7 +38,7 @@ void require_confirmation(const Arguments &arguments, int number, const Group &g
 }
 
 void alter(const Arguments &arguments, const Group &group, int status) {
-    std::optional<Options> options;
+    std::optional<pg::Options> options;
     if (arguments.has(status + 1))
         options = arguments.options(status + 1, group.handler ? transformation_options : group_options);
     manage(group, duty_to_alter(arguments, status), [&] { alter_group(group, arguments.is_paused(status), options); });
@@ -68,9 +68,9 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
                 .options = arguments.options(3, group_options)};
     lock_name(group.stream, group.name);
     if (std::optional<Group> old = find_group(group.stream, group.name)) {
-        report_taken(old->kind(), group.name, arguments.flag(4) && !old->handler && !old->reader);
+        report_taken(old->kind(), group.name, arguments.flag(4) && !old->handler && !old->is_sync);
     } else {
-        pg::audit(fcinfo, 2);
+        audit::record(fcinfo, 2);
         create_group(group);
     }
     PG_RETURN_VOID();
@@ -78,7 +78,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_group) {
     table::require_writable("alter_group()");
-    pg::audit(fcinfo, 2);
+    audit::record(fcinfo, 2);
     Arguments arguments(fcinfo);
     alter(arguments, arguments.group(duty_to_alter(arguments, 2)), 2);
     PG_RETURN_VOID();
@@ -86,7 +86,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_group) {
 
 TRICKLE_SQL_FUNCTION(trickle_reset_group) {
     table::require_writable("reset_group()");
-    pg::audit(fcinfo, 2);
+    audit::record(fcinfo, 2);
     Arguments arguments(fcinfo);
     Group group = arguments.group(pg::Duty::Admin);
     manage(group, pg::Duty::Admin, [&] {
@@ -105,7 +105,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_group) {
         report_missing("group", arguments.string(1), true);
         PG_RETURN_VOID();
     }
-    pg::audit(fcinfo, 2);
+    audit::record(fcinfo, 2);
     Group group = arguments.group(pg::Duty::Admin);
     bool needs_confirmation = arguments.has(3) || !is_group_owner(group);
     manage(group, pg::Duty::Admin, [&] {
@@ -120,7 +120,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_group) {
 TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
     table::require_writable("create_transformation()");
     Arguments arguments(fcinfo);
-    Options options = arguments.options(3, all_options);
+    pg::Options options = arguments.options(3, all_options);
     Group group{.stream = arguments.stream(1),
                 .name = arguments.new_name(0),
                 .start =
@@ -129,7 +129,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
                 .handler = format_procedure_qualified(DatumGetObjectId(arguments.get(2)))};
     require_stream_owner(group.stream);
     if (reserve_name(group, arguments.flag(4))) {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         create_group(group);
     }
     PG_RETURN_VOID();
@@ -137,7 +137,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_transformation) {
     table::require_writable("alter_transformation()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     if (std::optional<Group> group = own_transformation(arguments, false, duty_to_alter(arguments, 1)))
         alter(arguments, *group, 1);
@@ -151,7 +151,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_transformation) {
         if (arguments.has(2) || has_backlog(*group))
             require_confirmation(arguments, 2, *group,
                                  "The changes that it has yet to apply, or has in quarantine, are lost.");
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         drop_group(*group);
     }
     PG_RETURN_VOID();

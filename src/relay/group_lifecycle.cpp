@@ -29,7 +29,7 @@ void finish(const Group &group, bool narrows = false) {
     summon_relay_at_commit(group.handler != nullptr);
 }
 
-void change_options(const Stream &stream, Standing &standing, const Options &options) {
+void change_options(const Stream &stream, Standing &standing, const pg::Options &options) {
     Group &group = standing.group;
     if (options.names("callback")) {
         require_stream_owner(stream.view);
@@ -74,7 +74,7 @@ const char *pinned_search_path() {
     return psprintf("%spg_temp", path->data);
 }
 
-feed::Consumer create_group(Group group) {
+feed::ConsumerId create_group(Group group) {
     group.search_path = pinned_search_path();
     if (group.handler || group.options.has("callback")) {
         require_stream_owner(group.stream);
@@ -90,7 +90,7 @@ feed::Consumer create_group(Group group) {
     return group.id;
 }
 
-void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<Options> &options) {
+void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<pg::Options> &options) {
     if (is_paused == false)
         await_relay();
     Stream stream = hold_stream(group.stream);

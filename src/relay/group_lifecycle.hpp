@@ -6,9 +6,9 @@
 namespace trickle::relay {
 
 /// The caller has checked its privileges, and that the name is free.
-feed::Consumer create_group(Group group);
+feed::ConsumerId create_group(Group group);
 /// With `is_paused` false, it resumes the group.
-void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<Options> &options);
+void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<pg::Options> &options);
 void reset_group(const Group &group, Start start);
 void drop_group(const Group &group);
 

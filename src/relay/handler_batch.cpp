@@ -55,7 +55,7 @@ Datum HandlerBatch::array(int count) const {
 }
 
 const char *HandlerBatch::change_id(int index) const {
-    return Options(PointerGetDatum(changes[index])).string(members[Change::id].name);
+    return pg::Options(PointerGetDatum(changes[index])).string(members[Change::id].name);
 }
 
 HandlerBatch collect_batch(const Standing &standing, Place after, int max_rows) {

@@ -8,7 +8,7 @@ namespace {
 
 struct Slot {
     Oid database;
-    feed::Consumer group;
+    feed::ConsumerId group;
     Hint hint;
 };
 
@@ -17,7 +17,7 @@ struct Hints {
     Slot slots[8192];
 
     /// A database's groups have small consecutive numbers.
-    Slot &slot_for(feed::Consumer group) { return slots[(MyDatabaseId * 1021 + group) % std::size(slots)]; }
+    Slot &slot_for(feed::ConsumerId group) { return slots[(MyDatabaseId * 1021 + group) % std::size(slots)]; }
 };
 
 /// Null unless the library was preloaded.
@@ -34,12 +34,12 @@ void request_hint_memory() {
                              }});
 }
 
-Hint get_hint(feed::Consumer group) {
+Hint get_hint(feed::ConsumerId group) {
     Slot slot = hints ? pg::with_spinlock(hints->mutex, [&] { return hints->slot_for(group); }) : Slot{};
     return slot.database == MyDatabaseId && slot.group == group ? slot.hint : Hint{};
 }
 
-void store_hint(feed::Consumer group, const Hint &hint) {
+void store_hint(feed::ConsumerId group, const Hint &hint) {
     if (hints)
         pg::with_spinlock(hints->mutex, [&] { hints->slot_for(group) = {MyDatabaseId, group, hint}; });
 }

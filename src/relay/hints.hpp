@@ -19,7 +19,7 @@ struct Hint {
 
 void request_hint_memory();
 
-Hint get_hint(feed::Consumer group);
-void store_hint(feed::Consumer group, const Hint &hint);
+Hint get_hint(feed::ConsumerId group);
+void store_hint(feed::ConsumerId group, const Hint &hint);
 
 } // namespace trickle::relay

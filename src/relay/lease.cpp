@@ -8,9 +8,8 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr pg::Catalog leases = control("lease");
-
 struct Lease {
+    feed::ConsumerId group;
     const char *holder = nullptr;
     int64 token = 0;
     TimestampTz expires_at = 0;
@@ -19,14 +18,15 @@ struct Lease {
     bool is_held_by_other_than(const char *other) const { return is_held() && strcmp(holder, other) != 0; }
 };
 
-Lease get_lease(const Group &group) {
-    std::optional<pg::Row> row = leases.find({group.id});
-    return row ? Lease{row->string(1), row->int8(2), row->int8(3)} : Lease{};
-}
+const ControlTable<Lease> leases("lease", [](Lease &row, pg::Columns &column) {
+    column("group_id", row.group);
+    column("holder", row.holder);
+    column("fencing_token", row.token);
+    column("expires_at", row.expires_at, TIMESTAMPTZOID);
+});
 
-void store_lease(const Group &group, const Lease &lease) {
-    leases.put({group.id}, {group.id, pg::text_or_null(lease.holder), Int64GetDatum(lease.token),
-                            TimestampTzGetDatum(lease.expires_at)});
+Lease get_lease(const Group &group) {
+    return leases.find({group.id}).value_or(Lease{group.id});
 }
 
 } // namespace
@@ -46,13 +46,13 @@ std::optional<int64> acquire_lease(const Group &group, const char *holder, Times
         if (Checkpoint &checkpoint = standing.checkpoint;
             is_sound && (checkpoint.snapshot != 0 || checkpoint.later_snapshot != 0) && lease.token != 0) {
             checkpoint.snapshot_epoch =
-                next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
+                pg::next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));
             checkpoint.later_snapshot_epoch = checkpoint.snapshot_epoch + 1;
             standing.save_at(checkpoint.position);
         }
-        lease.token = next_token(lease.token);
+        lease.token = pg::next_token(lease.token);
     }
-    store_lease(group, {holder, lease.token, expires_at});
+    leases.put({group.id, holder, lease.token, expires_at});
     return lease.token;
 }
 
@@ -67,7 +67,7 @@ void require_lease(const Group &group, int64 token) {
 
 void end_lease(const Group &group, std::optional<int64> token) {
     if (Lease lease = get_lease(group); lease.holder && lease.token == token.value_or(lease.token))
-        store_lease(group, {nullptr, lease.token, GetCurrentTimestamp()});
+        leases.put({group.id, nullptr, lease.token, GetCurrentTimestamp()});
 }
 
 } // namespace trickle::relay

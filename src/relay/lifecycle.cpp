@@ -1,6 +1,6 @@
 #include "relay/lifecycle.hpp"
 
-#include "feed/followers.hpp"
+#include "feed/consumer.hpp"
 #include "feed/pending.hpp"
 #include "feed/setup.hpp"
 #include "feed/subscribe.hpp"
@@ -17,7 +17,7 @@ namespace trickle::relay {
 
 namespace {
 
-void apply_options(Stream &stream, const Options &options) {
+void apply_options(Stream &stream, const pg::Options &options) {
     if (options.names("publication"))
         stream.publication = options.string("publication");
     if (options.names("resume_window") || stream.resume_window == 0)
@@ -83,16 +83,16 @@ constexpr const char *restore_reason = "the database was restored from a dump";
 
 } // namespace
 
-void create_stream(const char *name, const pg::Vector<Oid> &tables, const Options &options) {
+void create_stream(const char *name, const pg::Vector<Oid> &tables, const pg::Options &options) {
     Stream stream{.tables = tables};
     apply_options(stream, options);
     require_tables(stream);
     stream.view = create_stream_view(name);
-    stream.window_follower = feed::add_follower(stream.view, GetUserId(), nullptr);
+    stream.window_follower = add_stream_consumers(stream.view);
     begin_capture(stream, nullptr);
 }
 
-void alter_stream(Oid view, const std::optional<pg::Vector<Oid>> &tables, const Options &options) {
+void alter_stream(Oid view, const std::optional<pg::Vector<Oid>> &tables, const pg::Options &options) {
     pg::lock(pg::Lock::Order, view, ExclusiveLock);
     pg::lock(pg::Lock::Retain, view, ShareLock);
     Stream stream = current(view);
@@ -129,11 +129,8 @@ void forget_stream(Oid view) {
         return;
     for (const Group &group : groups_of(view))
         remove_group(group.id);
-    feed::remove_follower(stream->window_follower);
-    feed::unsubscribe(view);
-    remove_envelopes(view, 0, PG_INT64_MAX);
-    remove_eras_before(view, PG_INT64_MAX);
-    remove_snapshots_except(view, {});
+    feed::remove_consumer(stream->window_follower);
+    feed::remove_consumer(view);
     remove_stream_rows(view);
 }
 

@@ -3,14 +3,24 @@
 #include "core/hash.hpp"
 #include "pg/fence.hpp"
 #include "relay/control.hpp"
-#include "table/home.hpp"
+#include "feed/identity.hpp"
 #include "relay/shape.hpp"
 
 namespace trickle::relay {
 
 namespace {
 
-constexpr pg::Catalog envelopes = control("envelope");
+const ControlTable<Envelope> envelopes("envelope", [](Envelope &row, pg::Columns &column) {
+    column("stream", row.stream);
+    column("last_position", row.last);
+    column("first_position", row.first);
+    column("epoch", row.epoch);
+    column("ordered_at", row.ordered_at, TIMESTAMPTZOID);
+    column("changes_before", row.changes_before);
+    column("bytes_before", row.bytes_before);
+    column("frontier", row.frontier);
+    column("transactions", row.sealed, BYTEAOID);
+});
 /// Two fit in a page.
 constexpr Size usual_size = 3800;
 
@@ -30,30 +40,16 @@ std::span<const core::Transaction> Envelope::open() const {
 }
 
 std::optional<Envelope> find_envelope(Oid stream, int64 position) {
-    std::optional<pg::Row> found = envelopes.nearest({stream, Int64GetDatum(position)});
-    if (!found || found->int8(2) > position)
-        return std::nullopt;
-    const pg::Row &row = *found;
-    return Envelope{.stream = stream,
-                    .first = row.int8(2),
-                    .last = row.int8(1),
-                    .epoch = row.int8(3),
-                    .ordered_at = row.int8(4),
-                    .changes_before = row.int8(5),
-                    .bytes_before = row.int8(6),
-                    .frontier = feed::frontier_from(row[7]),
-                    .sealed = row[8]};
+    std::optional<Envelope> found = envelopes.at_least({stream, position});
+    return found && found->first <= position ? found : std::nullopt;
 }
 
 void remove_envelopes(Oid stream, int64 after, int64 through) {
     MemoryContext scratch = pg::make_context("trickle envelope");
     pg::in_context(scratch, [&] {
-        for (std::optional<pg::Row> row;
-             (row = envelopes.nearest({stream, Int64GetDatum(after + 1)})) && row->int8(1) <= through;
-             MemoryContextReset(scratch)) {
-            after = row->int8(1);
-            envelopes.remove({stream, Int64GetDatum(after)});
-        }
+        for (std::optional<Envelope> next; (next = envelopes.at_least({stream, after + 1})) && next->last <= through;
+             MemoryContextReset(scratch))
+            envelopes.remove({stream, after = next->last});
     });
     MemoryContextDelete(scratch);
 }
@@ -82,13 +78,14 @@ int64 gap_after(const Progress &progress, int64 position) {
 }
 
 LogWriter::LogWriter(Progress &progress, const core::Frontier &frontier)
-    : progress_(progress), before_(progress), frontier_(feed::frontier_datum(frontier)),
+    : progress_(progress), before_(progress), frontier_(feed::frontier_from(feed::frontier_datum(frontier))),
       context_(pg::make_context("trickle envelope")) {}
 
 void LogWriter::append(const core::Transaction &transaction) {
     // After a failover or a restore, a position or a transaction id may have been given out before.
-    if (std::exchange(progress_.home, table::current_home()) != table::current_home())
-        progress_.epoch = next_token(progress_.epoch);
+    if (!std::exchange(has_begun_, true) &&
+        std::exchange(progress_.identity, feed::Identity::present()).difference().has_moved())
+        progress_.epoch = pg::next_token(progress_.epoch);
     if (size_ + transaction.stored_size() > usual_size)
         finish();
     pg::in_context(context_, [&] {
@@ -112,10 +109,8 @@ void LogWriter::finish() {
         core::Memory &memory = pg::arena();
         std::string_view sealed =
             pg::call_core([&] { return core::seal_envelope(transactions_.span(), address, memory); });
-        envelopes.insert({progress_.stream, Int64GetDatum(progress_.head), Int64GetDatum(first),
-                          Int64GetDatum(progress_.epoch), TimestampTzGetDatum(GetCurrentTimestamp()),
-                          Int64GetDatum(before_.changes), Int64GetDatum(before_.bytes), frontier_,
-                          pg::varlena_datum(sealed)});
+        envelopes.insert({progress_.stream, first, progress_.head, progress_.epoch, GetCurrentTimestamp(),
+                          before_.changes, before_.bytes, frontier_, pg::varlena_datum(sealed)});
     });
     MemoryContextReset(context_);
     transactions_ = {};

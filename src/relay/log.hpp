@@ -48,10 +48,11 @@ class LogWriter {
   private:
     Progress &progress_;
     Progress before_;
-    Datum frontier_;
+    core::Frontier frontier_;
     MemoryContext context_;
     pg::Vector<core::Transaction> transactions_;
     Size size_ = 0;
+    bool has_begun_ = false;
 };
 
 } // namespace trickle::relay

@@ -37,11 +37,11 @@ bool is_tolerated(const Standing &standing, int64 position, bool lacks_rows) {
 
 } // namespace
 
-Policy schema_policy(const Options &options) {
+Policy schema_policy(const pg::Options &options) {
     return static_cast<Policy>(options.keyword("on_schema_change", policy_names));
 }
 
-Policy decode_policy(const Options &options) {
+Policy decode_policy(const pg::Options &options) {
     return static_cast<Policy>(options.keyword("on_decode_failure", policy_names));
 }
 
@@ -50,7 +50,7 @@ void check_policies(const Group &group) {
     const char *callback = group.options.string("callback");
     if (callback ? get_func_rettype(find_group_function(group, callback)) != BOOLOID
                  : std::ranges::count(policies, Policy::Callback) > 0)
-        Options::refuse("callback", "Name a function that takes jsonb and returns boolean.");
+        pg::Options::refuse("callback", "Name a function that takes jsonb and returns boolean.");
 }
 
 Json describe_change(const Selection &selection, const Table *old, const Table &table, bool has_other_rows) {

@@ -8,8 +8,8 @@ namespace trickle::relay {
 
 enum class Policy { Pause, Fail, Dynamic, Callback };
 
-Policy schema_policy(const Options &options);
-Policy decode_policy(const Options &options);
+Policy schema_policy(const pg::Options &options);
+Policy decode_policy(const pg::Options &options);
 
 /// Raises unless the options are sound, with a callback where a policy needs one.
 void check_policies(const Group &group);

@@ -1,20 +1,72 @@
-// The transactions that a transformation has been moved past because its handler fails on them. The caller holds the
-// transformation's lock.
+// What a group has set aside because it could not be applied: records of a sync, or whole transactions of a
+// transformation. It is changed under the group's lock.
 #pragma once
 
-#include "relay/group.hpp"
+#include "feed/source.hpp"
 
 namespace trickle::relay {
 
-/// One batch of the transaction at the group's poison position. Parts count from 1.
-void quarantine_part(const Group &group, int64 part, Datum changes);
-pg::NullableValue find_quarantined_part(const Group &group, const char *change_id, int64 part);
+/// For a transaction, `part` counts its batches from 0.
+struct RecordPlace {
+    int64 position;
+    int64 ordinal;
+    int32 part;
 
-/// Returns false if no such transaction is in quarantine.
-bool request_replay(const Group &group, const char *change_id);
-/// The change that names the earliest one requested. Null if there is none.
-const char *next_replay(const Group &group);
-/// With an error, the transaction stays in quarantine.
-void end_replay(const Group &group, const char *change_id, const char *error);
+    auto operator<=>(const RecordPlace &) const = default;
+};
+
+/// A row of the table `quarantine`.
+struct Poison {
+    enum class State {
+        /// A sync is paused at it.
+        Pausing,
+        Quarantined,
+        /// Someone has asked for a replay.
+        Due,
+        /// A later change has its key, so a replay would write a stale row.
+        Superseded,
+    };
+
+    RecordPlace place;
+    State state;
+    Oid table;
+    uint64 row_hash;
+    uint64 name_hash;
+    feed::ConsumerId group = InvalidOid;
+
+    Poison in(State other) const { return {place, other, table, row_hash, name_hash}; }
+};
+
+/// A row of the table `quarantine_row`.
+struct PoisonRow {
+    const char *change_id;
+    /// A TrickleOperation, for a record.
+    int32 operation;
+    const char *error;
+    Datum changes;
+    pg::NullableValue cells = {};
+    TimestampTz found_at = GetCurrentTimestamp();
+    feed::ConsumerId group = InvalidOid;
+    RecordPlace place = {};
+};
+
+/// In order of place.
+pg::Vector<Poison> poisons_of(feed::ConsumerId group);
+/// Those of one change: the parts of its transaction, or the two records that a change of key makes.
+pg::Vector<Poison> poisons_named(feed::ConsumerId group, const char *change_id);
+std::optional<Poison> find_poison(feed::ConsumerId group, RecordPlace place);
+/// One of those with the earliest position.
+std::optional<Poison> first_poison_in(feed::ConsumerId group, Poison::State state);
+/// Whether anything that it has set aside has yet to be applied.
+bool has_undelivered_poison(feed::ConsumerId group);
+PoisonRow get_poison_row(feed::ConsumerId group, RecordPlace place);
+
+void store_poison(feed::ConsumerId group, Poison poison);
+void store_poison_row(feed::ConsumerId group, RecordPlace place, PoisonRow row);
+/// Removes it; or with an error, puts it back in quarantine.
+void end_replay(feed::ConsumerId group, RecordPlace place, const char *error);
+void remove_poison(feed::ConsumerId group, RecordPlace place);
+void remove_pausing_poisons(feed::ConsumerId group);
+void remove_poisons(feed::ConsumerId group);
 
 } // namespace trickle::relay

@@ -11,18 +11,12 @@ struct Status {
     const char *reason = nullptr;
 };
 
-/// Where a group may have changes that could not be computed again from the tables.
-enum class Backlog { Dispensable, InStream, Quarantined };
-
 struct Readers {
-    /// Called about once a second, in a transaction, for each group that has a reader.
-    void (*look_after)(const Group &group);
-    /// Positions have been given out. It must not raise.
-    void (*announce_news)();
-    void (*forget)(feed::Consumer group);
+    void (*forget)(feed::ConsumerId group);
     Status (*status_of)(const Standing &standing);
     bool (*needs_column)(const Group &group, const Table &table, const Column &column);
-    Backlog (*backlog_of)(const Group &group);
+    /// False if its changes could be computed again from the tables.
+    bool (*keeps_every_change)(const Group &group);
 };
 
 inline Readers readers;

@@ -2,7 +2,7 @@
 
 #include "feed/cap.hpp"
 #include "feed/cleanup.hpp"
-#include "feed/followers.hpp"
+#include "feed/consumer.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -16,18 +16,12 @@ namespace trickle::relay {
 namespace {
 
 /// Returns whether the cursor moved.
-bool move_follower(feed::Consumer follower, const core::Frontier &to) {
+bool move_follower(feed::ConsumerId follower, const core::Frontier &to) {
     std::optional<core::Frontier> cursor = feed::find_cursor(follower);
     if (cursor && cursor->includes(to))
         return false;
     feed::store_cursor(follower, to);
     return true;
-}
-
-void set_owner(feed::Consumer consumer, Oid owner) {
-    if (std::optional<feed::Follower> follower = feed::find_follower(consumer);
-        follower && std::exchange(follower->owner, owner) != owner)
-        feed::store_follower(*follower);
 }
 
 /// The window gives way at half its owner's cap, so that it is not what gets a group cut off.
@@ -74,8 +68,6 @@ void skip_unwanted(Standing &standing) {
 /// Returns whether it holds back less now.
 bool follow_group(Standing &standing) {
     const Group &group = standing.group;
-    if (!OidIsValid(group.owner))
-        set_owner(group.id, pg::owner_of(group.stream));
     // One that has come to a gap keeps what follows that, for when it is reset.
     if (!standing.is_cut_off()) {
         skip_unwanted(standing);
@@ -88,7 +80,7 @@ bool follow_group(Standing &standing) {
 }
 
 /// Empty for a group that is gone, or that came from a dump.
-std::optional<Standing> find_started(feed::Consumer group) {
+std::optional<Standing> find_started(feed::ConsumerId group) {
     std::optional<Standing> standing = Standing::find(group);
     return standing && standing->checkpoint.generation != 0 ? standing : std::nullopt;
 }
@@ -119,18 +111,18 @@ bool is_kept_after(Oid stream, const std::optional<core::Frontier> &frontier) {
            });
 }
 
-feed::Reading reading_of(feed::Consumer group) {
-    std::optional<Standing> standing = find_started(group);
+feed::Reading reading_of(const feed::Consumer &group) {
+    std::optional<Standing> standing = find_started(group.id);
     if (!standing)
         return {};
-    return {get_hint(group).read_at, frontier_after(standing->group.stream, standing->position())};
+    return {get_hint(group.id).read_at, frontier_after(standing->group.stream, standing->position())};
 }
 
 void follow_groups(const Stream &stream) {
     bool has_moved = false;
     for (const Group &group : groups_of(stream.view))
         if (std::optional<Standing> standing =
-                pg::try_lock(pg::Lock::Follower, group.id, ExclusiveLock) ? find_started(group.id) : std::nullopt)
+                pg::try_lock(pg::Lock::Cursor, group.id, ExclusiveLock) ? find_started(group.id) : std::nullopt)
             has_moved |= follow_group(*standing);
     if (has_moved)
         clean_up_feed(stream.view);
@@ -161,7 +153,6 @@ void trim_stream(const Stream &stream, int server_cap) {
     }
     remove_snapshots_except(stream.view, snapshots.span());
     end_old_subscriptions(stream.view, progress.retained_after);
-    set_owner(stream.window_follower, pg::owner_of(stream.view));
     if (std::optional<core::Frontier> window = frontier_after(stream.view, window_after);
         window && move_follower(stream.window_follower, *window))
         clean_up_feed(stream.view);

@@ -3,6 +3,7 @@
 
 #include "relay/stream.hpp"
 #include "feed/cap.hpp"
+#include "feed/consumer.hpp"
 
 namespace trickle::relay {
 
@@ -15,6 +16,6 @@ void follow_groups(const Stream &stream);
 /// The caller holds the Retain lock too. `server_cap` is the server's trickle.max_retention.
 void trim_stream(const Stream &stream, int server_cap);
 
-feed::Reading reading_of(feed::Consumer group);
+feed::Reading reading_of(const feed::Consumer &group);
 
 } // namespace trickle::relay

@@ -9,7 +9,21 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr pg::Catalog selections = control("selection");
+struct StoredChoice {
+    feed::ConsumerId group;
+    Oid table;
+    std::optional<Bitmapset *> columns = {};
+    Bitmapset *key_columns = nullptr;
+    pg::NullableValue keys = {};
+};
+
+const ControlTable<StoredChoice> selections("selection", [](StoredChoice &row, pg::Columns &column) {
+    column("group_id", row.group);
+    column("relation", row.table);
+    column("column_numbers", row.columns);
+    column.null_if_empty("key_columns", row.key_columns);
+    column("keys", row.keys, JSONBOID);
+});
 
 bool is_before(Jsonb *a, Jsonb *b) {
     return compareJsonbContainers(&a->root, &b->root) < 0;
@@ -22,13 +36,13 @@ void add_keys(Choice &choice, pg::Vector<Jsonb *> keys) {
 }
 
 /// Through the column's type, so that every way to write a value is the same key.
-Jsonb *parse_key(const Options &key, const Table &table, const Bitmapset *columns) {
+Jsonb *parse_key(const pg::Options &key, const Table &table, const Bitmapset *columns) {
     pg::Vector<JsonbValue> values;
     for (int number : pg::members(columns)) {
         const Column &column = *table.find_column(number);
         const char *text = key.text(column.name);
         if (text == nullptr || key.keys().size() != table.key.size())
-            Options::refuse(
+            pg::Options::refuse(
                 "keys", psprintf("A key of %s has the members %s.", table.name, Selection::describe_key(table).source));
         Oid input, parameter, collation, type;
         int32 modifier;
@@ -73,19 +87,19 @@ bool Choice::wants_key(Jsonb *key) const {
 Choice &Selection::choice_to_change(const Table &table) {
     Choice *found = std::ranges::find(choices_, table.root, &Choice::table);
     if (found == choices_.end() && !wants_others_)
-        Options::refuse("tables", psprintf("List %s too, since the other options name it.", table.name));
+        pg::Options::refuse("tables", psprintf("List %s too, since the other options name it.", table.name));
     return found == choices_.end() ? choices_.push_back({table.root}) : *found;
 }
 
-Selection Selection::parse(const Options &options, const Shape &shape) {
+Selection Selection::parse(const pg::Options &options, const Shape &shape) {
     Selection selection;
     for (const char *name : options.strings("tables"))
         selection.choice_to_change(table_named(name, shape));
     selection.wants_others_ = !options.has("tables");
     if (selection.choices_.empty() && !selection.wants_others_)
-        Options::refuse("tables", "Name at least one, or leave the option out to get all.");
+        pg::Options::refuse("tables", "Name at least one, or leave the option out to get all.");
 
-    Options columns = options.object("columns"), keys = options.object("keys");
+    pg::Options columns = options.object("columns"), keys = options.object("keys");
     for (const char *name : columns.keys()) {
         const Table &table = table_named(name, shape);
         Bitmapset *wanted = nullptr;
@@ -96,45 +110,41 @@ Selection Selection::parse(const Options &options, const Shape &shape) {
     for (const char *name : keys.keys()) {
         const Table &table = table_named(name, shape);
         if (table.key.empty())
-            Options::refuse("keys", psprintf("Table %s has no key to select by.", table.name));
+            pg::Options::refuse("keys", psprintf("Table %s has no key to select by.", table.name));
         Choice &choice = selection.choice_to_change(table);
         for (AttrNumber column : table.key)
             choice.key_columns = bms_add_member(choice.key_columns, column);
-        for (const Options &key : keys.objects(name))
+        for (const pg::Options &key : keys.objects(name))
             choice.keys.push_back(parse_key(key, table, choice.key_columns));
         std::ranges::sort(choice.keys, is_before);
     }
     return selection;
 }
 
-Selection Selection::load(feed::Consumer group, Snapshot snapshot) {
+Selection Selection::load(feed::ConsumerId group, Snapshot snapshot) {
     Selection selection;
-    for (const pg::Row &row : selections.select({group}, snapshot)) {
-        selection.wants_others_ &= OidIsValid(row.oid(1));
-        Choice &choice = selection.choices_.push_back({row.oid(1)});
-        if (!row.is_null(2))
-            choice.columns = pg::int2_array_members(row[2]);
-        if (row.is_null(3))
+    for (const StoredChoice &row : selections.select({group}, snapshot)) {
+        selection.wants_others_ &= OidIsValid(row.table);
+        Choice &choice = selection.choices_.push_back({row.table, row.columns, row.key_columns});
+        if (!row.key_columns || !row.keys)
             continue;
-        choice.key_columns = pg::int2_array_members(row[3]);
-        JsonbContainer *keys = &DatumGetJsonbP(row[4])->root;
+        JsonbContainer *keys = &DatumGetJsonbP(*row.keys)->root;
         for (uint32 i = 0; i < JsonContainerSize(keys); i++)
             choice.keys.push_back(JsonbValueToJsonb(getIthJsonbValueFromContainer(keys, i)));
     }
     return selection;
 }
 
-void Selection::store(feed::Consumer group) const {
+void Selection::store(feed::ConsumerId group) const {
     selections.remove({group});
     if (!wants_others_)
-        selections.insert({group, InvalidOid, std::nullopt, std::nullopt, std::nullopt});
+        selections.insert({group, InvalidOid});
     for (const Choice &choice : choices_) {
         pg::Vector<JsonbValue> keys;
         for (Jsonb *key : choice.keys)
             keys.push_back(pg::json_tree(PointerGetDatum(key)));
-        selections.insert({group, choice.table, choice.columns ? pg::int2_array(*choice.columns) : pg::NullableValue(),
-                           choice.key_columns ? pg::int2_array(choice.key_columns) : pg::NullableValue(),
-                           pg::jsonb_datum(pg::json_array(keys))});
+        selections.insert(
+            {group, choice.table, choice.columns, choice.key_columns, pg::jsonb_datum(pg::json_array(keys))});
     }
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "pg/json.hpp"
-#include "relay/options.hpp"
+#include "pg/options.hpp"
 #include "relay/shape.hpp"
 
 namespace trickle::relay {
@@ -30,9 +30,9 @@ struct Choice {
 class Selection {
   public:
     /// Names are looked up in the current search path. Raises unless they are in the shape.
-    static Selection parse(const Options &options, const Shape &shape);
-    static Selection load(feed::Consumer group, Snapshot snapshot);
-    void store(feed::Consumer group) const;
+    static Selection parse(const pg::Options &options, const Shape &shape);
+    static Selection load(feed::ConsumerId group, Snapshot snapshot);
+    void store(feed::ConsumerId group) const;
 
     /// From now on it also wants the other's tables, columns and keys.
     void add(const Selection &other);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "relay/tables.hpp"
+#include "pg/columns.hpp"
 
 namespace trickle::relay {
 
@@ -65,13 +66,18 @@ struct Era {
     int64 round_end;
     Shape shape;
     pg::Vector<core::Xid> causes = {};
+    Oid stream = InvalidOid;
 };
 
 /// The one that applies at the position.
 Era era_at(Oid stream, int64 position);
 /// The next to begin after the position.
 std::optional<Era> era_after(Oid stream, int64 position);
-void store_era(Oid stream, const Era &era);
+void store_era(Oid stream, Era era);
 void remove_eras_before(Oid stream, int64 position);
 
 } // namespace trickle::relay
+
+template <>
+struct trickle::pg::Stored<trickle::relay::Shape>
+    : StoredBy<relay::Shape, BYTEAOID, relay::shape_from, relay::shape_datum> {};

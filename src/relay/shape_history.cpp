@@ -12,7 +12,13 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr pg::Catalog eras = control("shape");
+const ControlTable<Era> eras("shape", [](Era &row, pg::Columns &column) {
+    column("stream", row.stream);
+    column("stream_position", row.position);
+    column("round_end", row.round_end);
+    column("tables", row.shape);
+    column.packed("causes", row.causes);
+});
 
 /// With ShapeReader, it lets one function describe the format for both directions.
 struct ShapeWriter {
@@ -69,14 +75,6 @@ void code(Coder &coder, Shape &shape) {
     });
 }
 
-Era era_from(const pg::Row &row) {
-    Era era{row.int8(1), row.int8(2), shape_from(row[3])};
-    for (std::string_view rest = pg::payload(row[4]); rest.size() >= sizeof(core::Xid);
-         rest.remove_prefix(sizeof(core::Xid)))
-        memcpy(&era.causes.push_back(0), rest.data(), sizeof(core::Xid));
-    return era;
-}
-
 } // namespace
 
 Datum shape_datum(const Shape &shape) {
@@ -117,24 +115,21 @@ bool is_same_shape(const Shape &a, const Shape &b) {
 }
 
 Era era_at(Oid stream, int64 position) {
-    std::optional<pg::Row> row = eras.nearest({stream, Int64GetDatum(position)}, BackwardScanDirection);
-    return row ? era_from(*row) : Era{};
+    return eras.at_most({stream, position}).value_or(Era{});
 }
 
 std::optional<Era> era_after(Oid stream, int64 position) {
-    std::optional<pg::Row> row = eras.nearest({stream, Int64GetDatum(position + 1)});
-    return row ? std::optional(era_from(*row)) : std::nullopt;
+    return eras.at_least({stream, position + 1});
 }
 
-void store_era(Oid stream, const Era &era) {
-    eras.insert({stream, Int64GetDatum(era.position), Int64GetDatum(era.round_end), shape_datum(era.shape),
-                 pg::varlena_datum({era.causes.empty() ? "" : reinterpret_cast<const char *>(era.causes.begin()),
-                                    era.causes.span().size_bytes()})});
+void store_era(Oid stream, Era era) {
+    era.stream = stream;
+    eras.insert(era);
 }
 
 void remove_eras_before(Oid stream, int64 position) {
-    while (std::optional<pg::Row> row = eras.nearest({stream, Int64GetDatum(position - 1)}, BackwardScanDirection))
-        eras.remove({stream, (*row)[1]});
+    while (std::optional<Era> era = eras.at_most({stream, position - 1}))
+        eras.remove({stream, era->position});
 }
 
 } // namespace trickle::relay

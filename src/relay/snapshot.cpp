@@ -19,13 +19,33 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr pg::Catalog snapshots = control("snapshot");
-constexpr pg::Catalog batches = control("snapshot_batch");
+struct StoredBatch {
+    Oid stream;
+    int64 snapshot;
+    int64 last_row;
+    int64 first_row;
+    Oid source;
+    Datum batch;
+};
 
-StoredSnapshot snapshot_from(const pg::Row &row) {
-    return {row.oid(0),  row.int8(1), feed::frontier_from(row[2]), shape_from(row[3]), row.int8(4),
-            row.int8(5), row.int8(6)};
-}
+const ControlTable<StoredSnapshot> snapshots("snapshot", [](StoredSnapshot &row, pg::Columns &column) {
+    column("stream", row.stream);
+    column("id", row.id);
+    column("frontier", row.frontier);
+    column("tables", row.shape);
+    column("row_count", row.rows);
+    column("bytes", row.bytes);
+    column("taken_at", row.taken_at, TIMESTAMPTZOID);
+});
+
+const ControlTable<StoredBatch> batches("snapshot_batch", [](StoredBatch &row, pg::Columns &column) {
+    column("stream", row.stream);
+    column("snapshot_id", row.snapshot);
+    column("last_row", row.last_row);
+    column("first_row", row.first_row);
+    column("source", row.source);
+    column("batch", row.batch, BYTEAOID);
+});
 
 void copy_rows(StoredSnapshot &stored, Oid leaf, const Bitmapset *omitted, Snapshot snapshot) {
     Relation table = table_open(leaf, AccessShareLock);
@@ -36,8 +56,8 @@ void copy_rows(StoredSnapshot &stored, Oid leaf, const Bitmapset *omitted, Snaps
     int64 written = stored.rows;
     auto write = [&] {
         if (stored.rows > written)
-            batches.insert({stored.stream, Int64GetDatum(stored.id), Int64GetDatum(stored.rows),
-                            Int64GetDatum(written + 1), leaf, PointerGetDatum(feed::seal_batch(batch))});
+            batches.insert(
+                {stored.stream, stored.id, stored.rows, written + 1, leaf, PointerGetDatum(feed::seal_batch(batch))});
         stored.bytes += std::exchange(batch.len, header_size) - header_size;
         written = stored.rows;
     };
@@ -105,17 +125,16 @@ Shape selected_part(const Shape &whole, const Selection &selection) {
 /// Under the active snapshot, which shows what the frontier covers.
 StoredSnapshot store_snapshot(const Stream &stream, const Selection &selection, const core::Frontier &frontier) {
     StoredSnapshot fresh{.stream = stream.view,
-                         .id = next_token(0),
+                         .id = pg::next_token(0),
                          .frontier = frontier,
                          .shape = selected_part(present_shape(stream, GetActiveSnapshot()), selection),
                          .taken_at = GetCurrentTimestamp()};
     pg::own_progress->steps = fresh.shape.leaves().size();
     pg::wait_point("snapshot_taken");
 
-    std::optional<pg::Row> latest =
-        snapshots.nearest({stream.view, Int64GetDatum(PG_INT64_MAX)}, BackwardScanDirection);
-    if (latest && is_current(snapshot_from(*latest), fresh)) {
-        fresh.id = latest->int8(1);
+    if (std::optional<StoredSnapshot> latest = snapshots.at_most({stream.view, PG_INT64_MAX});
+        latest && is_current(*latest, fresh)) {
+        fresh.id = latest->id;
     } else {
         for (const Table &table : fresh.shape.tables)
             for (const Leaf &leaf : table.leaves) {
@@ -123,9 +142,7 @@ StoredSnapshot store_snapshot(const Stream &stream, const Selection &selection, 
                 require_capturable(leaf.table);
                 copy_rows(fresh, leaf.table, unpublished_in(table, leaf), GetActiveSnapshot());
             }
-        snapshots.insert({fresh.stream, Int64GetDatum(fresh.id), feed::frontier_datum(fresh.frontier),
-                          shape_datum(fresh.shape), Int64GetDatum(fresh.rows), Int64GetDatum(fresh.bytes),
-                          TimestampTzGetDatum(fresh.taken_at)});
+        snapshots.insert(fresh);
     }
     pg::end_progress();
     return fresh;
@@ -194,24 +211,23 @@ PlacedSnapshot take_placed_snapshot(const Stream &stream, const Selection &selec
 }
 
 std::optional<StoredSnapshot> find_snapshot(Oid stream, int64 id) {
-    std::optional<pg::Row> row = snapshots.find({stream, Int64GetDatum(id)});
-    return row ? std::optional(snapshot_from(*row)) : std::nullopt;
+    return snapshots.find({stream, id});
 }
 
 std::optional<SnapshotBatch> find_snapshot_batch(const StoredSnapshot &snapshot, int64 number) {
-    std::optional<pg::Row> row = batches.nearest({snapshot.stream, Int64GetDatum(snapshot.id), Int64GetDatum(number)});
-    if (!row || row->int8(3) > number)
+    std::optional<StoredBatch> row = batches.at_least({snapshot.stream, snapshot.id, number});
+    if (!row || row->first_row > number)
         return std::nullopt;
-    SnapshotBatch batch{row->int8(3), {}};
-    add_entries(row->oid(4), pg::payload((*row)[5]), batch.rows);
-    return batch.first_row + batch.rows.size() - 1 == row->int8(2) ? std::optional(batch) : std::nullopt;
+    SnapshotBatch batch{row->first_row, {}};
+    add_entries(row->source, pg::payload(row->batch), batch.rows);
+    return batch.first_row + batch.rows.size() - 1 == row->last_row ? std::optional(batch) : std::nullopt;
 }
 
 void remove_snapshots_except(Oid stream, std::span<const int64> ids) {
-    for (const pg::Row &row : snapshots.select({stream}))
-        if (std::ranges::count(ids, row.int8(1)) == 0) {
-            batches.remove({stream, row[1]});
-            snapshots.remove({stream, row[1]});
+    for (const StoredSnapshot &snapshot : snapshots.select({stream}))
+        if (std::ranges::count(ids, snapshot.id) == 0) {
+            batches.remove({stream, snapshot.id});
+            snapshots.remove({stream, snapshot.id});
         }
 }
 

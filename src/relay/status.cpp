@@ -1,4 +1,5 @@
-// What the views show of a group beyond its rows in the control tables.
+#include "relay/status.hpp"
+
 #include "relay/delivery.hpp"
 #include "relay/hints.hpp"
 #include "relay/readers.hpp"
@@ -14,7 +15,7 @@ namespace {
 
 Status status_of(const Standing &standing) {
     const Group &group = standing.group;
-    if (group.reader)
+    if (group.is_sync)
         return readers.status_of(standing);
     // A new timeline comes last, since that alone is mended by going on from the checkpoint.
     for (const char *reason : {standing.mismatch(true), standing.loss_ahead(), standing.mismatch(RecoveryInProgress())})
@@ -67,24 +68,50 @@ Queue queue_of(const Standing &standing) {
     return queue;
 }
 
-} // namespace
-
-TRICKLE_SQL_FUNCTION(trickle_group_status) {
-    std::optional<Standing> standing = Standing::find(PG_GETARG_OID(0));
+/// Its reseed_reason is the reason for its state. Empty if the current role may not see it.
+std::optional<feed::Report> observe_group(feed::ConsumerId id) {
+    std::optional<Standing> standing = Standing::find(id);
     if (!standing || !pg::exists(standing->group.stream) ||
         !(pg::is_granted_select(standing->group.stream) || pg::has_duty(pg::Duty::Viewer)))
-        PG_RETURN_NULL();
+        return std::nullopt;
+    const Group &group = standing->group;
     Status status = status_of(*standing);
-    Queue queue;
+    bool goes_on = strcmp(status.state, "ACTIVE") == 0 || strcmp(status.state, "RETRYING") == 0;
+    feed::Report report{group.stream, status.state,
+                        !goes_on                         ? feed::Demand::None
+                        : group.is_sync || group.handler ? feed::Demand::Continuous
+                                                         : feed::Demand::OnRequest};
+    report.reseed_reason = status.reason;
     // A corrupt envelope is for the group's reader to meet, and must not hide every group's row.
-    bool is_known = !standing->mismatch(standing->group.reader || RecoveryInProgress()) && !standing->loss() &&
-                    !pg::attempt([&] { queue = queue_of(*standing); });
-    auto known = [&](int64 number) { return is_known ? pg::NullableValue(Int64GetDatum(number)) : std::nullopt; };
-    int64 acknowledged = cursor_of(*standing).passed();
+    if (Queue queue; !standing->mismatch(group.is_sync || RecoveryInProgress()) && !standing->loss() &&
+                     !pg::attempt([&] { queue = queue_of(*standing); })) {
+        report.acknowledged = cursor_of(*standing).passed();
+        report.delivered = std::max(*report.acknowledged, get_hint(id).delivered);
+        report.queued_transactions = queue.transactions;
+        report.queued_changes = queue.changes;
+        report.queued_bytes = queue.bytes;
+        report.oldest = queue.oldest.value_or(DT_NOEND);
+    }
+    return report;
+}
+
+} // namespace
+
+pg::Vector<feed::Report> report_group(const feed::Consumer &consumer) {
+    std::optional<feed::Report> report = observe_group(consumer.id);
+    if (report && strcmp(report->state, "RESEED_REQUIRED") != 0)
+        report->reseed_reason = consumer.reseed_reason;
+    return report ? pg::Vector<feed::Report>{*report} : pg::Vector<feed::Report>();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_group_status) {
+    std::optional<feed::Report> report = observe_group(PG_GETARG_OID(0));
+    if (!report)
+        PG_RETURN_NULL();
     return pg::result_row(fcinfo,
-                          {CStringGetTextDatum(status.state), pg::text_or_null(status.reason),
-                           known(std::max(acknowledged, get_hint(standing->group.id).delivered)), known(acknowledged),
-                           known(queue.transactions), known(queue.changes), known(queue.bytes), queue.oldest});
+                          {CStringGetTextDatum(report->state), pg::text_or_null(report->reseed_reason),
+                           report->delivered, report->acknowledged, report->queued_transactions, report->queued_changes,
+                           report->queued_bytes, report->oldest == DT_NOEND ? std::nullopt : report->oldest});
 }
 
 } // namespace trickle::relay

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "feed/source.hpp"
+#include "feed/identity.hpp"
 
 namespace trickle::relay {
 
@@ -15,7 +16,7 @@ struct Stream {
     pg::Vector<Oid> tables = {};
     const char *publication = nullptr;
     Datum resume_window = 0;
-    feed::Consumer window_follower = InvalidOid;
+    feed::ConsumerId window_follower = InvalidOid;
     std::optional<pg::Vector<const char *>> restored_tables = {};
 
     const char *name() const { return get_rel_name(view); }
@@ -27,13 +28,15 @@ Datum parse_resume_window(const char *text);
 std::optional<Stream> find_stream(Oid view, Snapshot snapshot = nullptr);
 std::optional<Stream> find_stream(const char *name);
 pg::Vector<Stream> all_streams();
+/// Makes a consumer of a new stream, and one of its resume window, which it returns.
+feed::ConsumerId add_stream_consumers(Oid view);
 void store_stream(const Stream &stream);
 
 /// A row of the table `progress`.
 struct Progress {
     Oid stream;
     int64 epoch = 0;
-    uint64 home = 0;
+    feed::Identity identity = {};
     int64 head = 0;
     int64 changes = 0;
     int64 bytes = 0;

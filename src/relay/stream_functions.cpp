@@ -1,5 +1,5 @@
 // The SQL functions that manage streams: arguments in, results out.
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/ddl.hpp"
 #include "relay/arguments.hpp"
 #include "relay/control.hpp"
@@ -30,13 +30,13 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream) {
     Arguments arguments(fcinfo);
     const char *name = arguments.new_name(0);
     pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
-    Options options = arguments.options(2, stream_options);
+    pg::Options options = arguments.options(2, stream_options);
     lock_name(InvalidOid, name);
     AcceptInvalidationMessages();
     if (find_stream(name)) {
         report_taken("stream", name, arguments.flag(3));
     } else {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         create_stream(name, tables, options);
     }
     PG_RETURN_VOID();
@@ -44,7 +44,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
     table::require_writable("alter_stream()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     Oid stream = arguments.stream(0);
     require_stream_owner(stream);
@@ -58,7 +58,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
     Arguments arguments(fcinfo);
     if (std::optional<Stream> stream = find_stream(arguments.string(0))) {
         require_stream_owner(stream->view);
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         if (!arguments.has(2))
             refuse_to_drop_backlogs(stream->view, "Let it catch up, or give the stream's name again as confirm.");
         else if (strcmp(arguments.string(2), stream->name()) != 0)

@@ -7,8 +7,9 @@
 #include "relay/group_code.hpp"
 #include "relay/handler_batch.hpp"
 #include "relay/quarantine.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 #include "relay/worker.hpp"
+#include "core/hash.hpp"
 
 #include <numeric>
 
@@ -49,9 +50,14 @@ int64 each_part(const Standing &standing, int max_rows, Visit visit) {
 }
 
 void quarantine_poison(Standing &standing) {
-    int64 part = 0;
-    int64 position = each_part(
-        standing, 1, [&](const HandlerBatch &batch) { quarantine_part(standing.group, ++part, batch.array()); });
+    const Group &group = standing.group;
+    RecordPlace place{group.poison_position, 0, 0};
+    int64 position = each_part(standing, 1, [&](const HandlerBatch &batch) {
+        store_poison(group.id,
+                     {place, Poison::State::Quarantined, InvalidOid, 0, core::hash_bytes(group.poison_change)});
+        store_poison_row(group.id, place, {group.poison_change, 0, group.error, batch.array()});
+        place.part++;
+    });
     if (position != 0)
         acknowledge(standing, position);
     clear_poison(standing.group);
@@ -66,7 +72,7 @@ class Handler {
 
     /// If it fails, it has no effect, and with `max_rows` 1 the group says why.
     Result apply(int max_rows);
-    void replay(const char *change_id);
+    void replay(RecordPlace of);
 
   private:
     void call(Datum changes) const;
@@ -120,14 +126,19 @@ Handler::Result Handler::apply(int max_rows) {
     return Result::Applied;
 }
 
-void Handler::replay(const char *change_id) {
+/// All the parts of that transaction.
+void Handler::replay(RecordPlace of) {
     const Group &group = standing_.group;
+    pg::Vector<RecordPlace> parts;
+    for (of.part = 0; find_poison(group.id, of); of.part++)
+        parts.push_back(of);
     ErrorData *error = pg::attempt_on_data([&] {
-        for (int64 part = 1; pg::NullableValue changes = find_quarantined_part(group, change_id, part); part++)
-            call(*changes);
+        for (RecordPlace part : parts)
+            call(get_poison_row(group.id, part).changes);
     });
     note_own_writes(group);
-    end_replay(group, change_id, error ? error->message : nullptr);
+    for (RecordPlace part : parts)
+        end_replay(group.id, part, error ? error->message : nullptr);
 }
 
 } // namespace
@@ -142,8 +153,8 @@ void check_transformation(const Group &group) {
 bool advance_transformation(Standing &standing) {
     using Result = Handler::Result;
     Group &group = standing.group;
-    if (const char *change_id = next_replay(group))
-        return Handler(standing).replay(change_id), true;
+    if (std::optional<Poison> due = first_poison_in(group.id, Poison::State::Due))
+        return Handler(standing).replay(due->place), true;
     std::optional<Stop> stop = known_stop(standing);
     if (group.poison_change || (stop && stop->limit() <= standing.position()) ||
         cursor_of(standing).passed() == standing.progress.head)
@@ -168,9 +179,12 @@ bool advance_transformation(Standing &standing) {
 
 bool resolve_poison(Standing &standing, const char *change_id, Remedy remedy) {
     Group &group = standing.group;
-    if (remedy == Remedy::Replay ? !request_replay(group, change_id) : !is_same_text(group.poison_change, change_id))
+    pg::Vector<Poison> parts = remedy == Remedy::Replay ? poisons_named(group.id, change_id) : pg::Vector<Poison>();
+    if (remedy == Remedy::Replay ? parts.empty() : !pg::is_same_text(group.poison_change, change_id))
         return false;
     standing.require_sound();
+    for (const Poison &part : parts)
+        store_poison(group.id, part.in(Poison::State::Due));
     if (remedy == Remedy::Retry)
         clear_poison(group);
     if (remedy == Remedy::Quarantine)

@@ -1,19 +1,20 @@
-#include "relay/transformer.hpp"
+// The task that runs transformations.
+#include "relay/worker.hpp"
 
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 #include "relay/transformation.hpp"
 
 namespace trickle::relay {
 
 namespace {
 
-/// Before the process looks for new transformations.
-constexpr core::Microseconds longest_round = core::second;
+/// Before it looks for new transformations.
+constexpr core::Microseconds longest_round = 200 * core::millisecond;
 
 /// Empty if it is busy, paused or gone, or has to be reset.
-std::optional<Standing> take(feed::Consumer id) {
+std::optional<Standing> take(feed::ConsumerId id) {
     if (!pg::hold_extension() || !pg::try_lock(pg::Lock::Group, id, ExclusiveLock))
         return std::nullopt;
     AcceptInvalidationMessages();
@@ -25,14 +26,14 @@ std::optional<Standing> take(feed::Consumer id) {
 
 /// For a failure that is no change's fault, and so is tried again. Null once it has passed.
 void record_error(Group &group, const char *error) {
-    if (group.poison_change || is_same_text(group.error, error))
+    if (group.poison_change || pg::is_same_text(group.error, error))
         return;
     group.error = error;
     store_group(group);
 }
 
 /// Returns whether there may be more to do.
-bool run(feed::Consumer id) {
+bool run(feed::ConsumerId id) {
     bool has_more = false;
     ErrorData *error = pg::try_transaction([&] {
         if (std::optional<Standing> standing = take(id)) {
@@ -48,27 +49,32 @@ bool run(feed::Consumer id) {
     return has_more && !error;
 }
 
-scheduler::Service::Round run_transformations() {
+worker::Round run_transformations(const worker::Run &) {
     MemoryContext context = CurrentMemoryContext;
-    pg::Vector<feed::Consumer> pending;
+    pg::Vector<feed::ConsumerId> pending;
     if (pg::try_transaction([&] {
             for (const Group &group : pg::hold_extension() ? all_groups() : pg::Vector<Group>())
                 if (group.handler)
                     pg::in_context(context, [&] { pending.push_back(group.id); });
         }))
-        return {};
+        return worker::Round::after(worker::idle_period);
     bool has_work = !pending.empty();
     for (core::Microseconds end = pg::now() + longest_round; !pending.empty() && pg::now() < end;)
         pending.keep_if(run);
-    if (!pending.empty())
-        transformer.summon();
-    return {has_work};
+    return has_work ? worker::Round::after(pending.empty() ? worker::idle_period : 0) : worker::Round{};
+}
+
+void survey_transformations() {
+    if (pg::hold_extension() && std::ranges::any_of(all_groups(), &Group::handler))
+        worker::Task(transforming).summon();
 }
 
 } // namespace
 
-} // namespace trickle::relay
+const worker::Kind transforming = {.name = "transformer",
+                                   .run = run_transformations,
+                                   .affinity = core::Affinity::Weak,
+                                   .survey = survey_transformations,
+                                   .follows = &relaying};
 
-extern "C" PGDLLEXPORT void trickle_transformer_main(Datum database) {
-    trickle::relay::transformer.serve(DatumGetObjectId(database), trickle::relay::run_transformations);
-}
+} // namespace trickle::relay

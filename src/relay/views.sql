@@ -30,19 +30,19 @@ SELECT
     v.stream,
     v.name AS stream_name,
     v.is_own,
-    g.name COLLATE pg_catalog."default" AS name,
-    coalesce(nullif(g.owner, 0), v.owner)::regrole AS owner,
+    c.name COLLATE pg_catalog."default" AS name,
+    coalesce(nullif(c.owner, 0), v.owner)::regrole AS owner,
     g.start,
     -- Keys are values from rows.
     CASE WHEN trickle_store.is_granted_select(v.stream) THEN g.options ELSE g.options - 'keys' END AS options,
     g.handler,
-    g.reader,
+    CASE WHEN c.kind = 'SYNC' THEN c.kind END AS reader,
     g.reader_options,
     g.poison_change,
     -- It can quote rows.
-    CASE WHEN v.is_own OR pg_catalog.pg_has_role(nullif(g.owner, 0), 'USAGE') THEN g.error END AS error,
-    g.reseed_count,
-    g.reseed_reason,
+    CASE WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN g.error END AS error,
+    c.reseed_count,
+    c.reseed_reason,
     s.state,
     s.reason,
     s.delivered_position,
@@ -52,7 +52,8 @@ SELECT
     s.bytes AS queued_bytes,
     greatest(pg_catalog.clock_timestamp() - s.oldest, interval '0') AS lag
 FROM trickle_control.consumer_group AS g
-INNER JOIN trickle_store.visible_stream AS v ON g.stream = v.stream
+INNER JOIN trickle_store.consumer AS c ON g.id = c.id
+INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
 CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s;
 
 CREATE VIEW trickle.streams WITH (security_barrier) AS
@@ -121,4 +122,23 @@ FROM trickle_store.visible_group
 WHERE handler IS NOT NULL;
 COMMENT ON VIEW trickle.transformations IS 'each transformation, and what has stopped it';
 
-GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations TO public;
+CREATE VIEW trickle.quarantine WITH (security_barrier) AS
+SELECT
+    coalesce(g.reader_options ->> 'name', g.name) AS name,
+    g.stream_name AS stream,
+    r.change_id,
+    r.stream_position,
+    r.part::bigint + 1 AS part,
+    r.error,
+    r.found_at AS quarantined_at,
+    r.changes,
+    q.state = 'SUPERSEDED' AS is_superseded
+FROM trickle_store.visible_group AS g
+INNER JOIN trickle_control.quarantine AS q ON g.id = q.group_id
+INNER JOIN trickle_control.quarantine_row AS r
+    ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal AND q.part = r.part
+WHERE q.state <> 'PAUSING'
+    AND CASE WHEN g.reader IS NULL THEN g.is_own ELSE pg_catalog.pg_has_role(g.owner::oid, 'USAGE') END;
+COMMENT ON VIEW trickle.quarantine IS 'what transformations and syncs have set aside';
+
+GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.quarantine TO public;

@@ -12,25 +12,26 @@
 #include "relay/order.hpp"
 #include "relay/readers.hpp"
 #include "relay/retention.hpp"
-#include "relay/text.hpp"
-#include "relay/transformer.hpp"
+#include "pg/text.hpp"
 #include "relay/columns.hpp"
 #include "feed/cap.hpp"
+#include "relay/status.hpp"
+#include "pg/carrier.hpp"
+#include "relay/definition.hpp"
 
 namespace trickle::relay {
 
 namespace {
 
-constexpr scheduler::Service relay("relay");
+constexpr worker::Task relay(relaying);
 constexpr core::Microseconds retention_period = core::second;
 constexpr core::Microseconds readers_patience = 2 * core::second;
 
-/// In the transaction's memory.
-pg::Vector<scheduler::Service> due_at_commit;
-
-/// Connecting applies the superuser's own settings, which are not everyone's.
-int server_cap = 0;
-bool is_cap_overridden = false;
+struct RelayState {
+    /// The commit_state() for which there is nothing left to order. It is published too.
+    uint64 settled_on = 0;
+    core::Microseconds tidy_at = 0;
+};
 
 /// Changes whenever a transaction ends. While xmax stands still, transactions only ever leave the list.
 uint64 commit_state() {
@@ -67,7 +68,7 @@ ErrorData *with_stream(Oid view, bool needs_retain, Work work) {
 
 void record_error(const Stream &stream, const ErrorData &error) {
     Progress progress = get_progress(stream.view);
-    if (is_same_text(progress.error, error.message))
+    if (pg::is_same_text(progress.error, error.message))
         return;
     ereport(WARNING, errcode(error.sqlerrcode), errmsg("stream \"%s\" cannot go on: %s", stream.name(), error.message));
     progress.error = error.message;
@@ -125,22 +126,22 @@ void tidy(Oid view) {
         pg::shorten_lock_waits();
         fit_capture(stream);
     });
-    int cap = is_cap_overridden ? server_cap : feed::max_retention;
-    for (ErrorData *error : {with_stream(view, false, follow_groups),
-                             with_stream(view, true, [&](const Stream &stream) { trim_stream(stream, cap); }),
-                             with_stream(view, false, forget_dropped_tables)})
+    for (ErrorData *error :
+         {with_stream(view, false, follow_groups),
+          with_stream(view, true, [&](const Stream &stream) { trim_stream(stream, feed::server_cap()); }),
+          with_stream(view, false, forget_dropped_tables)})
         if (error && !pg::is_busy(error))
             ereport(WARNING, errcode(error->sqlerrcode),
                     errmsg("could not clean up after a stream: %s", error->message));
 }
 
-scheduler::Service::Round do_round() {
-    static uint64 settled_on = 0;
-    static core::Microseconds tidy_at = 0;
+worker::Round do_round(const worker::Run &run) {
+    auto &own = run.state<RelayState>();
+    uint64 &settled_on = own.settled_on;
     MemoryContext context = CurrentMemoryContext;
     pg::Vector<Oid> views, to_widen;
     uint64 state = 0;
-    bool is_tidy_due = pg::now() >= tidy_at, has_transformations = false;
+    bool is_tidy_due = pg::now() >= own.tidy_at;
     if (pg::try_transaction([&] {
             state = commit_state();
             views = pg::in_context(context, capturing_streams);
@@ -149,15 +150,8 @@ scheduler::Service::Round do_round() {
                 if (is_asked(pg::Lock::Widen, view))
                     pg::in_context(context, [&] { to_widen.push_back(view); });
             }
-            for (const Group &group : is_tidy_due && !views.empty() ? all_groups() : pg::Vector<Group>()) {
-                has_transformations |= group.handler != nullptr;
-                // One that is damaged must not stop every stream.
-                if (group.reader)
-                    pg::attempt([&] { readers.look_after(group); });
-            }
         }))
-        return {};
-
+        return worker::Round::after(worker::idle_period);
     for (Oid view : to_widen)
         with_stream(view, false, [](const Stream &stream) {
             pg::shorten_lock_waits();
@@ -174,61 +168,55 @@ scheduler::Service::Round do_round() {
         has_more |= ordered.has_more;
     }
     settled_on = has_more ? 0 : state;
-    if (has_transformations || (has_news && transformer.is_running()))
-        transformer.summon();
-    if (has_news)
-        readers.announce_news();
+    worker::publish({settled_on});
     if (is_tidy_due) {
         std::ranges::for_each(views, tidy);
-        tidy_at = pg::now() + retention_period;
+        own.tidy_at = pg::now() + retention_period;
     }
-    return {!views.empty(), has_news, settled_on};
+    return views.empty() ? worker::Round{} : worker::Round::after(worker::idle_period, has_news);
 }
 
-void on_transaction(XactEvent event, void *) {
-    if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
-        return;
-    for (const scheduler::Service &service : std::exchange(due_at_commit, {}))
-        if (event == XACT_EVENT_COMMIT)
-            service.summon();
+void survey_streams() {
+    if (!capturing_streams().empty())
+        relay.summon();
 }
 
 } // namespace
 
+/// Its commit flushes those that it has ordered, so that no crash takes back what a reader has seen.
+const worker::Kind relaying = {.name = "relay",
+                               .run = do_round,
+                               .affinity = core::Affinity::Weak,
+                               .survey = survey_streams,
+                               .commits_synchronously = true};
+
 void install() {
+    pg::add_describer(describe_stream);
+    install_ddl_handlers();
+    for (auto kind : {feed::ConsumerKind::Group, feed::ConsumerKind::Transformation, feed::ConsumerKind::Sync})
+        feed::methods_of(kind) = {report_group, reading_of};
     if (!process_shared_preload_libraries_in_progress)
         return;
     request_hint_memory();
-    feed::reading_of = reading_of;
-    RegisterXactCallback(on_transaction, nullptr);
+    worker::add_kind(relaying);
+    worker::add_kind(transforming);
     feed::set_ordered_commit_listener([] { relay.summon(); });
-    scheduler::add_summoner([] {
-        if (!capturing_streams().empty())
-            relay.summon();
-    });
 }
 
 void require_relay() {
-    if (scheduler::shared == nullptr)
-        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-                errmsg("streams need the relay, which is not loaded"),
-                errhint("Add trickle to shared_preload_libraries, and restart the server."));
-}
-
-void summon_at_commit(const scheduler::Service &service) {
-    if (scheduler::shared)
-        pg::in_context(TopTransactionContext, [&] { due_at_commit.push_back(service); });
+    worker::require_pool("streams");
 }
 
 void summon_relay_at_commit(bool with_transformer) {
-    summon_at_commit(relay);
+    relay.summon_at_commit();
     if (with_transformer)
-        summon_at_commit(transformer);
+        worker::Task(transforming).summon_at_commit();
 }
 
 void await_relay() {
     require_relay();
-    if (relay.settled_on() != commit_state() && !relay.await_round(pg::now() + readers_patience) && !relay.is_running())
+    if (relay.status().notes[0] != commit_state() && !relay.await_round(pg::now() + readers_patience) &&
+        !relay.status().is_served)
         ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
                 errmsg("the relay is not running, so streams stand still"),
                 errhint("Check that max_worker_processes has room for it, and look in the server log."));
@@ -257,7 +245,7 @@ bool is_asked(pg::Lock request, Oid stream) {
 }
 
 uint64 news_count() {
-    return relay.news_count();
+    return relay.status().news_count;
 }
 
 void await_news(uint64 known_count, core::Microseconds deadline) {
@@ -265,16 +253,3 @@ void await_news(uint64 known_count, core::Microseconds deadline) {
 }
 
 } // namespace trickle::relay
-
-extern "C" PGDLLEXPORT void trickle_relay_main(Datum database) {
-    using namespace trickle;
-    relay::server_cap = feed::max_retention;
-    relay::relay.serve(DatumGetObjectId(database), [] {
-        if (static bool is_first = true; std::exchange(is_first, false)) {
-            relay::is_cap_overridden = feed::max_retention != relay::server_cap;
-            // Its commit flushes those that it has ordered, so that no crash takes back what a reader has seen.
-            SetConfigOption("synchronous_commit", "on", PGC_SUSET, PGC_S_OVERRIDE);
-        }
-        return relay::do_round();
-    });
-}

@@ -1,16 +1,22 @@
-// The relay: the process that puts the transactions of a database's streams in order.
+// The relay: the task that puts the transactions of a database's streams in order.
 #pragma once
 
-#include "scheduler/service.hpp"
+#include "worker/task.hpp"
 #include "pg/locks.hpp"
 
 namespace trickle::relay {
 
 void install();
+/// Part of that.
+void install_ddl_handlers();
+
+/// Its news is that it has given out positions.
+extern const worker::Kind relaying;
+/// It runs a database's transformations, a batch of each in turn.
+extern const worker::Kind transforming;
 
 /// Raises unless this server can run one.
 void require_relay();
-void summon_at_commit(const scheduler::Service &service);
 void summon_relay_at_commit(bool with_transformer = false);
 
 /// Gives it a moment to order what has been committed so far.

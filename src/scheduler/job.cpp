@@ -1,11 +1,13 @@
-#include "scheduler/job.hpp"
+// The job that refreshes a table in a transaction of its own, and puts a failure on its record.
+#include "scheduler/scheduler.hpp"
 
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
-#include "scheduler/process.hpp"
 #include "table/lifecycle.hpp"
 #include "table/refresh.hpp"
 #include "table/restore.hpp"
+#include "core/hash.hpp"
+#include "scheduler/shared.hpp"
 
 namespace trickle::scheduler {
 
@@ -78,17 +80,13 @@ Outcome refresh(Oid table) {
 
 } // namespace
 
-Outcome run_job(Oid table) {
-    MemoryContext context = pg::make_context("trickle job");
-    Outcome outcome = pg::in_context(context, [&] { return refresh(table); });
-    MemoryContextDelete(context);
+worker::Round run_job(const worker::Run &run) {
+    Outcome outcome = refresh(run.number);
     if (Database *database = find_database(MyDatabaseId)) {
         pg_atomic_fetch_add_u32(&database->jobs_done, 1);
         ConditionVariableBroadcast(&database->refreshed);
     }
-    pgstat_report_stat(false);
-    pgstat_report_activity(STATE_IDLE, nullptr);
-    return outcome;
+    return {.answer = core::bytes_of(*pg::make<Outcome>(outcome))};
 }
 
 } // namespace trickle::scheduler

@@ -1,37 +1,24 @@
 #include "scheduler/shared.hpp"
 
-namespace trickle::scheduler {
+#include "pg/shared_memory.hpp"
+#include "worker/task.hpp"
 
-bool enabled = true;
-int max_workers = 4;
-Shared *shared = nullptr;
+namespace trickle::scheduler {
 
 namespace {
 
-Size shared_size() {
-    static_assert(sizeof(Shared) % alignof(Database) == 0);
-    return sizeof(Shared) + sizeof(Database) * max_worker_processes;
-}
+struct Shared {
+    /// Guards the count, and each database's OID and timetable against other writers.
+    slock_t mutex;
+    /// Of the places that have ever been used.
+    std::size_t count;
+    Database databases[max_databases];
+};
 
-void attach(void *memory, bool is_new) {
-    shared = static_cast<Shared *>(memory);
-    if (!is_new)
-        return;
-    SpinLockInit(&shared->mutex);
-    for (Database &database : shared->databases()) {
-        for (pg_atomic_uint32 *word : {&database.oid, &database.reload, &database.recheck, &database.jobs_done})
-            pg_atomic_init_u32(word, 0);
-        database.changed.init();
-        ConditionVariableInit(&database.refreshed);
-    }
-}
+/// Null unless the library was preloaded.
+Shared *shared = nullptr;
 
 } // namespace
-
-void ChangeBits::init() {
-    for (pg_atomic_uint32 &each : words_)
-        pg_atomic_init_u32(&each, 0);
-}
 
 bool ChangeBits::set(Oid table) {
     // The commit must be visible before the bit is read, or a scheduler that clears it could miss both.
@@ -47,33 +34,63 @@ bool ChangeBits::clear(Oid table) {
     return pg_atomic_fetch_and_u32(&word(table), ~mask(table)) & mask(table);
 }
 
+void Database::announce() {
+    if (pg_atomic_exchange_u32(&has_news, 1) == 0)
+        worker::wake_launcher();
+}
+
 void request_shared_memory() {
-    pg::request_shared_area({"trickle scheduler", shared_size, attach});
+    pg::request_shared_area({"trickle scheduler", [] { return sizeof(Shared); },
+                             [](void *memory, bool is_new) {
+                                 shared = static_cast<Shared *>(memory);
+                                 if (!is_new)
+                                     return;
+                                 SpinLockInit(&shared->mutex);
+                                 for (Database &database : shared->databases)
+                                     ConditionVariableInit(&database.refreshed);
+                             }});
+}
+
+std::span<Database> all_databases() {
+    return shared ? std::span(+shared->databases, shared->count) : std::span<Database>();
 }
 
 Database *find_database(Oid oid) {
-    for (Database &database : shared ? shared->databases() : std::span<Database>())
-        if (pg_atomic_read_u32(&database.oid) == oid)
-            return &database;
-    return nullptr;
+    std::span<Database> all = all_databases();
+    auto found = std::ranges::find(all, oid, &Database::oid);
+    return found == all.end() ? nullptr : &*found;
 }
 
-void wake(const Presence &process) {
-    if (Latch *latch = with_mutex([&] { return process.latch; }))
-        SetLatch(latch);
-}
-
-void request_scheduler(Oid database) {
-    with_mutex([&] {
-        constexpr int room = std::size(Shared{}.requests);
-        Oid *end = shared->requests + std::min(shared->request_count, room);
-        if (shared->request_count > room || std::find(shared->requests, end, database) != end)
-            return;
-        if (shared->request_count < room)
-            *end = database;
-        shared->request_count++;
+void send_timetable(std::string_view packed) {
+    if (packed.empty() && !find_database(MyDatabaseId))
+        return;
+    worker::Parcel parcel = worker::pack(packed);
+    Database *database = pg::with_spinlock(shared->mutex, [&]() -> Database * {
+        Database *found = find_database(MyDatabaseId);
+        found = found ? found : find_database(InvalidOid);
+        found = found || shared->count == max_databases ? found : &shared->databases[shared->count++];
+        if (found) {
+            found->oid = MyDatabaseId;
+            std::swap(found->timetable, parcel);
+        }
+        return found;
     });
-    wake(shared->launcher);
+    worker::discard(parcel);
+    if (database == nullptr)
+        ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+                errmsg("at most %d databases can have scheduled stream tables", max_databases));
+    else
+        database->announce();
+}
+
+std::optional<std::string_view> take_timetable(Database &database) {
+    worker::Parcel parcel = pg::with_spinlock(shared->mutex, [&] { return std::exchange(database.timetable, 0); });
+    return parcel != 0 ? std::optional(worker::unpack(parcel)) : std::nullopt;
+}
+
+bool release(Database &database) {
+    return pg::with_spinlock(shared->mutex,
+                             [&] { return database.timetable == 0 && (database.oid = InvalidOid, true); });
 }
 
 } // namespace trickle::scheduler

@@ -1,41 +1,21 @@
-// What the launcher, schedulers, workers and committing backends share. All of it is hints: a scheduler that
-// starts afresh takes every table for changed.
+// What the scheduler and committing backends share. All of it is hints: a new timetable takes every table for changed.
 #pragma once
 
-#include "core/agenda.hpp"
-#include "pg/shared_memory.hpp"
+#include "worker/parcel.hpp"
+
+extern "C" {
+#include "storage/condition_variable.h"
+}
 
 namespace trickle::scheduler {
 
-/// trickle.enabled
-extern bool enabled;
-/// trickle.max_workers
-extern int max_workers;
-inline constexpr int max_workers_limit = 32;
-
-/// A background process, as others see it. Guarded by the shared mutex.
-struct Presence {
-    pid_t pid;
-    Latch *latch;
-};
-
-/// Where a scheduler and one of its workers pass a job back and forth.
-struct Mailbox {
-    enum class Status { Idle, Assigned, Finished };
-
-    Presence worker;
-    Status status;
-    Oid table;
-    core::Agenda::Outcome outcome;
-    /// Tells the worker that was started for it from a straggler of an earlier scheduler.
-    uint32 ticket;
-};
+/// That have timed schedules.
+inline constexpr int max_databases = 1024;
 
 /// One bit for each hash of a table's OID: set when a commit changes the table, cleared when its readers refresh.
 /// A set bit wakes nobody, so a stream of commits costs the writers next to nothing.
 class ChangeBits {
   public:
-    void init();
     /// Returns whether the bit was clear.
     bool set(Oid table);
     bool test(Oid table);
@@ -52,53 +32,35 @@ class ChangeBits {
 };
 
 struct Database {
-    /// Invalid while the slot is free. Only the launcher writes it.
-    pg_atomic_uint32 oid;
-    Presence scheduler;
-    /// Its scheduler ended because nothing is scheduled there, not by accident.
-    bool has_no_work;
-    /// The definitions must be read again.
-    pg_atomic_uint32 reload;
+    /// Invalid while the place is free.
+    Oid oid;
+    /// A timetable that the scheduler has yet to take.
+    worker::Parcel timetable;
+    /// Set after anything else here.
+    pg_atomic_uint32 has_news;
     /// Any table may have changed.
     pg_atomic_uint32 recheck;
+    pg_atomic_uint32 has_had_ddl;
     ChangeBits changed;
     /// Counted, then broadcast, after each job.
     pg_atomic_uint32 jobs_done;
     ConditionVariable refreshed;
-    Mailbox mailboxes[max_workers_limit];
+
+    /// Wakes the scheduler.
+    void announce();
 };
 
-struct Shared {
-    slock_t mutex;
-    Presence launcher;
-    /// Some database wants a scheduler, and the server has no room for it.
-    bool is_full;
-    uint32 last_ticket;
-    /// Databases that may need a scheduler. A count past the end of the list stands for all of them.
-    int request_count;
-    Oid requests[32];
-
-    /// As many as there can be background workers.
-    std::span<Database> databases() {
-        return {reinterpret_cast<Database *>(this + 1), static_cast<std::size_t>(max_worker_processes)};
-    }
-};
-
-/// Null unless the library was preloaded.
-extern Shared *shared;
-
+/// Call only while the library is being preloaded.
 void request_shared_memory();
 
-/// Null if the database has no scheduler.
+std::span<Database> all_databases();
+/// Null unless it has a timed schedule.
 Database *find_database(Oid oid);
 
-template <class Work>
-auto with_mutex(Work work) {
-    return pg::with_spinlock(shared->mutex, work);
-}
-
-void wake(const Presence &process);
-/// Asks the launcher to look at a database again; with InvalidOid, only for new databases.
-void request_scheduler(Oid database);
+/// That of the current database.
+void send_timetable(std::string_view packed);
+std::optional<std::string_view> take_timetable(Database &database);
+/// Frees its place, unless a new timetable has come. Returns whether it has.
+bool release(Database &database);
 
 } // namespace trickle::scheduler

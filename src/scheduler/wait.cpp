@@ -2,7 +2,7 @@
 #include "feed/source.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
-#include "scheduler/hooks.hpp"
+#include "scheduler/scheduler.hpp"
 #include "scheduler/shared.hpp"
 #include "table/arguments.hpp"
 #include "table/definition.hpp"
@@ -17,6 +17,9 @@ extern "C" {
 namespace trickle::scheduler {
 
 namespace {
+
+using worker::Absence;
+using worker::absence;
 
 /// A manual refresh wakes nobody, so look again this often.
 constexpr long poll_milliseconds = 50;
@@ -55,9 +58,7 @@ void require_driven(Oid table) {
 const char *lack_of_scheduler() {
     if (std::optional<Absence> absent = absence())
         return absent->reason;
-    bool has_no_room =
-        !find_database(MyDatabaseId) && with_mutex([] { return shared->is_full || shared->launcher.pid == 0; });
-    return has_no_room ? "max_worker_processes has no room for a scheduler" : nullptr;
+    return worker::is_locked_out() ? "max_worker_processes has no room for a worker" : nullptr;
 }
 
 const char *obstacle_of(Oid table) {

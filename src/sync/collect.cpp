@@ -4,7 +4,7 @@
 #include "pg/fence.hpp"
 #include "pg/process.hpp"
 #include "relay/delivery.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 #include "sync/mapper.hpp"
 
 namespace trickle::sync {
@@ -64,7 +64,8 @@ class Collector {
 
 Collector::Collector(const Generation &generation, Place start, std::span<const Refusal> refusals, bool is_careful)
     : generation_(generation), refusals_(refusals), is_careful_(is_careful),
-      mapper_(generation), batch_{.start = start}, by_place_(poisons_of(generation.id())), by_row_(by_place_.copy()) {
+      mapper_(generation), batch_{.start = start}, by_place_(relay::poisons_of(generation.id())),
+      by_row_(by_place_.copy()) {
     std::ranges::sort(by_row_, {}, &Poison::row_hash);
 }
 
@@ -82,7 +83,10 @@ TrickleRecord Collector::begin_record(const Change &change, TrickleOperation ope
             .operation = operation,
             .target = target,
             .flags = change[Change::xid] ? 0 : TRICKLE_RECORD_OF_SNAPSHOT,
-            .change_id = change[Change::id] ? store_.keep(pg::payload(change.get(Change::id))) : TrickleText{}};
+            .change_id = change[Change::id] ? store_.keep(pg::payload(change.get(Change::id))) : TrickleText{},
+            .committed_at = change[Change::committed_at] ? pg::unix_time(change.number(Change::committed_at)) : 0,
+            .commit_lsn = change.get(Change::commit_lsn),
+            .xid = change.get(Change::xid)};
 }
 
 std::span<Poison> Collector::poisons_with(Oid table, TrickleText id) const {
@@ -132,15 +136,15 @@ void Collector::add_truncate(const Change &change, Oid table, uint32 target, int
     pg::in_context(context_, [&] { batch_.records.push_back(record); });
     for (Poison &old : by_row_)
         if (old.table == table)
-            supersede(old, RecordPlace::of(record));
+            supersede(old, place_of(record));
 }
 
 void Collector::add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error) {
     bool pauses = !mapper_.settings().quarantines || by_row_.size() >= max_quarantined;
     if (pauses && mapper_.settings().quarantines)
         error = psprintf("%s (and the quarantine is full)", error);
-    PoisonRow described = PoisonRow::describe(record, table, row, error);
-    Poison poison{RecordPlace::of(record), pauses ? Poison::State::Pausing : Poison::State::Quarantined, table.root,
+    PoisonRow described = describe_poison(record, table, row, error);
+    Poison poison{place_of(record), pauses ? Poison::State::Pausing : Poison::State::Quarantined, table.root,
                   row_hash(table.root, record.id), core::hash_bytes(described.change_id)};
     pg::in_context(context_, [&] {
         batch_.poisons.push_back({poison,
@@ -162,7 +166,7 @@ void Collector::add_poison(const TrickleRecord &record, const relay::Table &tabl
 void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperation operation, const Cell *row,
                         int32 part) {
     TrickleRecord record = begin_record(change, operation, entry.target, part);
-    RecordPlace place = RecordPlace::of(record);
+    RecordPlace place = place_of(record);
     if (batch_.obstacle != Obstacle::None || std::ranges::binary_search(by_place_, place, {}, &Poison::place))
         return;
     bool is_wanted = true;
@@ -172,7 +176,7 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
     if (!record.change_id.data) {
         resetStringInfo(scratch_);
         appendStringInfo(scratch_, INT64_FORMAT ":%s:%s", change.number(Change::epoch), change.table->name,
-                         record.key.data ? relay::from_utf8(view(record.key))
+                         record.key.data ? pg::from_utf8(view(record.key))
                                          : psprintf(INT64_FORMAT, record.ordinal - 1));
         record.change_id = store_.keep(scratch_->data);
     }
@@ -182,6 +186,9 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
     const Refusal *refusal = std::to_address(std::ranges::lower_bound(refusals_, place, {}, &Refusal::place));
     if (error || (refusal != refusals_.data() + refusals_.size() && refusal->place == place))
         return add_poison(record, *change.table, row, error ? error->message : refusal->message);
+    // The change is no poison for lack of it.
+    if (mapper_.wants_old_rows() && change.old_cells && record.operation != TRICKLE_INSERT)
+        attempt([&] { entry.mapping->add_old_row(record, change.old_cells, store_); });
     pg::in_context(context_, [&] { batch_.records.push_back(record); });
 }
 

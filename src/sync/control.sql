@@ -10,8 +10,6 @@ CREATE TABLE trickle_control.generation (
     targets jsonb NOT NULL,
     -- Grows with each command that makes what the worker is doing void.
     revision bigint NOT NULL,
-    -- The timeline and the data directory in which it was last allowed to run.
-    home bigint NOT NULL,
     -- The latest that this database has given out. A greater one at the destination is a copy's.
     fencing_token bigint NOT NULL,
     -- Someone has resumed it, so it may displace such a writer.
@@ -25,35 +23,19 @@ CREATE TABLE trickle_control.generation (
     failure_count bigint NOT NULL,
     written_at timestamptz,
     reconciled_at timestamptz,
-    difference_count bigint NOT NULL
+    difference_count bigint NOT NULL,
+    -- The identity of the database in which it was last allowed to run (feed/identity.hpp).
+    system_identifier bigint NOT NULL,
+    database oid NOT NULL,
+    instance_id uuid NOT NULL,
+    timeline bigint NOT NULL,
+    data_directory bigint NOT NULL
 ) WITH (fillfactor = 25);
 
--- A record that could not be written. The worker reads these for each batch, so what is large is in poison_row.
-CREATE TABLE trickle_control.poison (
-    group_id oid NOT NULL,
-    stream_position bigint NOT NULL,
-    ordinal bigint NOT NULL,
-    part integer NOT NULL,
-    state text NOT NULL,
-    relation oid NOT NULL,
-    -- A hash of the table and the key, or 0 if there is none.
-    row_hash bigint NOT NULL,
-    -- A hash of the change id.
-    name_hash bigint NOT NULL,
-    PRIMARY KEY (group_id, stream_position, ordinal, part)
-);
-
-CREATE TABLE trickle_control.poison_row (
-    group_id oid NOT NULL,
-    stream_position bigint NOT NULL,
-    ordinal bigint NOT NULL,
-    part integer NOT NULL,
-    change_id text NOT NULL,
-    operation integer NOT NULL,
-    error text NOT NULL,
-    found_at timestamptz NOT NULL,
-    changes jsonb NOT NULL,
-    -- The source row as text, by column number. NULL if it is not known whole.
-    cells text[],
-    PRIMARY KEY (group_id, stream_position, ordinal, part)
+-- The checkpoints of destinations that cannot store their own.
+CREATE TABLE trickle_control.kept_checkpoint (
+    server oid NOT NULL,
+    sync text COLLATE "C" NOT NULL,
+    checkpoint text NOT NULL,
+    PRIMARY KEY (server, sync)
 );

@@ -95,7 +95,7 @@ void Writer::require_free() const {
 
 void Writer::claim(bool starts_afresh) {
     bookmark_.generation = request_.generation;
-    bookmark_.token = relay::next_token(bookmark_.token);
+    bookmark_.token = pg::next_token(bookmark_.token);
     bookmark_.seed = starts_afresh ? bookmark_.token : bookmark_.seed;
     link_->claim({seen_.data(), bookmark_.text().data(), bookmark_.token, starts_afresh, true});
     seen_ = bookmark_.text();
@@ -117,7 +117,7 @@ TrickleRecord Writer::render(const Step &step, TextStore &store) const {
 void Writer::write(const pg::Vector<Step> &steps, bool is_last) {
     TextStore store;
     pg::Vector<TrickleRecord> records;
-    bookmark_.version = relay::next_token(bookmark_.version);
+    bookmark_.version = pg::next_token(bookmark_.version);
     for (const Step &step : steps) {
         TrickleRecord &record = records.push_back(render(step, store));
         record.ordinal = bookmark_.version + records.size();

@@ -38,8 +38,11 @@ const TrickleDestination *module_of(const ForeignDataWrapper *wrapper) {
     const TrickleDestination *module = reinterpret_cast<TrickleGetDestination *>(
         load_external_function(library, "trickle_destination", true, nullptr))();
     if (module == nullptr || module->version > TRICKLE_DESTINATION_VERSION || module->formats == 0 ||
-        !module->options || !module->connect || !module->read_checkpoint || !module->claim || !module->write ||
-        !module->disconnect || (!module->scan && (module->swap || (module->capabilities & TRICKLE_RECONCILIATION))))
+        !module->options || !module->connect ||
+        (module->read_checkpoint ? !module->claim
+                                 : module->swap || (module->capabilities & TRICKLE_COLOCATED_CHECKPOINT)) ||
+        !module->write || !module->disconnect ||
+        (!module->scan && (module->swap || (module->capabilities & TRICKLE_RECONCILIATION))))
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                 errmsg("the module of \"%s\" is incomplete, or made for a later trickle", wrapper->fdwname),
                 errhint("Build it against this version's trickle_destination.h."));
@@ -120,7 +123,7 @@ Endpoint Endpoint::of(Oid server_id, Oid role) {
     if (const char *value = option_in(options, password_required.name))
         parse_bool(value, &needs_password);
     return {server->servername, module_of(GetForeignDataWrapper(server->fdwid)), options,
-            superuser_arg(role) || !needs_password};
+            superuser_arg(role) || !needs_password, server_id};
 }
 
 bool Endpoint::is_copy(Oid server_id) {

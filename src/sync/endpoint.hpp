@@ -12,6 +12,7 @@ struct Endpoint {
     /// DefElems.
     List *options;
     bool is_trusted;
+    Oid server = InvalidOid;
 
     /// Raises unless the server is a destination on which the role has USAGE.
     static Endpoint of(Oid server, Oid role);

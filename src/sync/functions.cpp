@@ -1,5 +1,5 @@
 // The SQL functions that manage syncs: arguments in, results out.
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/duties.hpp"
 #include "pg/locks.hpp"
 #include "relay/arguments.hpp"
@@ -36,7 +36,7 @@ Generation own_sync(const Arguments &arguments, bool operator_will_do = false) {
 /// Returns whether the generation has that change in a state to which the remedy applies.
 bool apply_remedy(Generation generation, const char *change_id, Remedy remedy) {
     using State = Poison::State;
-    pg::Vector<Poison> named = poisons_named(generation.id(), change_id);
+    pg::Vector<Poison> named = relay::poisons_named(generation.id(), change_id);
     named.keep_if([&](const Poison &poison) { return (poison.state == State::Pausing) == (remedy != Remedy::Replay); });
     for (const Poison &poison : named) {
         // A record that is superseded has nothing left to write. It stays for as long as it could come again.
@@ -60,12 +60,12 @@ bool apply_remedy(Generation generation, const char *change_id, Remedy remedy) {
 TRICKLE_SQL_FUNCTION(trickle_create_sync) {
     table::require_writable("create_sync()");
     Arguments arguments(fcinfo);
-    relay::Group group{.stream = arguments.stream(1), .name = arguments.new_name(0), .reader = reader_name};
+    relay::Group group{.stream = arguments.stream(1), .name = arguments.new_name(0), .is_sync = true};
     relay::require_reader(group.stream);
     Oid server = get_foreign_server_oid(NameStr(*DatumGetName(arguments.get(2))), false);
-    relay::Options options = arguments.options(3, stored_options);
+    pg::Options options = arguments.options(3, stored_options);
     if (relay::reserve_name(group, arguments.flag(4))) {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         create_sync(group.name, group.stream, server, options);
     }
     PG_RETURN_VOID();
@@ -73,7 +73,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_sync) {
 
 TRICKLE_SQL_FUNCTION(trickle_alter_sync) {
     table::require_writable("alter_sync()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     Generation live = own_sync(arguments, !arguments.has(1));
     pg::act_for(live.owner(), [&] {
@@ -84,7 +84,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_sync) {
 
 TRICKLE_SQL_FUNCTION(trickle_rebuild_sync) {
     table::require_writable("rebuild_sync()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     rebuild_sync(own_sync(arguments).definition.name, arguments.options_or_none(1, stored_options));
     PG_RETURN_VOID();
@@ -97,7 +97,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_sync) {
         relay::require_group_owner(live->group());
         if (arguments.has(2) && strcmp(arguments.string(2), live->definition.name) != 0)
             arguments.refuse(2, "it is not the sync's name", "To confirm it, give the sync's name again.");
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         drop_sync(live->definition.name, arguments.has(2));
     } else {
         relay::report_missing("sync", arguments.string(0), arguments.flag(1));
@@ -112,7 +112,7 @@ TRICKLE_SQL_FUNCTION(trickle_reconcile_sync) {
     InitMaterializedSRF(fcinfo, 0);
     Generation generation = own_sync(arguments);
     // A swap may end the generation that this has waited for.
-    for (feed::Consumer locked = InvalidOid; locked != generation.id(); generation = own_sync(arguments))
+    for (feed::ConsumerId locked = InvalidOid; locked != generation.id(); generation = own_sync(arguments))
         pg::lock(pg::Lock::Destination, locked = generation.id(), ExclusiveLock);
     generation.require_not_suspended();
     if (Endpoint endpoint = generation.endpoint(); !endpoint.can(TRICKLE_RECONCILIATION))
@@ -136,13 +136,13 @@ TRICKLE_SQL_FUNCTION(trickle_reconcile_sync) {
     generation.difference_count = count;
     generation.store();
     if (purpose == Purpose::Repair)
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
     PG_RETURN_VOID();
 }
 
 TRICKLE_SQL_FUNCTION(trickle_resolve_poison) {
     table::require_writable("resolve_poison()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     constexpr const char *actions[] = {"RETRY", "QUARANTINE", "REPLAY"};
     Arguments arguments(fcinfo);
     const char *change_id = arguments.string(1);

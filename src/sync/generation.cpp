@@ -1,6 +1,6 @@
 #include "sync/generation.hpp"
 
-#include "feed/instance.hpp"
+#include "feed/identity.hpp"
 #include "pg/fence.hpp"
 #include "pg/guards.hpp"
 #include "pg/roles.hpp"
@@ -8,8 +8,6 @@
 #include "relay/control.hpp"
 #include "sync/worker.hpp"
 #include "pg/settings.hpp"
-
-#include <sys/stat.h>
 
 extern "C" {
 #include "utils/uuid.h"
@@ -21,66 +19,63 @@ namespace {
 
 using pg::Json;
 
-constexpr pg::Catalog generations = relay::control("generation");
 constexpr const char *halt_names[] = {"NONE",       "SUSPENDED", "MAPPING_CHANGED", "AWAITING_REBUILD",
                                       "UNVERIFIED", "REFUSED",   "OCCUPIED"};
 
-pg::NullableValue time_or_null(TimestampTz time) {
-    return time != 0 ? pg::NullableValue(TimestampTzGetDatum(time)) : std::nullopt;
-}
+const relay::ControlTable<Generation> generations("generation", [](Generation &row, pg::Columns &column) {
+    column("group_id", row.standing.group.id);
+    column("number", row.number);
+    column("server", row.server);
+    column("targets", row.stored_targets, JSONBOID);
+    column("revision", row.revision);
+    column("fencing_token", row.token);
+    column("may_take_over", row.may_take_over);
+    column("written_version", row.written_version);
+    column("earliest_version", row.earliest_version);
+    column("halt", row.halt, halt_names);
+    column("halt_reason", row.halt_reason);
+    column("halt_position", row.halt_position);
+    column("failure_count", row.failure_count);
+    column.null_if_empty("written_at", row.written_at, TIMESTAMPTZOID);
+    column.null_if_empty("reconciled_at", row.reconciled_at, TIMESTAMPTZOID);
+    column("difference_count", row.difference_count);
+    row.identity.bind(column);
+});
 
 } // namespace
 
 Definition Definition::of(const relay::Group &group) {
-    const relay::Options &stored = group.reader_options;
+    const pg::Options &stored = group.reader_options;
     const char *name = stored.string("name"), *server = stored.string("server");
     return {name ? name : group.name, server ? server : "", stored.flag("is_staged"), stored.object("options"),
             stored.flag("is_refused")};
 }
 
-relay::Options Definition::stored() const {
-    relay::Options all(Json::object({{"name", Json::string(name)},
-                                     {"server", Json::string(server)},
-                                     {"is_staged", Json::boolean(is_staged)},
-                                     {"options", options.json()},
-                                     {"is_refused", Json::boolean(true)}})
-                           .jsonb());
+pg::Options Definition::stored() const {
+    pg::Options all(Json::object({{"name", Json::string(name)},
+                                  {"server", Json::string(server)},
+                                  {"is_staged", Json::boolean(is_staged)},
+                                  {"options", options.json()},
+                                  {"is_refused", Json::boolean(true)}})
+                        .jsonb());
     return is_refused ? all : all.without("is_refused");
 }
 
 Generation Generation::of(const relay::Standing &standing) {
-    std::optional<pg::Row> found = generations.find({standing.group.id});
-    if (!found)
-        return {standing, Definition::of(standing.group)};
-    const pg::Row &row = *found;
-    return {.standing = standing,
-            .definition = Definition::of(standing.group),
-            .number = row.int8(1),
-            .server = row.oid(2),
-            .stored_targets = row[3],
-            .revision = row.int8(4),
-            .home = DatumGetUInt64(row[5]),
-            .token = row.int8(6),
-            .may_take_over = DatumGetBool(row[7]),
-            .written_version = row.int8(8),
-            .earliest_version = row.int8(9),
-            .halt = row.keyword<Halt>(10, halt_names),
-            .halt_reason = row.string(11),
-            .halt_position = row.int8(12),
-            .failure_count = row.int8(13),
-            .written_at = row.is_null(14) ? 0 : row.int8(14),
-            .reconciled_at = row.is_null(15) ? 0 : row.int8(15),
-            .difference_count = row.int8(16)};
+    Generation generation = generations.find({standing.group.id}).value_or(Generation{});
+    generation.standing = standing;
+    generation.definition = Definition::of(standing.group);
+    return generation;
 }
 
-std::optional<Generation> Generation::find(feed::Consumer id) {
+std::optional<Generation> Generation::find(feed::ConsumerId id) {
     std::optional<relay::Standing> standing = relay::Standing::find(id);
-    return standing && standing->group.reader ? std::optional(of(*standing)) : std::nullopt;
+    return standing && standing->group.is_sync ? std::optional(of(*standing)) : std::nullopt;
 }
 
 std::optional<Generation> Generation::find(const char *name, bool is_staged) {
     for (const relay::Group &group : relay::all_groups())
-        if (std::optional<Definition> own = group.reader ? std::optional(Definition::of(group)) : std::nullopt;
+        if (std::optional<Definition> own = group.is_sync ? std::optional(Definition::of(group)) : std::nullopt;
             own && strcmp(own->name, name) == 0 && own->is_staged == is_staged)
             return find(group.id);
     return std::nullopt;
@@ -91,15 +86,10 @@ void Generation::store() const {
     described.reader_options = definition.stored();
     relay::store_group(described);
     if (number != 0)
-        generations.put({id()}, {id(), Int64GetDatum(number), server, stored_targets, Int64GetDatum(revision),
-                                 UInt64GetDatum(home), Int64GetDatum(token), BoolGetDatum(may_take_over),
-                                 Int64GetDatum(written_version), Int64GetDatum(earliest_version),
-                                 CStringGetTextDatum(halt_names[static_cast<int>(halt)]), pg::text_or_null(halt_reason),
-                                 Int64GetDatum(halt_position), Int64GetDatum(failure_count), time_or_null(written_at),
-                                 time_or_null(reconciled_at), Int64GetDatum(difference_count)});
+        generations.put(*this);
 }
 
-void Generation::forget(feed::Consumer id) {
+void Generation::forget(feed::ConsumerId id) {
     generations.remove({id});
 }
 
@@ -130,7 +120,7 @@ Link *Generation::link(bool is_staged) const {
 const char *Generation::suspension() const {
     if (const char *reason = standing.mismatch(true))
         return reason;
-    if (!RecoveryInProgress() && home != present_home() && !settings().resumes_after_failover)
+    if (!RecoveryInProgress() && identity.difference().data_directory && !settings().resumes_after_failover)
         return "the server has been promoted, recovered from a backup, or copied";
     return halt == Halt::Suspended ? halt_reason : nullptr;
 }
@@ -188,18 +178,6 @@ void Generation::stop(Halt why, const char *reason, int64 position) {
     halt_position = position;
     forget_failures();
     store();
-}
-
-uint64 present_home() {
-    // A server never rewrites this file, and a copy of it has another number or time.
-    struct stat file = {};
-    if (stat("PG_VERSION", &file) != 0)
-        ereport(ERROR, errcode_for_file_access(), errmsg("could not stat file \"PG_VERSION\": %m"));
-    core::Digest digest;
-    digest.add(GetWALInsertionTimeLine());
-    digest.add(file.st_ino);
-    digest.add(file.st_mtime);
-    return digest.value();
 }
 
 uint64 present_instance() {

@@ -8,8 +8,6 @@
 
 namespace trickle::sync {
 
-inline constexpr const char *reader_name = "SYNC";
-
 /// Why the worker has stopped, other than for a poison record. At Occupied it keeps trying, since the remedy may be at
 /// the destination.
 enum class Halt { None, Suspended, MappingChanged, AwaitingRebuild, Unverified, Refused, Occupied };
@@ -19,12 +17,12 @@ struct Definition {
     const char *name;
     const char *server;
     bool is_staged;
-    relay::Options options;
+    pg::Options options;
     /// It has found that its destination is another's. So a copy of it has nothing to inherit there.
     bool is_refused = false;
 
     static Definition of(const relay::Group &group);
-    relay::Options stored() const;
+    pg::Options stored() const;
 };
 
 /// Its group, and a row of the table `generation`, which explains the fields. Written under the group's lock.
@@ -36,7 +34,7 @@ struct Generation {
     Oid server = InvalidOid;
     Datum stored_targets = 0;
     int64 revision = 0;
-    uint64 home = 0;
+    feed::Identity identity = {};
     int64 token = 0;
     bool may_take_over = false;
     int64 written_version = 0;
@@ -50,19 +48,21 @@ struct Generation {
     int64 difference_count = 0;
 
     static Generation of(const relay::Standing &standing);
-    static std::optional<Generation> find(feed::Consumer id);
+    static std::optional<Generation> find(feed::ConsumerId id);
     static std::optional<Generation> find(const char *name, bool is_staged);
     /// For a worker, whose transactions do not hold the extension yet. Empty also if that is gone.
-    static std::optional<Generation> hold(feed::Consumer id) { return pg::hold_extension() ? find(id) : std::nullopt; }
+    static std::optional<Generation> hold(feed::ConsumerId id) {
+        return pg::hold_extension() ? find(id) : std::nullopt;
+    }
     /// Takes its lock, and returns it as it is then.
     Generation locked() const { return of(relay::Standing::of(relay::lock_group(group()))); }
     /// With its group.
     void store() const;
-    static void forget(feed::Consumer id);
+    static void forget(feed::ConsumerId id);
 
     relay::Group &group() { return standing.group; }
     const relay::Group &group() const { return standing.group; }
-    feed::Consumer id() const { return standing.group.id; }
+    feed::ConsumerId id() const { return standing.group.id; }
     Oid owner() const;
     Settings settings() const { return Settings(definition.options); }
     Targets targets() const { return Targets::from(stored_targets); }
@@ -107,8 +107,7 @@ struct Reseed {
     bool can_read_on = true;
 };
 
-/// Changes with a failover, a recovery to a point in time, and a copy of the data directory.
-uint64 present_home();
+/// What a destination's checkpoint knows this database by.
 uint64 present_instance();
 
 /// Pins the settings under which a sync's rows are mapped.

@@ -25,7 +25,7 @@ namespace trickle::sync {
 
 namespace {
 
-using relay::Options;
+using pg::Options;
 
 struct Sync {
     Generation live;
@@ -199,12 +199,12 @@ void change_options(Sync &sync, const Options &options) {
 void resume(Generation &generation) {
     relay::Group &group = generation.group();
     generation.may_take_over |= generation.suspension() != nullptr;
-    generation.home = present_home();
+    generation.identity = feed::Identity::present();
     generation.server = server_of(generation);
     generation.forget_failures();
     if (generation.halt != Halt::MappingChanged && generation.halt != Halt::AwaitingRebuild)
         generation.halt = Halt::None;
-    remove_pausing_poisons(generation.id());
+    relay::remove_pausing_poisons(generation.id());
     group.is_paused = false;
     group.poison_change = nullptr;
 }
@@ -231,7 +231,7 @@ void alter_sync(const char *name, const Options &options, std::optional<bool> is
     if (options.flag("migrate"))
         relay::have_capture_widened(relay::hold_stream(sync.live.group().stream));
     if (is_paused == false && sync.newest().halt == Halt::MappingChanged)
-        rebuild_sync(name, Options::none());
+        rebuild_sync(name, pg::Options());
 }
 
 void rebuild_sync(const char *name, const Options &options) {
@@ -261,7 +261,7 @@ void await_rebuild(Generation &live, const char *reason) {
         return meet_new_mapping(live, "its tables or its mapping have changed", 0);
     live.stop(Halt::AwaitingRebuild, reason);
     if (Sync sync = Sync::lock(live.definition.name); !sync.staged)
-        start_rebuild(sync, plan_like(live, Options::none()));
+        start_rebuild(sync, plan_like(live, pg::Options()));
 }
 
 bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause) {
@@ -273,7 +273,7 @@ bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause) {
         reseed_after_backlog(stream, generation.standing);
         relay::count_reseed(generation.group(), cause.reason);
     } else {
-        remove_poisons(generation.id());
+        relay::remove_poisons(generation.id());
         relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, cause.reason);
     }
     generation.stored_targets = targets->datum();
@@ -287,7 +287,7 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
     if (is_rebuilt) {
         generation.halt = Halt::AwaitingRebuild;
     } else if (generation.settings().rebuilds_at_schema_change && !generation.precedes_snapshot(position)) {
-        ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, Options::none()); });
+        ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, pg::Options()); });
         if (error == nullptr)
             return;
         generation.group().error = error->message;

@@ -6,10 +6,10 @@
 namespace trickle::sync {
 
 /// For the current role. The caller has reserved the name.
-void create_sync(const char *name, Oid stream, Oid server, const relay::Options &options);
+void create_sync(const char *name, Oid stream, Oid server, const pg::Options &options);
 /// With `is_paused` false, it resumes the sync.
-void alter_sync(const char *name, const relay::Options &options, std::optional<bool> is_paused);
-void rebuild_sync(const char *name, const relay::Options &options);
+void alter_sync(const char *name, const pg::Options &options, std::optional<bool> is_paused);
+void rebuild_sync(const char *name, const pg::Options &options);
 /// Unless `is_confirmed`, it raises rather than discard changes that cannot be computed again.
 void drop_sync(const char *name, bool is_confirmed);
 

@@ -3,6 +3,8 @@
 #include "pg/fence.hpp"
 #include "pg/process.hpp"
 #include "sync/renderer.hpp"
+#include "relay/control.hpp"
+#include "pg/text.hpp"
 
 namespace trickle::sync {
 
@@ -11,6 +13,31 @@ namespace {
 constexpr core::Microseconds glance = core::second;
 /// How long a destination has to connect while others wait for the process.
 constexpr core::Microseconds patience = 5 * core::second;
+
+struct KeptCheckpoint {
+    Oid server;
+    const char *sync;
+    const char *text;
+};
+
+const relay::ControlTable<KeptCheckpoint> kept_checkpoints("kept_checkpoint",
+                                                           [](KeptCheckpoint &row, pg::Columns &column) {
+                                                               column("server", row.server);
+                                                               column("sync", row.sync);
+                                                               column("checkpoint", row.text);
+                                                           });
+
+/// With its records as a module of that version expects them.
+TrickleBatch fitted(TrickleBatch batch, uint32 version) {
+    batch.record_size = version < 2 ? offsetof(TrickleRecord, committed_at) : sizeof(TrickleRecord);
+    if (batch.record_size < sizeof(TrickleRecord)) {
+        char *shorter = pg::make_array<char>(batch.record_count * batch.record_size);
+        for (std::size_t i = 0; i < batch.record_count; i++)
+            memcpy(shorter + i * batch.record_size, &batch.records[i], batch.record_size);
+        batch.records = reinterpret_cast<const TrickleRecord *>(shorter);
+    }
+    return batch;
+}
 
 TrickleTarget describe(const Target &target, TextStore &store) {
     auto *columns = pg::make_array<TrickleColumn>(target.columns.size());
@@ -96,9 +123,8 @@ TrickleHost Link::make_host() {
 void Link::look_around() const {
     CHECK_FOR_INTERRUPTS();
     if (is_wanted_elsewhere_ && pg::now() > entered_at_ + patience && is_wanted_elsewhere_())
-        ereport(
-            ERROR, errcode(pg::destination_failed),
-            errmsg("server \"%s\": it has not answered, and other syncs are waiting for a process", endpoint_.name));
+        ereport(ERROR, errcode(pg::destination_failed),
+                errmsg("server \"%s\": it has not answered, and other tasks are waiting for a worker", endpoint_.name));
 }
 
 int32 Link::wait(int32 socket, int32 events, int32 milliseconds) {
@@ -182,13 +208,30 @@ int32 Link::leave(int32 status) {
     return status;
 }
 
+/// Returns the one that there was. Either argument may be null.
+Bookmark::Text Link::swap_kept_checkpoint(const char *expected, const char *next) const {
+    Bookmark::Text found = {};
+    auto work = [&] {
+        const char *name = pg::from_utf8(sync_.name);
+        if (std::optional<KeptCheckpoint> kept = kept_checkpoints.find({endpoint_.server, name}))
+            strlcpy(found.data(), kept->text, found.size());
+        if (expected && strcmp(expected, found.data()) != 0)
+            raise_fenced();
+        if (next)
+            kept_checkpoints.put({endpoint_.server, name, next});
+    };
+    IsTransactionState() ? work() : pg::in_transaction(work);
+    return found;
+}
+
 bool Link::read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewhere)()) {
     is_wanted_elsewhere_ = is_wanted_elsewhere;
     if (connection_ == nullptr)
         call([&] { return endpoint_.module->connect(&host_, &sync_, &connection_); });
     bool is_intact = true;
-    checkpoint = {};
-    call([&] { return endpoint_.module->read_checkpoint(connection_, checkpoint.data(), &is_intact); });
+    checkpoint = keeps_checkpoint() ? swap_kept_checkpoint(nullptr, nullptr) : Bookmark::Text{};
+    if (!keeps_checkpoint())
+        call([&] { return endpoint_.module->read_checkpoint(connection_, checkpoint.data(), &is_intact); });
     is_wanted_elsewhere_ = nullptr;
     checkpoint.back() = '\0';
     return is_intact;
@@ -205,7 +248,10 @@ std::optional<TrickleOccupancy> Link::inspect(uint32 target) {
 }
 
 void Link::claim(const TrickleClaim &claim) {
-    call([&] { return endpoint_.module->claim(connection_, &claim); });
+    if (keeps_checkpoint())
+        swap_kept_checkpoint(claim.expected, claim.next);
+    if (endpoint_.module->claim)
+        call([&] { return endpoint_.module->claim(connection_, &claim); });
 }
 
 void Link::swap(const char *expected) {
@@ -213,8 +259,15 @@ void Link::swap(const char *expected) {
 }
 
 pg::Vector<Rejection> Link::write_with_visitor(const TrickleBatch &batch) {
+    if (keeps_checkpoint())
+        swap_kept_checkpoint(batch.expected, nullptr);
     record_count_ = batch.record_count;
-    int32 status = call([&] { return endpoint_.module->write(connection_, &batch); });
+    TrickleBatch own = fitted(batch, endpoint_.module->version);
+    int32 status = call([&] { return endpoint_.module->write(connection_, &own); });
+    if (own.records != batch.records)
+        pfree(const_cast<TrickleRecord *>(own.records));
+    if (keeps_checkpoint() && status == TRICKLE_OK && batch.next)
+        swap_kept_checkpoint(batch.expected, batch.next);
     return status == TRICKLE_REJECTED ? rejections_ : pg::Vector<Rejection>();
 }
 

@@ -65,6 +65,8 @@ class Link {
     static Link &of(TrickleHost *host) { return *reinterpret_cast<Link *>(host); }
     static TrickleHost make_host();
     void look_around() const;
+    bool keeps_checkpoint() const { return endpoint_.module->read_checkpoint == nullptr; }
+    Bookmark::Text swap_kept_checkpoint(const char *expected, const char *next) const;
     int32 wait(int32 socket, int32 events, int32 milliseconds);
     pg::Vector<Rejection> write_with_visitor(const TrickleBatch &batch);
 

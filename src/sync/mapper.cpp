@@ -7,7 +7,7 @@ namespace trickle::sync {
 
 Mapper::Mapper(const Generation &generation)
     : generation_(generation), settings_(generation.settings()), targets_(generation.targets()),
-      is_for_log_(!generation.endpoint().can(TRICKLE_IDEMPOTENT_UPSERTS)),
+      capabilities_(generation.endpoint().module->capabilities),
       has_transform_(settings_.options.has("transform") ||
                      std::ranges::any_of(targets_.retired,
                                          [](const Target &target) { return target.options.has("transform"); })) {}
@@ -22,7 +22,7 @@ Mapping *Mapper::map(const Settings &settings, const relay::Table &table) {
         pin_settings(generation_.owner(), generation_.group().search_path, has_transform_);
     Mapping *mapping = nullptr;
     ErrorData *error = pg::attempt(
-        [&] { pg::run_as(generation_.owner(), [&] { mapping = pg::make<Mapping>(settings, table, is_for_log_); }); });
+        [&] { pg::run_as(generation_.owner(), [&] { mapping = pg::make<Mapping>(settings, table, is_for_log()); }); });
     if (error && (pg::may_pass(*error) || error->sqlerrcode == ERRCODE_INSUFFICIENT_PRIVILEGE))
         ReThrowError(error);
     return mapping;
@@ -72,7 +72,7 @@ Mapper::News Mapper::judge(const relay::Change &marker) {
     std::string_view name = pg::payload(marker.get(relay::Change::relation));
     relay::Shape shape = relay::era_at(generation_.group().stream, marker.number(relay::Change::position)).shape;
     News news =
-        relay::Options(marker.get(relay::Change::new_row)).flag("rows_changed") ? News::RowsChanged : News::Nothing;
+        pg::Options(marker.get(relay::Change::new_row)).flag("rows_changed") ? News::RowsChanged : News::Nothing;
     for (const relay::Table &table : shape.tables)
         if (table.name == name)
             news = std::max(news, !table.is_gone              ? compile(table).news

@@ -32,7 +32,8 @@ class Mapper {
 
     const Settings &settings() const { return settings_; }
     const Targets &targets() const { return targets_; }
-    bool is_for_log() const { return is_for_log_; }
+    bool is_for_log() const { return (capabilities_ & TRICKLE_IDEMPOTENT_UPSERTS) == 0; }
+    bool wants_old_rows() const { return (capabilities_ & TRICKLE_OLD_ROWS) != 0; }
 
   private:
     bool is_of_backlog(const relay::Change &change) const {
@@ -47,7 +48,7 @@ class Mapper {
     const Generation &generation_;
     Settings settings_;
     Targets targets_;
-    bool is_for_log_;
+    uint32 capabilities_;
     bool has_transform_;
     bool is_pinned_ = false;
     MemoryContext context_ = pg::make_context("trickle mappings");

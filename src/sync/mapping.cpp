@@ -9,8 +9,8 @@ namespace trickle::sync {
 
 namespace {
 
+using pg::Options;
 using relay::Cell;
-using relay::Options;
 
 constexpr Size max_name_size = 200;
 
@@ -188,6 +188,14 @@ bool Mapping::add_row(TrickleRecord &record, const Cell *row, TextStore &store) 
         ereport(ERROR, errcode(pg::poison_record),
                 errmsg("the row has %zu bytes, and max_document_size is %zu", size, max_size_));
     return true;
+}
+
+void Mapping::add_old_row(TrickleRecord &record, const Cell *row, TextStore &store) {
+    TrickleRecord old{.operation = TRICKLE_INSERT};
+    if (!lacks_any(row, inputs_) && map(old, row, store)) {
+        record.old_document = old.document;
+        record.old_values = old.values;
+    }
 }
 
 bool Mapping::map(TrickleRecord &record, const Cell *row, TextStore &store) {

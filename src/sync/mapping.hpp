@@ -29,6 +29,7 @@ class Mapping {
     /// Fills the record for its operation, which becomes a DELETE if the transform leaves an updated row out. Returns
     /// whether there is anything to write.
     bool map(TrickleRecord &record, const relay::Cell *row, TextStore &store);
+    void add_old_row(TrickleRecord &record, const relay::Cell *row, TextStore &store);
 
   private:
     template <class Work>

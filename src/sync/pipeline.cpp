@@ -129,9 +129,7 @@ bool Pump::write(const Batch &batch) {
         if (record.operation >= TRICKLE_TRUNCATE)
             ereport(ERROR, errcode(pg::destination_failed),
                     errmsg("server \"%s\": %s", session_.link->endpoint().name, rejection.message));
-        pg::in_context(refusal_context_, [&] {
-            refusals_.push_back({RecordPlace::of(record), pstrdup(rejection.message)});
-        });
+        pg::in_context(refusal_context_, [&] { refusals_.push_back({place_of(record), pstrdup(rejection.message)}); });
     }
     if (rejections.empty())
         return true;

@@ -5,7 +5,7 @@
 #include "pg/json.hpp"
 #include "pg/types.hpp"
 #include "relay/control.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 #include "sync/renderer.hpp"
 
 namespace trickle::sync {
@@ -14,25 +14,7 @@ namespace {
 
 using pg::Json;
 
-constexpr pg::Catalog poisons = relay::control("poison");
-constexpr pg::Catalog rows = relay::control("poison_row");
-constexpr const char *state_names[] = {"PAUSING", "QUARANTINED", "DUE", "SUPERSEDED"};
 constexpr const char *operation_names[] = {"INSERT", "UPDATE", "DELETE"};
-
-/// Calls `use` with the primary key that both tables have.
-template <class Use>
-auto with_key(feed::Consumer group, RecordPlace place, Use use) {
-    return use(pg::Catalog::Key{group, Int64GetDatum(place.position), Int64GetDatum(place.ordinal),
-                                Int32GetDatum(place.part)});
-}
-
-Poison poison_from(const pg::Row &row) {
-    return {{row.int8(1), row.int8(2), DatumGetInt32(row[3])},
-            row.keyword<Poison::State>(4, state_names),
-            row.oid(5),
-            DatumGetUInt64(row[6]),
-            DatumGetUInt64(row[7])};
-}
 
 /// Making jsonb of a row takes many times its size in memory.
 constexpr Size largest_shown = Size{1024} * 1024;
@@ -77,23 +59,21 @@ pg::NullableValue texts_of(const relay::Table &table, const relay::Cell *row) {
 
 } // namespace
 
-PoisonRow PoisonRow::describe(const TrickleRecord &record, const relay::Table &table, const relay::Cell *row,
-                              const char *error) {
-    PoisonRow described{relay::from_utf8(view(record.change_id)), static_cast<TrickleOperation>(record.operation),
-                        pstrdup(error)};
+PoisonRow describe_poison(const TrickleRecord &record, const relay::Table &table, const relay::Cell *row,
+                          const char *error) {
+    PoisonRow described{pg::from_utf8(view(record.change_id)), static_cast<int32>(record.operation), pstrdup(error), 0};
     pg::Vector<const char *> omitted;
     for (int i = 0; i < table.columns.size(); i++)
         if (row[i].is_omitted)
             omitted.push_back(table.columns[i].name);
     auto with_row = [&](Json json) {
-        relay::Options change(
-            Json::object({{"change_id", Json::string(described.change_id)},
-                          {"relation", Json::string(table.name)},
-                          {"op", Json::string(operation_names[record.operation])},
-                          {"key", Json{record.key.data ? relay::from_utf8(view(record.key)) : "null"}},
-                          {"not_captured", relay::string_array(omitted)},
-                          {record.operation == TRICKLE_DELETE ? "old" : "new", json}})
-                .jsonb());
+        pg::Options change(Json::object({{"change_id", Json::string(described.change_id)},
+                                         {"relation", Json::string(table.name)},
+                                         {"op", Json::string(operation_names[record.operation])},
+                                         {"key", Json{record.key.data ? pg::from_utf8(view(record.key)) : "null"}},
+                                         {"not_captured", pg::string_array(omitted)},
+                                         {record.operation == TRICKLE_DELETE ? "old" : "new", json}})
+                               .jsonb());
         described.changes = Json::array({(omitted.empty() ? change.without("not_captured") : change).json()}).jsonb();
     };
     if (size_of(table, row) > largest_shown || pg::attempt([&] { with_row(json_of(table, row)); }))
@@ -102,13 +82,13 @@ PoisonRow PoisonRow::describe(const TrickleRecord &record, const relay::Table &t
     return described;
 }
 
-const relay::Cell *PoisonRow::cells_for(const relay::Table &table) const {
-    if (!cells)
+const relay::Cell *cells_of(const PoisonRow &stored, const relay::Table &table) {
+    if (!stored.cells)
         ereport(ERROR, errcode(pg::poison_record),
                 errmsg("the row is not known whole, so only trickle.reconcile_sync() or a new change can mend it"));
-    pg::Vector<const char *> texts = pg::text_array_items(cells.value_or(0));
+    pg::Vector<const char *> texts = pg::text_array_items(stored.cells.value_or(0));
     pg::Vector<const char *> omitted =
-        relay::Options(DirectFunctionCall2(jsonb_array_element, changes, Int32GetDatum(0))).strings("not_captured");
+        pg::Options(DirectFunctionCall2(jsonb_array_element, stored.changes, Int32GetDatum(0))).strings("not_captured");
     auto *row = pg::make_array<relay::Cell>(table.columns.size());
     for (int i = 0; const relay::Column &column : table.columns) {
         const char *text = column.number <= texts.size() ? texts[column.number - 1] : nullptr;
@@ -120,64 +100,6 @@ const relay::Cell *PoisonRow::cells_for(const relay::Table &table) const {
 
 uint64 row_hash(Oid table, TrickleText id) {
     return id.data ? core::hash_bytes(view(id), table) | 1 : 0;
-}
-
-pg::Vector<Poison> poisons_of(feed::Consumer group) {
-    pg::Vector<Poison> all;
-    for (const pg::Row &row : poisons.select({group}))
-        all.push_back(poison_from(row));
-    return all;
-}
-
-std::optional<Poison> find_poison(feed::Consumer group, RecordPlace place) {
-    std::optional<pg::Row> row = with_key(group, place, [](pg::Catalog::Key key) { return poisons.find(key); });
-    return row ? std::optional(poison_from(*row)) : std::nullopt;
-}
-
-PoisonRow get_poison_row(feed::Consumer group, RecordPlace place) {
-    std::optional<pg::Row> found = with_key(group, place, [](pg::Catalog::Key key) { return rows.find(key); });
-    if (!found)
-        ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg("the quarantine has changed meanwhile"));
-    pg::Row row = found.value_or(pg::Row(0));
-    return {row.string(4), static_cast<TrickleOperation>(DatumGetInt32(row[5])), row.string(6), row[8],
-            row.is_null(9) ? std::nullopt : pg::NullableValue(row[9])};
-}
-
-pg::Vector<Poison> poisons_named(feed::Consumer group, const char *change_id) {
-    pg::Vector<Poison> named = poisons_of(group);
-    named.keep_if([&](const Poison &poison) { return poison.name_hash == core::hash_bytes(change_id); });
-    return named;
-}
-
-void store_poison(feed::Consumer group, const Poison &poison) {
-    with_key(group, poison.place, [&](pg::Catalog::Key key) {
-        poisons.put(key, {group, key.begin()[1], key.begin()[2], key.begin()[3],
-                          CStringGetTextDatum(state_names[static_cast<int>(poison.state)]), poison.table,
-                          UInt64GetDatum(poison.row_hash), UInt64GetDatum(poison.name_hash)});
-    });
-}
-
-void store_poison_row(feed::Consumer group, RecordPlace place, const PoisonRow &row) {
-    with_key(group, place, [&](pg::Catalog::Key key) {
-        rows.put(key, {group, key.begin()[1], key.begin()[2], key.begin()[3], CStringGetTextDatum(row.change_id),
-                       Int32GetDatum(row.operation), CStringGetTextDatum(row.error),
-                       TimestampTzGetDatum(GetCurrentTimestamp()), row.changes, row.cells});
-    });
-}
-
-void remove_poison(feed::Consumer group, RecordPlace place) {
-    with_key(group, place, [](pg::Catalog::Key key) { poisons.remove(key), rows.remove(key); });
-}
-
-void remove_pausing_poisons(feed::Consumer group) {
-    for (const Poison &poison : poisons_of(group))
-        if (poison.state == Poison::State::Pausing)
-            remove_poison(group, poison.place);
-}
-
-void remove_poisons(feed::Consumer group) {
-    poisons.remove({group});
-    rows.remove({group});
 }
 
 } // namespace trickle::sync

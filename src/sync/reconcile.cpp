@@ -11,7 +11,7 @@
 #include "relay/capture.hpp"
 #include "relay/control.hpp"
 #include "relay/delivery.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 #include "relay/worker.hpp"
 #include "sync/batch.hpp"
 #include "sync/ledger.hpp"
@@ -193,7 +193,7 @@ void Reconciler::repair(bool deletes) {
             }
         for (pg::Vector<Rejection> rejections; !records.empty();) {
             rejections = link_.write({records.begin(), records.span().size(), checkpoint_.data(), checkpoint_.data(),
-                                      seed, version = relay::next_token(version), true});
+                                      seed, version = pg::next_token(version), true});
             if (rejections.empty())
                 break;
             ereport(
@@ -221,7 +221,8 @@ int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument
         refuse("it has been dropped meanwhile");
     if (generation_.can_run())
         read_backlog(now.standing);
-    for (const Poison &poison : purpose_ == Purpose::Verify ? poisons_of(generation_.id()) : pg::Vector<Poison>())
+    for (const Poison &poison :
+         purpose_ == Purpose::Verify ? relay::poisons_of(generation_.id()) : pg::Vector<Poison>())
         if (poison.state != Poison::State::Superseded)
             excused_.push_back(poison.row_hash);
     std::ranges::sort(excused_);
@@ -234,7 +235,7 @@ int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument
             Mapping &mapping = *mappings_[static_cast<int>(record.target)];
             report(argument,
                    {mapping.target().source,
-                    line->source ? relay::from_utf8(view(record.key)) : mapping.renderer().key_of_id(view(record.id)),
+                    line->source ? pg::from_utf8(view(record.key)) : mapping.renderer().key_of_id(view(record.id)),
                     problem});
         }
         return line.has_value();

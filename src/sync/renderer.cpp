@@ -3,7 +3,7 @@
 #include "pg/fence.hpp"
 #include "pg/json.hpp"
 #include "pg/types.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 
 namespace trickle::sync {
 
@@ -16,7 +16,7 @@ constexpr std::string_view null_value = "%00", empty_value = "%", colon = "%3A",
 } // namespace
 
 TrickleText TextStore::keep(std::string_view text) {
-    text = relay::to_utf8(text);
+    text = pg::to_utf8(text);
     char *copy = static_cast<char *>(MemoryContextAlloc(context_, text.size() + 1));
     *std::ranges::copy(text, copy).out = '\0';
     size_ += text.size() * 3 / 2 + 2 * MAXIMUM_ALIGNOF;
@@ -118,10 +118,10 @@ void Renderer::add_key(TrickleRecord &record, const relay::Cell *row, TextStore 
         std::string_view text = row[column].is_null ? std::string_view() : text_of(column, row[column]);
         if (values && text.data())
             values[column] = store.keep(text);
-        text = text.data() ? relay::to_utf8(text) : text;
+        text = text.data() ? pg::to_utf8(text) : text;
         id_.add({text.data(), text.size()});
     }
-    record.id = store.keep(GetDatabaseEncoding() == PG_UTF8 ? id_.finish() : relay::from_utf8(id_.finish()));
+    record.id = store.keep(GetDatabaseEncoding() == PG_UTF8 ? id_.finish() : pg::from_utf8(id_.finish()));
     record.key = store.keep(object_of(sorted_key_.span(), row));
 }
 
@@ -146,13 +146,12 @@ const char *Renderer::key_of_id(std::string_view id) {
             auto *row = pg::make_array<relay::Cell>(fields_.size());
             for (int i = 0; int column : target_.key) {
                 const char *text = (*texts)[i++];
-                row[column] = {text ? pg::parse_value(relay::from_utf8(text), fields_[column].type) : 0,
-                               text == nullptr};
+                row[column] = {text ? pg::parse_value(pg::from_utf8(text), fields_[column].type) : 0, text == nullptr};
             }
             key = pstrdup(object_of(sorted_key_.span(), row).data());
         });
     if (key == nullptr && pg::attempt([&] {
-            key = pg::Json::object({{"_id", pg::Json::string(relay::from_utf8(id))}}).source;
+            key = pg::Json::object({{"_id", pg::Json::string(pg::from_utf8(id))}}).source;
         }))
         key = pg::Json::object({{"_id", pg::Json::hex(pg::varlena_datum(id))}}).source;
     return key;

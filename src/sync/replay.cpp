@@ -27,7 +27,7 @@ std::optional<TrickleRecord> map_again(const Generation &generation, const Poiso
                          .target = entry.target,
                          .flags = TRICKLE_RECORD_ENDS_TRANSACTION,
                          .change_id = store.keep(stored.change_id)};
-    bool is_wanted = entry.mapping->map(record, stored.cells_for(*table), store);
+    bool is_wanted = entry.mapping->map(record, cells_of(stored, *table), store);
     return is_wanted ? std::optional(record) : std::nullopt;
 }
 
@@ -53,13 +53,9 @@ void replay(Session &session, RecordPlace place) {
 
     pg::in_transaction([&] {
         Generation generation = session.lock();
-        if (std::optional<Poison> poison = failure ? find_poison(session.id, place) : std::nullopt) {
-            PoisonRow row = get_poison_row(session.id, place);
-            row.error = failure;
-            store_poison_row(session.id, place, row);
-            return store_poison(session.id, poison->in(Poison::State::Quarantined));
-        }
-        remove_poison(session.id, place);
+        end_replay(session.id, place, failure);
+        if (failure)
+            return;
         // The stream does not have this write, so a destination that goes back to before it needs a snapshot.
         generation.written_version = generation.earliest_version = session.bookmark.version;
         generation.store();
@@ -73,7 +69,7 @@ void replay_due(Session &session) {
     pg::Vector<Poison> due;
     pg::in_transaction([&] {
         Generation generation = session.load();
-        due = pg::in_context(context, [&] { return poisons_of(session.id); });
+        due = pg::in_context(context, [&] { return relay::poisons_of(session.id); });
         // The rest of its transaction comes first.
         due.keep_if([&](const Poison &poison) {
             return poison.state == Poison::State::Due && generation.has_passed(poison.place.position);

@@ -15,7 +15,7 @@ namespace trickle::sync {
 namespace {
 
 using pg::Json;
-using relay::Options;
+using pg::Options;
 
 /// The sync judges markers and undecodable rows itself.
 Options group_options(const Options &options) {
@@ -48,7 +48,7 @@ void require_own_targets(const Plan &plan, const Targets &targets, const Endpoin
         return;
     relay::lock_name(plan.server, "targets");
     for (const relay::Group &group : relay::all_groups())
-        if (std::optional<Generation> other = group.reader ? Generation::find(group.id) : std::nullopt;
+        if (std::optional<Generation> other = group.is_sync ? Generation::find(group.id) : std::nullopt;
             other && other->server == plan.server && strcmp(other->definition.name, plan.definition.name) != 0)
             for (Targets taken = other->targets(); const Target &target : targets.all)
                 require_apart(target, taken.all.span(), other->definition.name);
@@ -71,11 +71,11 @@ void inherit_targets(Targets &targets, const Generation &before, const Targets &
 }
 
 /// Its quarantine stays, as part of the backlog.
-feed::Consumer take_over_group(relay::Group group, const Generation &before) {
+feed::ConsumerId take_over_group(relay::Group group, const Generation &before) {
     group.id = before.id();
     group.search_path = relay::pinned_search_path();
     relay::store_group(group);
-    remove_pausing_poisons(group.id);
+    relay::remove_pausing_poisons(group.id);
     return group.id;
 }
 
@@ -83,7 +83,7 @@ feed::Consumer take_over_group(relay::Group group, const Generation &before) {
 
 void reseed_after_backlog(const relay::Stream &stream, relay::Standing &standing) {
     standing.checkpoint.snapshot_epoch =
-        relay::next_token(std::max(standing.checkpoint.snapshot_epoch, standing.checkpoint.later_snapshot_epoch));
+        pg::next_token(std::max(standing.checkpoint.snapshot_epoch, standing.checkpoint.later_snapshot_epoch));
     if (standing.loss_ahead() || standing.mismatch(true))
         relay::start_group(stream, standing, relay::Start::Resume);
     else
@@ -138,7 +138,7 @@ void add_generation(const Plan &plan, const Generation *after) {
                        .reseed_reason = !after               ? nullptr
                                         : after->halt_reason ? after->halt_reason
                                                              : "it was rebuilt",
-                       .reader = reader_name,
+                       .is_sync = true,
                        .reader_options = definition.stored()};
     bool inherits = after && inherits_backlog(plan, *after);
     if (inherits)
@@ -153,8 +153,8 @@ void add_generation(const Plan &plan, const Generation *after) {
     generation.server = plan.server;
     generation.stored_targets = mapped.targets.datum();
     // A worker must not take it for one that had its group's number before.
-    generation.revision = relay::next_token(0);
-    generation.home = present_home();
+    generation.revision = pg::next_token(0);
+    generation.identity = feed::Identity::present();
     generation.may_take_over = after ? after->may_take_over : generation.settings().replaces_existing;
     generation.store();
     if (inherits) {

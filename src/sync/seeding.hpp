@@ -18,10 +18,10 @@ struct Plan {
 
 /// The plan of a generation like this one, with these options added. Names are looked up as the caller would only if
 /// it gives a transform, or else the caller's search path would change what the old one means.
-Plan plan_like(const Generation &generation, const relay::Options &options);
+Plan plan_like(const Generation &generation, const pg::Options &options);
 
 struct Mapped {
-    relay::Options options;
+    pg::Options options;
     Targets targets = {};
 };
 

@@ -62,8 +62,8 @@ void pass_predecessors_batch(Generation &generation, const Bookmark &there) {
 bool admit(Generation &generation, const Finding &found, const Tenancy &tenancy) {
     bool is_live = !generation.definition.is_staged;
     std::optional<Generation> rebuild = is_live ? Generation::find(generation.definition.name, true) : std::nullopt;
-    // Only on_failover lets it get here from another home.
-    if (std::exchange(generation.home, present_home()) != present_home()) {
+    // Only on_failover lets it get here from another server.
+    if (std::exchange(generation.identity, feed::Identity::present()).difference().data_directory) {
         generation.may_take_over = true;
         generation.store();
     }
@@ -107,8 +107,8 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, Rese
 
     Bookmark old = found.bookmark.value_or(Bookmark{});
     Bookmark next = reason ? Bookmark{present_instance(), generation.number, 0, generation.seed()} : old;
-    next.token = generation.token = relay::next_token(std::max(generation.token, old.token));
-    next.version = reason ? relay::next_token(old.version) : old.version;
+    next.token = generation.token = pg::next_token(std::max(generation.token, old.token));
+    next.version = reason ? pg::next_token(old.version) : old.version;
     generation.store();
     // Or after a crash the token would be taken for a stranger's.
     ForceSyncCommit();
@@ -140,7 +140,7 @@ void hold(Generation &generation, std::initializer_list<Target::Tenure> tenures)
 
 } // namespace
 
-Session *Session::open(feed::Consumer id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)()) {
+Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)()) {
     Session *session = nullptr;
     Link *live = nullptr;
     MemoryContext scratch = pg::make_context("trickle link", context);

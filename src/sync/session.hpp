@@ -7,7 +7,7 @@
 namespace trickle::sync {
 
 struct Session {
-    feed::Consumer id;
+    feed::ConsumerId id;
     int64 revision;
     uint64 endpoint_digest;
     Link *link;
@@ -19,7 +19,7 @@ struct Session {
     /// Connects, and brings the generation in line with the destination's checkpoint: on, back, or to a new snapshot,
     /// which `wanted` also asks for. Null if the generation has instead stopped, or become the live one.
     /// Raises SQLSTATE TK055 if a target is another's. It lives in `context`, and disconnects when that goes.
-    static Session *open(feed::Consumer id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)());
+    static Session *open(feed::ConsumerId id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)());
 
     /// The generation as it is now. These raise SQLSTATE 40001 if a command has changed it.
     Generation load() const;
@@ -30,7 +30,7 @@ struct Session {
     pg::Vector<Rejection> write(std::span<const TrickleRecord> records, std::optional<Bookmark> end, bool is_repair,
                                 Work meanwhile) {
         Bookmark::Text expected = bookmark.text(), next;
-        version = relay::next_token(std::max(version, bookmark.version));
+        version = pg::next_token(std::max(version, bookmark.version));
         if (end)
             next = (end->version = version, end->text());
         pg::Vector<Rejection> rejections = link->write({records.data(), records.size(), expected.data(),

@@ -7,7 +7,7 @@ namespace trickle::sync {
 namespace {
 
 using pg::Json;
-using relay::Options;
+using pg::Options;
 
 constexpr const char *format_names[] = {"json", "columns"};
 
@@ -31,8 +31,8 @@ Options with(const Options &options, const char *key, const Json &value) {
 
 Options by_full_name(const Options &options, const char *option, const relay::Shape &shape) {
     if (!options.has_object(option) && shape.tables.size() == 1)
-        return with(Options::none(), shape.tables[0].name, options.json(option));
-    Options given = options.object(option), full = Options::none();
+        return with(pg::Options(), shape.tables[0].name, options.json(option));
+    Options given = options.object(option), full = pg::Options();
     for (const char *name : given.keys())
         if (given.has(name))
             full = with(full, relay::table_named(name, shape).name, given.json(name));

@@ -1,7 +1,7 @@
 // A sync's options.
 #pragma once
 
-#include "relay/options.hpp"
+#include "pg/options.hpp"
 #include "relay/shape.hpp"
 #include "sync/endpoint.hpp"
 
@@ -14,7 +14,7 @@ inline constexpr std::span<const char *const> stored_options = std::span(all_opt
 inline constexpr std::span<const char *const> mapping_options = std::span(all_options).first(6);
 
 struct Settings {
-    relay::Options options;
+    pg::Options options;
     uint32 format;
     bool quarantines;
     bool rebuilds_at_schema_change;
@@ -25,11 +25,11 @@ struct Settings {
     Size max_document_size;
 
     /// Raises unless they are sound.
-    explicit Settings(const relay::Options &options);
+    explicit Settings(const pg::Options &options);
 };
 
 /// Options as they are stored: tables have their full names, and a value for a sync's only table is under its name.
 /// `shape` has the tables that it takes.
-relay::Options spelled_out(const relay::Options &options, const relay::Shape &shape, const Endpoint &endpoint);
+pg::Options spelled_out(const pg::Options &options, const relay::Shape &shape, const Endpoint &endpoint);
 
 } // namespace trickle::sync

@@ -1,6 +1,6 @@
 #include "sync/target.hpp"
 
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 
 namespace trickle::sync {
 
@@ -27,7 +27,7 @@ bool agree(std::optional<uint64> a, std::optional<uint64> b) {
     return !a || !b || a == b;
 }
 
-Target target_from(const relay::Options &stored) {
+Target target_from(const pg::Options &stored) {
     Target target{.table = atooid(stored.text("table")),
                   .source = stored.string("source"),
                   .name = stored.string("name"),
@@ -42,7 +42,7 @@ Target target_from(const relay::Options &stored) {
                   .keeper = atooid(stored.text("keeper")),
                   .tenure = static_cast<Target::Tenure>(stored.keyword("tenure", tenure_names)),
                   .options = stored.object("options")};
-    for (const relay::Options &input : stored.objects("inputs"))
+    for (const pg::Options &input : stored.objects("inputs"))
         target.inputs.push_back({input.string("name"), input.integer("number", 0)});
     for (std::string_view name : stored.strings("key"))
         target.key.push_back(static_cast<int32>(std::ranges::find(target.columns, name) - target.columns.begin()));
@@ -63,9 +63,9 @@ Json json_of(const pg::Vector<Target> &targets) {
                                           {"source", Json::string(target.source)},
                                           {"name", Json::string(target.name)},
                                           {"is_named", Json::boolean(target.is_named)},
-                                          {"columns", relay::string_array(target.columns)},
-                                          {"types", relay::string_array(target.types)},
-                                          {"key", target.is_keyed ? relay::string_array(key) : Json{"null"}},
+                                          {"columns", pg::string_array(target.columns)},
+                                          {"types", pg::string_array(target.types)},
+                                          {"key", target.is_keyed ? pg::string_array(key) : Json{"null"}},
                                           {"key_may_be_null", Json::boolean(target.key_may_be_null)},
                                           {"fingerprint", hex(target.fingerprint)},
                                           {"foundations", hex(target.foundations)},
@@ -100,9 +100,9 @@ void Target::take_lineage_of(const Target &other) {
 
 Targets Targets::from(Datum stored) {
     Targets targets;
-    for (const relay::Options &each : relay::Options(stored).objects("targets"))
+    for (const pg::Options &each : pg::Options(stored).objects("targets"))
         targets.all.push_back(target_from(each));
-    for (const relay::Options &each : relay::Options(stored).objects("retired"))
+    for (const pg::Options &each : pg::Options(stored).objects("retired"))
         targets.retired.push_back(target_from(each));
     return targets;
 }

@@ -1,7 +1,7 @@
 // What a sync's mapping makes of one table, as far as a destination has to know.
 #pragma once
 
-#include "relay/options.hpp"
+#include "pg/options.hpp"
 
 namespace trickle::sync {
 
@@ -43,7 +43,7 @@ struct Target {
     Tenure tenure = Tenure::New;
 
     /// Only of a retired one: the sync's options when it was made.
-    relay::Options options = relay::Options::none();
+    pg::Options options = {};
 
     bool maps_like(const Target &other) const;
     bool has_lineage_of(const Target &other) const;

@@ -37,7 +37,7 @@ Tenancy Tenancy::of(const Generation &generation) {
         tenancy.targets.take_tenures_of(live->targets());
     TextStore store;
     for (const relay::Group &group : relay::all_groups())
-        if (group.reader)
+        if (group.is_sync)
             tenancy.syncs.push_back(store.keep(Definition::of(group).name).data);
     return tenancy;
 }

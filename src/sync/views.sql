@@ -70,37 +70,4 @@ LEFT JOIN trickle_store.visible_generation AS r ON l.name = r.name AND r.is_stag
 WHERE NOT l.is_staged;
 COMMENT ON VIEW trickle.syncs IS 'each sync, how far it is, and what has stopped it';
 
-CREATE VIEW trickle.quarantine WITH (security_barrier) AS
-SELECT
-    g.name COLLATE pg_catalog."default" AS name,
-    v.name AS stream,
-    q.change_id COLLATE pg_catalog."default" AS change_id,
-    q.stream_position,
-    q.part,
-    q.error,
-    q.quarantined_at,
-    q.changes,
-    false AS is_superseded
-FROM trickle_control.quarantine AS q
-INNER JOIN trickle_control.consumer_group AS g ON q.group_id = g.id
-INNER JOIN trickle_store.visible_stream AS v ON g.stream = v.stream
-WHERE v.is_own
-UNION ALL
-SELECT
-    g.name,
-    g.stream_name AS stream,
-    r.change_id,
-    r.stream_position,
-    r.part + 1 AS part,
-    r.error,
-    r.found_at AS quarantined_at,
-    r.changes,
-    p.state = 'SUPERSEDED' AS is_superseded
-FROM trickle_store.visible_generation AS g
-INNER JOIN trickle_control.poison AS p ON g.id = p.group_id
-INNER JOIN trickle_control.poison_row AS r
-    ON p.group_id = r.group_id AND p.stream_position = r.stream_position AND p.ordinal = r.ordinal AND p.part = r.part
-WHERE g.is_own AND p.state <> 'PAUSING';
-COMMENT ON VIEW trickle.quarantine IS 'what transformations and syncs have set aside';
-
-GRANT SELECT ON trickle.destinations, trickle.syncs, trickle.quarantine TO public;
+GRANT SELECT ON trickle.destinations, trickle.syncs TO public;

@@ -3,9 +3,8 @@
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/process.hpp"
-#include "relay/text.hpp"
+#include "pg/text.hpp"
 #include "relay/worker.hpp"
-#include "scheduler/service.hpp"
 #include "sync/pipeline.hpp"
 #include "sync/swap.hpp"
 #include "table/compiled.hpp"
@@ -14,7 +13,8 @@ namespace trickle::sync {
 
 namespace {
 
-constexpr const char *role = "sync";
+extern const worker::Kind syncing;
+
 /// Before others get a turn at the Destination lock.
 constexpr core::Microseconds longest_round = core::second;
 /// With nothing to write, it looks this often whether the destination still has what it had.
@@ -24,15 +24,13 @@ constexpr core::Microseconds shortest_backoff = 100 * core::millisecond, longest
 /// Only memory of its own outlasts a round.
 class Worker {
   public:
-    /// The server releases these only for a process that ends within a transaction.
-    Worker() {
-        before_shmem_exit([](int, Datum) { pg::release_session_locks(); }, 0);
-    }
+    explicit Worker(feed::ConsumerId id) : id_(id) {}
 
-    scheduler::Service::Round do_round();
+    worker::Round do_round();
 
   private:
     struct Outlook {
+        bool exists = false;
         bool can_run = false;
         bool is_staged = false;
         bool has_changes = false;
@@ -47,8 +45,8 @@ class Worker {
     void note_failure(const ErrorData *error);
     void close_session();
 
-    feed::Consumer id_ = pg::own_number();
-    MemoryContext session_context_ = pg::make_context("trickle sync", TopMemoryContext);
+    feed::ConsumerId id_;
+    MemoryContext session_context_ = pg::make_context("trickle sync");
     Session *session_ = nullptr;
     Reseed reseed_;
     uint64 stamp_ = 0;
@@ -58,17 +56,18 @@ class Worker {
 };
 
 Worker::Outlook Worker::look() const {
-    std::optional<Generation> generation = scheduler::enabled ? Generation::hold(id_) : std::nullopt;
-    if (!generation || !generation->can_run())
-        return {};
+    std::optional<Generation> generation = Generation::hold(id_);
+    if (!generation || !worker::enabled || !generation->can_run())
+        return {generation.has_value()};
     const relay::Standing &standing = generation->standing;
     uint64 endpoint = 0;
     pg::attempt([&] { endpoint = generation->endpoint().digest(); });
-    return {.can_run = true,
+    return {.exists = true,
+            .can_run = true,
             .is_staged = generation->definition.is_staged,
             .has_changes =
                 generation->is_in_snapshot() || standing.position() < standing.progress.head || standing.loss(),
-            .has_replays = std::ranges::count(poisons_of(id_), Poison::State::Due, &Poison::state) > 0,
+            .has_replays = first_poison_in(id_, Poison::State::Due).has_value(),
             .has_failed = generation->failure_count > 0,
             .stamp = core::hash_bytes(core::bytes_of(generation->revision), endpoint)};
 }
@@ -79,12 +78,11 @@ void Worker::close_session() {
 }
 
 void Worker::work(const Outlook &outlook) {
-    scheduler::Service self(role, id_);
+    worker::Task self(syncing, id_);
     // It goes on to write in the same round, or a slow destination would never get further than this in its turn.
     bool is_new = session_ == nullptr;
     if (is_new)
-        session_ = Session::open(id_, reseed_, session_context_,
-                                 [] { return scheduler::Service(role, pg::own_number()).has_had_its_turn(); });
+        session_ = Session::open(id_, reseed_, session_context_, worker::is_wanted_elsewhere);
     reseed_ = {};
     if (session_ == nullptr)
         return self.summon(), close_session();
@@ -139,7 +137,7 @@ void Worker::note_failure(const ErrorData *error) {
                                             "to \"replace\"";
         if (code == pg::destination_refused)
             found->stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
-        else if (!relay::is_same_text(group.error, error->message))
+        else if (!pg::is_same_text(group.error, error->message))
             ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
         group.error = error->message;
         found->failure_count++;
@@ -147,24 +145,36 @@ void Worker::note_failure(const ErrorData *error) {
     });
 }
 
-scheduler::Service::Round Worker::do_round() {
+worker::Round Worker::do_round() {
+    worker::Round again = worker::Round::after(worker::idle_period);
     table::free_evicted_plans();
     Outlook outlook;
     if (pg::try_transaction([&] { outlook = look(); }))
-        return {};
+        return again;
     if (!outlook.can_run || std::exchange(stamp_, outlook.stamp) != outlook.stamp) {
         close_session();
         failures_ = 0;
         retry_at_ = 0;
     }
     if (!outlook.can_run || pg::now() < retry_at_ || !pg::try_lock_for_session(pg::Lock::Destination, id_))
-        return {outlook.can_run};
+        return outlook.exists ? again : worker::Round{};
     ErrorData *error = pg::catch_error([&] { work(outlook); });
     if (error)
         note_failure(error);
-    pg::release_session_locks();
-    return {};
+    return again;
 }
+
+void survey_syncs() {
+    for (const relay::Group &group : pg::hold_extension() ? relay::all_groups() : pg::Vector<relay::Group>())
+        if (group.is_sync)
+            worker::Task(syncing, group.id).summon();
+}
+
+const worker::Kind syncing = {.name = "sync",
+                              .run = [](const worker::Run &run) { return run.state<Worker>(run.number).do_round(); },
+                              .affinity = core::Affinity::Strong,
+                              .survey = survey_syncs,
+                              .follows = &relay::relaying};
 
 /// What a transform reads can change with its table, so only the option "columns" leaves any out.
 bool needs_column(const relay::Group &group, const relay::Table &table, const relay::Column &column) {
@@ -177,57 +187,31 @@ bool needs_column(const relay::Group &group, const relay::Table &table, const re
     });
 }
 
-relay::Backlog backlog_of(const relay::Group &group) {
+bool keeps_every_change(const relay::Group &group) {
     std::optional<Generation> generation = Generation::find(group.id);
-    if (!generation || generation->number == 0 || !generation->is_for_log())
-        return relay::Backlog::Dispensable;
-    auto is_undelivered = [](const Poison &poison) { return poison.state != Poison::State::Superseded; };
-    return std::ranges::any_of(poisons_of(group.id), is_undelivered) ? relay::Backlog::Quarantined
-                                                                     : relay::Backlog::InStream;
+    return generation && generation->number != 0 && generation->is_for_log();
 }
 
 } // namespace
 
 void install() {
-    relay::readers = {.look_after =
-                          [](const relay::Group &group) {
-                              scheduler::Service service(role, group.id);
-                              if (std::optional<Generation> generation = scheduler::enabled && !service.is_running()
-                                                                             ? Generation::find(group.id)
-                                                                             : std::nullopt;
-                                  generation && generation->can_run())
-                                  service.summon();
-                          },
-                      .announce_news = [] { scheduler::Service(role).summon_running(); },
-                      .forget =
-                          [](feed::Consumer id) {
-                              Generation::forget(id);
-                              remove_poisons(id);
-                          },
+    worker::add_kind(syncing);
+    relay::readers = {.forget = Generation::forget,
                       .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); },
                       .needs_column = needs_column,
-                      .backlog_of = backlog_of};
+                      .keeps_every_change = keeps_every_change};
 }
 
-void summon_at_commit(feed::Consumer generation) {
-    relay::summon_at_commit(scheduler::Service(role, generation));
+void summon_at_commit(feed::ConsumerId generation) {
+    worker::Task(syncing, generation).summon_at_commit();
 }
 
-const char *reason_for_no_worker(feed::Consumer generation) {
-    if (RecoveryInProgress() || !scheduler::enabled)
-        return scheduler::enabled ? "this server is a standby" : "trickle.enabled is off";
-    if (scheduler::Service(role, generation).is_running())
-        return nullptr;
-    return psprintf("it is waiting for its turn at a process, of which max_worker_processes leaves %d for syncs",
-                    scheduler::max_numbered_services());
+const char *reason_for_no_worker(feed::ConsumerId generation) {
+    if (RecoveryInProgress() || !worker::enabled)
+        return worker::enabled ? "this server is a standby" : "trickle.enabled is off";
+    return worker::Task(syncing, generation).status().is_served
+               ? nullptr
+               : "it is waiting for a worker, of which max_worker_processes leaves too few";
 }
 
 } // namespace trickle::sync
-
-extern "C" PGDLLEXPORT void trickle_sync_main(Datum database) {
-    using namespace trickle;
-    scheduler::Service(sync::role, pg::own_number()).serve(DatumGetObjectId(database), [] {
-        static sync::Worker worker;
-        return worker.do_round();
-    });
-}

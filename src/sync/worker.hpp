@@ -1,4 +1,4 @@
-// The process that runs one generation of a sync. Each has its own, so that a dead destination holds up no other.
+// The task that runs one generation of a sync. A dead destination holds up its worker, and other tasks move away.
 #pragma once
 
 #include "feed/source.hpp"
@@ -7,8 +7,8 @@ namespace trickle::sync {
 
 void install();
 
-void summon_at_commit(feed::Consumer generation);
-/// For a generation that could run. Null if it has its process.
-const char *reason_for_no_worker(feed::Consumer generation);
+void summon_at_commit(feed::ConsumerId generation);
+/// For a generation that could run. Null if it has its worker.
+const char *reason_for_no_worker(feed::ConsumerId generation);
 
 } // namespace trickle::sync

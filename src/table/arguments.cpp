@@ -5,6 +5,12 @@
 
 namespace trickle::table {
 
+bool may_watch(Oid table) {
+    return pg_class_aclcheck(table, GetUserId(), ACL_SELECT) == ACLCHECK_OK ||
+           pg_attribute_aclcheck_all(table, GetUserId(), ACL_SELECT, ACLMASK_ANY) == ACLCHECK_OK ||
+           pg::has_duty(pg::Duty::Viewer);
+}
+
 Oid Arguments::own_stream_table(int number) const {
     Oid table = get_definition(DatumGetObjectId(get(number))).table;
     pg::require_owner(table);
@@ -19,9 +25,7 @@ Oid Arguments::operable_stream_table(int number) const {
 
 Oid Arguments::readable_stream_table(int number) const {
     Oid table = get_definition(DatumGetObjectId(get(number))).table;
-    if (pg_class_aclcheck(table, GetUserId(), ACL_SELECT) != ACLCHECK_OK &&
-        pg_attribute_aclcheck_all(table, GetUserId(), ACL_SELECT, ACLMASK_ANY) != ACLCHECK_OK &&
-        !pg::has_duty(pg::Duty::Viewer))
+    if (!may_watch(table))
         aclcheck_error(ACLCHECK_NO_PRIV, OBJECT_TABLE, get_rel_name(table));
     return table;
 }

@@ -4,6 +4,9 @@
 
 namespace trickle::table {
 
+/// Whether the current role may read the table, or is a viewer.
+bool may_watch(Oid table);
+
 class Arguments : public pg::Arguments {
   public:
     using pg::Arguments::Arguments;

@@ -39,15 +39,16 @@ CREATE TABLE trickle_store.state (
     parts bytea NOT NULL,
     -- It came from a dump, and has not been refreshed since.
     is_restored boolean NOT NULL,
-    -- The database and the timeline in which it was last refreshed.
-    home bigint NOT NULL,
-    -- How often it has been built anew since it was first filled, and why last.
-    reseed_count bigint NOT NULL,
-    reseed_reason text,
     -- The cursor that its rows belong to. If the feed has another, one of the two rows has been put back.
     cursor bytea,
     -- Changes with the version of a collation that it uses. NULL if that is not known.
-    collation_versions bigint
+    collation_versions bigint,
+    -- The identity of the database at its last refresh (feed/identity.hpp).
+    system_identifier bigint NOT NULL,
+    database oid NOT NULL,
+    instance_id uuid NOT NULL,
+    timeline bigint NOT NULL,
+    data_directory bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (
@@ -92,28 +93,3 @@ CREATE TABLE trickle_store.history (
 
 CREATE FUNCTION trickle_store.refuse_write() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_refuse_write';
-
-CREATE FUNCTION trickle_store.forget_dropped() RETURNS event_trigger
-LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_forget_dropped';
-
-CREATE EVENT TRIGGER trickle_forget_dropped ON sql_drop EXECUTE FUNCTION trickle_store.forget_dropped();
-ALTER EVENT TRIGGER trickle_forget_dropped ENABLE ALWAYS;
-
-CREATE FUNCTION trickle_store.before_ddl() RETURNS event_trigger
-LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_before_ddl';
-
-CREATE EVENT TRIGGER trickle_before_ddl ON ddl_command_start
-WHEN TAG IN ('ALTER TABLE', 'ALTER FOREIGN TABLE', 'CREATE RULE', 'ALTER RULE', 'DROP RULE', 'DROP TABLE', 'DROP OWNED')
-EXECUTE FUNCTION trickle_store.before_ddl();
-ALTER EVENT TRIGGER trickle_before_ddl ENABLE ALWAYS;
-
-CREATE FUNCTION trickle_store.after_ddl() RETURNS event_trigger
-LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_after_ddl';
-
-CREATE EVENT TRIGGER trickle_after_ddl ON ddl_command_end
-WHEN TAG IN (
-    'ALTER TABLE', 'ALTER FOREIGN TABLE', 'CREATE TABLE', 'CREATE FOREIGN TABLE', 'CREATE SCHEMA', 'CREATE RULE',
-    'GRANT'
-)
-EXECUTE FUNCTION trickle_store.after_ddl();
-ALTER EVENT TRIGGER trickle_after_ddl ENABLE ALWAYS;

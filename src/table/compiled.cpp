@@ -7,7 +7,7 @@
 #include "plan/fingerprint.hpp"
 #include "plan/types.hpp"
 #include "table/guard.hpp"
-#include "table/home.hpp"
+#include "feed/identity.hpp"
 #include "table/immediate.hpp"
 #include "table/rule.hpp"
 #include "plan/settings.hpp"

@@ -1,13 +1,13 @@
 #include "table/consumer.hpp"
 
 #include "core/hash.hpp"
-#include "feed/instance.hpp"
+#include "feed/identity.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "table/contract.hpp"
 #include "table/output_rows.hpp"
-#include "table/rule.hpp"
+#include "pg/duties.hpp"
 
 extern "C" {
 #include "catalog/pg_authid.h"
@@ -18,38 +18,49 @@ namespace trickle::table {
 
 namespace {
 
-constexpr pg::Catalog consumers("output_consumer");
-constexpr pg::Catalog consumers_by_table("output_consumer", "output_consumer_by_table");
-
-std::string_view uuid_bytes(Datum uuid) {
-    return {DatumGetPointer(uuid), UUID_LEN};
-}
+const pg::Catalog<Consumer> consumers("output_consumer", [](Consumer &row, pg::Columns &column) {
+    column("id", row.id, UUIDOID);
+    column("starts_current", row.starts_current);
+    column("contract_digest", row.contract_digest, BYTEAOID);
+    column("contract_generation", row.contract_generation);
+    column("state", row.stored.state, state_names);
+    column("reason", row.stored.reason);
+    column("acknowledged", row.cursor.token);
+    column("acknowledged_rows", row.cursor.rows);
+    column("acknowledged_bytes", row.cursor.bytes);
+    column("discarded_through", row.discarded_through);
+    column("bound_to", row.bound_to, XID8OID);
+    column("resnapshot_token", row.resnapshot_token, UUIDOID);
+    column("consumer", row.number);
+    row.identity.bind(column);
+});
+const auto consumers_by_number = consumers.by("output_consumer_by_number");
 
 Oid lock_key(Datum id) {
-    return static_cast<Oid>(core::hash_bytes(uuid_bytes(id)));
+    return static_cast<Oid>(core::hash_bytes({DatumGetPointer(id), UUID_LEN}));
 }
 
-Consumer from_row(const pg::Row &row) {
-    return {.id = row[0],
-            .table = row.oid(1),
-            .name = row.string(2),
-            .owner = row.oid(3),
-            .starts_current = DatumGetBool(row[4]),
-            .instance = row[5],
-            .contract_digest = row[6],
-            .contract_generation = row.int8(7),
-            .stored = {row.keyword<ConsumerState>(8, state_names), row.string(9)},
-            .cursor = {row.int8(10), row.int8(11), row.int8(12)},
-            .discarded_through = row.int8(13),
-            .bound_to = DatumGetUInt64(row[14]),
-            .resnapshot_token = row.is_null(15) ? pg::NullableValue() : row[15]};
+/// Adds what its row as a consumer of the feed says. Empty if that has gone meanwhile.
+std::optional<Consumer> completed(std::optional<Consumer> consumer, Snapshot snapshot) {
+    std::optional<feed::Consumer> entry = consumer ? feed::find_consumer(consumer->number, snapshot) : std::nullopt;
+    if (!consumer || !entry)
+        return std::nullopt;
+    consumer->table = entry->leader;
+    consumer->name = entry->name;
+    consumer->owner = entry->owner;
+    return consumer;
 }
 
-pg::Vector<Consumer> from_rows(const pg::Vector<pg::Row> &rows) {
-    pg::Vector<Consumer> found;
-    for (const pg::Row &row : rows)
-        found.push_back(from_row(row));
-    return found;
+void insert_consumer(Consumer consumer) {
+    consumer.number = feed::add_consumer(
+        {InvalidOid, feed::ConsumerKind::OutputDelta, consumer.table, consumer.name, consumer.owner});
+    consumers.insert(consumer);
+}
+
+void delete_consumer(const Consumer &consumer) {
+    lock_consumer(consumer.id);
+    consumers.remove({consumer.id});
+    feed::remove_consumer(consumer.number);
 }
 
 /// Empty if every batch after the cursor is there, whole.
@@ -71,8 +82,7 @@ std::optional<Standing> gap_in_log(const Consumer &consumer, int64 through, Snap
     return gap;
 }
 
-/// DROP ROLE finds the consumers' owners as if they had privileges on the delta relation, and dumps find the consumers
-/// in the table's rule.
+/// DROP ROLE finds the consumers' owners as if they had privileges on the delta relation.
 void publish_consumers(Oid table) {
     if (Oid view = get_log(table).delta_relation; pg::exists(view)) {
         pg::Vector<Oid> owners;
@@ -86,7 +96,6 @@ void publish_consumers(Oid table) {
             recordSharedDependencyOn(&dependant, &role, SHARED_DEPENDENCY_ACL);
         }
     }
-    store_rule(get_definition(table), stored_query(table));
 }
 
 } // namespace
@@ -96,38 +105,39 @@ bool Consumer::is_bound_to_this_transaction() const {
 }
 
 std::optional<Consumer> find_consumer(Datum id, Snapshot snapshot) {
-    std::optional<pg::Row> row = consumers.find({id}, snapshot);
-    return row ? std::optional(from_row(*row)) : std::nullopt;
+    return completed(consumers.find({id}, snapshot), snapshot);
 }
 
 pg::Vector<Consumer> consumers_of(Oid table, Snapshot snapshot) {
-    return from_rows(consumers_by_table.select({table}, snapshot));
+    pg::Vector<Consumer> found;
+    for (const feed::Consumer &entry : feed::consumers_led_by(table, snapshot))
+        if (std::optional<Consumer> consumer = completed(consumers_by_number.find({entry.id}, snapshot), snapshot))
+            found.push_back(*consumer);
+    return found;
 }
 
 pg::Vector<Consumer> all_consumers(Snapshot snapshot) {
-    return from_rows(consumers_by_table.select({}, snapshot));
+    pg::Vector<Consumer> found;
+    for (const Consumer &row : consumers_by_number.select({}, snapshot))
+        if (std::optional<Consumer> consumer = completed(row, snapshot))
+            found.push_back(*consumer);
+    return found;
 }
 
 void lock_consumer(Datum id) {
-    pg::lock(pg::Lock::Consumer, lock_key(id), ExclusiveLock);
+    pg::lock(pg::Lock::OutputConsumer, lock_key(id), ExclusiveLock);
 }
 
 bool is_consumer_locked(Datum id) {
-    return pg::is_locked(pg::Lock::Consumer, lock_key(id), ExclusiveLock);
+    return pg::is_locked(pg::Lock::OutputConsumer, lock_key(id), ExclusiveLock);
 }
 
 void store_consumer(const Consumer &consumer) {
-    consumers.put({consumer.id}, {consumer.id, consumer.table, CStringGetTextDatum(consumer.name), consumer.owner,
-                                  BoolGetDatum(consumer.starts_current), consumer.instance, consumer.contract_digest,
-                                  Int64GetDatum(consumer.contract_generation),
-                                  CStringGetTextDatum(consumer.stored.name()), pg::text_or_null(consumer.stored.reason),
-                                  Int64GetDatum(consumer.cursor.token), Int64GetDatum(consumer.cursor.rows),
-                                  Int64GetDatum(consumer.cursor.bytes), Int64GetDatum(consumer.discarded_through),
-                                  UInt64GetDatum(consumer.bound_to), consumer.resnapshot_token});
+    consumers.put(consumer);
 }
 
 Standing standing_of(const Consumer &consumer, Snapshot snapshot, int64 through) {
-    if (uuid_bytes(consumer.instance) != uuid_bytes(feed::instance_id()))
+    if (consumer.identity.difference().database)
         return {ConsumerState::Invalidated, "DATABASE_INSTANCE_CHANGED", false};
     // The generation shows a change that has been undone since, but under which a batch may have been written.
     if (Contract contract = contract_of(compile(consumer.table));
@@ -144,6 +154,15 @@ Standing standing_of(const Consumer &consumer, Snapshot snapshot, int64 through)
     return gap_in_log(consumer, std::min(through, log.head.token), snapshot).value_or(consumer.stored);
 }
 
+Standing visible_standing(const Consumer &consumer) {
+    Standing standing = consumer.stored;
+    pg::peek([&] {
+        pg::shorten_lock_waits();
+        standing = standing_of(consumer, nullptr, consumer.cursor.token);
+    });
+    return standing;
+}
+
 void add_consumer(const Consumer &consumer) {
     OutputLog log = get_log(consumer.table);
     // One that was made under another contract may have other columns, or another owner.
@@ -154,13 +173,12 @@ void add_consumer(const Consumer &consumer) {
     }
     log.identity_columns = identity_columns(compile(log.table).circuit());
     store_log(log);
-    store_consumer(consumer);
+    insert_consumer(consumer);
     publish_consumers(consumer.table);
 }
 
 void remove_consumer(const Consumer &consumer) {
-    lock_consumer(consumer.id);
-    consumers.remove({consumer.id});
+    delete_consumer(consumer);
     if (consumers_of(consumer.table).empty())
         close_log(consumer.table);
     else
@@ -181,20 +199,17 @@ void withdraw_grants() {
 }
 
 void forget_consumers(Oid table) {
-    for (const Consumer &consumer : consumers_of(table)) {
-        lock_consumer(consumer.id);
-        consumers.remove({consumer.id});
-    }
+    std::ranges::for_each(consumers_of(table), delete_consumer);
     forget_log(table);
     forget_contract(table);
 }
 
-pg::Vector<const char *> consumer_options(Oid table) {
+pg::Vector<const char *> consumer_options(Oid table, Snapshot snapshot) {
     pg::Vector<const char *> options;
-    if (OutputLog log = get_log(table), usual{table};
+    if (OutputLog log = get_log(table, snapshot), usual{table};
         log.advisory_bytes != usual.advisory_bytes || log.hard_bytes != usual.hard_bytes)
         options.push_back(psprintf("output_limits=" INT64_FORMAT " " INT64_FORMAT, log.advisory_bytes, log.hard_bytes));
-    for (const Consumer &consumer : consumers_of(table))
+    for (const Consumer &consumer : consumers_of(table, snapshot))
         options.push_back(psprintf("consumer=%s %s", OidOutputFunctionCall(F_UUID_OUT, consumer.id), consumer.name));
     std::ranges::sort(options, {}, [](const char *option) { return std::string_view(option); });
     return options;
@@ -215,15 +230,15 @@ bool restore_consumer_option(Oid table, const char *option) {
         Datum id = DirectFunctionCall1(uuid_in, CStringGetDatum(first));
         // The original may be in this very database, under another schema.
         if (!find_consumer(id))
-            store_consumer({id,
-                            table,
-                            second,
-                            pg::owner_of(table),
-                            false,
-                            PointerGetDatum(palloc0(UUID_LEN)),
-                            pg::varlena_datum(""),
-                            0,
-                            {ConsumerState::Invalidated}});
+            insert_consumer({id,
+                             table,
+                             second,
+                             pg::owner_of(table),
+                             false,
+                             {},
+                             pg::varlena_datum(""),
+                             0,
+                             {ConsumerState::Invalidated}});
     }
     return name == "output_limits" || name == "consumer";
 }
@@ -240,6 +255,28 @@ void refuse_if_consumed(Oid table, const char *what) {
                 errmsg("%s cannot %s while it has output delta consumers",
                        name ? psprintf("stream table \"%s\"", name) : "a stream table", what),
                 errhint("Drop them first, with trickle.drop_output_delta_consumer()."));
+}
+
+pg::Vector<feed::Report> report_output_consumer(const feed::Consumer &entry) {
+    std::optional<Consumer> consumer = completed(consumers_by_number.find({entry.id}), nullptr);
+    if (!consumer || !pg::exists(entry.leader) ||
+        !(has_privs_of_role(GetUserId(), entry.owner) || pg::has_duty(pg::Duty::Viewer)))
+        return {};
+    Standing standing = visible_standing(*consumer);
+    // Listing batches writes nothing, so all that is in the log counts as delivered.
+    LogPosition head = get_log(consumer->table).head, cursor = consumer->cursor;
+    feed::Report report{consumer->table, standing.name(),
+                        standing.state == ConsumerState::Active ? feed::Demand::OnRequest : feed::Demand::None,
+                        head.token, cursor.token};
+    if (standing.has_cursor()) {
+        report.queued_transactions = head.token - cursor.token;
+        report.queued_changes = head.rows - cursor.rows;
+        report.queued_bytes = head.bytes - cursor.bytes;
+        if (std::optional<OutputBatch> next = find_batch(consumer->table, cursor.token + 1))
+            report.oldest = next->created_at;
+    }
+    report.reseed_reason = standing.has_cursor() ? entry.reseed_reason : standing.reason;
+    return {report};
 }
 
 void require_external(const Definition &definition) {

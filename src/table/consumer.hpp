@@ -5,6 +5,8 @@
 #pragma once
 
 #include "table/output_log.hpp"
+#include "feed/identity.hpp"
+#include "feed/consumer.hpp"
 
 namespace trickle::table {
 
@@ -21,14 +23,14 @@ struct Standing {
     bool has_cursor() const { return state == ConsumerState::Active || state == ConsumerState::Paused; }
 };
 
-/// A row of trickle_store.output_consumer.
+/// A row of trickle_store.output_consumer, and what its row as a consumer of the feed says.
 struct Consumer {
     Datum id;
     Oid table;
     const char *name;
     Oid owner;
     bool starts_current;
-    Datum instance;
+    feed::Identity identity;
     Datum contract_digest;
     int64 contract_generation;
     Standing stored;
@@ -36,6 +38,7 @@ struct Consumer {
     int64 discarded_through = 0;
     core::Xid bound_to = 0;
     pg::NullableValue resnapshot_token = {};
+    feed::ConsumerId number = InvalidOid;
 
     bool is_bound_to_this_transaction() const;
     /// Whether the batches after its cursor are kept for it.
@@ -54,6 +57,9 @@ void store_consumer(const Consumer &consumer);
 /// What the consumer really is. It checks the log as far as `through`, or to its head.
 Standing standing_of(const Consumer &consumer, Snapshot snapshot, int64 through = INT64_MAX);
 
+/// The same for a report. Planning its table can meet a lock or an error, which must not hide every other row.
+Standing visible_standing(const Consumer &consumer);
+
 // These need the table's refresh lock.
 
 void add_consumer(const Consumer &consumer);
@@ -65,12 +71,15 @@ void forget_consumers(Oid table);
 void withdraw_grants();
 
 /// What a dump is to carry of the table's consumers and limits, as name=value.
-pg::Vector<const char *> consumer_options(Oid table);
+pg::Vector<const char *> consumer_options(Oid table, Snapshot snapshot);
 /// Takes one of those back. A restored consumer is of another instance, and so is INVALIDATED.
 bool restore_consumer_option(Oid table, const char *option);
 
 /// Raises if the table has consumers. `what` completes "cannot".
 void refuse_if_consumed(Oid table, const char *what);
+/// A feed::ConsumerMethods::report.
+pg::Vector<feed::Report> report_output_consumer(const feed::Consumer &entry);
+
 void require_external(const Definition &definition);
 
 } // namespace trickle::table

@@ -1,7 +1,7 @@
 // The SQL functions of output delta consumers. Locks go in this order: the table's refresh lock, the table, the
 // consumer.
-#include "feed/instance.hpp"
-#include "pg/audit.hpp"
+#include "feed/identity.hpp"
+#include "audit/audit.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "pg/snapshots.hpp"
@@ -9,7 +9,6 @@
 #include "table/consumer.hpp"
 #include "table/contract.hpp"
 #include "table/refresh.hpp"
-#include "table/rule.hpp"
 
 extern "C" {
 #include "utils/uuid.h"
@@ -117,8 +116,10 @@ void move_cursor(Consumer &consumer, LogPosition position) {
 
 /// It gives up its place once this transaction has committed.
 void reset(Consumer &consumer, const char *reason) {
-    if (consumer.stored.has_cursor())
+    if (consumer.stored.has_cursor()) {
         consumer.discarded_through = get_log(consumer.table).head.token;
+        feed::count_reseed(consumer.number, reason);
+    }
     if (consumer.keeps_place())
         consumer.bound_to = U64FromFullTransactionId(GetTopFullTransactionId());
     consumer.stored = {ConsumerState::ResnapshotRequired, reason};
@@ -187,10 +188,10 @@ TRICKLE_SQL_FUNCTION(trickle_register_output_delta_consumer) {
                     errmsg("a consumer cannot start at CURRENT, because stream table \"%s\" has been refreshed",
                            get_rel_name(table)),
                     errhint("Start at RESNAPSHOT_REQUIRED, and read the table whole."));
-        pg::audit(fcinfo, 2);
+        audit::record(fcinfo, 2);
         Standing standing = starts_current ? Standing{ConsumerState::Active}
                                            : Standing{ConsumerState::ResnapshotRequired, "INITIAL_BASELINE_REQUIRED"};
-        add_consumer({id, table, name, GetUserId(), starts_current, feed::instance_id(), contract.digest,
+        add_consumer({id, table, name, GetUserId(), starts_current, feed::Identity::present(), contract.digest,
                       contract.generation, standing, get_log(table).head});
     }
     return pg::result_row(
@@ -310,7 +311,7 @@ TRICKLE_SQL_FUNCTION(trickle_ack_output_delta_resnapshot) {
 TRICKLE_SQL_FUNCTION(trickle_set_output_delta_consumer_state) {
     enum { consumer_id, state };
     require_writable("set_output_delta_consumer_state()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     auto wanted = static_cast<ConsumerState>(arguments.keyword(state, std::span(state_names, 3)));
     Consumer consumer = lock_own(arguments.get(consumer_id));
@@ -328,7 +329,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_output_delta_consumer_state) {
 TRICKLE_SQL_FUNCTION(trickle_set_output_delta_limits) {
     enum { stream_table, advisory_bytes, hard_bytes };
     require_writable("set_output_delta_limits()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     lock_table(table);
@@ -340,7 +341,6 @@ TRICKLE_SQL_FUNCTION(trickle_set_output_delta_limits) {
     if (log.advisory_bytes < 0 || log.advisory_bytes > log.hard_bytes)
         arguments.refuse(advisory_bytes, "it is negative or above the hard limit", "Pass NULL for half of that.");
     store_log(log);
-    store_rule(get_definition(table), stored_query(table));
     PG_RETURN_VOID();
 }
 
@@ -352,7 +352,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_output_delta_consumer) {
     if (!is_skipped())
         lock_table(get_own(arguments.get(consumer_id)).table);
     if (!is_skipped()) {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         remove_consumer(get_own(arguments.get(consumer_id)));
     }
     PG_RETURN_VOID();

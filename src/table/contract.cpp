@@ -1,7 +1,7 @@
 #include "table/contract.hpp"
 
 #include "core/batch.hpp"
-#include "feed/instance.hpp"
+#include "feed/identity.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -14,7 +14,17 @@ namespace {
 
 using pg::Json;
 
-constexpr pg::Catalog contracts("contract");
+struct RecordedContract {
+    Oid table;
+    Datum digest;
+    int64 generation;
+};
+
+const pg::Catalog<RecordedContract> contracts("contract", [](RecordedContract &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("digest", row.digest, BYTEAOID);
+    column("generation", row.generation);
+});
 
 Json columns_of(Oid table) {
     pg::Vector<Json> columns;
@@ -59,16 +69,16 @@ Contract contract_of(const Compiled &compiled) {
     Contract contract{document_of(compiled), 0, 0};
     contract.digest = contract.document.digest();
     auto is_on_record = [&] {
-        std::optional<pg::Row> row = contracts.find({table});
-        bool is_same = row && is_same_digest((*row)[1], contract.digest);
-        contract.generation = (row ? row->int8(2) : 0) + (is_same ? 0 : 1);
+        std::optional<RecordedContract> row = contracts.find({table});
+        bool is_same = row && is_same_digest(row->digest, contract.digest);
+        contract.generation = (row ? row->generation : 0) + (is_same ? 0 : 1);
         return is_same;
     };
     if (is_on_record() || XactReadOnly)
         return contract;
     pg::lock(pg::Lock::Contract, table, ExclusiveLock);
     if (!is_on_record())
-        contracts.put({table}, {table, contract.digest, Int64GetDatum(contract.generation)});
+        contracts.put({table, contract.digest, contract.generation});
     return contract;
 }
 
@@ -78,8 +88,7 @@ void note_contract(Oid table) {
 }
 
 int64 recorded_generation(Oid table) {
-    std::optional<pg::Row> row = contracts.find({table});
-    return row ? row->int8(2) : 0;
+    return contracts.find({table}).value_or(RecordedContract{}).generation;
 }
 
 void forget_contract(Oid table) {

@@ -4,27 +4,24 @@
 #include "pg/locks.hpp"
 #include "pg/fence.hpp"
 #include "plan/purity.hpp"
+#include "feed/consumer.hpp"
 
 namespace trickle::table {
 
-SchedulerHooks scheduler_hooks;
-
 namespace {
 
-constexpr pg::Catalog definitions("definition");
-
-Definition definition_from(const pg::Row &row) {
-    return {.table = row.oid(0),
-            .query_text = row.string(1),
-            .schedule = row.string(2),
-            .mode = row.keyword<RefreshMode>(3, mode_names),
-            .is_suspended = DatumGetBool(row[4]),
-            .key = row.is_null(5) ? pg::Vector<const char *>() : pg::text_array_items(row[5]),
-            .settings = pg::text_array_items(row[6]),
-            .notify_channel = row.string(7),
-            .is_set_aside = DatumGetBool(row[8]),
-            .is_external = DatumGetBool(row[9])};
-}
+const pg::Catalog<Definition> definitions("definition", [](Definition &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("query_text", row.query_text);
+    column("schedule", row.schedule);
+    column("refresh_mode", row.mode, mode_names);
+    column("is_suspended", row.is_suspended);
+    column.null_if_empty("declared_key", row.key);
+    column("pinned_settings", row.settings);
+    column("notify_channel", row.notify_channel);
+    column("is_set_aside", row.is_set_aside);
+    column("is_external", row.is_external);
+});
 
 void apply_settings(const Definition &definition) {
     for (const char *name : plan::pinned_settings())
@@ -79,9 +76,8 @@ pg::Vector<const char *> Definition::settings_and_defaults() const {
     return all;
 }
 
-std::optional<Definition> find_definition(Oid table) {
-    std::optional<pg::Row> row = definitions.find({table});
-    return row ? std::optional(definition_from(*row)) : std::nullopt;
+std::optional<Definition> find_definition(Oid table, Snapshot snapshot) {
+    return definitions.find({table}, snapshot);
 }
 
 Definition get_definition(Oid table) {
@@ -96,10 +92,7 @@ Definition get_definition(Oid table) {
 }
 
 pg::Vector<Definition> all_definitions() {
-    pg::Vector<Definition> all;
-    for (const pg::Row &row : definitions.select({}))
-        all.push_back(definition_from(row));
-    return all;
+    return definitions.select({});
 }
 
 void store_definition(const Definition &definition) {
@@ -108,14 +101,10 @@ void store_definition(const Definition &definition) {
                 errmsg("a stream table cannot be both IMMEDIATE and EXTERNAL"),
                 errhint("Either its writers or its coordinator decide when it is refreshed. Choose one."));
     CacheInvalidateRelcacheByRelid(definition.table);
-    definitions.put(
-        {definition.table},
-        {definition.table, pg::text_or_null(definition.query_text), CStringGetTextDatum(definition.schedule),
-         CStringGetTextDatum(mode_names[static_cast<int>(definition.mode)]), BoolGetDatum(definition.is_suspended),
-         definition.key.empty() ? pg::NullableValue() : pg::text_array(definition.key.span()),
-         pg::text_array(definition.settings.span()), pg::text_or_null(definition.notify_channel),
-         BoolGetDatum(definition.is_set_aside), BoolGetDatum(definition.is_external)});
-    scheduler_hooks.tables_changed();
+    if (!definitions.has({definition.table}))
+        feed::add_consumer({definition.table, feed::ConsumerKind::StreamTable});
+    definitions.put(definition);
+    worker::survey_at_commit();
 }
 
 void require_operator(const Definition &definition) {
@@ -129,6 +118,24 @@ void require_operator(const Definition &definition) {
                 errhint("Its coordinator decides when it is refreshed, and an operator has no say."));
 }
 
+void warn_if_no_scheduler() {
+    if (std::optional<worker::Absence> absent = worker::absence())
+        ereport(WARNING, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("the schedule has no effect, because %s", absent->reason),
+                errdetail("trickle.refresh_stream_table() works all the same."), errhint("%s", absent->hint));
+}
+
+void interrupt_refreshes(Oid table) {
+    // Another may get the lock while the first is on its way out.
+    for (bool goes_on = true; goes_on && !pg::try_lock(pg::Lock::Refresh, table, ExclusiveLock);) {
+        goes_on = false;
+        for (pid_t holder : pg::holders_of(pg::Lock::Refresh, table))
+            goes_on |= worker::terminate_if_running(holder, "refresh");
+        pg_usleep(goes_on ? 10 * core::millisecond : 0);
+        CHECK_FOR_INTERRUPTS();
+    }
+}
+
 void lock_table(Oid table) {
     pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
     LockRelationOid(table, AccessShareLock);
@@ -136,7 +143,7 @@ void lock_table(Oid table) {
 
 void remove_definition(Oid table) {
     definitions.remove({table});
-    scheduler_hooks.tables_changed();
+    worker::survey_at_commit();
 }
 
 pg::Vector<const char *> current_settings() {

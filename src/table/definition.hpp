@@ -4,6 +4,7 @@
 #include "core/schedule.hpp"
 #include "pg/catalog.hpp"
 #include "pg/roles.hpp"
+#include "worker/task.hpp"
 
 namespace trickle::table {
 
@@ -40,7 +41,7 @@ struct Definition {
     pg::Vector<const char *> settings_and_defaults() const;
 };
 
-std::optional<Definition> find_definition(Oid table);
+std::optional<Definition> find_definition(Oid table, Snapshot snapshot = nullptr);
 /// Raises unless the relation is a stream table.
 Definition get_definition(Oid table);
 pg::Vector<Definition> all_definitions();
@@ -48,6 +49,9 @@ void store_definition(const Definition &definition);
 void remove_definition(Oid table);
 /// Raises unless the current role owns the table, or is an operator and the table is not EXTERNAL.
 void require_operator(const Definition &definition);
+/// Ends any scheduled refresh that has the table, rather than wait for it. Call it before suspending or dropping one.
+void interrupt_refreshes(Oid table);
+
 /// Keeps out refreshes and DROP.
 void lock_table(Oid table);
 
@@ -64,13 +68,7 @@ void run_as_table(const Definition &definition, Work work) {
         definition, [](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
 }
 
-/// How the scheduler, a layer above, hears of changes here.
-struct SchedulerHooks {
-    /// A table's options or inputs have changed in this transaction.
-    void (*tables_changed)();
-    /// Warns if a schedule would have no effect.
-    void (*check_available)();
-};
-extern SchedulerHooks scheduler_hooks;
+/// Warns if a schedule would have no effect.
+void warn_if_no_scheduler();
 
 } // namespace trickle::table

@@ -1,4 +1,4 @@
-// The event triggers, which follow or refuse DDL on stream tables and their sources.
+// Following or refusing DDL on stream tables and their sources.
 #include "feed/siblings.hpp"
 #include "feed/subscribe.hpp"
 #include "pg/ddl.hpp"
@@ -11,13 +11,13 @@
 #include "table/restore.hpp"
 #include "table/retype.hpp"
 #include "table/rule.hpp"
+#include "table/install.hpp"
 
 extern "C" {
 #include "commands/tablecmds.h"
 }
 
-using namespace trickle;
-using namespace trickle::table;
+namespace trickle::table {
 
 namespace {
 
@@ -28,7 +28,7 @@ void each_relation(const char *query, Visit visit) {
 }
 
 /// Invalid if the command is going to fail for want of the table, or of owning it.
-Oid own_relation(const RangeVar *name) {
+Oid owned_relation(const RangeVar *name) {
     Oid relation = RangeVarGetRelid(name, NoLock, true);
     return OidIsValid(relation) && pg::owns(RelationRelationId, relation) ? relation : InvalidOid;
 }
@@ -42,12 +42,12 @@ void refuse_if_stream_table(Oid relation, const char *what) {
 
 void before_alter_table(AlterTableStmt *statement) {
     for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
-        if (Oid table = command->subtype == AT_ChangeOwner ? own_relation(statement->relation) : InvalidOid;
+        if (Oid table = command->subtype == AT_ChangeOwner ? owned_relation(statement->relation) : InvalidOid;
             OidIsValid(table) && get_rolespec_oid(command->newowner, false) != pg::owner_of(table))
             refuse_if_consumed(table, "be given another owner");
     if (!pg::has_command(pg::node(statement), {AT_AddColumn, AT_DropColumn, AT_AlterColumnType}))
         return;
-    Oid relation = own_relation(statement->relation);
+    Oid relation = owned_relation(statement->relation);
     // Our own changes are made in such an operation. Any other that gets past here makes refreshes fail.
     if (!InSecurityRestrictedOperation())
         refuse_if_stream_table(relation, "columns");
@@ -58,7 +58,7 @@ void before_alter_table(AlterTableStmt *statement) {
 void before_drop_rules(const DropStmt *statement) {
     for (List *name : pg::each<List>(statement->objects))
         if (list_length(name) > 1 && strcmp(strVal(llast(name)), rule_name) == 0)
-            if (Oid table = own_relation(makeRangeVarFromNameList(list_copy_head(name, list_length(name) - 1)));
+            if (Oid table = owned_relation(makeRangeVarFromNameList(list_copy_head(name, list_length(name) - 1)));
                 find_definition(table)) {
                 if (statement->behavior == DROP_RESTRICT)
                     refuse_if_consumed(table, "lose its rule without CASCADE");
@@ -69,7 +69,7 @@ void before_drop_rules(const DropStmt *statement) {
 void before_drop_tables(const DropStmt *statement) {
     pg::Vector<Oid> tables;
     for (List *name : pg::each<List>(statement->objects))
-        if (Oid table = own_relation(makeRangeVarFromNameList(name)); OidIsValid(table))
+        if (Oid table = owned_relation(makeRangeVarFromNameList(name)); OidIsValid(table))
             tables.push_back(table);
     keep_rows_of_parts(tables.span());
 }
@@ -105,12 +105,36 @@ void hand_over_arrangements(Oid table) {
     CommandCounterIncrement();
 }
 
-} // namespace
+/// The stream tables that the command would drop, and would otherwise have to wait for.
+void interrupt_dropped(Node *statement) {
+    pg::Vector<Oid> tables, schemas, roles;
+    const auto *drop = IsA(statement, DropStmt) ? castNode(DropStmt, statement) : nullptr;
+    for (Node *name : pg::each<Node>(drop ? drop->objects : NIL))
+        if (drop->removeType == OBJECT_TABLE)
+            tables.push_back(owned_relation(makeRangeVarFromNameList(castNode(List, name))));
+        else if (Oid schema = get_namespace_oid(strVal(name), true);
+                 OidIsValid(schema) && drop->behavior == DROP_CASCADE && pg::owns(NamespaceRelationId, schema))
+            schemas.push_back(schema);
+    for (const RoleSpec *name : pg::each<RoleSpec>(drop ? NIL : castNode(DropOwnedStmt, statement)->roles))
+        if (Oid role = get_rolespec_oid(name, false); has_privs_of_role(GetUserId(), role))
+            roles.push_back(role);
+    for (Oid table : tables.copy())
+        for (const feed::Subscription &reader :
+             drop && drop->behavior == DROP_CASCADE ? feed::subscriptions_to(table) : pg::Vector<feed::Subscription>())
+            tables.push_back(reader.consumer);
+    for (const Definition &definition : schemas.empty() && roles.empty() ? pg::Vector<Definition>() : all_definitions())
+        if (Oid table = definition.table;
+            pg::exists(table) && (schemas.contains(get_rel_namespace(table)) || roles.contains(pg::owner_of(table))))
+            tables.push_back(table);
+    tables.sort_distinct();
+    for (Oid table : tables)
+        // The writers of an IMMEDIATE table take its lock after that of its source.
+        if (std::optional<Definition> definition = find_definition(table);
+            definition && definition->mode != RefreshMode::Immediate)
+            interrupt_refreshes(table);
+}
 
-TRICKLE_SQL_FUNCTION(trickle_before_ddl) {
-    Node *statement = pg::statement_of(fcinfo);
-    if (statement == nullptr)
-        PG_RETURN_NULL();
+void before_ddl(Node *statement) {
     if (IsA(statement, AlterTableStmt)) {
         before_alter_table(castNode(AlterTableStmt, statement));
     } else if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->removeType == OBJECT_RULE) {
@@ -121,20 +145,16 @@ TRICKLE_SQL_FUNCTION(trickle_before_ddl) {
         before_drop_owned(castNode(DropOwnedStmt, statement));
     } else if (auto *rule = reinterpret_cast<RuleStmt *>(statement); IsA(statement, RuleStmt)) {
         if (rule->replace && strcmp(rule->rulename, rule_name) == 0)
-            refuse_if_stream_table(own_relation(rule->relation), "rule");
+            refuse_if_stream_table(owned_relation(rule->relation), "rule");
     } else if (auto *rename = reinterpret_cast<RenameStmt *>(statement); IsA(statement, RenameStmt)) {
         if (rename->renameType == OBJECT_RULE && strcmp(rename->subname, rule_name) == 0)
-            refuse_if_stream_table(own_relation(rename->relation), "rule");
+            refuse_if_stream_table(owned_relation(rename->relation), "rule");
         if (rename->renameType == OBJECT_COLUMN)
-            refuse_if_consumed(own_relation(rename->relation), "have a column renamed");
+            refuse_if_consumed(owned_relation(rename->relation), "have a column renamed");
     }
-    PG_RETURN_NULL();
 }
 
-TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
-    Node *statement = pg::statement_of(fcinfo);
-    if (statement == nullptr)
-        PG_RETURN_NULL();
+void after_ddl(Node *statement) {
     if (IsA(statement, RuleStmt) && strcmp(castNode(RuleStmt, statement)->rulename, rule_name) == 0)
         adopt(RangeVarGetRelid(castNode(RuleStmt, statement)->relation, NoLock, false));
     if (IsA(statement, GrantStmt))
@@ -151,30 +171,45 @@ TRICKLE_SQL_FUNCTION(trickle_after_ddl) {
                               return;
                           require_self_contained(relation);
                           hand_over_arrangements(relation);
+                          worker::survey_at_commit();
                       });
     if (pg::changes_families(statement)) {
         if (!pg::has_command(statement, {AT_DropInherit, AT_DetachPartition}))
             each_relation("SELECT DISTINCT objid FROM pg_event_trigger_ddl_commands() WHERE object_type = 'table'",
                           feed::extend_subscriptions);
-        scheduler_hooks.tables_changed();
+        worker::survey_at_commit();
     }
-    PG_RETURN_NULL();
 }
 
-TRICKLE_SQL_FUNCTION(trickle_forget_dropped) {
-    if (Node *statement = pg::statement_of(fcinfo))
-        each_relation(
-            "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table' AND NOT is_temporary",
-            [&](Oid relation) {
-                if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->behavior == DROP_RESTRICT)
-                    refuse_if_consumed(relation, "be dropped without CASCADE");
-                if (find_definition(relation))
-                    forget(relation);
-                // A partition can go while it is subscribed to, and so can a table behind a view that was replaced.
-                if (feed::find_source(relation)) {
-                    feed::remove_if_unused(relation);
-                    scheduler_hooks.tables_changed();
-                }
-            });
-    PG_RETURN_NULL();
+void forget_dropped(Node *statement) {
+    each_relation(
+        "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table' AND NOT is_temporary",
+        [&](Oid relation) {
+            if (IsA(statement, DropStmt) && castNode(DropStmt, statement)->behavior == DROP_RESTRICT)
+                refuse_if_consumed(relation, "be dropped without CASCADE");
+            if (find_definition(relation))
+                forget(relation);
+            // A partition can go while it is subscribed to, and so can a table behind a view that was replaced.
+            if (feed::find_source(relation)) {
+                feed::remove_if_unused(relation);
+                worker::survey_at_commit();
+            }
+        });
 }
+
+} // namespace
+
+void install_ddl_handlers() {
+    pg::on_ddl(pg::Event::Start, {CMDTAG_DROP_TABLE, CMDTAG_DROP_SCHEMA, CMDTAG_DROP_OWNED}, interrupt_dropped);
+    pg::on_ddl(pg::Event::Start,
+               {CMDTAG_ALTER_TABLE, CMDTAG_ALTER_FOREIGN_TABLE, CMDTAG_CREATE_RULE, CMDTAG_ALTER_RULE, CMDTAG_DROP_RULE,
+                CMDTAG_DROP_TABLE, CMDTAG_DROP_OWNED},
+               before_ddl);
+    pg::on_ddl(pg::Event::End,
+               {CMDTAG_ALTER_TABLE, CMDTAG_ALTER_FOREIGN_TABLE, CMDTAG_CREATE_TABLE, CMDTAG_CREATE_FOREIGN_TABLE,
+                CMDTAG_CREATE_SCHEMA, CMDTAG_CREATE_RULE, CMDTAG_GRANT},
+               after_ddl);
+    pg::on_ddl(pg::Event::Drop, {}, forget_dropped);
+}
+
+} // namespace trickle::table

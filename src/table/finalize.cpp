@@ -1,11 +1,12 @@
 #include "table/finalize.hpp"
 
-#include "table/home.hpp"
+#include "feed/identity.hpp"
 #include "feed/cleanup.hpp"
 #include "feed/pending.hpp"
 #include "pg/locks.hpp"
 #include "table/output_log.hpp"
 #include "table/storage.hpp"
+#include "feed/consumer.hpp"
 
 extern "C" {
 #include "commands/async.h"
@@ -37,7 +38,7 @@ void update_arrangements(const Definition &definition, const Finished &refresh) 
         arrangement.rows += activity.rows.inserted - activity.rows.deleted;
         arrangement.changes_in += activity.changes_in;
         arrangement.deltas_out += deltas;
-        store_arrangement(table, arrangement);
+        store_arrangement(arrangement);
     }
 }
 
@@ -74,10 +75,8 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     feed::store_cursor(table, refresh.frontier);
     clean_up_sources(compiled);
 
-    if (outcome.action == Action::Reinitialize && state.moment) {
-        state.reseed_count++;
-        state.reseed_reason = outcome.reason;
-    }
+    if (outcome.action == Action::Reinitialize && state.moment)
+        feed::count_reseed(table, outcome.reason);
     state.moment = refresh.moment;
     state.cursor = refresh.frontier;
     state.fingerprint = compiled.fingerprint;
@@ -85,7 +84,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     state.own_file = compiled.own_file;
     state.parts = compiled.parts;
     state.is_restored = false;
-    state.home = current_home();
+    state.identity = feed::Identity::present();
     state.is_polled = compiled.circuit().is_polled();
     learn_cost(compiled, state, outcome);
     record_outcome(state, outcome, initiator, nullptr);

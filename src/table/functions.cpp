@@ -1,6 +1,6 @@
 // The SQL functions that manage stream tables: arguments in, results out.
 #include "feed/method.hpp"
-#include "pg/audit.hpp"
+#include "audit/audit.hpp"
 #include "pg/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
@@ -36,7 +36,7 @@ void set_schedule(Definition &definition, const char *schedule) {
 void check_scheduler(const Definition &definition) {
     if (definition.mode != RefreshMode::Immediate && definition.is_schedulable() &&
         definition.parsed_schedule().is_timed())
-        scheduler_hooks.check_available();
+        warn_if_no_scheduler();
 }
 
 pg::Vector<const char *> key_argument(const Arguments &arguments, int number) {
@@ -94,7 +94,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
                 errmsg("stream table \"%s\" already exists, skipping", relation->relname));
         PG_RETURN_OID(existing);
     }
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     definition.query_text = arguments.string(query);
     Oid table = create(relation, analyze_query(definition.query_text), definition, arguments.flag(initialize));
     check_scheduler(definition);
@@ -104,7 +104,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
 TRICKLE_SQL_FUNCTION(trickle_convert_materialized_view) {
     enum { materialized_view, schedule };
     require_writable("convert_materialized_view()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     Oid view = DatumGetObjectId(arguments.get(materialized_view));
     Definition definition = {.mode = RefreshMode::Auto};
@@ -117,8 +117,9 @@ TRICKLE_SQL_FUNCTION(trickle_convert_materialized_view) {
 TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
     enum { stream_table, query, schedule, refresh_mode, status, key, notify_channel };
     require_writable("alter_stream_table()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
+    constexpr const char *statuses[] = {"ACTIVE", "SUSPENDED"};
     bool sets_only_status = std::ranges::none_of(std::array{query, schedule, refresh_mode, key, notify_channel},
                                                  [&](int each) { return arguments.has(each); });
     Oid table =
@@ -126,6 +127,8 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
     if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key) ||
         get_definition(table).mode == RefreshMode::Immediate)
         lock_with_upstream(table);
+    else if (arguments.has(status) && arguments.keyword(status, statuses) == 1)
+        interrupt_refreshes(table);
     lock_table(table);
 
     Definition definition = get_definition(table);
@@ -134,7 +137,7 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
     if (arguments.has(refresh_mode))
         definition.mode = mode_argument(arguments, refresh_mode);
     if (arguments.has(status))
-        definition.is_suspended = arguments.keyword(status, std::array{"ACTIVE", "SUSPENDED"}) == 1;
+        definition.is_suspended = arguments.keyword(status, statuses) == 1;
     if (arguments.has(key))
         definition.key = key_argument(arguments, key);
     if (arguments.has(notify_channel))
@@ -155,8 +158,8 @@ TRICKLE_SQL_FUNCTION(trickle_refresh_stream_table) {
                                        arguments.flag(upstream));
     maintain_immediate_tables();
     // An owner's plain refreshes are its data's traffic, and would drown the rest of the log.
-    if (GetUserId() != pg::owner_of(PG_GETARG_OID(stream_table)) || arguments.flag(force_full) || pg::http_client)
-        pg::audit(fcinfo);
+    if (GetUserId() != pg::owner_of(PG_GETARG_OID(stream_table)) || arguments.flag(force_full) || audit::http_client)
+        audit::record(fcinfo);
     return pg::result_row(
         fcinfo, {Int64GetDatum(outcome.refresh_id), CStringGetTextDatum(action_name(outcome.action)),
                  pg::text_or_null(pg::owns(RelationRelationId, PG_GETARG_OID(stream_table)) ? outcome.reason : nullptr),
@@ -168,7 +171,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream_table) {
     Arguments arguments(fcinfo);
     bool exists = arguments.has(stream_table) && get_rel_name(PG_GETARG_OID(stream_table));
     if (exists || !arguments.flag(if_exists)) {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         drop(DatumGetObjectId(arguments.get(stream_table)), arguments.flag(cascade));
     }
     PG_RETURN_VOID();
@@ -183,7 +186,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream_table_by_name) {
                        : RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock,
                                           arguments.flag(if_exists));
     if (get_rel_name(table) || !arguments.flag(if_exists)) {
-        pg::audit(fcinfo);
+        audit::record(fcinfo);
         drop(table, arguments.flag(cascade));
     } else {
         ereport(NOTICE, errmsg("stream table \"%s\" does not exist, skipping", name));
@@ -193,7 +196,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream_table_by_name) {
 
 TRICKLE_SQL_FUNCTION(trickle_repair_stream_table) {
     require_writable("repair_stream_table()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     repair(Arguments(fcinfo).operable_stream_table(0), Initiator::Manual);
     maintain_immediate_tables();
     PG_RETURN_VOID();
@@ -243,7 +246,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_capture) {
                 errhint("Create one first. Later ones are captured as the others are."));
     feed::set_method(relation, tables.span(), wanted);
     // Last, since a new slot waits for every transaction that has written.
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     PG_RETURN_VOID();
 }
 

@@ -1,6 +1,6 @@
 // The SQL functions for contracts and for refreshing a graph.
-#include "feed/instance.hpp"
-#include "pg/audit.hpp"
+#include "feed/identity.hpp"
+#include "audit/audit.hpp"
 #include "pg/fence.hpp"
 #include "pg/locks.hpp"
 #include "table/arguments.hpp"
@@ -128,7 +128,7 @@ class StrictRefresh final : public Graph {
 TRICKLE_SQL_FUNCTION(trickle_set_orchestration_mode) {
     enum { stream_table, mode };
     require_writable("set_orchestration_mode()");
-    pg::audit(fcinfo);
+    audit::record(fcinfo);
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     bool is_external = arguments.keyword(mode, orchestration_names) == 1;
@@ -140,7 +140,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_orchestration_mode) {
     if (is_external)
         note_contract(table);
     if (definition.is_schedulable() && definition.parsed_schedule().is_timed())
-        scheduler_hooks.check_available();
+        warn_if_no_scheduler();
     PG_RETURN_VOID();
 }
 

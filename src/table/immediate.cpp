@@ -14,7 +14,17 @@ namespace trickle::table {
 
 namespace {
 
-constexpr pg::Catalog enlisted("immediate");
+struct Maintained {
+    Oid table;
+    pg::Vector<Oid> relations;
+    bool uses_definitions;
+};
+
+const pg::Catalog<Maintained> enlisted("immediate", [](Maintained &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("relations", row.relations);
+    column("uses_definitions", row.uses_definitions);
+});
 
 /// Tables that share a relation, directly or through others. With a lock for each table alone, two transactions that
 /// write the same relations in the same order could still take them in different orders.
@@ -73,15 +83,15 @@ void draw_circle(Oid table, Circle &circle) {
 
 void read_roster() {
     roster.catalog = enlisted.oid();
-    for (const pg::Row &row : enlisted.select({})) {
+    for (const Maintained &row : enlisted.select({})) {
         // It may have been dropped where no event trigger fires.
-        if (!pg::exists(row.oid(0)))
+        if (!pg::exists(row.table))
             continue;
-        roster.readings.push_back({row.oid(0), row.oid(0)});
-        if (DatumGetBool(row[2]))
-            roster.users_of_definitions.push_back(row.oid(0));
-        for (Oid relation : pg::oid_array_items(row[1]))
-            roster.readings.push_back({relation, row.oid(0)});
+        roster.readings.push_back({row.table, row.table});
+        if (row.uses_definitions)
+            roster.users_of_definitions.push_back(row.table);
+        for (Oid relation : row.relations)
+            roster.readings.push_back({relation, row.table});
     }
     std::ranges::sort(roster.readings, {}, [](const Reading &r) { return std::pair(r.relation, r.table); });
     for (const Reading &reading : roster.readings)
@@ -182,8 +192,7 @@ void enlist(const Compiled &compiled) {
                 psprintf("Table \"%s\" was changed after this transaction began.", get_rel_name(table)));
     }
     CacheInvalidateRelcacheByRelid(enlisted.oid());
-    enlisted.put({definition.table}, {definition.table, pg::oid_array(compiled.written_through.span()),
-                                      BoolGetDatum(compiled.uses_definitions)});
+    enlisted.put({definition.table, compiled.written_through, compiled.uses_definitions});
     CommandCounterIncrement();
     for (Oid table : tables) {
         pg::lock(pg::Lock::Feed, table, ShareLock);

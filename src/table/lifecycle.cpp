@@ -13,6 +13,7 @@
 #include "table/rule.hpp"
 #include "table/storage.hpp"
 #include "table/upstream.hpp"
+#include "feed/consumer.hpp"
 
 namespace trickle::table {
 
@@ -77,7 +78,7 @@ void follow_query(Oid table, Query *query, Definition definition, bool initializ
     definition.settings = current_settings();
     definition.settings.append(plan::session_settings_for(query));
     store_definition(definition);
-    store_rule(definition, query);
+    store_rule(table, query);
     guard(table);
     store_state({table});
     establish(definition, initialize, "first fill");
@@ -102,8 +103,8 @@ void alter(Definition definition, Query *query) {
     bool is_maintained = definition.mode == RefreshMode::Immediate && !definition.is_suspended;
     if (!is_maintained)
         discharge(definition.table);
-    store_rule(definition, query ? query : stored_query(definition.table));
     if (query) {
+        store_rule(definition.table, query);
         refuse_cycle(definition.table);
         fit_columns(definition, query, Naming::AsInQuery);
     }
@@ -175,7 +176,7 @@ bool mend_capture(Oid table, bool is_known_broken) {
 void forget(Oid table) {
     discharge(table);
     forget_consumers(table);
-    feed::unsubscribe(table);
+    feed::remove_consumer(table);
     remove_records(table);
     remove_definition(table);
 }

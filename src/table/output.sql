@@ -46,9 +46,6 @@ GRANT SELECT ON trickle_store.output_place TO public;
 
 CREATE TABLE trickle_store.output_consumer (
     id uuid PRIMARY KEY,
-    stream_table oid NOT NULL,
-    name text NOT NULL,
-    owner oid NOT NULL,
     starts_current boolean NOT NULL,
     instance_id uuid NOT NULL,
     contract_digest bytea NOT NULL,
@@ -62,9 +59,16 @@ CREATE TABLE trickle_store.output_consumer (
     discarded_through bigint NOT NULL,
     -- The transaction for which it keeps its place though it needs a resnapshot: the one that reset it or began one.
     bound_to xid8 NOT NULL,
-    resnapshot_token uuid
+    resnapshot_token uuid,
+    -- Its id as a consumer of the feed, under which its name, its owner and its table are.
+    consumer oid NOT NULL,
+    -- With instance_id, the identity of the database in which it was registered (feed/identity.hpp).
+    system_identifier bigint NOT NULL,
+    database oid NOT NULL,
+    timeline bigint NOT NULL,
+    data_directory bigint NOT NULL
 ) WITH (fillfactor = 50);
-CREATE INDEX output_consumer_by_table ON trickle_store.output_consumer (stream_table);
+CREATE INDEX output_consumer_by_number ON trickle_store.output_consumer (consumer);
 
 CREATE FUNCTION trickle_store.output_rows(stream_table oid, token bigint, first_ordinal bigint) RETURNS SETOF record
 LANGUAGE c STABLE STRICT PARALLEL UNSAFE ROWS 100 AS 'MODULE_PATHNAME', 'trickle_output_rows';

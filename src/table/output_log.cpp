@@ -11,8 +11,33 @@ namespace trickle::table {
 
 namespace {
 
-constexpr pg::Catalog logs("output_log");
-constexpr pg::Catalog batches("output_batch");
+const pg::Catalog<OutputLog> logs("output_log", [](OutputLog &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("delta_relation", row.delta_relation);
+    Bitmapset *identity = pg::set_of(row.identity_columns);
+    column("identity_columns", identity);
+    row.identity_columns = pg::members(identity);
+    column("head", row.head.token);
+    column("total_rows", row.head.rows);
+    column("total_bytes", row.head.bytes);
+    column("advisory_bytes", row.advisory_bytes);
+    column("hard_bytes", row.hard_bytes);
+});
+
+const pg::Catalog<OutputBatch> batches("output_batch", [](OutputBatch &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("token", row.end.token);
+    column("total_rows", row.end.rows);
+    column("total_bytes", row.end.bytes);
+    column("refresh_id", row.refresh_id);
+    column("graph_refresh_id", row.graph_refresh_id);
+    column("is_exact", row.is_exact);
+    column("rows_inserted", row.rows.inserted);
+    column("rows_deleted", row.rows.deleted);
+    column("chunks", row.chunks);
+    column("source_boundary_digest", row.boundary_digest, BYTEAOID);
+    column("created_at", row.created_at, TIMESTAMPTZOID);
+});
 
 /// About what a batch's own row takes, so that empty ones count towards the limits too.
 constexpr int64 batch_overhead = 160;
@@ -42,35 +67,15 @@ void require_room(const OutputLog &log, int64 retained_bytes) {
 } // namespace
 
 OutputLog get_log(Oid table, Snapshot snapshot) {
-    std::optional<pg::Row> row = logs.find({table}, snapshot);
-    if (!row)
-        return {table};
-    return {table,
-            row->oid(1),
-            pg::members(pg::int2_array_members((*row)[2])),
-            {row->int8(3), row->int8(4), row->int8(5)},
-            row->int8(6),
-            row->int8(7)};
+    return logs.find({table}, snapshot).value_or(OutputLog{table});
 }
 
 void store_log(const OutputLog &log) {
-    logs.put({log.table}, {log.table, log.delta_relation, pg::int2_array(pg::set_of(log.identity_columns)),
-                           Int64GetDatum(log.head.token), Int64GetDatum(log.head.rows), Int64GetDatum(log.head.bytes),
-                           Int64GetDatum(log.advisory_bytes), Int64GetDatum(log.hard_bytes)});
+    logs.put(log);
 }
 
 std::optional<OutputBatch> find_batch(Oid table, int64 token, Snapshot snapshot) {
-    std::optional<pg::Row> row = batches.find({table, Int64GetDatum(token)}, snapshot);
-    if (!row)
-        return std::nullopt;
-    return OutputBatch{.end = {token, row->int8(2), row->int8(3)},
-                       .refresh_id = row->int8(4),
-                       .graph_refresh_id = row->int8(5),
-                       .is_exact = DatumGetBool((*row)[6]),
-                       .rows = {row->int8(7), row->int8(8)},
-                       .chunks = row->int8(9),
-                       .boundary_digest = (*row)[10],
-                       .created_at = row->int8(11)};
+    return batches.find({table, token}, snapshot);
 }
 
 std::optional<WantedBatch> next_wanted_batch(const Definition &definition) {
@@ -104,11 +109,8 @@ void append_batch(const Definition &definition, Finished &refresh) {
                 errmsg("the consumers of stream table \"%s\" hold back " INT64_FORMAT " bytes of output deltas",
                        get_rel_name(table), retained_bytes),
                 errhint("trickle.output_delta_consumer_status() shows which are behind."));
-    batches.insert({table, Int64GetDatum(log.head.token), Int64GetDatum(log.head.rows), Int64GetDatum(log.head.bytes),
-                    Int64GetDatum(outcome.refresh_id), Int64GetDatum(refresh.graph->id),
-                    BoolGetDatum(payload.has_value()), Int64GetDatum(written.rows.inserted),
-                    Int64GetDatum(written.rows.deleted), Int64GetDatum(written.chunks), refresh.graph->boundary_digest,
-                    TimestampTzGetDatum(GetCurrentTimestamp())});
+    batches.insert({table, log.head, outcome.refresh_id, refresh.graph->id, payload.has_value(), written.rows,
+                    written.chunks, refresh.graph->boundary_digest, GetCurrentTimestamp()});
     store_log(log);
     refresh.batch_token = log.head.token;
     trim_log(table);
@@ -123,8 +125,8 @@ void trim_log(Oid table) {
         return;
     for (; find_batch(table, token); token--) {
         CHECK_FOR_INTERRUPTS();
-        remove_chunks({table, Int64GetDatum(token)});
-        batches.remove({table, Int64GetDatum(token)});
+        remove_chunks({table, token});
+        batches.remove({table, token});
     }
 }
 

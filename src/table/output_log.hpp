@@ -29,6 +29,7 @@ OutputLog get_log(Oid table, Snapshot snapshot = nullptr);
 void store_log(const OutputLog &log);
 
 struct OutputBatch {
+    Oid table;
     LogPosition end;
     int64 refresh_id;
     int64 graph_refresh_id;

@@ -14,7 +14,19 @@ namespace trickle::table {
 
 namespace {
 
-constexpr pg::Catalog chunks("output_chunk");
+struct Chunk {
+    Oid table;
+    int64 token;
+    int64 first_ordinal;
+    Datum bytes;
+};
+
+const pg::Catalog<Chunk> chunks("output_chunk", [](Chunk &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("token", row.token);
+    column("first_ordinal", row.first_ordinal);
+    column("bytes", row.bytes, BYTEAOID);
+});
 /// The columns of output_rows() before the table's own.
 enum { ordinal_column, action_column, identity_column, leading_columns };
 
@@ -57,8 +69,7 @@ class PayloadWriter {
             return;
         pg::in_context(context_, [&] {
             if (payload_.bytes + chunk_.len <= batch_.room)
-                chunks.insert({table_, Int64GetDatum(batch_.token), Int64GetDatum(first_ordinal_),
-                               PointerGetDatum(feed::seal_batch(chunk_))});
+                chunks.insert({table_, batch_.token, first_ordinal_, PointerGetDatum(feed::seal_batch(chunk_))});
         });
         MemoryContextReset(context_);
         payload_.chunks++;
@@ -115,10 +126,10 @@ Payload write_payload(Oid table, WantedBatch batch, const engine::Delta &delta) 
 }
 
 int64 count_chunks(Oid table, int64 token, Snapshot snapshot) {
-    return chunks.count({table, Int64GetDatum(token)}, snapshot);
+    return chunks.count({table, token}, snapshot);
 }
 
-void remove_chunks(pg::Catalog::Key key) {
+void remove_chunks(pg::Key key) {
     chunks.remove(key);
 }
 
@@ -151,11 +162,11 @@ TRICKLE_SQL_FUNCTION(trickle_output_rows) {
     pg::require_owner(table);
     InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
     auto *result = castNode(ReturnSetInfo, fcinfo->resultinfo);
-    std::optional<pg::Row> stored =
+    std::optional<Chunk> stored =
         chunks.find({table, PG_GETARG_DATUM(token), PG_GETARG_DATUM(first_ordinal)}, GetActiveSnapshot());
     if (!stored)
         return 0;
-    std::string_view bytes = pg::payload((*stored)[3]);
+    std::string_view bytes = pg::payload(stored->bytes);
     core::BatchReader chunk = feed::open_batch(bytes);
     pg::Vector<int> identity = get_log(table, GetActiveSnapshot()).identity_columns;
     if (!fits(chunk, result->setDesc, identity))

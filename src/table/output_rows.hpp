@@ -12,7 +12,7 @@ Payload write_payload(Oid table, WantedBatch batch, const engine::Delta &delta);
 
 int64 count_chunks(Oid table, int64 token, Snapshot snapshot);
 /// Those of a table, or of a table and a token.
-void remove_chunks(pg::Catalog::Key key);
+void remove_chunks(pg::Key key);
 
 Oid create_delta_relation(Oid table);
 

@@ -39,7 +39,7 @@ void adopt(Oid table) {
     end_capture(table);
     store_definition(definition);
     // The dump's has the custom settings in the clear, and may be in an earlier format.
-    store_rule(definition, stored_query(table));
+    store_rule(table, stored_query(table));
     store_state({.table = table, .is_restored = true});
     guard(table);
     LOCKTAG tag = pg::advisory_tag(restore_lock);

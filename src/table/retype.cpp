@@ -55,7 +55,7 @@ void take_back(Definition definition) {
         });
         definition.is_set_aside = false;
         store_definition(definition);
-        store_rule(definition, query);
+        store_rule(definition.table, query);
         require_mode(compile(definition.table));
     });
     if (error && pg::is_busy(error))
@@ -92,7 +92,7 @@ void set_queries_aside(Oid relation, const AlterTableStmt *statement) {
         definition->query_text = text_of(*definition, adds_columns);
         definition->is_set_aside = true;
         store_definition(*definition);
-        store_rule(*definition, pg::make_select());
+        store_rule(definition->table, pg::make_select());
     }
 }
 

@@ -5,6 +5,7 @@
 #include "plan/purity.hpp"
 #include "table/consumer.hpp"
 #include "pg/carrier.hpp"
+#include "pg/text.hpp"
 
 extern "C" {
 #include "catalog/pg_depend.h"
@@ -20,9 +21,6 @@ namespace {
 
 /// The entries OLD and NEW, with which the range table of a rule's action starts.
 constexpr int placeholders = 2;
-
-/// 1, which the rule does not name, had the custom settings among the options.
-constexpr int rule_format = 2;
 
 bool is_custom(const char *setting) {
     return strcspn(setting, ".") < strcspn(setting, "=");
@@ -65,10 +63,15 @@ Query *without_placeholders(Query *action) {
     return action;
 }
 
-/// SELECT '{name=value,…}', and the carrier of the custom settings if there are any, since those can be secrets.
-Query *options_action(const Definition &definition) {
-    pg::Vector<const char *> options = {psprintf("format=%d", rule_format),
-                                        psprintf("schedule=%s", definition.schedule),
+Query *carrier_action(Oid table) {
+    Query *action = pg::make_select();
+    pg::add_output(action, pg::carrier_of(pg::reference_to(table)))->resname = pstrdup("definition");
+    return action;
+}
+
+/// As name=value. A custom setting can be a secret, and without those it has only its name.
+pg::Vector<const char *> options_of(const Definition &definition, Snapshot snapshot, bool with_secrets) {
+    pg::Vector<const char *> options = {psprintf("schedule=%s", definition.schedule),
                                         psprintf("refresh_mode=%s", mode_names[static_cast<int>(definition.mode)])};
     if (definition.is_suspended)
         options.push_back("status=SUSPENDED");
@@ -79,15 +82,9 @@ Query *options_action(const Definition &definition) {
     if (definition.notify_channel)
         options.push_back(psprintf("notify_channel=%s", definition.notify_channel));
     for (const char *setting : definition.settings)
-        if (!is_custom(setting))
-            options.push_back(setting);
-    options.append(consumer_options(definition.table));
-    Query *action = pg::make_select();
-    Const *array = makeConst(TEXTARRAYOID, -1, DEFAULT_COLLATION_OID, -1, pg::text_array(options.span()), false, false);
-    pg::add_output(action, pg::node(array))->resname = pstrdup("options");
-    if (std::ranges::any_of(definition.settings, is_custom))
-        pg::add_output(action, pg::carrier_of(definition.table))->resname = pstrdup("settings");
-    return action;
+        options.push_back(with_secrets || !is_custom(setting) ? setting : pnstrdup(setting, strcspn(setting, "=")));
+    options.append(consumer_options(definition.table, snapshot));
+    return options;
 }
 
 [[noreturn]] void refuse_rule(const char *detail) {
@@ -103,10 +100,7 @@ bool take_option(Definition &definition, const char *option) {
         return std::string_view(option).starts_with(name) && option[name.size()] == '=' ? option + name.size() + 1
                                                                                         : nullptr;
     };
-    if (const char *format = value_of("format")) {
-        pg::require_known_format(pg_strtoint32(format), rule_format,
-                                 psprintf("stream table \"%s\"", get_rel_name(definition.table)));
-    } else if (const char *schedule = value_of("schedule")) {
+    if (const char *schedule = value_of("schedule")) {
         definition.schedule = schedule;
     } else if (const char *mode = value_of("refresh_mode")) {
         const auto *name = std::ranges::find(mode_names, std::string_view(mode));
@@ -131,9 +125,8 @@ bool take_option(Definition &definition, const char *option) {
 
 } // namespace
 
-void store_rule(const Definition &definition, const Query *query) {
-    Oid table = definition.table;
-    List *actions = list_make2(options_action(definition), with_placeholders(table, query));
+void store_rule(Oid table, const Query *query) {
+    List *actions = list_make2(carrier_action(table), with_placeholders(table, query));
     Relation catalog = table_open(RewriteRelationId, RowExclusiveLock);
     HeapTuple old = find_rule(table);
     ObjectAddress rule{RewriteRelationId,
@@ -195,36 +188,29 @@ Definition definition_in_rule(Oid table) {
         rangeTableEntry_used(pg::node(actions[1]), PRS2_NEW_VARNO, 0))
         refuse_rule("Its query refers to OLD or NEW.");
     List *outputs = pg::outputs_of(actions[0]);
-    const auto *array = outputs != NIL && IsA(linitial(outputs), Const) ? linitial_node(Const, outputs) : nullptr;
-    if (array == nullptr || array->consttype != TEXTARRAYOID || array->constisnull)
-        refuse_rule("Its first action must select an array of options.");
+    std::optional<pg::Options> description =
+        list_length(outputs) == 1
+            ? pg::read_carrier(pg::nth(outputs, 0), psprintf("stream table \"%s\"", get_rel_name(table)))
+            : std::nullopt;
+    if (!description || !description->has("options"))
+        refuse_rule("Its first action must select its options.");
 
     Definition definition = {.table = table, .schedule = ""};
-    pg::Vector<const char *> options = pg::text_array_items(array->constvalue);
-    if (list_length(outputs) > 1) {
-        const char *settings = pg::carried_description(pg::nth(outputs, 1));
-        if (settings == nullptr)
-            refuse_rule("What follows its options must be its custom settings.");
-        options.append(pg::text_array_items(OidInputFunctionCall(F_ARRAY_IN, pstrdup(settings), TEXTOID, -1)));
-    }
+    pg::Vector<const char *> options = description->strings("options");
     for (const char *option : options)
-        if (option == nullptr || !take_option(definition, option))
-            refuse_rule(psprintf("The option \"%s\" is not known.", option ? option : "NULL"));
+        if (!take_option(definition, option))
+            refuse_rule(psprintf("The option \"%s\" is not known.", option));
     definition.parsed_schedule();
     if (!std::ranges::all_of(plan::pinned_settings(), [&](const char *name) { return definition.setting(name); }))
         refuse_rule("A pinned setting is missing.");
     return definition;
 }
 
-const char *describe_custom_settings(Oid table, bool with_secrets) {
-    std::optional<Definition> definition = find_definition(table);
+std::optional<pg::Json> describe_table(Oid table, Snapshot snapshot, bool with_secrets) {
+    std::optional<Definition> definition = find_definition(table, snapshot);
     if (!definition)
-        return nullptr;
-    pg::Vector<const char *> settings;
-    for (const char *setting : definition->settings)
-        if (is_custom(setting))
-            settings.push_back(with_secrets ? setting : pnstrdup(setting, strcspn(setting, "=")));
-    return OidOutputFunctionCall(F_ARRAY_OUT, pg::text_array(settings.span()));
+        return std::nullopt;
+    return pg::Json::object({{"options", pg::string_array(options_of(*definition, snapshot, with_secrets))}});
 }
 
 void tie_to_rule(Oid table, bool is_tied) {

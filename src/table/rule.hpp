@@ -1,16 +1,18 @@
-// A stream table carries its own definition, in a disabled rule whose two actions are its options and its query.
-// So the server tracks what the query depends on and follows renames, and any dump of the table, even one without
-// data or by an ordinary role, has all that is needed to bring it back. A rule is restored after the table's rows.
+// A stream table carries its own definition, in a disabled rule whose two actions are the carrier of its options and
+// its query. So the server tracks what the query depends on and follows renames, and any dump of the table, even one
+// without data or by an ordinary role, has all that is needed to bring it back. A rule is restored after the table's
+// rows.
 #pragma once
 
 #include "table/definition.hpp"
+#include "pg/json.hpp"
 
 namespace trickle::table {
 
 inline constexpr const char *rule_name = "trickle_query";
 
 /// Creates or replaces the rule, under no lock that keeps out readers. The caller holds the refresh lock.
-void store_rule(const Definition &definition, const Query *query);
+void store_rule(Oid table, const Query *query);
 
 Query *stored_query(Oid table);
 
@@ -28,7 +30,7 @@ void tie_to_rule(Oid table, bool is_tied);
 /// The stream tables whose queries use the column.
 pg::Vector<Oid> tables_using(Oid relation, AttrNumber column);
 
-/// A pg::Describer: an array of name=value, or of the bare names.
-const char *describe_custom_settings(Oid table, bool with_secrets);
+/// A pg::Describer.
+std::optional<pg::Json> describe_table(Oid table, Snapshot snapshot, bool with_secrets);
 
 } // namespace trickle::table

@@ -3,28 +3,88 @@
 #include "feed/source.hpp"
 #include "pg/ddl.hpp"
 #include "pg/sequence.hpp"
+#include "feed/setup.hpp"
 
 namespace trickle::table {
 
 namespace {
 
-constexpr pg::Catalog states("state");
-constexpr pg::Catalog arrangements("arrangement");
-constexpr pg::Catalog history("history");
 constexpr int history_length = 100;
 constexpr const char *initiator_names[] = {"MANUAL", "SCHEDULER", "WRITER"};
 
-template <class Value>
-pg::NullableValue when(bool is_present, Value value) {
-    return is_present ? pg::NullableValue(value) : std::nullopt;
+struct HistoryEntry {
+    Oid table;
+    int32 slot;
+    int64 refresh_id;
+    TimestampTz started_at;
+    Datum duration;
+    Initiator initiator;
+    const char *reason;
+    const char *error;
+    /// The rest is only for a refresh that has succeeded.
+    const char *action = nullptr;
+    std::optional<int64> changes_read = {};
+    std::optional<int64> rows_inserted = {};
+    std::optional<int64> rows_deleted = {};
+};
+
+void bind_moment(pg::Columns &column, std::optional<Moment> &moment) {
+    std::optional<core::Frontier> frontier = moment ? std::optional(moment->frontier) : std::nullopt;
+    TimestampTz time = moment ? moment->time : 0;
+    column("moment", frontier);
+    column.null_if_empty("data_timestamp", time, TIMESTAMPTZOID);
+    moment = frontier ? std::optional(Moment{*frontier, time}) : std::nullopt;
 }
 
-Parts parts_from(Datum stored) {
-    Parts parts;
-    for (std::string_view rest = pg::payload(stored); rest.size() >= sizeof(Part); rest.remove_prefix(sizeof(Part)))
-        memcpy(&parts.push_back({}), rest.data(), sizeof(Part));
-    return parts;
-}
+const pg::Catalog<State> states("state", [](State &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("refresh_count", row.refresh_count);
+    column("fingerprint", row.fingerprint);
+    column("own_file", row.own_file);
+    column("is_polled", row.is_polled);
+    column("own_key_columns", row.own_key_columns);
+    bind_moment(column, row.moment);
+    column("last_refresh_at", row.last_refresh_at, TIMESTAMPTZOID);
+    column("last_action", row.last_action);
+    column("last_reason", row.last_reason);
+    column("last_error", row.last_error);
+    column("differential_ms_per_change", row.costs.differential_ms_per_change);
+    column("full_ms_per_source_row", row.costs.full_ms_per_source_row);
+    column.packed("parts", row.parts);
+    column("is_restored", row.is_restored);
+    column("cursor", row.cursor);
+    column("collation_versions", row.collation_versions);
+    row.identity.bind(column);
+});
+
+const pg::Catalog<Arrangement> arrangements("arrangement", [](Arrangement &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    // Users count stages from 1.
+    column("stage", ++row.stage);
+    row.stage--;
+    column("relation", row.relation);
+    column("kind", row.kind);
+    column("generation", row.generation);
+    column("latest_refresh_id", row.latest_refresh);
+    column("row_count", row.rows);
+    column("changes_in", row.changes_in);
+    column("deltas_out", row.deltas_out);
+});
+
+const pg::Catalog<HistoryEntry> history("history", [](HistoryEntry &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column("slot", row.slot);
+    column("refresh_id", row.refresh_id);
+    column("started_at", row.started_at, TIMESTAMPTZOID);
+    column("duration", row.duration, INTERVALOID);
+    column("initiated_by", row.initiator, initiator_names);
+    column("action", row.action);
+    column("reason", row.reason);
+    column("changes_read", row.changes_read);
+    column("rows_inserted", row.rows_inserted);
+    column("rows_deleted", row.rows_deleted);
+    column("error", row.error);
+});
 
 } // namespace
 
@@ -34,30 +94,7 @@ const char *action_name(Action action) {
 }
 
 std::optional<State> find_state(Oid table, Snapshot snapshot) {
-    std::optional<pg::Row> found = states.find({table}, snapshot);
-    if (!found)
-        return std::nullopt;
-    const pg::Row &row = *found;
-    return State{.table = table,
-                 .refresh_count = row.int8(1),
-                 .fingerprint = DatumGetUInt64(row[2]),
-                 .own_file = row.oid(3),
-                 .is_polled = DatumGetBool(row[4]),
-                 .own_key_columns = pg::int2_array_members(row[5]),
-                 .moment =
-                     row.is_null(6) ? std::nullopt : std::optional(Moment{feed::frontier_from(row[6]), row.int8(7)}),
-                 .last_refresh_at = row.is_null(8) ? std::nullopt : std::optional(row.int8(8)),
-                 .last_action = row.string(9),
-                 .last_reason = row.string(10),
-                 .last_error = row.string(11),
-                 .costs = {DatumGetFloat8(row[12]), DatumGetFloat8(row[13])},
-                 .parts = parts_from(row[14]),
-                 .is_restored = DatumGetBool(row[15]),
-                 .home = DatumGetUInt64(row[16]),
-                 .reseed_count = row.int8(17),
-                 .reseed_reason = row.string(18),
-                 .cursor = row.is_null(19) ? std::nullopt : std::optional(feed::frontier_from(row[19])),
-                 .collation_versions = row.is_null(20) ? std::nullopt : std::optional(DatumGetUInt64(row[20]))};
+    return states.find({table}, snapshot);
 }
 
 State get_state(Oid table) {
@@ -65,54 +102,37 @@ State get_state(Oid table) {
 }
 
 void store_state(const State &state) {
-    const std::optional<Moment> &moment = state.moment;
-    states.put({state.table}, {state.table,
-                               Int64GetDatum(state.refresh_count),
-                               UInt64GetDatum(state.fingerprint),
-                               state.own_file,
-                               BoolGetDatum(state.is_polled),
-                               pg::int2_array(state.own_key_columns),
-                               moment ? pg::NullableValue(feed::frontier_datum(moment->frontier)) : std::nullopt,
-                               moment ? pg::NullableValue(moment->time) : std::nullopt,
-                               state.last_refresh_at,
-                               pg::text_or_null(state.last_action),
-                               pg::text_or_null(state.last_reason),
-                               pg::text_or_null(state.last_error),
-                               Float8GetDatum(state.costs.differential_ms_per_change),
-                               Float8GetDatum(state.costs.full_ms_per_source_row),
-                               pg::varlena_datum({reinterpret_cast<const char *>(state.parts.begin()),
-                                                  state.parts.span().size_bytes()}),
-                               BoolGetDatum(state.is_restored),
-                               UInt64GetDatum(state.home),
-                               Int64GetDatum(state.reseed_count),
-                               pg::text_or_null(state.reseed_reason),
-                               state.cursor ? pg::NullableValue(feed::frontier_datum(*state.cursor)) : std::nullopt,
-                               state.collation_versions});
+    states.put(state);
 }
 
 pg::Vector<Oid> filled_tables() {
     pg::Vector<Oid> tables;
-    for (const pg::Row &row : states.select({}))
-        if (!row.is_null(6))
-            tables.push_back(row.oid(0));
+    for (const State &state : states.select({}))
+        if (state.moment)
+            tables.push_back(state.table);
     return tables;
+}
+
+bool has_left_changes_behind(const State &state) {
+    // A standby has no timeline of its own yet.
+    if (RecoveryInProgress() || !state.identity.difference().has_moved())
+        return false;
+    return std::ranges::any_of(state.parts, [](const Part &part) {
+        std::optional<feed::Source> source = feed::find_source(part.table);
+        return source && pg::exists(part.table) && !feed::is_working(*source);
+    });
 }
 
 pg::Vector<Arrangement> arrangements_of(Oid table) {
     pg::Vector<Arrangement> found;
     // One by one, since a scan would visit every version that an old transaction keeps of them.
-    while (std::optional<pg::Row> row = arrangements.find({table, Int32GetDatum(found.size() + 1)}))
-        found.push_back({found.size(), row->oid(2), row->string(3), row->int8(4), row->int8(5), row->int8(6),
-                         row->int8(7), row->int8(8)});
+    while (std::optional<Arrangement> next = arrangements.find({table, found.size() + 1}))
+        found.push_back(*next);
     return found;
 }
 
-void store_arrangement(Oid table, const Arrangement &arrangement) {
-    Datum stage = Int32GetDatum(arrangement.stage + 1);
-    arrangements.put({table, stage}, {table, stage, arrangement.relation, CStringGetTextDatum(arrangement.kind),
-                                      Int64GetDatum(arrangement.generation), Int64GetDatum(arrangement.latest_refresh),
-                                      Int64GetDatum(arrangement.rows), Int64GetDatum(arrangement.changes_in),
-                                      Int64GetDatum(arrangement.deltas_out)});
+void store_arrangement(const Arrangement &arrangement) {
+    arrangements.put(arrangement);
 }
 
 void drop_arrangements(Oid table) {
@@ -135,19 +155,24 @@ void record_outcome(State &state, Outcome &outcome, Initiator initiator, const c
     outcome.microseconds = now - outcome.started_at;
     outcome.refresh_id = next_refresh_id();
     state.last_error = error;
+    HistoryEntry entry{state.table,
+                       static_cast<int32>(state.refresh_count++ % history_length),
+                       outcome.refresh_id,
+                       outcome.started_at,
+                       duration_datum(outcome),
+                       initiator,
+                       outcome.reason,
+                       error};
     if (error == nullptr) {
         state.last_refresh_at = now;
-        state.last_action = action_name(outcome.action);
+        state.last_action = entry.action = action_name(outcome.action);
         state.last_reason = outcome.reason;
+        entry.changes_read = outcome.changes_read;
+        entry.rows_inserted = outcome.rows.inserted;
+        entry.rows_deleted = outcome.rows.deleted;
     }
-    Datum slot = Int32GetDatum(static_cast<int32>(state.refresh_count++ % history_length));
     store_state(state);
-    history.put({state.table, slot},
-                {state.table, slot, Int64GetDatum(outcome.refresh_id), TimestampTzGetDatum(outcome.started_at),
-                 duration_datum(outcome), CStringGetTextDatum(initiator_names[static_cast<int>(initiator)]),
-                 pg::text_or_null(error ? nullptr : state.last_action), pg::text_or_null(outcome.reason),
-                 when(!error, Int64GetDatum(outcome.changes_read)), when(!error, Int64GetDatum(outcome.rows.inserted)),
-                 when(!error, Int64GetDatum(outcome.rows.deleted)), pg::text_or_null(error)});
+    history.put(entry);
 }
 
 void remove_records(Oid table) {

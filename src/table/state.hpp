@@ -5,6 +5,7 @@
 #include "core/frontier.hpp"
 #include "engine/writer.hpp"
 #include "table/parts.hpp"
+#include "feed/identity.hpp"
 
 namespace trickle::table {
 
@@ -35,10 +36,8 @@ struct State {
     core::RefreshCosts costs = {};
     Parts parts = {};
     bool is_restored = false;
-    /// current_home() at the last refresh.
-    uint64 home = 0;
-    int64 reseed_count = 0;
-    const char *reseed_reason = nullptr;
+    /// As of the last refresh.
+    feed::Identity identity = {};
     std::optional<core::Frontier> cursor = {};
     std::optional<uint64> collation_versions = {};
 };
@@ -48,7 +47,13 @@ State get_state(Oid table);
 void store_state(const State &state);
 pg::Vector<Oid> filled_tables();
 
+/// Whether the database has been copied or promoted since the last refresh, and the capture of a source has not come
+/// along. Losing that in place is an error for the owner to see; in a copy it is expected, and the next refresh
+/// rebuilds.
+bool has_left_changes_behind(const State &state);
+
 struct Arrangement {
+    Oid table;
     int stage;
     Oid relation;
     const char *kind;
@@ -61,7 +66,7 @@ struct Arrangement {
 
 /// By stage.
 pg::Vector<Arrangement> arrangements_of(Oid table);
-void store_arrangement(Oid table, const Arrangement &arrangement);
+void store_arrangement(const Arrangement &arrangement);
 /// Drops their tables too.
 void drop_arrangements(Oid table);
 

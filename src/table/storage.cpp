@@ -41,9 +41,9 @@ pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled, int64 tab
     pg::Vector<Arrangement> arrangements;
     for (const plan::Stage *stage : compiled.circuit().stages) {
         Oid relation = stage == &compiled.circuit().root() ? table : engine::create_arrangement(*stage, table);
-        Arrangement arrangement{stage->number, relation, plan::kind_name(*stage), generation};
+        Arrangement arrangement{table, stage->number, relation, plan::kind_name(*stage), generation};
         arrangement.rows = relation == table ? table_rows : 0;
-        store_arrangement(table, arrangements.push_back(arrangement));
+        store_arrangement(arrangements.push_back(arrangement));
     }
     return arrangements;
 }
@@ -114,7 +114,7 @@ void subscribe_to_sources(const Compiled &compiled) {
     }
     feed::subscribe(compiled.definition.table, interests.span());
     guard(compiled.definition.table);
-    scheduler_hooks.tables_changed();
+    worker::survey_at_commit();
 }
 
 void leave_old_sources(const Compiled &compiled) {

@@ -108,8 +108,8 @@ SELECT
     ) || coalesce(
         (
             SELECT pg_catalog.jsonb_build_object('LIVE', pg_catalog.count(*)) FROM trickle_store.subscription AS s
-            INNER JOIN trickle_store.follower AS f ON s.consumer = f.consumer
-            WHERE s.source = a.relation
+            INNER JOIN trickle_store.consumer AS c ON s.consumer = c.id
+            WHERE s.source = a.relation AND c.kind = 'LIVE'
             HAVING pg_catalog.count(*) > 0
         ),
         '{}'

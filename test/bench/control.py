@@ -22,7 +22,7 @@ from support.web import Web, access_token
 
 from .measure import ABOUT_THE_SAME, Figure, interleave, ratio, timed
 
-SETTINGS = {"max_worker_processes": 16, "trickle.http_port": free_port()}
+SETTINGS = {"trickle.http_port": free_port()}
 SCORES = """
     CREATE TABLE score (id int PRIMARY KEY, league int, points int, written_at float8);
     INSERT INTO score SELECT n, n % 10, n, 0 FROM generate_series(0, 999) n;
@@ -85,7 +85,7 @@ def clients(database: Database, web: Web, count: int) -> Iterator[Figure]:
             key.data.receive()
     receive_until([client.expected() for client in everyone[:10]])
 
-    processes = session.rows("SELECT pid FROM pg_stat_activity WHERE backend_type ~ '^trickle (http|handler|live)'")
+    processes = session.rows("SELECT pid FROM pg_stat_activity WHERE backend_type ~ '^trickle (http|worker)'")
     megabytes = sum(private_kilobytes(pid) for (pid,) in processes) / 1024
     events = sum(client.sequence for client in everyone)
     yield Figure(

@@ -20,7 +20,7 @@ def sample(session: Session, write_seconds: float) -> tuple[float, float, float]
         """SELECT percentile_cont(0.5) WITHIN GROUP (ORDER BY extract(epoch FROM duration)) FROM trickle.refresh_history
            WHERE started_at > now() - interval '5s'"""
     )
-    workers = session.rows("SELECT pid FROM pg_stat_activity WHERE backend_type ~ '^trickle (worker|scheduler)'")
+    workers = session.rows("SELECT pid FROM pg_stat_activity WHERE backend_type ~ '^trickle (worker|launcher)'")
     buffers = session.value(
         "SELECT sum(pg_total_relation_size(oid)) FROM pg_class WHERE relname ~ '^buffer' AND relkind = 'r'"
     )

@@ -15,7 +15,7 @@ from support.streams import Group, create_stream
 from .measure import Figure, interleave, timed, twin_of
 from .memory import peak_megabytes
 
-SETTINGS = {"wal_level": "logical", "max_worker_processes": 16, "trickle.max_retention": "8GB"}
+SETTINGS = {"wal_level": "logical", "trickle.max_retention": "8GB"}
 METHODS = ["TRIGGER", "WAL"]
 ORDERS = "CREATE TABLE orders (id bigint PRIMARY KEY, customer int, amount numeric, status text, placed timestamptz)"
 INSERT = "INSERT INTO orders SELECT n, n % 1000, n % 9973 / 100.0, 'new', now() FROM generate_series({}, {}) n"
@@ -30,8 +30,7 @@ PAGE = """
     SELECT count(*), max(stream_position), max(ordinal) FILTER (WHERE ordinality = 1000),
         sum(jsonb_hash(new)) FILTER (WHERE %s)
     FROM trickle.read_stream('s', %s, %s, 1000, %s, %s) WITH ORDINALITY"""
-WORKERS = """SELECT substr(backend_type, 9), pid FROM pg_stat_activity
-    WHERE datname = current_database() AND backend_type IN ('trickle relay', 'trickle decoder')"""
+WORKERS = "SELECT task, pid FROM trickle.tasks WHERE task IN ('relay', 'decoder') AND pid IS NOT NULL"
 DECODE = """SELECT count(*) FROM pg_logical_slot_peek_changes(
     'peer', NULL, NULL, 'format-version', '2', 'include-transaction', 'false')"""
 

@@ -24,7 +24,7 @@ from .measure import Figure, interleave, timed
 from .memory import peak_megabytes
 from .streams import INSERT, ORDERS, STEPS
 
-SETTINGS = {"wal_level": "logical", "max_worker_processes": 16, "trickle.max_retention": "8GB"}
+SETTINGS = {"wal_level": "logical", "trickle.max_retention": "8GB"}
 # How many orders there are, and how many of them each transaction changes.
 WORKLOADS = {"small": (50_000, 1), "bulk": (200_000, 100_000)}
 DOCUMENTS = 300_000

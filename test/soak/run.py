@@ -29,7 +29,6 @@ from . import consumers, market
 SETTINGS = {
     "fsync": "off",
     "wal_level": "logical",
-    "max_worker_processes": 32,
     "max_prepared_transactions": 10,
     "max_wal_size": "128MB",
     "autovacuum_naptime": "5s",

@@ -10,7 +10,7 @@ from psycopg.rows import namedtuple_row
 from psycopg.types.json import Jsonb
 
 from .database import Session
-from .waiting import until
+from .waiting import until, workers_of
 
 TICKETS = """
     CREATE TABLE ticket (
@@ -119,5 +119,4 @@ class Subscription:
 
 
 def live_worker(session: Session) -> int:
-    running = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'trickle live' AND datname = current_database()"
-    return int(until(lambda: session.rows(running))[0][0])
+    return until(lambda: workers_of(session, "live"))[0]

@@ -12,7 +12,7 @@ from .checks import ITEMS
 from .database import Row, Session
 from .destinations import Destination
 from .streams import create_stream, exact_json, frozen
-from .waiting import until
+from .waiting import until, workers_of
 
 CHANGES = """
     INSERT INTO item SELECT max(id) + 1, 1, 1, 'new' FROM item;
@@ -93,10 +93,7 @@ class Sync:
         return self.session.rows(f"SELECT {columns} FROM trickle.quarantine ORDER BY stream_position, change_id")
 
     def workers(self) -> list[int]:
-        running = (
-            "SELECT pid FROM pg_stat_activity WHERE backend_type = 'trickle sync' AND datname = current_database()"
-        )
-        return [pid for (pid,) in self.session.rows(running)]
+        return workers_of(self.session, "sync")
 
     def wait_for(self, condition: str, seconds: float = 30) -> None:
         with suppress(TimeoutError):

@@ -89,6 +89,17 @@ def stopped_at(database: Database, point: str, statement: str) -> Iterator[Pendi
     pending.finish()
 
 
+def workers_of(session: Session, task: str) -> list[int]:
+    """The process ids of the workers that have this database's tasks of that name."""
+    return [
+        pid for (pid,) in session.rows("SELECT pid FROM trickle.tasks WHERE task = %s AND pid IS NOT NULL", (task,))
+    ]
+
+
+def has_task(session: Session, task: str) -> bool:
+    return bool(session.rows("SELECT FROM trickle.tasks WHERE task = %s", (task,)))
+
+
 def impatient(database: Database) -> Session:
     """A session that passes every wait point, and fails rather than wait for a lock."""
     return database.connect(options="-c trickle.wait_points=off -c lock_timeout=1s")

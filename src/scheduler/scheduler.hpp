@@ -1,0 +1,26 @@
+// The scheduler turns commits and the clock into refreshes. It lives in the launcher, so a database in which nothing is
+// due has no process.
+#pragma once
+
+#include "core/agenda.hpp"
+#include "worker/task.hpp"
+
+namespace trickle::scheduler {
+
+/// trickle.max_workers
+inline int max_workers = 4;
+inline constexpr int max_workers_limit = 32;
+
+void install();
+
+/// Its number is the table, and its answer an Agenda::Outcome.
+extern const worker::Kind refreshing;
+worker::Round run_job(const worker::Run &run);
+
+/// For the launcher. Returns when to come back.
+core::Microseconds schedule_all();
+
+/// Has the scheduler look at every table of this database.
+void request_recheck();
+
+} // namespace trickle::scheduler

@@ -1,0 +1,12 @@
+#pragma once
+
+namespace trickle::table {
+
+/// Registers stream tables with the layers below, when the library is loaded.
+void install();
+
+// Its parts.
+void install_ddl_handlers();
+void install_version_guards();
+
+} // namespace trickle::table
