@@ -3,7 +3,7 @@ PG_CONFIG ?= pg_config
 ROOT := $(patsubst %/,%,$(dir $(abspath $(lastword $(MAKEFILE_LIST)))))
 
 # These goals install what they need, so they must work before PostgreSQL is there.
-SCRIPT_GOALS = check demo bench fuzz lint sanitize soak dist deb check-install
+SCRIPT_GOALS = check check-all demo bench fuzz lint sanitize soak dist deb check-install
 
 ifneq ($(filter $(SCRIPT_GOALS),$(MAKECMDGOALS)),)
 .PHONY: $(SCRIPT_GOALS)
@@ -17,7 +17,7 @@ MODULE_big = trickle
 
 # A layer includes only the layers before it; the install script joins their SQL in this order.
 LAYERS = core pg worker audit feed pgq plan engine table scheduler relay sync live control
-SOURCES = $(sort $(wildcard $(LAYERS:%=$(ROOT)/src/%/*.cpp))) $(ROOT)/src/trickle.cpp
+SOURCES = $(foreach folder,$(OBJS:.o=),$(call sources_in,$(folder)))
 SCRIPT_PARTS = $(ROOT)/src/trickle.sql $(foreach layer,$(LAYERS),$(sort $(wildcard $(ROOT)/src/$(layer)/*.sql))) \
 	$(ROOT)/src/last.sql
 

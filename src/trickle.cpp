@@ -1,21 +1,20 @@
 // The library's entry point: settings, and the hooks of each layer.
-#include "control/settings.hpp"
-#include "control/shared.hpp"
-#include "engine/delta_scan.hpp"
-#include "feed/buffer.hpp"
-#include "feed/codec.hpp"
-#include "feed/drain.hpp"
-#include "feed/janitor.hpp"
-#include "feed/pending.hpp"
-#include "live/quota.hpp"
-#include "live/signals.hpp"
-#include "pg/locks.hpp"
-#include "pg/progress.hpp"
-#include "relay/worker.hpp"
+#include "control/server/shared.hpp"
+#include "engine/joins/delta_scan.hpp"
+#include "feed/buffers/buffer.hpp"
+#include "feed/buffers/codec.hpp"
+#include "feed/wal/drain.hpp"
+#include "feed/consumers/janitor.hpp"
+#include "feed/capture/pending.hpp"
+#include "live/subscribers/subscription.hpp"
+#include "live/worker/signals.hpp"
+#include "pg/session/locks.hpp"
+#include "pg/session/progress.hpp"
+#include "relay/log/worker.hpp"
 #include "scheduler/scheduler.hpp"
-#include "sync/worker.hpp"
+#include "sync/pipeline/worker.hpp"
 #include "table/install.hpp"
-#include "pg/guards.hpp"
+#include "pg/catalog/guards.hpp"
 #include "audit/audit.hpp"
 
 extern "C" {
@@ -70,6 +69,9 @@ PGDLLEXPORT void _PG_init(void) {
         &audit::max_audit_records, audit::max_audit_records, 10, INT_MAX, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
+                             nullptr, nullptr);
+    DefineCustomBoolVariable("trickle.check_invariants", "Logs each invariant that is found broken.", nullptr,
+                             &pg::checks_invariants, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
     control::define_http_settings();
     MarkGUCPrefixReserved("trickle");

@@ -3,7 +3,8 @@
 import shutil
 from contextlib import contextmanager
 
-from conftest import CRASH, LOGICAL, SETTINGS
+from conftest import LOGICAL, SETTINGS
+from support import invariants
 from support.replication import Recovering
 
 # Recovery reads the primary's own WAL folder as its archive.
@@ -21,4 +22,4 @@ def started(copy, log):
             yield copy
         finally:
             shutil.copyfile(copy.log, log)
-    assert not CRASH.search(log.read_bytes())
+    invariants.check_log(log.read_bytes())

@@ -3,17 +3,17 @@
 import re
 import shutil
 import uuid
-from contextlib import ExitStack, contextmanager
-from itertools import groupby
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psycopg
 import pytest
 
 pytest.register_assert_rewrite(
     "support.checks", "support.streams", "support.syncs", "support.destinations", "support.live"
 )
 
-from support import interrupt_on_termination  # noqa: E402
+from support import interrupt_on_termination, invariants  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
 from support.destinations import KINDS, running  # noqa: E402
 from support.pristine import CopiedCluster  # noqa: E402
@@ -21,14 +21,19 @@ from support.services import free_port  # noqa: E402
 from support.syncs import Sync, prepare  # noqa: E402
 from support.web import Web  # noqa: E402
 
-SETTINGS = {"fsync": "off", "max_prepared_transactions": 10, "log_checkpoints": "off", "trickle.wait_points": "on"}
+SETTINGS = {
+    "fsync": "off",
+    "max_prepared_transactions": 10,
+    "log_checkpoints": "off",
+    "trickle.wait_points": "on",
+    **invariants.SETTINGS,
+}
 LOGICAL = {"wal_level": "logical"}
-CRASH = re.compile(rb".*was terminated by signal.*")
 
 
 def pytest_addoption(parser):
     parser.addoption("--only", action="append", default=[], type=Path, help="run only the tests under this path")
-    parser.addoption("--sample", type=int, default=1, help="run one in so many of each module's tests")
+    parser.addoption("--share", metavar="TURN/N", help="run one in N tests; N turns in a row run them all")
     parser.addoption("--results", type=Path, default="results", help="where to leave logs and actual output")
 
 
@@ -40,15 +45,13 @@ def pytest_make_parametrize_id(val):
     return f"{val.parent.name}/{val.stem}" if isinstance(val, Path) else None
 
 
-def sample(items, stride):
-    """Every module keeps at least one test, and all that are marked every_version, but none that is marked large."""
-    items = [item for item in items if not item.get_closest_marker("large")]
-    kept = {item for item in items if item.get_closest_marker("every_version")}
-    for _, own in groupby(sorted(items, key=lambda item: item.nodeid), key=lambda item: item.path):
-        kept.update(list(own)[::stride])
-    return [item for item in items if item in kept]
+def share(items, turn, count):
+    """Those that are marked every_turn are always in it."""
+    kept = set(sorted(items, key=lambda item: item.nodeid)[turn % count :: count])
+    return [item for item in items if item in kept or item.get_closest_marker("every_turn")]
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """A test is under a path if its module is, or the file that it is given as the parameter `file`."""
     wanted = [path.resolve() for path in config.getoption("only")]
@@ -66,8 +69,8 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(has_its_destination, items)
     if wanted:
         items[:] = filter(is_wanted, items)
-    if config.getoption("sample") > 1:
-        items[:] = sample(items, config.getoption("sample"))
+    if config.getoption("share"):
+        items[:] = share(items, *map(int, config.getoption("share").split("/")))
 
 
 @pytest.hookimpl(hookwrapper=True)
@@ -109,9 +112,7 @@ def cluster(shared_cluster):
         yield shared_cluster
         written = log.read()
     print(written.decode(errors="replace")[-4000:])
-    # A worker can crash without any statement of the test failing.
-    crash = CRASH.search(written)
-    assert not crash, crash[0]
+    invariants.check_log(written)
 
 
 @pytest.fixture
@@ -127,9 +128,7 @@ def new_cluster(request, results):
 
         yield start
     for log in logs:
-        written = log.read_bytes() if log.exists() else b""
-        crash = CRASH.search(written)
-        assert not crash, crash[0]
+        invariants.check_log(log.read_bytes() if log.exists() else b"")
 
 
 @pytest.fixture
@@ -137,7 +136,13 @@ def database(cluster):
     """An empty database with the extension."""
     scratch = cluster.copy_database(cluster.template, strategy="FILE_COPY")
     yield scratch
-    cluster.drop_database(scratch)
+    try:
+        scratch.close()
+        # The test may have dropped or renamed it.
+        with suppress(psycopg.OperationalError), scratch.connect() as last:
+            invariants.check_stored_state(last)
+    finally:
+        cluster.drop_database(scratch)
 
 
 @pytest.fixture

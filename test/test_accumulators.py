@@ -37,7 +37,7 @@ def random_value(dice, type, group):
     return f"{dice.randint(-bound, bound)}e-{scale}"
 
 
-@pytest.mark.every_version
+@pytest.mark.every_turn
 @pytest.mark.parametrize("type", ["numeric", "int8", "numeric(38, 18)", "numeric(90, 45)"])
 def test_random_values_give_the_servers_digits(session, type):
     dice = random.Random(type)
@@ -51,7 +51,7 @@ def test_random_values_give_the_servers_digits(session, type):
     table.follow("FULL", force_full=True)
 
 
-@pytest.mark.every_version
+@pytest.mark.every_turn
 @pytest.mark.parametrize(
     "values",
     [

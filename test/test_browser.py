@@ -102,9 +102,9 @@ def shop(session):
     return totals
 
 
-def open_dashboard(page, web, session, duty):
-    page.driver.get(f"{web.url}/#token={access_token(session, f'trickle_{duty}')}")
-    page.wait_for("#whereabouts", f"trickle_{duty}")
+def open_dashboard(page, web, session, admin_role):
+    page.driver.get(f"{web.url}/#token={access_token(session, f'trickle_{admin_role}')}")
+    page.wait_for("#whereabouts", f"trickle_{admin_role}")
 
 
 def test_signing_in_and_out(page, web, session):

@@ -280,7 +280,7 @@ def test_users_trigger_that_fires_first_and_changes_the_row_again(session, total
     rows.follow()
 
 
-@pytest.mark.every_version
+@pytest.mark.every_turn
 def test_generated_columns(cluster, session):
     kind = "VIRTUAL" if cluster.version >= 18 else "STORED"
     session.execute(f"CREATE TABLE box (side int, area int GENERATED ALWAYS AS (side * side) {kind})")

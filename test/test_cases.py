@@ -47,7 +47,7 @@ def assert_equals_query(session, table, moment):
 
 
 @pytest.mark.parametrize("file", CASES)
-@pytest.mark.every_version
+@pytest.mark.every_turn
 def test_case(session, file):
     case = Case.read(file)
     session.execute(case.setup)

@@ -8,7 +8,7 @@ from support.checks import ITEMS, TOTALS, StreamTable, raises
 from support.live import LiveQuery
 from support.waiting import Pending, until
 
-pytestmark = pytest.mark.every_version
+pytestmark = pytest.mark.every_turn
 
 CONVERT = "SELECT trickle.convert_materialized_view('totals', 'manual')::text"
 BELONGINGS = """

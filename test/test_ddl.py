@@ -101,7 +101,7 @@ def index_on_function_that_calls_another(session):
     session.execute("CREATE INDEX by_f ON s (f(x))")
 
 
-@pytest.mark.every_version
+@pytest.mark.every_turn
 def test_analyze_does_not_fail_a_refresh(cluster, session, messages):
     index_on_function_that_calls_another(session)
     session.execute("INSERT INTO t SELECT i, i FROM generate_series(1, 2000) i")

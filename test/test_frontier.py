@@ -46,7 +46,7 @@ def test_prepared_writer(session, other, totals, end, action):
     totals.follow(action)
 
 
-@pytest.mark.every_version
+@pytest.mark.every_turn
 def test_writer_in_the_middle_of_its_prepare_is_applied_once(new_cluster, method):
     """While it waits for a standby, a snapshot lists it twice: as a backend's, and as a prepared transaction."""
     settings = {"max_prepared_transactions": 1, "synchronous_standby_names": "absent", "synchronous_commit": "local"}

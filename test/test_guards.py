@@ -181,7 +181,7 @@ def test_a_definition_from_a_later_release_is_refused(session, totals):
     rule = session.value("SELECT pg_get_ruledef(oid) FROM pg_rewrite WHERE ev_class = 'totals'::regclass")
     session.execute("DROP RULE trickle_query ON totals")
     with raises("TK006", "format 9"):
-        session.execute(rule.replace("format=2", "format=9"))
+        session.execute(rule.replace('"format": 2', '"format": 9'))
     with raises("TK006", "format 9"):
         session.execute("""CREATE VIEW trickle_streams.s AS SELECT '{"format": 9}'::jsonb AS definition""")
 

@@ -109,7 +109,9 @@ def test_a_token_is_worth_no_more_than_its_maker_may_be(web, session, new_user):
 def test_actions_run_as_the_role_and_are_recorded(web, session, totals):
     create_stream(session, "item")
     Group.create(session)
-    viewer, operator, admin = (access_token(session, f"trickle_{duty}") for duty in ["viewer", "operator", "admin"])
+    viewer, operator, admin = (
+        access_token(session, f"trickle_{admin_role}") for admin_role in ["viewer", "operator", "admin"]
+    )
     assert web.act(viewer, "stream_table", "pause", target="public.totals").status == 403
     assert web.act(operator, "stream_table", "pause", target="public.totals").status == 200
     assert totals.shown("status") == "SUSPENDED"
@@ -326,7 +328,7 @@ def test_a_rewind_and_a_slot_drop_take_an_admin_and_a_name(web, session, totals,
     create_stream(session, "item")
     Group.create(session)
     slot = session.value("SELECT slot_name FROM pg_replication_slots WHERE database = current_database()")
-    operator, admin = (access_token(session, f"trickle_{duty}") for duty in ["operator", "admin"])
+    operator, admin = (access_token(session, f"trickle_{admin_role}") for admin_role in ["operator", "admin"])
     assert web.get("/api/overview", operator).json["slot"]["name"] == slot
     name = slot if kind == "slot" else "g"
     assert [

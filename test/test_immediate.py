@@ -25,7 +25,7 @@ def totals(session):
     return StreamTable.totals(session, refresh_mode="IMMEDIATE")
 
 
-@pytest.mark.every_version
+@pytest.mark.every_turn
 def test_lastval_stays_the_writers_own(new_user):
     user = new_user()
     user.execute("CREATE TABLE sale (id int GENERATED ALWAYS AS IDENTITY (START 1000), amount int)")

@@ -100,7 +100,7 @@ def test_planned_in_proportion(session, name):
     table.follow(action)
 
 
-@pytest.mark.large
+@pytest.mark.slow
 @pytest.mark.parametrize("mode, action", [("DIFFERENTIAL", "DIFFERENTIAL"), ("FULL", "FULL"), ("IMMEDIATE", "NO_DATA")])
 def test_thousands_of_branches(session, mode, action):
     query = many(3000, "SELECT id + {n} AS id, v FROM t", " UNION ALL ")

@@ -14,7 +14,7 @@ from support.streams import Group, create_stream
 from support.syncs import Sync, create_server
 from support.waiting import until
 
-pytestmark = pytest.mark.every_version
+pytestmark = pytest.mark.slow
 
 ACCOUNT = "CREATE TABLE account (shard int, id int, kind int, balance int, note text, PRIMARY KEY (shard, id))"
 # The note is stored out of line, so that an update leaves it out of the WAL.

@@ -153,7 +153,7 @@ def test_columns_can_take_each_others_names(session, totals):
     totals.follow("REINITIALIZE")
 
 
-@pytest.mark.every_version
+@pytest.mark.every_turn
 @pytest.mark.parametrize(
     "query",
     [

@@ -395,9 +395,7 @@ def test_nothing_is_delivered_before_it_is_flushed(session, other, group):
     assert session.value("SELECT pg_current_wal_flush_lsn() >= %s", (row.commit_lsn,))
 
 
-@pytest.mark.parametrize(
-    "method, rows", [pytest.param("TRIGGER", 5_000_000, marks=pytest.mark.large), ("WAL", 300_000)]
-)
+@pytest.mark.parametrize("method, rows", [pytest.param("TRIGGER", 5_000_000, marks=pytest.mark.slow), ("WAL", 300_000)])
 def test_large_transaction_is_read_in_pages_with_bounded_memory(session, other, stream, rows):
     def private_kilobytes():
         with open(f"/proc/{session.info.backend_pid}/status") as status:

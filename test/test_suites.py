@@ -8,7 +8,7 @@ import pytest
 
 from support import ROOT, files
 
-pytestmark = pytest.mark.every_version
+pytestmark = pytest.mark.every_turn
 
 
 def run_regress(tool, cluster, inputs, name, outputs):

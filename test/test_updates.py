@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from conftest import LOGICAL, logged_cluster
+from support import invariants
 from support.checks import StreamTable, raises
 from support.cluster import Installation
 from support.destinations import KINDS, running
@@ -16,6 +17,8 @@ from support.streams import Group, create_stream
 from support.syncs import CHANGES, Sync, prepare
 from support.waiting import until
 from support.web import Web, access_token
+
+pytestmark = [pytest.mark.slow, pytest.mark.every_turn]
 
 UPDATE = "ALTER EXTENSION trickle UPDATE"
 
@@ -199,6 +202,7 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     session.execute("SELECT trickle.alter_transformation('t', 'ACTIVE')")
     until(lambda: session.value("SELECT count(*) FROM handled") == 3 + 2 + 3 + 4)
     live.catch_up()
+    invariants.check_stored_state(session)
     assert Web(cluster.settings["trickle.http_port"]).wait_until_listening().get("/metrics", token).status == 200
     assert session.value("SELECT sum(reseed_count) FROM trickle.subscriptions WHERE kind <> 'STREAM_TABLE'") == 0
 
@@ -237,6 +241,34 @@ def test_sync_of_the_release_goes_on_when_updated_and_when_restored(cluster, dat
         sync.session = restored.connect()
         sync.alter("ACTIVE")
         sync.catch_up(query)
+
+
+def test_both_quarantines_of_the_release_can_be_replayed(cluster, database, session, far_cluster):
+    sync = Sync(session, prepare(session, far_cluster)).create(on_error="quarantine")
+    sync.catch_up()
+    sync.destination.session.execute("ALTER TABLE item ADD CONSTRAINT small CHECK (id < 10)")
+    session.execute(
+        """CREATE TABLE handled (id int CONSTRAINT small CHECK (id < 10));
+        CREATE FUNCTION handle(changes jsonb) RETURNS void LANGUAGE sql
+        AS $$INSERT INTO handled SELECT jsonb_path_query(changes, '$[*].key.id')::int$$;
+        SELECT trickle.create_transformation('t', 's', 'handle(jsonb)', '{"on_error": "quarantine"}')"""
+    )
+    session.execute("INSERT INTO item VALUES (10), (11)")
+    listed = "SELECT name, change_id, error, changes, quarantined_at FROM trickle.quarantine ORDER BY 1, 2"
+    until(lambda: [name for name, *_ in session.rows(listed)] == ["out", "out", "t"])
+    before = session.rows(listed)
+
+    install_later_release(cluster)
+    session = sync.session = database.connect()
+    session.execute(f"{UPDATE}; ALTER EXTENSION trickle_postgres UPDATE")
+    assert session.rows(listed) == before
+    sync.destination.session.execute("ALTER TABLE item DROP CONSTRAINT small")
+    session.execute("ALTER TABLE handled DROP CONSTRAINT small")
+    session.execute("SELECT trickle.resolve_poison(name, change_id, 'REPLAY') FROM trickle.quarantine")
+    until(lambda: not session.rows(listed))
+    assert session.rows("TABLE handled ORDER BY id") == [(10,), (11,)]
+    sync.catch_up()
+    invariants.check_stored_state(session)
 
 
 def test_a_token_of_the_release_ends_with_its_makers_login(cluster, database, session):

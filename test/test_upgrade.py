@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from conftest import CRASH, LOGICAL, SETTINGS
-from support import Cluster
+from conftest import LOGICAL, SETTINGS
+from support import Cluster, invariants
 from support.checks import StreamTable, raises
 from support.cluster import Installation
 from support.live import LiveQuery
@@ -15,7 +15,7 @@ from support.streams import Group, create_stream
 from support.syncs import Sync, create_server
 from support.waiting import until
 
-pytestmark = pytest.mark.every_version
+pytestmark = [pytest.mark.slow, pytest.mark.every_turn]
 
 BOTH = {**SETTINGS, **LOGICAL}
 
@@ -121,4 +121,4 @@ def test_tables_follow_after_an_upgrade(results, far_cluster):
                 assert live.kinds() == ["RESET"] and live.after("DELETE FROM item WHERE id = 4") == ["REMOVE"]
             finally:
                 shutil.copyfile(new.log, results / "upgrade.log")
-            assert not CRASH.search(new.log.read_bytes())
+            invariants.check_log(new.log.read_bytes())

@@ -69,6 +69,16 @@ WHERE logins IS NULL;
 ALTER TABLE trickle_store.access_token
 ALTER format_version SET NOT NULL, ALTER logins SET NOT NULL, ALTER member SET NOT NULL;
 
+-- New names.
+
+ALTER FUNCTION trickle_store.duty RENAME TO admin_role;
+ALTER TABLE trickle_store.state RENAME moment TO data_snapshot;
+ALTER TABLE trickle_store.state RENAME parts TO partitions;
+ALTER TABLE trickle_store.live_diff RENAME from_stamp TO from_version;
+ALTER TABLE trickle_store.live_diff RENAME to_stamp TO to_version;
+ALTER TABLE trickle_control.progress RENAME stamp TO commit_lsn;
+ALTER TABLE trickle_control.stream RENAME window_follower TO window_consumer;
+
 -- One dispatcher takes the place of these, and of their event triggers.
 
 DROP FUNCTION trickle_store.before_ddl, trickle_store.after_ddl, trickle_store.forget_dropped,
@@ -95,7 +105,7 @@ FROM trickle_store.state;
 INSERT INTO trickle_store.consumer (id, kind, leader, owner, reseed_count)
 SELECT stream, 'STREAM' AS kind, 0 AS leader, 0 AS owner, 0 AS reseed_count FROM trickle_control.stream
 UNION ALL
-SELECT window_follower, 'RESUME_WINDOW' AS kind, stream, 0 AS owner, 0 AS reseed_count FROM trickle_control.stream;
+SELECT window_consumer, 'RESUME_WINDOW' AS kind, stream, 0 AS owner, 0 AS reseed_count FROM trickle_control.stream;
 
 INSERT INTO trickle_store.consumer
 SELECT
@@ -369,7 +379,7 @@ SELECT
 FROM trickle_store.source AS s
 CROSS JOIN LATERAL trickle_store.retained(s.source) AS b
 WHERE (s.is_read OR s.wants_wal)
-    AND (pg_catalog.has_any_column_privilege(s.source, 'SELECT') OR trickle_store.duty() IS NOT NULL);
+    AND (pg_catalog.has_any_column_privilege(s.source, 'SELECT') OR trickle_store.admin_role() IS NOT NULL);
 
 CREATE FUNCTION trickle_store.subscriptions()
 RETURNS TABLE (
@@ -405,11 +415,11 @@ SELECT
     CASE
         WHEN d.is_suspended THEN 'SUSPENDED'
         WHEN s.last_error IS NOT NULL THEN 'ERROR'
-        WHEN s.moment IS NULL THEN 'INITIALIZING'
+        WHEN s.data_snapshot IS NULL THEN 'INITIALIZING'
         WHEN o.obstacle IS NOT NULL THEN 'ERROR'
         ELSE 'ACTIVE'
     END AS status,
-    CASE WHEN s.moment IS NOT NULL THEN o.obstacle END AS obstacle
+    CASE WHEN s.data_snapshot IS NOT NULL THEN o.obstacle END AS obstacle
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 CROSS JOIN LATERAL trickle_store.obstacle_of(d.stream_table) AS o (obstacle);
@@ -420,7 +430,7 @@ SELECT
     t.status,
     d.refresh_mode,
     d.schedule,
-    CASE WHEN s.moment IS NOT NULL THEN trickle_store.lag_of(d.stream_table) END AS lag,
+    CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table) END AS lag,
     s.data_timestamp,
     s.last_refresh_at,
     s.last_action,
@@ -497,7 +507,7 @@ SELECT
     pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
 FROM trickle_control.stream AS s
 INNER JOIN pg_catalog.pg_class AS c ON s.stream = c.oid
-WHERE trickle_store.is_granted_select(c.oid) OR trickle_store.duty() IS NOT NULL;
+WHERE trickle_store.is_granted_select(c.oid) OR trickle_store.admin_role() IS NOT NULL;
 
 CREATE OR REPLACE VIEW trickle_store.visible_group WITH (security_barrier) AS
 SELECT
@@ -635,7 +645,7 @@ SELECT
     d.refresh_mode,
     d.is_external,
     trickle_store.target_lag(d.schedule) AS target_lag,
-    CASE WHEN s.moment IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
+    CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
     c.is_cut_off,
     -- The text can quote data, and the code cannot.
     CASE
@@ -670,7 +680,7 @@ FROM trickle_store.output_consumer AS c
 INNER JOIN trickle_store.consumer AS k ON c.consumer = k.id
 INNER JOIN trickle_store.output_log AS l ON k.leader = l.stream_table
 CROSS JOIN LATERAL trickle_store.observe_output_consumer(c.id) AS o
-WHERE pg_catalog.pg_has_role(k.owner, 'USAGE') OR trickle_store.duty() IS NOT NULL;
+WHERE pg_catalog.pg_has_role(k.owner, 'USAGE') OR trickle_store.admin_role() IS NOT NULL;
 
 CREATE OR REPLACE VIEW trickle_store.watched_group AS
 SELECT
@@ -881,6 +891,35 @@ UNION ALL
 SELECT 'stream:' || leader AS upstream, pg_catalog.lower(kind) || ':' || id AS downstream
 FROM trickle_store.consumer
 WHERE kind IN ('GROUP', 'TRANSFORMATION', 'SYNC');
+
+CREATE OR REPLACE FUNCTION trickle_store.overview() RETURNS text
+LANGUAGE sql VOLATILE
+SET jit = off
+RETURN pg_catalog.jsonb_build_object(
+    'database', pg_catalog.current_database(),
+    'role', current_user,
+    'admin_role', trickle_store.admin_role(),
+    'now', extract(EPOCH FROM pg_catalog.clock_timestamp()),
+    'slot', (
+        SELECT pg_catalog.jsonb_build_object('name', o.slot_name, 'held_bytes', o.held_wal)
+        FROM trickle_store.observe_server() AS o
+        WHERE EXISTS (SELECT 1 FROM pg_catalog.pg_replication_slots AS r WHERE r.slot_name = o.slot_name)
+    ),
+    'findings', (SELECT coalesce(pg_catalog.jsonb_agg(f), '[]') FROM trickle_store.findings() AS f),
+    'nodes', (
+        SELECT coalesce(pg_catalog.jsonb_agg(
+            n.facts || pg_catalog.jsonb_build_object(
+                'id', n.id, 'kind', n.kind, 'name', n.name, 'state', n.state, 'lag', extract(EPOCH FROM n.lag)
+            ) ORDER BY n.name, n.id
+        ), '[]')
+        FROM trickle_store.node AS n
+        WHERE n.name IS NOT NULL
+    ),
+    'edges', (
+        SELECT coalesce(pg_catalog.jsonb_agg(ARRAY[e.upstream, e.downstream] ORDER BY e.upstream, e.downstream), '[]')
+        FROM trickle_store.edge AS e
+    )
+)::text;
 
 -- What no view needs any more.
 

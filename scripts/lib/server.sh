@@ -58,7 +58,7 @@ build_into() {
     local folder=$1 tree=$2
     rm -rf "$folder/stage"
     # Debugging information takes a quarter of the time, and CI has no debugger.
-    [[ ${CI:-} != true ]] || local -x COPT=-g0
+    [[ ${CI:-} != true ]] || local -x COPT="${COPT:-} -g0"
     make -s -j "$JOBS" -C "$folder" -f "$ROOT/Makefile" PG_CONFIG=pg_config all &&
         make -s -C "$folder" -f "$ROOT/Makefile" PG_CONFIG=pg_config DESTDIR="$folder/stage" install &&
         cp -RT --remove-destination "$folder/stage" "$tree"

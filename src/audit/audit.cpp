@@ -1,10 +1,10 @@
 #include "audit/audit.hpp"
 
-#include "pg/catalog.hpp"
-#include "pg/sequence.hpp"
-#include "pg/locks.hpp"
-#include "pg/process.hpp"
-#include "pg/roles.hpp"
+#include "pg/catalog/catalog.hpp"
+#include "pg/catalog/sequence.hpp"
+#include "pg/session/locks.hpp"
+#include "pg/session/process.hpp"
+#include "pg/session/roles.hpp"
 #include "worker/task.hpp"
 
 extern "C" {

@@ -1,7 +1,7 @@
 // The audit log. A record is written in the transaction of what it tells of, and so stands or falls with that.
 #pragma once
 
-#include "pg/json.hpp"
+#include "pg/values/json.hpp"
 
 namespace trickle::audit {
 

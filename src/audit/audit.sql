@@ -36,6 +36,6 @@ SELECT
     outcome,
     details
 FROM trickle_store.audit
-WHERE trickle_store.duty() IS NOT NULL OR actor = current_user;
+WHERE trickle_store.admin_role() IS NOT NULL OR actor = current_user;
 GRANT SELECT ON trickle.audit_log TO public;
 COMMENT ON VIEW trickle.audit_log IS 'who has changed what, and the HTTP requests that were refused';

@@ -36,7 +36,7 @@ SELECT
     scope ->> 'live_query' AS live_query
 FROM trickle_store.access_token
 WHERE expires_at > pg_catalog.clock_timestamp()
-    AND (pg_catalog.pg_has_role(created_by, 'USAGE') OR trickle_store.duty() = 'trickle_admin');
+    AND (pg_catalog.pg_has_role(created_by, 'USAGE') OR trickle_store.admin_role() = 'trickle_admin');
 GRANT SELECT ON trickle.access_tokens TO public;
 COMMENT ON VIEW trickle.access_tokens IS 'the access tokens that are in force';
 

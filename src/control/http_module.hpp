@@ -3,7 +3,7 @@
 // this is no public ABI.
 //
 // A job's message is calls, one after the other, and its answer is a reply to each of the first so many. Both are
-// fields as pg/packing.hpp writes them.
+// fields as pg/values/packing.hpp writes them.
 #pragma once
 
 #include <cstdint>

@@ -75,7 +75,7 @@ SELECT
     d.refresh_mode,
     d.is_external,
     trickle_store.target_lag(d.schedule) AS target_lag,
-    CASE WHEN s.moment IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
+    CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
     c.is_cut_off,
     -- The text can quote data, and the code cannot.
     CASE
@@ -110,7 +110,7 @@ FROM trickle_store.output_consumer AS c
 INNER JOIN trickle_store.consumer AS k ON c.consumer = k.id
 INNER JOIN trickle_store.output_log AS l ON k.leader = l.stream_table
 CROSS JOIN LATERAL trickle_store.observe_output_consumer(c.id) AS o
-WHERE pg_catalog.pg_has_role(k.owner, 'USAGE') OR trickle_store.duty() IS NOT NULL;
+WHERE pg_catalog.pg_has_role(k.owner, 'USAGE') OR trickle_store.admin_role() IS NOT NULL;
 
 -- Groups, transformations, and the live generation of each sync.
 CREATE VIEW trickle_store.watched_group AS
@@ -195,7 +195,7 @@ CROSS JOIN LATERAL (
     FROM trickle_store.live_result AS e
     WHERE e.live_query = v.name
 ) AS r
-WHERE v.is_own OR trickle_store.duty() IS NOT NULL;
+WHERE v.is_own OR trickle_store.admin_role() IS NOT NULL;
 
 CREATE VIEW trickle_store.watched_quota AS
 SELECT
@@ -203,7 +203,7 @@ SELECT
     pg_catalog.count(*) AS used,
     trickle_store.subscription_quota(role_id) AS quota
 FROM trickle_store.live_subscription
-WHERE pg_catalog.pg_has_role(role_id, 'USAGE') OR trickle_store.duty() IS NOT NULL
+WHERE pg_catalog.pg_has_role(role_id, 'USAGE') OR trickle_store.admin_role() IS NOT NULL
 GROUP BY role_id;
 
 CREATE VIEW trickle.progress WITH (security_barrier) AS
@@ -218,7 +218,7 @@ SELECT
     pg_catalog.pg_blocking_pids(r.pid) AS blocked_by
 FROM trickle_store.running() AS r
 LEFT JOIN pg_catalog.pg_class AS c ON r.object = c.oid
-WHERE pg_catalog.has_table_privilege(r.object, 'SELECT') OR trickle_store.duty() IS NOT NULL;
+WHERE pg_catalog.has_table_privilege(r.object, 'SELECT') OR trickle_store.admin_role() IS NOT NULL;
 GRANT SELECT ON trickle.progress TO public;
 COMMENT ON VIEW trickle.progress IS 'the refreshes and snapshots that are running, and how far they are';
 

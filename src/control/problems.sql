@@ -70,7 +70,7 @@ BEGIN ATOMIC
             )
         ),
         (
-            o.http_problem IS NOT NULL AND trickle_store.duty() IS NOT NULL,
+            o.http_problem IS NOT NULL AND trickle_store.admin_role() IS NOT NULL,
             'ERROR', 'http', 'port ' || pg_catalog.current_setting('trickle.http_port'),
             'the HTTP server is not listening: ' || o.http_problem,
             'Mend that, or the settings trickle.http_*. It tries again each second.'

@@ -64,7 +64,7 @@ SET jit = off
 RETURN pg_catalog.jsonb_build_object(
     'database', pg_catalog.current_database(),
     'role', current_user,
-    'duty', trickle_store.duty(),
+    'admin_role', trickle_store.admin_role(),
     'now', extract(EPOCH FROM pg_catalog.clock_timestamp()),
     'slot', (
         SELECT pg_catalog.jsonb_build_object('name', o.slot_name, 'held_bytes', o.held_wal)

@@ -1,16 +1,16 @@
-#include "feed/slot.hpp"
-#include "feed/method.hpp"
-#include "pg/arguments.hpp"
+#include "feed/wal/slot.hpp"
+#include "feed/capture/method.hpp"
+#include "pg/session/arguments.hpp"
 #include "audit/audit.hpp"
-#include "pg/duties.hpp"
-#include "table/refresh.hpp"
+#include "pg/session/roles.hpp"
+#include "table/refresh/refresh.hpp"
 
 namespace trickle::control {
 
 /// The decoder drops a slot that nobody wants, so this takes effect at commit, and loses only what cannot be decoded.
 TRICKLE_SQL_FUNCTION(trickle_drop_slot) {
     table::require_writable("drop_slot()");
-    pg::require_duty(pg::Duty::Admin, "drop the replication slot");
+    pg::require_admin_role(pg::AdminRole::Admin, "drop the replication slot");
     pg::Arguments arguments(fcinfo);
     if (!feed::is_wal_wanted() &&
         std::ranges::count(feed::own_slots().span(), MyDatabaseId, &feed::OwnSlot::database) == 0)

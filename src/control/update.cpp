@@ -1,14 +1,14 @@
 // What the update script needs of the library.
-#include "feed/buffer.hpp"
-#include "pg/locks.hpp"
-#include "relay/definition.hpp"
-#include "relay/stream.hpp"
-#include "table/definition.hpp"
-#include "table/rule.hpp"
-#include "pg/events.hpp"
-#include "relay/quarantine.hpp"
+#include "feed/buffers/buffer.hpp"
+#include "pg/session/locks.hpp"
+#include "relay/streams/definition.hpp"
+#include "relay/streams/stream.hpp"
+#include "table/definition/definition.hpp"
+#include "table/definition/rule.hpp"
+#include "pg/ddl/events.hpp"
+#include "relay/groups/quarantine.hpp"
 #include "core/hash.hpp"
-#include "relay/group.hpp"
+#include "relay/groups/group.hpp"
 
 namespace trickle::control {
 

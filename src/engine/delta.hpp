@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/zset.hpp"
+#include "core/changes/zset.hpp"
 #include "engine/rows.hpp"
 
 extern "C" {

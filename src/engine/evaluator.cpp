@@ -1,9 +1,9 @@
 #include "engine/evaluator.hpp"
 
 #include "engine/keyed.hpp"
-#include "engine/render.hpp"
-#include "engine/term.hpp"
-#include "plan/block.hpp"
+#include "engine/joins/render.hpp"
+#include "engine/joins/term.hpp"
+#include "plan/stages/block.hpp"
 
 namespace trickle::engine {
 

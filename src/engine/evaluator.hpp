@@ -1,9 +1,9 @@
 // The deltas of one refresh, and the queries that stages run over them.
 #pragma once
 
-#include "engine/bindings.hpp"
-#include "engine/execute.hpp"
-#include "engine/locator.hpp"
+#include "engine/joins/bindings.hpp"
+#include "engine/joins/execute.hpp"
+#include "engine/storage/locator.hpp"
 
 namespace trickle::engine {
 
@@ -14,9 +14,9 @@ struct Program {
     pg::Vector<Locator> storage = {};
     /// By stage. Empty if no plans are to be kept.
     pg::Vector<PlanCache> plans = {};
-    /// By source, the conditions of its Sieve. Each is empty until it is needed.
-    pg::Vector<std::optional<List *>> sieves = {};
-    /// Where the plans and sieves are kept.
+    /// By source, the conditions of its Prefilter. Each is empty until it is needed.
+    pg::Vector<std::optional<List *>> prefilters = {};
+    /// Where the plans and prefilters are kept.
     MemoryContext context = nullptr;
 };
 

@@ -10,10 +10,10 @@
 //   3. Restore the rows that still have derivations, add the new ones, and step from those until nothing changes.
 #include "engine/fixpoint.hpp"
 
-#include "engine/apply.hpp"
-#include "engine/key_hash.hpp"
-#include "engine/render.hpp"
-#include "pg/snapshots.hpp"
+#include "engine/storage/apply.hpp"
+#include "engine/storage/key_hash.hpp"
+#include "engine/joins/render.hpp"
+#include "pg/session/snapshots.hpp"
 
 namespace trickle::engine {
 

@@ -1,5 +1,5 @@
 // The scalar functions that the engine's queries and indexes call, but for spread(), which is with the sums.
-#include "engine/key_hash.hpp"
+#include "engine/storage/key_hash.hpp"
 
 using namespace trickle;
 

@@ -1,7 +1,7 @@
 #include "engine/keyed.hpp"
 
-#include "plan/block.hpp"
-#include "plan/calls.hpp"
+#include "plan/stages/block.hpp"
+#include "plan/stages/calls.hpp"
 
 namespace trickle::engine {
 

@@ -1,7 +1,7 @@
 // The queries of a keyed stage.
 #pragma once
 
-#include "engine/bindings.hpp"
+#include "engine/joins/bindings.hpp"
 
 namespace trickle::engine {
 

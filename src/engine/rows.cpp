@@ -1,7 +1,7 @@
 #include "engine/rows.hpp"
 
 #include "core/hash.hpp"
-#include "pg/values.hpp"
+#include "pg/values/values.hpp"
 
 namespace trickle::engine {
 

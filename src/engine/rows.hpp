@@ -1,7 +1,7 @@
 // Rows as the engine passes them around. Two rows are the same row when their binary images are.
 #pragma once
 
-#include "pg/nodes.hpp"
+#include "pg/trees/nodes.hpp"
 
 namespace trickle::engine {
 

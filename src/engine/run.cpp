@@ -1,13 +1,13 @@
 #include "engine/run.hpp"
 
-#include "engine/apply.hpp"
-#include "engine/arrangement.hpp"
+#include "engine/storage/apply.hpp"
+#include "engine/storage/arrangement.hpp"
 #include "engine/fixpoint.hpp"
-#include "engine/fold.hpp"
+#include "engine/aggregates/fold.hpp"
 #include "engine/keyed.hpp"
-#include "engine/render.hpp"
-#include "engine/sieve.hpp"
-#include "pg/progress.hpp"
+#include "engine/joins/render.hpp"
+#include "engine/joins/prefilter.hpp"
+#include "pg/session/progress.hpp"
 
 namespace trickle::engine {
 
@@ -29,11 +29,12 @@ const char *Run::read_changes(int source, std::span<const TableChanges> tables) 
     table_close(table, NoLock);
 
     input.delta = evaluator_.new_delta(types.span());
-    // A row that came and went between two refreshes may be one that the sieve fails on.
-    Sieve sieve = evaluator_.caution() == Caution::Usual ? Sieve(program_, source, input.delta->shape()) : Sieve();
-    input.is_sieved = sieve.is_active();
+    // A row that came and went between two refreshes may be one that the prefilter fails on.
+    Prefilter prefilter =
+        evaluator_.caution() == Caution::Usual ? Prefilter(program_, source, input.delta->shape()) : Prefilter();
+    input.is_prefiltered = prefilter.is_active();
     auto add = [&](Row row, int weight) {
-        if (sieve.passes(row))
+        if (prefilter.passes(row))
             input.delta->add(row, weight);
     };
     auto pass_on = [](void *to, const Datum *values, const bool *nulls, int weight) {

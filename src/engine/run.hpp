@@ -2,7 +2,7 @@
 #pragma once
 
 #include "engine/evaluator.hpp"
-#include "feed/reader.hpp"
+#include "feed/buffers/reader.hpp"
 
 namespace trickle::engine {
 

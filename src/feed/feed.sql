@@ -117,7 +117,7 @@ SELECT
 FROM trickle_store.source AS s
 CROSS JOIN LATERAL trickle_store.retained(s.source) AS b
 WHERE (s.is_read OR s.wants_wal)
-    AND (pg_catalog.has_any_column_privilege(s.source, 'SELECT') OR trickle_store.duty() IS NOT NULL);
+    AND (pg_catalog.has_any_column_privilege(s.source, 'SELECT') OR trickle_store.admin_role() IS NOT NULL);
 GRANT SELECT ON trickle.sources TO public;
 COMMENT ON VIEW trickle.sources IS 'tables whose changes are captured, and how much of their feed is retained';
 

@@ -1,10 +1,10 @@
 #include "feed/identity.hpp"
 
 #include "audit/audit.hpp"
-#include "pg/catalog.hpp"
-#include "pg/ddl.hpp"
-#include "pg/json.hpp"
-#include "pg/roles.hpp"
+#include "pg/catalog/catalog.hpp"
+#include "pg/ddl/ddl.hpp"
+#include "pg/values/json.hpp"
+#include "pg/session/roles.hpp"
 #include "core/hash.hpp"
 
 #include <sys/stat.h>

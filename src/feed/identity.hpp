@@ -2,7 +2,7 @@
 // Identity with its state, and later asks how that differs from the present one.
 #pragma once
 
-#include "pg/columns.hpp"
+#include "pg/catalog/columns.hpp"
 
 namespace trickle::feed {
 

@@ -1,7 +1,8 @@
 #include "feed/source.hpp"
 
 #include "pg/fence.hpp"
-#include "pg/snapshots.hpp"
+#include "pg/session/snapshots.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::feed {
 
@@ -154,6 +155,10 @@ std::optional<core::Frontier> find_cleaned_through(Oid source) {
 }
 
 void store_cleaned_through(Oid source, const core::Frontier &frontier) {
+    pg::check_invariant("cleanup only moves on, under the source's Feed lock", [&] {
+        return pg::is_locked(pg::Lock::Feed, source, ExclusiveLock) &&
+               frontier.includes(find_cleaned_through(source).value_or(frontier));
+    });
     store_retention(source, &Retention::cleaned_through, frontier);
 }
 

@@ -1,8 +1,8 @@
 // Which tables are captured, with which columns, and where each consumer has got to.
 #pragma once
 
-#include "core/frontier.hpp"
-#include "pg/catalog.hpp"
+#include "core/changes/frontier.hpp"
+#include "pg/catalog/catalog.hpp"
 
 namespace trickle::feed {
 

@@ -31,8 +31,8 @@ CREATE TABLE trickle_store.live_result (
     parameters text[] NOT NULL,
     policy_version bigint NOT NULL,
     created_by bigint NOT NULL,
-    -- Stamps, which name a state of the rows: the present one, and the first that can be replayed from. They follow
-    -- the clock, so a crash or a failover that loses a diff does not give its stamp to another.
+    -- Versions, which name a state of the rows: the present one, and the first that can be replayed from. They follow
+    -- the clock, so a crash or a failover that loses a diff does not give its version to another.
     head bigint NOT NULL,
     oldest bigint NOT NULL,
     replay_events bigint NOT NULL,
@@ -58,10 +58,10 @@ CREATE TABLE trickle_store.live_rows (
 
 CREATE TABLE trickle_store.live_diff (
     result_id bigint NOT NULL,
-    from_stamp bigint NOT NULL,
-    to_stamp bigint NOT NULL,
+    from_version bigint NOT NULL,
+    to_version bigint NOT NULL,
     packed bytea NOT NULL,
-    PRIMARY KEY (result_id, from_stamp)
+    PRIMARY KEY (result_id, from_version)
 );
 
 CREATE TABLE trickle_store.live_subscription (

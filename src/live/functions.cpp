@@ -1,11 +1,11 @@
 // The SQL functions of subscribers.
 #include "feed/source.hpp"
-#include "live/delivery.hpp"
-#include "live/signals.hpp"
-#include "live/subscription.hpp"
-#include "pg/process.hpp"
+#include "live/subscribers/delivery.hpp"
+#include "live/worker/signals.hpp"
+#include "live/subscribers/subscription.hpp"
+#include "pg/session/process.hpp"
 #include "relay/arguments.hpp"
-#include "table/refresh.hpp"
+#include "table/refresh/refresh.hpp"
 
 namespace trickle::live {
 

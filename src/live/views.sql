@@ -21,7 +21,7 @@ SELECT
 FROM pg_catalog.pg_proc AS p
 INNER JOIN pg_catalog.pg_namespace AS n ON p.pronamespace = n.oid
 WHERE n.nspname = 'trickle_live'
-    AND (pg_catalog.has_function_privilege(p.oid, 'EXECUTE') OR trickle_store.duty() IS NOT NULL);
+    AND (pg_catalog.has_function_privilege(p.oid, 'EXECUTE') OR trickle_store.admin_role() IS NOT NULL);
 
 CREATE VIEW trickle.live_queries WITH (security_barrier) AS
 SELECT

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "pg/fence.hpp"
-#include "pg/values.hpp"
+#include "pg/values/values.hpp"
 
 namespace trickle::pg {
 

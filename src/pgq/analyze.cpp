@@ -1,6 +1,6 @@
 #include "pgq/analyze.hpp"
 
-#include "pg/catalog.hpp"
+#include "pg/catalog/catalog.hpp"
 #include "pg/fence.hpp"
 #include "pgq/graphs.hpp"
 

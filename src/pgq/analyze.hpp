@@ -1,9 +1,9 @@
 // From a user's text to a query tree, with errors that point into that text.
 #pragma once
 
-#include "core/graph_query.hpp"
-#include "pg/nodes.hpp"
-#include "pg/values.hpp"
+#include "core/graphs/graph_query.hpp"
+#include "pg/trees/nodes.hpp"
+#include "pg/values/values.hpp"
 
 namespace trickle::pgq {
 

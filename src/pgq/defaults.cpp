@@ -1,7 +1,7 @@
 #include "pgq/defaults.hpp"
 
-#include "pg/catalog.hpp"
-#include "pg/ddl.hpp"
+#include "pg/catalog/catalog.hpp"
+#include "pg/ddl/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pgq/graphs.hpp"
 

@@ -1,7 +1,7 @@
 // The SQL functions that manage property graphs.
-#include "pg/arguments.hpp"
+#include "pg/session/arguments.hpp"
 #include "audit/audit.hpp"
-#include "pg/ddl.hpp"
+#include "pg/ddl/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pgq/defaults.hpp"
 #include "pgq/graphs.hpp"

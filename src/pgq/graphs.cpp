@@ -1,12 +1,12 @@
 #include "pgq/graphs.hpp"
 
-#include "pg/ddl.hpp"
+#include "pg/ddl/ddl.hpp"
 #include "pg/fence.hpp"
-#include "pg/roles.hpp"
-#include "pg/settings.hpp"
+#include "pg/session/roles.hpp"
+#include "pg/session/settings.hpp"
 #include "pgq/analyze.hpp"
-#include "pg/carrier.hpp"
-#include "pg/queries.hpp"
+#include "pg/catalog/carrier.hpp"
+#include "pg/trees/queries.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"

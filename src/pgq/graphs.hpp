@@ -3,7 +3,7 @@
 // follows their renames, and gives the graph an owner, grants and a place in dumps.
 #pragma once
 
-#include "core/graph.hpp"
+#include "core/graphs/graph.hpp"
 #include "pg/server.hpp"
 
 namespace trickle::pgq {

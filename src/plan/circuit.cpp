@@ -1,17 +1,16 @@
 #include "plan/circuit.hpp"
 
-#include "pg/settings.hpp"
-#include "plan/block.hpp"
-#include "plan/family.hpp"
-#include "plan/keys.hpp"
+#include "pg/session/settings.hpp"
+#include "plan/stages/block.hpp"
+#include "plan/dependencies/relations.hpp"
+#include "plan/rewrites/keys.hpp"
 #include "plan/limits.hpp"
-#include "plan/planner.hpp"
-#include "plan/prune.hpp"
-#include "plan/purity.hpp"
-#include "plan/relations.hpp"
-#include "plan/settings.hpp"
-#include "plan/trim.hpp"
-#include "plan/types.hpp"
+#include "plan/clauses/planner.hpp"
+#include "plan/rewrites/prune.hpp"
+#include "plan/dependencies/purity.hpp"
+#include "plan/dependencies/settings.hpp"
+#include "plan/rewrites/trim.hpp"
+#include "plan/stages/types.hpp"
 
 namespace trickle::plan {
 

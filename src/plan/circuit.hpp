@@ -1,7 +1,7 @@
 // A query as a circuit: stages that each store their rows, joined by linear expressions that store nothing.
 #pragma once
 
-#include "pg/queries.hpp"
+#include "pg/trees/queries.hpp"
 
 namespace trickle::plan {
 

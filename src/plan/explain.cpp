@@ -1,9 +1,9 @@
 #include "plan/explain.hpp"
 
-#include "pg/values.hpp"
-#include "plan/block.hpp"
-#include "plan/relations.hpp"
-#include "plan/threshold.hpp"
+#include "pg/values/values.hpp"
+#include "plan/stages/block.hpp"
+#include "plan/dependencies/relations.hpp"
+#include "plan/rewrites/threshold.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"

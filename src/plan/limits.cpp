@@ -1,6 +1,6 @@
 #include "plan/limits.hpp"
 
-#include "pg/expressions.hpp"
+#include "pg/trees/expressions.hpp"
 
 namespace trickle::plan {
 

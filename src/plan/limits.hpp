@@ -1,7 +1,7 @@
 // The limits in docs/queries.md.
 #pragma once
 
-#include "pg/nodes.hpp"
+#include "pg/trees/nodes.hpp"
 
 namespace trickle::plan {
 

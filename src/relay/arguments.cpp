@@ -16,15 +16,15 @@ Oid Arguments::stream(int number) const {
     return found.value_or(Stream{}).view;
 }
 
-Oid Arguments::readable_stream(std::optional<pg::Duty> duty) const {
+Oid Arguments::readable_stream(std::optional<pg::AdminRole> admin_role) const {
     Oid view = stream(0);
-    if (!duty || !pg::has_duty(*duty))
+    if (!admin_role || !pg::has_admin_role(*admin_role))
         require_reader(view);
     return view;
 }
 
-Group Arguments::group(std::optional<pg::Duty> duty) const {
-    std::optional<Group> found = find_group(readable_stream(duty), string(1));
+Group Arguments::group(std::optional<pg::AdminRole> admin_role) const {
+    std::optional<Group> found = find_group(readable_stream(admin_role), string(1));
     if (!found)
         report_missing("group", string(1), false);
     else if (found->is_sync)

@@ -1,8 +1,8 @@
 // The arguments of the relay's SQL functions, and who may pass them.
 #pragma once
 
-#include "pg/duties.hpp"
-#include "relay/group.hpp"
+#include "pg/session/roles.hpp"
+#include "relay/groups/group.hpp"
 #include "table/arguments.hpp"
 
 namespace trickle::relay {
@@ -15,9 +15,9 @@ class Arguments : public table::Arguments {
     std::optional<bool> is_paused(int number) const;
 
     Oid stream(int number) const;
-    /// The first two name a stream that the current role may read, and one of its groups. A duty can do instead.
-    Oid readable_stream(std::optional<pg::Duty> duty = {}) const;
-    Group group(std::optional<pg::Duty> duty = {}) const;
+    /// The first two name a stream that the current role may read, and one of its groups. An admin role can do instead.
+    Oid readable_stream(std::optional<pg::AdminRole> admin_role = {}) const;
+    Group group(std::optional<pg::AdminRole> admin_role = {}) const;
     /// One that is no transformation.
     Group consumers_group() const;
 };

@@ -1,8 +1,8 @@
 #include "relay/control.hpp"
 
 #include "core/hash.hpp"
-#include "pg/locks.hpp"
-#include "pg/process.hpp"
+#include "pg/session/locks.hpp"
+#include "pg/session/process.hpp"
 
 namespace trickle::relay {
 

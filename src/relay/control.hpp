@@ -1,8 +1,8 @@
 // The control schema, which has the relay's tables.
 #pragma once
 
-#include "pg/catalog.hpp"
-#include "pg/sequence.hpp"
+#include "pg/catalog/catalog.hpp"
+#include "pg/catalog/sequence.hpp"
 
 namespace trickle::relay {
 

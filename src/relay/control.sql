@@ -15,7 +15,7 @@ CREATE TABLE trickle_control.stream (
     publication text,
     resume_window interval NOT NULL,
     -- The consumer that holds back the feed for the resume window.
-    window_follower oid NOT NULL,
+    window_consumer oid NOT NULL,
     -- In place of the tables' OIDs, from a restore until the stream is first used.
     restored_tables text[]
 );
@@ -28,11 +28,11 @@ INSERT INTO trickle_store.control_table VALUES ('trickle_control.stream'::regcla
 CREATE TABLE trickle_control.progress (
     stream oid PRIMARY KEY,
     epoch bigint NOT NULL,
-    -- The last position given out, with the totals and the greatest stamp up to there.
+    -- The last position given out, with the totals and the greatest commit LSN up to there.
     head bigint NOT NULL,
     changes bigint NOT NULL,
     bytes bigint NOT NULL,
-    stamp pg_lsn NOT NULL,
+    commit_lsn pg_lsn NOT NULL,
     -- What follows these positions is kept: for anyone, and for the resume window.
     retained_after bigint NOT NULL,
     window_after bigint NOT NULL,

@@ -22,7 +22,7 @@ SELECT
     pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
 FROM trickle_control.stream AS s
 INNER JOIN pg_catalog.pg_class AS c ON s.stream = c.oid
-WHERE trickle_store.is_granted_select(c.oid) OR trickle_store.duty() IS NOT NULL;
+WHERE trickle_store.is_granted_select(c.oid) OR trickle_store.admin_role() IS NOT NULL;
 
 CREATE VIEW trickle_store.visible_group WITH (security_barrier) AS
 SELECT

@@ -1,11 +1,11 @@
 // How backends keep the scheduler informed.
-#include "feed/pending.hpp"
-#include "pg/events.hpp"
-#include "pg/version.hpp"
+#include "feed/capture/pending.hpp"
+#include "pg/ddl/events.hpp"
+#include "pg/ddl/version.hpp"
 #include "scheduler/scheduler.hpp"
 #include "scheduler/shared.hpp"
 #include "scheduler/timetable.hpp"
-#include "table/restore.hpp"
+#include "table/definition/restore.hpp"
 
 namespace trickle::scheduler {
 

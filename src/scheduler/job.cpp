@@ -2,10 +2,10 @@
 #include "scheduler/scheduler.hpp"
 
 #include "pg/fence.hpp"
-#include "pg/locks.hpp"
-#include "table/lifecycle.hpp"
-#include "table/refresh.hpp"
-#include "table/restore.hpp"
+#include "pg/session/locks.hpp"
+#include "table/definition/lifecycle.hpp"
+#include "table/refresh/refresh.hpp"
+#include "table/definition/restore.hpp"
 #include "core/hash.hpp"
 #include "scheduler/shared.hpp"
 

@@ -2,7 +2,7 @@
 // due has no process.
 #pragma once
 
-#include "core/agenda.hpp"
+#include "core/scheduling/agenda.hpp"
 #include "worker/task.hpp"
 
 namespace trickle::scheduler {

@@ -1,6 +1,6 @@
 #include "scheduler/shared.hpp"
 
-#include "pg/shared_memory.hpp"
+#include "pg/session/shared_memory.hpp"
 #include "worker/task.hpp"
 
 namespace trickle::scheduler {

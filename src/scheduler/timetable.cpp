@@ -2,11 +2,11 @@
 
 #include "core/hash.hpp"
 #include "pg/fence.hpp"
-#include "pg/packing.hpp"
-#include "pg/process.hpp"
-#include "pg/version.hpp"
-#include "table/definition.hpp"
-#include "table/state.hpp"
+#include "pg/values/packing.hpp"
+#include "pg/session/process.hpp"
+#include "pg/ddl/version.hpp"
+#include "table/definition/definition.hpp"
+#include "table/refresh/state.hpp"
 
 namespace trickle::scheduler {
 
@@ -43,7 +43,8 @@ std::string_view Timetable::read_and_pack() {
         core::Agenda::Table own = {
             .id = definition.table,
             .schedule = definition.parsed_schedule(),
-            .data_timestamp = state->moment ? std::optional(pg::unix_time(state->moment->time)) : std::nullopt,
+            .data_timestamp =
+                state->data_snapshot ? std::optional(pg::unix_time(state->data_snapshot->time)) : std::nullopt,
             .polled = state->is_polled,
             .follows_one_table =
                 subscriptions.size() == 1 && all.contains(subscriptions[0].source) && !state->is_polled,

@@ -2,7 +2,7 @@
 // to the launcher.
 #pragma once
 
-#include "core/agenda.hpp"
+#include "core/scheduling/agenda.hpp"
 #include "pg/memory.hpp"
 
 namespace trickle::scheduler {

@@ -1,14 +1,14 @@
 // Whether anything will refresh a table, and trickle.wait_until_fresh().
 #include "feed/source.hpp"
 #include "pg/fence.hpp"
-#include "pg/locks.hpp"
+#include "pg/session/locks.hpp"
 #include "scheduler/scheduler.hpp"
 #include "scheduler/shared.hpp"
 #include "table/arguments.hpp"
-#include "table/definition.hpp"
-#include "table/freshness.hpp"
-#include "table/restore.hpp"
-#include "table/state.hpp"
+#include "table/definition/definition.hpp"
+#include "table/refresh/freshness.hpp"
+#include "table/definition/restore.hpp"
+#include "table/refresh/state.hpp"
 
 extern "C" {
 #include "tcop/utility.h"

@@ -1,5 +1,5 @@
 // The C ABI of include/trickle.h.
-#include "table/refresh.hpp"
+#include "table/refresh/refresh.hpp"
 
 #pragma GCC visibility push(default)
 #include "trickle.h"

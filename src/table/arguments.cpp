@@ -1,14 +1,14 @@
 #include "table/arguments.hpp"
 
-#include "pg/duties.hpp"
-#include "table/definition.hpp"
+#include "pg/session/roles.hpp"
+#include "table/definition/definition.hpp"
 
 namespace trickle::table {
 
 bool may_watch(Oid table) {
     return pg_class_aclcheck(table, GetUserId(), ACL_SELECT) == ACLCHECK_OK ||
            pg_attribute_aclcheck_all(table, GetUserId(), ACL_SELECT, ACLMASK_ANY) == ACLCHECK_OK ||
-           pg::has_duty(pg::Duty::Viewer);
+           pg::has_admin_role(pg::AdminRole::Viewer);
 }
 
 Oid Arguments::own_stream_table(int number) const {

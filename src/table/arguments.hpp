@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pg/arguments.hpp"
+#include "pg/session/arguments.hpp"
 
 namespace trickle::table {
 

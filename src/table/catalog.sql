@@ -27,7 +27,7 @@ CREATE TABLE trickle_store.state (
     -- The primary key that the extension added, which it may also take away.
     own_key_columns smallint[] NOT NULL,
     -- The snapshot of the base tables that the rows belong to. NULL before the first refresh.
-    moment bytea,
+    data_snapshot bytea,
     data_timestamp timestamptz,
     last_refresh_at timestamptz,
     last_action text,
@@ -36,7 +36,7 @@ CREATE TABLE trickle_store.state (
     differential_ms_per_change double precision NOT NULL,
     full_ms_per_source_row double precision NOT NULL,
     -- The tables whose rows it was made from.
-    parts bytea NOT NULL,
+    partitions bytea NOT NULL,
     -- It came from a dump, and has not been refreshed since.
     is_restored boolean NOT NULL,
     -- The cursor that its rows belong to. If the feed has another, one of the two rows has been put back.

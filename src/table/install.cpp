@@ -1,10 +1,10 @@
 #include "table/install.hpp"
 
-#include "pg/carrier.hpp"
+#include "pg/catalog/carrier.hpp"
 #include "table/arguments.hpp"
-#include "table/consumer.hpp"
-#include "table/maintenance.hpp"
-#include "table/rule.hpp"
+#include "table/output/consumer.hpp"
+#include "table/immediate/maintenance.hpp"
+#include "table/definition/rule.hpp"
 
 namespace trickle::table {
 

@@ -5,7 +5,7 @@ namespace trickle::table {
 /// Registers stream tables with the layers below, when the library is loaded.
 void install();
 
-// Its parts.
+// Its partitions.
 void install_ddl_handlers();
 void install_version_guards();
 

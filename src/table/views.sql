@@ -22,7 +22,7 @@ SELECT
     pg_catalog.pg_has_role(c.relowner, 'USAGE') AS is_own
 FROM pg_catalog.pg_class AS c
 WHERE pg_catalog.has_table_privilege(c.oid, 'SELECT') OR pg_catalog.has_any_column_privilege(c.oid, 'SELECT')
-    OR trickle_store.duty() IS NOT NULL;
+    OR trickle_store.admin_role() IS NOT NULL;
 
 CREATE VIEW trickle_store.table_status AS
 SELECT
@@ -30,11 +30,11 @@ SELECT
     CASE
         WHEN d.is_suspended THEN 'SUSPENDED'
         WHEN s.last_error IS NOT NULL THEN 'ERROR'
-        WHEN s.moment IS NULL THEN 'INITIALIZING'
+        WHEN s.data_snapshot IS NULL THEN 'INITIALIZING'
         WHEN o.obstacle IS NOT NULL THEN 'ERROR'
         ELSE 'ACTIVE'
     END AS status,
-    CASE WHEN s.moment IS NOT NULL THEN o.obstacle END AS obstacle
+    CASE WHEN s.data_snapshot IS NOT NULL THEN o.obstacle END AS obstacle
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 CROSS JOIN LATERAL trickle_store.obstacle_of(d.stream_table) AS o (obstacle);
@@ -45,7 +45,7 @@ SELECT
     t.status,
     d.refresh_mode,
     d.schedule,
-    CASE WHEN s.moment IS NOT NULL THEN trickle_store.lag_of(d.stream_table) END AS lag,
+    CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table) END AS lag,
     s.data_timestamp,
     s.last_refresh_at,
     s.last_action,

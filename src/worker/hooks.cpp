@@ -1,7 +1,7 @@
 // How ordinary backends keep the pool informed, and out of their way.
-#include "pg/nodes.hpp"
-#include "pg/shared_memory.hpp"
-#include "pg/version.hpp"
+#include "pg/trees/nodes.hpp"
+#include "pg/session/shared_memory.hpp"
+#include "pg/ddl/version.hpp"
 #include "worker/shared.hpp"
 
 extern "C" {

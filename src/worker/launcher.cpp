@@ -1,5 +1,5 @@
 // The launcher carries out what the pool decides. It has no database, and runs no task itself.
-#include "pg/values.hpp"
+#include "pg/values/values.hpp"
 #include "worker/shared.hpp"
 
 extern "C" {

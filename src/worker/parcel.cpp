@@ -1,7 +1,7 @@
 #include "worker/parcel.hpp"
 
 #include "pg/memory.hpp"
-#include "pg/shared_memory.hpp"
+#include "pg/session/shared_memory.hpp"
 
 extern "C" {
 #include "utils/dsa.h"

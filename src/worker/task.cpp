@@ -1,7 +1,7 @@
 #include "worker/task.hpp"
 
 #include "worker/shared.hpp"
-#include "pg/values.hpp"
+#include "pg/values/values.hpp"
 
 extern "C" {
 #include "catalog/pg_database.h"

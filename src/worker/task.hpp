@@ -1,8 +1,8 @@
 // Background work. All of it is tasks, which one pool of workers runs a round at a time; see README.md.
 #pragma once
 
-#include "core/pool.hpp"
-#include "pg/process.hpp"
+#include "core/scheduling/pool.hpp"
+#include "pg/session/process.hpp"
 
 namespace trickle::worker {
 

@@ -1,6 +1,10 @@
 // A worker's life: it connects to its database, and runs the rounds that the pool gives it until it is told to leave.
 #include "worker/shared.hpp"
-#include "pg/locks.hpp"
+#include "pg/session/locks.hpp"
+
+extern "C" {
+#include "catalog/pg_authid.h"
+}
 
 namespace trickle::worker {
 
@@ -27,6 +31,8 @@ Round run_round(const Kind &kind, const Run &run) {
     }
     pgstat_report_activity(STATE_RUNNING, kind.name);
     Round round = kind.run(run);
+    pg::check_invariant("a round ends outside any transaction, as the role that it began as",
+                        [&] { return !IsTransactionOrTransactionBlock() && GetUserId() == BOOTSTRAP_SUPERUSERID; });
     pg::release_session_locks();
     pgstat_report_activity(STATE_IDLE, nullptr);
     return round;

@@ -57,4 +57,6 @@ LIVE_POINTS = ["live_subscribed", "live_snapshot", "live_requeried"]
 
 
 def names_in_the_source():
-    return {name for file in files("src/*/*.[ch]pp") for name in re.findall(r'wait_point\("(\w+)"', file.read_text())}
+    return {
+        name for file in files("src/*/**/*.[ch]pp") for name in re.findall(r'wait_point\("(\w+)"', file.read_text())
+    }

@@ -9,7 +9,7 @@ import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from support import Cluster, interrupt_on_termination
+from support import Cluster, interrupt_on_termination, invariants
 
 from .campaign import Campaign
 from .features import FEATURES
@@ -55,7 +55,11 @@ def main() -> int:
     )
     print(f"seed {options.seed}", flush=True)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
-        dsn = options.dsn or stack.enter_context(Cluster(CLUSTER_SETTINGS)).database().dsn
+        dsn = options.dsn
+        if not dsn:
+            cluster = stack.enter_context(Cluster(CLUSTER_SETTINGS))
+            stack.callback(lambda: invariants.check_log(cluster.log.read_bytes()))
+            dsn = cluster.database().dsn
         for name, text in campaign.run(dsn):
             print(f"\n==> {name}.sql\n{text}", flush=True)
             if options.out:

@@ -6,7 +6,7 @@ import time
 import psycopg
 from psycopg.conninfo import make_conninfo
 
-from support import Session
+from support import Session, invariants
 
 CLUSTER_SETTINGS = {
     "fsync": "off",
@@ -14,6 +14,7 @@ CLUSTER_SETTINGS = {
     "autovacuum": "off",
     "log_checkpoints": "off",
     "log_min_error_statement": "log",
+    **invariants.SETTINGS,
 }
 SESSION_SETTINGS = "SET jit = off; SET synchronous_commit = off; SET timezone = UTC; SET statement_timeout = '60s'"
 QUERIES_PER_DATABASE = 200
@@ -76,5 +77,7 @@ class Server:
             return
         self._session.close()
         self._session = None
+        with connect(make_conninfo(self._dsn, dbname=self._database)) as session:
+            invariants.check_stored_state(session)
         with connect(self._dsn) as session:
             session.execute(f"DROP DATABASE IF EXISTS {self._database} WITH (FORCE)")

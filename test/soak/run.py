@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 
 import psycopg
 
-from support import Cluster, Session
+from support import Cluster, Session, invariants
 from support.destinations import KINDS, running
 from support.examples import build_aes
 from support.kills import KILLS, postmaster_of
@@ -43,7 +43,7 @@ STORMY_PART = 0.6
 # What a busy application has to expect: conflicts, shutdowns, and an order whose partition is away.
 PASSING = re.compile(r"40001|40P01|55P03|57P0.|23514")
 # A crash that was not ours, a bug, and a refresh that had to rebuild its table.
-ALARMING = re.compile(rb".*(terminated by signal (?!9)|\] (XX...|TK00[23]) ).*")
+ALARMING = re.compile(rb".*(terminated by signal (?!9)|trickle invariant broken|\] (XX...|TK00[23]) ).*")
 
 Step = Callable[[Session, Random], None]
 
@@ -182,6 +182,7 @@ class Soak:
                 session.execute("SET lock_timeout = 0")
                 for name in self.followers:
                     self.audit(name, session)
+                invariants.check_stored_state(session)
                 self.measure(session, progress)
             alarm = ALARMING.search(self.cluster.log.read_bytes())
             assert not alarm, alarm[0]
@@ -211,4 +212,4 @@ def difference(copy: object, truth: object) -> str:
 
 
 def settings() -> dict[str, object]:
-    return {**SETTINGS, "trickle.http_port": free_port()}
+    return {**SETTINGS, **invariants.SETTINGS, "trickle.http_port": free_port()}

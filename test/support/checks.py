@@ -105,7 +105,7 @@ def buffer_of(session: Session, source: str = "item") -> str:
 
 def alter_unseen(session: Session, statement: str) -> None:
     """Runs DDL that the extension would refuse, as where event triggers do not fire."""
-    trigger = "ALTER EVENT TRIGGER trickle_before_ddl"
+    trigger = "ALTER EVENT TRIGGER trickle_ddl_command_start"
     session.execute(f"{trigger} DISABLE; {statement}; {trigger} ENABLE ALWAYS")
 
 

@@ -1,4 +1,4 @@
-#include "core/agenda.hpp"
+#include "core/scheduling/agenda.hpp"
 
 #include "support.hpp"
 

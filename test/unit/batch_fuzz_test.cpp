@@ -1,6 +1,6 @@
 // Whatever bytes it is given, the batch reader throws TK002 or yields values that lie within them.
 // --gtest_random_seed picks other inputs.
-#include "core/batch.hpp"
+#include "core/changes/batch.hpp"
 
 #include "support.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/batch.hpp"
+#include "core/changes/batch.hpp"
 
 #include "core/hash.hpp"
 #include "support.hpp"

@@ -1,4 +1,4 @@
-#include "core/cost.hpp"
+#include "core/scheduling/cost.hpp"
 
 #include "support.hpp"
 

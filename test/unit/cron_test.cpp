@@ -1,4 +1,4 @@
-#include "core/cron.hpp"
+#include "core/scheduling/cron.hpp"
 
 #include "support.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/dag.hpp"
+#include "core/scheduling/dag.hpp"
 
 #include "support.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/envelope.hpp"
+#include "core/changes/envelope.hpp"
 
 #include "core/hash.hpp"
 #include "support.hpp"
@@ -9,9 +9,9 @@ namespace trickle::core {
 namespace {
 
 constexpr std::uint64_t address = 42;
-const std::vector<Part> parts = {{1, 16384, 10}, {1, 16390, 1}, {2, 16384, 5}};
+const std::vector<RunPlace> places = {{1, 16384, 10}, {1, 16390, 1}, {2, 16384, 5}};
 const std::vector<Transaction> transactions = {
-    {{700, 1000, 5, 90}, parts}, {{0, 1001, 6, 0}, {}}, {{699, 1002, 7, 30}, std::span(parts).first(1)}};
+    {{700, 1000, 5, 90}, places}, {{0, 1001, 6, 0}, {}}, {{699, 1002, 7, 30}, std::span(places).first(1)}};
 
 class Envelope : public testing::Test {
   protected:
@@ -34,7 +34,7 @@ TEST_F(Envelope, KeepsItsTransactions) {
     ASSERT_EQ(opened.size(), transactions.size());
     for (std::size_t i = 0; i < opened.size(); i++) {
         EXPECT_EQ(opened[i].head, transactions[i].head);
-        EXPECT_TRUE(std::ranges::equal(opened[i].parts, transactions[i].parts));
+        EXPECT_TRUE(std::ranges::equal(opened[i].places, transactions[i].places));
     }
     EXPECT_EQ(opened[0].changes(), 16);
 }

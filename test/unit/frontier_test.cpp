@@ -1,4 +1,4 @@
-#include "core/frontier.hpp"
+#include "core/changes/frontier.hpp"
 
 #include "support.hpp"
 

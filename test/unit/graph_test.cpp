@@ -1,5 +1,5 @@
 // The SQL/PGQ parsers: their limits, and a fuzzer. TRICKLE_FUZZ_SEED and TRICKLE_FUZZ_RUNS vary and lengthen it.
-#include "core/graph_query.hpp"
+#include "core/graphs/graph_query.hpp"
 
 #include "support.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/keyed_diff.hpp"
+#include "core/changes/keyed_diff.hpp"
 
 #include "support.hpp"
 

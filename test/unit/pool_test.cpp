@@ -1,4 +1,4 @@
-#include "core/pool.hpp"
+#include "core/scheduling/pool.hpp"
 
 #include <gtest/gtest.h>
 

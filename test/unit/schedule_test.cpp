@@ -1,4 +1,4 @@
-#include "core/schedule.hpp"
+#include "core/scheduling/schedule.hpp"
 
 #include "support.hpp"
 

@@ -1,4 +1,4 @@
-#include "core/zset.hpp"
+#include "core/changes/zset.hpp"
 
 #include "core/hash.hpp"
 #include "support.hpp"

@@ -1,4 +1,4 @@
-// The module's side of the format in pg/packing.hpp.
+// The module's side of the format in pg/values/packing.hpp.
 #pragma once
 
 #include "control/http_module.hpp"

@@ -81,10 +81,10 @@ function confirm(item, action, done) {
   dialog.showModal();
 }
 
-/** @type {(item: Item, duty: string, done: () => void) => HTMLElement[]} */
-export function actionButtons(item, duty, done) {
+/** @type {(item: Item, adminRole: string, done: () => void) => HTMLElement[]} */
+export function actionButtons(item, adminRole, done) {
   return actionsFor(item)
-    .filter((action) => duty === "trickle_admin" || (duty === "trickle_operator" && !ACTIONS[action].isGrave))
+    .filter((action) => adminRole === "trickle_admin" || (adminRole === "trickle_operator" && !ACTIONS[action].isGrave))
     .map((action) => {
       const { label, isGrave } = ACTIONS[action];
       return button(

@@ -85,7 +85,7 @@ export class Details {
         html("span", { class: `pill ${item.severity}` }, item.state),
       ),
       html("p", { class: "quiet" }, item.is_external ? "stream table, refreshed by its coordinator" : kindOf(item)),
-      html("div", { class: "buttons" }, ...actionButtons(item, overview.duty, this.reload)),
+      html("div", { class: "buttons" }, ...actionButtons(item, overview.admin_role, this.reload)),
     );
     const facts = FACTS.filter(([key]) => item[key] !== undefined && item[key] !== null);
     show(
@@ -141,7 +141,7 @@ export class Details {
       this.parts[2],
       heading("Replication slot"),
       html("p", {}, `${slot.name} holds back ${bytes(overview.slot.held_bytes)} of WAL.`),
-      html("div", { class: "buttons" }, ...actionButtons(slot, overview.duty, this.reload)),
+      html("div", { class: "buttons" }, ...actionButtons(slot, overview.admin_role, this.reload)),
     );
   }
 }

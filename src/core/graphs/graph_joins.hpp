@@ -1,0 +1,47 @@
+// A pattern is the UNION ALL of joins: one for each choice of repetitions, of a table for each element, and of a
+// direction for each edge that has none.
+#pragma once
+
+#include "core/graphs/graph_pattern.hpp"
+
+#include <map>
+
+namespace trickle::core {
+
+inline constexpr std::size_t max_joins = 256;
+inline constexpr std::size_t max_join_size = 64;
+
+struct Join {
+    /// One row of one table.
+    struct Item {
+        const Element *table;
+        std::size_t token;
+    };
+    /// These three, and all other numbers of rows here, are indexes of items.
+    struct Hop {
+        int source;
+        int edge;
+        int destination;
+    };
+    struct Condition {
+        TokenRange tokens;
+        /// Negative outside a quantifier.
+        int quantifier;
+        int repetition;
+    };
+
+    std::vector<Item> items;
+    std::vector<Hop> hops;
+    /// Pairs of items of one table that must be different rows.
+    std::vector<std::pair<int, int>> distinct;
+    std::vector<Condition> conditions;
+    /// By quantifier.
+    std::vector<int> repetitions;
+    /// The item for a variable and a repetition, which is zero outside a quantifier.
+    std::map<std::pair<int, int>, int> bindings;
+};
+
+/// Empty if the graph's edges allow no match.
+std::vector<Join> joins_of(const Pattern &pattern, const Graph &graph, const Tokens &tokens);
+
+} // namespace trickle::core

@@ -1,0 +1,33 @@
+// Lets the server's planner and executor read deltas, with true row counts and lookups by hash.
+#pragma once
+
+#include "engine/delta.hpp"
+
+namespace trickle::engine {
+
+/// A delta that a query can scan.
+struct DeltaInput {
+    /// Null while there are no changes.
+    Delta *delta = nullptr;
+    /// The table that the rows belong to, if any, and its column for each of theirs.
+    Oid table = InvalidOid;
+    bool with_children = false;
+    pg::Vector<int> columns = {};
+    /// Its rows have passed the conditions on that table already.
+    bool is_prefiltered = false;
+
+    bool has_changes() const { return delta && delta->size() > 0; }
+};
+
+void install_delta_scans();
+
+/// What carries the deltas to the planner and the executor. Queries name them by index.
+ParamListInfo delta_parameters(const pg::Vector<DeltaInput> *inputs);
+
+/// A range table entry whose rows are the weight and the row of each change.
+RangeTblEntry *delta_entry(const pg::Vector<DeltaInput> &inputs, int index);
+
+/// Says that a UNION ALL of a table and then its delta, which has the same columns, may use the table's statistics.
+void mark_as_old_state(RangeTblEntry *subquery, int index);
+
+} // namespace trickle::engine

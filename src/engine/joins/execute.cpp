@@ -1,0 +1,121 @@
+#include "engine/joins/execute.hpp"
+
+#include "pg/ddl/ddl.hpp"
+#include "pg/session/progress.hpp"
+#include "pg/trees/queries.hpp"
+#include "pg/session/settings.hpp"
+
+namespace trickle::engine {
+
+namespace {
+
+struct Receiver {
+    DestReceiver destination;
+    RowSink sink;
+    MemoryContext row_context;
+};
+
+bool receive(TupleTableSlot *slot, DestReceiver *destination) {
+    auto *receiver = reinterpret_cast<Receiver *>(destination);
+    pg::in_context(receiver->row_context, [&] { receiver->sink(Row::of(slot)); });
+    MemoryContextReset(receiver->row_context);
+    pg::own_progress->rows++;
+    return true;
+}
+
+void run(PlannedStmt *plan, ParamListInfo parameters, RowSink sink, const char *text) {
+    Receiver receiver{*None_Receiver, sink, pg::make_context("trickle row")};
+    receiver.destination.receiveSlot = receive;
+    receiver.destination.mydest = DestTuplestore;
+    QueryDesc *query = CreateQueryDesc(plan, text, GetActiveSnapshot(), InvalidSnapshot, &receiver.destination,
+                                       parameters, nullptr, 0);
+    ExecutorStart(query, 0);
+    pg::run_to_end(query);
+    ExecutorFinish(query);
+    ExecutorEnd(query);
+    FreeQueryDesc(query);
+    MemoryContextDelete(receiver.row_context);
+}
+
+bool is_near(int64 a, int64 b) {
+    constexpr int64 tolerance = 4, smallest = 4;
+    if (a <= 0 || b <= 0)
+        return a == b;
+    return std::max(a, b) <= tolerance * std::max(std::min(a, b), smallest);
+}
+
+} // namespace
+
+void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text) {
+    // A circuit of thousands of stages would keep the planner's memory for each.
+    MemoryContext context = pg::make_context("trickle plan");
+    auto plan = [&] {
+        return pg_plan_query(pg::copy(query), text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr);
+    };
+    run(pg::in_context(context, plan), nullptr, sink, text);
+    MemoryContextDelete(context);
+}
+
+PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs, bool by_index) {
+    int settings_level = NewGUCNestLevel();
+    // A join that is planned in parts may get a part with no delta to start from.
+    pg::set_locally("join_collapse_limit", "1000");
+    pg::set_locally("from_collapse_limit", "1000");
+    if (by_index) {
+        pg::set_locally("enable_seqscan", "off");
+        pg::set_locally("enable_bitmapscan", "off");
+    }
+    // The planner scribbles on its input, parts of which belong to the circuit.
+    PlannedStmt *plan = pg_plan_query(pg::copy(query), refresh_text, 0, delta_parameters(&inputs));
+    AtEOXact_GUC(false, settings_level);
+    // Compiled code is not kept with a plan, so each refresh would pay for it again.
+    plan->jitFlags = 0;
+    return plan;
+}
+
+void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink) {
+    run(plan, delta_parameters(&inputs), sink, refresh_text);
+}
+
+void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> columns) {
+    Query *query = pg::make_select();
+    pg::add_table_entry(query, table, AccessShareLock);
+    pg::list_last_entry(query);
+    Relation relation = table_open(table, AccessShareLock);
+    pg::Vector<int> all;
+    for (Form_pg_attribute column : pg::live_columns(relation))
+        all.push_back(column->attnum);
+    for (int number : columns.value_or(all.span()))
+        pg::add_output(query, pg::ColumnType::of(TupleDescAttr(RelationGetDescr(relation), number - 1)).var(1, number));
+    table_close(relation, NoLock);
+    run_whole(query, false, sink);
+}
+
+PlannedStmt *PlanCache::find(const Sizes &sizes) {
+    auto matches = [&](const Entry &entry, auto is_alike) {
+        return entry.plan && std::ranges::equal(sizes, entry.sizes, is_alike);
+    };
+    for (const Entry &entry : entries_)
+        if (matches(entry, is_near))
+            return entry.plan;
+    // A few idle terms cost far less than planning, until they have been run many times.
+    constexpr int max_stand_ins = 16;
+    auto covers = [](int64 now, int64 planned) { return is_near(now == 0 && planned > 0 ? 1 : now, planned); };
+    for (Entry &entry : entries_)
+        if (matches(entry, covers) && ++entry.stand_ins % max_stand_ins != 0)
+            return entry.plan;
+    return nullptr;
+}
+
+void PlanCache::add(const Sizes &sizes, const PlannedStmt *plan, MemoryContext parent) {
+    // It avoids an index that this transaction may not use yet, but later ones may.
+    if (plan->transientPlan)
+        return;
+    Entry &entry = entries_[next_victim_++ % entries_.size()];
+    if (MemoryContext old = std::exchange(entry, {}).context)
+        MemoryContextDelete(old);
+    MemoryContext context = pg::make_context("trickle plan", parent);
+    entry = pg::in_context(context, [&] { return Entry{context, sizes.copy(), pg::copy(plan)}; });
+}
+
+} // namespace trickle::engine

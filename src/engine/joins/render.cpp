@@ -1,0 +1,245 @@
+// The product rule. With the changed inputs of a join in some order,
+//
+//   change(A x B x C) = dA x old B x old C  +  new A x dB x old C  +  new A x new B x dC
+//
+// Any order is right. Lookups and single rows go first, because their old states are the ones that no index
+// leads back from. Then comes the largest delta, so that it is seldom needed as part of an old state.
+#include "engine/joins/render.hpp"
+
+#include "engine/joins/join_order.hpp"
+#include "engine/joins/term.hpp"
+#include "pg/catalog/catalog.hpp"
+#include "pg/ddl/ddl.hpp"
+#include "plan/stages/block.hpp"
+#include "plan/stages/calls.hpp"
+#include "plan/rewrites/threshold.hpp"
+
+namespace trickle::engine {
+
+namespace {
+
+/// The server's work on one UNION ALL grows by the square of its arms, and its stack by their number.
+constexpr int max_union_arms = 64;
+/// Past these a block's terms cost more than evaluating it whole. See check_changed_inputs().
+constexpr int max_changed_joins = 24, max_changed_reads = 12, max_planning_work = 150'000;
+
+Query *nested_union(const pg::Vector<Query *> &arms) {
+    if (arms.size() <= max_union_arms)
+        return pg::union_all(arms);
+    pg::Vector<Query *> groups;
+    for (int first = 0; first < arms.size(); first += max_union_arms) {
+        pg::Vector<Query *> group;
+        group.append(arms.span().subspan(first, std::min(max_union_arms, arms.size() - first)));
+        // OFFSET 0 keeps the server from flattening it again.
+        groups.push_back(pg::union_all(group))->limitOffset = pg::int8_const(0);
+    }
+    return nested_union(groups);
+}
+
+/// Raises, which makes the refresh FULL. The server's work on a term grows by the square of its relations, and a row
+/// that changes in several inputs is joined with itself in all combinations of old and new.
+void check_changed_inputs(const plan::Block &block, const pg::Vector<int> &changed, const Bindings &bindings) {
+    int most_reads = 0, lookups = 0, joins = 0;
+    for (int one : changed) {
+        auto is_same = [&](int other) {
+            return !block.inputs[other].has_one_row() &&
+                   bindings.index_of(block.inputs[other]) == bindings.index_of(block.inputs[one]);
+        };
+        lookups += block.inputs[one].is_lookup;
+        joins += !block.inputs[one].has_one_row();
+        most_reads = std::max(most_reads, static_cast<int>(std::ranges::count_if(changed, is_same)));
+    }
+    // A changed lookup has two terms, and is three relations in half of the others.
+    int terms = changed.size() + lookups, relations = block.inputs.size() + lookups;
+    if (joins > max_changed_joins || most_reads > max_changed_reads ||
+        terms * relations * relations > max_planning_work)
+        ereport(ERROR, errcode(ERRCODE_STATEMENT_TOO_COMPLEX),
+                errmsg("%d inputs of one join have changed at once", changed.size()),
+                errhint("Split the query into stream tables that build on each other."));
+}
+
+Query *render_new(const plan::Block &block, const Bindings &bindings) {
+    return render_term(block, bindings, pg::make_array<Form>(block.inputs.size()));
+}
+
+pg::Vector<int> changed_inputs(const plan::Block &block, const Bindings &bindings) {
+    pg::Vector<int> changed;
+    for (int i = 0; i < block.inputs.size(); i++)
+        if (bindings.has_changes(block.inputs[i]))
+            changed.push_back(i);
+    auto rank = [&](int i) {
+        const plan::Input &input = block.inputs[i];
+        return std::pair(input.has_one_row() ? INT64_MIN : -bindings.of(input).delta->size(), i);
+    };
+    std::sort(changed.begin(), changed.end(), [&](int a, int b) { return rank(a) < rank(b); });
+    return changed;
+}
+
+bool moves_threshold(const plan::Block &block, int input, const Bindings &bindings) {
+    return bindings.has_changes(block.inputs[input]) && plan::threshold_comparisons(block, input) &&
+           bindings.of(block.inputs[input]).delta->size() == 2;
+}
+
+/// The block with the values of one row in the place of an input's columns.
+plan::Block block_at(const plan::Block &block, int input, const RowShape &shape, Row row) {
+    return plan::replace_vars(block, [&](const Var *var) -> Node * {
+        if (var->varno != input + 1)
+            return nullptr;
+        int column = var->varattno - 1;
+        auto *value = castNode(Const, shape.type(column).null());
+        value->constisnull = row.nulls[column];
+        value->constvalue = row.nulls[column] ? 0 : datumCopy(row.values[column], value->constbyval, value->constlen);
+        return pg::node(value);
+    });
+}
+
+/// A range of integers that takes in both numeric bounds, since an index on an integer serves no other.
+Node *integers_around(Node *integer, const std::array<Node *, 2> &bounds) {
+    // Up to here a double is exact to the unit.
+    constexpr double largest = 1e15;
+    auto as_double = [](Node *bound) {
+        return DatumGetFloat8(DirectFunctionCall1(numeric_float8_no_overflow, castNode(Const, bound)->constvalue));
+    };
+    std::array values = {as_double(bounds[0]), as_double(bounds[1])};
+    if (!std::ranges::all_of(values, [](double value) { return std::abs(value) < largest; }))
+        return pg::bool_const(true);
+    Oid family = lookup_type_cache(INT8OID, TYPECACHE_BTREE_OPFAMILY)->btree_opf;
+    auto limit = [&](int16 strategy, double value) {
+        return pg::compare(get_opfamily_member(family, getBaseType(exprType(integer)), INT8OID, strategy), integer,
+                           pg::int8_const(static_cast<int64>(value)), InvalidOid);
+    };
+    return pg::all_of(list_make2(limit(BTGreaterEqualStrategyNumber, std::floor(std::ranges::min(values))),
+                                 limit(BTLessEqualStrategyNumber, std::ceil(std::ranges::max(values)))));
+}
+
+/// Holds for the rows that pass a comparison with one of its bounds and not with the other: two ranges, of which
+/// the server can mostly prove one empty.
+Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
+    for (Node *&bound : bounds) {
+        bound = pg::node(evaluate_expr(expression_planner(pg::expr(bound)), exprType(bound), exprTypmod(bound),
+                                       exprCollation(bound)));
+        if (castNode(Const, bound)->constisnull)
+            return pg::bool_const(true);
+    }
+    auto test = [&](Oid operation, Node *bound) {
+        std::array<Node *, 2> operands = {comparison.value(), comparison.value()};
+        operands[comparison.bound_side] = bound;
+        return pg::compare(operation, operands[0], operands[1], comparison.test->inputcollid);
+    };
+    Oid passes = comparison.test->opno, fails = get_negator(passes);
+    List *nonempty = NIL;
+    for (auto [passed, failed] : {std::pair(bounds[0], bounds[1]), std::pair(bounds[1], bounds[0])})
+        if (List *range = list_make2(test(passes, passed), test(fails, failed));
+            !predicate_refuted_by(range, range, false))
+            nonempty = lappend(nonempty, pg::all_of(range));
+    Node *ranges = pg::any_of(nonempty);
+    return comparison.integer() ? pg::all_of(list_make2(integers_around(comparison.integer(), bounds), ranges))
+                                : ranges;
+}
+
+/// When a threshold moves: the block, for just the rows that can tell its two values apart.
+plan::Block between_thresholds(plan::Block block, int input, const Bindings &bindings) {
+    const Delta &delta = *bindings.of(block.inputs[input]).delta;
+    pg::Vector<plan::Comparison> comparisons =
+        plan::threshold_comparisons(block, input).value_or(pg::Vector<plan::Comparison>());
+    plan::Block bounds;
+    for (const plan::Comparison &comparison : comparisons)
+        bounds.outputs = lappend(bounds.outputs, comparison.bound());
+    pg::Vector<List *> values;
+    for (Delta::Cursor cursor(delta); cursor.next();)
+        values.push_back(block_at(bounds, input, delta.shape(), cursor.row()).outputs);
+    List *ranges = NIL;
+    for (int i = 0; i < comparisons.size(); i++)
+        ranges = lappend(ranges, flips(comparisons[i], {pg::nth(values[0], i), pg::nth(values[1], i)}));
+    block.conditions = lappend(list_copy(block.conditions), pg::any_of(ranges));
+    return block;
+}
+
+Node *accumulate(const plan::Accumulator &accumulator, Node *value) {
+    Node *kind = pg::node(makeConst(INT4OID, -1, InvalidOid, sizeof(int32),
+                                    Int32GetDatum(static_cast<int32>(accumulator.kind)), false, true));
+    Oid function = pg::find_function(pg::store_schema, "accumulate", {INT4OID, INT8OID, ANYELEMENTOID});
+    Aggref *call = plan::call_aggregate(function, BYTEAOID, list_make3(kind, weight_type.var(1, 1), value));
+    call->inputcollid = accumulator.collation;
+    return pg::node(call);
+}
+
+} // namespace
+
+Query *union_of_terms(const pg::Vector<Query *> &terms) {
+    for (Query *term : terms)
+        mark_as_term(term, terms.size());
+    return nested_union(terms);
+}
+
+Query *current_rows(const plan::Linear &linear, const Bindings &bindings) {
+    pg::Vector<Query *> arms;
+    for (const plan::Block &block : linear)
+        arms.push_back(render_new(block, bindings));
+    return union_of_terms(arms);
+}
+
+bool moves_threshold(const plan::Linear &linear, const Bindings &bindings) {
+    for (const plan::Block &block : linear)
+        for (int input = 0; input < block.inputs.size(); input++)
+            if (moves_threshold(block, input, bindings))
+                return true;
+    return false;
+}
+
+Query *changed_rows(const plan::Linear &linear, const Bindings &bindings) {
+    pg::Vector<Query *> terms;
+    for (const plan::Block &block : linear) {
+        Form *forms = pg::make_array<Form>(block.inputs.size());
+        pg::Vector<int> changed = changed_inputs(block, bindings);
+        check_changed_inputs(block, changed, bindings);
+        for (int i : changed)
+            forms[i] = Form::Old;
+        for (int i : changed) {
+            auto add_term = [&](const plan::Block &rows, Form form) {
+                forms[i] = form;
+                terms.push_back(render_term(rows, bindings, forms));
+            };
+            add_term(moves_threshold(block, i, bindings) ? between_thresholds(block, i, bindings) : block,
+                     Form::Change);
+            if (block.inputs[i].is_lookup)
+                add_term(block, Form::Padding);
+            forms[i] = Form::New;
+        }
+    }
+    return union_of_terms(terms);
+}
+
+Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int keys_index, const Bitmapset *null_keys) {
+    pg::Vector<Query *> arms;
+    for (const plan::Block &block : fold.input) {
+        Query *rows = render_new(block, bindings);
+        int keys = pg::add_from(rows, delta_entry(bindings.inputs, keys_index));
+        for (int key = 0; key < fold.fold.keys.size(); key++) {
+            Node *value = pg::copy(pg::nth(pg::outputs_of(rows), key + 1));
+            Node *match = bms_is_member(key, null_keys)
+                              ? pg::null_test(value, IS_NULL)
+                              : pg::compare(fold.fold.keys[key]->eqop, value, fold.columns[key].var(keys, key + 2),
+                                            fold.columns[key].collation);
+            rows->jointree->quals = make_and_qual(rows->jointree->quals, match);
+        }
+        arms.push_back(rows);
+    }
+    return union_of_terms(arms);
+}
+
+Query *grouped(const plan::Stage &fold, Query *rows) {
+    pg::Vector<pg::ColumnType> types = pg::types_of(pg::outputs_of(rows));
+    auto argument = [&](int index) { return types[index + 1].var(1, index + 2); };
+    Query *query = pg::select_from(rows);
+    query->hasAggs = true;
+    for (int key = 0; key < fold.fold.keys.size(); key++) {
+        pg::add_output(query, argument(key))->ressortgroupref = key + 1;
+        query->groupClause = lappend(query->groupClause, pg::clause_for(fold.fold.keys[key], key + 1));
+    }
+    for (const plan::Accumulator &accumulator : fold.fold.accumulators)
+        pg::add_output(query, accumulate(accumulator, argument(accumulator.argument)));
+    return query;
+}
+
+} // namespace trickle::engine

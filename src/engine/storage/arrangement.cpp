@@ -1,0 +1,124 @@
+#include "engine/storage/arrangement.hpp"
+
+#include "pg/ddl/ddl.hpp"
+#include "pg/session/roles.hpp"
+#include "pg/values/values.hpp"
+#include "plan/stages/block.hpp"
+
+namespace trickle::engine {
+
+namespace {
+
+using Kind = plan::Stage::Kind;
+
+/// Whether its rows are followed by their hash, and by state that changes while they stay.
+bool has_state(const plan::Stage &stage) {
+    return (stage.kind == Kind::Fold && !stage.fold.is_shown_whole) || stage.kind == Kind::Fixpoint;
+}
+
+pg::Vector<int> locating_columns(const plan::Stage &stage) {
+    return has_state(stage) ? pg::Vector<int>{stage.columns.size()}
+                            : whole_row(stage.kind == Kind::Clock ? 0 : stage.columns.size());
+}
+
+void create_index(Oid table, const char *method, const char *columns, const char *predicate = "") {
+    pg::run_as_extension_owner([&] {
+        pg::run_sql("CREATE INDEX ON %s USING %s (%s) %s", pg::qualified_name(table), method, columns, predicate);
+    });
+}
+
+/// What lets a keyed stage find the rows of a key in its input.
+void index_for_keys(const plan::Stage &reader, Oid table) {
+    const plan::Keyed &keyed = reader.keyed;
+    const char *hash = psprintf("c%d", reader.keyed_input().columns.size()), *ordered = hash;
+    for (const SortGroupClause *clause : pg::each<SortGroupClause>(keyed.top ? keyed.top->order : NIL)) {
+        Oid type = reader.keyed_input().columns[static_cast<int>(clause->tleSortGroupRef) - 1].type;
+        ordered = psprintf("%s, c%u %s NULLS %s", ordered, clause->tleSortGroupRef,
+                           clause->sortop == lookup_type_cache(type, TYPECACHE_LT_OPR)->lt_opr ? "ASC" : "DESC",
+                           clause->nulls_first ? "FIRST" : "LAST");
+    }
+    if (keyed.top && keyed.fits_column) {
+        create_index(table, "btree", ordered, psprintf("WHERE c%d", keyed.fits_column));
+        create_index(table, "btree", hash, psprintf("WHERE NOT c%d", keyed.fits_column));
+    } else {
+        create_index(table, "btree", ordered);
+    }
+}
+
+/// The first column of each way in which other stages look up this one's rows.
+pg::Vector<int> join_columns(const plan::Circuit &circuit, const plan::Stage &stage) {
+    pg::Vector<int> columns;
+    for (const plan::Stage *reader : circuit.stages)
+        for (const plan::Block *block : reader->blocks())
+            for (int input = 0; input < block->inputs.size(); input++)
+                if (block->inputs[input].stage == &stage && !stage.has_one_row())
+                    for (const Bitmapset *lookup : plan::lookup_columns(*block, input))
+                        columns.intern(bms_next_member(lookup, -1) - 1);
+    return columns;
+}
+
+} // namespace
+
+pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage) {
+    pg::Vector<pg::ColumnType> columns = stage.columns.copy();
+    if (has_state(stage))
+        columns.append(std::array{pg::ColumnType{INT8OID},
+                                  pg::ColumnType{static_cast<Oid>(stage.kind == Kind::Fold ? BYTEAOID : INT8OID)}});
+    return columns;
+}
+
+Oid create_arrangement(const plan::Stage &stage, Oid parent) {
+    List *columns = NIL;
+    for (pg::ColumnType type : arrangement_columns(stage)) {
+        ColumnDef *column = pg::column_definition(psprintf("c%d", list_length(columns) + 1), type);
+        column->is_not_null = list_length(columns) == stage.columns.size();
+        columns = lappend(columns, column);
+    }
+    // Groups are updated again and again, which is far cheaper when there is room on their page.
+    List *options = has_state(stage) ? list_make1(pg::storage_option("fillfactor", "70")) : NIL;
+    Oid table = pg::create_private_table("arrangement", parent, columns, pg::owner_of(parent), options);
+    // A recursion looks its rows up even as it first fills the table.
+    if (stage.kind == Kind::Fixpoint)
+        create_index(table, "btree", column_list(table, locating_columns(stage)));
+    return table;
+}
+
+void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, Oid table) {
+    if (stage.kind == Kind::Fold)
+        create_index(table, "btree", column_list(table, locating_columns(stage)));
+    else if (!has_state(stage) && !locating_columns(stage).empty())
+        create_hash_index(table, locating_columns(stage));
+    if (stage.kind == Kind::Keyed)
+        create_index(table, "btree", column_list(table, {stage.columns.size() - 1}));
+    for (const plan::Stage *reader : circuit.stages)
+        if (reader->kind == Kind::Keyed && &reader->keyed_input() == &stage)
+            index_for_keys(*reader, table);
+
+    for (int column : join_columns(circuit, stage)) {
+        // A B-tree cannot hold a long value.
+        Oid type = stage.columns[column].type;
+        if (get_typlen(type) > 0 && OidIsValid(GetDefaultOpClass(type, BTREE_AM_OID)))
+            create_index(table, "btree", column_list(table, {column}));
+        else if (OidIsValid(lookup_type_cache(type, TYPECACHE_HASH_PROC)->hash_proc))
+            create_index(table, "hash", column_list(table, {column}));
+    }
+}
+
+std::optional<Locator> locate_arrangement(const plan::Stage &stage, Oid table) {
+    return has_columns(table, arrangement_columns(stage).span()) ? find_locator(table, locating_columns(stage))
+                                                                 : std::nullopt;
+}
+
+bool has_columns(Oid table_oid, std::span<const pg::ColumnType> types) {
+    Relation table = try_table_open(table_oid, AccessShareLock);
+    if (table == nullptr)
+        return false;
+    pg::Vector<Form_pg_attribute> columns = pg::live_columns(table);
+    table_close(table, NoLock);
+    return std::equal(
+        columns.begin(), columns.end(), types.begin(), types.end(), [](Form_pg_attribute column, pg::ColumnType type) {
+            return column->atttypid == type.type && column->attcollation == type.collation && !column->attgenerated;
+        });
+}
+
+} // namespace trickle::engine

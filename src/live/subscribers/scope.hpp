@@ -1,0 +1,54 @@
+// Whose view of the database a result is, and the query as that subscriber may run it.
+#pragma once
+
+#include "live/definition/parameters.hpp"
+#include "pg/session/roles.hpp"
+
+namespace trickle::live {
+
+struct Scope {
+    Oid role;
+    /// name=value, for those of the scope settings that are set, and of the others that the query reads by name.
+    pg::Vector<const char *> settings;
+
+    static Scope of_session(const Definition &definition);
+    /// For tokens. A scope setting that is not set counts as empty here: behind a pool, which of the two a session
+    /// shows depends on who has used it before.
+    Datum digest(const Definition &definition) const;
+};
+
+void apply_scope(const Definition &definition, const Scope &scope);
+
+/// Runs `work` as the role, read-only, with the query's pinned settings and the scope's, and no other custom setting.
+template <class Work>
+void run_in_scope(const Definition &definition, const Scope &scope, Work work) {
+    pg::run_as(scope.role, [&] {
+        apply_scope(definition, scope);
+        // From PostgreSQL 16 the setting cannot be changed for a while. An abort puts the variable back.
+        bool was_read_only = std::exchange(XactReadOnly, true);
+        work();
+        XactReadOnly = was_read_only;
+    });
+}
+
+struct Bound {
+    /// With its parameters' values, its views and the subscriber's policies.
+    Query *query;
+    int64 limit;
+    /// Changes with the live query, and with any view, policy, function or membership that decides on its rows.
+    uint64 policy_version;
+    /// Those of the user's that it may call, at any depth.
+    pg::Vector<Oid> functions;
+};
+
+/// Within run_in_scope(). Raises if the subscriber lacks any privilege that it takes.
+Bound bind(const Definition &definition, const Scope &scope, const Parameters &parameters);
+
+/// Adds the other custom settings that the query, its policies or its functions can be seen to read. Raises if the
+/// session has a value of its own for any, since its own query would then give other rows.
+void complete_scope(const Definition &definition, const Bound &bound, Scope &scope);
+
+/// Subscriptions share a result exactly if this is equal.
+Datum identity_of(const Definition &definition, const Scope &scope, const Parameters &parameters, const Bound &bound);
+
+} // namespace trickle::live

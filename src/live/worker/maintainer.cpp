@@ -1,0 +1,273 @@
+#include "live/worker/maintainer.hpp"
+
+#include "feed/consumers/cleanup.hpp"
+#include "live/worker/signals.hpp"
+#include "live/subscribers/subscription.hpp"
+#include "pg/fence.hpp"
+#include "pg/session/locks.hpp"
+#include "pg/session/process.hpp"
+#include "pg/session/snapshots.hpp"
+#include "pg/values/json.hpp"
+
+namespace trickle::live {
+
+namespace {
+
+using core::Microseconds;
+
+/// How long a turn goes on requerying, after which other queries get theirs, and subscribers what is ready.
+constexpr Microseconds turn_length = 50 * core::millisecond;
+/// For what raises no signal: DDL, and a prepared transaction.
+constexpr Microseconds look_period = 400 * core::millisecond;
+
+void set_problems(State &state, const char *polled_for, const char *error) {
+    if (pg::is_same_text(state.polled_for, polled_for) && pg::is_same_text(state.error, error))
+        return;
+    state.polled_for = polled_for;
+    state.error = error;
+    store_state(state);
+}
+
+} // namespace
+
+Maintainer *Maintainer::create(const char *name) {
+    return pg::in_context(pg::make_context("trickle live query"),
+                          [&] { return new (palloc(sizeof(Maintainer))) Maintainer(name); });
+}
+
+Maintainer::Maintainer(const char *name) : name_(pstrdup(name)), queue_(context_) {}
+
+uint32 Maintainer::signals() const {
+    uint32 sum = Signal::of_query(name_).read();
+    for (const plan::Source &source : plan_ ? plan_->footprint.sources : pg::Vector<plan::Source>())
+        for (Oid table : source.tables)
+            sum += Signal::of_table(table).read();
+    return sum;
+}
+
+bool Maintainer::is_due() {
+    uint32 seen = std::exchange(signals_seen_, signals());
+    return seen != signals_seen_ || has_work_left() || pg::now() >= look_at_;
+}
+
+bool Maintainer::has_work_left() const {
+    return !is_stalled_ && (!queue_.empty() || routed_ == 0 || pg::now() >= repair_at_);
+}
+
+void Maintainer::replace(Datum &frontier, const core::Frontier &value) const {
+    Datum encoded = feed::frontier_datum(value);
+    if (frontier != 0)
+        pfree(DatumGetPointer(frontier));
+    frontier = pg::in_context(context_, [&] { return datumCopy(encoded, false, -1); });
+}
+
+bool Maintainer::take_turn() {
+    look_at_ = pg::now() + look_period;
+    is_stalled_ = true;
+    if (!pg::try_lock(pg::Lock::Live, lock_number(name_), ExclusiveLock))
+        return true;
+    // The other live queries wait for this turn.
+    pg::shorten_lock_waits();
+    if (!OidIsValid(find_function(name_)))
+        return forget(name_), false;
+    std::optional<State> found = find_state(name_);
+    State state = found ? *found : add_state(get_definition(name_));
+    if (!prepare(state))
+        return true;
+    is_stalled_ = false;
+    if (!captured_ && pg::now() >= recapture_at_ && recapture(state))
+        return true;
+    // Before the snapshot, which must not be older than any result's own.
+    read_notices();
+    pg::push_statement_snapshot();
+    pg::wait_point("live_snapshot");
+    read_changes(state, feed::committed_frontier(GetActiveSnapshot()));
+
+    RequeryCounts before = state.requeries;
+    for (Microseconds end = pg::now() + turn_length; !queue_.empty() && !is_stalled_;) {
+        requery(queue_.front(), state);
+        if (pg::now() >= end)
+            break;
+    }
+    if (queue_.empty())
+        queue_.changes.clear();
+    repair_some(state);
+    PopActiveSnapshot();
+    if (state.requeries != before) {
+        store_state(state);
+        pg::wait_point("live_requeried");
+    }
+    acknowledge(state);
+    return true;
+}
+
+/// Locks what the query reads, and has the plan be as the catalogs are. False if that cannot be done now.
+bool Maintainer::prepare(State &state) {
+    for (Oid relation : plan_ ? plan_->footprint.relations : pg::Vector<Oid>())
+        if (!ConditionalLockRelationOid(relation, AccessShareLock))
+            return false;
+    uint64 changes = catalog_changes();
+    if (plan_ && plan_->catalog_changes == changes && plan_->found_tables.size() == state.found_tables.size())
+        return true;
+
+    MemoryContext context = pg::make_context("trickle live plan");
+    Plan *plan = nullptr;
+    ErrorData *error = pg::attempt([&] {
+        pg::in_context(context, [&] {
+            Definition definition = get_definition(name_);
+            plan = pg::make<Plan>(context, definition, footprint_of(definition, state.found_tables.span()),
+                                  state.found_tables.copy(), access_to(state.found_tables.span()), changes);
+        });
+    });
+    if (error) {
+        set_problems(state, state.polled_for, pg::is_busy(error) ? state.error : error->message);
+        return false;
+    }
+    bool is_same = plan_ && captured_ == capture_fingerprint(plan->footprint) &&
+                   plan_->definition.function == plan->definition.function &&
+                   plan_->definition.fingerprint == plan->definition.fingerprint &&
+                   plan_->definition.owner == plan->definition.owner &&
+                   plan_->found_tables.size() == plan->found_tables.size() &&
+                   pg::is_same_text(plan_->footprint.polled_for, plan->footprint.polled_for);
+    if (plan_ && plan_->access != plan->access && plan_->found_tables.size() == plan->found_tables.size()) {
+        queue_.enqueue_all(Requery::UncertainCoverage);
+        queue_.each([](Entry &entry) { entry.is_replay_suspect = true; });
+    }
+    if (!std::ranges::equal(state.guards, plan->footprint.guards)) {
+        state.guards = plan->footprint.guards;
+        store_state(state);
+    }
+    MemoryContextSetParent(context, context_);
+    if (Plan *old = std::exchange(plan_, plan))
+        MemoryContextDelete(old->context);
+    else
+        for (int64 id : results_of(name_))
+            queue_.enqueue(queue_.add(id), Requery::UncertainCoverage);
+    if (!is_same && captured_)
+        lose_track();
+    // It may have been a GRANT, or a DROP ROLE.
+    queue_.each([&](Entry &entry) {
+        if (entry.is_denied || (OidIsValid(entry.role) && !SearchSysCacheExists1(AUTHOID, entry.role)))
+            queue_.enqueue(entry, Requery::Repair);
+    });
+    return true;
+}
+
+void Maintainer::lose_track() {
+    captured_.reset();
+    queue_.enqueue_all(Requery::UncertainCoverage);
+}
+
+/// Returns whether it has, in which case writers wait for this transaction to end.
+bool Maintainer::recapture(State &state) {
+    ErrorData *error = pg::attempt([&] { capture(plan_->definition, state, plan_->footprint); });
+    recapture_at_ = pg::now() + (error ? poll_period : poll_period / 10);
+    set_problems(state, error ? "a table whose capture could not be set up yet" : plan_->footprint.polled_for,
+                 error ? error->message : nullptr);
+    if (error)
+        return false;
+    captured_ = capture_fingerprint(plan_->footprint);
+    if (routed_ != 0)
+        pfree(DatumGetPointer(std::exchange(routed_, 0)));
+    queue_.each([&](Entry &entry) { router_.remove(entry); });
+    return true;
+}
+
+void Maintainer::read_notices() {
+    for (Datum identity : take_notices(name_)) {
+        bool is_wanted = has_subscription(identity);
+        for (const Result &result : results_with(identity))
+            if (!std::exchange(is_wanted, false))
+                drop_result(result.id);
+            // Its session has made it under a snapshot of its own, which the feed may have been read past since.
+            else if (!queue_.find(result.id))
+                queue_.enqueue(queue_.add(result.id), Requery::NewSubscription);
+    }
+}
+
+void Maintainer::drop_result(int64 id) {
+    remove_result(id);
+    add_news(id);
+    if (Entry *entry = queue_.find(id)) {
+        router_.remove(*entry);
+        queue_.remove(*entry);
+    }
+}
+
+void Maintainer::read_changes(const State &state, const core::Frontier &to) {
+    if (routed_ == 0) {
+        queue_.enqueue_all(Requery::UncertainCoverage);
+        has_unacknowledged_ = true;
+        // A cursor that has been cut off keeps nothing, not even what follows this snapshot.
+        if (!std::ranges::all_of(feed::subscriptions_of(state.consumer).span(),
+                                 [](const auto &each) { return feed::live_cursor(each).has_value(); })) {
+            feed::store_cursor(state.consumer, to);
+            feed::count_reseed(state.consumer, "the feed no longer had its next changes");
+            awaited_ticket_.reset();
+        }
+    } else if (captured_ && !route_changes(feed::frontier_from(routed_), to)) {
+        lose_track();
+    }
+    replace(routed_, to);
+    queue_.bound_changes();
+    if (has_unacknowledged_ && !awaited_ticket_) {
+        has_unacknowledged_ = false;
+        awaited_ticket_ = queue_.last_ticket();
+        replace(to_acknowledge_, to);
+    }
+}
+
+/// False if some are lost.
+bool Maintainer::route_changes(const core::Frontier &from, const core::Frontier &to) {
+    for (const plan::Source &source : plan_->footprint.sources)
+        for (Oid table : source.tables) {
+            std::optional<feed::Reader> reader;
+            if (pg::attempt([&] { reader.emplace(table, from, to); }))
+                return false;
+            if (reader->backlog().batches == 0)
+                continue;
+            has_unacknowledged_ = true;
+            source_being_read_ = &source;
+            kind_for_hits_ = !plan_->definition.is_graph()            ? Requery::Change
+                             : reader->backlog().has_two_phase_commit ? Requery::TwoPhaseCommit
+                             : plan_->footprint.polled_for            ? Requery::UncertainCoverage
+                                                                      : Requery::ByKey;
+            if (!router_.route(source, table, *reader, *this))
+                queue_.enqueue_all(Requery::UncertainCoverage);
+        }
+    return true;
+}
+
+void Maintainer::on_new_row(std::span<const Form_pg_attribute> columns, const Datum *values, const bool *nulls) {
+    if (kind_for_hits_ == Requery::ByKey)
+        queue_.changes.add(*source_being_read_, columns, values, nulls);
+}
+
+void Maintainer::on_hit(Watcher &watcher, const Pattern &pattern, const Hit &hit) {
+    auto &entry = static_cast<Entry &>(watcher);
+    entry.is_replay_suspect |= pattern.is_guard;
+    queue_.enqueue(entry, kind_for_hits_, &hit);
+}
+
+void Maintainer::acknowledge(const State &state) {
+    if (!awaited_ticket_ || !queue_.has_served(*awaited_ticket_))
+        return;
+    awaited_ticket_.reset();
+    feed::store_cursor(state.consumer, feed::frontier_from(to_acknowledge_));
+    for (const plan::Source &source : plan_->footprint.sources)
+        std::ranges::for_each(source.tables, feed::clean_up);
+}
+
+void Maintainer::add_news(int64 result) {
+    pg::in_context(context_, [&] { news_.push_back(result); });
+}
+
+bool Maintainer::announce() {
+    for (int64 id : news_)
+        Signal::of_result(id).raise();
+    bool has_any = !news_.empty();
+    news_.truncate(0);
+    return has_any;
+}
+
+} // namespace trickle::live

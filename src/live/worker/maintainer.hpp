@@ -1,0 +1,94 @@
+// The worker's part for one live query: it reads the feed, queues the results that the changes can affect, and
+// requeries them in turn. It holds no rows, and nothing that a new maintainer could not do without: that one starts by
+// requerying every result.
+#pragma once
+
+#include "live/worker/capture.hpp"
+#include "live/worker/queue.hpp"
+#include "live/results/result.hpp"
+
+namespace trickle::live {
+
+class Maintainer final : Router::Listener {
+  public:
+    /// It lives in a context of its own.
+    static Maintainer *create(const char *name);
+    void destroy() const { MemoryContextDelete(context_); }
+
+    const char *name() const { return name_; }
+    /// Whether take_turn() is worth a transaction now.
+    bool is_due();
+    /// In a transaction. If that fails, the maintainer must be destroyed. Returns false if the live query is gone.
+    bool take_turn();
+    /// Once that has committed. Returns whether it stored anything that a subscriber waits for.
+    bool announce();
+    bool has_work_left() const;
+
+  private:
+    /// The query as the catalogs have it, in memory of its own.
+    struct Plan {
+        MemoryContext context;
+        Definition definition;
+        Footprint footprint;
+        pg::Vector<Oid> found_tables;
+        uint64 access;
+        uint64 catalog_changes;
+    };
+    enum class Outcome { Same, News, Unwanted, Blocked };
+
+    static constexpr core::Microseconds poll_period = core::second;
+
+    explicit Maintainer(const char *name);
+    uint32 signals() const;
+    void replace(Datum &frontier, const core::Frontier &value) const;
+
+    bool prepare(State &state);
+    void lose_track();
+    bool recapture(State &state);
+
+    void read_notices();
+    void drop_result(int64 id);
+    void read_changes(const State &state, const core::Frontier &to);
+    bool route_changes(const core::Frontier &from, const core::Frontier &to);
+    void on_new_row(std::span<const Form_pg_attribute> columns, const Datum *values, const bool *nulls) override;
+    void on_hit(Watcher &watcher, const Pattern &pattern, const Hit &hit) override;
+    void acknowledge(const State &state);
+
+    void add_news(int64 result);
+
+    // In maintainer_requeries.cpp.
+    void repair_some(State &state);
+    void requery(Entry &entry, State &state);
+    Outcome bring_up_to_date(Entry &entry, RequeryCounts &counts, pg::Vector<Oid> &found_tables);
+    void add_routes(Entry &entry, const Bound &bound, const Scope &scope);
+    void schedule_repair(Entry &entry, const ErrorData *error);
+
+    MemoryContext context_ = CurrentMemoryContext;
+    const char *name_;
+    Plan *plan_ = nullptr;
+    Router router_;
+    Queue queue_;
+    pg::Vector<int64> news_;
+
+    /// The fingerprint of the capture. While there is none, the results are polled.
+    std::optional<uint64> captured_;
+    core::Microseconds recapture_at_ = 0;
+
+    /// How far the feed has been routed, as an encoded frontier. Zero to start afresh.
+    Datum routed_ = 0;
+    const plan::Source *source_being_read_ = nullptr;
+    Requery kind_for_hits_ = Requery::Change;
+
+    /// The cursor moves to an earlier `routed_` once all that was queued by then has been stored.
+    bool has_unacknowledged_ = false;
+    Datum to_acknowledge_ = 0;
+    std::optional<int64> awaited_ticket_;
+
+    /// Its last turn came to nothing, as for a lock.
+    bool is_stalled_ = false;
+    uint32 signals_seen_ = 0;
+    core::Microseconds look_at_ = 0;
+    core::Microseconds repair_at_ = 0;
+};
+
+} // namespace trickle::live

@@ -1,0 +1,53 @@
+#include "plan/stages/native.hpp"
+
+#include "plan/stages/block.hpp"
+#include "plan/dependencies/purity.hpp"
+
+namespace trickle::plan {
+
+bool is_pure_function(const Query *query) {
+    bool reads_outside = pg::any_node(query, [](Node *node, int depth) {
+        const auto *entry = reinterpret_cast<RangeTblEntry *>(node);
+        return IsA(node, RangeTblEntry) &&
+               (OidIsValid(entry->relid) ||
+                (entry->rtekind == RTE_CTE && static_cast<int>(entry->ctelevelsup) >= depth));
+    });
+    return !reads_outside && mutable_call_in(query) == nullptr;
+}
+
+Block call_of(Query *query) {
+    Input input{.kind = Input::Kind::Subquery, .alias = "subquery"};
+    input.subquery = pg::rewrite_deep(query, [&](Node *node, int depth) -> Node * {
+        const auto *var = reinterpret_cast<Var *>(node);
+        if (!IsA(node, Var) || static_cast<int>(var->varlevelsup) < depth)
+            return nullptr;
+        Param *argument = makeNode(Param);
+        *argument = {argument->xpr,
+                     PARAM_EXTERN,
+                     pg::intern(input.sets, moved(var, 0, 1 - depth)) + 1,
+                     var->vartype,
+                     var->vartypmod,
+                     var->varcollid,
+                     -1};
+        return pg::node(argument);
+    });
+    return {{input}, NIL, vars_for(pg::types_of(pg::outputs_of(query)).span())};
+}
+
+Query *with_arguments(const Query *query, List *arguments) {
+    bool has_sublinks = checkExprHasSubLink(pg::node(arguments));
+    Query *bound = pg::rewrite_deep(const_cast<Query *>(query), [&](Node *node, int depth) -> Node * {
+        if (!IsA(node, Param) || castNode(Param, node)->paramkind != PARAM_EXTERN)
+            return nullptr;
+        Node *argument = pg::copy(pg::nth(arguments, castNode(Param, node)->paramid - 1));
+        IncrementVarSublevelsUp(argument, depth, 0);
+        return argument;
+    });
+    pg::each_node(bound, [&](Node *node, int) {
+        if (IsA(node, Query))
+            castNode(Query, node)->hasSubLinks |= has_sublinks;
+    });
+    return bound;
+}
+
+} // namespace trickle::plan

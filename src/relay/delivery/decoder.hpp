@@ -1,0 +1,106 @@
+// Turning the changes in batches into what one group gets of them.
+#pragma once
+
+#include "core/changes/batch.hpp"
+#include "relay/delivery/change.hpp"
+#include "pg/values/json_values.hpp"
+#include "relay/groups/selection.hpp"
+
+namespace trickle::relay {
+
+/// For one leaf under one shape.
+class Decoder {
+  public:
+    /// What it keeps goes in the current context.
+    Decoder(const Table &table, const Leaf &leaf, const Choice &choice);
+
+    enum class Outcome {
+        /// The group does not want the change.
+        Unwanted,
+        Whole,
+        /// Some of its columns are DECODE_FAILED.
+        Failed,
+    };
+
+    /// Reads the rows of the change whose operation `batch` has just read, and fills the fields from `relation` on.
+    Outcome decode(core::BatchReader &batch, core::Operation operation, Change &change);
+
+    /// The same in Form::Cells, which has every row and column whatever the group has chosen.
+    void decode_cells(core::BatchReader &batch, core::Operation operation, Change &change);
+
+    const Table &table() const { return table_; }
+    Datum relation() const { return relation_; }
+    /// After Outcome::Failed.
+    const char *failure() const { return failure_; }
+
+  private:
+    enum class State { Present, JsonNull, JsonText, NotPublished, OldUnavailable, UnchangedToast, Failed };
+
+    struct Field {
+        const Column *column;
+        /// Its number in the leaf.
+        AttrNumber number;
+        JsonbValue name;
+        Datum name_text;
+        bool is_wanted;
+        bool is_key;
+        /// The rest follows the batch. The index is negative if it lacks the column.
+        int index;
+        pg::JsonType *type;
+        /// The batch's values can be taken for values of the column's type.
+        bool fits = false;
+        /// The batch has the column's name, and none of its values.
+        bool is_omitted = false;
+        /// Where the batch has its values as JSON too. Negative if it does not.
+        int look_index = -1;
+    };
+
+    /// One row of the change.
+    struct Side {
+        core::Value *values = nullptr;
+        const core::Gap *gaps = nullptr;
+
+        core::Gap gap(const Field &field) const {
+            return gaps && field.index >= 0 ? gaps[field.index] : core::Gap::None;
+        }
+    };
+
+    void follow(const core::BatchReader &batch);
+    std::pair<Side, Side> read_rows(core::BatchReader &batch, core::Operation operation);
+    /// The value's JSON from when it was written, or else the type by which to make that. It may have neither.
+    struct Look {
+        core::Value json;
+        pg::JsonType *type;
+    };
+
+    static Look look_of(const Field &field, const Side &side);
+    static Cell cell_of(const Field &field, const Side &side);
+    State convert(const Field &field, const Side &side, JsonbValue &value);
+    State take_look(const Field &field, core::Value look, JsonbValue &value);
+    State convert_with_care(const Field &field, pg::JsonType &type, core::Value image, JsonbValue &value);
+    State fail(const Field &field, const char *reason);
+    std::optional<bool> wants_row(const Side &side);
+    static std::optional<bool> is_unchanged(const Field &field, const Side &old_row, const Side &new_row);
+    std::optional<pg::Vector<Datum>> changed_columns(const Side &old_row, const Side &new_row) const;
+    void fill(const Side &side, Change::Field row, bool gives_key, Change &change);
+
+    const Table &table_;
+    const Leaf &leaf_;
+    Choice choice_;
+    MemoryContext context_ = CurrentMemoryContext;
+    Datum relation_;
+    Datum no_states_;
+    /// In the table's order, and in jsonb's.
+    pg::Vector<Field> fields_;
+    pg::Vector<const Field *> sorted_;
+    std::optional<std::string_view> layout_;
+
+    // Of the change at hand.
+    State *states_;
+    JsonbPair *members_;
+    JsonbPair *key_members_;
+    Size room_ = 0;
+    const char *failure_ = nullptr;
+};
+
+} // namespace trickle::relay

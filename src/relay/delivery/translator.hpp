@@ -1,0 +1,47 @@
+// What one group gets of the entries of a run, under one shape.
+#pragma once
+
+#include "relay/groups/checkpoint.hpp"
+#include "relay/delivery/decoder.hpp"
+#include "relay/log/runs.hpp"
+
+namespace trickle::relay {
+
+struct Translation {
+    bool is_wanted = true;
+    /// Null unless something could not be decoded.
+    const char *failure = nullptr;
+    bool lacks_rows = false;
+};
+
+class Translator {
+  public:
+    /// What it keeps goes in the current context.
+    Translator(const Standing &standing, const Shape &shape, Form form)
+        : standing_(standing), shape_(shape), form_(form) {}
+
+    /// Raises if it does, but the stream's owner may no longer read the table.
+    bool wants(Oid leaf) { return decoder_for(leaf) != nullptr; }
+
+    /// Fills the fields from `relation` on. `xid` and `run` say where the entries are from.
+    Translation translate(std::span<Entry> entries, int index, core::Xid xid, uint64 run, Change &change);
+
+  private:
+    struct Known {
+        Oid leaf;
+        Decoder *decoder;
+    };
+
+    Decoder *decoder_for(Oid leaf);
+    Decoder *make_decoder(Oid leaf) const;
+    Translation translate_truncate(std::span<Entry> entries, int index, core::Xid xid, uint64 run, Change &change);
+
+    const Standing &standing_;
+    Shape shape_;
+    Form form_;
+    MemoryContext context_ = CurrentMemoryContext;
+    /// In order of OID.
+    pg::Vector<Known> known_;
+};
+
+} // namespace trickle::relay

@@ -1,0 +1,35 @@
+// Moving a group's checkpoint. The caller holds the group's lock, and but for acknowledge() shares the Retain lock.
+#pragma once
+
+#include "relay/groups/policy.hpp"
+
+namespace trickle::relay {
+
+/// Stores what the names in its options stand for now.
+void resolve_selection(const Stream &stream, Standing &standing);
+/// The same, but if they stand for nothing it warns, and keeps what it had. Returns whether they now stand for other
+/// tables or columns, as after one was replaced by a copy. With `keeps_old` it also goes on getting what it got.
+bool reload_selection(const Stream &stream, Standing &standing, bool keeps_old = false);
+
+/// Puts it where a new group with this start would be.
+void start_group(const Stream &stream, Standing &standing, Start start);
+/// The same, on record as a reseed.
+void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason);
+
+void count_reseed(Group &group, const char *reason);
+
+/// Has it get a new snapshot once it has read its backlog.
+void queue_snapshot(const Stream &stream, Standing &standing);
+
+/// Moves it back, if all that follows the position is still kept. Returns whether it did.
+bool rewind_group(Standing &standing, int64 position);
+
+/// Lets it past the schema changes and decoding failures so far, if one has stopped it; with `looks_ahead`, also if
+/// one is going to. If they hide changes to rows, a group that began with a snapshot gets another after
+/// its backlog.
+void resume_group(const Stream &stream, Standing &standing, bool looks_ahead);
+
+/// Raises TK046 for a position that is behind the checkpoint, or that the group cannot have read.
+void acknowledge(Standing &standing, int64 position);
+
+} // namespace trickle::relay

@@ -1,0 +1,18 @@
+// Creating, changing, resetting and dropping groups, and so transformations.
+#pragma once
+
+#include "relay/groups/checkpoint.hpp"
+
+namespace trickle::relay {
+
+/// The caller has checked its privileges, and that the name is free.
+feed::ConsumerId create_group(Group group);
+/// With `is_paused` false, it resumes the group.
+void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<pg::Options> &options);
+void reset_group(const Group &group, Start start);
+void drop_group(const Group &group);
+
+/// The current search path, made safe to keep for a handler or a callback.
+const char *pinned_search_path();
+
+} // namespace trickle::relay

@@ -1,0 +1,247 @@
+#include "relay/groups/selection.hpp"
+
+#include "core/hash.hpp"
+#include "pg/trees/nodes.hpp"
+#include "relay/control.hpp"
+#include "pg/values/json_values.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+struct StoredChoice {
+    feed::ConsumerId group;
+    Oid table;
+    std::optional<Bitmapset *> columns = {};
+    Bitmapset *key_columns = nullptr;
+    pg::NullableValue keys = {};
+};
+
+const ControlTable<StoredChoice> selections("selection", [](StoredChoice &row, pg::Columns &column) {
+    column("group_id", row.group);
+    column("relation", row.table);
+    column("column_numbers", row.columns);
+    column.null_if_empty("key_columns", row.key_columns);
+    column("keys", row.keys, JSONBOID);
+});
+
+bool is_before(Jsonb *a, Jsonb *b) {
+    return compareJsonbContainers(&a->root, &b->root) < 0;
+}
+
+void add_keys(Choice &choice, pg::Vector<Jsonb *> keys) {
+    keys.keep_if([&](Jsonb *key) { return !choice.wants_key(key); });
+    choice.keys.append(keys);
+    std::ranges::sort(choice.keys, is_before);
+}
+
+/// Through the column's type, so that every way to write a value is the same key.
+Jsonb *parse_key(const pg::Options &key, const Table &table, const Bitmapset *columns) {
+    pg::Vector<JsonbValue> values;
+    for (int number : pg::members(columns)) {
+        const Column &column = *table.find_column(number);
+        const char *text = key.text(column.name);
+        if (text == nullptr || key.keys().size() != table.key.size())
+            pg::Options::refuse(
+                "keys", psprintf("A key of %s has the members %s.", table.name, Selection::describe_key(table).source));
+        Oid input, parameter, collation, type;
+        int32 modifier;
+        get_atttypetypmodcoll(table.root, column.number, &type, &modifier, &collation);
+        getTypeInputInfo(type, &input, &parameter);
+        Datum value = OidInputFunctionCall(input, pstrdup(text), parameter, modifier);
+        pg::run_with_output_settings(GetUserId(), [&] { values.push_back(pg::JsonType::of(type)->convert(value)); });
+    }
+    return DatumGetJsonbP(pg::jsonb_datum(pg::json_array(values)));
+}
+
+} // namespace
+
+/// A reader needs no privilege on the table's schema, so a name as the stream gives it is not looked up.
+const Table &table_named(const char *name, const Shape &shape) {
+    const Table *table = std::ranges::find(shape.tables, std::string_view(name), &Table::name);
+    if (table == shape.tables.end())
+        table = shape.find(RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock, true));
+    if (table == nullptr)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("the stream has no table \"%s\"", name),
+                errhint("The view trickle.streams lists its tables."));
+    return *table;
+}
+
+const Column &column_named(const char *name, const Table &table) {
+    const Column *column = std::ranges::find(table.columns, std::string_view(name), &Column::name);
+    if (column == table.columns.end() || !column->is_published)
+        ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+                errmsg("the stream has no column \"%s\" of table %s", name, table.name),
+                errhint("Write the name as it is in the table, with no quotes."));
+    return *column;
+}
+
+bool Choice::wants(const Table &of, const Column &column) const {
+    return !columns || bms_is_member(column.number, *columns) || of.key.contains(column.number);
+}
+
+bool Choice::wants_key(Jsonb *key) const {
+    return std::ranges::binary_search(keys, key, is_before);
+}
+
+Choice &Selection::choice_to_change(const Table &table) {
+    Choice *found = std::ranges::find(choices_, table.root, &Choice::table);
+    if (found == choices_.end() && !wants_others_)
+        pg::Options::refuse("tables", psprintf("List %s too, since the other options name it.", table.name));
+    return found == choices_.end() ? choices_.push_back({table.root}) : *found;
+}
+
+Selection Selection::parse(const pg::Options &options, const Shape &shape) {
+    Selection selection;
+    for (const char *name : options.strings("tables"))
+        selection.choice_to_change(table_named(name, shape));
+    selection.wants_others_ = !options.has("tables");
+    if (selection.choices_.empty() && !selection.wants_others_)
+        pg::Options::refuse("tables", "Name at least one, or leave the option out to get all.");
+
+    pg::Options columns = options.object("columns"), keys = options.object("keys");
+    for (const char *name : columns.keys()) {
+        const Table &table = table_named(name, shape);
+        Bitmapset *wanted = nullptr;
+        for (const char *column : columns.strings(name))
+            wanted = bms_add_member(wanted, column_named(column, table).number);
+        selection.choice_to_change(table).columns = wanted;
+    }
+    for (const char *name : keys.keys()) {
+        const Table &table = table_named(name, shape);
+        if (table.key.empty())
+            pg::Options::refuse("keys", psprintf("Table %s has no key to select by.", table.name));
+        Choice &choice = selection.choice_to_change(table);
+        for (AttrNumber column : table.key)
+            choice.key_columns = bms_add_member(choice.key_columns, column);
+        for (const pg::Options &key : keys.objects(name))
+            choice.keys.push_back(parse_key(key, table, choice.key_columns));
+        std::ranges::sort(choice.keys, is_before);
+    }
+    return selection;
+}
+
+Selection Selection::load(feed::ConsumerId group, Snapshot snapshot) {
+    Selection selection;
+    for (const StoredChoice &row : selections.select({group}, snapshot)) {
+        selection.wants_others_ &= OidIsValid(row.table);
+        Choice &choice = selection.choices_.push_back({row.table, row.columns, row.key_columns});
+        if (!row.key_columns || !row.keys)
+            continue;
+        JsonbContainer *keys = &DatumGetJsonbP(*row.keys)->root;
+        for (uint32 i = 0; i < JsonContainerSize(keys); i++)
+            choice.keys.push_back(JsonbValueToJsonb(getIthJsonbValueFromContainer(keys, i)));
+    }
+    return selection;
+}
+
+void Selection::store(feed::ConsumerId group) const {
+    selections.remove({group});
+    if (!wants_others_)
+        selections.insert({group, InvalidOid});
+    for (const Choice &choice : choices_) {
+        pg::Vector<JsonbValue> keys;
+        for (Jsonb *key : choice.keys)
+            keys.push_back(pg::json_tree(PointerGetDatum(key)));
+        selections.insert(
+            {group, choice.table, choice.columns, choice.key_columns, pg::jsonb_datum(pg::json_array(keys))});
+    }
+}
+
+void Selection::add(const Selection &other) {
+    for (const Choice &more : other.choices_) {
+        Choice *own = std::ranges::find(choices_, more.table, &Choice::table);
+        if (own == choices_.end() && OidIsValid(more.table))
+            choices_.push_back(more);
+        else if (own != choices_.end() && own->columns && more.columns)
+            own->columns = bms_union(*own->columns, *more.columns);
+        if (own = std::ranges::find(choices_, more.table, &Choice::table);
+            own != choices_.end() && bms_equal(own->key_columns, more.key_columns))
+            add_keys(*own, more.keys.copy());
+    }
+}
+
+void Selection::add_gone(const Selection &other, const Shape &shape) {
+    for (const Choice &more : other.choices_)
+        if (!wants_others_ && OidIsValid(more.table) && !shape.find(more.table) && !choice_for(more.table))
+            choices_.push_back(more);
+}
+
+void Selection::add_renamed_keys(Oid type, const char *old_label, const char *new_label) {
+    for (Choice &choice : choices_) {
+        pg::Vector<Jsonb *> renamed;
+        for (Jsonb *key : choice.keys) {
+            pg::Vector<JsonbValue> values;
+            for (int number : pg::members(choice.key_columns)) {
+                JsonbValue &value = values.push_back(*getIthJsonbValueFromContainer(&key->root, values.size()));
+                Oid own = get_atttype(choice.table, static_cast<AttrNumber>(number));
+                if (OidIsValid(own) && getBaseType(own) == type && value.type == jbvString &&
+                    pg::content_of(value) == old_label)
+                    value = pg::json_string(new_label);
+            }
+            renamed.push_back(DatumGetJsonbP(pg::jsonb_datum(pg::json_array(values))));
+        }
+        add_keys(choice, renamed);
+    }
+}
+
+std::optional<Choice> Selection::choice_for(Oid table) const {
+    if (const Choice *found = std::ranges::find(choices_, table, &Choice::table); found != choices_.end())
+        return *found;
+    return wants_others_ ? std::optional(Choice{table}) : std::nullopt;
+}
+
+Shape Selection::applied_to(const Shape &shape) const {
+    Shape wanted;
+    for (const Table &table : shape.tables)
+        if (!table.is_gone && choice_for(table.root))
+            wanted.tables.push_back(table);
+    return wanted;
+}
+
+uint64 Selection::tables_fingerprint(const Shape &shape) const {
+    core::Digest digest;
+    for (const Table &table : applied_to(shape).tables)
+        digest.add(table.root);
+    return digest.value();
+}
+
+uint64 Selection::mapping_fingerprint(const Shape &shape) const {
+    core::Digest digest;
+    for (const Table &table : applied_to(shape).tables) {
+        digest.add(table.name);
+        Choice choice = choice_for(table.root).value_or(Choice{});
+        for (const Column &column : table.columns)
+            if (column.is_published && choice.wants(table, column)) {
+                digest.add(column.number);
+                digest.add(column.name);
+                digest.add(column.type_name);
+            }
+        for (AttrNumber column : table.key)
+            digest.add(column);
+    }
+    return digest.value();
+}
+
+pg::Json Selection::describe_columns(const Table *old, const Table &table) const {
+    Choice choice = choice_for(table.root).value_or(Choice{});
+    pg::Vector<pg::Json> columns;
+    for (const Column &column : table.columns) {
+        const Column *before = old ? old->find_column(column.number) : nullptr;
+        if (column.is_published && choice.wants(table, column))
+            columns.push_back(pg::Json::object(
+                {{"name", pg::Json::string(column.name)},
+                 {"type", pg::Json::string(column.type_name)},
+                 {"previous_name", pg::Json::string(before && before->is_published ? before->name : nullptr)}}));
+    }
+    return pg::Json::array(columns);
+}
+
+pg::Json Selection::describe_key(const Table &table) {
+    pg::Vector<pg::Json> names;
+    for (AttrNumber column : table.key)
+        names.push_back(pg::Json::string(table.find_column(column)->name));
+    return pg::Json::array(names);
+}
+
+} // namespace trickle::relay

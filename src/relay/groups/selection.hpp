@@ -1,0 +1,63 @@
+// The tables, columns and keys of a stream that one group wants.
+#pragma once
+
+#include "pg/values/json.hpp"
+#include "pg/values/options.hpp"
+#include "relay/schemas/shape.hpp"
+
+namespace trickle::relay {
+
+inline constexpr const char *selection_options[] = {"tables", "columns", "keys"};
+
+/// These raise if there is none. A table's name is looked up in the current search path.
+const Table &table_named(const char *name, const Shape &shape);
+const Column &column_named(const char *name, const Table &table);
+
+/// What it wants of one table.
+struct Choice {
+    Oid table;
+    /// Empty for all. The key's columns always come.
+    std::optional<Bitmapset *> columns = {};
+    /// Null if it wants every row.
+    Bitmapset *key_columns = nullptr;
+    /// Sorted. Each is an array with a value for each of those columns.
+    pg::Vector<Jsonb *> keys = {};
+
+    bool wants(const Table &of, const Column &column) const;
+    bool wants_key(Jsonb *key) const;
+};
+
+class Selection {
+  public:
+    /// Names are looked up in the current search path. Raises unless they are in the shape.
+    static Selection parse(const pg::Options &options, const Shape &shape);
+    static Selection load(feed::ConsumerId group, Snapshot snapshot);
+    void store(feed::ConsumerId group) const;
+
+    /// From now on it also wants the other's tables, columns and keys.
+    void add(const Selection &other);
+    /// The same for only those of the other's tables that the shape lacks.
+    void add_gone(const Selection &other, const Shape &shape);
+    /// For each key that has the old label of this enum, it also wants the one that has the new.
+    void add_renamed_keys(Oid type, const char *old_label, const char *new_label);
+
+    /// Empty if it wants nothing of the table.
+    std::optional<Choice> choice_for(Oid table) const;
+    /// The tables that it wants, and that are not gone.
+    Shape applied_to(const Shape &shape) const;
+
+    uint64 tables_fingerprint(const Shape &shape) const;
+    /// Of the names, types and keys under which it gets their changes.
+    uint64 mapping_fingerprint(const Shape &shape) const;
+    /// The members "columns" and "key" of a marker.
+    pg::Json describe_columns(const Table *old, const Table &table) const;
+    static pg::Json describe_key(const Table &table);
+
+  private:
+    Choice &choice_to_change(const Table &table);
+
+    pg::Vector<Choice> choices_;
+    bool wants_others_ = true;
+};
+
+} // namespace trickle::relay

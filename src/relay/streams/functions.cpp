@@ -1,0 +1,78 @@
+// The SQL functions that manage streams: arguments in, results out.
+#include "audit/audit.hpp"
+#include "pg/ddl/ddl.hpp"
+#include "relay/arguments.hpp"
+#include "relay/control.hpp"
+#include "relay/streams/lifecycle.hpp"
+#include "table/refresh/refresh.hpp"
+#include "relay/groups/backlog.hpp"
+
+namespace trickle::relay {
+
+namespace {
+
+pg::Vector<Oid> tables_argument(const Arguments &arguments, int number) {
+    if (array_contains_nulls(DatumGetArrayTypeP(arguments.get(number))))
+        arguments.refuse(number, "one is null", "Name a table in each element.");
+    pg::Vector<Oid> tables;
+    for (Oid table : pg::oid_array_items(arguments.get(number))) {
+        if (!pg::exists(table))
+            arguments.refuse(number, psprintf("there is no table with OID %u", table), "Name a table in each element.");
+        tables.intern(table);
+    }
+    return tables;
+}
+
+} // namespace
+
+TRICKLE_SQL_FUNCTION(trickle_create_stream) {
+    table::require_writable("create_stream()");
+    Arguments arguments(fcinfo);
+    const char *name = arguments.new_name(0);
+    pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
+    pg::Options options = arguments.options(2, stream_options);
+    lock_name(InvalidOid, name);
+    AcceptInvalidationMessages();
+    if (find_stream(name)) {
+        report_taken("stream", name, arguments.flag(3));
+    } else {
+        audit::record(fcinfo);
+        create_stream(name, tables, options);
+    }
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
+    table::require_writable("alter_stream()");
+    audit::record(fcinfo);
+    Arguments arguments(fcinfo);
+    Oid stream = arguments.stream(0);
+    require_stream_owner(stream);
+    alter_stream(stream, arguments.has(1) ? std::optional(tables_argument(arguments, 1)) : std::nullopt,
+                 arguments.options_or_none(2, stream_options));
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
+    table::require_writable("drop_stream()");
+    Arguments arguments(fcinfo);
+    if (std::optional<Stream> stream = find_stream(arguments.string(0))) {
+        require_stream_owner(stream->view);
+        audit::record(fcinfo);
+        if (!arguments.has(2))
+            refuse_to_drop_backlogs(stream->view, "Let it catch up, or give the stream's name again as confirm.");
+        else if (strcmp(arguments.string(2), stream->name()) != 0)
+            arguments.refuse(
+                2, "it is not the stream's name",
+                "Its groups lose what they have yet to read. To confirm it, give the stream's name again.");
+        // Before the locks that keep writers out.
+        LockRelationOid(stream->view, AccessExclusiveLock);
+        forget_stream(stream->view);
+        pg::drop_relation(stream->view);
+    } else {
+        report_missing("stream", arguments.string(0), arguments.flag(1));
+    }
+    PG_RETURN_VOID();
+}
+
+} // namespace trickle::relay

@@ -1,0 +1,360 @@
+// A command locks the stream, the sync's name, the live generation and the staged one, in that order. A worker may come
+// with its own generation locked already, but it gives way within its lock timeout.
+#include "sync/definition/lifecycle.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/session/locks.hpp"
+#include "pg/session/process.hpp"
+#include "relay/arguments.hpp"
+#include "relay/groups/backlog.hpp"
+#include "relay/streams/capture.hpp"
+#include "relay/streams/columns.hpp"
+#include "relay/control.hpp"
+#include "relay/groups/cursor.hpp"
+#include "relay/groups/lifecycle.hpp"
+#include "relay/streams/lifecycle.hpp"
+#include "relay/log/worker.hpp"
+#include "sync/pipeline/pipeline.hpp"
+#include "sync/pipeline/poison.hpp"
+#include "sync/pipeline/reconcile.hpp"
+#include "sync/definition/seeding.hpp"
+#include "sync/pipeline/worker.hpp"
+
+extern "C" {
+#include "foreign/foreign.h"
+}
+
+namespace trickle::sync {
+
+namespace {
+
+using pg::Options;
+
+struct Sync {
+    Generation live;
+    std::optional<Generation> staged;
+
+    static Sync lock(const char *name) {
+        if (std::optional<relay::Group> group = relay::find_named(name))
+            pg::lock(pg::Lock::Retain, group->stream, ShareLock);
+        relay::lock_name(InvalidOid, name);
+        std::optional<Generation> live = Generation::find(name, false);
+        if (!live)
+            relay::report_missing("sync", name, false);
+        Sync sync{live->locked(), Generation::find(name, true)};
+        if (sync.staged)
+            sync.staged = sync.staged->locked();
+        return sync;
+    }
+
+    /// The one with the latest options.
+    Generation &newest() { return staged ? *staged : live; }
+
+    pg::Vector<Generation *> both() {
+        return staged ? pg::Vector<Generation *>{&live, &*staged} : pg::Vector<Generation *>{&live};
+    }
+
+    Targets all_targets() {
+        Targets targets;
+        for (const Generation *generation : both())
+            for (Targets own = generation->targets(); const Target &target : own.all)
+                targets.all.push_back(target);
+        return targets;
+    }
+};
+
+void drop(const Generation &generation) {
+    relay::drop_group(generation.group());
+    summon_at_commit(generation.id());
+}
+
+/// Only someone who resumes a sync has its server looked up by name again, after a restore or a DROP SERVER.
+Oid server_of(const Generation &generation) {
+    return GetForeignServerExtended(generation.server, FSV_MISSING_OK)
+               ? generation.server
+               : get_foreign_server_oid(generation.definition.server, false);
+}
+
+/// Where the destination has no place for a second generation, the new one takes the live one's at once.
+void start_rebuild(Sync &sync, Plan plan) {
+    plan.definition.is_staged = Endpoint::of(plan.server, plan.owner).module->swap != nullptr;
+    plan.earlier = sync.all_targets();
+    Generation before = sync.live;
+    before.number = sync.newest().number;
+    if (sync.staged)
+        drop(*sync.staged);
+    if (!plan.definition.is_staged && !inherits_backlog(plan, sync.live))
+        drop(sync.live);
+    add_generation(plan, &before);
+}
+
+/// A dump does not say whose the sync was, and whoever resumes it need never have seen its transforms.
+void require_trusted_transforms(const Plan &plan) {
+    relay::Shape shape = relay::present_shape(relay::hold_stream(plan.stream));
+    relay::run_with_path(plan.owner, plan.search_path, [&] {
+        for (const relay::Table &table : shape.tables)
+            if (const char *query = plan.definition.options.object("transform").string(table.name))
+                require_trusted_functions(query, table);
+    });
+}
+
+/// A dump does not say which targets the sync had claimed. They are taken to be those that its options stand for.
+Targets targets_of_dump(const Plan &plan, const Generation &dumped, const Options &options) {
+    Plan before = plan;
+    if (options.names("targets") || options.names("tables"))
+        before.definition.options = dumped.definition.options.without("transform");
+    Targets targets;
+    if (!dumped.definition.is_refused)
+        pg::attempt_on_data(
+            [&] { targets = map_plan(before, relay::present_shape(relay::hold_stream(plan.stream))).targets; });
+    targets.change_tenures(Target::Tenure::New, Target::Tenure::Held);
+    return targets;
+}
+
+/// For a sync in a database that is not the one it was made in. Whoever resumes one that came from a dump owns it.
+void start_over(Sync &sync, const Options &options) {
+    Plan plan = plan_like(sync.newest(), options);
+    plan.definition.is_staged = false;
+    plan.owner = OidIsValid(sync.live.group().owner) ? plan.owner : GetUserId();
+    plan.server = server_of(sync.live);
+    if (sync.live.number == 0 && !options.names("transform"))
+        require_trusted_transforms(plan);
+    plan.earlier = sync.live.number == 0 ? targets_of_dump(plan, sync.live, options) : sync.all_targets();
+    if (!sync.live.definition.is_refused)
+        plan.earlier.change_tenures(Target::Tenure::Held, Target::Tenure::Inherited);
+    for (Generation *generation : sync.both())
+        if (generation != &sync.live || !inherits_backlog(plan, sync.live))
+            drop(*generation);
+    Generation before = sync.live;
+    before.halt_reason = before.suspension();
+    before.group().is_paused = false;
+    before.may_take_over = true;
+    add_generation(plan, &before);
+}
+
+void refuse_mapping(const char *detail, const char *hint) {
+    ereport(ERROR, errcode(pg::mapping_changed), errmsg("cannot change a sync's mapping in this way"),
+            errdetail("%s", detail), errhint("%s", hint));
+}
+
+bool has_same_places(const Targets &a, const Targets &b) {
+    return std::ranges::equal(a.all, b.all, [](const Target &x, const Target &y) {
+        auto type_of = [](const Target &target) {
+            return [&](int column) { return std::string_view(target.types[column]); };
+        };
+        return x.table == y.table && strcmp(x.name, y.name) == 0 && x.is_keyed == y.is_keyed &&
+               std::ranges::equal(x.key, y.key, {}, type_of(x), type_of(y));
+    });
+}
+
+/// The rows at the destination stay as they are, and those from here on are mapped the new way.
+void change_mapping(Generation &generation, const Options &options) {
+    Oid stream = generation.group().stream;
+    Plan plan = plan_like(generation, options);
+    Mapped mapped = map_plan(plan, generation.halt == Halt::MappingChanged && generation.halt_position != 0
+                                       ? relay::schema_version_at(stream, generation.halt_position).shape
+                                       : relay::present_shape(relay::hold_stream(stream)));
+    Options old = generation.definition.options;
+    bool is_same = mapped.targets.is_same_as(generation.targets());
+    if (!is_same && !options.flag("migrate"))
+        refuse_mapping("The destination has rows that were mapped the old way.",
+                       "Call trickle.rebuild_sync(), or add \"migrate\": true to leave those rows as they are.");
+    if (!has_same_places(mapped.targets, generation.targets()) || mapped.options.has("tables") != old.has("tables") ||
+        strcmp(mapped.options.object("key").json().source, old.object("key").json().source) != 0 ||
+        Settings(mapped.options).format != Settings(old).format)
+        refuse_mapping("A migration keeps the tables, their targets and keys, and the format.",
+                       "Call trickle.rebuild_sync().");
+    generation.definition.options = mapped.options;
+    generation.group().search_path = plan.search_path;
+    for (Targets before = generation.targets(); Target & target : mapped.targets.all)
+        target.take_lineage_of(*before.find(target.table));
+    mapped.targets.retired = generation.targets().retired;
+    generation.stored_targets = mapped.targets.datum();
+    if (!is_same)
+        generation.earliest_version = generation.written_version;
+    if (generation.halt == Halt::MappingChanged)
+        generation.halt = Halt::None;
+}
+
+void change_options(Sync &sync, const Options &options) {
+    Options others = options.without("migrate");
+    for (const char *key : mapping_options)
+        others = others.without(key);
+    if (options.flag("migrate") || others.keys().size() != options.without("migrate").keys().size()) {
+        if (sync.staged || sync.live.standing.mismatch(true))
+            refuse_mapping(sync.staged ? "It is being rebuilt." : "It is suspended.",
+                           sync.staged ? "Call trickle.rebuild_sync() with the new options."
+                                       : "Give the options as you resume it.");
+        change_mapping(sync.live, options);
+    }
+    for (Generation *generation : sync.both()) {
+        generation->definition.options = Settings(generation->definition.options.merged_with(others)).options;
+        // It takes over once for each time that it is told to, or two syncs that may replace would take turns.
+        if (Settings(others).replaces_existing) {
+            generation->may_take_over = true;
+            generation->halt = generation->halt == Halt::Suspended ? Halt::None : generation->halt;
+            if (generation->halt == Halt::Occupied)
+                generation->forget_failures();
+        }
+    }
+}
+
+void resume(Generation &generation) {
+    relay::Group &group = generation.group();
+    generation.may_take_over |= generation.suspension() != nullptr;
+    generation.identity = feed::Identity::present();
+    generation.server = server_of(generation);
+    generation.forget_failures();
+    if (generation.halt != Halt::MappingChanged && generation.halt != Halt::AwaitingRebuild)
+        generation.halt = Halt::None;
+    relay::remove_pausing_poisons(generation.id());
+    group.is_paused = false;
+    group.poison_change = nullptr;
+}
+
+} // namespace
+
+void create_sync(const char *name, Oid stream, Oid server, const Options &options) {
+    relay::require_relay();
+    add_generation({{name, "", false, options}, stream, server, GetUserId(), relay::pinned_search_path()}, nullptr);
+}
+
+void alter_sync(const char *name, const Options &options, std::optional<bool> is_paused) {
+    Sync sync = Sync::lock(name);
+    if (is_paused == false && sync.live.standing.mismatch(true))
+        return start_over(sync, options);
+    change_options(sync, options);
+    for (Generation *generation : sync.both()) {
+        if (is_paused)
+            *is_paused ? void(generation->group().is_paused = true) : resume(*generation);
+        generation->revision++;
+        generation->store();
+        summon_at_commit(generation->id());
+    }
+    if (options.flag("migrate"))
+        relay::have_capture_widened(relay::hold_stream(sync.live.group().stream));
+    if (is_paused == false && sync.newest().halt == Halt::MappingChanged)
+        rebuild_sync(name, pg::Options());
+}
+
+void rebuild_sync(const char *name, const Options &options) {
+    Sync sync = Sync::lock(name);
+    sync.live.require_not_suspended();
+    if (sync.live.halt == Halt::MappingChanged) {
+        sync.live.halt = Halt::AwaitingRebuild;
+        sync.live.store();
+    }
+    start_rebuild(sync, plan_like(sync.newest(), options));
+}
+
+void drop_sync(const char *name, bool is_confirmed) {
+    // Before its locks, since it waits for the relay.
+    if (std::optional<Generation> live = Generation::find(name, false);
+        !is_confirmed && live && relay::has_backlog(live->group()))
+        ereport(
+            ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+            errmsg("cannot drop sync \"%s\": it has changes that its destination has not been given", name),
+            errhint("Let it deliver them and its quarantine. To discard them, give the sync's name as \"confirm\"."));
+    for (Sync sync = Sync::lock(name); Generation * generation : sync.both())
+        drop(*generation);
+}
+
+void await_rebuild(Generation &live, const char *reason) {
+    if (!Generation::find(live.definition.name, true) && !present_targets(live))
+        return meet_new_mapping(live, "its tables or its mapping have changed", 0);
+    live.stop(Halt::AwaitingRebuild, reason);
+    if (Sync sync = Sync::lock(live.definition.name); !sync.staged)
+        start_rebuild(sync, plan_like(live, pg::Options()));
+}
+
+bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause) {
+    std::optional<Targets> targets = present_targets(generation);
+    if (!targets)
+        return meet_new_mapping(generation, "its tables or its mapping have changed", 0), false;
+    ereport(LOG, errmsg("%s takes a new snapshot: %s", generation.group().description(), cause.reason));
+    if (generation.is_for_log() && (cause.can_read_on || generation.standing.loss())) {
+        reseed_after_backlog(stream, generation.standing);
+        relay::count_reseed(generation.group(), cause.reason);
+    } else {
+        relay::remove_poisons(generation.id());
+        relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, cause.reason);
+    }
+    generation.stored_targets = targets->datum();
+    generation.written_version = generation.earliest_version = 0;
+    return true;
+}
+
+void meet_new_mapping(Generation &generation, const char *reason, int64 position) {
+    generation.stop(Halt::MappingChanged, reason, position);
+    bool is_rebuilt = !generation.definition.is_staged && Generation::find(generation.definition.name, true);
+    if (is_rebuilt) {
+        generation.halt = Halt::AwaitingRebuild;
+    } else if (generation.settings().rebuilds_at_schema_change && !generation.precedes_snapshot(position)) {
+        ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, pg::Options()); });
+        if (error == nullptr)
+            return;
+        generation.group().error = error->message;
+    }
+    generation.store();
+}
+
+void finish_swap(const Generation &staged) {
+    Sync sync = Sync::lock(staged.definition.name);
+    if (!sync.staged || sync.staged->number != staged.number)
+        return;
+    drop(sync.live);
+    Generation &next = *sync.staged;
+    next.group().name = next.definition.name;
+    next.definition.is_staged = false;
+    next.revision++;
+    next.store();
+    ereport(LOG, errmsg("%s has swapped its rebuild in", next.group().description()));
+}
+
+namespace {
+
+/// Returns false if the generation has stopped. Once resumed it is not verified again, so the operator has the last
+/// word.
+bool verify(Session &session) {
+    bool passes = true;
+    pg::in_transaction([&] {
+        if (session.load().reconciled_at != 0)
+            return;
+        pg::wait_point("sync_verifying");
+        int64 count = reconcile(session.load(), *session.link, Purpose::Verify, nullptr, nullptr);
+        Generation generation = session.lock();
+        generation.reconciled_at = GetCurrentTimestamp();
+        generation.difference_count = count;
+        passes = count == 0;
+        passes ? generation.store()
+               : generation.stop(Halt::Unverified,
+                                 psprintf("verifying has found " INT64_FORMAT " keys that differ", count));
+    });
+    return passes;
+}
+
+} // namespace
+
+void verify_and_swap(Session &session) {
+    if (!verify(session))
+        return;
+    // The live generation stands still from here on, so that what readers see never goes back.
+    pg::in_transaction([&] {
+        if (std::optional<Generation> live = Generation::find(session.load().definition.name, false))
+            pg::lock_for_session(pg::Lock::Destination, live->id());
+    });
+    int64 head = 0;
+    pg::in_transaction([&] { head = session.load().standing.progress.head; });
+    for (int64 position = -1; position < head;) {
+        if (Pumped pumped = pump(session, 0); pumped != Pumped::More && pumped != Pumped::CaughtUp)
+            return;
+        pg::in_transaction([&] { position = session.load().standing.position(); });
+    }
+    session.swap_in();
+    pg::in_transaction([&] {
+        pg::wait_point("sync_swapped");
+        finish_swap(session.load());
+    });
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,85 @@
+#include "sync/mapping/mapper.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/session/roles.hpp"
+
+namespace trickle::sync {
+
+Mapper::Mapper(const Generation &generation)
+    : generation_(generation), settings_(generation.settings()), targets_(generation.targets()),
+      capabilities_(generation.endpoint().module->capabilities),
+      has_transform_(settings_.options.has("transform") ||
+                     std::ranges::any_of(targets_.retired,
+                                         [](const Target &target) { return target.options.has("transform"); })) {}
+
+bool Mapper::passes_over(const relay::Change &change) const {
+    return change.table && is_of_backlog(change) && !targets_.find(change.table->root) &&
+           std::ranges::count(targets_.retired, change.table->root, &Target::table) == 0;
+}
+
+Mapping *Mapper::map(const Settings &settings, const relay::Table &table) {
+    if (!std::exchange(is_pinned_, true))
+        pin_settings(generation_.owner(), generation_.group().search_path, has_transform_);
+    Mapping *mapping = nullptr;
+    ErrorData *error = pg::attempt(
+        [&] { pg::run_as(generation_.owner(), [&] { mapping = pg::make<Mapping>(settings, table, is_for_log()); }); });
+    if (error && (pg::may_pass(*error) || error->sqlerrcode == ERRCODE_INSUFFICIENT_PRIVILEGE))
+        ReThrowError(error);
+    return mapping;
+}
+
+Mapper::Entry Mapper::compile(const relay::Table &table) {
+    const Target *known = targets_.find(table.root);
+    Mapping *mapping = known ? map(settings_, table) : nullptr;
+    if (mapping == nullptr || !mapping->target().maps_like(*known))
+        return {table.root};
+    if (!mapping->target().has_lineage_of(*known))
+        return {table.root, News::RowsChanged};
+    return {table.root, News::Nothing, mapping, targets_.index_of(known)};
+}
+
+/// A snapshot follows, so any shape will do. It takes the latest options that suit that shape.
+Mapper::Entry Mapper::compile_for_backlog(relay::Table table) {
+    uint32 index = 0;
+    for (const pg::Vector<Target> *some : {&targets_.all, &targets_.retired})
+        for (const Target &target : *some) {
+            // The options know the table by this name.
+            table.name = target.source;
+            Mapping *mapping = target.table != table.root
+                                   ? nullptr
+                                   : map(some == &targets_.all ? settings_ : Settings(target.options), table);
+            if (mapping)
+                return {table.root, News::Nothing, mapping, index};
+            index++;
+        }
+    return {table.root};
+}
+
+Mapper::Entry Mapper::of(const relay::Table &table, int64 version, bool is_of_backlog) {
+    if (std::pair now{version, is_of_backlog}; std::exchange(version_, now) != now) {
+        entries_ = {};
+        MemoryContextReset(context_);
+    }
+    if (const Entry *found = std::ranges::find(entries_, table.root, &Entry::table); found != entries_.end())
+        return *found;
+    return pg::in_context(
+        context_, [&] { return entries_.push_back(is_of_backlog ? compile_for_backlog(table) : compile(table)); });
+}
+
+Mapper::News Mapper::judge(const relay::Change &marker) {
+    if (is_of_backlog(marker))
+        return News::Nothing;
+    std::string_view name = pg::payload(marker.get(relay::Change::relation));
+    relay::Shape shape =
+        relay::schema_version_at(generation_.group().stream, marker.number(relay::Change::position)).shape;
+    News news =
+        pg::Options(marker.get(relay::Change::new_row)).flag("rows_changed") ? News::RowsChanged : News::Nothing;
+    for (const relay::Table &table : shape.tables)
+        if (table.name == name)
+            news = std::max(news, !table.is_gone              ? compile(table).news
+                                  : targets_.find(table.root) ? News::MappingChanged
+                                                              : News::Nothing);
+    return news;
+}
+
+} // namespace trickle::sync

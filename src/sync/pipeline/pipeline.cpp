@@ -1,0 +1,218 @@
+#include "sync/pipeline/pipeline.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/session/locks.hpp"
+#include "pg/session/process.hpp"
+#include "pg/session/roles.hpp"
+#include "relay/groups/cursor.hpp"
+#include "sync/definition/lifecycle.hpp"
+#include "sync/mapping/mapper.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+using Obstacle = Batch::Obstacle;
+
+const char *mapping_has_changed(const char *table) {
+    return psprintf("the mapping of table %s has changed", table);
+}
+
+class Pump {
+  public:
+    explicit Pump(Session &session) : session_(session) {}
+
+    Pumped run(core::Microseconds deadline);
+
+  private:
+    Batch next_batch(relay::Place after);
+    void look_ahead(relay::Place after);
+    void store_poisons(const Batch &batch) const;
+    Pumped stop_at(const Batch &batch);
+    void update_quarantine(const Batch &batch);
+    bool write(const Batch &batch);
+    void acknowledge(const Batch &batch);
+
+    Session &session_;
+    MemoryContext batch_context_ = pg::make_context("trickle batch");
+    MemoryContext ahead_context_ = pg::make_context("trickle batch");
+    MemoryContext refusal_context_ = pg::make_context("trickle refusals");
+    /// The batch that was collected while the destination was busy.
+    std::optional<Batch> ahead_;
+    pg::Vector<Refusal> refusals_;
+};
+
+Batch Pump::next_batch(relay::Place after) {
+    std::swap(batch_context_, ahead_context_);
+    MemoryContextReset(ahead_context_);
+    if (std::optional<Batch> ready = std::exchange(ahead_, {}))
+        return *ready;
+    MemoryContextReset(batch_context_);
+    Batch batch;
+    pg::in_transaction([&] {
+        Generation generation = session_.load();
+        batch = pg::in_context(batch_context_, [&] { return collect_batch(generation, after, refusals_.span()); });
+    });
+    return batch;
+}
+
+/// What goes wrong here does so again in its turn, and must not cost the batch that is on its way.
+void Pump::look_ahead(relay::Place after) {
+    pg::in_transaction([&] {
+        pg::peek([&] {
+            Generation generation = session_.load();
+            ahead_ = pg::in_context(ahead_context_, [&] { return collect_batch(generation, after, refusals_.span()); });
+        });
+    });
+}
+
+void Pump::store_poisons(const Batch &batch) const {
+    for (const auto &[poison, row] : batch.poisons) {
+        store_poison(session_.id, poison);
+        store_poison_row(session_.id, poison.place, row);
+    }
+    for (RecordPlace place : batch.superseded)
+        if (std::optional<Poison> old = find_poison(session_.id, place))
+            store_poison(session_.id, old->in(Poison::State::Superseded));
+}
+
+Pumped Pump::stop_at(const Batch &batch) {
+    if (batch.obstacle == Obstacle::RowsChanged)
+        return Pumped::RowsChanged;
+    pg::in_transaction([&] {
+        Generation generation = session_.lock();
+        if (batch.obstacle == Obstacle::MappingChanged)
+            return meet_new_mapping(generation, mapping_has_changed(batch.obstacle_table), batch.obstacle_position);
+        store_poisons(batch);
+        const auto &[poison, row] = batch.poisons.back();
+        relay::Group &group = generation.group();
+        group.poison_change = row.change_id;
+        group.poison_position = poison.place.position;
+        group.error = row.error;
+        generation.failure_count = 0;
+        generation.store();
+        ereport(WARNING, errcode(pg::poison_record),
+                errmsg("%s is paused at change %s: %s", group.description(), row.change_id, row.error));
+    });
+    return Pumped::Stopped;
+}
+
+void Pump::update_quarantine(const Batch &batch) {
+    pg::in_transaction([&] {
+        Generation generation = session_.lock();
+        store_poisons(batch);
+        if (!batch.poisons.empty())
+            ereport(WARNING, errcode(pg::poison_record),
+                    errmsg("%s has quarantined %d records, the first for this: %s", generation.group().description(),
+                           batch.poisons.size(), batch.poisons[0].row.error));
+        // Once the destination is past them, they never come again.
+        ForceSyncCommit();
+    });
+}
+
+/// Returns false if the destination has rejected records, which the same batch then comes without.
+bool Pump::write(const Batch &batch) {
+    std::optional<Bookmark> end;
+    if (batch.ends_transaction()) {
+        end = session_.bookmark;
+        end->position = batch.end.position;
+        end->mark = batch.mark;
+    }
+    pg::Vector<Rejection> rejections = pg::in_context(batch_context_, [&] {
+        return session_.write(batch.records.span(), end, false, [&] {
+            if (batch.is_full && batch.bytes < 2 * Batch::max_bytes)
+                look_ahead(batch.end);
+        });
+    });
+    for (const Rejection &rejection : rejections) {
+        const TrickleRecord &record = batch.records[static_cast<int>(rejection.record)];
+        if (record.operation >= TRICKLE_TRUNCATE)
+            ereport(ERROR, errcode(pg::destination_failed),
+                    errmsg("server \"%s\": %s", session_.link->endpoint().name, rejection.message));
+        pg::in_context(refusal_context_, [&] { refusals_.push_back({place_of(record), pstrdup(rejection.message)}); });
+    }
+    if (rejections.empty())
+        return true;
+    std::ranges::sort(refusals_, {}, &Refusal::place);
+    ahead_.reset();
+    return false;
+}
+
+void Pump::acknowledge(const Batch &batch) {
+    pg::in_transaction([&] {
+        pg::wait_point("sync_written");
+        Generation generation = session_.lock();
+        relay::acknowledge(generation.standing, batch.end.position);
+        if (generation.written_version != session_.bookmark.version)
+            generation.written_at = GetCurrentTimestamp();
+        generation.written_version = session_.bookmark.version;
+        generation.forget_failures();
+        generation.store();
+    });
+}
+
+Pumped Pump::run(core::Microseconds deadline) {
+    for (relay::Place place = {};;) {
+        Batch batch = next_batch(place);
+        if (batch.obstacle != Obstacle::None)
+            return stop_at(batch);
+        if (batch.end <= batch.start)
+            return Pumped::CaughtUp;
+        if (!batch.poisons.empty() || !batch.superseded.empty())
+            update_quarantine(batch);
+        bool has_news = !batch.records.empty() || batch.start.ordinal != relay::Place::whole;
+        if (has_news && !write(batch))
+            continue;
+        place = batch.end;
+        if (!refusals_.empty() &&
+            relay::Place{refusals_.back().place.position, refusals_.back().place.ordinal} <= place) {
+            refusals_ = {};
+            MemoryContextReset(refusal_context_);
+        }
+        if (!batch.ends_transaction()) {
+            pg::in_transaction([] { pg::wait_point("sync_written_in_part"); });
+            continue;
+        }
+        acknowledge(batch);
+        if (!batch.is_full || pg::now() >= deadline)
+            return batch.is_full ? Pumped::More : Pumped::CaughtUp;
+    }
+}
+
+} // namespace
+
+Pumped pump(Session &session, core::Microseconds deadline) {
+    MemoryContext context = pg::make_context("trickle pump");
+    Pumped result = pg::in_context(context, [&] { return Pump(session).run(deadline); });
+    MemoryContextDelete(context);
+    return result;
+}
+
+Pumped check_mapping(Session &session) {
+    Pumped result = Pumped::CaughtUp;
+    pg::in_transaction([&] {
+        Generation generation = session.load();
+        const relay::Standing &standing = generation.standing;
+        relay::Shape shape =
+            standing.selection.applied_to(relay::schema_version_at(standing.group.stream, standing.position()).shape);
+        Mapper::Entry worst{InvalidOid, Mapper::News::Nothing};
+        pg::peek([&] {
+            // Otherwise a marker is on its way, and the changes before that come first.
+            if (!relay::is_same_shape(shape, generation.present_shape()))
+                return;
+            pg::run_as(generation.owner(), [&] {
+                Mapper mapper(generation);
+                for (const relay::Table &table : shape.tables)
+                    worst = std::ranges::max(worst, mapper.of(table, 1), {}, &Mapper::Entry::news);
+            });
+        });
+        result = worst.news == Mapper::News::RowsChanged ? Pumped::RowsChanged : result;
+        if (worst.news == Mapper::News::MappingChanged) {
+            meet_new_mapping(generation = session.lock(), mapping_has_changed(shape.find(worst.table)->name), 0);
+            result = Pumped::Stopped;
+        }
+    });
+    return result;
+}
+
+} // namespace trickle::sync

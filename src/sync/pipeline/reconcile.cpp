@@ -1,0 +1,262 @@
+// The destination stands still at some position, and the source is read under a later snapshot. So a key is the same in
+// both unless a transaction after that position has changed it. Repairing such a key would do no harm either: its
+// changes are still to come, and the last of them decides.
+#include "sync/pipeline/reconcile.hpp"
+
+#include "feed/capture/pending.hpp"
+#include "feed/buffers/reader.hpp"
+#include "pg/fence.hpp"
+#include "pg/session/process.hpp"
+#include "pg/session/roles.hpp"
+#include "relay/streams/capture.hpp"
+#include "relay/control.hpp"
+#include "relay/delivery/delivery.hpp"
+#include "pg/values/json.hpp"
+#include "relay/log/worker.hpp"
+#include "sync/pipeline/batch.hpp"
+#include "sync/pipeline/ledger.hpp"
+#include "sync/mapping/mapper.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+using relay::Cell;
+
+class Reconciler {
+  public:
+    Reconciler(const Generation &generation, Link &link, Purpose purpose)
+        : generation_(generation), link_(link), purpose_(purpose), mapper_(generation),
+          ledger_(mapper_.targets(), mapper_.settings().format),
+          is_truncated_(pg::make_array<bool>(mapper_.targets().all.size())) {}
+
+    int64 run(void (*report)(void *, const Difference &), void *argument);
+
+  private:
+    void read_checkpoint();
+    void read_source();
+    void read_leaf(const relay::Table &table, const relay::Leaf &leaf, Mapper::Entry entry);
+    void await_order(const core::Frontier &frontier) const;
+    void read_backlog(const relay::Standing &standing);
+    const char *problem_of(const Ledger::Line &line) const;
+    void repair(bool deletes);
+    [[noreturn]] void refuse(const char *reason) const;
+
+    const Generation &generation_;
+    Link &link_;
+    Purpose purpose_;
+    Mapper mapper_;
+    Ledger ledger_;
+    relay::Shape shape_;
+    /// For each target.
+    pg::Vector<Mapping *> mappings_;
+    bool *is_truncated_;
+    pg::Vector<uint64> excused_;
+    Bookmark::Text checkpoint_;
+    MemoryContext row_context_ = pg::make_context("trickle row");
+};
+
+void Reconciler::refuse(const char *reason) const {
+    ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+            errmsg("cannot reconcile sync \"%s\": %s", generation_.definition.name, reason),
+            errhint("Try again once the view trickle.syncs shows it ACTIVE, and past its snapshot."));
+    pg_unreachable();
+}
+
+void Reconciler::read_checkpoint() {
+    bool is_intact = link_.read_checkpoint(checkpoint_);
+    std::optional<Bookmark> there = Bookmark::parse(checkpoint_.data());
+    if (generation_.is_in_snapshot())
+        refuse("it has yet to write its snapshot");
+    if (purpose_ != Purpose::List &&
+        !(is_intact && there && there->instance == present_instance() && there->seed == generation_.seed() &&
+          there->token <= generation_.token && there->version >= generation_.written_version))
+        refuse("the destination is not at its checkpoint");
+}
+
+void Reconciler::read_leaf(const relay::Table &table, const relay::Leaf &leaf, Mapper::Entry entry) {
+    Relation relation = table_open(leaf.table, AccessShareLock);
+    TupleTableSlot *slot = table_slot_create(relation, nullptr);
+    TableScanDesc scan = table_beginscan(relation, GetActiveSnapshot(), 0, nullptr);
+    auto *row = pg::make_array<Cell>(table.columns.size());
+    auto add_row = [&] {
+        for (int i = 0; i < table.columns.size(); i++)
+            row[i].value = slot_getattr(slot, leaf.columns[i], &row[i].is_null);
+        TextStore store;
+        TrickleRecord record{.operation = TRICKLE_INSERT, .target = entry.target};
+        bool is_wanted = false;
+        auto map = [&] { is_wanted = entry.mapping->map(record, row, store); };
+        if (ErrorData *error = pg::attempt_on_data(map); error && record.id.data)
+            ledger_.add_unmappable(record);
+        else if (is_wanted)
+            ledger_.add(Ledger::source, record, purpose_ == Purpose::Repair);
+    };
+    for (; table_scan_getnextslot(scan, ForwardScanDirection, slot); MemoryContextReset(row_context_)) {
+        CHECK_FOR_INTERRUPTS();
+        pg::in_context(row_context_, add_row);
+    }
+    table_endscan(scan);
+    ExecDropSingleTupleTableSlot(slot);
+    table_close(relation, AccessShareLock);
+}
+
+void Reconciler::await_order(const core::Frontier &frontier) const {
+    auto is_ordered = [&] {
+        core::Frontier cursor = feed::find_cursor(generation_.group().stream).value_or(frontier);
+        return std::ranges::none_of(shape_.leaves(),
+                                    [&](Oid leaf) { return feed::has_backlog(leaf, cursor, frontier); });
+    };
+    core::Microseconds deadline = pg::now() + mapper_.settings().timeout * core::millisecond;
+    for (relay::await_relay(); !is_ordered(); relay::await_relay())
+        if (pg::now() > deadline)
+            refuse("the relay is behind");
+}
+
+void Reconciler::read_source() {
+    relay::Stream stream = relay::find_stream(generation_.group().stream).value_or(relay::Stream{});
+    const relay::Selection &selection = generation_.standing.selection;
+    pg::Vector<Oid> leaves = generation_.present_shape().leaves();
+    for (Oid leaf : leaves) {
+        // Its uncommitted rows would be taken for the source's.
+        if (CheckRelationOidLockedByMe(leaf, RowExclusiveLock, true))
+            ereport(ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+                    errmsg("cannot reconcile a sync in a transaction that has written to its tables"),
+                    errhint("Commit first."));
+        LockRelationOid(leaf, AccessShareLock);
+    }
+    PushCopiedSnapshot(GetLatestSnapshot());
+    core::Frontier frontier = feed::current_frontier();
+    shape_ = selection.applied_to(relay::present_shape(stream, GetActiveSnapshot()));
+    if (shape_.tables.size() != mapper_.targets().all.size())
+        refuse("its tables have changed");
+    for (const relay::Table &table : shape_.tables) {
+        Mapper::Entry entry = mapper_.of(table, 1);
+        if (mappings_.push_back(entry.mapping) == nullptr)
+            refuse("its mapping or its table has changed");
+        for (const relay::Leaf &leaf : table.leaves)
+            read_leaf(table, leaf, entry);
+    }
+    PopActiveSnapshot();
+    for (Oid leaf : leaves)
+        UnlockRelationOid(leaf, AccessShareLock);
+    if (generation_.can_run())
+        await_order(frontier);
+}
+
+void Reconciler::read_backlog(const relay::Standing &standing) {
+    Mapper mapper(generation_);
+    auto take = [&](const relay::Change &change) {
+        if (!change.old_cells && !change.new_cells) {
+            bool is_truncate = pg::payload(change.get(relay::Change::op)) == "TRUNCATE";
+            if (const Target *target = is_truncate ? mapper.targets().find(change.table->root) : nullptr)
+                is_truncated_[mapper.targets().index_of(target)] = true;
+            else if (is_truncate || mapper.judge(change) != Mapper::News::Nothing)
+                refuse("a change to its tables is on its way");
+            return true;
+        }
+        Mapper::Entry entry = mapper.of(change);
+        if (entry.mapping == nullptr)
+            refuse("its mapping or its table has changed");
+        TextStore store;
+        for (const Cell *row : {change.old_cells, change.new_cells})
+            if (TrickleRecord record{.target = entry.target}; row && entry.mapping->add_key(record, row, store))
+                ledger_.add(Ledger::pending, record, false);
+        return true;
+    };
+    relay::deliver(standing, {}, false, relay::Sink::of(take, relay::Form::Cells));
+}
+
+/// Null if there is none.
+const char *Reconciler::problem_of(const Ledger::Line &line) const {
+    const char *problem = line.is_pending ? nullptr : line.problem();
+    if (problem == nullptr || is_truncated_[line.record().target])
+        return nullptr;
+    Oid table = mapper_.targets().all[static_cast<int>(line.record().target)].table;
+    return std::ranges::binary_search(excused_, row_hash(table, line.record().id)) ? nullptr : problem;
+}
+
+/// Extra rows go first, since one may stand in the way of a missing one.
+void Reconciler::repair(bool deletes) {
+    ledger_.rewind();
+    MemoryContext context = pg::make_context("trickle batch");
+    int64 seed = generation_.seed(), version = Bookmark::parse(checkpoint_.data()).value_or(Bookmark{}).version;
+    auto write_some = [&] {
+        pg::Vector<TrickleRecord> records;
+        std::optional<Ledger::Line> line;
+        while (MemoryContextMemAllocated(context, false) < Batch::max_bytes && (line = ledger_.next()))
+            if (problem_of(*line) && deletes == !line->source &&
+                (deletes || line->source->digest != Ledger::unmappable)) {
+                TrickleRecord &record = records.push_back(line->record());
+                record.operation = deletes ? TRICKLE_DELETE : TRICKLE_UPDATE;
+                record.flags = TRICKLE_RECORD_ENDS_TRANSACTION;
+                record.change_id = {"", 0};
+            }
+        for (pg::Vector<Rejection> rejections; !records.empty();) {
+            rejections = link_.write({records.begin(), records.span().size(), checkpoint_.data(), checkpoint_.data(),
+                                      seed, version = pg::next_token(version), true});
+            if (rejections.empty())
+                break;
+            ereport(
+                WARNING, errcode(pg::poison_record),
+                errmsg("could not repair %d rows, the first for this: %s", rejections.size(), rejections[0].message));
+            for (const Rejection &rejection : rejections)
+                records[static_cast<int>(rejection.record)].flags = 0;
+            records.keep_if([](const TrickleRecord &record) { return record.flags != 0; });
+        }
+        return line.has_value();
+    };
+    while (pg::in_context(context, write_some))
+        MemoryContextReset(context);
+    MemoryContextDelete(context);
+}
+
+int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument) {
+    read_checkpoint();
+    // First, since DDL on the source and the writers behind that must not wait for a slow destination.
+    ledger_.add_destination(link_);
+    read_source();
+    // Dropping a sync does not wait for this, and frees its group's number for another.
+    Generation now = Generation::of(relay::Standing::of(generation_.group()));
+    if (now.number != generation_.number)
+        refuse("it has been dropped meanwhile");
+    if (generation_.can_run())
+        read_backlog(now.standing);
+    for (const Poison &poison :
+         purpose_ == Purpose::Verify ? relay::poisons_of(generation_.id()) : pg::Vector<Poison>())
+        if (poison.state != Poison::State::Superseded)
+            excused_.push_back(poison.row_hash);
+    std::ranges::sort(excused_);
+
+    int64 count = 0;
+    auto compare_line = [&] {
+        std::optional<Ledger::Line> line = ledger_.next();
+        if (const char *problem = line ? problem_of(*line) : nullptr; problem && ++count && report) {
+            const TrickleRecord &record = line->record();
+            Mapping &mapping = *mappings_[static_cast<int>(record.target)];
+            report(argument,
+                   {mapping.target().source,
+                    line->source ? pg::from_utf8(view(record.key)) : mapping.renderer().key_of_id(view(record.id)),
+                    problem});
+        }
+        return line.has_value();
+    };
+    for (ledger_.rewind(); pg::in_context(row_context_, compare_line); MemoryContextReset(row_context_))
+        CHECK_FOR_INTERRUPTS();
+    if (purpose_ == Purpose::Repair && count > 0) {
+        repair(true);
+        repair(false);
+    }
+    ledger_.end();
+    return count;
+}
+
+} // namespace
+
+int64 reconcile(const Generation &generation, Link &link, Purpose purpose, void (*report)(void *, const Difference &),
+                void *argument) {
+    int64 count = 0;
+    pg::run_as(generation.owner(), [&] { count = Reconciler(generation, link, purpose).run(report, argument); });
+    return count;
+}
+
+} // namespace trickle::sync

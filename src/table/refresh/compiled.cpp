@@ -1,0 +1,286 @@
+#include "table/refresh/compiled.hpp"
+
+#include "core/hash.hpp"
+#include "engine/storage/arrangement.hpp"
+#include "pg/ddl/ddl.hpp"
+#include "pg/session/snapshots.hpp"
+#include "plan/dependencies/fingerprint.hpp"
+#include "plan/stages/types.hpp"
+#include "table/definition/restore.hpp"
+#include "feed/identity.hpp"
+#include "table/immediate/immediate.hpp"
+#include "table/definition/rule.hpp"
+#include "plan/dependencies/settings.hpp"
+#include "plan/dependencies/relations.hpp"
+
+namespace trickle::table {
+
+namespace {
+
+struct Entry {
+    Oid table;
+    Compiled *compiled;
+};
+
+HTAB *cache = nullptr;
+/// Counts invalidations of any kind, to notice one that arrives while a table is being planned.
+uint64 invalidations = 0;
+
+bool depends_on(const Compiled &compiled, Oid relation) {
+    const pg::Vector<engine::Locator> &storage = compiled.program.storage;
+    return relation == compiled.definition.table || compiled.circuit().relations.contains(relation) ||
+           compiled.circuit().type_relations.contains(relation) || compiled.foundations.relations.contains(relation) ||
+           std::any_of(storage.begin(), storage.end(), [&](const engine::Locator &l) { return l.table == relation; });
+}
+
+void invalidate(Datum, Oid relation) {
+    invalidations++;
+    HASH_SEQ_STATUS scan;
+    hash_seq_init(&scan, cache);
+    while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
+        if (entry->compiled->is_current && (!OidIsValid(relation) || depends_on(*entry->compiled, relation)))
+            entry->compiled->is_current = false;
+}
+
+void create_cache() {
+    HASHCTL shape = {};
+    shape.keysize = sizeof(Oid);
+    shape.entrysize = sizeof(Entry);
+    cache = hash_create("trickle stream tables", 16, &shape, HASH_ELEM | HASH_BLOBS);
+    CacheRegisterRelcacheCallback(invalidate, 0);
+    // Functions and operators may be inlined into plans, constraints of domains too, and roles and the
+    // database's owner decide on row security. The labels of an enum are part of what a query means.
+    SyscacheCallbackFunction invalidate_all = [](Datum, int, uint32) { invalidate(0, InvalidOid); };
+    for (int catalog : {AMOPOPID, AUTHOID, AUTHMEMROLEMEM})
+        CacheRegisterSyscacheCallback(catalog, invalidate_all, 0);
+    plan::watch_foundations(invalidate_all);
+    // Each new table brings a type, so this concerns only the tables for which a name may come to mean that.
+    CacheRegisterSyscacheCallback(
+        TYPEOID,
+        [](Datum, int, uint32) {
+            HASH_SEQ_STATUS scan;
+            hash_seq_init(&scan, cache);
+            while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
+                entry->compiled->is_current &= !entry->compiled->foundations.has_unbound_names;
+        },
+        0);
+}
+
+/// Callers may still hold evicted entries, so their memory waits here. It goes with the transaction at the latest.
+MemoryContext evicted = nullptr;
+
+void evict_stale() {
+    if (evicted == nullptr) {
+        static MemoryContextCallback forget = {[](void *) { evicted = nullptr; }};
+        evicted = pg::make_context("trickle evicted plans", TopTransactionContext);
+        MemoryContextRegisterResetCallback(evicted, &forget);
+    }
+    HASH_SEQ_STATUS scan;
+    hash_seq_init(&scan, cache);
+    while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
+        if (!entry->compiled->is_current) {
+            MemoryContextSetParent(entry->compiled->program.context, evicted);
+            hash_search(cache, &entry->table, HASH_REMOVE, nullptr);
+        }
+}
+
+plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
+    plan::Key key{{}, true};
+    for (const char *name : definition.key) {
+        const char **found =
+            std::find_if(root.names.begin(), root.names.end(), [&](const char *n) { return strcmp(n, name) == 0; });
+        if (found == root.names.end())
+            ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+                    errmsg("key column \"%s\" is not a column of the query", name),
+                    errhint("Name the columns as the select list does. Letter case matters."));
+        key.columns.push_back(static_cast<int>(found - root.names.begin()));
+    }
+    return key;
+}
+
+/// The server tells no cache of ALTER ROLE ... SET, so this is worked out at each use.
+uint64 custom_login_settings(Oid table) {
+    uint64 digest = 0;
+    for (const char *setting : pg::login_settings(pg::owner_of(table)))
+        if (pg::is_custom_setting(pnstrdup(setting, strcspn(setting, "="))))
+            digest = core::hash_bytes(setting, digest);
+    return digest;
+}
+
+void stamp(Compiled &compiled) {
+    const plan::Circuit &circuit = compiled.circuit();
+    core::Digest meaning;
+    meaning.add(plan::fingerprint(circuit));
+    // A table that rests on nothing more has the fingerprint that 0.1.0 stored for it.
+    if (compiled.foundations.digest != 0)
+        meaning.add(compiled.foundations.digest);
+    if (compiled.foundations.reads_settings)
+        meaning.add(*compiled.login_settings);
+    meaning.add(pg::owner_of(compiled.definition.table));
+    meaning.add(guard_stamp(compiled.definition.table));
+    meaning.add(circuit.key && circuit.key->is_primary);
+    for (int column : locating_columns(circuit))
+        meaning.add(column);
+    // ALTER TABLE can change the stream table's own rows, and fires no trigger for them.
+    Relation own = table_open(compiled.definition.table, NoLock);
+    for (Form_pg_attribute column : pg::live_columns(own)) {
+        meaning.add(column->attnum);
+        meaning.add(column->atttypmod);
+    }
+    compiled.own_file = pg::file_number(own);
+    table_close(own, NoLock);
+    compiled.fingerprint = meaning.value();
+    compiled.partitions = partitions_of(circuit);
+}
+
+pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
+    const plan::Circuit &circuit = compiled.circuit();
+    Oid table = compiled.definition.table;
+    pg::Vector<Arrangement> arrangements = arrangements_of(table);
+    if ((arrangements.size() != circuit.stages.size() && !compiled.is_bypassed) ||
+        !engine::has_columns(table, circuit.root().columns.span()))
+        return {};
+    pg::Vector<engine::Locator> storage;
+    for (const plan::Stage *stage : circuit.stages) {
+        if (compiled.is_bypassed && stage != &circuit.root())
+            continue;
+        std::optional<engine::Locator> locator =
+            stage == &circuit.root() ? engine::find_locator(table, locating_columns(circuit))
+                                     : engine::locate_arrangement(*stage, arrangements[stage->number].relation);
+        if (!locator)
+            return {};
+        storage.push_back(*locator);
+    }
+    return storage;
+}
+
+void plan_table(Compiled &compiled) {
+    const Definition &definition = compiled.definition;
+    for (const char *setting : definition.settings)
+        if (!strchr(setting, '='))
+            ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+                    errmsg("stream table \"%s\" lacks its value of the setting \"%s\"", get_rel_name(definition.table),
+                           setting),
+                    errdetail("It was dumped by a role that may not know that value."),
+                    errhint("SET it, and give the table its query again with trickle.alter_stream_table()."));
+    engine::Program &program = compiled.program;
+    program.context = CurrentMemoryContext;
+    program.circuit = plan::plan_circuit(stored_query(definition.table),
+                                         definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
+                                         definition.settings_and_defaults().span());
+    if (!definition.key.empty())
+        program.circuit.key = declared_key(definition, program.circuit.root());
+    plan::merge_last_fold(program.circuit);
+    for (Oid relation : program.circuit.relations)
+        if (find_definition(relation))
+            compiled.upstream.push_back(relation);
+    compiled.foundations = plan::foundations_of(program.circuit.query);
+    List *columns = NIL;
+    for (pg::ColumnType column : program.circuit.root().columns)
+        columns = lappend(columns, column.null());
+    compiled.collation_versions =
+        plan::collation_versions(columns, {}) << 32 |
+        static_cast<uint32>(plan::collation_versions(program.circuit.query, compiled.foundations));
+    if (compiled.foundations.reads_settings ||
+        !plan::custom_settings_in(plan::expand_views(stored_query(definition.table))).empty())
+        compiled.login_settings = custom_login_settings(definition.table);
+    if (definition.mode == RefreshMode::Immediate) {
+        compiled.written_through = written_through(program.circuit);
+        compiled.uses_definitions = !compiled.foundations.functions.empty() || compiled.foundations.digest != 0 ||
+                                    std::ranges::any_of(plan::types_in(program.circuit.query), type_is_enum);
+    }
+    stamp(compiled);
+    compiled.is_bypassed = program.circuit.stages.size() > 1 && arrangements_of(definition.table).size() == 1;
+    program.storage = locate_storage(compiled);
+    for (int i = 0; i < program.circuit.stages.size(); i++)
+        program.plans.push_back({});
+    for (int i = 0; i < program.circuit.sources.size(); i++)
+        program.prefilters.push_back({});
+}
+
+} // namespace
+
+bool Compiled::follows_one_table() const {
+    return upstream.size() == 1 && circuit().sources.size() == 1 && !circuit().is_polled();
+}
+
+const char *Compiled::reason_to_reinitialize(const State &state) const {
+    auto has_lapsed = [&](const Partition &partition) {
+        const Partition *old = find_partition(state.partitions, partition);
+        return old && (partition.capture == 0 || partition.capture != old->capture);
+    };
+    return state.is_restored                  ? "it was restored from a dump"
+           : !state.data_snapshot             ? "first fill"
+           : state.fingerprint != fingerprint ? "its columns, or something that the query depends on, have changed"
+           : state.collation_versions.value_or(collation_versions) != collation_versions
+               ? "a collation has another version"
+           : std::ranges::any_of(partitions, has_lapsed) ? "the capture of a source was interrupted"
+           : has_left_changes_behind(state) ? "the database was copied or promoted without the changes to a source"
+           : program.storage.empty()        ? "an index or a table that holds its state is missing"
+                                            : nullptr;
+}
+
+bool Compiled::may_be_out_of_order(const State &state) const {
+    return state.collation_versions.value_or(collation_versions) >> 32 != collation_versions >> 32;
+}
+
+bool Compiled::has_new_partitions(const State &state) const {
+    return std::ranges::any_of(
+        partitions, [&](const Partition &partition) { return !find_partition(state.partitions, partition); });
+}
+
+bool Compiled::is_as_last_refreshed(const State &state) const {
+    return !reason_to_reinitialize(state) && own_file == state.own_file &&
+           std::ranges::equal(partitions, state.partitions);
+}
+
+Compiled &compile(Oid table) {
+    if (cache == nullptr)
+        create_cache();
+    LockRelationOid(table, AccessShareLock);
+    auto *entry = static_cast<Entry *>(hash_search(cache, &table, HASH_FIND, nullptr));
+    if (entry && entry->compiled->login_settings && entry->compiled->login_settings != custom_login_settings(table))
+        entry->compiled->is_current = false;
+    if (entry && entry->compiled->is_current) {
+        // Taking a lock lets in the invalidations of whoever held it.
+        for (Oid relation : entry->compiled->circuit().relations)
+            LockRelationOid(relation, AccessShareLock);
+        for (const engine::Locator &stored : entry->compiled->program.storage)
+            LockRelationOid(stored.table, AccessShareLock);
+        if (entry->compiled->is_current)
+            return *entry->compiled;
+    }
+
+    evict_stale();
+    uint64 invalidations_before = invalidations;
+    MemoryContext context = pg::make_context("trickle stream table", CurTransactionContext);
+    Compiled *compiled = pg::in_context(context, [&] {
+        auto *planned = pg::make<Compiled>(get_definition(table));
+        // Even looking at a table can call users' functions, as the server simplifies the expressions that it reads.
+        // The active snapshot decides whether a partition that is being detached still counts, and may be old.
+        pg::push_statement_snapshot();
+        run_as_table(planned->definition, [&] { plan_table(*planned); });
+        PopActiveSnapshot();
+        return planned;
+    });
+    static_cast<Entry *>(hash_search(cache, &table, HASH_ENTER, nullptr))->compiled = compiled;
+    MemoryContextSetParent(context, CacheMemoryContext);
+    compiled->is_current = invalidations == invalidations_before;
+    return *compiled;
+}
+
+void free_evicted_plans() {
+    if (evicted)
+        MemoryContextDelete(evicted);
+}
+
+void hide_session_settings(const Compiled &compiled) {
+    if (compiled.foundations.reads_settings || (compiled.circuit().recompute_stage() && compiled.circuit().is_polled()))
+        pg::set_custom_settings_locally(compiled.definition.settings_and_defaults().span());
+}
+
+pg::Vector<int> locating_columns(const plan::Circuit &circuit) {
+    return circuit.key ? circuit.key->columns : engine::whole_row(circuit.root().columns.size());
+}
+
+} // namespace trickle::table

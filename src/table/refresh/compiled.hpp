@@ -1,0 +1,63 @@
+// Each backend's cache of planned stream tables.
+#pragma once
+
+#include "engine/run.hpp"
+#include "table/definition/definition.hpp"
+#include "table/refresh/state.hpp"
+#include "plan/dependencies/foundations.hpp"
+
+namespace trickle::table {
+
+struct Compiled {
+    Definition definition;
+    /// Its key is the declared one if there is one. Its storage is empty if any of it is missing.
+    engine::Program program;
+    /// The stream tables that the query reads.
+    pg::Vector<Oid> upstream = {};
+    /// Only for an IMMEDIATE table: what its writers may name, in order of OID.
+    pg::Vector<Oid> written_through = {};
+    /// Likewise: whether its query has a function or an enum of the users', or searches text.
+    bool uses_definitions = false;
+    /// Changes with anything that calls for a new fill: the query, or the table's owner or columns.
+    uint64 fingerprint = 0;
+    plan::Foundations foundations = {};
+    /// The high half is for those of its own columns, and the low half for all that the query uses.
+    uint64 collation_versions = 0;
+    /// The owner's own values of custom settings, if the query or its functions may read any.
+    std::optional<uint64> login_settings = {};
+    /// A new one may hold other rows.
+    Oid own_file = InvalidOid;
+    Partitions partitions = {};
+    /// The stages failed on data that the query itself does not, so the table holds the query's own answer and
+    /// they hold nothing. Its storage is then only the table.
+    bool is_bypassed = false;
+    /// Whether its buffers have been seen whole. No backend outlives the crash that would empty them.
+    bool has_whole_buffers = false;
+    /// False once something that it was planned from has changed.
+    bool is_current = false;
+
+    const plan::Circuit &circuit() const { return program.circuit; }
+    /// Whether one stream table is all that it reads, so that it is right whenever that was refreshed.
+    bool follows_one_table() const;
+    /// Why what is stored cannot be brought up to date by changes or by a difference; null if it can.
+    const char *reason_to_reinitialize(const State &state) const;
+    /// Whether its indexes were built under another version of a collation.
+    bool may_be_out_of_order(const State &state) const;
+    /// Whether a source has a table that it may not be subscribed to.
+    bool has_new_partitions(const State &state) const;
+    /// Whether nothing but captured changes, and the clock, can have made the table stale.
+    bool is_as_last_refreshed(const State &state) const;
+};
+
+/// Locks all that the table reads. The result lasts until the transaction ends, or until free_evicted_plans().
+Compiled &compile(Oid table);
+/// For where no caller can be holding a result of compile().
+void free_evicted_plans();
+
+/// Within run_as_table(): keeps the query's functions from reading the custom settings of whoever refreshes.
+void hide_session_settings(const Compiled &compiled);
+
+/// The columns, of the circuit's last stage, by which rows of the stream table are found.
+pg::Vector<int> locating_columns(const plan::Circuit &circuit);
+
+} // namespace trickle::table

@@ -1,0 +1,117 @@
+#include "table/refresh/finalize.hpp"
+
+#include "feed/identity.hpp"
+#include "feed/consumers/cleanup.hpp"
+#include "feed/capture/pending.hpp"
+#include "pg/session/locks.hpp"
+#include "table/output/output_log.hpp"
+#include "table/refresh/storage.hpp"
+#include "feed/consumers/consumer.hpp"
+
+extern "C" {
+#include "commands/async.h"
+#include "utils/json.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+/// Autovacuum sees to the rest. Small tables whose rows all change at each refresh must not count.
+bool is_large_change(engine::RowCounts change, int64 rows_before) {
+    constexpr int64 min_growth = 1000, min_churn = 50'000;
+    return std::abs(change.inserted - change.deleted) >= std::max(min_growth, rows_before / 10) ||
+           change.inserted >= std::max(min_churn, rows_before / 2);
+}
+
+void update_arrangements(const Definition &definition, const Finished &refresh) {
+    Oid table = definition.table;
+    bool is_fill = refresh.outcome.action == Action::Reinitialize;
+    for (Arrangement &arrangement : refresh.activity.empty() ? pg::Vector<Arrangement>() : arrangements_of(table)) {
+        const engine::StageActivity &activity = refresh.activity[arrangement.stage];
+        int64 deltas = activity.rows.inserted + activity.rows.deleted;
+        if (!is_fill && activity.changes_in == 0 && deltas == 0)
+            continue;
+        if (!is_fill && is_large_change(activity.rows, arrangement.rows))
+            analyze(definition, arrangement.relation);
+        arrangement.latest_refresh = refresh.outcome.refresh_id;
+        arrangement.rows += activity.rows.inserted - activity.rows.deleted;
+        arrangement.changes_in += activity.changes_in;
+        arrangement.deltas_out += deltas;
+        store_arrangement(arrangement);
+    }
+}
+
+void learn_cost(const Compiled &compiled, State &state, const Outcome &outcome) {
+    double milliseconds = static_cast<double>(GetCurrentTimestamp() - outcome.started_at) / 1000;
+    if (outcome.action == Action::Differential)
+        state.costs.record_differential(outcome.changes_read, milliseconds);
+    else if (outcome.action != Action::NoData)
+        state.costs.record_full(source_rows(compiled), milliseconds);
+}
+
+void notify(const Definition &definition, const Outcome &outcome) {
+    StringInfo payload = makeStringInfo();
+    appendStringInfoString(payload, "{\"stream_table\": ");
+    escape_json(payload, pg::qualified_name(definition.table));
+    appendStringInfo(payload,
+                     ", \"refresh_id\": " INT64_FORMAT ", \"action\": \"%s\", \"rows_inserted\": " INT64_FORMAT
+                     ", \"rows_deleted\": " INT64_FORMAT "}",
+                     outcome.refresh_id, action_name(outcome.action), outcome.rows.inserted, outcome.rows.deleted);
+    Async_Notify(definition.notify_channel, payload->data);
+}
+
+} // namespace
+
+void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiator initiator) {
+    pg::wait_point("refresh_applied");
+    Oid table = compiled.definition.table;
+    Outcome &outcome = refresh.outcome;
+    pg::check_invariant("a refresh ends under the table's Refresh lock",
+                        [&] { return pg::is_locked(pg::Lock::Refresh, table, ExclusiveLock); });
+    if (!refresh.activity.empty())
+        outcome.rows = refresh.activity.back().rows;
+
+    // The table's own changes are complete, so they go to its feed.
+    feed::flush();
+    pg::check_invariant("a differential refresh never moves its cursor back", [&] {
+        return outcome.action != Action::Differential || !state.cursor || refresh.frontier.includes(*state.cursor);
+    });
+    feed::store_cursor(table, refresh.frontier);
+    clean_up_sources(compiled);
+
+    if (outcome.action == Action::Reinitialize && state.data_snapshot)
+        feed::count_reseed(table, outcome.reason);
+    state.data_snapshot = refresh.data_snapshot;
+    state.cursor = refresh.frontier;
+    state.fingerprint = compiled.fingerprint;
+    state.collation_versions = compiled.collation_versions;
+    state.own_file = compiled.own_file;
+    state.partitions = compiled.partitions;
+    state.is_restored = false;
+    state.identity = feed::Identity::present();
+    state.is_polled = compiled.circuit().is_polled();
+    learn_cost(compiled, state, outcome);
+    record_outcome(state, outcome, initiator, nullptr);
+    append_batch(compiled.definition, refresh);
+    update_arrangements(compiled.definition, refresh);
+
+    if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
+        notify(compiled.definition, outcome);
+    pg::wait_point("refresh_finalized");
+}
+
+double source_rows(const Compiled &compiled) {
+    double total = 0;
+    for (const Partition &partition : compiled.partitions)
+        total += estimated_rows(partition.table);
+    return total;
+}
+
+void clean_up_sources(const Compiled &compiled) {
+    for (const Partition &partition : compiled.partitions)
+        feed::clean_up(partition.table);
+    leave_old_sources(compiled);
+}
+
+} // namespace trickle::table

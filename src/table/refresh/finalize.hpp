@@ -1,0 +1,60 @@
+#pragma once
+
+#include "table/refresh/compiled.hpp"
+
+namespace trickle::table {
+
+struct Finished;
+
+/// A refresh of several tables together, on the caller's terms.
+class Graph {
+  public:
+    std::span<const Oid> roots;
+    bool forbids_full = false;
+    int64 id = 0;
+    Datum boundary_digest = 0;
+
+    /// With the members locked, and before anything is changed.
+    virtual void check(const pg::Vector<Compiled *> &members) = 0;
+    /// With the snapshot taken. It sets the id and the digest, and may be called anew.
+    virtual void begin(const DataSnapshot &data_snapshot) = 0;
+    virtual void report(Oid table, const Finished &refresh) = 0;
+
+  protected:
+    ~Graph() = default;
+};
+
+/// The rows of an output batch, as written.
+struct Payload {
+    engine::RowCounts rows;
+    int64 chunks = 0;
+    int64 bytes = 0;
+};
+
+/// A refresh whose rows are written.
+struct Finished {
+    Outcome outcome;
+    /// The changes that it has taken in.
+    core::Frontier frontier;
+    DataSnapshot data_snapshot;
+    /// By stage; empty if nothing ran.
+    pg::Vector<engine::StageActivity> activity;
+    /// Null outside a graph.
+    const Graph *graph;
+    /// Its rows are those of the now() that the table had before.
+    bool keeps_clock;
+    /// Empty if its difference is not known, or not wanted.
+    std::optional<Payload> payload;
+    std::optional<int64> batch_token;
+};
+
+/// The one end of every refresh, in its transaction. Completes the outcome.
+void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiator initiator);
+
+/// About how many rows the table's sources hold.
+double source_rows(const Compiled &compiled);
+
+/// Lets go of the changes that the table has read, and of the tables that it no longer reads.
+void clean_up_sources(const Compiled &compiled);
+
+} // namespace trickle::table

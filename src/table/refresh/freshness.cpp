@@ -1,0 +1,123 @@
+#include "table/refresh/freshness.hpp"
+
+#include "table/refresh/compiled.hpp"
+#include "feed/consumers/cleanup.hpp"
+#include "feed/capture/setup.hpp"
+#include "feed/wal/slot.hpp"
+
+namespace trickle::table {
+
+namespace {
+
+bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &seen, pg::Vector<Oid> &behind) {
+    check_stack_depth();
+    if (seen.contains(table))
+        return behind.contains(table);
+    seen.push_back(table);
+    State state = get_state(table);
+    if (state.data_snapshot && state.data_snapshot->frontier.sees_all_of(commits))
+        return false;
+
+    const Compiled &compiled = compile(table);
+    bool is_behind = !compiled.is_as_last_refreshed(state) || compiled.circuit().is_polled();
+    // Upstream first: what it wrote while catching up is then in its feed, where the next loop finds it.
+    for (Oid upstream : compiled.upstream)
+        is_behind |= add_if_behind(upstream, commits, seen, behind);
+    core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
+    for (const Partition &partition : compiled.partitions)
+        is_behind = is_behind ||
+                    feed::has_backlog(partition.table, cursor,
+                                      compiled.upstream.contains(partition.table) ? feed::latest_frontier() : commits);
+    if (is_behind)
+        behind.push_back(table);
+    return is_behind;
+}
+
+/// Why changes to the source may be missing from the table for good; null if none can be. It plans nothing.
+const char *break_in(const feed::Subscription &subscription, const State &state) {
+    Oid source = subscription.source;
+    if (!pg::exists(source) || std::ranges::count(state.partitions, source, &Partition::table) == 0 ||
+        feed::is_buffer_locked(source))
+        return nullptr;
+    if (feed::capture_stamp(source) == 0)
+        return "the capture of a source was interrupted, as by DISABLE TRIGGER; its next refresh rebuilds it";
+    std::optional<core::Frontier> cursor = feed::live_cursor(subscription);
+    std::optional<feed::Source> captured = feed::find_source(source);
+    std::optional<feed::Backlog> backlog =
+        cursor ? feed::measure_backlog(source, *cursor, feed::latest_frontier(), 1) : std::nullopt;
+    if (!backlog || backlog->is_interrupted ||
+        (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_working(*captured)))
+        return "changes to a source have been lost, so it has to be rebuilt";
+    if (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_slot_read())
+        return "no decoder is reading the replication slot";
+    return nullptr;
+}
+
+const char *first_break(Oid table, pg::Vector<Oid> &seen) {
+    check_stack_depth();
+    seen.push_back(table);
+    State state = get_state(table);
+    for (const feed::Subscription &subscription :
+         state.data_snapshot ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
+        if (const char *reason = break_in(subscription, state))
+            return reason;
+        else if (find_state(subscription.source) && !seen.contains(subscription.source) &&
+                 first_break(subscription.source, seen))
+            return "a stream table that it is built on cannot be refreshed";
+    return nullptr;
+}
+
+/// A rewrite, or a TRUNCATE while the triggers are off, changes rows and captures nothing.
+bool was_rewritten(Oid source, const State &state) {
+    const Partition *partition = std::ranges::find(state.partitions, source, &Partition::table);
+    HeapTuple row = partition == state.partitions.end() ? nullptr : SearchSysCacheCopy1(RELOID, source);
+    return row && pg::form_of<FormData_pg_class>(row).relfilenode != partition->file;
+}
+
+/// When the oldest change was made that the table does not show. DT_NOEND if there is none, and DT_NOBEGIN
+/// if a lock hides it.
+TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
+    check_stack_depth();
+    std::optional<State> state = seen.contains(table) ? std::nullopt : find_state(table);
+    if (!state || !state->data_snapshot)
+        return DT_NOEND;
+    seen.push_back(table);
+    TimestampTz refreshed = state->data_snapshot->time, since = state->is_polled ? refreshed : DT_NOEND;
+    core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
+    for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
+        if (feed::is_buffer_locked(subscription.source))
+            return DT_NOBEGIN;
+        std::optional<feed::Backlog> backlog =
+            feed::measure_backlog(subscription.source, cursor, feed::latest_frontier(), max_batches);
+        bool is_known = backlog && !break_in(subscription, *state) && !was_rewritten(subscription.source, *state);
+        since = std::min({since, is_known ? backlog->oldest.value_or(DT_NOEND) : refreshed,
+                          stale_since(subscription.source, max_batches, seen)});
+    }
+    // A change may be written long before its transaction commits.
+    return TIMESTAMP_IS_NOBEGIN(since) ? since : std::max(since, refreshed);
+}
+
+} // namespace
+
+const char *break_in_feed(Oid table) {
+    pg::Vector<Oid> seen;
+    return first_break(table, seen);
+}
+
+pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits) {
+    pg::Vector<Oid> seen, behind;
+    add_if_behind(table, commits, seen, behind);
+    return behind;
+}
+
+} // namespace trickle::table
+
+/// A rough answer goes by the first batch that waits in each source, and so costs the same whatever the backlog.
+TRICKLE_SQL_FUNCTION(trickle_lag_of) {
+    trickle::pg::Vector<Oid> seen;
+    TimestampTz since = trickle::table::stale_since(PG_GETARG_OID(0), PG_GETARG_BOOL(1) ? 1 : INT64_MAX, seen);
+    if (TIMESTAMP_IS_NOBEGIN(since))
+        PG_RETURN_NULL();
+    TimestampTz now = GetCurrentTimestamp();
+    return DirectFunctionCall2(timestamp_mi, TimestampTzGetDatum(now), TimestampTzGetDatum(std::min(since, now)));
+}
