@@ -101,6 +101,7 @@ def test_state_of_an_unknown_format_is_rebuilt(session, state, words):
     assert words in table.follow("REINITIALIZE").reason
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("TRICKLE_RELEASE_BINDIR" not in os.environ, reason="it runs along with test_updates.py")
 def test_state_of_the_release_is_followed_unless_it_may_be_wrong(results):
     kept = [

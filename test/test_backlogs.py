@@ -162,6 +162,7 @@ def test_what_precedes_a_gap_is_delivered_and_so_is_what_follows(session, other,
     check_copy(session, rows)
 
 
+@pytest.mark.slow
 def test_the_advice_after_a_switchover_loses_nothing(new_cluster, method):
     primary = new_cluster(LOGICAL)
     database = primary.create_database()
@@ -224,6 +225,7 @@ def test_so_does_dropping_a_transformation_that_has_one(session, group):
     session.execute("SELECT trickle.drop_transformation('t', confirm => 't')")
 
 
+@pytest.mark.slow
 def test_large_transactions_cut_off_no_consumer_that_had_no_backlog(new_cluster, method):
     session = new_cluster({**LOGICAL, "trickle.max_retention": "256kB"}).create_database().connect()
     group = start(session, "LATEST")

@@ -19,9 +19,12 @@ from support.streams import Group, create_stream
 from support.waiting import until
 from support.web import access_token
 
-pytestmark = pytest.mark.skipif(
-    "/postgresql/15/" not in os.environ["TRICKLE_BINDIR"], reason="the pages are the same on every version"
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        "/postgresql/15/" not in os.environ["TRICKLE_BINDIR"], reason="the pages are the same on every version"
+    ),
+]
 
 HOSTILE = "<img src=x onerror=document.title=1>"
 SHOP = """

@@ -42,6 +42,7 @@ def test_only_selected_columns_are_captured(session, narrow):
     assert shown(session, "retained_bytes") < 1000
 
 
+@pytest.mark.slow
 def test_a_wider_group_gets_all_from_its_start_and_keeps_no_writer_waiting(database, session, narrow):
     session.execute("UPDATE file SET n = 1")
     with stopped_at(database, "snapshot_taken", "SELECT trickle.create_group('s', 'wide')"):
@@ -88,6 +89,7 @@ def test_an_unchanged_value_is_captured_once(session, method, kind, change):
     sizes.follow()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind, value, storage", [("text", "%s", "EXTERNAL"), ("text", "%s", "EXTENDED"), ("page", "ROW(%s)", "EXTERNAL")]
 )

@@ -77,6 +77,7 @@ def test_change_from_outside_needs_a_new_registration(session, change, reason):
     assert Consumer(session, "kinds").resnapshot().id != consumer.id
 
 
+@pytest.mark.slow
 def test_crash_keeps_a_consumer_and_a_copy_does_not(new_cluster):
     cluster = new_cluster()
     database = cluster.create_database()

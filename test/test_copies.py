@@ -45,6 +45,7 @@ def check_copy(copy, kind, is_history_kept):
     copy.check_it_follows()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_database_made_from_a_template(cluster, shops, kind):
     shop = shops[kind]
@@ -63,6 +64,7 @@ def test_database_made_from_a_template(cluster, shops, kind):
     assert shop.catch_up()["keyless"] == "DIFFERENTIAL"
 
 
+@pytest.mark.slow
 def test_point_in_time_recovery(cluster, shops, results):
     backup = base_backup(cluster, "backup")
     write(shops)
@@ -89,6 +91,7 @@ def test_point_in_time_recovery(cluster, shops, results):
             assert instance_id(copy.database) == instance_id(shop.database)
 
 
+@pytest.mark.slow
 def test_standby_is_readable_and_follows_once_promoted(cluster, shops, results):
     settings = {"primary_conninfo": cluster.database().dsn}
     with started(

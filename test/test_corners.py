@@ -66,6 +66,7 @@ def test_recomputed(session, name):
     follow(session, RECOMPUTED[name], ("FULL", "NO_DATA"), refresh_mode="AUTO")
 
 
+@pytest.mark.slow
 def test_cycle_that_the_query_never_enters(session):
     session.execute("INSERT INTO post VALUES (10, 9, 11), (11, 9, 10)")
     query = f"SELECT id, CASE WHEN id < 10 THEN ({ANCESTORS} SELECT count(*) FROM up) END FROM post p"

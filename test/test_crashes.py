@@ -36,7 +36,7 @@ OBSTACLES = {
     ),
 }
 
-pytestmark = pytest.mark.timeout(300 * ROUNDS)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300 * ROUNDS)]
 
 
 @pytest.fixture

@@ -80,6 +80,7 @@ def test_examples_run(cluster, redis, page):
         run(cluster, database, script, {":6379": f":{redis.port}", "= 9188": f"= {free_port()}"})
 
 
+@pytest.mark.slow
 def test_examples_of_several_servers_run(new_cluster):
     servers = {"primary": new_cluster(PUBLISHER), "shard": new_cluster(PUBLISHER)}
     servers |= {"subscriber": new_cluster(SUBSCRIBER), "synced server": new_cluster()}
@@ -99,6 +100,7 @@ def test_examples_of_several_servers_run(new_cluster):
     until(lambda: sessions["subscriber"].rows("TABLE popular") == [("/", 1)])
 
 
+@pytest.mark.slow
 def test_examples_of_extending_run(new_cluster, tmp_path):
     cluster = new_cluster()
     build(cluster, tmp_path / "codec", "codec", "documented_codec")

@@ -84,6 +84,7 @@ def test_schema_only(cluster, shop, target):
     check_restored(restored)
 
 
+@pytest.mark.slow
 def test_clean_restore_over_a_live_database(cluster, shop, target):
     path = dump(cluster, shop.database, target, "--format=custom")
     quietly(cluster, target, "pg_restore", path)
@@ -170,6 +171,7 @@ def test_restored_tables_are_whole_before_their_first_refresh(cluster, shop, tar
     assert left == {f"trickle_store.{name}" for name in ["instance", "control_table", "live_key"]}
 
 
+@pytest.mark.slow
 def test_every_kind_of_query_comes_back_from_its_rule(cluster, database, session, target):
     cases = {f"{file.parent.name}/{file.stem}": Case.read(file) for file in CASES}
     for name, case in cases.items():

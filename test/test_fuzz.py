@@ -8,6 +8,7 @@ from fuzz.runner import Subject
 from fuzz.server import CLUSTER_SETTINGS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "subject, seed, queries", [(Subject, 400, 250), (Replayed, 200, 100)], ids=["refreshed", "replayed"]
 )

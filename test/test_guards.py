@@ -63,6 +63,7 @@ def test_pg_read_all_data_finds_nothing_that_row_security_hides(cluster, databas
     assert "trickle_query" in dump and "SSN-" not in dump and "trickle_store" not in dump
 
 
+@pytest.mark.slow
 def test_pg_write_all_data_changes_nothing(session, secrets, member_of):
     loader = member_of("pg_write_all_data")
     for (relation,) in session.rows(OWN, ("{r,v}",)):
@@ -196,6 +197,7 @@ def test_a_scheduled_refresh_keeps_to_its_owners_temp_file_limit(session, new_us
     assert "temp_file_limit" in until(lambda: table.shown("last_error"))
 
 
+@pytest.mark.slow
 def test_the_audit_log_is_pruned_and_says_so(new_cluster):
     cluster = new_cluster({"trickle.max_audit_records": 10})
     database = cluster.create_database()

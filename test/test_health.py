@@ -88,6 +88,7 @@ def test_a_stream_table(session, database):
         assert step == f"End the transaction of process {stop.holder.info.backend_pid}."
 
 
+@pytest.mark.slow
 def test_a_table_that_is_cut_off(session, new_user):
     owner = new_user()
     session.execute(f"ALTER ROLE {owner.value('SELECT current_user')} SET trickle.max_retention = '256kB'")
@@ -197,6 +198,7 @@ def test_live_subscriptions_quotas_and_replay(session, new_user):
     expect(session, "ERROR", "live", "q", "requery fails: 1")
 
 
+@pytest.mark.slow
 def test_the_slot_and_the_wal(new_cluster):
     cluster = new_cluster({**LOGICAL, "max_wal_size": "32MB", "min_wal_size": "32MB", "trickle.max_retention": "1MB"})
     database = cluster.create_database()

@@ -31,6 +31,7 @@ def reconfigure(cluster, **settings):
     cluster.database().connect().execute("SELECT pg_reload_conf()")
 
 
+@pytest.mark.slow
 def test_it_is_off_by_default_and_follows_its_settings(new_cluster):
     cluster, web = new_cluster(), Web(free_port())
     session = cluster.create_database().connect()
@@ -189,6 +190,7 @@ def test_slow_queries_and_slow_clients_stall_nobody_else(web, session, database,
     assert [web.answer(each).status for each in refreshes] == [200] * 6
 
 
+@pytest.mark.slow
 def test_a_locked_table_stalls_only_the_streams_that_read_it(web, session, database, totals):
     session.execute("CREATE TABLE t (id int)")
     LiveQuery(session, "TABLE t ORDER BY id LIMIT 3")
@@ -259,6 +261,7 @@ def test_a_token_ends_with_its_makers_right_to_connect(web, session, database, n
     assert web.get("/metrics", token).status == 401
 
 
+@pytest.mark.slow
 def test_a_request_that_never_ends_is_cut_off(web):
     with web.socket() as dawdler, pytest.raises(ConnectionError):
         dawdler.sendall(b"GET / HTTP/1.1\r\nX-Slow: ")
@@ -269,6 +272,7 @@ def test_headers_are_bounded(web):
     assert web.get("/", X_Large="x" * 40_000).status == 431 and web.get("/").status == 200
 
 
+@pytest.mark.slow
 def test_rates_and_connections_are_bounded(new_cluster):
     web = Web(free_port())
     limits = {"port": web.port, "requests_per_second": 1, "max_connections": 8}
@@ -287,6 +291,7 @@ def test_rates_and_connections_are_bounded(new_cluster):
     assert web.get("/metrics", modest).status == 200 and len(refusals(session)) < 250
 
 
+@pytest.mark.slow
 def test_only_a_good_token_opens_a_stream_under_a_lock_and_it_counts_as_good(new_cluster):
     web = Web(free_port())
     database = new_cluster({"trickle.http_port": web.port, "trickle.http_requests_per_second": 1}).create_database()

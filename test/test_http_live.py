@@ -35,6 +35,7 @@ def for_team(session, app, team="a", **scope):
     return access_token(session, app, settings={"app.team": team}, **scope)
 
 
+@pytest.mark.slow
 def test_events_arrive_and_resume(web, session, app):
     token = for_team(session, app)
     stream = web.follow("q", token, [1])
@@ -147,6 +148,7 @@ def is_established(own_port, other_port):
     return f":{own_port:04X} 0100007F:{other_port:04X} 01 " in Path("/proc/net/tcp").read_text()
 
 
+@pytest.mark.slow
 def test_a_slow_client_is_cut_off_and_resumes(web, session, app):
     token = for_team(session, app)
     slow, quick = web.follow("q", token, [1]), web.follow("q", token, [1])
@@ -160,6 +162,7 @@ def test_a_slow_client_is_cut_off_and_resumes(web, session, app):
     assert [resumed.event().sequence for _ in range(4)] == [2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_cors_is_for_listed_origins_and_live_queries_only(new_cluster):
     web, friend = Web(free_port()), f"http://{LOOPBACK}:1"
     cluster = new_cluster(

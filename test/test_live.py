@@ -255,6 +255,7 @@ def test_an_expired_token_gives_a_reset(session):
     mine.check()
 
 
+@pytest.mark.slow
 def test_idle_subscriptions_expire(session, database):
     query = LiveQuery(session, NEWEST, idle_timeout="1s")
     idle, busy, patient = query.follow(0), query.follow(1), query.follow(2)

@@ -11,6 +11,8 @@ import pytest
 
 from support.live import LiveQuery, live_worker
 
+pytestmark = pytest.mark.slow
+
 SEEDS = [int(os.environ["TRICKLE_LIVE_SEED"])] if "TRICKLE_LIVE_SEED" in os.environ else [1, 2]
 ROUNDS = int(os.environ.get("TRICKLE_LIVE_ROUNDS", 14))
 EVENTS = {"INITIAL", "ADD", "UPDATE", "REMOVE", "REORDER", "RESET"}

@@ -72,6 +72,7 @@ def test_a_replaced_view_brings_its_new_tables(session):
     until(lambda: mine.query.shown("tables::text") == "{b}")
 
 
+@pytest.mark.slow
 def test_it_is_polled_while_a_writer_keeps_capture_out(session, other):
     session.execute("CREATE TABLE a (id int); CREATE TABLE b (id int); CREATE VIEW v AS TABLE a")
     query = LiveQuery(session, "TABLE v ORDER BY id LIMIT 9")

@@ -368,6 +368,7 @@ def test_grants_and_policies_hold_for_a_table_that_only_a_function_reads(session
             subscription.kinds("10s")
 
 
+@pytest.mark.slow
 def test_nothing_is_delivered_while_the_worker_has_yet_to_see_a_loss_of_access(session, new_user, database):
     user = new_user()
     session.execute(f"{MEMBERS}; INSERT INTO member VALUES ('{name_of(user)}', 1)")

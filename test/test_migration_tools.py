@@ -95,6 +95,7 @@ class Everything:
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lifetime", [0, 3600], ids=["new backends", "shared backends"])
 def test_through_pgbouncer(cluster, database, far_cluster, lifetime):
     with PgBouncer(cluster, f"server_lifetime = {lifetime}") as pooler:
@@ -116,6 +117,7 @@ def test_through_pgbouncer(cluster, database, far_cluster, lifetime):
         pooled.close()
 
 
+@pytest.mark.slow
 def test_in_one_transaction(session, far_cluster):
     with session.transaction(force_rollback=True):
         Everything(session, far_cluster)

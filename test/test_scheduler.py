@@ -62,6 +62,7 @@ def test_table_that_is_not_due_is_left_alone(session, schedule):
     totals.catch_up(WOKEN_SECONDS)
 
 
+@pytest.mark.slow
 def test_cron_fires_in_the_pinned_time_zone(session):
     session.execute("SET TimeZone = 'Etc/GMT-6'")
     hour = datetime.now(timezone(timedelta(hours=6))).hour
@@ -134,6 +135,7 @@ def test_manual_upstream_is_left_alone_and_followed(session, totals):
     follower.catch_up(WOKEN_SECONDS)
 
 
+@pytest.mark.slow
 def test_failing_table_backs_off_alone_and_recovers(session):
     totals = StreamTable.totals(session, schedule="0s")
     ratios = StreamTable(session, "ratios", RATIOS, schedule="0s")
@@ -251,6 +253,7 @@ def test_wait_until_fresh_names_a_manual_upstream(session, totals):
         session.execute("SELECT trickle.wait_until_fresh('follower', '1 hour')")
 
 
+@pytest.mark.slow
 def test_refill_for_a_replaced_view_locks_no_source(database, session):
     session.execute("CREATE TABLE old (n int); CREATE TABLE new (n int); CREATE VIEW latest AS TABLE old")
     table = StreamTable(session, "copy", "TABLE latest", schedule="0s")

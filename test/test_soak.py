@@ -2,10 +2,13 @@
 
 from contextlib import ExitStack
 
+import pytest
+
 from soak.run import Soak, settings
 from support import Cluster
 
 
+@pytest.mark.slow
 def test_everything_matches_after_each_kind_of_mishap():
     with Cluster(settings()) as cluster, ExitStack() as servers:
         soak = Soak(cluster, servers, seed=1)

@@ -17,6 +17,7 @@ QUERIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name, mode", [*((name, "DIFFERENTIAL") for name in QUERIES), ("duplicates", "FULL"), ("join", "FULL")]
 )

@@ -287,6 +287,7 @@ SPILLING = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPILLING)
 def test_stage_spills(session, name):
     insert = "INSERT INTO node SELECT n, n / 9, md5(n::text) FROM generate_series({}, {}) n"

@@ -9,6 +9,7 @@ from support.checks import StreamTable, set_capture
 from support.waiting import until
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings, reason",
     [
@@ -49,6 +50,7 @@ def test_nor_is_a_table_that_is_built_on_one(session, totals):
     assert above.shown("status") == "ERROR" and "built on" in above.shown("last_error")
 
 
+@pytest.mark.slow
 def test_a_table_whose_source_has_no_decoder_is_neither_active_nor_fresh(new_cluster):
     cluster = new_cluster(LOGICAL)
     database = cluster.create_database()

@@ -63,6 +63,7 @@ def test_transactions_come_in_the_order_of_their_commits(session, other, group):
     assert brief(group.take()) == ["INSERT 11.", "INSERT 10", "INSERT 12.", "INSERT 14."]
 
 
+@pytest.mark.slow
 def test_open_and_prepared_transactions_hold_up_nothing_and_come_when_they_commit(session, other, group):
     session.execute("BEGIN; INSERT INTO item SELECT generate_series(100, 20000); PREPARE TRANSACTION 'p'")
     other.execute("BEGIN; INSERT INTO item SELECT generate_series(30000, 50000)")
@@ -304,6 +305,7 @@ def mixed(session):
     set_capture(session, "WAL")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_rows", [7, 5000])
 def test_mixed_transaction_comes_in_the_order_made(session, mixed, max_rows):
     group, narrow = Group.create(session), Group.create(session, name="narrow", tables=["line"])
@@ -395,6 +397,7 @@ def test_nothing_is_delivered_before_it_is_flushed(session, other, group):
     assert session.value("SELECT pg_current_wal_flush_lsn() >= %s", (row.commit_lsn,))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method, rows", [pytest.param("TRIGGER", 5_000_000, marks=pytest.mark.slow), ("WAL", 300_000)])
 def test_large_transaction_is_read_in_pages_with_bounded_memory(session, other, stream, rows):
     def private_kilobytes():

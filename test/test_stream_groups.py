@@ -190,6 +190,7 @@ def test_group_gets_only_the_tables_columns_and_keys_that_it_selects(session):
     assert [(row.relation, row.op) for row in group.take()] == [("public.line", "DELETE")]
 
 
+@pytest.mark.slow
 def test_retention_waits_for_every_group_and_for_the_window(session, group):
     slow = Group.create(session, name="slow")
     insert(session, 10)
@@ -212,6 +213,7 @@ def test_retention_waits_for_every_group_and_for_the_window(session, group):
     assert shown_of_stream(session, "retained_after_position = head_position")
 
 
+@pytest.mark.slow
 def test_group_whose_tables_are_quiet_holds_nothing_back(session):
     session.execute(f"{ITEMS}; CREATE TABLE line (id int PRIMARY KEY)")
     create_stream(session, "item", "line", resume_window="0")
@@ -237,6 +239,7 @@ def test_stream_and_stream_table_share_one_feed(session, group):
     assert retained(session) == 0
 
 
+@pytest.mark.slow
 def test_group_past_its_owners_cap_has_to_be_reseeded(session, group, new_user):
     user = new_user()
     role = user.value("SELECT current_user")
@@ -365,6 +368,7 @@ def test_dropped_stream_leaves_nothing_behind(session, drop):
     until(lambda: not has_task(session, "relay"))
 
 
+@pytest.mark.slow
 def test_idle_stream_writes_nothing(session, group):
     insert(session, 10)
     group.take()

@@ -120,6 +120,7 @@ def apply_and_acknowledge(group, page, is_killed):
         return "killed" if group.session.closed else error.sqlstate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_competing_consumers_that_are_killed_or_lose_their_leases(database, session, method):
     open_bank(session, method)
@@ -157,6 +158,7 @@ def test_competing_consumers_that_are_killed_or_lose_their_leases(database, sess
     check_bank(session, group, history + group.take())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_crash_at_each_wait_point(doomed_cluster, method):
     cluster, dice = doomed_cluster, Random(1)
@@ -188,6 +190,7 @@ def test_crash_at_each_wait_point(doomed_cluster, method):
     check_bank(group.session, group, history)
 
 
+@pytest.mark.slow
 def test_crash_that_empties_an_unlogged_buffer_is_no_silent_gap(new_cluster):
     cluster = new_cluster({"trickle.change_buffer_durability": "unlogged"})
     database = cluster.create_database()
@@ -316,6 +319,7 @@ def test_dump_brings_back_streams_whose_groups_have_to_be_reset(cluster, databas
         until(lambda: restored.value("SELECT queued_transactions = 0 FROM trickle.transformations"))
 
 
+@pytest.mark.slow
 def test_example_consumer_takes_over_from_one_that_is_killed(database, session, tmp_path):
     session.execute(ITEMS)
     create_stream(session, "item")

@@ -488,6 +488,7 @@ def test_publication_that_gains_a_control_table_stops_its_stream(session):
     assert brief(group.take()) == ["INSERT 10."]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ddl", ["SELECT", "ALTER TABLE tag ADD name text"])
 def test_commit_lsn_grows_though_a_commit_shows_late(new_cluster, ddl):
     """One that waits for a standby is in the WAL, but in nobody's snapshot."""

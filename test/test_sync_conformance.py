@@ -42,7 +42,9 @@ HOSTILE = [
 ]
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(
+    scope="module", params=[pytest.param(kind, marks=[] if kind == "postgres" else pytest.mark.slow) for kind in KINDS]
+)
 def server(request):
     with running(request.param) as destination:
         yield destination
@@ -368,6 +370,7 @@ def test_tls_is_verified_and_logins_work(cluster, session, destination, new_user
     assert PASSWORD not in cluster.log.read_text(errors="replace")
 
 
+@pytest.mark.slow
 @pytest.mark.only_for("opensearch")
 def test_opensearch_checks_each_item_and_waits_out_a_block(session, destination, sync):
     sync.alter(on_error="quarantine")
@@ -386,6 +389,7 @@ def test_opensearch_checks_each_item_and_waits_out_a_block(session, destination,
     assert len(sync.quarantined()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.only_for("opensearch")
 def test_opensearch_swaps_the_alias_between_versioned_indexes(session, destination, sync):
     def indexes():

@@ -90,6 +90,7 @@ class FileCopy(Recovering):
         shutil.move(self.backup, self.data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Recovering, FileCopy])
 def test_physical_copy(primary, results, kind):
     cluster, sync = primary
@@ -122,6 +123,7 @@ def test_failover_goes_on_by_choice_with_no_snapshot(primary, results):
         assert sync.reseeds() == (0, None)
 
 
+@pytest.mark.slow
 def test_switched_off_server_runs_no_sync(primary):
     cluster, sync = primary
     cluster.restart({"trickle.enabled": "off"})

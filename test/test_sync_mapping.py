@@ -276,6 +276,7 @@ def test_index_that_is_replaced_during_a_rebuild(database, session, sync):
     sync.catch_up()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

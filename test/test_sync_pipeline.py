@@ -32,6 +32,7 @@ def test_small_transactions_are_batched_and_none_is_split(session, destination, 
     assert destination.session.rows(batches) == [(12, 4)] * 3
 
 
+@pytest.mark.slow
 def test_huge_transaction_is_written_at_once_in_bounded_memory(database, session, destination, sync):
     destination.session.execute(STAMP)
     with WaitPoint(database, "sync_written") as stop:
@@ -42,6 +43,7 @@ def test_huge_transaction_is_written_at_once_in_bounded_memory(database, session
     assert destination.session.rows("SELECT count(*), count(DISTINCT written) FROM item WHERE id > 9") == [(59_991, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_error", ["pause", "quarantine"])
 def test_poison_at_the_end_of_a_huge_transaction(session, destination, sync, on_error):
     destination.session.execute("ALTER TABLE item ADD CHECK (id <> 6000)")
@@ -106,6 +108,7 @@ def test_a_lock_at_the_destination_is_not_poison(session, destination, sync):
     assert sync.quarantined() == []
 
 
+@pytest.mark.slow
 def test_destination_that_has_gone_back_too_far_is_reseeded(session, destination, sync):
     before = destination.checkpoint("out")
     session.execute("""SELECT trickle.alter_stream('s', options => '{"resume_window": "0"}')""")
@@ -161,6 +164,7 @@ def silent_port():
         yield listener.getsockname()[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_silent_destination_times_out_and_holds_up_nothing(database, session, destination, sync, silent_port, kind):
     scheme = {"postgres": "postgresql", "opensearch": "http"}.get(kind, kind)
@@ -208,7 +212,7 @@ def test_more_syncs_than_processes_take_turns(session, destination):
     session.execute(CHANGES)
     for sync in syncs:
         sync.catch_up(target=sync.name)
-        assert len(sync.workers()) <= 3
+        assert len(set(sync.workers())) < len(syncs)
 
 
 def test_dropping_leaves_nothing_behind(session, destination):
@@ -223,6 +227,7 @@ def test_dropping_leaves_nothing_behind(session, destination):
         until(lambda: inventory(session) == before and not sync.workers())
 
 
+@pytest.mark.slow
 def test_random_writes_through_crashes(new_cluster, far_cluster, method):
     cluster, dice = new_cluster({**LOGICAL, "fsync": "on"}), random.Random(method)
     database = cluster.create_database()
@@ -300,6 +305,7 @@ def test_slow_reconciling_holds_no_lock_on_the_source(database, session, destina
     assert call.finish() == "0"
 
 
+@pytest.mark.slow
 def test_oversized_row_is_listed_by_its_key_alone_and_can_be_replayed(session, sync):
     sync.alter(on_error="quarantine")
     session.execute("UPDATE item SET note = repeat('x', 17000000) WHERE id = 1")

@@ -2,6 +2,8 @@
 
 import socket
 
+import pytest
+
 from support.replication import standby_of
 from support.services import LOOPBACK
 from support.streams import create_stream
@@ -117,6 +119,7 @@ def test_batch_that_is_all_quarantined_leaves_no_transaction_open(session, desti
     assert sync.reconcile() == [({"id": 50}, "MISSING")]
 
 
+@pytest.mark.slow
 def test_violation_that_no_record_can_be_blamed_for_pauses_it(session, destination, sync):
     far = destination.session
     far.execute("CREATE TABLE kind (id int PRIMARY KEY); INSERT INTO kind VALUES (0), (1), (2)")

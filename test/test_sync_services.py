@@ -56,6 +56,7 @@ def test_redis_rows_as_hashes(session, redis):
     assert sync.reconcile() == []
 
 
+@pytest.mark.slow
 @pytest.mark.only_for("redis")
 def test_redis_that_restarts_from_an_older_dump_is_replayed_to(session, redis):
     sync = Sync(session, redis).create()

@@ -63,6 +63,7 @@ def read(session, _):
         assert session.value(f"SELECT sum(balance) FROM {name}") == TOTAL, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_every_read_shows_the_same_total(database, session, seed):
     session.execute(

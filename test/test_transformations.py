@@ -95,6 +95,7 @@ def test_killed_worker_applies_the_batch_once(database, session):
     assert seen(session) == [10, 11]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["TRIGGER", "WAL"])
 def test_transformation_does_not_get_its_own_writes_back(session, method):
     set_capture(session, method)
@@ -215,6 +216,7 @@ def test_schema_change_pauses_a_transformation(session):
     until(lambda: seen(session) == [None, 10])
 
 
+@pytest.mark.slow
 def test_huge_transaction_comes_in_parts_that_take_effect_together(session):
     session.execute(
         """CREATE TABLE size (changes int, xid xid8);

@@ -224,7 +224,8 @@ def test_sync_of_the_release_goes_on_when_updated_and_when_restored(cluster, dat
         # The release writes a sync into its stream's definition up to a second late.
         until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s"))
         cluster.run("pg_dump", "--format=custom", "--file=dump", database.dsn)
-        sync.pause()
+        sync.alter("PAUSED")
+        until(lambda: not session.rows("SELECT FROM pg_stat_activity WHERE backend_type = 'trickle sync'"))
         session.execute(CHANGES)
         install_later_release(cluster)
         sync.session = database.connect()

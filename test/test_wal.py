@@ -121,6 +121,7 @@ def test_large_values_that_an_update_leaves_alone(session, decoded):
         notes.follow()
 
 
+@pytest.mark.slow
 def test_transaction_that_spills_past_the_limit_for_queries(database, session, totals):
     session.execute(f"ALTER DATABASE {database.name} SET temp_file_limit = '1MB'")
     set_capture(session, "WAL")
@@ -494,6 +495,7 @@ def test_leaving_the_wal_without_a_proven_drain_rebuilds_every_dependant(databas
     decoded.follow()
 
 
+@pytest.mark.slow
 def test_slot_that_the_server_invalidates(new_cluster):
     database = new_cluster({**LOGICAL, "max_slot_wal_keep_size": "1MB"}).create_database()
     session = database.connect()
@@ -510,6 +512,7 @@ def test_slot_that_the_server_invalidates(new_cluster):
     until(lambda: capture_of(session) == "WAL")
 
 
+@pytest.mark.slow
 def test_refresh_gives_up_on_a_stalled_decoder_and_loses_nothing(database, session, decoded):
     with WaitPoint(database, "decoder_stored") as stop:
         session.execute("UPDATE item SET amount = 0")

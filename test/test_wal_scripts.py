@@ -11,6 +11,8 @@ from conftest import LOGICAL, logged_cluster
 from support.checks import ITEMS, TOTALS, StreamTable, set_capture
 from support.streams import Group
 
+pytestmark = pytest.mark.slow
+
 SEED = int(os.environ.get("TRICKLE_SCRIPT_SEED", "1"))
 ROUNDS = int(os.environ.get("TRICKLE_SCRIPT_ROUNDS", "150"))
 

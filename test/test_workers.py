@@ -146,6 +146,7 @@ def test_schedules_go_on_in_a_copied_or_renamed_database(cluster, database, comm
         cluster.drop_database(moved)
 
 
+@pytest.mark.slow
 def test_pool_is_bounded_by_max_workers(new_cluster):
     cluster = new_cluster({"trickle.max_workers": 2})
     database = cluster.create_database()
@@ -164,6 +165,7 @@ def test_pool_is_bounded_by_max_workers(new_cluster):
     see_it_follow(tables[-1])
 
 
+@pytest.mark.slow
 def test_one_slot_is_enough_for_several_databases(new_cluster):
     cluster = new_cluster({"max_worker_processes": 2, "max_logical_replication_workers": 0})
     for table in [running_table(cluster.create_database()) for _ in range(3)]:
@@ -218,6 +220,7 @@ def test_switching_off_and_on(new_cluster):
     totals.catch_up()
 
 
+@pytest.mark.slow
 def test_idle_scheduler_writes_nothing(new_cluster):
     # At this level the server itself writes no WAL while idle.
     cluster = new_cluster({"wal_level": "minimal", "max_wal_senders": 0, "autovacuum": "off"})
@@ -255,6 +258,7 @@ def test_without_preloading_only_manual_refresh_works(new_cluster):
         session.execute("SELECT trickle.wait_until_fresh('scheduled')")
 
 
+@pytest.mark.slow
 def test_worker_does_not_grow_as_it_plans_again_and_again(database, session):
     totals = running_table(database)
     worker = refresher(database, session)

@@ -1,6 +1,6 @@
 // Whether the extension is in this database, and in the version that this library belongs to.
 //
-// Between the arrival of a new library and ALTER EXTENSION UPDATE, only the feed works: its tables have the same shape
+// Between the arrival of a new library and ALTER EXTENSION UPDATE, only capture works: its tables have the same shape
 // in every version. So writers go on, and their changes wait there. Everything else stands still.
 #pragma once
 

@@ -83,6 +83,7 @@ void end_replay(feed::ConsumerId group, RecordPlace place, const char *error) {
         return remove_poison(group, place);
     PoisonRow row = get_poison_row(group, place);
     row.error = error;
+    row.found_at = GetCurrentTimestamp();
     poison_rows.put(row);
     store_poison(group, poison->in(Poison::State::Quarantined));
 }
