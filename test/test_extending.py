@@ -85,7 +85,8 @@ def test_module_of_the_first_version_replaces_nothing_unasked(cluster, session, 
 def test_destination_with_no_checkpoint_gets_old_rows_and_commits(cluster, database, session):
     log = cluster.folder / f"{database.name}.jsonl"
     session.execute(
-        f"""CREATE FOREIGN DATA WRAPPER log OPTIONS (trickle_destination '{compile_module(cluster, "log_destination")}');
+        f"""CREATE FOREIGN DATA WRAPPER log
+        OPTIONS (trickle_destination '{compile_module(cluster, "log_destination")}');
         CREATE SERVER far FOREIGN DATA WRAPPER log OPTIONS (path '{log}');
         CREATE TABLE item (id int PRIMARY KEY, n int); INSERT INTO item VALUES (1, 10)"""
     )

@@ -1,5 +1,5 @@
 """At the default max_worker_processes. First 100 databases, each with a '1s' table that is written to all the time:
-how old is the oldest write that a table lacks? Then one role's '0s' table beside six of another's that take 3 s each."""
+how old is the oldest write that a table lacks? Then one role's '0s' table beside another's six that take 3 s each."""
 
 import time
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ SLOW = """
 
 
 def staleness(session: Session, written_at: list[float]) -> float:
-    shown = session.value("SELECT coalesce(sum(events), 0)::int FROM counted")
+    shown: int = session.value("SELECT coalesce(sum(events), 0)::int FROM counted")
     return time.monotonic() - written_at[shown] if shown < len(written_at) else 0
 
 

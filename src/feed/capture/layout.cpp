@@ -80,8 +80,10 @@ void describe_for_streams(Layout &layout, Relation table, const Bitmapset *omitt
         else if (!is_omitted && base != column->atttypid)
             looks.push_back({opposite, 0, base});
     }
-    layout.json_types = looks.empty() ? nullptr : pg::make_array<pg::JsonType *>(columns.size() + looks.size());
-    for (const core::Column &look : looks) {
+    int count = looks.size();
+    layout.json_types = count == 0 ? nullptr : pg::make_array<pg::JsonType *>(columns.size() + count);
+    for (int i = 0; i < count; i++) {
+        const core::Column &look = looks[i];
         if (look.length != 0)
             layout.json_types[columns.size()] =
                 pg::JsonType::of(TupleDescAttr(RelationGetDescr(table), -look.number - 1)->atttypid);

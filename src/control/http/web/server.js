@@ -6,7 +6,8 @@
  *            next_step: ?string}} Finding
  * @typedef {{id: string, kind: string, name: string, state: string, lag: ?number, severity: Severity,
  *            [fact: string]: any}} Item
- * @typedef {{database: string, role: string, admin_role: string, now: number, slot: ?{name: string, held_bytes: number},
+ * @typedef {{database: string, role: string, admin_role: string, now: number,
+ *            slot: ?{name: string, held_bytes: number},
  *            findings: Finding[], nodes: Item[], edges: [string, string][]}} Overview
  * @typedef {{at: number, seconds: number, action: ?string, rows_inserted: ?number, rows_deleted: ?number,
  *            note: ?string}} Refresh
