@@ -202,6 +202,7 @@ def test_locked_table_is_retried_without_an_error(session, other):
         "DROP SCHEMA public CASCADE; CREATE SCHEMA public",
         "SELECT trickle.drop_stream_table('totals')",
         "SELECT trickle.alter_stream_table('totals', status => 'SUSPENDED')",
+        "SELECT trickle.alter_stream_table('totals', query => 'TABLE item', status => 'SUSPENDED')",
     ],
 )
 def test_dropping_or_suspending_a_table_cancels_its_refresh(database, session, command):
@@ -209,10 +210,24 @@ def test_dropping_or_suspending_a_table_cancels_its_refresh(database, session, c
     with WaitPoint(database, "refresh_snapshot") as point:
         session.execute("INSERT INTO item VALUES (10)")
         until(point.stopped)
-        database.connect(options="-c lock_timeout=10s").execute(command)
+        database.connect(options="-c lock_timeout=10s -c trickle.wait_points=off").execute(command)
     let_scheduler_pass(session)
     left = session.rows("SELECT status, last_error FROM trickle.stream_tables WHERE stream_table::text = 'totals'")
     assert left == [("SUSPENDED", None)] * ("SUSPENDED" in command)
+
+
+@pytest.mark.parametrize("dropped", ["VIEW shown", "FUNCTION twice", "EXTENSION trickle"])
+def test_a_cascade_cancels_the_refresh_that_it_reaches(database, session, dropped):
+    session.execute(
+        """CREATE TABLE t (n int); CREATE VIEW shown AS TABLE t;
+        CREATE FUNCTION twice(n int) RETURNS int IMMUTABLE RETURN 2 * n"""
+    )
+    StreamTable(session, "doubled", "SELECT twice(n) FROM shown", schedule="0s")
+    with WaitPoint(database, "refresh_applied") as point:
+        session.execute("INSERT INTO t VALUES (1)")
+        until(point.stopped)
+        database.connect(options="-c lock_timeout=10s").execute(f"DROP {dropped} CASCADE")
+    assert session.value("SELECT to_regclass('doubled')") is None
 
 
 def test_workers_ignore_the_defaults_of_the_database(database, session):

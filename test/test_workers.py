@@ -122,6 +122,24 @@ def test_drop_database_is_not_blocked(cluster, database, busy):
         outside.execute(f"DROP DATABASE {database.name}")
 
 
+def test_a_command_that_cannot_run_in_its_database_ends_no_worker(database, session):
+    running_table(database)
+    worker = refresher(database, session)
+    with raises("55006"):
+        session.execute(f"DROP DATABASE {database.name}")
+    assert worker in processes(session, "worker")
+
+
+def test_only_its_owner_sees_which_table_a_task_refreshes(database, session, new_user):
+    running_table(database)
+    with WaitPoint(database, "refresh_applied") as point:
+        session.execute("DELETE FROM item")
+        until(point.stopped)
+        running = "SELECT stream_table::text FROM trickle.tasks WHERE task = 'refresh' AND is_slow"
+        assert until(lambda: session.rows(running)) == [("totals",)]
+        assert new_user().rows(running) == [(None,)]
+
+
 def test_scheduler_returns_after_a_drop_database_that_fails(cluster, database):
     totals = running_table(database)
     totals.session.execute("BEGIN")

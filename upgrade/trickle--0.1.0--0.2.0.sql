@@ -347,7 +347,7 @@ $$;
 REVOKE ALL ON PROCEDURE trickle_store.guard_relations FROM public;
 
 CREATE FUNCTION trickle_store.tasks()
-RETURNS TABLE (task text, object_id oid, state text, pid integer, waiting_since timestamptz, is_slow boolean)
+RETURNS TABLE (task text, stream_table regclass, state text, pid integer, waiting_since timestamptz, is_slow boolean)
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_tasks';
 
 CREATE VIEW trickle.tasks AS SELECT t.* FROM trickle_store.tasks() AS t;
@@ -723,6 +723,37 @@ LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
 LEFT JOIN trickle_control.snapshot AS p ON g.stream = p.stream AND c.snapshot_id = p.id
 LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
 WHERE (g.reader_options -> 'is_staged') IS DISTINCT FROM 'true';
+
+CREATE OR REPLACE VIEW trickle_store.watched_live_query AS
+SELECT
+    'live_query:' || v.name AS id,
+    v.name COLLATE pg_catalog."default" AS name,
+    q.consumer,
+    q.error IS NOT NULL AS has_failed,
+    CASE WHEN v.is_own THEN q.error END AS error,
+    trickle_store.age_of(c.oldest) AS lag,
+    (SELECT pg_catalog.count(*) FROM trickle_store.live_subscription AS s WHERE s.live_query = v.name) AS subscriptions,
+    n.key_requeries,
+    n.full_requeries,
+    r.failing,
+    r.oversized,
+    r.shortest_replay
+FROM trickle_store.visible_live_query AS v
+LEFT JOIN trickle_store.live_query AS q ON v.name = q.name
+CROSS JOIN LATERAL trickle_store.observe_cursor(q.consumer) AS c
+CROSS JOIN LATERAL trickle_store.describe_requeries(coalesce(q.requeries, '{}')) AS n
+CROSS JOIN LATERAL (
+    SELECT
+        pg_catalog.count(*) FILTER (WHERE e.error IS NOT NULL AND e.error_code <> 'TK061') AS failing,
+        pg_catalog.count(*) FILTER (WHERE e.error_code = 'TK061') AS oversized,
+        -- A version is a time, in microseconds.
+        pg_catalog.min(trickle_store.age_of(pg_catalog.to_timestamp(e.oldest / 1e6))) FILTER (
+            WHERE e.overflow_count > 0
+        ) AS shortest_replay
+    FROM trickle_store.live_result AS e
+    WHERE e.live_query = v.name
+) AS r
+WHERE v.is_own OR trickle_store.admin_role() IS NOT NULL;
 
 CREATE OR REPLACE FUNCTION trickle_store.table_findings(patience interval) RETURNS SETOF trickle_store.finding
 LANGUAGE sql VOLATILE

@@ -63,6 +63,8 @@ struct Job {
     std::uint32_t database;
     /// It runs a user's query, or changes something.
     bool may_be_slow;
+    /// It refreshes or repairs something.
+    bool is_long;
     std::int64_t waited_milliseconds;
     std::string_view message;
 };

@@ -188,7 +188,7 @@ CROSS JOIN LATERAL (
     SELECT
         pg_catalog.count(*) FILTER (WHERE e.error IS NOT NULL AND e.error_code <> 'TK061') AS failing,
         pg_catalog.count(*) FILTER (WHERE e.error_code = 'TK061') AS oversized,
-        -- A stamp is a time, in microseconds.
+        -- A version is a time, in microseconds.
         pg_catalog.min(trickle_store.age_of(pg_catalog.to_timestamp(e.oldest / 1e6))) FILTER (
             WHERE e.overflow_count > 0
         ) AS shortest_replay

@@ -4,7 +4,7 @@
 #include "live/worker/signals.hpp"
 #include "live/subscribers/subscription.hpp"
 #include "pg/session/process.hpp"
-#include "relay/arguments.hpp"
+#include "pg/session/arguments.hpp"
 #include "table/refresh/refresh.hpp"
 
 namespace trickle::live {
@@ -39,7 +39,7 @@ TRICKLE_SQL_FUNCTION(trickle_live_subscribe) {
 TRICKLE_SQL_FUNCTION(trickle_live_events) {
     enum { resume_token, wait };
     require_worker();
-    relay::Arguments arguments(fcinfo);
+    pg::Arguments arguments(fcinfo);
     core::Microseconds deadline = pg::unix_time(arguments.deadline(wait));
     InitMaterializedSRF(fcinfo, 0);
     core::Frontier committed = feed::latest_frontier();

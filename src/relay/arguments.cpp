@@ -12,7 +12,7 @@ std::optional<bool> Arguments::is_paused(int number) const {
 Oid Arguments::stream(int number) const {
     std::optional<Stream> found = find_stream(string(number));
     if (!found)
-        report_missing("stream", string(number), false);
+        pg::report_missing("stream", string(number), false);
     return found.value_or(Stream{}).view;
 }
 
@@ -26,7 +26,7 @@ Oid Arguments::readable_stream(std::optional<pg::AdminRole> admin_role) const {
 Group Arguments::group(std::optional<pg::AdminRole> admin_role) const {
     std::optional<Group> found = find_group(readable_stream(admin_role), string(1));
     if (!found)
-        report_missing("group", string(1), false);
+        pg::report_missing("group", string(1), false);
     else if (found->is_sync)
         ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE), errmsg("%s is not a group", found->description()),
                 errhint("A %s has functions of its own.", found->kind()));
@@ -52,25 +52,13 @@ void require_group_owner(const Group &group) {
                 errhint("Do this as the role that created it, or as the stream's owner."));
 }
 
-void report_taken(const char *kind, const char *name, bool is_excused) {
-    ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
-            errmsg("%s \"%s\" already exists%s", kind, name, is_excused ? ", skipping" : ""),
-            is_excused ? 0 : errhint("Choose another name, or pass if_not_exists."));
-}
-
 bool reserve_name(const Group &group, bool is_excused) {
     lock_name(InvalidOid, group.name);
     lock_name(group.stream, group.name);
     std::optional<Group> old = find_named(group.name);
     if (old || (old = find_group(group.stream, group.name)))
-        report_taken(old->kind(), group.name, is_excused && strcmp(old->kind(), group.kind()) == 0);
+        pg::report_taken(old->kind(), group.name, is_excused && strcmp(old->kind(), group.kind()) == 0);
     return !old;
-}
-
-void report_missing(const char *kind, const char *name, bool is_excused) {
-    ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
-            errmsg("%s \"%s\" does not exist%s", kind, name, is_excused ? ", skipping" : ""),
-            is_excused ? 0 : errhint("The view trickle.%ss lists those that you may read.", kind));
 }
 
 } // namespace trickle::relay

@@ -26,10 +26,7 @@ class Arguments : public table::Arguments {
 bool is_group_owner(const Group &group);
 void require_group_owner(const Group &group);
 
-/// For `if_not_exists` and `if_exists`: a notice if `is_excused`, and an error if not.
-void report_taken(const char *kind, const char *name, bool is_excused);
 /// For a group whose name is unique in the database. Returns whether it is free, and keeps it so.
 bool reserve_name(const Group &group, bool is_excused);
-void report_missing(const char *kind, const char *name, bool is_excused);
 
 } // namespace trickle::relay

@@ -6,6 +6,7 @@
 #include "scheduler/shared.hpp"
 #include "scheduler/timetable.hpp"
 #include "table/definition/restore.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::scheduler {
 
@@ -26,6 +27,13 @@ void announce_ddl(XactEvent event, void *) {
     if (Database *database =
             event == XACT_EVENT_COMMIT && std::exchange(has_run_ddl, false) ? find_database(MyDatabaseId) : nullptr)
         pg_atomic_write_u32(&database->has_had_ddl, 1);
+}
+
+/// What a cascade will reach is not known until it waits for it.
+void announce_cascade(Node *statement) {
+    if (IsA(statement, DropOwnedStmt) ||
+        (IsA(statement, DropStmt) && castNode(DropStmt, statement)->behavior == DROP_CASCADE))
+        pg::lock(pg::Lock::Impatient, InvalidOid, ShareLock);
 }
 
 void survey_tables() {
@@ -49,6 +57,7 @@ void install() {
     worker::add_kind(refreshing);
     feed::add_commit_listener(announce_changed_sources);
     RegisterXactCallback(announce_ddl, nullptr);
+    pg::on_ddl(pg::Event::Start, {}, announce_cascade);
     pg::on_ddl(pg::Event::End, {}, [](Node *) { has_run_ddl = true; });
 }
 

@@ -2,6 +2,7 @@
 
 #include "scheduler/shared.hpp"
 #include "scheduler/timetable.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::scheduler {
 
@@ -26,12 +27,16 @@ class Scheduler {
 
     /// Returns when to come back; empty when there is no work left, now or later.
     std::optional<Microseconds> step();
+    bool has_slow_job() const {
+        return std::ranges::any_of(jobs_, [](const Job &job) { return now() - job.since > core::Pool::slow_after; });
+    }
 
   private:
     struct Job {
         worker::Task task;
         Oid table;
         Agenda::Lane lane;
+        Microseconds since = now();
     };
 
     void load(std::string_view packed);
@@ -47,6 +52,8 @@ class Scheduler {
     Timetable timetable_;
     Agenda *agenda_ = nullptr;
     pg::Vector<Job> jobs_;
+    /// The tables whose last job was stopped to make room.
+    pg::Vector<Oid> stopped_;
     int known_full_lanes_ = 0;
     Microseconds wake_at_ = 0;
     Microseconds recheck_at_ = 0;
@@ -80,7 +87,11 @@ bool Scheduler::collect() {
         Agenda::Outcome outcome = result->was_stopped ? Agenda::Outcome::Busy : Agenda::Outcome::Failed;
         if (result->answer)
             memcpy(&outcome, result->answer->data(), sizeof outcome);
-        agenda_->finish(job.table, outcome, now(), result->is_slow);
+        agenda_->finish(job.table, outcome, now(), result->pace != core::Pace::Quick);
+        if (result->pace == core::Pace::VerySlow && result->was_stopped)
+            pg::in_context(context_, [&] { stopped_.intern(job.table); });
+        else
+            stopped_.keep_if([&](Oid table) { return table != job.table; });
         return false;
     });
     return jobs_.size() < before;
@@ -125,7 +136,10 @@ void Scheduler::start(std::size_t index) {
                         if (ChangeBits::collide(source, other) && !agenda_->is_in_job(reader, table))
                             agenda_->mark_changed(reader);
     Job job{worker::Task(refreshing, table, oid_), table, agenda_->lane_of(index)};
-    if (job.task.submit({}, job.lane.owner, job.lane.is_slow))
+    core::Pace pace = stopped_.contains(table) ? core::Pace::VerySlow
+                      : job.lane.is_slow       ? core::Pace::Slow
+                                               : core::Pace::Quick;
+    if (job.task.submit({}, job.lane.owner, pace))
         pg::in_context(context_, [&] { jobs_.push_back(job); });
     else
         agenda_->finish(table, Agenda::Outcome::Busy, now());
@@ -156,9 +170,21 @@ std::optional<Microseconds> Scheduler::step() {
     }
 }
 
+/// The launcher wakes often while a worker is busy, so this needs no time of its own.
+void cancel_refreshes_in_the_way() {
+    static Microseconds look_at = 0;
+    if (now() < look_at ||
+        std::ranges::none_of(schedulers, [](Scheduler *each) { return each && each->has_slow_job(); }))
+        return;
+    look_at = now() + core::Pool::slow_after;
+    for (pid_t blocker : pg::blockers_of(pg::Lock::Impatient))
+        worker::terminate_if_running(blocker, refreshing.name);
+}
+
 } // namespace
 
 Microseconds schedule_all() {
+    cancel_refreshes_in_the_way();
     Microseconds wake_at = worker::never;
     for (int i = 0; Database & database : all_databases()) {
         Scheduler *&own = schedulers[i++];

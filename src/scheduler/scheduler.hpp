@@ -1,5 +1,5 @@
-// The scheduler turns commits and the clock into refreshes. It lives in the launcher, so a database in which nothing is
-// due has no process.
+// The scheduler turns commits and the clock into refreshes. It lives in the launcher, so a database needs a worker only
+// while something is due.
 #pragma once
 
 #include "core/scheduling/agenda.hpp"

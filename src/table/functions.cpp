@@ -122,11 +122,15 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
                                                  [&](int each) { return arguments.has(each); });
     Oid table =
         sets_only_status ? arguments.operable_stream_table(stream_table) : arguments.own_stream_table(stream_table);
-    if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key) ||
-        get_definition(table).mode == RefreshMode::Immediate)
+    bool is_immediate = get_definition(table).mode == RefreshMode::Immediate;
+    bool suspends = !is_immediate && arguments.has(status) && arguments.keyword(status, statuses) == 1;
+    if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key) || is_immediate) {
+        if (suspends)
+            pg::lock(pg::Lock::Impatient, InvalidOid, ShareLock);
         lock_with_upstream(table);
-    else if (arguments.has(status) && arguments.keyword(status, statuses) == 1)
+    } else if (suspends) {
         interrupt_refreshes(table);
+    }
     lock_table(table);
 
     Definition definition = get_definition(table);

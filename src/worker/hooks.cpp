@@ -47,9 +47,10 @@ void on_transaction(XactEvent event, void *) {
 
 /// Ends our workers in a database that a command needs to itself. It takes the lock that the command will, so that
 /// their replacements wait at the door until it is over.
-void vacate(const char *name, LOCKMODE mode) {
+void vacate(const char *name, LOCKMODE mode, bool may_be_current = false) {
     Oid database = get_database_oid(name, true);
-    if (!OidIsValid(database) || !pg::owns(DatabaseRelationId, database))
+    if (!OidIsValid(database) || (database == MyDatabaseId && !may_be_current) ||
+        !pg::owns(DatabaseRelationId, database))
         return;
     LockSharedObject(DatabaseRelationId, database, 0, mode);
     for (int i = 0; i < std::ssize(shared->pool.workers()); i++) {
@@ -78,13 +79,13 @@ bool make_way(Node *statement) {
         vacate(castNode(DropdbStmt, statement)->dbname, AccessExclusiveLock);
     } else if (IsA(statement, CreatedbStmt)) {
         if (const DefElem *source = find_option(castNode(CreatedbStmt, statement)->options, "template"))
-            vacate(defGetString(const_cast<DefElem *>(source)), ShareLock);
+            vacate(defGetString(const_cast<DefElem *>(source)), ShareLock, true);
         else
-            vacate("template1", ShareLock);
+            vacate("template1", ShareLock, true);
     } else if (IsA(statement, AlterDatabaseStmt)) {
         const auto *alter = castNode(AlterDatabaseStmt, statement);
         if (find_option(alter->options, "tablespace") || find_option(alter->options, "is_template"))
-            vacate(alter->dbname, AccessExclusiveLock);
+            vacate(alter->dbname, AccessExclusiveLock, !find_option(alter->options, "tablespace"));
     } else if (IsA(statement, RenameStmt) && castNode(RenameStmt, statement)->renameType == OBJECT_DATABASE) {
         vacate(castNode(RenameStmt, statement)->subname, AccessExclusiveLock);
     } else {

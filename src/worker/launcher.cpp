@@ -13,7 +13,7 @@ namespace {
 using WorkerOrder = Pool::Worker::Order;
 
 constexpr Microseconds first_backoff = 100 * core::millisecond, longest_backoff = 10 * core::second;
-/// A task that had to make way, and that nobody summons, does not ask for a worker again before this.
+/// An idle task that had to make way, and that nobody summons, does not ask for a worker again before this.
 constexpr Microseconds rest_after_leaving = 10 * core::second, exclusive_rest = core::second;
 
 /// Those that are no template; and of them, those that take connections.
@@ -61,9 +61,12 @@ void release_tasks(int index) {
             end_job(i, worker.order == WorkerOrder::Stop ? Entry::End::Stopped : Entry::End::Died);
         } else if (has_failed) {
             entry.begun = entry.answered;
+            // The round of a server never ends.
+            entry.failures = task.is_running && pg::now() - worker.since > longest_backoff ? 0 : entry.failures;
             task.due_at = entry.rests_until =
                 pg::now() + std::min(first_backoff << std::min(entry.failures++, 10), longest_backoff);
-        } else if (worker.order == WorkerOrder::Leave && entry.asked <= entry.begun) {
+        } else if (worker.order == WorkerOrder::Leave && entry.asked <= entry.begun &&
+                   (entry.is_idle || worker.is_exclusive)) {
             task.due_at =
                 std::max(task.due_at, pg::now() + (worker.is_exclusive ? exclusive_rest : rest_after_leaving));
         }

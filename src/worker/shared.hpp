@@ -26,6 +26,8 @@ struct Entry {
     bool is_awaited = false;
     /// A request does not make it due before this, unless somebody waits.
     Microseconds rests_until = 0;
+    /// Its last round said so.
+    bool is_idle = false;
     /// How often in a row its worker has ended under it.
     int failures = 0;
     /// Tells its latest round from any other, and so whether a worker's state for it is current.

@@ -2,6 +2,7 @@
 
 #include "worker/shared.hpp"
 #include "pg/values/values.hpp"
+#include "pg/session/roles.hpp"
 
 extern "C" {
 #include "catalog/pg_database.h"
@@ -70,9 +71,8 @@ int Task::find() const {
 
 int Task::find_or_add() const {
     int index = find();
-    if (index == Pool::nobody && (index = shared->pool.add({.database = database(),
-                                                            .affinity = kind_->affinity,
-                                                            .may_be_stopped = kind_->may_be_stopped})) != Pool::nobody)
+    if (index == Pool::nobody &&
+        (index = shared->pool.add({.database = database(), .affinity = kind_->affinity})) != Pool::nobody)
         shared->entries[index] = {
             .kind = kind_, .database = database(), .number = number_, .answered = shared->last_number};
     return index;
@@ -172,7 +172,7 @@ Task::Status Task::status() const {
     return has_pool() ? locked(read, LW_SHARED) : Status{};
 }
 
-bool Task::submit(std::string_view request, Oid role, bool is_slow) const {
+bool Task::submit(std::string_view request, Oid role, core::Pace pace) const {
     Parcel parcel = request.empty() ? 0 : pack(request);
     bool has_room = locked([&] {
         int index = find() == Pool::nobody ? find_or_add() : Pool::nobody;
@@ -183,7 +183,7 @@ bool Task::submit(std::string_view request, Oid role, bool is_slow) const {
         entry.submitter = MyLatch;
         entry.parcel = parcel;
         shared->pool.tasks()[index].role = role;
-        shared->pool.tasks()[index].is_slow = is_slow;
+        shared->pool.tasks()[index].pace = pace;
         return request_round(index, false), true;
     });
     if (!has_room)
@@ -198,7 +198,7 @@ std::optional<Task::Result> Task::collect() const {
         int index = find();
         Entry::End found = index == Pool::nobody ? Entry::End::Died : shared->entries[index].end;
         if (index != Pool::nobody && found != Entry::End::None) {
-            result.is_slow = shared->pool.tasks()[index].is_slow;
+            result.pace = shared->pool.tasks()[index].pace;
             parcel = std::exchange(shared->entries[index].parcel, 0);
             remove_task(index);
         }
@@ -283,9 +283,15 @@ TRICKLE_SQL_FUNCTION(trickle_tasks) {
     struct Seen {
         Entry entry;
         Pool::Task task;
-        pid_t pid;
+        pid_t pid = 0;
+        Microseconds running_for = 0;
     };
     pg::Vector<Seen> all;
+    auto see = [&](const Entry &entry, const Pool::Task &task) {
+        Seen &seen = all.push_back({entry, task});
+        seen.pid = task.worker == Pool::nobody ? 0 : shared->processes[task.worker].pid;
+        seen.running_for = task.is_running ? pg::now() - shared->pool.workers()[task.worker].since : 0;
+    };
     if (has_pool())
         locked(
             [&] {
@@ -293,22 +299,26 @@ TRICKLE_SQL_FUNCTION(trickle_tasks) {
                     if (const Entry &entry = shared->entries[i++];
                         task.is_used && entry.end == Entry::End::None &&
                         (task.database == MyDatabaseId || task.database == InvalidOid))
-                        all.push_back(
-                            {entry, task, task.worker == Pool::nobody ? 0 : shared->processes[task.worker].pid});
+                        see(entry, task);
             },
             LW_SHARED);
     InitMaterializedSRF(fcinfo, 0);
-    for (const auto &[entry, task, pid] : all) {
+    for (const auto &[entry, task, pid, running_for] : all) {
+        // Only a refresh has a role, and its number is its table.
+        bool shows_table = OidIsValid(task.role) &&
+                           (has_privs_of_role(GetUserId(), task.role) || pg::has_admin_role(pg::AdminRole::Viewer));
+        bool is_slow = task.affinity != core::Affinity::Exclusive &&
+                       (task.pace != core::Pace::Quick || running_for > Pool::slow_after);
         bool is_waiting = !task.is_running && task.due_at <= pg::now();
         pg::return_row(
-            fcinfo, {CStringGetTextDatum(entry.kind->name),
-                     OidIsValid(entry.number) ? pg::NullableValue(entry.number) : std::nullopt,
-                     CStringGetTextDatum(task.is_running ? "RUNNING"
-                                         : is_waiting    ? "WAITING"
-                                                         : "IDLE"),
-                     pid != 0 ? pg::NullableValue(Int32GetDatum(pid)) : std::nullopt,
-                     is_waiting ? pg::NullableValue(TimestampTzGetDatum(task.due_at - pg::unix_time(0))) : std::nullopt,
-                     BoolGetDatum(task.is_slow)});
+            fcinfo,
+            {CStringGetTextDatum(entry.kind->name), shows_table ? pg::NullableValue(entry.number) : std::nullopt,
+             CStringGetTextDatum(task.is_running ? "RUNNING"
+                                 : is_waiting    ? "WAITING"
+                                                 : "IDLE"),
+             pid != 0 ? pg::NullableValue(Int32GetDatum(pid)) : std::nullopt,
+             is_waiting ? pg::NullableValue(TimestampTzGetDatum(task.due_at - pg::unix_time(0))) : std::nullopt,
+             BoolGetDatum(is_slow)});
     }
     return 0;
 }

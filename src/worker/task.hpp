@@ -37,6 +37,9 @@ struct Run {
     }
 };
 
+/// For what wakes nobody, such as DDL, a service looks this often.
+inline constexpr Microseconds idle_period = 500 * core::millisecond;
+
 /// What a round has come to.
 struct Round {
     /// When it is due if nobody summons it. Empty ends the task.
@@ -45,12 +48,12 @@ struct Round {
     bool has_news = false;
     /// Of a job.
     std::string_view answer = {};
+    /// It knows of no work, so its next look can wait if its worker is wanted elsewhere.
+    bool is_idle = false;
 
+    static Round idle(bool has_news = false) { return {pg::now() + idle_period, has_news, {}, true}; }
     static Round after(Microseconds time, bool has_news = false) { return {pg::now() + time, has_news}; }
 };
-
-/// For what wakes nobody, such as DDL, a service looks this often.
-inline constexpr Microseconds idle_period = 500 * core::millisecond;
 
 struct Kind {
     const char *name;
@@ -66,8 +69,6 @@ struct Kind {
     /// crash is simply done again.
     const char *lock_timeout = "200ms";
     bool commits_synchronously = false;
-    /// Whether its worker may be terminated to make room.
-    bool may_be_stopped = true;
     bool has_database = true;
     /// If the library is not preloaded, it gets a process of its own for a few rounds.
     bool can_run_alone = false;
@@ -112,12 +113,12 @@ class Task {
     // A job is a task of one round, whose end sets the latch of the process that submitted it.
 
     /// `role` is whose work it is. Returns false if there is no room.
-    bool submit(std::string_view request, Oid role = InvalidOid, bool is_slow = false) const;
+    bool submit(std::string_view request, Oid role, core::Pace pace) const;
 
     struct Result {
         /// Empty if its worker ended first.
         std::optional<std::string_view> answer;
-        bool is_slow;
+        core::Pace pace;
         /// That was to make room.
         bool was_stopped;
     };

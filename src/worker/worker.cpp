@@ -81,6 +81,7 @@ void Worker::end_round(int index, const Round &round, Parcel answer) {
     shared->pool.end_round(index_, pg::now());
     entry.answered = entry.begun;
     entry.failures = 0;
+    entry.is_idle = round.is_idle;
     entry.rests_until = pg::now() + pause_between_rounds;
     entry.news_count += round.has_news;
     if (round.has_news)
@@ -174,8 +175,8 @@ extern "C" PGDLLEXPORT void trickle_worker_main(Datum argument) {
     }
     // Before connecting, so that a command which needs the database to itself can find this process.
     int index = DatumGetInt32(argument);
-    Pool::Worker own = locked([&] {
-        Pool::Worker found = shared->pool.workers()[index];
+    core::Pool::Worker own = locked([&] {
+        core::Pool::Worker found = shared->pool.workers()[index];
         if (found.started_at == static_cast<Microseconds>(extra))
             enter(shared->processes[index]);
         return found;

@@ -52,8 +52,10 @@ class PoolTest : public testing::Test {
             return index >= slots ? pool->fail_start(index, now) : void();
         }
         if (worker.order == Stop) {
-            loads[worker.task].stops++;
-            pool->tasks()[worker.task].due_at = now;
+            if (worker.state == Busy)
+                loads[worker.task].stops++;
+            for (Pool::Task &task : pool->tasks())
+                task.due_at = task.worker == index ? now : task.due_at;
             return pool->free_worker(index);
         }
         if (int task = worker.task; worker.state == Busy && now >= worker.since + loads[task].duration) {
@@ -63,7 +65,8 @@ class PoolTest : public testing::Test {
         }
         if (worker.state == Idle && worker.order == Leave)
             return pool->free_worker(index);
-        if (worker.state != Idle && (worker.state != Starting || now < worker.since + start_time))
+        if (worker.state != Idle &&
+            (worker.state != Starting || worker.database == locked_database || now < worker.since + start_time))
             return;
         if (int task = pool->begin_round(index, now).task; task != Pool::nobody) {
             loads[task].longest_wait = std::max(loads[task].longest_wait, now - loads[task].wanted_at);
@@ -75,6 +78,7 @@ class PoolTest : public testing::Test {
     std::map<int, Load> loads;
     Microseconds now = second;
     int slots = 100;
+    std::uint32_t locked_database = 0;
     int most_workers = 0;
 };
 
@@ -118,11 +122,48 @@ TEST_F(PoolTest, SlowWorkOfOneRoleDelaysAQuickTaskByUnderASecond) {
 
 TEST_F(PoolTest, ARoleGetsAShareOfTheRoomForSlowWork) {
     for (int i = 0; i < size; i++)
-        add({.database = 1, .role = 10, .is_slow = true}, 3600 * second);
+        add({.database = 1, .role = 10, .pace = Pace::Slow}, 3600 * second);
     run_for(second);
-    const Load &other = add({.database = 2, .role = 11, .is_slow = true}, 2 * second);
+    const Load &other = add({.database = 2, .role = 11, .pace = Pace::Slow}, 2 * second);
     run_for(5 * second);
     EXPECT_GE(other.rounds, 1);
+}
+
+TEST_F(PoolTest, ATaskThatWasSlowOnceIsNotStarved) {
+    for (std::uint32_t role = 10; role < 13; role++)
+        add({.database = 1, .role = role, .pace = Pace::Slow}, 3600 * second);
+    run_for(second);
+    const Load &once = add({.database = 1, .role = 20, .pace = Pace::Slow}, 5 * millisecond);
+    run_for(10 * second);
+    EXPECT_LT(once.longest_wait, second);
+    EXPECT_GE(once.rounds, 9);
+}
+
+TEST_F(PoolTest, OneSlowTaskIsStoppedHoweverManyWaitAndNeverTheOldest) {
+    const Load &oldest = add({.database = 1, .role = 10}, 60 * second);
+    run_for(100 * millisecond);
+    for (std::uint32_t database = 2; database <= size; database++)
+        add({.database = database}, 60 * second);
+    run_for(second);
+    for (std::uint32_t database = 11; database <= 14; database++)
+        add({.database = database, .role = 11}, 5 * millisecond);
+    run_for(10 * second);
+    int stops = 0;
+    for (const auto &[task, load] : loads)
+        stops += load.stops;
+    EXPECT_EQ(stops, 1);
+    EXPECT_EQ(oldest.stops, 0);
+}
+
+TEST_F(PoolTest, AWorkerThatCannotGetIntoItsDatabaseMakesWay) {
+    for (int i = 1; i < size; i++)
+        add({.database = 1, .role = 10, .pace = Pace::Slow}, 3600 * second);
+    run_for(second);
+    add({.database = locked_database = 2}, millisecond);
+    run_for(100 * millisecond);
+    const Load &other = add({.database = 3}, millisecond);
+    run_for(10 * second);
+    EXPECT_GE(other.rounds, 3);
 }
 
 TEST_F(PoolTest, ATaskMovesAwayFromOneThatHangs) {

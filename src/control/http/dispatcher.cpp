@@ -204,7 +204,8 @@ std::span<const control::Job> Dispatcher::waiting_jobs() {
             long_actions[job.database]++;
     for (const auto &[id, job] : jobs_)
         if (!job.is_started && (!job.is_long || ++long_actions[job.database] <= max_long_actions))
-            waiting_.push_back({id, job.database, job.may_be_slow, (now - job.queued_at) / 1ms, job.message});
+            waiting_.push_back(
+                {id, job.database, job.may_be_slow, job.is_long, (now - job.queued_at) / 1ms, job.message});
     return waiting_;
 }
 

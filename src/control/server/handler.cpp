@@ -170,7 +170,6 @@ const worker::Kind answering = {
     .name = "request",
     .run = [](const worker::Run &run) { return worker::Round{.answer = answer_all(run.request)}; },
     .survey = survey_tokens,
-    .lock_timeout = "5s",
-    .may_be_stopped = false};
+    .lock_timeout = "5s"};
 
 } // namespace trickle::control

@@ -62,7 +62,8 @@ long Jobs::submit(HttpServer &server) {
         if (has_room && !is_open_database(job.database)) {
             pg::call_core([&] { server.finish(job.id, HttpServer::Outcome::NoDatabase, {}); });
             timeout = 0;
-        } else if (has_room && task.submit(job.message)) {
+        } else if (has_room &&
+                   task.submit(job.message, InvalidOid, job.is_long ? core::Pace::VerySlow : core::Pace::Quick)) {
             server.start(job.id);
             pg::in_context(TopMemoryContext, [&] { submitted_.push_back({job, task}); });
         } else {

@@ -16,6 +16,10 @@ constexpr Microseconds tick = 50 * millisecond;
 /// How long a worker is safe from other databases, unless it has nothing to lose.
 constexpr Microseconds turn = 200 * millisecond;
 constexpr Microseconds patience_with_slow_tasks = 250 * millisecond;
+/// A worker that takes longer to start is waiting for a lock on its database.
+constexpr Microseconds patience_with_start = second;
+/// By pace: how long a slow task waits before it is tried as a quick one.
+constexpr Microseconds wait_for_trial[] = {0, Pool::slow_after, 20 * second};
 /// How long a worker with no task is kept for its cached plans. The last of a database is kept longer.
 constexpr Microseconds spare_life = 10 * second, last_life = 600 * second;
 
@@ -62,12 +66,12 @@ int Pool::add(const Task &task) noexcept {
 }
 
 bool Pool::is_slow(const Worker &worker) const noexcept {
-    if (!is_counted(worker) || worker.is_exclusive)
+    if (!is_counted(worker) || worker.is_exclusive || worker.order == Order::Stop)
         return false;
     if (worker.state == State::Busy)
-        return tasks_[worker.task].is_slow || now_ - worker.since > slow_after;
+        return tasks_[worker.task].pace != Pace::Quick || now_ - worker.since > slow_after;
     return worker.has_due_task && std::ranges::any_of(std::span(tasks_.data(), task_count_), [&](const Task &task) {
-               return task.worker == &worker - workers_.data() && task.is_slow && task.due_at <= now_;
+               return task.worker == &worker - workers_.data() && task.pace != Pace::Quick && task.due_at <= now_;
            });
 }
 
@@ -134,6 +138,17 @@ bool Pool::start_worker(Task &task, int extra) noexcept {
     return true;
 }
 
+/// Whether the task is slow, and slow tasks have all the room that they may.
+bool Pool::must_wait(Task &task) noexcept {
+    if (task.pace == Pace::Quick || task.affinity == Affinity::Exclusive || slow_room() > 0)
+        return false;
+    if (share_of(task.role) > 0 || now_ - task.due_at < wait_for_trial[static_cast<int>(task.pace)])
+        return true;
+    task.pace = Pace::Quick;
+    task.due_at = now_;
+    return false;
+}
+
 /// Returns false if the pool has no place for it.
 bool Pool::place(Task &task) noexcept {
     Worker *idle = cheapest(
@@ -156,18 +171,32 @@ bool Pool::place(Task &task) noexcept {
     return task.blocks_worker && start_worker(task, 1);
 }
 
-/// Stops the newest slow task of the role that has the most workers, if that has so many. So the oldest always ends.
+/// Stops the newest slow task of the role that has the most workers, if that has so many. It spares the oldest of all,
+/// so each comes to end.
 bool Pool::stop_slow_task(int least_share) noexcept {
+    auto is_at_slow_work = [&](const Worker &worker) { return worker.state == State::Busy && is_slow(worker); };
+    auto share = [&](const Worker &worker) { return std::max(1, share_of(tasks_[worker.task].role)); };
+    const Worker *oldest = cheapest(is_at_slow_work, [](const Worker &worker) { return worker.since; });
     Worker *victim = cheapest(
         [&](const Worker &worker) {
-            return is_staying(worker) && worker.state == State::Busy && is_slow(worker) &&
-                   tasks_[worker.task].may_be_stopped && share_of(tasks_[worker.task].role) >= least_share;
+            return &worker != oldest && is_staying(worker) && is_at_slow_work(worker) && share(worker) >= least_share;
         },
-        [&](const Worker &worker) { return std::pair(-share_of(tasks_[worker.task].role), -worker.since); });
+        [&](const Worker &worker) { return std::pair(-share(worker), -worker.since); });
     if (victim) {
         victim->order = Order::Stop;
-        tasks_[victim->task].is_slow = true;
+        tasks_[victim->task].pace = Pace::VerySlow;
     }
+    return victim != nullptr;
+}
+
+bool Pool::stop_stuck_worker() noexcept {
+    Worker *victim = cheapest(
+        [&](const Worker &worker) {
+            return is_staying(worker) && worker.state == State::Starting && now_ - worker.since > patience_with_start;
+        },
+        [](const Worker &worker) { return worker.since; });
+    if (victim)
+        victim->order = Order::Stop;
     return victim != nullptr;
 }
 
@@ -193,6 +222,8 @@ void Pool::make_room(const Task &task) noexcept {
         return std::tuple(worker.is_exclusive, !is_available(worker), worker.weight, worker.since);
     });
     if (own == 0 && (!victim || victim->is_exclusive)) {
+        if (stop_stuck_worker())
+            return;
         if (slow_room() < 0 && (now_ - task.due_at < patience_with_slow_tasks || stop_slow_task(0)))
             return;
         // Losing its state costs an exclusive task most, and another worker may be about to come free.
@@ -239,15 +270,15 @@ Microseconds Pool::plan(Microseconds now) noexcept {
     std::uint32_t provided_for = 0;
     for (int index : list_waiting()) {
         Task &task = tasks_[index];
-        bool must_wait = task.is_slow && task.affinity != Affinity::Exclusive && slow_room() <= 0;
-        if (!must_wait && place(task))
+        bool waits = must_wait(task);
+        if (!waits && place(task))
             continue;
         is_full_ = true;
-        has_slow_waiter_ |= must_wait;
-        task.is_starved = !must_wait && task.affinity != Affinity::Exclusive;
-        if (must_wait && vacancies_ == 0 && now - task.due_at > second)
+        has_slow_waiter_ |= waits;
+        task.is_starved = !waits && task.affinity != Affinity::Exclusive;
+        if (waits && vacancies_ == 0 && now - task.due_at > second)
             vacancies_ += stop_slow_task(share_of(task.role) + 2) ? 1 : 0;
-        else if (!must_wait && std::exchange(provided_for, task.database) != task.database &&
+        else if (!waits && std::exchange(provided_for, task.database) != task.database &&
                  std::exchange(vacancies_, std::max(0, vacancies_ - 1)) == 0)
             make_room(task);
     }
@@ -300,9 +331,9 @@ void Pool::end_round(int index, Microseconds now) noexcept {
     Worker &worker = workers_[index];
     Task &task = tasks_[std::exchange(worker.task, nobody)];
     task.is_running = false;
-    task.is_slow = now - worker.since > slow_after;
+    task.pace = now - worker.since > slow_after ? Pace::Slow : Pace::Quick;
     // Slow tasks take turns, so one that others wait behind goes to the end of the queue.
-    if (task.affinity == Affinity::None || (task.is_slow && has_slow_waiter_ && !worker.is_exclusive))
+    if (task.affinity == Affinity::None || (task.pace != Pace::Quick && has_slow_waiter_ && !worker.is_exclusive))
         task.worker = nobody;
     worker.state = State::Idle;
     worker.since = now;

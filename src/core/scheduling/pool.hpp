@@ -4,7 +4,8 @@
 // A worker serves one database, and runs the tasks that are placed on it, a round at a time. There are few workers, so:
 // - A task stays with its worker, which has its state, unless that keeps it waiting. Then it moves, and starts afresh.
 // - A database that has no worker takes the place of one that is idle, or that has had its turn.
-// - Slow tasks leave one worker for quick ones. If tasks that turn out slow have taken that too, the newest is stopped.
+// - Slow tasks leave one worker for quick ones. If tasks that turn out slow have taken that too, a new one is stopped.
+// - A task that was slow once may be quick again. So one that has waited, for a role with no worker, is tried as quick.
 #pragma once
 
 #include "core/scheduling/schedule.hpp"
@@ -25,6 +26,14 @@ enum class Affinity : std::uint8_t {
     Exclusive,
 };
 
+/// How a task's last round went.
+enum class Pace : std::uint8_t {
+    Quick,
+    Slow,
+    /// It was stopped to make room, or is known to take long.
+    VerySlow,
+};
+
 /// It has no pointers into itself, and so can live in shared memory.
 class Pool {
   public:
@@ -40,9 +49,7 @@ class Pool {
         /// Whose work it is. Zero for the extension's own.
         std::uint32_t role = 0;
         Affinity affinity = Affinity::None;
-        bool may_be_stopped = true;
-        /// Its last round was.
-        bool is_slow = false;
+        Pace pace = Pace::Quick;
         /// A worker is waiting for it, so it may have one more than the pool's size.
         bool blocks_worker = false;
         Microseconds due_at = never;
@@ -116,7 +123,9 @@ class Pool {
     std::span<int> list_waiting() noexcept;
     void assign(Task &task, Worker &worker) noexcept;
     bool start_worker(Task &task, int extra) noexcept;
+    bool must_wait(Task &task) noexcept;
     bool place(Task &task) noexcept;
+    bool stop_stuck_worker() noexcept;
     void make_room(const Task &task) noexcept;
     bool stop_slow_task(int least_share) noexcept;
     void retire_idle() noexcept;

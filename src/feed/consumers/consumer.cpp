@@ -24,6 +24,7 @@ const auto consumers_by_leader = consumers.by("consumer_by_leader");
 
 constexpr const char *kind_words[] = {"stream table", "output delta consumer", "stream", "resume window",
                                       "group",        "transformation",        "sync",   "live query"};
+static_assert(std::size(kind_words) == std::size(consumer_kinds));
 constexpr const char *demand_names[] = {"CONTINUOUS", "SCHEDULED", "ON_REQUEST", "NONE"};
 
 } // namespace

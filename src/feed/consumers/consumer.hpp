@@ -8,9 +8,11 @@
 
 namespace trickle::feed {
 
+/// Live stays the last, since the arrays that this indexes are checked against it.
 enum class ConsumerKind { StreamTable, OutputDelta, Stream, ResumeWindow, Group, Transformation, Sync, Live };
 inline constexpr const char *consumer_kinds[] = {"STREAM_TABLE", "OUTPUT_DELTA",   "STREAM", "RESUME_WINDOW",
                                                  "GROUP",        "TRANSFORMATION", "SYNC",   "LIVE"};
+static_assert(std::size(consumer_kinds) == static_cast<std::size_t>(ConsumerKind::Live) + 1);
 
 /// A row of trickle_store.consumer, which explains the fields. It is written under its kind's own lock.
 struct Consumer {

@@ -7,7 +7,7 @@
 #include "pg/session/locks.hpp"
 #include "pgq/analyze.hpp"
 #include "plan/dependencies/purity.hpp"
-#include "relay/arguments.hpp"
+#include "pg/session/arguments.hpp"
 #include "table/refresh/refresh.hpp"
 #include "plan/limits.hpp"
 
@@ -105,7 +105,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
     enum { name, query, key, options, if_not_exists };
     table::require_writable("create_live_query()");
     require_worker();
-    relay::Arguments arguments(fcinfo);
+    pg::Arguments arguments(fcinfo);
     const char *own_name = arguments.new_name(name);
     pg::Vector<const char *> columns =
         arguments.has(key) ? pg::text_array_items(arguments.get(key)) : pg::Vector<const char *>();
@@ -113,7 +113,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
         arguments.refuse(key, "a column name is null", "Name each column of the key once.");
     pg::lock(pg::Lock::Live, lock_number(own_name), ExclusiveLock);
     if (OidIsValid(find_function(own_name))) {
-        relay::report_taken("live query", own_name, arguments.flag(if_not_exists));
+        pg::report_taken("live query", own_name, arguments.flag(if_not_exists));
         PG_RETURN_VOID();
     }
     audit::record(fcinfo);

@@ -3,7 +3,7 @@
 #include "pg/catalog/catalog.hpp"
 #include "pg/fence.hpp"
 #include "pg/values/packing.hpp"
-#include "relay/control.hpp"
+#include "pg/catalog/sequence.hpp"
 
 extern "C" {
 #include "common/pg_prng.h"

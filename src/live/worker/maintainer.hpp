@@ -17,6 +17,8 @@ class Maintainer final : Router::Listener {
 
     const char *name() const { return name_; }
     /// Whether take_turn() is worth a transaction now.
+    /// Whether its results have to be requeried with no change to ask for it.
+    bool is_polled() const { return plan_ && (plan_->footprint.polled_for || plan_->definition.repair_interval); }
     bool is_due();
     /// In a transaction. If that fails, the maintainer must be destroyed. Returns false if the live query is gone.
     bool take_turn();

@@ -50,7 +50,7 @@ void record_failure(const char *name, const ErrorData &error) {
 
 worker::Round keep_all(const worker::Run &run) {
     auto &maintainers = run.state<Maintainers>();
-    worker::Round round = worker::Round::after(worker::idle_period);
+    worker::Round round = worker::Round::idle();
     bool has_work = true;
     if (pg::try_transaction([&] { has_work = list_queries(maintainers, run.context); }))
         return round;
@@ -68,6 +68,7 @@ worker::Round keep_all(const worker::Run &run) {
             requerier.summon();
         return true;
     });
+    round.is_idle = std::ranges::none_of(maintainers.all, &Maintainer::is_polled);
     return has_work ? round : worker::Round{};
 }
 

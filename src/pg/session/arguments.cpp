@@ -50,4 +50,16 @@ TimestampTz Arguments::deadline(int number) const {
     return GetCurrentTimestamp() + static_cast<int64>(seconds * USECS_PER_SEC);
 }
 
+void report_taken(const char *kind, const char *name, bool is_excused) {
+    ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
+            errmsg("%s \"%s\" already exists%s", kind, name, is_excused ? ", skipping" : ""),
+            is_excused ? 0 : errhint("Choose another name, or pass if_not_exists."));
+}
+
+void report_missing(const char *kind, const char *name, bool is_excused) {
+    ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+            errmsg("%s \"%s\" does not exist%s", kind, name, is_excused ? ", skipping" : ""),
+            is_excused ? 0 : errhint("The view trickle.%ss lists those that you may read.", kind));
+}
+
 } // namespace trickle::pg

@@ -35,4 +35,8 @@ class Arguments {
     FunctionCallInfo fcinfo;
 };
 
+// For `if_not_exists` and `if_exists`: a notice if `is_excused`, and an error if not.
+void report_taken(const char *kind, const char *name, bool is_excused);
+void report_missing(const char *kind, const char *name, bool is_excused);
+
 } // namespace trickle::pg

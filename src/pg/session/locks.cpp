@@ -90,6 +90,21 @@ Vector<pid_t> holders_of(Lock kind, Oid relation) {
     return holders;
 }
 
+Vector<pid_t> blockers_of(Lock kind) {
+    const LockData *data = GetLockStatusData();
+    std::span all(data->locks, data->nelements);
+    Vector<pid_t> holders, blockers;
+    for (const LockInstanceData &each : all)
+        if (each.locktag.locktag_type == LOCKTAG_OBJECT && each.locktag.locktag_field4 == static_cast<uint16>(kind))
+            holders.push_back(each.pid);
+    for (const LockInstanceData &wait : all)
+        for (const LockInstanceData &each :
+             wait.waitLockMode != NoLock && holders.contains(wait.pid) ? all : all.first(0))
+            if (each.holdMask != 0 && memcmp(&each.locktag, &wait.locktag, sizeof wait.locktag) == 0)
+                blockers.intern(each.pid);
+    return blockers;
+}
+
 void unlock(Lock kind, Oid relation, LOCKMODE mode) {
     LOCKTAG tag = tag_of(kind, relation);
     LockRelease(&tag, mode, false);

@@ -46,6 +46,8 @@ enum class Lock : uint16 {
     Cut = 0x7412,
     /// The same: asks it to have every column captured.
     Widen = 0x7413,
+    /// On no relation, shared: says that a scheduled refresh which keeps this transaction waiting is to be cancelled.
+    Impatient = 0x7414,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);
@@ -56,6 +58,8 @@ void lock_patiently(Lock kind, Oid relation);
 bool is_locked(Lock kind, Oid relation, LOCKMODE mode);
 /// The other processes that hold it.
 Vector<pid_t> holders_of(Lock kind, Oid relation);
+/// The processes, in any database, that have a lock for which a holder of this kind is waiting.
+Vector<pid_t> blockers_of(Lock kind);
 /// For a lock under which nothing was changed.
 void unlock(Lock kind, Oid relation, LOCKMODE mode);
 

@@ -50,7 +50,7 @@ std::optional<Group> own_transformation(const Arguments &arguments, bool may_be_
     if (found && !found->handler)
         found.reset();
     if (!found)
-        report_missing("transformation", arguments.string(0), may_be_missing);
+        pg::report_missing("transformation", arguments.string(0), may_be_missing);
     else if (!admin_role || !pg::has_admin_role(*admin_role))
         require_stream_owner(found->stream);
     return found;
@@ -68,7 +68,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
                 .options = arguments.options(3, group_options)};
     lock_name(group.stream, group.name);
     if (std::optional<Group> old = find_group(group.stream, group.name)) {
-        report_taken(old->kind(), group.name, arguments.flag(4) && !old->handler && !old->is_sync);
+        pg::report_taken(old->kind(), group.name, arguments.flag(4) && !old->handler && !old->is_sync);
     } else {
         audit::record(fcinfo, 2);
         create_group(group);
@@ -102,7 +102,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_group) {
     Arguments arguments(fcinfo);
     if (arguments.flag(2) && (!find_stream(arguments.string(0)) ||
                               !find_group(arguments.readable_stream(pg::AdminRole::Admin), arguments.string(1)))) {
-        report_missing("group", arguments.string(1), true);
+        pg::report_missing("group", arguments.string(1), true);
         PG_RETURN_VOID();
     }
     audit::record(fcinfo, 2);

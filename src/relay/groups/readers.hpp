@@ -1,4 +1,4 @@
-// How the relay reaches the layer above it, which reads some groups itself.
+// How the relay reaches the sync layer, which reads some groups itself.
 #pragma once
 
 #include "relay/groups/checkpoint.hpp"

@@ -151,7 +151,7 @@ worker::Round do_round(const worker::Run &run) {
                     pg::in_context(context, [&] { to_widen.push_back(view); });
             }
         }))
-        return worker::Round::after(worker::idle_period);
+        return worker::Round::idle();
     for (Oid view : to_widen)
         with_stream(view, false, [](const Stream &stream) {
             pg::shorten_lock_waits();
@@ -173,7 +173,9 @@ worker::Round do_round(const worker::Run &run) {
         std::ranges::for_each(views, tidy);
         own.tidy_at = pg::now() + retention_period;
     }
-    return views.empty() ? worker::Round{} : worker::Round::after(worker::idle_period, has_news);
+    if (views.empty())
+        return {};
+    return has_more ? worker::Round::after(worker::idle_period, has_news) : worker::Round::idle(has_news);
 }
 
 void survey_streams() {

@@ -34,7 +34,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream) {
     lock_name(InvalidOid, name);
     AcceptInvalidationMessages();
     if (find_stream(name)) {
-        report_taken("stream", name, arguments.flag(3));
+        pg::report_taken("stream", name, arguments.flag(3));
     } else {
         audit::record(fcinfo);
         create_stream(name, tables, options);
@@ -70,7 +70,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream) {
         forget_stream(stream->view);
         pg::drop_relation(stream->view);
     } else {
-        report_missing("stream", arguments.string(0), arguments.flag(1));
+        pg::report_missing("stream", arguments.string(0), arguments.flag(1));
     }
     PG_RETURN_VOID();
 }

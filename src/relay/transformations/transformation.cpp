@@ -249,11 +249,11 @@ worker::Round run_transformations(const worker::Run &) {
                 if (group.handler)
                     pg::in_context(context, [&] { pending.push_back(group.id); });
         }))
-        return worker::Round::after(worker::idle_period);
+        return worker::Round::idle();
     bool has_work = !pending.empty();
     for (core::Microseconds end = pg::now() + longest_round; !pending.empty() && pg::now() < end;)
         pending.keep_if(run);
-    return has_work ? worker::Round::after(pending.empty() ? worker::idle_period : 0) : worker::Round{};
+    return !has_work ? worker::Round{} : pending.empty() ? worker::Round::idle() : worker::Round::after(0);
 }
 
 void survey_transformations() {

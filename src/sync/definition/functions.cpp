@@ -25,7 +25,7 @@ using relay::Remedy;
 Generation own_sync(const Arguments &arguments, bool operator_will_do = false) {
     std::optional<Generation> live = Generation::find(arguments.string(0), false);
     if (!live)
-        relay::report_missing("sync", arguments.string(0), false);
+        pg::report_missing("sync", arguments.string(0), false);
     if (!has_privs_of_role(GetUserId(), live->owner()) &&
         !(operator_will_do && pg::has_admin_role(pg::AdminRole::Operator)))
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
@@ -101,7 +101,7 @@ TRICKLE_SQL_FUNCTION(trickle_drop_sync) {
         audit::record(fcinfo);
         drop_sync(live->definition.name, arguments.has(2));
     } else {
-        relay::report_missing("sync", arguments.string(0), arguments.flag(1));
+        pg::report_missing("sync", arguments.string(0), arguments.flag(1));
     }
     PG_RETURN_VOID();
 }

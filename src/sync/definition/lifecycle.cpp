@@ -40,7 +40,7 @@ struct Sync {
         relay::lock_name(InvalidOid, name);
         std::optional<Generation> live = Generation::find(name, false);
         if (!live)
-            relay::report_missing("sync", name, false);
+            pg::report_missing("sync", name, false);
         Sync sync{live->locked(), Generation::find(name, true)};
         if (sync.staged)
             sync.staged = sync.staged->locked();

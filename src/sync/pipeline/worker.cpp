@@ -148,22 +148,26 @@ void Worker::note_failure(const ErrorData *error) {
 }
 
 worker::Round Worker::do_round() {
-    worker::Round again = worker::Round::after(worker::idle_period);
     table::free_evicted_plans();
     Outlook outlook;
     if (pg::try_transaction([&] { outlook = look(); }))
-        return again;
+        return worker::Round::idle();
     if (!outlook.can_run || std::exchange(revision_, outlook.revision) != outlook.revision) {
         close_session();
         failures_ = 0;
         retry_at_ = 0;
     }
-    if (!outlook.can_run || pg::now() < retry_at_ || !pg::try_lock_for_session(pg::Lock::Destination, id_))
-        return outlook.is_over ? worker::Round{} : again;
-    ErrorData *error = pg::catch_error([&] { work(outlook); });
-    if (error)
-        note_failure(error);
-    return again;
+    if (!outlook.can_run)
+        return outlook.is_over ? worker::Round{} : worker::Round::idle();
+    // The need for a reseed is known only to this worker, so that is begun in the same round.
+    for (int left = pg::now() < retry_at_ ? 0 : 2; left > 0 && pg::try_lock_for_session(pg::Lock::Destination, id_);
+         left--) {
+        if (ErrorData *error = pg::catch_error([&] { work(outlook); }))
+            note_failure(error);
+        if (reseed_.reason == nullptr)
+            break;
+    }
+    return failures_ > 0 ? worker::Round::after(worker::idle_period) : worker::Round::idle();
 }
 
 void survey_syncs() {

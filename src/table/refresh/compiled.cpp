@@ -107,7 +107,7 @@ uint64 custom_login_settings(Oid table) {
     return digest;
 }
 
-void stamp(Compiled &compiled) {
+void take_fingerprint(Compiled &compiled) {
     const plan::Circuit &circuit = compiled.circuit();
     core::Digest meaning;
     meaning.add(plan::fingerprint(circuit));
@@ -189,7 +189,7 @@ void plan_table(Compiled &compiled) {
         compiled.uses_definitions = !compiled.foundations.functions.empty() || compiled.foundations.digest != 0 ||
                                     std::ranges::any_of(plan::types_in(program.circuit.query), type_is_enum);
     }
-    stamp(compiled);
+    take_fingerprint(compiled);
     compiled.is_bypassed = program.circuit.stages.size() > 1 && arrangements_of(definition.table).size() == 1;
     program.storage = locate_storage(compiled);
     for (int i = 0; i < program.circuit.stages.size(); i++)

@@ -4,6 +4,7 @@
 #include "feed/consumers/cleanup.hpp"
 #include "feed/capture/setup.hpp"
 #include "feed/wal/slot.hpp"
+#include "feed/wal/drain.hpp"
 
 namespace trickle::table {
 
@@ -48,7 +49,8 @@ const char *break_in(const feed::Subscription &subscription, const State &state)
     if (!backlog || backlog->is_interrupted ||
         (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_working(*captured)))
         return "changes to a source have been lost, so it has to be rebuilt";
-    if (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_slot_read())
+    if (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_slot_read() &&
+        !feed::decoder.status().is_served)
         return "no decoder is reading the replication slot";
     return nullptr;
 }
