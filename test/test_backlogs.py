@@ -11,7 +11,7 @@ from conftest import LOGICAL
 from support.checks import ITEMS, StreamTable, capture_of, raises, set_capture
 from support.replication import standby_of
 from support.streams import Group, Mirror, brief, create_stream
-from support.waiting import until
+from support.waiting import WaitPoint, until
 
 OUTBOX = "CREATE TABLE outbox (id int PRIMARY KEY)"
 MIGRATION = "ALTER TABLE item ADD gift boolean NOT NULL DEFAULT false"
@@ -277,6 +277,20 @@ def test_a_break_in_one_table_loses_no_change_to_another(new_cluster, method, wa
 def test_a_change_that_the_relay_has_yet_to_order_is_a_backlog(session, group):
     with raises("22023"):
         session.execute("INSERT INTO outbox VALUES (1); SELECT trickle.drop_stream('s')")
+
+
+@pytest.mark.slow
+def test_a_change_that_has_yet_to_be_decoded_is_a_backlog(new_cluster):
+    database = new_cluster(LOGICAL).create_database()
+    session = database.connect()
+    group = start(session, "LATEST")
+    set_capture(session, "WAL", "outbox")
+    with WaitPoint(database, "decoder_stored") as stop:
+        emit(session, 1)
+        until(stop.stopped)
+        with raises("22023"):
+            session.execute("SELECT trickle.drop_group('s', 'g')")
+    assert emitted(group.take()) == [1]
 
 
 def test_drop_owned_needs_cascade_for_a_backlog(session, new_user):

@@ -8,8 +8,6 @@ from support.checks import ITEMS, TOTALS, StreamTable, raises
 from support.live import LiveQuery
 from support.waiting import Pending, until
 
-pytestmark = pytest.mark.every_turn
-
 CONVERT = "SELECT trickle.convert_materialized_view('totals', 'manual')::text"
 BELONGINGS = """
     SELECT oid, relowner, relacl::text, reloptions, obj_description(oid),

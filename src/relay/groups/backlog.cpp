@@ -11,6 +11,7 @@
 #include "feed/capture/pending.hpp"
 #include "feed/buffers/reader.hpp"
 #include "relay/groups/quarantine.hpp"
+#include "feed/wal/drain.hpp"
 
 namespace trickle::relay {
 
@@ -25,9 +26,14 @@ bool has_unordered_changes(const Group &group) {
     Shape shape = Selection::load(group.id, nullptr).applied_to(schema_version_at(group.stream, PG_INT64_MAX).shape);
     return std::ranges::any_of(shape.leaves(), [&](Oid leaf) {
         std::optional<feed::Subscription> subscription = feed::find_subscription(group.stream, leaf);
-        return subscription && feed::measure_backlog(leaf, feed::place_in(*subscription, *cursor), now)
-                                       .value_or(feed::Backlog{})
-                                       .changes > 0;
+        std::optional<feed::Source> source = feed::find_source(leaf);
+        if (!subscription || !source)
+            return false;
+        // Some may be only in the WAL so far. If the decoder is stuck, there is no telling.
+        return feed::drain(*source, now) == feed::Drain::Stalled ||
+               feed::measure_backlog(leaf, feed::place_in(*subscription, *cursor), now)
+                       .value_or(feed::Backlog{})
+                       .changes > 0;
     });
 }
 
