@@ -3,6 +3,7 @@
 import pytest
 
 from support.live import NEWEST, TICKETS, LiveQuery
+from support.waiting import until
 
 COMMENTS = """
     CREATE TABLE comment (id int PRIMARY KEY, tenant bigint, ticket int, body text);
@@ -153,6 +154,13 @@ def test_a_route_follows_what_its_function_gives(new_cluster):
     )
     query = LiveQuery(session, "SELECT id FROM t WHERE region = here() ORDER BY id LIMIT 5", repair_interval="1s")
     mine = query.follow()
-    assert mine.after("INSERT INTO t VALUES (1, 1)") == ["ADD"] and query.requeries()["change"] == 1
+
+    def is_routed(region):
+        """False also if a periodic repair has come first, and found the row by itself."""
+        before = query.requeries()["change"]
+        assert mine.after(f"INSERT INTO t SELECT -count(*), {region} FROM t") in (["ADD"], ["REMOVE", "ADD"])
+        return query.requeries()["change"] == before + 1
+
+    until(lambda: is_routed(1))
     assert mine.after("CREATE OR REPLACE FUNCTION shift() RETURNS int STABLE LANGUAGE sql AS 'SELECT 1'") == ["RESET"]
-    assert mine.after("INSERT INTO t VALUES (2, 2)") == ["ADD"] and query.requeries()["change"] == 2
+    until(lambda: is_routed(2))
