@@ -38,6 +38,12 @@ LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_key_hash';
 CREATE FUNCTION trickle_store.image("any") RETURNS bytea
 LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_image';
 
+CREATE FUNCTION trickle_store.is_short(VARIADIC "any") RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_short';
+
+CREATE FUNCTION trickle_store.tile(row_number bigint, row_count bigint, tiles bigint) RETURNS integer
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_tile';
+
 CREATE FUNCTION trickle_store.is_single_row(row_count bigint) RETURNS boolean
 LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_single_row';
 

@@ -35,14 +35,6 @@ bool is_safe(Node *condition) {
             !pg::any_node(condition, [](Node *node, int) { return IsA(node, CaseExpr); }));
 }
 
-/// Frees a plan, and all that the planner leaves behind, which would add up over the stages.
-template <class Work>
-void in_scratch_context(Work work) {
-    MemoryContext scratch = pg::make_context("trickle planning");
-    pg::in_context(scratch, work);
-    MemoryContextDelete(scratch);
-}
-
 } // namespace
 
 Evaluator::Evaluator(Program &program, Caution caution)
@@ -83,18 +75,7 @@ void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, M
         sizes.push_back(reads_tables ? pages_of(program_.circuit, index, input) + 1 : 0);
     }
 
-    PlanCache *cache =
-        program_.plans.empty() || moves_threshold(rows, bindings) ? nullptr : &program_.plans[stage.number];
-    if (PlannedStmt *plan = cache ? cache->find(sizes) : nullptr) {
-        run_with_deltas(plan, bindings.inputs, sink);
-        return;
-    }
-    in_scratch_context([&] {
-        PlannedStmt *plan = make_plan();
-        if (cache)
-            cache->add(sizes, plan, program_.context);
-        run_with_deltas(plan, bindings.inputs, sink);
-    });
+    run_cached(moves_threshold(rows, bindings) ? nullptr : plans_of(stage), sizes, bindings.inputs, make_plan, sink);
 }
 
 /// Works out the change in the columns that the block reads, and returns a query for the rest of the block over that.
@@ -153,7 +134,8 @@ void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {
 }
 
 void Evaluator::run_once(Query *query, RowSink sink) const {
-    in_scratch_context([&] { run_with_deltas(plan_with_deltas(query, bindings.inputs), bindings.inputs, sink); });
+    run_cached(
+        nullptr, {}, bindings.inputs, [&] { return plan_with_deltas(query, bindings.inputs); }, sink);
 }
 
 void Evaluator::finish() {

@@ -41,6 +41,13 @@ class Evaluator {
     void run_changes(const plan::Stage &stage, const plan::Linear &rows, RowSink sink);
     /// The same for the rows of a keyed stage.
     void run_keyed(const plan::Stage &stage, RowSink sink);
+    /// Runs `make_query(rows)`, where that is a query for the rows of a delta of the stage's own.
+    template <class MakeQuery>
+    void run_over(const plan::Stage &stage, Delta &delta, MakeQuery make_query, RowSink sink) {
+        pg::Vector<DeltaInput> inputs = {{.delta = &delta}};
+        auto make_plan = [&] { return plan_with_deltas(make_query(rows_in(inputs, 0)), inputs); };
+        run_cached(plans_of(stage), {-3, delta.size(), delta.is_in_memory() ? -1 : -2}, inputs, make_plan, sink);
+    }
     /// Runs a query over the deltas, and does not keep its plan.
     void run_once(Query *query, RowSink sink) const;
 
@@ -50,8 +57,29 @@ class Evaluator {
     Bindings bindings;
 
   private:
+    PlanCache *plans_of(const plan::Stage &stage) const {
+        return program_.plans.empty() ? nullptr : &program_.plans[stage.number];
+    }
     template <class MakePlan>
     void run_cached(const plan::Stage &stage, const plan::Linear &rows, MakePlan make_plan, RowSink sink);
+    /// `cache` may be null.
+    template <class MakePlan>
+    void run_cached(PlanCache *cache, const PlanCache::Sizes &sizes, const pg::Vector<DeltaInput> &inputs,
+                    MakePlan make_plan, RowSink sink) const {
+        if (PlannedStmt *plan = cache ? cache->find(sizes) : nullptr) {
+            run_with_deltas(plan, inputs, sink);
+            return;
+        }
+        // It frees the plan, and all that the planner leaves behind, which would add up over the stages.
+        MemoryContext scratch = pg::make_context("trickle planning");
+        pg::in_context(scratch, [&] {
+            PlannedStmt *plan = make_plan();
+            if (cache)
+                cache->add(sizes, plan, program_.context);
+            run_with_deltas(plan, inputs, sink);
+        });
+        MemoryContextDelete(scratch);
+    }
     Query *cancel_first(const plan::Block &block);
 
     Program &program_;

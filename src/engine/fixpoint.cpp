@@ -157,8 +157,7 @@ Delta *Recursion::pass(Delta *rows, bool is_counted, Phase phase) {
         visit_all(std::exchange(pass.stand_ins, new_rows()), false, pass);
         pass.stand_ins->release();
         pass.lookup.end();
-        RowCounts written = pass.writer.finish();
-        counts_ = {counts_.inserted + written.inserted, counts_.deleted + written.deleted};
+        counts_ += pass.writer.finish();
         pass.frontier->finish();
         return pass.frontier;
     });

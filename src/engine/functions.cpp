@@ -1,5 +1,6 @@
 // The scalar functions that the engine's queries and indexes call, but for spread(), which is with the sums.
 #include "engine/storage/key_hash.hpp"
+#include "plan/stages/types.hpp"
 
 using namespace trickle;
 
@@ -67,6 +68,26 @@ TRICKLE_ROW_FUNCTION(trickle_image) {
     SET_VARSIZE(image, VARHDRSZ + bytes.size() + 1);
     *std::copy(bytes.begin(), bytes.end(), VARDATA(image)) = PG_ARGISNULL(0) ? 'N' : 'V';
     PG_RETURN_BYTEA_P(image);
+}
+
+/// Whether the values fit in an entry of a B-tree together.
+TRICKLE_ROW_FUNCTION(trickle_is_short) {
+    const AnyArguments &arguments = AnyArguments::of(fcinfo);
+    std::size_t bytes = 0;
+    for (int i = 0; i < PG_NARGS(); i++)
+        if (Datum scratch; !PG_ARGISNULL(i))
+            bytes += arguments.shape.image(i, arguments.row, scratch).size();
+    PG_RETURN_BOOL(bytes <= plan::max_key_bytes);
+}
+
+/// ntile() of the row with this number. The first tiles take a row more where they cannot all be the same size.
+TRICKLE_ROW_FUNCTION(trickle_tile) {
+    int64 before = PG_GETARG_INT64(0) - 1, rows = PG_GETARG_INT64(1), tiles = std::max<int64>(PG_GETARG_INT64(2), 1);
+    if (before < 0 || rows < 0 || rows == INT64_MAX)
+        PG_RETURN_NULL();
+    int64 size = rows / tiles, larger = rows % tiles;
+    int64 tile = before / (size + 1) < larger ? before / (size + 1) : (before - larger) / std::max<int64>(size, 1);
+    PG_RETURN_INT32(static_cast<int32>(tile + 1));
 }
 
 TRICKLE_ROW_FUNCTION(trickle_is_single_row) {

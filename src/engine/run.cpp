@@ -8,6 +8,7 @@
 #include "engine/joins/render.hpp"
 #include "engine/joins/prefilter.hpp"
 #include "pg/session/progress.hpp"
+#include "engine/windows/window.hpp"
 
 namespace trickle::engine {
 
@@ -59,6 +60,8 @@ void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) 
     const Bindings &bindings = evaluator_.bindings;
     if (stage.kind == Kind::Linear) {
         run_whole(current_rows(stage.input, bindings), allow_parallel, [&](Row row) { sink(row.after(1)); });
+    } else if (stage.kind == Kind::Window) {
+        evaluate_window(stage, bindings, allow_parallel, sink);
     } else if (stage.fold.is_shown_whole && stage.number == 0) {
         // No state is wanted, and the server's own aggregates are quicker than ours.
         run_whole(program_.circuit.query, allow_parallel, sink);
@@ -83,7 +86,8 @@ Delta *Run::apply_difference(const plan::Stage &stage) {
     evaluate(stage, true, [&](Row row) { difference->add(row, 1); });
     scan_table(locator.table, [&](Row row) { difference->add(row, -1); });
     difference->finish();
-    activity_[stage.number].rows = apply(*difference, locator);
+    activity_[stage.number].rows =
+        stage.kind == Kind::Window ? apply_to_window(stage, *difference, locator.table) : apply(*difference, locator);
     return difference;
 }
 
@@ -115,12 +119,14 @@ Delta *Run::propagate(const plan::Stage &stage) {
     auto add = [&](Row row) { change->add_weighted(row); };
     if (stage.kind == Kind::Fixpoint)
         counts = propagate_fixpoint(stage, locator, evaluator_, *change);
+    else if (stage.kind == Kind::Window)
+        counts = propagate_window(stage, evaluator_, *change);
     else if (stage.kind == Kind::Keyed)
         evaluator_.run_keyed(stage, add);
     else
         evaluator_.run_changes(stage, stage.input, add);
     change->finish();
-    if (stage.kind != Kind::Fixpoint)
+    if (stage.kind == Kind::Linear || stage.kind == Kind::Keyed)
         counts = apply(*change, locator);
     return change;
 }

@@ -134,6 +134,14 @@ inline bool is_virtual([[maybe_unused]] const FormData_pg_attribute &column) {
 #endif
 }
 
+inline void reverse(SortGroupClause *clause) {
+    clause->sortop = get_commutator(clause->sortop);
+    clause->nulls_first = !clause->nulls_first;
+#if PG_VERSION_NUM >= 180000
+    clause->reverse_sort = !clause->reverse_sort;
+#endif
+}
+
 inline bool may_execute(Oid function, Oid role) {
 #if PG_VERSION_NUM >= 160000
     return object_aclcheck(ProcedureRelationId, function, role, ACL_EXECUTE) == ACLCHECK_OK;

@@ -54,6 +54,9 @@ pg::Vector<Stage *> stages_of(Query *query) {
         cause = "a row that may hold the name of an object";
     add_stage(stages, cause ? recompute_stage(query, cause) : root_stage(query));
     trim(stages);
+    // That may have put other stages in the place of some.
+    Stage *root = std::exchange(stages, {}).back();
+    add_stage(stages, root);
     int columns = 0;
     for (const Stage *stage : stages.span().first(stages.size() - 1)) {
         if (!can_store(stage->columns.span()))

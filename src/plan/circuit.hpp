@@ -125,6 +125,64 @@ struct Keyed {
     std::optional<Top> top;
     /// If not zero, the input's column that says whether a row is small enough for that index.
     int fits_column;
+    /// For ranks: its columns, after the keys, as a window stage has them. That is used unless only a top is read.
+    const Block *in_order;
+};
+
+/// An order of rows within partitions.
+struct Ordering {
+    /// SortGroupClauses that refer to columns, from 1.
+    List *clauses;
+    /// So many of the first make the partition.
+    int keys;
+};
+
+/// How far to one side of a row its functions read: as far as the farthest of these.
+struct Reach {
+    int64 rows = 0;
+    /// Groups of peers past its own. Negative if it does not read its peers as such.
+    int64 groups = -1;
+    /// A distance in the first column of the ORDER BY.
+    struct Range {
+        Oid in_range;
+        Datum offset;
+    };
+    pg::Vector<Range> ranges = {};
+};
+
+/// Window functions of one PARTITION BY and ORDER BY. The stage's ordering adds what breaks ties, so that each row has
+/// a place of its own. Its columns are its input's outputs, then the framed values, then the running ones.
+struct Window {
+    int inputs;
+    /// Rows are peers if they are equal in so many columns of the ordering.
+    int peer_columns;
+    /// The ordering ends in a hash of the row, whose low bits the stage fills in to tell copies apart.
+    bool numbers_copies;
+    static constexpr int64 copy_mask = 0xffff'ffff;
+    /// The columns that any function reads, counted from 0.
+    Bitmapset *arguments;
+    pg::Vector<const char *> names;
+
+    /// The server evaluates these, over as many rows as they reach.
+    struct Framed {
+        WindowClause *clause;
+        WindowFunc *function;
+    };
+    pg::Vector<Framed> framed;
+    Reach before, after;
+
+    struct Running {
+        /// Its value before the partition's first row.
+        Const *initial;
+        /// Its value, as an expression of the stage's columns in which the running ones are those of the row before.
+        /// Two more follow them: whether the row starts a group of peers, and the number of rows before it.
+        Node *step;
+        /// Each row shows the value of its last peer.
+        bool waits_for_peers;
+    };
+    pg::Vector<Running> running;
+    /// Which of them is rank(), the only one to read that number; else negative.
+    int rank = -1;
 };
 
 /// WITH RECURSIVE. The stage's input is the first term, and its last column says how often each row occurs.
@@ -164,6 +222,7 @@ struct Stage {
         /// One row that holds an expression of now(). It is evaluated like a recompute stage, but costs nothing.
         Clock,
         Recompute,
+        Window,
     };
     Kind kind;
     /// Its place in the circuit, from 0.
@@ -174,6 +233,9 @@ struct Stage {
     Linear input = {};
     Fold fold = {};
     Keyed keyed = {};
+    Window window = {};
+    /// If it has clauses, the stage's rows are indexed in this order.
+    Ordering ordering = {};
     Fixpoint fixpoint = {};
     Recompute recompute = {};
 

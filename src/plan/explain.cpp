@@ -152,6 +152,8 @@ void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
     case Stage::Kind::Keyed:
         describe_keyed(stage, lines);
         break;
+    case Stage::Kind::Window:
+        break;
     case Stage::Kind::Fixpoint:
         lines.push_back("  key: the whole row");
         lines.push_back("  method: steps on from new rows; retracts what follows from lost ones, and derives it again");
@@ -204,7 +206,7 @@ void advise_block(const Stage &stage, const Block &block, Lines &advice) {
 } // namespace
 
 const char *kind_name(const Stage &stage) {
-    constexpr const char *names[] = {"linear", "fold", "keyed recompute", "fixpoint", "clock", "recompute"};
+    constexpr const char *names[] = {"linear", "fold", "keyed recompute", "fixpoint", "clock", "recompute", "window"};
     return stage.keyed.top ? "top-k" : names[static_cast<int>(stage.kind)];
 }
 

@@ -6,6 +6,7 @@
 #include "engine/joins/delta_scan.hpp"
 
 #include "engine/joins/join_order.hpp"
+#include "pg/trees/queries.hpp"
 
 extern "C" {
 #include "nodes/extensible.h"
@@ -310,6 +311,15 @@ RangeTblEntry *delta_entry(const pg::Vector<DeltaInput> &inputs, int index) {
         entry->colcollations = lappend_oid(entry->colcollations, type.collation);
     }
     return entry;
+}
+
+Query *rows_in(const pg::Vector<DeltaInput> &inputs, int index) {
+    Query *query = pg::make_select();
+    pg::add_from(query, delta_entry(inputs, index));
+    const RowShape &shape = inputs[index].delta->shape();
+    for (int column = 0; column < shape.size(); column++)
+        pg::add_output(query, shape.type(column).var(1, column + 2));
+    return query;
 }
 
 void mark_as_old_state(RangeTblEntry *subquery, int index) {

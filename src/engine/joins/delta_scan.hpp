@@ -27,6 +27,9 @@ ParamListInfo delta_parameters(const pg::Vector<DeltaInput> *inputs);
 /// A range table entry whose rows are the weight and the row of each change.
 RangeTblEntry *delta_entry(const pg::Vector<DeltaInput> &inputs, int index);
 
+/// A query for its rows, without their weights.
+Query *rows_in(const pg::Vector<DeltaInput> &inputs, int index);
+
 /// Says that a UNION ALL of a table and then its delta, which has the same columns, may use the table's statistics.
 void mark_as_old_state(RangeTblEntry *subquery, int index);
 

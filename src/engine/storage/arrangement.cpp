@@ -4,6 +4,7 @@
 #include "pg/session/roles.hpp"
 #include "pg/values/values.hpp"
 #include "plan/stages/block.hpp"
+#include "engine/storage/ordered_scan.hpp"
 
 namespace trickle::engine {
 
@@ -17,8 +18,9 @@ bool has_state(const plan::Stage &stage) {
 }
 
 pg::Vector<int> locating_columns(const plan::Stage &stage) {
-    return has_state(stage) ? pg::Vector<int>{stage.columns.size()}
-                            : whole_row(stage.kind == Kind::Clock ? 0 : stage.columns.size());
+    return has_state(stage)
+               ? pg::Vector<int>{stage.columns.size()}
+               : whole_row(stage.kind == Kind::Clock || stage.kind == Kind::Window ? 0 : stage.columns.size());
 }
 
 void create_index(Oid table, const char *method, const char *columns, const char *predicate = "") {
@@ -30,13 +32,10 @@ void create_index(Oid table, const char *method, const char *columns, const char
 /// What lets a keyed stage find the rows of a key in its input.
 void index_for_keys(const plan::Stage &reader, Oid table) {
     const plan::Keyed &keyed = reader.keyed;
-    const char *hash = psprintf("c%d", reader.keyed_input().columns.size()), *ordered = hash;
-    for (const SortGroupClause *clause : pg::each<SortGroupClause>(keyed.top ? keyed.top->order : NIL)) {
-        Oid type = reader.keyed_input().columns[static_cast<int>(clause->tleSortGroupRef) - 1].type;
-        ordered = psprintf("%s, c%u %s NULLS %s", ordered, clause->tleSortGroupRef,
-                           clause->sortop == lookup_type_cache(type, TYPECACHE_LT_OPR)->lt_opr ? "ASC" : "DESC",
-                           clause->nulls_first ? "FIRST" : "LAST");
-    }
+    const pg::Vector<pg::ColumnType> &columns = reader.keyed_input().columns;
+    const char *hash = psprintf("c%d", columns.size());
+    const char *ordered =
+        keyed.top && keyed.top->order ? psprintf("%s, %s", hash, index_order(columns, keyed.top->order)) : hash;
     if (keyed.top && keyed.fits_column) {
         create_index(table, "btree", ordered, psprintf("WHERE c%d", keyed.fits_column));
         create_index(table, "btree", hash, psprintf("WHERE NOT c%d", keyed.fits_column));
@@ -88,6 +87,8 @@ void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, O
         create_index(table, "btree", column_list(table, locating_columns(stage)));
     else if (!has_state(stage) && !locating_columns(stage).empty())
         create_hash_index(table, locating_columns(stage));
+    if (stage.ordering.clauses)
+        create_ordered_index(stage, table);
     if (stage.kind == Kind::Keyed)
         create_index(table, "btree", column_list(table, {stage.columns.size() - 1}));
     for (const plan::Stage *reader : circuit.stages)
@@ -105,8 +106,9 @@ void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, O
 }
 
 std::optional<Locator> locate_arrangement(const plan::Stage &stage, Oid table) {
-    return has_columns(table, arrangement_columns(stage).span()) ? find_locator(table, locating_columns(stage))
-                                                                 : std::nullopt;
+    bool fits = has_columns(table, arrangement_columns(stage).span()) &&
+                (!stage.ordering.clauses || has_ordered_index(stage, table));
+    return fits ? find_locator(table, locating_columns(stage)) : std::nullopt;
 }
 
 bool has_columns(Oid table_oid, std::span<const pg::ColumnType> types) {

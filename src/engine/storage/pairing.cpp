@@ -2,6 +2,7 @@
 
 #include "pg/ddl/ddl.hpp"
 #include "pg/trees/expressions.hpp"
+#include "engine/storage/ordered_scan.hpp"
 
 extern "C" {
 #include "catalog/index.h"
@@ -10,10 +11,6 @@ extern "C" {
 namespace trickle::engine {
 
 namespace {
-
-uint64 place_of(TupleTableSlot *stored) {
-    return itemptr_encode(&stored->tts_tid);
-}
 
 bool has_same_columns(const Locator &a, const Locator &b) {
     return std::ranges::is_permutation(a.columns, b.columns);
@@ -51,7 +48,7 @@ void Pairing::remove(TupleTableSlot *stored) {
     if (keys_.empty())
         writer_.remove(stored);
     else
-        pg::in_context(context_, [&] { leaving_.push_back({place_of(stored)}); });
+        pg::in_context(context_, [&] { leaving_.push_back({address_of(stored)}); });
 }
 
 /// The first leaving row that has the key of the coming one, and `is_wanted(old)`.
@@ -60,9 +57,9 @@ Pairing::Leaving *Pairing::find(const Locator &key, Lookup &lookup, IsWanted is_
     Row coming = coming_row();
     lookup.start(coming, key.is_hashed ? DatumGetInt64(coming.values[writer_.shape().size()]) : 0);
     while (TupleTableSlot *stored = lookup.next()) {
-        Leaving *old = std::ranges::lower_bound(leaving_, place_of(stored), {}, &Leaving::place);
+        Leaving *old = std::ranges::lower_bound(leaving_, address_of(stored), {}, &Leaving::place);
         auto is_same = [&](int column) { return writer_.shape().same_value(column, writer_.row_in(stored), coming); };
-        if (old != leaving_.end() && old->place == place_of(stored) && is_wanted(*old) &&
+        if (old != leaving_.end() && old->place == address_of(stored) && is_wanted(*old) &&
             (!key.is_hashed || std::ranges::all_of(key.columns, is_same)))
             return old;
     }
@@ -119,7 +116,7 @@ void Pairing::choose_pairs() {
 void Pairing::write_row(Leaving &old, std::optional<Row> coming) {
     CHECK_FOR_INTERRUPTS();
     ItemPointerData position;
-    itemptr_decode(&position, static_cast<int64>(old.place));
+    itemptr_decode(&position, old.place);
     if (table_tuple_fetch_row_version(writer_.table(), &position, SnapshotAny, stored_))
         pg::in_context(row_context_, [&] { writer_.replace(stored_, coming); });
     MemoryContextReset(row_context_);

@@ -25,7 +25,7 @@ class Pairing {
 
   private:
     struct Leaving {
-        uint64 place;
+        int64 place;
         bool is_paired = false;
         bool is_written = false;
         /// Its new row, while it waits for another to give up a value.

@@ -8,6 +8,11 @@ namespace trickle::engine {
 struct RowCounts {
     int64 inserted = 0;
     int64 deleted = 0;
+
+    void operator+=(RowCounts other) {
+        inserted += other.inserted;
+        deleted += other.deleted;
+    }
 };
 
 /// Whether a foreign key refers to the table's unique index.

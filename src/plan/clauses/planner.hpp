@@ -91,11 +91,16 @@ int largest_output(const Linear &rows);
 /// The stages that the rows come from, at any distance.
 pg::Vector<const Stage *> stages_behind(const Linear &rows);
 
-// select.cpp, sets.cpp, from.cpp, recursion.cpp
+// select.cpp, windows.cpp, sets.cpp, from.cpp, recursion.cpp
 
 Linear plan_select(Frame &frame);
 /// Joins the set-returning expressions among these to the scopes, and returns the list with Vars in their place.
 List *plan_set_returning(Frame &frame, List *targets);
+/// The clauses, referring to places in the select list instead of to sort-group references.
+List *by_position(const Query *query, List *clauses);
+/// Replaces the scopes by rows that also have the values of the window functions, and rewrites the targets to read
+/// those.
+List *plan_windows(Frame &frame, List *targets);
 Linear plan_set_operation(Frame &frame, Node *operation);
 /// One side of a set operation, cast to its types.
 Linear plan_arm(Frame &frame, const SetOperationStmt *operation, Node *arm);

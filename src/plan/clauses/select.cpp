@@ -8,15 +8,6 @@ namespace trickle::plan {
 
 namespace {
 
-/// The clauses, referring to places in the select list instead of to sort-group references.
-List *by_position(const Query *query, List *clauses) {
-    List *positions = NIL;
-    for (SortGroupClause *clause : pg::each<SortGroupClause>(clauses))
-        positions =
-            lappend(positions, pg::clause_for(clause, get_sortgroupclause_tle(clause, query->targetList)->resno));
-    return positions;
-}
-
 /// The select list, with nulls for what is there only for an ORDER BY that decides nothing.
 List *targets_of(Query *query, bool keep_order) {
     keep_order |= query->limitCount || query->limitOffset || query->hasDistinctOn || query->hasTargetSRFs;
@@ -30,75 +21,6 @@ List *targets_of(Query *query, bool keep_order) {
         targets = lappend(targets, is_needed ? pg::node(entry->expr) : pg::ColumnType{BOOLOID}.null());
     }
     return castNode(List, pg::expand_group_references(query, pg::node(targets)));
-}
-
-/// Replaces the scopes by rows that also have the values of the window functions, and rewrites the targets to read
-/// those.
-List *plan_windows(Frame &frame, List *targets) {
-    Query *query = frame.query;
-    List *functions = NIL, *carried = NIL;
-    pg::each_node(targets, [&](Node *node, int depth) {
-        if (depth == 0 && IsA(node, WindowFunc))
-            pg::intern(functions, node);
-        if (IsA(node, Var) && static_cast<int>(castNode(Var, node)->varlevelsup) == depth)
-            over_columns(frame, moved(castNode(Var, node), 0, -depth), carried);
-    });
-    auto carry = [&](List *clauses) {
-        List *positions = by_position(query, clauses);
-        for (SortGroupClause *clause : pg::each<SortGroupClause>(positions))
-            clause->tleSortGroupRef =
-                pg::intern(carried, lift(frame, pg::nth(targets, static_cast<int>(clause->tleSortGroupRef) - 1))) + 1;
-        return positions;
-    };
-    pg::Vector<Window> windows;
-    pg::Vector<List *> originals;
-    for (const WindowClause *original : pg::each<WindowClause>(query->windowClause)) {
-        Window window{pg::copy(original), NIL};
-        List *own = NIL;
-        for (WindowFunc *function : pg::each<WindowFunc>(functions))
-            if (function->winref == original->winref) {
-                own = lappend(own, function);
-                window.functions =
-                    lappend(window.functions, over_columns(frame, lift(frame, pg::node(function)), carried));
-            }
-        if (own == NIL)
-            continue;
-        window.clause->partitionClause = carry(original->partitionClause);
-        window.clause->orderClause = carry(original->orderClause);
-        List *offsets = list_make2(original->startOffset, original->endOffset);
-        if (!equal(lift(frame, pg::node(offsets)), offsets) || has_outer_var(offsets))
-            frame.give_up("a window frame whose offset is not a constant");
-        windows.push_back(window);
-        originals.push_back(own);
-    }
-    if (expression_returns_set(pg::node(carried)))
-        frame.give_up("a set-returning function in a window's definition");
-
-    // Each partitioning is a stage, which adds its functions' values after the outputs so far.
-    Linear rows = select(frame.scopes, carried);
-    List *added = NIL;
-    while (!windows.empty()) {
-        List *partition = windows[0].clause->partitionClause;
-        pg::Vector<Window> together;
-        for (int i = 0; i < windows.size(); i++)
-            if (equal(windows[i].clause->partitionClause, partition)) {
-                together.push_back(windows[i]);
-                added = list_concat(added, originals[i]);
-                windows.erase(i);
-                originals.erase(i--);
-            }
-        rows = add_windows(frame, rows, together, "window functions");
-    }
-    int width = list_length(carried);
-    List *columns = frame.restart_with(rows, frame.new_entry());
-    return pg::rewrite_deep(targets, [&](Node *node, int depth) -> Node * {
-        if (depth == 0 && IsA(node, WindowFunc))
-            return pg::nth(columns, width + pg::intern(added, node));
-        if (IsA(node, Var) && static_cast<int>(castNode(Var, node)->varlevelsup) == depth)
-            return moved_up(substitute(over_columns(frame, moved(castNode(Var, node), 0, -depth), carried), columns),
-                            depth);
-        return nullptr;
-    });
 }
 
 Linear plan_distinct(const Frame &frame, const Linear &rows) {
@@ -174,6 +96,14 @@ bool has_limit(const Query *query) {
 }
 
 } // namespace
+
+List *by_position(const Query *query, List *clauses) {
+    List *positions = NIL;
+    for (SortGroupClause *clause : pg::each<SortGroupClause>(clauses))
+        positions =
+            lappend(positions, pg::clause_for(clause, get_sortgroupclause_tle(clause, query->targetList)->resno));
+    return positions;
+}
 
 /// The set-returning entries of a select list run in step with each other, so they are one input.
 List *plan_set_returning(Frame &frame, List *targets) {

@@ -196,7 +196,8 @@ bool is_never_null(const Block &block, int output, pg::Vector<StageColumn> &seen
         auto *shown = list_nth_node(TargetEntry, stage->keyed.query->targetList, var->varattno - 1)->expr;
         return IsA(shown, Var) && is_never_null(stage->input[0], castNode(Var, shown)->varattno - 1, seen);
     }
-    if (stage == nullptr || (stage->kind != Stage::Kind::Linear && var->varattno > stage->fold.keys.size()))
+    if (stage == nullptr ||
+        (stage->kind != Stage::Kind::Linear && var->varattno > std::max(stage->fold.keys.size(), stage->window.inputs)))
         return false;
     const Linear &grouped = stage->input;
     return std::all_of(grouped.begin(), grouped.end(),
@@ -204,7 +205,7 @@ bool is_never_null(const Block &block, int output, pg::Vector<StageColumn> &seen
 }
 
 std::optional<Key> prove_key(const Stage &stage, int first_column, KnownKeys &known, bool wants_primary) {
-    if (stage.kind != Stage::Kind::Linear || stage.input.size() != 1)
+    if ((stage.kind != Stage::Kind::Linear && stage.kind != Stage::Kind::Window) || stage.input.size() != 1)
         return std::nullopt;
     const Block &block = stage.input[0];
     Prover prover(block, known);

@@ -1,6 +1,8 @@
 #include "plan/rewrites/trim.hpp"
 
 #include "plan/stages/block.hpp"
+#include "plan/stages/calls.hpp"
+#include "plan/stages/window.hpp"
 
 namespace trickle::plan {
 
@@ -65,36 +67,59 @@ void take_over_filters(Keyed &keyed, const pg::Vector<Reader> &readers) {
     }
 }
 
-bool can_index(const Stage &input, List *order) {
-    return list_length(order) < INDEX_MAX_KEYS &&
-           std::ranges::all_of(pg::each<SortGroupClause>(order), [&](const SortGroupClause *clause) {
-               const TypeCacheEntry *type =
-                   lookup_type_cache(input.columns[static_cast<int>(clause->tleSortGroupRef) - 1].type,
-                                     TYPECACHE_LT_OPR | TYPECACHE_GT_OPR);
-               return clause->sortop == type->lt_opr || clause->sortop == type->gt_opr;
-           });
+std::optional<int64> upper_bound(const OpExpr *comparison) {
+    int strategy = pg::own_strategy(comparison->opno, INT8OID);
+    return strategy != 0 && strategy <= BTEqualStrategyNumber ? constant_integer(get_rightop(comparison))
+                                                              : std::nullopt;
+}
+
+/// Has the readers of ranks take them from the window stage, and returns that.
+Stage *use_window_stage(const Keyed &keyed, const pg::Vector<Reader> &readers) {
+    auto *window = const_cast<Stage *>(keyed.in_order->inputs[0].stage);
+    for (const Reader &reader : readers) {
+        for (Node *condition : pg::each<Node>(keyed.filter))
+            reader.block->conditions =
+                lappend(reader.block->conditions, pg::rewrite(condition, [&](Node *node) {
+                            return IsA(node, Var) ? moved(castNode(Var, node), reader.input, 0) : nullptr;
+                        }));
+        *reader.block = replace_vars(*reader.block, [&](const Var *var) {
+            return var->varno == reader.input + 1
+                       ? moved(castNode(Var, pg::nth(keyed.in_order->outputs, var->varattno - 1 - keyed.keys.size())),
+                               reader.input, 0)
+                       : nullptr;
+        });
+        reader.block->inputs[reader.input].stage = window;
+    }
+    return window;
+}
+
+/// The columns of a stage that could be nulls, counted from 1.
+Bitmapset *spare_columns(const Stage &stage) {
+    if (stage.kind == Stage::Kind::Linear)
+        return bms_add_range(nullptr, 1, stage.columns.size());
+    if (stage.kind == Stage::Kind::Keyed)
+        return bms_add_range(nullptr, stage.keyed.keys.size() + 1, stage.columns.size() - 1);
+    Bitmapset *spare = bms_add_range(nullptr, 1, stage.window.inputs);
+    for (int argument : pg::members(stage.window.arguments))
+        spare = bms_del_member(spare, argument + 1);
+    for (const SortGroupClause *clause : pg::each<SortGroupClause>(stage.ordering.clauses))
+        spare = bms_del_member(spare, column_of(clause) + 1);
+    return spare;
 }
 
 std::optional<Keyed::Top> find_top(const Stage &stage) {
     const Keyed &keyed = stage.keyed;
     bool ranks_only =
         list_length(keyed.query->windowClause) == 1 && !pg::any_node(keyed.query->targetList, [](Node *node, int) {
-            Oid function = IsA(node, WindowFunc) ? castNode(WindowFunc, node)->winfnoid : F_ROW_NUMBER;
-            return function != F_ROW_NUMBER && function != F_RANK_ && function != F_DENSE_RANK_;
+            return IsA(node, WindowFunc) && !is_rank(castNode(WindowFunc, node));
         });
     List *order = ranks_only ? linitial_node(WindowClause, keyed.query->windowClause)->orderClause : NIL;
     for (OpExpr *comparison :
-         pg::each<OpExpr>(ranks_only && can_index(stage.keyed_input(), order) ? keyed.filter : NIL)) {
+         pg::each<OpExpr>(ranks_only && can_index(stage.keyed_input().columns, order) ? keyed.filter : NIL)) {
         Oid function = window_function_in(keyed, get_leftop(comparison))->winfnoid;
-        int strategy = pg::own_strategy(comparison->opno, INT8OID);
-        const auto *bound = castNode(Const, get_rightop(comparison));
-        if (function == F_DENSE_RANK_ || (function == F_RANK_ && !order) || strategy == 0 ||
-            strategy > BTEqualStrategyNumber || bound->constisnull)
-            continue;
-        int64 count = bound->constlen == 8   ? DatumGetInt64(bound->constvalue)
-                      : bound->constlen == 4 ? DatumGetInt32(bound->constvalue)
-                                             : DatumGetInt16(bound->constvalue);
-        return Keyed::Top{std::max<int64>(count, 0), function == F_RANK_, order};
+        if (std::optional<int64> count = upper_bound(comparison);
+            count && function != F_DENSE_RANK_ && (function != F_RANK_ || order))
+            return Keyed::Top{std::max<int64>(*count, 0), function == F_RANK_, order};
     }
     return std::nullopt;
 }
@@ -103,28 +128,30 @@ std::optional<Keyed::Top> find_top(const Stage &stage) {
 
 void trim(const pg::Vector<Stage *> &stages) {
     for (int number = stages.size() - 2; number >= 0; number--) {
-        Stage &stage = *stages[number];
-        pg::Vector<Reader> readers = readers_of(&stage, stages);
-        if (stage.kind == Stage::Kind::Keyed) {
-            take_over_filters(stage.keyed, readers);
-            stage.keyed.top = find_top(stage);
+        pg::Vector<Reader> readers = readers_of(stages[number], stages);
+        if (Keyed &keyed = stages[number]->keyed; stages[number]->kind == Stage::Kind::Keyed && !readers.empty()) {
+            take_over_filters(keyed, readers);
+            keyed.top = find_top(*stages[number]);
+            auto is_bound = [](const OpExpr *comparison) { return upper_bound(comparison).has_value(); };
+            if (keyed.in_order && std::ranges::none_of(pg::each<OpExpr>(keyed.filter), is_bound))
+                stages[number] = use_window_stage(keyed, readers);
         }
-        Bitmapset *unread = bms_add_range(nullptr, 1, stage.columns.size());
+
+        Stage &stage = *stages[number];
+        Bitmapset *unread = spare_columns(stage);
         for (const Reader &reader : readers)
             unread = bms_del_members(unread, reader.block->columns_read(reader.input));
-
-        for (Block &block : stage.kind == Stage::Kind::Linear ? stage.input : Linear())
+        if (stage.kind == Stage::Kind::Keyed) {
+            stage.keyed.unread_columns = unread;
+            continue;
+        }
+        for (Block &block : stage.input)
             block.outputs = list_copy(block.outputs);
-        Node *null = pg::ColumnType{BOOLOID}.null();
-        for (int number_unread : pg::members(unread))
-            if (stage.kind == Stage::Kind::Linear) {
-                stage.columns[number_unread - 1] = {BOOLOID};
-                for (Block &block : stage.input)
-                    lfirst(list_nth_cell(block.outputs, number_unread - 1)) = null;
-            } else if (stage.kind == Stage::Kind::Keyed && number_unread > stage.keyed.keys.size() &&
-                       number_unread < stage.columns.size()) {
-                stage.keyed.unread_columns = bms_add_member(stage.keyed.unread_columns, number_unread);
-            }
+        for (int column : pg::members(unread)) {
+            stage.columns[column - 1] = {BOOLOID};
+            for (Block &block : stage.input)
+                lfirst(list_nth_cell(block.outputs, column - 1)) = pg::ColumnType{BOOLOID}.null();
+        }
     }
 }
 

@@ -8,6 +8,20 @@ Block scan_of(const Stage *stage) {
     return {{{.kind = Input::Kind::Stage, .stage = stage}}, NIL, vars_for(stage->columns.span())};
 }
 
+List *shifted(List *clauses, int by) {
+    List *copies = pg::copy(clauses);
+    for (SortGroupClause *clause : pg::each<SortGroupClause>(copies))
+        clause->tleSortGroupRef += by;
+    return copies;
+}
+
+List *reversed(List *clauses) {
+    List *copies = pg::copy(clauses);
+    for (SortGroupClause *clause : pg::each<SortGroupClause>(copies))
+        pg::reverse(clause);
+    return copies;
+}
+
 List *vars_for(std::span<const pg::ColumnType> types, int varno) {
     List *vars = NIL;
     for (pg::ColumnType type : types)

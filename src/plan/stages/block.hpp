@@ -12,6 +12,14 @@ Block scan_of(const Stage *stage);
 inline Node *column(const pg::Vector<pg::ColumnType> &types, int index) {
     return types[index].var(1, index + 1);
 }
+/// The column, counted from 0, that a SortGroupClause of a stage refers to.
+inline int column_of(const void *clause) {
+    return static_cast<int>(static_cast<const SortGroupClause *>(clause)->tleSortGroupRef) - 1;
+}
+/// Copies of such clauses for columns that are so much further on, or for the opposite order.
+List *shifted(List *clauses, int by);
+List *reversed(List *clauses);
+
 /// A Var for each column of an input that has these types.
 List *vars_for(std::span<const pg::ColumnType> types, int varno = 1);
 pg::Vector<pg::ColumnType> types_of(const Linear &rows);

@@ -92,12 +92,6 @@ std::optional<Spread> spread_method(const Aggref *aggregate) {
     return Spread{!name.ends_with("_pop"), name.starts_with("stddev")};
 }
 
-Node *as_numeric(Node *value) {
-    Oid type = getBaseType(exprType(value));
-    Oid cast = type == INT2OID ? F_NUMERIC_INT2 : type == INT4OID ? F_NUMERIC_INT4 : F_NUMERIC_INT8;
-    return type == NUMERICOID ? value : pg::call(cast, NUMERICOID, list_make1(value));
-}
-
 /// What a measure's accumulator is fed, given its argument.
 Node *accumulated(const Measure &measure, Node *value) {
     if (measure.kind == Accumulation::Count && exprType(value) != BOOLOID)

@@ -9,40 +9,17 @@ namespace trickle::plan {
 
 namespace {
 
-Node *key_hash(const pg::Vector<pg::ColumnType> &types, const pg::Vector<SortGroupClause *> &keys) {
-    List *arguments = list_make1(pg::bool_const(true));
-    for (int key = 0; key < std::min(keys.size(), FUNC_MAX_ARGS - 1); key++)
-        if (keys[key]->eqop == lookup_type_cache(types[key].type, TYPECACHE_EQ_OPR)->eq_opr)
-            arguments = lappend(arguments, column(types, key));
-    return call_private("key_hash", {ANYOID}, INT8OID, arguments);
-}
-
 /// Whether a row's sort values fit in an index entry; null if they always do.
 Node *fits_in_index(const pg::Vector<pg::ColumnType> &types, List *order) {
     List *tests = NIL;
     for (const SortGroupClause *clause : pg::each<SortGroupClause>(order)) {
-        Node *value = column(types, static_cast<int>(clause->tleSortGroupRef) - 1);
+        Node *value = column(types, column_of(clause));
         int room = max_key_bytes / order->length;
         Node *length = pg::call(F_OCTET_LENGTH_BYTEA, INT4OID, list_make1(image_of(value)));
         if (max_bytes_of(pg::ColumnType::of(value)) > room)
             tests = lappend(tests, at_most(pg::call(F_INT8_INT4, INT8OID, list_make1(length)), pg::int8_const(room)));
     }
     return tests ? pg::all_of(tests) : nullptr;
-}
-
-List *shifted(List *clauses, int by) {
-    List *moved_clauses = NIL;
-    for (const SortGroupClause *clause : pg::each<SortGroupClause>(clauses))
-        moved_clauses = lappend(moved_clauses, pg::clause_for(clause, clause->tleSortGroupRef + by));
-    return moved_clauses;
-}
-
-Node *ranking(Oid function) {
-    WindowFunc *call = makeNode(WindowFunc);
-    call->winfnoid = function;
-    call->wintype = INT8OID;
-    call->location = -1;
-    return pg::node(call);
 }
 
 } // namespace
@@ -53,7 +30,7 @@ Stage *begin_keyed(const Frame &frame, const Linear &rows, const pg::Vector<Sort
     List *outputs = vars_for(types.span());
     if (Node *fits = fits_in_index(types, order))
         outputs = lappend(outputs, fits);
-    Linear input = project(rows, lappend(outputs, key_hash(types, keys)));
+    Linear input = project(rows, lappend(list_copy(outputs), key_hash(outputs, keys)));
     const Stage *stored = frame.add_stage(Stage::Kind::Linear, input, types_of(input));
 
     Stage *stage = frame.add_stage(Stage::Kind::Keyed, {scan_of(stored)}, {});
@@ -76,18 +53,19 @@ void finish_keyed(Stage *stage) {
         stage->names.push_back(psprintf("c%d", i));
 }
 
-Linear add_windows(const Frame &frame, const Linear &rows, const pg::Vector<Window> &windows, const char *purpose) {
+Linear keyed_windows(const Frame &frame, const Linear &rows, const pg::Vector<WindowCall> &calls, const char *purpose,
+                     const Block *in_order) {
     // The partition's columns go first once more, as keys, and those of the correlation before them.
     pg::Vector<pg::ColumnType> types = types_of(rows);
     List *outputs = NIL;
-    for (const SortGroupClause *clause : pg::each<SortGroupClause>(windows[0].clause->partitionClause))
-        outputs = lappend(outputs, column(types, static_cast<int>(clause->tleSortGroupRef) - 1));
+    for (const SortGroupClause *clause : pg::each<SortGroupClause>(calls[0].clause->partitionClause))
+        outputs = lappend(outputs, column(types, column_of(clause)));
     Linear input = project(rows, list_concat(outputs, vars_for(types.span())));
     Correlation correlation = decorrelate(frame, input);
     pg::Vector<SortGroupClause *> keys = correlation.keys.copy();
-    keys.append(pg::each<SortGroupClause>(windows[0].clause->partitionClause));
+    keys.append(pg::each<SortGroupClause>(calls[0].clause->partitionClause));
 
-    Stage *stage = begin_keyed(frame, input, keys, shifted(windows[0].clause->orderClause, keys.size()), purpose);
+    Stage *stage = begin_keyed(frame, input, keys, shifted(calls[0].clause->orderClause, keys.size()), purpose);
     Query *query = stage->keyed.query;
     query->hasWindowFuncs = true;
     List *partition = NIL, *values = NIL;
@@ -97,16 +75,19 @@ Linear add_windows(const Frame &frame, const Linear &rows, const pg::Vector<Wind
         values = lappend(values, column(stage->keyed_input().columns, i));
         pg::add_output(query, pg::nth(values, i - keys.size()))->ressortgroupref = i + 1;
     }
-    for (const Window &window : windows) {
-        WindowClause *clause = pg::copy(window.clause);
-        clause->name = clause->refname = nullptr;
-        clause->partitionClause = partition;
-        clause->orderClause = shifted(clause->orderClause, keys.size());
-        query->windowClause = lappend(query->windowClause, clause);
-        clause->winref = list_length(query->windowClause);
-        for (Node *function : pg::each<Node>(window.functions))
-            castNode(WindowFunc, pg::add_output(query, substitute(function, values))->expr)->winref = clause->winref;
+    pg::Vector<WindowClause *> windows;
+    for (const WindowCall &call : calls) {
+        int number = windows.intern(call.clause) + 1;
+        if (number > list_length(query->windowClause)) {
+            WindowClause *clause = pg::copy(call.clause);
+            clause->partitionClause = partition;
+            clause->orderClause = shifted(clause->orderClause, keys.size());
+            clause->winref = number;
+            query->windowClause = lappend(query->windowClause, clause);
+        }
+        castNode(WindowFunc, pg::add_output(query, substitute(pg::node(call.function), values))->expr)->winref = number;
     }
+    stage->keyed.in_order = in_order;
     finish_keyed(stage);
 
     Block block = correlation.scan(stage);
@@ -120,9 +101,10 @@ Linear first_rows(const Frame &frame, const Linear &rows, List *partition, List 
     clause->partitionClause = partition;
     clause->orderClause = order;
     clause->frameOptions = FRAMEOPTION_DEFAULTS;
-    List *functions =
-        with_ties ? list_make2(ranking(F_ROW_NUMBER), ranking(F_RANK_)) : list_make1(ranking(F_ROW_NUMBER));
-    Linear ranked = add_windows(frame, rows, {{clause, functions}}, purpose);
+    pg::Vector<WindowCall> calls = {{clause, call_window(F_ROW_NUMBER)}};
+    if (with_ties)
+        calls.push_back({clause, call_window(F_RANK_)});
+    Linear ranked = keyed_windows(frame, rows, calls, purpose);
 
     int width = list_length(rows[0].outputs);
     pg::Vector<pg::ColumnType> types = types_of(ranked);

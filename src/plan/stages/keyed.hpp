@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/clauses/planner.hpp"
+#include "plan/stages/window.hpp"
 
 namespace trickle::plan {
 
@@ -12,15 +13,10 @@ Stage *begin_keyed(const Frame &frame, const Linear &rows, const pg::Vector<Sort
                    const char *purpose);
 void finish_keyed(Stage *stage);
 
-/// Window functions that share a PARTITION BY. All expressions are of the outputs of `rows`.
-struct Window {
-    /// Its lists of SortGroupClauses refer to outputs, from 1.
-    WindowClause *clause;
-    List *functions;
-};
-
-/// The rows with the values of the window functions as further outputs, window by window.
-Linear add_windows(const Frame &frame, const Linear &rows, const pg::Vector<Window> &windows, const char *purpose);
+/// The rows with the value of each call as a further output. The calls share a PARTITION BY. If given, `in_order` has
+/// the same rows from a window stage.
+Linear keyed_windows(const Frame &frame, const Linear &rows, const pg::Vector<WindowCall> &calls, const char *purpose,
+                     const Block *in_order = nullptr);
 
 /// The first of the rows in each group of `partition`, by `order`. `count` and `offset` are expressions of the
 /// outputs, or null.
