@@ -126,6 +126,13 @@ void Evaluator::run_changes(const plan::Stage &stage, const plan::Linear &rows, 
         bindings.inputs.back().delta->release();
 }
 
+Delta *Evaluator::changes_of(const plan::Stage &stage) {
+    Delta *change = new_delta(plan::types_of(stage.input).span());
+    run_changes(stage, stage.input, [&](Row row) { change->add_weighted(row); });
+    change->finish();
+    return change;
+}
+
 void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {
     run_cached(
         stage, stage.input,

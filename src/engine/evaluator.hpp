@@ -39,7 +39,9 @@ class Evaluator {
 
     /// Passes `sink` a weight and a row for each change of a stage's input or step; for a fold, each changed group.
     void run_changes(const plan::Stage &stage, const plan::Linear &rows, RowSink sink);
-    /// The same for the rows of a keyed stage.
+    /// The change of the stage's input, finished.
+    Delta *changes_of(const plan::Stage &stage);
+    /// As run_changes(), for the rows of a keyed stage.
     void run_keyed(const plan::Stage &stage, RowSink sink);
     /// Runs `make_query(rows)`, where that is a query for the rows of a delta of the stage's own.
     template <class MakeQuery>

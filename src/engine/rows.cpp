@@ -67,6 +67,13 @@ std::string_view RowShape::image(int column, Row row, Datum &scratch) const {
     return pg::image(row.values[column], columns_[column].length, columns_[column].by_value, scratch);
 }
 
+Node *RowShape::constant(int column, Row row) const {
+    auto *value = castNode(Const, type(column).null());
+    value->constisnull = row.nulls[column];
+    value->constvalue = row.nulls[column] ? 0 : datumCopy(row.values[column], value->constbyval, value->constlen);
+    return pg::node(value);
+}
+
 bool RowShape::same_value(int column, Row a, Row b) const {
     if (a.nulls[column] || b.nulls[column])
         return a.nulls[column] == b.nulls[column];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pg/trees/nodes.hpp"
+#include "pg/values/values.hpp"
 
 namespace trickle::engine {
 
@@ -72,6 +73,11 @@ class RowShape {
     void normalize(Row row, Datum *values, bool *nulls) const;
     /// Of a value that is not null. It may point into `scratch`.
     std::string_view image(int column, Row row, Datum &scratch) const;
+    Datum from_image(int column, std::string_view bytes) const {
+        return pg::from_image(bytes, columns_[column].length, columns_[column].by_value);
+    }
+    /// A copy of the value, for a query.
+    Node *constant(int column, Row row) const;
     bool same_value(int column, Row a, Row b) const;
     bool same(Row a, Row b) const;
     /// What trickle.row_hash() returns for these columns.

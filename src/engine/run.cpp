@@ -9,6 +9,7 @@
 #include "engine/joins/prefilter.hpp"
 #include "pg/session/progress.hpp"
 #include "engine/windows/window.hpp"
+#include "engine/aggregates/sorted_groups.hpp"
 
 namespace trickle::engine {
 
@@ -94,7 +95,7 @@ Delta *Run::apply_difference(const plan::Stage &stage) {
 Delta *Run::propagate_fold(const plan::Stage &stage) {
     Bindings &bindings = evaluator_.bindings;
     Delta *change = evaluator_.new_delta(stage.columns.span());
-    FoldWriter writer(stage, program_.storage[stage.number], *change, evaluator_.pool());
+    FoldWriter writer(stage, bindings, program_.storage[stage.number], *change, evaluator_.pool());
     evaluator_.run_changes(stage, stage.input, [&](Row group) { writer.add_change(group); });
 
     for (const FoldWriter::UnknownGroups &unknown : writer.unknown_groups()) {
@@ -119,6 +120,8 @@ Delta *Run::propagate(const plan::Stage &stage) {
     auto add = [&](Row row) { change->add_weighted(row); };
     if (stage.kind == Kind::Fixpoint)
         counts = propagate_fixpoint(stage, locator, evaluator_, *change);
+    else if (stage.kind == Kind::Tree)
+        counts = propagate_trees(stage, locator, evaluator_, *change);
     else if (stage.kind == Kind::Window)
         counts = propagate_window(stage, evaluator_, *change);
     else if (stage.kind == Kind::Keyed)
@@ -150,7 +153,7 @@ void Run::recompute() {
 
 void Run::recompute(const plan::Stage &stage) {
     show_progress(stage);
-    if (stage.kind == Kind::Fixpoint)
+    if (reads_itself(stage))
         fill(stage);
     else if (&stage == &program_.circuit.root())
         evaluator_.bindings.of(stage).delta = apply_difference(stage);
@@ -163,12 +166,11 @@ void Run::fill(const plan::Stage &stage) {
     Oid table = program_.storage[stage.number].table;
     Writer writer(table);
     writer.remove_if([](TupleTableSlot *) { return true; });
-    if (stage.kind != Kind::Fixpoint)
+    if (!reads_itself(stage))
         evaluate(stage, writer.is_bare(), [&](Row row) { writer.insert(row); });
     RowCounts &counts = activity_[stage.number].rows = writer.finish();
-    if (std::optional<Locator> locator =
-            stage.kind == Kind::Fixpoint ? locate_arrangement(stage, table) : std::nullopt) {
-        RowCounts filled = fill_fixpoint(stage, *locator, evaluator_);
+    if (std::optional<Locator> locator = reads_itself(stage) ? locate_arrangement(stage, table) : std::nullopt) {
+        RowCounts filled = (stage.kind == Kind::Tree ? fill_trees : fill_fixpoint)(stage, *locator, evaluator_);
         counts.inserted = filled.inserted - filled.deleted;
     }
 }

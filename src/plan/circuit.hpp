@@ -57,18 +57,32 @@ enum class Accumulation : int32 {
     Count,
     IntegerSum,
     NumericSum,
-    FloatSum,
-    IntervalSum,
+    IntervalSum = 4,
     Min,
     Max,
     /// Any one of the values that the group holds now.
     Sample,
     /// The sums of numerics and of their squares.
     Moments,
+    FloatSum,
+    /// These two give the state that the server's final functions take: of floats, and of points (y, x).
+    FloatMoments,
+    Regression,
+    Bits,
 };
 
 /// Which of an accumulator's results is wanted.
-enum class Statistic { Plain, Average, PopulationVariance, SampleVariance, PopulationDeviation, SampleDeviation };
+enum class Statistic {
+    Plain,
+    Average,
+    PopulationVariance,
+    SampleVariance,
+    PopulationDeviation,
+    SampleDeviation,
+    And,
+    Or,
+    Xor
+};
 
 struct Accumulator {
     Accumulation kind;
@@ -77,11 +91,8 @@ struct Accumulator {
     Oid collation;
 
     bool operator==(const Accumulator &) const = default;
-    /// Whether a deletion can leave it unsure, so that the group has to be read again.
-    bool may_rescan() const {
-        return kind == Accumulation::FloatSum || kind == Accumulation::Min || kind == Accumulation::Max ||
-               kind == Accumulation::Sample;
-    }
+    /// A deletion can leave such a one unsure, so that the group has to be read again.
+    bool is_extreme() const { return kind == Accumulation::Min || kind == Accumulation::Max; }
 };
 
 struct FoldColumn {
@@ -100,6 +111,32 @@ struct Fold {
     pg::Vector<FoldColumn> columns;
     /// Its columns tell all that its accumulators hold, so the stream table is all that it stores.
     bool is_shown_whole = false;
+};
+
+/// Groups that each keep their rows in a tree: in order, and with a count and partial aggregates in each node.
+/// The stage's keys are in `fold`. Its columns are those, the results, and a flag that is null in the rows that hold
+/// the trees' pages.
+struct Tree {
+    /// SortGroupClauses that refer to outputs of the stage's input. The outputs after the keys make a tree's entries.
+    List *order;
+    /// For each key: if equal ones can look different, the output that repeats it in the entries. Else negative.
+    pg::Vector<int> shown_keys;
+
+    struct Result {
+        enum class Kind { Continuous, Discrete, Mode, Place, Slice, Aggregate };
+        Kind kind;
+        /// The outputs that it reads, counted from 0.
+        pg::Vector<int> arguments = {};
+        /// For a percentile: a float, or an array of them.
+        const Const *fractions = nullptr;
+        /// The places that it shows, from 1.
+        int first = 0, last = 0;
+        bool is_from_end = false;
+        const struct Aggregate *aggregate = nullptr;
+        /// Whether that has an ORDER BY.
+        bool is_ordered = false;
+    };
+    pg::Vector<Result> results;
 };
 
 /// A query that is evaluated again for just the keys whose rows have changed. It reads one stage, whose first
@@ -223,6 +260,7 @@ struct Stage {
         Clock,
         Recompute,
         Window,
+        Tree,
     };
     Kind kind;
     /// Its place in the circuit, from 0.
@@ -233,6 +271,7 @@ struct Stage {
     Linear input = {};
     Fold fold = {};
     Keyed keyed = {};
+    Tree tree = {};
     Window window = {};
     /// If it has clauses, the stage's rows are indexed in this order.
     Ordering ordering = {};

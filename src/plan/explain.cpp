@@ -70,9 +70,7 @@ const char *column_names(const Stage &stage, const pg::Vector<int> &columns) {
 }
 
 bool may_rescan(const Fold &fold) {
-    return std::any_of(fold.accumulators.begin(), fold.accumulators.end(), [](const Accumulator &accumulator) {
-        return accumulator.may_rescan() && accumulator.kind != Accumulation::Sample;
-    });
+    return std::ranges::any_of(fold.accumulators, &Accumulator::is_extreme);
 }
 
 void describe_fold(const Stage &stage, Lines &lines) {
@@ -153,6 +151,7 @@ void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
         describe_keyed(stage, lines);
         break;
     case Stage::Kind::Window:
+    case Stage::Kind::Tree:
         break;
     case Stage::Kind::Fixpoint:
         lines.push_back("  key: the whole row");
@@ -206,7 +205,8 @@ void advise_block(const Stage &stage, const Block &block, Lines &advice) {
 } // namespace
 
 const char *kind_name(const Stage &stage) {
-    constexpr const char *names[] = {"linear", "fold", "keyed recompute", "fixpoint", "clock", "recompute", "window"};
+    constexpr const char *names[] = {"linear", "fold",      "keyed recompute", "fixpoint",
+                                     "clock",  "recompute", "window",          "tree"};
     return stage.keyed.top ? "top-k" : names[static_cast<int>(stage.kind)];
 }
 

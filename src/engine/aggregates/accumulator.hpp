@@ -38,6 +38,8 @@ class Accumulator {
     /// Turns a sum of states into that of a whole group, ready to store.
     /// False if what was deleted leaves it unknown, so that the group has to be read again.
     virtual bool settle() { return true; }
+    /// For min and max: forgets all. It will be given the group's first values, about so many, with all their ties.
+    virtual void start_again(int /*values*/) {}
     virtual pg::NullableValue result(Oid result_type, plan::Statistic statistic) const = 0;
 
     const AccumulatorType &type() const { return type_; }
@@ -53,6 +55,7 @@ class Accumulator {
     }
 
   private:
+    static Accumulator *create_floats(const AccumulatorType &type, MemoryContext context);
     static Accumulator *create_extreme(const AccumulatorType &type, MemoryContext context);
 
     const AccumulatorType &type_;

@@ -2,7 +2,7 @@
 //
 // Once a value has had to be dropped the list is cut: its last entry is then a boundary, past which nothing is
 // known. The sum of two lists is known up to the earlier boundary. A group is read again only when all its
-// values before the boundary have gone.
+// values before the boundary have gone. Of a large group only the first values are read, which an index can give.
 #include "engine/aggregates/accumulator.hpp"
 
 namespace trickle::engine {
@@ -20,11 +20,12 @@ class Extreme final : public Accumulator {
         entries_[at].weight += weight;
         if (entries_[at].weight == 0 && !(is_cut_ && at == entries_.size() - 1))
             erase(at);
-        cut_to(working_size);
+        cut_to(working_size + spare_);
     }
     void absorb(StateReader &state) override {
         bool is_cut = state.number() != 0;
         int64 count = state.number();
+        spare_ = count > working_size ? static_cast<int>(count) : spare_;
         // The last value comes first, so that a boundary takes effect before anything is added.
         for (int64 i = 0; i < count; i++) {
             Datum value = pg::from_image(state.bytes(), type().length, type().by_value);
@@ -45,9 +46,17 @@ class Extreme final : public Accumulator {
         }
     }
     bool settle() override {
-        cut_to(stored_size);
+        is_cut_ |= has_only_first_ && !entries_.empty();
+        cut_to(std::max(stored_size, spare_));
         return entries_.empty() || entries_[0].weight > 0;
     }
+    void start_again(int values) override {
+        entries_.truncate(0);
+        is_cut_ = false;
+        has_only_first_ = true;
+        spare_ = values;
+    }
+
     pg::NullableValue result(Oid, plan::Statistic) const override {
         return entries_.empty() ? std::nullopt : pg::NullableValue(entries_[0].value);
     }
@@ -108,7 +117,9 @@ class Extreme final : public Accumulator {
     }
 
     pg::Vector<Entry> entries_;
-    bool is_cut_ = false;
+    /// A large group that has run out once keeps a longer list.
+    int spare_ = 0;
+    bool is_cut_ = false, has_only_first_ = false;
 };
 
 } // namespace

@@ -1,8 +1,23 @@
 #include "engine/aggregates/fold.hpp"
 
 #include "engine/storage/apply.hpp"
+#include "engine/joins/execute.hpp"
+#include "engine/joins/render.hpp"
 
 namespace trickle::engine {
+
+bool Refill::read(Row keys, int64 size, const plan::Accumulator &wanted, Accumulator &accumulator) {
+    constexpr int min_size = 1000, max_values = 256, rows_per_value = 16, max_scans = 4;
+    if (!wanted.is_extreme() || size < min_size || scans_ == max_scans)
+        return false;
+    auto values = static_cast<int>(std::min<int64>(size / rows_per_value, max_values));
+    PlannedStmt *plan = plan_with_deltas(first_values(stage_, bindings_, keys, wanted, values), bindings_.inputs);
+    // With no index that fits, each group takes a scan of its own.
+    scans_ += plan->planTree->startup_cost > static_cast<double>(size) * cpu_tuple_cost;
+    accumulator.start_again(values);
+    run_with_deltas(plan, bindings_.inputs, [&](Row row) { accumulator.add(row.values[0], 1); });
+    return accumulator.settle();
+}
 
 GroupCodec::GroupCodec(const plan::Stage &stage)
     : stage_(stage), keys_(stage.columns.span().first(stage.fold.keys.size()), stage.fold.keys.span()),
@@ -20,12 +35,13 @@ bool GroupCodec::resume(int accumulator, Row stored) const {
                                               DatumGetInt64(stored.values[size_column]));
 }
 
-GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored) const {
+GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored, Refill *refill) const {
     int state_column = hash_column() + 1;
     bool has_state = !stage_.fold.is_shown_whole, is_known = true;
     StateReader old_state =
         stored && has_state ? StateReader::of_group(pg::payload(stored->values[state_column])) : StateReader({});
     StateWriter new_state = StateWriter::for_group();
+    auto size = [&] { return DatumGetInt64(accumulators_[0]->result(INT8OID, plan::Statistic::Plain).value_or(0)); };
     Row changes = change.after(keys_.size());
     for (int i = 0; i < types_.size(); i++) {
         Accumulator *accumulator = accumulators_[i] = Accumulator::create(types_[i], CurrentMemoryContext);
@@ -37,13 +53,13 @@ GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored)
             StateReader changed_state(pg::payload(changes.values[i]));
             accumulator->absorb(changed_state);
         }
-        is_known &= accumulator->settle();
+        if (!accumulator->settle())
+            is_known = is_known && refill && refill->read(change, size(), stage_.fold.accumulators[i], *accumulator);
         accumulator->write(new_state);
     }
     old_state.finish();
 
-    int64 size = DatumGetInt64(accumulators_[0]->result(INT8OID, plan::Statistic::Plain).value_or(0));
-    for (int i = 0; i < stage_.columns.size() && is_known && size >= 0; i++) {
+    for (int i = 0; i < stage_.columns.size() && is_known && size() >= 0; i++) {
         const plan::FoldColumn &column = stage_.fold.columns[i];
         if (column.accumulator < 0) {
             row_.set(i, change.values[i], change.nulls[i]);
@@ -55,13 +71,15 @@ GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored)
     }
     row_.set(hash_column(), Int64GetDatum(hash));
     row_.set(state_column, new_state.finish());
-    return {row_, size, is_known};
+    return {row_, size(), is_known};
 }
 
-FoldWriter::FoldWriter(const plan::Stage &stage, const Locator &locator, Delta &output, MemoryContext pool)
-    : stage_(stage), locator_(locator), codec_(stage), writer_(locator.table), lookup_(locator, writer_),
-      writes_at_once_(!writer_.has_triggers()), output_(output), pool_(pool), context_(CurrentMemoryContext),
-      key_shape_(stage.columns.span().first(stage.fold.keys.size())), probe_(writer_.shape().size()) {}
+FoldWriter::FoldWriter(const plan::Stage &stage, const Bindings &bindings, const Locator &locator, Delta &output,
+                       MemoryContext pool)
+    : stage_(stage), locator_(locator), codec_(stage), refill_(stage, bindings), writer_(locator.table),
+      lookup_(locator, writer_), writes_at_once_(!writer_.has_triggers()), output_(output), pool_(pool),
+      context_(CurrentMemoryContext), key_shape_(stage.columns.span().first(stage.fold.keys.size())),
+      probe_(writer_.shape().size()) {}
 
 void FoldWriter::add_change(Row change) {
     write(change, true);
@@ -89,7 +107,7 @@ void FoldWriter::write(Row change, bool adds_to_stored) {
     int64 hash = stage_.fold.is_shown_whole ? 0 : codec_.keys().hash(change);
     TupleTableSlot *stored = find(change, hash);
     Row old_row = stored ? writer_.row_in(stored) : Row{};
-    GroupCodec::Group group = codec_.combine(change, hash, stored && adds_to_stored ? &old_row : nullptr);
+    GroupCodec::Group group = codec_.combine(change, hash, stored && adds_to_stored ? &old_row : nullptr, &refill_);
     if (group.size < 0)
         raise_diverged(writer_.table());
     // Without GROUP BY, the one group outlasts its rows.

@@ -6,8 +6,23 @@
 #include "engine/delta.hpp"
 #include "engine/storage/key_hash.hpp"
 #include "engine/storage/locator.hpp"
+#include "engine/joins/bindings.hpp"
 
 namespace trickle::engine {
+
+/// Reads the first values of large groups whose min or max has run out.
+class Refill {
+  public:
+    Refill(const plan::Stage &stage, const Bindings &bindings) : stage_(stage), bindings_(bindings) {}
+
+    /// False if it is better to read the group whole, together with others.
+    bool read(Row keys, int64 size, const plan::Accumulator &wanted, Accumulator &accumulator);
+
+  private:
+    const plan::Stage &stage_;
+    const Bindings &bindings_;
+    int scans_ = 0;
+};
 
 /// Turns the rows of grouped() into rows of the arrangement.
 class GroupCodec {
@@ -24,7 +39,7 @@ class GroupCodec {
         bool is_known;
     };
     /// The group that `change` makes of its stored row, or of nothing.
-    Group combine(Row change, int64 hash, const Row *stored) const;
+    Group combine(Row change, int64 hash, const Row *stored, Refill *refill = nullptr) const;
 
   private:
     bool resume(int accumulator, Row stored) const;
@@ -45,7 +60,8 @@ class FoldWriter {
         Delta *keys;
     };
 
-    FoldWriter(const plan::Stage &stage, const Locator &locator, Delta &output, MemoryContext pool);
+    FoldWriter(const plan::Stage &stage, const Bindings &bindings, const Locator &locator, Delta &output,
+               MemoryContext pool);
 
     /// Each takes a row of grouped(), for a group that it has not been given before.
     void add_change(Row change);
@@ -64,6 +80,7 @@ class FoldWriter {
     const plan::Stage &stage_;
     const Locator &locator_;
     GroupCodec codec_;
+    Refill refill_;
     Writer writer_;
     Lookup lookup_;
     /// Users' triggers and unique indexes need the order in which apply() writes.

@@ -13,11 +13,9 @@ inline constexpr int state_version = 1;
 
 class StateWriter {
   public:
-    StateWriter() {
-        // Most states are a few bytes, and StringInfo would start at a kilobyte.
-        constexpr int first_size = 128;
-        bytes_ = {static_cast<char *>(palloc(first_size)), VARHDRSZ, first_size, 0};
-    }
+    /// Most states are a few bytes, and StringInfo would start at a kilobyte.
+    explicit StateWriter(std::size_t first_size = 128)
+        : bytes_{static_cast<char *>(palloc(first_size)), VARHDRSZ, static_cast<int>(first_size), 0} {}
 
     static StateWriter for_group() {
         StateWriter state;
@@ -79,6 +77,11 @@ class StateReader {
     }
     int64 number() { return static_cast<int64>(wide_number()); }
     std::string_view bytes() { return take(number()); }
+    /// A null is written as a negative number.
+    std::optional<std::string_view> bytes_or_null() {
+        int64 size = number();
+        return size < 0 ? std::nullopt : std::optional(take(size));
+    }
 
   private:
     static void refuse(const char *problem) {

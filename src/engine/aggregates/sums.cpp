@@ -1,4 +1,5 @@
-// Count, sum, avg and variance. Each gives, to the digit, what the server's aggregate would.
+// Count, sum, avg and variance of all but floats, and bitwise aggregates. Each gives, to the digit, what the server's
+// aggregate would.
 #include "engine/aggregates/accumulator.hpp"
 #include "engine/aggregates/decimal.hpp"
 
@@ -93,6 +94,44 @@ class IntegerSum final : public Accumulator {
   private:
     int64 count_ = 0;
     int128 sum_ = 0;
+};
+
+/// For bit_and, bit_or and bit_xor: how many values have each bit set.
+class Bits final : public Accumulator {
+  public:
+    using Accumulator::Accumulator;
+
+    void add(Datum value, int64 weight) override {
+        count_ += weight;
+        for (uint64 rest = value & (~uint64{0} >> (64 - width())); rest != 0; rest &= rest - 1)
+            ones_[std::countr_zero(rest)] += weight;
+    }
+    void absorb(StateReader &state) override {
+        count_ += state.number();
+        for (int bit = 0; bit < width(); bit++)
+            ones_[bit] += state.number();
+    }
+    void write(StateWriter &state) const override {
+        state.number(count_);
+        for (int bit = 0; bit < width(); bit++)
+            state.number(ones_[bit]);
+    }
+    pg::NullableValue result(Oid, Statistic statistic) const override {
+        uint64 bits = 0;
+        for (int bit = 0; bit < width(); bit++)
+            if (statistic == Statistic::And  ? ones_[bit] == count_
+                : statistic == Statistic::Or ? ones_[bit] > 0
+                                             : ones_[bit] % 2 != 0)
+                bits |= uint64{1} << bit;
+        int64 value = static_cast<int64>(bits << (64 - width())) >> (64 - width());
+        return count_ == 0 ? std::nullopt : pg::NullableValue(Int64GetDatum(value));
+    }
+
+  private:
+    int width() const { return type().length * BITS_PER_BYTE; }
+
+    int64 count_ = 0;
+    std::array<int64, 64> ones_ = {};
 };
 
 /// A sum has the scale of its widest value, and NaN and the infinities cannot be subtracted. So values are
@@ -320,68 +359,6 @@ class Moments final : public Accumulator {
     Decimal sum_{context()}, squares_{context()};
 };
 
-/// Rounding makes subtraction inexact, so a deletion means reading the group again. The exception is a value
-/// that comes right back, as it does when an UPDATE changes another column.
-class FloatSum final : public Accumulator {
-  public:
-    using Accumulator::Accumulator;
-
-    void add(Datum packed, int64 weight) override {
-        double value = type().type == FLOAT4OID ? DatumGetFloat4(packed) : DatumGetFloat8(packed);
-        count_ += weight;
-        for (; weight < 0 && removed_.size() < max_removed; weight++)
-            pg::in_context(context(), [&] { removed_.push_back(std::bit_cast<uint64>(value)); });
-        is_unknown_ |= weight < 0;
-        for (; weight > 0 && !is_unknown_; weight--) {
-            CHECK_FOR_INTERRUPTS();
-            if (int at = removed_.index_of(std::bit_cast<uint64>(value)); at < removed_.size())
-                removed_.erase(at);
-            else
-                add_to_sum(value);
-        }
-    }
-    void absorb(StateReader &state) override {
-        count_ += state.number();
-        is_unknown_ |= state.number() != 0;
-        add_to_sum(std::bit_cast<double>(state.number()));
-    }
-    void write(StateWriter &state) const override {
-        state.number(count_);
-        state.number(is_unknown_ || !removed_.empty());
-        state.number(std::bit_cast<int64>(sum_));
-    }
-    bool settle() override {
-        if (count_ == 0) {
-            is_unknown_ = false;
-            sum_ = empty_sum;
-        }
-        return !is_unknown_;
-    }
-    pg::NullableValue result(Oid result_type, Statistic statistic) const override {
-        if (count_ == 0)
-            return std::nullopt;
-        // An average starts from plus zero, a sum from its first value.
-        double value = statistic == Statistic::Average ? (0.0 + sum_) / static_cast<double>(count_) : sum_;
-        return result_type == FLOAT4OID ? Float4GetDatum(static_cast<float>(value)) : Float8GetDatum(value);
-    }
-
-  private:
-    static constexpr int max_removed = 64;
-    /// Adding anything to it, even minus zero, gives that.
-    static constexpr double empty_sum = -0.0;
-
-    void add_to_sum(double value) {
-        if (!is_unknown_)
-            sum_ = type().type == FLOAT4OID ? float4_pl(static_cast<float>(sum_), static_cast<float>(value))
-                                            : float8_pl(sum_, value);
-    }
-
-    int64 count_ = 0;
-    double sum_ = empty_sum;
-    bool is_unknown_ = false;
-    pg::Vector<uint64> removed_;
-};
-
 class IntervalSum final : public Accumulator {
   public:
     using Accumulator::Accumulator;
@@ -441,8 +418,13 @@ bool can_take(Accumulation kind, Oid type, const FmgrInfo &compare) {
     case Accumulation::NumericSum:
     case Accumulation::Moments:
         return type == NUMERICOID;
+    case Accumulation::Bits:
+        return type == INT2OID || type == INT4OID || type == INT8OID;
     case Accumulation::FloatSum:
+    case Accumulation::FloatMoments:
         return type == FLOAT4OID || type == FLOAT8OID;
+    case Accumulation::Regression:
+        return type == POINTOID;
     case Accumulation::IntervalSum:
         return type == INTERVALOID;
     case Accumulation::Min:
@@ -472,7 +454,11 @@ Accumulator *Accumulator::create(const AccumulatorType &type, MemoryContext cont
     case Accumulation::Moments:
         return make<Moments>(type, context);
     case Accumulation::FloatSum:
-        return make<FloatSum>(type, context);
+    case Accumulation::FloatMoments:
+    case Accumulation::Regression:
+        return create_floats(type, context);
+    case Accumulation::Bits:
+        return make<Bits>(type, context);
     case Accumulation::IntervalSum:
         return make<IntervalSum>(type, context);
     default:

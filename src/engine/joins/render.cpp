@@ -85,11 +85,7 @@ plan::Block block_at(const plan::Block &block, int input, const RowShape &shape,
     return plan::replace_vars(block, [&](const Var *var) -> Node * {
         if (var->varno != input + 1)
             return nullptr;
-        int column = var->varattno - 1;
-        auto *value = castNode(Const, shape.type(column).null());
-        value->constisnull = row.nulls[column];
-        value->constvalue = row.nulls[column] ? 0 : datumCopy(row.values[column], value->constbyval, value->constlen);
-        return pg::node(value);
+        return shape.constant(var->varattno - 1, row);
     });
 }
 
@@ -226,6 +222,29 @@ Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int key
         arms.push_back(rows);
     }
     return union_of_terms(arms);
+}
+
+Query *first_values(const plan::Stage &fold, const Bindings &bindings, Row keys, const plan::Accumulator &extreme,
+                    int count) {
+    RowShape shape(fold.columns.span());
+    pg::Vector<pg::ColumnType> types = plan::types_of(fold.input);
+    Node *value = plan::column(types, extreme.argument);
+    List *conditions = list_make1(pg::null_test(value, IS_NOT_NULL));
+    for (int key = 0; key < fold.fold.keys.size(); key++)
+        conditions =
+            lappend(conditions, keys.nulls[key] ? pg::null_test(plan::column(types, key), IS_NULL)
+                                                : pg::compare(fold.fold.keys[key]->eqop, plan::column(types, key),
+                                                              shape.constant(key, keys), types[key].collation));
+    value = pg::with_collation(value, extreme.collation);
+    Query *query = pg::select_from(
+        current_rows(plan::project(plan::filter(fold.input, pg::all_of(conditions)), list_make1(value)), bindings));
+    pg::add_output(query, pg::ColumnType::of(value).var(1, 2))->ressortgroupref = 1;
+    query->sortClause = list_make1(pg::clause_for(pg::default_clause(exprType(value)), 1));
+    if (extreme.kind == plan::Accumulation::Max)
+        query->sortClause = plan::reversed(query->sortClause);
+    query->limitCount = pg::int8_const(count);
+    query->limitOption = LIMIT_OPTION_WITH_TIES;
+    return query;
 }
 
 Query *grouped(const plan::Stage &fold, Query *rows) {

@@ -18,6 +18,10 @@ bool moves_threshold(const plan::Linear &linear, const Bindings &bindings);
 /// In all of those, just the keys in `null_keys` are null.
 Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int keys_index, const Bitmapset *null_keys);
 
+/// The first values, with their ties, that a min or max has in the group with these keys. It returns no weight.
+Query *first_values(const plan::Stage &fold, const Bindings &bindings, Row keys, const plan::Accumulator &extreme,
+                    int count);
+
 /// Groups rows of a fold's input. It returns no weight: the keys, then the state of each accumulator.
 Query *grouped(const plan::Stage &fold, Query *rows);
 

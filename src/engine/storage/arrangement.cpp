@@ -14,7 +14,7 @@ using Kind = plan::Stage::Kind;
 
 /// Whether its rows are followed by their hash, and by state that changes while they stay.
 bool has_state(const plan::Stage &stage) {
-    return (stage.kind == Kind::Fold && !stage.fold.is_shown_whole) || stage.kind == Kind::Fixpoint;
+    return (stage.kind == Kind::Fold && !stage.fold.is_shown_whole) || reads_itself(stage);
 }
 
 pg::Vector<int> locating_columns(const plan::Stage &stage) {
@@ -62,7 +62,7 @@ pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage) {
     pg::Vector<pg::ColumnType> columns = stage.columns.copy();
     if (has_state(stage))
         columns.append(std::array{pg::ColumnType{INT8OID},
-                                  pg::ColumnType{static_cast<Oid>(stage.kind == Kind::Fold ? BYTEAOID : INT8OID)}});
+                                  pg::ColumnType{static_cast<Oid>(stage.kind == Kind::Fixpoint ? INT8OID : BYTEAOID)}});
     return columns;
 }
 
@@ -76,8 +76,7 @@ Oid create_arrangement(const plan::Stage &stage, Oid parent) {
     // Groups are updated again and again, which is far cheaper when there is room on their page.
     List *options = has_state(stage) ? list_make1(pg::storage_option("fillfactor", "70")) : NIL;
     Oid table = pg::create_private_table("arrangement", parent, columns, pg::owner_of(parent), options);
-    // A recursion looks its rows up even as it first fills the table.
-    if (stage.kind == Kind::Fixpoint)
+    if (reads_itself(stage))
         create_index(table, "btree", column_list(table, locating_columns(stage)));
     return table;
 }

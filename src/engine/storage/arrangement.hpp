@@ -6,7 +6,12 @@
 
 namespace trickle::engine {
 
-/// The stage's columns, then for a fold or a fixpoint a hash and its state.
+/// Whether it looks its rows up even as it first fills its table.
+inline bool reads_itself(const plan::Stage &stage) {
+    return stage.kind == plan::Stage::Kind::Fixpoint || stage.kind == plan::Stage::Kind::Tree;
+}
+
+/// The stage's columns, then for a fold, a tree or a fixpoint a hash and its state.
 pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage);
 
 /// It has only the indexes that its first fill needs. It is dropped with `parent`, and has the same owner.

@@ -33,6 +33,8 @@ class Writer {
     /// Whether writing runs no code but ours, which makes it safe in parallel mode.
     bool is_bare() const;
 
+    /// For a stored row. It lasts until finish().
+    TupleTableSlot *make_slot() const { return table_slot_create(table(), &estate_->es_tupleTable); }
     /// Valid until the next call.
     Row row_in(TupleTableSlot *stored) const;
 
@@ -44,7 +46,7 @@ class Writer {
     /// Removes each row that the active snapshot sees and `is_unwanted(stored)`.
     template <class IsUnwanted>
     void remove_if(IsUnwanted is_unwanted) {
-        TupleTableSlot *stored = table_slot_create(table(), &estate_->es_tupleTable);
+        TupleTableSlot *stored = make_slot();
         TableScanDesc scan = table_beginscan(table(), estate_->es_snapshot, 0, nullptr);
         MemoryContext row_context = pg::make_context("trickle row", estate_->es_query_cxt);
         while (table_scan_getnextslot(scan, ForwardScanDirection, stored)) {

@@ -12,7 +12,7 @@ class Pass {
     /// Each write is added to `output`, unless that is null.
     Pass(const plan::Stage &stage, Oid table, Delta *output)
         : stage(stage), window(stage.window), writer(table), scan(stage, writer.table()), output_(output),
-          stored_(table_slot_create(writer.table(), nullptr)), row_(stage.columns.size()) {}
+          stored_(writer.make_slot()), row_(stage.columns.size()) {}
 
     Relation table() const { return writer.table(); }
     const RowShape &shape() const { return writer.shape(); }
@@ -43,7 +43,6 @@ class Pass {
 
     RowCounts finish() {
         scan.end();
-        ExecDropSingleTupleTableSlot(stored_);
         return writer.finish();
     }
 

@@ -188,9 +188,7 @@ void evaluate_window(const plan::Stage &stage, const Bindings &bindings, bool al
 
 RowCounts propagate_window(const plan::Stage &stage, Evaluator &evaluator, Delta &output) {
     const plan::Window &window = stage.window;
-    Delta *change = evaluator.new_delta(stage.columns.span().first(window.inputs));
-    evaluator.run_changes(stage, stage.input, [&](Row row) { change->add_weighted(row); });
-    change->finish();
+    Delta *change = evaluator.changes_of(stage);
 
     SortedRows places(RowShape(stage.columns.span()).descriptor(), stage.ordering.clauses);
     RowCounts counts;

@@ -1,9 +1,8 @@
 #include "plan/clauses/grouping.hpp"
 
 #include "plan/stages/block.hpp"
-#include "plan/clauses/correlation.hpp"
-#include "plan/stages/fold.hpp"
-#include "plan/stages/keyed.hpp"
+#include "plan/clauses/aggregates.hpp"
+#include "plan/stages/tree.hpp"
 
 extern "C" {
 #include "parser/parse_agg.h"
@@ -12,76 +11,6 @@ extern "C" {
 namespace trickle::plan {
 
 namespace {
-
-/// What the aggregate gives for no rows, which for one that we know nothing about only the server can say.
-Node *value_for_no_rows(Node *aggregate) {
-    Query *query = pg::make_select();
-    query->hasAggs = true;
-    query->jointree->quals = pg::bool_const(false);
-    pg::add_output(query, pg::rewrite(aggregate, [](Node *node) {
-                       return IsA(node, Var) ? pg::ColumnType::of(node).null() : nullptr;
-                   }));
-    SubLink *value = makeNode(SubLink);
-    value->subLinkType = EXPR_SUBLINK;
-    value->subselect = pg::node(query);
-    value->location = -1;
-    return pg::node(value);
-}
-
-/// Without keys of its own there is one group even if there are no rows.
-std::optional<Block> group_by_fold(const Frame &frame, Linear rows, Correlation correlation,
-                                   pg::Vector<SortGroupClause *> keys, List *values) {
-    pg::Vector<Measure> measures;
-    List *results = NIL;
-    for (Node *value : pg::each<Node>(values)) {
-        Node *result = IsA(value, Aggref) ? fold_aggregate(castNode(Aggref, value), measures) : nullptr;
-        if (!IsA(value, Aggref)) {
-            measures.push_back(Measure::sample(value));
-            result = pg::ColumnType::of(value).var(1, measures.size());
-        }
-        if (result == nullptr)
-            return std::nullopt;
-        results = lappend(results, result);
-    }
-    int own_keys = keys.size() - correlation.keys.size();
-    const Stage *stage = fold_stage(frame, rows, keys, measures);
-    bool is_looked_up = own_keys == 0 && !keys.empty();
-    Block block = is_looked_up ? correlation.look_up(stage) : correlation.scan(stage);
-    List *measured = list_copy_tail(block.outputs, own_keys);
-    for (int i = 0; is_looked_up && i < measures.size(); i++)
-        if (measures[i].kind == Accumulation::Count)
-            lfirst(list_nth_cell(measured, i)) = pg::coalesce(pg::nth(measured, i), pg::int8_const(0));
-    block.outputs =
-        list_concat(list_copy_head(block.outputs, own_keys), castNode(List, substitute(pg::node(results), measured)));
-    return block;
-}
-
-Block group_by_recompute(const Frame &frame, Linear rows, Correlation correlation,
-                         const pg::Vector<SortGroupClause *> &keys, List *values) {
-    const char *purpose = nullptr;
-    for (Node *value : pg::each<Node>(values))
-        if (pg::Vector<Measure> unused;
-            !purpose && IsA(value, Aggref) && !fold_aggregate(castNode(Aggref, value), unused))
-            purpose = psprintf("aggregate %s()", get_func_name(castNode(Aggref, value)->aggfnoid));
-    Stage *stage = begin_keyed(frame, rows, keys, NIL, purpose);
-    Query *query = stage->keyed.query;
-    query->hasAggs = true;
-    for (int key = 0; key < keys.size(); key++)
-        query->groupClause = lappend(query->groupClause, pg::clause_for(keys[key], key + 1));
-    for (Node *value : pg::each<Node>(values))
-        pg::add_output(query, value);
-    finish_keyed(stage);
-
-    int own_keys = keys.size() - correlation.keys.size();
-    Block block = own_keys > 0 ? correlation.scan(stage) : correlation.look_up(stage);
-    auto *found = static_cast<Node *>(llast(block.outputs));
-    block.outputs = list_copy_head(block.outputs, own_keys + list_length(values));
-    for (int i = 0; own_keys == 0 && i < list_length(values); i++)
-        if (Node *value = pg::nth(values, i); IsA(value, Aggref))
-            lfirst(list_nth_cell(block.outputs, i)) =
-                pg::when(found, pg::nth(block.outputs, i), value_for_no_rows(value));
-    return block;
-}
 
 /// Gives every Var of this level one spelling, in subqueries too, so that equal expressions compare equal.
 Node *plain(Query *query, Node *expression) {
@@ -108,7 +37,7 @@ struct GroupColumns {
 
 Node *GroupColumns::refer(Node *node, int depth) {
     Index level = IsA(node, Var)            ? castNode(Var, node)->varlevelsup
-                  : IsA(node, Aggref)       ? castNode(Aggref, node)->agglevelsup
+                  : aggregate_in(node)      ? aggregate_in(node)->agglevelsup
                   : IsA(node, GroupingFunc) ? castNode(GroupingFunc, node)->agglevelsup
                                             : -1;
     bool is_ours = static_cast<int>(level) == depth;
@@ -215,31 +144,6 @@ Node *over_columns(const Frame &frame, Node *expression, List *&vars) {
             return whole_row_by_fields(frame, var, vars);
         return pg::ColumnType::of(node).var(1, pg::intern(vars, moved(var, 0, 0)) + 1);
     });
-}
-
-Block group_rows(const Frame &frame, const Linear &given, const pg::Vector<SortGroupClause *> &own_keys,
-                 List *given_values) {
-    Linear rows = given;
-    Correlation correlation = decorrelate(frame, rows);
-    pg::Vector<SortGroupClause *> keys;
-    List *values = NIL;
-    auto put_correlation_first = [&] {
-        keys = correlation.keys.copy();
-        keys.append(own_keys);
-        values = pg::rewrite(given_values, [&](Node *node) {
-            return IsA(node, Var) ? column(types_of(rows), castNode(Var, node)->varattno - 1 + correlation.keys.size())
-                                  : nullptr;
-        });
-    };
-    if (own_keys.empty() && correlation.is_needed())
-        correlation.ensure_key(rows);
-    put_correlation_first();
-    if (std::optional<Block> folded = group_by_fold(frame, rows, correlation, keys, values))
-        return *folded;
-    if (own_keys.empty())
-        correlation.ensure_key(rows);
-    put_correlation_first();
-    return group_by_recompute(frame, rows, correlation, keys, values);
 }
 
 List *plan_grouping(Frame &frame, List *targets, List *expressions) {

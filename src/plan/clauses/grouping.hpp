@@ -4,10 +4,6 @@
 
 namespace trickle::plan {
 
-/// One row for each group of the rows, whose first outputs are the keys: those keys, then the values. A value is
-/// an aggregate of the outputs, or an output that depends on the keys.
-Block group_rows(const Frame &frame, const Linear &rows, const pg::Vector<SortGroupClause *> &keys, List *values);
-
 /// Replaces the frame's scopes by the groups of its query. Returns the expressions, rewritten to read those.
 List *plan_grouping(Frame &frame, List *targets, List *expressions);
 

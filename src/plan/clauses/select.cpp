@@ -3,6 +3,7 @@
 #include "plan/clauses/grouping.hpp"
 #include "plan/stages/keyed.hpp"
 #include "plan/rewrites/order.hpp"
+#include "plan/clauses/aggregates.hpp"
 
 namespace trickle::plan {
 

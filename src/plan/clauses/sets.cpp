@@ -3,7 +3,7 @@
 #include "plan/stages/calls.hpp"
 #include "plan/clauses/correlation.hpp"
 #include "plan/stages/fold.hpp"
-#include "plan/clauses/grouping.hpp"
+#include "plan/clauses/aggregates.hpp"
 
 extern "C" {
 #include "parser/parse_coerce.h"

@@ -6,6 +6,7 @@
 #include "plan/stages/fold.hpp"
 #include "plan/stages/keyed.hpp"
 #include "plan/stages/tree.hpp"
+#include "plan/clauses/aggregates.hpp"
 
 namespace trickle::plan {
 

@@ -33,6 +33,14 @@ Aggref *call_aggregate(Oid function, Oid result_type, List *arguments) {
     return call;
 }
 
+List *arguments_of(const Aggref *aggregate) {
+    List *arguments = NIL;
+    for (TargetEntry *entry : pg::each<TargetEntry>(aggregate->args))
+        if (!entry->resjunk)
+            arguments = lappend(arguments, entry->expr);
+    return arguments;
+}
+
 WindowFunc *call_window(Oid function) {
     WindowFunc *call = makeNode(WindowFunc);
     call->winfnoid = function;

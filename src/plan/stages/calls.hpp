@@ -16,6 +16,8 @@ Node *at_most(Node *left, Node *right);
 /// With no collation, order or filter.
 Aggref *call_aggregate(Oid function, Oid result_type, List *arguments);
 
+/// Without what it only sorts by.
+List *arguments_of(const Aggref *aggregate);
 /// For a function of no arguments that returns a bigint.
 WindowFunc *call_window(Oid function);
 bool is_rank(const WindowFunc *function);

@@ -2,6 +2,7 @@
 
 #include "plan/stages/block.hpp"
 #include "plan/stages/calls.hpp"
+#include "plan/stages/aggregate.hpp"
 
 extern "C" {
 #include "catalog/pg_aggregate.h"
@@ -44,6 +45,18 @@ std::optional<Method> sum_method(Oid function) {
         return Method{Accumulation::IntervalSum};
     case F_AVG_INTERVAL:
         return Method{Accumulation::IntervalSum, Statistic::Average};
+    case F_BIT_AND_INT2:
+    case F_BIT_AND_INT4:
+    case F_BIT_AND_INT8:
+        return Method{Accumulation::Bits, Statistic::And};
+    case F_BIT_OR_INT2:
+    case F_BIT_OR_INT4:
+    case F_BIT_OR_INT8:
+        return Method{Accumulation::Bits, Statistic::Or};
+    case F_BIT_XOR_INT2:
+    case F_BIT_XOR_INT4:
+    case F_BIT_XOR_INT8:
+        return Method{Accumulation::Bits, Statistic::Xor};
     default:
         return std::nullopt;
     }
@@ -82,7 +95,6 @@ bool has_few_digits(const Node *value) {
     return modifier >= VARHDRSZ && precision <= max_precision && scale <= max_scale;
 }
 
-/// Of floats there is no exact sum to work from.
 std::optional<Spread> spread_method(const Aggref *aggregate) {
     if (aggregate->aggfnoid >= FirstGenbkiObjectId || aggregate->aggtype != NUMERICOID)
         return std::nullopt;
@@ -92,23 +104,43 @@ std::optional<Spread> spread_method(const Aggref *aggregate) {
     return Spread{!name.ends_with("_pop"), name.starts_with("stddev")};
 }
 
+/// For the built-in statistics of floats, whose states are the same few sums.
+template <class Add>
+Node *fold_statistic(const Aggref *aggregate, Add add) {
+    List *values = arguments_of(aggregate);
+    std::optional<Aggregate> parts =
+        aggregate->aggfnoid < FirstGenbkiObjectId && !aggregate->aggorder && !aggregate->aggdistinct
+            ? Aggregate::of(aggregate->aggfnoid, values, InvalidOid)
+            : std::nullopt;
+    Oid transition = parts ? parts->transition : InvalidOid;
+    bool takes_pairs = transition == F_FLOAT8_REGR_ACCUM || transition == F_INT8INC_FLOAT8_FLOAT8;
+    if (!takes_pairs && transition != F_FLOAT4_ACCUM && transition != F_FLOAT8_ACCUM)
+        return nullptr;
+    Node *value = takes_pairs ? pg::call(F_POINT_FLOAT8_FLOAT8, POINTOID, values) : pg::nth(values, 0);
+    if (aggregate->aggfnoid == F_REGR_COUNT)
+        return add(Measure::count(value));
+    Accumulation kind = takes_pairs ? Accumulation::Regression : Accumulation::FloatMoments;
+    return parts->result(add(Measure{kind, value, InvalidOid, {FLOAT8ARRAYOID}, get_func_name(aggregate->aggfnoid)}),
+                         {FLOAT8OID});
+}
+
 /// What a measure's accumulator is fed, given its argument.
 Node *accumulated(const Measure &measure, Node *value) {
     if (measure.kind == Accumulation::Count && exprType(value) != BOOLOID)
         return pg::when(pg::null_test(value, IS_NOT_NULL), pg::bool_const(true));
-    if (measure.kind == Accumulation::FloatSum && getBaseType(exprType(value)) != measure.type.type)
-        return pg::call(F_FLOAT8_FLOAT4, FLOAT8OID, list_make1(value));
     return value;
 }
 
 /// The input of a fold: the keys, then each measure's argument. The distinct values that a measure needs come
-/// from a fold of their own, as further rows in which all other arguments are null.
+/// from a fold of their own, as further rows in which all other arguments are null. So do the rows of each side.
 Linear fold_input(const Frame &frame, const Linear &rows, List *keys, const pg::Vector<SortGroupClause *> &clauses,
                   const pg::Vector<Measure> &measures) {
-    auto arm = [&](const Linear &from, List *own_keys, Node *distinct_argument, Node *distinct_value) {
+    auto arm = [&](const Linear &from, List *own_keys, Node *distinct_argument, Node *distinct_value,
+                   const Block *side = nullptr) {
         List *outputs = list_copy(own_keys);
         for (const Measure &measure : measures) {
-            bool is_fed = measure.distinct ? equal(measure.argument, distinct_argument) : distinct_argument == nullptr;
+            bool is_fed = measure.side == side && (measure.distinct ? equal(measure.argument, distinct_argument)
+                                                                    : distinct_argument == nullptr);
             Node *value = accumulated(measure, is_fed && distinct_value ? distinct_value : measure.argument);
             outputs = lappend(outputs, is_fed ? value : pg::ColumnType::of(value).null());
         }
@@ -125,6 +157,13 @@ Linear fold_input(const Frame &frame, const Linear &rows, List *keys, const pg::
         input.append(arm({values}, list_copy_head(values.outputs, clauses.size()), measure.argument,
                          pg::nth(values.outputs, clauses.size())));
     }
+    pg::Vector<const Block *> sides;
+    for (const Measure &measure : measures)
+        if (measure.side)
+            sides.intern(measure.side);
+    for (const Block *side : sides)
+        input.append(
+            arm({*side}, vars_for(pg::types_of(side->outputs).span().first(clauses.size())), nullptr, nullptr, side));
     return input;
 }
 
@@ -199,7 +238,7 @@ Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures) {
         return add({sum->kind, value, InvalidOid, type, name, sum->statistic, distinct});
     std::optional<Spread> spread = distinct ? std::nullopt : spread_method(aggregate);
     if (!spread)
-        return nullptr;
+        return fold_statistic(aggregate, add);
     if (!has_few_digits(value))
         return add({Accumulation::Moments, value, InvalidOid, type, name, spread->statistic()});
     value = as_numeric(value);

@@ -15,6 +15,9 @@ struct Measure {
     Statistic statistic = Statistic::Plain;
     /// If set, each value counts once in its group.
     SortGroupClause *distinct = nullptr;
+    /// If set, the argument is an expression of these rows instead. They have the same keys, and only in groups that
+    /// the input has.
+    const Block *side = nullptr;
 
     static Measure count(Node *argument) { return {Accumulation::Count, argument, InvalidOid, {INT8OID}, "count"}; }
     static Measure sample(Node *value) {
