@@ -44,6 +44,9 @@ LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_short';
 CREATE FUNCTION trickle_store.tile(row_number bigint, row_count bigint, tiles bigint) RETURNS integer
 LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_tile';
 
+CREATE FUNCTION trickle_store.names_no_moment(input text) RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_names_no_moment';
+
 CREATE FUNCTION trickle_store.is_single_row(row_count bigint) RETURNS boolean
 LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_single_row';
 

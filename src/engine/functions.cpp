@@ -1,6 +1,7 @@
 // The scalar functions that the engine's queries and indexes call, but for spread(), which is with the sums.
 #include "engine/storage/key_hash.hpp"
 #include "plan/stages/types.hpp"
+#include "plan/dependencies/purity.hpp"
 
 using namespace trickle;
 
@@ -88,6 +89,15 @@ TRICKLE_ROW_FUNCTION(trickle_tile) {
     int64 size = rows / tiles, larger = rows % tiles;
     int64 tile = before / (size + 1) < larger ? before / (size + 1) : (before - larger) / std::max<int64>(size, 1);
     PG_RETURN_INT32(static_cast<int32>(tile + 1));
+}
+
+/// The error makes the refresh run the query itself.
+TRICKLE_ROW_FUNCTION(trickle_names_no_moment) {
+    if (!PG_ARGISNULL(0) && plan::names_a_moment(pg::payload(PG_GETARG_DATUM(0))))
+        ereport(ERROR, errcode(ERRCODE_INVALID_DATETIME_FORMAT),
+                errmsg("a value such as 'now' or 'today' is read as a date or a time"),
+                errhint("Store the date itself, since what such a word means changes by itself."));
+    PG_RETURN_BOOL(true);
 }
 
 TRICKLE_ROW_FUNCTION(trickle_is_single_row) {

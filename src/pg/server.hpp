@@ -19,6 +19,7 @@
 #include <initializer_list>
 #include <new>
 #include <optional>
+#include <ranges>
 #include <span>
 #include <string_view>
 #include <type_traits>

@@ -11,6 +11,12 @@
 #include "plan/dependencies/settings.hpp"
 #include "plan/rewrites/trim.hpp"
 #include "plan/stages/types.hpp"
+#include "plan/rewrites/inline.hpp"
+#include "plan/rewrites/settle.hpp"
+
+extern "C" {
+#include "catalog/pg_inherits.h"
+}
 
 namespace trickle::plan {
 
@@ -60,7 +66,7 @@ pg::Vector<Stage *> stages_of(Query *query) {
     int columns = 0;
     for (const Stage *stage : stages.span().first(stages.size() - 1)) {
         if (!can_store(stage->columns.span()))
-            return {recompute_stage(query, "an anonymous row to be stored, as for SEARCH, CYCLE or GROUP BY ROW()")};
+            return {recompute_stage(query, "an anonymous row to be stored, as for GROUP BY ROW()")};
         columns += stage->columns.size();
     }
     check_limit(columns, max_stored_columns, "columns in all its stages");
@@ -113,7 +119,8 @@ const Stage *Circuit::recompute_stage() const {
 }
 
 bool Circuit::is_polled() const {
-    return std::any_of(stages.begin(), stages.end(), [](const Stage *stage) { return stage->recompute.is_polled; });
+    return may_read_clock_words ||
+           std::ranges::any_of(stages, [](const Stage *stage) { return stage->recompute.is_polled; });
 }
 
 void add_source(pg::Vector<Source> &sources, const Source &source) {
@@ -137,7 +144,10 @@ void refuse_unless_read_only(const Query *query) {
 
 pg::Vector<const char *> session_settings_for(const Query *analyzed) {
     pg::Vector<const char *> settings;
-    for (const char *name : custom_settings_in(expand_views(analyzed)))
+    Query *query = expand_views(analyzed);
+    pg::Vector<const char *> names = custom_settings_in(query);
+    names.append(extension_settings_in(with_functions_inlined(query, {})));
+    for (const char *name : names)
         if (const char *value = GetConfigOption(name, true, false); value && !pg::setting_in(settings.span(), name))
             settings.push_back(psprintf("%s=%s", name, value));
     return settings;
@@ -146,27 +156,44 @@ pg::Vector<const char *> session_settings_for(const Query *analyzed) {
 Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings) {
     Circuit circuit = {};
     circuit.query = with_custom_settings(expand_views(analyzed), settings);
-    refuse_policies_on_session_user(circuit.query);
     refuse_unless_read_only(circuit.query);
-    circuit.relations = relations_read(circuit.query);
-    for (Oid type : types_in(circuit.query))
+    Query *query = with_calls_settled(with_functions_inlined(circuit.query, settings));
+    circuit.rewritten = equal(query, circuit.query) ? nullptr : pg::copy(query);
+    refuse_policies_on_session_user(query);
+    // Inlining leaves out an argument that the body does not use.
+    Query *both = circuit.rewritten ? pg::select_from(circuit.query) : circuit.query;
+    if (circuit.rewritten)
+        pg::add_from(both, pg::subquery_entry(circuit.rewritten));
+    circuit.relations = relations_read(both);
+    for (Oid type : types_in(both))
         if (Oid relation = get_typ_typrelid(type); OidIsValid(relation))
             circuit.type_relations.push_back(relation);
-    circuit.permissions = permissions_needed(circuit.query);
+    circuit.permissions = permissions_needed(both);
+    for (const char *name : extension_settings_in(query)) {
+        const char *value = pg::setting_in(settings, name);
+        circuit.settings.push_back(psprintf("%s=%s", name, value ? value : GetConfigOptionResetString(name)));
+    }
 
-    Query *query = pg::copy(circuit.query);
     prune_unused_outputs(query);
     circuit.stages = stages_of(query);
     circuit.key = infer_key(circuit.root());
-    if (recompute_cause)
-        circuit.stages = {recompute_stage(query, recompute_cause)};
+    // Nothing would be gained by a check that fails, where the query is run whole anyway.
+    if (recompute_cause || circuit.root().kind == Stage::Kind::Recompute)
+        circuit.stages = {recompute_stage(castNode(Query, without_checks(pg::node(query), false)),
+                                          recompute_cause ? recompute_cause : circuit.root().recompute.cause)};
     fence_many_branches(circuit.query);
     for (const Stage *stage : circuit.stages) {
         fence_many_branches(stage->recompute.query);
         add_sources(circuit, *stage);
     }
-    for (Source &source : circuit.sources)
+    for (Source &source : circuit.sources) {
         source.tables = tables_of(source.table, source.with_children);
+        // Only a function may name it.
+        for (Oid table : pg::oids(circuit.relations.contains(source.table)
+                                      ? NIL
+                                      : find_all_inheritors(source.table, AccessShareLock, nullptr)))
+            circuit.relations.intern(table);
+    }
     return circuit;
 }
 

@@ -222,9 +222,10 @@ struct Window {
     int rank = -1;
 };
 
-/// WITH RECURSIVE. The stage's input is the first term, and its last column says how often each row occurs.
+/// WITH RECURSIVE. The stage's input is the first term, and its last two columns say in which round each row came, and
+/// how often it occurs.
 struct Fixpoint {
-    /// Each block reads the stage itself once, and returns a derived row, then the parent's count and hash.
+    /// Each block reads the stage itself once, and returns a derived row, then those two of its parent.
     Linear step;
     /// For UNION, a clause for each column. Empty for UNION ALL.
     pg::Vector<SortGroupClause *> distinct;
@@ -294,6 +295,12 @@ struct Key {
 struct Circuit {
     /// The whole query, with its views and policies expanded.
     Query *query;
+    /// The same as the stages take it, if that differs: with functions inlined, and calls settled.
+    Query *rewritten;
+    /// Of extensions, as name=value. They must be in force while it runs.
+    pg::Vector<const char *> settings;
+    /// A stage may have met a word such as 'now', and the stages are not in use.
+    bool may_read_clock_words;
     /// Each after its inputs. The last one's rows are the query's.
     pg::Vector<Stage *> stages;
     /// The tables whose changes are needed, by OID.

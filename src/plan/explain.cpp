@@ -4,6 +4,7 @@
 #include "plan/stages/block.hpp"
 #include "plan/dependencies/relations.hpp"
 #include "plan/rewrites/threshold.hpp"
+#include "plan/rewrites/settle.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"
@@ -45,8 +46,8 @@ const char *deparse(const Block &block, Node *expression) {
         statement->rtable = lappend(statement->rtable, entry);
         names = lappend(names, entry->eref->aliasname);
     }
-    return deparse_expression(expression, deparse_context_for_plan_tree(statement, names), block.inputs.size() > 1,
-                              false);
+    return deparse_expression(without_checks(expression, true), deparse_context_for_plan_tree(statement, names),
+                              block.inputs.size() > 1, false);
 }
 
 /// The first outputs of a stage's input. A constant is a key only so that there is one.

@@ -60,9 +60,10 @@ pg::Vector<int> join_columns(const plan::Circuit &circuit, const plan::Stage &st
 
 pg::Vector<pg::ColumnType> arrangement_columns(const plan::Stage &stage) {
     pg::Vector<pg::ColumnType> columns = stage.columns.copy();
-    if (has_state(stage))
-        columns.append(std::array{pg::ColumnType{INT8OID},
-                                  pg::ColumnType{static_cast<Oid>(stage.kind == Kind::Fixpoint ? INT8OID : BYTEAOID)}});
+    if (stage.kind == Kind::Fixpoint)
+        columns.append(std::array<pg::ColumnType, 4>{{{INT8OID}, {INT8OID}, {INT8OID}, {INT8OID}}});
+    else if (has_state(stage))
+        columns.append(std::array<pg::ColumnType, 2>{{{INT8OID}, {BYTEAOID}}});
     return columns;
 }
 

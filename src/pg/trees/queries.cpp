@@ -28,6 +28,14 @@ Query *select_from(Query *subquery) {
     return query;
 }
 
+Node *scalar_subquery(Query *query) {
+    SubLink *value = makeNode(SubLink);
+    value->subLinkType = EXPR_SUBLINK;
+    value->subselect = node(query);
+    value->location = -1;
+    return node(value);
+}
+
 Query *union_all(const Vector<Query *> &arms) {
     if (arms.size() == 1)
         return arms[0];

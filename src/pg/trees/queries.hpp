@@ -56,6 +56,9 @@ int add_from(Query *query, RangeTblEntry *entry);
 RangeTblEntry *subquery_entry(Query *subquery);
 /// SELECT with no outputs yet, FROM the subquery.
 Query *select_from(Query *subquery);
+/// The query as an expression.
+Node *scalar_subquery(Query *query);
+
 Query *union_all(const Vector<Query *> &arms);
 
 /// SQL that means the analyzed query.

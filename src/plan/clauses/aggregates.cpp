@@ -22,11 +22,7 @@ Node *value_for_no_rows(Node *aggregate) {
     pg::add_output(query, pg::rewrite(aggregate, [](Node *node) {
                        return IsA(node, Var) ? pg::ColumnType::of(node).null() : nullptr;
                    }));
-    SubLink *value = makeNode(SubLink);
-    value->subLinkType = EXPR_SUBLINK;
-    value->subselect = pg::node(query);
-    value->location = -1;
-    return pg::node(value);
+    return pg::scalar_subquery(query);
 }
 
 enum class Way { Sample, Fold, Distinct, Tree, Keyed };

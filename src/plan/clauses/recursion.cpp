@@ -2,6 +2,11 @@
 #include "plan/stages/block.hpp"
 #include "plan/stages/calls.hpp"
 #include "plan/clauses/correlation.hpp"
+#include "plan/stages/types.hpp"
+
+extern "C" {
+#include "parser/parse_coerce.h"
+}
 
 namespace trickle::plan {
 
@@ -26,10 +31,61 @@ Declaration find_declaration(const Frame &from, const RangeTblEntry *reference) 
     pg_unreachable();
 }
 
-Linear rows_of(const Stage *stage, const Correlation &correlation, bool with_copies) {
+/// No table can hold the anonymous rows that SEARCH and CYCLE add, so they are stored as text.
+struct Path {
+    int column;
+    Oid type;
+    /// What this backend calls the rows' type.
+    int32 typmod;
+
+    Node *stored(Node *value) const {
+        return pg::with_collation(
+            coerce_to_target_type(nullptr, value, type, TEXTOID, -1, COERCION_EXPLICIT, COERCE_EXPLICIT_CAST, -1),
+            C_COLLATION_OID);
+    }
+    Node *restored(Node *string) const {
+        auto number = [](Oid of, Datum value) {
+            return makeConst(of, -1, InvalidOid, sizeof(int32), value, false, true);
+        };
+        return pg::call(type == RECORDOID ? F_RECORD_IN : F_ARRAY_IN, type,
+                        list_make3(pg::call(F_TEXTOUT, CSTRINGOID, list_make1(string)), number(OIDOID, RECORDOID),
+                                   number(INT4OID, Int32GetDatum(typmod))));
+    }
+};
+
+/// Leaves out one whose text would not say all, or would tell equal rows apart.
+pg::Vector<Path> paths_of(const CommonTableExpr *cte, const pg::Vector<pg::ColumnType> &columns, bool is_distinct) {
+    pg::Vector<Path> paths;
+    auto find = [&](const char *name) {
+        auto names = pg::each<Node>(cte->ctecolnames);
+        return static_cast<int>(
+            std::ranges::find_if(names, [&](Node *other) { return strcmp(strVal(other), name) == 0; }) - names.begin());
+    };
+    auto add = [&](const char *name, List *fields, bool has_depth) {
+        TupleDesc row = CreateTemplateTupleDesc(list_length(fields) + has_depth);
+        for (AttrNumber number = 1; number <= row->natts; number++) {
+            const char *field = number > has_depth ? strVal(list_nth(fields, number - 1 - has_depth)) : "*DEPTH*";
+            pg::ColumnType type = number > has_depth ? columns[find(field)] : pg::ColumnType{INT8OID};
+            if (!reads_back_the_same(type.type) || (is_distinct && !pg::equal_means_identical(type)))
+                return;
+            TupleDescInitEntry(row, number, field, type.type, type.typmod, 0);
+            TupleDescInitEntryCollation(row, number, type.collation);
+        }
+        paths.push_back({find(name), columns[find(name)].type, BlessTupleDesc(row)->tdtypmod});
+    };
+    if (const CTESearchClause *search = cte->search_clause)
+        add(search->search_seq_column, search->search_col_list, search->search_breadth_first);
+    if (const CTECycleClause *cycle = cte->cycle_clause)
+        add(cycle->cycle_path_column, cycle->cycle_col_list, false);
+    return paths;
+}
+
+Linear rows_of(const Stage *stage, const Correlation &correlation, const pg::Vector<Path> &paths, bool with_copies) {
     Block block = correlation.scan(stage);
     auto *count = static_cast<Node *>(llast(block.outputs));
-    block.outputs = list_delete_last(block.outputs);
+    block.outputs = list_copy_head(block.outputs, list_length(block.outputs) - 2);
+    for (const Path &path : paths)
+        pg::each<Node>(block.outputs)[path.column] = path.restored(pg::nth(block.outputs, path.column));
     // Under UNION, a row is stored with a count of zero while an equal one stands in for it.
     block.conditions = lappend(block.conditions, pg::call(F_INT8GT, BOOLOID, list_make2(count, pg::int8_const(0))));
     if (with_copies)
@@ -37,7 +93,7 @@ Linear rows_of(const Stage *stage, const Correlation &correlation, bool with_cop
     return {block};
 }
 
-/// Adds the parent row's count and hash to a block of the recursive term. False unless it reads that row once,
+/// Adds the parent row's round and count to a block of the recursive term. False unless it reads that row once,
 /// directly.
 bool add_parent(Block &block, const Stage *stage) {
     int reads = 0, parent = 0;
@@ -51,7 +107,7 @@ bool add_parent(Block &block, const Stage *stage) {
         }
     }
     List *columns = vars_for(stage->columns.span(), parent);
-    block.outputs = list_concat(block.outputs, list_make2(llast(columns), row_hash(columns)));
+    block.outputs = list_concat(block.outputs, list_copy_tail(columns, stage->columns.size() - 2));
     return reads == 1;
 }
 
@@ -89,16 +145,29 @@ Linear plan_recursive(const Frame &parent, const CommonTableExpr *cte, Query *qu
     for (int i = 0; i < list_length(cte->ctecoltypes); i++)
         columns.push_back({list_nth_oid(cte->ctecoltypes, i), list_nth_int(cte->ctecoltypmods, i),
                            list_nth_oid(cte->ctecolcollations, i)});
-    columns.push_back({INT8OID});
+    const auto *operation = castNode(SetOperationStmt, frame.query->setOperations);
+    pg::Vector<Path> paths = paths_of(cte, columns, !operation->all);
+    List *distinct = list_copy(operation->groupClauses);
+    for (const Path &path : paths) {
+        columns[path.column] = {TEXTOID, -1, C_COLLATION_OID};
+        if (distinct)
+            pg::each<SortGroupClause>(distinct)[path.column] = pg::default_clause(TEXTOID);
+    }
+    columns.append(std::array<pg::ColumnType, 2>{{{INT8OID}, {INT8OID}}});
     Stage *stage = frame.add_stage(Stage::Kind::Fixpoint, {}, columns);
 
     // What is planned within the recursive term refers to this stage, and is of no use after it.
     pg::Vector<Planner::Planned> &planned = frame.planner.planned;
     int planned_before = planned.size();
-    planned.push_back({cte, rows_of(stage, {}, false)});
-    const auto *operation = castNode(SetOperationStmt, frame.query->setOperations);
+    planned.push_back({cte, rows_of(stage, {}, paths, false)});
     Linear first = plan_arm(frame, operation, operation->larg), step = plan_arm(frame, operation, operation->rarg);
     planned.truncate(planned_before);
+    for (Linear *arm : {&first, &step})
+        for (const Path &path : paths) {
+            List *outputs = vars_for(types_of(*arm).span());
+            pg::each<Node>(outputs)[path.column] = path.stored(pg::nth(outputs, path.column));
+            *arm = project(*arm, outputs);
+        }
 
     Correlation correlation =
         is_correlated(first) || is_correlated(step) ? decorrelate_recursion(frame, stage, first, step) : Correlation();
@@ -111,9 +180,9 @@ Linear plan_recursive(const Frame &parent, const CommonTableExpr *cte, Query *qu
         stage->fixpoint.is_correlated = correlation.is_needed();
         if (!operation->all)
             stage->fixpoint.distinct = correlation.keys.copy();
-        stage->fixpoint.distinct.append(pg::each<SortGroupClause>(operation->groupClauses));
+        stage->fixpoint.distinct.append(pg::each<SortGroupClause>(distinct));
     }
-    return rows_of(stage, correlation, operation->all);
+    return rows_of(stage, correlation, paths, operation->all);
 }
 
 } // namespace

@@ -4,6 +4,8 @@
 #include "plan/stages/keyed.hpp"
 #include "plan/rewrites/order.hpp"
 #include "plan/clauses/aggregates.hpp"
+#include "plan/stages/calls.hpp"
+#include "plan/clauses/correlation.hpp"
 
 namespace trickle::plan {
 
@@ -75,6 +77,9 @@ Linear plan_limit(Frame &frame, const Linear &rows) {
     if (postpones_sets(query) ||
         (query->sortClause == NIL && (query->hasTargetSRFs || (query->setOperations && frame.parent))))
         frame.give_up("a LIMIT that relies on the order in which rows are produced");
+    if (!query->limitOffset && constant_integer(query->limitCount).value_or(0) > 0 && at_most_one(rows))
+        return rows;
+
     List *outputs = frame.restart_with(rows, frame.new_entry());
     int width = list_length(outputs);
     Node *count = over_columns(frame, lift(frame, query->limitCount), outputs);

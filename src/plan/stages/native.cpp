@@ -34,14 +34,14 @@ Block call_of(Query *query) {
     return {{input}, NIL, vars_for(pg::types_of(pg::outputs_of(query)).span())};
 }
 
-Query *with_arguments(const Query *query, List *arguments) {
+Node *with_arguments(Node *tree, List *arguments) {
     bool has_sublinks = checkExprHasSubLink(pg::node(arguments));
-    Query *bound = pg::rewrite_deep(const_cast<Query *>(query), [&](Node *node, int depth) -> Node * {
+    Node *bound = pg::rewrite_deep(tree, [&](Node *node, int depth) -> Node * {
         if (!IsA(node, Param) || castNode(Param, node)->paramkind != PARAM_EXTERN)
             return nullptr;
         Node *argument = pg::copy(pg::nth(arguments, castNode(Param, node)->paramid - 1));
         IncrementVarSublevelsUp(argument, depth, 0);
-        return argument;
+        return pg::with_collation(argument, castNode(Param, node)->paramcollid);
     });
     pg::each_node(bound, [&](Node *node, int) {
         if (IsA(node, Query))

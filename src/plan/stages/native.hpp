@@ -11,7 +11,10 @@ bool is_pure_function(const Query *query);
 /// A block with the query as its one input.
 Block call_of(Query *query);
 
-/// The query of such an input, with these expressions of the query around it as its arguments.
-Query *with_arguments(const Query *query, List *arguments);
+/// A copy with these expressions in the place of the tree's parameters. They are of the level around a query.
+Node *with_arguments(Node *tree, List *arguments);
+inline Query *with_arguments(const Query *query, List *arguments) {
+    return castNode(Query, with_arguments(pg::node(const_cast<Query *>(query)), arguments));
+}
 
 } // namespace trickle::plan

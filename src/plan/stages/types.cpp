@@ -1,5 +1,10 @@
 #include "plan/stages/types.hpp"
 
+extern "C" {
+#include "utils/float.h"
+#include "parser/parse_coerce.h"
+}
+
 namespace trickle::plan {
 
 namespace {
@@ -43,6 +48,16 @@ bool prints_the_same(Oid whole) {
             return func_volatile(output) == PROVOLATILE_IMMUTABLE;
         return type != ACLITEMOID && !std::string_view(get_func_name(output)).starts_with("reg");
     });
+}
+
+bool reads_back_the_same(Oid whole) {
+    return prints_the_same(whole) && std::ranges::none_of(types_in(pg::ColumnType{whole}.null()), [](Oid type) {
+               bool has_floats = type == FLOAT4OID || type == FLOAT8OID || TypeCategory(type) == TYPCATEGORY_GEOMETRIC;
+               // An enum's labels can be renamed.
+               return (has_floats && extra_float_digits <= 0) ||
+                      (type == TIMESTAMPTZOID && DateStyle != USE_ISO_DATES) || get_typtype(type) == TYPTYPE_ENUM ||
+                      get_typtype(type) == TYPTYPE_PSEUDO || (type_is_array(type) && !Array_nulls);
+           });
 }
 
 int max_bytes_of(pg::ColumnType column) {

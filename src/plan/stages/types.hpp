@@ -12,6 +12,9 @@ pg::Vector<Oid> types_in(const void *tree);
 /// which a fingerprint can cover. That of a regclass does not. For an anonymous row there is no telling here.
 bool prints_the_same(Oid type);
 
+/// Whether that text is also read as the very value that it was made from.
+bool reads_back_the_same(Oid type);
+
 /// With its overheads, a key of this many bytes still fits in a B-tree entry.
 inline constexpr int max_key_bytes = 2000;
 /// The most bytes that a value can take. If there is no limit, more than fit in a key.

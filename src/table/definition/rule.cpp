@@ -6,6 +6,7 @@
 #include "table/output/consumer.hpp"
 #include "pg/catalog/carrier.hpp"
 #include "pg/values/json.hpp"
+#include "plan/rewrites/settle.hpp"
 
 extern "C" {
 #include "catalog/pg_depend.h"
@@ -82,7 +83,9 @@ pg::Vector<const char *> options_of(const Definition &definition, Snapshot snaps
     if (definition.notify_channel)
         options.push_back(psprintf("notify_channel=%s", definition.notify_channel));
     for (const char *setting : definition.settings)
-        options.push_back(with_secrets || !is_custom(setting) ? setting : pnstrdup(setting, strcspn(setting, "=")));
+        options.push_back(with_secrets || !is_custom(setting) || plan::is_extension_setting(setting)
+                              ? setting
+                              : pnstrdup(setting, strcspn(setting, "=")));
     options.append(consumer_options(definition.table, snapshot));
     return options;
 }

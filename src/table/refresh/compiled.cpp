@@ -12,6 +12,7 @@
 #include "table/definition/rule.hpp"
 #include "plan/dependencies/settings.hpp"
 #include "plan/dependencies/relations.hpp"
+#include "plan/rewrites/settle.hpp"
 
 namespace trickle::table {
 
@@ -102,7 +103,7 @@ plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
 uint64 custom_login_settings(Oid table) {
     uint64 digest = 0;
     for (const char *setting : pg::login_settings(pg::owner_of(table)))
-        if (pg::is_custom_setting(pnstrdup(setting, strcspn(setting, "="))))
+        if (pg::is_custom_setting(pnstrdup(setting, strcspn(setting, "="))) || plan::is_extension_setting(setting))
             digest = core::hash_bytes(setting, digest);
     return digest;
 }
@@ -181,7 +182,7 @@ void plan_table(Compiled &compiled) {
     compiled.collation_versions =
         plan::collation_versions(columns, {}) << 32 |
         static_cast<uint32>(plan::collation_versions(program.circuit.query, compiled.foundations));
-    if (compiled.foundations.reads_settings ||
+    if (compiled.foundations.reads_settings || !program.circuit.settings.empty() ||
         !plan::custom_settings_in(plan::expand_views(stored_query(definition.table))).empty())
         compiled.login_settings = custom_login_settings(definition.table);
     if (definition.mode == RefreshMode::Immediate) {
@@ -190,7 +191,10 @@ void plan_table(Compiled &compiled) {
                                     std::ranges::any_of(plan::types_in(program.circuit.query), type_is_enum);
     }
     take_fingerprint(compiled);
-    compiled.is_bypassed = program.circuit.stages.size() > 1 && arrangements_of(definition.table).size() == 1;
+    pg::Vector<Arrangement> arrangements = arrangements_of(definition.table);
+    compiled.is_bypassed = program.circuit.root().kind != plan::Stage::Kind::Recompute && arrangements.size() == 1 &&
+                           strcmp(arrangements[0].kind, "recompute") == 0;
+    program.circuit.may_read_clock_words = compiled.is_bypassed && plan::checks_input(program.circuit.rewritten);
     program.storage = locate_storage(compiled);
     for (int i = 0; i < program.circuit.stages.size(); i++)
         program.plans.push_back({});
@@ -275,6 +279,8 @@ void free_evicted_plans() {
 }
 
 void hide_session_settings(const Compiled &compiled) {
+    for (const char *setting : compiled.circuit().settings)
+        pg::set_locally(pnstrdup(setting, strcspn(setting, "=")), strchr(setting, '=') + 1);
     if (compiled.foundations.reads_settings || (compiled.circuit().recompute_stage() && compiled.circuit().is_polled()))
         pg::set_custom_settings_locally(compiled.definition.settings_and_defaults().span());
 }
