@@ -167,7 +167,8 @@ ALTER system_identifier SET NOT NULL,
 ALTER database SET NOT NULL,
 ALTER instance_id SET NOT NULL,
 ALTER timeline SET NOT NULL,
-ALTER data_directory SET NOT NULL;
+ALTER data_directory SET NOT NULL,
+ADD due_at timestamptz;
 
 ALTER TABLE trickle_control.progress
 ADD system_identifier bigint,
@@ -402,6 +403,29 @@ LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_subscriptions
 CREATE OR REPLACE VIEW trickle.subscriptions AS SELECT s.* FROM trickle_store.subscriptions() AS s;
 
 ALTER TABLE trickle_store.instance REPLICA IDENTITY FULL;
+
+CREATE FUNCTION trickle_store.is_short(VARIADIC "any") RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_short';
+
+CREATE FUNCTION trickle_store.tile(row_number bigint, row_count bigint, tiles bigint) RETURNS integer
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_tile';
+
+CREATE FUNCTION trickle_store.names_no_moment(input text) RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_names_no_moment';
+
+CREATE FUNCTION trickle_store.seconds("any") RETURNS double precision
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_seconds';
+
+CREATE FUNCTION trickle_store.calendar_seconds(span interval) RETURNS double precision
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_calendar_seconds';
+
+CREATE FUNCTION trickle_store.changes_near(
+    outcome boolean,
+    due double precision,
+    clock double precision,
+    slack double precision
+) RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_changes_near';
 
 CREATE VIEW trickle_store.output_place AS SELECT stream_table, token, first_ordinal FROM trickle_store.output_chunk;
 GRANT SELECT ON trickle_store.output_place TO public;

@@ -47,6 +47,20 @@ LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_tile';
 CREATE FUNCTION trickle_store.names_no_moment(input text) RETURNS boolean
 LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_names_no_moment';
 
+CREATE FUNCTION trickle_store.seconds("any") RETURNS double precision
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_seconds';
+
+CREATE FUNCTION trickle_store.calendar_seconds(span interval) RETURNS double precision
+LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_calendar_seconds';
+
+CREATE FUNCTION trickle_store.changes_near(
+    outcome boolean,
+    due double precision,
+    clock double precision,
+    slack double precision
+) RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_changes_near';
+
 CREATE FUNCTION trickle_store.is_single_row(row_count bigint) RETURNS boolean
 LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_is_single_row';
 

@@ -67,7 +67,8 @@ void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, M
                         std::ranges::any_of(rows.span(), [](const plan::Block &b) { return b.inputs.size() > 1; });
     pg::Vector<int> indexes;
     add_inputs(rows, bindings, indexes);
-    PlanCache::Sizes sizes = {&rows == &stage.input ? -1 : -2};
+    // The address tells the stage's queries apart.
+    PlanCache::Sizes sizes = {-reinterpret_cast<std::intptr_t>(&rows)};
     for (int index : indexes) {
         const DeltaInput &input = bindings.inputs[index];
         sizes.push_back(input.has_changes() ? input.delta->size() : 0);
@@ -131,6 +132,15 @@ Delta *Evaluator::changes_of(const plan::Stage &stage) {
     run_changes(stage, stage.input, [&](Row row) { change->add_weighted(row); });
     change->finish();
     return change;
+}
+
+PlanCache::Sizes Evaluator::sizes_for(const plan::Stage &stage, const Delta &delta) const {
+    PlanCache::Sizes sizes = {delta.is_in_memory() ? -1 : -2, delta.size()};
+    pg::Vector<int> indexes;
+    add_inputs(stage.kind == plan::Stage::Kind::Nearest ? stage.input : plan::Linear(), bindings, indexes);
+    for (int index : indexes)
+        sizes.push_back(pages_of(program_.circuit, index, bindings.inputs[index]) + 1);
+    return sizes;
 }
 
 void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {

@@ -48,7 +48,7 @@ class Evaluator {
     void run_over(const plan::Stage &stage, Delta &delta, MakeQuery make_query, RowSink sink) {
         pg::Vector<DeltaInput> inputs = {{.delta = &delta}};
         auto make_plan = [&] { return plan_with_deltas(make_query(rows_in(inputs, 0)), inputs); };
-        run_cached(plans_of(stage), {-3, delta.size(), delta.is_in_memory() ? -1 : -2}, inputs, make_plan, sink);
+        run_cached(plans_of(stage), sizes_for(stage, delta), inputs, make_plan, sink);
     }
     /// Runs a query over the deltas, and does not keep its plan.
     void run_once(Query *query, RowSink sink) const;
@@ -59,6 +59,7 @@ class Evaluator {
     Bindings bindings;
 
   private:
+    PlanCache::Sizes sizes_for(const plan::Stage &stage, const Delta &delta) const;
     PlanCache *plans_of(const plan::Stage &stage) const {
         return program_.plans.empty() ? nullptr : &program_.plans[stage.number];
     }

@@ -3,6 +3,10 @@
 #include "plan/stages/types.hpp"
 #include "plan/dependencies/purity.hpp"
 
+extern "C" {
+#include "utils/date.h"
+}
+
 using namespace trickle;
 
 namespace {
@@ -46,6 +50,10 @@ const AnyArguments &AnyArguments::of(FunctionCallInfo fcinfo) {
         arguments->row.set(i, PG_GETARG_DATUM(i), PG_ARGISNULL(i));
     arguments->shape.normalize(arguments->row, arguments->row.values, arguments->row.nulls);
     return *arguments;
+}
+
+double seconds_in(const Interval &span, double days_per_month) {
+    return (span.month * days_per_month + span.day) * SECS_PER_DAY + static_cast<double>(span.time) / USECS_PER_SEC;
 }
 
 } // namespace
@@ -98,6 +106,30 @@ TRICKLE_ROW_FUNCTION(trickle_names_no_moment) {
                 errmsg("a value such as 'now' or 'today' is read as a date or a time"),
                 errhint("Store the date itself, since what such a word means changes by itself."));
     PG_RETURN_BOOL(true);
+}
+
+/// A time as seconds from 1970, or an interval as seconds where a month has 30 days, as in comparisons.
+TRICKLE_ROW_FUNCTION(trickle_seconds) {
+    Oid type = getBaseType(get_fn_expr_argtype(fcinfo->flinfo, 0));
+    if (type == INTERVALOID)
+        PG_RETURN_FLOAT8(seconds_in(*PG_GETARG_INTERVAL_P(0), DAYS_PER_MONTH));
+    if (type != DATEOID && type != TIMESTAMPOID && type != TIMESTAMPTZOID)
+        ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH), errmsg("type %s is not a time", format_type_be(type)));
+    double seconds = type == DATEOID ? static_cast<double>(PG_GETARG_DATEADT(0)) * SECS_PER_DAY
+                                     : static_cast<double>(PG_GETARG_TIMESTAMP(0)) / USECS_PER_SEC;
+    PG_RETURN_FLOAT8(seconds + double{POSTGRES_EPOCH_JDATE - UNIX_EPOCH_JDATE} * SECS_PER_DAY);
+}
+
+/// About how far an interval moves a time.
+TRICKLE_ROW_FUNCTION(trickle_calendar_seconds) {
+    constexpr double gregorian_year = 365.2425;
+    PG_RETURN_FLOAT8(seconds_in(*PG_GETARG_INTERVAL_P(0), gregorian_year / MONTHS_PER_YEAR));
+}
+
+/// The other arguments are for the planner of circuits. See plan::changing_near().
+TRICKLE_ROW_FUNCTION(trickle_changes_near) {
+    fcinfo->isnull = PG_ARGISNULL(0);
+    return PG_GETARG_DATUM(0);
 }
 
 TRICKLE_ROW_FUNCTION(trickle_is_single_row) {

@@ -10,6 +10,7 @@
 #include "pg/session/progress.hpp"
 #include "engine/windows/window.hpp"
 #include "engine/aggregates/sorted_groups.hpp"
+#include "engine/nearest/nearest.hpp"
 
 namespace trickle::engine {
 
@@ -56,11 +57,12 @@ const char *Run::read_changes(int source, std::span<const TableChanges> tables) 
     return nullptr;
 }
 
-/// Passes `sink` the rows that the stage's table should hold.
 void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const {
     const Bindings &bindings = evaluator_.bindings;
     if (stage.kind == Kind::Linear) {
         run_whole(current_rows(stage.input, bindings), allow_parallel, [&](Row row) { sink(row.after(1)); });
+    } else if (stage.kind == Kind::Nearest) {
+        run_whole(all_answers(stage, bindings), allow_parallel, sink);
     } else if (stage.kind == Kind::Window) {
         evaluate_window(stage, bindings, allow_parallel, sink);
     } else if (stage.fold.is_shown_whole && stage.number == 0) {
@@ -124,12 +126,14 @@ Delta *Run::propagate(const plan::Stage &stage) {
         counts = propagate_trees(stage, locator, evaluator_, *change);
     else if (stage.kind == Kind::Window)
         counts = propagate_window(stage, evaluator_, *change);
+    else if (stage.kind == Kind::Nearest)
+        change_answers(stage, locator, evaluator_, *change);
     else if (stage.kind == Kind::Keyed)
         evaluator_.run_keyed(stage, add);
     else
         evaluator_.run_changes(stage, stage.input, add);
     change->finish();
-    if (stage.kind == Kind::Linear || stage.kind == Kind::Keyed)
+    if (stage.kind == Kind::Linear || stage.kind == Kind::Keyed || stage.kind == Kind::Nearest)
         counts = apply(*change, locator);
     return change;
 }
@@ -182,18 +186,6 @@ const Delta *Run::output() const {
 pg::Vector<StageActivity> Run::finish() {
     evaluator_.finish();
     return activity_;
-}
-
-RowCounts compare(const Query *query, Oid table, std::span<const pg::ColumnType> columns) {
-    Delta *difference = Delta::create(RowShape(columns), CurrentMemoryContext);
-    run_whole(query, true, [&](Row row) { difference->add(row, 1); });
-    scan_table(table, [&](Row row) { difference->add(row, -1); });
-    difference->finish();
-    RowCounts counts;
-    for (Delta::Cursor cursor(*difference); cursor.next();)
-        (cursor.weight() > 0 ? counts.inserted : counts.deleted) += std::abs(cursor.weight());
-    difference->release();
-    return counts;
 }
 
 } // namespace trickle::engine

@@ -36,6 +36,9 @@ class Run {
     /// Replaces the rows of the stage's table, which needs no index for it. Earlier stages must be up to date.
     void fill(const plan::Stage &stage);
 
+    /// Passes `sink` the rows that the stage's table should hold. Not for a stage that reads itself.
+    void evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const;
+
     /// A recompute stage that propagate() had to evaluate, if any.
     const plan::Stage *recomputed_stage() const { return recomputed_; }
     /// What propagate() or recompute() changed in the last stage's table, until finish(). Null if it did not get there.
@@ -45,7 +48,6 @@ class Run {
 
   private:
     void show_progress(const plan::Stage &stage) const;
-    void evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) const;
     Delta *apply_difference(const plan::Stage &stage);
     Delta *propagate(const plan::Stage &stage);
     Delta *propagate_fold(const plan::Stage &stage);
@@ -55,8 +57,5 @@ class Run {
     pg::Vector<StageActivity> activity_;
     const plan::Stage *recomputed_ = nullptr;
 };
-
-/// Compares a table with the server's own answer to a query: the rows that it lacks, and has too many.
-RowCounts compare(const Query *query, Oid table, std::span<const pg::ColumnType> columns);
 
 } // namespace trickle::engine

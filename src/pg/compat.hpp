@@ -296,8 +296,8 @@ inline bool fire_before_delete(EState *estate, EPQState *recheck, ResultRelInfo 
 
 #if PG_VERSION_NUM >= 180000
 
-inline IndexScanDesc begin_index_scan(Relation table, Relation index, Snapshot snapshot, int keys) {
-    return index_beginscan(table, index, snapshot, nullptr, keys, 0);
+inline IndexScanDesc begin_index_scan(Relation table, Relation index, Snapshot snapshot, int keys, int distances = 0) {
+    return index_beginscan(table, index, snapshot, nullptr, keys, distances);
 }
 inline void run_to_end(QueryDesc *query) {
     ExecutorRun(query, ForwardScanDirection, 0);
@@ -321,8 +321,8 @@ inline Node *virtual_column_expression(Relation relation, AttrNumber column) {
 
 #else
 
-inline IndexScanDesc begin_index_scan(Relation table, Relation index, Snapshot snapshot, int keys) {
-    return index_beginscan(table, index, snapshot, keys, 0);
+inline IndexScanDesc begin_index_scan(Relation table, Relation index, Snapshot snapshot, int keys, int distances = 0) {
+    return index_beginscan(table, index, snapshot, keys, distances);
 }
 inline void run_to_end(QueryDesc *query) {
     ExecutorRun(query, ForwardScanDirection, 0, true);

@@ -13,6 +13,7 @@
 #include "plan/stages/types.hpp"
 #include "plan/rewrites/inline.hpp"
 #include "plan/rewrites/settle.hpp"
+#include "plan/rewrites/clock.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -52,6 +53,12 @@ void add_stage(pg::Vector<Stage *> &stages, Stage *stage) {
     stages.push_back(stage);
 }
 
+/// After a rewrite that has added or replaced some.
+void relist(pg::Vector<Stage *> &stages) {
+    Stage *root = std::exchange(stages, {}).back();
+    add_stage(stages, root);
+}
+
 pg::Vector<Stage *> stages_of(Query *query) {
     pg::Vector<Stage *> stages;
     // How often a volatile function is called is part of the result, so such a query cannot be taken apart.
@@ -60,9 +67,7 @@ pg::Vector<Stage *> stages_of(Query *query) {
         cause = "a row that may hold the name of an object";
     add_stage(stages, cause ? recompute_stage(query, cause) : root_stage(query));
     trim(stages);
-    // That may have put other stages in the place of some.
-    Stage *root = std::exchange(stages, {}).back();
-    add_stage(stages, root);
+    relist(stages);
     int columns = 0;
     for (const Stage *stage : stages.span().first(stages.size() - 1)) {
         if (!can_store(stage->columns.span()))
@@ -97,7 +102,7 @@ List *Block::expressions() const {
 
 pg::Vector<Block *> Stage::blocks() const {
     pg::Vector<Block *> all;
-    for (const Linear &linear : {input, fixpoint.step})
+    for (const Linear &linear : {input, fixpoint.step, nearest.domain, nearest.probes})
         for (Block &block : linear)
             all.push_back(&block);
     return all;
@@ -116,6 +121,12 @@ const Stage *Circuit::recompute_stage() const {
     auto found = std::find_if(stages.begin(), stages.end(),
                               [](const Stage *stage) { return stage->kind == Stage::Kind::Recompute; });
     return found == stages.end() ? nullptr : *found;
+}
+
+bool Circuit::follows_only_the_clock() const {
+    return is_polled() && !may_read_clock_words && std::ranges::all_of(stages, [](const Stage *stage) {
+               return !stage->recompute.is_polled || stage->kind == Stage::Kind::Clock;
+           });
 }
 
 bool Circuit::is_polled() const {
@@ -177,6 +188,9 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::sp
     prune_unused_outputs(query);
     circuit.stages = stages_of(query);
     circuit.key = infer_key(circuit.root());
+    for (Stage *stage : circuit.stages)
+        store_compared_values(*stage);
+    relist(circuit.stages);
     // Nothing would be gained by a check that fails, where the query is run whole anyway.
     if (recompute_cause || circuit.root().kind == Stage::Kind::Recompute)
         circuit.stages = {recompute_stage(castNode(Query, without_checks(pg::node(query), false)),

@@ -222,6 +222,37 @@ struct Window {
     int rank = -1;
 };
 
+/// The first rows of a subquery for each row of a domain, which is the first input of the stage's one block. Its
+/// columns are the domain's outputs, the answer, and two flags. The first is false in a row of nulls that ends an
+/// answer with too few rows. The second marks each answer's last row.
+struct Nearest {
+    /// One block. Its first outputs are the columns that the subquery reads of it, and tell its rows apart.
+    Linear domain;
+    int outer_columns;
+    /// The first outputs of the stage's block tie it to its readers, and are in these of its columns.
+    int keys;
+    pg::Vector<int> key_columns;
+    /// Expressions of the stage's block, and SortGroupClauses that refer to its outputs.
+    List *answer, *order;
+    int64 count, offset;
+
+    /// How the answers are found that a change of the subquery's own rows can alter, and what `probes` then returns
+    /// first. After that it returns what the answers show, so that a change in that alone does not cancel.
+    enum class Search {
+        /// The outer rows themselves, from a join with the stage.
+        Join,
+        /// The values to look for in the stage's ordering.
+        AsOf,
+        /// The value that `distance` measures from.
+        Distance,
+    };
+    Search search;
+    Linear probes;
+    /// The columns of the outer value that the rows are taken from, and of what the subquery sorts by first.
+    int point, bound;
+    Oid distance;
+};
+
 /// WITH RECURSIVE. The stage's input is the first term, and its last two columns say in which round each row came, and
 /// how often it occurs.
 struct Fixpoint {
@@ -262,6 +293,7 @@ struct Stage {
         Recompute,
         Window,
         Tree,
+        Nearest,
     };
     Kind kind;
     /// Its place in the circuit, from 0.
@@ -273,13 +305,14 @@ struct Stage {
     Fold fold = {};
     Keyed keyed = {};
     Tree tree = {};
+    Nearest nearest = {};
     Window window = {};
     /// If it has clauses, the stage's rows are indexed in this order.
     Ordering ordering = {};
     Fixpoint fixpoint = {};
     Recompute recompute = {};
 
-    /// The blocks of its input and of its recursive step.
+    /// The blocks of its input, and any others that it evaluates.
     pg::Vector<Block *> blocks() const;
     bool has_one_row() const { return kind == Kind::Clock || (kind == Kind::Fold && fold.keys.empty()); }
     const Stage &keyed_input() const { return *input[0].inputs[0].stage; }
@@ -316,7 +349,9 @@ struct Circuit {
     const Stage &root() const { return *stages.back(); }
     /// The first recompute stage, if any.
     const Stage *recompute_stage() const;
+    /// Whether its rows can change with no captured write, and whether that is by clock stages alone.
     bool is_polled() const;
+    bool follows_only_the_clock() const;
 };
 
 /// Raises if the query would change or lock rows.

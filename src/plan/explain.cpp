@@ -2,9 +2,10 @@
 
 #include "pg/values/values.hpp"
 #include "plan/stages/block.hpp"
-#include "plan/dependencies/relations.hpp"
 #include "plan/rewrites/threshold.hpp"
 #include "plan/rewrites/settle.hpp"
+#include "plan/advice.hpp"
+#include "plan/stages/aggregate.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"
@@ -70,10 +71,6 @@ const char *column_names(const Stage &stage, const pg::Vector<int> &columns) {
     return pg::joined(names);
 }
 
-bool may_rescan(const Fold &fold) {
-    return std::ranges::any_of(fold.accumulators, &Accumulator::is_extreme);
-}
-
 void describe_fold(const Stage &stage, Lines &lines) {
     Lines keys = key_names(stage, stage.fold.keys.size()), aggregates;
     for (int column = stage.fold.keys.size(); column < stage.columns.size(); column++)
@@ -83,8 +80,52 @@ void describe_fold(const Stage &stage, Lines &lines) {
     if (!aggregates.empty())
         lines.push_back(psprintf("  aggregates: %s", pg::joined(aggregates)));
     lines.push_back("  method: adds each change to the state of its group");
-    if (may_rescan(stage.fold))
-        lines.push_back("  reads a group again when its extremes run out, or a float leaves its sum");
+    lines.push_back(
+        std::ranges::any_of(stage.fold.accumulators, &Accumulator::is_extreme)
+            ? "  cost: one stored row for each changed group, and its next values when a min or max runs out"
+            : "  cost: one stored row for each changed group");
+}
+
+void describe_tree(const Stage &stage, Lines &lines) {
+    int keys = stage.fold.keys.size();
+    lines.push_back(key_line(key_names(stage, keys)));
+    lines.push_back(
+        psprintf("  aggregates: %s", pg::joined(stage.names.span().subspan(keys, stage.tree.results.size()))));
+    lines.push_back("  method: keeps the rows of each group in a sorted tree");
+    const Tree::Result *whole = std::ranges::find_if(stage.tree.results, [](const Tree::Result &result) {
+        return result.aggregate && (result.is_ordered || !OidIsValid(result.aggregate->combine));
+    });
+    lines.push_back(
+        whole == stage.tree.results.end() ? "  cost: a few pages of the tree for each changed row"
+        : whole->is_ordered
+            ? "  cost: a few pages for a row added at the end of its group; the whole group for any other change"
+            : "  cost: a few pages for a new row; its whole group for one that goes, as there is no combine function");
+}
+
+void describe_window(const Stage &stage, Lines &lines) {
+    const Block &block = stage.input[0];
+    Lines partition, costs = {"the changed rows"};
+    for (const SortGroupClause *clause : pg::each<SortGroupClause>(stage.ordering.clauses).first(stage.ordering.keys))
+        partition.push_back(deparse(block, pg::nth(block.outputs, column_of(clause))));
+    lines.push_back(psprintf("  for: %s", pg::joined(stage.window.names)));
+    lines.push_back(key_line(partition));
+    lines.push_back("  method: keeps its rows in order, and evaluates the functions around each change");
+    if (!stage.window.framed.empty())
+        costs.push_back("those whose frames hold them");
+    if (!stage.window.running.empty())
+        costs.push_back("those after them whose running values change");
+    lines.push_back(psprintf("  cost: %s", pg::joined(costs)));
+}
+
+void describe_nearest(const Stage &stage, Lines &lines) {
+    const Nearest &nearest = stage.nearest;
+    lines.push_back(psprintf("  method: runs the subquery for each row of %s, and keeps its first " INT64_FORMAT,
+                             input_name(stage.input[0], 0), nearest.count));
+    lines.push_back(
+        "  cost: one run for each changed outer row, and for each whose answer a changed inner row enters or leaves");
+    if (nearest.search == Nearest::Search::Join && !is_reached_by_index(nearest.probes[0], 0))
+        lines.push_back(
+            "  warning: no index finds those, so each changed inner row is compared with every stored answer");
 }
 
 void describe_keyed(const Stage &stage, Lines &lines) {
@@ -92,12 +133,13 @@ void describe_keyed(const Stage &stage, Lines &lines) {
     Lines keys = key_names(stage.keyed_input(), keyed.keys.size());
     lines.push_back(psprintf("  for: %s", keyed.purpose));
     lines.push_back(key_line(keys));
-    if (keyed.top)
-        lines.push_back(psprintf("  method: reads the first " INT64_FORMAT
-                                 " rows of each changed key from an ordered index",
-                                 keyed.top->count));
-    else
+    if (keyed.top) {
+        lines.push_back("  method: reads the first rows of each changed key from an ordered index");
+        lines.push_back(psprintf("  cost: the first " INT64_FORMAT " rows of each changed key", keyed.top->count));
+    } else {
         lines.push_back("  method: evaluates each changed key again, and applies the difference");
+        lines.push_back("  cost: all the rows of each changed key");
+    }
     if (keys.empty() && !keyed.top)
         lines.push_back("  warning: the whole input is one group, so every change costs as much as reading all of it");
 }
@@ -111,10 +153,9 @@ void describe_recompute(const Stage &stage, Lines &lines) {
         lines.push_back(psprintf("  reads: %s", pg::joined(sources)));
     lines.push_back(psprintf("  method: evaluates its query whole %s, and applies the difference",
                              stage.recompute.is_polled ? "at every refresh" : "when a source has changed"));
+    lines.push_back("  cost: that of the query");
 }
 
-/// An input that no plain column leads to is read whole when another one changes, unless an index on an expression
-/// fits.
 void warn_of_scans(const Block &block, Lines &lines) {
     auto is_stored = [](const Input &input) {
         return input.kind == Input::Kind::Table || input.kind == Input::Kind::Stage;
@@ -124,26 +165,31 @@ void warn_of_scans(const Block &block, Lines &lines) {
     for (int i = 0; i < block.inputs.size(); i++) {
         const Input &input = block.inputs[i];
         bool is_small = input.stage && (input.stage->has_one_row() || (input.is_lookup && input.match == NIL));
-        if (is_stored(input) && !is_small && lookup_columns(block, i).empty())
+        if (is_stored(input) && !is_small && !is_reached_by_index(block, i))
             lines.push_back(
-                psprintf("  warning: no plain column leads to %s, so a change of another input may read all of it",
+                psprintf("  warning: no index can lead to %s, so a change of another input may read all of it",
                          input_name(block, i)));
     }
 }
 
 void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
     lines.push_back(psprintf("Stage %d: %s", stage.number + 1, kind_name(stage)));
-    for (const Block *block : stage.blocks()) {
+    for (const Block *block :
+         stage.kind == Stage::Kind::Nearest ? pg::Vector<Block *>{stage.input.begin()} : stage.blocks()) {
         Lines inputs;
         for (int i = 0; i < block->inputs.size(); i++)
             inputs.push_back(input_name(*block, i));
         lines.push_back(psprintf("  %s: %s", inputs.size() > 1 ? "joins" : "reads",
                                  inputs.empty() ? "constants" : pg::joined(inputs)));
-        warn_of_scans(*block, lines);
+        if (stage.kind != Stage::Kind::Nearest)
+            warn_of_scans(*block, lines);
     }
     switch (stage.kind) {
     case Stage::Kind::Linear:
         lines.push_back("  method: runs the query over the changed rows only");
+        lines.push_back(std::ranges::all_of(stage.input, [](const Block &block) { return block.inputs.size() <= 1; })
+                            ? "  cost: the changed rows"
+                            : "  cost: the changed rows and their matches");
         break;
     case Stage::Kind::Fold:
         describe_fold(stage, lines);
@@ -152,75 +198,49 @@ void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
         describe_keyed(stage, lines);
         break;
     case Stage::Kind::Window:
+        describe_window(stage, lines);
+        break;
     case Stage::Kind::Tree:
+        describe_tree(stage, lines);
+        break;
+    case Stage::Kind::Nearest:
+        describe_nearest(stage, lines);
         break;
     case Stage::Kind::Fixpoint:
         lines.push_back("  key: the whole row");
-        lines.push_back("  method: steps on from new rows; retracts what follows from lost ones, and derives it again");
+        lines.push_back("  method: steps on from new rows; retracts those that lose their earliest derivations");
+        lines.push_back(
+            "  cost: the rows that come or go, and all that follows from one that is now derived only later");
         break;
     case Stage::Kind::Clock:
         lines.push_back(psprintf("  method: evaluates %s at every refresh",
                                  deparse({}, pg::nth(pg::outputs_of(stage.recompute.query), 0))));
+        lines.push_back("  cost: none; the scheduler sleeps until that changes a row");
         break;
     case Stage::Kind::Recompute:
         describe_recompute(stage, lines);
     }
     lines.push_back(is_root                           ? "  stores: the stream table"
                     : stage.kind == Stage::Kind::Fold ? "  stores: one row for each group"
+                    : stage.kind == Stage::Kind::Tree ? "  stores: the distinct values of each group, packed"
                                                       : "  stores: its rows");
-}
-
-/// Suggests an index on the columns, unless one starts with any of them.
-void advise(Oid table_oid, const Bitmapset *columns, Lines &advice) {
-    bool is_served = false;
-    each_whole_index(table_oid, [&](Relation, Relation index) {
-        is_served |= bms_is_member(index->rd_index->indkey.values[0], columns);
-    });
-    Lines names;
-    for (int column : pg::members(columns))
-        names.push_back(quote_identifier(get_attname(table_oid, static_cast<AttrNumber>(column), false)));
-    const char *statement = psprintf("  CREATE INDEX ON %s (%s);", pg::qualified_name(table_oid), pg::joined(names));
-    auto is_same = [&](const char *other) { return strcmp(other, statement) == 0; };
-    if (!is_served && std::none_of(advice.begin(), advice.end(), is_same))
-        advice.push_back(statement);
-}
-
-void advise_block(const Stage &stage, const Block &block, Lines &advice) {
-    for (int input = 0; input < block.inputs.size(); input++) {
-        if (block.inputs[input].kind != Input::Kind::Table)
-            continue;
-        pg::Vector<Bitmapset *> lookups = lookup_columns(block, input);
-        Bitmapset *grouped = nullptr;
-        for (int key = 0; key < stage.fold.keys.size() && may_rescan(stage.fold); key++) {
-            Node *value = pg::strip_relabels(pg::nth(block.outputs, key));
-            if (IsA(value, Var) && castNode(Var, value)->varno == input + 1)
-                grouped = bms_add_member(grouped, castNode(Var, value)->varattno);
-        }
-        if (grouped)
-            lookups.push_back(grouped);
-        for (const Bitmapset *columns : lookups)
-            advise(block.inputs[input].table, columns, advice);
-    }
 }
 
 } // namespace
 
 const char *kind_name(const Stage &stage) {
-    constexpr const char *names[] = {"linear", "fold",      "keyed recompute", "fixpoint",
-                                     "clock",  "recompute", "window",          "tree"};
+    constexpr const char *names[] = {"linear", "fold", "keyed recompute", "fixpoint", "clock", "recompute",
+                                     "window", "tree", "nearest"};
     return stage.keyed.top ? "top-k" : names[static_cast<int>(stage.kind)];
 }
 
 pg::Vector<const char *> explain(const Circuit &circuit) {
-    Lines lines, advice;
+    Lines lines, advice = advised_indexes(circuit);
     const Stage *recompute = circuit.recompute_stage();
     lines.push_back(recompute ? psprintf("Refresh: FULL, because of %s", recompute->recompute.cause)
                               : "Refresh: DIFFERENTIAL");
-    for (const Stage *stage : circuit.stages) {
+    for (const Stage *stage : circuit.stages)
         describe_stage(*stage, stage == &circuit.root(), lines);
-        for (const Block *block : stage->blocks())
-            advise_block(*stage, *block, advice);
-    }
     if (!circuit.key)
         lines.push_back("Key: none; rows are found by a hash of their values");
     else if (circuit.key->columns.empty())
@@ -230,7 +250,8 @@ pg::Vector<const char *> explain(const Circuit &circuit) {
                                  circuit.key->is_primary ? "primary key" : "found by hash: it may be null or long"));
     if (!advice.empty())
         lines.push_back("Indexes that would spare a scan:");
-    lines.append(advice);
+    for (const char *statement : advice)
+        lines.push_back(psprintf("  %s", statement));
     return lines;
 }
 

@@ -39,7 +39,7 @@ void record_failure(Oid table, TimestampTz started_at, const char *message) {
     });
 }
 
-Outcome refresh(Oid table) {
+Outcome refresh(Oid table, std::optional<core::Microseconds> &sleeps_until) {
     TimestampTz started_at = GetCurrentTimestamp();
     auto *request = pg::make<table::Request>(table, table::Upstream::Scheduled, table::Initiator::Scheduler);
     bool has_mended = false, is_early = false;
@@ -49,6 +49,8 @@ Outcome refresh(Oid table) {
         pgstat_report_activity(STATE_RUNNING, psprintf("refresh of stream table %s", pg::qualified_name(table)));
         if (has_mended || !(has_mended = table::mend_capture(table, false)))
             table::refresh(*request);
+        if (table::State state = table::get_state(table); state.is_polled)
+            sleeps_until = state.due_at ? pg::unix_time(*state.due_at) : 0;
     };
     ErrorData *error = pg::try_transaction(work);
     if (error == nullptr && has_mended)
@@ -81,12 +83,13 @@ Outcome refresh(Oid table) {
 } // namespace
 
 worker::Round run_job(const worker::Run &run) {
-    Outcome outcome = refresh(run.number);
+    auto *answer = pg::make<Answer>();
+    answer->outcome = refresh(run.number, answer->sleeps_until);
     if (Database *database = find_database(MyDatabaseId)) {
         pg_atomic_fetch_add_u32(&database->jobs_done, 1);
         ConditionVariableBroadcast(&database->refreshed);
     }
-    return {.answer = core::bytes_of(*pg::make<Outcome>(outcome))};
+    return {.answer = std::string_view(reinterpret_cast<const char *>(answer), sizeof *answer)};
 }
 
 } // namespace trickle::scheduler

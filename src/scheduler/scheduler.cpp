@@ -84,10 +84,12 @@ bool Scheduler::collect() {
         std::optional<worker::Task::Result> result = job.task.collect();
         if (!result)
             return true;
-        Agenda::Outcome outcome = result->was_stopped ? Agenda::Outcome::Busy : Agenda::Outcome::Failed;
+        Answer answer = {result->was_stopped ? Agenda::Outcome::Busy : Agenda::Outcome::Failed};
         if (result->answer)
-            memcpy(&outcome, result->answer->data(), sizeof outcome);
-        agenda_->finish(job.table, outcome, now(), result->pace != core::Pace::Quick);
+            memcpy(&answer, result->answer->data(), sizeof answer);
+        agenda_->finish(job.table, answer.outcome, now(), result->pace != core::Pace::Quick);
+        if (answer.sleeps_until)
+            agenda_->let_sleep(job.table, *answer.sleeps_until);
         if (result->pace == core::Pace::VerySlow && result->was_stopped)
             pg::in_context(context_, [&] { stopped_.intern(job.table); });
         else

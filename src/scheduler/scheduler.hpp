@@ -13,7 +13,13 @@ inline constexpr int max_workers_limit = 32;
 
 void install();
 
-/// Its number is the table, and its answer an Agenda::Outcome.
+struct Answer {
+    core::Agenda::Outcome outcome;
+    /// For a table that can change with no write.
+    std::optional<core::Microseconds> sleeps_until = {};
+};
+
+/// Its number is the table.
 extern const worker::Kind refreshing;
 worker::Round run_job(const worker::Run &run);
 

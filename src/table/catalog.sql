@@ -48,7 +48,9 @@ CREATE TABLE trickle_store.state (
     database oid NOT NULL,
     instance_id uuid NOT NULL,
     timeline bigint NOT NULL,
-    data_directory bigint NOT NULL
+    data_directory bigint NOT NULL,
+    -- Until then the clock changes none of its rows. NULL if that is not known.
+    due_at timestamptz
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (

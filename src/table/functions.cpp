@@ -14,6 +14,7 @@
 #include "table/refresh/upstream.hpp"
 #include "plan/dependencies/settings.hpp"
 #include "table/definition/rule.hpp"
+#include "engine/verify.hpp"
 
 using namespace trickle;
 using namespace trickle::table;
@@ -210,8 +211,18 @@ TRICKLE_SQL_FUNCTION(trickle_verify_stream_table) {
     request.afterwards = [](Request &verified, const Compiled &compiled) {
         run_as_table(compiled.definition, [&] {
             hide_session_settings(compiled);
-            verified.returned =
-                engine::compare(compiled.circuit().query, verified.table, compiled.circuit().root().columns.span());
+            auto [rows, is_of_scan_order] = engine::verify(compile(verified.table).program);
+            if (is_of_scan_order)
+                ereport(
+                    NOTICE,
+                    errmsg("stream table \"%s\" holds another of the answers that its query can give",
+                           get_rel_name(verified.table)),
+                    errdetail("It differs from this run of the query in " INT64_FORMAT
+                              " rows, by the order in which rows were read.",
+                              std::max(rows.inserted, rows.deleted)),
+                    errhint(
+                        "For one answer, break the ties in each ORDER BY, and sum numerics in the place of floats."));
+            verified.returned = is_of_scan_order ? engine::RowCounts() : rows;
         });
     };
     refresh(request);

@@ -87,7 +87,7 @@ bool Agenda::waits_for_upstream(Entry &entry, Microseconds due, Microseconds now
 Agenda::Next Agenda::next(Microseconds now, std::span<const Lane> full) noexcept {
     for (std::size_t index : order_) {
         Entry &entry = entries_[index];
-        entry.stale = entry.progress.changed || entry.table.polled;
+        entry.stale = entry.progress.changed || (entry.table.polled && now >= entry.progress.sleeps_until);
         entry.busy = entry.progress.job.has_value();
         entry.held = false;
         entry.wanted_at = never;
@@ -116,6 +116,8 @@ Agenda::Next Agenda::next(Microseconds now, std::span<const Lane> full) noexcept
             // The end of a backoff can make a dependant due.
             Microseconds retry_at = entry.progress.retry_at;
             next.wake_at = std::min(next.wake_at, retry_at > now ? retry_at : due);
+            if (entry.progress.sleeps_until > now)
+                next.wake_at = std::min(next.wake_at, entry.progress.sleeps_until);
         } else if (!waits_for_upstream(entry, due, now) && due <= oldest_due &&
                    std::ranges::count(full, lane_of(*index)) == 0) {
             oldest_due = due;
@@ -135,11 +137,20 @@ void Agenda::start(std::size_t index, Microseconds now) noexcept {
         if (entry.progress.job != root.table.id)
             continue;
         entry.progress.changed = false;
+        entry.progress.sleeps_until = 0;
         entry.progress.started_at = now;
         if (!root.table.follows_one_table)
             for (const Edge &edge : entry.inputs)
                 entries_[edge.upstream].progress.job = root.table.id;
     }
+}
+
+void Agenda::let_sleep(Id table, Microseconds until) noexcept {
+    for (Entry &entry : entries_)
+        if (entry.table.id == table) {
+            entry.table.polled = true;
+            entry.progress.sleeps_until = until;
+        }
 }
 
 void Agenda::finish(Id job, Outcome outcome, Microseconds now, bool is_slow) noexcept {

@@ -39,6 +39,9 @@ class Agenda {
     /// An input of the table with this index has changed.
     void mark_changed(std::size_t index) noexcept { entries_[index].progress.changed = true; }
 
+    /// A polled table's result stays as it is until then, unless an input changes. It holds until its next refresh.
+    void let_sleep(Id table, Microseconds until) noexcept;
+
     struct Next {
         /// The index of the table that has been due longest, among those that can start.
         std::optional<std::size_t> ready;
@@ -76,6 +79,7 @@ class Agenda {
         /// Since when it has been due and waiting for its one upstream table.
         std::optional<Microseconds> waiting_since;
         Microseconds retry_at = 0;
+        Microseconds sleeps_until = 0;
         int setbacks = 0;
         bool is_slow = false;
     };

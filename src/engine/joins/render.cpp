@@ -14,6 +14,11 @@
 #include "plan/stages/calls.hpp"
 #include "plan/rewrites/threshold.hpp"
 
+extern "C" {
+#include "utils/float.h"
+#include "catalog/pg_operator.h"
+}
+
 namespace trickle::engine {
 
 namespace {
@@ -116,6 +121,14 @@ Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
                                        exprCollation(bound)));
         if (castNode(Const, bound)->constisnull)
             return pg::bool_const(true);
+    }
+    if (comparison.slack != 0) {
+        std::ranges::sort(bounds, float8_lt,
+                          [](Node *bound) { return DatumGetFloat8(castNode(Const, bound)->constvalue); });
+        Oid at_least = get_negator(Float8LessOperator);
+        return pg::all_of(
+            list_make2(pg::compare(at_least, comparison.value(), comparison.widened(bounds[0], -1), InvalidOid),
+                       pg::compare(at_least, comparison.widened(bounds[1], 1), comparison.value(), InvalidOid)));
     }
     auto test = [&](Oid operation, Node *bound) {
         std::array<Node *, 2> operands = {comparison.value(), comparison.value()};

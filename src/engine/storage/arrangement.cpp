@@ -5,6 +5,9 @@
 #include "pg/values/values.hpp"
 #include "plan/stages/block.hpp"
 #include "engine/storage/ordered_scan.hpp"
+#include "engine/nearest/search.hpp"
+#include "plan/rewrites/ranges.hpp"
+#include "plan/stages/types.hpp"
 
 namespace trickle::engine {
 
@@ -18,6 +21,8 @@ bool has_state(const plan::Stage &stage) {
 }
 
 pg::Vector<int> locating_columns(const plan::Stage &stage) {
+    if (stage.kind == Kind::Nearest)
+        return whole_row(stage.nearest.outer_columns);
     return has_state(stage)
                ? pg::Vector<int>{stage.columns.size()}
                : whole_row(stage.kind == Kind::Clock || stage.kind == Kind::Window ? 0 : stage.columns.size());
@@ -44,16 +49,36 @@ void index_for_keys(const plan::Stage &reader, Oid table) {
     }
 }
 
-/// The first column of each way in which other stages look up this one's rows.
-pg::Vector<int> join_columns(const plan::Circuit &circuit, const plan::Stage &stage) {
-    pg::Vector<int> columns;
+struct JoinIndex {
+    int column;
+    Oid method;
+    bool operator==(const JoinIndex &) const = default;
+};
+
+/// For the first column of each way in which stages look up this one's rows.
+pg::Vector<JoinIndex> join_indexes(const plan::Circuit &circuit, const plan::Stage &stage) {
+    pg::Vector<JoinIndex> indexes;
+    auto add = [&](const plan::Block &block, int input) {
+        for (const Bitmapset *lookup : plan::lookup_columns(block, input)) {
+            // A B-tree cannot hold a long value.
+            int column = bms_next_member(lookup, -1) - 1;
+            Oid type = stage.columns[column].type;
+            if (get_typlen(type) > 0 && OidIsValid(GetDefaultOpClass(type, BTREE_AM_OID)))
+                indexes.intern({column, BTREE_AM_OID});
+            else if (OidIsValid(lookup_type_cache(type, TYPECACHE_HASH_PROC)->hash_proc))
+                indexes.intern({column, HASH_AM_OID});
+        }
+        for (const plan::RangeUse &use : plan::range_uses(block, input))
+            if (use.can_index_stage())
+                indexes.intern({castNode(Var, use.value)->varattno - 1, use.method});
+    };
     for (const plan::Stage *reader : circuit.stages)
         for (const plan::Block *block : reader->blocks())
             for (int input = 0; input < block->inputs.size(); input++)
-                if (block->inputs[input].stage == &stage && !stage.has_one_row())
-                    for (const Bitmapset *lookup : plan::lookup_columns(*block, input))
-                        columns.intern(bms_next_member(lookup, -1) - 1);
-    return columns;
+                if (block->inputs[input].stage == &stage && !stage.has_one_row() &&
+                    (reader->kind != Kind::Nearest || block != reader->input.begin() || input > 0))
+                    add(*block, input);
+    return indexes;
 }
 
 } // namespace
@@ -95,14 +120,10 @@ void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, O
         if (reader->kind == Kind::Keyed && &reader->keyed_input() == &stage)
             index_for_keys(*reader, table);
 
-    for (int column : join_columns(circuit, stage)) {
-        // A B-tree cannot hold a long value.
-        Oid type = stage.columns[column].type;
-        if (get_typlen(type) > 0 && OidIsValid(GetDefaultOpClass(type, BTREE_AM_OID)))
-            create_index(table, "btree", column_list(table, {column}));
-        else if (OidIsValid(lookup_type_cache(type, TYPECACHE_HASH_PROC)->hash_proc))
-            create_index(table, "hash", column_list(table, {column}));
-    }
+    if (stage.nearest.search == plan::Nearest::Search::Distance)
+        create_distance_indexes(stage, table);
+    for (JoinIndex index : join_indexes(circuit, stage))
+        create_index(table, get_am_name(index.method), column_list(table, {index.column}));
 }
 
 std::optional<Locator> locate_arrangement(const plan::Stage &stage, Oid table) {

@@ -19,10 +19,6 @@ const char *index_name(Oid table, const char *kind) {
     return psprintf("%s_%s", get_rel_name(table), kind);
 }
 
-Oid find_index(Oid table, const char *kind) {
-    return get_relname_relid(index_name(table, kind), get_rel_namespace(table));
-}
-
 pg::Vector<int> first_columns(const plan::Stage &stage, int count) {
     pg::Vector<int> columns;
     for (const SortGroupClause *clause : pg::each<SortGroupClause>(stage.ordering.clauses).first(count))
@@ -39,6 +35,17 @@ bool may_be_long(const plan::Stage &stage) {
 
 } // namespace
 
+void create_named_index(Oid table, const char *kind, const char *definition) {
+    pg::run_as_extension_owner([&] {
+        pg::run_sql("CREATE INDEX %s ON %s %s", quote_identifier(index_name(table, kind)), pg::qualified_name(table),
+                    definition);
+    });
+}
+
+Oid named_index(Oid table, const char *kind) {
+    return get_relname_relid(index_name(table, kind), get_rel_namespace(table));
+}
+
 const char *index_order(const pg::Vector<pg::ColumnType> &columns, List *clauses) {
     return pg::joined(pg::each<SortGroupClause>(clauses), [&](const SortGroupClause *clause) {
         Oid ascending = lookup_type_cache(columns[plan::column_of(clause)].type, TYPECACHE_LT_OPR)->lt_opr;
@@ -50,10 +57,7 @@ const char *index_order(const pg::Vector<pg::ColumnType> &columns, List *clauses
 void create_ordered_index(const plan::Stage &stage, Oid table) {
     const plan::Ordering &ordering = stage.ordering;
     auto create = [&](const char *kind, const char *columns, const char *predicate) {
-        pg::run_as_extension_owner([&] {
-            pg::run_sql("CREATE INDEX %s ON %s (%s) %s", quote_identifier(index_name(table, kind)),
-                        pg::qualified_name(table), columns, predicate);
-        });
+        create_named_index(table, kind, psprintf("(%s) %s", columns, predicate));
     };
     const char *order = index_order(stage.columns, ordering.clauses);
     if (!may_be_long(stage)) {
@@ -70,17 +74,17 @@ void create_ordered_index(const plan::Stage &stage, Oid table) {
 }
 
 bool has_ordered_index(const plan::Stage &stage, Oid table) {
-    return OidIsValid(find_index(table, "order")) && (!may_be_long(stage) || OidIsValid(find_index(table, "long")));
+    return OidIsValid(named_index(table, "order")) && (!may_be_long(stage) || OidIsValid(named_index(table, "long")));
 }
 
 OrderedScan::OrderedScan(const plan::Stage &stage, Relation table)
-    : stage_(stage), table_(table), index_(index_open(find_index(RelationGetRelid(table), "order"), AccessShareLock)),
+    : stage_(stage), table_(table), index_(index_open(named_index(RelationGetRelid(table), "order"), AccessShareLock)),
       order_(stage.columns.span(), stage.ordering.clauses), slot_(table_slot_create(table, nullptr)),
       place_(RowShape(stage.columns.span()).descriptor()), scans_(pg::make_array<IndexScanDesc>(order_.size() + 1)),
       tests_(pg::make_array<FmgrInfo>(std::size_t{BTMaxStrategyNumber} * order_.size())) {
     ranges_.push_back({});
     if (may_be_long(stage)) {
-        long_index_ = index_open(find_index(RelationGetRelid(table), "long"), AccessShareLock);
+        long_index_ = index_open(named_index(RelationGetRelid(table), "long"), AccessShareLock);
         long_context_ = pg::make_context("trickle long rows");
         long_slot_ = table_slot_create(table, nullptr);
     }

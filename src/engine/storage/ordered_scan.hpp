@@ -9,6 +9,10 @@
 
 namespace trickle::engine {
 
+/// An arrangement's index that the engine scans by itself. The definition is what follows the table in CREATE INDEX.
+void create_named_index(Oid table, const char *kind, const char *definition);
+Oid named_index(Oid table, const char *kind);
+
 /// The clauses as the list of an index on an arrangement with these columns.
 const char *index_order(const pg::Vector<pg::ColumnType> &columns, List *clauses);
 

@@ -6,6 +6,10 @@ Node *int8_const(int64 value) {
     return node(makeConst(INT8OID, -1, InvalidOid, sizeof value, Int64GetDatum(value), false, FLOAT8PASSBYVAL));
 }
 
+Node *float8_const(double value) {
+    return node(makeConst(FLOAT8OID, -1, InvalidOid, sizeof(double), Float8GetDatum(value), false, true));
+}
+
 Node *call(Oid function, Oid result_type, List *arguments) {
     return node(makeFuncExpr(function, result_type, arguments, InvalidOid, InvalidOid, COERCE_EXPLICIT_CALL));
 }

@@ -6,6 +6,7 @@
 namespace trickle::pg {
 
 Node *int8_const(int64 value);
+Node *float8_const(double value);
 inline Node *bool_const(bool value) {
     return makeBoolConst(value, false);
 }

@@ -7,6 +7,7 @@
 #include "plan/stages/fold.hpp"
 #include "plan/stages/keyed.hpp"
 #include "plan/stages/tree.hpp"
+#include "plan/stages/nearest.hpp"
 
 namespace trickle::plan {
 
@@ -226,10 +227,30 @@ Block group_by_recompute(const Frame &frame, const Linear &rows, const Correlati
     return block;
 }
 
+/// The greatest value up to an outer one, or the least from it on, is an as-of lookup.
+std::optional<Block> extreme_as_of(const Frame &frame, const Linear &given, Node *value) {
+    pg::Vector<Measure> measures;
+    if (!IsA(value, Aggref) || !fold_aggregate(castNode(Aggref, value), measures) ||
+        (measures[0].kind != Accumulation::Min && measures[0].kind != Accumulation::Max))
+        return std::nullopt;
+    Linear rows = project(given, list_make1(pg::with_collation(measures[0].argument, measures[0].collation)));
+    List *order = list_make1(pg::clause_for(pg::default_clause(types_of(rows)[0].type), 1));
+    order = measures[0].kind == Accumulation::Max ? reversed(order) : order;
+    std::optional<Block> first = is_as_of(rows, order) && types_of(rows)[0].type == exprType(value)
+                                     ? nearest_rows(frame, rows, order, 1, 0)
+                                     : std::nullopt;
+    if (first && (first = at_most_one({*first})))
+        first->outputs = list_copy_head(first->outputs, 1);
+    return first;
+}
+
 } // namespace
 
 Block group_rows(const Frame &frame, const Linear &given, const pg::Vector<SortGroupClause *> &own_keys,
                  List *given_values) {
+    if (own_keys.empty() && list_length(given_values) == 1)
+        if (std::optional<Block> extreme = extreme_as_of(frame, given, pg::nth(given_values, 0)))
+            return *extreme;
     Linear rows = given;
     Correlation correlation = decorrelate(frame, rows);
     pg::Vector<SortGroupClause *> keys;

@@ -7,34 +7,11 @@
 #include "plan/stages/calls.hpp"
 #include "plan/stages/fold.hpp"
 #include "plan/rewrites/keys.hpp"
+#include "plan/rewrites/ranges.hpp"
 
 namespace trickle::plan {
 
 namespace {
-
-/// A condition `inner <op> outer`, of which one side has only the block's own Vars and the other only enclosing ones.
-struct Tie {
-    Oid comparison;
-    Node *inner;
-    Node *outer;
-    Oid collation;
-
-    int strategy() const { return pg::own_strategy(comparison, exprType(inner)); }
-    Node *holds_for(Node *value) const { return pg::compare(comparison, value, outer, collation); }
-};
-
-std::optional<Tie> as_tie(Node *condition) {
-    if (!is_opclause(condition) || list_length(castNode(OpExpr, condition)->args) != 2)
-        return std::nullopt;
-    const auto *comparison = castNode(OpExpr, condition);
-    Tie tie{comparison->opno, get_leftop(comparison), get_rightop(comparison), comparison->inputcollid};
-    if (has_outer_var(tie.inner))
-        tie = {get_commutator(tie.comparison), tie.outer, tie.inner, tie.collation};
-    if (!OidIsValid(tie.comparison) || has_outer_var(tie.inner) || has_own_var(tie.outer) || !has_outer_var(tie.outer))
-        return std::nullopt;
-    tie.inner = pg::with_collation(tie.inner, tie.collation);
-    return tie;
-}
 
 std::optional<Correlation> by_equalities(Linear &rows) {
     Correlation correlation;
@@ -43,7 +20,7 @@ std::optional<Correlation> by_equalities(Linear &rows) {
         Block inner = {block.inputs.copy()};
         Correlation own;
         for (Node *condition : pg::each<Node>(block.conditions)) {
-            std::optional<Tie> tie = as_tie(condition);
+            std::optional<Tie> tie = Tie::of(condition);
             if (tie && tie->strategy() == BTEqualStrategyNumber && pg::default_clause(exprType(tie->inner))) {
                 own.keys.push_back(pg::default_clause(exprType(tie->inner)));
                 inner.outputs = lappend(inner.outputs, tie->inner);
@@ -102,12 +79,74 @@ Stage *domain_of(const Frame &frame, List *vars, List *conditions, pg::Vector<in
     return fold_stage(frame, values, keys, clauses, samples);
 }
 
+/// The block of just the table that the Vars are columns of, if that is all that the enclosing query's rows are so far.
+/// Its outputs are the columns of a key.
+std::optional<Block> outer_table(const Frame &parent, List *vars) {
+    const auto *first = linitial_node(Var, vars);
+    auto is_column = [&](const Var *var) {
+        return var->varlevelsup == 1 && var->varno == first->varno && var->varattno > 0;
+    };
+    if (parent.scopes.size() != 1 || !std::ranges::all_of(pg::each<Var>(vars), is_column) ||
+        first->varno >= first_added_entry || rt_fetch(first->varno, parent.query->rtable)->rtekind != RTE_RELATION)
+        return std::nullopt;
+    Block all = parent.scopes[0].select(castNode(List, moved_up(pg::node(vars), -1)));
+    auto reads_more = [](const void *tree) {
+        return pg::any_node(tree, [](Node *node, int) {
+            return IsA(node, Var) && (castNode(Var, node)->varlevelsup > 0 || castNode(Var, node)->varno != 1);
+        });
+    };
+    auto adds_no_rows = [](const Input &input) {
+        return input.has_one_row() || (input.stage && input.stage->kind == Stage::Kind::Nearest);
+    };
+    // The key is stored, so the role must be allowed to read it.
+    if (reads_more(all.outputs) || all.inputs.empty() || all.inputs[0].kind != Input::Kind::Table ||
+        all.inputs[0].is_lookup || !std::ranges::all_of(all.inputs.span().subspan(1), adds_no_rows) ||
+        pg_class_aclcheck(all.inputs[0].table, GetUserId(), ACL_SELECT) != ACLCHECK_OK)
+        return std::nullopt;
+    Block table = {{all.inputs[0]}, NIL, key_columns(all.inputs[0])};
+    for (Node *condition : pg::each<Node>(all.conditions))
+        if (!reads_more(condition))
+            table.conditions = lappend(table.conditions, condition);
+    return table.outputs ? std::optional(table) : std::nullopt;
+}
+
+/// With no domain to store, the user's indexes lead from a changed row to the outer rows, and their key leads back.
+/// But outer rows with the same values share no work, so unless `is_wanted`, that is only for joins on ranges.
+std::optional<Correlation> by_outer_table(const Frame &frame, List *vars, Linear &rows, bool is_wanted) {
+    std::optional<Block> table = outer_table(*frame.parent, vars);
+    if (!table)
+        return std::nullopt;
+    Linear joined;
+    for (const Block &block : rows) {
+        Block &own = joined.push_back(replace_vars(block, [&](const Var *var) {
+            return var->varlevelsup == 0 ? moved(var, 1, 0) : frame.parent->scopes[0].translate(moved(var, 0, -1));
+        }));
+        own.inputs.insert(0, table->inputs[0]);
+        own.conditions = list_concat(own.conditions, table->conditions);
+        own.outputs = list_concat_copy(table->outputs, own.outputs);
+    }
+    auto is_indexable = [](const RangeUse &use) { return OidIsValid(use.method); };
+    if (!is_wanted && std::ranges::none_of(range_uses(joined[0], 0), is_indexable))
+        return std::nullopt;
+
+    Correlation correlation;
+    for (Node *key : pg::each<Node>(table->outputs)) {
+        const SortGroupClause *clause = correlation.keys.push_back(pg::default_clause(exprType(key)));
+        correlation.match =
+            lappend(correlation.match,
+                    pg::compare(clause->eqop, pg::ColumnType::of(key).var(1, correlation.keys.size()),
+                                moved(castNode(Var, key), linitial_node(Var, vars)->varno - 1, 1), exprCollation(key)));
+    }
+    rows = joined;
+    return correlation;
+}
+
 /// Whether some row has `inner < outer` is a question about the least `inner`, and so on. That needs no domain.
 std::optional<Block> exists_by_extremes(const Frame &frame, const Linear &rows) {
     if (rows.size() != 1)
         return std::nullopt;
     for (Node *condition : pg::each<Node>(rows[0].conditions)) {
-        std::optional<Tie> tie = as_tie(condition);
+        std::optional<Tie> tie = Tie::of(condition);
         if (!tie || tie->strategy() == BTEqualStrategyNumber)
             continue;
         int strategy = tie->strategy();
@@ -159,6 +198,19 @@ Block as_lookup(Block block, Node *key) {
 
 } // namespace
 
+std::optional<Tie> Tie::of(Node *condition) {
+    if (!is_opclause(condition) || list_length(castNode(OpExpr, condition)->args) != 2)
+        return std::nullopt;
+    const auto *comparison = castNode(OpExpr, condition);
+    Tie tie{comparison->opno, get_leftop(comparison), get_rightop(comparison), comparison->inputcollid};
+    if (has_outer_var(tie.inner))
+        tie = {get_commutator(tie.comparison), tie.outer, tie.inner, tie.collation};
+    if (!OidIsValid(tie.comparison) || has_outer_var(tie.inner) || has_own_var(tie.outer) || !has_outer_var(tie.outer))
+        return std::nullopt;
+    tie.inner = pg::with_collation(tie.inner, tie.collation);
+    return tie;
+}
+
 void Correlation::ensure_key(Linear &rows) {
     if (!keys.empty())
         return;
@@ -182,13 +234,15 @@ Block Correlation::look_up(const Stage *stage) const {
     return as_lookup(scan(stage), column(stage->columns, 0));
 }
 
-Correlation by_domain(const Frame &frame, Linear &rows) {
+Correlation by_domain(const Frame &frame, Linear &rows, bool by_row) {
     List *vars = NIL;
     for (const Block &block : rows)
         pg::each_node(block.expressions(), [&](Node *node, int) {
             if (IsA(node, Var) && castNode(Var, node)->varlevelsup > 0)
                 pg::intern(vars, moved(castNode(Var, node), 0, 0));
         });
+    if (std::optional<Correlation> own = by_outer_table(frame, vars, rows, by_row))
+        return *own;
     pg::Vector<int> columns;
     List *outer_conditions = NIL;
     for (Node *condition : pg::each<Node>(rows.size() == 1 ? rows[0].conditions : NIL))
@@ -232,6 +286,11 @@ Correlation by_domain(const Frame &frame, Linear &rows) {
     return correlation;
 }
 
+bool is_tied_by_equalities(const Linear &rows) {
+    Linear copy = rows;
+    return by_equalities(copy).has_value();
+}
+
 Correlation decorrelate(const Frame &frame, Linear &rows) {
     check_stack_depth();
     if (!is_correlated(rows))
@@ -249,6 +308,9 @@ std::optional<Block> at_most_one(const Linear &rows) {
             return Block{block.inputs, NIL, lappend(list_copy(block.outputs), pg::bool_const(true))};
         return padded(block, pg::boolean_test(pg::all_of(block.conditions), IS_TRUE));
     }
+    // Whatever reads such a stage has its conditions.
+    if (const Stage *stage = block.inputs[0].stage; block.inputs.size() == 1 && stage && stage->nearest.count == 1)
+        return as_lookup(block, column(stage->columns, stage->columns.size() - 1));
     Node *key = block.inputs.size() == 1 ? pinned_key_column(block) : nullptr;
     return key ? std::optional(as_lookup(block, key)) : std::nullopt;
 }

@@ -2,8 +2,21 @@
 #pragma once
 
 #include "plan/clauses/planner.hpp"
+#include "pg/trees/expressions.hpp"
 
 namespace trickle::plan {
+
+/// A condition `inner <op> outer`, of which one side has only the block's own Vars and the other only enclosing ones.
+struct Tie {
+    Oid comparison;
+    Node *inner;
+    Node *outer;
+    Oid collation;
+
+    static std::optional<Tie> of(Node *condition);
+    int strategy() const { return pg::own_strategy(comparison, exprType(inner)); }
+    Node *holds_for(Node *value) const { return pg::compare(comparison, value, outer, collation); }
+};
 
 /// How rows that were correlated are tied to the enclosing row now: by keys, which are their first outputs.
 struct Correlation {
@@ -26,7 +39,9 @@ struct Correlation {
 Correlation decorrelate(const Frame &frame, Linear &rows);
 
 /// The same, always by joining each block to a domain, which becomes its first input.
-Correlation by_domain(const Frame &frame, Linear &rows);
+/// With `by_row`, the enclosing query's table is its own domain if it can be.
+Correlation by_domain(const Frame &frame, Linear &rows, bool by_row = false);
+bool is_tied_by_equalities(const Linear &rows);
 
 /// Exactly one row, whose one output says whether there are any of `rows`.
 Block exists(const Frame &frame, const Linear &rows);

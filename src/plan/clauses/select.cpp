@@ -6,6 +6,7 @@
 #include "plan/clauses/aggregates.hpp"
 #include "plan/stages/calls.hpp"
 #include "plan/clauses/correlation.hpp"
+#include "plan/stages/nearest.hpp"
 
 namespace trickle::plan {
 
@@ -79,6 +80,13 @@ Linear plan_limit(Frame &frame, const Linear &rows) {
         frame.give_up("a LIMIT that relies on the order in which rows are produced");
     if (!query->limitOffset && constant_integer(query->limitCount).value_or(0) > 0 && at_most_one(rows))
         return rows;
+
+    std::optional<int64> taken = constant_integer(query->limitCount),
+                         skipped = query->limitOffset ? constant_integer(query->limitOffset) : 0;
+    if (taken > 0 && skipped >= 0 && query->limitOption != LIMIT_OPTION_WITH_TIES)
+        if (std::optional<Block> nearest = nearest_rows(frame, rows, by_position(query, query->sortClause),
+                                                        taken.value_or(0), skipped.value_or(0)))
+            return {*nearest};
 
     List *outputs = frame.restart_with(rows, frame.new_entry());
     int width = list_length(outputs);

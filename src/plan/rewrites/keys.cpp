@@ -53,6 +53,8 @@ std::optional<Key> key_of(const Stage &stage, KnownKeys &known) {
     auto first = [](int count) { return Key{pg::first_numbers(count), false}; };
     if (stage.kind == Stage::Kind::Fold || stage.kind == Stage::Kind::Clock)
         return first(stage.fold.keys.size());
+    if (stage.kind == Stage::Kind::Nearest && stage.nearest.count == 1)
+        return Key{stage.nearest.key_columns, false};
     if (stage.kind != Stage::Kind::Keyed)
         return prove_key(stage, 0, known, false);
     const Keyed &keyed = stage.keyed;
@@ -234,6 +236,19 @@ std::optional<Key> prove_key(const Stage &stage, int first_column, KnownKeys &kn
 bool is_never_null(const Block &block, int output) {
     pg::Vector<StageColumn> seen;
     return is_never_null(block, output, seen);
+}
+
+List *key_columns(const Input &table) {
+    KnownKeys known;
+    pg::Vector<UniqueColumns> keys = unique_columns(table, known);
+    const UniqueColumns *key = std::ranges::max_element(keys, {}, &UniqueColumns::is_primary_key);
+    List *columns = NIL;
+    for (int number : pg::members(keys.empty() ? nullptr : key->columns)) {
+        pg::ColumnType type = {};
+        get_atttypetypmodcoll(table.table, static_cast<AttrNumber>(number), &type.type, &type.typmod, &type.collation);
+        columns = lappend(columns, type.var(1, number));
+    }
+    return columns;
 }
 
 Node *pinned_key_column(const Block &block) {

@@ -1,10 +1,40 @@
 #include "plan/rewrites/threshold.hpp"
 
+#include "plan/stages/calls.hpp"
+
+extern "C" {
+#include "catalog/pg_operator.h"
+}
+
 namespace trickle::plan {
 
 namespace {
 
+constexpr std::initializer_list<Oid> note_arguments = {BOOLOID, FLOAT8OID, FLOAT8OID, FLOAT8OID};
+
+} // namespace
+
+Node *changing_near(Node *test, Node *value, Node *bound, double slack) {
+    // Floats round.
+    constexpr double least_slack = 0.001;
+    return call_private("changes_near", note_arguments, BOOLOID,
+                        list_make4(test, value, bound, pg::float8_const(slack + least_slack)));
+}
+
+Node *Comparison::widened(Node *bound, int direction) const {
+    return slack == 0 ? bound : pg::call(F_FLOAT8PL, FLOAT8OID, list_make2(bound, pg::float8_const(slack * direction)));
+}
+
 std::optional<Comparison> as_comparison(Node *node, int varno) {
+    if (const auto *note = reinterpret_cast<FuncExpr *>(node);
+        IsA(node, FuncExpr) && note->funcid >= FirstNormalObjectId &&
+        note->funcid == pg::find_function(pg::store_schema, "changes_near", note_arguments)) {
+        std::optional<Comparison> near = as_comparison(
+            pg::compare(Float8LessOperator, pg::nth(note->args, 1), pg::nth(note->args, 2), InvalidOid), varno);
+        if (near)
+            near->slack = DatumGetFloat8(llast_node(Const, note->args)->constvalue);
+        return near && near->bound_side == 1 ? near : std::nullopt;
+    }
     const auto *test = reinterpret_cast<OpExpr *>(node);
     if (!is_opclause(node) || !pg::is_comparison(test->opno) || !OidIsValid(get_negator(test->opno)))
         return std::nullopt;
@@ -21,8 +51,6 @@ std::optional<Comparison> as_comparison(Node *node, int varno) {
             return comparison;
     return std::nullopt;
 }
-
-} // namespace
 
 Node *Comparison::integer() const {
     Oid cast = is_funcclause(value()) ? castNode(FuncExpr, value())->funcid : InvalidOid;

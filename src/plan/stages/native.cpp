@@ -15,21 +15,19 @@ bool is_pure_function(const Query *query) {
     return !reads_outside && mutable_call_in(query) == nullptr;
 }
 
+Node *parameter(int number, pg::ColumnType type) {
+    Param *argument = makeNode(Param);
+    *argument = {argument->xpr, PARAM_EXTERN, number, type.type, type.typmod, type.collation, -1};
+    return pg::node(argument);
+}
+
 Block call_of(Query *query) {
     Input input{.kind = Input::Kind::Subquery, .alias = "subquery"};
     input.subquery = pg::rewrite_deep(query, [&](Node *node, int depth) -> Node * {
         const auto *var = reinterpret_cast<Var *>(node);
         if (!IsA(node, Var) || static_cast<int>(var->varlevelsup) < depth)
             return nullptr;
-        Param *argument = makeNode(Param);
-        *argument = {argument->xpr,
-                     PARAM_EXTERN,
-                     pg::intern(input.sets, moved(var, 0, 1 - depth)) + 1,
-                     var->vartype,
-                     var->vartypmod,
-                     var->varcollid,
-                     -1};
-        return pg::node(argument);
+        return parameter(pg::intern(input.sets, moved(var, 0, 1 - depth)) + 1, pg::ColumnType::of(node));
     });
     return {{input}, NIL, vars_for(pg::types_of(pg::outputs_of(query)).span())};
 }

@@ -11,9 +11,9 @@ namespace trickle::plan {
 
 namespace {
 
-class Builder {
+class RunningValues {
   public:
-    Builder(const WindowCall &call, Window &window) : call_(call), window_(window) {}
+    RunningValues(const WindowCall &call, Window &window) : call_(call), window_(window) {}
 
     Node *rank();
     Node *aggregate();
@@ -58,7 +58,7 @@ std::optional<int64> rows_left_out(const WindowClause *clause) {
 }
 
 template <class Step>
-Node *Builder::accumulate(Node *initial, List *is_taken, Step step) {
+Node *RunningValues::accumulate(Node *initial, List *is_taken, Step step) {
     if (call_.function->aggfilter)
         is_taken = lcons(call_.function->aggfilter, list_copy(is_taken));
     auto if_taken = [&](Node *before) {
@@ -70,14 +70,14 @@ Node *Builder::accumulate(Node *initial, List *is_taken, Step step) {
     return state;
 }
 
-List *Builder::present_arguments() const {
+List *RunningValues::present_arguments() const {
     List *tests = NIL;
     for (Node *value : pg::each<Node>(call_.function->args))
         tests = lappend(tests, pg::null_test(value, IS_NOT_NULL));
     return tests;
 }
 
-Node *Builder::rank() {
+Node *RunningValues::rank() {
     Node *zero = pg::int8_const(0), *starts_group = pg::ColumnType{BOOLOID}.var(place_input, 1);
     switch (call_.function->winfnoid) {
     case F_ROW_NUMBER:
@@ -96,7 +96,7 @@ Node *Builder::rank() {
     }
 }
 
-Node *Builder::sum(Node *value, Oid plus) {
+Node *RunningValues::sum(Node *value, Oid plus) {
     pg::ColumnType type = {getBaseType(exprType(value))};
     return accumulate(type.null(), present_arguments(), [&](Node *before) {
         Node *term = coerce_to_common_type(nullptr, value, type.type, "sum");
@@ -104,7 +104,7 @@ Node *Builder::sum(Node *value, Oid plus) {
     });
 }
 
-Node *Builder::transition(const Aggregate &parts) {
+Node *RunningValues::transition(const Aggregate &parts) {
     List *arguments = call_.function->args;
     auto call = [&](Node *before) { return parts.transition_call(lcons(before, list_copy(arguments))); };
     if (!func_strict(parts.transition))
@@ -125,7 +125,7 @@ Node *Builder::transition(const Aggregate &parts) {
     });
 }
 
-Node *Builder::aggregate() {
+Node *RunningValues::aggregate() {
     const WindowFunc *function = call_.function;
     if (function->winfnoid == F_FIRST_VALUE) {
         Node *has_begun = add(pg::bool_const(false), [](Node *) { return pg::bool_const(true); });
@@ -162,7 +162,7 @@ Node *Builder::aggregate() {
 } // namespace
 
 Node *add_running(const WindowCall &call, Window &window) {
-    Builder builder(call, window);
+    RunningValues builder(call, window);
     Node *rank = builder.rank();
     return rank || !rows_left_out(call.clause) ? rank : builder.aggregate();
 }

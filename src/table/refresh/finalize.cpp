@@ -91,6 +91,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     state.is_restored = false;
     state.identity = feed::Identity::present();
     state.is_polled = compiled.circuit().is_polled();
+    state.due_at = refresh.due_at;
     learn_cost(compiled, state, outcome);
     record_outcome(state, outcome, initiator, nullptr);
     append_batch(compiled.definition, refresh);

@@ -46,6 +46,8 @@ struct Finished {
     /// Empty if its difference is not known, or not wanted.
     std::optional<Payload> payload;
     std::optional<int64> batch_token;
+    /// As in State.
+    std::optional<TimestampTz> due_at;
 };
 
 /// The one end of every refresh, in its transaction. Completes the outcome.

@@ -20,7 +20,8 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
         return false;
 
     const Compiled &compiled = compile(table);
-    bool is_behind = !compiled.is_as_last_refreshed(state) || compiled.circuit().is_polled();
+    bool is_behind = !compiled.is_as_last_refreshed(state) ||
+                     (compiled.circuit().is_polled() && !state.is_asleep_at(GetCurrentTimestamp()));
     // Upstream first: what it wrote while catching up is then in its feed, where the next loop finds it.
     for (Oid upstream : compiled.upstream)
         is_behind |= add_if_behind(upstream, commits, seen, behind);
@@ -84,7 +85,8 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
     if (!state || !state->data_snapshot)
         return DT_NOEND;
     seen.push_back(table);
-    TimestampTz refreshed = state->data_snapshot->time, since = state->is_polled ? refreshed : DT_NOEND;
+    TimestampTz refreshed = state->data_snapshot->time,
+                since = state->is_polled ? state->due_at.value_or(refreshed) : DT_NOEND;
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
     for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
         if (feed::is_buffer_locked(subscription.source))

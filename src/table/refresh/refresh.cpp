@@ -257,14 +257,16 @@ Outcome RefreshSet::run() {
         request_.working_on = member.table;
         pg::begin_progress(pg::Progress::Work::Refresh, member.table);
         DataSnapshot data_snapshot = data_snapshot_of(member);
-        Finished refresh = update(*member.compiled, member.state, member.demand, request_.graph, is_ahead(member));
+        Finished refresh =
+            update(*member.compiled, member.state, member.demand, request_.graph, request_.initiator, is_ahead(member));
         if (refresh.keeps_clock)
             now_.time = data_snapshot.time = member.state.data_snapshot->time;
         if (!has_same_tables(member.compiled->circuit()))
             pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.data_snapshot = data_snapshot;
         if (request_.initiator != Initiator::Manual && refresh.outcome.action == Action::NoData &&
-            !member.state.last_error && member.state.collation_versions) {
+            !member.state.last_error && member.state.collation_versions &&
+            (!refresh.due_at || refresh.due_at == member.state.due_at)) {
             // Nothing is stored, but later members must see that the rows are those of this moment too.
             member.state.data_snapshot = data_snapshot;
             // Two refreshes that overlapped have each left the other's batches.

@@ -55,6 +55,7 @@ const pg::Catalog<State> states("state", [](State &row, pg::Columns &column) {
     column("cursor", row.cursor);
     column("collation_versions", row.collation_versions);
     row.identity.bind(column);
+    column("due_at", row.due_at, TIMESTAMPTZOID);
 });
 
 const pg::Catalog<Arrangement> arrangements("arrangement", [](Arrangement &row, pg::Columns &column) {

@@ -40,6 +40,10 @@ struct State {
     feed::Identity identity = {};
     std::optional<core::Frontier> cursor = {};
     std::optional<uint64> collation_versions = {};
+    /// If it is polled: until then its rows stay right unless a source changes. Empty if that is not known.
+    std::optional<TimestampTz> due_at = {};
+
+    bool is_asleep_at(TimestampTz time) const { return due_at && time < *due_at; }
 };
 
 std::optional<State> find_state(Oid table, Snapshot snapshot = nullptr);

@@ -8,6 +8,7 @@
 #include "table/output/output_log.hpp"
 #include "table/output/output_rows.hpp"
 #include "table/refresh/storage.hpp"
+#include "engine/due.hpp"
 
 namespace trickle::table {
 
@@ -71,7 +72,8 @@ class Updater {
         : compiled_(compiled), state_(state), refresh_(refresh), batch_(next_wanted_batch(compiled.definition)) {}
 
     /// Follows the captured changes, unless it finds that another path is needed.
-    std::optional<Demand> follow_changes();
+    /// With `may_sleep`, the clock alone is no reason to.
+    std::optional<Demand> follow_changes(bool may_sleep);
     /// Takes the path that is demanded.
     void evaluate_whole(Demand demand);
 
@@ -87,7 +89,7 @@ class Updater {
     std::optional<WantedBatch> batch_;
 };
 
-std::optional<Demand> Updater::follow_changes() {
+std::optional<Demand> Updater::follow_changes(bool may_sleep) {
     const plan::Circuit &circuit = compiled_.circuit();
     std::optional<core::Frontier> stored = feed::find_cursor(compiled_.definition.table);
     core::Frontier cursor = stored.value_or(core::Frontier{});
@@ -100,8 +102,11 @@ std::optional<Demand> Updater::follow_changes() {
 
     if (partitions.obstacle() || state_.own_file != compiled_.own_file)
         return Demand{Action::Full, partitions.obstacle() ? partitions.obstacle() : "the table was rewritten"};
-    if (changes == 0 && !partitions.any_moved() && !circuit.is_polled())
+    bool is_idle = changes == 0 && !partitions.any_moved();
+    if (is_idle && (!circuit.is_polled() || may_sleep)) {
+        refresh_.due_at = state_.due_at;
         return std::nullopt;
+    }
     if (compiled_.is_bypassed)
         return Demand{Action::Full, "its stages had failed, and were built again"};
     if (circuit.root().kind == plan::Stage::Kind::Recompute)
@@ -132,6 +137,10 @@ std::optional<Demand> Updater::follow_changes() {
     } else if (error) {
         ReThrowError(error);
     }
+    // A table that is being written to is soon refreshed again anyway.
+    if (!demand && is_idle && !refresh_.keeps_clock && circuit.follows_only_the_clock())
+        pg::attempt_on_data(
+            [&] { refresh_.due_at = engine::next_due_time(compiled_.program, GetCurrentTransactionStartTimestamp()); });
     if (demand)
         demand->reason = pstrdup(demand->reason);
     refresh_.activity = refresh_.activity.copy();
@@ -206,7 +215,7 @@ void Updater::evaluate_whole(Demand demand) {
 
 } // namespace
 
-Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph,
+Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph, Initiator initiator,
                 bool may_keep_clock) {
     Finished refresh = {.graph = graph, .keeps_clock = may_keep_clock && !compiled.circuit().recompute_stage()};
     refresh.outcome.started_at = GetCurrentTimestamp();
@@ -222,7 +231,8 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, 
         hide_session_settings(compiled);
         Updater updater(compiled, state, refresh);
         if (!demand)
-            demand = updater.follow_changes();
+            demand = updater.follow_changes(initiator == Initiator::Scheduler &&
+                                            state.is_asleep_at(GetCurrentTransactionStartTimestamp()));
         if (graph && graph->forbids_full && (demand || refresh.outcome.action == Action::Full))
             ereport(ERROR, errcode(pg::full_refused),
                     errmsg("stream table \"%s\" needs a %s refresh", get_rel_name(compiled.definition.table),

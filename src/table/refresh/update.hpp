@@ -13,7 +13,7 @@ struct Demand {
 
 /// Writes the table's rows and arrangements, as its owner. The caller holds the locks, and finalizes.
 /// `may_keep_clock` lets it leave now() as the table has it, though only a differential refresh can.
-Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph,
+Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph, Initiator initiator,
                 bool may_keep_clock);
 
 } // namespace trickle::table
