@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.checks import TOTALS, StreamTable, raises
+from support.checks import TOTALS, StreamTable, raises, tamper
 from support.waiting import until
 
 PATHS = pytest.mark.parametrize("force_full", [False, True], ids=["differential", "full"])
@@ -23,13 +23,6 @@ def watch(session, table):
                 AS 'BEGIN INSERT INTO seen VALUES (TG_OP); RETURN NULL; END';
             CREATE TRIGGER see AFTER INSERT OR UPDATE OR DELETE ON {table} FOR EACH ROW EXECUTE FUNCTION see()"""
     )
-
-
-def tamper(session, statements):
-    """Hides the table's triggers without touching them, for that alone would be noticed."""
-    has_triggers = "UPDATE pg_class SET relhastriggers = {} WHERE oid = 'totals'::regclass"
-    for statement in (has_triggers.format(False), statements, has_triggers.format(True)):
-        session.execute(statement)
 
 
 @PATHS

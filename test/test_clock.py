@@ -31,8 +31,11 @@ def check_at_data_timestamp(table):
         "SELECT id, now() - at < interval '1 hour' AS is_recent FROM event",
         "SELECT count(*), min(at) FROM event WHERE at BETWEEN now() - interval '1 hour' AND now()",
         f"SELECT id FROM event WHERE id NOT IN ({RECENT})",
+        "SELECT id FROM event WHERE now() - interval '1 hour' * sign(id) < at",
+        "SELECT id FROM event WHERE floor(extract(epoch FROM at - now()) * 1000 / 2) >= -1800000",
+        "SELECT id FROM event WHERE age(now(), at) > interval '1 hour'",
     ],
-    ids=["leaves", "enters", "select_list", "fold", "subquery"],
+    ids=["leaves", "enters", "select_list", "fold", "subquery", "own_lifetime", "epoch", "age"],
 )
 def test_window_slides_with_no_write(session, query):
     table = StreamTable(session, "sliding", query)
@@ -85,3 +88,23 @@ def test_current_date_changes_nothing_within_a_day(session):
     session.execute("INSERT INTO event VALUES (4, now())")
     assert table.follow().rows_inserted == 1
     table.follow("NO_DATA")
+
+
+@pytest.mark.parametrize(
+    "condition",
+    ["at > now() - interval '1 hour'", "at + interval '1 hour' > now()", "now() - at < interval '1 hour'"],
+    ids=["column", "expression", "mixed"],
+)
+def test_a_table_sleeps_until_its_next_row_is_due(session, condition):
+    table = StreamTable(session, "recent", f"SELECT id FROM event WHERE {condition}", schedule="0s")
+    due = "SELECT due_at - now() > interval '{}' FROM trickle_store.state".format
+    until(lambda: session.value(due("5 min")))
+    refreshes = len(table.history("1"))
+    session.execute("SELECT trickle.wait_until_fresh('recent')")
+    assert table.shown("lag = interval '0'")
+    assert len(table.history("1")) == refreshes
+
+    session.execute("INSERT INTO event VALUES (4, now() - interval '1 hour' + interval '4 s')")
+    until(lambda: not session.value(due("5 min")))
+    until(lambda: session.value(due("5 min")))
+    assert session.rows("SELECT id FROM recent ORDER BY id") == [(2,), (3,)]

@@ -72,6 +72,21 @@ MATCHES = {
     f"SIMPLE (a)-[IS knows]->{{1,4}}(b) {PAIRS}": f"""
         {walks(1, 4)} SELECT start, at FROM walk
         WHERE cardinality(seen) - (start = at)::int = (SELECT count(DISTINCT x) FROM unnest(seen) x)""",
+    f"TRAIL (a)-[IS knows]->+(b) {PAIRS}": f"""
+        {walks(1, 20, 'k.src = w.at AND k.id <> ALL (edges)')} SELECT start, at FROM walk""",
+    "ACYCLIC (a IS person WHERE a.age > 28)-[e IS knows]-*(b) COLUMNS (a.id, array_agg(e.id) AS path, sum(e.since) AS total)": f"""
+        {walks(0, 20, f'{EITHER[0]} AND {EITHER[1]} <> ALL (seen)', EITHER[1])}
+        SELECT start, nullif(edges, '{{}}'), total FROM walk WHERE start IN (SELECT id FROM person WHERE age > 28)""",
+    f"SIMPLE (a)-[IS knows]->{{2,}}(b) {PAIRS}": f"""
+        {walks(2, 7)} SELECT start, at FROM walk
+        WHERE cardinality(seen) - (start = at)::int = (SELECT count(DISTINCT x) FROM unnest(seen) x)""",
+    "ANY SHORTEST (a IS person)-[e IS knows]->*(b) COLUMNS (a.id AS a, b.id AS b, count(e) AS n)": f"""
+        {walks(0, 7)} SELECT start, at, min(cardinality(edges)) FROM walk GROUP BY 1, 2""",
+    "ANY SHORTEST (a)-[e IS knows]->{2,4}(b) COLUMNS (a.id AS a, b.id AS b, count(e.id) AS n)": f"""
+        {walks(2, 4)} SELECT start, at, min(cardinality(edges)) FROM walk GROUP BY 1, 2""",
+    "ANY (a)(()-[IS knows]->()-[e IS knows]->())+(b), (b)-[IS employment]->(c) COLUMNS (a.id, c.name, count(e) AS n)": f"""
+        {walks(1, 8)} SELECT start, name, min(cardinality(edges)) / 2 FROM walk, works_at, company
+        WHERE cardinality(edges) % 2 = 0 AND person = at AND company = id GROUP BY start, at, name""",
     """("A b" IS person /* ) */ WHERE "A b".name <> ')' -- ]
         AND EXISTS (SELECT FROM works_at w WHERE w.person = "A b".id)) COLUMNS ($x$,$x$ || "A b".name AS "from")""": """
         SELECT ',' || name FROM person WHERE id IN (SELECT person FROM works_at)""",
@@ -92,6 +107,29 @@ def test_a_pattern_matches_what_plain_sql_does_also_in_a_stream_table(session, p
         session.execute(change)
         assert table.refresh().action in ("DIFFERENTIAL", "NO_DATA")
         assert table.contents() == session.contents(MATCHES[pattern])
+
+
+def test_shortest_paths_follow_edges_that_come_and_go_in_a_graph_with_cycles(session):
+    edges = "SELECT {} + n, 1 + floor(random() * 30), 1 + floor(random() * 30) FROM generate_series(1, {}) n".format
+    session.execute(
+        f"""SELECT setseed(0.5); INSERT INTO person SELECT generate_series(7, 30);
+            INSERT INTO knows {edges(100, 45)}"""
+    )
+    table = StreamTable(
+        session,
+        "routes",
+        """SELECT * FROM GRAPH_TABLE (social MATCH ANY SHORTEST (a WHERE a.id < 9)-[e IS knows]->+(b)
+           COLUMNS (a.id AS a, b.id AS b, count(e) AS n, array_agg(e.src) AS sources, array_agg(e.dst) AS ends))""",
+    )
+    distances = """WITH RECURSIVE w (a, b, n) AS (SELECT src, dst, 1 FROM knows WHERE src < 9
+                   UNION SELECT a, dst, n + 1 FROM w JOIN knows ON src = b WHERE n < 30)
+                   SELECT a, b, min(n) FROM w GROUP BY a, b"""
+    for round in range(2, 20):
+        session.execute(f"DELETE FROM knows WHERE random() < 0.1; INSERT INTO knows {edges(100 * round, 5)}")
+        assert table.refresh().action == "DIFFERENTIAL"
+        routes = "SELECT a, b, n FROM routes WHERE a || ends = sources || b AND cardinality(ends) = n"
+        assert session.contents(routes) == session.contents(distances)
+    assert session.rows("SELECT * FROM trickle.verify_stream_table('routes')") == [(0, 0)]
 
 
 def test_it_stands_wherever_a_table_can(session):
@@ -132,8 +170,6 @@ def fails_at(session, call, marked, sqlstate):
         ("social MATCH (a) COLUMNS (^a.id + 1)", "42601"),
         ("social MATCH (a)-[e]^>(b) COLUMNS (a.id)", "42601"),
         ("social MATCH (a)^-[a]->(b) COLUMNS (a.id)", "42712"),
-        ("social MATCH (a)-[e]->^*(b) COLUMNS (a.id)", "0A000"),
-        ("social MATCH (a)-[e]->^{2,}(b) COLUMNS (a.id)", "0A000"),
         ("social MATCH (a)-[e]->^{3,2}(b) COLUMNS (a.id)", "42601"),
         ("social MATCH (a)-[e]->{1,^99999999999}(b) COLUMNS (a.id)", "54001"),
         ("social MATCH (a)-[e]->{1,2}(b) COLUMNS (^e.since)", "42803"),
@@ -144,6 +180,10 @@ def fails_at(session, call, marked, sqlstate):
         ("social MATCH (a WHERE a.age > ^id) COLUMNS (a.id)", "42703"),
         ("social MATCH ^(a)-{1,9}(b) COLUMNS (a.id)", "54001"),
         ("social MATCH ^ANY SHORTEST (a)->(b) COLUMNS (a.id)", "0A000"),
+        ("social MATCH ^ALL SHORTEST (a)->+(b) COLUMNS (a.id)", "0A000"),
+        ("social MATCH ^(a)-[IS knows]->+(b) COLUMNS (a.id)", "42601"),
+        ("social MATCH TRAIL (a)^->+(b) COLUMNS (a.id)", "0A000"),
+        ("social MATCH TRAIL (a)-[e IS knows WHERE e.since > ^a.age]->+(b) COLUMNS (a.id)", "0A000"),
         ("social MATCH (a WHERE EXISTS (SELECT FROM knows ^a)) COLUMNS (a.id)", "42601"),
         ("social MATCH (a WHERE a.name = ^') COLUMNS (a.id)", "42601"),
     ],

@@ -263,6 +263,9 @@ LEFT JOIN trickle_control.replay AS r ON m.group_id = r.group_id AND m.change_id
 
 -- New and changed functions and views, as the install script has them.
 
+CREATE DOMAIN trickle.hops AS interval;
+COMMENT ON DOMAIN trickle.hops IS 'the length of a walk, in the SQL that ANY SHORTEST becomes';
+
 CREATE TYPE trickle.definition;
 
 CREATE FUNCTION trickle_store.definition_in(cstring) RETURNS trickle.definition

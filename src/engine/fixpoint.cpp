@@ -124,6 +124,7 @@ class Recursion {
     Delta *pass(const Derivations &rows, Phase phase);
     void visit(Row row, std::span<const Derivations::Gain> gains, Pass &pass);
     bool defers_to_equal(Row row, bool can_stand_in, Pass &pass);
+    bool displaces(Row row, TupleTableSlot *stored, Pass &pass);
     Derivations step(Delta *frontier);
     int64 number(Row stored, int offset) const { return DatumGetInt64(stored.values[width_ + offset]); }
 
@@ -149,19 +150,39 @@ Recursion::Recursion(const plan::Stage &stage, const Locator &locator, Evaluator
       width_(stage.columns.size() - hash_offset), shape_(stage.columns.span().first(width_)),
       stage_shape_(stage.columns.span()), all_columns_(pg::first_numbers(width_)),
       is_union_(!stage.fixpoint.distinct.empty()), row_(width_ + stored_numbers), unsettled_(new_rows()) {
-    if (is_union_ && !std::ranges::all_of(stage.columns.span(), pg::equal_means_identical))
+    if (stage.fixpoint.hops || (is_union_ && !std::ranges::all_of(stage.columns.span(), pg::equal_means_identical)))
         lookalikes_.emplace(stage.columns.span().first(width_), stage.fixpoint.distinct.span());
 }
 
-/// Whether an equal row is in the result. If none is and this one cannot be, it offers the place to another.
+/// Takes the stored row out of the result if this equal one has fewer hops. All that follows from it gains as much.
+bool Recursion::displaces(Row row, TupleTableSlot *stored, Pass &pass) {
+    std::optional<int> column = stage_.fixpoint.hops;
+    Row old = Row::of(stored);
+    if (!column || row.nulls[*column] ||
+        DatumGetIntervalP(row.values[*column])->day >= DatumGetIntervalP(old.values[*column])->day)
+        return false;
+    RowBuffer displaced(width_ + stored_numbers);
+    old.copy_to(displaced.values, displaced.nulls, width_ + stored_numbers);
+    for (int offset : {copies_offset, supports_offset})
+        displaced.set(width_ + offset, Int64GetDatum(0));
+    pass.frontier->add(old, -1);
+    if (output_) {
+        output_->add(old, -1);
+        output_->add(displaced, 1);
+    }
+    pass.writer.update(stored, displaced);
+    return true;
+}
+
+/// Whether an equal row is in the result. If this one cannot be, it offers the place to the others.
 bool Recursion::defers_to_equal(Row row, bool can_stand_in, Pass &pass) {
     pass.lookup.start(row_);
     while (TupleTableSlot *slot = pass.lookup.next()) {
         Row other = Row::of(slot);
         if (!lookalikes_ || !lookalikes_->same(other, row) || shape_.same(other, row))
             continue;
-        if (number(other, copies_offset) > 0)
-            return true;
+        if (number(other, copies_offset) > 0 && can_stand_in)
+            return !displaces(row, slot, pass);
         if (!can_stand_in && pass.stand_ins)
             pass.stand_ins->add(other, {});
     }

@@ -67,7 +67,8 @@ void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) 
         evaluate_window(stage, bindings, allow_parallel, sink);
     } else if (stage.fold.is_shown_whole && stage.number == 0) {
         // No state is wanted, and the server's own aggregates are quicker than ours.
-        run_whole(program_.circuit.query, allow_parallel, sink);
+        run_whole(program_.circuit.rewritten ? program_.circuit.rewritten : program_.circuit.query, allow_parallel,
+                  sink);
     } else if (stage.kind == Kind::Fold) {
         GroupCodec codec(stage);
         run_whole(grouped(stage, current_rows(stage.input, bindings)), allow_parallel,

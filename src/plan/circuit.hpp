@@ -262,6 +262,8 @@ struct Fixpoint {
     pg::Vector<SortGroupClause *> distinct;
     /// It runs for every value of a domain, on some of which the query would not have started it.
     bool is_correlated;
+    /// A column of type trickle.hops, if any. Of equal rows, the one with the fewest is in the result.
+    std::optional<int> hops;
 };
 
 struct Source {

@@ -27,8 +27,20 @@ FOLDS: dict[Type, list[Aggregate]] = {
     JSONB: [("count(@)", JSONB, "to_jsonb(@)")],
 }
 UNORDERED: dict[Type, list[Aggregate]] = {
-    INT: [("sum_squares(@)", INT, "@"), ("bit_or(@)", INT, "@"), ("bit_xor(@)", INT, "@")],
-    NUMERIC: [("var_pop(@)", NUMERIC, "@"), ("variance(@)", INT, "@"), ("stddev(@)", INT, "@")],
+    INT: [
+        ("sum_squares(@)", INT, "@"),
+        ("bit_or(@)", INT, "@"),
+        ("bit_xor(@)", INT, "@"),
+        ("bit_and(@)", INT, "@"),
+        ("sum_combined(@)", INT, "@"),
+        ("regr_count(@, 1)", FLOAT, "@"),
+    ],
+    NUMERIC: [
+        ("var_pop(@)", NUMERIC, "@"),
+        ("variance(@)", INT, "@"),
+        ("stddev(@)", INT, "@"),
+        ("var_pop(@)", FLOAT, "round(@::numeric, 3)"),
+    ],
 }
 SORTED: dict[Type, list[Aggregate]] = {
     INT: [("sum(DISTINCT @)", INT, "@::int8"), ("rank(2) WITHIN GROUP (ORDER BY @)", INT, "@")],
@@ -36,7 +48,12 @@ SORTED: dict[Type, list[Aggregate]] = {
     FLOAT: [("percentile_cont(0.5) WITHIN GROUP (ORDER BY @)", INT, "@")],
     TEXT: [("string_agg(@, ',' ORDER BY #, @)", TEXT, "@"), ("string_agg(DISTINCT @, ',' ORDER BY @)", TEXT, "@")],
     ICU: [("string_agg(@, ',' ORDER BY @ DESC)", ICU, "@")],
-    ARRAY: [("array_agg(@ ORDER BY #, @)", INT, "@::int[]"), ("array_agg(DISTINCT @ ORDER BY @)", INT, "@::int[]")],
+    ARRAY: [
+        ("array_agg(@ ORDER BY #, @)", INT, "@::int[]"),
+        ("array_agg(DISTINCT @ ORDER BY @)", INT, "@::int[]"),
+        ("array_agg(@ ORDER BY #, @)", INT, "(@)[2:3]::int[]"),
+        ("percentile_disc('{0.2, 1}'::float8[]) WITHIN GROUP (ORDER BY @)", INT, "@::int[]"),
+    ],
     JSONB: [("jsonb_agg(@ ORDER BY #, @)", JSONB, "@")],
 }
 
@@ -48,6 +65,8 @@ def candidates(g: Generator, type: Type, is_windowed: bool) -> list[Aggregate]:
         if not is_windowed:
             found += SORTED.get(type, []) * 2
             found += [(f"{name} WITHIN GROUP (ORDER BY @)", type, normal) for name in ("mode()", "percentile_disc(.5)")]
+            if type is not ARRAY:
+                found += [("array_agg(@ ORDER BY #, @)", type, normal.replace("@", f"(@)[{g.pick((1, 1, 2))}]"))] * 2
             found += [("count(DISTINCT @)", g.type(), "@")] * (3 if type is INT else 0)
         if found:
             return found

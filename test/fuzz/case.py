@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from random import Random
 
 from .queries import random_query
-from .schema import DEFINITIONS, Table, random_schema
+from .schema import DEFINITIONS, LARGE_ROWS, READERS, Table, random_schema
 from .tree import Node
 from .writes import Step, random_step
 
@@ -26,7 +26,8 @@ class Case:
                 statements.append(table.insert(rows))
         text = " ".join(statements + [query.text(inline=True) for query in self.queries])
         needed = [definition for name, definition in DEFINITIONS.items() if name in text]
-        return "".join(f"{statement};\n" for statement in needed + statements)
+        readers = [definition for name, definition in READERS.items() if name in text]
+        return "".join(f"{statement};\n" for statement in needed + statements + readers)
 
     def file(self, comment: str) -> str:
         (query,) = self.queries
@@ -49,8 +50,10 @@ def definition_of(stored: Node) -> str:
 
 
 def random_case(random: Random, features: frozenset[str], queries: int) -> Case:
-    schema = random_schema(random)
+    schema = random_schema(random, "large" in features and random.random() < 0.08)
     sizes = [random.randint(4, 9) if random.random() < 0.93 else 0 for _ in schema.tables]
+    if schema.is_large:
+        sizes[0] = LARGE_ROWS
     return Case(
         schema.tables,
         tuple((table.name, table.row(random)) for table, size in zip(schema.tables, sizes) for _ in range(size)),

@@ -51,6 +51,8 @@ def expression(g: Generator, scope: Scope, type: Type, size: int = 2) -> Node:
         return leaf(g, scope, type)
     if type is INT and g.chance(0.02, "errors"):
         return call(g, scope, ("(@ / (@ - 4))", (INT, INT)), INT, size)
+    if type is INT and g.chance(0.08, "sql_function"):
+        return call(g, scope, (g.pick(("doubled(@)", "count_of(@)", "next_after(@)")), (INT,)), INT, size)
     if g.chance(0.55):
         return operator(g, scope, type, size)
     first, second = expression(g, scope, type, size - 1), expression(g, scope, type, size - 1)

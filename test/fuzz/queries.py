@@ -147,10 +147,14 @@ def recursion(g: Generator, scope: Scope, name: str) -> tuple[Node, Slots]:
 
 
 def with_query(g: Generator, scope: Scope, slots: Slots, form: str) -> Node:
-    name = g.name("w")
+    name, tail = g.name("w"), ""
     if form == "recursive":
         definition, columns = recursion(g, scope, name)
         head = f"WITH RECURSIVE {name} AS ("
+        if len(columns) == 3 and g.chance(0.4):
+            searches = [f"SEARCH {way} FIRST BY i2, i1 SET place" for way in ("DEPTH", "BREADTH")]
+            tail = g.pick(["CYCLE i2 SET i4 TO 1 DEFAULT 0 USING path"] * 2 + searches)
+            columns += (Slot("i4", INT),) if "i4" in tail else ()
     else:
         columns = g.slots()
         definition = g.query(scope.inner(), columns)
@@ -159,7 +163,7 @@ def with_query(g: Generator, scope: Scope, slots: Slots, form: str) -> Node:
     # Enough to read it again.
     g.fuel = max(g.fuel, 1)
     body = simple(g, replace(scope, ctes=(*scope.ctes, cte)), slots, first=cte)
-    return sql(optional(head, definition, ") "), body)
+    return sql(optional(head, definition, f") {tail} "), body)
 
 
 def query_of_form(g: Generator, scope: Scope, slots: Slots, form: str) -> Node:
@@ -185,8 +189,9 @@ def query(g: Generator, scope: Scope, slots: Slots, form: str | None) -> Node:
 
 def random_query(random: Random, schema: Schema, features: frozenset[str], label: str) -> Node:
     """Tries for a query that uses at least one of the features."""
+    fuels = (1, 1, 2) if schema.is_large else (2, 3, 3, 4, 4, 5, 6)
     for _ in range(20):
-        g = Generator(random, schema, features, query, label, fuel=random.choice((2, 3, 3, 4, 4, 5, 6)))
+        g = Generator(random, schema, features, query, label, fuel=random.choice(fuels))
         node = g.query(Scope(depth=random.choice((1, 2, 3, 3, 4))), g.slots())
         if g.used & features:
             break

@@ -10,7 +10,7 @@ from .case import Case, creation, definition_of
 from .server import Server
 from .tree import Node
 
-MOST_ROWS = 400
+MOST_ROWS = 4000
 RECOMPUTE_NOTICE = re.compile(r"needs FULL refreshes, because of (.*)")
 # Changes may pass through a state that the tables never held, and fail there. A reason carries no SQLSTATE.
 DATA_EXCEPTION = re.compile(r"division by zero|more than one row returned by a subquery|out of range")

@@ -1,6 +1,6 @@
 """Random tables and their rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from .datatypes import INT, OTHER_TYPES, Type
@@ -10,7 +10,17 @@ DEFINITIONS = {
     "caseless": "CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)",
     "sum_squares": "CREATE FUNCTION add_square(int8, int8) RETURNS int8 IMMUTABLE STRICT RETURN $1 + $2 * $2;\n"
     "CREATE AGGREGATE sum_squares(int8) (sfunc = add_square, stype = int8, initcond = 0)",
+    "sum_combined": "CREATE AGGREGATE sum_combined(int8) (sfunc = int8pl, stype = int8, combinefunc = int8pl)",
+    "doubled": "CREATE FUNCTION doubled(x int8) RETURNS int8 LANGUAGE sql AS 'SELECT x + x'",
 }
+# The same, but they read the tables.
+READERS = {
+    "count_of": "CREATE FUNCTION count_of(x int8) RETURNS int8 STRICT RETURN (SELECT count(*) FROM r2 WHERE i2 = x)",
+    "next_after": "CREATE FUNCTION next_after(x int8) RETURNS int8 STABLE LANGUAGE sql "
+    "AS 'SELECT i1 FROM r2 WHERE i2 > x ORDER BY i2, i1'",
+}
+# Enough for a group to fill several pages of a tree, and to have its min and max read from an index.
+LARGE_ROWS = 2500
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,7 @@ class Table:
 class Schema:
     tables: tuple[Table, ...]
     types: tuple[Type, ...]  # those of its columns, besides INT
+    is_large: bool  # its first table is
 
 
 def random_column(random: Random, position: int, type: Type) -> Column:
@@ -78,6 +89,13 @@ def random_table(random: Random, name: str, types: tuple[Type, ...]) -> Table:
     return Table(name, tuple(columns), key, indexes)
 
 
-def random_schema(random: Random) -> Schema:
+def widened(table: Table) -> Table:
+    """Its first column has as many values as a large table has rows, and the others stay few."""
+    first = replace(table.columns[0], values=tuple(map(str, range(2 * LARGE_ROWS))), skew=1)
+    return replace(table, columns=(first, *table.columns[1:]), key=(first, *table.key[1:]) if table.key else ())
+
+
+def random_schema(random: Random, is_large: bool) -> Schema:
     types = tuple(random.sample(OTHER_TYPES, random.randint(1, 3)))
-    return Schema(tuple(random_table(random, f"r{n}", types) for n in range(1, random.randint(2, 4) + 1)), types)
+    first, *others = (random_table(random, f"r{n}", types) for n in range(1, random.randint(2, 4) + 1))
+    return Schema((widened(first), others[0]) if is_large else (first, *others), types, is_large)

@@ -54,7 +54,7 @@ def single(g: Generator, scope: Scope) -> Item:
     weights = {"plain": 10, "values": 0.2, "function": 0.1}
     feature = g.feature(weights | {"derived": 7, "view": 0.8, "stream": 0.5} if g.may_nest(scope) else weights)
     if feature == "plain":
-        table = g.pick(g.schema.tables)
+        table = g.schema.tables[0] if g.schema.is_large and g.chance(0.6) else g.pick(g.schema.tables)
         return aliased(g, Relation(table.name, tuple(Slot(column.name, column.type) for column in table.columns)))
     if feature == "function":
         return function(g, scope.outer)
@@ -80,10 +80,32 @@ def join_condition(g: Generator, scope: Scope, left: Item, right: Item, needs_eq
     return fill("(@ AND @)" if needs_equality or g.chance(0.75) else "(@ OR @)", condition, other, kind=BOOL)
 
 
+def nearest(g: Generator, scope: Scope, left: Item) -> Item:
+    """The first rows from an outer value on, or by their distance from one."""
+    inner = single(g, scope.inner())
+    type = g.type()
+    own, outer = column(g, inner.values, type), column(g, left.values, type)
+    conditions = [link(g, inner.values, left.values, g.chance(0.8)) for _ in range(g.pick((0, 0, 1)))]
+    if g.chance(0.7):
+        test, way = g.pick((("<", " DESC"), ("<=", " DESC"), (">", ""), (">=", ""), ("<", "")))
+        conditions.append(fill(f"(@ {test} @)", own, outer, kind=BOOL))
+        first = sql(own, way) if any(value.type in (type, INT) for value in inner.values) else sql("1")
+    else:
+        first = fill("point(@, @) <-> point(@, 1)", *(column(g, side.values, INT) for side in (inner, inner, left)))
+    shown = [value.type.normalised(value.node) for value in inner.values]
+    rest = ", ".join(str(number) for number, _ in enumerate(shown, start=1))
+    limit = f"LIMIT {g.pick((1, 1, 2, 3))}{g.pick(('', '', ' OFFSET 1'))}"
+    where = listed(map(optional, conditions), " WHERE ", " AND ")
+    query = fill(f"LATERAL (SELECT @ FROM @@ ORDER BY @, {rest} {limit})", listed(shown), inner.node, where, first)
+    return aliased(g, Relation(query, inner.slots), True)
+
+
 def lateral_join(g: Generator, scope: Scope, left: Item, feature: str) -> Item:
     if feature == "function":
         g.fuel -= 1
         right = function(g, left.values)
+    elif feature == "nearest":
+        right = nearest(g, scope, left)
     else:
         slots = g.slots()
         query = g.query(scope.seeing(left.values).inner(True), slots)
@@ -95,11 +117,11 @@ def lateral_join(g: Generator, scope: Scope, left: Item, feature: str) -> Item:
 
 
 def join(g: Generator, scope: Scope, left: Item) -> Item:
-    weights = {"join": 5, "outer_join": 5, "full_join": 2, "function": 0.7}
+    weights = {"join": 5, "outer_join": 5, "full_join": 2, "function": 0.7, "nearest": 1.2}
     feature = g.feature(weights | {"lateral": 2} if g.may_nest(scope) else weights)
     if feature == "plain":
         return left
-    if feature in ("function", "lateral"):
+    if feature in ("function", "lateral", "nearest"):
         return lateral_join(g, scope, left, feature)
     right = single(g, scope)
     if g.fuel > 0 and g.chance(0.15):

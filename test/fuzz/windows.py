@@ -38,7 +38,9 @@ def positional_call(g: Generator, scope: Scope, type: Type, over: Node) -> Node:
         return sql(g.pick(("row_number()", "row_number()", "ntile(3)")), over, kind=type, sealed=True)
     if g.chance(0.35):
         return aggregate(g, scope, type, over)
-    template = g.pick(("lag(@)", "lead(@)", "lag(@, 2)", "first_value(@)", "last_value(@)", "nth_value(@, 2)"))
+    template = g.pick(
+        ("lag(@)", "lead(@)", "lag(@, 2)", "lead(@, -3)", "first_value(@)", "last_value(@)", "nth_value(@, 2)")
+    )
     return sql(fill(template, column(g, scope.values, type)), over, kind=type, sealed=True)
 
 

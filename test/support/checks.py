@@ -109,6 +109,13 @@ def alter_unseen(session: Session, statement: str) -> None:
     session.execute(f"{trigger} DISABLE; {statement}; {trigger} ENABLE ALWAYS")
 
 
+def tamper(session: Session, statements: str, table: str = "totals") -> None:
+    """Hides the table's triggers without touching them, for that alone would be noticed."""
+    has_triggers = f"UPDATE pg_class SET relhastriggers = {{}} WHERE oid = '{table}'::regclass"
+    for statement in (has_triggers.format(False), statements, has_triggers.format(True)):
+        session.execute(statement)
+
+
 def set_capture(session: Session, method: str, source: str = "item") -> None:
     session.execute("SELECT trickle.set_capture(%s::regclass, %s)", (source, method))
 

@@ -1,6 +1,7 @@
 #include "core/graphs/graph_joins.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace trickle::core {
 
@@ -8,6 +9,9 @@ namespace {
 
 /// Choices that lead nowhere count too, so that no pattern takes long to refuse.
 constexpr long max_steps = 2'000'000;
+
+/// By quantifier. Null for one that is not recursive, or that nothing matches.
+using Repetitions = std::vector<std::shared_ptr<const Repetition>>;
 
 /// A pattern with its quantifiers written out. Vertices that stand side by side, and all uses of a variable, are one
 /// slot.
@@ -26,8 +30,9 @@ class Unrolled {
         Factor::Direction direction;
     };
 
-    Unrolled(const Pattern &pattern, const ElementSet &vertex_tables, const std::vector<int> &repetitions)
-        : vertex_tables_(vertex_tables) {
+    Unrolled(const Pattern &pattern, const ElementSet &vertex_tables, const std::vector<int> &repetitions,
+             const Repetitions &recursive, const Graph &graph)
+        : vertex_tables_(vertex_tables), recursive_(recursive), graph_(graph) {
         join.repetitions = repetitions;
         for (const Path &path : pattern.paths) {
             std::size_t first_step = steps.size();
@@ -57,6 +62,8 @@ class Unrolled {
     }
 
     void add(const Factor &factor, int quantifier, int repetition) {
+        if (factor.quantifier >= 0 && recursive_[factor.quantifier] && join.repetitions[factor.quantifier] > 0)
+            return add_walk(recursive_[factor.quantifier], factor.token);
         if (factor.quantifier >= 0 && quantifier < 0) {
             for (int i = 0; i < join.repetitions[factor.quantifier]; i++)
                 add(factor, factor.quantifier, i);
@@ -78,6 +85,16 @@ class Unrolled {
                 steps.emplace_back(Step{here_, own, add_slot(vertex_tables_, factor.token), factor.direction}).right;
     }
 
+    void add_walk(const std::shared_ptr<const Repetition> &repetition, std::size_t token) {
+        ElementSet table = ElementSet().set(repetition->vertices - graph_.elements.data());
+        merge(here_, add_slot(table, token));
+        const Join::Walk &walk = join.walks.emplace_back(Join::Walk{here_, add_slot(table, token), repetition});
+        here_ = walk.destination;
+        // The shortest from a vertex to itself has no edge.
+        if (repetition->is_shortest && repetition->bounds.least == 0)
+            join.distinct.emplace_back(walk.source, walk.destination);
+    }
+
     void keep_apart(Path::Mode mode, std::span<const Step> path) {
         for (std::size_t i = 0; i < std::min(path.size(), max_join_size) && mode != Path::Mode::Walk; i++)
             for (std::size_t j = 0; j <= i; j++) {
@@ -89,6 +106,8 @@ class Unrolled {
     }
 
     const ElementSet &vertex_tables_;
+    const Repetitions &recursive_;
+    const Graph &graph_;
     int here_ = 0;
 };
 
@@ -104,16 +123,24 @@ class Expansion {
             vertex_tables_[i] = !table.is_edge;
             ends_.emplace_back(index_of(table.source), index_of(table.destination));
         }
+        recursive_.resize(pattern.quantifiers.size());
+        for (const Path &path : pattern.paths)
+            for (const Factor &factor : path.factors)
+                if (factor.quantifier >= 0 && pattern.quantifiers[factor.quantifier].is_recursive)
+                    recursive_[factor.quantifier] = repetition_of(path, factor);
     }
 
     void choose_repetitions(std::vector<int> repetitions) {
         if (repetitions.size() < pattern_.quantifiers.size()) {
             Quantifier bounds = pattern_.quantifiers[repetitions.size()];
+            // Then one stands for any number.
+            if (bounds.is_recursive)
+                bounds = {std::min(bounds.least, 1), recursive_[repetitions.size()] ? 1 : 0};
             for (repetitions.push_back(bounds.least); repetitions.back() <= bounds.most; repetitions.back()++)
                 choose_repetitions(repetitions);
             return;
         }
-        Unrolled unrolled(pattern_, vertex_tables_, repetitions);
+        Unrolled unrolled(pattern_, vertex_tables_, repetitions, recursive_, graph_);
         spend(20 * unrolled.slots.size());
         std::size_t size = 0;
         for (int i = 0; i < std::ssize(unrolled.slots); i++)
@@ -132,6 +159,52 @@ class Expansion {
     [[noreturn]] void refuse(const char *message) const {
         tokens_.fail(pattern_.paths[0].factors[0].token, "54001", message,
                      "Give its elements labels and its edges directions, or lower its quantifiers.");
+    }
+
+    bool reads_only(TokenRange condition, int variable) const {
+        for (std::size_t token = condition.first; token < condition.last; token++)
+            if (int named =
+                    tokens_.is_name(token) && tokens_.is(token + 1, ".") ? pattern_.variable(tokens_.name(token)) : -1;
+                named >= 0 && named != variable)
+                return false;
+        return true;
+    }
+
+    /// One repetition of the factor, after these vertices.
+    Repetition::Steps steps_of(const Path &path, Factor factor, std::vector<Factor> before) const {
+        Pattern pattern = {.variables = pattern_.variables};
+        for (Variable &variable : pattern.variables)
+            variable.is_hidden = std::exchange(variable.quantifier, -1) != factor.quantifier;
+        for (Factor &vertex : before) {
+            vertex.condition = reads_only(vertex.condition, vertex.variable) ? vertex.condition : TokenRange{};
+            if (vertex.variable >= 0)
+                pattern.variables[vertex.variable].is_hidden = false;
+        }
+        auto end = [&](const char *name) {
+            pattern.variables.push_back({name, false, -1, vertex_tables_, true});
+            return Factor{Factor::Kind::Vertex, factor.token, static_cast<int>(pattern.variables.size()) - 1,
+                          vertex_tables_};
+        };
+        factor.quantifier = -1;
+        before.insert(before.end(), {end("#from"), factor, end("#to")});
+        pattern.paths = {{path.mode, before}};
+        return {pattern, joins_of(pattern, graph_, tokens_)};
+    }
+
+    std::shared_ptr<const Repetition> repetition_of(const Path &path, const Factor &factor) const {
+        Repetition made{factor.quantifier, pattern_.quantifiers[factor.quantifier], path.mode, path.is_shortest};
+        made.first = steps_of(path, factor, {path.factors.data(), &factor});
+        made.next = steps_of(path, factor, {});
+        int variables = static_cast<int>(made.next.pattern.variables.size());
+        for (const Join &join : made.next.joins)
+            for (int end : {variables - 2, variables - 1})
+                if (const Element *table = join.items[join.bindings.at({end, 0})].table; made.vertices == nullptr)
+                    made.vertices = table;
+                else if (table != made.vertices)
+                    tokens_.fail(factor.token, "0A000",
+                                 "what such a quantifier repeats must begin and end in one vertex table",
+                                 "Give its edges labels that lead from that table to itself.");
+        return made.first.joins.empty() ? nullptr : std::make_shared<const Repetition>(std::move(made));
     }
 
     void spend(std::size_t steps) {
@@ -202,6 +275,8 @@ class Expansion {
             if (leftward[i] && direction == Factor::Direction::Any)
                 join.distinct.emplace_back(left, right);
         }
+        for (Join::Walk &walk : join.walks)
+            std::tie(walk.source, walk.destination) = std::pair(item[walk.source], item[walk.destination]);
         for (auto &[a, b] : join.distinct)
             std::tie(a, b) = std::pair(item[a], item[b]);
         std::erase_if(join.distinct,
@@ -213,6 +288,7 @@ class Expansion {
     const Graph &graph_;
     const Tokens &tokens_;
     ElementSet vertex_tables_;
+    Repetitions recursive_;
     /// By table: the indexes of its source and its destination.
     std::vector<std::pair<int, int>> ends_;
     long steps_ = 0;

@@ -5,11 +5,14 @@
 #include "core/graphs/graph_pattern.hpp"
 
 #include <map>
+#include <memory>
 
 namespace trickle::core {
 
 inline constexpr std::size_t max_joins = 256;
 inline constexpr std::size_t max_join_size = 64;
+
+struct Repetition;
 
 struct Join {
     /// One row of one table.
@@ -30,7 +33,15 @@ struct Join {
         int repetition;
     };
 
+    /// One repetition or more of a recursive quantifier.
+    struct Walk {
+        int source;
+        int destination;
+        std::shared_ptr<const Repetition> repetition;
+    };
+
     std::vector<Item> items;
+    std::vector<Walk> walks;
     std::vector<Hop> hops;
     /// Pairs of items of one table that must be different rows.
     std::vector<std::pair<int, int>> distinct;
@@ -39,6 +50,24 @@ struct Join {
     std::vector<int> repetitions;
     /// The item for a variable and a repetition, which is zero outside a quantifier.
     std::map<std::pair<int, int>, int> bindings;
+};
+
+/// What a recursive quantifier repeats.
+struct Repetition {
+    /// The last two variables of the pattern are the vertices at its ends.
+    struct Steps {
+        Pattern pattern;
+        std::vector<Join> joins;
+    };
+
+    int quantifier;
+    Quantifier bounds;
+    Path::Mode mode;
+    bool is_shortest;
+    /// The first one has the conditions on the path's first vertex too, so that no walk starts elsewhere.
+    Steps first = {}, next = {};
+    /// The table of both ends.
+    const Element *vertices = nullptr;
 };
 
 /// Empty if the graph's edges allow no match.

@@ -43,19 +43,48 @@ class PatternParser {
     Path path() {
         refuse_if(in_.is_name(in_.place) && in_.is(in_.place + 1, "="), in_.place, "path variables are",
                   "Collect what you need of a path with array_agg() over a quantified variable.");
-        refuse_if(in_.is_any_of(in_.place, {"any", "all", "shortest"}), in_.place, "path selectors are",
-                  "Select count() of a quantified edge, and take its minimum outside.");
-        Path made{Path::Mode::Walk, {}};
+        std::size_t token = in_.place;
+        Path made{Path::Mode::Walk, {}, in_.accept("any")};
+        if (made.is_shortest)
+            in_.accept("shortest");
+        refuse_if(in_.is_any_of(in_.place, {"all", "shortest"}), in_.place,
+                  "path selectors other than ANY SHORTEST are",
+                  "Select count() of a quantified edge, and compare it with its minimum outside.");
         constexpr std::string_view modes[] = {"walk", "trail", "acyclic", "simple"};
         if (auto mode = std::ranges::find_if(modes, [&](auto word) { return in_.accept(word); });
             mode != std::end(modes)) {
             made.mode = static_cast<Path::Mode>(mode - modes);
-            in_.accept("path") || in_.accept("paths");
         }
+        in_.accept("path") || in_.accept("paths");
         made.factors = factors(0);
         for (Factor &factor : made.factors)
             declare(factor, -1);
+        mark_recursion(made, token);
         return made;
+    }
+
+    bool is_unbounded(const Factor &factor) const {
+        return (factor.quantifier >= 0 && pattern_.quantifiers[factor.quantifier].most < 0) ||
+               std::ranges::any_of(factor.parts, [&](const Factor &part) { return is_unbounded(part); });
+    }
+
+    void mark_recursion(const Path &path, std::size_t token) {
+        if (!path.is_shortest &&
+            std::ranges::none_of(path.factors, [&](const Factor &factor) { return is_unbounded(factor); }))
+            return;
+        refuse_if(path.is_shortest && path.mode != Path::Mode::Walk, token,
+                  "TRAIL, ACYCLIC and SIMPLE under ANY SHORTEST are",
+                  "Leave it out. A shortest walk between two vertices repeats none.");
+        if (!path.is_shortest && path.mode == Path::Mode::Walk)
+            in_.fail(token, "42601", "a quantifier with no upper bound could match walks without end",
+                     "Begin the path with ANY SHORTEST, TRAIL, ACYCLIC or SIMPLE, or give a bound, as in {1,4}.");
+        auto repeats = [](const Factor &factor) { return factor.kind != Factor::Kind::Vertex; };
+        auto repeated = std::ranges::find_if(path.factors, repeats);
+        refuse_if(std::ranges::count_if(path.factors, repeats) != 1 || repeated->quantifier < 0 ||
+                      pattern_.quantifiers[repeated->quantifier].is_option,
+                  token, "such paths with more or less than one quantified part are",
+                  "Write it as in (a)-[e]->+(b), and go on in another path, as in (b)-[f]->(c).");
+        pattern_.quantifiers[repeated->quantifier].is_recursive = true;
     }
 
     bool starts_factor(std::size_t token) const { return in_.is_any_of(token, {"(", "-", "<"}); }
@@ -183,7 +212,7 @@ class PatternParser {
             return -1;
         if (value > max_repetitions)
             in_.fail(in_.place, "54001", "a quantifier cannot be greater than 16",
-                     "Use WITH RECURSIVE for longer paths.");
+                     "For longer paths leave out the upper bound, as in {2,}.");
         in_.place++;
         return value;
     }
@@ -199,11 +228,12 @@ class PatternParser {
                 in_.fail_expecting("a number");
             bounds = {std::max(least, 0), in_.accept(",") ? bound() : least};
             in_.expect("}");
-        } else if (!in_.accept("*") && !in_.accept("+")) {
+        } else if (in_.accept("+")) {
+            bounds.least = 1;
+        } else if (!in_.accept("*")) {
             return factor;
         }
-        refuse_if(bounds.most < 0, token, "quantifiers with no upper bound are", "Give one, as in {1,4}.");
-        if (bounds.most < std::max(bounds.least, 1) || !has_edge(factor))
+        if ((bounds.most >= 0 && bounds.most < std::max(bounds.least, 1)) || !has_edge(factor))
             in_.fail(token, "42601", "the quantifier repeats no edge",
                      "Put it after an edge or a path in parentheses, with an upper bound of at least 1 and the lower.");
         if (factor.kind == Factor::Kind::Edge)

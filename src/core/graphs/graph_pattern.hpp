@@ -36,13 +36,18 @@ struct Path {
 
     Mode mode;
     std::vector<Factor> factors;
+    /// ANY SHORTEST, or ANY.
+    bool is_shortest = false;
 };
 
 struct Quantifier {
     int least;
+    /// Negative for no bound.
     int most;
     /// Written as ?, under which a variable is one element or none.
     bool is_option = false;
+    /// Its path has nothing else but a vertex at each end.
+    bool is_recursive = false;
 };
 
 struct Variable {
@@ -52,6 +57,8 @@ struct Variable {
     int quantifier;
     /// Those whose properties it has.
     ElementSet tables;
+    /// Within a recursive quantifier, those from outside it cannot be read.
+    bool is_hidden = false;
 };
 
 struct PatternColumn {

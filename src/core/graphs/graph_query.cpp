@@ -27,6 +27,14 @@ bool sees_alias(const Tokens &in) {
                                     "left",  "right", "full",   "cross",     "natural", "on",    "using"});
 }
 
+void add_tables(const Join &join, std::set<const Element *> &tables) {
+    for (const Join::Item &item : join.items)
+        tables.insert(item.table);
+    for (const Join::Walk &walk : join.walks)
+        for (const Join &step : walk.repetition->next.joins)
+            add_tables(step, tables);
+}
+
 } // namespace
 
 std::span<GraphTable> find_graph_tables(std::string_view query, const Dialect &dialect, Memory &memory) {
@@ -69,8 +77,7 @@ SplicedSql expand_graph_tables(std::string_view query, std::span<GraphTable> cal
         for (const Join &join : joins) {
             out << (&join == joins.data() ? "" : "\nUNION ALL\n");
             called.merge(write_select(out, join, pattern, *call.graph, in, dialect));
-            for (const Join::Item &item : join.items)
-                tables.insert(item.table);
+            add_tables(join, tables);
         }
         if (joins.empty())
             called = write_select(out, {}, pattern, *call.graph, in, dialect);

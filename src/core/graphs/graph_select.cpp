@@ -2,6 +2,9 @@
 // they are, but for the names of variables, and cannot reach a column that is no property.
 #include "core/graphs/graph_select.hpp"
 
+#include "core/graphs/graph_walks.hpp"
+
+#include <algorithm>
 #include <utility>
 
 namespace trickle::core {
@@ -18,7 +21,8 @@ class SelectWriter {
   public:
     SelectWriter(const Join &join, const Pattern &pattern, const Graph &graph, const Tokens &tokens,
                  const Dialect &dialect)
-        : join_(join), pattern_(pattern), graph_(graph), in_(tokens), dialect_(dialect), outputs_(join.items.size()) {
+        : join_(join), pattern_(pattern), graph_(graph), in_(tokens), dialect_(dialect), outputs_(join.items.size()),
+          walk_values_(join.walks.size()) {
         for (std::size_t i = 0; i < join.items.size(); i++)
             aliases_.push_back("\"#" + std::to_string(i + 1) + '"');
         for (const auto &[binding, item] : join.bindings)
@@ -26,8 +30,14 @@ class SelectWriter {
                 aliases_[item] = dialect.quote(variable.name);
     }
 
-    void write(Splicer &out) {
-        Splicer columns = select_list(), conditions = where();
+    void write(Splicer &out) { write(out, select_list()); }
+    void write_step(Splicer &out, std::span<const TokenRange> values) { write(out, step_list(values)); }
+
+    std::set<std::size_t> calls;
+
+  private:
+    void write(Splicer &out, const Splicer &columns) {
+        Splicer conditions = where();
         out << "SELECT " << columns;
         for (std::size_t i = 0; i < join_.items.size(); i++) {
             point_at(out, join_.items[i].token) << (i == 0 ? "\nFROM (SELECT" : ",\n     (SELECT");
@@ -36,12 +46,49 @@ class SelectWriter {
                 out << std::exchange(separator, ", ") << value << " AS " << name;
             out << " FROM " << join_.items[i].table->table.text << ") AS " << aliases_[i];
         }
+        for (std::size_t i = 0; i < join_.walks.size(); i++) {
+            write_walks(out << ",\n     (", *join_.walks[i].repetition, walk_values_[i], graph_, in_, dialect_, calls);
+            out << ") AS " << walk_alias(i);
+        }
         out << conditions;
     }
 
-    std::set<std::size_t> calls;
+    static std::string walk_alias(std::size_t walk) { return "\"#walks" + std::to_string(walk + 1) + '"'; }
 
-  private:
+    /// A text that tells the item's row from all the graph's others.
+    std::string identity(int item) {
+        const Element *table = join_.items[item].table;
+        std::string key;
+        for (const Text &name : table->key)
+            key += (key.empty() ? "" : ", ") + column(item, name);
+        return "('" + std::to_string(table - graph_.elements.data()) + "' || CAST(ROW(" + key +
+               ") AS text) COLLATE \"C\")";
+    }
+
+    Splicer step_list(std::span<const TokenRange> values) {
+        Splicer out(in_.text());
+        int variables = static_cast<int>(pattern_.variables.size());
+        int from = join_.bindings.at({variables - 2, 0}), to = join_.bindings.at({variables - 1, 0});
+        for (std::size_t i = 0; const Text &name : join_.items[from].table->key) {
+            std::string number = std::to_string(i++);
+            out << column(from, name) << " AS f" << number << ", " << column(to, name) << " AS t" << number << ", ";
+        }
+        Path::Mode mode = pattern_.paths[0].mode;
+        bool goes_by_edges = mode == Path::Mode::Walk || mode == Path::Mode::Trail;
+        std::string ids;
+        for (int item = 0; item < std::ssize(join_.items); item++)
+            if (join_.items[item].table->is_edge == goes_by_edges && item != from && item != to)
+                ids += (ids.empty() ? "" : ", ") + identity(item);
+        if (!goes_by_edges)
+            ids += (ids.empty() ? "" : ", ") + identity(to);
+        out << identity(from) << " AS origin, ARRAY[" << ids << "] AS ids";
+        for (std::size_t i = 0; i < values.size(); i++) {
+            write_expression(out << ", (", values[i], {}, false);
+            out << ") AS v" << std::to_string(i);
+        }
+        return out;
+    }
+
     Splicer &point_at(Splicer &out, std::size_t token) const { return out.copy(in_[token].begin, in_[token].begin); }
 
     /// The names are odd so that a bare one in the user's expression, which means something outside, finds none of
@@ -86,6 +133,12 @@ class SelectWriter {
                     next(join_.items[edge].token)
                         << column(edge, end->columns[i]) << " = " << column(vertex, end->references[i]);
         }
+        for (std::size_t i = 0; i < join_.walks.size(); i++)
+            for (auto [end, vertex] :
+                 {std::pair(".f", join_.walks[i].source), std::pair(".t", join_.walks[i].destination)})
+                for (std::size_t key = 0; const Text &name : join_.items[vertex].table->key)
+                    next(join_.items[vertex].token)
+                        << walk_alias(i) << end << std::to_string(key++) << " = " << column(vertex, name);
         for (auto [a, b] : join_.distinct) {
             const char *separator = "(";
             next(join_.items[b].token);
@@ -126,6 +179,9 @@ class SelectWriter {
     std::string reference(std::size_t token, const std::string &name, Scope scope) {
         int number = variable_at(token);
         const Variable &variable = pattern_.variables[number];
+        if (variable.is_hidden)
+            in_.fail(token, "0A000", "variable \"" + variable.name + "\" cannot be read along a path of any length",
+                     "There, read only the variables under the quantifier.");
         bool is_repeated = variable.quantifier >= 0 && !pattern_.quantifiers[variable.quantifier].is_option;
         if (is_repeated && variable.quantifier != scope.quantifier)
             in_.fail(token, "42803", "variable \"" + variable.name + "\" stands for several elements here",
@@ -168,7 +224,20 @@ class SelectWriter {
                 in_.fail(token, "0A000", "an aggregate along a path cannot have ORDER BY",
                          "Leave it out. It goes in the order of the path.");
         int count = join_.repetitions.empty() ? 0 : join_.repetitions[quantifier];
-        if (function == "count" && argument.last - argument.first == 1 && !is_distinct) {
+        bool is_length = function == "count" && argument.last - argument.first == 1 && !is_distinct;
+        for (std::size_t i = 0; i < join_.walks.size(); i++)
+            if (join_.walks[i].repetition->quantifier == quantifier) {
+                std::string array = walk_alias(i) + ".v" + std::to_string(walk_values_[i].size());
+                if (!is_length)
+                    walk_values_[i].push_back(argument);
+                out << (is_length ? walk_alias(i) + ".length"
+                        : function == "array_agg" && !is_distinct
+                            ? array
+                            : "(SELECT " + function + (is_distinct ? "(DISTINCT v)" : "(v)") + " FROM unnest(" + array +
+                                  ") AS \"#values\" (v))");
+                return;
+            }
+        if (is_length) {
             out << "CAST(" << std::to_string(count) << " AS bigint)";
             return;
         }
@@ -229,6 +298,8 @@ class SelectWriter {
     /// These two are by item, and hold SQL.
     std::vector<std::string> aliases_;
     std::vector<std::map<std::string, std::string>> outputs_;
+    /// By walk: what is aggregated along it.
+    std::vector<std::vector<TokenRange>> walk_values_;
 };
 
 } // namespace
@@ -237,6 +308,14 @@ std::set<std::size_t> write_select(Splicer &out, const Join &join, const Pattern
                                    const Tokens &tokens, const Dialect &dialect) {
     SelectWriter writer(join, pattern, graph, tokens, dialect);
     writer.write(out);
+    return writer.calls;
+}
+
+std::set<std::size_t> write_step(Splicer &out, const Join &join, const Pattern &pattern,
+                                 std::span<const TokenRange> values, const Graph &graph, const Tokens &tokens,
+                                 const Dialect &dialect) {
+    SelectWriter writer(join, pattern, graph, tokens, dialect);
+    writer.write_step(out, values);
     return writer.calls;
 }
 

@@ -91,8 +91,10 @@ pg::Vector<Affected> cut_slices(SortedRows &places, Pass &pass, Delta &rows) {
     auto take = [&](TupleTableSlot *stored, int64 number) {
         Row row = Row::of(stored);
         for (std::optional<Row> place;
-             number >= 0 && (place = places.current()) && pass.order().compare(*place, row) <= 0; places.advance())
+             number >= 0 && (place = places.current()) && pass.order().compare(*place, row) <= 0; places.advance()) {
             walk.start(*place, ForwardScanDirection);
+            slices.back().last = number - 1;
+        }
         if (!walk.takes(row))
             return false;
         if (walk.is_affected())

@@ -178,6 +178,11 @@ Linear plan_recursive(const Frame &parent, const CommonTableExpr *cte, Query *qu
         stage->input = first;
         stage->fixpoint.step = step;
         stage->fixpoint.is_correlated = correlation.is_needed();
+        Oid hops = GetSysCacheOid2(TYPENAMENSP, Anum_pg_type_oid, CStringGetDatum("hops"),
+                                   get_namespace_oid("trickle", false));
+        for (int column = 0; !operation->all && column < stage->columns.size(); column++)
+            if (stage->columns[column].type == hops)
+                stage->fixpoint.hops = column;
         if (!operation->all)
             stage->fixpoint.distinct = correlation.keys.copy();
         stage->fixpoint.distinct.append(pg::each<SortGroupClause>(distinct));
