@@ -168,7 +168,10 @@ ALTER database SET NOT NULL,
 ALTER instance_id SET NOT NULL,
 ALTER timeline SET NOT NULL,
 ALTER data_directory SET NOT NULL,
-ADD due_at timestamptz;
+ADD due_at timestamptz,
+ADD excess_ms double precision NOT NULL DEFAULT 0,
+ADD slow_changes bigint NOT NULL DEFAULT 0,
+ADD slow_sources bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE trickle_control.progress
 ADD system_identifier bigint,

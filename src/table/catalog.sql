@@ -50,7 +50,11 @@ CREATE TABLE trickle_store.state (
     timeline bigint NOT NULL,
     data_directory bigint NOT NULL,
     -- Until then the clock changes none of its rows. NULL if that is not known.
-    due_at timestamptz
+    due_at timestamptz,
+    -- Of a refresh that followed few changes, and took longer than FULL (core/scheduling/cost.hpp).
+    excess_ms double precision NOT NULL DEFAULT 0,
+    slow_changes bigint NOT NULL DEFAULT 0,
+    slow_sources bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (

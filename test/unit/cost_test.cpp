@@ -24,6 +24,31 @@ TEST(RefreshCosts, FullNeverWinsOnFewChangesOrASmallShare) {
     EXPECT_FALSE(after_a_stall.full_is_cheaper(10'000, 1'000'000));
 }
 
+TEST(RefreshCosts, AFewChangesThatTwiceTookLongerThanFullAreTakenInFullForAWhile) {
+    RefreshCosts costs{0, 0.1};
+    const RefreshCosts::Change slow{3, 0b10, 1000}, other{3, 0b01, 1000};
+    costs.record_excess(slow, 1100, 5);
+    EXPECT_FALSE(costs.avoids_excess(slow));
+    costs.record_excess(other, 1, 5);
+    costs.record_excess(slow, 1100, 5);
+    EXPECT_FALSE(costs.avoids_excess(other));
+    int avoided = 0;
+    while (costs.avoids_excess(slow))
+        avoided++;
+    EXPECT_EQ(avoided, 40);
+    costs.record_excess(slow, 1, 5);
+    costs.record_excess(slow, 1100, 5);
+    EXPECT_FALSE(costs.avoids_excess(slow));
+}
+
+TEST(RefreshCosts, TimeSpentOnWritingManyRowsIsNoExcess) {
+    RefreshCosts costs{0, 0.1};
+    const RefreshCosts::Change change{1, 1, 1000};
+    costs.record_excess(change, 1100, 900);
+    costs.record_excess(change, 1100, 900);
+    EXPECT_FALSE(costs.avoids_excess(change));
+}
+
 TEST(RefreshCosts, SmallRefreshesAreNotMeasuredAndOldOnesFade) {
     RefreshCosts costs{1, 1};
     costs.record_differential(10, 5000);

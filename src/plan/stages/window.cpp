@@ -100,19 +100,25 @@ void extend(Ordering &ordering, List *clauses, List *columns) {
     }
 }
 
-/// The rows with each of their outputs once. `columns` gets a Var of those for each of the old ones.
-Linear without_repeats(const Linear &rows, List *&columns) {
+/// The rows with each of their outputs once, in an order that needs no padding. `columns` gets a Var of those for each
+/// of the old ones.
+Linear packed(const Linear &rows, List *&columns) {
     pg::Vector<pg::ColumnType> types = types_of(rows);
     List *seen = NIL, *kept = NIL;
-    for (int i = 0; i < types.size(); i++) {
-        List *by_block = NIL;
-        for (const Block &block : rows)
-            by_block = lappend(by_block, list_nth(block.outputs, i));
-        int index = pg::intern(seen, pg::node(by_block));
-        if (index == list_length(kept))
-            kept = lappend(kept, column(types, i));
-        columns = lappend(columns, types[i].var(1, index + 1));
-    }
+    columns = vars_for(types.span());
+    for (char alignment : {TYPALIGN_DOUBLE, TYPALIGN_INT, TYPALIGN_SHORT, TYPALIGN_CHAR})
+        for (int i = 0; i < types.size(); i++) {
+            const TypeCacheEntry *type = lookup_type_cache(types[i].type, 0);
+            if (alignment != (type->typlen < 0 ? TYPALIGN_CHAR : type->typalign))
+                continue;
+            List *by_block = NIL;
+            for (const Block &block : rows)
+                by_block = lappend(by_block, list_nth(block.outputs, i));
+            int index = pg::intern(seen, pg::node(by_block));
+            if (index == list_length(kept))
+                kept = lappend(kept, column(types, i));
+            pg::each<Node>(columns)[i] = types[i].var(1, index + 1);
+        }
     return project(rows, kept);
 }
 
@@ -155,8 +161,7 @@ Block make_window_stage(Stage *stage, const Linear &rows, const pg::Vector<Windo
     for (int index : tiebreak.key.value_or(pg::Vector<int>{types.size()}))
         ties = lappend(ties, pg::clause_for(pg::default_clause(tiebreak.key ? types[index].type : INT8OID), index + 1));
     *stage = {.kind = Stage::Kind::Window};
-    stage->input =
-        without_repeats(tiebreak.key ? rows : project(rows, lappend(outputs, tiebreak.hash(types))), columns);
+    stage->input = packed(tiebreak.key ? rows : project(rows, lappend(outputs, tiebreak.hash(types))), columns);
     stage->columns = types_of(stage->input);
 
     Window &window = stage->window;
@@ -200,6 +205,7 @@ Block make_window_stage(Stage *stage, const Linear &rows, const pg::Vector<Windo
     for (Window::Running &running : window.running) {
         stage->columns.push_back(pg::ColumnType::of(pg::node(running.initial)));
         running.step = as_columns(running.step);
+        running.waits_for_peers &= window.peer_columns < list_length(stage->ordering.clauses);
     }
     for (int i = 1; i <= stage->columns.size(); i++)
         stage->names.push_back(psprintf("c%d", i));

@@ -42,12 +42,20 @@ void update_arrangements(const Definition &definition, const Finished &refresh) 
     }
 }
 
-void learn_cost(const Compiled &compiled, State &state, const Outcome &outcome) {
+void learn_cost(const Compiled &compiled, State &state, const Finished &refresh) {
+    const Outcome &outcome = refresh.outcome;
     double milliseconds = static_cast<double>(GetCurrentTimestamp() - outcome.started_at) / 1000;
-    if (outcome.action == Action::Differential)
-        state.costs.record_differential(outcome.changes_read, milliseconds);
-    else if (outcome.action != Action::NoData)
+    if (outcome.action == Action::Full || outcome.action == Action::Reinitialize)
         state.costs.record_full(source_rows(compiled), milliseconds);
+    if (outcome.action != Action::Differential)
+        return;
+    state.costs.record_differential(outcome.changes_read, milliseconds);
+    int64 written = 0;
+    for (const engine::StageActivity &stage : refresh.activity)
+        written += stage.rows.inserted + stage.rows.deleted;
+    if (milliseconds > core::RefreshCosts::min_excess_ms || state.costs.excess_ms != 0)
+        state.costs.record_excess({outcome.changes_read, refresh.changed_sources, source_rows(compiled)}, milliseconds,
+                                  written);
 }
 
 void notify(const Definition &definition, const Outcome &outcome) {
@@ -92,7 +100,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     state.identity = feed::Identity::present();
     state.is_polled = compiled.circuit().is_polled();
     state.due_at = refresh.due_at;
-    learn_cost(compiled, state, outcome);
+    learn_cost(compiled, state, refresh);
     record_outcome(state, outcome, initiator, nullptr);
     append_batch(compiled.definition, refresh);
     update_arrangements(compiled.definition, refresh);

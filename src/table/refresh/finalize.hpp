@@ -46,6 +46,7 @@ struct Finished {
     /// Empty if its difference is not known, or not wanted.
     std::optional<Payload> payload;
     std::optional<int64> batch_token;
+    uint64 changed_sources;
     /// As in State.
     std::optional<TimestampTz> due_at;
 };

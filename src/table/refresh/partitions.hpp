@@ -43,6 +43,14 @@ class PartitionChanges {
     /// The captured changes, plus an estimate of the rows in partitions that have come or gone.
     int64 count() const { return count_; }
 
+    /// A bit for each source that has any. Past 64 they share bits.
+    uint64 changed_sources() const {
+        uint64 bits = 0;
+        for (int source = 0; source < changes_.size(); source++)
+            bits |= std::rotl(uint64{!changes_[source].empty()}, source);
+        return bits;
+    }
+
     /// Gives the run its deltas. Returns why it could not, if so.
     const char *load(engine::Run &run) const;
 

@@ -56,6 +56,9 @@ const pg::Catalog<State> states("state", [](State &row, pg::Columns &column) {
     column("collation_versions", row.collation_versions);
     row.identity.bind(column);
     column("due_at", row.due_at, TIMESTAMPTZOID);
+    column("excess_ms", row.costs.excess_ms);
+    column("slow_changes", row.costs.slow_changes);
+    column("slow_sources", row.costs.slow_sources);
 });
 
 const pg::Catalog<Arrangement> arrangements("arrangement", [](Arrangement &row, pg::Columns &column) {

@@ -79,6 +79,7 @@ class Updater {
 
   private:
     std::optional<Demand> propagate(const PartitionChanges &partitions, engine::Caution caution);
+    bool is_full_cheaper(int64 changes);
     void run_stages(Action action);
     void finish(engine::Run &run);
     bool forbids_full() const { return refresh_.graph && refresh_.graph->forbids_full; }
@@ -88,6 +89,14 @@ class Updater {
     Finished &refresh_;
     std::optional<WantedBatch> batch_;
 };
+
+bool Updater::is_full_cheaper(int64 changes) {
+    core::RefreshCosts &costs = state_.costs;
+    if (changes < core::RefreshCosts::min_rows && costs.excess_ms <= 0)
+        return false;
+    double rows = source_rows(compiled_);
+    return costs.full_is_cheaper(changes, rows) || costs.avoids_excess({changes, refresh_.changed_sources, rows});
+}
 
 std::optional<Demand> Updater::follow_changes(bool may_sleep) {
     const plan::Circuit &circuit = compiled_.circuit();
@@ -111,8 +120,8 @@ std::optional<Demand> Updater::follow_changes(bool may_sleep) {
         return Demand{Action::Full, "its stages had failed, and were built again"};
     if (circuit.root().kind == plan::Stage::Kind::Recompute)
         return Demand{Action::Full, circuit.root().recompute.cause};
-    if (compiled_.definition.mode != RefreshMode::Differential && !forbids_full() &&
-        changes >= core::RefreshCosts::min_rows && state_.costs.full_is_cheaper(changes, source_rows(compiled_)))
+    refresh_.changed_sources = partitions.changed_sources();
+    if (compiled_.definition.mode != RefreshMode::Differential && !forbids_full() && is_full_cheaper(changes))
         return Demand{Action::Full, psprintf("cheaper than following " INT64_FORMAT " changes", changes)};
 
     std::optional<Demand> demand;
