@@ -21,10 +21,21 @@ SELECT trickle.explain('SELECT id FROM post ORDER BY score DESC LIMIT 10');
 SELECT trickle.explain('SELECT * FROM (SELECT id, rank() OVER (PARTITION BY author ORDER BY score) FROM post) p
                         WHERE rank <= 3');
 
--- Keyed recompute, which warns where there is no key.
+-- Windows and trees.
 SELECT trickle.explain('SELECT id, lag(score) OVER (PARTITION BY author ORDER BY at) FROM post');
 SELECT trickle.explain('SELECT id, lag(score) OVER (ORDER BY at) FROM post');
 SELECT trickle.explain('SELECT percentile_disc(0.5) WITHIN GROUP (ORDER BY score) FROM post');
+
+-- Keyed recompute, which warns where there is no key.
+SELECT trickle.explain('SELECT array_agg(score ORDER BY id) FROM post');
+
+-- Nearest, which warns where no index finds the answers that a change can alter.
+SELECT trickle.explain('SELECT id, (SELECT max(at) FROM post WHERE author = p.author AND at < p.at) FROM post p');
+SELECT trickle.explain('SELECT id, (SELECT id FROM post ORDER BY abs(score - a.id) LIMIT 1) AS best FROM author a');
+
+-- The clock, which warns where it cannot tell when a row changes.
+SELECT trickle.explain($$SELECT id FROM post WHERE now() - at < score * interval '1 hour'$$);
+SELECT trickle.explain('SELECT id FROM post WHERE extract(hour FROM now() - at) = 3');
 
 -- Fixpoint.
 SELECT trickle.explain('WITH RECURSIVE school AS (SELECT id FROM author WHERE mentor IS NULL

@@ -15,6 +15,7 @@ pytest.register_assert_rewrite(
 
 from support import interrupt_on_termination, invariants  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
+from support.cluster import Installation  # noqa: E402
 from support.destinations import KINDS, running  # noqa: E402
 from support.pristine import CopiedCluster  # noqa: E402
 from support.services import free_port  # noqa: E402
@@ -66,7 +67,11 @@ def pytest_collection_modifyitems(config, items):
         server = item.callspec.params.get("server") if hasattr(item, "callspec") else None
         return all(mark.args[0] in KINDS and server in (None, mark.args[0]) for mark in item.iter_markers("only_for"))
 
-    items[:] = filter(has_its_destination, items)
+    def has_its_extension(item):
+        folder = Installation.exported().sharedir / "extension"
+        return all((folder / f"{mark.args[0]}.control").exists() for mark in item.iter_markers("needs_extension"))
+
+    items[:] = filter(has_its_extension, filter(has_its_destination, items))
     if wanted:
         items[:] = filter(is_wanted, items)
     if config.getoption("share"):

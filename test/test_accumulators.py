@@ -105,7 +105,7 @@ def test_state_of_an_unknown_format_is_rebuilt(session, state, words):
 @pytest.mark.skipif("TRICKLE_RELEASE_BINDIR" not in os.environ, reason="it runs along with test_updates.py")
 def test_state_of_the_release_is_followed_unless_it_may_be_wrong(results):
     kept = [
-        "SELECT k, sum(x), avg(f), min(x), max(x::text), sum(k * interval '1 day') AS span FROM sample GROUP BY k",
+        "SELECT k, sum(x), avg(x), min(x), max(x::text), sum(k * interval '1 day') AS span FROM sample GROUP BY k",
         f"SELECT k, {aggregates_of('price')}, variance(k) FROM sample GROUP BY k",
     ]
     with logged_cluster({}, results / "accumulators.log", Installation.exported("TRICKLE_RELEASE")) as cluster:
@@ -114,7 +114,7 @@ def test_state_of_the_release_is_followed_unless_it_may_be_wrong(results):
         session.execute("CREATE TABLE sample (k int, x numeric, price numeric(9, 2), f float8)")
         session.execute("INSERT INTO sample SELECT n % 2, n / 7.0, n / 3.0, n FROM generate_series(1, 20) n")
         tables = [StreamTable(session, f"kept{number}", query) for number, query in enumerate(kept)]
-        spread = StreamTable(session, "spread", "SELECT variance(x) FROM sample")
+        spread = StreamTable(session, "spread", "SELECT variance(x), avg(f) FROM sample")
         session.execute("DELETE FROM sample WHERE f < 3")
 
         cluster.stop()

@@ -59,7 +59,7 @@ REFUSED = {
     "wide_views": (views(11, f"{SELF_JOIN} WHERE a.v IN ({many(2000, '{n}', ',')})"), "repeated uses of views"),
     "correlated_ctes": (correlated(20, SELF_JOIN), "tables in one join"),
     "cube": (f"SELECT count(*) FROM t GROUP BY CUBE ({many(12, 'v + {n}', ',')})", "stages"),
-    "windows": (f"SELECT {many(150, 'sum(v) OVER (PARTITION BY v + {n})', '+')} FROM t", "columns"),
+    "windows": (f"SELECT {many(150, 'lag(v, v) OVER (PARTITION BY v + {n})', '+')} FROM t", "columns"),
     "correlated_expressions": (
         f"SELECT (SELECT max(s30.v) FROM t u, LATERAL (SELECT u.v + t.v AS v) s0 {LATERAL_CHAIN}) FROM t",
         "MB of memory",

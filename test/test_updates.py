@@ -76,6 +76,10 @@ STAGES = {
     "top": "SELECT id, score FROM person ORDER BY score DESC, id LIMIT 2",
     "spread": "SELECT mood, avg(score), stddev(score), min(score), count(DISTINCT team) FROM person GROUP BY mood",
     "listed": "SELECT team, array_agg(id ORDER BY id), bool_and(id > 1) FROM person GROUP BY team",
+    "ranked": "SELECT id, rank() OVER (ORDER BY score), sum(score::float8) OVER (PARTITION BY team) FROM person",
+    "middle": "SELECT team, percentile_disc(0.5) WITHIN GROUP (ORDER BY score), sum(id::float8) FROM person GROUP BY 1",
+    "before": "SELECT id, (SELECT id FROM person WHERE id < p.id ORDER BY id DESC LIMIT 1) AS other FROM person p",
+    "chain": "WITH RECURSIVE c (id) AS (SELECT 1 UNION SELECT p.id FROM c JOIN person p ON p.id = c.id + 1) TABLE c",
     "recomputed": "SELECT count(*) FROM person TABLESAMPLE BERNOULLI (100) REPEATABLE (1)",
     "pinned": "SELECT id FROM person WHERE team = current_setting('app.team')",
 }
@@ -138,8 +142,9 @@ def test_fresh_updated_and_restored_databases_agree(cluster):
     updated, fresh, restored = (shop.moved_to(shop.database) for shop in (updated, fresh, restored))
     # A dump has no changes, so what was pending comes with the rebuild.
     assert set(restored.catch_up().values()) <= {"REINITIALIZE", "NO_DATA"}
-    assert updated.catch_up() == fresh.catch_up()
-    assert seen_in(updated, "SELECT sum(reseed_count) FROM trickle.subscriptions") == [(0,)]
+    # A window and a recursion have other stages now.
+    assert updated.catch_up() == fresh.catch_up() | {"ranked": "REINITIALIZE", "bosses": "REINITIALIZE"}
+    assert seen_in(updated, "SELECT sum(reseed_count) FROM trickle.subscriptions") == [(2,)]
     for name, table in fresh.tables.items():
         assert table.contents() == updated.tables[name].contents() == restored.tables[name].contents()
     for shop in (updated, restored):
@@ -194,8 +199,9 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     install_later_release(cluster)
     database.connect().execute(UPDATE)
     session, actions = go_on_in(database)
-    # The state of a numeric variance has changed.
-    assert [name for name, action in actions.items() if action == "REINITIALIZE"] == ["spread"]
+    # These have other stages now.
+    rebuilt = {name for name, action in actions.items() if action == "REINITIALIZE"}
+    assert rebuilt == {"spread", "ranked", "middle", "before", "chain"}
     refresh_graph(session, "external")
     assert consumer.catch_up() == ["EXACT", "EXACT"]
     assert group.follow("person")[: len(backlog)] == backlog

@@ -112,6 +112,13 @@ prepare_destinations() {
     done
 }
 
+# After prepare_server 18, which is what conda-forge builds it for.
+prepare_pgvector() {
+    locked "$CACHE" install_from_conda "$CACHE/pgvector-0.8.1" pgvector=0.8.1 --no-deps &&
+        ln -sf "$CACHE/pgvector-0.8.1/lib/vector.so" "$TRICKLE_PKGLIBDIR" &&
+        ln -sf "$CACHE/pgvector-0.8.1/share/extension"/vector* "$TRICKLE_SHAREDIR/extension"
+}
+
 # prepare_old_server VERSION: the same, for the server that an upgrade starts from. Call prepare_server afterwards.
 prepare_old_server() {
     prepare_server "$1" || return

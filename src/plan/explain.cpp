@@ -134,8 +134,10 @@ void describe_keyed(const Stage &stage, Lines &lines) {
     lines.push_back(psprintf("  for: %s", keyed.purpose));
     lines.push_back(key_line(keys));
     if (keyed.top) {
-        lines.push_back("  method: reads the first rows of each changed key from an ordered index");
-        lines.push_back(psprintf("  cost: the first " INT64_FORMAT " rows of each changed key", keyed.top->count));
+        lines.push_back(psprintf("  method: reads the first " INT64_FORMAT
+                                 " rows of each changed key from an ordered index",
+                                 keyed.top->count));
+        lines.push_back("  cost: those rows");
     } else {
         lines.push_back("  method: evaluates each changed key again, and applies the difference");
         lines.push_back("  cost: all the rows of each changed key");

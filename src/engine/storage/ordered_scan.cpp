@@ -6,6 +6,7 @@
 #include "pg/values/values.hpp"
 #include "plan/stages/block.hpp"
 #include "plan/stages/types.hpp"
+#include "pg/catalog/catalog.hpp"
 
 extern "C" {
 #include "catalog/index.h"

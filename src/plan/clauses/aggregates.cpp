@@ -174,10 +174,14 @@ List *measure(const Frame &frame, const Linear &rows, const Keys &keys, List *va
                 together = lappend(together, candidate);
             }
         const auto *side = pg::make<Block>(side_for(frame, rows, keys, way, together));
-        Node *is_found = less_than(pg::int8_const(0), add(Measure::count(pg::bool_const(true)), side));
         for (int j = 0; j < numbers.size(); j++) {
-            Node *result = add(Measure::sample(column(pg::types_of(side->outputs), keys.size() + j)), side);
-            pg::each<Node>(results)[numbers[j]] = pg::when(is_found, result, value_for_no_rows(pg::nth(together, j)));
+            Node *own = pg::nth(together, j),
+                 *result = add(Measure::sample(column(pg::types_of(side->outputs), keys.size() + j)), side);
+            // The others are null for no rows.
+            if (IsA(own, Aggref) && (way != Way::Tree || !castNode(Aggref, own)->aggdirectargs))
+                result = pg::when(less_than(pg::int8_const(0), add(Measure::count(pg::bool_const(true)), side)), result,
+                                  value_for_no_rows(own));
+            pg::each<Node>(results)[numbers[j]] = result;
         }
     }
     return results;

@@ -4,6 +4,7 @@
 #include "plan/dependencies/purity.hpp"
 #include "plan/stages/calls.hpp"
 #include "plan/stages/types.hpp"
+#include "pg/catalog/catalog.hpp"
 
 extern "C" {
 #include "parser/parse_coerce.h"

@@ -1,6 +1,7 @@
 #include "plan/rewrites/threshold.hpp"
 
 #include "plan/stages/calls.hpp"
+#include "pg/catalog/catalog.hpp"
 
 extern "C" {
 #include "catalog/pg_operator.h"
