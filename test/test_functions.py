@@ -11,6 +11,10 @@ HELPERS = """
     CREATE FUNCTION tag_of(who int) RETURNS varchar STRICT LANGUAGE sql AS 'SELECT tag FROM other WHERE id = who';
     CREATE FUNCTION best(who int) RETURNS int IMMUTABLE LANGUAGE sql
         BEGIN ATOMIC SELECT amount FROM other WHERE part = who ORDER BY score DESC, id; END;
+    CREATE FUNCTION via_best(who int) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT best(who)';
+    CREATE FUNCTION twice(n int) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 2 * n; END';
+    CREATE FUNCTION larger(int, int) RETURNS int LANGUAGE sql AS 'SELECT greatest($1, $2)';
+    CREATE AGGREGATE largest(int) (sfunc = larger, stype = int, combinefunc = larger);
     CREATE FUNCTION size_of(who int) RETURNS bigint STRICT RETURN (SELECT count(*) FROM other WHERE part = who);
     CREATE FUNCTION either(anyelement, anyelement) RETURNS anyelement LANGUAGE sql AS 'SELECT coalesce($1, $2)';
     CREATE FUNCTION both_tags(who int) RETURNS text LANGUAGE sql AS 'SELECT shout(tag_of(who)) || tag_of(who + 1)';
@@ -30,11 +34,12 @@ def tables(session):
     "query",
     [
         "SELECT id, shout(tag), shout(times => part, word => 'x') AS named, either(amount, 0.0) FROM entry",
-        "SELECT id, tag_of(rank), best(part), size_of(part), both_tags(id) FROM entry",
+        "SELECT id, tag_of(rank), via_best(part), size_of(part), both_tags(id) FROM entry",
         "SELECT tag_of(id) AS label, tag_of(count(*)::int) FROM entry GROUP BY tag_of(id) HAVING tag_of(id) > 'a'",
         "SELECT e.id, p.*, r.amount FROM entry e, peers(e.rank) p LEFT JOIN LATERAL rows_of(e.id) r ON true",
+        "SELECT part, largest(twice(rank)), largest(part) OVER (ORDER BY part) AS so_far FROM entry GROUP BY part",
     ],
-    ids=["pure", "scalar", "grouped", "sets"],
+    ids=["pure", "scalar", "grouped", "sets", "unlabelled"],
 )
 def test_sql_functions_are_part_of_the_query(session, query):
     session.execute(HELPERS)
@@ -92,6 +97,25 @@ def test_a_function_that_reads_anything_else_runs_at_every_refresh(session, valu
     assert table.refresh().action == "FULL"
 
 
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "(word text, OUT a timestamptz, OUT b int) LANGUAGE plpgsql AS 'BEGIN a := word; END'",
+        "(word text) RETURNS text LANGUAGE plpgsql AS 'DECLARE z other.at%type := word; BEGIN RETURN z; END'",
+        "(word text) RETURNS text LANGUAGE plpgsql AS 'BEGIN RETURN word::instant; END'",
+    ],
+    ids=["out", "column", "domain"],
+)
+def test_a_body_that_may_read_now_as_a_time_runs_at_every_refresh(session, definition):
+    session.execute(f"CREATE DOMAIN instant AS timestamptz; CREATE FUNCTION hidden {definition}")
+    assert StreamTable(session, "called", "SELECT hidden('now')::text", refresh_mode="AUTO").refresh().action == "FULL"
+
+
+def test_an_immutable_label_still_covers_a_call_that_is_not(session):
+    session.execute("CREATE FUNCTION padded(int) RETURNS text IMMUTABLE RETURN (SELECT version() FROM other LIMIT 1)")
+    churn.follow(StreamTable(session, "called", "SELECT id, padded(id) FROM entry"), "entry", rounds=2)
+
+
 def test_a_table_that_the_owner_may_only_read_is_left_to_the_function(session, new_user):
     session.execute(f"{HELPERS}; GRANT SELECT ON other TO public")
     table = StreamTable(new_user(), "called", "SELECT tag_of(1)", refresh_mode="AUTO")
@@ -112,7 +136,7 @@ def test_a_word_such_as_today_has_the_query_itself_run_while_it_is_there(session
     table = StreamTable(session, "due", query)
     session.execute("""INSERT INTO note VALUES (2, '{"due": "March 2, 2024"}')""")
     table.follow()
-    session.execute("""INSERT INTO note VALUES (3, '{"due": " Tomorrow"}')""")
+    session.execute("""INSERT INTO note VALUES (3, '{"due": "\\tTomorrow"}')""")
     for _ in range(2):
         assert "'today'" in table.follow("FULL").reason
     session.execute("DELETE FROM note WHERE id = 3")

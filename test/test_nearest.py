@@ -28,9 +28,14 @@ def test_answers_follow_changes_on_both_sides(session, subquery, key):
     table = StreamTable(session, "priced", query)
     assert "nearest" in churn.kinds_of(table)
     churn.follow(table, "quote", "trade", rounds=5)
-    for change in ("UPDATE quote SET amount = 1 WHERE id % 3 = 0", "DELETE FROM quote WHERE id > 2"):
+    changes = ("amount = 1", "part = part + 1", "tag = 'b'")
+    for change in (
+        *(f"UPDATE quote SET {each} WHERE id % 3 = 0" for each in changes),
+        "DELETE FROM quote WHERE id > 2",
+    ):
         session.execute(change)
-        table.follow()
+        assert table.refresh().action != "FULL"
+        table.check()
 
 
 @pytest.mark.parametrize(

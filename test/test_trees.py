@@ -79,7 +79,9 @@ def test_a_queue_loses_its_minimum_again_and_again(session, index):
     session.execute(
         f"CREATE TABLE job AS SELECT n / 2 AS id, nullif(n % 7, 0) AS queue FROM generate_series(1, 14000) n; {index}"
     )
-    table = StreamTable(session, "oldest", "SELECT queue, min(id), max(id) FROM job GROUP BY queue")
+    table = StreamTable(
+        session, "oldest", "SELECT queue, min(id), max(id) FILTER (WHERE id % 3 > 0) FROM job GROUP BY queue"
+    )
     for done in (10, 100, 110, 900, 1000, 3400):
         session.execute(
             f"DELETE FROM job WHERE id < {done} OR id > 7000 - {done}; INSERT INTO job VALUES ({done + 1}, 1)"

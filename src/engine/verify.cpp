@@ -5,6 +5,13 @@
 #include "pg/fence.hpp"
 #include "plan/dependencies/scan_order.hpp"
 #include "plan/stages/block.hpp"
+#include "engine/nearest/nearest.hpp"
+#include "engine/keyed.hpp"
+#include "plan/stages/calls.hpp"
+
+extern "C" {
+#include "catalog/pg_aggregate.h"
+}
 
 namespace trickle::engine {
 
@@ -65,13 +72,14 @@ uint64 digest_of(const plan::Stage &stage, const RowShape &shape, const Bitmapse
     uint64 characters = 0;
     for (int column : pg::members(free)) {
         int result = column - stage.fold.keys.size();
-        if (row.nulls[column] ||
-            (stage.kind != Kind::Keyed && (stage.kind != Kind::Tree || !stage.tree.results[result].aggregate)))
+        if (row.nulls[column] || (stage.kind != Kind::Keyed && stage.kind != Kind::Nearest &&
+                                  (stage.kind != Kind::Tree || !stage.tree.results[result].aggregate)))
             continue;
         Oid output;
         bool is_long;
         getTypeOutputInfo(shape.type(column).type, &output, &is_long);
-        if (is_long && (stage.kind == Kind::Tree || (stage.keyed.query->hasAggs && column >= stage.keyed.keys.size())))
+        if (is_long && (stage.kind == Kind::Tree ||
+                        (stage.kind == Kind::Keyed && stage.keyed.query->hasAggs && column >= stage.keyed.keys.size())))
             for (const char &character : std::string_view(OidOutputFunctionCall(output, row.values[column])))
                 characters += core::hash_bytes({&character, 1}, column);
         row.nulls[column] = true;
@@ -92,9 +100,58 @@ bool picks_from_input(const Program &program, const plan::Stage &stage) {
     return tally.finish().deleted == 0;
 }
 
+bool picks_candidates(Program &program, const plan::Stage &stage) {
+    int width = stage.columns.size() - 2;
+    Tally tally(stage.columns.span().first(width), nullptr);
+    run_whole(all_candidates(stage, Evaluator(program, Caution::Usual).bindings), false,
+              [&](Row row) { tally.add(row, 1); });
+    scan_table(program.storage[stage.number].table, [&](Row row) {
+        if (DatumGetBool(row.values[width]))
+            tally.add(row, -1);
+    });
+    return tally.finish().deleted == 0;
+}
+
+/// Leaves out the aggregates with an ORDER BY whose values are the same whichever way its ties are broken.
+Bitmapset *with_ties_only(Program &program, const plan::Stage &stage, const Bitmapset *free) {
+    RowShape shape(stage.columns.span());
+    auto *balances = pg::make_array<uint64>(shape.size());
+    Bitmapset *ordered = nullptr;
+    for (bool is_reversed : {false, true}) {
+        plan::Stage settled = stage;
+        settled.keyed.query = pg::copy(stage.keyed.query);
+        for (int column : pg::members(free)) {
+            auto *aggregate = reinterpret_cast<Aggref *>(pg::nth(pg::outputs_of(settled.keyed.query), column));
+            if (!IsA(aggregate, Aggref) || !aggregate->aggorder || aggregate->aggdistinct ||
+                aggregate->aggkind != AGGKIND_NORMAL)
+                continue;
+            ordered = bms_add_member(ordered, column);
+            auto number = static_cast<AttrNumber>(list_length(aggregate->args) + 1);
+            TargetEntry *tiebreak =
+                makeTargetEntry(pg::expr(plan::row_hash(plan::arguments_of(aggregate))), number, nullptr, true);
+            aggregate->args = lappend(aggregate->args, tiebreak);
+            List *clause = list_make1(pg::clause_for(pg::default_clause(INT8OID), tiebreak->ressortgroupref = number));
+            aggregate->aggorder = list_concat(aggregate->aggorder, is_reversed ? plan::reversed(clause) : clause);
+        }
+        run_whole(keyed_rows(settled, Evaluator(program, Caution::Usual).bindings), false, [&](Row given) {
+            RowBuffer row(shape.size());
+            shape.normalize(given, row.values, row.nulls);
+            for (int column : pg::members(ordered))
+                balances[column] += shape.hash(row, {&column, 1}) * (is_reversed ? ~uint64{0} : 1);
+        });
+    }
+    Bitmapset *left = bms_copy(free);
+    for (int column : pg::members(ordered))
+        left = balances[column] == 0 ? bms_del_member(left, column) : left;
+    return left;
+}
+
 bool follows_from_input(Program &program, const plan::Stage &stage, const Bitmapset *free) {
     if (stage.kind == Kind::Clock)
         return true;
+    bool picks = stage.kind == Kind::Keyed && !stage.keyed.query->hasAggs;
+    if (stage.kind == Kind::Keyed && !picks)
+        free = with_ties_only(program, stage, free);
     RowShape shape(stage.columns.span());
     Oid table = program.storage[stage.number].table;
     uint64 balance = 0;
@@ -113,8 +170,8 @@ bool follows_from_input(Program &program, const plan::Stage &stage, const Bitmap
     });
     if (error)
         ReThrowError(error);
-    return balance == 0 &&
-           (stage.kind != Kind::Keyed || stage.keyed.query->hasAggs || picks_from_input(program, stage));
+    return balance == 0 && (!picks || picks_from_input(program, stage)) &&
+           (stage.kind != Kind::Nearest || picks_candidates(program, stage));
 }
 
 } // namespace

@@ -4,6 +4,7 @@
 #include "plan/dependencies/relations.hpp"
 #include "plan/rewrites/ranges.hpp"
 #include "plan/stages/block.hpp"
+#include "plan/stages/fold.hpp"
 
 namespace trickle::plan {
 
@@ -12,8 +13,8 @@ namespace {
 class Adviser {
   public:
     void add_joins(const Block &block, int input);
-    /// An index that has the rows of each group in the order of a value. All are outputs of the block.
-    void add_ordered(const Block &block, int keys, int value);
+    /// An index that has the rows of each group in the order of a value. The block returns the keys, then that.
+    void add_ordered(const Block &block, int keys);
     void add_stage(const Stage &stage);
 
     pg::Vector<const char *> statements;
@@ -63,8 +64,8 @@ void Adviser::add_joins(const Block &block, int input) {
         add(table, {castNode(Var, wanted->value)->varattno}, wanted->method);
 }
 
-void Adviser::add_ordered(const Block &block, int keys, int value) {
-    const Var *last = table_column(block, value);
+void Adviser::add_ordered(const Block &block, int keys) {
+    const Var *last = table_column(block, keys);
     for (int input = 0; input < block.inputs.size(); input++) {
         pg::Vector<int> columns;
         for (int key = 0; key < keys; key++)
@@ -106,12 +107,12 @@ void Adviser::add_stage(const Stage &stage) {
                  input < block->inputs.size(); input++)
                 add_joins(*block, input);
     if (nearest.search == Nearest::Search::AsOf)
-        add_ordered(nearest.probes[0], stage.ordering.keys, stage.ordering.keys);
+        add_ordered(nearest.probes[0], stage.ordering.keys);
     if (nearest.search == Nearest::Search::Distance)
         add_distance(nearest);
     for (const Accumulator &accumulator : stage.fold.accumulators)
         for (const Block &block : accumulator.is_extreme() ? stage.input : Linear())
-            add_ordered(block, stage.fold.keys.size(), accumulator.argument);
+            add_ordered(values_of(block, stage.fold.keys.size(), accumulator.argument), stage.fold.keys.size());
 }
 
 } // namespace

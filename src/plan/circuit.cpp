@@ -168,7 +168,7 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::sp
     Circuit circuit = {};
     circuit.query = with_custom_settings(expand_views(analyzed), settings);
     refuse_unless_read_only(circuit.query);
-    Query *query = with_calls_settled(with_functions_inlined(circuit.query, settings));
+    Query *query = castNode(Query, with_calls_settled(pg::node(with_functions_inlined(circuit.query, settings))));
     circuit.rewritten = equal(query, circuit.query) ? nullptr : pg::copy(query);
     refuse_policies_on_session_user(query);
     // Inlining leaves out an argument that the body does not use.

@@ -232,12 +232,13 @@ struct Nearest {
     /// The first outputs of the stage's block tie it to its readers, and are in these of its columns.
     int keys;
     pg::Vector<int> key_columns;
-    /// Expressions of the stage's block, and SortGroupClauses that refer to its outputs.
-    List *answer, *order;
+    /// Outputs of the stage's block, counted from 0, and SortGroupClauses that refer to them.
+    pg::Vector<int> answer;
+    List *order;
     int64 count, offset;
 
     /// How the answers are found that a change of the subquery's own rows can alter, and what `probes` then returns
-    /// first. After that it returns what the answers show, so that a change in that alone does not cancel.
+    /// first. After that it returns all else that an answer rests on, so that a change in that alone does not cancel.
     enum class Search {
         /// The outer rows themselves, from a join with the stage.
         Join,

@@ -6,6 +6,7 @@
 #include "plan/rewrites/settle.hpp"
 #include "plan/advice.hpp"
 #include "plan/stages/aggregate.hpp"
+#include "plan/stages/fold.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"
@@ -80,10 +81,17 @@ void describe_fold(const Stage &stage, Lines &lines) {
     if (!aggregates.empty())
         lines.push_back(psprintf("  aggregates: %s", pg::joined(aggregates)));
     lines.push_back("  method: adds each change to the state of its group");
-    lines.push_back(
-        std::ranges::any_of(stage.fold.accumulators, &Accumulator::is_extreme)
-            ? "  cost: one stored row for each changed group, and its next values when a min or max runs out"
-            : "  cost: one stored row for each changed group");
+    const char *rest = "";
+    for (const Accumulator &accumulator : stage.fold.accumulators)
+        if (accumulator.is_extreme()) {
+            Node *value = pg::strip_relabels(pg::nth(values_of(stage.input[0], 0, accumulator.argument).outputs, 0));
+            bool is_plain = IsA(value, Var) && stage.input[0].input_of(castNode(Var, value)).kind == Input::Kind::Table;
+            rest = is_plain ? ", and its next values when a min or max runs out"
+                            : ", and all its rows when a min or max runs out";
+            if (!is_plain)
+                break;
+        }
+    lines.push_back(psprintf("  cost: one stored row for each changed group%s", rest));
 }
 
 void describe_tree(const Stage &stage, Lines &lines) {
@@ -119,10 +127,13 @@ void describe_window(const Stage &stage, Lines &lines) {
 
 void describe_nearest(const Stage &stage, Lines &lines) {
     const Nearest &nearest = stage.nearest;
-    lines.push_back(psprintf("  method: runs the subquery for each row of %s, and keeps its first " INT64_FORMAT,
+    lines.push_back(psprintf("  method: runs the subquery for each row of %s, and keeps the top " INT64_FORMAT,
                              input_name(stage.input[0], 0), nearest.count));
     lines.push_back(
         "  cost: one run for each changed outer row, and for each whose answer a changed inner row enters or leaves");
+    if (nearest.search == Nearest::Search::Distance)
+        lines.push_back(
+            "  also: any inner change runs it again for the outer rows that have no distance, or too few rows");
     if (nearest.search == Nearest::Search::Join && !is_reached_by_index(nearest.probes[0], 0))
         lines.push_back(
             "  warning: no index finds those, so each changed inner row is compared with every stored answer");

@@ -50,7 +50,7 @@ def definition_of(stored: Node) -> str:
 
 
 def random_case(random: Random, features: frozenset[str], queries: int) -> Case:
-    schema = random_schema(random, "large" in features and random.random() < 0.08)
+    schema = random_schema(random, "large" in features and random.random() < 0.04)
     sizes = [random.randint(4, 9) if random.random() < 0.93 else 0 for _ in schema.tables]
     if schema.is_large:
         sizes[0] = LARGE_ROWS

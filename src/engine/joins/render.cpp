@@ -13,6 +13,7 @@
 #include "plan/stages/block.hpp"
 #include "plan/stages/calls.hpp"
 #include "plan/rewrites/threshold.hpp"
+#include "plan/stages/fold.hpp"
 
 extern "C" {
 #include "utils/float.h"
@@ -240,9 +241,12 @@ Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int key
 Query *first_values(const plan::Stage &fold, const Bindings &bindings, Row keys, const plan::Accumulator &extreme,
                     int count) {
     RowShape shape(fold.columns.span());
-    pg::Vector<pg::ColumnType> types = plan::types_of(fold.input);
-    Node *value = plan::column(types, extreme.argument);
-    List *conditions = list_make1(pg::null_test(value, IS_NOT_NULL));
+    plan::Linear rows;
+    for (const plan::Block &block : fold.input)
+        rows.push_back(plan::values_of(block, fold.fold.keys.size(), extreme.argument));
+    pg::Vector<pg::ColumnType> types = plan::types_of(rows);
+    Node *value = plan::column(types, fold.fold.keys.size());
+    List *conditions = NIL;
     for (int key = 0; key < fold.fold.keys.size(); key++)
         conditions =
             lappend(conditions, keys.nulls[key] ? pg::null_test(plan::column(types, key), IS_NULL)
@@ -250,7 +254,7 @@ Query *first_values(const plan::Stage &fold, const Bindings &bindings, Row keys,
                                                               shape.constant(key, keys), types[key].collation));
     value = pg::with_collation(value, extreme.collation);
     Query *query = pg::select_from(
-        current_rows(plan::project(plan::filter(fold.input, pg::all_of(conditions)), list_make1(value)), bindings));
+        current_rows(plan::project(plan::filter(rows, pg::all_of(conditions)), list_make1(value)), bindings));
     pg::add_output(query, pg::ColumnType::of(value).var(1, 2))->ressortgroupref = 1;
     query->sortClause = list_make1(pg::clause_for(pg::default_clause(exprType(value)), 1));
     if (extreme.kind == plan::Accumulation::Max)

@@ -25,11 +25,14 @@ Query *limited(Query *query, int64 count) {
     return query;
 }
 
-/// The answer for one outer row, whose columns are parameters: those of the stage that follow the outer row's.
-Query *one_answer(const plan::Stage &stage, const Bindings &bindings) {
+/// The subquery for one outer row, whose columns are parameters. It returns the columns of the answer.
+Query *first_rows(const plan::Stage &stage, const Bindings &bindings, bool with_ties) {
     const plan::Nearest &nearest = stage.nearest;
     plan::Block block = stage.input[0];
-    List *outer = nearest.domain[0].outputs, *order = NIL, *outputs = list_copy(nearest.answer);
+    List *outer = nearest.domain[0].outputs, *order = NIL, *outputs = NIL;
+    for (int output : nearest.answer)
+        outputs = lappend(outputs, list_nth(block.outputs, output));
+    pg::Vector<pg::ColumnType> types = pg::types_of(outputs);
     for (const SortGroupClause *clause : pg::each<SortGroupClause>(nearest.order))
         order = lappend(
             order, pg::clause_for(clause, pg::intern(outputs, pg::nth(block.outputs, plan::column_of(clause))) + 2));
@@ -46,14 +49,26 @@ Query *one_answer(const plan::Stage &stage, const Bindings &bindings) {
     for (TargetEntry *output : pg::each<TargetEntry>(rows->targetList))
         output->ressortgroupref = output->resno;
     rows->sortClause = order;
-    rows->limitOffset = nearest.offset > 0 ? pg::int8_const(nearest.offset) : nullptr;
-
-    // The branches of a UNION ALL run in turn, so the second is reached only if the first falls short.
-    Query *found = pg::select_from(rows), *missing = pg::make_select();
-    for (int i = 0; pg::ColumnType type : pg::types_of(nearest.answer)) {
-        pg::add_output(found, type.var(1, ++i + 1));
-        pg::add_output(missing, type.null());
+    if (with_ties) {
+        rows->limitCount =
+            order ? pg::int8_const(nearest.count + std::min(nearest.offset, INT64_MAX - nearest.count)) : nullptr;
+        rows->limitOption = order ? LIMIT_OPTION_WITH_TIES : LIMIT_OPTION_COUNT;
+    } else if (nearest.offset > 0) {
+        rows->limitOffset = pg::int8_const(nearest.offset);
     }
+    Query *found = pg::select_from(rows);
+    for (int i = 0; i < types.size(); i++)
+        pg::add_output(found, types[i].var(1, i + 2));
+    return found;
+}
+
+/// Those rows, followed by the stage's flags.
+Query *one_answer(const plan::Stage &stage, const Bindings &bindings) {
+    const plan::Nearest &nearest = stage.nearest;
+    // The branches of a UNION ALL run in turn, so the second is reached only if the first falls short.
+    Query *found = first_rows(stage, bindings, false), *missing = pg::make_select();
+    for (pg::ColumnType type : pg::types_of(pg::outputs_of(found)))
+        pg::add_output(missing, type.null());
     pg::add_output(found, pg::bool_const(true));
     pg::add_output(missing, pg::bool_const(false));
     Query *answer = select_all(limited(select_all(pg::union_all({found, missing})), nearest.count));
@@ -73,9 +88,9 @@ Query *one_answer(const plan::Stage &stage, const Bindings &bindings) {
     return answer;
 }
 
-Query *answers_for(const plan::Stage &stage, const Bindings &bindings, Query *outer_rows) {
+Query *answers_for(Query *outer_rows, const Query *one) {
     Query *query = select_all(outer_rows);
-    Query *answer = plan::with_arguments(one_answer(stage, bindings), pg::outputs_of(query));
+    Query *answer = plan::with_arguments(one, pg::outputs_of(query));
     RangeTblEntry *entry = pg::subquery_entry(answer);
     entry->lateral = true;
     for (Node *column :
@@ -87,7 +102,11 @@ Query *answers_for(const plan::Stage &stage, const Bindings &bindings, Query *ou
 } // namespace
 
 Query *all_answers(const plan::Stage &stage, const Bindings &bindings) {
-    return answers_for(stage, bindings, select_all(current_rows(stage.nearest.domain, bindings), 1));
+    return answers_for(select_all(current_rows(stage.nearest.domain, bindings), 1), one_answer(stage, bindings));
+}
+
+Query *all_candidates(const plan::Stage &stage, const Bindings &bindings) {
+    return answers_for(select_all(current_rows(stage.nearest.domain, bindings), 1), first_rows(stage, bindings, true));
 }
 
 void change_answers(const plan::Stage &stage, const Locator &locator, Evaluator &evaluator, Delta &change) {
@@ -128,7 +147,7 @@ void change_answers(const plan::Stage &stage, const Locator &locator, Evaluator 
     asked->finish();
     if (asked->size() > 0)
         evaluator.run_over(
-            stage, *asked, [&](Query *rows) { return answers_for(stage, evaluator.bindings, rows); },
+            stage, *asked, [&](Query *rows) { return answers_for(rows, one_answer(stage, evaluator.bindings)); },
             [&](Row row) { change.add(row, 1); });
     asked->release();
 }

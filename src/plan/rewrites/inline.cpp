@@ -8,6 +8,8 @@
 #include "plan/dependencies/settings.hpp"
 #include "plan/stages/block.hpp"
 #include "plan/stages/native.hpp"
+#include "plan/dependencies/foundations.hpp"
+#include "plan/rewrites/settle.hpp"
 
 extern "C" {
 #include "executor/functions.h"
@@ -49,10 +51,13 @@ Query *analyze_body(HeapTuple function, FuncExpr *call) {
     return body && !pg::any_node(body, writes) ? expand_views(castNode(Query, body)) : nullptr;
 }
 
-bool reads_table(const Query *body) {
-    return pg::any_node(body, [](Node *node, int) {
-        return IsA(node, RangeTblEntry) && OidIsValid(castNode(RangeTblEntry, node)->relid);
-    });
+/// By itself, or through the functions that it calls.
+bool reads_table_or_clock(const Query *body) {
+    auto reads = [](Node *node, int) {
+        return reads_clock(node) || (IsA(node, RangeTblEntry) && OidIsValid(castNode(RangeTblEntry, node)->relid));
+    };
+    Foundations below = foundations_of(body);
+    return pg::any_node(body, reads) || below.reads_clock || !below.tables.empty();
 }
 
 /// Calling the function takes no more than reading its tables, and must go on working.
@@ -148,7 +153,7 @@ std::optional<Inliner::Body> Inliner::body_of(const FuncExpr *given) {
         query == nullptr || !may_follow_tables(query))
         return std::nullopt;
     // Otherwise it is taken at its word, and an index may be on it.
-    if (is_immutable && !reads_table(query) && !pg::any_node(query, [](Node *node, int) { return reads_clock(node); }))
+    if (is_immutable && !reads_table_or_clock(query))
         return std::nullopt;
     if (std::ranges::all_of(custom_settings_in(query),
                             [&](const char *name) { return pg::setting_in(settings_, name) != nullptr; }))
@@ -173,7 +178,10 @@ Node *Inliner::bind(Node *tree, const FuncExpr *call, List *arguments) {
     entered_.push_back(call->funcid);
     Node *bound = rewrite(with_arguments(tree, arguments));
     entered_.truncate(entered_.size() - 1);
-    return bound;
+    // An IMMUTABLE label may be there to cover such a call.
+    bool is_covered = func_volatile(call->funcid) == PROVOLATILE_IMMUTABLE &&
+                      mutable_call_besides_clock_in(with_calls_settled(bound));
+    return is_covered ? nullptr : bound;
 }
 
 Node *Inliner::value_of(const FuncExpr *call) {

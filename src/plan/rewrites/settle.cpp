@@ -5,6 +5,7 @@
 #include "plan/stages/calls.hpp"
 #include "plan/stages/types.hpp"
 #include "pg/catalog/catalog.hpp"
+#include "plan/dependencies/foundations.hpp"
 
 extern "C" {
 #include "parser/parse_coerce.h"
@@ -90,12 +91,11 @@ Node *words_checked_by(Node *node) {
                : nullptr;
 }
 
-void settle_cast(CoerceViaIO *node) {
+void settle_cast(CoerceViaIO *node, bool is_searched_with = false) {
     Node *operand = pg::node(node->arg);
     Oid input, parameter;
     getTypeInputInfo(node->resulttype, &input, &parameter);
-    // A configuration's name is covered wherever the value is searched with.
-    Reading reading = node->resulttype == REGCONFIGOID ? Reading::Constant : reading_of(node->resulttype);
+    Reading reading = is_searched_with ? Reading::Constant : reading_of(node->resulttype);
     const Const *literal = constant(operand);
     if (func_volatile(input) == PROVOLATILE_IMMUTABLE || reading == Reading::Unknown ||
         !prints_the_same(exprType(operand)) || exprType(operand) == RECORDOID)
@@ -142,6 +142,10 @@ bool reads_pinned_setting(const FuncExpr *call) {
 /// `item` is the item of a FROM list that the call is, if any.
 void settle_call(Node *node, const RangeTblFunction *item) {
     Oid function = function_of(node);
+    // The fingerprint has every configuration's name then.
+    if (Node *first = IsA(node, FuncExpr) && operands_of(node) ? pg::nth(operands_of(node), 0) : nullptr;
+        first && IsA(first, CoerceViaIO) && exprType(first) == REGCONFIGOID && !is_settled_call(first))
+        settle_cast(castNode(CoerceViaIO, first), true);
     if (!OidIsValid(function) || func_volatile(function) != PROVOLATILE_STABLE || is_settled_call(node))
         return;
     auto *call = reinterpret_cast<FuncExpr *>(node);
@@ -161,10 +165,50 @@ void settle_call(Node *node, const RangeTblFunction *item) {
     }
 }
 
+/// Users' functions whose bodies show that they only compute, whatever their labels say.
+class Bodies {
+  public:
+    /// Returns whether the node calls any that lack the label, and no other that does.
+    bool settle(Node *node) {
+        if (operands_of(node) == NIL || IsA(node, CoerceViaIO) || is_settled_call(node))
+            return false;
+        unlabelled_ = 0;
+        auto is_unknown = [](Oid function, void *self) {
+            return !static_cast<Bodies *>(self)->only_computes(function);
+        };
+        if (any_function_of(node, is_unknown, this) || unlabelled_ == 0)
+            return false;
+        Node *&operand = IsA(node, Aggref)
+                             ? reinterpret_cast<Node *&>(linitial_node(TargetEntry, castNode(Aggref, node)->args)->expr)
+                             : pg::each<Node>(operands_of(node))[0];
+        if (!expression_returns_set(operand) && !IsA(operand, NamedArgExpr))
+            operand = checked(operand, nullptr);
+        return true;
+    }
+
+  private:
+    bool only_computes(Oid function) {
+        if (func_volatile(function) == PROVOLATILE_IMMUTABLE)
+            return true;
+        unlabelled_++;
+        if (int index = seen_.intern(function); index == verdicts_.size()) {
+            Foundations found = has_readable_body(function) ? foundations_of(pg::call(function, VOIDOID, NIL))
+                                                            : Foundations{.is_restless = true};
+            verdicts_.push_back(!found.is_restless && found.tables.empty());
+        }
+        return verdicts_[seen_.index_of(function)];
+    }
+
+    pg::Vector<Oid> seen_;
+    pg::Vector<bool> verdicts_;
+    int unlabelled_ = 0;
+};
+
 } // namespace
 
-Query *with_calls_settled(Query *original) {
-    Query *query = pg::copy(original);
+Node *with_calls_settled(Node *original) {
+    Node *query = pg::copy(original);
+    Bodies bodies;
     // The innermost first, since a check copies its operand.
     pg::Vector<Node *> nodes;
     pg::each_node(query, [&](Node *node, int) { nodes.push_back(node); });
@@ -173,7 +217,7 @@ Query *with_calls_settled(Query *original) {
             settle_cast(castNode(CoerceViaIO, node));
         else if (IsA(node, RangeTblFunction))
             settle_call(castNode(RangeTblFunction, node)->funcexpr, castNode(RangeTblFunction, node));
-        else
+        else if (!bodies.settle(node))
             settle_call(node, nullptr);
     return query;
 }

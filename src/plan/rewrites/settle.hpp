@@ -1,13 +1,14 @@
-// Calls that are STABLE only through the catalog, a setting, or words such as 'now' in their input. The fingerprint
-// covers the first two, so a stream table can take such a call for a constant one. To say so, its operand is wrapped in
-// a *check*, which raises if it meets one of those words. The server folds away a check that has nothing to look at.
+// Calls that are not IMMUTABLE only for want of a label, or through the catalog, a setting, or words such as 'now' in
+// their input. The fingerprint covers all but the last, so a stream table can take such a call for a constant one. To
+// say so, its operand is wrapped in a *check*, which raises if it meets one of those words. The server folds away a
+// check that has nothing to look at.
 #pragma once
 
 #include "plan/circuit.hpp"
 
 namespace trickle::plan {
 
-Query *with_calls_settled(Query *query);
+Node *with_calls_settled(Node *tree);
 
 /// Whether the node is a call that has been.
 bool is_settled_call(Node *node);

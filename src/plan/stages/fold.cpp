@@ -212,6 +212,20 @@ Stage *fold_stage(const Frame &frame, const Linear &rows, const pg::Vector<SortG
     return fold_stage(frame, rows, vars_for(types_of(rows).span().first(clauses.size())), clauses, measures);
 }
 
+Block values_of(const Block &block, int keys, int output) {
+    Node *value = pg::nth(block.outputs, output);
+    List *conditions = list_copy(block.conditions);
+    if (const auto *choice = reinterpret_cast<CaseExpr *>(value);
+        IsA(value, CaseExpr) && !choice->arg && list_length(choice->args) == 1 && IsA(choice->defresult, Const) &&
+        castNode(Const, choice->defresult)->constisnull) {
+        const auto *only = linitial_node(CaseWhen, choice->args);
+        conditions = add_conditions(conditions, pg::node(only->expr));
+        value = pg::with_collation(pg::node(only->result), choice->casecollid);
+    }
+    return {block.inputs, lappend(conditions, pg::null_test(value, IS_NOT_NULL)),
+            lappend(list_copy_head(block.outputs, keys), value)};
+}
+
 Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures) {
     if (aggregate->aggkind != AGGKIND_NORMAL)
         return nullptr;

@@ -32,6 +32,10 @@ Stage *fold_stage(const Frame &frame, const Linear &rows, List *keys, const pg::
 Stage *fold_stage(const Frame &frame, const Linear &rows, const pg::Vector<SortGroupClause *> &clauses,
                   const pg::Vector<Measure> &measures);
 
+/// A block of a fold's input for just the rows that give this output a value: its keys, then that value. A FILTER
+/// becomes a condition, so that an index on the value can serve.
+Block values_of(const Block &block, int keys, int output);
+
 /// If the aggregate can be folded: adds its measures, and returns its value as an expression of them, in which
 /// measure i is column i of input 1. Else null.
 Node *fold_aggregate(const Aggref *aggregate, pg::Vector<Measure> &measures);

@@ -155,10 +155,12 @@ void NearestBuilder::add_search(Stage &stage, const pg::Vector<int> &columns) {
         nearest_.probes = {beaten_answers(stage, columns)};
         return;
     }
-    pg::each_node(rows_.outputs, [&](Node *node, int) {
+    List *read = NIL;
+    pg::each_node(rows_.expressions(), [&](Node *node, int) {
         if (IsA(node, Var) && castNode(Var, node)->varlevelsup == 0)
-            ties_->inner.outputs = lappend(ties_->inner.outputs, node);
+            read = list_append_unique(read, node);
     });
+    ties_->inner.outputs = list_concat(ties_->inner.outputs, read);
     nearest_.probes = {ties_->inner};
     nearest_.bound = columns[nearest_.keys + bound_];
     nearest_.point = columns[nearest_.keys + searched_.back()];
@@ -212,7 +214,8 @@ Block NearestBuilder::build(int64 count, int64 offset) {
     types.append(std::array<pg::ColumnType, 2>{{{BOOLOID}, {BOOLOID}}});
     Stage *stage = frame_.add_stage(Stage::Kind::Nearest, joined, types);
     nearest_.domain = {domain};
-    nearest_.answer = list_copy_tail(all, list_length(domain.outputs));
+    for (int index = list_length(domain.outputs); index < list_length(all); index++)
+        nearest_.answer.push_back(columns.index_of(index));
     nearest_.order = shifted(order_, nearest_.keys);
     nearest_.count = count;
     nearest_.offset = offset;
