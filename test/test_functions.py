@@ -50,7 +50,8 @@ def test_a_replaced_body_or_table_takes_effect(session):
     session.execute(HELPERS)
     table = StreamTable(session, "called", "SELECT id, tag_of(id) FROM entry", refresh_mode="AUTO")
     session.execute(
-        "ALTER TABLE other RENAME TO old; CREATE TABLE other AS SELECT id, 'new' AS tag FROM old; DROP TABLE old CASCADE"
+        """ALTER TABLE other RENAME TO old; CREATE TABLE other AS SELECT id, 'new' AS tag FROM old;
+           DROP TABLE old CASCADE"""
     )
     table.follow("REINITIALIZE")
     session.execute("UPDATE other SET tag = 'newer' WHERE id = 1")

@@ -74,7 +74,8 @@ MATCHES = {
         WHERE cardinality(seen) - (start = at)::int = (SELECT count(DISTINCT x) FROM unnest(seen) x)""",
     f"TRAIL (a)-[IS knows]->+(b) {PAIRS}": f"""
         {walks(1, 20, 'k.src = w.at AND k.id <> ALL (edges)')} SELECT start, at FROM walk""",
-    "ACYCLIC (a IS person WHERE a.age > 28)-[e IS knows]-*(b) COLUMNS (a.id, array_agg(e.id) AS path, sum(e.since) AS total)": f"""
+    "ACYCLIC (a IS person WHERE a.age > 28)-[e IS knows]-*(b) "
+    "COLUMNS (a.id, array_agg(e.id) AS path, sum(e.since) AS total)": f"""
         {walks(0, 20, f'{EITHER[0]} AND {EITHER[1]} <> ALL (seen)', EITHER[1])}
         SELECT start, nullif(edges, '{{}}'), total FROM walk WHERE start IN (SELECT id FROM person WHERE age > 28)""",
     f"SIMPLE (a)-[IS knows]->{{2,}}(b) {PAIRS}": f"""
@@ -84,7 +85,8 @@ MATCHES = {
         {walks(0, 7)} SELECT start, at, min(cardinality(edges)) FROM walk GROUP BY 1, 2""",
     "ANY SHORTEST (a)-[e IS knows]->{2,4}(b) COLUMNS (a.id AS a, b.id AS b, count(e.id) AS n)": f"""
         {walks(2, 4)} SELECT start, at, min(cardinality(edges)) FROM walk GROUP BY 1, 2""",
-    "ANY (a)(()-[IS knows]->()-[e IS knows]->())+(b), (b)-[IS employment]->(c) COLUMNS (a.id, c.name, count(e) AS n)": f"""
+    "ANY (a)(()-[IS knows]->()-[e IS knows]->())+(b), (b)-[IS employment]->(c) "
+    "COLUMNS (a.id, c.name, count(e) AS n)": f"""
         {walks(1, 8)} SELECT start, name, min(cardinality(edges)) / 2 FROM walk, works_at, company
         WHERE cardinality(edges) % 2 = 0 AND person = at AND company = id GROUP BY start, at, name""",
     """("A b" IS person /* ) */ WHERE "A b".name <> ')' -- ]

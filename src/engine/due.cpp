@@ -44,6 +44,7 @@ class Watcher {
     const Program &program_;
     TimestampTz now_;
     ExprContext *context_;
+    RowBuffer time_{1};
     pg::Vector<Watch> watches_;
 };
 
@@ -53,9 +54,8 @@ ExprState *prepare(Node *expression) {
 
 void Watcher::set_time(TimestampTz time) {
     ResetExprContext(context_);
-    Datum value = TimestampTzGetDatum(time);
-    bool is_null = false;
-    Row{&value, &is_null}.store_in(context_->ecxt_scantuple);
+    time_.set(0, TimestampTzGetDatum(time));
+    Row(time_).store_in(context_->ecxt_scantuple);
 }
 
 Watch &Watcher::watch(Node *value) {

@@ -19,7 +19,6 @@
 #include <initializer_list>
 #include <new>
 #include <optional>
-#include <ranges>
 #include <span>
 #include <string_view>
 #include <type_traits>

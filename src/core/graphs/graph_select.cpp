@@ -230,11 +230,11 @@ class SelectWriter {
                 std::string array = walk_alias(i) + ".v" + std::to_string(walk_values_[i].size());
                 if (!is_length)
                     walk_values_[i].push_back(argument);
-                out << (is_length ? walk_alias(i) + ".length"
-                        : function == "array_agg" && !is_distinct
-                            ? array
-                            : "(SELECT " + function + (is_distinct ? "(DISTINCT v)" : "(v)") + " FROM unnest(" + array +
-                                  ") AS \"#values\" (v))");
+                if (is_length || (function == "array_agg" && !is_distinct))
+                    out << (is_length ? walk_alias(i) + ".length" : array);
+                else
+                    out << "(SELECT " << function << (is_distinct ? "(DISTINCT v)" : "(v)") << " FROM unnest(" << array
+                        << ") AS \"#values\" (v))";
                 return;
             }
         if (is_length) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/aggregates/state_bytes.hpp"
+#include "pg/values/values.hpp"
 
 namespace trickle::engine {
 

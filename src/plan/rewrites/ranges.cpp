@@ -44,7 +44,7 @@ pg::Vector<RangeUse> range_uses(const Block &block, int input) {
         List *operands = is_opclause(condition) ? castNode(OpExpr, condition)->args
                          : has_support          ? castNode(FuncExpr, condition)->args
                                                 : NIL;
-        for (int side = 0; side < 2 && list_length(operands) >= 2; side++) {
+        for (int side = 0; side < 2 && operands != NIL && list_length(operands) >= 2; side++) {
             Node *value = pg::strip_relabels(without_checks(pg::nth(operands, side), true));
             Bitmapset *others = inputs_in(pg::nth(operands, 1 - side));
             if (!bms_equal(inputs_in(value), bms_make_singleton(input)) || bms_is_empty(others) ||

@@ -212,7 +212,8 @@ Node *with_calls_settled(Node *original) {
     // The innermost first, since a check copies its operand.
     pg::Vector<Node *> nodes;
     pg::each_node(query, [&](Node *node, int) { nodes.push_back(node); });
-    for (Node *node : std::views::reverse(nodes.span()))
+    std::reverse(nodes.begin(), nodes.end());
+    for (Node *node : nodes)
         if (IsA(node, CoerceViaIO))
             settle_cast(castNode(CoerceViaIO, node));
         else if (IsA(node, RangeTblFunction))
