@@ -34,8 +34,9 @@ def check_at_data_timestamp(table):
         "SELECT id FROM event WHERE now() - interval '1 hour' * sign(id) < at",
         "SELECT id FROM event WHERE floor(extract(epoch FROM at - now()) * 1000 / 2) >= -1800000",
         "SELECT id FROM event WHERE age(now(), at) > interval '1 hour'",
+        "SELECT id, now() <@ tstzrange(nullif(at, at), at + interval '1 hour', '(]') AS is_valid FROM event",
     ],
-    ids=["leaves", "enters", "select_list", "fold", "subquery", "own_lifetime", "epoch", "age"],
+    ids=["leaves", "enters", "select_list", "fold", "subquery", "own_lifetime", "epoch", "age", "range"],
 )
 def test_window_slides_with_no_write(session, query):
     table = StreamTable(session, "sliding", query)
@@ -90,10 +91,16 @@ def test_current_date_changes_nothing_within_a_day(session):
     table.follow("NO_DATA")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "condition",
-    ["at > now() - interval '1 hour'", "at + interval '1 hour' > now()", "now() - at < interval '1 hour'"],
-    ids=["column", "expression", "mixed"],
+    [
+        "at > now() - interval '1 hour'",
+        "at + interval '1 hour' > now()",
+        "now() - at < interval '1 hour'",
+        "tstzrange(at - interval '1 year', at + interval '1 hour') @> now()",
+    ],
+    ids=["column", "expression", "mixed", "range"],
 )
 def test_a_table_sleeps_until_its_next_row_is_due(session, condition):
     table = StreamTable(session, "recent", f"SELECT id FROM event WHERE {condition}", schedule="0s")

@@ -17,7 +17,7 @@ SUBQUERIES = [
 ]
 
 
-@pytest.mark.parametrize("key", ["PRIMARY KEY", ""], ids=["keyed", "keyless"])
+@pytest.mark.parametrize("key", ["PRIMARY KEY", pytest.param("", marks=pytest.mark.slow)], ids=["keyed", "keyless"])
 @pytest.mark.parametrize("subquery", SUBQUERIES, ids=range(len(SUBQUERIES)))
 def test_answers_follow_changes_on_both_sides(session, subquery, key):
     churn.create(session, "quote", 150)

@@ -18,6 +18,10 @@ OWN = """
         combinefunc = int8_avg_combine, serialfunc = int8_avg_serialize, deserialfunc = int8_avg_deserialize);
     CREATE FUNCTION size(anycompatiblearray) RETURNS int IMMUTABLE LANGUAGE sql AS 'SELECT cardinality($1)';
     CREATE AGGREGATE how_many(anycompatible) (sfunc = array_append, stype = anycompatiblearray, finalfunc = size);
+    CREATE FUNCTION earlier(anyelement, anyelement) RETURNS anyelement STRICT LANGUAGE sql AS 'SELECT $1';
+    CREATE FUNCTION later(anyelement, anyelement) RETURNS anyelement STRICT LANGUAGE sql AS 'SELECT $2';
+    CREATE AGGREGATE first(anyelement) (sfunc = earlier, stype = anyelement);
+    CREATE AGGREGATE last(anyelement) (sfunc = later, stype = anyelement);
     CREATE FUNCTION decay(float8, float8) RETURNS float8 IMMUTABLE STRICT RETURN $1 * 0.9 + $2;
     CREATE AGGREGATE smoothed(float8) (sfunc = decay, stype = float8)
 """
@@ -27,6 +31,7 @@ AGGREGATES = [
     "percentile_cont('{0.1, 0.9}'::float8[]) WITHIN GROUP (ORDER BY at - '2024-01-01')",
     "mode() WITHIN GROUP (ORDER BY rank), mode() WITHIN GROUP (ORDER BY (score * 8)::int::text DESC) AS other",
     "(array_agg(tag ORDER BY at, id))[1] AS first, (array_agg(amount ORDER BY at DESC, id DESC))[2:4] AS last",
+    "first(tag ORDER BY at, id), last(rank ORDER BY id) FILTER (WHERE tag > 'a')",
     "squares(amount), plain_squares(amount), from_ten(rank), total(part), mean(id), how_many(tag)",
     "smoothed(score ORDER BY id), sum(score / 3 ORDER BY at, id)",
     "count(*), string_agg(DISTINCT tag, ','), count(DISTINCT (tag, rank)) AS pairs, squares(DISTINCT amount)",
@@ -35,7 +40,7 @@ AGGREGATES = [
 ]
 
 
-@pytest.mark.parametrize("grouped", [True, False], ids=["grouped", "whole"])
+@pytest.mark.parametrize("grouped", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["grouped", "whole"])
 @pytest.mark.parametrize("aggregates", AGGREGATES, ids=range(len(AGGREGATES)))
 def test_aggregates_follow_changes_in_large_groups(session, aggregates, grouped):
     session.execute(OWN)

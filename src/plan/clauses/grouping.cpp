@@ -88,7 +88,8 @@ Block group_set(const Frame &frame, List *keys, List *values, List *set) {
         }
     for (Node *value : pg::each<Node>(values))
         if (!IsA(value, GroupingFunc))
-            computed = lappend(computed, over_columns(frame, without_keys(value, absent_keys), outputs));
+            computed =
+                lappend(computed, over_columns(frame, with_ends_as_places(without_keys(value, absent_keys)), outputs));
 
     Block block = group_rows(frame, select(frame.scopes, outputs), own_clauses, computed);
     List *grouped = std::exchange(block.outputs, NIL);

@@ -165,11 +165,39 @@ std::optional<Line> Linearizer::of(Node *expression) const {
     return std::nullopt;
 }
 
+/// Whether a range holds a time, as comparisons with its bounds. Null if the node is no such test.
+Node *by_bounds(Node *node, const Linearizer &lines) {
+    Oid function = is_opclause(node) ? get_opcode(castNode(OpExpr, node)->opno) : InvalidOid;
+    if (function != F_RANGE_CONTAINS_ELEM && function != F_ELEM_CONTAINED_BY_RANGE)
+        return nullptr;
+    List *operands = castNode(OpExpr, node)->args;
+    Node *range = pg::nth(operands, function == F_ELEM_CONTAINED_BY_RANGE),
+         *time = pg::nth(operands, function == F_RANGE_CONTAINS_ELEM);
+    if (exprType(range) >= FirstGenbkiObjectId || !IsA(time, Var) || !lines.reads_clock(time) ||
+        lines.reads_clock(range))
+        return nullptr;
+    auto of_range = [&](Oid part, Oid type = BOOLOID) { return pg::call(part, type, list_make1(range)); };
+    auto is_within = [&](Oid beyond, Oid bound, Oid is_inclusive, Oid is_infinite) {
+        Node *end = of_range(bound, exprType(time));
+        return pg::any_of(
+            list_make2(of_range(is_infinite),
+                       pg::when(of_range(is_inclusive), pg::compare(get_negator(beyond), time, end, InvalidOid),
+                                pg::compare(beyond, end, time, InvalidOid))));
+    };
+    const TypeCacheEntry *type = lookup_type_cache(exprType(time), TYPECACHE_LT_OPR | TYPECACHE_GT_OPR);
+    return pg::all_of(
+        list_make3(negation(of_range(F_ISEMPTY_ANYRANGE)),
+                   is_within(type->lt_opr, F_LOWER_ANYRANGE, F_LOWER_INC_ANYRANGE, F_LOWER_INF_ANYRANGE),
+                   is_within(type->gt_opr, F_UPPER_ANYRANGE, F_UPPER_INC_ANYRANGE, F_UPPER_INF_ANYRANGE)));
+}
+
 /// Says of each comparison that mixes the clock with a row when it changes, where that can be told.
 Block with_due_times(const Block &block, int clock) {
     Linearizer lines(clock + 1);
     Node *time = as_number(column(block.inputs[clock].stage->columns, 0));
     auto mark = [&](Node *node) -> Node * {
+        if (Node *bounded = by_bounds(node, lines))
+            return bounded;
         const auto *test = reinterpret_cast<OpExpr *>(node);
         if (!time || !is_opclause(node) || test->opno >= FirstGenbkiObjectId || !pg::is_comparison(test->opno) ||
             !lines.reads_clock(node) || as_comparison(node, clock + 1) ||

@@ -277,6 +277,15 @@ Node *Inliner::rewrite(Node *tree) {
 
 } // namespace
 
+int returned_argument(FuncExpr *call) {
+    HeapTuple function = SearchSysCacheCopy1(PROCOID, call->funcid);
+    Query *body = nullptr;
+    if (pg::form_of<FormData_pg_proc>(function).prolang == SQLlanguageId)
+        pg::attempt_on_data([&] { body = analyze_body(function, call); });
+    Node *value = body && is_one_expression(body) && body->targetList ? pg::nth(pg::outputs_of(body), 0) : nullptr;
+    return value && IsA(value, Param) ? castNode(Param, value)->paramid : 0;
+}
+
 Query *with_functions_inlined(const Query *query, std::span<const char *const> settings) {
     return castNode(Query, Inliner(settings).rewrite(pg::node(const_cast<Query *>(query))));
 }

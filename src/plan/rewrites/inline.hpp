@@ -10,4 +10,7 @@ namespace trickle::plan {
 /// `settings` give the custom settings that they read their values.
 Query *with_functions_inlined(const Query *query, std::span<const char *const> settings);
 
+/// If all that the function does is return one of its arguments: which, from 1. Else zero.
+int returned_argument(FuncExpr *call);
+
 } // namespace trickle::plan

@@ -2,6 +2,7 @@
 
 #include "plan/stages/aggregate.hpp"
 #include "plan/stages/calls.hpp"
+#include "plan/rewrites/inline.hpp"
 
 extern "C" {
 #include "catalog/pg_aggregate.h"
@@ -134,6 +135,28 @@ Node *value_at(Node *value, List *keys, List *order, int64 place) {
         list_make1(makeConst(INT4OID, -1, InvalidOid, sizeof(int32), Int32GetDatum(std::abs(place)), false, true));
     item->refexpr = pg::expr(array);
     return pg::node(item);
+}
+
+Node *with_ends_as_places(Node *value) {
+    const auto *call = reinterpret_cast<Aggref *>(value);
+    List *arguments =
+        IsA(value, Aggref) && call->aggorder && !call->aggdistinct && call->aggfnoid >= FirstNormalObjectId
+            ? arguments_of(call)
+            : NIL;
+    std::optional<Aggregate> parts =
+        list_length(arguments) == 1 ? Aggregate::of(call->aggfnoid, arguments, call->inputcollid) : std::nullopt;
+    if (!parts || OidIsValid(parts->final) || !parts->initial->constisnull || !func_strict(parts->transition) ||
+        exprType(pg::nth(arguments, 0)) != call->aggtype)
+        return value;
+    int kept = returned_argument(
+        castNode(FuncExpr, parts->transition_call(lcons(parts->initial, list_copy(parts->arguments)))));
+    Order order = Order::of(call);
+    Node *argument = pg::with_collation(pg::nth(arguments, 0), call->aggcollid);
+    Node *end = kept > 0 ? value_at(argument, order.values, order.clauses, kept == 1 ? 1 : -1) : nullptr;
+    if (end)
+        aggregate_in(end)->aggfilter =
+            pg::expr(make_and_qual(pg::node(call->aggfilter), pg::null_test(argument, IS_NOT_NULL)));
+    return end ? end : value;
 }
 
 bool fits_tree(Node *value) {

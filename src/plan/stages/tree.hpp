@@ -12,6 +12,9 @@ Aggref *aggregate_in(Node *value);
 /// The value in the row at this place by the keys, counted from 1 or from -1, as an aggregate. Null if there is none.
 Node *value_at(Node *value, List *keys, List *order, int64 place);
 
+/// For a user's first() or last() with an ORDER BY, the same value by value_at(). Else the value itself.
+Node *with_ends_as_places(Node *value);
+
 /// These take values that aggregate_in() accepts, and that have no DISTINCT.
 bool fits_tree(Node *value);
 bool can_share_tree(Node *one, Node *other);
