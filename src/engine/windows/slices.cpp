@@ -41,7 +41,7 @@ bool Walk::reaches(Row base, Row other, bool looks_back) const {
     const plan::Reach &reach = looks_back ? pass_.window.before : pass_.window.after;
     if (rows_ <= reach.rows || groups_ <= reach.groups)
         return true;
-    if (reach.ranges.empty() || pass_.window.peer_columns == pass_.stage.ordering.keys)
+    if (reach.ranges.empty())
         return false;
     const auto *clause = list_nth_node(SortGroupClause, pass_.stage.ordering.clauses, pass_.stage.ordering.keys);
     int column = plan::column_of(clause);

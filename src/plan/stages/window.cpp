@@ -90,11 +90,11 @@ bool add_reach(const WindowCall &call, const pg::Vector<pg::ColumnType> &types, 
            add(clause->endOffset, clause->endInRangeFunc, options & FRAMEOPTION_END_OFFSET_PRECEDING);
 }
 
-/// Adds the clauses to the ordering, but for those on a column that it has already.
-void extend(Ordering &ordering, List *clauses, List *columns) {
+/// Adds the clauses to the ordering, but for those on a column that it has already, from its clause `since` on.
+void extend(Ordering &ordering, List *clauses, List *columns, int since = 0) {
     for (const SortGroupClause *clause : pg::each<SortGroupClause>(clauses)) {
         int number = castNode(Var, pg::nth(columns, column_of(clause)))->varattno;
-        if (std::ranges::none_of(pg::each<SortGroupClause>(ordering.clauses),
+        if (std::ranges::none_of(pg::each<SortGroupClause>(list_copy_tail(ordering.clauses, since)),
                                  [&](const SortGroupClause *other) { return column_of(other) == number - 1; }))
             ordering.clauses = lappend(ordering.clauses, pg::clause_for(clause, number));
     }
@@ -169,7 +169,8 @@ Block make_window_stage(Stage *stage, const Linear &rows, const pg::Vector<Windo
     window.numbers_copies = !tiebreak.key;
     extend(stage->ordering, calls[0].clause->partitionClause, columns);
     stage->ordering.keys = list_length(stage->ordering.clauses);
-    extend(stage->ordering, calls[0].clause->orderClause, columns);
+    // A frame needs its ORDER BY even if that repeats the partition's column.
+    extend(stage->ordering, calls[0].clause->orderClause, columns, stage->ordering.keys);
     window.peer_columns = list_length(stage->ordering.clauses);
     extend(stage->ordering, ties, columns);
 
@@ -184,8 +185,8 @@ Block make_window_stage(Stage *stage, const Linear &rows, const pg::Vector<Windo
         Node *value = add_running(own, window);
         if (value == nullptr) {
             add_reach(call, types, window);
-            for (SortGroupClause *clause : pg::each<SortGroupClause>(own.clause->orderClause))
-                clause->tleSortGroupRef = castNode(Var, pg::nth(columns, column_of(clause)))->varattno;
+            own.clause->orderClause =
+                list_copy_tail(list_copy_head(stage->ordering.clauses, window.peer_columns), stage->ordering.keys);
             window.framed.push_back({own.clause, own.function});
             stage->columns.push_back(pg::ColumnType::of(pg::node(own.function)));
             value = column(stage->columns, stage->columns.size() - 1);
