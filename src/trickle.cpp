@@ -16,6 +16,7 @@
 #include "table/install.hpp"
 #include "pg/catalog/guards.hpp"
 #include "audit/audit.hpp"
+#include "plan/tuning/tuning.hpp"
 
 extern "C" {
 
@@ -73,6 +74,8 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomBoolVariable("trickle.check_invariants", "Logs each invariant that is found broken.", nullptr,
                              &pg::checks_invariants, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);
+    DefineCustomIntVariable("trickle.tuning_seed", "Lets tests tune circuits at random.", nullptr, &plan::tuning_seed,
+                            0, 0, INT_MAX, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr, nullptr, nullptr);
     control::define_http_settings();
     MarkGUCPrefixReserved("trickle");
 

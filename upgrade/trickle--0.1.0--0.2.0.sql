@@ -171,7 +171,10 @@ ALTER data_directory SET NOT NULL,
 ADD due_at timestamptz,
 ADD excess_ms double precision NOT NULL DEFAULT 0,
 ADD slow_changes bigint NOT NULL DEFAULT 0,
-ADD slow_sources bigint NOT NULL DEFAULT 0;
+ADD slow_sources bigint NOT NULL DEFAULT 0,
+ADD tuning_choices smallint[] NOT NULL DEFAULT '{}',
+ADD costly_tables oid[] NOT NULL DEFAULT '{}',
+ADD reviewed_sources bigint NOT NULL DEFAULT 0;
 
 ALTER TABLE trickle_control.progress
 ADD system_identifier bigint,

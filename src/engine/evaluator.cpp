@@ -4,19 +4,15 @@
 #include "engine/joins/render.hpp"
 #include "engine/joins/term.hpp"
 #include "plan/stages/block.hpp"
+#include "plan/dependencies/relations.hpp"
 
 namespace trickle::engine {
 
 namespace {
 
 int64 pages_of(const plan::Circuit &circuit, int index, const DeltaInput &input) {
-    int64 pages = 0;
-    for (Oid oid : index < circuit.sources.size() ? circuit.sources[index].tables.span() : std::span(&input.table, 1)) {
-        Relation table = table_open(oid, AccessShareLock);
-        pages += RelationGetNumberOfBlocks(table);
-        table_close(table, NoLock);
-    }
-    return pages;
+    return plan::pages_of(index < circuit.sources.size() ? circuit.sources[index].tables.span()
+                                                         : std::span(&input.table, 1));
 }
 
 void add_inputs(const plan::Linear &rows, const Bindings &bindings, pg::Vector<int> &indexes) {

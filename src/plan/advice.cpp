@@ -55,7 +55,7 @@ void Adviser::add_joins(const Block &block, int input) {
         return;
     Oid table = block.inputs[input].table;
     for (const Bitmapset *columns : lookup_columns(block, input))
-        if (!has_index(table, [&](std::span<const int16> own, Oid) { return bms_is_member(own[0], columns); }))
+        if (!has_index_on(table, columns))
             add(table, pg::members(columns));
     pg::Vector<RangeUse> uses = range_uses(block, input);
     const RangeUse *wanted =
@@ -122,6 +122,10 @@ pg::Vector<const char *> advised_indexes(const Circuit &circuit) {
     for (const Stage *stage : circuit.stages)
         adviser.add_stage(*stage);
     return adviser.statements;
+}
+
+bool has_index_on(Oid table, const Bitmapset *columns) {
+    return has_index(table, [&](std::span<const int16> own, Oid) { return bms_is_member(own[0], columns); });
 }
 
 bool is_reached_by_index(const Block &block, int input) {

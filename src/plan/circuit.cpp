@@ -53,8 +53,7 @@ void add_stage(pg::Vector<Stage *> &stages, Stage *stage) {
     stages.push_back(stage);
 }
 
-/// After a rewrite that has added or replaced some.
-void relist(pg::Vector<Stage *> &stages) {
+void relist_stages(pg::Vector<Stage *> &stages) {
     Stage *root = std::exchange(stages, {}).back();
     add_stage(stages, root);
 }
@@ -67,7 +66,7 @@ pg::Vector<Stage *> stages_of(Query *query) {
         cause = "a row that may hold the name of an object";
     add_stage(stages, cause ? recompute_stage(query, cause) : root_stage(query));
     trim(stages);
-    relist(stages);
+    relist_stages(stages);
     int columns = 0;
     for (const Stage *stage : stages.span().first(stages.size() - 1)) {
         if (!can_store(stage->columns.span()))
@@ -115,6 +114,10 @@ Bitmapset *Block::columns_read(int input) const {
             columns = bms_add_member(columns, castNode(Var, node)->varattno);
     });
     return columns;
+}
+
+void Circuit::relist() {
+    relist_stages(stages);
 }
 
 const Stage *Circuit::recompute_stage() const {
@@ -190,7 +193,7 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::sp
     circuit.key = infer_key(circuit.root());
     for (Stage *stage : circuit.stages)
         store_compared_values(*stage);
-    relist(circuit.stages);
+    circuit.relist();
     // Nothing would be gained by a check that fails, where the query is run whole anyway.
     if (recompute_cause || circuit.root().kind == Stage::Kind::Recompute)
         circuit.stages = {recompute_stage(castNode(Query, without_checks(pg::node(query), false)),

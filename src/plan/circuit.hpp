@@ -89,6 +89,8 @@ struct Accumulator {
     /// Which output of the stage's input it takes. Nulls are skipped.
     int argument;
     Oid collation;
+    /// If not negative, the output that says how many times each row counts.
+    int times = -1;
 
     bool operator==(const Accumulator &) const = default;
     /// A deletion can leave such a one unsure, so that the group has to be read again.
@@ -99,6 +101,8 @@ struct FoldColumn {
     /// For a key, negative unless equal keys can look different: then it samples the one to show.
     int accumulator;
     Statistic statistic = Statistic::Plain;
+    /// If not negative, the count that it is divided by.
+    int divisor = -1;
 
     bool operator==(const FoldColumn &) const = default;
 };
@@ -314,6 +318,8 @@ struct Stage {
     Ordering ordering = {};
     Fixpoint fixpoint = {};
     Recompute recompute = {};
+    /// If tuning has added it: what for, in a user's words.
+    const char *purpose = nullptr;
 
     /// The blocks of its input, and any others that it evaluates.
     pg::Vector<Block *> blocks() const;
@@ -348,7 +354,10 @@ struct Circuit {
     /// Of pg::PermissionInfo.
     List *permissions;
     std::optional<Key> key;
+    bool is_tuned;
 
+    /// After a rewrite that has added or replaced stages.
+    void relist();
     const Stage &root() const { return *stages.back(); }
     /// The first recompute stage, if any.
     const Stage *recompute_stage() const;

@@ -187,6 +187,8 @@ void warn_of_scans(const Block &block, Lines &lines) {
 
 void describe_stage(const Stage &stage, bool is_root, Lines &lines) {
     lines.push_back(psprintf("Stage %d: %s", stage.number + 1, kind_name(stage)));
+    if (stage.purpose)
+        lines.push_back(psprintf("  for: %s", stage.purpose));
     for (const Block *block :
          stage.kind == Stage::Kind::Nearest ? pg::Vector<Block *>{stage.input.begin()} : stage.blocks()) {
         Lines inputs;

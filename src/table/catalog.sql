@@ -54,7 +54,11 @@ CREATE TABLE trickle_store.state (
     -- Of a refresh that followed few changes, and took longer than FULL (core/scheduling/cost.hpp).
     excess_ms double precision NOT NULL DEFAULT 0,
     slow_changes bigint NOT NULL DEFAULT 0,
-    slow_sources bigint NOT NULL DEFAULT 0
+    slow_sources bigint NOT NULL DEFAULT 0,
+    -- How its circuit is tuned (plan/tuning/tuning.hpp), and a bit for each source whose changes that was checked against.
+    tuning_choices smallint[] NOT NULL DEFAULT '{}',
+    costly_tables oid[] NOT NULL DEFAULT '{}',
+    reviewed_sources bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.arrangement (

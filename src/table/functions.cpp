@@ -15,6 +15,7 @@
 #include "plan/dependencies/settings.hpp"
 #include "table/definition/rule.hpp"
 #include "engine/verify.hpp"
+#include "engine/joins/render.hpp"
 
 using namespace trickle;
 using namespace trickle::table;
@@ -266,8 +267,11 @@ TRICKLE_SQL_FUNCTION(trickle_set_capture) {
 TRICKLE_SQL_FUNCTION(trickle_explain) {
     const Query *query = analyze_query(Arguments(fcinfo).string(0));
     plan::Circuit circuit = plan::plan_circuit(query, nullptr, plan::session_settings_for(query).span());
-    plan::merge_last_fold(circuit);
     pg::check_permissions(circuit.permissions);
+    plan::Tuning tuning;
+    plan::Workload workload = {engine::estimate};
+    plan::tune(circuit, tuning, &workload);
+    plan::merge_last_fold(circuit);
     return return_lines(fcinfo, plan::explain(circuit));
 }
 

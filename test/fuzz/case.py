@@ -17,9 +17,10 @@ class Case:
     rows: tuple[tuple[str, str], ...]  # a table's name and one of its first rows
     steps: tuple[Step, ...]
     queries: tuple[Node, ...]
+    tuning_seed: int
 
     def setup(self) -> str:
-        statements = []
+        statements = [f"SET trickle.tuning_seed = {self.tuning_seed}"]
         for table in self.tables:
             statements += [table.definition(), *table.indexes]
             if rows := [row for name, row in self.rows if name == table.name]:
@@ -59,4 +60,5 @@ def random_case(random: Random, features: frozenset[str], queries: int) -> Case:
         tuple((table.name, table.row(random)) for table, size in zip(schema.tables, sizes) for _ in range(size)),
         tuple(random_step(random, schema, features) for _ in range(STEPS)),
         tuple(random_query(random, schema, features, str(number)) for number in range(queries)),
+        random.randint(1, 999) if "tuning" in features and random.random() < 0.7 else 0,
     )

@@ -14,6 +14,7 @@ from .datatypes import ARRAY, INT
 from .expressions import column, direction, expression, link, predicate
 from .schema import Schema
 from .sources import Rows, aliased, filtered_rows, single
+from .stars import star
 from .tree import Node, Part, fill, listed, optional, sql
 from .windows import partition, total_window, window_values
 
@@ -57,7 +58,8 @@ def simple(
     g: Generator, scope: Scope, slots: Slots, form: str = "", modifier: Part = "", first: Relation | None = None
 ) -> Node:
     form = form or g.feature(SIMPLE_FORMS)
-    rows = filtered_rows(g, scope, first)
+    is_star = not first and not g.schema.is_large and g.chance(0.25 if form == "aggregate" else 0.05, "star")
+    rows = star(g, scope) if is_star else filtered_rows(g, scope, first)
     if form == "plain":
         return select(slots, plain_outputs(g, rows, slots), rows.clauses, modifier)
     # At least one column is an aggregate or a window function; the others are keys, or made from whatever there is.

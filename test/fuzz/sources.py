@@ -47,6 +47,11 @@ def function(g: Generator, arguments: tuple[Value, ...]) -> Item:
     return aliased(g, Relation(call, slots_of(INT)), True)
 
 
+def table(g: Generator) -> Relation:
+    chosen = g.schema.tables[0] if g.schema.is_large and g.chance(0.6) else g.pick(g.schema.tables)
+    return Relation(chosen.name, tuple(Slot(column.name, column.type) for column in chosen.columns))
+
+
 def single(g: Generator, scope: Scope) -> Item:
     g.fuel -= 1
     if scope.ctes and g.chance(0.5):
@@ -54,8 +59,7 @@ def single(g: Generator, scope: Scope) -> Item:
     weights = {"plain": 10, "values": 0.2, "function": 0.1}
     feature = g.feature(weights | {"derived": 7, "view": 0.8, "stream": 0.5} if g.may_nest(scope) else weights)
     if feature == "plain":
-        table = g.schema.tables[0] if g.schema.is_large and g.chance(0.6) else g.pick(g.schema.tables)
-        return aliased(g, Relation(table.name, tuple(Slot(column.name, column.type) for column in table.columns)))
+        return aliased(g, table(g))
     if feature == "function":
         return function(g, scope.outer)
     slots = g.slots()

@@ -66,6 +66,12 @@ GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored,
         } else {
             pg::NullableValue value =
                 accumulators_[column.accumulator]->result(stage_.columns[i].type, column.statistic);
+            if (value && column.divisor >= 0)
+                value = DirectFunctionCall2(
+                    numeric_div, *value,
+                    DirectFunctionCall1(
+                        int8_numeric,
+                        accumulators_[column.divisor]->result(INT8OID, plan::Statistic::Plain).value_or(0)));
             row_.set(i, value.value_or(0), !value);
         }
     }

@@ -256,9 +256,12 @@ class NumericSum final : public Accumulator {
         }
         return true;
     }
-    pg::NullableValue result(Oid, Statistic statistic) const override {
+    pg::NullableValue result(Oid result_type, Statistic statistic) const override {
         if (scales_.empty())
             return std::nullopt;
+        // Totals of integers, which were taken below a join.
+        if (result_type == INT8OID)
+            return DirectFunctionCall1(numeric_int8, sum_);
         bool above = scales_.count(ScaleCounts::infinity) != 0, below = scales_.count(ScaleCounts::minus_infinity) != 0;
         bool clash = scales_.count(ScaleCounts::not_a_number) != 0 || (above && below);
         if (const char *name = clash ? "NaN" : above ? "Infinity" : below ? "-Infinity" : nullptr)

@@ -14,6 +14,7 @@
 #include "plan/stages/calls.hpp"
 #include "plan/rewrites/threshold.hpp"
 #include "plan/stages/fold.hpp"
+#include "engine/joins/execute.hpp"
 
 extern "C" {
 #include "utils/float.h"
@@ -165,11 +166,11 @@ plan::Block between_thresholds(plan::Block block, int input, const Bindings &bin
     return block;
 }
 
-Node *accumulate(const plan::Accumulator &accumulator, Node *value) {
+Node *accumulate(const plan::Accumulator &accumulator, Node *weight, Node *value) {
     Node *kind = pg::node(makeConst(INT4OID, -1, InvalidOid, sizeof(int32),
                                     Int32GetDatum(static_cast<int32>(accumulator.kind)), false, true));
     Oid function = pg::find_function(pg::store_schema, "accumulate", {INT4OID, INT8OID, ANYELEMENTOID});
-    Aggref *call = plan::call_aggregate(function, BYTEAOID, list_make3(kind, weight_type.var(1, 1), value));
+    Aggref *call = plan::call_aggregate(function, BYTEAOID, list_make3(kind, weight, value));
     call->inputcollid = accumulator.collation;
     return pg::node(call);
 }
@@ -187,6 +188,27 @@ Query *current_rows(const plan::Linear &linear, const Bindings &bindings) {
     for (const plan::Block &block : linear)
         arms.push_back(render_new(block, bindings));
     return union_of_terms(arms);
+}
+
+double estimate(const plan::Circuit &circuit, const plan::Block &block, bool is_distinct) {
+    if (is_distinct && block.outputs == NIL)
+        return 1;
+    MemoryContext scratch = pg::make_context("trickle estimate");
+    double rows = pg::in_context(scratch, [&] {
+        Bindings bindings = {&circuit};
+        for (const plan::Source &source : circuit.sources)
+            bindings.inputs.push_back({.table = source.table, .with_children = source.with_children});
+        Query *query = render_new(block, bindings);
+        for (TargetEntry *output : pg::each<TargetEntry>(is_distinct ? query->targetList : NIL))
+            query->groupClause =
+                lappend(query->groupClause, pg::clause_for(pg::default_clause(exprType(pg::node(output->expr))),
+                                                           output->ressortgroupref = output->resno));
+        // Any order of the joins gives as many rows.
+        mark_as_term(query, INT_MAX);
+        return plan_with_deltas(query, bindings.inputs)->planTree->plan_rows;
+    });
+    MemoryContextDelete(scratch);
+    return rows;
 }
 
 bool moves_threshold(const plan::Linear &linear, const Bindings &bindings) {
@@ -273,8 +295,12 @@ Query *grouped(const plan::Stage &fold, Query *rows) {
         pg::add_output(query, argument(key))->ressortgroupref = key + 1;
         query->groupClause = lappend(query->groupClause, pg::clause_for(fold.fold.keys[key], key + 1));
     }
-    for (const plan::Accumulator &accumulator : fold.fold.accumulators)
-        pg::add_output(query, accumulate(accumulator, argument(accumulator.argument)));
+    for (const plan::Accumulator &accumulator : fold.fold.accumulators) {
+        Node *weight = weight_type.var(1, 1);
+        if (accumulator.times >= 0)
+            weight = pg::call(F_INT8MUL, INT8OID, list_make2(weight, argument(accumulator.times)));
+        pg::add_output(query, accumulate(accumulator, weight, argument(accumulator.argument)));
+    }
     return query;
 }
 

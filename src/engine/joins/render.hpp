@@ -8,6 +8,9 @@ namespace trickle::engine {
 /// The rows that `linear` has now.
 Query *current_rows(const plan::Linear &linear, const Bindings &bindings);
 
+/// For plan::Workload.
+double estimate(const plan::Circuit &circuit, const plan::Block &block, bool is_distinct);
+
 /// How `linear` has changed with its inputs. At least one of them must have.
 Query *changed_rows(const plan::Linear &linear, const Bindings &bindings);
 

@@ -1,9 +1,11 @@
 // The snapshot shows only new states. An old one is the new one with its delta subtracted, except for a lookup,
-// whose old match is the row that the delta removes; failing that, none if the delta adds one; else the new match.
+// whose old match is the row that the delta removes; failing that, none if the delta adds one; else the new match. A
+// stage of one row has its old row in its delta.
 #include "engine/joins/term.hpp"
 
 #include "plan/stages/block.hpp"
 #include "plan/stages/native.hpp"
+#include "plan/stages/calls.hpp"
 
 namespace trickle::engine {
 
@@ -169,6 +171,7 @@ void Term::add_lookup(const plan::Input &input, Form form) {
 void Term::add_input(const plan::Input &input, Form form) {
     int index = bindings_.index_of(input);
     RangeTblEntry *entry = nullptr;
+    bool is_old_row = form == Form::Old && input.has_one_row();
     if (input.kind == plan::Input::Kind::Function) {
         entry = pg::copy(plan::convert_input(input, [&](Node *expression) { return convert(expression); }).function);
         query_->hasSubLinks |= checkExprHasSubLink(pg::node(plan::expressions_of(input)));
@@ -187,11 +190,13 @@ void Term::add_input(const plan::Input &input, Form form) {
     } else if (form == Form::New) {
         add_table(query_, bindings_.inputs[index]);
     } else {
-        entry = form == Form::Old ? old_state(bindings_, index) : delta_entry(bindings_.inputs, index);
+        entry = form == Form::Old && !is_old_row ? old_state(bindings_, index) : delta_entry(bindings_.inputs, index);
     }
     Place place = places_.push_back({append(entry, form != Form::New)}).main;
     pg::list_last_entry(query_);
-    if (place.is_weighted)
+    if (is_old_row)
+        conditions_ = lappend(conditions_, plan::less_than(weight(place), pg::int8_const(0)));
+    else if (place.is_weighted)
         multiply(weight(place));
 }
 

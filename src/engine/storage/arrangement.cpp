@@ -63,7 +63,8 @@ pg::Vector<JoinIndex> join_indexes(const plan::Circuit &circuit, const plan::Sta
             // A B-tree cannot hold a long value.
             int column = bms_next_member(lookup, -1) - 1;
             Oid type = stage.columns[column].type;
-            if (get_typlen(type) > 0 && OidIsValid(GetDefaultOpClass(type, BTREE_AM_OID)))
+            if (plan::max_bytes_of(stage.columns[column]) <= plan::max_key_bytes &&
+                OidIsValid(GetDefaultOpClass(type, BTREE_AM_OID)))
                 indexes.intern({column, BTREE_AM_OID});
             else if (OidIsValid(lookup_type_cache(type, TYPECACHE_HASH_PROC)->hash_proc))
                 indexes.intern({column, HASH_AM_OID});

@@ -4,9 +4,6 @@
 
 namespace trickle::plan {
 
-namespace {
-
-/// The stages evaluate it again, which users' functions may be too slow for.
 bool is_cheap_test_of(Node *condition, int varno) {
     auto is_users = [](Oid function, void *) { return function >= FirstNormalObjectId; };
     return !pg::any_node(condition, [&](Node *node, int) {
@@ -16,7 +13,6 @@ bool is_cheap_test_of(Node *condition, int varno) {
     });
 }
 
-/// What the condition says about one input alone. Null if nothing.
 Node *implied_for(Node *condition, int varno) {
     check_stack_depth();
     if (is_cheap_test_of(condition, varno))
@@ -30,8 +26,6 @@ Node *implied_for(Node *condition, int varno) {
             return nullptr;
     return parts == NIL ? nullptr : is_choice ? pg::any_of(parts) : pg::all_of(parts);
 }
-
-} // namespace
 
 Node *prefilter_for(const Circuit &circuit, const Source &source) {
     auto is_it = [&](const auto &other) {

@@ -8,21 +8,6 @@ namespace trickle::plan {
 
 namespace {
 
-struct Reader {
-    Block *block;
-    int input;
-};
-
-pg::Vector<Reader> readers_of(const Stage *stage, const pg::Vector<Stage *> &stages) {
-    pg::Vector<Reader> readers;
-    for (const Stage *other : stages)
-        for (Block *block : other->blocks())
-            for (int i = 0; i < block->inputs.size(); i++)
-                if (block->inputs[i].stage == stage)
-                    readers.push_back({block, i});
-    return readers;
-}
-
 /// A condition on just the reader's input, as if that were input 1; else null.
 Node *own_condition(const Reader &reader, Node *condition) {
     bool is_own = has_own_var(condition) && !pg::any_node(condition, [&](Node *node, int) {

@@ -119,6 +119,16 @@ bool can_store(std::span<const pg::ColumnType> columns) {
            });
 }
 
+pg::Vector<Reader> readers_of(const Stage *stage, const pg::Vector<Stage *> &stages) {
+    pg::Vector<Reader> readers;
+    for (const Stage *other : stages)
+        for (Block *block : other->blocks())
+            for (int i = 0; i < block->inputs.size(); i++)
+                if (block->inputs[i].stage == stage)
+                    readers.push_back({other, block, i});
+    return readers;
+}
+
 pg::Vector<Equality> equalities(const List *conditions) {
     pg::Vector<Equality> found;
     for (Node *condition : pg::each<Node>(conditions)) {

@@ -83,6 +83,14 @@ bool is_correlated(const Linear &linear);
 /// Whether a table could have columns of these types.
 bool can_store(std::span<const pg::ColumnType> columns);
 
+struct Reader {
+    const Stage *stage;
+    Block *block;
+    /// Counted from 0.
+    int input;
+};
+pg::Vector<Reader> readers_of(const Stage *stage, const pg::Vector<Stage *> &stages);
+
 /// A condition that equates two columns.
 struct Equality {
     const OpExpr *comparison;

@@ -145,7 +145,9 @@ Tiebreak Tiebreak::of(const Linear &rows) {
     auto is_sortable = [&](int index) {
         return OidIsValid(lookup_type_cache(types[index].type, TYPECACHE_LT_OPR)->lt_opr);
     };
-    bool is_usable = key && key->columns.size() <= max_order_columns && std::ranges::all_of(key->columns, is_sortable);
+    // With no column at all there would be nothing to index.
+    bool is_usable = key && !key->columns.empty() && key->columns.size() <= max_order_columns &&
+                     std::ranges::all_of(key->columns, is_sortable);
     return {is_usable ? std::optional(key->columns) : std::nullopt, types.size()};
 }
 

@@ -108,7 +108,7 @@ uint64 custom_login_settings(Oid table) {
     return digest;
 }
 
-void take_fingerprint(Compiled &compiled) {
+uint64 fingerprint_of(const Compiled &compiled) {
     const plan::Circuit &circuit = compiled.circuit();
     core::Digest meaning;
     meaning.add(plan::fingerprint(circuit));
@@ -128,10 +128,8 @@ void take_fingerprint(Compiled &compiled) {
         meaning.add(column->attnum);
         meaning.add(column->atttypmod);
     }
-    compiled.own_file = pg::file_number(own);
     table_close(own, NoLock);
-    compiled.fingerprint = meaning.value();
-    compiled.partitions = partitions_of(circuit);
+    return meaning.value();
 }
 
 pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
@@ -155,6 +153,15 @@ pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
     return storage;
 }
 
+plan::Circuit untuned_circuit(const Definition &definition) {
+    plan::Circuit circuit = plan::plan_circuit(stored_query(definition.table),
+                                               definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
+                                               definition.settings_and_defaults().span());
+    if (!definition.key.empty())
+        circuit.key = declared_key(definition, circuit.root());
+    return circuit;
+}
+
 void plan_table(Compiled &compiled) {
     const Definition &definition = compiled.definition;
     for (const char *setting : definition.settings)
@@ -166,11 +173,10 @@ void plan_table(Compiled &compiled) {
                     errhint("SET it, and give the table its query again with trickle.alter_stream_table()."));
     engine::Program &program = compiled.program;
     program.context = CurrentMemoryContext;
-    program.circuit = plan::plan_circuit(stored_query(definition.table),
-                                         definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
-                                         definition.settings_and_defaults().span());
-    if (!definition.key.empty())
-        program.circuit.key = declared_key(definition, program.circuit.root());
+    plan::Tuning tuning = get_state(definition.table).tuning;
+    program.circuit = untuned_circuit(definition);
+    compiled.untuned_fingerprint = plan::fingerprint(program.circuit);
+    plan::tune(program.circuit, tuning, nullptr);
     plan::merge_last_fold(program.circuit);
     for (Oid relation : program.circuit.relations)
         if (find_definition(relation))
@@ -190,7 +196,11 @@ void plan_table(Compiled &compiled) {
         compiled.uses_definitions = !compiled.foundations.functions.empty() || compiled.foundations.digest != 0 ||
                                     std::ranges::any_of(plan::types_in(program.circuit.query), type_is_enum);
     }
-    take_fingerprint(compiled);
+    compiled.fingerprint = fingerprint_of(compiled);
+    Relation own = table_open(definition.table, NoLock);
+    compiled.own_file = pg::file_number(own);
+    table_close(own, NoLock);
+    compiled.partitions = partitions_of(program.circuit);
     pg::Vector<Arrangement> arrangements = arrangements_of(definition.table);
     compiled.is_bypassed = program.circuit.root().kind != plan::Stage::Kind::Recompute && arrangements.size() == 1 &&
                            strcmp(arrangements[0].kind, "recompute") == 0;
@@ -271,6 +281,32 @@ Compiled &compile(Oid table) {
     MemoryContextSetParent(context, CacheMemoryContext);
     compiled->is_current = invalidations == invalidations_before;
     return *compiled;
+}
+
+bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *workload) {
+    if (!compiled.circuit().is_tuned && (!workload || !plan::may_be_tuned(compiled.circuit())))
+        return false;
+    plan::Tuning chosen = {nullptr, tuning.costly_tables.copy()};
+    MemoryContext context = pg::make_context("trickle tuned circuit");
+    plan::Circuit circuit = pg::in_context(context, [&] { return untuned_circuit(compiled.definition); });
+    // A function may have been replaced since the table was planned.
+    bool is_same_query = plan::fingerprint(circuit) == compiled.untuned_fingerprint;
+    circuit.sources = compiled.circuit().sources;
+    if (is_same_query)
+        pg::in_context(context, [&] {
+            plan::tune(circuit, chosen, workload);
+            plan::merge_last_fold(circuit);
+        });
+    if (!is_same_query || bms_equal(chosen.choices, tuning.choices)) {
+        MemoryContextDelete(context);
+        return false;
+    }
+    MemoryContextSetParent(context, compiled.program.context);
+    tuning = chosen;
+    compiled.is_current = false;
+    compiled.program = {.circuit = circuit, .context = compiled.program.context};
+    compiled.fingerprint = fingerprint_of(compiled);
+    return true;
 }
 
 void free_evicted_plans() {

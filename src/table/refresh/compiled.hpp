@@ -20,6 +20,8 @@ struct Compiled {
     bool uses_definitions = false;
     /// Changes with anything that calls for a new fill: the query, or the table's owner or columns.
     uint64 fingerprint = 0;
+    /// That of its circuit alone, before tuning.
+    uint64 untuned_fingerprint = 0;
     plan::Foundations foundations = {};
     /// The high half is for those of its own columns, and the low half for all that the query uses.
     uint64 collation_versions = 0;
@@ -51,6 +53,9 @@ struct Compiled {
 
 /// Locks all that the table reads. The result lasts until the transaction ends, or until free_evicted_plans().
 Compiled &compile(Oid table);
+/// Within run_as_table(): chooses the tuning anew, or with no workload drops it. Returns whether that has changed the
+/// circuit, which then has no storage.
+bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *workload);
 /// For where no caller can be holding a result of compile().
 void free_evicted_plans();
 

@@ -47,6 +47,7 @@ struct Finished {
     std::optional<Payload> payload;
     std::optional<int64> batch_token;
     uint64 changed_sources;
+    pg::Vector<plan::Workload::Change> changes;
     /// As in State.
     std::optional<TimestampTz> due_at;
 };

@@ -128,8 +128,11 @@ void PartitionChanges::add(const Partition &partition, std::optional<feed::Reade
     if (!reader && contents_weight == 0)
         return;
     any_moved_ |= contents_weight != 0;
-    count_ += (reader ? reader->backlog().changes : 0) +
-              (contents_weight != 0 ? static_cast<int64>(estimated_rows(partition.table)) : 0);
+    int64 count = (reader ? reader->backlog().changes : 0) +
+                  (contents_weight != 0 ? static_cast<int64>(estimated_rows(partition.table)) : 0);
+    count_ += count;
+    Oid table = source_of(circuit_, partition).table;
+    (counts_.empty() || counts_.back().table != table ? counts_.push_back({table, 0}) : counts_.back()).rows += count;
     changes_[static_cast<int>(partition.source)].push_back(
         {partition.table, positions_in(source_of(circuit_, partition), partition.table).value_or(pg::Vector<int>()),
          reader, contents_weight});

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "engine/run.hpp"
+#include "plan/tuning/tuning.hpp"
 
 namespace trickle::table {
 
@@ -43,6 +44,8 @@ class PartitionChanges {
     /// The captured changes, plus an estimate of the rows in partitions that have come or gone.
     int64 count() const { return count_; }
 
+    /// The same for each source that has any.
+    const pg::Vector<plan::Workload::Change> &counts() const { return counts_; }
     /// A bit for each source that has any. Past 64 they share bits.
     uint64 changed_sources() const {
         uint64 bits = 0;
@@ -63,6 +66,7 @@ class PartitionChanges {
     const char *obstacle_ = nullptr;
     bool any_moved_ = false;
     int64 count_ = 0;
+    pg::Vector<plan::Workload::Change> counts_;
 };
 
 /// Before DROP TABLE of these tables and their children: keeps the rows of those that are one part of a source that

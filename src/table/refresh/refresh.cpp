@@ -13,6 +13,7 @@
 #include "table/definition/restore.hpp"
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
+#include "table/refresh/review.hpp"
 
 extern "C" {
 #include "tcop/utility.h"
@@ -273,6 +274,10 @@ Outcome RefreshSet::run() {
             clean_up_sources(*member.compiled);
         } else {
             finalize(*member.compiled, member.state, refresh, request_.initiator);
+            // Neither a writer nor one who has forbidden FULL is to wait for a rebuild.
+            if (request_.initiator != Initiator::Writer && !request_.afterwards &&
+                !(request_.graph && request_.graph->forbids_full))
+                review_tuning(*member.compiled, member.state, refresh);
         }
         if (request_.graph)
             request_.graph->report(member.table, refresh);

@@ -59,6 +59,9 @@ const pg::Catalog<State> states("state", [](State &row, pg::Columns &column) {
     column("excess_ms", row.costs.excess_ms);
     column("slow_changes", row.costs.slow_changes);
     column("slow_sources", row.costs.slow_sources);
+    column("tuning_choices", row.tuning.choices);
+    column("costly_tables", row.tuning.costly_tables);
+    column("reviewed_sources", row.reviewed_sources);
 });
 
 const pg::Catalog<Arrangement> arrangements("arrangement", [](Arrangement &row, pg::Columns &column) {

@@ -6,6 +6,7 @@
 #include "engine/storage/writer.hpp"
 #include "table/refresh/partitions.hpp"
 #include "feed/identity.hpp"
+#include "plan/tuning/tuning.hpp"
 
 namespace trickle::table {
 
@@ -42,6 +43,9 @@ struct State {
     std::optional<uint64> collation_versions = {};
     /// If it is polled: until then its rows stay right unless a source changes. Empty if that is not known.
     std::optional<TimestampTz> due_at = {};
+    plan::Tuning tuning = {};
+    /// A bit for each source whose changes the tuning has been checked against.
+    uint64 reviewed_sources = 0;
 
     bool is_asleep_at(TimestampTz time) const { return due_at && time < *due_at; }
 };

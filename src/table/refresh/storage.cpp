@@ -185,6 +185,32 @@ void add_key(const Compiled &compiled, State &state) {
         engine::create_hash_index(table, columns);
 }
 
+void rebuild_stages(const Compiled &compiled) {
+    Oid table = compiled.definition.table;
+    const plan::Circuit &circuit = compiled.circuit();
+    Arrangement own = arrangements_of(table).back();
+    CacheInvalidateRelcacheByRelid(table);
+    engine::Program program{circuit};
+    pg::Vector<Arrangement> arrangements = replace_arrangements(compiled, own.rows);
+    for (const Arrangement &arrangement : arrangements)
+        program.storage.push_back({arrangement.relation});
+    engine::Run run(program);
+    for (const plan::Stage *stage : circuit.stages.span().first(circuit.stages.size() - 1)) {
+        pg::see_own_writes();
+        run.fill(*stage);
+        engine::index_arrangement(circuit, *stage, program.storage[stage->number].table);
+        analyze(compiled.definition, program.storage[stage->number].table);
+    }
+    pg::Vector<engine::StageActivity> activity = run.finish();
+    for (Arrangement &arrangement : arrangements) {
+        arrangement.rows += activity[arrangement.stage].rows.inserted;
+        arrangement.latest_refresh = own.latest_refresh;
+        if (arrangement.relation == table)
+            std::tie(arrangement.changes_in, arrangement.deltas_out) = std::tie(own.changes_in, own.deltas_out);
+        store_arrangement(arrangement);
+    }
+}
+
 pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state) {
     Oid table = compiled.definition.table;
     const plan::Circuit &circuit = compiled.circuit();

@@ -16,6 +16,9 @@ void drop_old_key(const Compiled &compiled, State &state);
 /// Gives the table the index by which its rows are found, unless it has it.
 void add_key(const Compiled &compiled, State &state);
 
+/// Replaces the arrangements of a table whose rows are those of the active snapshot, and stay so.
+void rebuild_stages(const Compiled &compiled);
+
 /// Replaces all the table's arrangements, and makes its rows those of its query, under the active snapshot.
 pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state);
 

@@ -9,6 +9,7 @@
 #include "table/output/output_rows.hpp"
 #include "table/refresh/storage.hpp"
 #include "engine/due.hpp"
+#include "engine/joins/render.hpp"
 
 namespace trickle::table {
 
@@ -121,6 +122,7 @@ std::optional<Demand> Updater::follow_changes(bool may_sleep) {
     if (circuit.root().kind == plan::Stage::Kind::Recompute)
         return Demand{Action::Full, circuit.root().recompute.cause};
     refresh_.changed_sources = partitions.changed_sources();
+    refresh_.changes = partitions.counts();
     if (compiled_.definition.mode != RefreshMode::Differential && !forbids_full() && is_full_cheaper(changes))
         return Demand{Action::Full, psprintf("cheaper than following " INT64_FORMAT " changes", changes)};
 
@@ -205,15 +207,29 @@ void Updater::evaluate_whole(Demand demand) {
         run_stages(demand.action);
         return;
     }
-    State before = state_;
-    ErrorData *error = pg::attempt([&] { run_stages(demand.action); });
+    auto attempt = [&](Action action) {
+        State before = state_;
+        ErrorData *error = pg::attempt([&] { run_stages(action); });
+        if (error && (!may_be_phantom(error) ||
+                      ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION))
+            ReThrowError(error);
+        if (error) {
+            state_ = before;
+            refresh_.payload.reset();
+        }
+        return error;
+    };
+    if (plan::Workload workload = {engine::estimate}; demand.action == Action::Reinitialize && !compiled_.is_bypassed) {
+        pg::attempt_on_data([&] { retune(compiled_, state_.tuning, &workload); });
+        state_.reviewed_sources = 0;
+    }
+    ErrorData *error = attempt(demand.action);
+    // Tuning has stages evaluate expressions on still more rows.
+    if (error && retune(compiled_, state_.tuning, nullptr))
+        error = attempt(Action::Reinitialize);
     if (error == nullptr)
         return;
-    if (!may_be_phantom(error) || ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_INTEGRITY_CONSTRAINT_VIOLATION)
-        ReThrowError(error);
 
-    state_ = before;
-    refresh_.payload.reset();
     Compiled direct = compiled_;
     direct.is_bypassed = true;
     direct.program.circuit.stages = {plan::recompute_stage(direct.circuit().query, "a stage that failed")};
