@@ -17,6 +17,7 @@
 #include "pg/catalog/guards.hpp"
 #include "audit/audit.hpp"
 #include "plan/tuning/tuning.hpp"
+#include "feed/buffers/writers.hpp"
 
 extern "C" {
 
@@ -86,6 +87,8 @@ PGDLLEXPORT void _PG_init(void) {
     audit::install();
     worker::add_kind(feed::decoding);
     worker::add_kind(feed::janitor);
+    // Callbacks run in the reverse order, and this one is to see all that the others do.
+    feed::install_last_writers();
     feed::install_transaction_callbacks();
     table::install();
     engine::install_delta_scans();

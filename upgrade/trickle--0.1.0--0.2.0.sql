@@ -174,7 +174,20 @@ ADD slow_changes bigint NOT NULL DEFAULT 0,
 ADD slow_sources bigint NOT NULL DEFAULT 0,
 ADD tuning_choices smallint[] NOT NULL DEFAULT '{}',
 ADD costly_tables oid[] NOT NULL DEFAULT '{}',
-ADD reviewed_sources bigint NOT NULL DEFAULT 0;
+ADD reviewed_sources bigint NOT NULL DEFAULT 0,
+ADD partitions_digest bigint NOT NULL DEFAULT 0;
+
+CREATE TABLE trickle_store.partition_list (
+    stream_table oid PRIMARY KEY,
+    partitions bytea NOT NULL
+);
+INSERT INTO trickle_store.partition_list SELECT
+    s.stream_table,
+    s.partitions
+FROM trickle_store.state AS s;
+ALTER TABLE trickle_store.state DROP partitions;
+
+ALTER TABLE trickle_store.subscription ADD route bytea NOT NULL DEFAULT '';
 
 ALTER TABLE trickle_control.progress
 ADD system_identifier bigint,
@@ -363,6 +376,26 @@ LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_tasks';
 CREATE VIEW trickle.tasks AS SELECT t.* FROM trickle_store.tasks() AS t;
 COMMENT ON VIEW trickle.tasks IS 'the background work of this database, and the worker that has each task';
 GRANT SELECT ON trickle.tasks TO public;
+
+CREATE TABLE trickle_store.router (
+    source oid PRIMARY KEY,
+    routed_through bytea NOT NULL,
+    -- Counts the changes to the set of its routes.
+    version bigint NOT NULL,
+    -- The consumers whose rows in the next table say that a change waits for them.
+    concerned oid[] NOT NULL
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_store.route (
+    source oid NOT NULL,
+    consumer oid NOT NULL,
+    -- As the router found it in the subscription.
+    route bytea NOT NULL,
+    -- The changes that wait for the consumer are between these. NULL if none does.
+    unread_after bytea,
+    unread_through bytea,
+    PRIMARY KEY (source, consumer)
+) WITH (fillfactor = 70);
 
 CREATE FUNCTION trickle_store.note_damage() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_note_damage';

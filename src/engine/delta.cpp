@@ -49,6 +49,7 @@ void Delta::start_table() {
 }
 
 void Delta::add(Row row, int64 weight) {
+    has_sign_[weight > 0] = true;
     shape_.normalize(row, scratch_.values + 1, scratch_.nulls + 1);
     add_tuple(pg::form_minimal_tuple(descriptor_, scratch_.values, scratch_.nulls), weight);
 }

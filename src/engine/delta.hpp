@@ -28,6 +28,8 @@ class Delta {
 
     /// The number of distinct rows.
     int64 size() const { return size_; }
+    /// False if it is sure that only additions were added, or only removals.
+    bool has_both_signs() const { return has_sign_[0] && has_sign_[1]; }
     bool is_in_memory() const { return spilled_ == nullptr; }
     const RowShape &shape() const { return shape_; }
     /// Frees its memory and files.
@@ -79,6 +81,7 @@ class Delta {
     Partitions *partitions_ = nullptr;
     Tuplestorestate *spilled_ = nullptr;
     int64 size_ = 0;
+    std::array<bool, 2> has_sign_ = {};
 };
 
 } // namespace trickle::engine

@@ -5,14 +5,18 @@
 #include "engine/joins/term.hpp"
 #include "plan/stages/block.hpp"
 #include "plan/dependencies/relations.hpp"
+#include "engine/joins/thresholds.hpp"
+#include "core/hash.hpp"
 
 namespace trickle::engine {
 
 namespace {
 
-int64 pages_of(const plan::Circuit &circuit, int index, const DeltaInput &input) {
-    return plan::pages_of(index < circuit.sources.size() ? circuit.sources[index].tables.span()
-                                                         : std::span(&input.table, 1));
+int64 pages_of(const Bindings &bindings, const plan::Input &input) {
+    return input.stage
+               ? plan::pages_of({&bindings.of(input).table, 1})
+               : plan::pages_of(bindings.circuit->sources[bindings.index_of_table(input.table, input.with_children)]
+                                    .tables.span());
 }
 
 void add_inputs(const plan::Linear &rows, const Bindings &bindings, pg::Vector<int> &indexes) {
@@ -59,20 +63,59 @@ int64 Evaluator::changes_into(const plan::Stage &stage) const {
 
 template <class MakePlan>
 void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, MakePlan make_plan, RowSink sink) {
-    bool reads_tables = stage.kind == plan::Stage::Kind::Keyed ||
-                        std::ranges::any_of(rows.span(), [](const plan::Block &b) { return b.inputs.size() > 1; });
-    pg::Vector<int> indexes;
-    add_inputs(rows, bindings, indexes);
     // The address tells the stage's queries apart.
     PlanCache::Sizes sizes = {-reinterpret_cast<std::intptr_t>(&rows)};
-    for (int index : indexes) {
-        const DeltaInput &input = bindings.inputs[index];
-        sizes.push_back(input.has_changes() ? input.delta->size() : 0);
-        sizes.push_back(input.has_changes() && !input.delta->is_in_memory() ? -2 : -1);
-        sizes.push_back(reads_tables ? pages_of(program_.circuit, index, input) + 1 : 0);
+    for (const plan::Block &block : rows) {
+        auto changed =
+            std::ranges::count_if(block.inputs, [&](const plan::Input &each) { return bindings.has_changes(each); });
+        for (const plan::Input &read : block.inputs) {
+            if (bindings.index_of(read) < 0)
+                continue;
+            const DeltaInput &input = bindings.of(read);
+            int64 size = input.has_changes() ? input.delta->size() : 0;
+            // A plan takes the old row of such a stage from its delta, so it cannot do without that.
+            sizes.push_back(read.stage && read.stage->has_one_row() ? -1 - size : size);
+            sizes.push_back(input.has_changes() && !input.delta->is_in_memory() ? -2 : -1);
+            bool is_read = stage.kind == plan::Stage::Kind::Keyed || changed > input.has_changes();
+            sizes.push_back(is_read ? pages_of(bindings, read) + 1 : 0);
+        }
     }
+    for (const Bindings::Range &range : bindings.ranges)
+        sizes.push_back(-1 - static_cast<int64>(core::hash_bytes(nodeToString(range.condition), 0) >> 2));
+    run_cached(plans_of(stage), sizes, bindings.inputs, make_plan, sink);
+}
 
-    run_cached(moves_threshold(rows, bindings) ? nullptr : plans_of(stage), sizes, bindings.inputs, make_plan, sink);
+/// A change to columns that an input of a join does not read is none, and would cost all its matches twice.
+void Evaluator::narrow(const plan::Linear &rows) {
+    // Each use of a binding searches those that this adds.
+    constexpr int max_blocks = 64;
+    for (const plan::Block &block : rows.size() <= max_blocks ? rows : plan::Linear())
+        for (int i = 0; block.inputs.size() > 1 && i < block.inputs.size(); i++) {
+            const plan::Input &read = block.inputs[i];
+            if (bindings.index_of(read) < 0)
+                continue;
+            // Plans name it by its index, so it gets one in any case.
+            DeltaInput input = bindings.of(read);
+            if (Bitmapset *columns =
+                    input.has_changes() && input.delta->has_both_signs() ? block.columns_read(i) : nullptr;
+                input.has_changes() && input.delta->has_both_signs() &&
+                bms_num_members(columns) < input.columns.size()) {
+                const Delta &whole = *std::exchange(input.delta, Delta::create(input.delta->shape(), pool_));
+                RowBuffer row(input.columns.size());
+                MemoryContext scratch = pg::make_context("trickle row");
+                for (Delta::Cursor cursor(whole); cursor.next(); MemoryContextReset(scratch)) {
+                    for (int column = 0; column < input.columns.size(); column++)
+                        row.set(column, cursor.row().values[column],
+                                cursor.row().nulls[column] || !bms_is_member(input.columns[column], columns));
+                    pg::in_context(scratch, [&] { input.delta->add(row, cursor.weight()); });
+                }
+                MemoryContextDelete(scratch);
+                input.delta->finish();
+                temporary_.push_back(input.delta);
+            }
+            bindings.narrowed.push_back({&read, bindings.inputs.size()});
+            bindings.inputs.push_back(input);
+        }
 }
 
 /// Works out the change in the columns that the block reads, and returns a query for the rest of the block over that.
@@ -97,7 +140,7 @@ Query *Evaluator::cancel_first(const plan::Block &block) {
     Delta *change = new_delta(pg::types_of(raw.outputs).span());
     run_once(changed_rows({raw}, bindings), [&](Row row) { change->add_weighted(row); });
     change->finish();
-    bindings.inputs.push_back({.delta = change});
+    bindings.inputs.push_back({.delta = temporary_.push_back(change)});
     pg::add_from(query, delta_entry(bindings.inputs, bindings.inputs.size() - 1));
     return query;
 }
@@ -108,19 +151,24 @@ void Evaluator::run_changes(const plan::Stage &stage, const plan::Linear &rows, 
     };
     if (!bindings.has_changes(rows))
         return;
-    if (caution_ == Caution::Usual) {
+    int inputs_before = bindings.inputs.size();
+    narrow(rows);
+    if (bindings.has_changes(rows) && caution_ == Caution::Usual) {
+        bind_thresholds(rows, bindings);
         auto make_plan = [&] { return plan_with_deltas(for_stage(changed_rows(rows, bindings)), bindings.inputs); };
         run_cached(stage, rows, make_plan, sink);
-        return;
+    } else if (bindings.has_changes(rows)) {
+        pg::Vector<Query *> arms;
+        for (const plan::Block &block : rows)
+            if (bindings.has_changes(plan::Linear{block}))
+                arms.push_back(cancel_first(block));
+        run_once(for_stage(union_of_terms(arms)), sink);
     }
-    int inputs_before = bindings.inputs.size();
-    pg::Vector<Query *> arms;
-    for (const plan::Block &block : rows)
-        if (bindings.has_changes(plan::Linear{block}))
-            arms.push_back(cancel_first(block));
-    run_once(for_stage(union_of_terms(arms)), sink);
-    for (; bindings.inputs.size() > inputs_before; bindings.inputs.truncate(bindings.inputs.size() - 1))
-        bindings.inputs.back().delta->release();
+    bindings.inputs.truncate(inputs_before);
+    bindings.narrowed = {};
+    bindings.ranges = {};
+    for (Delta *delta : std::exchange(temporary_, {}))
+        delta->release();
 }
 
 Delta *Evaluator::changes_of(const plan::Stage &stage) {
@@ -132,10 +180,10 @@ Delta *Evaluator::changes_of(const plan::Stage &stage) {
 
 PlanCache::Sizes Evaluator::sizes_for(const plan::Stage &stage, const Delta &delta) const {
     PlanCache::Sizes sizes = {delta.is_in_memory() ? -1 : -2, delta.size()};
-    pg::Vector<int> indexes;
-    add_inputs(stage.kind == plan::Stage::Kind::Nearest ? stage.input : plan::Linear(), bindings, indexes);
-    for (int index : indexes)
-        sizes.push_back(pages_of(program_.circuit, index, bindings.inputs[index]) + 1);
+    for (const plan::Input &input :
+         stage.kind == plan::Stage::Kind::Nearest ? stage.input[0].inputs : pg::Vector<plan::Input>())
+        if (bindings.index_of(input) >= 0)
+            sizes.push_back(pages_of(bindings, input) + 1);
     return sizes;
 }
 

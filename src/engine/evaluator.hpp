@@ -77,17 +77,22 @@ class Evaluator {
         MemoryContext scratch = pg::make_context("trickle planning");
         pg::in_context(scratch, [&] {
             PlannedStmt *plan = make_plan();
-            if (cache)
+            // A plan for a wide range would be a bad one for the next, and takes far longer to run than to make.
+            constexpr Cost max_cost_for_range = 1000;
+            if (cache && (bindings.ranges.empty() || plan->planTree->total_cost <= max_cost_for_range))
                 cache->add(sizes, plan, program_.context);
             run_with_deltas(plan, inputs, sink);
         });
         MemoryContextDelete(scratch);
     }
+    void narrow(const plan::Linear &rows);
     Query *cancel_first(const plan::Block &block);
 
     Program &program_;
     Caution caution_;
     MemoryContext pool_;
+    /// The deltas that last only for one run_changes().
+    pg::Vector<Delta *> temporary_;
 };
 
 } // namespace trickle::engine

@@ -38,9 +38,32 @@ CREATE TABLE trickle_store.subscription (
     column_numbers smallint[] NOT NULL,
     -- Only for a consumer that wants the order of changes: the frontier at which it began with this source.
     ordered_since bytea,
+    -- The values that a changed row must have to concern the consumer (feed/source.hpp).
+    route bytea NOT NULL DEFAULT '',
     PRIMARY KEY (consumer, source)
 );
 CREATE INDEX subscription_by_source ON trickle_store.subscription (source);
+
+-- How far a source's changes have been compared with the routes of its subscriptions.
+CREATE TABLE trickle_store.router (
+    source oid PRIMARY KEY,
+    routed_through bytea NOT NULL,
+    -- Counts the changes to the set of its routes.
+    version bigint NOT NULL,
+    -- The consumers whose rows in the next table say that a change waits for them.
+    concerned oid[] NOT NULL
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_store.route (
+    source oid NOT NULL,
+    consumer oid NOT NULL,
+    -- As the router found it in the subscription.
+    route bytea NOT NULL,
+    -- The changes that wait for the consumer are between these. NULL if none does.
+    unread_after bytea,
+    unread_through bytea,
+    PRIMARY KEY (source, consumer)
+) WITH (fillfactor = 70);
 
 -- Every consumer, of any kind.
 CREATE TABLE trickle_store.consumer (

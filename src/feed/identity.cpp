@@ -37,15 +37,22 @@ Datum instance_id() {
     if (rows.size() != 1)
         ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED), errmsg("trickle_store.instance does not have exactly one row"),
                 errhint("Dump the database, and restore it."));
-    Datum digest = pg::sha256(psprintf("%s %u", OidOutputFunctionCall(F_UUID_OUT, rows[0].seed), MyDatabaseId));
-    return pg::from_image(pg::payload(digest), UUID_LEN, false);
+    // Each refresh asks, and the digest takes longer than reading the row.
+    static std::optional<std::array<char, UUID_LEN>> known_seed;
+    static std::array<char, UUID_LEN> id;
+    if (!known_seed || memcmp(known_seed->data(), DatumGetPointer(rows[0].seed), UUID_LEN) != 0) {
+        Datum digest = pg::sha256(psprintf("%s %u", OidOutputFunctionCall(F_UUID_OUT, rows[0].seed), MyDatabaseId));
+        memcpy(id.data(), pg::payload(digest).data(), UUID_LEN);
+        memcpy(known_seed.emplace().data(), DatumGetPointer(rows[0].seed), UUID_LEN);
+    }
+    return pg::from_image({id.data(), id.size()}, UUID_LEN, false);
 }
 
 Identity Identity::present() {
     TimeLineID timeline = RecoveryInProgress() ? 0 : GetWALInsertionTimeLine();
     // A server never rewrites this file, and a copy of it has another number or time.
-    struct stat file = {};
-    if (stat("PG_VERSION", &file) != 0)
+    static struct stat file = {};
+    if (file.st_ino == 0 && stat("PG_VERSION", &file) != 0)
         ereport(ERROR, errcode_for_file_access(), errmsg("could not stat file \"PG_VERSION\": %m"));
     core::Digest directory;
     directory.add(timeline);

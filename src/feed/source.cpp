@@ -3,6 +3,8 @@
 #include "pg/fence.hpp"
 #include "pg/session/snapshots.hpp"
 #include "pg/session/locks.hpp"
+#include "core/hash.hpp"
+#include "pg/values/values.hpp"
 
 namespace trickle::feed {
 
@@ -59,6 +61,7 @@ const pg::Catalog<Subscription> subscriptions("subscription", [](Subscription &r
     column("source", row.source);
     bind_columns(column, row.columns, row.omitted);
     column("ordered_since", row.ordered_since);
+    column.packed("route", row.route);
 });
 const auto subscriptions_by_source = subscriptions.by("subscription_by_source");
 
@@ -90,6 +93,11 @@ void store_retention(Oid source, Datum Retention::*member, const core::Frontier 
 }
 
 } // namespace
+
+RouteValue RouteValue::of(int column, Datum value, int length, bool by_value) {
+    Datum scratch;
+    return {column, static_cast<uint32>(core::hash_bytes(pg::image(value, length, by_value, scratch), 0))};
+}
 
 std::optional<Source> find_source(Oid relation, Snapshot snapshot) {
     return sources.find({relation}, snapshot);

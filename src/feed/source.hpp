@@ -29,6 +29,17 @@ struct Source {
     Bitmapset *omitted = nullptr;
 };
 
+/// Of the values that a changed row must have to concern a consumer. It needs one for each column that has any.
+struct RouteValue {
+    int32 column;
+    uint32 hash;
+
+    static RouteValue of(int column, Datum value, int length, bool by_value);
+    auto operator<=>(const RouteValue &) const = default;
+};
+/// In order. Empty if every row does.
+using Route = pg::Vector<RouteValue>;
+
 struct Subscription {
     ConsumerId consumer;
     Oid source;
@@ -37,6 +48,7 @@ struct Subscription {
     std::optional<core::Frontier> ordered_since = {};
     /// Such a consumer gets all the columns but these.
     Bitmapset *omitted = nullptr;
+    Route route = {};
 };
 
 std::optional<Source> find_source(Oid relation, Snapshot snapshot = nullptr);

@@ -7,6 +7,7 @@
 #include "scheduler/timetable.hpp"
 #include "table/definition/restore.hpp"
 #include "pg/session/locks.hpp"
+#include "scheduler/routers.hpp"
 
 namespace trickle::scheduler {
 
@@ -55,6 +56,7 @@ void install() {
         return;
     request_shared_memory();
     worker::add_kind(refreshing);
+    worker::add_kind(routing);
     feed::add_commit_listener(announce_changed_sources);
     RegisterXactCallback(announce_ddl, nullptr);
     pg::on_ddl(pg::Event::Start, {}, announce_cascade);

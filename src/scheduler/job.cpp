@@ -51,6 +51,7 @@ Outcome refresh(Oid table, std::optional<core::Microseconds> &sleeps_until) {
             table::refresh(*request);
         if (table::State state = table::get_state(table); state.is_polled)
             sleeps_until = state.due_at ? pg::unix_time(*state.due_at) : 0;
+        table::drop_idle_plans();
     };
     ErrorData *error = pg::try_transaction(work);
     if (error == nullptr && has_mended)
@@ -85,10 +86,7 @@ Outcome refresh(Oid table, std::optional<core::Microseconds> &sleeps_until) {
 worker::Round run_job(const worker::Run &run) {
     auto *answer = pg::make<Answer>();
     answer->outcome = refresh(run.number, answer->sleeps_until);
-    if (Database *database = find_database(MyDatabaseId)) {
-        pg_atomic_fetch_add_u32(&database->jobs_done, 1);
-        ConditionVariableBroadcast(&database->refreshed);
-    }
+    announce_job_done();
     return {.answer = std::string_view(reinterpret_cast<const char *>(answer), sizeof *answer)};
 }
 

@@ -3,6 +3,7 @@
 #include "scheduler/shared.hpp"
 #include "scheduler/timetable.hpp"
 #include "pg/session/locks.hpp"
+#include "scheduler/routers.hpp"
 
 namespace trickle::scheduler {
 
@@ -43,7 +44,9 @@ class Scheduler {
     bool collect();
     void notice_changes();
     pg::Vector<Agenda::Lane> full_lanes() const;
+    void clear_bit(Oid source, Oid job);
     void start(std::size_t index);
+    Microseconds start_routers();
 
     MemoryContext context_ = CurrentMemoryContext;
     Database &database_;
@@ -52,6 +55,7 @@ class Scheduler {
     Timetable timetable_;
     Agenda *agenda_ = nullptr;
     pg::Vector<Job> jobs_;
+    pg::Vector<Router> routers_;
     /// The tables whose last job was stopped to make room.
     pg::Vector<Oid> stopped_;
     int known_full_lanes_ = 0;
@@ -69,6 +73,7 @@ void Scheduler::load(std::string_view packed) {
     pg::in_context(fresh, [&] {
         timetable_ = Timetable::unpack(packed);
         agenda_ = timetable_.make_agenda(agenda_);
+        routers_ = routers_for(timetable_, routers_);
     });
     if (MemoryContext old = std::exchange(timetable_context_, fresh))
         MemoryContextDelete(old);
@@ -96,7 +101,8 @@ bool Scheduler::collect() {
             stopped_.keep_if([&](Oid table) { return table != job.table; });
         return false;
     });
-    return jobs_.size() < before;
+    auto has_ended = [&](Router &router) { return router.collect(oid_, timetable_, *agenda_); };
+    return std::ranges::count_if(routers_, has_ended) > 0 || jobs_.size() < before;
 }
 
 void Scheduler::notice_changes() {
@@ -126,17 +132,39 @@ pg::Vector<Agenda::Lane> Scheduler::full_lanes() const {
     return full;
 }
 
-/// Clears the bits of the job's tables, so that the next commit wakes us, after telling their other readers.
+/// So that the next commit wakes us. It first tells the readers, but for those in the job of this table.
+void Scheduler::clear_bit(Oid source, Oid job) {
+    if (!database_.changed.clear(source))
+        return;
+    for (Router &router : routers_)
+        router.has_changes |= ChangeBits::collide(source, router.source);
+    for (int reader = 0; reader < timetable_.tables.size(); reader++)
+        for (Oid other : timetable_.sources[reader])
+            if (ChangeBits::collide(source, other) && !agenda_->is_in_job(reader, job))
+                agenda_->mark_changed(reader);
+}
+
+/// Returns when the next is due.
+Microseconds Scheduler::start_routers() {
+    Microseconds wake_at = worker::never;
+    for (Router &router : routers_) {
+        router.has_changes |= database_.changed.test(router.source);
+        if (router.due_at() <= now()) {
+            clear_bit(router.source, InvalidOid);
+            router.start(oid_);
+        }
+    }
+    for (const Router &router : routers_)
+        wake_at = std::min(wake_at, router.due_at());
+    return wake_at;
+}
+
 void Scheduler::start(std::size_t index) {
     Oid table = timetable_.tables[static_cast<int>(index)].id;
     agenda_->start(index, now());
     for (int member = 0; member < timetable_.tables.size(); member++)
         for (Oid source : agenda_->is_in_job(member, table) ? timetable_.sources[member] : pg::Vector<Oid>())
-            if (database_.changed.clear(source))
-                for (int reader = 0; reader < timetable_.tables.size(); reader++)
-                    for (Oid other : timetable_.sources[reader])
-                        if (ChangeBits::collide(source, other) && !agenda_->is_in_job(reader, table))
-                            agenda_->mark_changed(reader);
+            clear_bit(source, table);
     Job job{worker::Task(refreshing, table, oid_), table, agenda_->lane_of(index)};
     core::Pace pace = stopped_.contains(table) ? core::Pace::VerySlow
                       : job.lane.is_slow       ? core::Pace::Slow
@@ -156,7 +184,9 @@ std::optional<Microseconds> Scheduler::step() {
     // Jobs first: what a job changed is in the bits by the time that it is seen to have ended.
     has_news |= collect();
     if (timetable_.tables.empty() || !worker::is_in_service(oid_))
-        return jobs_.empty() && release(database_) ? std::nullopt : std::optional(worker::never);
+        return jobs_.empty() && std::ranges::none_of(routers_, &Router::is_running) && release(database_)
+                   ? std::nullopt
+                   : std::optional(worker::never);
     if (!worker::enabled)
         return wake_at_ = 0, worker::never;
     pg::Vector<Agenda::Lane> full = full_lanes();
@@ -164,10 +194,11 @@ std::optional<Microseconds> Scheduler::step() {
         return wake_at_;
     notice_changes();
     for (;; full = full_lanes()) {
+        Microseconds routers_at = start_routers();
         Agenda::Next next = agenda_->next(now(), full.span());
         known_full_lanes_ = full.size();
         if (!next.ready)
-            return wake_at_ = std::min(next.wake_at, recheck_at_);
+            return wake_at_ = std::min({next.wake_at, recheck_at_, routers_at});
         start(*next.ready);
     }
 }

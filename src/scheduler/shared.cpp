@@ -61,6 +61,13 @@ Database *find_database(Oid oid) {
     return found == all.end() ? nullptr : &*found;
 }
 
+void announce_job_done() {
+    if (Database *database = find_database(MyDatabaseId)) {
+        pg_atomic_fetch_add_u32(&database->jobs_done, 1);
+        ConditionVariableBroadcast(&database->refreshed);
+    }
+}
+
 void send_timetable(std::string_view packed) {
     if (packed.empty() && !find_database(MyDatabaseId))
         return;

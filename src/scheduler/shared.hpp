@@ -57,6 +57,9 @@ std::span<Database> all_databases();
 /// Null unless it has a timed schedule.
 Database *find_database(Oid oid);
 
+/// Wakes those who wait for a table of the current database to catch up.
+void announce_job_done();
+
 /// That of the current database.
 void send_timetable(std::string_view packed);
 std::optional<std::string_view> take_timetable(Database &database);

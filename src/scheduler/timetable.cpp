@@ -57,7 +57,7 @@ std::string_view Timetable::read_and_pack() {
         out << std::string_view(reinterpret_cast<const char *>(&own), sizeof own) << definition.setting("TimeZone")
             << int64{subscriptions.size()};
         for (const feed::Subscription &subscription : subscriptions)
-            out << int64{subscription.source};
+            out << int64{subscription.source} << int64{!subscription.route.empty()};
     }
     return has_timed_table ? out.bytes() : std::string_view();
 }
@@ -70,9 +70,23 @@ Timetable Timetable::unpack(std::string_view bytes) {
         const pg_tz *zone = pg_tzset(in.string());
         table.zone = {zone ? zone_offsets : nullptr, zone};
         pg::Vector<Oid> &sources = timetable.sources.push_back({});
-        for (int64 left = in.number(); left > 0; left--)
-            sources.push_back(static_cast<Oid>(in.number()));
+        pg::Vector<Oid> &routed = timetable.routed.push_back({});
+        for (int64 left = in.number(); left > 0; left--) {
+            auto source = static_cast<Oid>(in.number());
+            (in.number() != 0 ? routed : sources).push_back(source);
+        }
     }
+    // A router's round costs about as much as a refresh.
+    constexpr int min_routed = 8;
+    pg::Vector<Oid> all;
+    for (const pg::Vector<Oid> &routed : timetable.routed)
+        all.append(routed);
+    std::ranges::sort(all);
+    for (int i = 0; i < timetable.tables.size(); i++)
+        timetable.routed[i].keep_if([&](Oid source) {
+            return std::ranges::equal_range(all, source).size() >= min_routed ||
+                   (timetable.sources[i].push_back(source), false);
+        });
     return timetable;
 }
 

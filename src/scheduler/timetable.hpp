@@ -9,8 +9,8 @@ namespace trickle::scheduler {
 
 struct Timetable {
     pg::Vector<core::Agenda::Table> tables;
-    /// For each table, the sources that it subscribes to.
-    pg::Vector<pg::Vector<Oid>> sources;
+    /// For each table, the sources that it subscribes to; and apart, those of which a router tells it.
+    pg::Vector<pg::Vector<Oid>> sources, routed;
 
     /// In a transaction. It has no tables if none has a timed schedule.
     static std::string_view read_and_pack();

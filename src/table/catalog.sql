@@ -35,8 +35,6 @@ CREATE TABLE trickle_store.state (
     last_error text,
     differential_ms_per_change double precision NOT NULL,
     full_ms_per_source_row double precision NOT NULL,
-    -- The tables whose rows it was made from.
-    partitions bytea NOT NULL,
     -- It came from a dump, and has not been refreshed since.
     is_restored boolean NOT NULL,
     -- The cursor that its rows belong to. If the feed has another, one of the two rows has been put back.
@@ -58,8 +56,16 @@ CREATE TABLE trickle_store.state (
     -- How its circuit is tuned (plan/tuning/tuning.hpp), and a bit for each source whose changes that was checked against.
     tuning_choices smallint[] NOT NULL DEFAULT '{}',
     costly_tables oid[] NOT NULL DEFAULT '{}',
-    reviewed_sources bigint NOT NULL DEFAULT 0
+    reviewed_sources bigint NOT NULL DEFAULT 0,
+    -- Of its row in the next table. Zero if that is not known.
+    partitions_digest bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 25);
+
+-- The tables whose rows it was made from. They can be thousands, and seldom change.
+CREATE TABLE trickle_store.partition_list (
+    stream_table oid PRIMARY KEY,
+    partitions bytea NOT NULL
+);
 
 CREATE TABLE trickle_store.arrangement (
     stream_table oid NOT NULL,

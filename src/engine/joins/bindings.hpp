@@ -10,6 +10,18 @@ struct Bindings {
     const plan::Circuit *circuit;
     /// One for each source, then one for each stage. More may follow.
     pg::Vector<DeltaInput> inputs;
+    /// The inputs of blocks that have a delta of their own for now.
+    struct Narrowed {
+        const plan::Input *input;
+        int index;
+    };
+    pg::Vector<Narrowed> narrowed = {};
+    /// For each threshold that has moved, what holds for the rows that can tell its two values apart.
+    struct Range {
+        const plan::Input *input;
+        Node *condition;
+    };
+    pg::Vector<Range> ranges = {};
 
     int index_of_table(Oid table, bool with_children) const {
         auto is_it = [&](const plan::Source &source) {
@@ -20,6 +32,8 @@ struct Bindings {
     int index_of(const plan::Stage &stage) const { return circuit->sources.size() + stage.number; }
     /// Negative for functions.
     int index_of(const plan::Input &input) const {
+        if (const Narrowed *own = std::ranges::find(narrowed, &input, &Narrowed::input); own != narrowed.end())
+            return own->index;
         return input.stage               ? index_of(*input.stage)
                : OidIsValid(input.table) ? index_of_table(input.table, input.with_children)
                                          : -1;

@@ -290,7 +290,13 @@ void install_delta_scans() {
 }
 
 ParamListInfo delta_parameters(const pg::Vector<DeltaInput> *inputs) {
-    ParamListInfo parameters = makeParamList(0);
+    ParamListInfo parameters = makeParamList(inputs->size());
+    // They are not marked as constant, so the planner only estimates by them.
+    for (int i = 0; const DeltaInput &input : *inputs) {
+        const Const *value = input.parameter;
+        parameters->params[i++] =
+            value ? ParamExternData{value->constvalue, value->constisnull, 0, value->consttype} : ParamExternData{};
+    }
     parameters->parserSetup = mark_parameters;
     parameters->parserSetupArg = const_cast<pg::Vector<DeltaInput> *>(inputs);
     return parameters;

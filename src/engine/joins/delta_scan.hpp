@@ -15,6 +15,8 @@ struct DeltaInput {
     pg::Vector<int> columns = {};
     /// Its rows have passed the conditions on that table already.
     bool is_prefiltered = false;
+    /// In the place of a delta: the value of the parameter whose number is its index, counted from 1.
+    const Const *parameter = nullptr;
 
     bool has_changes() const { return delta && delta->size() > 0; }
 };

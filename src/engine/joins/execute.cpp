@@ -61,6 +61,10 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
     // A join that is planned in parts may get a part with no delta to start from.
     pg::set_locally("join_collapse_limit", "1000");
     pg::set_locally("from_collapse_limit", "1000");
+    // The server expects a merge to stop early, and so reads much of an index for the sake of a few rows.
+    constexpr int64 few = 1000;
+    if (std::ranges::all_of(inputs, [](const DeltaInput &input) { return !input.delta || input.delta->size() <= few; }))
+        pg::set_locally("enable_mergejoin", "off");
     if (by_index) {
         pg::set_locally("enable_seqscan", "off");
         pg::set_locally("enable_bitmapscan", "off");

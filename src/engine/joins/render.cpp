@@ -12,14 +12,8 @@
 #include "pg/ddl/ddl.hpp"
 #include "plan/stages/block.hpp"
 #include "plan/stages/calls.hpp"
-#include "plan/rewrites/threshold.hpp"
 #include "plan/stages/fold.hpp"
 #include "engine/joins/execute.hpp"
-
-extern "C" {
-#include "utils/float.h"
-#include "catalog/pg_operator.h"
-}
 
 namespace trickle::engine {
 
@@ -50,7 +44,7 @@ void check_changed_inputs(const plan::Block &block, const pg::Vector<int> &chang
     for (int one : changed) {
         auto is_same = [&](int other) {
             return !block.inputs[other].has_one_row() &&
-                   bindings.index_of(block.inputs[other]) == bindings.index_of(block.inputs[one]);
+                   bindings.of(block.inputs[other]).table == bindings.of(block.inputs[one]).table;
         };
         lookups += block.inputs[one].is_lookup;
         joins += !block.inputs[one].has_one_row();
@@ -80,90 +74,6 @@ pg::Vector<int> changed_inputs(const plan::Block &block, const Bindings &binding
     };
     std::sort(changed.begin(), changed.end(), [&](int a, int b) { return rank(a) < rank(b); });
     return changed;
-}
-
-bool moves_threshold(const plan::Block &block, int input, const Bindings &bindings) {
-    return bindings.has_changes(block.inputs[input]) && plan::threshold_comparisons(block, input) &&
-           bindings.of(block.inputs[input]).delta->size() == 2;
-}
-
-/// The block with the values of one row in the place of an input's columns.
-plan::Block block_at(const plan::Block &block, int input, const RowShape &shape, Row row) {
-    return plan::replace_vars(block, [&](const Var *var) -> Node * {
-        if (var->varno != input + 1)
-            return nullptr;
-        return shape.constant(var->varattno - 1, row);
-    });
-}
-
-/// A range of integers that takes in both numeric bounds, since an index on an integer serves no other.
-Node *integers_around(Node *integer, const std::array<Node *, 2> &bounds) {
-    // Up to here a double is exact to the unit.
-    constexpr double largest = 1e15;
-    auto as_double = [](Node *bound) {
-        return DatumGetFloat8(DirectFunctionCall1(numeric_float8_no_overflow, castNode(Const, bound)->constvalue));
-    };
-    std::array values = {as_double(bounds[0]), as_double(bounds[1])};
-    if (!std::ranges::all_of(values, [](double value) { return std::abs(value) < largest; }))
-        return pg::bool_const(true);
-    Oid family = lookup_type_cache(INT8OID, TYPECACHE_BTREE_OPFAMILY)->btree_opf;
-    auto limit = [&](int16 strategy, double value) {
-        return pg::compare(get_opfamily_member(family, getBaseType(exprType(integer)), INT8OID, strategy), integer,
-                           pg::int8_const(static_cast<int64>(value)), InvalidOid);
-    };
-    return pg::all_of(list_make2(limit(BTGreaterEqualStrategyNumber, std::floor(std::ranges::min(values))),
-                                 limit(BTLessEqualStrategyNumber, std::ceil(std::ranges::max(values)))));
-}
-
-/// Holds for the rows that pass a comparison with one of its bounds and not with the other: two ranges, of which
-/// the server can mostly prove one empty.
-Node *flips(const plan::Comparison &comparison, std::array<Node *, 2> bounds) {
-    for (Node *&bound : bounds) {
-        bound = pg::node(evaluate_expr(expression_planner(pg::expr(bound)), exprType(bound), exprTypmod(bound),
-                                       exprCollation(bound)));
-        if (castNode(Const, bound)->constisnull)
-            return pg::bool_const(true);
-    }
-    if (comparison.slack != 0) {
-        std::ranges::sort(bounds, float8_lt,
-                          [](Node *bound) { return DatumGetFloat8(castNode(Const, bound)->constvalue); });
-        Oid at_least = get_negator(Float8LessOperator);
-        return pg::all_of(
-            list_make2(pg::compare(at_least, comparison.value(), comparison.widened(bounds[0], -1), InvalidOid),
-                       pg::compare(at_least, comparison.widened(bounds[1], 1), comparison.value(), InvalidOid)));
-    }
-    auto test = [&](Oid operation, Node *bound) {
-        std::array<Node *, 2> operands = {comparison.value(), comparison.value()};
-        operands[comparison.bound_side] = bound;
-        return pg::compare(operation, operands[0], operands[1], comparison.test->inputcollid);
-    };
-    Oid passes = comparison.test->opno, fails = get_negator(passes);
-    List *nonempty = NIL;
-    for (auto [passed, failed] : {std::pair(bounds[0], bounds[1]), std::pair(bounds[1], bounds[0])})
-        if (List *range = list_make2(test(passes, passed), test(fails, failed));
-            !predicate_refuted_by(range, range, false))
-            nonempty = lappend(nonempty, pg::all_of(range));
-    Node *ranges = pg::any_of(nonempty);
-    return comparison.integer() ? pg::all_of(list_make2(integers_around(comparison.integer(), bounds), ranges))
-                                : ranges;
-}
-
-/// When a threshold moves: the block, for just the rows that can tell its two values apart.
-plan::Block between_thresholds(plan::Block block, int input, const Bindings &bindings) {
-    const Delta &delta = *bindings.of(block.inputs[input]).delta;
-    pg::Vector<plan::Comparison> comparisons =
-        plan::threshold_comparisons(block, input).value_or(pg::Vector<plan::Comparison>());
-    plan::Block bounds;
-    for (const plan::Comparison &comparison : comparisons)
-        bounds.outputs = lappend(bounds.outputs, comparison.bound());
-    pg::Vector<List *> values;
-    for (Delta::Cursor cursor(delta); cursor.next();)
-        values.push_back(block_at(bounds, input, delta.shape(), cursor.row()).outputs);
-    List *ranges = NIL;
-    for (int i = 0; i < comparisons.size(); i++)
-        ranges = lappend(ranges, flips(comparisons[i], {pg::nth(values[0], i), pg::nth(values[1], i)}));
-    block.conditions = lappend(list_copy(block.conditions), pg::any_of(ranges));
-    return block;
 }
 
 Node *accumulate(const plan::Accumulator &accumulator, Node *weight, Node *value) {
@@ -211,14 +121,6 @@ double estimate(const plan::Circuit &circuit, const plan::Block &block, bool is_
     return rows;
 }
 
-bool moves_threshold(const plan::Linear &linear, const Bindings &bindings) {
-    for (const plan::Block &block : linear)
-        for (int input = 0; input < block.inputs.size(); input++)
-            if (moves_threshold(block, input, bindings))
-                return true;
-    return false;
-}
-
 Query *changed_rows(const plan::Linear &linear, const Bindings &bindings) {
     pg::Vector<Query *> terms;
     for (const plan::Block &block : linear) {
@@ -232,8 +134,11 @@ Query *changed_rows(const plan::Linear &linear, const Bindings &bindings) {
                 forms[i] = form;
                 terms.push_back(render_term(rows, bindings, forms));
             };
-            add_term(moves_threshold(block, i, bindings) ? between_thresholds(block, i, bindings) : block,
-                     Form::Change);
+            plan::Block between = block;
+            if (const auto *range = std::ranges::find(bindings.ranges, &block.inputs[i], &Bindings::Range::input);
+                range != bindings.ranges.end())
+                between.conditions = lappend(list_copy(block.conditions), range->condition);
+            add_term(between, Form::Change);
             if (block.inputs[i].is_lookup)
                 add_term(block, Form::Padding);
             forms[i] = Form::New;

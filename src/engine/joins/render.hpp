@@ -14,9 +14,6 @@ double estimate(const plan::Circuit &circuit, const plan::Block &block, bool is_
 /// How `linear` has changed with its inputs. At least one of them must have.
 Query *changed_rows(const plan::Linear &linear, const Bindings &bindings);
 
-/// Whether that query holds values of this refresh, so that its plan serves no other.
-bool moves_threshold(const plan::Linear &linear, const Bindings &bindings);
-
 /// The current input of a fold, for the groups whose keys are in the delta at `keys_index`.
 /// In all of those, just the keys in `null_keys` are null.
 Query *rows_of_groups(const plan::Stage &fold, const Bindings &bindings, int keys_index, const Bitmapset *null_keys);

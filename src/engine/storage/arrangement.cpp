@@ -50,28 +50,41 @@ void index_for_keys(const plan::Stage &reader, Oid table) {
 }
 
 struct JoinIndex {
-    int column;
+    pg::Vector<int> columns;
     Oid method;
-    bool operator==(const JoinIndex &) const = default;
+    bool operator==(const JoinIndex &other) const {
+        return method == other.method && std::ranges::equal(columns, other.columns);
+    }
 };
 
-/// For the first column of each way in which stages look up this one's rows.
+/// For each way in which stages look up this one's rows.
 pg::Vector<JoinIndex> join_indexes(const plan::Circuit &circuit, const plan::Stage &stage) {
     pg::Vector<JoinIndex> indexes;
     auto add = [&](const plan::Block &block, int input) {
         for (const Bitmapset *lookup : plan::lookup_columns(block, input)) {
-            // A B-tree cannot hold a long value.
-            int column = bms_next_member(lookup, -1) - 1;
-            Oid type = stage.columns[column].type;
-            if (plan::max_bytes_of(stage.columns[column]) <= plan::max_key_bytes &&
-                OidIsValid(GetDefaultOpClass(type, BTREE_AM_OID)))
-                indexes.intern({column, BTREE_AM_OID});
-            else if (OidIsValid(lookup_type_cache(type, TYPECACHE_HASH_PROC)->hash_proc))
-                indexes.intern({column, HASH_AM_OID});
+            if (finds_partition(stage, lookup))
+                continue;
+            pg::Vector<int> ordered, hashed;
+            for (int bytes = 0; int number : pg::members(lookup)) {
+                // A B-tree cannot hold a long value.
+                pg::ColumnType type = stage.columns[number - 1];
+                if (bytes + plan::max_bytes_of(type) <= plan::max_key_bytes && ordered.size() < INDEX_MAX_KEYS &&
+                    OidIsValid(GetDefaultOpClass(type.type, BTREE_AM_OID))) {
+                    bytes += plan::max_bytes_of(type);
+                    ordered.push_back(number - 1);
+                } else if (hashed.empty() && OidIsValid(lookup_type_cache(type.type, TYPECACHE_HASH_PROC)->hash_proc)) {
+                    hashed.push_back(number - 1);
+                }
+            }
+            if (!ordered.empty())
+                indexes.intern({ordered, BTREE_AM_OID});
+            // A hash index is slow to take many rows with one value, as a later column is likely to have.
+            if (!hashed.empty() && (ordered.empty() || hashed[0] < ordered[0]))
+                indexes.intern({hashed, HASH_AM_OID});
         }
         for (const plan::RangeUse &use : plan::range_uses(block, input))
             if (use.can_index_stage())
-                indexes.intern({castNode(Var, use.value)->varattno - 1, use.method});
+                indexes.intern({{castNode(Var, use.value)->varattno - 1}, use.method});
     };
     for (const plan::Stage *reader : circuit.stages)
         for (const plan::Block *block : reader->blocks())
@@ -79,6 +92,13 @@ pg::Vector<JoinIndex> join_indexes(const plan::Circuit &circuit, const plan::Sta
                 if (block->inputs[input].stage == &stage && !stage.has_one_row() &&
                     (reader->kind != Kind::Nearest || block != reader->input.begin() || input > 0))
                     add(*block, input);
+    auto is_served = [all = indexes.copy()](const JoinIndex &index) {
+        return std::ranges::any_of(all, [&](const JoinIndex &other) {
+            return other.method == index.method && other.columns.size() > index.columns.size() &&
+                   std::ranges::equal(index.columns, other.columns.span().first(index.columns.size()));
+        });
+    };
+    indexes.keep_if(std::not_fn(is_served));
     return indexes;
 }
 
@@ -101,7 +121,7 @@ Oid create_arrangement(const plan::Stage &stage, Oid parent) {
         columns = lappend(columns, column);
     }
     // Groups are updated again and again, which is far cheaper when there is room on their page.
-    List *options = has_state(stage) ? list_make1(pg::storage_option("fillfactor", "70")) : NIL;
+    List *options = has_state(stage) ? list_make1(pg::storage_option("fillfactor", "90")) : NIL;
     Oid table = pg::create_private_table("arrangement", parent, columns, pg::owner_of(parent), options);
     if (reads_itself(stage))
         create_index(table, "btree", column_list(table, locating_columns(stage)));
@@ -124,7 +144,7 @@ void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, O
     if (stage.nearest.search == plan::Nearest::Search::Distance)
         create_distance_indexes(stage, table);
     for (JoinIndex index : join_indexes(circuit, stage))
-        create_index(table, get_am_name(index.method), column_list(table, {index.column}));
+        create_index(table, get_am_name(index.method), column_list(table, index.columns));
 }
 
 std::optional<Locator> locate_arrangement(const plan::Stage &stage, Oid table) {

@@ -161,7 +161,8 @@ void Lookup::start(Row row, int64 hash) {
 TupleTableSlot *Lookup::next() {
     CHECK_FOR_INTERRUPTS();
     bool found = pg::in_context(slot_->tts_mcxt, [&] {
-        return scan_ ? index_getnext_slot(scan_, ForwardScanDirection, slot_)
+        // An old transaction keeps every version of a row from being removed, and the newest tends to come last.
+        return scan_ ? index_getnext_slot(scan_, BackwardScanDirection, slot_)
                      : table_scan_getnextslot(whole_scan_, ForwardScanDirection, slot_);
     });
     return found ? slot_ : nullptr;

@@ -36,6 +36,12 @@ bool may_be_long(const plan::Stage &stage) {
 
 } // namespace
 
+bool finds_partition(const plan::Stage &stage, const Bitmapset *columns) {
+    return stage.ordering.keys > 0 && !may_be_long(stage) &&
+           std::ranges::all_of(first_columns(stage, stage.ordering.keys),
+                               [&](int column) { return bms_is_member(column + 1, columns); });
+}
+
 void create_named_index(Oid table, const char *kind, const char *definition) {
     pg::run_as_extension_owner([&] {
         pg::run_sql("CREATE INDEX %s ON %s %s", quote_identifier(index_name(table, kind)), pg::qualified_name(table),

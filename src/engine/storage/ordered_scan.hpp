@@ -16,6 +16,8 @@ Oid named_index(Oid table, const char *kind);
 /// The clauses as the list of an index on an arrangement with these columns.
 const char *index_order(const pg::Vector<pg::ColumnType> &columns, List *clauses);
 
+/// Whether that index lets the server look up a partition by these columns, which are counted from 1.
+bool finds_partition(const plan::Stage &stage, const Bitmapset *columns);
 void create_ordered_index(const plan::Stage &stage, Oid table);
 bool has_ordered_index(const plan::Stage &stage, Oid table);
 

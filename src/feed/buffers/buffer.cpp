@@ -6,6 +6,7 @@
 #include "pg/session/roles.hpp"
 #include "pg/values/values.hpp"
 #include "pg/ddl/triggers.hpp"
+#include "feed/buffers/writers.hpp"
 
 namespace trickle::feed {
 
@@ -15,14 +16,23 @@ namespace {
 
 enum BufferColumn { xid_column = 1, flush_column, changes_column, written_at_column, commit_lsn_column, batch_column };
 
-/// The sentinel is filed under a transaction id that no transaction has.
+/// Such a segment has the source as a further column after `changes`, where the others have padding.
+bool has_source_column(Relation segment) {
+    return RelationGetNumberOfAttributes(segment) > batch_column;
+}
+
+/// The sentinel is filed under a transaction id that no transaction has, and under no source.
 constexpr core::Xid sentinel_xid = 1;
 
-void insert_row(Relation buffer, const Batch &batch) {
+void insert_row(Relation buffer, Oid source, const Batch &batch) {
     bool is_copied = batch.bytes && !(batch.has_lead && VARSIZE(batch.bytes) > BLCKSZ);
     Datum values[] = {UInt64GetDatum(batch.xid),        UInt64GetDatum(batch.flush),
                       Int32GetDatum(batch.changes),     TimestampTzGetDatum(batch.written_at),
-                      UInt64GetDatum(batch.commit_lsn), PointerGetDatum(is_copied ? batch.bytes : cstring_to_text(""))};
+                      UInt64GetDatum(batch.commit_lsn), PointerGetDatum(is_copied ? batch.bytes : cstring_to_text("")),
+                      ObjectIdGetDatum(source)};
+    Datum keys[] = {ObjectIdGetDatum(source), values[0], values[1]};
+    if (has_source_column(buffer))
+        std::rotate(values + changes_column, values + batch_column, std::end(values));
     bool nulls[std::size(values)] = {};
     HeapTuple tuple = heap_form_tuple(RelationGetDescr(buffer), values, nulls);
     if (batch.bytes && !is_copied) {
@@ -35,12 +45,13 @@ void insert_row(Relation buffer, const Batch &batch) {
     }
     simple_heap_insert(buffer, tuple);
 
-    // Every commit comes through here, so skip the executor: the index is on the first columns, as they are.
+    // Every commit comes through here, so skip the executor.
     static IndexInfo unused_by_btree;
     for (Oid index_oid : pg::oids(RelationGetIndexList(buffer))) {
         Relation index = index_open(index_oid, RowExclusiveLock);
         if (index->rd_index->indisready)
-            index_insert(index, values, nulls, &tuple->t_self, buffer, UNIQUE_CHECK_NO, false, &unused_by_btree);
+            index_insert(index, keys + !has_source_column(buffer), nulls, &tuple->t_self, buffer, UNIQUE_CHECK_NO,
+                         false, &unused_by_btree);
         index_close(index, NoLock);
     }
     heap_freetuple(tuple);
@@ -56,31 +67,73 @@ Oid valid_index(Relation buffer) {
 
 void add_sentinel(Oid segment) {
     Relation table = table_open(segment, RowExclusiveLock);
-    insert_row(table, {sentinel_xid, 0, 0, GetCurrentTimestamp(), InvalidXLogRecPtr, nullptr});
+    insert_row(table, InvalidOid, {sentinel_xid, 0, 0, GetCurrentTimestamp(), InvalidXLogRecPtr, nullptr});
     table_close(table, NoLock);
 }
 
-} // namespace
+constexpr const char *shared_prefix = "shared_buffer";
 
-Oid create_segment(const Source &source) {
+Oid create_table(Oid parent, bool is_logged, bool is_shared) {
     List *columns =
         list_make5(pg::column_definition("xid", {XID8OID}), pg::column_definition("flush", {INT8OID}),
                    pg::column_definition("changes", {INT4OID}), pg::column_definition("written_at", {TIMESTAMPTZOID}),
                    pg::column_definition("stamp", {PG_LSNOID}));
     columns = lappend(columns, pg::column_definition("batch", {BYTEAOID}));
+    if (is_shared)
+        columns = list_insert_nth(columns, changes_column, pg::column_definition("source", {OIDOID}));
     // Compressing batches, or moving them out of line, would cost writers more than it saves.
     List *options = list_make1(pg::storage_option("toast_tuple_target", psprintf("%zu", TOAST_TUPLE_TARGET_MAIN)));
-    Oid segment =
-        pg::create_private_table("buffer", source.relation, columns, pg::extension_owner(), options, source.is_logged);
+    Oid segment = pg::create_private_table(is_shared ? shared_prefix : "buffer", parent, columns, pg::extension_owner(),
+                                           options, is_logged);
     pg::run_as_extension_owner([&] {
         const char *name = pg::qualified_name(segment);
         pg::run_sql("ALTER TABLE %s ALTER batch SET STORAGE EXTERNAL", name);
-        pg::run_sql("CREATE INDEX ON %s (xid, flush)", name);
+        pg::run_sql("CREATE INDEX ON %s (%sxid, flush)", name, is_shared ? "source, " : "");
     });
     add_sentinel(segment);
     if (!pg::is_other_version())
         watch_segment(segment);
     return segment;
+}
+
+} // namespace
+
+Oid create_segment(const Source &source) {
+    return create_table(source.relation, source.is_logged, false);
+}
+
+Oid create_shared_segment(Oid parent) {
+    return create_table(parent, true, true);
+}
+
+bool is_shared(Oid segment) {
+    return get_attnum(segment, "source") != InvalidAttrNumber;
+}
+
+pg::Vector<Oid> shared_segments() {
+    pg::Vector<Oid> found;
+    Relation classes = table_open(RelationRelationId, AccessShareLock);
+    ScanKeyData keys[2];
+    ScanKeyInit(&keys[0], Anum_pg_class_relname, BTGreaterStrategyNumber, F_NAMEGT, CStringGetDatum(shared_prefix));
+    ScanKeyInit(&keys[1], Anum_pg_class_relname, BTLessStrategyNumber, F_NAMELT,
+                CStringGetDatum(psprintf("%s~", shared_prefix)));
+    SysScanDesc scan = systable_beginscan(classes, ClassNameNspIndexId, true, nullptr, std::size(keys), keys);
+    while (HeapTuple tuple = systable_getnext(scan))
+        if (const auto &form = pg::form_of<FormData_pg_class>(tuple);
+            form.relnamespace == pg::store_schema_oid() && form.relkind == RELKIND_RELATION)
+            found.push_back(form.oid);
+    systable_endscan(scan);
+    table_close(classes, AccessShareLock);
+    return found;
+}
+
+void remove_shared_batches(Oid source, Oid segment, const core::Frontier &through) {
+    if (std::optional<SegmentScan> scan =
+            is_shared(segment) ? SegmentScan::begin(source, segment, {}, through) : std::nullopt) {
+        while (scan->next())
+            scan->remove();
+        scan->end();
+    }
 }
 
 void watch_segment(Oid segment) {
@@ -92,9 +145,9 @@ void empty_segment(Oid segment) {
     add_sentinel(segment);
 }
 
-bool is_segment_spent(Oid segment, const core::Frontier &cleaned) {
+bool is_segment_spent(Oid source, Oid segment, const core::Frontier &cleaned) {
     // One that was damaged must keep showing it.
-    std::optional<SegmentScan> scan = SegmentScan::begin(segment, cleaned, {.xmax = UINT64_MAX});
+    std::optional<SegmentScan> scan = SegmentScan::begin(source, segment, cleaned, {.xmax = UINT64_MAX});
     if (!scan)
         return false;
     bool is_needed = scan->next();
@@ -124,12 +177,14 @@ void write_batch(Oid source, Oid segment, const Batch &batch) {
     Relation table = try_table_open(segment, NoLock);
     if (table == nullptr)
         return;
-    insert_row(table, batch);
+    note_batch(source, batch.xid);
+    insert_row(table, source, batch);
     table_close(table, NoLock);
     count_written((batch.bytes ? VARSIZE_ANY(batch.bytes) : 0) + batch_overhead);
 }
 
-std::optional<SegmentScan> SegmentScan::begin(Oid segment, const core::Frontier &from, const core::Frontier &to) {
+std::optional<SegmentScan> SegmentScan::begin(Oid source, Oid segment, const core::Frontier &from,
+                                              const core::Frontier &to) {
     Relation table = try_table_open(segment, AccessShareLock);
     if (table == nullptr)
         return std::nullopt;
@@ -140,21 +195,36 @@ std::optional<SegmentScan> SegmentScan::begin(Oid segment, const core::Frontier 
         return std::nullopt;
     }
     SegmentScan scan(table, index);
-    scan.start({.xmax = sentinel_xid}, {.xmax = sentinel_xid + 1});
+    scan.start(InvalidOid, {.xmax = sentinel_xid}, {.xmax = sentinel_xid + 1});
     if (!scan.next()) {
         scan.end();
         return std::nullopt;
     }
-    scan.start(from, to);
+    scan.start(source, from, to);
     return scan;
 }
 
 SegmentScan::SegmentScan(Relation table, Oid index)
-    : table_(table), index_(index_open(index, AccessShareLock)),
-      // The frontiers decide what is visible. Unlike an MVCC snapshot, this one takes no predicate locks.
-      scan_(pg::begin_index_scan(table_, index_, SnapshotSelf, 2)), row_(table_slot_create(table_, nullptr)) {}
+    : table_(table), index_(index_open(index, AccessShareLock)), row_(table_slot_create(table_, nullptr)) {}
 
-void SegmentScan::start(const core::Frontier &from, const core::Frontier &to) {
+/// The first key is left for the source. The others name columns as the index of a private segment has them.
+void SegmentScan::rescan(std::span<ScanKeyData> keys) {
+    ScanKeyInit(keys.data(), 0, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(source_));
+    if (has_source_column(table_))
+        std::ranges::for_each(keys, [](ScanKeyData &key) { key.sk_attno++; });
+    else
+        keys = keys.subspan(1);
+    int count = static_cast<int>(keys.size());
+    if (scan_ && scan_->numberOfKeys != count)
+        index_endscan(std::exchange(scan_, nullptr));
+    // The frontiers decide what is visible. Unlike an MVCC snapshot, this one takes no predicate locks.
+    if (scan_ == nullptr)
+        scan_ = pg::begin_index_scan(table_, index_, SnapshotSelf, count);
+    index_rescan(scan_, keys.data(), count, nullptr, 0);
+}
+
+void SegmentScan::start(Oid source, const core::Frontier &from, const core::Frontier &to) {
+    source_ = source;
     from_ = from;
     to_ = to;
     core::Memory &memory = pg::arena();
@@ -165,27 +235,24 @@ void SegmentScan::start(const core::Frontier &from, const core::Frontier &to) {
 void SegmentScan::start_range() {
     if (ranges_.empty())
         return;
-    ScanKeyData keys[2];
-    ScanKeyInit(&keys[0], xid_column, BTGreaterEqualStrategyNumber, F_XID8GE, UInt64GetDatum(ranges_[0].first));
-    ScanKeyInit(&keys[1], xid_column, BTLessEqualStrategyNumber, F_XID8LE, UInt64GetDatum(ranges_[0].last));
+    ScanKeyData keys[3];
+    ScanKeyInit(&keys[1], xid_column, BTGreaterEqualStrategyNumber, F_XID8GE, UInt64GetDatum(ranges_[0].first));
+    ScanKeyInit(&keys[2], xid_column, BTLessEqualStrategyNumber, F_XID8LE, UInt64GetDatum(ranges_[0].last));
     // Or a transaction that refreshes after each of its statements would go through all its batches each time.
     if (ranges_[0].first == from_.own_xid && from_.own_flush > 0) {
-        ScanKeyInit(&keys[0], xid_column, BTEqualStrategyNumber, F_XID8EQ, UInt64GetDatum(from_.own_xid));
-        ScanKeyInit(&keys[1], flush_column, BTGreaterStrategyNumber, F_INT8GT, UInt64GetDatum(from_.own_flush));
+        ScanKeyInit(&keys[1], xid_column, BTEqualStrategyNumber, F_XID8EQ, UInt64GetDatum(from_.own_xid));
+        ScanKeyInit(&keys[2], flush_column, BTGreaterStrategyNumber, F_INT8GT, UInt64GetDatum(from_.own_flush));
     }
-    index_rescan(scan_, keys, 2, nullptr, 0);
+    rescan(keys);
 }
 
 void SegmentScan::seek(core::Xid xid, uint64 run) {
-    ScanKeyData keys[3];
-    ScanKeyInit(&keys[0], xid_column, BTEqualStrategyNumber, F_XID8EQ, UInt64GetDatum(xid));
-    ScanKeyInit(&keys[1], flush_column, BTGreaterEqualStrategyNumber, F_INT8GE, UInt64GetDatum(run << run_shift));
-    ScanKeyInit(&keys[2], flush_column, BTLessStrategyNumber, F_INT8LT, UInt64GetDatum((run + 1) << run_shift));
-    if (!std::exchange(is_in_run_, true)) {
-        index_endscan(scan_);
-        scan_ = pg::begin_index_scan(table_, index_, SnapshotSelf, std::size(keys));
-    }
-    index_rescan(scan_, keys, std::size(keys), nullptr, 0);
+    ScanKeyData keys[4];
+    ScanKeyInit(&keys[1], xid_column, BTEqualStrategyNumber, F_XID8EQ, UInt64GetDatum(xid));
+    ScanKeyInit(&keys[2], flush_column, BTGreaterEqualStrategyNumber, F_INT8GE, UInt64GetDatum(run << run_shift));
+    ScanKeyInit(&keys[3], flush_column, BTLessStrategyNumber, F_INT8LT, UInt64GetDatum((run + 1) << run_shift));
+    is_in_run_ = true;
+    rescan(keys);
 }
 
 bool SegmentScan::next() {
@@ -210,6 +277,7 @@ bool SegmentScan::next() {
 }
 
 Datum SegmentScan::column(int number) const {
+    number += number > changes_column && has_source_column(table_);
     if (row_->tts_isnull[number - 1])
         ereport(ERROR, errcode(pg::feed_corrupt), errmsg("change batch is corrupt: it has a null column"),
                 errhint("Call trickle.repair_stream_table() to rebuild the stream table."));
@@ -262,7 +330,7 @@ TRICKLE_SQL_FUNCTION(trickle_note_damage) {
     if (!CALLED_AS_TRIGGER(fcinfo) || !event->tg_trigger->tgisinternal)
         ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
                 errmsg("only the extension's own triggers can call this function"));
-    if (std::optional<SegmentScan> scan = SegmentScan::begin(RelationGetRelid(event->tg_relation),
+    if (std::optional<SegmentScan> scan = SegmentScan::begin(InvalidOid, RelationGetRelid(event->tg_relation),
                                                              {.xmax = sentinel_xid}, {.xmax = sentinel_xid + 1})) {
         while (scan->next())
             scan->remove();

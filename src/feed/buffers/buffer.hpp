@@ -1,5 +1,8 @@
 // A source's buffer is one or more segments: tables of batches, indexed by transaction, each with a sentinel row
 // that proves it was never emptied behind our back. Any segment may take any batch, and readers read them all.
+//
+// Many partitions that are captured at once get one *shared* segment, since each new table would take several locks.
+// Its rows also name their source. It is always logged, and never truncated.
 #pragma once
 
 #include "feed/source.hpp"
@@ -40,13 +43,19 @@ enum Durability { logged, logged_and_flushed, unlogged };
 extern int durability;
 
 Oid create_segment(const Source &source);
+Oid create_shared_segment(Oid parent);
+bool is_shared(Oid segment);
+/// Those that are in this database now.
+pg::Vector<Oid> shared_segments();
+/// Deletes the source's batches that the frontier covers, if the segment is a shared one.
+void remove_shared_batches(Oid source, Oid segment, const core::Frontier &through);
 /// From now on, a DELETE of any of its rows leaves it damaged rather than short of changes.
 void watch_segment(Oid segment);
 /// The caller has it locked exclusively.
 void empty_segment(Oid segment);
 
 /// Whether it is sound, and has no batch that the frontier does not cover.
-bool is_segment_spent(Oid segment, const core::Frontier &cleaned);
+bool is_segment_spent(Oid source, Oid segment, const core::Frontier &cleaned);
 bool is_buffer_intact(const Source &source);
 /// Rewrites the buffer; the caller keeps out the source's writers.
 void set_buffer_logged(Source &source, bool is_logged);
@@ -72,7 +81,8 @@ void write_batch(Oid source, Oid segment, const Batch &batch);
 class SegmentScan {
   public:
     /// Empty if the segment is missing or was emptied. It stays locked only until end().
-    static std::optional<SegmentScan> begin(Oid segment, const core::Frontier &from, const core::Frontier &to);
+    static std::optional<SegmentScan> begin(Oid source, Oid segment, const core::Frontier &from,
+                                            const core::Frontier &to);
 
     /// Goes over to the batches of one run, whatever the frontiers were.
     void seek(core::Xid xid, uint64 run);
@@ -92,16 +102,18 @@ class SegmentScan {
 
   private:
     SegmentScan(Relation table, Oid index);
-    void start(const core::Frontier &from, const core::Frontier &to);
+    void start(Oid source, const core::Frontier &from, const core::Frontier &to);
     void start_range();
+    void rescan(std::span<ScanKeyData> keys);
     Datum column(int number) const;
 
+    Oid source_ = InvalidOid;
     core::Frontier from_;
     core::Frontier to_;
     std::span<const core::XidRange> ranges_;
     Relation table_;
     Relation index_;
-    IndexScanDesc scan_;
+    IndexScanDesc scan_ = nullptr;
     TupleTableSlot *row_;
     bool is_in_run_ = false;
 };
@@ -112,7 +124,7 @@ template <class Visit>
 bool each_batch(const Source &source, const core::Frontier &from, const core::Frontier &to, Visit visit) {
     bool goes_on = true;
     for (int i = 0; i < source.segments.size() && goes_on; i++) {
-        std::optional<SegmentScan> scan = SegmentScan::begin(source.segments[i], from, to);
+        std::optional<SegmentScan> scan = SegmentScan::begin(source.relation, source.segments[i], from, to);
         if (!scan)
             return false;
         while (goes_on && scan->next())

@@ -6,14 +6,19 @@
 #include "feed/wal/drain.hpp"
 #include "pg/fence.hpp"
 #include "pg/trees/nodes.hpp"
+#include "feed/buffers/writers.hpp"
+#include "feed/consumers/route.hpp"
 
 namespace trickle::feed {
 
 namespace {
 
+/// A reader copies so much of its batches as it counts them, and so need not come back for a small backlog.
+constexpr int64 max_kept_bytes = 32 * 1024;
+
 /// Returns whether the buffer is intact.
 bool count_batches(const Source &source, const core::Frontier &from, const core::Frontier &to, int64 max_batches,
-                   Backlog &backlog) {
+                   Backlog &backlog, pg::Vector<std::string_view> *kept = nullptr) {
     core::Xid last_xid = 0;
     return each_batch(source, from, to, [&](const SegmentScan &scan) {
         backlog.has_two_phase_commit |= scan.flush() == prepared_flush;
@@ -23,6 +28,11 @@ bool count_batches(const Source &source, const core::Frontier &from, const core:
         backlog.transactions += std::exchange(last_xid, scan.xid()) != scan.xid();
         backlog.changes += scan.changes();
         backlog.bytes += scan.size();
+        if (kept && backlog.bytes <= max_kept_bytes) {
+            std::string_view batch = scan.batch();
+            kept->push_back(
+                {static_cast<char *>(memcpy(palloc(batch.size()), batch.data(), batch.size())), batch.size()});
+        }
         backlog.oldest = std::min(backlog.oldest.value_or(DT_NOEND), scan.written_at());
         return ++backlog.batches < max_batches;
     });
@@ -41,6 +51,18 @@ std::optional<Source> drained_source(Oid relation, const core::Frontier &to) {
                 errhint("Look in the server log for its errors, and check that max_worker_processes has room for it."));
     // The buffer may have got another segment meanwhile.
     return drained == Drain::Done ? find_source(relation) : std::nullopt;
+}
+
+core::Frontier place_of(ConsumerId routed, Oid source, const core::Frontier &cursor) {
+    std::optional<Subscription> subscription =
+        OidIsValid(routed) && has_router(source) ? find_subscription(routed, source) : std::nullopt;
+    return subscription ? place_in(*subscription, cursor) : cursor;
+}
+
+/// The router may have moved the place on meanwhile, and cleanup with it, over nothing that the consumer needs.
+bool reaches_place(ConsumerId routed, Oid source, const core::Frontier &from) {
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source);
+    return cleaned && (from.includes(*cleaned) || place_of(routed, source, from).includes(*cleaned));
 }
 
 [[noreturn]] void raise_history_lost(Oid source, const char *detail) {
@@ -130,19 +152,30 @@ bool is_buffer_locked(Oid source) {
     return false;
 }
 
-bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to) {
-    std::optional<Source> captured = drained_source(source, to);
-    Backlog backlog;
-    return !captured || !count_batches(*captured, from, to, 1, backlog) || backlog.batches > 0 ||
-           backlog.is_interrupted || !reaches(source, from);
+bool is_drained(Oid source, const core::Frontier &to) {
+    return drained_source(source, to).has_value();
 }
 
-Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to) : source_{}, from_(from), to_(to) {
+bool has_backlog(Oid source, const core::Frontier &cursor, const core::Frontier &to, ConsumerId routed) {
+    std::optional<Source> captured = drained_source(source, to);
+    if (captured && is_quiet_since(source, cursor))
+        return false;
+    core::Frontier from = place_of(routed, source, cursor);
+    Backlog backlog;
+    return !captured || !count_batches(*captured, from, to, 1, backlog) || backlog.batches > 0 ||
+           backlog.is_interrupted || !reaches_place(routed, source, from);
+}
+
+Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to, ConsumerId routed)
+    : source_{}, from_(place_of(routed, source, from)), to_(to), routed_(routed) {
     std::optional<Source> captured = drained_source(source, to);
     if (!captured)
         raise_history_lost(source, "Its capture, or the replication slot that it was captured from, is gone.");
     source_ = *captured;
-    require_whole(count_batches(source_, from, to, INT64_MAX, backlog_));
+    require_whole(count_batches(source_, from_, to, INT64_MAX, backlog_, &kept_));
+    if (backlog_.bytes > max_kept_bytes)
+        for (std::string_view batch : std::exchange(kept_, {}))
+            pfree(const_cast<char *>(batch.data()));
     if (backlog_.is_interrupted)
         raise_history_lost(source, "Its capture was interrupted.");
 }
@@ -153,7 +186,7 @@ void Reader::require_whole(bool is_intact) const {
         raise_history_lost(source_.relation, source_.is_logged
                                                  ? "Its change buffer is missing or was emptied."
                                                  : "Its change buffer is unlogged, and was emptied, as by a crash.");
-    if (!reaches(source_.relation, from_))
+    if (!reaches_place(routed_, source_.relation, from_))
         raise_history_lost(source_.relation, "Its change buffer does not reach back to the last refresh. That happens "
                                              "to a table that falls further behind than trickle.max_retention allows.");
 }
@@ -161,25 +194,29 @@ void Reader::require_whole(bool is_intact) const {
 const char *Reader::read(std::span<const Form_pg_attribute> columns, Sink sink, void *argument) const {
     const char *problem = nullptr;
     MemoryContext scratch = pg::make_context("trickle batch");
-    require_whole(each_batch(source_, from_, to_, [&](const SegmentScan &scan) {
-        if (scan.is_empty())
-            return true;
-        problem = pg::in_context(scratch, [&] { return read_batch(scan.batch(), columns, sink, argument); });
+    auto read_one = [&](auto bytes) {
+        problem = pg::in_context(scratch, [&] { return read_batch(bytes(), columns, sink, argument); });
         MemoryContextReset(scratch);
         return problem == nullptr;
-    }));
+    };
+    if (backlog_.bytes <= max_kept_bytes)
+        std::ranges::find_if_not(kept_, [&](std::string_view batch) { return read_one([&] { return batch; }); });
+    else
+        require_whole(each_batch(source_, from_, to_, [&](const SegmentScan &scan) {
+            return scan.is_empty() || read_one([&] { return scan.batch(); });
+        }));
     MemoryContextDelete(scratch);
     return problem;
 }
 
 } // namespace trickle::feed
 
-/// All that a source's buffer holds. Null if that has been lost, or is locked.
+/// All that a source's buffer holds for some subscriber. Null if that has been lost, or is locked.
 TRICKLE_SQL_FUNCTION(trickle_retained) {
     using namespace trickle;
     using namespace trickle::feed;
     Oid source = PG_GETARG_OID(0);
-    std::optional<core::Frontier> from = find_cleaned_through(source);
+    std::optional<core::Frontier> from = read_by_all(source);
     std::optional<Backlog> backlog = from && !is_buffer_locked(source)
                                          ? measure_backlog(source, *from, committed_frontier(GetActiveSnapshot()))
                                          : std::nullopt;

@@ -25,14 +25,17 @@ std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, c
 /// Whether measuring would wait for what may last, such as a drop that has yet to commit. A report asks this first.
 bool is_buffer_locked(Oid source);
 
-/// True also if there is no telling.
-bool has_backlog(Oid source, const core::Frontier &from, const core::Frontier &to);
+/// Waits until the source's buffer has all that the frontier covers. False if it never will.
+bool is_drained(Oid source, const core::Frontier &to);
+
+/// True also if there is no telling. With `routed`, it leaves out what does not concern that consumer (see route.hpp).
+bool has_backlog(Oid source, const core::Frontier &cursor, const core::Frontier &to, ConsumerId routed = InvalidOid);
 
 /// A source whose buffer is proven to hold every change after a frontier.
 class Reader {
   public:
     /// Raises TK001 if there is no such proof.
-    Reader(Oid source, const core::Frontier &from, const core::Frontier &to);
+    Reader(Oid source, const core::Frontier &from, const core::Frontier &to, ConsumerId routed = InvalidOid);
 
     const Backlog &backlog() const { return backlog_; }
 
@@ -55,7 +58,9 @@ class Reader {
     Source source_;
     core::Frontier from_;
     core::Frontier to_;
+    ConsumerId routed_;
     Backlog backlog_;
+    pg::Vector<std::string_view> kept_;
 };
 
 } // namespace trickle::feed

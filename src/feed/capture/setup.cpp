@@ -20,9 +20,11 @@ void dismantle(const Source &source, const pg::Vector<Oid> &kept = {}) {
     // With changes still to store, the decoder would wait for the lock on the buffer, and we perhaps for the decoder.
     if (source.is_read)
         drain(source, latest_frontier());
+    // The janitor drops a shared one once no source has it.
     for (Oid segment : source.segments)
         if (!kept.contains(segment))
-            pg::drop_relation(segment);
+            is_shared(segment) ? remove_shared_batches(source.relation, segment, {.xmax = UINT64_MAX})
+                               : pg::drop_relation(segment);
     remove_remains(source.relation);
 }
 
@@ -69,26 +71,27 @@ bool (*is_read_by_writers)(Oid relation) = nullptr;
 
 bool should_be_logged(const Source &source) {
     return pg::is_permanent(source.relation) &&
-           (source.wants_wal || durability != unlogged || is_read_by_writers(source.relation));
+           (source.wants_wal || durability != unlogged || std::ranges::any_of(source.segments, is_shared) ||
+            is_read_by_writers(source.relation));
 }
 
 void fit_durability(Oid relation) {
     std::optional<Source> source = find_source(relation);
-    if (!source || source->is_logged == should_be_logged(*source))
+    if (!source || source->is_logged == should_be_logged(*source) || std::ranges::any_of(source->segments, is_shared))
         return;
     set_buffer_logged(*source, !source->is_logged);
     source->layout_version++;
     store_source(*source);
 }
 
-Source working_source(Oid relation, Method method) {
+Source working_source(Oid relation, Method method, Oid shared_segment) {
     Source source = find_source(relation).value_or(Source{relation, method});
     if (source.segments.empty() || !is_working(source))
-        rebuild_capture(source);
+        rebuild_capture(source, shared_segment);
     return source;
 }
 
-void rebuild_capture(Source &source) {
+void rebuild_capture(Source &source, Oid shared_segment) {
     bool wants_wal = source.wants_wal && pg::is_permanent(source.relation);
     bool is_logged = should_be_logged(source);
     // Others can compute again what they have yet to read, but a stream's groups cannot.
@@ -96,14 +99,14 @@ void rebuild_capture(Source &source) {
     bool keeps_history = source.is_ordered && cleaned && source.is_logged == is_logged && is_buffer_intact(source);
     pg::Vector<Oid> kept;
     for (Oid segment : keeps_history ? source.segments : pg::Vector<Oid>())
-        if (!is_segment_spent(segment, *cleaned))
+        if (!is_segment_spent(source.relation, segment, *cleaned))
             kept.push_back(segment);
     dismantle(source, kept);
     source.wants_wal = wants_wal;
     if (source.wants_wal)
         ask_for_decoder();
     source.is_logged = is_logged;
-    source.active_segment = create_segment(source);
+    source.active_segment = is_logged && OidIsValid(shared_segment) ? shared_segment : create_segment(source);
     source.segments = {source.active_segment};
     source.segments.append(kept);
     if (source.method != Method::Refresh) {

@@ -24,10 +24,11 @@ void fit_durability(Oid relation);
 // These need the writers locked out, and leave it to the caller to store the source.
 
 /// The source as it is if it works; else with new capture, by triggers or by `Method::Refresh`.
-Source working_source(Oid relation, Method method);
+Source working_source(Oid relation, Method method, Oid shared_segment = InvalidOid);
+
 /// Starts a new run of capture, which no reader gets to from the old one. WAL capture gives way to triggers until the
 /// decoder is ready.
-void rebuild_capture(Source &source);
+void rebuild_capture(Source &source, Oid shared_segment = InvalidOid);
 
 /// Removes the source and all that it has. The table itself may be gone.
 void remove_capture(const Source &source);

@@ -4,6 +4,9 @@
 #include "feed/consumers/consumer.hpp"
 #include "pg/fence.hpp"
 #include "pg/session/locks.hpp"
+#include "feed/buffers/writers.hpp"
+#include "feed/consumers/route.hpp"
+#include "feed/consumers/janitor.hpp"
 
 namespace trickle::feed {
 
@@ -34,7 +37,7 @@ std::optional<core::Frontier> slowest_cursor(Oid source, const core::Frontier &c
 bool remove_read_batches(Oid relation) {
     std::optional<Source> source = find_source(relation);
     std::optional<core::Frontier> cleaned = find_cleaned_through(relation);
-    if (!source || !cleaned)
+    if (!source || !cleaned || is_quiet_since(relation, *cleaned))
         return false;
     std::optional<core::Frontier> slowest = slowest_cursor(relation, *cleaned, {});
     if (!slowest)
@@ -46,6 +49,8 @@ bool remove_read_batches(Oid relation) {
         scan.remove();
         return removed = true;
     });
+    // After a restart, that is what lets the janitor pass over an idle source.
+    removed |= is_quiet_since(relation, *slowest);
     if (removed)
         store_cleaned_through(relation, *slowest);
     return removed;
@@ -60,7 +65,7 @@ bool reaches(Oid source, const core::Frontier &from) {
 
 core::Frontier place_in(const Subscription &subscription, const core::Frontier &cursor) {
     const std::optional<core::Frontier> &since = subscription.ordered_since;
-    return since && !cursor.includes(*since) ? *since : cursor;
+    return since && !cursor.includes(*since) ? *since : skip_unconcerned(subscription, cursor);
 }
 
 std::optional<core::Frontier> live_cursor(const Subscription &subscription) {
@@ -76,12 +81,29 @@ void clean_up(Oid relation) {
         pg::unlock(pg::Lock::Feed, relation, ExclusiveLock);
 }
 
+void let_go(Oid source, int64 bytes) {
+    constexpr int64 much = 1024 * 1024;
+    if (worker::Task task(janitor); !task.status().is_served)
+        clean_up(source);
+    else if (bytes >= much)
+        task.summon_at_commit();
+}
+
+std::optional<core::Frontier> read_by_all(Oid source) {
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source);
+    return cleaned && !is_quiet_since(source, *cleaned) ? slowest_cursor(source, *cleaned, {}).value_or(*cleaned)
+                                                        : cleaned;
+}
+
 /// Only the mark moves. The batches behind it go with their segment, which is far cheaper than one by one.
 void abandon(Oid source, std::span<const ConsumerId> consumers) {
     pg::lock(pg::Lock::Feed, source, ExclusiveLock);
     std::optional<core::Frontier> cleaned = find_cleaned_through(source);
-    if (std::optional<core::Frontier> slowest = cleaned ? slowest_cursor(source, *cleaned, consumers) : std::nullopt)
+    if (std::optional<core::Frontier> slowest = cleaned ? slowest_cursor(source, *cleaned, consumers) : std::nullopt) {
         store_cleaned_through(source, *slowest);
+        for (Oid segment : find_source(source).value_or(Source{}).segments)
+            remove_shared_batches(source, segment, *slowest);
+    }
 }
 
 } // namespace trickle::feed

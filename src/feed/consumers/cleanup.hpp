@@ -17,6 +17,13 @@ std::optional<core::Frontier> live_cursor(const Subscription &subscription);
 /// Deletes the batches that every subscriber has read. It leaves them for later rather than wait.
 void clean_up(Oid source);
 
+/// Says that a consumer has read so much. Cleaning up asks every subscriber, so that is left to the janitor if there is
+/// one.
+void let_go(Oid source, int64 bytes);
+
+/// What the buffer holds past this, some subscriber has yet to read.
+std::optional<core::Frontier> read_by_all(Oid source);
+
 /// Gives up the batches that only these subscribers have yet to read, so that they have to reseed.
 void abandon(Oid source, std::span<const ConsumerId> consumers);
 

@@ -6,6 +6,10 @@
 #include "feed/consumers/subscribe.hpp"
 #include "pg/session/locks.hpp"
 #include "pg/session/process.hpp"
+#include "feed/buffers/writers.hpp"
+#include "feed/consumers/cleanup.hpp"
+#include "feed/consumers/route.hpp"
+#include "pg/ddl/ddl.hpp"
 
 extern "C" {
 #include "common/pg_prng.h"
@@ -53,6 +57,22 @@ int server_cap() {
 
 namespace {
 
+/// Whether its buffer is one segment with nothing in it.
+bool is_idle(const Source &source) {
+    std::optional<core::Frontier> cleaned = find_cleaned_through(source.relation);
+    return source.is_read && pg::exists(source.relation) && source.segments.size() == 1 && cleaned &&
+           is_quiet_since(source.relation, *cleaned) &&
+           (is_shared(source.active_segment) || pg::table_size(source.active_segment) <= BLCKSZ);
+}
+
+void drop_unused_segments() {
+    // First, so that the sources are no older.
+    pg::Vector<Oid> unused = shared_segments();
+    for (const Source &source : unused.empty() ? pg::Vector<Source>() : all_sources())
+        unused.keep_if([&](Oid segment) { return !source.segments.contains(segment); });
+    std::ranges::for_each(unused, pg::drop_relation);
+}
+
 /// It leaves for later what it would have to wait for.
 worker::Round tidy(const worker::Run &run) {
     MemoryContext context = CurrentMemoryContext;
@@ -70,8 +90,11 @@ worker::Round tidy(const worker::Run &run) {
     relieve_slot(server_cap());
     pg::Vector<Oid> sources;
     pg::Vector<Subscription> over_cap;
+    bool has_sources = false;
     step([&] {
         pg::Vector<Source> all = all_sources();
+        has_sources = !all.empty();
+        all.keep_if(std::not_fn(is_idle));
         Excess over = subscriptions_over_cap(all.span(), server_cap());
         has_spared = over.has_spared;
         pg::in_context(context, [&] {
@@ -83,12 +106,14 @@ worker::Round tidy(const worker::Run &run) {
     });
     for (Oid source : sources) {
         step([&] { return remove_if_unused(source); });
+        step([&] { return clean_up(source), true; });
         step([&] { return rotate(source, cut_off(source, over_cap.span()) ? Rotation::Now : Rotation::WhenFull); });
         step([&] { return empty_spent_segments(source); });
     }
+    step([] { return drop_unused_segments(), remove_unused_routes(), true; });
     if (!is_done || has_spared)
         return worker::Round::after(run.is_summoned ? 100 * core::millisecond : core::second);
-    return sources.empty() ? worker::Round{} : worker::Round::after(visit_period);
+    return has_sources ? worker::Round::after(visit_period) : worker::Round{};
 }
 
 void keep_janitor() {
@@ -114,7 +139,10 @@ int64 full_size() {
 bool rotate(Oid relation, Rotation when) {
     int64 limit = when == Rotation::Now ? 2 * BLCKSZ : full_size();
     std::optional<Source> source = find_source(relation);
-    if (!source || pg::table_size(source->active_segment) < limit)
+    // Of those that share a segment, only the ones that are behind leave it.
+    if (!source || pg::table_size(source->active_segment) < limit ||
+        (is_shared(source->active_segment) &&
+         is_segment_spent(relation, source->active_segment, find_cleaned_through(relation).value_or(core::Frontier{}))))
         return true;
     if (!ConditionalLockRelationOid(relation, AccessShareLock))
         return false;
@@ -141,8 +169,8 @@ bool empty_spent_segments(Oid relation) {
         return true;
     bool is_done = true;
     for (Oid segment : source->segments) {
-        if (segment == source->active_segment || pg::table_size(segment) <= BLCKSZ ||
-            !is_segment_spent(segment, *cleaned))
+        if (segment == source->active_segment || is_shared(segment) || pg::table_size(segment) <= BLCKSZ ||
+            !is_segment_spent(relation, segment, *cleaned))
             continue;
         // With the lock, nobody has a batch in it that is still to commit. The other keeps it from becoming active.
         if (!pg::try_lock(pg::Lock::Feed, relation, ShareLock) ||
@@ -151,7 +179,7 @@ bool empty_spent_segments(Oid relation) {
             continue;
         }
         std::optional<Source> now = find_source(relation);
-        if (now && now->active_segment != segment && is_segment_spent(segment, *cleaned)) {
+        if (now && now->active_segment != segment && is_segment_spent(relation, segment, *cleaned)) {
             pg::wait_point("segment_spent");
             empty_segment(segment);
         }

@@ -25,10 +25,13 @@ bool satisfies(const std::optional<Source> &source, const Interest &interest) {
            source->is_logged == should_be_logged(*source) && is_working(*source);
 }
 
-void ensure_capture(const Interest &interest) {
+/// From this many on, sources are too many to each have a table made or dropped in one transaction.
+constexpr int many_sources = 32;
+
+void ensure_capture(const Interest &interest, Oid shared_segment) {
     lock_out_writers(interest.source, interest.method);
     bool is_new = !find_source(interest.source);
-    Source source = working_source(interest.source, interest.method);
+    Source source = working_source(interest.source, interest.method, shared_segment);
     if (is_new && interest.method == Method::Wal && pg::is_permanent(source.relation)) {
         source.wants_wal = true;
         ask_for_decoder();
@@ -43,6 +46,16 @@ void ensure_capture(const Interest &interest) {
     store_widened_at(source.relation, latest_frontier());
     store_source(source);
     fit_durability(source.relation);
+}
+
+Oid share_segment_among(const pg::Vector<Interest> &unmet) {
+    auto needs_buffer = [](const Interest &interest) {
+        std::optional<Source> source = find_source(interest.source);
+        return !source || !is_working(*source);
+    };
+    return unmet.size() >= many_sources && std::ranges::count_if(unmet, needs_buffer) >= many_sources
+               ? create_shared_segment(unmet[0].source)
+               : InvalidOid;
 }
 
 bool is_ordered(const Subscription &subscription) {
@@ -110,8 +123,9 @@ void subscribe(ConsumerId consumer, std::span<const Interest> interests) {
     for (const Interest &interest : unmet)
         if (OidIsValid(interest.parent) && unmet.size() > 1)
             LockRelationOid(interest.parent, ShareRowExclusiveLock);
+    Oid shared_segment = share_segment_among(unmet);
     for (const Interest &interest : unmet)
-        ensure_capture(interest);
+        ensure_capture(interest, shared_segment);
     std::optional<core::Frontier> now;
     for (const Interest &interest : interests) {
         std::optional<core::Frontier> since;
@@ -122,7 +136,7 @@ void subscribe(ConsumerId consumer, std::span<const Interest> interests) {
             since = find_subscription(consumer, interest.source).value_or(Subscription{}).ordered_since;
             since = since ? since : now;
         }
-        store_subscription({consumer, interest.source, bms_copy(interest.columns), since});
+        store_subscription({consumer, interest.source, bms_copy(interest.columns), since, nullptr, interest.route});
     }
     if (!find_cursor(consumer))
         store_cursor(consumer, latest_frontier());
@@ -164,10 +178,12 @@ void end_subscriptions(ConsumerId consumer, std::span<const Oid> except) {
 }
 
 void unsubscribe(ConsumerId consumer) {
-    for (const Subscription &old : subscriptions_of(consumer)) {
+    pg::Vector<Subscription> all = subscriptions_of(consumer);
+    for (const Subscription &old : all) {
         pg::lock(pg::Lock::Feed, old.source, ExclusiveLock);
         remove_subscription(consumer, old.source);
-        if (std::optional<Source> source = find_source(old.source); source && subscriptions_to(old.source).empty())
+        if (std::optional<Source> source = find_source(old.source);
+            source && (all.size() < many_sources || !pg::exists(old.source)) && subscriptions_to(old.source).empty())
             remove_capture(*source);
         else
             release(old.source);

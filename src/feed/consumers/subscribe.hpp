@@ -15,6 +15,7 @@ struct Interest {
     Oid parent = InvalidOid;
     /// In all the columns that it will ever have, and in the order of its changes, from now on.
     bool is_ordered = false;
+    Route route = {};
 };
 
 /// For a new member of a family: WAL if that is asked for for all those that are captured already.

@@ -48,6 +48,8 @@ enum class Lock : uint16 {
     Widen = 0x7413,
     /// On no relation, shared: says that a scheduled refresh which keeps this transaction waiting is to be cancelled.
     Impatient = 0x7414,
+    /// On a source: routing its changes.
+    Route = 0x7415,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

@@ -92,9 +92,9 @@ void widen(Vector<ColumnType> &types, const List *expressions) {
 }
 
 bool equal_means_identical(ColumnType column) {
-    // char(n) claims so, but only a fixed length pads all its values alike.
-    if (getBaseType(column.type) == BPCHAROID && column.typmod < 0)
-        return false;
+    // Only a fixed length pads all values alike, whatever the server says of the type.
+    if (getBaseType(column.type) == BPCHAROID)
+        return column.typmod >= 0 && equal_means_identical({TEXTOID, -1, column.collation});
     const TypeCacheEntry *type = lookup_type_cache(column.type, TYPECACHE_BTREE_OPFAMILY);
     Oid check = OidIsValid(type->btree_opf)
                     ? get_opfamily_proc(type->btree_opf, type->btree_opintype, type->btree_opintype, BTEQUALIMAGE_PROC)

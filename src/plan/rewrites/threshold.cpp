@@ -59,6 +59,11 @@ Node *Comparison::integer() const {
     return widens ? pg::nth(castNode(FuncExpr, value())->args, 0) : nullptr;
 }
 
+const Var *Comparison::column() const {
+    Node *compared = pg::strip_relabels(integer() ? integer() : value());
+    return IsA(compared, Var) ? castNode(Var, compared) : nullptr;
+}
+
 std::optional<pg::Vector<Comparison>> threshold_comparisons(const Block &block, int input) {
     const Input &single = block.inputs[input];
     if (single.stage == nullptr || !single.stage->has_one_row() || single.is_lookup)

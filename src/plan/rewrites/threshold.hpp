@@ -17,6 +17,8 @@ struct Comparison {
     Node *value() const { return pg::nth(test->args, 1 - bound_side); }
     /// If the value is an integer that is cast to numeric, as it is beside an average: that integer. Else null.
     Node *integer() const;
+    /// The column that the value or that integer is. Else null.
+    const Var *column() const;
     /// A value of the bound, moved by the slack in this direction.
     Node *widened(Node *bound, int direction) const;
 };

@@ -159,9 +159,7 @@ pg::Vector<Bitmapset *> lookup_columns(const Block &block, int input) {
     }
     for (int other = 0; other < block.inputs.size(); other++)
         for (const Comparison &comparison : threshold_comparisons(block, other).value_or(pg::Vector<Comparison>()))
-            if (const auto *var = reinterpret_cast<Var *>(
-                    pg::strip_relabels(comparison.integer() ? comparison.integer() : comparison.value()));
-                IsA(var, Var) && var->varno == input + 1)
+            if (const Var *var = comparison.column(); var && var->varno == input + 1)
                 sets.push_back(bms_make_singleton(var->varattno));
     return sets;
 }

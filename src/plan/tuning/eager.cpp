@@ -328,6 +328,8 @@ bool is_worth_folding(Tuner &tuner, const Block &block, int varno, const Part &p
         written += tuner.changes(block.inputs[member - 1]);
     double fan_out = tuner.rows(Part(block, bms_add_member(bms_copy(part.members()), varno)).select()) /
                      tuner.rows(Part(block, bms_make_singleton(varno)).select());
+    if (fan_out < min_reduction)
+        return false;
     bool pays = tuner.is_costly(table) ? fan_out > joined_per_stage
                                        : tuner.changes(table) * fan_out >
                                              joined_per_stage + joined_per_written * std::min(written, groups);

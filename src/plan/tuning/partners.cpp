@@ -6,6 +6,7 @@
 #include "plan/rewrites/keys.hpp"
 #include "plan/stages/block.hpp"
 #include "plan/stages/fold.hpp"
+#include "plan/rewrites/threshold.hpp"
 
 namespace trickle::plan {
 
@@ -31,6 +32,16 @@ Bitmapset *columns_tied(const Block &block, int varno, const Bitmapset *others) 
     for (const Equality &tie : ties)
         if (tie.left->varno == varno && tie.right->varno != varno && bms_is_member(tie.right->varno, others))
             columns = bms_add_member(columns, tie.left->varattno);
+    return columns;
+}
+
+/// The same, with those that are compared with a threshold.
+Bitmapset *columns_looked_up(const Block &block, int varno, const Bitmapset *others) {
+    Bitmapset *columns = columns_tied(block, varno, others);
+    for (int other : pg::members(others))
+        for (const Comparison &comparison : threshold_comparisons(block, other - 1).value_or(pg::Vector<Comparison>()))
+            if (const Var *var = comparison.column(); var && var->varno == varno)
+                columns = bms_add_member(columns, var->varattno);
     return columns;
 }
 
@@ -63,19 +74,39 @@ Part with_its_filters(const Block &block, int varno) {
 /// Has the block read the part from a stage, unless its columns cannot be stored.
 template <class Pays>
 bool store_part(Tuner &tuner, Block &block, const Part &part, const char *purpose, Pays pays) {
-    List *columns = NIL;
-    Block rest = replace_vars(part.rest(), [&](const Var *var) {
-        Node *column = moved(var, 0, 0);
-        return part.touches(var) ? part.column(pg::ColumnType::of(column), pg::intern(columns, column)) : nullptr;
+    List *read = NIL;
+    pg::each_node(part.rest().expressions(), [&](Node *node, int) {
+        if (IsA(node, Var) && part.touches(node))
+            pg::intern(read, moved(castNode(Var, node), 0, 0));
     });
-    if (columns == NIL || !can_store(pg::types_of(columns).span()) || !tuner.choose(pays))
+    if (read == NIL || !can_store(pg::types_of(read).span()) || !tuner.choose(pays))
         return false;
-    block = part.joined(rest, tuner.store(part.select(columns), purpose));
+    Block rows = part.select(read);
+    const Stage *stage = tuner.store(rows, purpose);
+    Block rest = replace_vars(part.rest(), [&](const Var *var) -> Node * {
+        if (!part.touches(var))
+            return nullptr;
+        int column = pg::intern(stage->input[0].outputs, pg::nth(rows.outputs, pg::intern(read, moved(var, 0, 0))));
+        return part.column(stage->columns[column], column);
+    });
+    block = part.joined(rest, stage);
     return true;
 }
 
 Bitmapset *all_inputs(const Block &block) {
     return bms_add_range(nullptr, 1, block.inputs.size());
+}
+
+/// Whether the other inputs look it up. A table that refers to them instead is likely the one that is written to most.
+bool is_dimension(const Tuner &tuner, const Block &block, int varno, const Part &part) {
+    const Input &table = block.inputs[varno - 1];
+    Bitmapset *others = bms_difference(all_inputs(block), part.members());
+    bool has_larger = std::ranges::any_of(
+        pg::members(others), [&](int other) { return tuner.pages(block.inputs[other - 1]) > tuner.pages(table); });
+    if (is_found_by_key(block, varno, others))
+        return has_larger || list_length(key_columns(table)) == 1;
+    return !has_index_on(table.table, columns_tied(block, varno, others)) &&
+           (has_larger || (bms_num_members(part.members()) == 1 && std::ranges::any_of(block.inputs, &Input::stage)));
 }
 
 bool store_selective_part(Tuner &tuner, Block &block) {
@@ -93,28 +124,21 @@ bool store_selective_part(Tuner &tuner, Block &block) {
         Bitmapset *tied = columns_tied(block, varno, others);
         return tied && part.select().conditions &&
                store_part(tuner, block, part, "the few rows that a join keeps", [&] {
-                   auto is_larger = [&](int other) {
-                       return block.inputs[other - 1].stage ||
-                              tuner.pages(block.inputs[other - 1]) > tuner.pages(table);
-                   };
-                   // The table that is written to most is likely the one that refers to the others.
-                   return tuner.pages(table) >= small_pages &&
-                          (is_found_by_key(block, varno, others) ||
-                           (!has_index_on(table.table, tied) && std::ranges::any_of(pg::members(others), is_larger))) &&
+                   return tuner.pages(table) >= small_pages && is_dimension(tuner, block, varno, part) &&
                           tuner.rows(part.select()) <= max_selectivity * tuner.rows(table);
                });
     });
 }
 
 /// Whether the changes of another table have to scan this one, and that costs more than keeping a copy would.
-bool is_scanned(Tuner &tuner, const Block &block, int varno) {
+bool is_scanned(Tuner &tuner, const Block &block, int varno, const Part &part) {
     const Input &table = block.inputs[varno - 1];
     for (int other = 1; other <= block.inputs.size() && tuner.pages(table) >= small_pages; other++) {
         const Input &changed = block.inputs[other - 1];
-        if (other == varno || (tuner.changes(changed) == 0 && !tuner.is_costly(changed)))
+        if (bms_is_member(other, part.members()) || (tuner.changes(changed) == 0 && !tuner.is_costly(changed)))
             continue;
         Bitmapset *tied =
-            columns_tied(block, varno, connected_inputs(block, other, bms_del_member(all_inputs(block), varno)));
+            columns_looked_up(block, varno, connected_inputs(block, other, bms_del_member(all_inputs(block), varno)));
         if (tied && !has_index_on(table.table, tied) &&
             tuner.rows(table) >
                 scanned_per_stage + (tuner.is_costly(changed) ? 0 : scanned_per_stored * tuner.changes(table))) {
@@ -125,11 +149,19 @@ bool is_scanned(Tuner &tuner, const Block &block, int varno) {
     return false;
 }
 
-void store_scanned_tables(Tuner &tuner, Block &block) {
-    for (int varno = 1; varno <= block.inputs.size(); varno++)
-        if (is_joined_table(block.inputs[varno - 1]) && columns_tied(block, varno, all_inputs(block)))
-            store_part(tuner, block, {block, bms_make_singleton(varno)}, "an index that the table lacks",
-                       [&] { return is_scanned(tuner, block, varno); });
+bool store_scanned_table(Tuner &tuner, Block &block) {
+    for (int varno = 1; varno <= block.inputs.size(); varno++) {
+        if (!is_joined_table(block.inputs[varno - 1]) || !columns_looked_up(block, varno, all_inputs(block)))
+            continue;
+        const char *purpose = "an index that the table lacks";
+        // With its filters it is smaller, but a change of one of those has to find it.
+        Part filtered = with_its_filters(block, varno), alone(block, bms_make_singleton(varno));
+        if ((bms_num_members(filtered.members()) > 1 &&
+             store_part(tuner, block, filtered, purpose, [&] { return is_scanned(tuner, block, varno, filtered); })) ||
+            store_part(tuner, block, alone, purpose, [&] { return is_scanned(tuner, block, varno, alone); }))
+            return true;
+    }
+    return false;
 }
 
 /// Whether an index finds the rows of a fold that have a value of this key.
@@ -177,11 +209,9 @@ void reduce_by_partner(Tuner &tuner, Stage &fold) {
 }
 
 void store_partners(Tuner &tuner, Stage &stage) {
-    for (Block &block : stage.input) {
-        while (store_selective_part(tuner, block))
+    for (Block &block : stage.input)
+        while (store_selective_part(tuner, block) || store_scanned_table(tuner, block))
             CHECK_FOR_INTERRUPTS();
-        store_scanned_tables(tuner, block);
-    }
 }
 
 } // namespace trickle::plan

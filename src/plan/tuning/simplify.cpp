@@ -55,15 +55,6 @@ Node *wanted_by(const Block &reader, int input, const Bitmapset *columns) {
     return wanted ? pg::all_of(wanted) : nullptr;
 }
 
-bool is_same_block(const Block &a, const Block &b) {
-    auto is_same_input = [](const Input &one, const Input &other) {
-        return one.kind == other.kind && one.table == other.table && one.with_children == other.with_children &&
-               one.stage == other.stage && one.is_lookup == other.is_lookup && equal(one.function, other.function) &&
-               equal(one.subquery, other.subquery);
-    };
-    return std::ranges::equal(a.inputs, b.inputs, is_same_input) && equal(a.expressions(), b.expressions());
-}
-
 bool is_same_stage(const Stage &a, const Stage &b) {
     auto is_same_key = [](const SortGroupClause *one, const SortGroupClause *other) {
         return one->eqop == other->eqop;
@@ -75,6 +66,15 @@ bool is_same_stage(const Stage &a, const Stage &b) {
 }
 
 } // namespace
+
+bool is_same_block(const Block &a, const Block &b) {
+    auto is_same_input = [](const Input &one, const Input &other) {
+        return one.kind == other.kind && one.table == other.table && one.with_children == other.with_children &&
+               one.stage == other.stage && one.is_lookup == other.is_lookup && equal(one.function, other.function) &&
+               equal(one.subquery, other.subquery);
+    };
+    return std::ranges::equal(a.inputs, b.inputs, is_same_input) && equal(a.expressions(), b.expressions());
+}
 
 pg::Vector<Reader> tunable_readers(const Circuit &circuit, const Stage &stage) {
     pg::Vector<Reader> readers = readers_of(&stage, circuit.stages);

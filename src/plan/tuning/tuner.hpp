@@ -27,13 +27,13 @@ class Tuner {
     /// Of a table, with no condition. Zero for any other input.
     double rows(const Input &input) const;
     int64 pages(const Input &input) const;
-    /// How many of the table's rows changed in the refresh.
+    /// These are about the tables that the input's rows come from. The first is how many rows changed in the refresh.
     double changes(const Input &input) const;
-    bool is_costly(const Input &input) const { return tuning_.costly_tables.contains(input.table); }
-    void mark_costly(const Input &input) { tuning_.costly_tables.intern(input.table); }
+    bool is_costly(const Input &input) const;
+    void mark_costly(const Input &input);
 
-    /// A linear stage, or a fold whose first outputs are the keys. `purpose` is for explain().
-    Stage *store(const Block &rows, const char *purpose);
+    /// A linear stage that has these outputs, and perhaps others. `purpose` is for explain().
+    const Stage *store(const Block &rows, const char *purpose);
     Stage *fold(const Block &rows, List *keys, const pg::Vector<Measure> &measures, const char *purpose);
 
     Circuit &circuit;
@@ -46,6 +46,7 @@ class Tuner {
     Tuning &tuning_;
     const Workload *workload_;
     int places_ = 0;
+    pg::Vector<Stage *> stored_;
     Planner planner_ = {.memory_uncounted = MemoryContextMemAllocated(CurrentMemoryContext, false)};
 };
 
@@ -54,6 +55,7 @@ bool is_tunable(const Stage &stage);
 
 // simplify.cpp
 
+bool is_same_block(const Block &a, const Block &b);
 /// Empty unless they are all tunable.
 pg::Vector<Reader> tunable_readers(const Circuit &circuit, const Stage &stage);
 

@@ -15,6 +15,15 @@ constexpr int min_pages = 32;
 /// Each stage has a fixed cost, and the stored choices are smallints.
 constexpr int max_tuned_stages = 200, max_places = 10'000;
 
+pg::Vector<Oid> tables_behind(const Input &input) {
+    pg::Vector<Oid> tables = {input.table};
+    for (const Stage *stage : stages_behind({Block{{input}}}))
+        for (const Block &block : stage->input)
+            for (const Input &read : block.inputs)
+                tables.intern(read.table);
+    return tables;
+}
+
 } // namespace
 
 bool Tuner::has_room() const {
@@ -61,13 +70,39 @@ double Tuner::rows(const Input &input) const {
 }
 
 double Tuner::changes(const Input &input) const {
-    const Workload::Change *change = std::ranges::find(workload_->changes, input.table, &Workload::Change::table);
-    return change == workload_->changes.end() ? 0 : static_cast<double>(change->rows);
+    int64 rows = 0;
+    for (pg::Vector<Oid> tables = tables_behind(input); const Workload::Change &change : workload_->changes)
+        rows += tables.contains(change.table) ? change.rows : 0;
+    return static_cast<double>(rows);
 }
 
-Stage *Tuner::store(const Block &rows, const char *purpose) {
-    Stage *stage = Frame{planner_}.add_stage(Stage::Kind::Linear, {rows}, pg::types_of(rows.outputs));
+bool Tuner::is_costly(const Input &input) const {
+    return std::ranges::any_of(tables_behind(input), [&](Oid table) { return tuning_.costly_tables.contains(table); });
+}
+
+void Tuner::mark_costly(const Input &input) {
+    for (pg::Vector<Oid> tables = tables_behind(input); const Workload::Change &change : workload_->changes)
+        if (tables.contains(change.table))
+            tuning_.costly_tables.intern(change.table);
+}
+
+const Stage *Tuner::store(const Block &rows, const char *purpose) {
+    auto has_same_rows = [&](const Stage *stage) {
+        const Block &own = stage->input[0];
+        return is_same_block({own.inputs, own.conditions}, {rows.inputs, rows.conditions}) &&
+               can_store(pg::types_of(list_concat_copy(own.outputs, rows.outputs)).span());
+    };
+    Stage **found = std::ranges::find_if(stored_, has_same_rows);
+    Stage *stage =
+        found != stored_.end()
+            ? *found
+            : stored_.push_back(Frame{planner_}.add_stage(Stage::Kind::Linear, {{rows.inputs, rows.conditions}}, {}));
     stage->purpose = purpose;
+    for (Node *output : pg::each<Node>(rows.outputs))
+        if (pg::intern(stage->input[0].outputs, output) == stage->columns.size()) {
+            stage->columns.push_back(pg::ColumnType::of(output));
+            stage->names.push_back(psprintf("c%d", stage->columns.size()));
+        }
     return stage;
 }
 

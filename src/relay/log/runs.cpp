@@ -37,7 +37,7 @@ const RunReader::Buffer &RunReader::open(Oid source) {
     return *pg::in_context(context_, [&] {
         Buffer &buffer = buffers_.push_back({source, {}});
         for (Oid segment : feed::find_source(source).value_or(feed::Source{}).segments)
-            if (std::optional<feed::SegmentScan> scan = feed::SegmentScan::begin(segment, {}, {}))
+            if (std::optional<feed::SegmentScan> scan = feed::SegmentScan::begin(source, segment, {}, {}))
                 buffer.segments.push_back(*scan);
         return &buffer;
     });

@@ -166,8 +166,10 @@ void repair(Oid table, Initiator initiator) {
 }
 
 bool mend_capture(Oid table, bool is_known_broken) {
-    auto is_due_for_fill = [&] { return is_known_broken || compile(table).reason_to_reinitialize(get_state(table)); };
-    if (!is_due_for_fill() && !compile(table).has_new_partitions(get_state(table)))
+    auto is_due_for_fill = [&] {
+        return is_known_broken || compile_lazily(table).reason_to_reinitialize(get_state(table));
+    };
+    if (!is_due_for_fill() && !compile_lazily(table).has_new_partitions(get_state(table)))
         return false;
     lock_with_upstream(table);
     refuse_cycle(table);

@@ -13,6 +13,13 @@
 #include "plan/dependencies/settings.hpp"
 #include "plan/dependencies/relations.hpp"
 #include "plan/rewrites/settle.hpp"
+#include "feed/buffers/writers.hpp"
+#include "table/refresh/routes.hpp"
+#include "plan/dependencies/purity.hpp"
+
+extern "C" {
+#include "utils/rls.h"
+}
 
 namespace trickle::table {
 
@@ -34,13 +41,22 @@ bool depends_on(const Compiled &compiled, Oid relation) {
            std::any_of(storage.begin(), storage.end(), [&](const engine::Locator &l) { return l.table == relation; });
 }
 
-void invalidate(Datum, Oid relation) {
+template <class Concerns>
+void invalidate_if(Concerns concerns) {
     invalidations++;
     HASH_SEQ_STATUS scan;
     hash_seq_init(&scan, cache);
     while (auto *entry = static_cast<Entry *>(hash_seq_search(&scan)))
-        if (entry->compiled->is_current && (!OidIsValid(relation) || depends_on(*entry->compiled, relation)))
-            entry->compiled->is_current = false;
+        entry->compiled->is_current = entry->compiled->is_current && !concerns(*entry->compiled);
+}
+
+void invalidate_by_catalog(Datum, int catalog, uint32 hash) {
+    invalidate_if([&](const Compiled &compiled) {
+        if (hash == 0 || catalog == COLLOID || catalog == DATABASEOID || catalog == AMOPOPID)
+            return true;
+        return !compiled.rests_only_on_relations && (catalog != PROCOID || compiled.foundations.has_unbound_names ||
+                                                     compiled.function_hashes.contains(hash));
+    });
 }
 
 void create_cache() {
@@ -48,13 +64,17 @@ void create_cache() {
     shape.keysize = sizeof(Oid);
     shape.entrysize = sizeof(Entry);
     cache = hash_create("trickle stream tables", 16, &shape, HASH_ELEM | HASH_BLOBS);
-    CacheRegisterRelcacheCallback(invalidate, 0);
+    CacheRegisterRelcacheCallback(
+        [](Datum, Oid relation) {
+            invalidate_if(
+                [&](const Compiled &compiled) { return !OidIsValid(relation) || depends_on(compiled, relation); });
+        },
+        0);
     // Functions and operators may be inlined into plans, constraints of domains too, and roles and the
     // database's owner decide on row security. The labels of an enum are part of what a query means.
-    SyscacheCallbackFunction invalidate_all = [](Datum, int, uint32) { invalidate(0, InvalidOid); };
     for (int catalog : {AMOPOPID, AUTHOID, AUTHMEMROLEMEM})
-        CacheRegisterSyscacheCallback(catalog, invalidate_all, 0);
-    plan::watch_foundations(invalidate_all);
+        CacheRegisterSyscacheCallback(catalog, invalidate_by_catalog, 0);
+    plan::watch_foundations(invalidate_by_catalog);
     // Each new table brings a type, so this concerns only the tables for which a name may come to mean that.
     CacheRegisterSyscacheCallback(
         TYPEOID,
@@ -65,6 +85,39 @@ void create_cache() {
                 entry->compiled->is_current &= !entry->compiled->foundations.has_unbound_names;
         },
         0);
+}
+
+void note_dependencies(Compiled &compiled) {
+    const plan::Circuit &circuit = compiled.circuit();
+    pg::Vector<Oid> functions = plan::meaning_of(circuit.query).functions;
+    functions.append(compiled.foundations.functions);
+    for (Oid function : functions)
+        compiled.function_hashes.push_back(GetSysCacheHashValue1(PROCOID, ObjectIdGetDatum(function)));
+    compiled.rests_only_on_relations =
+        functions.empty() && compiled.foundations.digest == 0 && !compiled.foundations.has_unbound_names &&
+        !circuit.rewritten &&
+        std::ranges::all_of(plan::types_in(circuit.query), [](Oid type) { return type < FirstNormalObjectId; }) &&
+        std::ranges::all_of(circuit.relations,
+                            [](Oid relation) { return check_enable_rls(relation, InvalidOid, true) == RLS_NONE; }) &&
+        !pg::any_node(circuit.query, [](Node *node, int) { return plan::names_current_role(node); });
+}
+
+void note_partitions(Compiled &compiled) {
+    const plan::Circuit &circuit = compiled.circuit();
+    compiled.partitions = partitions_of(circuit);
+    compiled.partitions_digest = digest_of(compiled.partitions);
+    pg::Vector<uint64> slots;
+    for (const Partition &partition : compiled.partitions)
+        if (std::optional<feed::Source> source = feed::find_source(partition.table);
+            source && source->method == feed::Method::Wal && slots.intern(source->proof) == compiled.decoded.size())
+            compiled.decoded.push_back(partition.table);
+    for (Oid relation : circuit.relations)
+        if (std::ranges::any_of(circuit.sources,
+                                [&](const plan::Source &source) { return source.table == relation; }) ||
+            std::ranges::none_of(circuit.sources, [&](const plan::Source &source) {
+                return std::ranges::binary_search(source.tables, relation);
+            }))
+            compiled.main_relations.push_back(relation);
 }
 
 /// Callers may still hold evicted entries, so their memory waits here. It goes with the transaction at the latest.
@@ -176,6 +229,8 @@ void plan_table(Compiled &compiled) {
     plan::Tuning tuning = get_state(definition.table).tuning;
     program.circuit = untuned_circuit(definition);
     compiled.untuned_fingerprint = plan::fingerprint(program.circuit);
+    compiled.routes =
+        definition.mode == RefreshMode::Immediate ? pg::Vector<feed::Route>() : routes_of(program.circuit);
     plan::tune(program.circuit, tuning, nullptr);
     plan::merge_last_fold(program.circuit);
     for (Oid relation : program.circuit.relations)
@@ -200,7 +255,8 @@ void plan_table(Compiled &compiled) {
     Relation own = table_open(definition.table, NoLock);
     compiled.own_file = pg::file_number(own);
     table_close(own, NoLock);
-    compiled.partitions = partitions_of(program.circuit);
+    note_partitions(compiled);
+    note_dependencies(compiled);
     pg::Vector<Arrangement> arrangements = arrangements_of(definition.table);
     compiled.is_bypassed = program.circuit.root().kind != plan::Stage::Kind::Recompute && arrangements.size() == 1 &&
                            strcmp(arrangements[0].kind, "recompute") == 0;
@@ -219,8 +275,9 @@ bool Compiled::follows_one_table() const {
 }
 
 const char *Compiled::reason_to_reinitialize(const State &state) const {
+    Partitions before = has_partitions_of(state) ? partitions : stored_partitions(state);
     auto has_lapsed = [&](const Partition &partition) {
-        const Partition *old = find_partition(state.partitions, partition);
+        const Partition *old = has_partitions_of(state) ? &partition : find_partition(before, partition);
         return old && (partition.capture == 0 || partition.capture != old->capture);
     };
     return state.is_restored                  ? "it was restored from a dump"
@@ -239,16 +296,66 @@ bool Compiled::may_be_out_of_order(const State &state) const {
 }
 
 bool Compiled::has_new_partitions(const State &state) const {
-    return std::ranges::any_of(
-        partitions, [&](const Partition &partition) { return !find_partition(state.partitions, partition); });
+    if (has_partitions_of(state))
+        return false;
+    Partitions before = stored_partitions(state);
+    return std::ranges::any_of(partitions,
+                               [&](const Partition &partition) { return !find_partition(before, partition); });
 }
 
 bool Compiled::is_as_last_refreshed(const State &state) const {
     return !reason_to_reinitialize(state) && own_file == state.own_file &&
-           std::ranges::equal(partitions, state.partitions);
+           (has_partitions_of(state) || std::ranges::equal(partitions, stored_partitions(state)));
+}
+
+void Compiled::lock_partitions(const State *state) const {
+    const core::Frontier *since = state && state->cursor && has_partitions_of(*state) ? &*state->cursor : nullptr;
+    for (const Partition &partition : main_relations.size() < circuit().relations.size() ? partitions : Partitions())
+        if (!since || !feed::is_quiet_since(partition.table, *since) ||
+            !feed::is_unaltered_since(partition.table, *since))
+            LockRelationOid(partition.table, AccessShareLock);
+}
+
+bool Compiled::is_as_planned(const State &state) const {
+    auto is_unaltered = [&](Oid relation) { return feed::is_unaltered_since(relation, *state.cursor); };
+    if (std::ranges::none_of(circuit().sources, &plan::Source::with_children) ||
+        (is_current && state.cursor && has_partitions_of(state) &&
+         std::ranges::all_of(circuit().relations, is_unaltered)))
+        return true;
+    // A plan may have locked a partition only after the snapshot, and a TRUNCATE shows in any snapshot.
+    return has_same_tables(circuit()) && std::ranges::all_of(partitions, [](const Partition &partition) {
+               HeapTuple row = SearchSysCacheCopy1(RELOID, partition.table);
+               return row && pg::form_of<FormData_pg_class>(row).relfilenode == partition.file;
+           });
+}
+
+const Compiled *find_compiled(Oid table) {
+    auto *entry = static_cast<Entry *>(cache ? hash_search(cache, &table, HASH_FIND, nullptr) : nullptr);
+    return entry && entry->compiled->is_current ? entry->compiled : nullptr;
+}
+
+void drop_idle_plans() {
+    constexpr int many = 100;
+    if (cache == nullptr || hash_get_num_entries(cache) < many)
+        return;
+    TimestampTz long_ago = GetCurrentTimestamp() - 10 * USECS_PER_MINUTE;
+    invalidate_if([&](const Compiled &compiled) { return compiled.worked_at < long_ago; });
+    evict_stale();
 }
 
 Compiled &compile(Oid table) {
+    for (;;) {
+        Compiled &compiled = compile_lazily(table);
+        // One that has just been planned has locked them all.
+        if (!compiled.is_current)
+            return compiled;
+        compiled.lock_partitions(nullptr);
+        if (compiled.is_current)
+            return compiled;
+    }
+}
+
+Compiled &compile_lazily(Oid table) {
     if (cache == nullptr)
         create_cache();
     LockRelationOid(table, AccessShareLock);
@@ -257,7 +364,7 @@ Compiled &compile(Oid table) {
         entry->compiled->is_current = false;
     if (entry && entry->compiled->is_current) {
         // Taking a lock lets in the invalidations of whoever held it.
-        for (Oid relation : entry->compiled->circuit().relations)
+        for (Oid relation : entry->compiled->main_relations)
             LockRelationOid(relation, AccessShareLock);
         for (const engine::Locator &stored : entry->compiled->program.storage)
             LockRelationOid(stored.table, AccessShareLock);

@@ -30,6 +30,20 @@ struct Compiled {
     /// A new one may hold other rows.
     Oid own_file = InvalidOid;
     Partitions partitions = {};
+    uint64 partitions_digest = 0;
+    /// Of those that are captured from the WAL, one for each slot that they name.
+    pg::Vector<Oid> decoded = {};
+    /// The relations that it reads, but for partitions and children that hold rows and are read only through a parent.
+    pg::Vector<Oid> main_relations = {};
+    /// By source. Their columns count the source's from 1.
+    pg::Vector<feed::Route> routes = {};
+    /// If its query can be changed only by changes to relations and collations, it has no use for other news.
+    bool rests_only_on_relations = false;
+    /// Else, unless it looks names up as it runs: those of the functions that it rests on, in the server's cache.
+    pg::Vector<uint32> function_hashes = {};
+    mutable bool has_tidied = false;
+    /// When it last had a refresh that stored anything, in this backend.
+    mutable TimestampTz worked_at = 0;
     /// The stages failed on data that the query itself does not, so the table holds the query's own answer and
     /// they hold nothing. Its storage is then only the table.
     bool is_bypassed = false;
@@ -45,6 +59,15 @@ struct Compiled {
     const char *reason_to_reinitialize(const State &state) const;
     /// Whether its indexes were built under another version of a collation.
     bool may_be_out_of_order(const State &state) const;
+    bool has_partitions_of(const State &state) const { return state.partitions_digest == partitions_digest; }
+    /// For reading the feed.
+    feed::ConsumerId routed_consumer() const {
+        return std::ranges::all_of(routes, &feed::Route::empty) ? InvalidOid : definition.table;
+    }
+    /// After compile_lazily(): locks the partitions that may have changed since the state's refresh; with none, all.
+    void lock_partitions(const State *state) const;
+    /// Whether its sources still have the tables and files that it was planned for. No lock of ours holds off ATTACH.
+    bool is_as_planned(const State &state) const;
     /// Whether a source has a table that it may not be subscribed to.
     bool has_new_partitions(const State &state) const;
     /// Whether nothing but captured changes, and the clock, can have made the table stale.
@@ -53,6 +76,12 @@ struct Compiled {
 
 /// Locks all that the table reads. The result lasts until the transaction ends, or until free_evicted_plans().
 Compiled &compile(Oid table);
+/// The same, but it may lock only the main relations. A source can have thousands of partitions, of which few change.
+Compiled &compile_lazily(Oid table);
+/// Its plan if this backend has a current one. It locks nothing, so that is only a hint.
+const Compiled *find_compiled(Oid table);
+/// If this backend has many plans, drops those of tables that it has only looked at of late.
+void drop_idle_plans();
 /// Within run_as_table(): chooses the tuning anew, or with no workload drops it. Returns whether that has changed the
 /// circuit, which then has no storage.
 bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *workload);

@@ -27,11 +27,14 @@ bool is_large_change(engine::RowCounts change, int64 rows_before) {
 void update_arrangements(const Definition &definition, const Finished &refresh) {
     Oid table = definition.table;
     bool is_fill = refresh.outcome.action == Action::Reinitialize;
-    for (Arrangement &arrangement : refresh.activity.empty() ? pg::Vector<Arrangement>() : arrangements_of(table)) {
-        const engine::StageActivity &activity = refresh.activity[arrangement.stage];
+    for (int stage = 0; stage < refresh.activity.size(); stage++) {
+        const engine::StageActivity &activity = refresh.activity[stage];
         int64 deltas = activity.rows.inserted + activity.rows.deleted;
-        if (!is_fill && activity.changes_in == 0 && deltas == 0)
+        std::optional<Arrangement> found =
+            is_fill || activity.changes_in > 0 || deltas > 0 ? find_arrangement(table, stage) : std::nullopt;
+        if (!found)
             continue;
+        Arrangement &arrangement = *found;
         if (!is_fill && is_large_change(activity.rows, arrangement.rows))
             analyze(definition, arrangement.relation);
         arrangement.latest_refresh = refresh.outcome.refresh_id;
@@ -86,7 +89,19 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
         return outcome.action != Action::Differential || !state.cursor || refresh.frontier.includes(*state.cursor);
     });
     feed::store_cursor(table, refresh.frontier);
-    clean_up_sources(compiled);
+    for (const PartitionChanges::Read &read : refresh.read)
+        feed::let_go(read.table, read.bytes);
+    for (const Partition &partition :
+         outcome.action == Action::Reinitialize || (outcome.action == Action::Full && refresh.read.empty())
+             ? compiled.partitions
+             : Partitions())
+        feed::let_go(partition.table, INT64_MAX);
+    if (!compiled.has_partitions_of(state)) {
+        leave_old_sources(compiled);
+        store_partitions(state, compiled.partitions);
+    }
+    tidy_subscriptions(compiled);
+    compiled.worked_at = outcome.started_at;
 
     if (outcome.action == Action::Reinitialize && state.data_snapshot)
         feed::count_reseed(table, outcome.reason);
@@ -95,7 +110,6 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     state.fingerprint = compiled.fingerprint;
     state.collation_versions = compiled.collation_versions;
     state.own_file = compiled.own_file;
-    state.partitions = compiled.partitions;
     state.is_restored = false;
     state.identity = feed::Identity::present();
     state.is_polled = compiled.circuit().is_polled();
@@ -117,10 +131,10 @@ double source_rows(const Compiled &compiled) {
     return total;
 }
 
-void clean_up_sources(const Compiled &compiled) {
-    for (const Partition &partition : compiled.partitions)
-        feed::clean_up(partition.table);
-    leave_old_sources(compiled);
+void tidy_subscriptions(const Compiled &compiled) {
+    // Only DDL leaves any, and that has the table planned again.
+    if (!std::exchange(compiled.has_tidied, true))
+        leave_old_sources(compiled);
 }
 
 } // namespace trickle::table

@@ -46,6 +46,7 @@ struct Finished {
     /// Empty if its difference is not known, or not wanted.
     std::optional<Payload> payload;
     std::optional<int64> batch_token;
+    pg::Vector<PartitionChanges::Read> read;
     uint64 changed_sources;
     pg::Vector<plan::Workload::Change> changes;
     /// As in State.
@@ -58,7 +59,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
 /// About how many rows the table's sources hold.
 double source_rows(const Compiled &compiled);
 
-/// Lets go of the changes that the table has read, and of the tables that it no longer reads.
-void clean_up_sources(const Compiled &compiled);
+/// Ends the subscriptions to tables that it no longer reads, if there may be any.
+void tidy_subscriptions(const Compiled &compiled);
 
 } // namespace trickle::table

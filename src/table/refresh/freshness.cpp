@@ -29,16 +29,17 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
     for (const Partition &partition : compiled.partitions)
         is_behind = is_behind ||
                     feed::has_backlog(partition.table, cursor,
-                                      compiled.upstream.contains(partition.table) ? feed::latest_frontier() : commits);
+                                      compiled.upstream.contains(partition.table) ? feed::latest_frontier() : commits,
+                                      compiled.routed_consumer());
     if (is_behind)
         behind.push_back(table);
     return is_behind;
 }
 
 /// Why changes to the source may be missing from the table for good; null if none can be. It plans nothing.
-const char *break_in(const feed::Subscription &subscription, const State &state) {
+const char *break_in(const feed::Subscription &subscription, const Partitions &partitions) {
     Oid source = subscription.source;
-    if (!pg::exists(source) || std::ranges::count(state.partitions, source, &Partition::table) == 0 ||
+    if (!pg::exists(source) || std::ranges::count(partitions, source, &Partition::table) == 0 ||
         feed::is_buffer_locked(source))
         return nullptr;
     if (feed::capture_stamp(source) == 0)
@@ -60,9 +61,10 @@ const char *first_break(Oid table, pg::Vector<Oid> &seen) {
     check_stack_depth();
     seen.push_back(table);
     State state = get_state(table);
+    Partitions partitions = stored_partitions(state);
     for (const feed::Subscription &subscription :
          state.data_snapshot ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
-        if (const char *reason = break_in(subscription, state))
+        if (const char *reason = break_in(subscription, partitions))
             return reason;
         else if (find_state(subscription.source) && !seen.contains(subscription.source) &&
                  first_break(subscription.source, seen))
@@ -71,9 +73,9 @@ const char *first_break(Oid table, pg::Vector<Oid> &seen) {
 }
 
 /// A rewrite, or a TRUNCATE while the triggers are off, changes rows and captures nothing.
-bool was_rewritten(Oid source, const State &state) {
-    const Partition *partition = std::ranges::find(state.partitions, source, &Partition::table);
-    HeapTuple row = partition == state.partitions.end() ? nullptr : SearchSysCacheCopy1(RELOID, source);
+bool was_rewritten(Oid source, const Partitions &partitions) {
+    const Partition *partition = std::ranges::find(partitions, source, &Partition::table);
+    HeapTuple row = partition == partitions.end() ? nullptr : SearchSysCacheCopy1(RELOID, source);
     return row && pg::form_of<FormData_pg_class>(row).relfilenode != partition->file;
 }
 
@@ -88,12 +90,14 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
     TimestampTz refreshed = state->data_snapshot->time,
                 since = state->is_polled ? state->due_at.value_or(refreshed) : DT_NOEND;
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
+    Partitions partitions = stored_partitions(*state);
     for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
         if (feed::is_buffer_locked(subscription.source))
             return DT_NOBEGIN;
-        std::optional<feed::Backlog> backlog =
-            feed::measure_backlog(subscription.source, cursor, feed::latest_frontier(), max_batches);
-        bool is_known = backlog && !break_in(subscription, *state) && !was_rewritten(subscription.source, *state);
+        std::optional<feed::Backlog> backlog = feed::measure_backlog(
+            subscription.source, feed::place_in(subscription, cursor), feed::latest_frontier(), max_batches);
+        bool is_known =
+            backlog && !break_in(subscription, partitions) && !was_rewritten(subscription.source, partitions);
         since = std::min({since, is_known ? backlog->oldest.value_or(DT_NOEND) : refreshed,
                           stale_since(subscription.source, max_batches, seen)});
     }

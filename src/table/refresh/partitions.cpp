@@ -6,6 +6,8 @@
 #include "feed/capture/setup.hpp"
 #include "plan/dependencies/relations.hpp"
 #include "table/refresh/state.hpp"
+#include "feed/buffers/writers.hpp"
+#include "table/refresh/compiled.hpp"
 
 extern "C" {
 #include "catalog/partition.h"
@@ -64,7 +66,7 @@ bool has_lasting_sibling(Oid table, const pg::Vector<Oid> &dropped) {
         if (subscription.ordered_since && get_rel_relispartition(table) &&
             !dropped.contains(llast_oid(get_partition_ancestors(table))))
             return true;
-        Partitions partitions = find_state(subscription.consumer).value_or(State{}).partitions;
+        Partitions partitions = stored_partitions(get_state(subscription.consumer));
         for (const Partition &partition : partitions)
             if (partition.table == table && std::ranges::any_of(partitions, [&](const Partition &other) {
                     return other.source == partition.source && !dropped.contains(other.table);
@@ -84,6 +86,11 @@ Partitions partitions_of(const plan::Circuit &circuit) {
     return partitions;
 }
 
+uint64 digest_of(const Partitions &partitions) {
+    return core::hash_bytes({reinterpret_cast<const char *>(partitions.begin()), partitions.span().size_bytes()}, 0) |
+           1;
+}
+
 bool has_same_tables(const plan::Circuit &circuit) {
     return std::ranges::all_of(circuit.sources, [](const plan::Source &source) {
         return !source.with_children || std::ranges::equal(source.tables, plan::tables_of(source.table, true));
@@ -96,29 +103,38 @@ const Partition *find_partition(const Partitions &partitions, const Partition &w
     return found != partitions.end() && place(*found) == place(wanted) ? found : nullptr;
 }
 
-PartitionChanges::PartitionChanges(const plan::Circuit &circuit, const Partitions &before, const Partitions &now,
-                                   const core::Frontier &from, const core::Frontier &to)
-    : circuit_(circuit) {
-    for (int i = 0; i < circuit.sources.size(); i++)
+PartitionChanges::PartitionChanges(const Compiled &compiled, const State &state, const core::Frontier &from,
+                                   const core::Frontier &to)
+    : circuit_(compiled.circuit()) {
+    for (int i = 0; i < circuit_.sources.size(); i++)
         changes_.push_back({});
+    bool are_same = compiled.has_partitions_of(state);
+    Partitions now = compiled.partitions, before = are_same ? now : stored_partitions(state);
+    feed::ConsumerId routed = compiled.routed_consumer();
+    // That has the decoder write its batches, without which a source would look quiet.
+    bool is_drained = std::ranges::all_of(compiled.decoded, [&](Oid table) { return feed::is_drained(table, to); });
     for (const Partition &partition : now) {
+        if (are_same && is_drained && feed::is_quiet_since(partition.table, from) &&
+            feed::is_unaltered_since(partition.table, from))
+            continue;
         const Partition *old = find_partition(before, partition);
-        add(partition, old ? std::optional(feed::Reader(partition.table, from, to)) : std::nullopt, old ? 0 : 1);
+        add(partition, old ? std::optional(feed::Reader(partition.table, from, to, routed)) : std::nullopt,
+            old ? 0 : 1);
         if (old && old->file != partition.file)
             obstacle_ = "a source was truncated or rewritten";
         if (old && feed::may_hide_truncate(partition.table))
             obstacle_ = "a source is new in this transaction, and the WAL does not show its changes yet";
     }
-    for (const Partition &old : before) {
+    for (const Partition &old : are_same ? Partitions() : before) {
         if (find_partition(now, old))
             continue;
-        if (describe(circuit, old.source, old.table) != old) {
+        if (describe(circuit_, old.source, old.table) != old) {
             obstacle_ = "a partition or child was dropped without its rows being kept, or altered after it had left";
             continue;
         }
         feed::require_captured(old.table);
         any_moved_ = true;
-        add(old, feed::Reader(old.table, from, to), pg::exists(old.table) ? -1 : 0);
+        add(old, feed::Reader(old.table, from, to, routed), pg::exists(old.table) ? -1 : 0);
     }
 }
 
@@ -136,6 +152,15 @@ void PartitionChanges::add(const Partition &partition, std::optional<feed::Reade
     changes_[static_cast<int>(partition.source)].push_back(
         {partition.table, positions_in(source_of(circuit_, partition), partition.table).value_or(pg::Vector<int>()),
          reader, contents_weight});
+}
+
+pg::Vector<PartitionChanges::Read> PartitionChanges::read() const {
+    pg::Vector<Read> all;
+    for (const pg::Vector<engine::TableChanges> &tables : changes_)
+        for (const engine::TableChanges &changes : tables)
+            if (changes.captured)
+                all.push_back({changes.table, changes.captured->backlog().bytes});
+    return all;
 }
 
 const char *PartitionChanges::load(engine::Run &run) const {

@@ -10,6 +10,9 @@
 
 namespace trickle::table {
 
+struct Compiled;
+struct State;
+
 /// Stored as it is, so it has no padding.
 struct Partition {
     /// The index of its source in the circuit.
@@ -25,6 +28,8 @@ struct Partition {
 using Partitions = pg::Vector<Partition>;
 
 Partitions partitions_of(const plan::Circuit &circuit);
+/// Never zero.
+uint64 digest_of(const Partitions &partitions);
 /// Whether the sources consist of the same tables as when they were planned. No lock of ours holds off ATTACH.
 bool has_same_tables(const plan::Circuit &circuit);
 
@@ -35,8 +40,8 @@ const Partition *find_partition(const Partitions &partitions, const Partition &w
 class PartitionChanges {
   public:
     /// Raises TK001 if the changes to a part that has stayed are lost.
-    PartitionChanges(const plan::Circuit &circuit, const Partitions &before, const Partitions &now,
-                     const core::Frontier &from, const core::Frontier &to);
+    PartitionChanges(const Compiled &compiled, const State &state, const core::Frontier &from,
+                     const core::Frontier &to);
 
     /// Why they cannot be told as rows; null if they can.
     const char *obstacle() const { return obstacle_; }
@@ -53,6 +58,13 @@ class PartitionChanges {
             bits |= std::rotl(uint64{!changes_[source].empty()}, source);
         return bits;
     }
+
+    struct Read {
+        Oid table;
+        int64 bytes;
+    };
+    /// The partitions that had captured changes.
+    pg::Vector<Read> read() const;
 
     /// Gives the run its deltas. Returns why it could not, if so.
     const char *load(engine::Run &run) const;

@@ -94,7 +94,9 @@ void RefreshSet::gather() {
         return;
     }
     // A table that follows one other needs no lock on it: whatever the snapshot shows of it is a real moment.
-    bool may_go_alone = request_.upstream != Upstream::All && feed::subscriptions_of(request_.table).size() == 1;
+    const Compiled *known = find_compiled(request_.table);
+    bool may_go_alone = request_.upstream != Upstream::All &&
+                        (known ? known->follows_one_table() : feed::subscriptions_of(request_.table).size() == 1);
     if (Compiled *alone = may_go_alone ? &lock_and_compile(request_.table) : nullptr;
         alone && alone->follows_one_table() && !get_state(alone->upstream[0]).is_restored) {
         if (alone->reason_to_reinitialize(get_state(request_.table)))
@@ -155,7 +157,11 @@ void RefreshSet::prepare(Member &member) {
 /// Some DDL needs no lock that ours conflict with, and may have slipped in before the snapshot.
 bool RefreshSet::is_unchanged() const {
     AcceptInvalidationMessages();
-    return std::all_of(members_.begin(), members_.end(), [](Member &member) {
+    bool may_be_lazy = !request_.afterwards && !IsolationUsesXactSnapshot();
+    return std::all_of(members_.begin(), members_.end(), [&](Member &member) {
+        // After the snapshot, so that it misses none that the snapshot shows as changed.
+        if (member.compiled)
+            member.compiled->lock_partitions(may_be_lazy && !member.demand ? &member.state : nullptr);
         if (member.compiled == nullptr || member.compiled->is_current)
             return member.compiled != nullptr;
         const Compiled *before = std::exchange(member.compiled, &compile(member.table));
@@ -203,7 +209,8 @@ bool RefreshSet::is_now(Member &member) {
         is_current = is_current && is_now(*find(upstream));
     core::Frontier cursor = feed::find_cursor(member.table).value_or(core::Frontier{});
     for (const Partition &partition : compiled.partitions)
-        is_current = is_current && !feed::has_backlog(partition.table, cursor, feed::current_frontier());
+        is_current = is_current &&
+                     !feed::has_backlog(partition.table, cursor, feed::current_frontier(), compiled.routed_consumer());
     member.is_now = is_current;
     return is_current;
 }
@@ -262,7 +269,7 @@ Outcome RefreshSet::run() {
             update(*member.compiled, member.state, member.demand, request_.graph, request_.initiator, is_ahead(member));
         if (refresh.keeps_clock)
             now_.time = data_snapshot.time = member.state.data_snapshot->time;
-        if (!has_same_tables(member.compiled->circuit()))
+        if (!member.compiled->is_as_planned(member.state))
             pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.data_snapshot = data_snapshot;
         if (request_.initiator != Initiator::Manual && refresh.outcome.action == Action::NoData &&
@@ -270,8 +277,7 @@ Outcome RefreshSet::run() {
             (!refresh.due_at || refresh.due_at == member.state.due_at)) {
             // Nothing is stored, but later members must see that the rows are those of this moment too.
             member.state.data_snapshot = data_snapshot;
-            // Two refreshes that overlapped have each left the other's batches.
-            clean_up_sources(*member.compiled);
+            tidy_subscriptions(*member.compiled);
         } else {
             finalize(*member.compiled, member.state, refresh, request_.initiator);
             // Neither a writer nor one who has forbidden FULL is to wait for a rebuild.
@@ -299,7 +305,7 @@ std::optional<Outcome> RefreshSet::try_run() {
     std::optional<Outcome> outcome;
     ErrorData *error = pg::attempt([&] { outcome = run(); });
     for (const Member &member : error ? members_ : pg::Vector<Member>())
-        if (!has_same_tables(member.compiled->circuit())) {
+        if (!member.compiled->is_as_planned(member.state)) {
             member.compiled->is_current = false;
             error = nullptr;
         }

@@ -35,7 +35,7 @@ void review_tuning(const Compiled &compiled, State &state, const Finished &refre
                 return;
             pg::see_own_writes();
             rebuild_stages(tuned);
-            if (!has_same_tables(tuned.circuit()))
+            if (!tuned.is_as_planned(state))
                 pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
             state.tuning = tuning;
             state.fingerprint = tuned.fingerprint;

@@ -50,7 +50,6 @@ const pg::Catalog<State> states("state", [](State &row, pg::Columns &column) {
     column("last_error", row.last_error);
     column("differential_ms_per_change", row.costs.differential_ms_per_change);
     column("full_ms_per_source_row", row.costs.full_ms_per_source_row);
-    column.packed("partitions", row.partitions);
     column("is_restored", row.is_restored);
     column("cursor", row.cursor);
     column("collation_versions", row.collation_versions);
@@ -62,6 +61,17 @@ const pg::Catalog<State> states("state", [](State &row, pg::Columns &column) {
     column("tuning_choices", row.tuning.choices);
     column("costly_tables", row.tuning.costly_tables);
     column("reviewed_sources", row.reviewed_sources);
+    column("partitions_digest", row.partitions_digest);
+});
+
+struct PartitionList {
+    Oid table;
+    Partitions partitions;
+};
+
+const pg::Catalog<PartitionList> partition_lists("partition_list", [](PartitionList &row, pg::Columns &column) {
+    column("stream_table", row.table);
+    column.packed("partitions", row.partitions);
 });
 
 const pg::Catalog<Arrangement> arrangements("arrangement", [](Arrangement &row, pg::Columns &column) {
@@ -120,20 +130,37 @@ pg::Vector<Oid> filled_tables() {
     return tables;
 }
 
+Partitions stored_partitions(const State &state) {
+    Partitions partitions = partition_lists.find({state.table}).value_or(PartitionList{}).partitions;
+    if (state.partitions_digest != 0 && state.partitions_digest != digest_of(partitions))
+        for (Partition &partition : partitions)
+            partition.capture = 0;
+    return partitions;
+}
+
+void store_partitions(State &state, const Partitions &partitions) {
+    partition_lists.put({state.table, partitions});
+    state.partitions_digest = digest_of(partitions);
+}
+
 bool has_left_changes_behind(const State &state) {
     // A standby has no timeline of its own yet.
     if (RecoveryInProgress() || !state.identity.difference().has_moved())
         return false;
-    return std::ranges::any_of(state.partitions, [](const Partition &partition) {
+    return std::ranges::any_of(stored_partitions(state), [](const Partition &partition) {
         std::optional<feed::Source> source = feed::find_source(partition.table);
         return source && pg::exists(partition.table) && !feed::is_working(*source);
     });
 }
 
+std::optional<Arrangement> find_arrangement(Oid table, int stage) {
+    return arrangements.find({table, stage + 1});
+}
+
 pg::Vector<Arrangement> arrangements_of(Oid table) {
     pg::Vector<Arrangement> found;
     // One by one, since a scan would visit every version that an old transaction keeps of them.
-    while (std::optional<Arrangement> next = arrangements.find({table, found.size() + 1}))
+    while (std::optional<Arrangement> next = find_arrangement(table, found.size()))
         found.push_back(*next);
     return found;
 }
@@ -185,6 +212,7 @@ void record_outcome(State &state, Outcome &outcome, Initiator initiator, const c
 void remove_records(Oid table) {
     drop_arrangements(table);
     states.remove({table});
+    partition_lists.remove({table});
     history.remove({table});
 }
 

@@ -35,7 +35,7 @@ struct State {
     const char *last_reason = nullptr;
     const char *last_error = nullptr;
     core::RefreshCosts costs = {};
-    Partitions partitions = {};
+    uint64 partitions_digest = 0;
     bool is_restored = false;
     /// As of the last refresh.
     feed::Identity identity = {};
@@ -55,6 +55,11 @@ State get_state(Oid table);
 void store_state(const State &state);
 pg::Vector<Oid> filled_tables();
 
+/// Those of the last refresh. If the list is not that of the state, their capture shows as broken.
+Partitions stored_partitions(const State &state);
+/// The caller stores the state.
+void store_partitions(State &state, const Partitions &partitions);
+
 /// Whether the database has been copied or promoted since the last refresh, and the capture of a source has not come
 /// along. Losing that in place is an error for the owner to see; in a copy it is expected, and the next refresh
 /// rebuilds.
@@ -72,6 +77,7 @@ struct Arrangement {
     int64 deltas_out = 0;
 };
 
+std::optional<Arrangement> find_arrangement(Oid table, int stage);
 /// By stage.
 pg::Vector<Arrangement> arrangements_of(Oid table);
 void store_arrangement(const Arrangement &arrangement);

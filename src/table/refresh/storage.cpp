@@ -10,6 +10,7 @@
 #include "table/definition/columns.hpp"
 #include "table/definition/restore.hpp"
 #include "table/definition/rule.hpp"
+#include "table/refresh/routes.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
@@ -111,6 +112,16 @@ void subscribe_to_sources(const Compiled &compiled) {
             interest->method = method;
             interest->parent = source.table;
         }
+    }
+    for (int i = 0; i < compiled.routes.size(); i++) {
+        const plan::Source &source = compiled.circuit().sources[i];
+        for (Oid table :
+             compiled.routes[i].empty() || compiled.upstream.contains(source.table) ? pg::Vector<Oid>() : source.tables)
+            if (std::ranges::count_if(compiled.circuit().sources, [&](const plan::Source &other) {
+                    return std::ranges::binary_search(other.tables, table);
+                }) == 1)
+                std::ranges::lower_bound(interests, table, {}, &feed::Interest::source)->route =
+                    route_in(compiled.routes[i], source, table);
     }
     feed::subscribe(compiled.definition.table, interests.span());
     guard(compiled.definition.table);

@@ -107,8 +107,9 @@ std::optional<Demand> Updater::follow_changes(bool may_sleep) {
         return Demand{Action::Reinitialize, "its last refresh is not in this database's past"};
     if (stored && state_.cursor && !(cursor.includes(*state_.cursor) && state_.cursor->includes(cursor)))
         return Demand{Action::Reinitialize, "its place in the feed is not that of its rows"};
-    PartitionChanges partitions(circuit, state_.partitions, compiled_.partitions, cursor, refresh_.frontier);
+    PartitionChanges partitions(compiled_, state_, cursor, refresh_.frontier);
     int64 changes = refresh_.outcome.changes_read = partitions.count();
+    refresh_.read = partitions.read();
 
     if (partitions.obstacle() || state_.own_file != compiled_.own_file)
         return Demand{Action::Full, partitions.obstacle() ? partitions.obstacle() : "the table was rewritten"};
@@ -137,7 +138,7 @@ std::optional<Demand> Updater::follow_changes(bool may_sleep) {
     }
     MemoryContextSwitchTo(outer);
     // The terms have read a partition that came meanwhile, which is no divergence. The refresh starts again.
-    if (error && !has_same_tables(circuit))
+    if (error && !compiled_.is_as_planned(state_))
         ReThrowError(error);
     if (error && error->sqlerrcode == pg::contents_diverged) {
         ereport(WARNING, errcode(error->sqlerrcode), errmsg_internal("%s", error->message),
@@ -244,7 +245,8 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, 
                 bool may_keep_clock) {
     Finished refresh = {.graph = graph, .keeps_clock = may_keep_clock && !compiled.circuit().recompute_stage()};
     refresh.outcome.started_at = GetCurrentTimestamp();
-    for (const Partition &partition : compiled.partitions)
+    bool has_written = TransactionIdIsValid(GetTopTransactionIdIfAny());
+    for (const Partition &partition : has_written ? compiled.partitions : Partitions())
         feed::require_captured(partition.table);
     refresh.frontier = feed::current_frontier();
     pg::see_own_writes();

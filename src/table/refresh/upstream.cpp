@@ -11,6 +11,11 @@ void add_subscribed_upstream(Oid table, pg::Vector<Oid> &tables) {
     if (tables.contains(table))
         return;
     tables.push_back(table);
+    if (const Compiled *compiled = find_compiled(table); compiled && compiled->has_tidied) {
+        for (Oid upstream : compiled->upstream)
+            add_subscribed_upstream(upstream, tables);
+        return;
+    }
     for (const feed::Subscription &subscription : feed::subscriptions_of(table))
         if (std::optional<feed::Source> source = feed::find_source(subscription.source);
             source && source->method == feed::Method::Refresh)
@@ -54,7 +59,7 @@ void lock_closure(std::span<const Oid> roots) {
 
 Compiled &lock_and_compile(Oid table) {
     pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-    return compile(table);
+    return compile_lazily(table);
 }
 
 pg::Vector<Oid> subscribed_closure(std::span<const Oid> roots) {

@@ -5,7 +5,7 @@
 
 namespace trickle::table {
 
-/// Takes the refresh lock of this table alone.
+/// Takes the refresh lock of this table alone. It compiles lazily, as does locked_closure_of().
 Compiled &lock_and_compile(Oid table);
 
 /// The tables and the stream tables that they subscribe to, directly or not, in order of OID. It locks nothing.
