@@ -94,7 +94,8 @@ def test_work_follows_the_change(session, name):
     "creation, query, cause",
     [
         (
-            "CREATE FUNCTION twice(a int) RETURNS int LANGUAGE plpgsql STABLE AS 'BEGIN RETURN 2 * a; END'",
+            """CREATE FUNCTION twice(a int) RETURNS int LANGUAGE plpgsql STABLE
+               AS 'BEGIN RETURN 2 * a + (SELECT count(*) FROM item); END'""",
             "SELECT id FROM item WHERE id IN (SELECT twice(amount) FROM item)",
             "stable function twice()",
         ),

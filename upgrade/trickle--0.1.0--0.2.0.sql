@@ -469,6 +469,15 @@ CREATE FUNCTION trickle_store.changes_near(
 ) RETURNS boolean
 LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_changes_near';
 
+CREATE TABLE trickle_store.stage_holder (
+    relation oid NOT NULL,
+    digest bigint NOT NULL,
+    is_shared boolean NOT NULL,
+    PRIMARY KEY (relation, digest)
+);
+
+CREATE INDEX stage_holder_by_digest ON trickle_store.stage_holder (digest, is_shared);
+
 CREATE VIEW trickle_store.output_place AS SELECT stream_table, token, first_ordinal FROM trickle_store.output_chunk;
 GRANT SELECT ON trickle_store.output_place TO public;
 
@@ -980,6 +989,8 @@ SELECT
 FROM trickle_store.subscription AS s
 INNER JOIN trickle_store.source AS o ON s.source = o.source
 LEFT JOIN trickle_store.live_query AS q ON s.consumer = q.consumer
+-- A shared arrangement is no node.
+WHERE o.method <> 'REFRESH' OR s.source IN (SELECT d.stream_table FROM trickle_store.definition AS d)
 UNION ALL
 SELECT 'stream_table:' || c.leader AS upstream, 'output_consumer:' || o.id AS downstream
 FROM trickle_store.output_consumer AS o

@@ -47,6 +47,8 @@ SELECT
 FROM trickle_store.subscription AS s
 INNER JOIN trickle_store.source AS o ON s.source = o.source
 LEFT JOIN trickle_store.live_query AS q ON s.consumer = q.consumer
+-- A shared arrangement is no node.
+WHERE o.method <> 'REFRESH' OR s.source IN (SELECT d.stream_table FROM trickle_store.definition AS d)
 UNION ALL
 SELECT 'stream_table:' || c.leader AS upstream, 'output_consumer:' || o.id AS downstream
 FROM trickle_store.output_consumer AS o

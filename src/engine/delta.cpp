@@ -128,7 +128,38 @@ void Delta::finish() {
     table_->finish();
     for (const core::ZSet::Entry &entry : table_->entries())
         weight_in(tuple_of(entry)) = entry.weight;
-    size_ = static_cast<int64>(table_->entries().size());
+    entries_ = table_->entries();
+    size_ = std::ssize(entries_);
+}
+
+/// The number of tuples, and then each of them, aligned.
+dsm_segment *Delta::share() const {
+    Size bytes = sizeof size_;
+    for (const core::ZSet::Entry &entry : entries_)
+        bytes += MAXALIGN(entry.size);
+    dsm_segment *segment = dsm_create(bytes, 0);
+    char *next = static_cast<char *>(memcpy(dsm_segment_address(segment), &size_, sizeof size_)) + sizeof size_;
+    for (const core::ZSet::Entry &entry : entries_)
+        next = static_cast<char *>(memcpy(next, entry.row, entry.size)) + MAXALIGN(entry.size);
+    return segment;
+}
+
+Delta *Delta::attach(const RowShape &shape, dsm_handle handle) {
+    dsm_segment *segment = dsm_find_mapping(handle);
+    if (segment == nullptr && (segment = dsm_attach(handle)) == nullptr)
+        elog(ERROR, "could not map the changes of a refresh");
+    Delta *delta = create(shape, CurrentMemoryContext);
+    char *next = static_cast<char *>(dsm_segment_address(segment));
+    memcpy(&delta->size_, next, sizeof size_);
+    next += sizeof size_;
+    auto *entries =
+        static_cast<core::ZSet::Entry *>(palloc_extended(sizeof(core::ZSet::Entry) * delta->size_, MCXT_ALLOC_HUGE));
+    for (core::ZSet::Entry &entry : std::span(entries, delta->size_)) {
+        entry.row = next;
+        next += MAXALIGN(tuple_of(entry)->t_len);
+    }
+    delta->entries_ = std::span(entries, delta->size_);
+    return delta;
 }
 
 void Delta::release() {
@@ -150,14 +181,14 @@ bool Delta::Cursor::next() {
         return pg::in_context(slot_->tts_mcxt,
                               [&] { return tuplestore_gettupleslot(delta_.spilled_, true, false, slot_); });
     }
-    if (position_ == delta_.table_->entries().size())
+    if (position_ == delta_.entries_.size())
         return false;
     move_to(position_++);
     return true;
 }
 
 void Delta::Cursor::move_to(std::size_t index) {
-    ExecStoreMinimalTuple(tuple_of(delta_.table_->entries()[index]), slot_, false);
+    ExecStoreMinimalTuple(tuple_of(delta_.entries_[index]), slot_, false);
 }
 
 void Delta::Cursor::rewind() {

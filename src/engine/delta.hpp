@@ -4,6 +4,7 @@
 #include "engine/rows.hpp"
 
 extern "C" {
+#include "storage/dsm.h"
 #include "utils/tuplestore.h"
 }
 
@@ -32,6 +33,9 @@ class Delta {
     bool has_both_signs() const { return has_sign_[0] && has_sign_[1]; }
     bool is_in_memory() const { return spilled_ == nullptr; }
     const RowShape &shape() const { return shape_; }
+    /// For parallel workers: a copy of one that is in memory, and the delta that such a copy holds.
+    dsm_segment *share() const;
+    static Delta *attach(const RowShape &shape, dsm_handle handle);
     /// Frees its memory and files.
     void release();
 
@@ -77,6 +81,8 @@ class Delta {
     /// How many times its rows have been partitioned already.
     int depth_;
     core::ZSet *table_ = nullptr;
+    /// Once it is finished, if it is in memory.
+    std::span<const core::ZSet::Entry> entries_;
     std::size_t unchecked_bytes_ = 0;
     Partitions *partitions_ = nullptr;
     Tuplestorestate *spilled_ = nullptr;

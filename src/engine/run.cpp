@@ -65,7 +65,7 @@ void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) 
         run_whole(all_answers(stage, bindings), allow_parallel, sink);
     } else if (stage.kind == Kind::Window) {
         evaluate_window(stage, bindings, allow_parallel, sink);
-    } else if (stage.fold.is_shown_whole && stage.number == 0) {
+    } else if (stage.fold.is_shown_whole && stage.number == 0 && program_.circuit.query) {
         // No state is wanted, and the server's own aggregates are quicker than ours.
         run_whole(program_.circuit.rewritten ? program_.circuit.rewritten : program_.circuit.query, allow_parallel,
                   sink);

@@ -77,15 +77,6 @@ pg::Vector<Stage *> stages_of(Query *query) {
     return stages;
 }
 
-void add_sources(Circuit &circuit, const Stage &stage) {
-    for (const Block *block : stage.blocks())
-        for (int i = 0; i < block->inputs.size(); i++)
-            if (const Input &input = block->inputs[i]; input.kind == Input::Kind::Table)
-                add_source(circuit.sources, {input.table, input.with_children, block->columns_read(i)});
-    for (const Source &source : stage.recompute.sources)
-        add_source(circuit.sources, source);
-}
-
 } // namespace
 
 bool Input::has_one_row() const {
@@ -147,6 +138,15 @@ void add_source(pg::Vector<Source> &sources, const Source &source) {
                        {source.table, source.with_children, bms_copy(source.columns)});
 }
 
+void add_sources(pg::Vector<Source> &sources, const Stage &reader) {
+    for (const Block *block : reader.blocks())
+        for (int i = 0; i < block->inputs.size(); i++)
+            if (const Input &input = block->inputs[i]; input.kind == Input::Kind::Table)
+                add_source(sources, {input.table, input.with_children, block->columns_read(i)});
+    for (const Source &source : reader.recompute.sources)
+        add_source(sources, source);
+}
+
 void refuse_unless_read_only(const Query *query) {
     if (query->hasModifyingCTE)
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a stream table's query cannot modify data"),
@@ -201,7 +201,7 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::sp
     fence_many_branches(circuit.query);
     for (const Stage *stage : circuit.stages) {
         fence_many_branches(stage->recompute.query);
-        add_sources(circuit, *stage);
+        add_sources(circuit.sources, *stage);
     }
     for (Source &source : circuit.sources) {
         source.tables = tables_of(source.table, source.with_children);

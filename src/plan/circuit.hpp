@@ -277,6 +277,10 @@ struct Source {
     Bitmapset *columns;
     /// Those that store its rows, in order of OID. Only the circuit's own list has them.
     pg::Vector<Oid> tables = {};
+    /// It holds the rows of a stage that the circuit shares with others (tuning/sharing.hpp).
+    bool is_shared = false;
+    /// False if only such stages read it.
+    bool is_read = true;
 };
 
 /// A query that is evaluated whole and compared with its last result.
@@ -335,7 +339,7 @@ struct Key {
 };
 
 struct Circuit {
-    /// The whole query, with its views and policies expanded.
+    /// The whole query, with its views and policies expanded. Null in the circuit of a shared stage.
     Query *query;
     /// The same as the stages take it, if that differs: with functions inlined, and calls settled.
     Query *rewritten;
@@ -345,7 +349,7 @@ struct Circuit {
     bool may_read_clock_words;
     /// Each after its inputs. The last one's rows are the query's.
     pg::Vector<Stage *> stages;
-    /// The tables whose changes are needed, by OID.
+    /// The tables whose changes are needed, by OID; then the shared ones.
     pg::Vector<Source> sources;
     /// Every table and view that the query reads.
     pg::Vector<Oid> relations;
@@ -383,5 +387,6 @@ pg::Vector<const char *> session_settings_for(const Query *analyzed);
 
 /// Adds the columns to the entry for the table, keeping the entries in order of OID.
 void add_source(pg::Vector<Source> &sources, const Source &source);
+void add_sources(pg::Vector<Source> &sources, const Stage &reader);
 
 } // namespace trickle::plan

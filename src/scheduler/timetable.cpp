@@ -84,7 +84,7 @@ Timetable Timetable::unpack(std::string_view bytes) {
     std::ranges::sort(all);
     for (int i = 0; i < timetable.tables.size(); i++)
         timetable.routed[i].keep_if([&](Oid source) {
-            return std::ranges::equal_range(all, source).size() >= min_routed ||
+            return std::ranges::upper_bound(all, source) - std::ranges::lower_bound(all, source) >= min_routed ||
                    (timetable.sources[i].push_back(source), false);
         });
     return timetable;

@@ -53,7 +53,7 @@ CREATE TABLE trickle_store.state (
     excess_ms double precision NOT NULL DEFAULT 0,
     slow_changes bigint NOT NULL DEFAULT 0,
     slow_sources bigint NOT NULL DEFAULT 0,
-    -- How its circuit is tuned (plan/tuning/tuning.hpp), and a bit for each source whose changes that was checked against.
+    -- How its circuit is tuned (plan/tuning/tuning.hpp), and a bit for each source that this was checked against.
     tuning_choices smallint[] NOT NULL DEFAULT '{}',
     costly_tables oid[] NOT NULL DEFAULT '{}',
     reviewed_sources bigint NOT NULL DEFAULT 0,
@@ -79,6 +79,15 @@ CREATE TABLE trickle_store.arrangement (
     deltas_out bigint NOT NULL,
     PRIMARY KEY (stream_table, stage)
 ) WITH (fillfactor = 25);
+
+-- The stages that a stream table could share, and the arrangements that are shared (table/refresh/shared.hpp).
+CREATE TABLE trickle_store.stage_holder (
+    relation oid NOT NULL,
+    digest bigint NOT NULL,
+    is_shared boolean NOT NULL,
+    PRIMARY KEY (relation, digest)
+);
+CREATE INDEX stage_holder_by_digest ON trickle_store.stage_holder (digest, is_shared);
 
 -- The IMMEDIATE tables that writers maintain, and the relations through which their sources can be changed.
 CREATE TABLE trickle_store.immediate (

@@ -22,9 +22,15 @@ SELECT invariant FROM (VALUES
         SELECT FROM trickle_store.subscription AS s LEFT JOIN trickle_store.source AS o USING (source)
         WHERE (o.is_read AND CASE WHEN s.ordered_since IS NULL THEN s.column_numbers <@ o.column_numbers
             ELSE o.is_ordered END) IS NOT true)),
-    ('a stream table has its state, and nothing outlives it', EXISTS (
-        SELECT FROM trickle_store.definition AS d FULL JOIN (
+    ('a stream table or shared arrangement has its state, and nothing outlives it', EXISTS (
+        SELECT FROM (
+            SELECT stream_table FROM trickle_store.definition
+            UNION SELECT source FROM trickle_store.subscription
+            WHERE source IN (SELECT oid FROM pg_class WHERE relnamespace = 'trickle_store'::regnamespace)
+        ) AS d FULL JOIN (
             SELECT stream_table FROM trickle_store.state
+            UNION SELECT stream_table FROM trickle_store.partition_list
+            UNION SELECT relation FROM trickle_store.stage_holder
             UNION SELECT stream_table FROM trickle_store.arrangement
             UNION SELECT stream_table FROM trickle_store.output_log
         ) AS s USING (stream_table) WHERE d.stream_table IS NULL OR s.stream_table IS NULL)),

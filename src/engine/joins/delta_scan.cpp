@@ -9,6 +9,8 @@
 #include "pg/trees/queries.hpp"
 
 extern "C" {
+#include "optimizer/clauses.h"
+#include "access/parallel.h"
 #include "nodes/extensible.h"
 #include "optimizer/cost.h"
 #include "optimizer/pathnode.h"
@@ -63,6 +65,9 @@ struct Scan {
     uint32 *buckets, *next_in_bucket;
     uint32 bucket_mask;
     std::optional<uint32> next_match;
+    /// In a parallel scan: the first row that no process has taken, and those that this one has yet to return.
+    pg_atomic_uint64 *next_free;
+    int64 next_taken, end_taken;
 };
 
 TupleTableSlot *store_row(Scan *scan) {
@@ -101,8 +106,22 @@ void build_buckets(Scan *scan) {
     }
 }
 
+TupleTableSlot *next_in_parallel(Scan *scan) {
+    constexpr int64 rows_at_once = 1024;
+    if (scan->next_taken == scan->end_taken) {
+        scan->next_taken = static_cast<int64>(pg_atomic_fetch_add_u64(scan->next_free, rows_at_once));
+        scan->end_taken = scan->next_taken + rows_at_once;
+    }
+    if (scan->next_taken >= scan->delta->size())
+        return nullptr;
+    scan->cursor->move_to(scan->next_taken++);
+    return store_row(scan);
+}
+
 TupleTableSlot *next_row(ScanState *state) {
     auto *scan = reinterpret_cast<Scan *>(state);
+    if (scan->next_free && scan->delta)
+        return next_in_parallel(scan);
     if (scan->row_keys.empty())
         return scan->cursor && scan->cursor->next() ? store_row(scan) : nullptr;
     if (scan->buckets == nullptr)
@@ -120,10 +139,22 @@ TupleTableSlot *next_row(ScanState *state) {
     return store_row(scan);
 }
 
+/// A worker gets each delta's segment as the value of a parameter.
+const Delta *delta_for(const CustomScan *plan, ParamListInfo parameters) {
+    int index = intVal(linitial(plan->custom_private));
+    if (!IsParallelWorker())
+        return input_at(parameters, index).delta;
+    pg::Vector<pg::ColumnType> types;
+    for (TargetEntry *column : pg::each<TargetEntry>(plan->custom_scan_tlist).subspan(1))
+        types.push_back(pg::ColumnType::of(pg::node(column->expr)));
+    dsm_handle handle = DatumGetUInt32(parameters->params[index].value);
+    return handle == DSM_HANDLE_INVALID ? nullptr : Delta::attach(RowShape(types.span()), handle);
+}
+
 void begin_scan(CustomScanState *state, EState *estate, int) {
     auto *scan = reinterpret_cast<Scan *>(state);
     const auto *plan = castNode(CustomScan, state->ss.ps.plan);
-    scan->delta = input_at(estate->es_param_list_info, intVal(linitial(plan->custom_private))).delta;
+    scan->delta = delta_for(plan, estate->es_param_list_info);
     if (scan->delta == nullptr)
         return;
     scan->cursor = pg::make<Delta::Cursor>(*scan->delta);
@@ -156,6 +187,18 @@ const CustomExecMethods exec_methods = {
             if (scan->cursor)
                 scan->cursor->rewind();
             scan->next_match.reset();
+            scan->next_taken = scan->end_taken;
+        },
+    .EstimateDSMCustomScan = [](CustomScanState *, ParallelContext *) { return sizeof(pg_atomic_uint64); },
+    .InitializeDSMCustomScan =
+        [](CustomScanState *state, ParallelContext *, void *shared) {
+            pg_atomic_init_u64(reinterpret_cast<Scan *>(state)->next_free = static_cast<pg_atomic_uint64 *>(shared), 0);
+        },
+    .ReInitializeDSMCustomScan = [](CustomScanState *, ParallelContext *,
+                                    void *shared) { pg_atomic_write_u64(static_cast<pg_atomic_uint64 *>(shared), 0); },
+    .InitializeWorkerCustomScan =
+        [](CustomScanState *state, shm_toc *, void *shared) {
+            reinterpret_cast<Scan *>(state)->next_free = static_cast<pg_atomic_uint64 *>(shared);
         },
 };
 
@@ -220,6 +263,7 @@ void add_scan_path(PlannerInfo *root, RelOptInfo *relation, const Delta &delta, 
     path.parent = relation;
     path.pathtarget = relation->reltarget;
     path.param_info = get_baserel_parampathinfo(root, relation, outer);
+    path.parallel_safe = relation->consider_parallel;
     path.rows = path.param_info ? path.param_info->ppi_rows : relation->rows;
 
     std::span<RestrictInfo *> conditions = join_conditions(path);
@@ -231,6 +275,14 @@ void add_scan_path(PlannerInfo *root, RelOptInfo *relation, const Delta &delta, 
                                    cpu_operator_cost * static_cast<double>(conditions.size()));
     // add_path() would drop a path that looks no better than another, though the union needs its very parameters.
     relation->pathlist = lappend(relation->pathlist, custom);
+    if (!path.parallel_safe || path.param_info || delta.size() < min_parallel_rows)
+        return;
+    Path &partial = pg::make<CustomPath>(*custom)->path;
+    partial.parallel_aware = true;
+    partial.parallel_workers = max_parallel_workers_per_gather;
+    partial.rows /= partial.parallel_workers + 1;
+    partial.total_cost /= partial.parallel_workers + 1;
+    add_partial_path(relation, &partial);
 }
 
 pg::Vector<RelOptInfo *> arms_of(const PlannerInfo *root, Index parent) {
@@ -239,6 +291,18 @@ pg::Vector<RelOptInfo *> arms_of(const PlannerInfo *root, Index parent) {
         if (arm->parent_relid == parent)
             arms.push_back(root->simple_rel_array[arm->child_relid]);
     return arms;
+}
+
+/// The server takes a named tuplestore for one that workers cannot read, and so too any union that it is in.
+void allow_workers(PlannerInfo *root, RelOptInfo *relation) {
+    relation->consider_parallel = root->glob->parallelModeOK &&
+                                  is_parallel_safe(root, pg::node(relation->baserestrictinfo)) &&
+                                  is_parallel_safe(root, pg::node(relation->reltarget->exprs));
+    if (relation->reloptkind != RELOPT_OTHER_MEMBER_REL)
+        return;
+    Index parent = root->append_rel_array[relation->relid]->parent_relid;
+    root->simple_rel_array[parent]->consider_parallel =
+        std::ranges::all_of(arms_of(root, parent), &RelOptInfo::consider_parallel);
 }
 
 void replace_paths(PlannerInfo *root, RelOptInfo *relation, Index index, RangeTblEntry *entry) {
@@ -256,6 +320,7 @@ void replace_paths(PlannerInfo *root, RelOptInfo *relation, Index index, RangeTb
     }
 
     relation->pathlist = NIL;
+    allow_workers(root, relation);
     if (input->is_prefiltered)
         relation->rows = relation->tuples;
     add_scan_path(root, relation, *input->delta, relation->lateral_relids);
@@ -300,6 +365,20 @@ ParamListInfo delta_parameters(const pg::Vector<DeltaInput> *inputs) {
     parameters->parserSetup = mark_parameters;
     parameters->parserSetupArg = const_cast<pg::Vector<DeltaInput> *>(inputs);
     return parameters;
+}
+
+pg::Vector<dsm_segment *> share_deltas(const pg::Vector<DeltaInput> &inputs, ParamListInfo parameters) {
+    pg::Vector<dsm_segment *> segments;
+    for (int i = 0; i < inputs.size(); i++) {
+        int first = static_cast<int>(std::ranges::find(inputs, inputs[i].delta, &DeltaInput::delta) - inputs.begin());
+        if (inputs[i].has_changes())
+            parameters->params[i] =
+                first < i
+                    ? parameters->params[first]
+                    : ParamExternData{UInt32GetDatum(dsm_segment_handle(segments.push_back(inputs[i].delta->share()))),
+                                      false, 0, OIDOID};
+    }
+    return segments;
 }
 
 RangeTblEntry *delta_entry(const pg::Vector<DeltaInput> &inputs, int index) {

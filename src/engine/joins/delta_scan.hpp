@@ -21,10 +21,16 @@ struct DeltaInput {
     bool has_changes() const { return delta && delta->size() > 0; }
 };
 
+/// Workers take longer to start than fewer changes take to follow.
+inline constexpr int64 min_parallel_rows = 10'000;
+
 void install_delta_scans();
 
 /// What carries the deltas to the planner and the executor. Queries name them by index.
 ParamListInfo delta_parameters(const pg::Vector<DeltaInput> *inputs);
+
+/// Lets parallel workers read the deltas too. Returns the segments that hold them, to be detached afterwards.
+pg::Vector<dsm_segment *> share_deltas(const pg::Vector<DeltaInput> &inputs, ParamListInfo parameters);
 
 /// A range table entry whose rows are the weight and the row of each change.
 RangeTblEntry *delta_entry(const pg::Vector<DeltaInput> &inputs, int index);

@@ -4,6 +4,7 @@
 #include "pg/session/progress.hpp"
 #include "pg/trees/queries.hpp"
 #include "pg/session/settings.hpp"
+#include "pg/fence.hpp"
 
 namespace trickle::engine {
 
@@ -35,6 +36,42 @@ void run(PlannedStmt *plan, ParamListInfo parameters, RowSink sink, const char *
     ExecutorEnd(query);
     FreeQueryDesc(query);
     MemoryContextDelete(receiver.row_context);
+}
+
+bool are_in_memory(const pg::Vector<DeltaInput> &inputs) {
+    return std::ranges::all_of(inputs,
+                               [](const DeltaInput &input) { return !input.delta || input.delta->is_in_memory(); });
+}
+
+/// Nothing can be written while workers run, so the rows wait until they have ended.
+void run_in_parallel(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink) {
+    ParamListInfo parameters = delta_parameters(&inputs);
+    int settings_level = NewGUCNestLevel();
+    // Shared memory can be scarce, as in a container. The plan runs without workers too.
+    bool has_room = are_in_memory(inputs) &&
+                    !pg::peek([&] { std::ranges::for_each(share_deltas(inputs, parameters), dsm_detach); });
+    pg::Vector<dsm_segment *> segments = has_room ? share_deltas(inputs, parameters) : pg::Vector<dsm_segment *>();
+    if (!has_room)
+        pg::set_locally("max_parallel_workers", "0");
+    TupleDesc columns = ExecCleanTypeFromTL(plan->planTree->targetlist);
+    Tuplestorestate *rows = tuplestore_begin_heap(false, false, refresh_memory / 4);
+    run(
+        plan, parameters,
+        [&](Row row) {
+            tuplestore_putvalues(rows, columns, const_cast<Datum *>(row.values), const_cast<bool *>(row.nulls));
+        },
+        refresh_text);
+    std::ranges::for_each(segments, dsm_detach);
+    AtEOXact_GUC(false, settings_level);
+
+    Receiver receiver{*None_Receiver, sink, pg::make_context("trickle row")};
+    for (TupleTableSlot *slot = MakeSingleTupleTableSlot(columns, &TTSOpsMinimalTuple);
+         tuplestore_gettupleslot(rows, true, false, slot);) {
+        CHECK_FOR_INTERRUPTS();
+        receive(slot, &receiver.destination);
+    }
+    MemoryContextDelete(receiver.row_context);
+    tuplestore_end(rows);
 }
 
 bool is_near(int64 a, int64 b) {
@@ -70,7 +107,11 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
         pg::set_locally("enable_bitmapscan", "off");
     }
     // The planner scribbles on its input, parts of which belong to the circuit.
-    PlannedStmt *plan = pg_plan_query(pg::copy(query), refresh_text, 0, delta_parameters(&inputs));
+    bool is_large = are_in_memory(inputs) && std::ranges::any_of(inputs, [](const DeltaInput &input) {
+                        return input.delta && input.delta->size() >= min_parallel_rows;
+                    });
+    PlannedStmt *plan =
+        pg_plan_query(pg::copy(query), refresh_text, is_large ? CURSOR_OPT_PARALLEL_OK : 0, delta_parameters(&inputs));
     AtEOXact_GUC(false, settings_level);
     // Compiled code is not kept with a plan, so each refresh would pay for it again.
     plan->jitFlags = 0;
@@ -78,7 +119,10 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
 }
 
 void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, RowSink sink) {
-    run(plan, delta_parameters(&inputs), sink, refresh_text);
+    if (plan->parallelModeNeeded)
+        run_in_parallel(plan, inputs, sink);
+    else
+        run(plan, delta_parameters(&inputs), sink, refresh_text);
 }
 
 void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> columns) {

@@ -57,6 +57,20 @@ struct JoinIndex {
     }
 };
 
+bool has_index(Oid table_oid, const JoinIndex &wanted) {
+    Relation table = table_open(table_oid, AccessShareLock);
+    List *indexes = RelationGetIndexList(table);
+    table_close(table, NoLock);
+    return std::ranges::any_of(pg::oids(indexes), [&](Oid oid) {
+        Relation index = index_open(oid, AccessShareLock);
+        JoinIndex found = {{}, RelationGetIndexPredicate(index) ? InvalidOid : index->rd_rel->relam};
+        for (int i = 0; i < std::min<int>(index->rd_index->indnkeyatts, wanted.columns.size()); i++)
+            found.columns.push_back(index->rd_index->indkey.values[i] - 1);
+        index_close(index, NoLock);
+        return found == wanted;
+    });
+}
+
 /// For each way in which stages look up this one's rows.
 pg::Vector<JoinIndex> join_indexes(const plan::Circuit &circuit, const plan::Stage &stage) {
     pg::Vector<JoinIndex> indexes;
@@ -143,8 +157,13 @@ void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, O
 
     if (stage.nearest.search == plan::Nearest::Search::Distance)
         create_distance_indexes(stage, table);
+    index_for_joins(circuit, stage, table);
+}
+
+void index_for_joins(const plan::Circuit &circuit, const plan::Stage &stage, Oid table) {
     for (JoinIndex index : join_indexes(circuit, stage))
-        create_index(table, get_am_name(index.method), column_list(table, index.columns));
+        if (!has_index(table, index))
+            create_index(table, get_am_name(index.method), column_list(table, index.columns));
 }
 
 std::optional<Locator> locate_arrangement(const plan::Stage &stage, Oid table) {

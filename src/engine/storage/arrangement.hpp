@@ -19,6 +19,8 @@ Oid create_arrangement(const plan::Stage &stage, Oid parent);
 
 /// Adds the index that finds its rows, and those by which later stages join to it.
 void index_arrangement(const plan::Circuit &circuit, const plan::Stage &stage, Oid table);
+/// Only the latter, and only those that it lacks.
+void index_for_joins(const plan::Circuit &circuit, const plan::Stage &stage, Oid table);
 
 /// Empty if the table is gone, or no longer fits the stage.
 std::optional<Locator> locate_arrangement(const plan::Stage &stage, Oid table);

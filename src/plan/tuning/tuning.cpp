@@ -122,15 +122,20 @@ bool is_tunable(const Stage &stage) {
                                 [](const Block &block) { return checkExprHasSubLink(pg::node(block.expressions())); });
 }
 
+bool is_large(const Circuit &circuit) {
+    return tuning_seed || std::ranges::any_of(circuit.sources, [](const Source &source) {
+               return pages_of(source.tables.span()) >= min_pages;
+           });
+}
+
 bool may_be_tuned(const Circuit &circuit) {
-    auto is_large = [](const Source &source) { return pages_of(source.tables.span()) >= min_pages; };
     bool has_choice =
         circuit.stages.size() > 2 || std::ranges::any_of(circuit.stages, [](const Stage *stage) {
             return std::ranges::any_of(stage->input, [](const Block &block) {
                 return block.inputs.size() > 1 || (block.conditions && !block.inputs.empty() && block.inputs[0].stage);
             });
         });
-    return has_choice && (tuning_seed || std::ranges::any_of(circuit.sources, is_large));
+    return has_choice && is_large(circuit);
 }
 
 void tune(Circuit &circuit, Tuning &tuning, const Workload *workload) {

@@ -29,6 +29,8 @@ struct Tuning {
 /// For tests: if not zero, the choices are random ones (trickle.tuning_seed).
 extern int tuning_seed;
 
+/// Whether its sources have so many rows that one plan can be much better than another.
+bool is_large(const Circuit &circuit);
 /// False if it is sure that nothing would be chosen.
 bool may_be_tuned(const Circuit &circuit);
 

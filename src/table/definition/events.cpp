@@ -10,6 +10,7 @@
 #include "table/definition/columns.hpp"
 #include "table/definition/rule.hpp"
 #include "table/install.hpp"
+#include "table/refresh/shared.hpp"
 
 extern "C" {
 #include "commands/tablecmds.h"
@@ -79,6 +80,7 @@ void drop_private_objects(Oid role) {
         if (pg::exists(table) && pg::owner_of(table) == role) {
             LockRelationOid(table, AccessExclusiveLock);
             drop_arrangements(table);
+            stop_sharing(table);
             forget_consumers(table);
         }
         for (const Consumer &consumer : consumers_of(table))
@@ -97,6 +99,11 @@ void before_drop_owned(const DropOwnedStmt *statement) {
 
 /// Otherwise a former owner could not be dropped until the next refresh.
 void hand_over_arrangements(Oid table) {
+    if (std::ranges::any_of(feed::subscriptions_of(table), [&](const feed::Subscription &subscription) {
+            return is_shared_arrangement(subscription.source) &&
+                   pg::owner_of(subscription.source) != pg::owner_of(table);
+        }))
+        stop_sharing(table);
     for (const Arrangement &arrangement : arrangements_of(table))
         if (pg::exists(arrangement.relation) && pg::owner_of(arrangement.relation) != pg::owner_of(table))
             ATExecChangeOwner(arrangement.relation, pg::owner_of(table), true, AccessExclusiveLock);

@@ -17,6 +17,7 @@
 #include "table/definition/rule.hpp"
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
+#include "table/refresh/shared.hpp"
 
 extern "C" {
 #include "catalog/pg_am.h"
@@ -187,6 +188,7 @@ bool mend_capture(Oid table, bool is_known_broken) {
 void forget(Oid table) {
     discharge(table);
     forget_consumers(table);
+    stop_sharing(table);
     feed::remove_consumer(table);
     remove_records(table);
     remove_definition(table);

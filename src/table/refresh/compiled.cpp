@@ -16,6 +16,7 @@
 #include "feed/buffers/writers.hpp"
 #include "table/refresh/routes.hpp"
 #include "plan/dependencies/purity.hpp"
+#include "table/refresh/shared.hpp"
 
 extern "C" {
 #include "utils/rls.h"
@@ -36,8 +37,11 @@ uint64 invalidations = 0;
 
 bool depends_on(const Compiled &compiled, Oid relation) {
     const pg::Vector<engine::Locator> &storage = compiled.program.storage;
-    return relation == compiled.definition.table || compiled.circuit().relations.contains(relation) ||
-           compiled.circuit().type_relations.contains(relation) || compiled.foundations.relations.contains(relation) ||
+    return relation == compiled.definition.table ||
+           std::ranges::any_of(compiled.shared,
+                               [&](const Compiled *shared) { return depends_on(*shared, relation); }) ||
+           compiled.circuit().relations.contains(relation) || compiled.circuit().type_relations.contains(relation) ||
+           compiled.foundations.relations.contains(relation) ||
            std::any_of(storage.begin(), storage.end(), [&](const engine::Locator &l) { return l.table == relation; });
 }
 
@@ -104,7 +108,7 @@ void note_dependencies(Compiled &compiled) {
 
 void note_partitions(Compiled &compiled) {
     const plan::Circuit &circuit = compiled.circuit();
-    compiled.partitions = partitions_of(circuit);
+    compiled.partitions = partitions_of(circuit, 0);
     compiled.partitions_digest = digest_of(compiled.partitions);
     pg::Vector<uint64> slots;
     for (const Partition &partition : compiled.partitions)
@@ -206,13 +210,102 @@ pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
     return storage;
 }
 
-plan::Circuit untuned_circuit(const Definition &definition) {
+plan::Circuit circuit_of_query(const Definition &definition) {
     plan::Circuit circuit = plan::plan_circuit(stored_query(definition.table),
                                                definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
                                                definition.settings_and_defaults().span());
     if (!definition.key.empty())
         circuit.key = declared_key(definition, circuit.root());
     return circuit;
+}
+
+/// Their digests also cover who evaluates them, and under what settings.
+pg::Vector<plan::Shareable> shareable_stages(const Compiled &compiled, const plan::Circuit &circuit) {
+    // Writers would queue for one another's tables.
+    if (compiled.definition.mode == RefreshMode::Immediate || !compiled.upstream.empty())
+        return {};
+    core::Digest context;
+    context.add(pg::owner_of(compiled.definition.table));
+    context.add(compiled.foundations.digest);
+    context.add(compiled.login_settings.value_or(0));
+    context.add(compiled.definition.mode == RefreshMode::Differential);
+    for (const pg::Vector<const char *> &settings : {compiled.definition.settings, circuit.settings})
+        for (const char *setting : settings)
+            context.add(setting);
+    pg::Vector<plan::Shareable> stages = plan::shareable_stages(circuit);
+    for (plan::Shareable &stage : stages)
+        stage.digest = core::hash_bytes(core::bytes_of(stage.digest), context.value());
+    return stages;
+}
+
+plan::Circuit untuned_circuit(const Compiled &compiled) {
+    if (compiled.subscriber == nullptr)
+        return circuit_of_query(compiled.definition);
+    plan::Circuit whole = circuit_of_query(compiled.subscriber->definition);
+    for (const plan::Shareable &shareable : shareable_stages(*compiled.subscriber, whole))
+        if (shareable.digest == compiled.shareable[0])
+            return plan::circuit_of(whole, *shareable.stage);
+    pg::snapshot_too_old("A function or a type was changed while the query was being planned.");
+}
+
+/// Puts in the place of each stage the arrangement that `find(shareable)` gives for it, if any.
+template <class Find>
+pg::Vector<Compiled *> read_shared(const Compiled &compiled, plan::Circuit &circuit, Find find) {
+    pg::Vector<Compiled *> shared;
+    for (const plan::Shareable &shareable :
+         compiled.subscriber ? pg::Vector<plan::Shareable>() : shareable_stages(compiled, circuit)) {
+        if (std::ranges::count(circuit.stages, shareable.stage) == 0)
+            continue;
+        // A query can have the same stage twice.
+        Compiled **same =
+            std::ranges::find(shared, shareable.digest, [](Compiled *each) { return each->shareable[0]; });
+        Oid arrangement = same != shared.end() ? (*same)->definition.table : find(shareable);
+        if (!OidIsValid(arrangement))
+            continue;
+        if (same == shared.end())
+            shared.push_back(plan_shared(compiled, arrangement, shareable.digest));
+        plan::read_instead(circuit, *shareable.stage, arrangement);
+    }
+    return shared;
+}
+
+void find_shared(Compiled &compiled) {
+    for (const plan::Shareable &shareable : shareable_stages(compiled, compiled.circuit()))
+        compiled.shareable.intern(shareable.digest);
+    if (compiled.shareable.empty())
+        return;
+    compiled.shared = read_shared(compiled, compiled.program.circuit, [&](const plan::Shareable &shareable) {
+        pg::Vector<Oid> arrangements = shared_arrangements(shareable.digest);
+        for (Oid arrangement : arrangements)
+            if (feed::find_subscription(compiled.definition.table, arrangement))
+                return arrangement;
+        compiled.joinable.append(arrangements);
+        return InvalidOid;
+    });
+}
+
+/// Makes the untuned circuit into the one that is stored, and finds where.
+void fit_to_storage(Compiled &compiled) {
+    Oid table = compiled.definition.table;
+    engine::Program &program = compiled.program;
+    program.context = CurrentMemoryContext;
+    plan::Tuning tuning = get_state(table).tuning;
+    plan::tune(program.circuit, tuning, nullptr);
+    plan::merge_last_fold(program.circuit);
+    compiled.fingerprint = fingerprint_of(compiled);
+    Relation own = table_open(table, NoLock);
+    compiled.own_file = pg::file_number(own);
+    table_close(own, NoLock);
+    note_partitions(compiled);
+    pg::Vector<Arrangement> arrangements = arrangements_of(table);
+    compiled.is_bypassed = program.circuit.root().kind != plan::Stage::Kind::Recompute && arrangements.size() == 1 &&
+                           strcmp(arrangements[0].kind, "recompute") == 0;
+    program.circuit.may_read_clock_words = compiled.is_bypassed && plan::checks_input(program.circuit.rewritten);
+    program.storage = locate_storage(compiled);
+    for (int i = 0; i < program.circuit.stages.size(); i++)
+        program.plans.push_back({});
+    for (int i = 0; i < program.circuit.sources.size(); i++)
+        program.prefilters.push_back({});
 }
 
 void plan_table(Compiled &compiled) {
@@ -225,14 +318,8 @@ void plan_table(Compiled &compiled) {
                     errdetail("It was dumped by a role that may not know that value."),
                     errhint("SET it, and give the table its query again with trickle.alter_stream_table()."));
     engine::Program &program = compiled.program;
-    program.context = CurrentMemoryContext;
-    plan::Tuning tuning = get_state(definition.table).tuning;
-    program.circuit = untuned_circuit(definition);
+    program.circuit = untuned_circuit(compiled);
     compiled.untuned_fingerprint = plan::fingerprint(program.circuit);
-    compiled.routes =
-        definition.mode == RefreshMode::Immediate ? pg::Vector<feed::Route>() : routes_of(program.circuit);
-    plan::tune(program.circuit, tuning, nullptr);
-    plan::merge_last_fold(program.circuit);
     for (Oid relation : program.circuit.relations)
         if (find_definition(relation))
             compiled.upstream.push_back(relation);
@@ -251,24 +338,30 @@ void plan_table(Compiled &compiled) {
         compiled.uses_definitions = !compiled.foundations.functions.empty() || compiled.foundations.digest != 0 ||
                                     std::ranges::any_of(plan::types_in(program.circuit.query), type_is_enum);
     }
-    compiled.fingerprint = fingerprint_of(compiled);
-    Relation own = table_open(definition.table, NoLock);
-    compiled.own_file = pg::file_number(own);
-    table_close(own, NoLock);
-    note_partitions(compiled);
     note_dependencies(compiled);
-    pg::Vector<Arrangement> arrangements = arrangements_of(definition.table);
-    compiled.is_bypassed = program.circuit.root().kind != plan::Stage::Kind::Recompute && arrangements.size() == 1 &&
-                           strcmp(arrangements[0].kind, "recompute") == 0;
-    program.circuit.may_read_clock_words = compiled.is_bypassed && plan::checks_input(program.circuit.rewritten);
-    program.storage = locate_storage(compiled);
-    for (int i = 0; i < program.circuit.stages.size(); i++)
-        program.plans.push_back({});
-    for (int i = 0; i < program.circuit.sources.size(); i++)
-        program.prefilters.push_back({});
+    find_shared(compiled);
+    if (definition.mode != RefreshMode::Immediate && compiled.shared.empty())
+        compiled.routes = routes_of(program.circuit);
+    fit_to_storage(compiled);
 }
 
 } // namespace
+
+Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest) {
+    LockRelationOid(arrangement, AccessShareLock);
+    auto *shared = pg::make<Compiled>(subscriber.definition);
+    shared->definition.table = arrangement;
+    shared->definition.key = {};
+    shared->subscriber = &subscriber;
+    shared->shareable = {digest};
+    shared->foundations = subscriber.foundations;
+    shared->login_settings = subscriber.login_settings;
+    shared->program.circuit = untuned_circuit(*shared);
+    shared->untuned_fingerprint = plan::fingerprint(shared->circuit());
+    fit_to_storage(*shared);
+    shared->is_current = true;
+    return shared;
+}
 
 bool Compiled::follows_one_table() const {
     return upstream.size() == 1 && circuit().sources.size() == 1 && !circuit().is_polled();
@@ -391,27 +484,44 @@ Compiled &compile_lazily(Oid table) {
 }
 
 bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *workload) {
-    if (!compiled.circuit().is_tuned && (!workload || !plan::may_be_tuned(compiled.circuit())))
+    if (!compiled.circuit().is_tuned && compiled.shared.empty() &&
+        (!workload || (!plan::may_be_tuned(compiled.circuit()) && !may_share(compiled))))
         return false;
     plan::Tuning chosen = {nullptr, tuning.costly_tables.copy()};
     MemoryContext context = pg::make_context("trickle tuned circuit");
-    plan::Circuit circuit = pg::in_context(context, [&] { return untuned_circuit(compiled.definition); });
+    plan::Circuit circuit = pg::in_context(context, [&] { return untuned_circuit(compiled); });
     // A function may have been replaced since the table was planned.
     bool is_same_query = plan::fingerprint(circuit) == compiled.untuned_fingerprint;
-    circuit.sources = compiled.circuit().sources;
+    int own_sources = circuit.sources.size();
+    pg::Vector<Compiled *> shared;
     if (is_same_query)
         pg::in_context(context, [&] {
+            for (int i = 0; i < own_sources; i++)
+                circuit.sources[i].tables = compiled.circuit().sources[i].tables;
+            if (workload)
+                shared = read_shared(compiled, circuit, [&](const plan::Shareable &shareable) {
+                    return share(compiled, circuit, shareable);
+                });
             plan::tune(circuit, chosen, workload);
             plan::merge_last_fold(circuit);
         });
-    if (!is_same_query || bms_equal(chosen.choices, tuning.choices)) {
+    auto relation = [](const Compiled *each) { return each->definition.table; };
+    if (!is_same_query || (bms_equal(chosen.choices, tuning.choices) &&
+                           std::ranges::equal(shared, compiled.shared, {}, relation, relation))) {
         MemoryContextDelete(context);
         return false;
     }
+    Partitions partitions = compiled.partitions.copy();
+    partitions.keep_if([&](const Partition &partition) { return partition.source < own_sources; });
+    partitions.append(partitions_of(circuit, own_sources));
     MemoryContextSetParent(context, compiled.program.context);
     tuning = chosen;
-    compiled.is_current = false;
+    compiled.is_current = compiled.has_tidied = false;
     compiled.program = {.circuit = circuit, .context = compiled.program.context};
+    compiled.shared = shared;
+    compiled.routes = shared.empty() ? compiled.routes : pg::Vector<feed::Route>();
+    compiled.partitions = pg::in_context(context, [&] { return partitions.copy(); });
+    compiled.partitions_digest = digest_of(partitions);
     compiled.fingerprint = fingerprint_of(compiled);
     return true;
 }

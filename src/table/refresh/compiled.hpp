@@ -5,6 +5,7 @@
 #include "table/definition/definition.hpp"
 #include "table/refresh/state.hpp"
 #include "plan/dependencies/foundations.hpp"
+#include "plan/tuning/sharing.hpp"
 
 namespace trickle::table {
 
@@ -14,6 +15,13 @@ struct Compiled {
     engine::Program program;
     /// The stream tables that the query reads.
     pg::Vector<Oid> upstream = {};
+    /// The digests of the stages that it could share. For a shared arrangement, that of its own.
+    pg::Vector<uint64> shareable = {};
+    /// The shared arrangements that it reads, and those that it could read in place of stages of its own.
+    pg::Vector<Compiled *> shared = {};
+    mutable pg::Vector<Oid> joinable = {};
+    /// Only for a shared arrangement: the stream table whose query it is planned from.
+    const Compiled *subscriber = nullptr;
     /// Only for an IMMEDIATE table: what its writers may name, in order of OID.
     pg::Vector<Oid> written_through = {};
     /// Likewise: whether its query has a function or an enum of the users', or searches text.
@@ -78,12 +86,14 @@ struct Compiled {
 Compiled &compile(Oid table);
 /// The same, but it may lock only the main relations. A source can have thousands of partitions, of which few change.
 Compiled &compile_lazily(Oid table);
+/// Within run_as_table(). The result is not cached.
+Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest);
 /// Its plan if this backend has a current one. It locks nothing, so that is only a hint.
 const Compiled *find_compiled(Oid table);
 /// If this backend has many plans, drops those of tables that it has only looked at of late.
 void drop_idle_plans();
-/// Within run_as_table(): chooses the tuning anew, or with no workload drops it. Returns whether that has changed the
-/// circuit, which then has no storage.
+/// Within run_as_table(): chooses anew how it is tuned and what it shares, or with no workload drops both. Returns
+/// whether that has changed the circuit, which then has no storage.
 bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *workload);
 /// For where no caller can be holding a result of compile().
 void free_evicted_plans();

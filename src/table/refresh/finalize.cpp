@@ -7,6 +7,7 @@
 #include "table/output/output_log.hpp"
 #include "table/refresh/storage.hpp"
 #include "feed/consumers/consumer.hpp"
+#include "table/refresh/shared.hpp"
 
 extern "C" {
 #include "commands/async.h"
@@ -61,6 +62,18 @@ void learn_cost(const Compiled &compiled, State &state, const Finished &refresh)
                                   written);
 }
 
+void update_state(const Compiled &compiled, State &state, const Finished &refresh) {
+    state.cursor = refresh.frontier;
+    state.fingerprint = compiled.fingerprint;
+    state.collation_versions = compiled.collation_versions;
+    state.own_file = compiled.own_file;
+    state.is_restored = false;
+    state.identity = feed::Identity::present();
+    state.is_polled = compiled.circuit().is_polled();
+    state.due_at = refresh.due_at;
+    learn_cost(compiled, state, refresh);
+}
+
 void notify(const Definition &definition, const Outcome &outcome) {
     StringInfo payload = makeStringInfo();
     appendStringInfoString(payload, "{\"stream_table\": ");
@@ -89,6 +102,7 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
         return outcome.action != Action::Differential || !state.cursor || refresh.frontier.includes(*state.cursor);
     });
     feed::store_cursor(table, refresh.frontier);
+    move_shared_cursors(compiled, refresh.frontier);
     for (const PartitionChanges::Read &read : refresh.read)
         feed::let_go(read.table, read.bytes);
     for (const Partition &partition :
@@ -96,25 +110,13 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
              ? compiled.partitions
              : Partitions())
         feed::let_go(partition.table, INT64_MAX);
-    if (!compiled.has_partitions_of(state)) {
-        leave_old_sources(compiled);
-        store_partitions(state, compiled.partitions);
-    }
-    tidy_subscriptions(compiled);
+    record_sources(compiled, state);
     compiled.worked_at = outcome.started_at;
 
     if (outcome.action == Action::Reinitialize && state.data_snapshot)
         feed::count_reseed(table, outcome.reason);
     state.data_snapshot = refresh.data_snapshot;
-    state.cursor = refresh.frontier;
-    state.fingerprint = compiled.fingerprint;
-    state.collation_versions = compiled.collation_versions;
-    state.own_file = compiled.own_file;
-    state.is_restored = false;
-    state.identity = feed::Identity::present();
-    state.is_polled = compiled.circuit().is_polled();
-    state.due_at = refresh.due_at;
-    learn_cost(compiled, state, refresh);
+    update_state(compiled, state, refresh);
     record_outcome(state, outcome, initiator, nullptr);
     append_batch(compiled.definition, refresh);
     update_arrangements(compiled.definition, refresh);
@@ -122,6 +124,27 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
         notify(compiled.definition, outcome);
     pg::wait_point("refresh_finalized");
+}
+
+void finalize_shared(const Compiled &compiled, State &state, Finished &refresh) {
+    feed::flush();
+    if (!compiled.has_partitions_of(state))
+        store_partitions(state, compiled.partitions);
+    state.data_snapshot = {refresh.frontier, refresh.outcome.started_at};
+    state.refresh_count++;
+    update_state(compiled, state, refresh);
+    store_state(state);
+    refresh.outcome.refresh_id = next_refresh_id();
+    refresh.outcome.microseconds = GetCurrentTimestamp() - refresh.outcome.started_at;
+    update_arrangements(compiled.definition, refresh);
+}
+
+void record_sources(const Compiled &compiled, State &state) {
+    if (!compiled.has_partitions_of(state)) {
+        compiled.has_tidied = false;
+        store_partitions(state, compiled.partitions);
+    }
+    tidy_subscriptions(compiled);
 }
 
 double source_rows(const Compiled &compiled) {

@@ -51,10 +51,17 @@ struct Finished {
     pg::Vector<plan::Workload::Change> changes;
     /// As in State.
     std::optional<TimestampTz> due_at;
+    /// Only for a shared arrangement, which has no query to fall back on: its stages have failed, and nothing is
+    /// written.
+    bool has_failed;
 };
 
 /// The one end of every refresh, in its transaction. Completes the outcome.
 void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiator initiator);
+/// The part of that which a shared arrangement needs.
+void finalize_shared(const Compiled &compiled, State &state, Finished &refresh);
+/// Stores which tables the table's rows are made from, and leaves all others. The caller stores the state.
+void record_sources(const Compiled &compiled, State &state);
 
 /// About how many rows the table's sources hold.
 double source_rows(const Compiled &compiled);

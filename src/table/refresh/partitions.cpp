@@ -78,9 +78,9 @@ bool has_lasting_sibling(Oid table, const pg::Vector<Oid> &dropped) {
 
 } // namespace
 
-Partitions partitions_of(const plan::Circuit &circuit) {
+Partitions partitions_of(const plan::Circuit &circuit, int first_source) {
     Partitions partitions;
-    for (int source = 0; source < circuit.sources.size(); source++)
+    for (int source = first_source; source < circuit.sources.size(); source++)
         for (Oid table : circuit.sources[source].tables)
             partitions.push_back(describe(circuit, source, table).value_or(Partition{source, table, InvalidOid, 0}));
     return partitions;
@@ -146,7 +146,7 @@ void PartitionChanges::add(const Partition &partition, std::optional<feed::Reade
     any_moved_ |= contents_weight != 0;
     int64 count = (reader ? reader->backlog().changes : 0) +
                   (contents_weight != 0 ? static_cast<int64>(estimated_rows(partition.table)) : 0);
-    count_ += count;
+    count_ += source_of(circuit_, partition).is_shared ? 0 : count;
     Oid table = source_of(circuit_, partition).table;
     (counts_.empty() || counts_.back().table != table ? counts_.push_back({table, 0}) : counts_.back()).rows += count;
     changes_[static_cast<int>(partition.source)].push_back(
@@ -165,8 +165,9 @@ pg::Vector<PartitionChanges::Read> PartitionChanges::read() const {
 
 const char *PartitionChanges::load(engine::Run &run) const {
     for (int source = 0; source < changes_.size(); source++)
-        if (const char *problem =
-                changes_[source].empty() ? nullptr : run.read_changes(source, changes_[source].span()))
+        if (const char *problem = changes_[source].empty() || !circuit_.sources[source].is_read
+                                      ? nullptr
+                                      : run.read_changes(source, changes_[source].span()))
             return problem;
     return nullptr;
 }

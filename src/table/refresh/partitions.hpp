@@ -27,7 +27,7 @@ struct Partition {
 /// In order of source, then of table.
 using Partitions = pg::Vector<Partition>;
 
-Partitions partitions_of(const plan::Circuit &circuit);
+Partitions partitions_of(const plan::Circuit &circuit, int first_source);
 /// Never zero.
 uint64 digest_of(const Partitions &partitions);
 /// Whether the sources consist of the same tables as when they were planned. No lock of ours holds off ATTACH.
@@ -46,7 +46,8 @@ class PartitionChanges {
     /// Why they cannot be told as rows; null if they can.
     const char *obstacle() const { return obstacle_; }
     bool any_moved() const { return any_moved_; }
-    /// The captured changes, plus an estimate of the rows in partitions that have come or gone.
+    /// The captured changes, plus an estimate of the rows in partitions that have come or gone. Those of shared
+    /// arrangements do not count.
     int64 count() const { return count_; }
 
     /// The same for each source that has any.

@@ -11,6 +11,7 @@
 #include "table/definition/restore.hpp"
 #include "table/definition/rule.hpp"
 #include "table/refresh/routes.hpp"
+#include "table/refresh/shared.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
@@ -104,7 +105,9 @@ void subscribe_to_sources(const Compiled &compiled) {
     pg::Vector<feed::Interest> interests;
     for (const plan::Source &table : tables)
         interests.push_back({table.table, table.columns,
-                             compiled.upstream.contains(table.table) ? feed::Method::Refresh : feed::Method::Trigger});
+                             compiled.upstream.contains(table.table) || is_shared_arrangement(table.table)
+                                 ? feed::Method::Refresh
+                                 : feed::Method::Trigger});
     for (const plan::Source &source : compiled.circuit().sources) {
         feed::Method method = source.with_children ? feed::method_for_new(source.tables.span()) : feed::Method::Trigger;
         for (Oid table : source.with_children ? source.tables : pg::Vector<Oid>()) {
@@ -133,7 +136,7 @@ void leave_old_sources(const Compiled &compiled) {
     for (const Partition &partition : compiled.partitions)
         tables.push_back(partition.table);
     std::ranges::sort(tables);
-    feed::end_subscriptions(compiled.definition.table, tables.span());
+    end_subscriptions(compiled.definition.table, tables.span());
 }
 
 void drop_old_key(const Compiled &compiled, State &state) {
@@ -225,7 +228,7 @@ void rebuild_stages(const Compiled &compiled) {
 pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state) {
     Oid table = compiled.definition.table;
     const plan::Circuit &circuit = compiled.circuit();
-    if (!has_query_columns(table, stored_query(table)))
+    if (!compiled.subscriber && !has_query_columns(table, stored_query(table)))
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("stream table \"%s\" no longer has the columns of its query", get_rel_name(table)),
                 errhint("Call trickle.repair_stream_table() to restore them."));
@@ -271,7 +274,9 @@ void analyze(const Definition &definition, Oid relation) {
     auto run = [&] { pg::run_sql("ANALYZE %s", pg::qualified_name(relation)); };
     run_as_table(definition, [&] {
         // Functions in users' indexes may rely on the search path. The owner cannot name an arrangement.
-        ErrorData *error = pg::attempt([&] { relation == definition.table ? run() : pg::run_as_extension_owner(run); });
+        ErrorData *error = pg::attempt([&] {
+            relation == definition.table && !is_shared_arrangement(relation) ? run() : pg::run_as_extension_owner(run);
+        });
         if (error)
             ereport(WARNING, errcode(error->sqlerrcode),
                     errmsg("could not analyze table \"%s\": %s", get_rel_name(relation), error->message),

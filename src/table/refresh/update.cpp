@@ -10,25 +10,11 @@
 #include "table/refresh/storage.hpp"
 #include "engine/due.hpp"
 #include "engine/joins/render.hpp"
+#include "table/refresh/shared.hpp"
 
 namespace trickle::table {
 
 namespace {
-
-/// Whether the error may come from the changes themselves rather than from the surroundings. The terms of a
-/// join pair old rows with new ones, and an expression can fail on a pair that never existed.
-bool may_be_phantom(const ErrorData *error) {
-    switch (ERRCODE_TO_CATEGORY(error->sqlerrcode)) {
-    case ERRCODE_TRANSACTION_ROLLBACK:
-    case ERRCODE_INSUFFICIENT_RESOURCES:
-    case ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE:
-    case ERRCODE_OPERATOR_INTERVENTION:
-    case ERRCODE_SYSTEM_ERROR:
-        return false;
-    default:
-        return error->sqlerrcode != pg::history_lost && error->sqlerrcode != pg::feed_corrupt;
-    }
-}
 
 /// An old snapshot can show a key twice: in a row that others have deleted since, and in one that this transaction
 /// has written. A lookup counts on there being one.
@@ -101,7 +87,8 @@ bool Updater::is_full_cheaper(int64 changes) {
 
 std::optional<Demand> Updater::follow_changes(bool may_sleep) {
     const plan::Circuit &circuit = compiled_.circuit();
-    std::optional<core::Frontier> stored = feed::find_cursor(compiled_.definition.table);
+    std::optional<core::Frontier> stored =
+        compiled_.subscriber ? state_.cursor : feed::find_cursor(compiled_.definition.table);
     core::Frontier cursor = stored.value_or(core::Frontier{});
     if (!refresh_.frontier.includes(cursor))
         return Demand{Action::Reinitialize, "its last refresh is not in this database's past"};
@@ -113,7 +100,7 @@ std::optional<Demand> Updater::follow_changes(bool may_sleep) {
 
     if (partitions.obstacle() || state_.own_file != compiled_.own_file)
         return Demand{Action::Full, partitions.obstacle() ? partitions.obstacle() : "the table was rewritten"};
-    bool is_idle = changes == 0 && !partitions.any_moved();
+    bool is_idle = partitions.changed_sources() == 0 && !partitions.any_moved();
     if (is_idle && (!circuit.is_polled() || may_sleep)) {
         refresh_.due_at = state_.due_at;
         return std::nullopt;
@@ -221,14 +208,19 @@ void Updater::evaluate_whole(Demand demand) {
         return error;
     };
     if (plan::Workload workload = {engine::estimate}; demand.action == Action::Reinitialize && !compiled_.is_bypassed) {
+        if (!compiled_.subscriber)
+            offer_stages(compiled_);
         pg::attempt_on_data([&] { retune(compiled_, state_.tuning, &workload); });
+        // It is filled from the rows that a shared arrangement has now, after what was written to that just now.
+        refresh_.frontier = feed::current_frontier();
         state_.reviewed_sources = 0;
     }
     ErrorData *error = attempt(demand.action);
     // Tuning has stages evaluate expressions on still more rows.
     if (error && retune(compiled_, state_.tuning, nullptr))
         error = attempt(Action::Reinitialize);
-    if (error == nullptr)
+    refresh_.has_failed = error && compiled_.subscriber;
+    if (error == nullptr || refresh_.has_failed)
         return;
 
     Compiled direct = compiled_;
@@ -241,6 +233,19 @@ void Updater::evaluate_whole(Demand demand) {
 
 } // namespace
 
+bool may_be_phantom(const ErrorData *error) {
+    switch (ERRCODE_TO_CATEGORY(error->sqlerrcode)) {
+    case ERRCODE_TRANSACTION_ROLLBACK:
+    case ERRCODE_INSUFFICIENT_RESOURCES:
+    case ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE:
+    case ERRCODE_OPERATOR_INTERVENTION:
+    case ERRCODE_SYSTEM_ERROR:
+        return false;
+    default:
+        return error->sqlerrcode != pg::history_lost && error->sqlerrcode != pg::feed_corrupt;
+    }
+}
+
 Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph, Initiator initiator,
                 bool may_keep_clock) {
     Finished refresh = {.graph = graph, .keeps_clock = may_keep_clock && !compiled.circuit().recompute_stage()};
@@ -248,6 +253,11 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, 
     bool has_written = TransactionIdIsValid(GetTopTransactionIdIfAny());
     for (const Partition &partition : has_written ? compiled.partitions : Partitions())
         feed::require_captured(partition.table);
+    if (!compiled.shared.empty())
+        run_as_table(compiled.definition, [&] {
+            if (!update_shared(compiled, demand, graph, initiator))
+                demand = {Action::Reinitialize, "a stage that it shared has failed"};
+        });
     refresh.frontier = feed::current_frontier();
     pg::see_own_writes();
     if (IsolationUsesXactSnapshot())

@@ -16,4 +16,8 @@ struct Demand {
 Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph, Initiator initiator,
                 bool may_keep_clock);
 
+/// Whether the error may come from the changes themselves rather than from the surroundings. The terms of a
+/// join pair old rows with new ones, and an expression can fail on a pair that never existed.
+bool may_be_phantom(const ErrorData *error);
+
 } // namespace trickle::table

@@ -1,6 +1,7 @@
 #include "table/refresh/upstream.hpp"
 
 #include "pg/session/locks.hpp"
+#include "table/refresh/shared.hpp"
 
 namespace trickle::table {
 
@@ -14,6 +15,8 @@ void add_subscribed_upstream(Oid table, pg::Vector<Oid> &tables) {
     if (const Compiled *compiled = find_compiled(table); compiled && compiled->has_tidied) {
         for (Oid upstream : compiled->upstream)
             add_subscribed_upstream(upstream, tables);
+        for (const Compiled *shared : compiled->shared)
+            tables.intern(shared->definition.table);
         return;
     }
     for (const feed::Subscription &subscription : feed::subscriptions_of(table))
@@ -59,14 +62,20 @@ void lock_closure(std::span<const Oid> roots) {
 
 Compiled &lock_and_compile(Oid table) {
     pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-    return compile_lazily(table);
+    Compiled &compiled = compile_lazily(table);
+    for (const Compiled *shared : compiled.shared)
+        pg::lock(pg::Lock::Refresh, shared->definition.table, ExclusiveLock);
+    for (Oid arrangement : compiled.joinable)
+        pg::try_lock(pg::Lock::Refresh, arrangement, ExclusiveLock);
+    return compiled;
 }
 
 pg::Vector<Oid> subscribed_closure(std::span<const Oid> roots) {
     pg::Vector<Oid> tables;
     for (Oid root : roots)
         add_subscribed_upstream(root, tables);
-    std::ranges::sort(tables);
+    // Whoever waits for a shared arrangement must not hold one of its subscribers, which its holder may want next.
+    std::ranges::sort(tables, {}, [](Oid table) { return std::pair(!is_shared_arrangement(table), table); });
     return tables;
 }
 
