@@ -145,8 +145,6 @@ def test_failure_at_a_wait_point_leaks_nothing(quiet_bank, point, method):
     bank = quiet_bank
     bank.capture_by(method)
     bank.session.execute(SHIFT)
-    # That leaves the changes to one table, whose refresh can then clean up.
-    bank.session.refresh("by_branch")
     session = bank.database.connect()
     # The server remembers each relation that was rolled back as one that does not exist.
     memory = f"{MEMORY} WHERE name <> 'CacheMemoryContext'" if point.name == "subscribed" else MEMORY
@@ -165,7 +163,7 @@ def test_background_process_that_is_cancelled(quiet_bank, point, method):
 
     def provoke():
         writer.execute("INSERT INTO ledger SELECT 0, n, repeat('x', 300) FROM generate_series(1, 300) n")
-        if point.name == "segment_spent":
+        if point.name in ("cleanup", "segment_spent"):
             # It would wait for a janitor that has stopped.
             with suppress(LockNotAvailable):
                 writer.refresh("turnover")

@@ -7,7 +7,10 @@ from support.checks import TOTALS, VIEWS, StreamTable, raises, set_capture
 from support.streams import Group, brief, create_stream
 from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
-REFRESH_POINTS = ["refresh_locked", "refresh_snapshot", "refresh_applied", "cleanup", "refresh_finalized"]
+# Dropping a table cleans up its sources there and then.
+REFRESH_AND_CLEAN_UP = f"""SELECT trickle.refresh_stream_table('totals');
+                           SELECT trickle.create_stream_table('brief', '{TOTALS}'); DROP TABLE brief"""
+REFRESH_POINTS = ["refresh_locked", "refresh_snapshot", "refresh_applied", "refresh_finalized"]
 
 
 @pytest.mark.parametrize("rows", [1, 40_000], ids=["in_memory", "flushed"])
@@ -245,7 +248,7 @@ def test_snapshot_that_is_too_old_is_a_serialization_failure(session, other, tot
     [
         ("SELECT a FROM fresh", "INSERT INTO fresh VALUES (1)"),
         ("SELECT id, note FROM item", "UPDATE item SET note = 'not captured'"),
-        (TOTALS, "INSERT INTO item VALUES (10); SELECT trickle.refresh_stream_table('totals')"),
+        (TOTALS, f"INSERT INTO item VALUES (10); {REFRESH_AND_CLEAN_UP}"),
     ],
     ids=["new_capture", "wider_capture", "cleaned_up"],
 )

@@ -2,8 +2,8 @@
 
 import pytest
 
-from support.checks import TOTALS, StreamTable, buffer_of, raises, retained
-from support.waiting import Pending, impatient, stopped_at, until
+from support.checks import TOTALS, StreamTable, buffer_of, call_janitor, raises, retained
+from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
 DAMAGE = {
     "flipped_bit": ("TK002", "UPDATE {} SET batch = set_bit(batch, 300, 1 - get_bit(batch, 300)) WHERE changes > 0"),
@@ -18,6 +18,11 @@ DAMAGE = {
 }
 
 
+def await_cleanup(session):
+    call_janitor(session)
+    until(lambda: not session.rows(f"SELECT FROM {buffer_of(session)} WHERE changes > 0"))
+
+
 def test_cleanup_stays_behind_the_slowest_consumer(session, totals):
     slow = StreamTable(session, "slow", TOTALS)
     session.execute("INSERT INTO item VALUES (10), (11)")
@@ -27,7 +32,7 @@ def test_cleanup_stays_behind_the_slowest_consumer(session, totals):
     slow.follow()
     assert retained(session) == 1
     totals.follow()
-    assert session.value(f"SELECT count(*) FROM {buffer_of(session)} WHERE changes > 0") == 0
+    await_cleanup(session)
 
 
 def test_dropping_the_slowest_consumer_frees_its_backlog(session, totals):
@@ -60,7 +65,10 @@ def test_cleanup_spares_a_subscriber_that_is_still_filling(database, session, to
 
 def test_subscriber_that_arrives_during_cleanup(database, session, other, totals):
     session.execute("INSERT INTO item VALUES (10)")
-    with stopped_at(database, "cleanup", totals.refresh_statement):
+    with WaitPoint(database, "cleanup") as stop:
+        totals.follow()
+        call_janitor(session)
+        until(stop.stopped)
         creating = Pending(other, f"SELECT trickle.create_stream_table('late', '{TOTALS}', 'manual')")
         session.execute("INSERT INTO item VALUES (11)")
     creating.finish()
@@ -110,6 +118,7 @@ def test_repair_of_one_consumer_makes_the_other_reseed(session, totals):
 def test_cursor_behind_the_cleanup_is_lost_history(session, totals):
     session.execute("CREATE TABLE saved AS TABLE trickle_store.consumer_cursor; INSERT INTO item VALUES (10)")
     totals.follow()
+    await_cleanup(session)
     session.execute("UPDATE trickle_store.consumer_cursor SET frontier = (SELECT frontier FROM saved)")
     session.execute("UPDATE trickle_store.state SET cursor = (SELECT frontier FROM saved)")
     with raises("TK001"):

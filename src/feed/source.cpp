@@ -125,6 +125,10 @@ pg::Vector<Subscription> subscriptions_of(ConsumerId consumer) {
     return subscriptions.select({consumer});
 }
 
+bool has_subscriptions(ConsumerId consumer) {
+    return subscriptions.has({consumer});
+}
+
 pg::Vector<Subscription> subscriptions_to(Oid source) {
     return subscriptions_by_source.select({source});
 }

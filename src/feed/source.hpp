@@ -58,6 +58,8 @@ void store_source(const Source &source);
 void remove_source(Oid relation);
 
 pg::Vector<Subscription> subscriptions_of(ConsumerId consumer);
+/// This one works in any version of the extension.
+bool has_subscriptions(ConsumerId consumer);
 pg::Vector<Subscription> subscriptions_to(Oid source);
 std::optional<Subscription> find_subscription(ConsumerId consumer, Oid source);
 void store_subscription(const Subscription &subscription);

@@ -18,6 +18,7 @@ class Case:
     steps: tuple[Step, ...]
     queries: tuple[Node, ...]
     tuning_seed: int
+    has_twins: bool
 
     def setup(self) -> str:
         statements = [f"SET trickle.tuning_seed = {self.tuning_seed}"]
@@ -34,6 +35,7 @@ class Case:
         (query,) = self.queries
         head = "".join(f"-- {line.strip()}\n" for line in comment.splitlines())
         stored = "".join(f"{definition_of(node)};\n" for node in query.stored_queries())
+        stored += f"{creation('twin', query)};\n" if self.has_twins else ""
         force = "SELECT trickle.refresh_stream_table('checked.actual', force_full => true);\n"
         steps = "".join(f"-- step\n{step.text()}{force if step.force_full else ''}" for step in self.steps)
         expectation = "correct" if "TRUNCATE" in steps else "incremental"
@@ -61,4 +63,5 @@ def random_case(random: Random, features: frozenset[str], queries: int) -> Case:
         tuple(random_step(random, schema, features) for _ in range(STEPS)),
         tuple(random_query(random, schema, features, str(number)) for number in range(queries)),
         random.randint(1, 999) if "tuning" in features and random.random() < 0.7 else 0,
+        "sharing" in features and random.random() < 0.4,
     )

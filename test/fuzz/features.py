@@ -33,6 +33,7 @@ FEATURES = {
     "sql_function": "functions in SQL, some of which read a table",
     "star": "aggregates of products over a table and those that it refers to",
     "tuning": "circuits tuned at random, which the sizes of these tables never call for",
+    "sharing": "a second table with the same query, which shares its stages and is refreshed at other times",
     "large": "tables with thousands of rows, whose groups and partitions are large",
     "now": "comparisons with now() and current_date",
     "errors": "divisions and scalar subqueries that fail on some data",

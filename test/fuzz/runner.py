@@ -86,6 +86,8 @@ class Subject:
             return
         for statement in [*map(definition_of, self.query.stored_queries()), creation(self.name, self.query)]:
             self.session.execute(statement)
+        if self.runner.has_twins:
+            self.session.execute(creation(f"{self.name}_twin", self.query))
         self.outcome.created = True
         self.check_notices()
         self.compare(expected, "at creation")
@@ -95,6 +97,8 @@ class Subject:
         if not self.is_live:
             return
         try:
+            if is_twins_turn := self.runner.has_twins and (self.outcome.steps + len(self.query.text())) % 3 == 0:
+                self.session.refresh(f"{self.name}_twin")
             action, reason = self.run_refresh(force_full)
         except psycopg.Error as error:
             if expected is None and not (error.sqlstate or "XX").startswith("XX"):
@@ -102,12 +106,14 @@ class Subject:
             raise
         self.outcome.actions[action if self.outcome.cause or not reason else f"{action}: {generic(reason)}"] += 1
         self.check_notices()
-        if action == "REINITIALIZE":
+        if action == "REINITIALIZE" and reason != "a stage that it shared has failed":
             raise Failure(f"REINITIALIZE: {reason}")
         if reason and reason.startswith("following the changes failed") and not DATA_EXCEPTION.search(reason):
             raise Failure(reason)
         if expected is not None:
             self.compare(expected, f"after a {action} refresh")
+        if expected is not None and is_twins_turn:
+            self.compare(expected, "in a twin", "_twin")
 
     def run_refresh(self, force_full: bool) -> tuple[str, str | None]:
         call = f"trickle.refresh_stream_table('{self.name}', {force_full})"
@@ -123,10 +129,10 @@ class Subject:
                 if self.runner.require_differential:
                     raise Failure(f"needs a recompute stage, because of {match[1]}")
 
-    def compare(self, expected: Counter[str], moment: str) -> None:
+    def compare(self, expected: Counter[str], moment: str, suffix: str = "") -> None:
         self.outcome.changed |= self.last_answer not in (None, expected)
         self.last_answer = expected
-        actual = self.session.contents(f"TABLE {self.name}")
+        actual = self.session.contents(f"TABLE {self.name}{suffix}")
         if actual != expected:
             missing, extra = (" ".join(sorted(rows.elements())[:8]) for rows in (expected - actual, actual - expected))
             raise Failure(f"wrong rows {moment}", f"missing: {missing or 'none'}; extra: {extra or 'none'}")
@@ -140,6 +146,7 @@ class Runner:
         """An outcome for each query. A crash is the failure of the query that met it, and ends the others early."""
         self.session = self.server.empty_schema(len(case.queries))
         self.session.execute(case.setup())
+        self.has_twins = case.has_twins
         subjects = [self.subject(self, f"result_{number}", query) for number, query in enumerate(case.queries)]
         for number, step in enumerate((None, *case.steps)):
             live = [subject for subject in subjects if subject.is_live]

@@ -98,6 +98,12 @@ def retained(session: Session, source: str = "item") -> int:
     return int(session.value("SELECT retained_changes FROM trickle.sources WHERE source = %s::regclass", (source,)))
 
 
+def call_janitor(session: Session) -> None:
+    """It cleans up after a FULL refresh at once, and after a small one only when its time has come."""
+    session.execute("CREATE TABLE chore (n int)")
+    StreamTable(session, "chores", "TABLE chore")
+
+
 def buffer_of(session: Session, source: str = "item") -> str:
     query = "SELECT active_segment::regclass::text FROM trickle_store.source WHERE source = %s::regclass"
     return str(session.value(query, (source,)))

@@ -61,7 +61,7 @@ void refuse_drops(Node *) {
         std::ranges::any_of(
             pg::relations_from(
                 "SELECT objid FROM pg_event_trigger_dropped_objects() WHERE classid = 'pg_class'::regclass"),
-            [](Oid relation) { return feed::find_source(relation) || !feed::subscriptions_of(relation).empty(); }))
+            [](Oid relation) { return feed::find_source(relation) || feed::has_subscriptions(relation); }))
         pg::report_other_version(ERROR);
 }
 
