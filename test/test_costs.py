@@ -5,7 +5,7 @@ import pytest
 from support.checks import StreamTable
 from support.costs import FILES, CostCase
 
-ROUNDS = 4
+ROUNDS = 5
 
 
 def blocks_of_refreshes(session, case):
@@ -20,8 +20,8 @@ def blocks_of_refreshes(session, case):
         assert table.shown("last_action") == "DIFFERENTIAL"
     table.check()
     assert not [line for (line,) in session.rows("SELECT trickle.explain_stream_table('kept')") if "warning" in line]
-    # The first round fills the caches.
-    return sum(blocks[1:])
+    # The first round may have the circuit tuned anew, and the second then fills the caches.
+    return sum(blocks[2:])
 
 
 @pytest.mark.slow
