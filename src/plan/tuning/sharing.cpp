@@ -14,10 +14,8 @@ namespace {
 /// What the functions, types and collations in the block mean at present.
 void add_meaning(core::Digest &digest, const Block &block) {
     Query *query = pg::make_select();
-    query->jointree->quals = pg::node(pg::copy(block.expressions()));
-    // Whoever looks at an operator first fills in its function.
-    fix_opfuncids(query->jointree->quals);
-    digest.add(nodeToString(query));
+    query->jointree->quals = pg::node(block.expressions());
+    digest.add(text_of(block));
     digest.add(meaning_of(query, true).definitions);
     digest.add(collation_versions(query, {}));
 }
