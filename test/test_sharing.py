@@ -63,6 +63,16 @@ def test_ten_tables_have_one_arrangement_and_do_its_work_once(session):
     assert session.rows("SELECT changes_in FROM trickle.arrangements WHERE kind = 'fold'") == [(1,)]
 
 
+def test_explain_shows_it(session):
+    session.execute(SHOP)
+    query = "SELECT n, {}(customer) FROM (SELECT customer, count(*) AS n FROM sale GROUP BY 1) c GROUP BY n"
+    StreamTable(session, "first", query.format("max"))
+    StreamTable(session, "second", query.format("min"))
+    text = session.value("SELECT string_agg(line, E'\\n') FROM trickle.explain_stream_table('second') line")
+    own, shared = text.split("Shared with other stream tables")
+    assert "public.sale" in shared and "public.sale" not in own and "CREATE INDEX ON trickle" not in text
+
+
 def test_each_is_refreshed_in_its_own_time(session, tables, method):
     set_capture(session, method, "sale")
     for table in tables:

@@ -5,6 +5,7 @@
 #include "plan/rewrites/ranges.hpp"
 #include "plan/stages/block.hpp"
 #include "plan/stages/fold.hpp"
+#include "pg/catalog/catalog.hpp"
 
 namespace trickle::plan {
 
@@ -41,6 +42,8 @@ bool has_index(Oid table, Serves serves) {
 }
 
 void Adviser::add(Oid table, const pg::Vector<int> &columns, Oid method) {
+    if (get_rel_namespace(table) == pg::store_schema_oid())
+        return;
     auto name = [&](int column) {
         return quote_identifier(get_attname(table, static_cast<AttrNumber>(column), false));
     };

@@ -255,7 +255,7 @@ pg::Vector<const char *> explain(const Circuit &circuit) {
     lines.push_back(recompute ? psprintf("Refresh: FULL, because of %s", recompute->recompute.cause)
                               : "Refresh: DIFFERENTIAL");
     for (const Stage *stage : circuit.stages)
-        describe_stage(*stage, stage == &circuit.root(), lines);
+        describe_stage(*stage, stage == &circuit.root() && circuit.query, lines);
     if (!circuit.key)
         lines.push_back("Key: none; rows are found by a hash of their values");
     else if (circuit.key->columns.empty())

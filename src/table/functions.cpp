@@ -281,6 +281,14 @@ TRICKLE_SQL_FUNCTION(trickle_explain_stream_table) {
     // A plan has the values of custom settings as constants.
     if (!plan::custom_settings_in(plan::expand_views(stored_query(compiled.definition.table))).empty())
         pg::require_owner(compiled.definition.table);
-    run_as_table(compiled.definition, [&] { lines = plan::explain(compiled.circuit()); });
+    run_as_table(compiled.definition, [&] {
+        lines = plan::explain(compiled.circuit());
+        for (const Compiled *shared : compiled.shared) {
+            lines.push_back(
+                psprintf("Shared with other stream tables: %s", pg::qualified_name(shared->definition.table)));
+            for (const char *line : plan::explain(shared->circuit()).span().subspan(1))
+                lines.push_back(psprintf("  %s", line));
+        }
+    });
     return return_lines(fcinfo, lines);
 }

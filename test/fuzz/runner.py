@@ -88,6 +88,7 @@ class Subject:
             self.session.execute(statement)
         if self.runner.has_twins:
             self.session.execute(creation(f"{self.name}_twin", self.query))
+        self.session.execute(f"SELECT trickle.explain_stream_table('{self.name}{'_twin' * self.runner.has_twins}')")
         self.outcome.created = True
         self.check_notices()
         self.compare(expected, "at creation")

@@ -326,8 +326,10 @@ bool is_worth_folding(Tuner &tuner, const Block &block, int varno, const Part &p
     double written = 0;
     for (int member : pg::members(part.members()))
         written += tuner.changes(block.inputs[member - 1]);
-    double fan_out = tuner.rows(Part(block, bms_add_member(bms_copy(part.members()), varno)).select()) /
-                     tuner.rows(Part(block, bms_make_singleton(varno)).select());
+    // A stage has no estimate, but a row that meets anything meets a group.
+    double fan_out = table.stage ? tuner.rows(part.select()) / groups
+                                 : tuner.rows(Part(block, bms_add_member(bms_copy(part.members()), varno)).select()) /
+                                       tuner.rows(Part(block, bms_make_singleton(varno)).select());
     if (fan_out < min_reduction)
         return false;
     bool pays = tuner.is_costly(table) ? fan_out > joined_per_stage
@@ -351,7 +353,7 @@ double groups_of(const Tuner &tuner, const Split &split) {
     return std::min(tuner.distinct_rows(split.groups()), factor * tuner.distinct_rows(plain));
 }
 
-/// Folds what the changes of one table would meet, or else that table. False if it has done neither.
+/// Folds what the changes of one input would meet, or else that table. False if it has done neither.
 bool fold_for(Tuner &tuner, Stage &fold, int index, int varno) {
     Block block = fold.input[index];
     const Input &table = block.inputs[varno - 1];
@@ -375,7 +377,7 @@ bool fold_for(Tuner &tuner, Stage &fold, int index, int varno) {
             return true;
         }
         if (Split split(fold, block, own);
-            !table.is_lookup && split.is_possible() && split.shows_only_keys() && tuner.choose([&] {
+            !table.is_lookup && !table.stage && split.is_possible() && split.shows_only_keys() && tuner.choose([&] {
                 return is_changing() && tuner.rows(own.select()) >= 2 * groups_of(tuner, split) &&
                        is_worth_folding(tuner, block, varno, met, 0);
             })) {
@@ -393,7 +395,9 @@ void aggregate_early(Tuner &tuner, Stage &fold) {
     for (int index = 0; fold.kind == Stage::Kind::Fold && index < fold.input.size(); index++)
         for (int varno = 1; varno <= fold.input[index].inputs.size(); varno++)
             // Each rewrite leaves the block with fewer tables.
-            if (fold.input[index].inputs[varno - 1].kind == Input::Kind::Table && fold_for(tuner, fold, index, varno))
+            if (const Input &input = fold.input[index].inputs[varno - 1];
+                (OidIsValid(input.table) || (input.stage && !input.stage->purpose && !input.stage->has_one_row())) &&
+                fold_for(tuner, fold, index, varno))
                 varno = 0;
 }
 

@@ -103,6 +103,7 @@ void read_instead(Circuit &circuit, const Stage &stage, Oid table) {
         input.kind = Input::Kind::Table;
         input.table = table;
         input.stage = nullptr;
+        input.alias = "shared";
     }
     circuit.relist();
     if (!circuit.relations.contains(table)) {

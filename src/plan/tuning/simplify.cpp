@@ -55,6 +55,21 @@ Node *wanted_by(const Block &reader, int input, const Bitmapset *columns) {
     return wanted ? pg::all_of(wanted) : nullptr;
 }
 
+/// With or without a match, each row stays once.
+void drop_unread_lookups(Block &block) {
+    for (int varno = block.inputs.size(); varno > 1; varno--) {
+        if (!block.inputs[varno - 1].is_lookup)
+            continue;
+        Block rest = {block.inputs.copy(), block.conditions, block.outputs};
+        rest.inputs[varno - 1].match = NIL;
+        if (!bms_is_empty(rest.columns_read(varno - 1)))
+            continue;
+        std::shift_left(rest.inputs.begin() + varno - 1, rest.inputs.end(), 1);
+        rest.inputs.truncate(rest.inputs.size() - 1);
+        block = replace_vars(rest, [&](const Var *var) { return var->varno > varno ? moved(var, -1, 0) : nullptr; });
+    }
+}
+
 bool is_same_stage(const Stage &a, const Stage &b) {
     auto is_same_key = [](const SortGroupClause *one, const SortGroupClause *other) {
         return one->eqop == other->eqop;
@@ -121,6 +136,7 @@ void simplify_joins(Stage &stage) {
                 joined++;
             }
         block.conditions = conditions;
+        drop_unread_lookups(block);
     }
 }
 

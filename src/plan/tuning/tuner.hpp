@@ -69,7 +69,7 @@ struct Twin {
 /// `input` is counted from 0, and `column` from 1. The first is that column itself.
 pg::Vector<Twin> twins_of(const Block &block, int input, int column);
 
-/// Makes plain joins of the lookups whose padding a condition rejects.
+/// Makes plain joins of the lookups whose padding a condition rejects, and drops those that nothing reads.
 void simplify_joins(Stage &stage);
 /// Has a stage leave out the rows that none of its readers wants.
 void push_conditions(const Circuit &circuit, Stage &stage);
