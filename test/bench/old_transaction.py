@@ -15,7 +15,7 @@ REFRESHES_IN_AN_HOUR = 3600
 # Query and target. The ten rows of the second change at each refresh, and the server has to keep every version of them.
 TABLES = {
     "spread": ("SELECT id / 10 AS kind, count(*), sum(amount) FROM item GROUP BY 1", ABOUT_THE_SAME),
-    "hot": ("SELECT id % 10 AS kind, count(*), sum(amount) FROM item GROUP BY 1", None),
+    "hot": ("SELECT id % 10 AS kind, count(*), sum(amount) FROM item GROUP BY 1", 2),
 }
 
 
