@@ -4,6 +4,7 @@ import pytest
 
 from conftest import LOGICAL, logged_cluster
 from support.checks import StreamTable, raises, set_capture
+from support.streams import Group, create_stream
 from support.waiting import Pending, stopped_at
 
 SHOP = """
@@ -243,6 +244,55 @@ def test_an_old_snapshot_cannot_turn_it_back(session, other, tables):
     session.execute("ROLLBACK; BEGIN ISOLATION LEVEL REPEATABLE READ")
     tables[0].follow()
     session.execute("COMMIT")
+
+
+def test_an_old_snapshot_does_not_see_it_rebuilt(session, other, tables):
+    session.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    other.execute("SELECT trickle.repair_stream_table('above_1')")
+    session.execute(CHANGE)
+    with raises("40001"):
+        tables[0].refresh()
+
+
+def test_one_that_is_made_after_the_snapshot_is_not_joined(database, session):
+    session.execute(f"{SHOP}; SET trickle.wait_points = off")
+    StreamTable(session, "first", above(0))
+    session.execute("BEGIN")
+    StreamTable(session, "second", above(1))
+    with stopped_at(
+        database, "refresh_snapshot", f"SELECT trickle.create_stream_table('third', '{above(2)}', 'manual', 'DIFFERENTIAL')"
+    ):
+        session.execute("COMMIT")
+    assert session.contents("TABLE third") == session.contents(above(2))
+    session.refresh("third")
+    assert subscribers(session) == [2]
+
+
+def test_joining_it_does_not_deadlock_those_that_wait(database, session):
+    session.execute(SHOP)
+    first, _ = (StreamTable(session, f"above_{n}", above(n)) for n in range(2))
+    both = StreamTable(
+        session, "both_above", "SELECT region FROM above_0 JOIN above_1 USING (region)", initialize=False
+    )
+    session.execute("BEGIN")
+    first.refresh()
+    waiting = [
+        Pending(database.connect(), each.refresh_statement).wait_until_blocked(session) for each in (first, both)
+    ]
+    session.execute("COMMIT")
+    for pending in waiting:
+        pending.finish()
+    both.check()
+
+
+def test_a_stream_of_a_table_that_shares(session, tables):
+    create_stream(session, "above_1")
+    group = Group.create(session, "SNAPSHOT")
+    for _ in range(2):
+        group.follow("above_1")
+        session.execute(CHANGE)
+        tables[0].follow()
+        tables[1].follow()
 
 
 def test_on_a_schedule(session):

@@ -65,3 +65,4 @@ def test_a_large_change_in_parallel(session, query):
         session.execute(f"UPDATE sale SET customer = (customer + 1) % 20 WHERE id % 3 = 0; {more}")
         table.follow()
     assert any("Parallel Custom Scan" in plan for plan in plans)
+    assert all(plan.startswith("duration") for plan in plans)

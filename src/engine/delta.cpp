@@ -148,6 +148,8 @@ Delta *Delta::attach(const RowShape &shape, dsm_handle handle) {
     dsm_segment *segment = dsm_find_mapping(handle);
     if (segment == nullptr && (segment = dsm_attach(handle)) == nullptr)
         elog(ERROR, "could not map the changes of a refresh");
+    // Other scans may read it too, so it stays until the worker exits.
+    dsm_pin_mapping(segment);
     Delta *delta = create(shape, CurrentMemoryContext);
     char *next = static_cast<char *>(dsm_segment_address(segment));
     memcpy(&delta->size_, next, sizeof size_);

@@ -5,8 +5,8 @@ CREATE FUNCTION trickle.row_hash(VARIADIC "any") RETURNS bigint
 LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_row_hash';
 COMMENT ON FUNCTION trickle.row_hash("any") IS 'hash of binary images, indexed where a stream table has no primary key';
 
--- n hops are n days less as many times 24 hours, so all values are equal. Of the rows that differ only in such a column,
--- a recursive UNION keeps the first that it finds, which has the fewest hops. A stream table's keeps that one too.
+-- n hops are n days less as many times 24 hours, so all values are equal. Of the rows that differ only in such a
+-- column, a recursive UNION keeps the first that it finds, which has the fewest hops. So does a stream table's.
 CREATE DOMAIN trickle.hops AS interval;
 COMMENT ON DOMAIN trickle.hops IS 'the length of a walk, in the SQL that ANY SHORTEST becomes';
 

@@ -63,8 +63,8 @@ int64 Evaluator::changes_into(const plan::Stage &stage) const {
 
 template <class MakePlan>
 void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, MakePlan make_plan, RowSink sink) {
-    // The address tells the stage's queries apart.
-    PlanCache::Sizes sizes = {-reinterpret_cast<std::intptr_t>(&rows)};
+    // The address tells the stage's queries apart. A plan names its inputs by index, so it needs as many as it had.
+    PlanCache::Sizes sizes = {-reinterpret_cast<std::intptr_t>(&rows), -bindings.inputs.size()};
     for (const plan::Block &block : rows) {
         auto changed =
             std::ranges::count_if(block.inputs, [&](const plan::Input &each) { return bindings.has_changes(each); });

@@ -106,6 +106,7 @@ Delta *Run::propagate_fold(const plan::Stage &stage) {
         bindings.inputs.push_back({.delta = unknown.keys});
         Query *rows = rows_of_groups(stage, bindings, bindings.inputs.size() - 1, unknown.null_keys);
         evaluator_.run_once(grouped(stage, rows), [&](Row group) { writer.replace(group); });
+        bindings.inputs.truncate(bindings.inputs.size() - 1);
     }
     activity_[stage.number].rows = writer.finish();
     return change;

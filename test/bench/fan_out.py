@@ -13,8 +13,9 @@ from .measure import Figure, check_contents, interleave, ratio, refresh_incremen
 SETTINGS = {"autovacuum": "off"}
 TABLES = PARTITIONS = 2000
 ROUNDS = 101
-PRIVATE_MEGABYTES = """SELECT max(substring(pg_read_file(format('/proc/%s/status', pid)) FROM 'RssAnon:\\s*(\\d+)')::int) / 1024.0
-                       FROM pg_stat_activity WHERE backend_type LIKE 'trickle%'"""
+PRIVATE_MEGABYTES = """
+    SELECT max(substring(pg_read_file(format('/proc/%s/status', pid)) FROM 'RssAnon:\\s*(\\d+)')::int) / 1024.0
+    FROM pg_stat_activity WHERE backend_type LIKE 'trickle%'"""
 
 
 class Tenants:

@@ -1,5 +1,6 @@
 """A refresh with nothing to do / a single-row INSERT. Then what writers pay for 20 stream tables on a source / for one,
-and the WAL of a one-row UPDATE under one table / under none. Commits do not wait for the disk, which would hide both."""
+and the WAL of a one-row UPDATE under one table / under none.
+Commits do not wait for the disk, which would hide the times."""
 
 import statistics
 from collections.abc import Iterator

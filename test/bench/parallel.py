@@ -1,4 +1,4 @@
-"""The four order views without parallel workers / with them: a fill, and a refresh after a tenth of the orders change."""
+"""The four order views without parallel workers / with them: a fill, and a refresh after 10% of the orders change."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

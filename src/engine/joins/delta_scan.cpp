@@ -120,10 +120,12 @@ TupleTableSlot *next_in_parallel(Scan *scan) {
 
 TupleTableSlot *next_row(ScanState *state) {
     auto *scan = reinterpret_cast<Scan *>(state);
-    if (scan->next_free && scan->delta)
+    if (scan->delta == nullptr)
+        return nullptr;
+    if (scan->next_free)
         return next_in_parallel(scan);
     if (scan->row_keys.empty())
-        return scan->cursor && scan->cursor->next() ? store_row(scan) : nullptr;
+        return scan->cursor->next() ? store_row(scan) : nullptr;
     if (scan->buckets == nullptr)
         pg::in_context(state->ps.state->es_query_cxt, [&] { build_buckets(scan); });
     if (!scan->next_match) {

@@ -41,10 +41,19 @@ pg::Vector<Oid> peers_of(Oid table, uint64 digest) {
     return peers;
 }
 
+/// Whether the active snapshot shows its latest rows, and is not behind its cursor.
+bool is_in_sight(Oid relation) {
+    pg::see_own_writes();
+    State latest = get_state(relation);
+    std::optional<State> seen = find_state(relation, GetActiveSnapshot());
+    return seen && seen->refresh_count == latest.refresh_count && latest.cursor &&
+           feed::current_frontier().includes(*latest.cursor);
+}
+
 /// Returns false if its stages have failed.
 bool advance(Compiled &shared, std::optional<Demand> demand, const Graph *graph, Initiator initiator) {
     State state = get_state(shared.definition.table);
-    if (IsolationUsesXactSnapshot() && state.cursor && !feed::current_frontier().includes(*state.cursor))
+    if (IsolationUsesXactSnapshot() && !is_in_sight(state.table))
         pg::snapshot_too_old(
             "A stream table that shares state with this one was refreshed after this snapshot was taken.");
     if (const char *reason = shared.reason_to_reinitialize(state))
@@ -74,11 +83,9 @@ Oid make_arrangement(const Compiled &compiled, const plan::Shareable &shareable)
 }
 
 /// The Feed lock keeps its last subscriber from dropping it.
-bool can_join(Oid relation, const core::Frontier &frontier) {
-    if (!pg::try_lock(pg::Lock::Refresh, relation, ExclusiveLock) || !pg::try_lock(pg::Lock::Feed, relation, ShareLock))
-        return false;
-    std::optional<core::Frontier> cursor = get_state(relation).cursor;
-    return holders.has({relation}) && cursor && frontier.includes(*cursor);
+bool can_join(Oid relation) {
+    return pg::try_lock(pg::Lock::Refresh, relation, ExclusiveLock) &&
+           pg::try_lock(pg::Lock::Feed, relation, ShareLock) && holders.has({relation}) && is_in_sight(relation);
 }
 
 void drop_if_unused(Oid relation) {
@@ -123,8 +130,7 @@ Oid share(const Compiled &compiled, const plan::Circuit &circuit, const plan::Sh
             return shared->definition.table;
     core::Frontier frontier = feed::current_frontier();
     // An old snapshot may not show the arrangement's rows, and its feed would begin too late for one.
-    if (IsolationUsesXactSnapshot() || !plan::is_large(circuit) ||
-        (!existing.empty() && !can_join(existing[0], frontier)))
+    if (IsolationUsesXactSnapshot() || !plan::is_large(circuit) || (!existing.empty() && !can_join(existing[0])))
         return InvalidOid;
 
     Oid relation = InvalidOid;

@@ -54,8 +54,21 @@ pg::Vector<Compiled *> walk_all(std::span<const Oid> roots, Compiled &(*enter)(O
 }
 
 void lock_closure(std::span<const Oid> roots) {
-    for (Oid table : subscribed_closure(roots))
-        pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+    auto is_held = [](Oid table) {
+        return pg::is_locked(pg::Lock::Refresh, table, ExclusiveLock) || !is_shared_arrangement(table) ||
+               pg::try_lock(pg::Lock::Refresh, table, ExclusiveLock);
+    };
+    for (;;) {
+        pg::Vector<Oid> tables = subscribed_closure(roots);
+        for (Oid table : tables)
+            pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
+        // One of them may have joined an arrangement meanwhile, whose lock has to come first.
+        AcceptInvalidationMessages();
+        if (std::ranges::all_of(subscribed_closure(roots), is_held))
+            return;
+        for (Oid table : tables)
+            pg::unlock(pg::Lock::Refresh, table, ExclusiveLock);
+    }
 }
 
 } // namespace
