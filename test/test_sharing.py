@@ -260,7 +260,9 @@ def test_one_that_is_made_after_the_snapshot_is_not_joined(database, session):
     session.execute("BEGIN")
     StreamTable(session, "second", above(1))
     with stopped_at(
-        database, "refresh_snapshot", f"SELECT trickle.create_stream_table('third', '{above(2)}', 'manual', 'DIFFERENTIAL')"
+        database,
+        "refresh_snapshot",
+        f"SELECT trickle.create_stream_table('third', '{above(2)}', 'manual', 'DIFFERENTIAL')",
     ):
         session.execute("COMMIT")
     assert session.contents("TABLE third") == session.contents(above(2))

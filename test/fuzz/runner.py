@@ -11,6 +11,8 @@ from .server import Server
 from .tree import Node
 
 MOST_ROWS = 4000
+# Other data may cure a cardinality violation or a data exception.
+DATA_ERRORS = ("21", "22")
 RECOMPUTE_NOTICE = re.compile(r"needs FULL refreshes, because of (.*)")
 # Changes may pass through a state that the tables never held, and fail there. A reason carries no SQLSTATE.
 DATA_EXCEPTION = re.compile(r"division by zero|more than one row returned by a subquery|out of range")
@@ -74,9 +76,12 @@ class Subject:
             return Counter(text for (text,) in cursor.fetchall())
         except psycopg.Error as error:
             self.outcome.skipped = generic(message_of(error))
-            # Other data may cure a data exception or a cardinality violation.
-            self.is_live = (error.sqlstate or "").startswith(("21", "22"))
+            self.is_live = (error.sqlstate or "").startswith(DATA_ERRORS)
             return None
+
+    def fails_as_written(self) -> bool:
+        """Under the LIMIT of rows_of() it can get another plan, which never meets the rows that it fails on."""
+        return self.answer(f"EXPLAIN ANALYZE {self.query.text(inline=True)}") is None
 
     def create(self) -> None:
         prepare = f"PREPARE {self.name} AS {rows_of(self.query.text(inline=True))}"
@@ -182,6 +187,9 @@ class Runner:
         except Failure as failure:
             subject.outcome.failure = failure.with_traceback(None)
         except psycopg.Error as error:
+            if (error.sqlstate or "").startswith(DATA_ERRORS) and subject.fails_as_written():
+                subject.is_live = False
+                return
             what = "creation" if force_full is None else "refresh"
             context = (error.diag.context or "").partition("\n")[0][:200]
             detail = f"SQLSTATE {error.sqlstate} {context}" if error.sqlstate else ""

@@ -29,8 +29,9 @@ def connect(dsn: str) -> Session:
             session = Session.connect(dsn, autocommit=True, prepare_threshold=None)
             assert isinstance(session, Session)
             return session
-        except psycopg.OperationalError:
-            if time.monotonic() > deadline or psycopg.pq.PGconn.ping(dsn.encode()) == psycopg.pq.Ping.NO_RESPONSE:
+        except psycopg.OperationalError as error:
+            is_there = "recovery" in str(error) or psycopg.pq.PGconn.ping(dsn.encode()) != psycopg.pq.Ping.NO_RESPONSE
+            if time.monotonic() > deadline or not is_there:
                 raise
             time.sleep(0.1)
 

@@ -184,7 +184,7 @@ Node *Split::count_of(Node *value) {
             castNode(NullTest, only->expr)->nulltesttype == IS_NOT_NULL && !castNode(NullTest, only->expr)->argisrow)
             return count_of(pg::node(castNode(NullTest, only->expr)->arg));
     if (Node *inner = nullptr, *outer = nullptr; add_factors(value, inner, outer) && outer)
-        return unless_null(outer, count_of(inner));
+        return unless_null(outer, count_of(inner ? inner : pg::bool_const(true)));
     return by_cases(value, INT8OID, [&](Node *arm) { return count_of(arm); });
 }
 
