@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from random import Random
 
+import psycopg
+
 from .case import Case, random_case
 from .features import FEATURES
 from .runner import Failure, Outcome, Runner, Subject
@@ -49,7 +51,11 @@ class Campaign:
     def shrunk(self, runner: Runner, case: Case, failure: Failure) -> str:
         def still_fails(candidate: Case) -> bool:
             nonlocal failure
-            found = runner.run(candidate)[0].failure
+            try:
+                found = runner.run(candidate)[0].failure
+            except psycopg.errors.UndefinedTable:
+                # The candidate has lost a table that one of its functions reads.
+                return False
             if found is None or found.signature != failure.signature:
                 return False
             failure = found
