@@ -145,6 +145,8 @@ def test_failure_at_a_wait_point_leaks_nothing(quiet_bank, point, method):
     bank = quiet_bank
     bank.capture_by(method)
     bank.session.execute(SHIFT)
+    # That waits for the decoder, which would otherwise stop at capture_flushed too.
+    bank.session.refresh("by_branch")
     session = bank.database.connect()
     # The server remembers each relation that was rolled back as one that does not exist.
     memory = f"{MEMORY} WHERE name <> 'CacheMemoryContext'" if point.name == "subscribed" else MEMORY

@@ -200,7 +200,8 @@ const char *Reader::read(std::span<const Form_pg_attribute> columns, Sink sink, 
         return problem == nullptr;
     };
     if (backlog_.bytes <= max_kept_bytes)
-        std::ranges::find_if_not(kept_, [&](std::string_view batch) { return read_one([&] { return batch; }); });
+        for (int i = 0; i < kept_.size() && problem == nullptr; i++)
+            read_one([&] { return kept_[i]; });
     else
         require_whole(each_batch(source_, from_, to_, [&](const SegmentScan &scan) {
             return scan.is_empty() || read_one([&] { return scan.batch(); });

@@ -106,6 +106,15 @@ Query *first_row(Query *body) {
     return body;
 }
 
+/// Such a key is null in some sets, where a subquery would evaluate it anew from its columns.
+bool has_expression_in_grouping_sets(const Query *query) {
+    return query->groupingSets && std::ranges::any_of(pg::each<SortGroupClause>(query->groupClause), [&](auto *clause) {
+               const auto *key = reinterpret_cast<Var *>(get_sortgroupclause_expr(clause, query->targetList));
+               return !IsA(key, Var) ||
+                      (key->varlevelsup == 0 && rt_fetch(key->varno, query->rtable)->rtekind == RTE_JOIN);
+           });
+}
+
 class Inliner {
   public:
     explicit Inliner(std::span<const char *const> settings) : settings_(settings) {}
@@ -129,6 +138,8 @@ class Inliner {
     std::span<const char *const> settings_;
     pg::Vector<Oid> entered_;
     int added_nodes_ = 0;
+    /// Whether the columns of the query at hand have to stay out of subqueries.
+    bool keeps_columns_ = false;
 };
 
 std::optional<Inliner::Body> Inliner::body_of(const FuncExpr *given) {
@@ -200,7 +211,9 @@ Node *Inliner::value_of(const FuncExpr *call) {
     } else {
         value = pg::scalar_subquery(query);
     }
-    auto belongs_here = [](Node *node, int) { return IsA(node, WindowFunc) || IsA(node, GroupingFunc); };
+    auto belongs_here = [&](Node *node, int) {
+        return IsA(node, WindowFunc) || IsA(node, GroupingFunc) || (keeps_columns_ && IsA(node, Var));
+    };
     if (checkExprHasSubLink(value) && pg::any_node(body->arguments, belongs_here))
         return nullptr;
     value = bind(value, call, body->arguments);
@@ -245,8 +258,10 @@ void Inliner::inline_entry(Query *query, int index) {
 }
 
 Query *Inliner::rewrite_query(Query *original) {
+    bool outer_keeps_columns = std::exchange(keeps_columns_, has_expression_in_grouping_sets(original));
     Query *query =
         pg::rewrite_deep(original, [&](Node *node, int depth) { return depth == 0 ? nullptr : rewrite(node); });
+    keeps_columns_ = outer_keeps_columns;
     for (int index = 1; index <= list_length(query->rtable); index++)
         inline_entry(query, index);
     query->hasSubLinks = pg::any_node(query, [](Node *node, int depth) { return depth == 1 && IsA(node, SubLink); });
