@@ -173,3 +173,12 @@ def test_a_trigram_threshold_is_pinned(session, other):
     assert other.value(table.refresh_statement) == "DIFFERENTIAL"
     assert table.contents().total() == 2
     table.check()
+
+
+def test_function_of_a_rolled_up_expression_gets_a_null_in_the_total(session):
+    """As a subquery it would see the column that the key is made from."""
+    session.execute(
+        "CREATE FUNCTION above(x int) RETURNS bigint STABLE LANGUAGE sql AS 'SELECT min(id) FROM other WHERE part > x'"
+    )
+    query = "SELECT above(part - 1), count(*) FROM entry GROUP BY ROLLUP (part - 1)"
+    StreamTable(session, "rolled_up", query, refresh_mode="AUTO").check()

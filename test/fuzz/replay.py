@@ -17,6 +17,10 @@ class Replayed(Subject):
         self.dice = Random(self.query.text(inline=True))
         self.consumers = [Consumer(self.session, self.name, name).resnapshot() for name in ("prompt", "lazy")]
 
+    def is_twins_turn(self) -> bool:
+        """What it is built on is EXTERNAL by now, and would be behind."""
+        return False
+
     def run_refresh(self, force_full: bool) -> tuple[str, str | None]:
         prompt, lazy = self.consumers
         try:

@@ -103,7 +103,7 @@ class Subject:
         if not self.is_live:
             return
         try:
-            if is_twins_turn := self.runner.has_twins and (self.outcome.steps + len(self.query.text())) % 3 == 0:
+            if is_twins_turn := self.is_twins_turn():
                 self.session.refresh(f"{self.name}_twin")
             action, reason = self.run_refresh(force_full)
         except psycopg.Error as error:
@@ -120,6 +120,9 @@ class Subject:
             self.compare(expected, f"after a {action} refresh")
         if expected is not None and is_twins_turn:
             self.compare(expected, "in a twin", "_twin")
+
+    def is_twins_turn(self) -> bool:
+        return self.runner.has_twins and (self.outcome.steps + len(self.query.text())) % 3 == 0
 
     def run_refresh(self, force_full: bool) -> tuple[str, str | None]:
         call = f"trickle.refresh_stream_table('{self.name}', {force_full})"
