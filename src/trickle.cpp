@@ -18,6 +18,9 @@
 #include "audit/audit.hpp"
 #include "plan/tuning/tuning.hpp"
 #include "feed/buffers/writers.hpp"
+#include "feed/consumers/ahead.hpp"
+#include "pg/ddl/followers.hpp"
+#include "pgq/graphs.hpp"
 
 extern "C" {
 
@@ -87,9 +90,11 @@ PGDLLEXPORT void _PG_init(void) {
     audit::install();
     worker::add_kind(feed::decoding);
     worker::add_kind(feed::janitor);
+    worker::add_kind(feed::capturing);
     // Callbacks run in the reverse order, and this one is to see all that the others do.
     feed::install_last_writers();
     feed::install_transaction_callbacks();
+    pgq::install();
     table::install();
     engine::install_delta_scans();
     scheduler::install();
@@ -97,5 +102,6 @@ PGDLLEXPORT void _PG_init(void) {
     sync::install();
     live::install();
     control::install();
+    pg::install_followers();
 }
 }

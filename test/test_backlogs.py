@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from conftest import LOGICAL
-from support.checks import ITEMS, StreamTable, capture_of, raises, set_capture
+from support.checks import ITEMS, StreamTable, capture_of, raises, set_capture, triggers_off, triggers_on
 from support.replication import standby_of
 from support.streams import Group, Mirror, brief, create_stream
 from support.waiting import WaitPoint, until
@@ -142,8 +142,8 @@ def test_what_precedes_a_gap_is_delivered_and_so_is_what_follows(session, other,
     emit(session, 1)
     ordered(group)
     with session.transaction():
-        session.execute("ALTER TABLE outbox DISABLE TRIGGER ALL; INSERT INTO outbox VALUES (-1)")
-        session.execute("DELETE FROM outbox; ALTER TABLE outbox ENABLE TRIGGER ALL")
+        session.execute(f"{triggers_off('outbox')}; INSERT INTO outbox VALUES (-1)")
+        session.execute(f"DELETE FROM outbox; {triggers_on('outbox')}")
         if is_mended_by_a_table:
             totals.follow("REINITIALIZE")
     until(lambda: session.value("SELECT head_position FROM trickle.streams") > 2)
@@ -255,9 +255,9 @@ def test_a_break_in_one_table_loses_no_change_to_another(new_cluster, method, wa
     with other.transaction():
         if not waits_for_a_writer:
             other.execute("INSERT INTO outbox VALUES (1)")
-            other.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+            other.execute(triggers_off("item"))
         else:
-            session.execute("INSERT INTO outbox VALUES (1); ALTER TABLE item DISABLE TRIGGER ALL")
+            session.execute(f"INSERT INTO outbox VALUES (1); {triggers_off('item')}")
             other.execute("DELETE FROM item")
             until(lambda: group.shown("status") == "RESEED_REQUIRED")
         emit(session, 2)

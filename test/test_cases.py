@@ -15,6 +15,7 @@ MODES = ["IMMEDIATE", "AUTO", "DIFFERENTIAL"]
 @dataclass
 class Case:
     incremental: bool
+    is_by_name: bool
     setup: str
     query: str
     steps: list[tuple[str, bool]]  # the statements, and whether they may fail
@@ -24,7 +25,8 @@ class Case:
         head, *parts = re.split(r"^-- (setup|query|step|step may fail)\n", file.read_text("utf-8"), flags=re.M)
         (expectation,) = re.findall(r"^-- expect: (incremental|correct)$", head, flags=re.M)
         (_, setup), (_, query), *steps = zip(parts[::2], parts[1::2])
-        return cls(expectation == "incremental", setup, query, [(sql, kind != "step") for kind, sql in steps])
+        steps = [(sql, kind != "step") for kind, sql in steps]
+        return cls(expectation == "incremental", "-- reference: by name\n" in head, setup, query, steps)
 
 
 def run_step(session, statements, may_fail):
@@ -62,6 +64,8 @@ def test_case(session, file):
     for number, (statements, may_fail) in enumerate(case.steps, start=1):
         moment = f"after step {number}:\n{statements}"
         run_step(session, statements, may_fail)
+        if case.is_by_name:
+            session.execute(f"DROP VIEW IF EXISTS checked.expected; CREATE VIEW checked.expected AS {case.query}")
         for mode in MODES:
             action = None if mode == "IMMEDIATE" else session.refresh(f"checked.{mode}")
             assert_equals_query(session, f"checked.{mode}", moment)

@@ -4,7 +4,7 @@
 import psycopg
 import pytest
 
-from support.checks import alter_unseen
+from support.checks import alter_unseen, triggers_off
 from support.waiting import until
 
 QUERY = "SELECT id, x, price FROM t"
@@ -140,7 +140,7 @@ def test_a_refill_leaves_unchanged_rows_alone(session):
 def test_a_refill_replaces_rows_that_the_index_cannot_find(session):
     unready = "UPDATE pg_index SET indisready = %s WHERE indrelid = 's'::regclass"
     session.execute(unready, (False,))
-    session.execute("ALTER TABLE s DISABLE TRIGGER ALL; INSERT INTO s VALUES (4, 4, 4)")
+    session.execute(f"{triggers_off('s')}; INSERT INTO s VALUES (4, 4, 4)")
     session.execute(unready, (True,))
     session.execute("SELECT trickle.repair_stream_table('s')")
     assert_follows(session)
@@ -157,4 +157,4 @@ def test_a_differential_table_warns_when_it_comes_to_need_recomputing(session, m
 
 def test_a_new_query_says_which_columns_it_drops(session, messages):
     session.execute("SELECT trickle.alter_stream_table('s', query => 'SELECT id, price FROM t')")
-    assert messages == [f'NOTICE: dropping column "{name}" of stream table "s"' for name in ("x", "price")]
+    assert messages == ['NOTICE: dropping column "x" of stream table "s"']

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from conftest import LOGICAL
-from support.checks import ITEMS, StreamTable, buffer_of, set_capture, settings_of
+from support.checks import ITEMS, StreamTable, buffer_of, set_capture, settings_of, triggers_off
 from support.live import NEWEST, TICKETS, LiveQuery
 from support.outputs import Consumer, refresh_graph
 from support.services import free_port
@@ -57,7 +57,7 @@ def test_a_sound_database_has_a_row_for_each_component(session, sync):
 
 
 def test_a_source_and_its_buffer(session, totals, new_user):
-    session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+    session.execute(triggers_off("item"))
     expect(session, "ERROR", "source", "public.item", "interrupted")
     assert problems(new_user()) == []
     totals.follow("REINITIALIZE")

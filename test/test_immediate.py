@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 
-from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises, set_capture
+from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises, set_capture, triggers_off
 from support.waiting import Pending, WaitPoint, impatient, until
 
 KINDS = """
@@ -198,7 +198,7 @@ def test_ddl_is_followed_as_it_ends(session):
             "INSERT INTO event VALUES (2, 5)",
             "CREATE OR REPLACE FUNCTION weigh(int) RETURNS numeric IMMUTABLE RETURN $1 * 2",
             "CREATE OR REPLACE VIEW counted AS SELECT day FROM event WHERE amount > 5",
-            "ALTER TABLE loose DISABLE TRIGGER ALL",
+            triggers_off("loose"),
             "INSERT INTO loose VALUES (2, 30)",
             "TRUNCATE first",
             "INSERT INTO event VALUES (1, 10)",

@@ -5,7 +5,7 @@ import pytest
 from backups import PRIMARY, recovering, started
 from conftest import LOGICAL
 from crash.points import LIVE_POINTS
-from support.checks import raises, set_capture
+from support.checks import raises, set_capture, triggers_off, triggers_on
 from support.graphs import SOCIAL, SOCIAL_GRAPH, graph_rows
 from support.live import NEWEST, TICKETS, LiveQuery, live_worker
 from support.replication import base_backup
@@ -43,9 +43,7 @@ def test_a_renamed_live_query_starts_afresh(mine, session):
 
 
 def test_writes_that_fire_no_trigger_are_found(mine, session):
-    assert mine.after(f"ALTER TABLE ticket DISABLE TRIGGER ALL; {RETITLE}; ALTER TABLE ticket ENABLE TRIGGER ALL") == [
-        "UPDATE"
-    ]
+    assert mine.after(f"{triggers_off('ticket')}; {RETITLE}; {triggers_on('ticket')}") == ["UPDATE"]
     assert mine.after(RETITLE) == ["UPDATE"]
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from conftest import LOGICAL
-from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises
+from support.checks import ITEMS, TOTALS, StreamTable, inventory, raises, triggers_off
 from support.waiting import Pending, impatient, stopped_at, until
 
 SALES = """
@@ -62,13 +62,13 @@ def test_attach_and_detach_cost_only_that_partition(session, sums):
     "change",
     [
         "SET trickle.max_retention = '256kB'; INSERT INTO two SELECT 1, 2, generate_series(9, 3000); DROP TABLE two",
-        "ALTER TABLE two DISABLE TRIGGER ALL; DELETE FROM two; DROP TABLE two",
+        f"{triggers_off('two')}; DELETE FROM two; DROP TABLE two",
         "CREATE SCHEMA old; ALTER TABLE two SET SCHEMA old; DROP SCHEMA old CASCADE",
         "TRUNCATE two; DROP TABLE two",
         "TRUNCATE two",
         "ALTER TABLE sale DETACH PARTITION two; TRUNCATE two",
         "ALTER TABLE sale DETACH PARTITION two; ALTER TABLE two DROP n, ADD n int",
-        "ALTER TABLE sale DETACH PARTITION two; ALTER TABLE two DISABLE TRIGGER ALL; DELETE FROM two",
+        f"ALTER TABLE sale DETACH PARTITION two; {triggers_off('two')}; DELETE FROM two",
     ],
 )
 def test_partition_whose_old_rows_are_gone_takes_a_full_refresh(session, sums, change):

@@ -3,6 +3,8 @@
 import psycopg
 import pytest
 
+from support.checks import triggers_off
+
 # It claims to be immutable, so the server calls it wherever it simplifies an expression.
 ONLY_AS = """
     CREATE FUNCTION only_as(expected name) RETURNS int LANGUAGE plpgsql IMMUTABLE AS $$
@@ -70,7 +72,7 @@ def test_an_upstream_error_is_shown_only_to_its_owner(cluster, owner, reader):
 
 
 def test_an_upstream_warning_is_shown_only_to_its_owner(session, owner, reader):
-    session.execute("ALTER TABLE up DISABLE TRIGGER ALL; UPDATE up SET is_set = false")
+    session.execute(f"{triggers_off('up')}; UPDATE up SET is_set = false")
     owner.execute("DELETE FROM private")
     messages = messages_to(reader)
     reader.refresh("down")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.checks import TOTALS, StreamTable, buffer_of, call_janitor, raises, retained
+from support.checks import TOTALS, StreamTable, buffer_of, call_janitor, raises, retained, triggers_off, triggers_on
 from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
 DAMAGE = {
@@ -135,8 +135,8 @@ def test_scheduler_rebuilds_after_damage_and_records_it(session, totals, kind):
 
 
 def test_writes_while_triggers_were_disabled_cause_a_rebuild(session, totals):
-    session.execute("ALTER TABLE item DISABLE TRIGGER ALL; DELETE FROM item WHERE id = 1")
-    session.execute("ALTER TABLE item ENABLE TRIGGER ALL")
+    session.execute(f"{triggers_off('item')}; DELETE FROM item WHERE id = 1")
+    session.execute(f"{triggers_on('item')}")
     totals.follow("REINITIALIZE")
     session.execute("SET session_replication_role = replica; DELETE FROM item WHERE id = 2")
     totals.follow()

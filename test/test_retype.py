@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.checks import TOTALS, StreamTable, inventory, raises
+from support.checks import TOTALS, StreamTable, inventory, raises, triggers_off
 
 
 def type_of(session, table, column):
@@ -149,7 +149,7 @@ def test_old_type_can_be_dropped_at_once(session):
 
 def test_columns_can_take_each_others_names(session, totals):
     session.execute("ALTER TABLE totals RENAME total TO worth; ALTER TABLE totals RENAME items TO total")
-    session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+    session.execute(triggers_off("item"))
     totals.follow("REINITIALIZE")
 
 

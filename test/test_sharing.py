@@ -3,7 +3,7 @@
 import pytest
 
 from conftest import LOGICAL, logged_cluster
-from support.checks import StreamTable, raises, set_capture
+from support.checks import StreamTable, raises, set_capture, triggers_off, triggers_on
 from support.streams import Group, create_stream
 from support.waiting import Pending, stopped_at
 
@@ -124,7 +124,7 @@ def test_within_one_transaction_that_rolls_back_in_part(session):
     [
         "TRUNCATE sale; INSERT INTO sale VALUES (1, 1, 9000)",
         "ALTER TABLE sale ALTER amount TYPE bigint USING amount * 2",
-        "ALTER TABLE sale DISABLE TRIGGER ALL; DELETE FROM sale WHERE id < 900; ALTER TABLE sale ENABLE TRIGGER ALL",
+        f"{triggers_off('sale')}; DELETE FROM sale WHERE id < 900; {triggers_on('sale')}",
         "SELECT trickle.repair_stream_table('above_1')",
         "SELECT trickle.refresh_stream_table('above_1', force_full => true)",
     ],

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from conftest import LOGICAL
-from support.checks import StreamTable, set_capture
+from support.checks import StreamTable, set_capture, triggers_off, triggers_on
 from support.waiting import until
 
 
@@ -28,10 +28,10 @@ def test_a_table_that_nothing_refreshes_is_not_active(new_cluster, settings, rea
     assert by_hand.shown("status") == "ACTIVE"
 
 
-@pytest.mark.parametrize("ending", ["", "; ALTER TABLE item ENABLE TRIGGER ALL"])
+@pytest.mark.parametrize("ending", ["", f"; {triggers_on('item')}"])
 def test_a_table_whose_capture_was_interrupted_is_neither_active_nor_fresh(session, totals, ending):
     sibling = StreamTable(session, "sibling", "TABLE item")
-    session.execute("ALTER TABLE item DISABLE TRIGGER ALL; DELETE FROM item WHERE id = 1" + ending)
+    session.execute(f"{triggers_off('item')}; DELETE FROM item WHERE id = 1" + ending)
     for mended in (sibling, totals):
         assert totals.shown("status") == "ERROR" and totals.shown("lag") > timedelta(0)
         assert session.value("SELECT severity FROM trickle.health() WHERE object = 'public.totals'") == "ERROR"
@@ -46,7 +46,7 @@ def test_a_rewrite_of_a_source_counts_as_lag(session, totals):
 
 def test_nor_is_a_table_that_is_built_on_one(session, totals):
     above = StreamTable(session, "above", "SELECT sum(total) FROM totals")
-    session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+    session.execute(triggers_off("item"))
     assert above.shown("status") == "ERROR" and "built on" in above.shown("last_error")
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from conftest import logged_cluster
-from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises, retained
+from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises, retained, triggers_off
 from support.streams import Group, brief, create_stream, shown_of_stream
 from support.waiting import Pending, WaitPoint, has_task, impatient, stopped_at, until
 
@@ -270,7 +270,7 @@ def test_group_past_its_owners_cap_has_to_be_reseeded(session, group, new_user):
     assert count == 1 and "max_retention" in reason
 
 
-@pytest.mark.parametrize("damage", ["ALTER TABLE item DISABLE TRIGGER ALL", "TRUNCATE {buffer}"])
+@pytest.mark.parametrize("damage", [triggers_off("item"), "TRUNCATE {buffer}"])
 def test_broken_capture_is_never_a_silent_gap(session, group, damage):
     insert(session, 10)
     group.take()
@@ -286,7 +286,7 @@ def test_loss_is_told_at_once_while_a_writer_keeps_it_from_being_mended(database
     with WaitPoint(database, "stream_ordered") as stop:
         insert(session, 10)
         until(stop.stopped)
-        session.execute("ALTER TABLE item DISABLE TRIGGER ALL")
+        session.execute(triggers_off("item"))
         other.execute("BEGIN; INSERT INTO item VALUES (11)")
     until(lambda: group.shown("status") == "RESEED_REQUIRED")
     with raises("55000", "mended"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.checks import raises
+from support.checks import raises, triggers_off, triggers_on
 from support.streams import create_stream
 from support.syncs import Sync
 from support.waiting import WaitPoint, until
@@ -42,7 +42,7 @@ def resume_until_idle(sync, query="TABLE outbox"):
         "ALTER TABLE outbox ADD extra int DEFAULT 7",
         "ALTER TABLE outbox ALTER size TYPE bigint USING size * 2",
         "ALTER TABLE outbox ALTER size TYPE int USING size * 2",
-        "ALTER TABLE outbox DISABLE TRIGGER ALL; INSERT INTO outbox VALUES (9); ALTER TABLE outbox ENABLE TRIGGER ALL",
+        f"{triggers_off('outbox')}; INSERT INTO outbox VALUES (9); {triggers_on('outbox')}",
         "SELECT trickle.rebuild_sync('out')",
     ],
 )

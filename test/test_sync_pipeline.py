@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from conftest import LOGICAL
-from support.checks import inventory, raises, set_capture
+from support.checks import inventory, raises, set_capture, triggers_off, triggers_on
 from support.destinations import KINDS
 from support.processes import private_kilobytes
 from support.services import LOOPBACK
@@ -121,9 +121,7 @@ def test_destination_that_has_gone_back_too_far_is_reseeded(session, destination
 
 
 def test_broken_capture_is_reseeded(session, sync):
-    session.execute(
-        "ALTER TABLE item DISABLE TRIGGER ALL; DELETE FROM item WHERE id = 1; ALTER TABLE item ENABLE TRIGGER ALL"
-    )
+    session.execute(f"{triggers_off('item')}; DELETE FROM item WHERE id = 1; {triggers_on('item')}")
     sync.catch_up()
     assert sync.reseeds()[0] == 1
 

@@ -278,6 +278,19 @@ def test_both_quarantines_of_the_release_can_be_replayed(cluster, database, sess
     invariants.check_stored_state(session)
 
 
+def test_functions_that_are_made_anew_keep_their_grants(cluster, database, session):
+    session.execute(
+        """CREATE ROLE deploy; REVOKE ALL ON FUNCTION trickle.create_stream_table, trickle.drop_stream FROM PUBLIC;
+        GRANT EXECUTE ON FUNCTION trickle.create_stream_table TO deploy WITH GRANT OPTION"""
+    )
+    grants = "SELECT proname, proacl::text FROM pg_proc WHERE proname IN ('create_stream_table', 'drop_stream')"
+    before = sorted(session.rows(grants))
+    install_later_release(cluster)
+    database.connect().execute(UPDATE)
+    assert sorted(database.connect().rows(grants)) == before
+    assert len([line for line in dump(cluster, database) if " ON FUNCTION trickle." in line]) == 3
+
+
 def test_a_token_of_the_release_ends_with_its_makers_login(cluster, database, session):
     cluster.restart({"trickle.http_port": free_port()})
     tokens = {}

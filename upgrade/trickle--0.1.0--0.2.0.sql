@@ -280,6 +280,11 @@ SELECT
 FROM moved AS m
 LEFT JOIN trickle_control.replay AS r ON m.group_id = r.group_id AND m.change_id = r.change_id;
 
+-- A function that gets another argument has to be made anew. It gets its grants back at the end.
+SELECT set_config('trickle_update.grants', coalesce(jsonb_object_agg(oid, jsonb_build_array(proname, proacl::text)), '{}')::text, true)
+FROM pg_proc
+WHERE pronamespace = 'trickle'::regnamespace AND proacl IS NOT NULL;
+
 -- New and changed functions and views, as the install script has them.
 
 CREATE DOMAIN trickle.hops AS interval;
@@ -562,6 +567,116 @@ FROM trickle_store.arrangement AS a
 INNER JOIN trickle_store.visible_table AS v ON a.stream_table = v.stream_table;
 
 CREATE INDEX quarantine_by_state ON trickle_control.quarantine (group_id, state COLLATE "C", stream_position);
+
+DROP FUNCTION trickle.create_stream_table;
+CREATE FUNCTION trickle.create_stream_table(
+    name text,
+    query text,
+    schedule text DEFAULT '1s',
+    refresh_mode text DEFAULT 'AUTO',
+    initialize boolean DEFAULT true,
+    orchestration_mode text DEFAULT 'MANAGED',
+    key text[] DEFAULT NULL,
+    if_not_exists boolean DEFAULT false,
+    notify_channel text DEFAULT NULL,
+    or_replace boolean DEFAULT false
+) RETURNS regclass
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream_table';
+COMMENT ON FUNCTION trickle.create_stream_table IS 'create a table that follows a query';
+
+CREATE FUNCTION trickle.compare_stream_table(
+    stream_table regclass,
+    query text,
+    schedule text DEFAULT '1s',
+    refresh_mode text DEFAULT 'AUTO',
+    orchestration_mode text DEFAULT 'MANAGED',
+    key text[] DEFAULT NULL,
+    notify_channel text DEFAULT NULL
+) RETURNS text[]
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_compare_stream_table';
+COMMENT ON FUNCTION trickle.compare_stream_table IS 'the arguments in which or_replace would change a stream table';
+
+DROP FUNCTION trickle.create_property_graph;
+CREATE FUNCTION trickle.create_property_graph(
+    definition text, if_not_exists boolean DEFAULT false, or_replace boolean DEFAULT false
+) RETURNS regclass
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_property_graph';
+COMMENT ON FUNCTION trickle.create_property_graph IS 'run a CREATE PROPERTY GRAPH statement';
+
+DROP FUNCTION trickle.create_stream;
+CREATE FUNCTION trickle.create_stream(
+    name text,
+    tables regclass[] DEFAULT NULL,
+    options jsonb DEFAULT '{}',
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream';
+COMMENT ON FUNCTION trickle.create_stream IS 'start to put the transactions of some tables in order';
+
+DROP FUNCTION trickle.create_group;
+CREATE FUNCTION trickle.create_group(
+    stream text,
+    group_name text,
+    start text DEFAULT 'SNAPSHOT',
+    options jsonb DEFAULT '{}',
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_group';
+COMMENT ON FUNCTION trickle.create_group IS 'create a cursor on a stream';
+
+DROP FUNCTION trickle.create_transformation;
+CREATE FUNCTION trickle.create_transformation(
+    name text,
+    stream text,
+    handler regprocedure,
+    options jsonb DEFAULT '{}',
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_transformation';
+COMMENT ON FUNCTION trickle.create_transformation IS 'have a function called once with each change of a stream';
+
+DROP FUNCTION trickle.create_sync;
+CREATE FUNCTION trickle.create_sync(
+    name text,
+    stream text,
+    server name,
+    options jsonb DEFAULT '{}',
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_sync';
+COMMENT ON FUNCTION trickle.create_sync IS 'keep a copy of a stream''s tables current in another store';
+
+DROP FUNCTION trickle.create_live_query;
+CREATE FUNCTION trickle.create_live_query(
+    name text, query text, key text[], options jsonb DEFAULT '{}', if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_live_query';
+COMMENT ON FUNCTION trickle.create_live_query IS 'register a query that roles can subscribe to';
+
+CREATE FUNCTION trickle_store.skip_write() RETURNS trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_skip_write';
+
+CREATE OR REPLACE VIEW trickle.progress WITH (security_barrier) AS
+SELECT
+    r.pid,
+    r.work,
+    CASE WHEN c.oid IS NOT NULL THEN r.object::regclass END AS object,
+    r.started_at,
+    r.step,
+    r.steps,
+    r.rows_done,
+    pg_catalog.pg_blocking_pids(r.pid) AS blocked_by
+FROM trickle_store.running() AS r
+LEFT JOIN pg_catalog.pg_class AS c ON r.object = c.oid
+WHERE
+    pg_catalog.has_table_privilege(r.object, 'SELECT') OR trickle_store.admin_role() IS NOT NULL
+    -- A table that is being created has no grants yet.
+    OR pg_catalog.pg_has_role((SELECT a.usesysid FROM pg_catalog.pg_stat_get_activity(r.pid) AS a), 'USAGE');
 
 DROP FUNCTION trickle.drop_stream;
 CREATE FUNCTION trickle.drop_stream(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL) RETURNS void
@@ -1028,6 +1143,29 @@ RETURN pg_catalog.jsonb_build_object(
         FROM trickle_store.edge AS e
     )
 )::text;
+
+DO $$
+DECLARE
+    item record;
+    kept record;
+BEGIN
+    FOR item IN
+        SELECT p.oid::regprocedure AS function, (g.value ->> 1)::aclitem[] AS grants
+        FROM jsonb_each(current_setting('trickle_update.grants')::jsonb) AS g
+        INNER JOIN pg_proc AS p ON p.pronamespace = 'trickle'::regnamespace AND p.proname = g.value ->> 0
+        WHERE NOT EXISTS (SELECT FROM pg_proc AS same WHERE same.oid = g.key::oid)
+    LOOP
+        EXECUTE format('REVOKE ALL ON FUNCTION %s FROM PUBLIC', item.function);
+        FOR kept IN SELECT * FROM aclexplode(item.grants) LOOP
+            EXECUTE format('GRANT EXECUTE ON FUNCTION %s TO %s %s', item.function,
+                           CASE kept.grantee WHEN 0 THEN 'PUBLIC' ELSE kept.grantee::regrole::text END,
+                           CASE WHEN kept.is_grantable THEN 'WITH GRANT OPTION' END);
+        END LOOP;
+        -- They are the user's and not the extension's, so dumps must have them.
+        DELETE FROM pg_init_privs WHERE classoid = 'pg_proc'::regclass AND objoid = item.function;
+    END LOOP;
+END
+$$;
 
 -- What no view needs any more.
 

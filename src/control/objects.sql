@@ -218,7 +218,10 @@ SELECT
     pg_catalog.pg_blocking_pids(r.pid) AS blocked_by
 FROM trickle_store.running() AS r
 LEFT JOIN pg_catalog.pg_class AS c ON r.object = c.oid
-WHERE pg_catalog.has_table_privilege(r.object, 'SELECT') OR trickle_store.admin_role() IS NOT NULL;
+WHERE
+    pg_catalog.has_table_privilege(r.object, 'SELECT') OR trickle_store.admin_role() IS NOT NULL
+    -- A table that is being created has no grants yet.
+    OR pg_catalog.pg_has_role((SELECT a.usesysid FROM pg_catalog.pg_stat_get_activity(r.pid) AS a), 'USAGE');
 GRANT SELECT ON trickle.progress TO public;
 COMMENT ON VIEW trickle.progress IS 'the refreshes and snapshots that are running, and how far they are';
 

@@ -172,6 +172,9 @@ void Run::fill(const plan::Stage &stage) {
     Oid table = program_.storage[stage.number].table;
     Writer writer(table);
     writer.remove_if([](TupleTableSlot *) { return true; });
+    // Else a snapshot from before it has taken over would find the table empty.
+    if (OidIsValid(pg::replaced_by(table)))
+        writer.freeze();
     if (!reads_itself(stage))
         evaluate(stage, writer.is_bare(), [&](Row row) { writer.insert(row); });
     RowCounts &counts = activity_[stage.number].rows = writer.finish();

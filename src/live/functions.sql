@@ -2,7 +2,8 @@
 -- Registering live queries, and subscribing to them.
 
 CREATE FUNCTION trickle.create_live_query(
-    name text, query text, key text[], options jsonb DEFAULT '{}', if_not_exists boolean DEFAULT false
+    name text, query text, key text[], options jsonb DEFAULT '{}', if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_live_query';
 COMMENT ON FUNCTION trickle.create_live_query IS 'register a query that roles can subscribe to';

@@ -75,6 +75,7 @@ using PermissionInfo = RangeTblEntry;
 inline bool owns(Oid catalog, Oid object) {
     return catalog == RelationRelationId    ? pg_class_ownercheck(object, GetUserId())
            : catalog == NamespaceRelationId ? pg_namespace_ownercheck(object, GetUserId())
+           : catalog == ProcedureRelationId ? pg_proc_ownercheck(object, GetUserId())
                                             : pg_database_ownercheck(object, GetUserId());
 }
 inline void mark_nullable(Var *, int) {}
@@ -147,6 +148,14 @@ inline bool may_execute(Oid function, Oid role) {
     return object_aclcheck(ProcedureRelationId, function, role, ACL_EXECUTE) == ACLCHECK_OK;
 #else
     return pg_proc_aclcheck(function, role, ACL_EXECUTE) == ACLCHECK_OK;
+#endif
+}
+
+inline bool may_create_in(Oid schema, Oid role) {
+#if PG_VERSION_NUM >= 160000
+    return object_aclcheck(NamespaceRelationId, schema, role, ACL_CREATE) == ACLCHECK_OK;
+#else
+    return pg_namespace_aclcheck(schema, role, ACL_CREATE) == ACLCHECK_OK;
 #endif
 }
 
@@ -261,10 +270,10 @@ inline void init_range_table(EState *estate, Query *query) {
 
 /// A STABLE function in SQL, owned by the current role, that RETURNS TABLE. The three arrays cover all its parameters.
 inline Oid create_sql_function(const char *name, Oid schema, Oid result_type, oidvector *inputs, Datum types,
-                               Datum modes, Datum names, List *statements) {
-    return ProcedureCreate(name, schema, false, true, result_type, GetUserId(), SQLlanguageId, F_FMGR_SQL_VALIDATOR, "",
-                           nullptr, reinterpret_cast<Node *>(list_make1(statements)), PROKIND_FUNCTION, false, false,
-                           false, PROVOLATILE_STABLE, PROPARALLEL_UNSAFE, inputs, types, modes, names, NIL, 0,
+                               Datum modes, Datum names, List *statements, bool replaces) {
+    return ProcedureCreate(name, schema, replaces, true, result_type, GetUserId(), SQLlanguageId, F_FMGR_SQL_VALIDATOR,
+                           "", nullptr, reinterpret_cast<Node *>(list_make1(statements)), PROKIND_FUNCTION, false,
+                           false, false, PROVOLATILE_STABLE, PROPARALLEL_UNSAFE, inputs, types, modes, names, NIL, 0,
 #if PG_VERSION_NUM >= 180000
                            NIL,
 #endif

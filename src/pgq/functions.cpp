@@ -5,6 +5,7 @@
 #include "pg/fence.hpp"
 #include "pgq/defaults.hpp"
 #include "pgq/graphs.hpp"
+#include "pg/session/roles.hpp"
 
 extern "C" {
 #include "tcop/utility.h"
@@ -13,7 +14,7 @@ extern "C" {
 namespace trickle::pgq {
 
 TRICKLE_SQL_FUNCTION(trickle_create_property_graph) {
-    enum { definition, if_not_exists };
+    enum { definition, if_not_exists, or_replace };
     PreventCommandIfReadOnly("create_property_graph()");
     pg::Arguments arguments(fcinfo);
     const char *statement = arguments.string(definition);
@@ -27,18 +28,23 @@ TRICKLE_SQL_FUNCTION(trickle_create_property_graph) {
     if (isAnyTempNamespace(schema))
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a property graph cannot be temporary"),
                 errhint("Create it in a permanent schema."));
-    bool is_skipped = arguments.flag(if_not_exists) && is_graph(get_relname_relid(name->relname, schema));
+    Oid view = get_relname_relid(name->relname, schema);
+    pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
+    bool is_skipped = is_graph(view) && if_taken == pg::IfTaken::Skip;
+    bool replaces = is_graph(view) && if_taken == pg::IfTaken::Replace;
     if (!is_skipped)
         complete_graph(graph, statement, place);
     place.end();
+    if (replaces)
+        pg::require_owner(view);
     if (is_skipped)
         ereport(NOTICE, errcode(ERRCODE_DUPLICATE_TABLE),
                 errmsg("property graph \"%s\" already exists, skipping", name->relname));
-    else
-        store_graph(name, graph);
-    Oid view = get_relname_relid(name->relname, schema);
-    if (!is_skipped)
-        audit::record({GetUserId(), "create_property_graph", pg::qualified_name(view), "DONE", {"{}"}});
+    if (is_skipped || (replaces && is_stored_as(view, graph)))
+        PG_RETURN_OID(view);
+    store_graph(name, graph, replaces);
+    view = get_relname_relid(name->relname, schema);
+    audit::record({GetUserId(), "create_property_graph", pg::qualified_name(view), "DONE", {"{}"}});
     PG_RETURN_OID(view);
 }
 

@@ -7,6 +7,7 @@
 #include "pgq/analyze.hpp"
 #include "pg/catalog/carrier.hpp"
 #include "pg/trees/queries.hpp"
+#include "pg/ddl/followers.hpp"
 
 extern "C" {
 #include "utils/ruleutils.h"
@@ -68,6 +69,17 @@ std::span<T> changed_copy(std::span<T> items, Change change) {
 }
 
 } // namespace
+
+void install() {
+    static pg::Follower graphs = pg::view_follower;
+    graphs.kind = "property graph";
+    graphs.users_of = [](Oid relation) {
+        pg::Vector<Oid> views = pg::view_follower.users_of(relation);
+        views.keep_if(is_graph);
+        return views;
+    };
+    pg::add_follower(graphs);
+}
 
 RangeVar *relation_name(std::string_view sql) {
     return makeRangeVarFromNameList(pg::parse_qualified_name(c_string(sql)));
@@ -136,7 +148,16 @@ core::Graph read_graph(Oid view) {
     return graph;
 }
 
-void store_graph(const RangeVar *name, const core::Graph &graph) {
+bool is_stored_as(Oid view, core::Graph graph) {
+    core::Graph stored = read_graph(view);
+    graph.name = stored.name;
+    core::Memory &memory = pg::arena();
+    core::Dialect own = dialect();
+    return pg::call_core(
+        [&] { return core::print_graph(graph, own, memory) == core::print_graph(stored, own, memory); });
+}
+
+void store_graph(const RangeVar *name, const core::Graph &graph, bool replaces) {
     // By element: the SQL of what its WITH query selects.
     auto *values = pg::make_array<pg::Vector<std::string_view>>(graph.elements.size());
     auto stand_in = [&](const core::Text &alias, std::string_view sql) {
@@ -170,7 +191,7 @@ void store_graph(const RangeVar *name, const core::Graph &graph) {
     core::Memory &memory = pg::arena();
     std::string_view statement = pg::call_core([&] { return core::print_graph(stored, dialect(), memory); });
     pg::run_sql(
-        "CREATE VIEW %s AS %s SELECT %s::trickle.definition::pg_catalog.text AS %s",
+        "CREATE %sVIEW %s AS %s SELECT %s::trickle.definition::pg_catalog.text AS %s", replaces ? "OR REPLACE " : "",
         quote_qualified_identifier(get_namespace_name(RangeVarGetCreationNamespace(name)), name->relname), with->data,
         quote_literal_cstr(pg::carried_text(pg::Json::object({{"statement", pg::Json::string(c_string(statement))}}))),
         graph_marker);

@@ -8,6 +8,8 @@
 
 namespace trickle::pgq {
 
+void install();
+
 RangeVar *relation_name(std::string_view sql);
 
 bool is_graph(Oid relation);
@@ -18,7 +20,8 @@ Oid readable_graph(const RangeVar *name);
 core::Graph read_graph(Oid view);
 
 /// The graph has no defaults left.
-void store_graph(const RangeVar *name, const core::Graph &graph);
+void store_graph(const RangeVar *name, const core::Graph &graph, bool replaces);
+bool is_stored_as(Oid view, core::Graph graph);
 
 /// An expression over the columns of one table, and its type, as SQL that needs no search path.
 void spell_property(core::Property &property, Node *expression, Oid table);

@@ -1,7 +1,9 @@
 
 -- Property graphs.
 
-CREATE FUNCTION trickle.create_property_graph(definition text, if_not_exists boolean DEFAULT false) RETURNS regclass
+CREATE FUNCTION trickle.create_property_graph(
+    definition text, if_not_exists boolean DEFAULT false, or_replace boolean DEFAULT false
+) RETURNS regclass
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_property_graph';
 COMMENT ON FUNCTION trickle.create_property_graph IS 'run a CREATE PROPERTY GRAPH statement';
 

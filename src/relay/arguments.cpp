@@ -52,6 +52,17 @@ void require_group_owner(const Group &group) {
                 errhint("Do this as the role that created it, or as the stream's owner."));
 }
 
+std::optional<Group> find_replaced(const Group &group) {
+    std::optional<Group> old = find_named(group.name);
+    if (!old || strcmp(old->kind(), group.kind()) != 0)
+        return std::nullopt;
+    if (old->stream != group.stream)
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("cannot move %s \"%s\" to another stream", old->kind(), old->name),
+                errhint("Its place is in the one that it has. Drop it, and create it again."));
+    return old;
+}
+
 bool reserve_name(const Group &group, bool is_excused) {
     lock_name(InvalidOid, group.name);
     lock_name(group.stream, group.name);

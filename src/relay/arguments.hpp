@@ -28,5 +28,7 @@ void require_group_owner(const Group &group);
 
 /// For a group whose name is unique in the database. Returns whether it is free, and keeps it so.
 bool reserve_name(const Group &group, bool is_excused);
+/// The one of that name and kind, if there is one. Raises if it is on another stream.
+std::optional<Group> find_replaced(const Group &group);
 
 } // namespace trickle::relay

@@ -5,7 +5,8 @@ CREATE FUNCTION trickle.create_stream(
     name text,
     tables regclass[] DEFAULT NULL,
     options jsonb DEFAULT '{}',
-    if_not_exists boolean DEFAULT false
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream';
 COMMENT ON FUNCTION trickle.create_stream IS 'start to put the transactions of some tables in order';
@@ -23,7 +24,8 @@ CREATE FUNCTION trickle.create_group(
     group_name text,
     start text DEFAULT 'SNAPSHOT',
     options jsonb DEFAULT '{}',
-    if_not_exists boolean DEFAULT false
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_group';
 COMMENT ON FUNCTION trickle.create_group IS 'create a cursor on a stream';
@@ -105,7 +107,8 @@ CREATE FUNCTION trickle.create_transformation(
     stream text,
     handler regprocedure,
     options jsonb DEFAULT '{}',
-    if_not_exists boolean DEFAULT false
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_transformation';
 COMMENT ON FUNCTION trickle.create_transformation IS 'have a function called once with each change of a stream';

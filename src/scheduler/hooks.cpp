@@ -8,6 +8,7 @@
 #include "table/definition/restore.hpp"
 #include "pg/session/locks.hpp"
 #include "scheduler/routers.hpp"
+#include "table/definition/guard.hpp"
 
 namespace trickle::scheduler {
 

@@ -119,6 +119,12 @@ TRICKLE_SQL_FUNCTION(trickle_wait_until_fresh) {
     if (deadline < start)
         arguments.refuse(timeout, "it is negative", "Use '0' to ask without waiting.");
 
+    if (table::lacks_own_writes(table)) {
+        ereport(WARNING, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                errmsg("stream table \"%s\" lacks the writes of this transaction", get_rel_name(table)),
+                errhint("Commit first, or call trickle.refresh_stream_table()."));
+        PG_RETURN_BOOL(false);
+    }
     for (int round = 0;; round++) {
         Database *database = find_database(MyDatabaseId);
         uint32 jobs_before = database ? pg_atomic_read_u32(&database->jobs_done) : 0;

@@ -6,7 +6,8 @@ CREATE FUNCTION trickle.create_sync(
     stream text,
     server name,
     options jsonb DEFAULT '{}',
-    if_not_exists boolean DEFAULT false
+    if_not_exists boolean DEFAULT false,
+    or_replace boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_sync';
 COMMENT ON FUNCTION trickle.create_sync IS 'keep a copy of a stream''s tables current in another store';

@@ -118,3 +118,6 @@ CREATE TABLE trickle_store.history (
 
 CREATE FUNCTION trickle_store.refuse_write() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_refuse_write';
+
+CREATE FUNCTION trickle_store.skip_write() RETURNS trigger
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_skip_write';

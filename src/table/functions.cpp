@@ -16,6 +16,8 @@
 #include "table/definition/rule.hpp"
 #include "engine/verify.hpp"
 #include "engine/joins/render.hpp"
+#include "table/definition/alter.hpp"
+#include "table/definition/convert.hpp"
 
 using namespace trickle;
 using namespace trickle::table;
@@ -26,11 +28,10 @@ RefreshMode mode_argument(const Arguments &arguments, int number) {
     return static_cast<RefreshMode>(arguments.keyword(number, mode_names));
 }
 
-void set_schedule(Definition &definition, const char *schedule) {
-    definition.schedule = schedule;
+const char *schedule_argument(const Arguments &arguments, int number) {
+    const char *schedule = arguments.string(number);
     core::Schedule parsed = pg::call_core([&] { return core::parse_schedule(schedule); });
-    if (!parsed.is_timed())
-        definition.schedule = parsed.kind == core::Schedule::Kind::Manual ? "manual" : "downstream";
+    return parsed.is_timed() ? schedule : parsed.kind == core::Schedule::Kind::Manual ? "manual" : "downstream";
 }
 
 void check_scheduler(const Definition &definition) {
@@ -59,6 +60,21 @@ const char *channel_argument(const Arguments &arguments, int number) {
     return *channel ? channel : nullptr;
 }
 
+/// The numbers of the arguments that make a definition.
+struct DefinitionArguments {
+    int query, schedule, refresh_mode, orchestration_mode, key, notify_channel;
+};
+
+Definition definition_from(const Arguments &arguments, DefinitionArguments at) {
+    return {.query_text = arguments.string(at.query),
+            .schedule = schedule_argument(arguments, at.schedule),
+            .mode = mode_argument(arguments, at.refresh_mode),
+            .key = arguments.has(at.key) ? key_argument(arguments, at.key) : pg::Vector<const char *>(),
+            .notify_channel =
+                arguments.has(at.notify_channel) ? channel_argument(arguments, at.notify_channel) : nullptr,
+            .is_external = arguments.keyword(at.orchestration_mode, orchestration_names) == 1};
+}
+
 Datum return_lines(FunctionCallInfo fcinfo, const pg::Vector<const char *> &lines) {
     InitMaterializedSRF(fcinfo, MAT_SRF_USE_EXPECTED_DESC);
     for (const char *line : lines)
@@ -75,30 +91,62 @@ void drop(Oid table, bool cascade) {
 } // namespace
 
 TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
-    enum { name, query, schedule, refresh_mode, initialize, orchestration_mode, key, if_not_exists, notify_channel };
+    enum {
+        name,
+        query,
+        schedule,
+        refresh_mode,
+        initialize,
+        orchestration_mode,
+        key,
+        if_not_exists,
+        notify_channel,
+        or_replace
+    };
     require_writable("create_stream_table()");
     Arguments arguments(fcinfo);
     RangeVar *relation = makeRangeVarFromNameList(pg::parse_qualified_name(arguments.string(name)));
-    Definition definition = {};
-    set_schedule(definition, arguments.string(schedule));
-    definition.mode = mode_argument(arguments, refresh_mode);
-    definition.is_external = arguments.keyword(orchestration_mode, orchestration_names) == 1;
-    if (arguments.has(key))
-        definition.key = key_argument(arguments, key);
-    if (arguments.has(notify_channel))
-        definition.notify_channel = channel_argument(arguments, notify_channel);
-
+    Definition definition =
+        definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel});
+    pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
     Oid existing = get_relname_relid(relation->relname, RangeVarGetCreationNamespace(relation));
-    if (arguments.flag(if_not_exists) && OidIsValid(existing) && find_definition(existing)) {
+    if (if_taken == pg::IfTaken::Skip && find_definition(existing)) {
         ereport(NOTICE, errcode(ERRCODE_DUPLICATE_TABLE),
                 errmsg("stream table \"%s\" already exists, skipping", relation->relname));
         PG_RETURN_OID(existing);
     }
+    if (if_taken == pg::IfTaken::Replace && find_definition(existing)) {
+        pg::require_owner(existing);
+        if (Alteration alteration = alteration_to(existing, definition); !alteration.is_empty()) {
+            audit::record(fcinfo);
+            alter(existing, alteration);
+            check_scheduler(get_definition(existing));
+            maintain_immediate_tables();
+        }
+        PG_RETURN_OID(existing);
+    }
     audit::record(fcinfo);
-    definition.query_text = arguments.string(query);
     Oid table = create(relation, analyze_query(definition.query_text), definition, arguments.flag(initialize));
     check_scheduler(definition);
     PG_RETURN_OID(table);
+}
+
+TRICKLE_SQL_FUNCTION(trickle_compare_stream_table) {
+    enum { stream_table, query, schedule, refresh_mode, orchestration_mode, key, notify_channel };
+    Arguments arguments(fcinfo);
+    Oid table = arguments.own_stream_table(stream_table);
+    Alteration needed = alteration_to(
+        table, definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel}));
+    pg::Vector<const char *> names;
+    for (auto [name, differs] : {std::pair<const char *, bool>{"query", needed.query_text != nullptr},
+                                 {"schedule", needed.schedule != nullptr},
+                                 {"refresh_mode", needed.mode.has_value()},
+                                 {"orchestration_mode", needed.is_external.has_value()},
+                                 {"key", needed.key.has_value()},
+                                 {"notify_channel", needed.notify_channel.has_value()}})
+        if (differs)
+            names.push_back(name);
+    return pg::text_array(names.span());
 }
 
 TRICKLE_SQL_FUNCTION(trickle_convert_materialized_view) {
@@ -108,7 +156,7 @@ TRICKLE_SQL_FUNCTION(trickle_convert_materialized_view) {
     Arguments arguments(fcinfo);
     Oid view = DatumGetObjectId(arguments.get(materialized_view));
     Definition definition = {.mode = RefreshMode::Auto};
-    set_schedule(definition, arguments.string(schedule));
+    definition.schedule = schedule_argument(arguments, schedule);
     convert(view, definition);
     check_scheduler(definition);
     PG_RETURN_OID(view);
@@ -124,33 +172,22 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
                                                  [&](int each) { return arguments.has(each); });
     Oid table =
         sets_only_status ? arguments.operable_stream_table(stream_table) : arguments.own_stream_table(stream_table);
-    bool is_immediate = get_definition(table).mode == RefreshMode::Immediate;
-    bool suspends = !is_immediate && arguments.has(status) && arguments.keyword(status, statuses) == 1;
-    if (arguments.has(query) || arguments.has(refresh_mode) || arguments.has(key) || is_immediate) {
-        if (suspends)
-            pg::lock(pg::Lock::Impatient, InvalidOid, ShareLock);
-        lock_with_upstream(table);
-    } else if (suspends) {
-        interrupt_refreshes(table);
-    }
-    lock_table(table);
-
-    Definition definition = get_definition(table);
-    if (arguments.has(schedule))
-        set_schedule(definition, arguments.string(schedule));
-    if (arguments.has(refresh_mode))
-        definition.mode = mode_argument(arguments, refresh_mode);
-    if (arguments.has(status))
-        definition.is_suspended = arguments.keyword(status, statuses) == 1;
-    if (arguments.has(key))
-        definition.key = key_argument(arguments, key);
-    if (arguments.has(notify_channel))
-        definition.notify_channel = channel_argument(arguments, notify_channel);
+    Alteration alteration;
     if (arguments.has(query))
-        definition.query_text = arguments.string(query);
-    alter(definition, arguments.has(query) ? analyze_query(definition.query_text) : nullptr);
+        alteration.query_text = arguments.string(query);
+    if (arguments.has(schedule))
+        alteration.schedule = schedule_argument(arguments, schedule);
+    if (arguments.has(refresh_mode))
+        alteration.mode = mode_argument(arguments, refresh_mode);
+    if (arguments.has(status))
+        alteration.is_suspended = arguments.keyword(status, statuses) == 1;
+    if (arguments.has(key))
+        alteration.key = key_argument(arguments, key);
+    if (arguments.has(notify_channel))
+        alteration.notify_channel = channel_argument(arguments, notify_channel);
+    alter(table, alteration);
     if (arguments.has(schedule) || arguments.has(status))
-        check_scheduler(definition);
+        check_scheduler(get_definition(table));
     maintain_immediate_tables();
     PG_RETURN_VOID();
 }

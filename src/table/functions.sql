@@ -10,10 +10,23 @@ CREATE FUNCTION trickle.create_stream_table(
     orchestration_mode text DEFAULT 'MANAGED',
     key text[] DEFAULT NULL,
     if_not_exists boolean DEFAULT false,
-    notify_channel text DEFAULT NULL
+    notify_channel text DEFAULT NULL,
+    or_replace boolean DEFAULT false
 ) RETURNS regclass
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream_table';
 COMMENT ON FUNCTION trickle.create_stream_table IS 'create a table that follows a query';
+
+CREATE FUNCTION trickle.compare_stream_table(
+    stream_table regclass,
+    query text,
+    schedule text DEFAULT '1s',
+    refresh_mode text DEFAULT 'AUTO',
+    orchestration_mode text DEFAULT 'MANAGED',
+    key text[] DEFAULT NULL,
+    notify_channel text DEFAULT NULL
+) RETURNS text[]
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_compare_stream_table';
+COMMENT ON FUNCTION trickle.compare_stream_table IS 'the arguments in which or_replace would change a stream table';
 
 CREATE FUNCTION trickle.convert_materialized_view(materialized_view regclass, schedule text DEFAULT '1s')
 RETURNS regclass

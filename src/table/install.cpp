@@ -29,6 +29,8 @@ void install() {
     pg::add_describer(describe_table);
     install_maintenance();
     install_ddl_handlers();
+    install_harness_hooks();
+    install_swaps();
     install_version_guards();
 }
 

@@ -7,6 +7,8 @@ void install();
 
 // Its partitions.
 void install_ddl_handlers();
+void install_harness_hooks();
+void install_swaps();
 void install_version_guards();
 
 } // namespace trickle::table

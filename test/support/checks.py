@@ -115,6 +115,17 @@ def alter_unseen(session: Session, statement: str) -> None:
     session.execute(f"{trigger} DISABLE; {statement}; {trigger} ENABLE ALWAYS")
 
 
+def triggers_off(table: str, action: str = "DISABLE") -> str:
+    """A statement that switches the extension's triggers by name, since DISABLE TRIGGER ALL spares them."""
+    return f"""DO $$ BEGIN EXECUTE 'ALTER TABLE {table} ' || (
+        SELECT string_agg('{action} TRIGGER ' || quote_ident(tgname), ', ') FROM pg_trigger
+        WHERE tgrelid = '{table}'::regclass AND tgname ~ '^trickle_'); END $$"""
+
+
+def triggers_on(table: str) -> str:
+    return triggers_off(table, "ENABLE")
+
+
 def tamper(session: Session, statements: str, table: str = "totals") -> None:
     """Hides the table's triggers without touching them, for that alone would be noticed."""
     has_triggers = f"UPDATE pg_class SET relhastriggers = {{}} WHERE oid = '{table}'::regclass"

@@ -26,6 +26,7 @@ class Cron {
 
     /// The first match later than `time`. One that a change of clocks skips fires at that change.
     std::int64_t next_after(std::int64_t time, const Zone &zone) const noexcept;
+    bool operator==(const Cron &) const = default;
 
   private:
     std::optional<std::int64_t> first_local_match(std::int64_t from) const noexcept;

@@ -21,6 +21,7 @@ struct Schedule {
 
     /// Whether time alone makes the table due.
     bool is_timed() const noexcept { return kind == Kind::Lag || kind == Kind::Cron; }
+    bool operator==(const Schedule &) const = default;
 };
 
 /// Throws unless `text` is a target lag, a cron line, `downstream` or `manual`, in any letter case.

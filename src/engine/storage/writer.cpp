@@ -32,11 +32,11 @@ ResultRelInfo *open_target(EState *estate, Oid table) {
     ExecInitResultRelation(estate, target, 1);
     ExecOpenIndices(target, false);
 
-    // The only internal statement trigger is the one that keeps users from writing here. This list is a copy.
+    // The internal triggers that serve no constraint keep users from writing here. This list is a copy.
     if (TriggerDesc *triggers = target->ri_TrigDesc) {
         Trigger *end =
             std::remove_if(triggers->triggers, triggers->triggers + triggers->numtriggers, [](const Trigger &trigger) {
-                return trigger.tgisinternal && !TRIGGER_FOR_ROW(trigger.tgtype);
+                return trigger.tgisinternal && !OidIsValid(trigger.tgconstraint);
             });
         triggers->numtriggers = static_cast<int>(end - triggers->triggers);
     }
@@ -169,7 +169,7 @@ void Writer::insert(Row row) {
     if (RelationGetDescr(table())->constr)
         ExecConstraints(target_, slot_, estate_);
     feed::record(table(), core::Operation::Insert, nullptr, slot_);
-    table_tuple_insert(table(), slot_, estate_->es_output_cid, 0, nullptr);
+    table_tuple_insert(table(), slot_, estate_->es_output_cid, insert_options_, nullptr);
     List *to_recheck = target_->ri_NumIndices > 0
                            ? note_collisions(insert_command, pg::insert_index_entries(target_, slot_, estate_))
                            : NIL;

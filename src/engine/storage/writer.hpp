@@ -38,6 +38,9 @@ class Writer {
     /// Valid until the next call.
     Row row_in(TupleTableSlot *stored) const;
 
+    /// From now on every snapshot sees the rows that it inserts, even if they are rolled back.
+    void freeze() { insert_options_ = TABLE_INSERT_FROZEN; }
+
     void insert(Row row);
     void update(TupleTableSlot *stored, Row row);
     void remove(TupleTableSlot *stored);
@@ -90,6 +93,7 @@ class Writer {
     std::array<std::optional<TransitionCaptureState *>, command_count> commands_ = {};
     pg::Vector<Collision> collisions_;
     RowCounts counts_;
+    int insert_options_ = 0;
 };
 
 } // namespace trickle::engine

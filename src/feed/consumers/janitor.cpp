@@ -62,7 +62,8 @@ bool is_idle(const Source &source) {
     std::optional<core::Frontier> cleaned = find_cleaned_through(source.relation);
     return source.is_read && pg::exists(source.relation) && source.segments.size() == 1 && cleaned &&
            is_quiet_since(source.relation, *cleaned) &&
-           (is_shared(source.active_segment) || pg::table_size(source.active_segment) <= BLCKSZ);
+           (is_shared(source.active_segment) || pg::table_size(source.active_segment) <= BLCKSZ) &&
+           !is_unclaimed(source);
 }
 
 void drop_unused_segments() {

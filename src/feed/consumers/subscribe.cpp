@@ -10,6 +10,7 @@
 #include "feed/capture/setup.hpp"
 #include "pg/ddl/ddl.hpp"
 #include "pg/session/locks.hpp"
+#include "feed/consumers/ahead.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -23,6 +24,14 @@ bool satisfies(const std::optional<Source> &source, const Interest &interest) {
     return source && source->is_read && bms_is_subset(interest.columns, source->columns) &&
            (!interest.is_ordered || (source->is_ordered && bms_is_empty(source->omitted))) &&
            source->is_logged == should_be_logged(*source) && is_working(*source);
+}
+
+pg::Vector<Interest> unmet_among(std::span<const Interest> interests) {
+    pg::Vector<Interest> unmet;
+    for (const Interest &interest : interests)
+        if (!satisfies(find_source(interest.source), interest))
+            unmet.push_back(interest);
+    return unmet;
 }
 
 /// From this many on, sources are too many to each have a table made or dropped in one transaction.
@@ -111,14 +120,8 @@ Method method_for_new(std::span<const Oid> family) {
     return method;
 }
 
-void subscribe(ConsumerId consumer, std::span<const Interest> interests) {
-    // Cleanup cannot see this consumer's cursor until it commits, so keep cleanup out until then.
-    for (const Interest &interest : interests)
-        pg::lock(pg::Lock::Feed, interest.source, ShareLock);
-    pg::Vector<Interest> unmet;
-    for (const Interest &interest : interests)
-        if (!satisfies(find_source(interest.source), interest))
-            unmet.push_back(interest);
+void provide_capture(std::span<const Interest> interests) {
+    pg::Vector<Interest> unmet = unmet_among(interests);
     // Writers come through the parent, and then take its partitions in any order.
     for (const Interest &interest : unmet)
         if (OidIsValid(interest.parent) && unmet.size() > 1)
@@ -126,6 +129,15 @@ void subscribe(ConsumerId consumer, std::span<const Interest> interests) {
     Oid shared_segment = share_segment_among(unmet);
     for (const Interest &interest : unmet)
         ensure_capture(interest, shared_segment);
+}
+
+void subscribe(ConsumerId consumer, std::span<const Interest> interests, bool has_long_work) {
+    // Cleanup cannot see this consumer's cursor until it commits, so keep cleanup out until then.
+    for (const Interest &interest : interests)
+        pg::lock(pg::Lock::Feed, interest.source, ShareLock);
+    if (has_long_work)
+        capture_ahead(unmet_among(interests).span());
+    provide_capture(interests);
     std::optional<core::Frontier> now;
     for (const Interest &interest : interests) {
         std::optional<core::Frontier> since;
@@ -191,7 +203,16 @@ void unsubscribe(ConsumerId consumer) {
     remove_cursor(consumer);
 }
 
+bool is_unclaimed(const Source &source) {
+    return source.is_read && subscriptions_to(source.relation).empty();
+}
+
 bool remove_if_unused(Oid relation) {
+    if (std::optional<Source> source = find_source(relation); source && is_unclaimed(*source) && pg::exists(relation)) {
+        if (!pg::try_lock(pg::Lock::Feed, relation, ExclusiveLock))
+            return false;
+        release(relation);
+    }
     auto unused = [&] {
         std::optional<Source> source = find_source(relation);
         bool is_gone = !pg::exists(relation) && !find_remains(relation) &&

@@ -22,8 +22,13 @@ struct Interest {
 Method method_for_new(std::span<const Oid> family);
 
 /// Subscribes the consumer to these sources, and mends their capture where it is broken. A new consumer's
-/// cursor starts now. Writers of a source are locked out only if its capture is new, wider or broken.
-void subscribe(ConsumerId consumer, std::span<const Interest> interests);
+/// cursor starts now. Writers of a source are locked out only if its capture is new, wider or broken. With
+/// `has_long_work` that is done ahead, where it can be.
+void subscribe(ConsumerId consumer, std::span<const Interest> interests, bool has_long_work = false);
+/// The part of that which starts, widens or mends capture. The caller has the sources' Feed locks.
+void provide_capture(std::span<const Interest> interests);
+/// Whether it was captured ahead, for a subscriber that has not committed or never will.
+bool is_unclaimed(const Source &source);
 
 /// For a consumer that wants the order of changes: from now on it can do without these columns, and needs all others.
 /// If it needs more than before, the source's writers are locked out. Needing less waits for nothing, and may be put

@@ -9,6 +9,8 @@
 #include "plan/dependencies/purity.hpp"
 #include "pg/values/json.hpp"
 #include "pg/catalog/carrier.hpp"
+#include "pg/ddl/dependants.hpp"
+#include "pg/trees/reanalysis.hpp"
 
 extern "C" {
 #include "utils/catcache.h"
@@ -57,6 +59,47 @@ Query *describing_statement(const Definition &definition) {
     Query *statement = pg::make_select();
     pg::add_output(statement, pg::carrier_of(pg::carried_text(description)))->resname = pstrdup("live_query");
     return statement;
+}
+
+/// As pg_proc has it.
+struct Signature {
+    Oid result;
+    oidvector *inputs;
+    Datum types;
+    Datum modes;
+    Datum names;
+};
+
+/// The server replaces a function only by one with the same signature, and a new one would not have the grants.
+void change_signature(const Definition &definition, const Signature &signature) {
+    int columns[] = {Anum_pg_proc_prorettype,     Anum_pg_proc_pronargs,    Anum_pg_proc_proargtypes,
+                     Anum_pg_proc_proallargtypes, Anum_pg_proc_proargmodes, Anum_pg_proc_proargnames};
+    Datum values[] = {signature.result,
+                      Int16GetDatum(signature.inputs->dim1),
+                      PointerGetDatum(signature.inputs),
+                      signature.types,
+                      signature.modes,
+                      signature.names};
+    bool nulls[std::size(columns)] = {};
+    HeapTuple old = SearchSysCacheCopy1(PROCOID, definition.function);
+    auto has = [&](int column, Datum value) {
+        bool is_null;
+        Datum own = SysCacheGetAttr(PROCOID, old, static_cast<AttrNumber>(column), &is_null);
+        return !is_null && datum_image_eq(own, value, false, -1);
+    };
+    if (has(Anum_pg_proc_proallargtypes, signature.types) && has(Anum_pg_proc_proargnames, signature.names))
+        return;
+    if (!pg::dependants_of({ProcedureRelationId, definition.function, 0}, InvalidOid).empty())
+        ereport(ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+                errmsg("cannot change the columns or parameters of live query \"%s\", whose function is in use",
+                       definition.name),
+                errhint("Drop what calls %s, and create it again afterwards.", format_procedure(definition.function)));
+    Relation catalog = table_open(ProcedureRelationId, RowExclusiveLock);
+    CatalogTupleUpdate(
+        catalog, &old->t_self,
+        heap_modify_tuple_by_cols(old, RelationGetDescr(catalog), std::size(columns), columns, values, nulls));
+    table_close(catalog, RowExclusiveLock);
+    CommandCounterIncrement();
 }
 
 [[noreturn]] void refuse_function(Oid function) {
@@ -125,7 +168,19 @@ Definition get_definition(const char *name) {
     return definition_in(function);
 }
 
-void create_function(Definition &definition) {
+bool is_same_definition(const Definition &stored, Definition other) {
+    read_options(other);
+    auto limits = [](const Definition &d) {
+        return std::tie(d.max_limit, d.replay_events, d.timeout_milliseconds, d.token_ttl, d.idle_timeout,
+                        d.repair_interval);
+    };
+    return limits(stored) == limits(other) && std::ranges::equal(stored.key, other.key, pg::is_same_text) &&
+           std::ranges::equal(stored.scope_settings, other.scope_settings, pg::is_same_text) &&
+           std::ranges::equal(stored.parameter_types, other.parameter_types) &&
+           pg::is_same_query(stored.query, other.query);
+}
+
+void store_function(Definition &definition) {
     read_options(definition);
     check_shape(definition);
     pg::Vector<Oid> types = definition.parameter_types.copy();
@@ -140,16 +195,23 @@ void create_function(Definition &definition) {
         names.push_back(column->resname);
         modes.push_back(CharGetDatum(PROARGMODE_TABLE));
     }
-    Oid function = pg::create_sql_function(
-        definition.name, get_namespace_oid(live_schema, false),
+    Signature signature = {
         columns_of(definition.query).size() == 1 ? types.back() : RECORDOID,
         buildoidvector(definition.parameter_types.begin(), definition.parameter_types.size()),
         pg::oid_array(types.span()),
         PointerGetDatum(construct_array(modes.begin(), modes.size(), CHAROID, 1, true, TYPALIGN_CHAR)),
-        pg::text_array(names.span()), list_make2(describing_statement(definition), pg::copy(definition.query)));
+        pg::text_array(names.span())};
+    bool replaces = OidIsValid(definition.function);
+    if (replaces)
+        change_signature(definition, signature);
+    Oid function =
+        pg::create_sql_function(definition.name, get_namespace_oid(live_schema, false), signature.result,
+                                signature.inputs, signature.types, signature.modes, signature.names,
+                                list_make2(describing_statement(definition), pg::copy(definition.query)), replaces);
     CommandCounterIncrement();
-    pg::run_as_extension_owner(
-        [&] { pg::run_sql("REVOKE ALL ON FUNCTION %s FROM PUBLIC", format_procedure_qualified(function)); });
+    if (!replaces)
+        pg::run_as_extension_owner(
+            [&] { pg::run_sql("REVOKE ALL ON FUNCTION %s FROM PUBLIC", format_procedure_qualified(function)); });
     definition = definition_in(function);
 }
 

@@ -49,12 +49,15 @@ struct Definition {
 /// Invalid if there is none.
 Oid find_function(const char *name);
 
-/// Raises unless the function is one that create_function() could have made.
+/// Raises unless the function is one that store_function() could have made.
 Definition definition_in(Oid function);
 Definition get_definition(const char *name);
 
-/// Owned by the current role, and granted to nobody. It sets the fields that it finds out.
-void create_function(Definition &definition);
+/// Replaces the definition's function, or makes one that the current role owns and nobody is granted. It sets the
+/// fields that it finds out.
+void store_function(Definition &definition);
+/// Whether storing the other would change no more than how it is spelled.
+bool is_same_definition(const Definition &stored, Definition other);
 
 /// Raises unless the current role may subscribe.
 void require_grant(const Definition &definition);

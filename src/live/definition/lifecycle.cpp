@@ -1,4 +1,6 @@
-// The SQL functions that create, drop and describe live queries.
+// Creating, replacing, dropping and describing live queries, and taking them through migrations.
+#include "live/definition/lifecycle.hpp"
+
 #include "live/worker/capture.hpp"
 #include "live/worker/signals.hpp"
 #include "audit/audit.hpp"
@@ -10,6 +12,7 @@
 #include "pg/session/arguments.hpp"
 #include "table/refresh/refresh.hpp"
 #include "plan/limits.hpp"
+#include "pg/ddl/dependants.hpp"
 
 namespace trickle::live {
 
@@ -78,9 +81,9 @@ Definition definition_from(const char *name, const char *text, const pg::Vector<
     return definition;
 }
 
-void create(Definition definition) {
+void define(Definition definition) {
     plan::check_view_expansion(definition.query);
-    create_function(definition);
+    store_function(definition);
     Footprint footprint = footprint_of(definition, {});
     if (OidIsValid(footprint.forbidden))
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
@@ -91,7 +94,8 @@ void create(Definition definition) {
                 errmsg("live query \"%s\" is requeried every second, because it depends on %s", definition.name,
                        footprint.polled_for),
                 errhint("The option \"repair_interval\" sets another period."));
-    State state = add_state(definition);
+    std::optional<State> old = find_state(definition.name);
+    State state = old ? *old : add_state(definition);
     state.polled_for = footprint.polled_for;
     state.guards = footprint.guards;
     store_state(state);
@@ -99,10 +103,78 @@ void create(Definition definition) {
     call_worker_at_commit(definition.name);
 }
 
+template <class Work>
+void run_as_creator(const Definition &definition, Work work) {
+    pg::run_as(definition.owner, [&] {
+        for (const char *name : plan::pinned_settings())
+            pg::set_locally(name, pg::setting_in(definition.settings.span(), name));
+        pg::set_locally("client_min_messages", "warning");
+        work();
+    });
+}
+
+pg::Vector<Oid> queries_using(Oid relation) {
+    pg::Vector<Oid> functions = pg::dependants_of({RelationRelationId, relation, 0}, ProcedureRelationId);
+    functions.keep_if([](Oid function) {
+        return find_function(get_func_name(function)) == function &&
+               !pg::attempt_on_data([&] { definition_in(function); });
+    });
+    return functions;
+}
+
+const char *words_of(Oid function) {
+    Definition stored = definition_in(function);
+    bool is_meant = false;
+    pg::peek([&] {
+        run_as_creator(stored, [&] {
+            Definition said = definition_from(stored.name, stored.text, stored.key, stored.options);
+            is_meant = pg::is_same_query(said.query, stored.query);
+        });
+    });
+    return is_meant ? stored.text : nullptr;
+}
+
+void follow_migration(Oid function, const pg::Migration &migration) {
+    if (const char *name = get_func_name(function))
+        pg::lock(pg::Lock::Live, lock_number(name), ExclusiveLock);
+    if (get_func_name(function) == nullptr)
+        return;
+    Definition definition = definition_in(function);
+    run_as_creator(definition, [&] {
+        std::optional<Definition> said;
+        if (migration.words)
+            pg::attempt_on_data(
+                [&] { said = definition_from(definition.name, migration.words, definition.key, definition.options); });
+        // In the user's words, a parameter gets the new type of its column.
+        if (said && pg::is_successor(said->query, definition.query, migration.swaps)) {
+            definition.query = said->query;
+            definition.parameter_types = said->parameter_types;
+        } else {
+            definition.query =
+                pg::analyze_portable(migration.text ? migration.text : pg::portable_text(definition.query),
+                                     migration.swaps, definition.parameter_types.span());
+        }
+        require_repeatable(definition.query);
+        define(definition);
+    });
+}
+
 } // namespace
 
+const pg::Follower query_follower = {
+    .kind = "live query",
+    .users_of = queries_using,
+    .name_of = [](Oid function) -> const char * { return get_func_name(function); },
+    .follow = follow_migration,
+    .prepare = words_of,
+    .holder_of =
+        [](Oid function) {
+            return ObjectAddress{ProcedureRelationId, function, 0};
+        },
+    .query_of = [](Oid function) -> const Query * { return definition_in(function).query; }};
+
 TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
-    enum { name, query, key, options, if_not_exists };
+    enum { name, query, key, options, if_not_exists, or_replace };
     table::require_writable("create_live_query()");
     require_worker();
     pg::Arguments arguments(fcinfo);
@@ -111,15 +183,29 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
         arguments.has(key) ? pg::text_array_items(arguments.get(key)) : pg::Vector<const char *>();
     if (columns.contains(nullptr))
         arguments.refuse(key, "a column name is null", "Name each column of the key once.");
+    pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
+    auto said = [&] {
+        return definition_from(own_name, arguments.string(query), columns, arguments.options(options, live_options));
+    };
+    // The lock would hold up its requeries.
+    if (Oid function = find_function(own_name); OidIsValid(function) && if_taken == pg::IfTaken::Replace) {
+        if (!pg::owns(ProcedureRelationId, function))
+            aclcheck_error(ACLCHECK_NOT_OWNER, OBJECT_FUNCTION, own_name);
+        if (is_same_definition(definition_in(function), said()))
+            PG_RETURN_VOID();
+    }
     pg::lock(pg::Lock::Live, lock_number(own_name), ExclusiveLock);
-    if (OidIsValid(find_function(own_name))) {
-        pg::report_taken("live query", own_name, arguments.flag(if_not_exists));
+    Oid function = find_function(own_name);
+    if (OidIsValid(function) && if_taken != pg::IfTaken::Replace) {
+        pg::report_taken("live query", own_name, if_taken == pg::IfTaken::Skip);
         PG_RETURN_VOID();
     }
     audit::record(fcinfo);
     // A query of this name may have been renamed a moment ago.
     forget(own_name);
-    create(definition_from(own_name, arguments.string(query), columns, arguments.options(options, live_options)));
+    Definition definition = said();
+    definition.function = function;
+    define(definition);
     PG_RETURN_VOID();
 }
 

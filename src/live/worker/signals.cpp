@@ -6,6 +6,7 @@
 #include "live/subscribers/subscription.hpp"
 #include "pg/ddl/events.hpp"
 #include "pg/session/shared_memory.hpp"
+#include "live/definition/lifecycle.hpp"
 
 namespace trickle::live {
 
@@ -78,6 +79,7 @@ void Signal::raise() const {
 
 void install() {
     pg::on_ddl(pg::Event::Drop, {}, forget_dropped_queries);
+    pg::add_follower(query_follower);
     feed::methods_of(feed::ConsumerKind::Live) = {report_query};
     if (!process_shared_preload_libraries_in_progress)
         return;

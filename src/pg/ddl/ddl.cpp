@@ -18,6 +18,8 @@ namespace {
 
 int own_statements = 0;
 
+} // namespace
+
 void set_catalog_column(Oid catalog_oid, int cache, Oid object, int column, NullableValue value) {
     Relation catalog = table_open(catalog_oid, RowExclusiveLock);
     HeapTuple tuple = SearchSysCacheCopy1(cache, ObjectIdGetDatum(object));
@@ -30,8 +32,6 @@ void set_catalog_column(Oid catalog_oid, int cache, Oid object, int column, Null
     table_close(catalog, RowExclusiveLock);
     CommandCounterIncrement();
 }
-
-} // namespace
 
 void forget_grants(Oid table) {
     Oid owner = owner_of(table);

@@ -3,6 +3,7 @@
 
 #include "pg/memory.hpp"
 #include "pg/trees/nodes.hpp"
+#include "pg/values/values.hpp"
 
 namespace trickle::pg {
 
@@ -26,6 +27,8 @@ Oid create_private_table(const char *prefix, Oid parent, List *columns, Oid owne
 Oid create_private_view(const char *prefix, Oid parent, const char *query);
 /// Gives a column a domain over the type that it has, and checks none of its values.
 void relabel_column(Oid table, AttrNumber column, ColumnType domain);
+/// Changes one column of the object's row in a catalog, which `cache` finds by its OID.
+void set_catalog_column(Oid catalog, int cache, Oid object, int column, NullableValue value);
 /// For a materialized view that has lost its rule.
 void make_plain_table(Oid view);
 /// Drops a table, a view or an index that the extension made, if it still exists.

@@ -63,6 +63,11 @@ Vector<Oid> relations_from(const char *query) {
     return relations;
 }
 
+Oid owned_relation(const RangeVar *name) {
+    Oid relation = RangeVarGetRelid(name, NoLock, true);
+    return OidIsValid(relation) && owns(RelationRelationId, relation) ? relation : InvalidOid;
+}
+
 bool has_command(const Node *statement, std::initializer_list<AlterTableType> types) {
     return IsA(statement, AlterTableStmt) &&
            std::ranges::any_of(

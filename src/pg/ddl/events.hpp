@@ -26,6 +26,9 @@ void dispatch_ddl(FunctionCallInfo fcinfo);
 /// The first column of the query's rows, but for nulls. It runs as the extension's owner.
 Vector<Oid> relations_from(const char *query);
 
+/// Invalid if the command is going to fail for want of the relation, or of owning it.
+Oid owned_relation(const RangeVar *name);
+
 bool has_command(const Node *statement, std::initializer_list<AlterTableType> types);
 /// Whether it may give a table a partition or a child, or take one away. It lets most DDL pass without a query.
 bool changes_families(Node *statement);

@@ -43,6 +43,12 @@ const char *Arguments::new_name(int number, std::size_t max_size) const {
     return name;
 }
 
+IfTaken Arguments::if_taken(int if_not_exists, int or_replace) const {
+    if (flag(if_not_exists) && flag(or_replace))
+        refuse(or_replace, "if_not_exists is set too", "Pass only one of the two.");
+    return flag(or_replace) ? IfTaken::Replace : flag(if_not_exists) ? IfTaken::Skip : IfTaken::Refuse;
+}
+
 TimestampTz Arguments::deadline(int number) const {
     double seconds = DatumGetFloat8(DirectFunctionCall2(interval_part, CStringGetTextDatum("epoch"), get(number)));
     if (seconds < 0 || seconds > SECS_PER_YEAR)
@@ -53,7 +59,7 @@ TimestampTz Arguments::deadline(int number) const {
 void report_taken(const char *kind, const char *name, bool is_excused) {
     ereport(is_excused ? NOTICE : ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
             errmsg("%s \"%s\" already exists%s", kind, name, is_excused ? ", skipping" : ""),
-            is_excused ? 0 : errhint("Choose another name, or pass if_not_exists."));
+            is_excused ? 0 : errhint("Choose another name, or pass if_not_exists or or_replace."));
 }
 
 void report_missing(const char *kind, const char *name, bool is_excused) {

@@ -5,6 +5,9 @@
 
 namespace trickle::pg {
 
+/// What a call that creates an object does if there is one of that name.
+enum class IfTaken { Refuse, Skip, Replace };
+
 /// The arguments of a SQL function, with errors that name them.
 class Arguments {
   public:
@@ -24,6 +27,7 @@ class Arguments {
     Options options_or_none(int number, std::span<const char *const> known) const {
         return has(number) ? options(number, known) : Options();
     }
+    IfTaken if_taken(int if_not_exists, int or_replace) const;
     /// The time that is this interval from now, which must be from nothing to a year.
     TimestampTz deadline(int number) const;
     [[noreturn]] void refuse(int number, const char *problem, const char *hint) const;

@@ -142,6 +142,14 @@ void lock_together(std::span<RelationLock> locks) {
     }
 }
 
+void wait_for_holders(std::span<const RelationLock> locks) {
+    for (const RelationLock &wanted : locks) {
+        LOCKTAG tag;
+        SET_LOCKTAG_RELATION(tag, MyDatabaseId, wanted.relation);
+        WaitForLockers(wanted.kind ? tag_of(*wanted.kind, wanted.relation) : tag, wanted.mode, false);
+    }
+}
+
 LOCKTAG advisory_tag(const char *name) {
     constexpr uint16 two_key_advisory_lock = 2;
     LOCKTAG tag;

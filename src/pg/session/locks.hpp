@@ -87,6 +87,9 @@ struct RelationLock {
 /// again.
 void lock_together(std::span<RelationLock> locks);
 
+/// Until the transactions have ended that now have a lock in the way of these. Nobody queues behind this.
+void wait_for_holders(std::span<const RelationLock> locks);
+
 /// An advisory lock, which users and tests know as (hashtext('trickle'), hashtext(name)).
 LOCKTAG advisory_tag(const char *name);
 

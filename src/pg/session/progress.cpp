@@ -36,6 +36,8 @@ void request_progress_memory() {
 void begin_progress(Progress::Work work, Oid object) {
     if (auto number = MyProc - ProcGlobal->allProcs; number < std::ssize(shared_progress))
         own_progress = &shared_progress[number];
+    if (Oid replaced = replaced_by(object); OidIsValid(replaced))
+        object = replaced;
     if (own_progress->work != work || own_progress->object != object)
         *own_progress = {
             work, MyProcPid, MyDatabaseId, object, GetCurrentTimestamp(), 0, 0, 0, GetCurrentTransactionNestLevel()};

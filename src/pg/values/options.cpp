@@ -44,6 +44,15 @@ Options Options::merged_with(const Options &later) const {
     return Options(DirectFunctionCall2(jsonb_concat, datum(), later.datum()));
 }
 
+Options Options::changes_to(const Options &wanted) const {
+    Options changes;
+    for (const char *key : merged_with(wanted).keys())
+        if (!is_same_text(text(key), wanted.text(key)))
+            changes = changes.merged_with(
+                Options(Json::object({{key, wanted.has(key) ? wanted.json(key) : Json{"null"}}}).jsonb()));
+    return changes;
+}
+
 Vector<const char *> Options::keys() const {
     Vector<const char *> all;
     JsonbIterator *walk = JsonbIteratorInit(&object_->root);

@@ -16,6 +16,8 @@ class Options {
 
     Datum datum() const { return PointerGetDatum(object_); }
     Options merged_with(const Options &later) const;
+    /// What merged_with() needs to make these into the wanted ones. It has no keys if they are that already.
+    Options changes_to(const Options &wanted) const;
     Vector<const char *> keys() const;
     /// Even with null.
     bool names(const char *key) const;

@@ -128,6 +128,11 @@ int64 table_size(Oid table) {
     return size + file_size(toast);
 }
 
+Oid replaced_by(Oid relation) {
+    HeapTuple tuple = SearchSysCacheCopy1(RELOID, ObjectIdGetDatum(relation));
+    return tuple ? form_of<FormData_pg_class>(tuple).relrewrite : InvalidOid;
+}
+
 bool is_permanent(Oid relation) {
     HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relation));
     if (!HeapTupleIsValid(tuple))

@@ -86,6 +86,8 @@ const char *joined(const Range &items, Text text_of = {}) {
 
 /// `schema.name`, quoted for SQL.
 const char *qualified_name(Oid relation);
+/// The table whose new rows this one is being filled with. Invalid for any other.
+Oid replaced_by(Oid relation);
 
 /// The row that a function returns.
 Datum result_row(FunctionCallInfo fcinfo, std::span<const NullableValue> values);

@@ -67,8 +67,15 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
                 .start = static_cast<Start>(arguments.keyword(2, first_starts)),
                 .options = arguments.options(3, group_options)};
     lock_name(group.stream, group.name);
-    if (std::optional<Group> old = find_group(group.stream, group.name)) {
-        pg::report_taken(old->kind(), group.name, arguments.flag(4) && !old->handler && !old->is_sync);
+    pg::IfTaken if_taken = arguments.if_taken(4, 5);
+    std::optional<Group> old = find_group(group.stream, group.name);
+    bool is_group = old && !old->handler && !old->is_sync;
+    if (is_group && if_taken == pg::IfTaken::Replace) {
+        require_group_owner(*old);
+        if (replace_group(*old, group))
+            audit::record(fcinfo, 2);
+    } else if (old) {
+        pg::report_taken(old->kind(), group.name, is_group && if_taken == pg::IfTaken::Skip);
     } else {
         audit::record(fcinfo, 2);
         create_group(group);
@@ -128,7 +135,11 @@ TRICKLE_SQL_FUNCTION(trickle_create_transformation) {
                 .options = options,
                 .handler = format_procedure_qualified(DatumGetObjectId(arguments.get(2)))};
     require_stream_owner(group.stream);
-    if (reserve_name(group, arguments.flag(4))) {
+    pg::IfTaken if_taken = arguments.if_taken(4, 5);
+    if (std::optional<Group> old = if_taken == pg::IfTaken::Replace ? find_replaced(group) : std::nullopt) {
+        if (replace_group(*old, group))
+            audit::record(fcinfo);
+    } else if (reserve_name(group, if_taken == pg::IfTaken::Skip)) {
         audit::record(fcinfo);
         create_group(group);
     }

@@ -108,6 +108,23 @@ void alter_group(const Group &group, std::optional<bool> is_paused, const std::o
     finish(group, options && options->has("columns"));
 }
 
+bool replace_group(const Group &group, const Group &wanted) {
+    pg::Options changes = group.options.changes_to(wanted.options).without("start");
+    bool has_other_handler = !pg::is_same_text(group.handler, wanted.handler);
+    if (has_other_handler) {
+        hold_stream(group.stream);
+        Group changed = lock_group(group);
+        changed.handler = wanted.handler;
+        changed.search_path = pinned_search_path();
+        trust_group_functions(changed);
+        store_group(changed);
+    } else if (changes.keys().empty()) {
+        return false;
+    }
+    alter_group(group, std::nullopt, changes);
+    return true;
+}
+
 void reset_group(const Group &group, Start start) {
     // So that a loss which it has yet to find is behind the new start.
     await_relay();

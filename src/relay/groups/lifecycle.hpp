@@ -9,6 +9,8 @@ namespace trickle::relay {
 feed::ConsumerId create_group(Group group);
 /// With `is_paused` false, it resumes the group.
 void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<pg::Options> &options);
+/// Gives it the handler and the options of `wanted`, and keeps its place. Returns false if it has them already.
+bool replace_group(const Group &group, const Group &wanted);
 void reset_group(const Group &group, Start start);
 void drop_group(const Group &group);
 

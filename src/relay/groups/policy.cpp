@@ -72,6 +72,13 @@ pg::Vector<News> news_at(const Standing &standing, int64 position) {
     Shape before = schema_version_at(standing.group.stream, position - 1).shape;
     for (const Table &table : version.shape.tables) {
         const Table *old = before.find(table.root);
+        // To a reader, who goes by names, a table that has been replaced has only been altered.
+        if (const Table *namesake = version.shape.namesake_of(table);
+            namesake && selection.choice_for(namesake->root)) {
+            if (table.is_gone && !before.find(namesake->root))
+                continue;
+            old = old ? old : before.find(namesake->root);
+        }
         if (!selection.choice_for(table.root) ||
             (old && !table.is_gone && !table.has_other_rows &&
              selection.mapping_fingerprint({{*old}}) == selection.mapping_fingerprint({{table}})))

@@ -124,7 +124,10 @@ Selection Selection::parse(const pg::Options &options, const Shape &shape) {
 Selection Selection::load(feed::ConsumerId group, Snapshot snapshot) {
     Selection selection;
     for (const StoredChoice &row : selections.select({group}, snapshot)) {
-        selection.wants_others_ &= OidIsValid(row.table);
+        if (!OidIsValid(row.table)) {
+            selection.wants_others_ = false;
+            continue;
+        }
         Choice &choice = selection.choices_.push_back({row.table, row.columns, row.key_columns});
         if (!row.key_columns || !row.keys)
             continue;
@@ -151,7 +154,7 @@ void Selection::store(feed::ConsumerId group) const {
 void Selection::add(const Selection &other) {
     for (const Choice &more : other.choices_) {
         Choice *own = std::ranges::find(choices_, more.table, &Choice::table);
-        if (own == choices_.end() && OidIsValid(more.table))
+        if (own == choices_.end())
             choices_.push_back(more);
         else if (own != choices_.end() && own->columns && more.columns)
             own->columns = bms_union(*own->columns, *more.columns);
@@ -163,8 +166,39 @@ void Selection::add(const Selection &other) {
 
 void Selection::add_gone(const Selection &other, const Shape &shape) {
     for (const Choice &more : other.choices_)
-        if (!wants_others_ && OidIsValid(more.table) && !shape.find(more.table) && !choice_for(more.table))
+        if (!wants_others_ && !shape.find(more.table) && !choice_for(more.table))
             choices_.push_back(more);
+}
+
+void Selection::add_successor(Oid old, const Table &table) {
+    const Choice *found = std::ranges::find(choices_, old, &Choice::table);
+    if (found == choices_.end())
+        return;
+    Choice before = *found, choice{table.root};
+    auto numbers_of = [&](const Bitmapset *columns) {
+        pg::Vector<int> numbers;
+        for (int number : pg::members(columns))
+            if (const char *name = get_attname(old, static_cast<AttrNumber>(number), true);
+                name && get_attnum(old, name) == number)
+                numbers.push_back(column_named(name, table).number);
+        return numbers;
+    };
+    if (before.columns)
+        choice.columns = pg::set_of(numbers_of(*before.columns));
+    pg::Vector<int> key = numbers_of(before.key_columns);
+    if (before.key_columns && !std::ranges::is_permutation(key, table.key))
+        ereport(ERROR, errcode(ERRCODE_INVALID_COLUMN_REFERENCE),
+                errmsg("a group selects rows by a key that table %s does not have", table.name));
+    choice.key_columns = pg::set_of(key);
+    for (Jsonb *wanted : before.keys) {
+        pg::Vector<JsonbValue> values;
+        for (int number : pg::members(choice.key_columns))
+            values.push_back(*getIthJsonbValueFromContainer(&wanted->root, key.index_of(number)));
+        choice.keys.push_back(DatumGetJsonbP(pg::jsonb_datum(pg::json_array(values))));
+    }
+    std::ranges::sort(choice.keys, is_before);
+    choices_.keep_if([&](const Choice &each) { return each.table != table.root; });
+    choices_.push_back(choice);
 }
 
 void Selection::add_renamed_keys(Oid type, const char *old_label, const char *new_label) {
@@ -227,7 +261,9 @@ pg::Json Selection::describe_columns(const Table *old, const Table &table) const
     Choice choice = choice_for(table.root).value_or(Choice{});
     pg::Vector<pg::Json> columns;
     for (const Column &column : table.columns) {
-        const Column *before = old ? old->find_column(column.number) : nullptr;
+        const Column *before = !old                      ? nullptr
+                               : old->root == table.root ? old->find_column(column.number)
+                                                         : old->find_column(column.name);
         if (column.is_published && choice.wants(table, column))
             columns.push_back(pg::Json::object(
                 {{"name", pg::Json::string(column.name)},

@@ -38,6 +38,8 @@ class Selection {
     void add(const Selection &other);
     /// The same for only those of the other's tables that the shape lacks.
     void add_gone(const Selection &other, const Shape &shape);
+    /// From now on it wants of the table what it wants of the one whose name that has taken. Raises if it cannot.
+    void add_successor(Oid old, const Table &table);
     /// For each key that has the old label of this enum, it also wants the one that has the new.
     void add_renamed_keys(Oid type, const char *old_label, const char *new_label);
 

@@ -18,6 +18,7 @@
 #include "relay/groups/status.hpp"
 #include "pg/catalog/carrier.hpp"
 #include "relay/streams/definition.hpp"
+#include "relay/streams/lifecycle.hpp"
 
 namespace trickle::relay {
 
@@ -195,6 +196,7 @@ const worker::Kind relaying = {.name = "relay",
 void install() {
     pg::add_describer(describe_stream);
     install_ddl_handlers();
+    pg::add_follower(stream_follower);
     for (auto kind : {feed::ConsumerKind::Group, feed::ConsumerKind::Transformation, feed::ConsumerKind::Sync})
         feed::methods_of(kind) = {report_group, reading_of};
     if (!process_shared_preload_libraries_in_progress)

@@ -89,6 +89,11 @@ const Column *Table::find_column(int number) const {
     return found == columns.end() ? nullptr : found;
 }
 
+const Column *Table::find_column(std::string_view column) const {
+    const Column *found = std::ranges::find(columns, column, &Column::name);
+    return found == columns.end() ? nullptr : found;
+}
+
 const Leaf *Table::find_leaf(Oid table) const {
     const Leaf *found = std::ranges::find(leaves, table, &Leaf::table);
     return found == leaves.end() ? nullptr : found;
@@ -104,6 +109,13 @@ const Table *Shape::table_of(Oid leaf) const {
         if (const Leaf *found = table.find_leaf(leaf); found && !found->is_gone)
             return &table;
     return nullptr;
+}
+
+const Table *Shape::namesake_of(const Table &table) const {
+    const Table *found = std::ranges::find_if(tables, [&](const Table &other) {
+        return other.is_gone != table.is_gone && strcmp(other.name, table.name) == 0;
+    });
+    return found == tables.end() ? nullptr : found;
 }
 
 pg::Vector<Oid> Shape::leaves(bool with_gone) const {

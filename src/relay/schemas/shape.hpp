@@ -36,6 +36,7 @@ struct Table {
     bool has_other_rows = false;
 
     const Column *find_column(int number) const;
+    const Column *find_column(std::string_view name) const;
     const Leaf *find_leaf(Oid table) const;
 };
 
@@ -45,6 +46,8 @@ struct Shape {
     /// These two do not find what is gone.
     const Table *find(Oid root) const;
     const Table *table_of(Oid leaf) const;
+    /// Of the table that is gone and the one that has taken its name, the other. Null if there is none.
+    const Table *namesake_of(const Table &table) const;
     /// Sorted.
     pg::Vector<Oid> leaves(bool with_gone = false) const;
 };

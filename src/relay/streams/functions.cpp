@@ -31,10 +31,18 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream) {
     const char *name = arguments.new_name(0);
     pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
     pg::Options options = arguments.options(2, stream_options);
+    pg::IfTaken if_taken = arguments.if_taken(3, 4);
     lock_name(InvalidOid, name);
     AcceptInvalidationMessages();
-    if (find_stream(name)) {
-        pg::report_taken("stream", name, arguments.flag(3));
+    if (std::optional<Stream> old = find_stream(name); old && if_taken == pg::IfTaken::Replace) {
+        require_stream_owner(old->view);
+        if (is_defined_as(*old, tables, options))
+            PG_RETURN_VOID();
+        audit::record(fcinfo);
+        pg::Options defaults(pg::Json{R"({"publication": null, "resume_window": null})"}.jsonb());
+        alter_stream(old->view, tables, defaults.merged_with(options));
+    } else if (old) {
+        pg::report_taken("stream", name, if_taken == pg::IfTaken::Skip);
     } else {
         audit::record(fcinfo);
         create_stream(name, tables, options);

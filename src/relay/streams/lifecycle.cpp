@@ -12,6 +12,7 @@
 #include "relay/log/log.hpp"
 #include "relay/delivery/snapshot.hpp"
 #include "relay/log/worker.hpp"
+#include "pg/ddl/dependants.hpp"
 
 namespace trickle::relay {
 
@@ -81,7 +82,55 @@ void move_capture(const Stream &stream) {
 
 constexpr const char *restore_reason = "the database was restored from a dump";
 
+pg::Vector<Oid> streams_naming(Oid table) {
+    pg::Vector<Oid> views;
+    for (const Stream &stream : all_streams())
+        if (stream.tables.contains(table))
+            views.push_back(stream.view);
+    return views;
+}
+
+void follow_swaps(Oid view, const pg::Migration &migration) {
+    if (!find_stream(view))
+        return;
+    pg::lock(pg::Lock::Order, view, ExclusiveLock);
+    Stream before = current(view);
+    pg::Vector<pg::Swap> swaps;
+    // A view that keeps a renamed table's old name alive has no changes of its own.
+    for (pg::Swap swap : migration.swaps)
+        if (get_rel_relkind(swap.to) != RELKIND_VIEW || !pg::is_built_on(swap.to, swap.from))
+            swaps.push_back(swap);
+    pg::Vector<Oid> tables;
+    for (Oid table : before.tables) {
+        const pg::Swap *swap = std::ranges::find(swaps, table, &pg::Swap::from);
+        tables.intern(swap == swaps.end() ? table : swap->to);
+    }
+    alter_stream(view, tables, pg::Options());
+    Shape shape = present_shape(current(view));
+    for (const Group &group : groups_of(view)) {
+        Selection selection = Selection::load(lock_group(group).id, nullptr);
+        for (pg::Swap swap : swaps)
+            if (const Table *table = shape.find(swap.to); table && !before.tables.contains(swap.to))
+                selection.add_successor(swap.from, *table);
+        selection.store(group.id);
+    }
+}
+
 } // namespace
+
+const pg::Follower stream_follower = {.kind = "stream",
+                                      .users_of = streams_naming,
+                                      .name_of = [](Oid view) -> const char * { return get_rel_name(view); },
+                                      .follow = follow_swaps};
+
+bool is_defined_as(const Stream &stream, pg::Vector<Oid> tables, const pg::Options &options) {
+    Stream wanted{.tables = tables};
+    apply_options(wanted, options);
+    require_tables(wanted);
+    return !stream.restored_tables && std::ranges::is_permutation(stream.tables, tables) &&
+           pg::is_same_text(stream.publication, wanted.publication) &&
+           DatumGetBool(DirectFunctionCall2(interval_eq, stream.resume_window, wanted.resume_window));
+}
 
 void create_stream(const char *name, const pg::Vector<Oid> &tables, const pg::Options &options) {
     Stream stream{.tables = tables};

@@ -65,7 +65,12 @@ TRICKLE_SQL_FUNCTION(trickle_create_sync) {
     relay::require_reader(group.stream);
     Oid server = get_foreign_server_oid(NameStr(*DatumGetName(arguments.get(2))), false);
     pg::Options options = arguments.options(3, stored_options);
-    if (relay::reserve_name(group, arguments.flag(4))) {
+    pg::IfTaken if_taken = arguments.if_taken(4, 5);
+    if (if_taken == pg::IfTaken::Replace && relay::find_replaced(group)) {
+        Generation live = own_sync(arguments);
+        if (replace_sync(live, server, options))
+            audit::record(fcinfo);
+    } else if (relay::reserve_name(group, if_taken == pg::IfTaken::Skip)) {
         audit::record(fcinfo);
         create_sync(group.name, group.stream, server, options);
     }

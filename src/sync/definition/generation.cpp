@@ -197,18 +197,36 @@ Targets map_tables(const Settings &settings, const relay::Shape &shape, const En
     return targets;
 }
 
-std::optional<Targets> present_targets(const Generation &generation) {
+namespace {
+
+/// None if its options no longer suit its tables.
+Targets mapped_now(const Generation &generation) {
     relay::Shape shape = generation.present_shape();
     Endpoint endpoint = generation.endpoint();
     Targets targets;
-    ErrorData *error = pg::attempt_on_data([&] {
+    pg::attempt_on_data([&] {
         pg::run_as(generation.owner(), [&] {
             pin_settings(generation.owner(), generation.group().search_path,
                          generation.definition.options.has("transform"));
             targets = map_tables(generation.settings(), shape, endpoint);
         });
     });
-    if (error || !targets.is_same_as(generation.targets()))
+    return targets;
+}
+
+} // namespace
+
+bool has_replaced_tables(const Generation &generation) {
+    Targets before = generation.targets(), now = mapped_now(generation);
+    return !now.is_same_as(before) && std::ranges::is_permutation(now.all, before.all, [](Target a, const Target &b) {
+        a.table = b.table;
+        return strcmp(a.source, b.source) == 0 && a.maps_like(b);
+    });
+}
+
+std::optional<Targets> present_targets(const Generation &generation) {
+    Targets targets = mapped_now(generation);
+    if (!targets.is_same_as(generation.targets()))
         return std::nullopt;
     targets.take_tenures_of(generation.targets());
     targets.retired = generation.targets().retired;

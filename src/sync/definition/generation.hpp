@@ -116,5 +116,7 @@ void pin_settings(Oid owner, const char *search_path, bool has_transform);
 Targets map_tables(const Settings &settings, const relay::Shape &shape, const Endpoint &endpoint);
 /// Of the stream's tables as they are now. Empty unless its options still map them the same way.
 std::optional<Targets> present_targets(const Generation &generation);
+/// Whether other tables have taken the names of some of its own, and map just as those did.
+bool has_replaced_tables(const Generation &generation);
 
 } // namespace trickle::sync

@@ -247,6 +247,25 @@ void rebuild_sync(const char *name, const Options &options) {
     start_rebuild(sync, plan_like(sync.newest(), options));
 }
 
+bool replace_sync(const Generation &live, Oid server, const Options &options) {
+    const char *name = live.definition.name;
+    Generation newest = Generation::find(name, true).value_or(live);
+    if (server != server_of(newest))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("cannot move sync \"%s\" to another server", name),
+                errhint("Its rows are at the one that it has. Create a sync of another name, or drop this one first."));
+    // One that came from a dump has no owner until it is resumed.
+    Oid owner = OidIsValid(newest.group().owner) ? newest.owner() : GetUserId();
+    Plan plan = {{name, "", false, options}, live.group().stream, server, owner, relay::pinned_search_path()};
+    Options changes = newest.definition.options.changes_to(
+        map_plan(plan, relay::present_shape(relay::hold_stream(plan.stream))).options);
+    if (std::ranges::any_of(mapping_options, [&](const char *key) { return changes.names(key); }))
+        rebuild_sync(name, changes);
+    else if (!changes.keys().empty())
+        alter_sync(name, changes, std::nullopt);
+    return !changes.keys().empty();
+}
+
 void drop_sync(const char *name, bool is_confirmed) {
     // Before its locks, since it waits for the relay.
     if (std::optional<Generation> live = Generation::find(name, false);
@@ -289,7 +308,8 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
     bool is_rebuilt = !generation.definition.is_staged && Generation::find(generation.definition.name, true);
     if (is_rebuilt) {
         generation.halt = Halt::AwaitingRebuild;
-    } else if (generation.settings().rebuilds_at_schema_change && !generation.precedes_snapshot(position)) {
+    } else if ((generation.settings().rebuilds_at_schema_change || has_replaced_tables(generation)) &&
+               !generation.precedes_snapshot(position)) {
         ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, pg::Options()); });
         if (error == nullptr)
             return;

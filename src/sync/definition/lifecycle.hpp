@@ -11,6 +11,8 @@ void create_sync(const char *name, Oid stream, Oid server, const pg::Options &op
 /// With `is_paused` false, it resumes the sync.
 void alter_sync(const char *name, const pg::Options &options, std::optional<bool> is_paused);
 void rebuild_sync(const char *name, const pg::Options &options);
+/// Alters it to have these options, or rebuilds it for another mapping. Returns false if it has them already.
+bool replace_sync(const Generation &live, Oid server, const pg::Options &options);
 /// Unless `is_confirmed`, it raises rather than discard changes that cannot be computed again.
 void drop_sync(const char *name, bool is_confirmed);
 

@@ -3,18 +3,13 @@
 #include "engine/storage/arrangement.hpp"
 #include "pg/ddl/ddl.hpp"
 #include "pg/fence.hpp"
-#include "pg/session/locks.hpp"
-#include "pg/session/process.hpp"
 #include "pg/trees/queries.hpp"
 #include "pg/session/snapshots.hpp"
-#include "table/output/consumer.hpp"
-#include "table/definition/lifecycle.hpp"
-#include "table/definition/rule.hpp"
 #include "table/refresh/state.hpp"
+#include "table/definition/belongings.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
-#include "catalog/pg_inherits.h"
 }
 
 namespace trickle::table {
@@ -118,32 +113,54 @@ void change_type(Oid table, const ColumnDef *column) {
             errhint("Drop what is in the way, and add it again afterwards."));
 }
 
+/// How many of the table's columns stay in their places.
+int kept_count(const pg::Vector<Form_pg_attribute> &present, std::span<ColumnDef *> wanted) {
+    auto is_kept = [](Form_pg_attribute column, const ColumnDef *other) {
+        return namestrcmp(&column->attname, other->colname) == 0 && !column->attgenerated;
+    };
+    return static_cast<int>(std::ranges::mismatch(present, wanted, is_kept).in1 - present.begin());
+}
+
+std::span<ColumnDef *> wanted_columns(Oid table, const Query *query, Naming naming) {
+    std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
+    pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
+    if (naming == Naming::AsInTable && wanted.size() == present.span().size())
+        for (int i = 0; i < present.size(); i++)
+            wanted[i]->colname = NameStr(present[i]->attname);
+    return wanted;
+}
+
 /// Returns whether it changed any.
 bool change_columns(Oid table, std::span<ColumnDef *> wanted) {
     pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
-    auto [stale, missing] =
-        std::ranges::mismatch(present, wanted, [](Form_pg_attribute column, const ColumnDef *other) {
-            return namestrcmp(&column->attname, other->colname) == 0 && !column->attgenerated;
-        });
-    bool has_changed = stale != present.end() || missing != wanted.end();
-    for (Form_pg_attribute column : std::span(stale, present.end())) {
-        const char *name = NameStr(column->attname);
-        ereport(
-            NOTICE, errmsg("dropping column \"%s\" of stream table \"%s\"", name, get_rel_name(table)),
-            errdetail("Its indexes, constraints and grants go with it, even if the query has a column of that name."),
-            errhint("Columns are kept up to the first one whose name differs from the query's."));
-        pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), quote_identifier(name));
-    }
-    for (int i = 0; i < stale - present.begin(); i++)
+    int kept = kept_count(present, wanted);
+    std::span<Form_pg_attribute> stale = present.span().subspan(kept);
+    std::span<ColumnDef *> missing = wanted.subspan(kept);
+    bool has_changed = !stale.empty() || !missing.empty();
+    // A column can only be added at the end, so one that moves is dropped and added again.
+    Bitmapset *moved = nullptr;
+    for (Form_pg_attribute column : stale)
+        if (std::ranges::count(missing, std::string_view(NameStr(column->attname)), &ColumnDef::colname) > 0)
+            moved = bms_add_member(moved, column->attnum);
+        else
+            ereport(
+                NOTICE,
+                errmsg("dropping column \"%s\" of stream table \"%s\"", NameStr(column->attname), get_rel_name(table)),
+                errdetail("Its indexes, constraints and grants go with it."));
+    Belongings belongings = set_belongings_aside(table, moved);
+    for (Form_pg_attribute column : stale)
+        pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), quote_identifier(NameStr(column->attname)));
+    for (int i = 0; i < kept; i++)
         if (pg::ColumnType::of(present[i]) != type_of(wanted[i])) {
             change_type(table, wanted[i]);
             has_changed = true;
         }
-    for (const ColumnDef *column : std::span(missing, wanted.end()))
+    for (const ColumnDef *column : missing)
         give_type_with_nulls(table, column, [&](pg::ColumnType type) {
             pg::run_sql("ALTER TABLE %s ADD %s %s", pg::qualified_name(table), quote_identifier(column->colname),
                         pg::declared_type(type));
         });
+    take_belongings_back(belongings);
     return has_changed;
 }
 
@@ -182,12 +199,29 @@ bool has_query_columns(Oid table, const Query *query) {
     return true;
 }
 
+bool has_same_columns(Oid table, const Query *query, Naming naming) {
+    std::span<ColumnDef *> wanted = wanted_columns(table, query, naming);
+    pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
+    return kept_count(present, wanted) == present.size() &&
+           std::ranges::equal(
+               present, wanted, {}, [](Form_pg_attribute column) { return pg::ColumnType::of(column); }, type_of);
+}
+
+pg::Vector<ColumnDef *> fitted_columns(Oid table, const Query *query, Naming naming) {
+    std::span<ColumnDef *> wanted = wanted_columns(table, query, naming);
+    pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
+    pg::Vector<ColumnDef *> columns;
+    for (int i = 0; i < pg::class_of(table, nullptr)->relnatts; i++)
+        columns.push_back(nullptr);
+    int kept = kept_count(present, wanted);
+    for (int i = 0; i < kept; i++)
+        columns[present[i]->attnum - 1] = wanted[i];
+    columns.append(wanted.subspan(kept));
+    return columns;
+}
+
 void fit_columns(const Definition &definition, const Query *query, Naming naming) {
-    std::span<ColumnDef *> wanted = pg::each<ColumnDef>(column_definitions(query));
-    pg::Vector<Form_pg_attribute> present = pg::live_columns(definition.table);
-    if (naming == Naming::AsInTable && wanted.size() == present.span().size())
-        for (int i = 0; i < present.size(); i++)
-            wanted[i]->colname = NameStr(present[i]->attname);
+    std::span<ColumnDef *> wanted = wanted_columns(definition.table, query, naming);
     bool has_changed = false;
     run_as_table(definition, [&] { has_changed = change_columns(definition.table, wanted); });
     if (!has_changed)
@@ -195,99 +229,6 @@ void fit_columns(const Definition &definition, const Query *query, Naming naming
     State state = get_state(definition.table);
     state.data_snapshot.reset();
     store_state(state);
-}
-
-namespace {
-
-/// The user's own words if they still mean the query, for the server's spell out casts to the old types. But a new
-/// column could change what a * or a bare name in them stands for.
-const char *text_of(const Definition &definition, bool adds_columns) {
-    const char *text = nullptr;
-    run_as_table(definition, [&] {
-        pg::set_locally("client_min_messages", "error");
-        pg::set_locally("extra_float_digits", "3");
-        text = pg::query_text(stored_query(definition.table));
-        if (definition.query_text && !adds_columns)
-            pg::peek([&] {
-                if (strcmp(pg::query_text(analyze_query(definition.query_text)), text) == 0)
-                    text = definition.query_text;
-            });
-    });
-    return text;
-}
-
-/// The stream tables that use a column which a command of this kind names, in order of OID.
-pg::Vector<Oid> tables_affected(Oid relation, const AlterTableStmt *statement, AlterTableType kind) {
-    pg::Vector<Oid> tables;
-    for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
-        for (Oid member : pg::oids(command->subtype == kind ? find_all_inheritors(relation, NoLock, nullptr) : NIL))
-            if (AttrNumber column = get_attnum(member, command->name); column > 0)
-                for (Oid table : tables_using(member, column))
-                    tables.intern(table);
-    std::ranges::sort(tables);
-    return tables;
-}
-
-void take_back(Definition definition) {
-    Query *query = nullptr;
-    ErrorData *error = pg::attempt([&] {
-        run_as_table(definition, [&] {
-            query = analyze_query(definition.query_text);
-            column_definitions(query);
-        });
-        definition.is_set_aside = false;
-        store_definition(definition);
-        store_rule(definition.table, query);
-        require_mode(compile(definition.table));
-    });
-    if (error && pg::is_busy(error))
-        ReThrowError(error);
-    if (error)
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("cannot change the type of a column that stream table \"%s\" uses: %s",
-                       get_rel_name(definition.table), error->message),
-                errhint("First give it a query that suits both types, with trickle.alter_stream_table(), or drop it."));
-    State state = get_state(definition.table);
-    state.fingerprint = 0;
-    store_state(state);
-    // They may be all that keeps the old type from being dropped.
-    drop_arrangements(definition.table);
-    fit_columns(definition, query, Naming::AsInTable);
-}
-
-} // namespace
-
-void set_queries_aside(Oid relation, const AlterTableStmt *statement) {
-    pg::Vector<Oid> tables = tables_affected(relation, statement, AT_AlterColumnType);
-    pg::Vector<Oid> losing_columns = tables_affected(relation, statement, AT_DropColumn);
-    bool adds_columns =
-        std::ranges::count(pg::each<AlterTableCmd>(statement->cmds), AT_AddColumn, &AlterTableCmd::subtype) > 0;
-    for (Oid table : tables) {
-        // The server refuses that, or with CASCADE drops the table.
-        if (losing_columns.contains(table))
-            continue;
-        lock_table(table);
-        std::optional<Definition> definition = find_definition(table);
-        if (!definition)
-            continue;
-        refuse_if_consumed(table, "follow a change of a column's type");
-        definition->query_text = text_of(*definition, adds_columns);
-        definition->is_set_aside = true;
-        store_definition(*definition);
-        store_rule(definition->table, pg::make_select());
-    }
-}
-
-void take_queries_back() {
-    pg::Vector<Oid> filled = filled_tables();
-    for (const Definition &listed : all_definitions())
-        // Changing one table's columns brings us here again, and that may have seen to this one.
-        if (std::optional<Definition> definition = listed.is_set_aside ? find_definition(listed.table) : std::nullopt;
-            definition && definition->is_set_aside)
-            take_back(*definition);
-    // Only the outermost command is not, and only after it do all the tables have their columns.
-    if (!InSecurityRestrictedOperation())
-        refill(filled.span());
 }
 
 } // namespace trickle::table

@@ -18,12 +18,9 @@ enum class Naming { AsInQuery, AsInTable };
 /// Keeps the table's first columns for as long as their names are the query's, gives them its types, and replaces the
 /// rest. If anything changes, the table counts as not filled, and so may those that are built on it.
 void fit_columns(const Definition &definition, const Query *query, Naming naming);
-
-// ALTER COLUMN TYPE on a column that stream tables use. The server refuses that while a rule depends on the column,
-// so each query is put aside as text before the command, and analyzed anew after it.
-
-void set_queries_aside(Oid relation, const AlterTableStmt *statement);
-/// Raises if a query is no longer valid.
-void take_queries_back();
+/// Whether that would change nothing.
+bool has_same_columns(Oid table, const Query *query, Naming naming);
+/// The columns that it would leave the table with, by number. Null stands for one that is dropped.
+pg::Vector<ColumnDef *> fitted_columns(Oid table, const Query *query, Naming naming);
 
 } // namespace trickle::table

@@ -33,6 +33,14 @@ struct Definition {
     core::Schedule parsed_schedule() const;
     /// Whether a recompute stage is refused.
     bool must_be_incremental() const { return mode == RefreshMode::Differential || mode == RefreshMode::Immediate; }
+    /// Whether its sources' writers refresh it.
+    bool is_maintained() const { return mode == RefreshMode::Immediate && !is_suspended; }
+    /// The same but for that, as it is while it is filled ahead of its writers.
+    Definition suspended() const {
+        Definition other = *this;
+        other.is_suspended = true;
+        return other;
+    }
     /// Whether the scheduler may refresh it, if only for a dependant.
     bool is_schedulable() const;
     /// Null unless the setting is pinned.

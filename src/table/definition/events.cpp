@@ -7,10 +7,11 @@
 #include "table/definition/restore.hpp"
 #include "table/definition/lifecycle.hpp"
 #include "table/refresh/partitions.hpp"
-#include "table/definition/columns.hpp"
+#include "table/definition/sources.hpp"
 #include "table/definition/rule.hpp"
 #include "table/install.hpp"
 #include "table/refresh/shared.hpp"
+#include "table/definition/guard.hpp"
 
 extern "C" {
 #include "commands/tablecmds.h"
@@ -26,12 +27,6 @@ void each_relation(const char *query, Visit visit) {
     pg::run_as_extension_owner([&] { std::ranges::for_each(pg::relations_from(query), visit); });
 }
 
-/// Invalid if the command is going to fail for want of the table, or of owning it.
-Oid owned_relation(const RangeVar *name) {
-    Oid relation = RangeVarGetRelid(name, NoLock, true);
-    return OidIsValid(relation) && pg::owns(RelationRelationId, relation) ? relation : InvalidOid;
-}
-
 void refuse_if_stream_table(Oid relation, const char *what) {
     if (find_definition(relation))
         ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
@@ -41,23 +36,25 @@ void refuse_if_stream_table(Oid relation, const char *what) {
 
 void before_alter_table(AlterTableStmt *statement) {
     for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
-        if (Oid table = command->subtype == AT_ChangeOwner ? owned_relation(statement->relation) : InvalidOid;
+        if (Oid table = command->subtype == AT_ChangeOwner ? pg::owned_relation(statement->relation) : InvalidOid;
             OidIsValid(table) && get_rolespec_oid(command->newowner, false) != pg::owner_of(table))
             refuse_if_consumed(table, "be given another owner");
     if (!pg::has_command(pg::node(statement), {AT_AddColumn, AT_DropColumn, AT_AlterColumnType}))
         return;
-    Oid relation = owned_relation(statement->relation);
+    Oid relation = pg::owned_relation(statement->relation);
     // Our own changes are made in such an operation. Any other that gets past here makes refreshes fail.
     if (!InSecurityRestrictedOperation())
         refuse_if_stream_table(relation, "columns");
-    if (OidIsValid(relation))
-        set_queries_aside(relation, statement);
+    if (!OidIsValid(relation))
+        return;
+    set_queries_aside(relation, statement);
+    release_row_type(relation);
 }
 
 void before_drop_rules(const DropStmt *statement) {
     for (List *name : pg::each<List>(statement->objects))
         if (list_length(name) > 1 && strcmp(strVal(llast(name)), rule_name) == 0)
-            if (Oid table = owned_relation(makeRangeVarFromNameList(list_copy_head(name, list_length(name) - 1)));
+            if (Oid table = pg::owned_relation(makeRangeVarFromNameList(list_copy_head(name, list_length(name) - 1)));
                 find_definition(table)) {
                 if (statement->behavior == DROP_RESTRICT)
                     refuse_if_consumed(table, "lose its rule without CASCADE");
@@ -68,7 +65,7 @@ void before_drop_rules(const DropStmt *statement) {
 void before_drop_tables(const DropStmt *statement) {
     pg::Vector<Oid> tables;
     for (List *name : pg::each<List>(statement->objects))
-        if (Oid table = owned_relation(makeRangeVarFromNameList(name)); OidIsValid(table))
+        if (Oid table = pg::owned_relation(makeRangeVarFromNameList(name)); OidIsValid(table))
             tables.push_back(table);
     keep_rows_of_partitions(tables.span());
 }
@@ -116,7 +113,7 @@ void interrupt_dropped(Node *statement) {
     const auto *drop = IsA(statement, DropStmt) ? castNode(DropStmt, statement) : nullptr;
     for (Node *name : pg::each<Node>(drop ? drop->objects : NIL))
         if (drop->removeType == OBJECT_TABLE)
-            tables.push_back(owned_relation(makeRangeVarFromNameList(castNode(List, name))));
+            tables.push_back(pg::owned_relation(makeRangeVarFromNameList(castNode(List, name))));
         else if (Oid schema = get_namespace_oid(strVal(name), true);
                  OidIsValid(schema) && drop->behavior == DROP_CASCADE && pg::owns(NamespaceRelationId, schema))
             schemas.push_back(schema);
@@ -150,12 +147,12 @@ void before_ddl(Node *statement) {
         before_drop_owned(castNode(DropOwnedStmt, statement));
     } else if (auto *rule = reinterpret_cast<RuleStmt *>(statement); IsA(statement, RuleStmt)) {
         if (rule->replace && strcmp(rule->rulename, rule_name) == 0)
-            refuse_if_stream_table(owned_relation(rule->relation), "rule");
+            refuse_if_stream_table(pg::owned_relation(rule->relation), "rule");
     } else if (auto *rename = reinterpret_cast<RenameStmt *>(statement); IsA(statement, RenameStmt)) {
         if (rename->renameType == OBJECT_RULE && strcmp(rename->subname, rule_name) == 0)
-            refuse_if_stream_table(owned_relation(rename->relation), "rule");
+            refuse_if_stream_table(pg::owned_relation(rename->relation), "rule");
         if (rename->renameType == OBJECT_COLUMN)
-            refuse_if_consumed(owned_relation(rename->relation), "have a column renamed");
+            refuse_if_consumed(pg::owned_relation(rename->relation), "have a column renamed");
     }
 }
 

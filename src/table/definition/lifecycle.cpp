@@ -5,25 +5,19 @@
 #include "pg/ddl/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/session/locks.hpp"
-#include "pg/session/snapshots.hpp"
+#include "pg/session/courtesy.hpp"
 #include "pgq/analyze.hpp"
 #include "plan/dependencies/relations.hpp"
 #include "table/definition/columns.hpp"
 #include "table/output/consumer.hpp"
 #include "table/output/contract.hpp"
-#include "table/definition/restore.hpp"
+#include "table/definition/guard.hpp"
 #include "table/immediate/immediate.hpp"
 #include "table/refresh/refresh.hpp"
 #include "table/definition/rule.hpp"
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
 #include "table/refresh/shared.hpp"
-
-extern "C" {
-#include "catalog/pg_am.h"
-#include "catalog/pg_publication.h"
-#include "commands/tablecmds.h"
-}
 
 namespace trickle::table {
 
@@ -39,7 +33,8 @@ void check_mode(const Compiled &compiled) {
                 errhint("trickle.explain_stream_table() shows which part of the query is recomputed."));
 }
 
-/// Makes the stored definition take effect. With `fill`, the table is filled if what it holds no longer serves.
+} // namespace
+
 void establish(const Definition &definition, bool fill, const char *reason_to_refill) {
     refuse_cycle(definition.table);
     const Compiled &compiled = compile(definition.table);
@@ -59,7 +54,33 @@ void establish(const Definition &definition, bool fill, const char *reason_to_re
     }
 }
 
-} // namespace
+void catch_up(Oid table) {
+    constexpr int max_rounds = 10;
+    constexpr core::Microseconds moment = 20 * core::millisecond;
+    for (int round = 0; round < max_rounds && !compile(table).circuit().recompute_stage(); round++)
+        if (Request request{table, Upstream::Joined, Initiator::Writer}; refresh(request).microseconds < moment)
+            break;
+}
+
+void hand_to_writers(const Definition &definition) {
+    pg::Vector<pg::RelationLock> locks;
+    for (Oid relation : compile(definition.table).written_through)
+        locks.push_back({relation, ShareRowExclusiveLock});
+    pg::when_free(
+        locks.span(), [&] { catch_up(definition.table); },
+        [&] {
+            store_definition(definition);
+            Request request{definition.table, Upstream::Joined, Initiator::Writer};
+            refresh(request);
+        });
+}
+
+bool may_hold_up_users(const Definition &definition, const Query *query) {
+    bool is_long = false;
+    if (!IsolationUsesXactSnapshot())
+        run_as_table(definition, [&] { is_long = takes_long(circuit_for(definition, query)); });
+    return is_long;
+}
 
 Query *analyze_query(const char *sql) {
     Query *query = pgq::analyze(sql).query;
@@ -78,56 +99,30 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize)
     // Room on each page lets most updates stay on it, and so leave the indexes alone.
     Oid table = pg::create_table(name, column_definitions(query), GetUserId(),
                                  list_make1(pg::storage_option("fillfactor", "80")));
-    follow_query(table, query, definition, initialize);
+    definition = as_new(definition, table, query);
+    bool fills_first = initialize && definition.is_maintained() && may_hold_up_users(definition, query);
+    Definition first = fills_first ? definition.suspended() : definition;
+    follow_query(first, query);
+    establish(first, initialize, "first fill");
+    if (fills_first)
+        hand_to_writers(definition);
+    note_contract(table);
     return table;
 }
 
-void follow_query(Oid table, Query *query, Definition definition, bool initialize) {
-    pg::set_full_replica_identity(table);
+Definition as_new(Definition definition, Oid table, const Query *query) {
     definition.table = table;
     definition.settings = current_settings();
     definition.settings.append(plan::session_settings_for(query));
-    store_definition(definition);
-    store_rule(table, query);
-    guard(table);
-    store_state({table});
-    establish(definition, initialize, "first fill");
-    note_contract(table);
+    return definition;
 }
 
-void alter(Definition definition, Query *query) {
-    Definition old = get_definition(definition.table);
-    pg::Vector<Oid> filled = query ? filled_tables() : pg::Vector<Oid>();
-    // A name with no value is one that a dump has withheld.
-    definition.settings.keep_if([&](const char *setting) { return !query || strchr(setting, '='); });
-    for (const char *setting : query ? plan::session_settings_for(query) : pg::Vector<const char *>())
-        if (!definition.setting(pnstrdup(setting, strcspn(setting, "="))))
-            definition.settings.push_back(setting);
-    bool is_filled = get_state(definition.table).data_snapshot || get_state(definition.table).is_restored;
-    auto is_same = [](const char *a, const char *b) { return strcmp(a, b) == 0; };
-    bool changes_contract =
-        query || definition.mode != old.mode || !std::ranges::equal(definition.key.span(), old.key.span(), is_same);
-    if (changes_contract)
-        refuse_if_consumed(definition.table, "be given another query, key or refresh mode");
+void follow_query(const Definition &definition, const Query *query) {
+    pg::set_full_replica_identity(definition.table);
     store_definition(definition);
-    bool is_maintained = definition.mode == RefreshMode::Immediate && !definition.is_suspended;
-    if (!is_maintained)
-        discharge(definition.table);
-    if (query) {
-        store_rule(definition.table, query);
-        refuse_cycle(definition.table);
-        fit_columns(definition, query, Naming::AsInQuery);
-    }
-    if (changes_contract) {
-        establish(definition, is_filled, query ? "its query was changed" : nullptr);
-        note_contract(definition.table);
-    }
-    refill(filled.span());
-    // Writers take over from a table that is up to date.
-    if (is_maintained && is_filled && (old.mode != definition.mode || old.is_suspended)) {
-        Request request{definition.table, Upstream::Joined};
-        refresh(request);
-    }
+    store_rule(definition.table, query);
+    guard(definition.table);
+    store_state({definition.table});
 }
 
 void refill(std::span<const Oid> tables) {
@@ -192,121 +187,6 @@ void forget(Oid table) {
     feed::remove_consumer(table);
     remove_records(table);
     remove_definition(table);
-}
-
-// A materialized view is stored as a table is, so it becomes one in place. It keeps its OID, and with that everything
-// that refers to it: indexes, grants, comments, statistics, views and functions.
-
-namespace {
-
-void require_convertible(Relation view) {
-    const char *name = RelationGetRelationName(view);
-    if (view->rd_rel->relkind != RELKIND_MATVIEW)
-        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE), errmsg("\"%s\" is not a materialized view", name),
-                errhint(find_definition(RelationGetRelid(view))
-                            ? "It is a stream table already."
-                            : "To follow any other query, call trickle.create_stream_table()."));
-    if (view->rd_rel->relam != HEAP_TABLE_AM_OID)
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("cannot convert materialized view \"%s\", whose access method is not heap", name),
-                errhint("Change that with ALTER MATERIALIZED VIEW ... SET ACCESS METHOD heap."));
-    if (OidIsValid(getExtensionOfObject(RelationRelationId, RelationGetRelid(view))))
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("cannot convert materialized view \"%s\", which belongs to an extension", name),
-                errhint("Call trickle.create_stream_table() with its query and another name."));
-    CheckTableNotInUse(view, "convert_materialized_view()");
-}
-
-/// The first fill replaces the rows that the transaction sees, so it must see just those that there are.
-void require_rows_in_sight(Relation view) {
-    Snapshot own = GetTransactionSnapshot(), latest = GetLatestSnapshot();
-    TableScanDesc scan = table_beginscan(view, SnapshotAny, 0, nullptr);
-    for (HeapTuple row; (row = heap_getnext(scan, ForwardScanDirection)) != nullptr;) {
-        Buffer page = reinterpret_cast<HeapScanDesc>(scan)->rs_cbuf;
-        LockBuffer(page, BUFFER_LOCK_SHARE);
-        bool is_same = HeapTupleSatisfiesVisibility(row, own, page) == HeapTupleSatisfiesVisibility(row, latest, page);
-        LockBuffer(page, BUFFER_LOCK_UNLOCK);
-        if (!is_same)
-            pg::snapshot_too_old("The materialized view was refreshed after this transaction began.");
-    }
-    table_endscan(scan);
-}
-
-Relation open_convertible(Oid view, LOCKMODE mode) {
-    Relation relation = try_relation_open(view, mode);
-    if (relation == nullptr)
-        ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE), errmsg("materialized view with OID %u does not exist", view));
-    pg::require_owner(view);
-    require_convertible(relation);
-    return relation;
-}
-
-pg::Vector<pg::RelationLock> locks_to_convert(Oid view) {
-    pg::Vector<pg::RelationLock> locks = {{view, AccessExclusiveLock}};
-    Relation relation = open_convertible(view, AccessShareLock);
-    Oid owner = relation->rd_rel->relowner;
-    relation_close(relation, NoLock);
-    pg::Vector<Oid> upstream;
-    for (Oid source : plan::relations_read(plan::expand_views(view_query(view))))
-        if (find_definition(source)) {
-            if (pg_class_aclcheck(source, owner, ACL_SELECT) == ACLCHECK_OK)
-                upstream.push_back(source);
-        } else if ((get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE || !plan::capture_obstacle(source)) &&
-                   pg_class_aclcheck(source, owner, ACL_TRIGGER) == ACLCHECK_OK) {
-            locks.push_back({source, ShareRowExclusiveLock});
-        }
-    for (Oid table : subscribed_closure(upstream.span()))
-        locks.push_back({table, ExclusiveLock, pg::Lock::Refresh});
-    return locks;
-}
-
-/// One application writes to a source and then reads the view, and another does the reverse. Neither may deadlock.
-void lock_with_sources(Oid view) {
-    pg::Vector<pg::RelationLock> locks;
-    if (ErrorData *error = pg::peek([&] { locks = locks_to_convert(view); }))
-        ReThrowError(error);
-    pg::lock_together(locks.span());
-}
-
-/// The view's columns may have been renamed. The text of a set operation has the names in its first arm.
-void name_outputs(Query *query, std::span<const Form_pg_attribute> columns) {
-    check_stack_depth();
-    for (TargetEntry *entry : pg::each<TargetEntry>(query->targetList))
-        if (!entry->resjunk)
-            entry->resname = pstrdup(NameStr(columns[entry->resno - 1]->attname));
-    Node *arm = query->setOperations;
-    while (arm && IsA(arm, SetOperationStmt))
-        arm = castNode(SetOperationStmt, arm)->larg;
-    if (arm)
-        name_outputs(rt_fetch(castNode(RangeTblRef, arm)->rtindex, query->rtable)->subquery, columns);
-}
-
-void warn_if_published(Oid view) {
-    List *publications = list_concat(GetSchemaPublications(get_rel_namespace(view)), GetAllTablesPublications());
-    if (publications != NIL)
-        ereport(WARNING,
-                errmsg("publication \"%s\" now includes \"%s\"",
-                       get_publication_name(linitial_oid(publications), false), get_rel_name(view)),
-                errhint("Give each subscriber a table of that name, or it will stop."));
-}
-
-} // namespace
-
-void convert(Oid view, const Definition &definition) {
-    pg::require_owner(view);
-    lock_with_sources(view);
-    Relation relation = open_convertible(view, AccessExclusiveLock);
-    if (IsolationUsesXactSnapshot())
-        require_rows_in_sight(relation);
-    Query *query = view_query(view);
-    name_outputs(query, pg::live_columns(relation).span());
-    relation_close(relation, NoLock);
-
-    plan::refuse_unless_read_only(query);
-    drop_view_rule(view);
-    pg::make_plain_table(view);
-    follow_query(view, query, definition, true);
-    warn_if_published(view);
 }
 
 } // namespace trickle::table

@@ -1,4 +1,4 @@
-// Creating, altering, repairing and forgetting stream tables.
+// Creating, repairing and forgetting stream tables.
 #pragma once
 
 #include "table/refresh/compiled.hpp"
@@ -11,11 +11,21 @@ Query *analyze_query(const char *sql);
 
 /// Uses the options in `definition`, and fills in the rest.
 Oid create(RangeVar *name, Query *query, Definition definition, bool initialize);
-/// The same for a table that exists, and has the query's columns.
-void follow_query(Oid table, Query *query, Definition definition, bool initialize);
 
-/// Stores options that have changed, and a new query if there is one. The caller holds the refresh lock.
-void alter(Definition definition, Query *query);
+// The steps of that, which altering and converting share.
+
+/// For that table, with the session's settings pinned.
+Definition as_new(Definition definition, Oid table, const Query *query);
+/// Makes a stream table of a table that has the query's columns. It subscribes to nothing yet.
+void follow_query(const Definition &definition, const Query *query);
+/// Makes the stored definition take effect. With `fill`, the table is filled if what it holds no longer serves.
+void establish(const Definition &definition, bool fill, const char *reason_to_refill);
+/// Whether a fill could take long, and this transaction can go on to later snapshots after it.
+bool may_hold_up_users(const Definition &definition, const Query *query);
+/// Refreshes the table until that is over in a moment. It does nothing if each refresh would be whole.
+void catch_up(Oid table);
+/// For an IMMEDIATE table that is stored as suspended: has it catch up, and only then locks out its writers.
+void hand_to_writers(const Definition &definition);
 
 /// Fills those of the tables that a change to their columns has left unfilled.
 void refill(std::span<const Oid> tables);
@@ -31,8 +41,5 @@ bool mend_capture(Oid table, bool is_known_broken);
 
 /// Removes every trace of a stream table that has been dropped.
 void forget(Oid table);
-
-/// Makes a stream table of a materialized view that the current role owns, with the options in `definition`.
-void convert(Oid view, const Definition &definition);
 
 } // namespace trickle::table

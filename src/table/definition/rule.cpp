@@ -7,9 +7,9 @@
 #include "pg/catalog/carrier.hpp"
 #include "pg/values/json.hpp"
 #include "plan/rewrites/settle.hpp"
+#include "pg/ddl/dependants.hpp"
 
 extern "C" {
-#include "catalog/pg_depend.h"
 #include "catalog/pg_extension.h"
 #include "catalog/pg_rewrite.h"
 #include "rewrite/rewriteDefine.h"
@@ -230,23 +230,8 @@ void tie_to_rule(Oid table, bool is_tied) {
 }
 
 pg::Vector<Oid> tables_using(Oid relation, AttrNumber column) {
-    pg::Vector<Oid> rules, tables;
-    Relation catalog = table_open(DependRelationId, AccessShareLock);
-    ScanKeyData keys[3];
-    ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber, F_OIDEQ, RelationRelationId);
-    ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber, F_OIDEQ, relation);
-    ScanKeyInit(&keys[2], Anum_pg_depend_refobjsubid, BTEqualStrategyNumber, F_INT4EQ, Int32GetDatum(column));
-    SysScanDesc scan = systable_beginscan(catalog, DependReferenceIndexId, true, nullptr, std::size(keys), keys);
-    while (HeapTuple tuple = systable_getnext(scan))
-        if (auto *dependency = reinterpret_cast<Form_pg_depend>(GETSTRUCT(tuple));
-            dependency->classid == RewriteRelationId)
-            rules.push_back(dependency->objid);
-    systable_endscan(scan);
-    table_close(catalog, AccessShareLock);
-
-    for (const Definition &definition : rules.empty() ? pg::Vector<Definition>() : all_definitions())
-        if (HeapTuple rule = find_rule(definition.table); rule && rules.contains(form_of(rule)->oid))
-            tables.push_back(definition.table);
+    pg::Vector<Oid> tables = pg::readers_of(relation, rule_name, column);
+    tables.keep_if([](Oid table) { return find_definition(table).has_value(); });
     return tables;
 }
 

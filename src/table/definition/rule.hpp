@@ -27,8 +27,8 @@ Definition definition_in_rule(Oid table);
 /// Makes the table go when the rule does, and when the extension does; or undoes that.
 void tie_to_rule(Oid table, bool is_tied);
 
-/// The stream tables whose queries use the column.
-pg::Vector<Oid> tables_using(Oid relation, AttrNumber column);
+/// The stream tables whose queries name the relation, or use that column of it. In order of OID.
+pg::Vector<Oid> tables_using(Oid relation, AttrNumber column = 0);
 
 /// A pg::Describer.
 std::optional<pg::Json> describe_table(Oid table, Snapshot snapshot, bool with_secrets);

@@ -161,7 +161,7 @@ void require_fit_source(const Compiled &compiled, Oid table) {
 
 void enlist(const Compiled &compiled) {
     const Definition &definition = compiled.definition;
-    if (definition.mode != RefreshMode::Immediate || definition.is_suspended)
+    if (!definition.is_maintained())
         return;
     load_roster();
     auto is_known = [&](Oid relation) {

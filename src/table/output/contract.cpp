@@ -45,7 +45,7 @@ Json document_of(const Compiled &compiled) {
     for (int column : identity_columns(circuit))
         identity.push_back(Json::number(column + 1));
     plan::Meaning meaning;
-    run_as_table(definition, [&] { meaning = plan::meaning_of(circuit.query); });
+    run_as_table(definition, [&] { meaning = plan::meaning_of(circuit.query, false, plan::Views::ByIdentity); });
     return Json::object({{"contract_version", Json::number(contract_version)},
                          {"batch_format_version", Json::number(output_batch_version)},
                          {"row_identity_version", Json::number(row_identity_version)},

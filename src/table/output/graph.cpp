@@ -6,7 +6,7 @@
 #include "table/arguments.hpp"
 #include "table/output/consumer.hpp"
 #include "table/output/contract.hpp"
-#include "table/definition/lifecycle.hpp"
+#include "table/definition/alter.hpp"
 #include "table/immediate/maintenance.hpp"
 #include "table/refresh/refresh.hpp"
 #include "table/refresh/upstream.hpp"
@@ -131,14 +131,8 @@ TRICKLE_SQL_FUNCTION(trickle_set_orchestration_mode) {
     audit::record(fcinfo);
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
-    bool is_external = arguments.keyword(mode, orchestration_names) == 1;
-    lock_table(table);
+    alter(table, {.is_external = arguments.keyword(mode, orchestration_names) == 1});
     Definition definition = get_definition(table);
-    if (std::exchange(definition.is_external, is_external) && !is_external)
-        refuse_if_consumed(table, "return to MANAGED");
-    alter(definition, nullptr);
-    if (is_external)
-        note_contract(table);
     if (definition.is_schedulable() && definition.parsed_schedule().is_timed())
         warn_if_no_scheduler();
     PG_RETURN_VOID();

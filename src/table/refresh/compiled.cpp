@@ -6,7 +6,7 @@
 #include "pg/session/snapshots.hpp"
 #include "plan/dependencies/fingerprint.hpp"
 #include "plan/stages/types.hpp"
-#include "table/definition/restore.hpp"
+#include "table/definition/guard.hpp"
 #include "feed/identity.hpp"
 #include "table/immediate/immediate.hpp"
 #include "table/definition/rule.hpp"
@@ -210,15 +210,6 @@ pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
     return storage;
 }
 
-plan::Circuit circuit_of_query(const Definition &definition) {
-    plan::Circuit circuit = plan::plan_circuit(stored_query(definition.table),
-                                               definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
-                                               definition.settings_and_defaults().span());
-    if (!definition.key.empty())
-        circuit.key = declared_key(definition, circuit.root());
-    return circuit;
-}
-
 /// Their digests also cover who evaluates them, and under what settings.
 pg::Vector<plan::Shareable> shareable_stages(const Compiled &compiled, const plan::Circuit &circuit) {
     // Writers would queue for one another's tables.
@@ -240,8 +231,9 @@ pg::Vector<plan::Shareable> shareable_stages(const Compiled &compiled, const pla
 
 plan::Circuit untuned_circuit(const Compiled &compiled) {
     if (compiled.subscriber == nullptr)
-        return circuit_of_query(compiled.definition);
-    plan::Circuit whole = circuit_of_query(compiled.subscriber->definition);
+        return circuit_for(compiled.definition, stored_query(compiled.definition.table));
+    plan::Circuit whole =
+        circuit_for(compiled.subscriber->definition, stored_query(compiled.subscriber->definition.table));
     for (const plan::Shareable &shareable : shareable_stages(*compiled.subscriber, whole))
         if (shareable.digest == compiled.shareable[0])
             return plan::circuit_of(whole, *shareable.stage);
@@ -346,6 +338,15 @@ void plan_table(Compiled &compiled) {
 }
 
 } // namespace
+
+plan::Circuit circuit_for(const Definition &definition, const Query *query) {
+    plan::Circuit circuit =
+        plan::plan_circuit(query, definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
+                           definition.settings_and_defaults().span());
+    if (!definition.key.empty())
+        circuit.key = declared_key(definition, circuit.root());
+    return circuit;
+}
 
 Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest) {
     LockRelationOid(arrangement, AccessShareLock);

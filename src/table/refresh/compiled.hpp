@@ -86,6 +86,8 @@ struct Compiled {
 Compiled &compile(Oid table);
 /// The same, but it may lock only the main relations. A source can have thousands of partitions, of which few change.
 Compiled &compile_lazily(Oid table);
+/// Within run_as_table(): the untuned circuit that the table would have with this query.
+plan::Circuit circuit_for(const Definition &definition, const Query *query);
 /// Within run_as_table(). The result is not cached.
 Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest);
 /// Its plan if this backend has a current one. It locks nothing, so that is only a hint.

@@ -5,6 +5,10 @@
 #include "feed/capture/setup.hpp"
 #include "feed/wal/slot.hpp"
 #include "feed/wal/drain.hpp"
+#include "feed/capture/capture.hpp"
+#include "feed/capture/pending.hpp"
+#include "table/refresh/upstream.hpp"
+#include "pg/fence.hpp"
 
 namespace trickle::table {
 
@@ -16,17 +20,19 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
         return behind.contains(table);
     seen.push_back(table);
     State state = get_state(table);
-    if (state.data_snapshot && state.data_snapshot->frontier.sees_all_of(commits))
+    bool shows_commits = state.data_snapshot && state.data_snapshot->frontier.sees_all_of(commits);
+    // This transaction's own DDL is in no snapshot.
+    if (shows_commits && !TransactionIdIsValid(GetTopTransactionIdIfAny()))
         return false;
 
     const Compiled &compiled = compile(table);
     bool is_behind = !compiled.is_as_last_refreshed(state) ||
-                     (compiled.circuit().is_polled() && !state.is_asleep_at(GetCurrentTimestamp()));
+                     (!shows_commits && compiled.circuit().is_polled() && !state.is_asleep_at(GetCurrentTimestamp()));
     // Upstream first: what it wrote while catching up is then in its feed, where the next loop finds it.
     for (Oid upstream : compiled.upstream)
         is_behind |= add_if_behind(upstream, commits, seen, behind);
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
-    for (const Partition &partition : compiled.partitions)
+    for (const Partition &partition : shows_commits ? Partitions() : compiled.partitions)
         is_behind = is_behind ||
                     feed::has_backlog(partition.table, cursor,
                                       compiled.upstream.contains(partition.table) ? feed::latest_frontier() : commits,
@@ -87,8 +93,9 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
     if (!state || !state->data_snapshot)
         return DT_NOEND;
     seen.push_back(table);
-    TimestampTz refreshed = state->data_snapshot->time,
-                since = state->is_polled ? state->due_at.value_or(refreshed) : DT_NOEND;
+    TimestampTz refreshed = state->data_snapshot->time, since = state->fingerprint == 0 ? refreshed
+                                                                : state->is_polled ? state->due_at.value_or(refreshed)
+                                                                                   : DT_NOEND;
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
     Partitions partitions = stored_partitions(*state);
     for (const feed::Subscription &subscription : feed::subscriptions_of(table)) {
@@ -110,6 +117,30 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
 const char *break_in_feed(Oid table) {
     pg::Vector<Oid> seen;
     return first_break(table, seen);
+}
+
+bool lacks_own_writes(Oid table) {
+    if (!TransactionIdIsValid(GetTopTransactionIdIfAny()))
+        return false;
+    core::Frontier now = feed::present_frontier();
+    auto lacks = [&](const Compiled *compiled) {
+        core::Frontier cursor = feed::find_cursor(compiled->definition.table).value_or(core::Frontier{}), shown = now;
+        shown.own_flush = cursor.own_xid == now.own_xid ? cursor.own_flush : 0;
+        auto is_written = [](Oid relation) { return CheckRelationOidLockedByMe(relation, RowExclusiveLock, true); };
+        // What a query reads unseen may have been written to.
+        if (compiled->circuit().recompute_stage() && compiled->circuit().is_polled() && cursor.own_xid != now.own_xid)
+            return true;
+        return std::ranges::any_of(compiled->partitions, [&](const Partition &partition) {
+            bool is_decoded = feed::find_source(partition.table).value_or(feed::Source{}).method == feed::Method::Wal;
+            return is_decoded ? feed::has_written(partition.table)
+                              : is_written(partition.table) && feed::has_backlog(partition.table, shown, now);
+        });
+    };
+    bool found = false;
+    // It keeps no lock that a refresh might wait for.
+    if (ErrorData *error = pg::peek([&] { found = std::ranges::any_of(closure_of({&table, 1}), lacks); }))
+        ReThrowError(error);
+    return found;
 }
 
 pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits) {

@@ -12,4 +12,7 @@ pg::Vector<Oid> tables_behind(Oid table, const core::Frontier &commits);
 /// Why the table cannot be brought up to date by the changes that the feed has for it; null if it can.
 const char *break_in_feed(Oid table);
 
+/// Whether this transaction has made changes that the table does not show. No other can refresh it with those.
+bool lacks_own_writes(Oid table);
+
 } // namespace trickle::table

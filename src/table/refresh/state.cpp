@@ -169,6 +169,18 @@ void store_arrangement(const Arrangement &arrangement) {
     arrangements.put(arrangement);
 }
 
+void move_arrangements(Oid from, Oid to) {
+    int64 generation = find_arrangement(to, 0).value_or(Arrangement{}).generation + 1;
+    drop_arrangements(to);
+    for (Arrangement arrangement : arrangements_of(from)) {
+        arrangement.table = to;
+        arrangement.relation = arrangement.relation == from ? to : arrangement.relation;
+        arrangement.generation = generation;
+        store_arrangement(arrangement);
+    }
+    arrangements.remove({from});
+}
+
 void drop_arrangements(Oid table) {
     for (const Arrangement &arrangement : arrangements_of(table))
         if (arrangement.relation != table)

@@ -83,6 +83,8 @@ pg::Vector<Arrangement> arrangements_of(Oid table);
 void store_arrangement(const Arrangement &arrangement);
 /// Drops their tables too.
 void drop_arrangements(Oid table);
+/// Gives `to` those of `from` in place of its own.
+void move_arrangements(Oid from, Oid to);
 
 /// What one refresh did.
 struct Outcome {

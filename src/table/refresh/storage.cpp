@@ -8,10 +8,11 @@
 #include "plan/explain.hpp"
 #include "plan/dependencies/relations.hpp"
 #include "table/definition/columns.hpp"
-#include "table/definition/restore.hpp"
+#include "table/definition/guard.hpp"
 #include "table/definition/rule.hpp"
 #include "table/refresh/routes.hpp"
 #include "table/refresh/shared.hpp"
+#include "plan/dependencies/fingerprint.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
@@ -86,6 +87,15 @@ void write_difference(engine::Program &program, engine::Run &run, int64 table_ro
 
 } // namespace
 
+bool takes_long(const plan::Circuit &circuit) {
+    int64 room = int64{16} * BLCKSZ;
+    for (Oid relation : circuit.relations)
+        if (char kind = get_rel_relkind(relation);
+            kind == RELKIND_FOREIGN_TABLE || (RELKIND_HAS_STORAGE(kind) && (room -= pg::table_size(relation)) < 0))
+            return true;
+    return !plan::meaning_of(circuit.query).functions.empty();
+}
+
 void subscribe_to_sources(const Compiled &compiled) {
     pg::Vector<plan::Source> tables;
     run_as_table(compiled.definition, [&] {
@@ -126,7 +136,7 @@ void subscribe_to_sources(const Compiled &compiled) {
                 std::ranges::lower_bound(interests, table, {}, &feed::Interest::source)->route =
                     route_in(compiled.routes[i], source, table);
     }
-    feed::subscribe(compiled.definition.table, interests.span());
+    feed::subscribe(compiled.definition.table, interests.span(), takes_long(compiled.circuit()));
     guard(compiled.definition.table);
     worker::survey_at_commit();
 }

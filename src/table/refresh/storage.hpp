@@ -5,6 +5,9 @@
 
 namespace trickle::table {
 
+/// Whether a fill may take long enough for those who wait on its locks to notice.
+bool takes_long(const plan::Circuit &circuit);
+
 /// Subscribes the table to its sources, if its owner may, and guards it. It has to be compiled again afterwards.
 void subscribe_to_sources(const Compiled &compiled);
 

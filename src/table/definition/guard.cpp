@@ -1,0 +1,89 @@
+#include "table/definition/guard.hpp"
+
+#include "pg/ddl/triggers.hpp"
+#include "pg/session/locks.hpp"
+#include "table/definition/rule.hpp"
+
+extern "C" {
+#include "catalog/pg_inherits.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+constexpr const char *refusing_function = "refuse_write", *skipping_function = "skip_write";
+constexpr int16 row_events = TRIGGER_TYPE_INSERT | TRIGGER_TYPE_UPDATE | TRIGGER_TYPE_DELETE;
+
+const TriggerData &trigger_call(FunctionCallInfo fcinfo) {
+    if (!CALLED_AS_TRIGGER(fcinfo))
+        ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+                errmsg("function was not called as a trigger"));
+    return *reinterpret_cast<TriggerData *>(fcinfo->context);
+}
+
+} // namespace
+
+void guard(Oid table) {
+    if (guard_stamp(table) != 0)
+        return;
+    pg::drop_triggers(table, refusing_function);
+    pg::create_trigger(table, refusing_function, TRIGGER_TYPE_BEFORE, row_events | TRIGGER_TYPE_TRUNCATE, false);
+    tie_to_rule(table, true);
+}
+
+void unguard(Oid table) {
+    pg::drop_triggers(table, refusing_function);
+    ignore_writes(table, false);
+    tie_to_rule(table, false);
+}
+
+void guard_all() {
+    for (const Definition &definition : all_definitions())
+        if (pg::exists(definition.table) && guard_stamp(definition.table) == 0) {
+            pg::lock(pg::Lock::Refresh, definition.table, ExclusiveLock);
+            guard(definition.table);
+        }
+}
+
+uint64 guard_stamp(Oid table) {
+    return pg::trigger_stamp(table, refusing_function, 1);
+}
+
+void ignore_writes(Oid table, bool ignores) {
+    pg::drop_triggers(table, skipping_function);
+    if (ignores)
+        pg::create_trigger(table, skipping_function, TRIGGER_TYPE_BEFORE, row_events, true);
+}
+
+bool ignores_writes(Oid table) {
+    return pg::trigger_stamp(table, skipping_function, 1) != 0;
+}
+
+void require_self_contained(Oid table) {
+    if (!pg::is_permanent(table))
+        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+                errmsg("stream table \"%s\" cannot be unlogged", get_rel_name(table)),
+                errhint("Leave it logged: a crash would empty it, but keep its place in the feed."));
+    if (has_superclass(table) || find_inheritance_children(table, NoLock) != NIL)
+        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+                errmsg("stream table \"%s\" cannot be a partition, a parent or a child", get_rel_name(table)),
+                errhint("Combine it with other tables in a view, with UNION ALL."));
+}
+
+TRICKLE_SQL_FUNCTION(trickle_refuse_write) {
+    const TriggerData &call = trigger_call(fcinfo);
+    const char *name = RelationGetRelationName(call.tg_relation);
+    if (TRIGGER_FIRED_BY_TRUNCATE(call.tg_event) || !ignores_writes(RelationGetRelid(call.tg_relation)))
+        ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE), errmsg("cannot change stream table \"%s\"", name),
+                errhint("Change the tables that its query reads."));
+    ereport(NOTICE, errmsg("stream table \"%s\" ignores writes while its triggers are disabled", name));
+    return PointerGetDatum(nullptr);
+}
+
+TRICKLE_SQL_FUNCTION(trickle_skip_write) {
+    trigger_call(fcinfo);
+    return PointerGetDatum(nullptr);
+}
+
+} // namespace trickle::table
