@@ -41,6 +41,16 @@ require_servers() {
     mkdir -p "$1/redis" && ln -sf /usr/bin/redis-check-rdb "$1/redis/redis-server"
 }
 
+# require_frameworks FOLDER: those of docs/frameworks.md. Drizzle comes from npm, and goes in the folder.
+require_frameworks() {
+    local node=()
+    command -v npm >/dev/null || node=(npm)
+    require_packages python3-django python3-psycopg2 python3-alembic ruby-railties ruby-activerecord ruby-pg "${node[@]}"
+    export TRICKLE_DRIZZLE=$1/node_modules
+    [[ -d $TRICKLE_DRIZZLE/drizzle-kit ]] ||
+        locked "$1" quietly npm install --prefix "$1" drizzle-orm@0.45.4 drizzle-kit@0.31.11 pg@8
+}
+
 # unpack PACKAGE FOLDER
 unpack() (
     cd "$SCRATCH" && apt_get update && quietly apt-get download "$1" && dpkg-deb -x "$1"_*.deb "$2"
