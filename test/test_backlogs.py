@@ -314,7 +314,7 @@ def test_reading_from_within_an_acknowledged_snapshot_is_an_error(session):
 def test_a_selected_key_is_followed_through_the_rename_of_its_label(session):
     session.execute("CREATE TYPE size AS ENUM ('s', 'l'); CREATE TABLE box (size size PRIMARY KEY, n int)")
     create_stream(session, "box")
-    group = Group.create(session, keys={"box": [{"size": "s"}]}, on_schema_change="dynamic")
+    group = Group.create(session, tables=["box"], keys={"box": [{"size": "s"}]}, on_schema_change="dynamic")
     session.execute("INSERT INTO box VALUES ('s', 1), ('l', 1)")
     session.execute("ALTER TYPE size RENAME VALUE 's' TO 'small'")
     session.execute("UPDATE box SET n = 2")

@@ -53,6 +53,8 @@ def test_only_the_models_indexes_are_listed(session, send):
 def test_a_full_refresh_drops_the_table_only_if_it_must(session, send):
     send("declare", NAME, ODD, {})
     session.execute(f"CREATE VIEW above AS SELECT total FROM {NAME}")
+    assert send("readers", "item") == [("public", "it's")] and not send("readers", NAME)
+    assert send("take_turn", "item") and not send("take_turn", NAME)
     assert sorted(send("dependants", "item")) == [("public", "above"), ("public", "it's")]
     for query, keeps_view in [(ODD, True), (TOTALS, True), ("SELECT id FROM item", False)]:
         send("rebuild", NAME, query, {})
@@ -108,13 +110,16 @@ def test_a_project_runs_again_and_again(tmp_path, cluster, database, session):
             "models/counted.sql": of("table", "SELECT count(*) FROM @filtered"),
             "models/through.sql": of("view", "SELECT * FROM @orders"),
             "models/largest.sql": of("stream_table", "SELECT max(amount) FROM @through"),
+            **{f"models/part{n}.sql": of("table", "SELECT DISTINCT customer FROM raw") for n in range(4)},
+            "models/parts.sql": of("view", " UNION ".join(f"TABLE @part{n}" for n in range(4))),
+            "models/on_parts.sql": of("stream_table", "SELECT count(*) FROM @parts"),
             "models/on_largest.sql": of("view", "SELECT * FROM @largest"),
         }
     )
 
     def run(options=""):
         session.execute("INSERT INTO raw VALUES ('c1', 10)")
-        said = project.run(f"dbt run --threads 2 {options}")
+        said = project.run(f"dbt run --threads 4 {options}")
         sums = "SELECT sum(amount) AS total FROM raw GROUP BY customer"
         assert session.value("TABLE report") == session.value(f"SELECT sum(total) FROM ({sums}) s WHERE total > 12")
         assert session.value("TABLE counted") == session.value("SELECT count(*) FROM raw")
@@ -153,4 +158,16 @@ def test_a_project_runs_again_and_again(tmp_path, cluster, database, session):
         run(options)
         assert [name for _, name in identities()] == ["counted", "largest", "totals", "totals_count_idx", "totals_pkey"]
         assert identities()[:3] == before[:3]
+
+    project.write(
+        {
+            "models/orders.sql": of("table", "SELECT customer AS buyer, amount FROM raw"),
+            "models/totals.sql": changed.replace("SELECT customer", "SELECT buyer AS customer").replace(
+                "BY customer", "BY 1"
+            ),
+        }
+    )
+    assert "cannot follow the name" in project.run("dbt run", fails=True)
+    run("--full-refresh")
+    assert identities()[0] == before[0]
     session.execute("DROP OWNED BY reporting; DROP ROLE reporting")

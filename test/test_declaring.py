@@ -7,7 +7,7 @@ from support.checks import ITEMS, TOTALS, StreamTable, raises
 from support.live import NEWEST, TICKETS, LiveQuery
 from support.streams import Group, brief, create_stream
 from support.syncs import CHANGES
-from support.waiting import until
+from support.waiting import Pending, stopped_at, until
 
 GRAPH = """CREATE PROPERTY GRAPH chain VERTEX TABLES (item PROPERTIES ({}))
     EDGE TABLES (item AS link SOURCE KEY (id) REFERENCES item (id) DESTINATION KEY (kind) REFERENCES item (id))"""
@@ -76,6 +76,59 @@ def test_columns_that_move_keep_their_indexes_grants_and_readers(session, totals
     above.refresh()
     above.check()
     top.catch_up()
+
+
+@pytest.mark.parametrize("rows", [9, 9000])
+@pytest.mark.parametrize("check", ["", "ALTER TABLE copy ADD CHECK (amount IS NOT NULL)"], ids=["plain", "checked"])
+def test_they_keep_their_settings_too(session, new_user, rows, check):
+    session.execute(f"{ITEMS}; INSERT INTO item SELECT n, n % 3, n FROM generate_series(10, {rows}) n")
+    copy = StreamTable(session, "copy", "SELECT id, amount, note FROM item")
+    first, second = new_user(), new_user()
+    session.execute(
+        f"""ALTER TABLE copy ALTER amount SET NOT NULL, ALTER amount SET STATISTICS 7, ALTER note SET STORAGE EXTERNAL,
+            SET (toast.autovacuum_enabled = off), ENABLE ROW LEVEL SECURITY;
+        CREATE UNIQUE INDEX by_amount ON copy (amount); COMMENT ON INDEX by_amount IS 'it''s mine';
+        ALTER TABLE copy CLUSTER ON by_amount, REPLICA IDENTITY USING INDEX by_amount;
+        COMMENT ON COLUMN copy.note IS 'a note'; CREATE STATISTICS pair ON id, amount FROM copy;
+        CREATE POLICY small ON copy FOR SELECT USING (amount < 3);
+        GRANT SELECT (amount) ON copy TO {first.value("SELECT user")} WITH GRANT OPTION; {check}"""
+    )
+    first.execute(f"GRANT SELECT (amount) ON copy TO {second.value('SELECT user')}")
+
+    def settings():
+        return [
+            session.rows(f"{query} ORDER BY 1")
+            for query in [
+                """SELECT attname, attnotnull, attstattarget, attstorage, attacl::text,
+                col_description(attrelid, attnum)
+                FROM pg_attribute WHERE attrelid = 'copy'::regclass AND attname IN ('amount', 'note')""",
+                """SELECT indexrelid::regclass::text, indisclustered, indisreplident, obj_description(indexrelid)
+                FROM pg_index WHERE indrelid = 'copy'::regclass""",
+                "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = 'copy'::regclass",
+                "SELECT pg_get_statisticsobjdef(oid) FROM pg_statistic_ext",
+                "SELECT * FROM pg_policies WHERE tablename = 'copy'",
+                "SELECT t.reloptions FROM pg_class c JOIN pg_class t ON t.oid = c.reltoastrelid AND c.relname = 'copy'",
+            ]
+        ]
+
+    before = settings()
+    copy.query = "SELECT id, kind, amount, note FROM item"
+    copy.alter(query=copy.query)
+    copy.check()
+    assert settings() == before
+    assert len(second.rows("SELECT amount FROM copy")) == 2
+    with raises("2BP01"):
+        session.execute(f"DROP ROLE {second.value('SELECT user')}")
+
+
+def test_of_two_deploys_the_second_waits_and_does_nothing(database, session):
+    session.execute(f"{ITEMS}; INSERT INTO item SELECT n, n % 3 FROM generate_series(10, 9000) n")
+    for query, point in [(TOTALS, "refresh_applied"), ("SELECT id, kind FROM item", "replacement_built")]:
+        call = f"SELECT trickle.create_stream_table('t', '{query}', 'manual', or_replace => true)"
+        with stopped_at(database, point, call):
+            second = Pending(database.connect(), call).wait_until_blocked(session)
+        second.finish()
+    assert session.value("SELECT count(*) FROM trickle.refresh_history WHERE action = 'REINITIALIZE'") == 2
 
 
 def test_what_cannot_be_replaced(session, totals, new_user):

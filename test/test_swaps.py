@@ -2,10 +2,12 @@
 
 import pytest
 
-from support.checks import ITEMS, TOTALS, StreamTable, raises
+from conftest import LOGICAL
+from support.checks import ITEMS, TOTALS, StreamTable, raises, set_capture
 from support.live import LiveQuery
 from support.streams import Group, brief, create_stream
 from support.syncs import CHANGES, Sync
+from support.waiting import Pending, until
 
 NEW = """CREATE TABLE item_new (note text, amount int, kind int NOT NULL, id int PRIMARY KEY);
     INSERT INTO item_new SELECT 'new', n * 10, n % 2, n FROM generate_series(3, 12) n"""
@@ -140,6 +142,41 @@ def test_one_that_does_not_fit_is_refused(session, totals, ending):
     session.execute(f"{NEW}; ALTER TABLE item_new DROP amount")
     with raises("0A000", "amount"):
         session.execute(SWAP + ending)
+    session.execute(WRITE)
+    totals.follow()
+
+
+@pytest.mark.parametrize("source", ["item", "item_old"])
+def test_a_query_that_is_given_amid_a_swap_stays(session, totals, source):
+    session.execute(NEW)
+    totals.query = TOTALS.replace("FROM item", f"FROM {source} WHERE id > 5")
+    with session.transaction():
+        session.execute("ALTER TABLE item RENAME TO item_old; CREATE TABLE item AS TABLE item_new")
+        totals.alter(query=totals.query)
+        session.execute("ALTER TABLE item RENAME TO x; ALTER TABLE x RENAME TO item")
+    totals.refresh()
+    totals.check()
+
+
+def test_a_swap_that_queues_behind_two_writers_of_an_immediate_table(database, session, other):
+    session.execute(f"{ITEMS}; {NEW}")
+    totals = StreamTable(session, "totals", TOTALS, refresh_mode="IMMEDIATE")
+    with other.transaction():
+        other.execute("DELETE FROM item WHERE id = 1")
+        waiting = [Pending(database.connect(), sql).wait_until_blocked(session) for sql in (WRITE, SWAP)]
+    for pending in waiting:
+        pending.finish()
+    totals.check()
+
+
+@pytest.mark.slow
+def test_wal_capture_goes_to_the_new_table(new_cluster):
+    session = new_cluster(LOGICAL).create_database().connect()
+    totals = StreamTable.totals(session)
+    set_capture(session, "WAL")
+    session.execute(f"{NEW}; {SWAP}; {WRITE}; DROP TABLE item_old")
+    until(lambda: session.rows("SELECT source::text, method FROM trickle.sources") == [("item", "WAL")])
+    totals.follow("REINITIALIZE")
     session.execute(WRITE)
     totals.follow()
 

@@ -113,6 +113,22 @@
     WHERE c.oid IN (SELECT relation FROM above WHERE reader IS NOT NULL)
 {%- endmacro %}
 
+{# Those of the stream tables that name it in their own query. #}
+{% macro trickle_readers_sql(name) -%}
+    {{ trickle.trickle_with_above(name) }}
+    SELECT n.nspname, c.relname
+    FROM pg_catalog.pg_class AS c INNER JOIN pg_catalog.pg_namespace AS n ON n.oid = c.relnamespace
+    WHERE c.oid IN (SELECT reader FROM above) AND c.relkind = 'r'
+{%- endmacro %}
+
+{# Threads that each swap a relation under one stream table would wait for each other's. So they take turns. #}
+{% macro trickle_take_turn_sql(name) -%}
+    {{ trickle.trickle_with_above(name) }}
+    SELECT pg_advisory_xact_lock(hashtext('trickle'), hashtext('dbt'))
+    WHERE EXISTS (SELECT FROM above INNER JOIN pg_catalog.pg_class AS c ON c.oid = relation
+                  WHERE reader IS NOT NULL AND c.relkind = 'r')
+{%- endmacro %}
+
 {# Points the views between an old relation and a stream table at its successor, which is in the same schema. One that
    does not suit that stays, for the cascade to drop and the run to build again. #}
 {% macro trickle_move_views_sql(old, successor) -%}

@@ -18,6 +18,8 @@
 #include "engine/joins/render.hpp"
 #include "table/definition/alter.hpp"
 #include "table/definition/convert.hpp"
+#include "table/definition/capture.hpp"
+#include "core/hash.hpp"
 
 using namespace trickle;
 using namespace trickle::table;
@@ -109,15 +111,24 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
     Definition definition =
         definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel});
     pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
-    Oid existing = get_relname_relid(relation->relname, RangeVarGetCreationNamespace(relation));
-    if (if_taken == pg::IfTaken::Skip && find_definition(existing)) {
-        ereport(NOTICE, errcode(ERRCODE_DUPLICATE_TABLE),
-                errmsg("stream table \"%s\" already exists, skipping", relation->relname));
-        PG_RETURN_OID(existing);
-    }
-    if (if_taken == pg::IfTaken::Replace && find_definition(existing)) {
-        pg::require_owner(existing);
-        if (Alteration alteration = alteration_to(existing, definition); !alteration.is_empty()) {
+    Oid schema = RangeVarGetCreationNamespace(relation);
+    // Of two deploys that make the same call, the second waits and then finds it done.
+    auto turn = static_cast<Oid>(core::hash_bytes(relation->relname, schema));
+    if (if_taken != pg::IfTaken::Refuse)
+        pg::lock(pg::Lock::Name, turn, ExclusiveLock);
+    Oid existing = get_relname_relid(relation->relname, schema);
+    if (if_taken != pg::IfTaken::Refuse && find_definition(existing)) {
+        Alteration alteration;
+        if (if_taken == pg::IfTaken::Skip) {
+            ereport(NOTICE, errcode(ERRCODE_DUPLICATE_TABLE),
+                    errmsg("stream table \"%s\" already exists, skipping", relation->relname));
+        } else {
+            pg::require_owner(existing);
+            alteration = alteration_to(existing, definition);
+        }
+        if (alteration.is_empty()) {
+            pg::unlock(pg::Lock::Name, turn, ExclusiveLock);
+        } else {
             audit::record(fcinfo);
             alter(existing, alteration);
             check_scheduler(get_definition(existing));
@@ -274,28 +285,7 @@ TRICKLE_SQL_FUNCTION(trickle_set_capture) {
     Arguments arguments(fcinfo);
     Oid relation = DatumGetObjectId(arguments.get(source));
     auto wanted = static_cast<feed::Method>(arguments.keyword(method, std::span(feed::method_names, 2)));
-    pg::require_owner(relation);
-    LockRelationOid(relation, AccessShareLock);
-    pg::Vector<Oid> tables = plan::tables_of(relation, true);
-    for (Oid table : tables) {
-        pg::require_owner(table);
-        if (const char *obstacle =
-                find_definition(table) ? "a stream table records its own changes" : plan::capture_obstacle(table))
-            ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-                    errmsg("cannot set the capture of \"%s\": %s", get_rel_name(relation), obstacle),
-                    errhint("Name an ordinary or a partitioned table."));
-        if (pg::Vector<Oid> readers = immediate_readers(table); wanted == feed::Method::Wal && !readers.empty())
-            ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                    errmsg("cannot capture table \"%s\" from the WAL", get_rel_name(table)),
-                    errdetail("IMMEDIATE stream table \"%s\" needs its changes before they are committed.",
-                              get_rel_name(readers[0])),
-                    errhint("Give that table another refresh mode first."));
-    }
-    if (tables.empty())
-        ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-                errmsg("table \"%s\" has no partitions", get_rel_name(relation)),
-                errhint("Create one first. Later ones are captured as the others are."));
-    feed::set_method(relation, tables.span(), wanted);
+    set_capture(relation, wanted);
     // Last, since a new slot waits for every transaction that has written.
     audit::record(fcinfo);
     PG_RETURN_VOID();

@@ -140,6 +140,9 @@ void follow_migration(Oid function, const pg::Migration &migration) {
     if (get_func_name(function) == nullptr)
         return;
     Definition definition = definition_in(function);
+    // A query that it has been given since then names what it is meant to read.
+    if (migration.words && !pg::is_same_text(migration.words, definition.text))
+        return;
     run_as_creator(definition, [&] {
         std::optional<Definition> said;
         if (migration.words)

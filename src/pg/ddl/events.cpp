@@ -46,21 +46,34 @@ TRICKLE_SQL_FUNCTION(trickle_on_ddl) {
     PG_RETURN_NULL();
 }
 
-Vector<Oid> relations_from(const char *query) {
+namespace {
+
+template <class Convert>
+auto first_column_of(const char *query, Convert convert) {
     MemoryContext context = CurrentMemoryContext;
-    Vector<Oid> relations;
+    Vector<decltype(convert(Datum{}))> values;
     run_as_extension_owner([&] {
         SPI_connect();
         SPI_execute(query, false, 0);
         for (SPITupleTable *found = SPI_tuptable; HeapTuple row : std::span(found->vals, found->numvals)) {
             bool is_null;
-            Datum relation = SPI_getbinval(row, found->tupdesc, 1, &is_null);
+            Datum value = SPI_getbinval(row, found->tupdesc, 1, &is_null);
             if (!is_null)
-                in_context(context, [&] { relations.push_back(DatumGetObjectId(relation)); });
+                in_context(context, [&] { values.push_back(convert(value)); });
         }
         SPI_finish();
     });
-    return relations;
+    return values;
+}
+
+} // namespace
+
+Vector<Oid> relations_from(const char *query) {
+    return first_column_of(query, [](Datum value) { return DatumGetObjectId(value); });
+}
+
+Vector<const char *> texts_from(const char *query) {
+    return first_column_of(query, [](Datum value) -> const char * { return TextDatumGetCString(value); });
 }
 
 Oid owned_relation(const RangeVar *name) {

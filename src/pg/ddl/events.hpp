@@ -25,6 +25,7 @@ void dispatch_ddl(FunctionCallInfo fcinfo);
 
 /// The first column of the query's rows, but for nulls. It runs as the extension's owner.
 Vector<Oid> relations_from(const char *query);
+Vector<const char *> texts_from(const char *query);
 
 /// Invalid if the command is going to fail for want of the relation, or of owning it.
 Oid owned_relation(const RangeVar *name);

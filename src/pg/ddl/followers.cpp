@@ -20,17 +20,22 @@ namespace trickle::pg {
 
 namespace {
 
+struct User : Aside {
+    SubTransactionId settled_in = InvalidSubTransactionId;
+
+    bool is_open() const { return settled_in == InvalidSubTransactionId; }
+};
+
 /// A name that a relation has given up in this transaction.
 struct Vacancy {
     const char *schema;
     const char *name;
     Oid relation;
     /// As of then.
-    Vector<Aside> users;
+    Vector<User> users;
     SubTransactionId noted_in;
-    SubTransactionId settled_in = InvalidSubTransactionId;
 
-    bool is_open() const { return settled_in == InvalidSubTransactionId; }
+    bool is_open() const { return std::ranges::any_of(users, &User::is_open); }
     /// Invalid while the name stands for nothing else that a query could read.
     Oid taker() const {
         Oid found = get_relname_relid(name, get_namespace_oid(schema, true));
@@ -80,7 +85,7 @@ void note_vacancy(Oid relation) {
     for (const Follower *follower : followers)
         for (Oid object : follower->users_of(relation)) {
             const char *words = kept(prepared(follower, object).words);
-            in_context(TopTransactionContext, [&] { vacancy.users.push_back({follower, object, words}); });
+            in_context(TopTransactionContext, [&] { vacancy.users.push_back({{follower, object, words}}); });
         }
     if (!vacancies.empty())
         in_context(TopTransactionContext, [&] { successors.push_back(relation); });
@@ -115,35 +120,48 @@ Vector<Vacancy> taken_names() {
 }
 
 /// An object follows all its relations at once, since it may suit the new ones only together.
-void settle(const Vector<Vacancy> &taken) {
+void settle_object(const Vector<Vacancy> &taken, const Follower *follower, Oid object) {
+    auto is_due = [&](const User &user) {
+        return user.is_open() && user.follower == follower && user.object == object;
+    };
+    Aside whole = {follower, object};
+    Vector<Swap> swaps;
+    for (const Vacancy &vacancy : taken)
+        // It may have been given another definition since.
+        if (const User *user = std::ranges::find_if(vacancy.users, is_due);
+            user != vacancy.users.end() && follower->users_of(vacancy.relation).contains(object)) {
+            swaps.push_back({vacancy.relation, vacancy.taker()});
+            whole.words = whole.words ? whole.words : user->words;
+        }
+    if (!swaps.empty())
+        follow_or_refuse(whole, swaps.span());
+    for (const Vacancy &vacancy : vacancies)
+        for (User &user : vacancy.users)
+            if (is_due(user) && std::ranges::count(taken, vacancy.relation, &Vacancy::relation) > 0)
+                user.settled_in = GetCurrentSubTransactionId();
+}
+
+/// Returns the first refusal. The objects that can follow do so all the same.
+ErrorData *settle(const Vector<Vacancy> &taken) {
+    ErrorData *first = nullptr;
     for (const Follower *follower : followers) {
         Vector<Oid> objects;
         for (const Vacancy &vacancy : taken)
-            for (const Aside &user : vacancy.users)
-                if (user.follower == follower)
+            for (const User &user : vacancy.users)
+                if (user.follower == follower && user.is_open())
                     objects.push_back(user.object);
         objects.sort_distinct();
-        for (Oid object : objects) {
-            Aside whole = {follower, object};
-            Vector<Swap> swaps;
-            for (const Vacancy &vacancy : taken)
-                for (const Aside &user : vacancy.users)
-                    if (user.follower == follower && user.object == object) {
-                        swaps.push_back({vacancy.relation, vacancy.taker()});
-                        whole.words = whole.words ? whole.words : user.words;
-                    }
-            follow_or_refuse(whole, swaps.span());
-        }
+        for (Oid object : objects)
+            if (ErrorData *error = attempt_on_data([&] { settle_object(taken, follower, object); }); !first)
+                first = error;
     }
-    for (Vacancy &vacancy : vacancies)
-        if (vacancy.is_open() && std::ranges::count(taken, vacancy.relation, &Vacancy::relation) > 0)
-            vacancy.settled_in = GetCurrentSubTransactionId();
+    return first;
 }
 
 void try_to_settle(const Vector<Vacancy> &taken) {
     if (taken.empty() || is_running_own_sql() || InSecurityRestrictedOperation())
         return;
-    ErrorData *error = attempt_on_data([&] { settle(taken); });
+    ErrorData *error = settle(taken);
     refusal = error ? in_context(TopTransactionContext,
                                  [&] {
                                      return make<ErrorData>(ErrorData{.elevel = ERROR,
@@ -204,7 +222,8 @@ void end_transaction(XactEvent event, void *) {
         refusal = nullptr;
     } else if (!vacancies.empty() && is_usable()) {
         PushActiveSnapshot(GetTransactionSnapshot());
-        settle(taken_names());
+        if (ErrorData *error = settle(taken_names()))
+            ReThrowError(error);
         PopActiveSnapshot();
     }
 }
@@ -214,9 +233,10 @@ void end_subtransaction(SubXactEvent event, SubTransactionId ended, SubTransacti
         return;
     vacancies.keep_if([&](const Vacancy &vacancy) { return vacancy.noted_in < ended; });
     retypings.keep_if([&](const Retyping &retyping) { return retyping.noted_in < ended; });
-    for (Vacancy &vacancy : vacancies)
-        if (vacancy.settled_in >= ended)
-            vacancy.settled_in = InvalidSubTransactionId;
+    for (const Vacancy &vacancy : vacancies)
+        for (User &user : vacancy.users)
+            if (user.settled_in >= ended)
+                user.settled_in = InvalidSubTransactionId;
 }
 
 void add_users(Vector<Aside> &asides, std::span<const Follower *const> kinds, Oid relation, AttrNumber column) {

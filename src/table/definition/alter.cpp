@@ -109,15 +109,19 @@ void Alterer::apply(const Replacement *replacement) {
     store_definition(first);
     if (!first.is_maintained())
         discharge(table_);
+    Checks checks;
     if (new_query_) {
         store_rule(table_, new_query_);
         refuse_cycle(table_);
-        fit_columns(first, new_query_, Naming::AsInQuery);
+        checks = fit_columns(first, new_query_, Naming::AsInQuery);
     }
-    if (replacement)
+    if (replacement) {
+        add_checks(first, checks);
         replacement->take_over(new_query_ ? "its query was changed" : "its options were changed");
-    else if (changes_contract())
+    } else if (changes_contract()) {
         establish(first, is_filled, new_query_ ? "its query was changed" : nullptr);
+        add_checks(first, checks);
+    }
     refill(filled.span());
     // Writers take over from a table that is up to date.
     if (catches_up_first) {
@@ -168,12 +172,16 @@ Definition Alteration::applied_to(Definition definition) const {
 }
 
 Alteration alteration_to(Oid table, const Definition &wanted) {
-    LockRelationOid(table, AccessShareLock);
     Definition old = get_definition(table);
     Alteration alteration;
-    if (std::ranges::any_of(old.settings, is_withheld) ||
-        !pg::is_same_query(analyze_query(wanted.query_text), stored_query(table)))
-        alteration.query_text = wanted.query_text;
+    // It keeps no lock that a redefinition under way would wait for.
+    if (ErrorData *error = pg::peek([&] {
+            LockRelationOid(table, AccessShareLock);
+            if (std::ranges::any_of(old.settings, is_withheld) ||
+                !pg::is_same_query(analyze_query(wanted.query_text), stored_query(table)))
+                alteration.query_text = wanted.query_text;
+        }))
+        ReThrowError(error);
     if (pg::call_core([&] { return core::parse_schedule(old.schedule) != core::parse_schedule(wanted.schedule); }))
         alteration.schedule = wanted.schedule;
     if (old.mode != wanted.mode)

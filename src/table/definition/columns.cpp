@@ -6,7 +6,6 @@
 #include "pg/trees/queries.hpp"
 #include "pg/session/snapshots.hpp"
 #include "table/refresh/state.hpp"
-#include "table/definition/belongings.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
@@ -131,7 +130,7 @@ std::span<ColumnDef *> wanted_columns(Oid table, const Query *query, Naming nami
 }
 
 /// Returns whether it changed any.
-bool change_columns(Oid table, std::span<ColumnDef *> wanted) {
+bool change_columns(Oid table, std::span<ColumnDef *> wanted, Checks &checks) {
     pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
     int kept = kept_count(present, wanted);
     std::span<Form_pg_attribute> stale = present.span().subspan(kept);
@@ -160,7 +159,8 @@ bool change_columns(Oid table, std::span<ColumnDef *> wanted) {
             pg::run_sql("ALTER TABLE %s ADD %s %s", pg::qualified_name(table), quote_identifier(column->colname),
                         pg::declared_type(type));
         });
-    take_belongings_back(belongings);
+    take_belongings_back(table, belongings);
+    checks = belongings.checks;
     return has_changed;
 }
 
@@ -220,15 +220,17 @@ pg::Vector<ColumnDef *> fitted_columns(Oid table, const Query *query, Naming nam
     return columns;
 }
 
-void fit_columns(const Definition &definition, const Query *query, Naming naming) {
+Checks fit_columns(const Definition &definition, const Query *query, Naming naming) {
     std::span<ColumnDef *> wanted = wanted_columns(definition.table, query, naming);
+    Checks checks;
     bool has_changed = false;
-    run_as_table(definition, [&] { has_changed = change_columns(definition.table, wanted); });
-    if (!has_changed)
-        return;
-    State state = get_state(definition.table);
-    state.data_snapshot.reset();
-    store_state(state);
+    run_as_table(definition, [&] { has_changed = change_columns(definition.table, wanted, checks); });
+    if (has_changed) {
+        State state = get_state(definition.table);
+        state.data_snapshot.reset();
+        store_state(state);
+    }
+    return checks;
 }
 
 } // namespace trickle::table

@@ -146,9 +146,10 @@ void repair(Oid table, Initiator initiator) {
     lock_with_upstream(table);
     const Query *query = stored_query(table);
     pg::Vector<Oid> filled;
+    Checks checks;
     if (initiator == Initiator::Manual && !has_query_columns(table, query)) {
         filled = filled_tables();
-        fit_columns(get_definition(table), query, Naming::AsInQuery);
+        checks = fit_columns(get_definition(table), query, Naming::AsInQuery);
     }
     // Its fill is for its coordinator to ask for.
     if (get_definition(table).is_external) {
@@ -158,6 +159,7 @@ void repair(Oid table, Initiator initiator) {
     Request request{table, initiator == Initiator::Manual ? Upstream::All : Upstream::Scheduled, initiator};
     request.demand = {Action::Reinitialize, "repair"};
     refresh(request);
+    add_checks(get_definition(table), checks);
     refill(filled.span());
 }
 

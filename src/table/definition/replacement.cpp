@@ -25,6 +25,29 @@ FormData_pg_index index_form(Oid index) {
     return pg::form_of<FormData_pg_index>(SearchSysCacheCopy1(INDEXRELID, index));
 }
 
+pg::NullableValue storage_options(Oid relation) {
+    bool is_null;
+    Datum options = SysCacheGetAttr(RELOID, SearchSysCacheCopy1(RELOID, relation), Anum_pg_class_reloptions, &is_null);
+    return is_null ? pg::NullableValue() : options;
+}
+
+/// Those that bear on which rows are stored, and how.
+void copy_settings(Oid table, Oid twin) {
+    const Bitmapset *own_key = find_state(table).value_or(State{}).own_key_columns;
+    Bitmapset *all = nullptr;
+    for (Form_pg_attribute column : pg::live_columns(table)) {
+        const char *name = NameStr(column->attname);
+        all = bms_add_member(all, column->attnum);
+        if (column->attnotnull && get_attnum(twin, name) > 0 && !bms_is_member(column->attnum, own_key))
+            pg::run_sql("ALTER TABLE %s ALTER %s SET NOT NULL", pg::qualified_name(twin), quote_identifier(name));
+    }
+    run_where_possible(column_settings(table, twin, all));
+    auto toast_of = [](Oid of) { return pg::class_of(of, nullptr)->reltoastrelid; };
+    if (OidIsValid(toast_of(table)) && OidIsValid(toast_of(twin)))
+        pg::set_catalog_column(RelationRelationId, RELOID, toast_of(twin), Anum_pg_class_reloptions,
+                               storage_options(toast_of(table)));
+}
+
 /// An empty table that stores rows just as `table` will, once it has these columns.
 Oid create_twin(Oid table, const pg::Vector<ColumnDef *> &columns) {
     auto dropped_name = [](int index) { return psprintf("trickle_dropped_%d", index); };
@@ -34,11 +57,8 @@ Oid create_twin(Oid table, const pg::Vector<ColumnDef *> &columns) {
     Oid schema = get_rel_namespace(table);
     RangeVar *name = makeRangeVar(get_namespace_name(schema),
                                   ChooseRelationName(get_rel_name(table), nullptr, "new", schema, false), -1);
-    bool has_no_options;
-    Datum options =
-        SysCacheGetAttr(RELOID, SearchSysCacheCopy1(RELOID, table), Anum_pg_class_reloptions, &has_no_options);
     pg::set_locally("default_tablespace", "");
-    Oid twin = pg::create_table(name, all, GetUserId(), has_no_options ? NIL : untransformRelOptions(options));
+    Oid twin = pg::create_table(name, all, GetUserId(), untransformRelOptions(storage_options(table).value_or(0)));
     CommandCounterIncrement();
     if (Oid tablespace = get_rel_tablespace(table); OidIsValid(tablespace))
         pg::run_as_extension_owner([&] {
@@ -48,11 +68,7 @@ Oid create_twin(Oid table, const pg::Vector<ColumnDef *> &columns) {
     for (int i = 0; i < columns.size(); i++)
         if (columns[i] == nullptr)
             pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(twin), dropped_name(i));
-    const Bitmapset *own_key = get_state(table).own_key_columns;
-    for (Form_pg_attribute column : pg::live_columns(table))
-        if (column->attnotnull && columns[column->attnum - 1] && !bms_is_member(column->attnum, own_key))
-            pg::run_sql("ALTER TABLE %s ALTER %s SET NOT NULL", pg::qualified_name(twin),
-                        quote_identifier(NameStr(column->attname)));
+    copy_settings(table, twin);
     // As for the server's own rewrites, this keeps its rows from logical decoding.
     pg::set_catalog_column(RelationRelationId, RELOID, twin, Anum_pg_class_relrewrite, ObjectIdGetDatum(table));
     return twin;

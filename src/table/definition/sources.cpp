@@ -16,6 +16,7 @@
 #include "table/refresh/shared.hpp"
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
+#include "table/definition/capture.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -123,6 +124,9 @@ void follow_swaps(Oid table, const pg::Migration &migration) {
         return;
     lock_table(table);
     Definition definition = get_definition(table);
+    // A query that it has been given since then names what it is meant to read.
+    if (migration.words && !pg::is_same_text(migration.words, definition.query_text))
+        return;
     pg::Vector<Oid> filled = filled_tables();
     Query *query = query_after(definition, swaps.span(), migration.words);
     if (!has_same_columns(table, query, Naming::AsInTable))
@@ -220,6 +224,7 @@ void release_row_type(Oid relation) {
 
 void install_swaps() {
     pg::add_follower(table_follower);
+    pg::add_follower(capture_follower);
 }
 
 } // namespace trickle::table

@@ -127,15 +127,20 @@ void load_roster() {
 /// DDL has its relation locked when it comes to maintain a table, and the holder of the turn may go on to DDL. So we
 /// wait for either kind of lock while we hold none of the other.
 void lock_circle(const Circle &circle) {
+    // A conditional request fails behind one that is queued, even if that waits for a lock of ours.
+    auto is_mine = [](Oid member) { return CheckRelationOidLockedByMe(member, RowShareLock, true); };
     for (;;) {
+        CHECK_FOR_INTERRUPTS();
         for (Oid table : circle.stream_tables)
             pg::lock(pg::Lock::Refresh, table, ExclusiveLock);
-        const Oid *busy = std::ranges::find_if_not(
-            circle.relations, [](Oid member) { return ConditionalLockRelationOid(member, AccessShareLock); });
+        const Oid *busy = std::ranges::find_if_not(circle.relations, [&](Oid member) {
+            return is_mine(member) || ConditionalLockRelationOid(member, AccessShareLock);
+        });
         if (busy == circle.relations.end())
             return;
         for (const Oid *member = circle.relations.begin(); member != busy; member++)
-            UnlockRelationOid(*member, AccessShareLock);
+            if (!is_mine(*member))
+                UnlockRelationOid(*member, AccessShareLock);
         for (Oid table : circle.stream_tables)
             pg::unlock(pg::Lock::Refresh, table, ExclusiveLock);
         LockRelationOid(*busy, AccessShareLock);

@@ -315,7 +315,9 @@ std::optional<Outcome> RefreshSet::try_run() {
 }
 
 void describe_refresh(void *request) {
-    if (const char *name = IsTransactionState() ? get_rel_name(static_cast<Request *>(request)->working_on) : nullptr)
+    Oid table = IsTransactionState() ? static_cast<Request *>(request)->working_on : InvalidOid;
+    Oid replaced = OidIsValid(table) ? pg::replaced_by(table) : InvalidOid;
+    if (const char *name = OidIsValid(table) ? get_rel_name(OidIsValid(replaced) ? replaced : table) : nullptr)
         errcontext("refresh of stream table \"%s\"", name);
 }
 
