@@ -163,7 +163,8 @@ def test_a_swap_that_queues_behind_two_writers_of_an_immediate_table(database, s
     totals = StreamTable(session, "totals", TOTALS, refresh_mode="IMMEDIATE")
     with other.transaction():
         other.execute("DELETE FROM item WHERE id = 1")
-        waiting = [Pending(database.connect(), sql).wait_until_blocked(session) for sql in (WRITE, SWAP)]
+        statements = ["UPDATE item SET amount = 0 WHERE id = 2", SWAP]
+        waiting = [Pending(database.connect(), sql).wait_until_blocked(session) for sql in statements]
     for pending in waiting:
         pending.finish()
     totals.check()
@@ -175,7 +176,7 @@ def test_wal_capture_goes_to_the_new_table(new_cluster):
     totals = StreamTable.totals(session)
     set_capture(session, "WAL")
     session.execute(f"{NEW}; {SWAP}; {WRITE}; DROP TABLE item_old")
-    until(lambda: session.rows("SELECT source::text, method FROM trickle.sources") == [("item", "WAL")])
+    until(lambda: session.rows("SELECT source::text, capture FROM trickle.sources") == [("item", "WAL")])
     totals.follow("REINITIALIZE")
     session.execute(WRITE)
     totals.follow()

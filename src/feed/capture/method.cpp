@@ -119,10 +119,13 @@ ErrorData *change_unless_busy(Oid relation, Method method, Change change) {
 
 } // namespace
 
-void set_method(Oid relation, std::span<const Oid> tables, Method method) {
+void set_method(Oid relation, std::span<const Oid> tables, Method method, bool is_deferred) {
     std::optional<XLogRecPtr> origin;
-    if (method == Method::Wal) {
+    if (method == Method::Wal)
         require_decodable(tables);
+    if (is_deferred)
+        ask_for_decoder();
+    else if (method == Method::Wal) {
         // A new slot waits for every transaction that has written, and so would for this one.
         origin = TransactionIdIsValid(GetTopTransactionIdIfAny()) ? decoded_origin() : await_decoder();
         if (!origin)

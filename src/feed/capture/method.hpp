@@ -9,7 +9,9 @@
 namespace trickle::feed {
 
 /// `tables` hold the rows of `relation`. The caller has checked that they are ordinary tables of the current role.
-void set_method(Oid relation, std::span<const Oid> tables, Method method);
+/// With `is_deferred`, a switch to the WAL is left to the decoder, so that this transaction can still read its own
+/// writes.
+void set_method(Oid relation, std::span<const Oid> tables, Method method, bool is_deferred = false);
 
 /// Whether any source is captured from the WAL, or waiting to be.
 bool is_wal_wanted();

@@ -20,7 +20,7 @@ pg::Vector<Oid> itself_if_decoded(Oid relation) {
 
 void hand_on_capture(Oid, const pg::Migration &migration) {
     Oid successor = migration.swaps[0].to;
-    if (ErrorData *error = pg::attempt_on_data([&] { set_capture(successor, feed::Method::Wal); }))
+    if (ErrorData *error = pg::attempt_on_data([&] { set_capture(successor, feed::Method::Wal, true); }))
         ereport(
             NOTICE,
             errmsg("\"%s\" is not captured from the WAL, as the table that had its name was", get_rel_name(successor)),
@@ -34,7 +34,7 @@ const pg::Follower capture_follower = {.kind = "source",
                                        .name_of = [](Oid table) -> const char * { return get_rel_name(table); },
                                        .follow = hand_on_capture};
 
-void set_capture(Oid relation, feed::Method wanted) {
+void set_capture(Oid relation, feed::Method wanted, bool is_deferred) {
     pg::require_owner(relation);
     LockRelationOid(relation, AccessShareLock);
     pg::Vector<Oid> tables = plan::tables_of(relation, true);
@@ -56,7 +56,7 @@ void set_capture(Oid relation, feed::Method wanted) {
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("table \"%s\" has no partitions", get_rel_name(relation)),
                 errhint("Create one first. Later ones are captured as the others are."));
-    feed::set_method(relation, tables.span(), wanted);
+    feed::set_method(relation, tables.span(), wanted, is_deferred);
 }
 
 } // namespace trickle::table

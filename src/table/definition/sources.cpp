@@ -223,8 +223,9 @@ void release_row_type(Oid relation) {
 }
 
 void install_swaps() {
-    pg::add_follower(table_follower);
+    // First, while the old table is still a source.
     pg::add_follower(capture_follower);
+    pg::add_follower(table_follower);
 }
 
 } // namespace trickle::table
