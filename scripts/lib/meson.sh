@@ -13,14 +13,13 @@ meson_matches_make() {
     PATH=$(prefix_of 15)/bin:$PATH
     # Sources are found by wildcard when meson configures, so it has to configure every time.
     [[ ! -e $folder/build.ninja ]] || reconfigure=(--reconfigure)
-    # What it builds is not run, so it is built the quickest way: unoptimized, and many files as one.
-    quietly meson setup "${reconfigure[@]}" -Doptimization=0 -Ddebug=false -Dunity=on -Dunity_size=65 \
-        "$folder" "$ROOT" &&
+    # What it builds is not run, so it is not optimized. Unlike make, it compiles each file alone.
+    quietly meson setup "${reconfigure[@]}" -Doptimization=0 -Ddebug=false "$folder" "$ROOT" &&
         quietly meson compile -C "$folder" -j "$JOBS" &&
         quietly meson install -C "$folder" --destdir "$SCRATCH/meson" &&
         diff <(for list in SOURCES ALL_ADDON_SOURCES; do "$ROOT/scripts/make-variable" $list; done |
             tr ' ' '\n' | sort) \
             <(cd "$folder" && sed -n 's/^ *"file": "\([^"]*\)".*/\1/p' compile_commands.json | grep '[.]cpp$' |
-                xargs sed -n 's/^#include<\(.*\)>$/\1/p' | xargs realpath | sort -u) &&
+                xargs realpath | sort -u) &&
         diff <(locked "$BUILD/pg15" describe_install "$BUILD/pg15/stage") <(describe_install "$SCRATCH/meson")
 }

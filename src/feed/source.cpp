@@ -5,6 +5,7 @@
 #include "pg/session/locks.hpp"
 #include "core/hash.hpp"
 #include "pg/values/values.hpp"
+#include "pg/trees/nodes.hpp"
 
 namespace trickle::feed {
 

@@ -3,6 +3,7 @@
 
 #include "core/scheduling/pool.hpp"
 #include "pg/session/process.hpp"
+#include "pg/memory.hpp"
 
 namespace trickle::worker {
 

@@ -7,6 +7,7 @@
 #include "plan/stages/block.hpp"
 #include "plan/stages/types.hpp"
 #include "pg/catalog/catalog.hpp"
+#include "pg/ddl/ddl.hpp"
 
 extern "C" {
 #include "catalog/index.h"

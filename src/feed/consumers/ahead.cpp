@@ -4,6 +4,7 @@
 #include "feed/consumers/janitor.hpp"
 #include "pg/session/courtesy.hpp"
 #include "pg/values/packing.hpp"
+#include "pg/trees/nodes.hpp"
 
 namespace trickle::feed {
 

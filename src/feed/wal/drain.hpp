@@ -3,6 +3,7 @@
 
 #include "feed/source.hpp"
 #include "pg/session/shared_memory.hpp"
+#include "worker/task.hpp"
 
 namespace trickle::feed {
 

@@ -240,8 +240,10 @@ void end_subtransaction(SubXactEvent event, SubTransactionId ended, SubTransacti
 }
 
 void add_users(Vector<Aside> &asides, std::span<const Follower *const> kinds, Oid relation, AttrNumber column) {
-    for (const Follower *follower : kinds)
-        for (Oid object : follower->holder_of ? follower->users_of(relation) : Vector<Oid>()) {
+    for (const Follower *follower : kinds) {
+        if (follower->holder_of == nullptr)
+            continue;
+        for (Oid object : follower->users_of(relation)) {
             ObjectAddress holder = follower->holder_of(object);
             if (!dependants_of({RelationRelationId, relation, column}, holder.classId).contains(holder.objectId))
                 continue;
@@ -250,6 +252,7 @@ void add_users(Vector<Aside> &asides, std::span<const Follower *const> kinds, Oi
             deleteDependencyRecordsFor(holder.classId, holder.objectId, true);
             CommandCounterIncrement();
         }
+    }
 }
 
 void before_retyping(Node *statement) {

@@ -8,6 +8,7 @@
 #include "plan/stages/keyed.hpp"
 #include "plan/stages/tree.hpp"
 #include "plan/stages/nearest.hpp"
+#include "plan/stages/block.hpp"
 
 namespace trickle::plan {
 

@@ -7,6 +7,7 @@
 #include "plan/stages/keyed.hpp"
 #include "plan/stages/tree.hpp"
 #include "plan/clauses/aggregates.hpp"
+#include "plan/stages/block.hpp"
 
 namespace trickle::plan {
 

@@ -6,6 +6,7 @@
 #include "plan/stages/types.hpp"
 #include "pg/catalog/catalog.hpp"
 #include "plan/dependencies/foundations.hpp"
+#include "pg/ddl/ddl.hpp"
 
 extern "C" {
 #include "parser/parse_coerce.h"

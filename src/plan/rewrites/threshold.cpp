@@ -2,6 +2,7 @@
 
 #include "plan/stages/calls.hpp"
 #include "pg/catalog/catalog.hpp"
+#include "pg/ddl/ddl.hpp"
 
 extern "C" {
 #include "catalog/pg_operator.h"

@@ -3,6 +3,7 @@
 #include "plan/clauses/correlation.hpp"
 #include "plan/rewrites/ranges.hpp"
 #include "plan/stages/calls.hpp"
+#include "plan/stages/block.hpp"
 
 extern "C" {
 #include "parser/parse_coerce.h"

@@ -3,6 +3,7 @@
 #include "plan/stages/aggregate.hpp"
 #include "plan/stages/calls.hpp"
 #include "plan/rewrites/inline.hpp"
+#include "plan/stages/block.hpp"
 
 extern "C" {
 #include "catalog/pg_aggregate.h"

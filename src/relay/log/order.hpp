@@ -2,6 +2,7 @@
 #pragma once
 
 #include "relay/streams/stream.hpp"
+#include "relay/schemas/shape.hpp"
 
 namespace trickle::relay {
 

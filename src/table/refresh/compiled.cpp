@@ -165,10 +165,10 @@ uint64 custom_login_settings(Oid table) {
     return digest;
 }
 
-uint64 fingerprint_of(const Compiled &compiled) {
+uint64 fingerprint_of(const Compiled &compiled, plan::Views views) {
     const plan::Circuit &circuit = compiled.circuit();
     core::Digest meaning;
-    meaning.add(plan::fingerprint(circuit));
+    meaning.add(plan::fingerprint(circuit, views));
     // A table that rests on nothing more has the fingerprint that 0.1.0 stored for it.
     if (compiled.foundations.digest != 0)
         meaning.add(compiled.foundations.digest);
@@ -187,6 +187,13 @@ uint64 fingerprint_of(const Compiled &compiled) {
     }
     table_close(own, NoLock);
     return meaning.value();
+}
+
+/// 0.1.0 stored one that names the views, which stands for as long as it is right.
+uint64 fingerprint_of(const Compiled &compiled) {
+    uint64 stored = get_state(compiled.definition.table).fingerprint,
+           own = fingerprint_of(compiled, plan::Views::ByQuery);
+    return stored != 0 && stored != own && stored == fingerprint_of(compiled, plan::Views::ByIdentity) ? stored : own;
 }
 
 pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
