@@ -15,7 +15,7 @@ from psycopg.errors import LockNotAvailable
 from conftest import LOGICAL, logged_cluster
 from crash.bank import SHIFT, Bank
 from crash.leaks import MEMORY, cancellation, check_memory_is_steady, check_nothing_leaks, deadlock
-from crash.points import LIVE_POINTS, METHODS, POINTS, STREAM_POINTS, SYNC_POINTS, names_in_the_source
+from crash.points import LIVE_POINTS, METHODS, ONLINE_POINTS, POINTS, STREAM_POINTS, SYNC_POINTS, names_in_the_source
 from crash.workload import Workload, switch
 from support.checks import capture_of, raises
 from support.kills import KILLS, kill_everything, kill_process
@@ -79,7 +79,8 @@ def at_points(condition):
 
 
 def test_every_wait_point_is_covered():
-    assert {point.name for point in POINTS} | {*STREAM_POINTS, *SYNC_POINTS, *LIVE_POINTS} == names_in_the_source()
+    elsewhere = {*STREAM_POINTS, *SYNC_POINTS, *LIVE_POINTS, *ONLINE_POINTS}
+    assert {point.name for point in POINTS} | elsewhere == names_in_the_source()
 
 
 @at_points(lambda point: True)

@@ -54,6 +54,8 @@ SYNC_POINTS = [
 ]
 # test_live_recovery.py crashes at these.
 LIVE_POINTS = ["live_subscribed", "live_snapshot", "live_requeried"]
+# test_online.py crashes at this.
+ONLINE_POINTS = ["replacement_built"]
 
 
 def names_in_the_source():
