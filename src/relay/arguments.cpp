@@ -1,6 +1,7 @@
 #include "relay/arguments.hpp"
 
 #include "relay/control.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::relay {
 
@@ -64,8 +65,8 @@ std::optional<Group> find_replaced(const Group &group) {
 }
 
 bool reserve_name(const Group &group, bool is_excused) {
-    lock_name(InvalidOid, group.name);
-    lock_name(group.stream, group.name);
+    pg::lock_name(InvalidOid, group.name);
+    pg::lock_name(group.stream, group.name);
     std::optional<Group> old = find_named(group.name);
     if (old || (old = find_group(group.stream, group.name)))
         pg::report_taken(old->kind(), group.name, is_excused && strcmp(old->kind(), group.kind()) == 0);

@@ -1,6 +1,5 @@
 #include "relay/control.hpp"
 
-#include "core/hash.hpp"
 #include "pg/session/locks.hpp"
 #include "pg/session/process.hpp"
 
@@ -19,10 +18,6 @@ Oid control_schema() {
         for (Oid table : control_tables.select({}))
             known_table = table;
     return get_rel_namespace(known_table);
-}
-
-void lock_name(Oid parent, const char *name) {
-    pg::lock(pg::Lock::Name, static_cast<Oid>(core::hash_bytes(name, parent)), ExclusiveLock);
 }
 
 } // namespace trickle::relay

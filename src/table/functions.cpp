@@ -19,7 +19,6 @@
 #include "table/definition/alter.hpp"
 #include "table/definition/convert.hpp"
 #include "table/definition/capture.hpp"
-#include "core/hash.hpp"
 
 using namespace trickle;
 using namespace trickle::table;
@@ -113,9 +112,8 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
     pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
     Oid schema = RangeVarGetCreationNamespace(relation);
     // Of two deploys that make the same call, the second waits and then finds it done.
-    auto turn = static_cast<Oid>(core::hash_bytes(relation->relname, schema));
     if (if_taken != pg::IfTaken::Refuse)
-        pg::lock(pg::Lock::Name, turn, ExclusiveLock);
+        pg::lock_name(schema, relation->relname);
     Oid existing = get_relname_relid(relation->relname, schema);
     if (if_taken != pg::IfTaken::Refuse && find_definition(existing)) {
         Alteration alteration;
@@ -127,7 +125,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
             alteration = alteration_to(existing, definition);
         }
         if (alteration.is_empty()) {
-            pg::unlock(pg::Lock::Name, turn, ExclusiveLock);
+            pg::unlock_name(schema, relation->relname);
         } else {
             audit::record(fcinfo);
             alter(existing, alteration);

@@ -2,6 +2,7 @@
 
 #include "pg/fence.hpp"
 #include "pg/session/settings.hpp"
+#include "core/hash.hpp"
 
 extern "C" {
 #include "utils/timeout.h"
@@ -58,6 +59,10 @@ void lock_watchfully(const RelationLock &wanted) {
     PG_END_TRY();
 }
 
+Oid name_key(Oid parent, const char *name) {
+    return static_cast<Oid>(core::hash_bytes(name, parent));
+}
+
 uint32 hash_text(const char *string) {
     return DatumGetUInt32(DirectFunctionCall1Coll(hashtext, C_COLLATION_OID, CStringGetTextDatum(string)));
 }
@@ -66,6 +71,14 @@ uint32 hash_text(const char *string) {
 
 void lock(Lock kind, Oid relation, LOCKMODE mode) {
     acquire(kind, relation, mode, false);
+}
+
+void lock_name(Oid parent, const char *name) {
+    lock(Lock::Name, name_key(parent, name), ExclusiveLock);
+}
+
+void unlock_name(Oid parent, const char *name) {
+    unlock(Lock::Name, name_key(parent, name), ExclusiveLock);
 }
 
 bool try_lock(Lock kind, Oid relation, LOCKMODE mode) {

@@ -30,7 +30,7 @@ enum class Lock : uint16 {
     Retain = 0x740a,
     /// On a group's number: changing its options, checkpoint or lease.
     Group = 0x740b,
-    /// On a hash of a name: creating the stream, group or transformation.
+    /// On a hash of a name: creating or declaring the object of that name.
     Name = 0x740c,
     /// On the number of a sync's group: writing to its destination, or needing that to stand still.
     Destination = 0x740d,
@@ -64,6 +64,10 @@ Vector<pid_t> holders_of(Lock kind, Oid relation);
 Vector<pid_t> blockers_of(Lock kind);
 /// For a lock under which nothing was changed.
 void unlock(Lock kind, Oid relation, LOCKMODE mode);
+
+/// The Name lock, for a name that is unique within `parent`, or with InvalidOid in the database.
+void lock_name(Oid parent, const char *name);
+void unlock_name(Oid parent, const char *name);
 
 /// An exclusive lock that lasts until it is released, or a transaction aborts. Only waiting for one needs a
 /// transaction.

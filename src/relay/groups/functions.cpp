@@ -5,6 +5,7 @@
 #include "relay/groups/lifecycle.hpp"
 #include "table/refresh/refresh.hpp"
 #include "relay/groups/backlog.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::relay {
 
@@ -66,7 +67,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_group) {
                 .owner = GetUserId(),
                 .start = static_cast<Start>(arguments.keyword(2, first_starts)),
                 .options = arguments.options(3, group_options)};
-    lock_name(group.stream, group.name);
+    pg::lock_name(group.stream, group.name);
     pg::IfTaken if_taken = arguments.if_taken(4, 5);
     std::optional<Group> old = find_group(group.stream, group.name);
     bool is_group = old && !old->handler && !old->is_sync;

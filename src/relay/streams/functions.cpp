@@ -6,6 +6,7 @@
 #include "relay/streams/lifecycle.hpp"
 #include "table/refresh/refresh.hpp"
 #include "relay/groups/backlog.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::relay {
 
@@ -32,7 +33,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream) {
     pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
     pg::Options options = arguments.options(2, stream_options);
     pg::IfTaken if_taken = arguments.if_taken(3, 4);
-    lock_name(InvalidOid, name);
+    pg::lock_name(InvalidOid, name);
     AcceptInvalidationMessages();
     if (std::optional<Stream> old = find_stream(name); old && if_taken == pg::IfTaken::Replace) {
         require_stream_owner(old->view);

@@ -37,7 +37,7 @@ struct Sync {
     static Sync lock(const char *name) {
         if (std::optional<relay::Group> group = relay::find_named(name))
             pg::lock(pg::Lock::Retain, group->stream, ShareLock);
-        relay::lock_name(InvalidOid, name);
+        pg::lock_name(InvalidOid, name);
         std::optional<Generation> live = Generation::find(name, false);
         if (!live)
             pg::report_missing("sync", name, false);

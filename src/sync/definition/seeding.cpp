@@ -9,6 +9,7 @@
 #include "sync/pipeline/worker.hpp"
 #include "relay/groups/cursor.hpp"
 #include "sync/pipeline/poison.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::sync {
 
@@ -46,7 +47,7 @@ void require_own_targets(const Plan &plan, const Targets &targets, const Endpoin
         require_apart(target, targets.all.span(), plan.definition.name);
     if (!endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS))
         return;
-    relay::lock_name(plan.server, "targets");
+    pg::lock_name(plan.server, "targets");
     for (const relay::Group &group : relay::all_groups())
         if (std::optional<Generation> other = group.is_sync ? Generation::find(group.id) : std::nullopt;
             other && other->server == plan.server && strcmp(other->definition.name, plan.definition.name) != 0)
