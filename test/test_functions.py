@@ -112,9 +112,38 @@ def test_a_body_that_may_read_now_as_a_time_runs_at_every_refresh(session, defin
     assert StreamTable(session, "called", "SELECT hidden('now')::text", refresh_mode="AUTO").refresh().action == "FULL"
 
 
-def test_an_immutable_label_still_covers_a_call_that_is_not(session):
-    session.execute("CREATE FUNCTION padded(int) RETURNS text IMMUTABLE RETURN (SELECT version() FROM other LIMIT 1)")
-    churn.follow(StreamTable(session, "called", "SELECT id, padded(id) FROM entry"), "entry", rounds=2)
+@pytest.mark.parametrize(
+    "definition",
+    [
+        "LANGUAGE sql RETURN (SELECT max(tag) || length(version()) FROM other WHERE id = who)",
+        "LANGUAGE sql SECURITY DEFINER AS 'SELECT max(tag) FROM public.other WHERE id = who'",
+        "LANGUAGE sql SET work_mem = '8MB' AS 'SELECT max(tag) FROM generate_series(1, 2), ONLY other WHERE id = who'",
+        "LANGUAGE sql SECURITY DEFINER AS 'SELECT tag_of(who)'",
+        "LANGUAGE sql SECURITY DEFINER RETURN tag_of(who)",
+        "LANGUAGE plpgsql AS 'DECLARE t text; BEGIN SELECT tag INTO t FROM other WHERE id = who; RETURN t; END'",
+    ],
+    ids=["mutable", "definer", "set", "nested", "nested tree", "plpgsql"],
+)
+@pytest.mark.parametrize("argument", ["id", "1"])
+def test_an_immutable_function_that_reads_a_table_is_not_believed(session, definition, argument):
+    session.execute(f"{HELPERS}; CREATE FUNCTION label(who int) RETURNS text IMMUTABLE {definition}")
+    table = StreamTable(session, "called", f"SELECT id, label({argument}) FROM entry", refresh_mode="AUTO")
+    for tag in ("new", "newer"):
+        session.execute("UPDATE other SET tag = %s", (tag,))
+        table.refresh()
+        assert session.value("SELECT label FROM called WHERE id = 1").startswith(tag)
+        table.check()
+
+
+def test_an_immutable_function_with_only_a_word_like_a_table_is_believed(session):
+    session.execute(
+        """
+        CREATE FUNCTION year_of(other date, entry int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$
+        BEGIN -- Not from entry.
+            RETURN (SELECT extract(year FROM other) + (1 IS DISTINCT FROM entry)::int FROM unnest('{1}'::int[]));
+        END $$"""
+    )
+    churn.follow(StreamTable(session, "called", "SELECT id, year_of('2024-01-01', id) FROM entry"), "entry", rounds=2)
 
 
 def test_a_table_that_the_owner_may_only_read_is_left_to_the_function(session, new_user):

@@ -40,7 +40,8 @@ def test_scan_order_is_no_fault_but_a_changed_value_is(session, query):
 def test_a_list_with_no_ties_must_be_in_its_order(session):
     session.execute(
         """CREATE TABLE way AS SELECT 1 AS sign;
-           CREATE FUNCTION way() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN (TABLE way); END'"""
+           CREATE FUNCTION way() RETURNS int IMMUTABLE LANGUAGE plpgsql
+           AS $$ DECLARE n int; BEGIN EXECUTE 'TABLE way' INTO n; RETURN n; END $$"""
     )
     StreamTable(session, "checked", "SELECT array_agg(id ORDER BY id * (way() + kind * 0)) FROM item")
     session.execute("UPDATE way SET sign = -1; DISCARD PLANS")

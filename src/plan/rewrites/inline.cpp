@@ -8,8 +8,6 @@
 #include "plan/dependencies/settings.hpp"
 #include "plan/stages/block.hpp"
 #include "plan/stages/native.hpp"
-#include "plan/dependencies/foundations.hpp"
-#include "plan/rewrites/settle.hpp"
 
 extern "C" {
 #include "executor/functions.h"
@@ -49,15 +47,6 @@ Query *analyze_body(HeapTuple function, FuncExpr *call) {
         return IsA(node, Query) && (query->commandType != CMD_SELECT || query->rowMarks);
     };
     return body && !pg::any_node(body, writes) ? expand_views(castNode(Query, body)) : nullptr;
-}
-
-/// By itself, or through the functions that it calls.
-bool reads_table_or_clock(const Query *body) {
-    auto reads = [](Node *node, int) {
-        return reads_clock(node) || (IsA(node, RangeTblEntry) && OidIsValid(castNode(RangeTblEntry, node)->relid));
-    };
-    Foundations below = foundations_of(body);
-    return pg::any_node(body, reads) || below.reads_clock || !below.tables.empty();
 }
 
 /// Calling the function takes no more than reading its tables, and must go on working.
@@ -145,11 +134,10 @@ class Inliner {
 std::optional<Inliner::Body> Inliner::body_of(const FuncExpr *given) {
     HeapTuple function = SearchSysCacheCopy1(PROCOID, given->funcid);
     const auto &form = pg::form_of<FormData_pg_proc>(function);
-    bool is_immutable = form.provolatile == PROVOLATILE_IMMUTABLE;
     auto cannot_move = [](Node *node, int) { return IsA(node, CaseTestExpr) || IsA(node, Param); };
     if (form.prolang != SQLlanguageId || form.prosecdef || !heap_attisnull(function, Anum_pg_proc_proconfig, nullptr) ||
-        (given->funcid < FirstGenbkiObjectId && (is_immutable || !has_mutable_call(given))) ||
-        entered_.contains(given->funcid) || added_nodes_ > max_added_nodes ||
+        // One that is rightly IMMUTABLE stays a call, for an index may be on it.
+        !has_mutable_call(given) || entered_.contains(given->funcid) || added_nodes_ > max_added_nodes ||
         !pg::may_execute(given->funcid, GetUserId()) || volatile_call_in(given->args) ||
         expression_returns_set(pg::node(given->args)) || pg::any_node(given->args, cannot_move))
         return std::nullopt;
@@ -162,9 +150,6 @@ std::optional<Inliner::Body> Inliner::body_of(const FuncExpr *given) {
             query = analyze_body(function, call);
         }) ||
         query == nullptr || !may_follow_tables(query))
-        return std::nullopt;
-    // Otherwise it is taken at its word, and an index may be on it.
-    if (is_immutable && !reads_table_or_clock(query))
         return std::nullopt;
     if (std::ranges::all_of(custom_settings_in(query),
                             [&](const char *name) { return pg::setting_in(settings_, name) != nullptr; }))
@@ -189,10 +174,7 @@ Node *Inliner::bind(Node *tree, const FuncExpr *call, List *arguments) {
     entered_.push_back(call->funcid);
     Node *bound = rewrite(with_arguments(tree, arguments));
     entered_.truncate(entered_.size() - 1);
-    // An IMMUTABLE label may be there to cover such a call.
-    bool is_covered = func_volatile(call->funcid) == PROVOLATILE_IMMUTABLE &&
-                      mutable_call_besides_clock_in(with_calls_settled(bound));
-    return is_covered ? nullptr : bound;
+    return bound;
 }
 
 Node *Inliner::value_of(const FuncExpr *call) {

@@ -7,6 +7,7 @@
 #include "pg/catalog/catalog.hpp"
 #include "plan/dependencies/foundations.hpp"
 #include "pg/ddl/ddl.hpp"
+#include "plan/dependencies/labels.hpp"
 
 extern "C" {
 #include "parser/parse_coerce.h"
@@ -189,7 +190,7 @@ class Bodies {
 
   private:
     bool only_computes(Oid function) {
-        if (func_volatile(function) == PROVOLATILE_IMMUTABLE)
+        if (volatility_of(function) == PROVOLATILE_IMMUTABLE)
             return true;
         unlabelled_++;
         if (int index = seen_.intern(function); index == verdicts_.size()) {

@@ -51,7 +51,7 @@ Query *analyze(const char *text, const relay::Table &table, TupleDesc columns) {
     if (query->groupClause || query->groupingSets || query->havingQual || query->distinctClause || query->sortClause ||
         query->limitCount || query->limitOffset)
         refuse(table, "GROUP BY, DISTINCT, ORDER BY or LIMIT");
-    if (const char *call = plan::mutable_call_in(list_make2(query->targetList, query->jointree->quals)))
+    if (const char *call = plan::call_labelled_mutable_in(list_make2(query->targetList, query->jointree->quals)))
         refuse(table, call);
     return query;
 }
