@@ -21,6 +21,7 @@
 #include "feed/consumers/ahead.hpp"
 #include "pg/ddl/followers.hpp"
 #include "pgq/graphs.hpp"
+#include "feed/buffers/dates.hpp"
 
 extern "C" {
 
@@ -80,6 +81,9 @@ PGDLLEXPORT void _PG_init(void) {
                              nullptr, nullptr);
     DefineCustomIntVariable("trickle.tuning_seed", "Lets tests tune circuits at random.", nullptr, &plan::tuning_seed,
                             0, 0, INT_MAX, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr, nullptr, nullptr);
+    DefineCustomIntVariable("trickle.clock_offset", "Lets tests move the clock by which rows freeze.", nullptr,
+                            &feed::clock_offset, 0, -INT_MAX, INT_MAX, PGC_SUSET,
+                            GUC_UNIT_S | GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr, nullptr, nullptr);
     control::define_http_settings();
     MarkGUCPrefixReserved("trickle");
 

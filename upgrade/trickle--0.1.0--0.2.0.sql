@@ -504,6 +504,56 @@ FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 CROSS JOIN LATERAL trickle_store.obstacle_of(d.stream_table) AS o (obstacle);
 
+ALTER TABLE trickle_store.definition ADD frozen text, ADD partition_width text;
+
+CREATE TABLE trickle_store.rollup (
+    stream_table oid PRIMARY KEY,
+    key text NOT NULL,
+    boundary text,
+    state_from text,
+    examined bytea,
+    held_rows bigint NOT NULL,
+    released_at timestamptz NOT NULL,
+    late_inserts bigint NOT NULL,
+    late_deletes bigint NOT NULL,
+    late_from text,
+    late_to text,
+    doubt_from text,
+    doubt_to text
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_store.departure (
+    stream_table oid NOT NULL,
+    partition oid NOT NULL,
+    is_released boolean NOT NULL,
+    feeds_live_rows boolean NOT NULL,
+    PRIMARY KEY (stream_table, partition)
+);
+
+CREATE FUNCTION trickle_store.range_text(key text, lower text, upper text) RETURNS text
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN coalesce(
+    key || CASE WHEN lower LIKE '<=%' THEN ' > ' ELSE ' >= ' END
+    || pg_catalog.quote_literal(pg_catalog.substring(lower, ' (.*)')) || ' AND ',
+    ''
+) || key || ' ' || pg_catalog.split_part(upper, ' ', 1) || ' '
+|| pg_catalog.quote_literal(pg_catalog.substring(upper, ' (.*)'));
+
+CREATE VIEW trickle.rollups WITH (security_barrier) AS
+SELECT
+    r.stream_table::regclass AS stream_table,
+    trickle_store.range_text(r.key, NULL, r.boundary) AS frozen_range,
+    r.late_inserts,
+    r.late_deletes,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.late_from, r.late_to) END AS late_range,
+    r.doubt_to IS NOT NULL AS is_in_doubt,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.doubt_from, r.doubt_to) END AS doubtful_range
+FROM trickle_store.rollup AS r
+INNER JOIN trickle_store.visible_table AS v ON r.stream_table = v.stream_table;
+COMMENT ON VIEW trickle.rollups IS 'what is frozen in each stream table, what came too late, and what is in doubt';
+
+GRANT SELECT ON trickle.rollups TO public;
+
 CREATE OR REPLACE VIEW trickle.stream_tables WITH (security_barrier) AS
 SELECT
     d.stream_table::regclass AS stream_table,
@@ -519,7 +569,14 @@ SELECT
     v.owner::regrole AS owner,
     trickle_store.query_of(d.stream_table) AS query,
     d.notify_channel,
-    CASE WHEN d.is_external THEN 'EXTERNAL' ELSE 'MANAGED' END AS orchestration_mode
+    CASE WHEN d.is_external THEN 'EXTERNAL' ELSE 'MANAGED' END AS orchestration_mode,
+    d.frozen,
+    (
+        SELECT pg_catalog.quote_ident(a.attname) || ', ' || d.partition_width
+        FROM pg_catalog.pg_partitioned_table AS p
+        INNER JOIN pg_catalog.pg_attribute AS a ON p.partrelid = a.attrelid AND p.partattrs[0] = a.attnum
+        WHERE p.partrelid = d.stream_table
+    ) AS partition_by
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
@@ -579,7 +636,9 @@ CREATE FUNCTION trickle.create_stream_table(
     key text[] DEFAULT NULL,
     if_not_exists boolean DEFAULT false,
     notify_channel text DEFAULT NULL,
-    or_replace boolean DEFAULT false
+    or_replace boolean DEFAULT false,
+    frozen text DEFAULT NULL,
+    partition_by text DEFAULT NULL
 ) RETURNS regclass
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream_table';
 COMMENT ON FUNCTION trickle.create_stream_table IS 'create a table that follows a query';
@@ -591,10 +650,38 @@ CREATE FUNCTION trickle.compare_stream_table(
     refresh_mode text DEFAULT 'AUTO',
     orchestration_mode text DEFAULT 'MANAGED',
     key text[] DEFAULT NULL,
-    notify_channel text DEFAULT NULL
+    notify_channel text DEFAULT NULL,
+    frozen text DEFAULT NULL,
+    partition_by text DEFAULT NULL
 ) RETURNS text[]
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_compare_stream_table';
 COMMENT ON FUNCTION trickle.compare_stream_table IS 'the arguments in which or_replace would change a stream table';
+
+DROP FUNCTION trickle.alter_stream_table;
+CREATE FUNCTION trickle.alter_stream_table(
+    stream_table regclass,
+    query text DEFAULT NULL,
+    schedule text DEFAULT NULL,
+    refresh_mode text DEFAULT NULL,
+    status text DEFAULT NULL,
+    key text[] DEFAULT NULL,
+    notify_channel text DEFAULT NULL,
+    frozen text DEFAULT NULL,
+    confirm text DEFAULT NULL
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_alter_stream_table';
+COMMENT ON FUNCTION trickle.alter_stream_table IS 'change the options of a stream table that are not given as NULL';
+
+CREATE FUNCTION trickle.rewrite_history(
+    stream_table regclass,
+    condition text,
+    rows text DEFAULT NULL,
+    confirm text DEFAULT NULL,
+    OUT rows_inserted bigint,
+    OUT rows_deleted bigint
+)
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_rewrite_history';
+COMMENT ON FUNCTION trickle.rewrite_history IS 'replace frozen rows with those of the query, or of another SELECT';
 
 DROP FUNCTION trickle.create_property_graph;
 CREATE FUNCTION trickle.create_property_graph(
@@ -948,11 +1035,19 @@ WHERE v.is_own OR trickle_store.admin_role() IS NOT NULL;
 CREATE OR REPLACE FUNCTION trickle_store.table_findings(patience interval) RETURNS SETOF trickle_store.finding
 LANGUAGE sql VOLATILE
 BEGIN ATOMIC
-    -- Only the first that holds, since the later ones follow from it.
-    SELECT DISTINCT ON (t.id) f.severity, 'stream_table' AS component, t.id, t.name, f.problem, f.next_step
+    -- From 1 on, only the first that holds, since the later ones follow from it.
+    SELECT DISTINCT ON (t.id, f.place = 0) f.severity, 'stream_table' AS component, t.id, t.name, f.problem, f.next_step
     FROM trickle_store.watched_table AS t
+    LEFT JOIN trickle.rollups AS r ON t.stream_table = r.stream_table
     CROSS JOIN LATERAL (
         VALUES
+        (
+            0, r.is_in_doubt,
+            'WARNING',
+            'its frozen rows are in doubt, since changes may have been lost: '
+            || coalesce(r.doubtful_range, 'its owner can see which'),
+            'Call trickle.rewrite_history() with that condition, or with the same rows to accept them.'
+        ),
         (
             1, t.status = 'ERROR' AND t.has_failed,
             'ERROR', 'its refresh fails: ' || coalesce(t.error, 'its owner can see why'),
@@ -990,7 +1085,7 @@ BEGIN ATOMIC
         )
     ) AS f (place, is_so, severity, problem, next_step)
     WHERE f.is_so
-    ORDER BY t.id, f.place;
+    ORDER BY t.id, f.place = 0, f.place;
 END;
 
 CREATE OR REPLACE FUNCTION trickle_store.group_findings(patience interval) RETURNS SETOF trickle_store.finding

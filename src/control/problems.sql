@@ -124,11 +124,19 @@ END;
 CREATE FUNCTION trickle_store.table_findings(patience interval) RETURNS SETOF trickle_store.finding
 LANGUAGE sql VOLATILE
 BEGIN ATOMIC
-    -- Only the first that holds, since the later ones follow from it.
-    SELECT DISTINCT ON (t.id) f.severity, 'stream_table' AS component, t.id, t.name, f.problem, f.next_step
+    -- From 1 on, only the first that holds, since the later ones follow from it.
+    SELECT DISTINCT ON (t.id, f.place = 0) f.severity, 'stream_table' AS component, t.id, t.name, f.problem, f.next_step
     FROM trickle_store.watched_table AS t
+    LEFT JOIN trickle.rollups AS r ON t.stream_table = r.stream_table
     CROSS JOIN LATERAL (
         VALUES
+        (
+            0, r.is_in_doubt,
+            'WARNING',
+            'its frozen rows are in doubt, since changes may have been lost: '
+            || coalesce(r.doubtful_range, 'its owner can see which'),
+            'Call trickle.rewrite_history() with that condition, or with the same rows to accept them.'
+        ),
         (
             1, t.status = 'ERROR' AND t.has_failed,
             'ERROR', 'its refresh fails: ' || coalesce(t.error, 'its owner can see why'),
@@ -166,7 +174,7 @@ BEGIN ATOMIC
         )
     ) AS f (place, is_so, severity, problem, next_step)
     WHERE f.is_so
-    ORDER BY t.id, f.place;
+    ORDER BY t.id, f.place = 0, f.place;
 END;
 
 CREATE FUNCTION trickle_store.output_findings() RETURNS SETOF trickle_store.finding

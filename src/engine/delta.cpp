@@ -24,8 +24,12 @@ MinimalTuple tuple_of(const core::ZSet::Entry &entry) {
     return reinterpret_cast<MinimalTuple>(entry.row);
 }
 
-Tuplestorestate *make_file(MemoryContext context) {
-    return pg::in_context(context, [] { return tuplestore_begin_heap(false, false, file_buffer_kilobytes); });
+Tuplestorestate *make_file(MemoryContext context, ResourceOwner owner) {
+    std::swap(owner, CurrentResourceOwner);
+    Tuplestorestate *file =
+        pg::in_context(context, [] { return tuplestore_begin_heap(false, false, file_buffer_kilobytes); });
+    CurrentResourceOwner = owner;
+    return file;
 }
 
 } // namespace
@@ -81,7 +85,7 @@ void Delta::spill() {
         CHECK_FOR_INTERRUPTS();
         Tuplestorestate *&file = (*partitions_)[entry.hash >> (32 - partition_bits)];
         if (file == nullptr)
-            file = make_file(context_);
+            file = make_file(context_, owner_);
         weight_in(tuple_of(entry)) = entry.weight;
         tuplestore_puttupleslot(file, ExecStoreMinimalTuple(tuple_of(entry), slot_, false));
     }
@@ -120,7 +124,7 @@ void Delta::merge_into(Tuplestorestate *output) {
 
 void Delta::finish() {
     if (partitions_) {
-        spilled_ = make_file(context_);
+        spilled_ = make_file(context_, owner_);
         merge_into(spilled_);
         size_ = tuplestore_tuple_count(spilled_);
         return;

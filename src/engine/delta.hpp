@@ -33,6 +33,17 @@ class Delta {
     bool has_both_signs() const { return has_sign_[0] && has_sign_[1]; }
     bool is_in_memory() const { return spilled_ == nullptr; }
     const RowShape &shape() const { return shape_; }
+    MemoryContext pool() const { return pool_; }
+    /// Calls `visit(row, weight)` for each row, in a memory context that is reset after each.
+    template <class Visit>
+    void each(Visit visit) const {
+        MemoryContext scratch = pg::make_context("trickle row");
+        for (Cursor cursor(*this); cursor.next(); MemoryContextReset(scratch)) {
+            CHECK_FOR_INTERRUPTS();
+            pg::in_context(scratch, [&] { visit(cursor.row(), cursor.weight()); });
+        }
+        MemoryContextDelete(scratch);
+    }
     /// For parallel workers: a copy of one that is in memory, and the delta that such a copy holds.
     dsm_segment *share() const;
     static Delta *attach(const RowShape &shape, dsm_handle handle);
@@ -75,6 +86,8 @@ class Delta {
     /// Holds the delta itself.
     MemoryContext context_;
     MemoryContext table_context_;
+    /// Of its files, so that they outlast a subtransaction that adds to it.
+    ResourceOwner owner_ = CurrentResourceOwner;
     TupleDesc descriptor_;
     TupleTableSlot *slot_;
     RowBuffer scratch_;

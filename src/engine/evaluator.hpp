@@ -4,6 +4,7 @@
 #include "engine/joins/bindings.hpp"
 #include "engine/joins/execute.hpp"
 #include "engine/storage/locator.hpp"
+#include "engine/storage/target.hpp"
 
 namespace trickle::engine {
 
@@ -18,6 +19,8 @@ struct Program {
     pg::Vector<std::optional<List *>> prefilters = {};
     /// Where the plans and prefilters are kept.
     MemoryContext context = nullptr;
+    /// If not null, the last stage is linear or recomputed, and its table is read and written through this.
+    const Target *target = nullptr;
 };
 
 /// The terms of a join pair old rows with new ones, and an expression can fail on a pair that never existed.

@@ -84,12 +84,21 @@ void Run::show_progress(const plan::Stage &stage) const {
     pg::own_progress->steps = program_.circuit.stages.size();
 }
 
+Delta *Run::write_to_target(Delta &change) {
+    Delta *followed = program_.target->followed(change);
+    activity_.back().rows = program_.target->write(*followed);
+    return followed;
+}
+
 Delta *Run::apply_difference(const plan::Stage &stage) {
     const Locator &locator = program_.storage[stage.number];
     Delta *difference = evaluator_.new_delta(arrangement_columns(stage).span());
     evaluate(stage, true, [&](Row row) { difference->add(row, 1); });
-    scan_table(locator.table, [&](Row row) { difference->add(row, -1); });
+    auto subtract = [&](Row row) { difference->add(row, -1); };
+    has_target(stage) ? program_.target->scan(subtract) : scan_table(locator.table, subtract);
     difference->finish();
+    if (has_target(stage))
+        return write_to_target(*difference);
     activity_[stage.number].rows =
         stage.kind == Kind::Window ? apply_to_window(stage, *difference, locator.table) : apply(*difference, locator);
     return difference;
@@ -135,6 +144,8 @@ Delta *Run::propagate(const plan::Stage &stage) {
     else
         evaluator_.run_changes(stage, stage.input, add);
     change->finish();
+    if (has_target(stage))
+        return write_to_target(*change);
     if (stage.kind == Kind::Linear || stage.kind == Kind::Keyed || stage.kind == Kind::Nearest)
         counts = apply(*change, locator);
     return change;

@@ -48,6 +48,9 @@ class Run {
 
   private:
     void show_progress(const plan::Stage &stage) const;
+    bool has_target(const plan::Stage &stage) const { return program_.target && &stage == &program_.circuit.root(); }
+    /// Returns the part that was written.
+    Delta *write_to_target(Delta &change);
     Delta *apply_difference(const plan::Stage &stage);
     Delta *propagate(const plan::Stage &stage);
     Delta *propagate_fold(const plan::Stage &stage);

@@ -34,12 +34,13 @@ class Tally {
         difference_->add(row_, weight);
     }
 
-    RowCounts finish() const {
+    RowCounts finish(const Target *target = nullptr) const {
         difference_->finish();
         RowCounts counts;
-        for (Delta::Cursor cursor(*difference_); cursor.next();)
+        Delta *followed = target ? target->followed(*difference_) : difference_;
+        for (Delta::Cursor cursor(*followed); cursor.next();)
             (cursor.weight() > 0 ? counts.inserted : counts.deleted) += std::abs(cursor.weight());
-        difference_->release();
+        followed->release();
         return counts;
     }
 
@@ -52,8 +53,9 @@ class Tally {
 RowCounts compare(const Program &program, const Bitmapset *ignored) {
     Tally tally(program.circuit.root().columns.span(), ignored);
     run_whole(program.circuit.query, true, [&](Row row) { tally.add(row, 1); });
-    scan_table(program.storage.back().table, [&](Row row) { tally.add(row, -1); });
-    return tally.finish();
+    auto subtract = [&](Row row) { tally.add(row, -1); };
+    program.target ? program.target->scan(subtract) : scan_table(program.storage.back().table, subtract);
+    return tally.finish(program.target);
 }
 
 /// A number for a stage's row that is the same however the stage came by it.
@@ -147,7 +149,7 @@ Bitmapset *with_ties_only(Program &program, const plan::Stage &stage, const Bitm
 }
 
 bool follows_from_input(Program &program, const plan::Stage &stage, const Bitmapset *free) {
-    if (stage.kind == Kind::Clock)
+    if (stage.kind == Kind::Clock || (program.target && &stage == &program.circuit.root()))
         return true;
     bool picks = stage.kind == Kind::Keyed && !stage.keyed.query->hasAggs;
     if (stage.kind == Kind::Keyed && !picks)

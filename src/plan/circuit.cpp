@@ -77,6 +77,21 @@ pg::Vector<Stage *> stages_of(Query *query) {
     return stages;
 }
 
+/// Returns the inlined query for the range.
+Query *confine(Circuit &circuit, Query *inlined, const Confinement &confinement) {
+    circuit.undivided = inlined;
+    circuit.division = divide(inlined, confinement.key, confinement.range);
+    Division written = divide(circuit.query, confinement.key, confinement.range);
+    if (circuit.division.obstacle)
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("the condition cannot divide the query's rows into frozen and live ones"),
+                errdetail("A row must be made only from rows that freeze with it, but %s.", circuit.division.obstacle),
+                errhint("Freeze by a column that the query groups by, as in day < current_date - 7. Put running totals "
+                        "and rankings across days in a view on this table."));
+    circuit.query = written.obstacle ? circuit.division.query : written.query;
+    return circuit.division.query;
+}
+
 } // namespace
 
 bool Input::has_one_row() const {
@@ -167,11 +182,15 @@ pg::Vector<const char *> session_settings_for(const Query *analyzed) {
     return settings;
 }
 
-Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings) {
+Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings,
+                     const Confinement *confinement) {
     Circuit circuit = {};
     circuit.query = with_custom_settings(expand_views(analyzed), settings);
     refuse_unless_read_only(circuit.query);
-    Query *query = castNode(Query, with_calls_settled(pg::node(with_functions_inlined(circuit.query, settings))));
+    Query *query = with_functions_inlined(circuit.query, settings);
+    if (confinement)
+        query = confine(circuit, query, *confinement);
+    query = castNode(Query, with_calls_settled(pg::node(query)));
     circuit.rewritten = equal(query, circuit.query) ? nullptr : pg::copy(query);
     refuse_policies_on_session_user(query);
     // Inlining leaves out an argument that the body does not use.

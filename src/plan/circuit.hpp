@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pg/trees/queries.hpp"
+#include "plan/division/division.hpp"
 
 namespace trickle::plan {
 
@@ -359,6 +360,9 @@ struct Circuit {
     List *permissions;
     std::optional<Key> key;
     bool is_tuned;
+    /// Only if it is confined to a range of keys: how, and the query for all keys, with its functions inlined.
+    Division division;
+    Query *undivided;
 
     /// After a rewrite that has added or replaced stages.
     void relist();
@@ -373,10 +377,17 @@ struct Circuit {
 /// Raises if the query would change or lock rows.
 void refuse_unless_read_only(const Query *query);
 
+/// The rows whose key, an expression of the query's outputs, is in a range.
+struct Confinement {
+    Node *key;
+    Range range;
+};
+
 /// Plans an analyzed SELECT for the current role. It locks the relations that it reads, and writes nothing.
 /// With `recompute_cause`, the circuit is one recompute stage whatever the query. `settings` give the custom settings
 /// that it reads their values.
-Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings);
+Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::span<const char *const> settings,
+                     const Confinement *confinement = nullptr);
 
 /// Where the last stage only shows a fold, and its columns tell all of that fold's state, makes the two one stage.
 /// The circuit's key must be settled.

@@ -8,6 +8,7 @@
 #include "table/definition/restore.hpp"
 #include "core/hash.hpp"
 #include "scheduler/shared.hpp"
+#include "table/rollups/freeze.hpp"
 
 namespace trickle::scheduler {
 
@@ -51,6 +52,8 @@ Outcome refresh(Oid table, std::optional<core::Microseconds> &sleeps_until) {
             table::refresh(*request);
         if (table::State state = table::get_state(table); state.is_polled)
             sleeps_until = state.due_at ? pg::unix_time(*state.due_at) : 0;
+        if (std::optional<TimestampTz> next = table::next_freeze(table))
+            sleeps_until = std::min(sleeps_until.value_or(INT64_MAX), pg::unix_time(*next));
         table::drop_idle_plans();
     };
     ErrorData *error = pg::try_transaction(work);

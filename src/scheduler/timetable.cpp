@@ -7,6 +7,7 @@
 #include "pg/ddl/version.hpp"
 #include "table/definition/definition.hpp"
 #include "table/refresh/state.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::scheduler {
 
@@ -40,14 +41,19 @@ std::string_view Timetable::read_and_pack() {
         if (!state || !definition.is_schedulable())
             continue;
         pg::Vector<feed::Subscription> subscriptions = feed::subscriptions_of(definition.table);
+        // An upstream table counts by its own name too, and not only by those of its partitions.
+        for (const feed::Subscription &each : subscriptions.copy())
+            if (Oid parent = table::stream_table_of(each.source);
+                OidIsValid(parent) && std::ranges::count(subscriptions, parent, &feed::Subscription::source) == 0)
+                subscriptions.push_back({definition.table, parent, nullptr});
+        bool is_polled = state->is_polled || definition.frozen;
         core::Agenda::Table own = {
             .id = definition.table,
             .schedule = definition.parsed_schedule(),
             .data_timestamp =
                 state->data_snapshot ? std::optional(pg::unix_time(state->data_snapshot->time)) : std::nullopt,
-            .polled = state->is_polled,
-            .follows_one_table =
-                subscriptions.size() == 1 && all.contains(subscriptions[0].source) && !state->is_polled,
+            .polled = is_polled,
+            .follows_one_table = subscriptions.size() == 1 && all.contains(subscriptions[0].source) && !is_polled,
             .owner = pg::class_of(definition.table, nullptr).value_or(FormData_pg_class{}).relowner};
         has_timed_table |= own.schedule.is_timed();
         // A writer leaves nothing to do for an IMMEDIATE table, and looking would hold up the next one.

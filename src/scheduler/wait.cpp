@@ -9,6 +9,7 @@
 #include "table/refresh/freshness.hpp"
 #include "table/definition/restore.hpp"
 #include "table/refresh/state.hpp"
+#include "table/rollups/partitioning.hpp"
 
 extern "C" {
 #include "tcop/utility.h"
@@ -30,7 +31,9 @@ bool is_driven(Oid table) {
     table::Definition definition = table::get_definition(table);
     if (!definition.is_schedulable() || definition.parsed_schedule().is_timed())
         return definition.is_schedulable();
-    pg::Vector<feed::Subscription> readers = feed::subscriptions_to(table);
+    pg::Vector<feed::Subscription> readers;
+    for (Oid holder : table::holders_of_rows(table))
+        readers.append(feed::subscriptions_to(holder));
     return std::any_of(readers.begin(), readers.end(), [](const feed::Subscription &reader) {
         return table::find_definition(reader.consumer) && is_driven(reader.consumer);
     });

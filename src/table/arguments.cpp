@@ -30,4 +30,14 @@ Oid Arguments::readable_stream_table(int number) const {
     return table;
 }
 
+bool Arguments::confirms(int number, Oid table) const {
+    if (!has(number))
+        return false;
+    const char *name = string(number);
+    if (strcmp(name, get_rel_name(table)) != 0 &&
+        RangeVarGetRelid(makeRangeVarFromNameList(pg::parse_qualified_name(name)), NoLock, true) != table)
+        refuse(number, "it is not the table's name", "To confirm the call, give the stream table's name again.");
+    return true;
+}
+
 } // namespace trickle::table

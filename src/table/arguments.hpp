@@ -17,6 +17,8 @@ class Arguments : public pg::Arguments {
     Oid operable_stream_table(int number) const;
     /// One that it may read, or may watch as a viewer.
     Oid readable_stream_table(int number) const;
+    /// Whether the argument is given. Raises unless it then names the table.
+    bool confirms(int number, Oid table) const;
 };
 
 } // namespace trickle::table

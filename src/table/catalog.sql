@@ -15,7 +15,10 @@ CREATE TABLE trickle_store.definition (
     notify_channel text,
     -- True only within an ALTER TABLE, while the rule lacks the query.
     is_set_aside boolean NOT NULL,
-    is_external boolean NOT NULL
+    is_external boolean NOT NULL,
+    -- The condition of a rollup, and the width of a partitioned table's partitions.
+    frozen text,
+    partition_width text
 );
 
 CREATE TABLE trickle_store.state (
@@ -95,6 +98,37 @@ CREATE TABLE trickle_store.immediate (
     relations oid[] NOT NULL,
     -- Whether the query has a function or an enum of the users'.
     uses_definitions boolean NOT NULL
+);
+
+CREATE TABLE trickle_store.rollup (
+    stream_table oid PRIMARY KEY,
+    -- The side of its condition that has the columns.
+    key text NOT NULL,
+    -- A place among the keys is stored as what holds for those below it, such as '< 2026-09-01'. NULL is before all.
+    -- The rows below the first are frozen, and the stages hold nothing below the second.
+    boundary text,
+    state_from text,
+    -- The changes that this frontier covers have been counted for the frozen rows, whatever the table's cursor is.
+    examined bytea,
+    -- The rows between those two places, and when there last were none.
+    held_rows bigint NOT NULL,
+    released_at timestamptz NOT NULL,
+    late_inserts bigint NOT NULL,
+    late_deletes bigint NOT NULL,
+    -- Two ranges, each empty if it has no end.
+    late_from text,
+    late_to text,
+    doubt_from text,
+    doubt_to text
+) WITH (fillfactor = 25);
+
+-- The partitions that a rollup's sources have lost since its last refresh (table/rollups/rollup.hpp).
+CREATE TABLE trickle_store.departure (
+    stream_table oid NOT NULL,
+    partition oid NOT NULL,
+    is_released boolean NOT NULL,
+    feeds_live_rows boolean NOT NULL,
+    PRIMARY KEY (stream_table, partition)
 );
 
 CREATE SEQUENCE trickle_store.refresh_id;

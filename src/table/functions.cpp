@@ -61,9 +61,15 @@ const char *channel_argument(const Arguments &arguments, int number) {
     return *channel ? channel : nullptr;
 }
 
+/// An empty condition stands for none.
+const char *frozen_argument(const Arguments &arguments, int number) {
+    const char *condition = arguments.string(number);
+    return *condition ? condition : nullptr;
+}
+
 /// The numbers of the arguments that make a definition.
 struct DefinitionArguments {
-    int query, schedule, refresh_mode, orchestration_mode, key, notify_channel;
+    int query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen;
 };
 
 Definition definition_from(const Arguments &arguments, DefinitionArguments at) {
@@ -73,7 +79,16 @@ Definition definition_from(const Arguments &arguments, DefinitionArguments at) {
             .key = arguments.has(at.key) ? key_argument(arguments, at.key) : pg::Vector<const char *>(),
             .notify_channel =
                 arguments.has(at.notify_channel) ? channel_argument(arguments, at.notify_channel) : nullptr,
-            .is_external = arguments.keyword(at.orchestration_mode, orchestration_names) == 1};
+            .is_external = arguments.keyword(at.orchestration_mode, orchestration_names) == 1,
+            .frozen = arguments.has(at.frozen) ? frozen_argument(arguments, at.frozen) : nullptr};
+}
+
+std::optional<PartitionBy> partitioning_argument(const Arguments &arguments, int number) {
+    return arguments.has(number) ? std::optional(PartitionBy::parse(arguments.string(number))) : std::nullopt;
+}
+
+bool is_partitioned_so(Oid table, std::optional<PartitionBy> by) {
+    return by ? by->describes(get_definition(table)) : !get_definition(table).partition_width;
 }
 
 Datum return_lines(FunctionCallInfo fcinfo, const pg::Vector<const char *> &lines) {
@@ -102,13 +117,15 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
         key,
         if_not_exists,
         notify_channel,
-        or_replace
+        or_replace,
+        frozen,
+        partition_by
     };
     require_writable("create_stream_table()");
     Arguments arguments(fcinfo);
     RangeVar *relation = makeRangeVarFromNameList(pg::parse_qualified_name(arguments.string(name)));
     Definition definition =
-        definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel});
+        definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen});
     pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
     Oid schema = RangeVarGetCreationNamespace(relation);
     // Of two deploys that make the same call, the second waits and then finds it done.
@@ -122,6 +139,10 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
                     errmsg("stream table \"%s\" already exists, skipping", relation->relname));
         } else {
             pg::require_owner(existing);
+            if (!is_partitioned_so(existing, partitioning_argument(arguments, partition_by)))
+                ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                        errmsg("cannot change how stream table \"%s\" is partitioned", relation->relname),
+                        errhint("Create another, and import any frozen rows with trickle.rewrite_history()."));
             alteration = alteration_to(existing, definition);
         }
         if (alteration.is_empty()) {
@@ -135,24 +156,29 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
         PG_RETURN_OID(existing);
     }
     audit::record(fcinfo);
-    Oid table = create(relation, analyze_query(definition.query_text), definition, arguments.flag(initialize));
+    Oid table = create(relation, analyze_query(definition.query_text), definition, arguments.flag(initialize),
+                       partitioning_argument(arguments, partition_by));
     check_scheduler(definition);
     PG_RETURN_OID(table);
 }
 
 TRICKLE_SQL_FUNCTION(trickle_compare_stream_table) {
-    enum { stream_table, query, schedule, refresh_mode, orchestration_mode, key, notify_channel };
+    enum { stream_table, query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen, partition_by };
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
     Alteration needed = alteration_to(
-        table, definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel}));
+        table,
+        definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen}));
     pg::Vector<const char *> names;
-    for (auto [name, differs] : {std::pair<const char *, bool>{"query", needed.query_text != nullptr},
-                                 {"schedule", needed.schedule != nullptr},
-                                 {"refresh_mode", needed.mode.has_value()},
-                                 {"orchestration_mode", needed.is_external.has_value()},
-                                 {"key", needed.key.has_value()},
-                                 {"notify_channel", needed.notify_channel.has_value()}})
+    for (auto [name, differs] :
+         {std::pair<const char *, bool>{"query", needed.query_text != nullptr},
+          {"schedule", needed.schedule != nullptr},
+          {"refresh_mode", needed.mode.has_value()},
+          {"orchestration_mode", needed.is_external.has_value()},
+          {"key", needed.key.has_value()},
+          {"notify_channel", needed.notify_channel.has_value()},
+          {"frozen", needed.frozen.has_value()},
+          {"partition_by", !is_partitioned_so(table, partitioning_argument(arguments, partition_by))}})
         if (differs)
             names.push_back(name);
     return pg::text_array(names.span());
@@ -172,12 +198,12 @@ TRICKLE_SQL_FUNCTION(trickle_convert_materialized_view) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
-    enum { stream_table, query, schedule, refresh_mode, status, key, notify_channel };
+    enum { stream_table, query, schedule, refresh_mode, status, key, notify_channel, frozen, confirm };
     require_writable("alter_stream_table()");
     audit::record(fcinfo);
     Arguments arguments(fcinfo);
     constexpr const char *statuses[] = {"ACTIVE", "SUSPENDED"};
-    bool sets_only_status = std::ranges::none_of(std::array{query, schedule, refresh_mode, key, notify_channel},
+    bool sets_only_status = std::ranges::none_of(std::array{query, schedule, refresh_mode, key, notify_channel, frozen},
                                                  [&](int each) { return arguments.has(each); });
     Oid table =
         sets_only_status ? arguments.operable_stream_table(stream_table) : arguments.own_stream_table(stream_table);
@@ -194,6 +220,9 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
         alteration.key = key_argument(arguments, key);
     if (arguments.has(notify_channel))
         alteration.notify_channel = channel_argument(arguments, notify_channel);
+    if (arguments.has(frozen))
+        alteration.frozen = frozen_argument(arguments, frozen);
+    alteration.is_confirmed = arguments.confirms(confirm, table);
     alter(table, alteration);
     if (arguments.has(schedule) || arguments.has(status))
         check_scheduler(get_definition(table));

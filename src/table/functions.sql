@@ -11,7 +11,9 @@ CREATE FUNCTION trickle.create_stream_table(
     key text[] DEFAULT NULL,
     if_not_exists boolean DEFAULT false,
     notify_channel text DEFAULT NULL,
-    or_replace boolean DEFAULT false
+    or_replace boolean DEFAULT false,
+    frozen text DEFAULT NULL,
+    partition_by text DEFAULT NULL
 ) RETURNS regclass
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream_table';
 COMMENT ON FUNCTION trickle.create_stream_table IS 'create a table that follows a query';
@@ -23,7 +25,9 @@ CREATE FUNCTION trickle.compare_stream_table(
     refresh_mode text DEFAULT 'AUTO',
     orchestration_mode text DEFAULT 'MANAGED',
     key text[] DEFAULT NULL,
-    notify_channel text DEFAULT NULL
+    notify_channel text DEFAULT NULL,
+    frozen text DEFAULT NULL,
+    partition_by text DEFAULT NULL
 ) RETURNS text[]
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_compare_stream_table';
 COMMENT ON FUNCTION trickle.compare_stream_table IS 'the arguments in which or_replace would change a stream table';
@@ -40,10 +44,23 @@ CREATE FUNCTION trickle.alter_stream_table(
     refresh_mode text DEFAULT NULL,
     status text DEFAULT NULL,
     key text[] DEFAULT NULL,
-    notify_channel text DEFAULT NULL
+    notify_channel text DEFAULT NULL,
+    frozen text DEFAULT NULL,
+    confirm text DEFAULT NULL
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_alter_stream_table';
 COMMENT ON FUNCTION trickle.alter_stream_table IS 'change the options of a stream table that are not given as NULL';
+
+CREATE FUNCTION trickle.rewrite_history(
+    stream_table regclass,
+    condition text,
+    rows text DEFAULT NULL,
+    confirm text DEFAULT NULL,
+    OUT rows_inserted bigint,
+    OUT rows_deleted bigint
+)
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_rewrite_history';
+COMMENT ON FUNCTION trickle.rewrite_history IS 'replace frozen rows with those of the query, or of another SELECT';
 
 CREATE FUNCTION trickle.refresh_stream_table(
     stream_table regclass,

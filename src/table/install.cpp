@@ -30,6 +30,7 @@ void install() {
     install_maintenance();
     install_ddl_handlers();
     install_harness_hooks();
+    install_rollup_safeguards();
     install_swaps();
     install_version_guards();
 }

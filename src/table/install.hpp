@@ -8,6 +8,7 @@ void install();
 // Its partitions.
 void install_ddl_handlers();
 void install_harness_hooks();
+void install_rollup_safeguards();
 void install_swaps();
 void install_version_guards();
 

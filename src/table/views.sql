@@ -54,12 +54,42 @@ SELECT
     v.owner::regrole AS owner,
     trickle_store.query_of(d.stream_table) AS query,
     d.notify_channel,
-    CASE WHEN d.is_external THEN 'EXTERNAL' ELSE 'MANAGED' END AS orchestration_mode
+    CASE WHEN d.is_external THEN 'EXTERNAL' ELSE 'MANAGED' END AS orchestration_mode,
+    d.frozen,
+    (
+        SELECT pg_catalog.quote_ident(a.attname) || ', ' || d.partition_width
+        FROM pg_catalog.pg_partitioned_table AS p
+        INNER JOIN pg_catalog.pg_attribute AS a ON p.partrelid = a.attrelid AND p.partattrs[0] = a.attnum
+        WHERE p.partrelid = d.stream_table
+    ) AS partition_by
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;
 COMMENT ON VIEW trickle.stream_tables IS 'each stream table, and how fresh it is';
+
+-- The keys between two stored places, as a condition.
+CREATE FUNCTION trickle_store.range_text(key text, lower text, upper text) RETURNS text
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN coalesce(
+    key || CASE WHEN lower LIKE '<=%' THEN ' > ' ELSE ' >= ' END
+    || pg_catalog.quote_literal(pg_catalog.substring(lower, ' (.*)')) || ' AND ',
+    ''
+) || key || ' ' || pg_catalog.split_part(upper, ' ', 1) || ' '
+|| pg_catalog.quote_literal(pg_catalog.substring(upper, ' (.*)'));
+
+CREATE VIEW trickle.rollups WITH (security_barrier) AS
+SELECT
+    r.stream_table::regclass AS stream_table,
+    trickle_store.range_text(r.key, NULL, r.boundary) AS frozen_range,
+    r.late_inserts,
+    r.late_deletes,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.late_from, r.late_to) END AS late_range,
+    r.doubt_to IS NOT NULL AS is_in_doubt,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.doubt_from, r.doubt_to) END AS doubtful_range
+FROM trickle_store.rollup AS r
+INNER JOIN trickle_store.visible_table AS v ON r.stream_table = v.stream_table;
+COMMENT ON VIEW trickle.rollups IS 'what is frozen in each stream table, what came too late, and what is in doubt';
 
 CREATE VIEW trickle.refresh_history WITH (security_barrier) AS
 SELECT
@@ -120,4 +150,4 @@ FROM trickle_store.arrangement AS a
 INNER JOIN trickle_store.visible_table AS v ON a.stream_table = v.stream_table;
 COMMENT ON VIEW trickle.arrangements IS 'the rows that each stage of a stream table stores; the last is the table';
 
-GRANT SELECT ON trickle.stream_tables, trickle.refresh_history, trickle.arrangements TO public;
+GRANT SELECT ON trickle.stream_tables, trickle.rollups, trickle.refresh_history, trickle.arrangements TO public;

@@ -126,8 +126,13 @@ void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, Ro
 }
 
 void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> columns) {
+    run_whole(table_query(table, columns), false, sink);
+}
+
+Query *table_query(Oid table, std::optional<std::span<const int>> columns) {
     Query *query = pg::make_select();
-    pg::add_table_entry(query, table, AccessShareLock);
+    RangeTblEntry *entry = pg::add_table_entry(query, table, AccessShareLock);
+    entry->inh = entry->relkind == RELKIND_PARTITIONED_TABLE;
     pg::list_last_entry(query);
     Relation relation = table_open(table, AccessShareLock);
     pg::Vector<int> all;
@@ -136,7 +141,7 @@ void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> col
     for (int number : columns.value_or(all.span()))
         pg::add_output(query, pg::ColumnType::of(TupleDescAttr(RelationGetDescr(relation), number - 1)).var(1, number));
     table_close(relation, NoLock);
-    run_whole(query, false, sink);
+    return query;
 }
 
 PlannedStmt *PlanCache::find(const Sizes &sizes) {

@@ -17,6 +17,8 @@ void run_with_deltas(PlannedStmt *plan, const pg::Vector<DeltaInput> &inputs, Ro
 
 /// Passes the row of each tuple of a table to `sink`, without its dropped columns.
 void scan_table(Oid table, RowSink sink, std::optional<std::span<const int>> columns = std::nullopt);
+/// The query that does so. It checks no privilege and no policy.
+Query *table_query(Oid table, std::optional<std::span<const int>> columns = std::nullopt);
 
 /// Plans for one query that differ in the sizes of the deltas and tables that they were made for.
 class PlanCache {

@@ -37,6 +37,8 @@ inline constexpr uint64 prepared_flush = static_cast<uint64>(Mark::Altered) - 1;
 
 /// As the count of an empty batch's changes: capture was broken before it, so some are missing.
 inline constexpr int interruption = -1;
+/// Likewise: its time is one at which the changes of its transaction have their origin (see dates.hpp).
+inline constexpr int origin = -2;
 
 enum Durability { logged, logged_and_flushed, unlogged };
 /// trickle.change_buffer_durability

@@ -110,6 +110,8 @@ class Projection {
     bool *nulls_;
 };
 
+} // namespace
+
 const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute> wanted, Reader::Sink sink,
                        void *argument) {
     core::BatchReader batch = open_batch(bytes);
@@ -131,8 +133,6 @@ const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute
     }
     return nullptr;
 }
-
-} // namespace
 
 std::optional<Backlog> measure_backlog(Oid source, const core::Frontier &from, const core::Frontier &to,
                                        int64 max_batches) {

@@ -63,4 +63,8 @@ class Reader {
     pg::Vector<std::string_view> kept_;
 };
 
+/// As Reader::read(), for the bytes of one batch.
+const char *read_batch(std::string_view bytes, std::span<const Form_pg_attribute> wanted, Reader::Sink sink,
+                       void *argument);
+
 } // namespace trickle::feed

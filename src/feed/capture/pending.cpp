@@ -10,6 +10,7 @@
 #include "feed/consumers/janitor.hpp"
 #include "pg/session/locks.hpp"
 #include "pg/session/settings.hpp"
+#include "feed/buffers/dates.hpp"
 
 namespace trickle::feed {
 
@@ -28,10 +29,10 @@ struct Chunk {
     StringInfoData bytes;
 };
 
-struct OrderedSource {
+struct Buffered {
     Oid source;
     Oid segment;
-    bool operator==(const OrderedSource &) const = default;
+    bool operator==(const Buffered &) const = default;
 };
 
 struct Transaction {
@@ -40,8 +41,8 @@ struct Transaction {
     pg::Vector<Chunk> chunks;
     pg::Vector<Oid> changed_sources;
     bool changes_ordered_source = false;
-    /// Those whose changes went through the chunks.
-    pg::Vector<OrderedSource> ordered;
+    /// The sources whose readers must learn when it commits: ordered ones, and those with a part written long before.
+    pg::Vector<Buffered> awaiting_commit;
     Size unwritten_bytes = 0;
     uint64 last_flush = 0;
     /// Another extension's pre-commit callback may still write after ours has run.
@@ -56,8 +57,8 @@ void (*change_listener)(Oid source) = nullptr;
 void write_now(Oid source, Oid segment, uint64 flush, int changes, const bytea *bytes, bool has_lead = false) {
     XLogRecPtr commit_lsn = transaction.changes_ordered_source ? GetXLogInsertRecPtr() : InvalidXLogRecPtr;
     write_batch(source, segment,
-                {U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, GetCurrentTimestamp(), commit_lsn,
-                 bytes, has_lead});
+                {U64FromFullTransactionId(GetTopFullTransactionId()), flush, changes, dated(GetCurrentTimestamp()),
+                 commit_lsn, bytes, has_lead});
 }
 
 /// The chunk among the first `count` that `size` more bytes of this source can join without changing their order.
@@ -77,7 +78,7 @@ Chunk *add_chunk(const Layout &layout, int level) {
     change_listener(layout.source);
     return pg::in_context(transaction.context, [&] {
         if (layout.is_ordered)
-            transaction.ordered.intern({layout.source, layout.segment});
+            transaction.awaiting_commit.intern({layout.source, layout.segment});
         StringInfoData bytes = start_batch(layout, batch_lead);
         return &transaction.chunks.push_back(
             {layout.source, layout.segment, layout.serial, level, 0, 0, bytes.len, bytes});
@@ -139,16 +140,16 @@ void on_subtransaction(SubXactEvent event, SubTransactionId, SubTransactionId, v
         abort_level(GetCurrentTransactionNestLevel());
 }
 
-/// Each ordered source gets a batch now, if only for the commit LSN: whoever waits for our locks will get a later one.
+/// Each gets a batch now, if only for the time and the commit LSN: whoever waits for our locks will get a later one.
 void flush_before_commit() {
-    pg::Vector<OrderedSource> without_commit_lsn;
-    for (const OrderedSource &ordered : transaction.ordered)
+    pg::Vector<Buffered> without_commit_lsn;
+    for (const Buffered &ordered : transaction.awaiting_commit)
         if (std::ranges::none_of(transaction.chunks, [&](const Chunk &chunk) {
                 return chunk.source == ordered.source && chunk.written_level == 0 && chunk.changes > 0;
             }))
             without_commit_lsn.push_back(ordered);
     flush();
-    for (const OrderedSource &ordered : without_commit_lsn)
+    for (const Buffered &ordered : without_commit_lsn)
         write_now(ordered.source, ordered.segment, ++transaction.last_flush, 0, nullptr);
 }
 
@@ -205,6 +206,14 @@ void mark_interruption(const Source &source) {
     write_now(source.relation, source.active_segment, ++transaction.last_flush, interruption, nullptr);
 }
 
+void mark_origin(const Source &source, TimestampTz time) {
+    flush();
+    note_change(source.relation, source.is_ordered);
+    write_batch(source.relation, source.active_segment,
+                {U64FromFullTransactionId(GetTopFullTransactionId()), ++transaction.last_flush, origin, time,
+                 source.is_ordered ? GetXLogInsertRecPtr() : InvalidXLogRecPtr, nullptr});
+}
+
 void enqueue_in_same_run(const Layout &layout, const EncodedChange &change) {
     int level = GetCurrentTransactionNestLevel();
     Chunk *chunk = open_chunk(transaction.chunks.size(), layout.source, layout.serial, level, change.size());
@@ -220,8 +229,11 @@ void enqueue_in_same_run(const Layout &layout, const EncodedChange &change) {
 
 void enqueue(const Layout &layout, const EncodedChange &change) {
     enqueue_in_same_run(layout, change);
-    if (transaction.unwritten_bytes > max_run_bytes)
-        flush();
+    if (transaction.unwritten_bytes <= max_run_bytes)
+        return;
+    for (const Chunk &chunk : transaction.chunks)
+        pg::in_context(transaction.context, [&] { transaction.awaiting_commit.intern({chunk.source, chunk.segment}); });
+    flush();
 }
 
 void flush() {

@@ -19,6 +19,8 @@ void mark(Oid source, Mark mark);
 /// Tells those who have yet to read the source's buffer that changes are missing from it here.
 void mark_interruption(const Source &source);
 
+void mark_origin(const Source &source, TimestampTz time);
+
 /// Queues one encoded change.
 void enqueue(const Layout &layout, const EncodedChange &change);
 /// The same, however full the run is.

@@ -12,6 +12,7 @@
 #include "plan/dependencies/relations.hpp"
 #include "table/definition/definition.hpp"
 #include "pg/session/roles.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::live {
 
@@ -57,8 +58,8 @@ State add_state(const Definition &definition) {
 void capture(const Definition &definition, const State &state, const Footprint &footprint) {
     pg::Vector<feed::Interest> interests;
     for (const plan::Source &source : footprint.sources) {
-        feed::Method method =
-            table::find_definition(source.table) ? feed::Method::Refresh : feed::method_for_new(source.tables.span());
+        feed::Method method = table::records_own_changes(source.table) ? feed::Method::Refresh
+                                                                       : feed::method_for_new(source.tables.span());
         for (Oid table : source.tables) {
             feed::Interest *interest = std::ranges::lower_bound(interests, table, {}, &feed::Interest::source);
             Bitmapset *columns = pg::set_of(plan::columns_in(source, table).value_or(pg::Vector<int>()));

@@ -114,7 +114,7 @@ void Round::take(Oid leaf, bool has_left, EachBatch each_batch) {
         if (cursor_.covers(batch.xid(), batch.flush()))
             return;
         has_batches_ = true;
-        if (batch.flush() == feed::prepared_flush || batch.changes() == feed::interruption)
+        if (batch.flush() == feed::prepared_flush || batch.changes() < 0)
             return;
         has_changes_ |= batch.changes() > 0;
         if (has_left && batch.changes() > 0)

@@ -7,6 +7,7 @@
 #include "feed/identity.hpp"
 #include "feed/capture/pending.hpp"
 #include "relay/log/order.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::relay {
 
@@ -23,8 +24,8 @@ pg::Vector<Oid> subscribe_to(Oid stream, const Shape &shape, IsWanted is_wanted)
             require_capturable(leaf.table);
             require_may_capture(stream, table.root);
             if (!method)
-                method = table::find_definition(table.root) ? feed::Method::Refresh
-                                                            : feed::method_for_new(Shape{{table}}.leaves().span());
+                method = table::records_own_changes(table.root) ? feed::Method::Refresh
+                                                                : feed::method_for_new(Shape{{table}}.leaves().span());
             interests.push_back(
                 {leaf.table, nullptr, *method, leaf.table == table.root ? InvalidOid : table.root, true});
         }

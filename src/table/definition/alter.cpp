@@ -8,6 +8,9 @@
 #include "table/output/contract.hpp"
 #include "table/refresh/refresh.hpp"
 #include "table/refresh/upstream.hpp"
+#include "table/rollups/freeze.hpp"
+#include "table/rollups/rollup.hpp"
+#include "table/rollups/safeguards.hpp"
 
 namespace trickle::table {
 
@@ -29,12 +32,16 @@ class Alterer {
     void lock() const;
     bool has_other_key() const;
     bool needs_replacement() const;
+    void settle_history() const;
+    void change_frozen(const Definition &definition, bool has_history) const;
     void apply(const Replacement *replacement);
 
     const Query *query() const { return new_query_ ? new_query_ : stored_query(table_); }
     Naming naming() const { return new_query_ ? Naming::AsInQuery : Naming::AsInTable; }
+    bool changes_frozen() const { return !pg::is_same_text(old_.frozen, wanted_.frozen); }
     bool changes_contract() const {
-        return new_query_ || wanted_.mode != old_.mode || !std::ranges::equal(wanted_.key, old_.key, pg::is_same_text);
+        return new_query_ || changes_frozen() || wanted_.mode != old_.mode ||
+               !std::ranges::equal(wanted_.key, old_.key, pg::is_same_text);
     }
 
     Oid table_;
@@ -66,7 +73,7 @@ void Alterer::read_definitions() {
 void Alterer::lock() const {
     bool is_immediate = get_definition(table_).mode == RefreshMode::Immediate;
     bool suspends = !is_immediate && alteration_.is_suspended == true;
-    if (alteration_.query_text || alteration_.mode || alteration_.key || is_immediate) {
+    if (alteration_.query_text || alteration_.mode || alteration_.key || alteration_.frozen || is_immediate) {
         if (suspends)
             pg::lock(pg::Lock::Impatient, InvalidOid, ShareLock);
         lock_with_upstream(table_);
@@ -95,31 +102,64 @@ bool Alterer::has_other_key() const {
 
 /// Otherwise the difference is written in place, which readers do not wait for, and consumers get as changes.
 bool Alterer::needs_replacement() const {
-    return changes_contract() && get_state(table_).data_snapshot && can_be_replaced(table_) &&
-           may_hold_up_users(wanted_, query()) &&
+    return changes_contract() && !old_.frozen && !wanted_.frozen && !old_.partition_width &&
+           get_state(table_).data_snapshot && can_be_replaced(table_) && may_hold_up_users(wanted_, query()) &&
            ((old_.is_maintained() && new_query_) || !has_same_columns(table_, query(), naming()) || has_other_key());
 }
 
+/// Under the old definition. Rows that another condition freezes must be up to date by then.
+void Alterer::settle_history() const {
+    if (!old_.frozen || !changes_contract())
+        return;
+    try_to_close_history(table_);
+    if (!changes_frozen())
+        return;
+    require_still_frozen(old_, wanted_.frozen, alteration_.is_confirmed);
+    if (wanted_.frozen && get_rollup(table_).boundary.text) {
+        Request request{table_};
+        request.demand = {Action::Reinitialize, "its options were changed"};
+        refresh(request);
+    }
+}
+
+void Alterer::change_frozen(const Definition &definition, bool has_history) const {
+    if (definition.frozen)
+        start_freezing(definition, has_history);
+    else
+        remove_rollup(table_);
+    tie_to_rule(table_, true);
+}
+
 void Alterer::apply(const Replacement *replacement) {
+    settle_history();
     pg::Vector<Oid> filled = new_query_ ? filled_tables() : pg::Vector<Oid>();
     bool is_filled = get_state(table_).data_snapshot || get_state(table_).is_restored;
     bool goes_to_writers = is_filled && wanted_.is_maintained() && !old_.is_maintained() && !replacement;
     bool catches_up_first = goes_to_writers && may_hold_up_users(wanted_, query());
     Definition first = catches_up_first ? wanted_.suspended() : wanted_;
-    store_definition(first);
+    // The condition may name columns that the table is yet to get.
+    Definition unfrozen = first;
+    unfrozen.frozen = nullptr;
+    store_definition(new_query_ ? unfrozen : first);
     if (!first.is_maintained())
         discharge(table_);
     Checks checks;
     if (new_query_) {
         store_rule(table_, new_query_);
         refuse_cycle(table_);
-        checks = fit_columns(first, new_query_, Naming::AsInQuery);
+        checks = fit_columns(first, new_query_, Naming::AsInQuery, alteration_.is_confirmed);
+        store_definition(first);
     }
+    if (changes_frozen())
+        change_frozen(first, get_rollup(table_).boundary.text != nullptr);
     if (replacement) {
         add_checks(first, checks);
         replacement->take_over(new_query_ ? "its query was changed" : "its options were changed");
     } else if (changes_contract()) {
-        establish(first, is_filled, new_query_ ? "its query was changed" : nullptr);
+        establish(first, is_filled,
+                  new_query_         ? "its query was changed"
+                  : changes_frozen() ? "its options were changed"
+                                     : nullptr);
         add_checks(first, checks);
     }
     refill(filled.span());
@@ -168,6 +208,7 @@ Definition Alteration::applied_to(Definition definition) const {
     definition.is_external = is_external.value_or(definition.is_external);
     definition.key = key.value_or(definition.key);
     definition.notify_channel = notify_channel.value_or(definition.notify_channel);
+    definition.frozen = frozen.value_or(definition.frozen);
     return definition;
 }
 
@@ -192,6 +233,8 @@ Alteration alteration_to(Oid table, const Definition &wanted) {
         alteration.key = wanted.key;
     if (!pg::is_same_text(old.notify_channel, wanted.notify_channel))
         alteration.notify_channel = wanted.notify_channel;
+    if (!pg::is_same_text(old.frozen, wanted.frozen))
+        alteration.frozen = wanted.frozen;
     return alteration;
 }
 

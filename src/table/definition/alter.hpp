@@ -15,9 +15,13 @@ struct Alteration {
     std::optional<pg::Vector<const char *>> key = {};
     /// A null pointer in it stands for no channel.
     std::optional<const char *> notify_channel = {};
+    /// Likewise for no condition.
+    std::optional<const char *> frozen = {};
+    /// Whether it may unfreeze rows, or lose their values.
+    bool is_confirmed = false;
 
     bool is_empty() const {
-        return !query_text && !schedule && !mode && !is_suspended && !is_external && !key && !notify_channel;
+        return !query_text && !schedule && !mode && !is_suspended && !is_external && !key && !notify_channel && !frozen;
     }
     Definition applied_to(Definition definition) const;
 };

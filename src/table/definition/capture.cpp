@@ -5,6 +5,7 @@
 #include "plan/dependencies/relations.hpp"
 #include "table/definition/definition.hpp"
 #include "table/immediate/immediate.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::table {
 
@@ -40,8 +41,8 @@ void set_capture(Oid relation, feed::Method wanted, bool is_deferred) {
     pg::Vector<Oid> tables = plan::tables_of(relation, true);
     for (Oid table : tables) {
         pg::require_owner(table);
-        if (const char *obstacle =
-                find_definition(table) ? "a stream table records its own changes" : plan::capture_obstacle(table))
+        if (const char *obstacle = OidIsValid(stream_table_of(table)) ? "a stream table records its own changes"
+                                                                      : plan::capture_obstacle(table))
             ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
                     errmsg("cannot set the capture of \"%s\": %s", get_rel_name(relation), obstacle),
                     errhint("Name an ordinary or a partitioned table."));

@@ -6,6 +6,9 @@
 #include "pg/trees/queries.hpp"
 #include "pg/session/snapshots.hpp"
 #include "table/refresh/state.hpp"
+#include "table/rollups/partitioning.hpp"
+#include "table/rollups/safeguards.hpp"
+#include "table/rollups/rollup.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
@@ -40,15 +43,17 @@ bool is_value_of(pg::ColumnType type, Datum value, Oid own_type) {
 
 /// Their key cannot stay, since the new type has no such value.
 void delete_rows_outside(Oid table, const ColumnDef *column) {
-    AttrNumber number = get_attnum(table, column->colname);
-    Oid own_type = get_atttype(table, number);
+    Oid own_type = get_atttype(table, get_attnum(table, column->colname));
     pg::push_statement_snapshot();
-    engine::Writer writer(table);
-    writer.remove_if([&](TupleTableSlot *row) {
-        bool is_null;
-        return !is_value_of(type_of(column), slot_getattr(row, number, &is_null), own_type);
-    });
-    writer.finish();
+    for (Oid holder : holders_of_rows(table)) {
+        AttrNumber number = get_attnum(holder, column->colname);
+        engine::Writer writer(holder);
+        writer.remove_if([&](TupleTableSlot *row) {
+            bool is_null;
+            return !is_value_of(type_of(column), slot_getattr(row, number, &is_null), own_type);
+        });
+        writer.finish();
+    }
     PopActiveSnapshot();
 }
 
@@ -129,6 +134,29 @@ std::span<ColumnDef *> wanted_columns(Oid table, const Query *query, Naming nami
     return wanted;
 }
 
+void require_same_partition_column(Oid table, std::span<ColumnDef *> wanted) {
+    pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
+    if (int index = partition_column(table);
+        kept_count(present, wanted) <= index || pg::ColumnType::of(present[index]) != type_of(wanted[index]))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("cannot move, drop or retype column \"%s\", by which stream table \"%s\" is partitioned",
+                       NameStr(present[index]->attname), get_rel_name(table)),
+                errhint("Keep it and the columns before it as they are, and add new ones after it."));
+}
+
+/// Fills the column from the one that it replaces, which is dropped. It stays null if that cannot be converted.
+void take_values(Oid table, const ColumnDef *column, const char *from) {
+    pg::ColumnType type = type_of(column);
+    for (const char *via : {"", "::pg_catalog.text"})
+        if (!pg::attempt_on_data([&] {
+                pg::run_sql("ALTER TABLE %s ALTER %s TYPE %s USING %s%s::%s", pg::qualified_name(table),
+                            quote_identifier(column->colname), pg::declared_type(type), from, via,
+                            pg::declared_type({type.type, type.typmod}));
+            }))
+            break;
+    pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), from);
+}
+
 /// Returns whether it changed any.
 bool change_columns(Oid table, std::span<ColumnDef *> wanted, Checks &checks) {
     pg::Vector<Form_pg_attribute> present = pg::live_columns(table);
@@ -147,8 +175,14 @@ bool change_columns(Oid table, std::span<ColumnDef *> wanted, Checks &checks) {
                 errmsg("dropping column \"%s\" of stream table \"%s\"", NameStr(column->attname), get_rel_name(table)),
                 errdetail("Its indexes, constraints and grants go with it."));
     Belongings belongings = set_belongings_aside(table, moved);
+    // Frozen rows need the old values, so such a column waits under another name.
+    const Bitmapset *waiting = find_rollup(table) ? moved : nullptr;
+    auto waiting_name = [](Form_pg_attribute column) { return psprintf("trickle_moved_%d", column->attnum); };
     for (Form_pg_attribute column : stale)
-        pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), quote_identifier(NameStr(column->attname)));
+        if (const char *name = quote_identifier(NameStr(column->attname)); bms_is_member(column->attnum, waiting))
+            pg::run_sql("ALTER TABLE %s RENAME %s TO %s", pg::qualified_name(table), name, waiting_name(column));
+        else
+            pg::run_sql("ALTER TABLE %s DROP %s", pg::qualified_name(table), name);
     for (int i = 0; i < kept; i++)
         if (pg::ColumnType::of(present[i]) != type_of(wanted[i])) {
             change_type(table, wanted[i]);
@@ -159,6 +193,11 @@ bool change_columns(Oid table, std::span<ColumnDef *> wanted, Checks &checks) {
             pg::run_sql("ALTER TABLE %s ADD %s %s", pg::qualified_name(table), quote_identifier(column->colname),
                         pg::declared_type(type));
         });
+    for (Form_pg_attribute column : stale)
+        if (bms_is_member(column->attnum, waiting))
+            take_values(table,
+                        *std::ranges::find(missing, std::string_view(NameStr(column->attname)), &ColumnDef::colname),
+                        waiting_name(column));
     take_belongings_back(table, belongings);
     checks = belongings.checks;
     return has_changed;
@@ -220,8 +259,11 @@ pg::Vector<ColumnDef *> fitted_columns(Oid table, const Query *query, Naming nam
     return columns;
 }
 
-Checks fit_columns(const Definition &definition, const Query *query, Naming naming) {
+Checks fit_columns(const Definition &definition, const Query *query, Naming naming, bool is_confirmed) {
     std::span<ColumnDef *> wanted = wanted_columns(definition.table, query, naming);
+    if (definition.partition_width)
+        require_same_partition_column(definition.table, wanted);
+    require_values_kept(definition, wanted, is_confirmed);
     Checks checks;
     bool has_changed = false;
     run_as_table(definition, [&] { has_changed = change_columns(definition.table, wanted, checks); });

@@ -21,6 +21,8 @@ const pg::Catalog<Definition> definitions("definition", [](Definition &row, pg::
     column("notify_channel", row.notify_channel);
     column("is_set_aside", row.is_set_aside);
     column("is_external", row.is_external);
+    column("frozen", row.frozen);
+    column("partition_width", row.partition_width);
 });
 
 void apply_settings(const Definition &definition) {

@@ -27,6 +27,10 @@ struct Definition {
     bool is_set_aside;
     /// Only refresh_graph_strict() refreshes it.
     bool is_external;
+    /// A condition on its columns, as the user wrote it. Null unless it is a rollup.
+    const char *frozen;
+    /// Null unless it is partitioned.
+    const char *partition_width;
 
     /// An IMMEDIATE table always has a timed one, for its first fill after a restore and for a query that reads the
     /// clock.

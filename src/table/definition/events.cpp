@@ -12,6 +12,8 @@
 #include "table/install.hpp"
 #include "table/refresh/shared.hpp"
 #include "table/definition/guard.hpp"
+#include "table/rollups/partitioning.hpp"
+#include "table/rollups/safeguards.hpp"
 
 extern "C" {
 #include "commands/tablecmds.h"
@@ -67,6 +69,7 @@ void before_drop_tables(const DropStmt *statement) {
     for (List *name : pg::each<List>(statement->objects))
         if (Oid table = pg::owned_relation(makeRangeVarFromNameList(name)); OidIsValid(table))
             tables.push_back(table);
+    before_losing_rows(tables.span(), true);
     keep_rows_of_partitions(tables.span());
 }
 
@@ -101,9 +104,12 @@ void hand_over_arrangements(Oid table) {
                    pg::owner_of(subscription.source) != pg::owner_of(table);
         }))
         stop_sharing(table);
+    pg::Vector<Oid> parts = holders_of_rows(table);
     for (const Arrangement &arrangement : arrangements_of(table))
-        if (pg::exists(arrangement.relation) && pg::owner_of(arrangement.relation) != pg::owner_of(table))
-            ATExecChangeOwner(arrangement.relation, pg::owner_of(table), true, AccessExclusiveLock);
+        parts.push_back(arrangement.relation);
+    for (Oid part : parts)
+        if (pg::exists(part) && pg::owner_of(part) != pg::owner_of(table))
+            ATExecChangeOwner(part, pg::owner_of(table), true, AccessExclusiveLock);
     CommandCounterIncrement();
 }
 
@@ -156,7 +162,17 @@ void before_ddl(Node *statement) {
     }
 }
 
+/// A partition that has left a stream table is an ordinary table.
+void unguard_detached(const AlterTableStmt *statement) {
+    for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
+        if (Oid table = RangeVarGetRelid(castNode(PartitionCmd, command->def)->name, NoLock, true);
+            OidIsValid(table) && guard_stamp(table) != 0)
+            unguard(table);
+}
+
 void after_ddl(Node *statement) {
+    if (pg::has_command(statement, {AT_DetachPartition, AT_DetachPartitionFinalize}))
+        unguard_detached(castNode(AlterTableStmt, statement));
     if (IsA(statement, RuleStmt) && strcmp(castNode(RuleStmt, statement)->rulename, rule_name) == 0)
         adopt(RangeVarGetRelid(castNode(RuleStmt, statement)->relation, NoLock, false));
     if (IsA(statement, GrantStmt))
@@ -172,6 +188,8 @@ void after_ddl(Node *statement) {
                           if (!find_definition(relation))
                               return;
                           require_self_contained(relation);
+                          if (get_definition(relation).partition_width)
+                              guard(relation);
                           hand_over_arrangements(relation);
                           worker::survey_at_commit();
                       });

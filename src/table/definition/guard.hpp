@@ -7,6 +7,8 @@ namespace trickle::table {
 
 /// Gives the table the trigger that refuses writes, and its dependencies, unless it has them. No dump has either.
 void guard(Oid table);
+/// Raises if the table cannot write to it.
+void guard_partition(Oid partition, Oid table);
 void unguard(Oid table);
 /// Puts back what pg_upgrade leaves out of each table.
 void guard_all();

@@ -4,8 +4,11 @@
 #include "table/immediate/maintenance.hpp"
 #include "table/install.hpp"
 #include "table/refresh/refresh.hpp"
+#include "table/rollups/partitioning.hpp"
+#include "table/rollups/safeguards.hpp"
 
 extern "C" {
+#include "catalog/heap.h"
 #include "commands/tablecmds.h"
 #include "tcop/utility.h"
 }
@@ -53,7 +56,7 @@ void spare_own_triggers(Node *node) {
 
     for (AlterTableCmd *command : pg::each<AlterTableCmd>(std::exchange(statement->cmds, NIL))) {
         bool is_for_all = command->subtype == AT_DisableTrigAll || command->subtype == AT_EnableTrigAll;
-        if (is_for_all && find_definition(table))
+        if (is_for_all && OidIsValid(stream_table_of(table)))
             ignore_writes(table, command->subtype == AT_DisableTrigAll);
         pg::in_context(GetMemoryChunkContext(statement), [&] {
             statement->cmds =
@@ -67,7 +70,8 @@ pg::Vector<Oid> take_stream_tables(TruncateStmt *statement) {
     pg::Vector<Oid> tables;
     List *others = NIL;
     for (RangeVar *name : pg::each<RangeVar>(statement->relations))
-        if (std::optional<Definition> definition = find_definition(RangeVarGetRelid(name, NoLock, true));
+        if (std::optional<Definition> definition =
+                find_definition(stream_table_of(RangeVarGetRelid(name, NoLock, true)));
             definition && !definition->is_external &&
             pg_class_aclcheck(definition->table, GetUserId(), ACL_TRUNCATE) == ACLCHECK_OK)
             tables.push_back(definition->table);
@@ -80,6 +84,17 @@ pg::Vector<Oid> take_stream_tables(TruncateStmt *statement) {
     return tables;
 }
 
+void before_truncation(const TruncateStmt *statement) {
+    List *tables = NIL;
+    for (RangeVar *name : pg::each<RangeVar>(statement->relations))
+        if (Oid table = RangeVarGetRelid(name, NoLock, true);
+            OidIsValid(table) && pg_class_aclcheck(table, GetUserId(), ACL_TRUNCATE) == ACLCHECK_OK)
+            tables = lappend_oid(tables, table);
+    if (statement->behavior == DROP_CASCADE)
+        tables = list_concat(tables, heap_truncate_find_FKs(tables));
+    before_losing_rows(pg::oids(tables).span(), false);
+}
+
 /// A stream table that is truncated with other tables is refreshed instead.
 void on_truncation(PlannedStmt *plan, const char *sql, bool is_read_only, ProcessUtilityContext context,
                    ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *destination,
@@ -88,6 +103,7 @@ void on_truncation(PlannedStmt *plan, const char *sql, bool is_read_only, Proces
     if (IsA(plan->utilityStmt, TruncateStmt) && !XactReadOnly && !InSecurityRestrictedOperation() && pg::is_usable()) {
         plan = pg::copy(plan);
         tables = take_stream_tables(castNode(TruncateStmt, plan->utilityStmt));
+        before_truncation(castNode(TruncateStmt, plan->utilityStmt));
     }
     // The writers of an IMMEDIATE table take its lock after that of its source.
     for (Oid table : tables)

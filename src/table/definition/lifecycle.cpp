@@ -18,6 +18,8 @@
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
 #include "table/refresh/shared.hpp"
+#include "table/rollups/freeze.hpp"
+#include "table/rollups/rollup.hpp"
 
 namespace trickle::table {
 
@@ -92,13 +94,15 @@ Query *analyze_query(const char *sql) {
     return query;
 }
 
-Oid create(RangeVar *name, Query *query, Definition definition, bool initialize) {
+Oid create(RangeVar *name, Query *query, Definition definition, bool initialize, std::optional<PartitionBy> by) {
     if (isAnyTempNamespace(RangeVarGetCreationNamespace(name)))
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a stream table cannot be temporary"),
                 errhint("Create it in a permanent schema."));
     // Room on each page lets most updates stay on it, and so leave the indexes alone.
-    Oid table = pg::create_table(name, column_definitions(query), GetUserId(),
-                                 list_make1(pg::storage_option("fillfactor", "80")));
+    Oid table = by ? create_partitioned_table(name, column_definitions(query), *by)
+                   : pg::create_table(name, column_definitions(query), GetUserId(),
+                                      list_make1(pg::storage_option("fillfactor", "80")));
+    definition.partition_width = by ? by->width : nullptr;
     definition = as_new(definition, table, query);
     bool fills_first = initialize && definition.is_maintained() && may_hold_up_users(definition, query);
     Definition first = fills_first ? definition.suspended() : definition;
@@ -123,6 +127,8 @@ void follow_query(const Definition &definition, const Query *query) {
     store_rule(definition.table, query);
     guard(definition.table);
     store_state({definition.table});
+    if (definition.frozen)
+        start_freezing(definition, false);
 }
 
 void refill(std::span<const Oid> tables) {
@@ -188,6 +194,7 @@ void forget(Oid table) {
     stop_sharing(table);
     feed::remove_consumer(table);
     remove_records(table);
+    remove_rollup(table);
     remove_definition(table);
 }
 

@@ -3,6 +3,7 @@
 
 #include "table/refresh/compiled.hpp"
 #include "table/definition/definition.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::table {
 
@@ -10,7 +11,7 @@ namespace trickle::table {
 Query *analyze_query(const char *sql);
 
 /// Uses the options in `definition`, and fills in the rest.
-Oid create(RangeVar *name, Query *query, Definition definition, bool initialize);
+Oid create(RangeVar *name, Query *query, Definition definition, bool initialize, std::optional<PartitionBy> by);
 
 // The steps of that, which altering and converting share.
 

@@ -5,6 +5,8 @@
 #include "table/definition/guard.hpp"
 #include "table/definition/lifecycle.hpp"
 #include "table/definition/rule.hpp"
+#include "table/rollups/freeze.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::table {
 
@@ -35,9 +37,11 @@ bool is_restored_in_one_transaction(Oid table) {
 
 void adopt(Oid table) {
     Definition definition = definition_in_rule(table);
-    require_self_contained(table);
     end_capture(table);
     store_definition(definition);
+    require_self_contained(table);
+    if (definition.frozen)
+        resume_freezing(definition);
     // The dump's has the custom settings in the clear, and may be in an earlier format.
     store_rule(table, stored_query(table));
     store_state({.table = table, .is_restored = true});

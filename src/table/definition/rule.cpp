@@ -8,6 +8,7 @@
 #include "pg/values/json.hpp"
 #include "plan/rewrites/settle.hpp"
 #include "pg/ddl/dependants.hpp"
+#include "table/rollups/rollup.hpp"
 
 extern "C" {
 #include "catalog/pg_extension.h"
@@ -82,6 +83,11 @@ pg::Vector<const char *> options_of(const Definition &definition, Snapshot snaps
         options.push_back(psprintf("key=%s", column));
     if (definition.notify_channel)
         options.push_back(psprintf("notify_channel=%s", definition.notify_channel));
+    if (definition.frozen)
+        options.push_back(psprintf("frozen=%s", definition.frozen));
+    if (definition.partition_width)
+        options.push_back(psprintf("partition_width=%s", definition.partition_width));
+    options.append(rollup_options(definition.table, snapshot));
     for (const char *setting : definition.settings)
         options.push_back(with_secrets || !is_custom(setting) || plan::is_extension_setting(setting)
                               ? setting
@@ -118,10 +124,15 @@ bool take_option(Definition &definition, const char *option) {
     } else if (const char *channel = value_of("notify_channel")) {
         definition.notify_channel = channel;
         return *channel && strlen(channel) < NAMEDATALEN;
+    } else if (const char *frozen = value_of("frozen")) {
+        definition.frozen = frozen;
+    } else if (const char *width = value_of("partition_width")) {
+        definition.partition_width = width;
     } else if (std::ranges::any_of(plan::pinned_settings(), value_of) || is_custom(option)) {
         definition.settings.push_back(option);
     } else {
-        return restore_consumer_option(definition.table, option);
+        return (definition.frozen && restore_rollup_option(definition.table, option)) ||
+               restore_consumer_option(definition.table, option);
     }
     return true;
 }
@@ -184,7 +195,8 @@ void drop_view_rule(Oid view) {
 
 Definition definition_in_rule(Oid table) {
     std::span<Query *> actions = pg::each<Query>(actions_of(table));
-    if (actions.size() != 2 || get_rel_relkind(table) != RELKIND_RELATION ||
+    bool is_partitioned = get_rel_relkind(table) == RELKIND_PARTITIONED_TABLE;
+    if (actions.size() != 2 || (get_rel_relkind(table) != RELKIND_RELATION && !is_partitioned) ||
         std::ranges::any_of(actions, [](const Query *action) { return action->commandType != CMD_SELECT; }))
         refuse_rule("It must be on a table, and its actions must be two SELECTs.");
     if (rangeTableEntry_used(pg::node(actions[1]), PRS2_OLD_VARNO, 0) ||
@@ -204,6 +216,8 @@ Definition definition_in_rule(Oid table) {
         if (!take_option(definition, option))
             refuse_rule(psprintf("The option \"%s\" is not known.", option));
     definition.parsed_schedule();
+    if (is_partitioned != (definition.partition_width != nullptr))
+        refuse_rule("Its options do not say how the table is partitioned.");
     if (!std::ranges::all_of(plan::pinned_settings(), [&](const char *name) { return definition.setting(name); }))
         refuse_rule("A pinned setting is missing.");
     return definition;
@@ -217,6 +231,8 @@ std::optional<pg::Json> describe_table(Oid table, Snapshot snapshot, bool with_s
 }
 
 void tie_to_rule(Oid table, bool is_tied) {
+    // Frozen rows cannot be computed again, so no CASCADE takes them along.
+    is_tied = is_tied && !find_rollup(table) && !get_definition(table).frozen;
     if (HeapTuple found = find_rule(table)) {
         ObjectAddress rule{RewriteRelationId, form_of(found)->oid, 0}, owner{RelationRelationId, table, 0};
         for (DependencyType kind : {DEPENDENCY_AUTO, DEPENDENCY_INTERNAL})

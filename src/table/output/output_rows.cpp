@@ -116,12 +116,13 @@ bool fits(const core::BatchReader &chunk, TupleDesc result, const pg::Vector<int
 
 } // namespace
 
-Payload write_payload(Oid table, WantedBatch batch, const engine::Delta &delta) {
-    PayloadWriter writer(table, batch, delta.shape());
+Payload write_payload(Oid table, WantedBatch batch, std::span<const engine::Delta *> deltas) {
+    PayloadWriter writer(table, batch, deltas[0]->shape());
     for (int sign : {-1, 1})
-        for (engine::Delta::Cursor cursor(delta); cursor.next();)
-            for (int64 copies = sign * cursor.weight(); copies > 0; copies--)
-                writer.add(sign < 0 ? core::Operation::Delete : core::Operation::Insert, cursor.row());
+        for (const engine::Delta *delta : deltas)
+            for (engine::Delta::Cursor cursor(*delta); cursor.next();)
+                for (int64 copies = sign * cursor.weight(); copies > 0; copies--)
+                    writer.add(sign < 0 ? core::Operation::Delete : core::Operation::Insert, cursor.row());
     return writer.finish();
 }
 

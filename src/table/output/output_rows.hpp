@@ -8,7 +8,7 @@
 namespace trickle::table {
 
 /// The deletions, then the insertions. What there is no room for is only counted, for the finalizer to refuse.
-Payload write_payload(Oid table, WantedBatch batch, const engine::Delta &delta);
+Payload write_payload(Oid table, WantedBatch batch, std::span<const engine::Delta *> deltas);
 
 int64 count_chunks(Oid table, int64 token, Snapshot snapshot);
 /// Those of a table, or of a table and a token.

@@ -17,6 +17,9 @@
 #include "table/refresh/routes.hpp"
 #include "plan/dependencies/purity.hpp"
 #include "table/refresh/shared.hpp"
+#include "table/rollups/partitioning.hpp"
+#include "table/rollups/rollup.hpp"
+#include "table/rollups/target.hpp"
 
 extern "C" {
 #include "utils/rls.h"
@@ -156,6 +159,18 @@ plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
     return key;
 }
 
+/// A frozen row and a live one can stem from the same row of a source, and no unique index spans partitions.
+void add_to_key(const Definition &definition, plan::Circuit &circuit, int column) {
+    if (!circuit.key || circuit.key->columns.contains(column) || column >= circuit.root().columns.size())
+        return;
+    if (!definition.key.empty())
+        ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
+                errmsg("the key must include column \"%s\"", circuit.root().names[column]),
+                errhint("Add the columns by which the table is frozen or partitioned to its key."));
+    circuit.key = plan::Key{circuit.key->columns.copy(), false};
+    circuit.key->columns.push_back(column);
+}
+
 /// The server tells no cache of ALTER ROLE ... SET, so this is worked out at each use.
 uint64 custom_login_settings(Oid table) {
     uint64 digest = 0;
@@ -219,8 +234,8 @@ pg::Vector<engine::Locator> locate_storage(const Compiled &compiled) {
 
 /// Their digests also cover who evaluates them, and under what settings.
 pg::Vector<plan::Shareable> shareable_stages(const Compiled &compiled, const plan::Circuit &circuit) {
-    // Writers would queue for one another's tables.
-    if (compiled.definition.mode == RefreshMode::Immediate || !compiled.upstream.empty())
+    // Writers would queue for one another's tables, and each rollup has keys of its own.
+    if (compiled.definition.mode == RefreshMode::Immediate || compiled.horizon || !compiled.upstream.empty())
         return {};
     core::Digest context;
     context.add(pg::owner_of(compiled.definition.table));
@@ -238,7 +253,8 @@ pg::Vector<plan::Shareable> shareable_stages(const Compiled &compiled, const pla
 
 plan::Circuit untuned_circuit(const Compiled &compiled) {
     if (compiled.subscriber == nullptr)
-        return circuit_for(compiled.definition, stored_query(compiled.definition.table));
+        return circuit_for(compiled.definition, stored_query(compiled.definition.table),
+                           compiled.horizon ? &compiled.confinement : nullptr);
     plan::Circuit whole =
         circuit_for(compiled.subscriber->definition, stored_query(compiled.subscriber->definition.table));
     for (const plan::Shareable &shareable : shareable_stages(*compiled.subscriber, whole))
@@ -290,11 +306,11 @@ void fit_to_storage(Compiled &compiled) {
     program.context = CurrentMemoryContext;
     plan::Tuning tuning = get_state(table).tuning;
     plan::tune(program.circuit, tuning, nullptr);
-    plan::merge_last_fold(program.circuit);
+    program.target = make_target(compiled);
+    if (!program.target)
+        plan::merge_last_fold(program.circuit);
     compiled.fingerprint = fingerprint_of(compiled);
-    Relation own = table_open(table, NoLock);
-    compiled.own_file = pg::file_number(own);
-    table_close(own, NoLock);
+    compiled.own_file = files_of(table);
     note_partitions(compiled);
     pg::Vector<Arrangement> arrangements = arrangements_of(table);
     compiled.is_bypassed = program.circuit.root().kind != plan::Stage::Kind::Recompute && arrangements.size() == 1 &&
@@ -317,6 +333,12 @@ void plan_table(Compiled &compiled) {
                     errdetail("It was dumped by a role that may not know that value."),
                     errhint("SET it, and give the table its query again with trickle.alter_stream_table()."));
     engine::Program &program = compiled.program;
+    if (definition.frozen && !definition.is_set_aside) {
+        compiled.horizon = pg::make<Horizon>(
+            parse_horizon(definition.frozen, NamedColumns::of(definition.table, stored_query(definition.table))));
+        compiled.confinement = {compiled.horizon->key,
+                                {get_rollup(definition.table).state_from.in(compiled.horizon->scale())}};
+    }
     program.circuit = untuned_circuit(compiled);
     compiled.untuned_fingerprint = plan::fingerprint(program.circuit);
     for (Oid relation : program.circuit.relations)
@@ -339,20 +361,33 @@ void plan_table(Compiled &compiled) {
     }
     note_dependencies(compiled);
     find_shared(compiled);
-    if (definition.mode != RefreshMode::Immediate && compiled.shared.empty())
+    if (definition.mode != RefreshMode::Immediate && compiled.shared.empty() && !compiled.horizon)
         compiled.routes = routes_of(program.circuit);
     fit_to_storage(compiled);
 }
 
 } // namespace
 
-plan::Circuit circuit_for(const Definition &definition, const Query *query) {
+plan::Circuit circuit_for(const Definition &definition, const Query *query, const plan::Confinement *confinement) {
     plan::Circuit circuit =
         plan::plan_circuit(query, definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
-                           definition.settings_and_defaults().span());
+                           definition.settings_and_defaults().span(), confinement);
     if (!definition.key.empty())
         circuit.key = declared_key(definition, circuit.root());
+    pg::each_node(confinement ? confinement->key : nullptr, [&](Node *node, int) {
+        if (IsA(node, Var))
+            add_to_key(definition, circuit, castNode(Var, node)->varattno - 1);
+    });
+    if (definition.partition_width)
+        add_to_key(definition, circuit, partition_column(definition.table));
     return circuit;
+}
+
+bool is_planned_alike(const Compiled &old, const Compiled &next) {
+    auto footing = [](const Compiled &each) {
+        return std::tie(each.foundations.digest, each.login_settings, each.collation_versions, each.partitions_digest);
+    };
+    return footing(old) == footing(next) && plan::fingerprint(untuned_circuit(old)) == old.untuned_fingerprint;
 }
 
 Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest) {
@@ -372,7 +407,8 @@ Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest
 }
 
 bool Compiled::follows_one_table() const {
-    return upstream.size() == 1 && circuit().sources.size() == 1 && !circuit().is_polled();
+    return upstream.size() == 1 && circuit().sources.size() == 1 && !circuit().is_polled() && !horizon &&
+           !circuit().sources[0].with_children;
 }
 
 const char *Compiled::reason_to_reinitialize(const State &state) const {
@@ -511,7 +547,8 @@ bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *work
                     return share(compiled, circuit, shareable);
                 });
             plan::tune(circuit, chosen, workload);
-            plan::merge_last_fold(circuit);
+            if (!compiled.program.target)
+                plan::merge_last_fold(circuit);
         });
     auto relation = [](const Compiled *each) { return each->definition.table; };
     if (!is_same_query || (bms_equal(chosen.choices, tuning.choices) &&
@@ -525,7 +562,7 @@ bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *work
     MemoryContextSetParent(context, compiled.program.context);
     tuning = chosen;
     compiled.is_current = compiled.has_tidied = false;
-    compiled.program = {.circuit = circuit, .context = compiled.program.context};
+    compiled.program = {.circuit = circuit, .context = compiled.program.context, .target = compiled.program.target};
     compiled.shared = shared;
     compiled.routes = shared.empty() ? compiled.routes : pg::Vector<feed::Route>();
     compiled.partitions = pg::in_context(context, [&] { return partitions.copy(); });

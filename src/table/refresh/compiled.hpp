@@ -6,6 +6,7 @@
 #include "table/refresh/state.hpp"
 #include "plan/dependencies/foundations.hpp"
 #include "plan/tuning/sharing.hpp"
+#include "table/rollups/horizon.hpp"
 
 namespace trickle::table {
 
@@ -13,6 +14,9 @@ struct Compiled {
     Definition definition;
     /// Its key is the declared one if there is one. Its storage is empty if any of it is missing.
     engine::Program program;
+    /// Only for a rollup: its condition, and the keys that its circuit is confined to.
+    const Horizon *horizon = nullptr;
+    plan::Confinement confinement = {};
     /// The stream tables that the query reads.
     pg::Vector<Oid> upstream = {};
     /// The digests of the stages that it could share. For a shared arrangement, that of its own.
@@ -87,9 +91,12 @@ Compiled &compile(Oid table);
 /// The same, but it may lock only the main relations. A source can have thousands of partitions, of which few change.
 Compiled &compile_lazily(Oid table);
 /// Within run_as_table(): the untuned circuit that the table would have with this query.
-plan::Circuit circuit_for(const Definition &definition, const Query *query);
+plan::Circuit circuit_for(const Definition &definition, const Query *query,
+                          const plan::Confinement *confinement = nullptr);
 /// Within run_as_table(). The result is not cached.
 Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest);
+/// Within run_as_table(): whether two plans of a rollup differ only in the keys that they are confined to.
+bool is_planned_alike(const Compiled &old, const Compiled &next);
 /// Its plan if this backend has a current one. It locks nothing, so that is only a hint.
 const Compiled *find_compiled(Oid table);
 /// If this backend has many plans, drops those of tables that it has only looked at of late.

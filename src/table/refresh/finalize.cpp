@@ -8,6 +8,8 @@
 #include "table/refresh/storage.hpp"
 #include "feed/consumers/consumer.hpp"
 #include "table/refresh/shared.hpp"
+#include "table/rollups/freeze.hpp"
+#include "table/rollups/rollup.hpp"
 
 extern "C" {
 #include "commands/async.h"
@@ -95,6 +97,10 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
                         [&] { return pg::is_locked(pg::Lock::Refresh, table, ExclusiveLock); });
     if (!refresh.activity.empty())
         outcome.rows = refresh.activity.back().rows;
+    outcome.rows += refresh.frozen_rows;
+    if (feed::Period origin = feeds_rollup(table) ? origin_of(compiled, state, refresh) : feed::Period();
+        !origin.is_empty())
+        date_changes(table, origin);
 
     // The table's own changes are complete, so they go to its feed.
     feed::flush();
@@ -139,8 +145,20 @@ void finalize_shared(const Compiled &compiled, State &state, Finished &refresh) 
     update_arrangements(compiled.definition, refresh);
 }
 
+void finalize_history(const Compiled &compiled, State &state, Outcome &outcome) {
+    feed::flush();
+    // Output batches come only from graphs, so the next one must say that anything may have changed.
+    if (OidIsValid(get_log(state.table).delta_relation))
+        state.own_file = InvalidOid;
+    record_outcome(state, outcome, Initiator::Manual, nullptr);
+    if (compiled.definition.notify_channel && outcome.rows.inserted + outcome.rows.deleted > 0)
+        notify(compiled.definition, outcome);
+}
+
 void record_sources(const Compiled &compiled, State &state) {
     if (!compiled.has_partitions_of(state)) {
+        if (compiled.horizon)
+            forget_departures(state.table, compiled.partitions);
         compiled.has_tidied = false;
         store_partitions(state, compiled.partitions);
     }

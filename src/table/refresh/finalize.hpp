@@ -54,12 +54,19 @@ struct Finished {
     /// Only for a shared arrangement, which has no query to fall back on: its stages have failed, and nothing is
     /// written.
     bool has_failed;
+    /// Whether all that it has taken in were captured changes, whose times are known.
+    bool is_dated;
+    /// Only for a rollup: whether its boundary has moved, and what was written below that.
+    bool has_frozen;
+    engine::RowCounts frozen_rows;
 };
 
 /// The one end of every refresh, in its transaction. Completes the outcome.
 void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiator initiator);
 /// The part of that which a shared arrangement needs.
 void finalize_shared(const Compiled &compiled, State &state, Finished &refresh);
+/// Likewise for a change to frozen rows alone. The table's cursor stays.
+void finalize_history(const Compiled &compiled, State &state, Outcome &outcome);
 /// Stores which tables the table's rows are made from, and leaves all others. The caller stores the state.
 void record_sources(const Compiled &compiled, State &state);
 

@@ -9,6 +9,7 @@
 #include "feed/capture/pending.hpp"
 #include "table/refresh/upstream.hpp"
 #include "pg/fence.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::table {
 
@@ -33,10 +34,11 @@ bool add_if_behind(Oid table, const core::Frontier &commits, pg::Vector<Oid> &se
         is_behind |= add_if_behind(upstream, commits, seen, behind);
     core::Frontier cursor = feed::find_cursor(table).value_or(core::Frontier{});
     for (const Partition &partition : shows_commits ? Partitions() : compiled.partitions)
-        is_behind = is_behind ||
-                    feed::has_backlog(partition.table, cursor,
-                                      compiled.upstream.contains(partition.table) ? feed::latest_frontier() : commits,
-                                      compiled.routed_consumer());
+        is_behind = is_behind || feed::has_backlog(partition.table, cursor,
+                                                   compiled.upstream.contains(stream_table_of(partition.table))
+                                                       ? feed::latest_frontier()
+                                                       : commits,
+                                                   compiled.routed_consumer());
     if (is_behind)
         behind.push_back(table);
     return is_behind;
@@ -63,6 +65,12 @@ const char *break_in(const feed::Subscription &subscription, const Partitions &p
     return nullptr;
 }
 
+/// Its source, or the stream table that this is a partition of.
+Oid upstream_of(const feed::Subscription &subscription) {
+    Oid table = stream_table_of(subscription.source);
+    return OidIsValid(table) ? table : subscription.source;
+}
+
 const char *first_break(Oid table, pg::Vector<Oid> &seen) {
     check_stack_depth();
     seen.push_back(table);
@@ -72,8 +80,8 @@ const char *first_break(Oid table, pg::Vector<Oid> &seen) {
          state.data_snapshot ? feed::subscriptions_of(table) : pg::Vector<feed::Subscription>())
         if (const char *reason = break_in(subscription, partitions))
             return reason;
-        else if (find_state(subscription.source) && !seen.contains(subscription.source) &&
-                 first_break(subscription.source, seen))
+        else if (Oid upstream = upstream_of(subscription);
+                 find_state(upstream) && !seen.contains(upstream) && first_break(upstream, seen))
             return "a stream table that it is built on cannot be refreshed";
     return nullptr;
 }
@@ -106,7 +114,7 @@ TimestampTz stale_since(Oid table, int64 max_batches, pg::Vector<Oid> &seen) {
         bool is_known =
             backlog && !break_in(subscription, partitions) && !was_rewritten(subscription.source, partitions);
         since = std::min({since, is_known ? backlog->oldest.value_or(DT_NOEND) : refreshed,
-                          stale_since(subscription.source, max_batches, seen)});
+                          stale_since(upstream_of(subscription), max_batches, seen)});
     }
     // A change may be written long before its transaction commits.
     return TIMESTAMP_IS_NOBEGIN(since) ? since : std::max(since, refreshed);

@@ -8,6 +8,7 @@
 #include "table/refresh/state.hpp"
 #include "feed/buffers/writers.hpp"
 #include "table/refresh/compiled.hpp"
+#include "table/rollups/rollup.hpp"
 
 extern "C" {
 #include "catalog/partition.h"
@@ -66,6 +67,9 @@ bool has_lasting_sibling(Oid table, const pg::Vector<Oid> &dropped) {
         if (subscription.ordered_since && get_rel_relispartition(table) &&
             !dropped.contains(llast_oid(get_partition_ancestors(table))))
             return true;
+        if (std::optional<Departure> departure = find_departure(subscription.consumer, table);
+            departure && !departure->feeds_live_rows)
+            continue;
         Partitions partitions = stored_partitions(get_state(subscription.consumer));
         for (const Partition &partition : partitions)
             if (partition.table == table && std::ranges::any_of(partitions, [&](const Partition &other) {
@@ -128,6 +132,10 @@ PartitionChanges::PartitionChanges(const Compiled &compiled, const State &state,
     for (const Partition &old : are_same ? Partitions() : before) {
         if (find_partition(now, old))
             continue;
+        if (compiled.horizon && find_departure(state.table, old.table).value_or(Departure{}).is_released) {
+            any_moved_ = true;
+            continue;
+        }
         if (describe(circuit_, old.source, old.table) != old) {
             obstacle_ = "a partition or child was dropped without its rows being kept, or altered after it had left";
             continue;

@@ -14,6 +14,8 @@
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
 #include "table/refresh/review.hpp"
+#include "table/rollups/freeze.hpp"
+#include "table/rollups/partitioning.hpp"
 
 extern "C" {
 #include "tcop/utility.h"
@@ -66,6 +68,7 @@ class RefreshSet {
     Outcome run();
     void gather();
     void prepare(Member &member);
+    void take_new_partitions(Member &member) const;
     bool is_unchanged() const;
     Member *find(Oid table) const;
     bool is_now(Member &member);
@@ -76,6 +79,8 @@ class RefreshSet {
     /// Upstream tables first.
     pg::Vector<Member> members_;
     DataSnapshot now_ = {};
+    /// As late as the snapshot allows.
+    TimestampTz snapshot_time_ = 0;
 };
 
 Member *RefreshSet::find(Oid table) const {
@@ -184,6 +189,7 @@ void RefreshSet::begin() {
             members_.span(), [](const Member &m) { return m.compiled && m.compiled->circuit().is_polled(); });
         now_.time =
             reads_now || IsolationUsesXactSnapshot() ? GetCurrentTransactionStartTimestamp() : GetCurrentTimestamp();
+        snapshot_time_ = IsolationUsesXactSnapshot() ? now_.time : GetCurrentTimestamp();
         pg::push_statement_snapshot();
         if (is_unchanged())
             break;
@@ -257,23 +263,46 @@ bool RefreshSet::is_ahead(const Member &member) const {
            member.state.data_snapshot->time > now_.time && std::ranges::count_if(members_, reads_now) == 1;
 }
 
+/// An upstream table may just have made some. Any other change is not known to be in the snapshot.
+void RefreshSet::take_new_partitions(Member &member) const {
+    const Compiled &before = *member.compiled;
+    auto has_grown = [&](const plan::Source &source) {
+        return before.upstream.contains(source.table) &&
+               !std::ranges::equal(source.tables, holders_of_rows(source.table));
+    };
+    if (std::ranges::none_of(before.circuit().sources, has_grown))
+        return;
+    if (member.is_refreshed) {
+        subscribe_to_sources(compile(member.table));
+        enlist(compile(member.table));
+    }
+    member.compiled = &compile(member.table);
+    Partitions others = member.compiled->partitions.copy();
+    others.keep_if([&](const Partition &each) {
+        return find_partition(before.partitions, each) || !before.upstream.contains(stream_table_of(each.table));
+    });
+    if (member.compiled->fingerprint != before.fingerprint || !std::ranges::equal(others, before.partitions))
+        pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
+}
+
 Outcome RefreshSet::run() {
     Outcome outcome;
     for (Member &member : members_) {
+        take_new_partitions(member);
         if (!member.is_refreshed)
             continue;
         request_.working_on = member.table;
         pg::begin_progress(pg::Progress::Work::Refresh, member.table);
         DataSnapshot data_snapshot = data_snapshot_of(member);
-        Finished refresh =
-            update(*member.compiled, member.state, member.demand, request_.graph, request_.initiator, is_ahead(member));
+        Finished refresh = update(*member.compiled, member.state, member.demand, request_.graph, request_.initiator,
+                                  is_ahead(member), *member.is_now ? snapshot_time_ : data_snapshot.time);
         if (refresh.keeps_clock)
             now_.time = data_snapshot.time = member.state.data_snapshot->time;
         if (!member.compiled->is_as_planned(member.state))
             pg::snapshot_too_old("A source has gained or lost a partition during the refresh.");
         refresh.data_snapshot = data_snapshot;
         if (request_.initiator != Initiator::Manual && refresh.outcome.action == Action::NoData &&
-            !member.state.last_error && member.state.collation_versions &&
+            !refresh.has_frozen && !member.state.last_error && member.state.collation_versions &&
             (!refresh.due_at || refresh.due_at == member.state.due_at)) {
             // Nothing is stored, but later members must see that the rows are those of this moment too.
             member.state.data_snapshot = data_snapshot;
@@ -282,7 +311,9 @@ Outcome RefreshSet::run() {
             finalize(*member.compiled, member.state, refresh, request_.initiator);
             // Neither a writer nor one who has forbidden FULL is to wait for a rebuild.
             if (request_.initiator != Initiator::Writer && !request_.afterwards &&
-                !(request_.graph && request_.graph->forbids_full))
+                !(request_.graph && request_.graph->forbids_full) &&
+                !(member.compiled->horizon && !has_written_to_sources(*member.compiled, refresh) &&
+                  release_frozen_state(*member.compiled, member.state)))
                 review_tuning(*member.compiled, member.state, refresh);
         }
         if (request_.graph)

@@ -26,14 +26,6 @@ bool is_due(const Compiled &compiled, uint64 unreviewed, const Finished &refresh
             static_cast<double>(refresh.outcome.microseconds) >= min_microseconds_per_row * source_rows(compiled));
 }
 
-/// As by a trigger on the stream table. New stages would then be ahead of its rows.
-bool has_written_to_sources(const Compiled &compiled, const Finished &refresh) {
-    core::Frontier now = feed::current_frontier();
-    return std::ranges::any_of(compiled.partitions, [&](const Partition &partition) {
-        return feed::has_backlog(partition.table, refresh.frontier, now);
-    });
-}
-
 /// It is built from the rows that they have now, after what was written to them just now.
 void follow_shared(const Compiled &compiled, State &state) {
     state.cursor = feed::current_frontier();
@@ -42,6 +34,13 @@ void follow_shared(const Compiled &compiled, State &state) {
 }
 
 } // namespace
+
+bool has_written_to_sources(const Compiled &compiled, const Finished &refresh) {
+    core::Frontier now = feed::current_frontier();
+    return std::ranges::any_of(compiled.partitions, [&](const Partition &partition) {
+        return feed::has_backlog(partition.table, refresh.frontier, now);
+    });
+}
 
 void review_tuning(const Compiled &compiled, State &state, const Finished &refresh) {
     bool is_time = state.refresh_count >= first_repeat && std::has_single_bit(static_cast<uint64>(state.refresh_count));

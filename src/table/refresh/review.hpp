@@ -9,4 +9,7 @@ namespace trickle::table {
 /// builds the stages again. The table's rows and its cursor stay as they are.
 void review_tuning(const Compiled &compiled, State &state, const Finished &refresh);
 
+/// As by a trigger on the stream table. New stages would then be ahead of its rows.
+bool has_written_to_sources(const Compiled &compiled, const Finished &refresh);
+
 } // namespace trickle::table

@@ -13,6 +13,8 @@
 #include "table/refresh/routes.hpp"
 #include "table/refresh/shared.hpp"
 #include "plan/dependencies/fingerprint.hpp"
+#include "table/rollups/partitioning.hpp"
+#include "table/rollups/target.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"
@@ -52,7 +54,8 @@ pg::Vector<Arrangement> replace_arrangements(const Compiled &compiled, int64 tab
 }
 
 void rebuild_indexes(Oid table) {
-    pg::run_sql("REINDEX TABLE %s", pg::qualified_name(table));
+    for (Oid holder : holders_of_rows(table))
+        pg::run_sql("REINDEX TABLE %s", pg::qualified_name(holder));
 }
 
 /// Writes only the rows that differ, so that users' triggers and foreign keys see no more than that.
@@ -190,7 +193,7 @@ void add_key(const Compiled &compiled, State &state) {
     Oid table = compiled.definition.table;
     const std::optional<plan::Key> &key = compiled.circuit().key;
     pg::Vector<int> columns = locating_columns(compiled.circuit());
-    if (key && key->is_primary && !OidIsValid(primary_key_of(table).constraint)) {
+    auto add_primary_key = [&] {
         // Setting NOT NULL calls the functions in the table's check constraints, so the owner must do that part.
         // The rest takes CREATE on the schema, which an owner may lack.
         run_as_table(compiled.definition, [&] {
@@ -204,7 +207,12 @@ void add_key(const Compiled &compiled, State &state) {
                         engine::column_list(table, columns));
         });
         state.own_key_columns = primary_key_of(table).columns;
-    }
+    };
+    // Rows that froze under another query need not fit it.
+    if (key && key->is_primary && !OidIsValid(primary_key_of(table).constraint))
+        compiled.horizon &&compiled.definition.key.empty() ? static_cast<void>(pg::attempt_on_data(add_primary_key))
+                                                           : add_primary_key();
+    index_for_ranges(compiled);
     if (!engine::find_locator(table, columns))
         engine::create_hash_index(table, columns);
 }
@@ -254,11 +262,13 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
         rebuild_indexes(table);
     // The count on record is wrong if the rows were changed by hand.
     int64 table_rows = 0;
-    engine::scan_table(table, [&](engine::Row) { table_rows++; });
+    auto count = [&](engine::Row) { table_rows++; };
+    const engine::Target *target = compiled.program.target;
+    target ? target->scan(count) : engine::scan_table(table, count);
 
     // The program is stale from here on, in every backend; this copy serves only to fill.
     CacheInvalidateRelcacheByRelid(table);
-    engine::Program program{circuit};
+    engine::Program program{.circuit = circuit, .target = target};
     for (const Arrangement &arrangement : replace_arrangements(compiled, table_rows))
         program.storage.push_back({arrangement.relation});
     engine::Run run(program);
@@ -267,6 +277,8 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
         Oid relation = program.storage[stage->number].table;
         if (relation == table && table_rows > 0)
             write_difference(program, run, table_rows);
+        else if (relation == table && target)
+            run.recompute(*stage);
         else
             run.fill(*stage);
         if (relation == table)
@@ -279,7 +291,9 @@ pg::Vector<engine::StageActivity> reinitialize(Compiled &compiled, State &state)
 }
 
 void analyze(const Definition &definition, Oid relation) {
-    if (!ConditionalLockRelationOid(relation, ShareUpdateExclusiveLock))
+    // That would read all its history. Autovacuum sees to each partition.
+    if (get_rel_relkind(relation) == RELKIND_PARTITIONED_TABLE ||
+        !ConditionalLockRelationOid(relation, ShareUpdateExclusiveLock))
         return;
     auto run = [&] { pg::run_sql("ANALYZE %s", pg::qualified_name(relation)); };
     run_as_table(definition, [&] {

@@ -11,6 +11,7 @@
 #include "engine/due.hpp"
 #include "engine/joins/render.hpp"
 #include "table/refresh/shared.hpp"
+#include "table/rollups/freeze.hpp"
 
 namespace trickle::table {
 
@@ -34,29 +35,12 @@ void require_unique_keys(const plan::Circuit &circuit, const core::Frontier &fro
                                  get_rel_name(input.table)));
 }
 
-/// A snapshot taken before this statement may be older than the capture, or the files, of a table that it uses.
-void require_usable_snapshot(const Compiled &compiled, const core::Frontier &frontier) {
-    for (const Partition &partition : compiled.partitions)
-        if (!feed::is_recorded_after(partition.table, frontier))
-            pg::snapshot_too_old(psprintf("The changes to table \"%s\" since this transaction began are not on record.",
-                                          get_rel_name(partition.table)));
-    require_unique_keys(compiled.circuit(), frontier);
-    pg::Vector<Oid> relations = compiled.circuit().relations.copy();
-    relations.push_back(compiled.definition.table);
-    for (Oid relation : relations)
-        if (pg::was_rewritten_since(relation, GetActiveSnapshot()))
-            pg::snapshot_too_old(psprintf("Table \"%s\" was truncated or rewritten after this transaction began.",
-                                          get_rel_name(relation)));
-    for (Oid relation : relations)
-        if (pg::children_changed_since(relation, GetActiveSnapshot()))
-            pg::snapshot_too_old(psprintf("Table \"%s\" gained or lost a partition after this transaction began.",
-                                          get_rel_name(relation)));
-}
-
 class Updater {
   public:
-    Updater(Compiled &compiled, State &state, Finished &refresh)
-        : compiled_(compiled), state_(state), refresh_(refresh), batch_(next_wanted_batch(compiled.definition)) {}
+    /// `settled` is what has been written to frozen rows already, if anything.
+    Updater(Compiled &compiled, State &state, Finished &refresh, const engine::Delta *settled)
+        : compiled_(compiled), state_(state), refresh_(refresh), settled_(settled),
+          batch_(next_wanted_batch(compiled.definition)), was_rewritten_(state.own_file != compiled.own_file) {}
 
     /// Follows the captured changes, unless it finds that another path is needed.
     /// With `may_sleep`, the clock alone is no reason to.
@@ -74,7 +58,9 @@ class Updater {
     Compiled &compiled_;
     State &state_;
     Finished &refresh_;
+    const engine::Delta *settled_;
     std::optional<WantedBatch> batch_;
+    bool was_rewritten_;
 };
 
 bool Updater::is_full_cheaper(int64 changes) {
@@ -98,8 +84,9 @@ std::optional<Demand> Updater::follow_changes(bool may_sleep) {
     int64 changes = refresh_.outcome.changes_read = partitions.count();
     refresh_.read = partitions.read();
 
-    if (partitions.obstacle() || state_.own_file != compiled_.own_file)
+    if (partitions.obstacle() || was_rewritten_)
         return Demand{Action::Full, partitions.obstacle() ? partitions.obstacle() : "the table was rewritten"};
+    refresh_.is_dated = !partitions.any_moved();
     bool is_idle = partitions.changed_sources() == 0 && !partitions.any_moved();
     if (is_idle && (!circuit.is_polled() || may_sleep)) {
         refresh_.due_at = state_.due_at;
@@ -179,8 +166,11 @@ void Updater::run_stages(Action action) {
 /// The output is written here, where it is at hand, and undone with the rest if this path fails.
 void Updater::finish(engine::Run &run) {
     // After a rewrite, the rows that the difference starts from may not be those that the consumers have.
-    if (batch_ && state_.own_file == compiled_.own_file)
-        refresh_.payload = run.output() ? write_payload(compiled_.definition.table, *batch_, *run.output()) : Payload{};
+    if (batch_ && !was_rewritten_) {
+        pg::Vector<const engine::Delta *> parts = {settled_, run.output()};
+        parts.keep_if([](const engine::Delta *part) { return part != nullptr; });
+        refresh_.payload = parts.empty() ? Payload{} : write_payload(compiled_.definition.table, *batch_, parts.span());
+    }
     refresh_.activity = run.finish();
 }
 
@@ -233,6 +223,24 @@ void Updater::evaluate_whole(Demand demand) {
 
 } // namespace
 
+void require_usable_snapshot(const Compiled &compiled, const core::Frontier &frontier) {
+    for (const Partition &partition : compiled.partitions)
+        if (!feed::is_recorded_after(partition.table, frontier))
+            pg::snapshot_too_old(psprintf("The changes to table \"%s\" since this transaction began are not on record.",
+                                          get_rel_name(partition.table)));
+    require_unique_keys(compiled.circuit(), frontier);
+    pg::Vector<Oid> relations = compiled.circuit().relations.copy();
+    relations.push_back(compiled.definition.table);
+    for (Oid relation : relations)
+        if (pg::was_rewritten_since(relation, GetActiveSnapshot()))
+            pg::snapshot_too_old(psprintf("Table \"%s\" was truncated or rewritten after this transaction began.",
+                                          get_rel_name(relation)));
+    for (Oid relation : relations)
+        if (pg::children_changed_since(relation, GetActiveSnapshot()))
+            pg::snapshot_too_old(psprintf("Table \"%s\" gained or lost a partition after this transaction began.",
+                                          get_rel_name(relation)));
+}
+
 bool may_be_phantom(const ErrorData *error) {
     switch (ERRCODE_TO_CATEGORY(error->sqlerrcode)) {
     case ERRCODE_TRANSACTION_ROLLBACK:
@@ -247,7 +255,7 @@ bool may_be_phantom(const ErrorData *error) {
 }
 
 Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, const Graph *graph, Initiator initiator,
-                bool may_keep_clock) {
+                bool may_keep_clock, TimestampTz time) {
     Finished refresh = {.graph = graph, .keeps_clock = may_keep_clock && !compiled.circuit().recompute_stage()};
     refresh.outcome.started_at = GetCurrentTimestamp();
     bool has_written = TransactionIdIsValid(GetTopTransactionIdIfAny());
@@ -266,7 +274,10 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, 
     run_as_table(compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
         hide_session_settings(compiled);
-        Updater updater(compiled, state, refresh);
+        Settled settled = compiled.horizon ? freeze(compiled, state, time, refresh.frontier) : Settled();
+        refresh.has_frozen = settled.has_moved;
+        refresh.frozen_rows = settled.rows;
+        Updater updater(compiled, state, refresh, settled.change);
         if (!demand)
             demand = updater.follow_changes(initiator == Initiator::Scheduler &&
                                             state.is_asleep_at(GetCurrentTransactionStartTimestamp()));
@@ -278,6 +289,10 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, 
                     errhint("Refresh the graph with full_policy ALLOW."));
         if (demand)
             updater.evaluate_whole(*demand);
+        if (refresh.outcome.action == Action::NoData && settled.rows.inserted + settled.rows.deleted > 0)
+            refresh.outcome.action = Action::Differential;
+        if (settled.change)
+            settled.change->release();
     });
     return refresh;
 }

@@ -2,6 +2,7 @@
 
 #include "pg/session/locks.hpp"
 #include "table/refresh/shared.hpp"
+#include "table/rollups/partitioning.hpp"
 
 namespace trickle::table {
 
@@ -23,6 +24,8 @@ void add_subscribed_upstream(Oid table, pg::Vector<Oid> &tables) {
         if (std::optional<feed::Source> source = feed::find_source(subscription.source);
             source && source->method == feed::Method::Refresh)
             add_subscribed_upstream(subscription.source, tables);
+        else if (Oid parent = stream_table_of(subscription.source); OidIsValid(parent))
+            add_subscribed_upstream(parent, tables);
 }
 
 /// Calls `visit(compiled)` for the table and those that it is built on, each once, upstream ones first.
