@@ -268,7 +268,10 @@ def test_consumers_hear_of_partitions_that_come_and_go(session, weekly, statemen
     sums.follow()
     weekly.check()
     assert session.value("SELECT count FROM sums") == 5
-    group.follow("daily")
+    if statement.startswith("DROP"):
+        group.follow("daily")
+    else:
+        assert [row.op for row in group.take()] == ["SCHEMA"]
 
 
 def test_a_detached_partition_is_a_plain_table_and_can_come_back(session, weekly):

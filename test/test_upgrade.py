@@ -10,6 +10,7 @@ from support.checks import StreamTable, raises
 from support.cluster import Installation
 from support.live import LiveQuery
 from support.outputs import Consumer, refresh_graph
+from support.rollups import EVENTS, Clock, Rollup, add_event
 from support.shop import ROLES, Shop, instance_id
 from support.streams import Group, create_stream
 from support.syncs import Sync, create_server
@@ -90,6 +91,13 @@ def test_tables_follow_after_an_upgrade(results, far_cluster):
             Sync(session, far_cluster).create().catch_up()
             live = LiveQuery(session, "SELECT id, amount FROM item WHERE kind = $1 ORDER BY id LIMIT 9").follow(1)
             session.execute(FIT_FOR_THE_TEST_SERVERS)
+        clock = Clock(old.create_database("history").connect())
+        clock.session.execute(EVENTS)
+        rollup = Rollup(clock, partition_by="day, 1 week")
+        add_event(clock.session, 9)
+        clock.advance(days=3)
+        rollup.follow()
+        clock.session.execute(f"DELETE FROM event WHERE at < '2030-01-10'; {FIT_FOR_THE_TEST_SERVERS}")
         old.restart({"trickle.enabled": "off"})
         for shop in shops.values():
             shop.moved_to(shop.database).write()
@@ -114,6 +122,10 @@ def test_tables_follow_after_an_upgrade(results, far_cluster):
                     moved.session.execute("DROP SCHEMA shop, rented CASCADE")
                     private = "SELECT tablename FROM pg_tables WHERE tablename ~ '^(buffer|arrangement)_'"
                     assert moved.session.rows(private) == []
+                rollup.session = new.database("history").connect()
+                clock.set(rollup.session)
+                add_event(rollup.session, 28)
+                rollup.follow("REINITIALIZE")
                 check_consumer_starts_afresh(new.database("coordinated").connect(), consumer)
                 check_group_starts_afresh(new.database("coordinated").connect(), group)
                 check_sync_waits_to_be_resumed(new.database("coordinated").connect(), far_cluster)

@@ -15,7 +15,9 @@
     schedule => {{ trickle.trickle_literal(options.schedule or "1s") }},
     refresh_mode => {{ trickle.trickle_literal(options.refresh_mode or "AUTO") }},
     key => ARRAY[{% for column in key %}{{ trickle.trickle_literal(column) }}{{ "" if loop.last else ", " }}{% endfor %}]::text[],
-    notify_channel => {{ trickle.trickle_literal(options.notify_channel or none) }}
+    notify_channel => {{ trickle.trickle_literal(options.notify_channel or none) }},
+    frozen => {{ trickle.trickle_literal(options.frozen or none) }},
+    partition_by => {{ trickle.trickle_literal(options.partition_by or none) }}
 {%- endmacro %}
 
 {# One row, if the name is taken: "stream table", or dbt's word for the kind of relation. #}
@@ -41,7 +43,7 @@
     SELECT action FROM trickle.refresh_stream_table({{ trickle.trickle_literal(name) }})
 {%- endmacro %}
 
-{# The table is dropped only if what is built on it cannot have its new columns. #}
+{# The table is dropped only if what is built on it cannot have its new columns, and never if it is a rollup. #}
 {% macro trickle_rebuild_sql(name, query, options) -%}
     {%- set arguments = trickle.trickle_arguments(name, query, options) -%}
     {%- set block -%}
@@ -53,6 +55,9 @@
                 PERFORM trickle.repair_stream_table({{ trickle.trickle_literal(name) }});
             END IF;
         EXCEPTION WHEN dependent_objects_still_exist OR feature_not_supported THEN
+            IF EXISTS (SELECT FROM trickle.rollups WHERE stream_table = {{ trickle.trickle_literal(name) }}::regclass) THEN
+                RAISE;
+            END IF;
             DROP TABLE {{ name }} CASCADE;
             PERFORM trickle.create_stream_table({{ arguments }});
         END
@@ -118,7 +123,7 @@
     {{ trickle.trickle_with_above(name) }}
     SELECT n.nspname, c.relname
     FROM pg_catalog.pg_class AS c INNER JOIN pg_catalog.pg_namespace AS n ON n.oid = c.relnamespace
-    WHERE c.oid IN (SELECT reader FROM above) AND c.relkind = 'r'
+    WHERE c.oid IN (SELECT reader FROM above) AND c.relkind IN ('r', 'p')
 {%- endmacro %}
 
 {# Threads that each swap a relation under one stream table would wait for each other's. So they take turns. #}
@@ -126,7 +131,7 @@
     {{ trickle.trickle_with_above(name) }}
     SELECT pg_advisory_xact_lock(hashtext('trickle'), hashtext('dbt'))
     WHERE EXISTS (SELECT FROM above INNER JOIN pg_catalog.pg_class AS c ON c.oid = relation
-                  WHERE reader IS NOT NULL AND c.relkind = 'r')
+                  WHERE reader IS NOT NULL AND c.relkind IN ('r', 'p'))
 {%- endmacro %}
 
 {# Points the views between an old relation and a stream table at its successor, which is in the same schema. One that

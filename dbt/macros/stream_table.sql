@@ -2,7 +2,7 @@
     {% set target = this.incorporate(type="table") %}
     {% set name = target.include(database=false) | string %}
     {% set options = {} %}
-    {% for option in ["schedule", "refresh_mode", "key", "notify_channel"] %}
+    {% for option in ["schedule", "refresh_mode", "key", "notify_channel", "frozen", "partition_by"] %}
         {% do options.update({option: config.meta_get(option) if config.meta_get and config.meta_get(option) else config.get(option)}) %}
     {% endfor %}
     {% set indexes = [] %}
@@ -16,6 +16,9 @@
     {% set applies = true %}
     {% if kind is none %}
         {% call statement("main") %}{{ trickle.trickle_declare_sql(name, sql, options) }}{% endcall %}
+    {% elif kind == "table" and options.frozen %}
+        {% do exceptions.raise_compiler_error(name ~ " is a plain table, and may hold history. Rename it, run the model,"
+            ~ " and import its rows with trickle.rewrite_history().") %}
     {% elif kind != "stream table" %}
         {% do trickle.trickle_take_the_place_of(target.incorporate(type=kind), sql, options) %}
     {% else %}

@@ -43,3 +43,15 @@ FROM (
     SELECT 'REFRESH MATERIALIZED VIEW', :'finished'::timestamptz - :'halfway', sum(orders) FROM customer_totals_view
 ) AS timings (refresh, took, orders)
 ORDER BY took;
+
+\echo '4. A rollup outlives its sources. Rows that meet its condition are frozen, so old visits can go.\n'
+CREATE TABLE visits AS
+SELECT current_date - i % 10 AS day, 1 + i % 500 AS customer_id FROM generate_series(1, 5000) AS i;
+\set ECHO queries
+SELECT trickle.create_stream_table('daily_visits', $$
+    SELECT day, count(*) AS visits, count(DISTINCT customer_id) AS visitors FROM visits GROUP BY day
+$$, frozen => 'day < current_date - 3');
+DELETE FROM visits WHERE day < current_date - 4;
+SELECT trickle.wait_until_fresh('daily_visits');
+SELECT * FROM daily_visits ORDER BY day;
+\set ECHO none

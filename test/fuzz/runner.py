@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import psycopg
 
+from support import Session
+
 from .case import Case, creation, definition_of
 from .server import Server
 from .tree import Node
@@ -83,14 +85,26 @@ class Subject:
         """Under the LIMIT of rows_of() it can get another plan, which never meets the rows that it fails on."""
         return self.answer(f"EXPLAIN ANALYZE {self.query.text(inline=True)}") is None
 
+    @classmethod
+    def before_step(cls, session: Session, number: int) -> None:
+        """Once for all the queries of a case. Their creation is step 0."""
+
+    def create_table(self) -> bool:
+        """False if the query does not suit this kind of subject."""
+        self.session.execute(creation(self.name, self.query))
+        return True
+
     def create(self) -> None:
         prepare = f"PREPARE {self.name} AS {rows_of(self.query.text(inline=True))}"
         expected = self.answer(f"{prepare}; EXECUTE {self.name}")
         if expected is None:
             self.is_live = False
             return
-        for statement in [*map(definition_of, self.query.stored_queries()), creation(self.name, self.query)]:
+        for statement in map(definition_of, self.query.stored_queries()):
             self.session.execute(statement)
+        if not self.create_table():
+            self.is_live = False
+            return
         if self.runner.has_twins:
             self.session.execute(creation(f"{self.name}_twin", self.query))
         self.session.execute(f"SELECT trickle.explain_stream_table('{self.name}{'_twin' * self.runner.has_twins}')")
@@ -161,6 +175,7 @@ class Runner:
             live = [subject for subject in subjects if subject.is_live]
             if not live or self.session.closed:
                 break
+            self.subject.before_step(self.session, number)
             if step and not self.write(step.text(), live[0].outcome, number):
                 break
             for subject in live:

@@ -25,6 +25,7 @@ from support.waiting import until
 from support.web import Web
 
 from . import consumers, market
+from .rollups import Readings
 
 SETTINGS = {
     "fsync": "off",
@@ -71,6 +72,7 @@ class Soak:
             market.create(session)
             web = Web(cluster.settings["trickle.http_port"])
             self.followers = consumers.create(session, self.destinations, web)
+            self.followers = {"rollup": Readings(session), **self.followers}
         self.done: Counter[str] = Counter()
         self.conflicts: Counter[str] = Counter()
         self.samples: list[Sample] = []
