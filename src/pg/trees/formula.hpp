@@ -18,22 +18,31 @@ class Formula {
 
     /// The result lasts until the next call.
     NullableValue operator()(const Datum *values, const bool *nulls) const {
-        ResetExprContext(context_);
         TupleTableSlot *row = ExecClearTuple(context_->ecxt_scantuple);
         std::copy_n(values, row->tts_tupleDescriptor->natts, row->tts_values);
         std::copy_n(nulls, row->tts_tupleDescriptor->natts, row->tts_isnull);
-        ExecStoreVirtualTuple(row);
-        bool is_null;
-        Datum result = ExecEvalExprSwitchContext(state_, context_, &is_null);
-        return is_null ? NullableValue() : result;
+        return of(row);
     }
     /// For a row of one value.
-    NullableValue operator()(Datum value) const { return (*this)(&value, std::array{false}.data()); }
+    NullableValue operator()(Datum value) const {
+        TupleTableSlot *row = ExecClearTuple(context_->ecxt_scantuple);
+        row->tts_values[0] = value;
+        row->tts_isnull[0] = false;
+        return of(row);
+    }
     bool holds(const Datum *values, const bool *nulls) const {
         return DatumGetBool((*this)(values, nulls).value_or(0));
     }
 
   private:
+    NullableValue of(TupleTableSlot *row) const {
+        ResetExprContext(context_);
+        ExecStoreVirtualTuple(row);
+        bool is_null;
+        Datum result = ExecEvalExprSwitchContext(state_, context_, &is_null);
+        return is_null ? NullableValue() : result;
+    }
+
     ExprState *state_;
     ExprContext *context_;
 };
