@@ -22,6 +22,7 @@
 #include "pg/ddl/followers.hpp"
 #include "pgq/graphs.hpp"
 #include "feed/buffers/dates.hpp"
+#include "table/fresh/reads.hpp"
 
 extern "C" {
 
@@ -38,6 +39,14 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomIntVariable("trickle.refresh_memory", "Sets how much memory the changed rows of one refresh may use.",
                             "The rest goes to temporary files.", &engine::refresh_memory, engine::refresh_memory, 256,
                             MAX_KILOBYTES, PGC_USERSET, GUC_UNIT_KB, nullptr, nullptr, nullptr);
+    static const config_enum_entry reads[] = {{"table", table::reads_as_table_says, false},
+                                              {"stored", table::reads_stored, false},
+                                              {"fresh", table::reads_fresh, false},
+                                              {}};
+    DefineCustomEnumVariable(
+        "trickle.reads", "Sets whether a SELECT of a stream table gives its stored rows, or fresh ones.",
+        "With table, the default, each table's own option decides.", &table::reads_setting, table::reads_setting, reads,
+        PGC_USERSET, 0, nullptr, table::assign_reads_setting, nullptr);
     static const config_enum_entry durabilities[] = {{"logged", feed::logged, false},
                                                      {"sync", feed::logged_and_flushed, false},
                                                      {"unlogged", feed::unlogged, false},

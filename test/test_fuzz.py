@@ -3,6 +3,7 @@
 import pytest
 
 from fuzz.campaign import Campaign
+from fuzz.fresh import Fresh
 from fuzz.replay import Replayed
 from fuzz.rollups import Frozen
 from fuzz.runner import Subject
@@ -12,8 +13,8 @@ from fuzz.server import CLUSTER_SETTINGS
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "subject, seed, queries, share",
-    [(Subject, 400, 250, 3), (Replayed, 200, 100, 3), (Frozen, 300, 200, 10)],
-    ids=["refreshed", "replayed", "frozen"],
+    [(Subject, 400, 250, 3), (Replayed, 200, 100, 3), (Frozen, 300, 200, 10), (Fresh, 500, 100, 3)],
+    ids=["refreshed", "replayed", "frozen", "fresh"],
 )
 def test_random_queries_equal_their_stream_tables(new_cluster, subject, seed, queries, share):
     campaign = Campaign(seed=seed, queries=queries, subject=subject, shrink_seconds=10, wrong_answers=1)

@@ -6,7 +6,7 @@ from support.checks import StreamTable, inventory, raises
 from support.replication import standby_of
 from support.rollups import DAILY, EVENTS, Clock, Rollup, add_event
 from support.streams import Group, create_stream
-from support.waiting import impatient, until
+from support.waiting import impatient, stopped_at, until
 
 WITH_TOP = "SELECT at::date AS day, max(amount) AS top, count(*) AS events, sum(amount) AS total FROM event GROUP BY 1"
 PARTITIONS = "SELECT inhrelid::regclass::text FROM pg_inherits WHERE inhparent = 'daily'::regclass ORDER BY 1"
@@ -286,10 +286,25 @@ def test_a_detached_partition_is_a_plain_table_and_can_come_back(session, weekly
     weekly.check()
 
 
-def test_live_rows_come_back_if_their_partition_is_dropped(session, weekly):
+def test_live_rows_come_back_if_their_partition_is_dropped(session, clock, weekly):
     session.execute("DROP TABLE daily_p20300107")
     weekly.accept()
+    clock.advance(days=2)
     weekly.follow("FULL")
+
+
+def test_a_table_above_follows_a_new_partition_on_a_busy_server(database, session, other, weekly):
+    sums = StreamTable(session, "sums", "SELECT sum(total) FROM daily")
+    add_event(session, 28)
+    with stopped_at(database, "refresh_snapshot", sums.refresh_statement):
+        other.execute("CREATE TABLE noise (n int)")
+    add_event(session, 28)
+    sums.follow()
+
+
+def test_a_mistake_in_a_new_condition_is_named(weekly):
+    with raises("42703"):
+        weekly.alter(frozen="dya < current_date")
 
 
 def test_a_partition_moves_to_another_tablespace(cluster, session, weekly):

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.checks import StreamTable, raises, set_capture, tamper, triggers_off, triggers_on
+from support.checks import StreamTable, buffer_of, raises, set_capture, tamper, triggers_off, triggers_on
 from support.outputs import Consumer, refresh_graph
 from support.rollups import DAILY, EVENTS, Clock, Rollup, add_event
 from support.waiting import until
@@ -128,19 +128,15 @@ def test_a_backlog_that_spills_is_undone_all_the_same(session, clock):
 def test_a_long_transaction_is_dated_by_its_commit(session, clock, daily):
     with session.transaction():
         # Its last row fills the writer's memory, so nothing is left to write at the commit.
-        while retained_batches(session) == 0:
-            session.execute("INSERT INTO event (at, shop, amount) VALUES ('2030-01-09', 1, 1)")
+        session.execute(
+            f"""DO $$ BEGIN WHILE NOT EXISTS (SELECT FROM {buffer_of(session, "event_9")} WHERE changes > 0) LOOP
+                    INSERT INTO event (at, shop, amount) VALUES ('2030-01-09', 1, 1);
+                END LOOP; END $$"""
+        )
         clock.now = clock.now.replace(day=15)
         clock.set(session)
     daily.refresh()
     assert session.value("SELECT events FROM daily WHERE day = '2030-01-09'") == 12
-
-
-def retained_batches(session):
-    buffer = session.value(
-        "SELECT active_segment::regclass FROM trickle_store.source WHERE source = 'event_9'::regclass"
-    )
-    return session.value(f"SELECT count(*) FROM {buffer} WHERE changes > 0")
 
 
 def test_commits_are_dated_under_either_capture(new_cluster, method):
@@ -161,11 +157,12 @@ def test_late_changes_are_counted_with_their_range_until_they_are_rewritten(sess
     session.execute("UPDATE event SET at = '2030-01-10 01:00' WHERE id = 30")
     daily.follow()
     late = "day >= '2030-01-02' AND day <= '2030-01-04'"
+    assert daily.status("late_delete_range") == "day >= '2030-01-03' AND day <= '2030-01-03'"
     assert daily.status("ARRAY[late_inserts, late_deletes]") == [2, 1]
-    assert daily.status("late_range") == late
+    assert daily.status("late_insert_range") == late
     assert daily.rewrite(late) == (3, 3)
     assert daily.contents() == session.contents(DAILY)
-    assert daily.status("late_inserts") == 0 and daily.status("late_range") is None
+    assert daily.status("late_inserts") == 0 and daily.status("late_insert_range") is None
 
 
 def test_a_row_that_moves_out_of_a_frozen_range_is_in_both(session, clock):
@@ -260,9 +257,7 @@ def test_lost_changes_leave_the_rows_and_a_doubt(session, clock, daily):
 def test_a_table_that_was_cut_off_is_in_doubt_whatever_the_sources_say_now(session, clock, daily):
     add_event(session, 9)
     clock.advance(days=2)
-    buffer = session.value(
-        "SELECT active_segment::regclass FROM trickle_store.source WHERE source = 'event_9'::regclass"
-    )
+    buffer = buffer_of(session, "event_9")
     session.execute(f"DELETE FROM event WHERE amount = 100; TRUNCATE {buffer}")
     daily.repair()
     assert daily.status("is_in_doubt")
@@ -427,3 +422,94 @@ def test_a_source_that_is_read_by_a_function_cannot_be_undone(session, clock):
     table.refresh()
     assert session.value("SELECT count(*) FROM daily WHERE region_of = 'late'") == 0
     assert table.status("is_in_doubt")
+
+
+@pytest.mark.parametrize("loss", ["DROP TABLE event_{}", "TRUNCATE event_{}"])
+def test_changes_still_count_after_a_command_has_settled_other_rows(session, clock, daily, loss):
+    for day in (8, 9, 10):
+        add_event(session, day + 2)
+        add_event(session, 2)
+        clock.advance(days=1)
+        session.execute(loss.format(day))
+    clock.advance(days=5)
+    daily.refresh()
+    daily.check()
+    assert daily.status("late_inserts") == 3
+
+
+def test_late_rows_that_come_with_a_partition_are_counted(session, daily):
+    session.execute("ALTER TABLE event DETACH PARTITION event_2")
+    daily.follow()
+    session.execute("ALTER TABLE event ATTACH PARTITION event_2 FOR VALUES FROM ('2030-01-02') TO ('2030-01-03')")
+    daily.follow()
+    assert daily.status("late_inserts") == 12
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "CREATE OR REPLACE VIEW shown AS SELECT at, amount * 100 AS amount FROM event",
+        "CREATE OR REPLACE FUNCTION net(int) RETURNS int IMMUTABLE RETURN 100 * $1",
+    ],
+    ids=["view", "function"],
+)
+def test_a_replaced_definition_counts_only_for_rows_that_were_live(session, clock, statement):
+    session.execute("CREATE VIEW shown AS SELECT at, amount FROM event")
+    session.execute("CREATE FUNCTION net(int) RETURNS int IMMUTABLE RETURN $1")
+    table = Rollup(clock, query="SELECT at::date AS day, sum(net(amount)) FROM shown GROUP BY 1")
+    add_event(session, 8)
+    clock.advance(days=1)
+    session.execute(statement)
+    clock.advance(days=1)
+    table.follow("REINITIALIZE")
+
+
+def test_a_definition_that_has_changed_at_no_known_time_is_a_doubt(session, clock):
+    session.execute("CREATE TYPE size AS ENUM ('small')")
+    table = Rollup(clock, query="SELECT at::date AS day, ('small'::size)::text, count(*) FROM event GROUP BY 1")
+    clock.advance(days=1)
+    session.execute("ALTER TYPE size RENAME VALUE 'small' TO 'tiny'")
+    table.refresh()
+    assert session.value("SELECT text FROM daily WHERE day = '2030-01-08'") == "small"
+    assert table.status("is_in_doubt")
+
+
+@pytest.fixture
+def above(clock):
+    """A rollup on daily, whose partitions are of a day."""
+    Rollup(clock, partition_by="day, 1 day")
+    return Rollup(clock, "above", "SELECT day, sum(total) AS total FROM daily GROUP BY 1", "day < current_date - 3")
+
+
+@pytest.mark.parametrize(
+    "purge", ["SELECT trickle.rewrite_history('daily', 'true', 'TABLE daily LIMIT 0')", "DROP TABLE daily_p20300109"]
+)
+def test_a_purge_of_a_rollup_that_is_behind_does_not_reach_the_one_above(session, clock, above, purge):
+    add_event(session, 9)
+    expected = session.contents(f"SELECT day, total::numeric FROM ({DAILY}) daily")
+    clock.advance(days=6)
+    session.execute(purge)
+    above.refresh()
+    assert above.contents() == expected and not above.status("is_in_doubt")
+    assert session.value("SELECT count(*) FROM daily WHERE day = '2030-01-09'") == 0
+
+
+def test_a_doubt_reaches_the_rollup_above_and_outlasts_another_key(session, clock, above):
+    session.execute(triggers_off("event_9"))
+    add_event(session, 9)
+    clock.advance(days=3)
+    above.refresh()
+    assert above.status("doubtful_range") == "day >= '2030-01-08' AND day < '2030-01-10'"
+    above.alter(frozen="day + 3 < current_date")
+    assert above.status("is_in_doubt")
+
+
+def test_a_coarser_key_may_freeze_before_the_rows_that_it_is_made_of(session, clock):
+    Rollup(clock, frozen="day < current_date - 7")
+    query = "SELECT date_trunc('week', day::timestamp) AS week, sum(total) AS total FROM daily GROUP BY 1"
+    weekly = Rollup(clock, "weekly", query, "week < current_date - 8")
+    add_event(session, 13, 1000)
+    clock.advance(days=7)
+    add_event(session, 13, 5000)
+    weekly.refresh()
+    assert session.value("SELECT max(total) FROM weekly") < 5000 and weekly.status("is_in_doubt")

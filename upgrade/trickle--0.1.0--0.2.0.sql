@@ -504,7 +504,8 @@ FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 CROSS JOIN LATERAL trickle_store.obstacle_of(d.stream_table) AS o (obstacle);
 
-ALTER TABLE trickle_store.definition ADD frozen text, ADD partition_width text;
+ALTER TABLE trickle_store.definition
+    ADD frozen text, ADD partition_width text, ADD is_fresh boolean NOT NULL DEFAULT false;
 
 CREATE TABLE trickle_store.rollup (
     stream_table oid PRIMARY KEY,
@@ -516,8 +517,10 @@ CREATE TABLE trickle_store.rollup (
     released_at timestamptz NOT NULL,
     late_inserts bigint NOT NULL,
     late_deletes bigint NOT NULL,
-    late_from text,
-    late_to text,
+    inserted_from text,
+    inserted_to text,
+    deleted_from text,
+    deleted_to text,
     doubt_from text,
     doubt_to text
 ) WITH (fillfactor = 25);
@@ -545,7 +548,8 @@ SELECT
     trickle_store.range_text(r.key, NULL, r.boundary) AS frozen_range,
     r.late_inserts,
     r.late_deletes,
-    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.late_from, r.late_to) END AS late_range,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.inserted_from, r.inserted_to) END AS late_insert_range,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.deleted_from, r.deleted_to) END AS late_delete_range,
     r.doubt_to IS NOT NULL AS is_in_doubt,
     CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.doubt_from, r.doubt_to) END AS doubtful_range
 FROM trickle_store.rollup AS r
@@ -553,6 +557,15 @@ INNER JOIN trickle_store.visible_table AS v ON r.stream_table = v.stream_table;
 COMMENT ON VIEW trickle.rollups IS 'what is frozen in each stream table, what came too late, and what is in doubt';
 
 GRANT SELECT ON trickle.rollups TO public;
+
+CREATE FUNCTION trickle.fresh_reads() RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_fresh_reads';
+COMMENT ON FUNCTION trickle.fresh_reads IS 'loads the library for whoever plans a query of a FRESH table';
+
+CREATE FUNCTION trickle_store.read_counts(
+    stream_table oid, OUT merged bigint, OUT evaluated bigint, OUT backlogged_at timestamptz
+)
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_read_counts';
 
 CREATE OR REPLACE VIEW trickle.stream_tables WITH (security_barrier) AS
 SELECT
@@ -576,8 +589,12 @@ SELECT
         FROM pg_catalog.pg_partitioned_table AS p
         INNER JOIN pg_catalog.pg_attribute AS a ON p.partrelid = a.attrelid AND p.partattrs[0] = a.attnum
         WHERE p.partrelid = d.stream_table
-    ) AS partition_by
+    ) AS partition_by,
+    CASE WHEN d.is_fresh THEN 'FRESH' ELSE 'STORED' END AS reads,
+    r.merged AS merged_reads,
+    r.evaluated AS evaluated_reads
 FROM trickle_store.definition AS d
+CROSS JOIN LATERAL trickle_store.read_counts(d.stream_table) AS r
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;
@@ -637,6 +654,7 @@ CREATE FUNCTION trickle.create_stream_table(
     if_not_exists boolean DEFAULT false,
     notify_channel text DEFAULT NULL,
     or_replace boolean DEFAULT false,
+    reads text DEFAULT 'STORED',
     frozen text DEFAULT NULL,
     partition_by text DEFAULT NULL
 ) RETURNS regclass
@@ -651,6 +669,7 @@ CREATE FUNCTION trickle.compare_stream_table(
     orchestration_mode text DEFAULT 'MANAGED',
     key text[] DEFAULT NULL,
     notify_channel text DEFAULT NULL,
+    reads text DEFAULT 'STORED',
     frozen text DEFAULT NULL,
     partition_by text DEFAULT NULL
 ) RETURNS text[]
@@ -666,6 +685,7 @@ CREATE FUNCTION trickle.alter_stream_table(
     status text DEFAULT NULL,
     key text[] DEFAULT NULL,
     notify_channel text DEFAULT NULL,
+    reads text DEFAULT NULL,
     frozen text DEFAULT NULL,
     confirm text DEFAULT NULL
 ) RETURNS void
@@ -1082,6 +1102,11 @@ BEGIN ATOMIC
             'WARNING',
             pg_catalog.format('it is %s behind, with a target of %s', trickle_store.briefly(t.lag), t.schedule),
             'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
+        ),
+        (
+            7, (trickle_store.read_counts(t.stream_table)).backlogged_at > pg_catalog.now() - interval '5 min',
+            'WARNING', 'fresh reads have had to run its query, because too many changes were pending',
+            pg_catalog.format('Give it a faster schedule than %s, with trickle.alter_stream_table().', t.schedule)
         )
     ) AS f (place, is_so, severity, problem, next_step)
     WHERE f.is_so

@@ -16,6 +16,7 @@
     refresh_mode => {{ trickle.trickle_literal(options.refresh_mode or "AUTO") }},
     key => ARRAY[{% for column in key %}{{ trickle.trickle_literal(column) }}{{ "" if loop.last else ", " }}{% endfor %}]::text[],
     notify_channel => {{ trickle.trickle_literal(options.notify_channel or none) }},
+    reads => {{ trickle.trickle_literal(options.reads or "STORED") }},
     frozen => {{ trickle.trickle_literal(options.frozen or none) }},
     partition_by => {{ trickle.trickle_literal(options.partition_by or none) }}
 {%- endmacro %}

@@ -2,7 +2,7 @@
     {% set target = this.incorporate(type="table") %}
     {% set name = target.include(database=false) | string %}
     {% set options = {} %}
-    {% for option in ["schedule", "refresh_mode", "key", "notify_channel", "frozen", "partition_by"] %}
+    {% for option in ["schedule", "refresh_mode", "key", "notify_channel", "reads", "frozen", "partition_by"] %}
         {% do options.update({option: config.meta_get(option) if config.meta_get and config.meta_get(option) else config.get(option)}) %}
     {% endfor %}
     {% set indexes = [] %}

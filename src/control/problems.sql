@@ -171,6 +171,11 @@ BEGIN ATOMIC
             'WARNING',
             pg_catalog.format('it is %s behind, with a target of %s', trickle_store.briefly(t.lag), t.schedule),
             'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
+        ),
+        (
+            7, (trickle_store.read_counts(t.stream_table)).backlogged_at > pg_catalog.now() - interval '5 min',
+            'WARNING', 'fresh reads have had to run its query, because too many changes were pending',
+            pg_catalog.format('Give it a faster schedule than %s, with trickle.alter_stream_table().', t.schedule)
         )
     ) AS f (place, is_so, severity, problem, next_step)
     WHERE f.is_so

@@ -46,6 +46,24 @@ Delta *Delta::create(const RowShape &shape, MemoryContext pool) {
                           [&] { return new (palloc(sizeof(Delta))) Delta(shape, pool, 0); });
 }
 
+Delta *Delta::copies() const {
+    pg::Vector<pg::ColumnType> types;
+    for (int column = 0; column < shape_.size(); column++)
+        types.push_back(shape_.type(column));
+    types.push_back({INT8OID});
+    Delta *all = create(RowShape(types.span()), pool_);
+    RowBuffer copy(types.size());
+    each([&](Row row, int64 weight) {
+        row.copy_to(copy.values, copy.nulls, shape_.size());
+        for (; weight > 0; weight--) {
+            copy.set(shape_.size(), Int64GetDatum(weight));
+            all->add(copy, 1);
+        }
+    });
+    all->finish();
+    return all;
+}
+
 void Delta::start_table() {
     MemoryContextReset(table_context_);
     core::Memory &memory = pg::arena(table_context_);

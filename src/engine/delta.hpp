@@ -44,6 +44,8 @@ class Delta {
         }
         MemoryContextDelete(scratch);
     }
+    /// A finished delta with a row of weight 1 for each copy that this one adds. A last column numbers those.
+    Delta *copies() const;
     /// For parallel workers: a copy of one that is in memory, and the delta that such a copy holds.
     dsm_segment *share() const;
     static Delta *attach(const RowShape &shape, dsm_handle handle);

@@ -76,6 +76,7 @@ void Evaluator::run_cached(const plan::Stage &stage, const plan::Linear &rows, M
             // A plan takes the old row of such a stage from its delta, so it cannot do without that.
             sizes.push_back(read.stage && read.stage->has_one_row() ? -1 - size : size);
             sizes.push_back(input.has_changes() && !input.delta->is_in_memory() ? -2 : -1);
+            sizes.push_back(input.is_behind() ? -1 - static_cast<int>(input.applied) : -1);
             bool is_read = stage.kind == plan::Stage::Kind::Keyed || changed > input.has_changes();
             sizes.push_back(is_read ? pages_of(bindings, read) + 1 : 0);
         }
@@ -192,6 +193,36 @@ void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {
         stage, stage.input,
         [&] { return plan_with_deltas(keyed_changes(stage, bindings), bindings.inputs, stage.keyed.top.has_value()); },
         sink);
+}
+
+void Evaluator::preview_keyed(const plan::Stage &stage, Delta &change) {
+    const Delta &input = *bindings.of(stage.keyed_input()).delta;
+    int64 removed = 0;
+    input.each([&](Row, int64 weight) { removed += std::max<int64>(-weight, 0); });
+    // Few sizes, so that their plans can be kept.
+    auto spare =
+        static_cast<int64>(stage.keyed.top ? std::bit_ceil(static_cast<uint64>(std::max<int64>(removed, 4))) : 0);
+    auto run = [&](int64 which, auto make_query, RowSink sink) {
+        PlanCache::Sizes sizes = {-1 - which, -1 - spare, -bindings.inputs.size(), input.is_in_memory() ? -1 : -2,
+                                  input.size()};
+        run_cached(
+            plans_of(stage), sizes, bindings.inputs,
+            [&] { return plan_with_deltas(make_query(), bindings.inputs, stage.keyed.top.has_value()); }, sink);
+    };
+    Delta *rows = new_delta(stage.keyed_input().columns.span());
+    run(
+        0, [&] { return stored_for_changed_keys(stage, stage.keyed_input(), bindings, spare); },
+        [&](Row row) { rows->add(row, 1); });
+    input.each([&](Row row, int64 weight) { rows->add(row, weight); });
+    rows->finish();
+    Delta *copies = rows->copies();
+    rows->release();
+    run(
+        1, [&] { return stored_for_changed_keys(stage, stage, bindings, 0); }, [&](Row row) { change.add(row, -1); });
+    run_over(
+        stage, *copies, [&](Query *given) { return keyed_rows_over(stage, given); },
+        [&](Row row) { change.add(row, 1); });
+    copies->release();
 }
 
 void Evaluator::run_once(Query *query, RowSink sink) const {

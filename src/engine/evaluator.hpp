@@ -46,6 +46,8 @@ class Evaluator {
     Delta *changes_of(const plan::Stage &stage);
     /// As run_changes(), for the rows of a keyed stage.
     void run_keyed(const plan::Stage &stage, RowSink sink);
+    /// The same if the table of its input lacks the changes.
+    void preview_keyed(const plan::Stage &stage, Delta &change);
     /// Runs `make_query(rows)`, where that is a query for the rows of a delta of the stage's own.
     template <class MakeQuery>
     void run_over(const plan::Stage &stage, Delta &delta, MakeQuery make_query, RowSink sink) {

@@ -106,6 +106,19 @@ Query *keyed_rows(const plan::Stage &stage, const Bindings &bindings) {
     return evaluated_over(stage, all_rows(stage.keyed_input(), bindings));
 }
 
+Query *stored_for_changed_keys(const plan::Stage &stage, const plan::Stage &holder, const Bindings &bindings,
+                               int64 spare) {
+    std::optional<plan::Keyed::Top> top = &holder == &stage ? std::nullopt : stage.keyed.top;
+    if (top)
+        top->count += std::min(spare, INT64_MAX - top->count);
+    return for_changed_keys(stage, bindings,
+                            top ? top_of_key(stage, *top, bindings) : rows_of_key(stage, holder, bindings, 1));
+}
+
+Query *keyed_rows_over(const plan::Stage &stage, Query *input) {
+    return evaluated_over(stage, input);
+}
+
 Query *keyed_changes(const plan::Stage &stage, const Bindings &bindings) {
     const std::optional<plan::Keyed::Top> &top = stage.keyed.top;
     Query *input = top ? top_of_key(stage, *top, bindings) : rows_of_key(stage, stage.keyed_input(), bindings, 1);

@@ -11,6 +11,10 @@
 #include "engine/windows/window.hpp"
 #include "engine/aggregates/sorted_groups.hpp"
 #include "engine/nearest/nearest.hpp"
+#include "feed/capture/pending.hpp"
+#include "pg/trees/formula.hpp"
+#include "pg/ddl/ddl.hpp"
+#include "plan/explain.hpp"
 
 namespace trickle::engine {
 
@@ -21,7 +25,7 @@ Run::Run(Program &program, Caution caution) : program_(program), evaluator_(prog
         activity_.push_back({});
 }
 
-const char *Run::read_changes(int source, std::span<const TableChanges> tables) {
+const char *Run::read_changes(int source, std::span<const TableChanges> tables, PreviewInput preview) {
     DeltaInput &input = evaluator_.bindings.inputs[source];
     pg::Vector<pg::ColumnType> types;
     pg::Vector<Form_pg_attribute> columns;
@@ -36,8 +40,11 @@ const char *Run::read_changes(int source, std::span<const TableChanges> tables) 
     Prefilter prefilter =
         evaluator_.caution() == Caution::Usual ? Prefilter(program_, source, input.delta->shape()) : Prefilter();
     input.is_prefiltered = prefilter.is_active();
-    auto add = [&](Row row, int weight) {
-        if (prefilter.passes(row))
+    std::optional<pg::Formula> is_wanted;
+    if (preview.conditions != NIL)
+        is_wanted.emplace(pg::all_of(preview.conditions), types.span());
+    auto add = [&](Row row, int64 weight) {
+        if (prefilter.passes(row) && (!is_wanted || is_wanted->holds(row.values, row.nulls)))
             input.delta->add(row, weight);
     };
     auto pass_on = [](void *to, const Datum *values, const bool *nulls, int weight) {
@@ -49,9 +56,26 @@ const char *Run::read_changes(int source, std::span<const TableChanges> tables) 
         if (const char *problem = changes.captured ? changes.captured->read(columns.span(), pass_on, &add) : nullptr)
             return psprintf("table \"%s\" %s", get_rel_name(pg::exists(changes.table) ? changes.table : input.table),
                             problem);
+        for (std::string_view batch :
+             changes.has_unwritten ? feed::unwritten_batches(changes.table) : pg::Vector<std::string_view>())
+            if (const char *problem = feed::read_batch(batch, columns.span(), pass_on, &add))
+                return problem;
         if (changes.contents_weight != 0)
             scan_table(
                 changes.table, [&](Row row) { add(row, changes.contents_weight); }, changes.columns.span());
+    }
+    if (preview.overlay) {
+        input.applied = tables.empty() ? DeltaInput::Applied::None : DeltaInput::Applied::Some;
+        pg::Vector<int> places;
+        for (int place = 0; Form_pg_attribute column : pg::live_columns(input.table))
+            if (place++; input.columns.contains(column->attnum))
+                places.push_back(place - 1);
+        RowBuffer captured(places.size());
+        preview.overlay->each([&](Row row, int64 weight) {
+            for (int i = 0; i < places.size(); i++)
+                captured.set(i, row.values[places[i]], row.nulls[places[i]]);
+            add(captured, weight);
+        });
     }
     input.delta->finish();
     return nullptr;
@@ -90,13 +114,18 @@ Delta *Run::write_to_target(Delta &change) {
     return followed;
 }
 
-Delta *Run::apply_difference(const plan::Stage &stage) {
-    const Locator &locator = program_.storage[stage.number];
+Delta *Run::difference_of(const plan::Stage &stage) {
     Delta *difference = evaluator_.new_delta(arrangement_columns(stage).span());
     evaluate(stage, true, [&](Row row) { difference->add(row, 1); });
     auto subtract = [&](Row row) { difference->add(row, -1); };
-    has_target(stage) ? program_.target->scan(subtract) : scan_table(locator.table, subtract);
+    has_target(stage) ? program_.target->scan(subtract) : scan_table(program_.storage[stage.number].table, subtract);
     difference->finish();
+    return difference;
+}
+
+Delta *Run::apply_difference(const plan::Stage &stage) {
+    const Locator &locator = program_.storage[stage.number];
+    Delta *difference = difference_of(stage);
     if (has_target(stage))
         return write_to_target(*difference);
     activity_[stage.number].rows =
@@ -104,11 +133,14 @@ Delta *Run::apply_difference(const plan::Stage &stage) {
     return difference;
 }
 
-Delta *Run::propagate_fold(const plan::Stage &stage) {
+Delta *Run::propagate_fold(const plan::Stage &stage, Writer::Access access) {
     Bindings &bindings = evaluator_.bindings;
     Delta *change = evaluator_.new_delta(stage.columns.span());
-    FoldWriter writer(stage, bindings, program_.storage[stage.number], *change, evaluator_.pool());
+    FoldWriter writer(stage, bindings, program_.storage[stage.number], *change, evaluator_.pool(), access);
     evaluator_.run_changes(stage, stage.input, [&](Row group) { writer.add_change(group); });
+    // The caller's subtransaction is rolled back, which closes what is open.
+    if (!writer.unknown_groups().empty() && bindings.is_behind(stage.input))
+        return nullptr;
 
     for (const FoldWriter::UnknownGroups &unknown : writer.unknown_groups()) {
         unknown.keys->finish();
@@ -161,6 +193,36 @@ void Run::propagate(bool moves_clock) {
         Delta *change = propagate(*stage);
         evaluator_.bindings.of(*stage).delta = change;
     }
+}
+
+Delta *Run::preview(const plan::Stage &stage) {
+    if (stage.kind == Kind::Clock)
+        return difference_of(stage);
+    if (stage.kind == Kind::Fold)
+        return propagate_fold(stage, Writer::Access::ReadOnly);
+    if (stage.kind != Kind::Linear && stage.kind != Kind::Keyed)
+        return nullptr;
+    Delta *change = evaluator_.new_delta(stage.columns.span());
+    if (stage.kind == Kind::Keyed)
+        evaluator_.preview_keyed(stage, *change);
+    else
+        evaluator_.run_changes(stage, stage.input, [&](Row row) { change->add_weighted(row); });
+    change->finish();
+    return change;
+}
+
+const char *Run::preview() {
+    for (const plan::Stage *stage : program_.circuit.stages) {
+        if (evaluator_.changes_into(*stage) == 0 && !stage->recompute.is_polled)
+            continue;
+        Delta *change = preview(*stage);
+        if (change == nullptr)
+            return psprintf("its %s stage cannot follow these changes without writing", plan::kind_name(*stage));
+        DeltaInput &output = evaluator_.bindings.of(*stage);
+        output.delta = change;
+        output.applied = DeltaInput::Applied::None;
+    }
+    return nullptr;
 }
 
 void Run::recompute() {

@@ -19,6 +19,16 @@ struct TableChanges {
     std::optional<feed::Reader> captured;
     /// The weight of each row that it has now: 1 if it has joined the source, -1 if it has left, else 0.
     int contents_weight;
+    /// Whether to read those that this transaction has yet to write to its buffer.
+    bool has_unwritten = false;
+};
+
+/// What a preview adds to the reading of a source's changes.
+struct PreviewInput {
+    /// Of its captured columns, counted from 1. The changes that fail them are left out.
+    List *conditions = NIL;
+    /// A change of all its columns that its table has yet to get.
+    const Delta *overlay = nullptr;
 };
 
 /// One refresh of a program. Use one of the ways to bring it up to date, then finish().
@@ -27,9 +37,11 @@ class Run {
     explicit Run(Program &program, Caution caution = Caution::Usual);
 
     /// Loads the changes of the circuit's source with this index. Returns why it could not, if so.
-    const char *read_changes(int source, std::span<const TableChanges> tables);
+    const char *read_changes(int source, std::span<const TableChanges> tables, PreviewInput preview = {});
     /// Passes the loaded changes through the stages. The clock stages either move to now(), or stay as they are.
     void propagate(bool moves_clock);
+    /// The same, but it writes nothing, and only output() tells of it. Returns why it could not, if so.
+    const char *preview();
     /// Evaluates each stage whole, and applies the difference.
     void recompute();
     void recompute(const plan::Stage &stage);
@@ -53,7 +65,11 @@ class Run {
     Delta *write_to_target(Delta &change);
     Delta *apply_difference(const plan::Stage &stage);
     Delta *propagate(const plan::Stage &stage);
-    Delta *propagate_fold(const plan::Stage &stage);
+    /// Null if it is read-only, and would have to read a group again.
+    Delta *propagate_fold(const plan::Stage &stage, Writer::Access access = Writer::Access::Write);
+    /// Null if it cannot.
+    Delta *preview(const plan::Stage &stage);
+    Delta *difference_of(const plan::Stage &stage);
 
     Program &program_;
     Evaluator evaluator_;

@@ -203,7 +203,9 @@ core::Frontier frontier_from(Datum stored) {
 core::Frontier committed_frontier(Snapshot snapshot) {
     core::Xid xmax = pg::full_xid(snapshot->xmax);
     pg::Vector<core::Xid> running;
-    for (TransactionId xid : std::span(snapshot->xip, snapshot->xcnt))
+    // A standby cannot tell transactions from subtransactions, and lists them together.
+    for (TransactionId xid : snapshot->takenDuringRecovery ? std::span(snapshot->subxip, snapshot->subxcnt)
+                                                           : std::span(snapshot->xip, snapshot->xcnt))
         running.push_back(xmax - static_cast<uint32>(snapshot->xmax - xid));
     // A snapshot never lists the transaction that took it.
     core::Xid own = U64FromFullTransactionId(GetTopFullTransactionIdIfAny());

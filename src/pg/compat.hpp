@@ -317,6 +317,9 @@ inline MinimalTuple form_minimal_tuple(TupleDesc columns, Datum *values, bool *n
 inline void expand_entry(RangeTblEntry *entry, int index, int levels_up, List **names, List **vars) {
     expandRTE(entry, index, levels_up, VAR_RETURNING_DEFAULT, -1, true, names, vars);
 }
+inline int16 strategy_of(const PathKey *key) {
+    return key->pk_cmptype == COMPARE_GT ? BTGreaterStrategyNumber : BTLessStrategyNumber;
+}
 /// Replaces references to grouping expressions by the expressions.
 inline Node *expand_group_references(Query *query, Node *expression) {
     return query->hasGroupRTE ? flatten_group_exprs(nullptr, query, expression) : expression;
@@ -330,6 +333,9 @@ inline Node *virtual_column_expression(Relation relation, AttrNumber column) {
 
 #else
 
+inline int16 strategy_of(const PathKey *key) {
+    return static_cast<int16>(key->pk_strategy);
+}
 inline IndexScanDesc begin_index_scan(Relation table, Relation index, Snapshot snapshot, int keys, int distances = 0) {
     return index_beginscan(table, index, snapshot, keys, distances);
 }

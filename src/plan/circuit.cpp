@@ -26,20 +26,6 @@ namespace {
 /// Each stage can carry all the columns of the one before, which is quadratic in a chain of them.
 constexpr int max_stored_columns = 50'000;
 
-/// The rows would be those of whoever refreshes, which for the scheduler is a superuser.
-void refuse_policies_on_session_user(const Query *query) {
-    auto is_session_user = [](Node *node, int) {
-        return IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER;
-    };
-    pg::each_node(query, [&](Node *node, int) {
-        if (IsA(node, RangeTblEntry) && pg::any_node(castNode(RangeTblEntry, node)->securityQuals, is_session_user))
-            ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                    errmsg("a stream table cannot read table \"%s\", whose row security depends on session_user",
-                           get_rel_name(castNode(RangeTblEntry, node)->relid)),
-                    errhint("Use current_user in the policy, which is the stream table's owner."));
-    });
-}
-
 /// Lists the stage after all that it reads.
 void add_stage(pg::Vector<Stage *> &stages, Stage *stage) {
     check_stack_depth();
@@ -160,6 +146,19 @@ void add_sources(pg::Vector<Source> &sources, const Stage &reader) {
                 add_source(sources, {input.table, input.with_children, block->columns_read(i)});
     for (const Source &source : reader.recompute.sources)
         add_source(sources, source);
+}
+
+void refuse_policies_on_session_user(const Query *query) {
+    auto is_session_user = [](Node *node, int) {
+        return IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER;
+    };
+    pg::each_node(query, [&](Node *node, int) {
+        if (IsA(node, RangeTblEntry) && pg::any_node(castNode(RangeTblEntry, node)->securityQuals, is_session_user))
+            ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                    errmsg("a stream table cannot read table \"%s\", whose row security depends on session_user",
+                           get_rel_name(castNode(RangeTblEntry, node)->relid)),
+                    errhint("Use current_user in the policy, which is the stream table's owner."));
+    });
 }
 
 void refuse_unless_read_only(const Query *query) {

@@ -374,6 +374,8 @@ struct Circuit {
     bool follows_only_the_clock() const;
 };
 
+/// The rows would be those of whoever refreshes, which for the scheduler is a superuser.
+void refuse_policies_on_session_user(const Query *query);
 /// Raises if the query would change or lock rows.
 void refuse_unless_read_only(const Query *query);
 

@@ -18,7 +18,8 @@ CREATE TABLE trickle_store.definition (
     is_external boolean NOT NULL,
     -- The condition of a rollup, and the width of a partitioned table's partitions.
     frozen text,
-    partition_width text
+    partition_width text,
+    is_fresh boolean NOT NULL DEFAULT false
 );
 
 CREATE TABLE trickle_store.state (
@@ -115,9 +116,11 @@ CREATE TABLE trickle_store.rollup (
     released_at timestamptz NOT NULL,
     late_inserts bigint NOT NULL,
     late_deletes bigint NOT NULL,
-    -- Two ranges, each empty if it has no end.
-    late_from text,
-    late_to text,
+    -- The ranges of those rows, and the one that is in doubt. Each is empty if it has no end.
+    inserted_from text,
+    inserted_to text,
+    deleted_from text,
+    deleted_to text,
     doubt_from text,
     doubt_to text
 ) WITH (fillfactor = 25);

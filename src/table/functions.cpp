@@ -69,7 +69,7 @@ const char *frozen_argument(const Arguments &arguments, int number) {
 
 /// The numbers of the arguments that make a definition.
 struct DefinitionArguments {
-    int query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen;
+    int query, schedule, refresh_mode, orchestration_mode, key, notify_channel, reads, frozen;
 };
 
 Definition definition_from(const Arguments &arguments, DefinitionArguments at) {
@@ -80,6 +80,7 @@ Definition definition_from(const Arguments &arguments, DefinitionArguments at) {
             .notify_channel =
                 arguments.has(at.notify_channel) ? channel_argument(arguments, at.notify_channel) : nullptr,
             .is_external = arguments.keyword(at.orchestration_mode, orchestration_names) == 1,
+            .is_fresh = arguments.keyword(at.reads, reads_names) == 1,
             .frozen = arguments.has(at.frozen) ? frozen_argument(arguments, at.frozen) : nullptr};
 }
 
@@ -118,14 +119,15 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
         if_not_exists,
         notify_channel,
         or_replace,
+        reads,
         frozen,
         partition_by
     };
     require_writable("create_stream_table()");
     Arguments arguments(fcinfo);
     RangeVar *relation = makeRangeVarFromNameList(pg::parse_qualified_name(arguments.string(name)));
-    Definition definition =
-        definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen});
+    Definition definition = definition_from(
+        arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel, reads, frozen});
     pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
     Oid schema = RangeVarGetCreationNamespace(relation);
     // Of two deploys that make the same call, the second waits and then finds it done.
@@ -163,12 +165,23 @@ TRICKLE_SQL_FUNCTION(trickle_create_stream_table) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_compare_stream_table) {
-    enum { stream_table, query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen, partition_by };
+    enum {
+        stream_table,
+        query,
+        schedule,
+        refresh_mode,
+        orchestration_mode,
+        key,
+        notify_channel,
+        reads,
+        frozen,
+        partition_by
+    };
     Arguments arguments(fcinfo);
     Oid table = arguments.own_stream_table(stream_table);
-    Alteration needed = alteration_to(
-        table,
-        definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key, notify_channel, frozen}));
+    Alteration needed =
+        alteration_to(table, definition_from(arguments, {query, schedule, refresh_mode, orchestration_mode, key,
+                                                         notify_channel, reads, frozen}));
     pg::Vector<const char *> names;
     for (auto [name, differs] :
          {std::pair<const char *, bool>{"query", needed.query_text != nullptr},
@@ -177,6 +190,7 @@ TRICKLE_SQL_FUNCTION(trickle_compare_stream_table) {
           {"orchestration_mode", needed.is_external.has_value()},
           {"key", needed.key.has_value()},
           {"notify_channel", needed.notify_channel.has_value()},
+          {"reads", needed.is_fresh.has_value()},
           {"frozen", needed.frozen.has_value()},
           {"partition_by", !is_partitioned_so(table, partitioning_argument(arguments, partition_by))}})
         if (differs)
@@ -198,13 +212,14 @@ TRICKLE_SQL_FUNCTION(trickle_convert_materialized_view) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
-    enum { stream_table, query, schedule, refresh_mode, status, key, notify_channel, frozen, confirm };
+    enum { stream_table, query, schedule, refresh_mode, status, key, notify_channel, reads, frozen, confirm };
     require_writable("alter_stream_table()");
     audit::record(fcinfo);
     Arguments arguments(fcinfo);
     constexpr const char *statuses[] = {"ACTIVE", "SUSPENDED"};
-    bool sets_only_status = std::ranges::none_of(std::array{query, schedule, refresh_mode, key, notify_channel, frozen},
-                                                 [&](int each) { return arguments.has(each); });
+    bool sets_only_status =
+        std::ranges::none_of(std::array{query, schedule, refresh_mode, key, notify_channel, reads, frozen},
+                             [&](int each) { return arguments.has(each); });
     Oid table =
         sets_only_status ? arguments.operable_stream_table(stream_table) : arguments.own_stream_table(stream_table);
     Alteration alteration;
@@ -220,6 +235,8 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream_table) {
         alteration.key = key_argument(arguments, key);
     if (arguments.has(notify_channel))
         alteration.notify_channel = channel_argument(arguments, notify_channel);
+    if (arguments.has(reads))
+        alteration.is_fresh = arguments.keyword(reads, reads_names) == 1;
     if (arguments.has(frozen))
         alteration.frozen = frozen_argument(arguments, frozen);
     alteration.is_confirmed = arguments.confirms(confirm, table);

@@ -12,6 +12,7 @@ CREATE FUNCTION trickle.create_stream_table(
     if_not_exists boolean DEFAULT false,
     notify_channel text DEFAULT NULL,
     or_replace boolean DEFAULT false,
+    reads text DEFAULT 'STORED',
     frozen text DEFAULT NULL,
     partition_by text DEFAULT NULL
 ) RETURNS regclass
@@ -26,6 +27,7 @@ CREATE FUNCTION trickle.compare_stream_table(
     orchestration_mode text DEFAULT 'MANAGED',
     key text[] DEFAULT NULL,
     notify_channel text DEFAULT NULL,
+    reads text DEFAULT 'STORED',
     frozen text DEFAULT NULL,
     partition_by text DEFAULT NULL
 ) RETURNS text[]
@@ -45,6 +47,7 @@ CREATE FUNCTION trickle.alter_stream_table(
     status text DEFAULT NULL,
     key text[] DEFAULT NULL,
     notify_channel text DEFAULT NULL,
+    reads text DEFAULT NULL,
     frozen text DEFAULT NULL,
     confirm text DEFAULT NULL
 ) RETURNS void
@@ -104,6 +107,10 @@ COMMENT ON FUNCTION trickle.verify_stream_table IS 'refresh a stream table, and 
 CREATE FUNCTION trickle.set_capture(source regclass, method text) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_set_capture';
 COMMENT ON FUNCTION trickle.set_capture IS 'capture the changes of a table by TRIGGER or from the WAL';
+
+CREATE FUNCTION trickle.fresh_reads() RETURNS boolean
+LANGUAGE c IMMUTABLE PARALLEL SAFE AS 'MODULE_PATHNAME', 'trickle_fresh_reads';
+COMMENT ON FUNCTION trickle.fresh_reads IS 'loads the library for whoever plans a query of a FRESH table';
 
 CREATE FUNCTION trickle.explain(query text) RETURNS SETOF text
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_explain';

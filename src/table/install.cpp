@@ -5,6 +5,7 @@
 #include "table/output/consumer.hpp"
 #include "table/immediate/maintenance.hpp"
 #include "table/definition/rule.hpp"
+#include "table/fresh/reads.hpp"
 
 namespace trickle::table {
 
@@ -31,6 +32,7 @@ void install() {
     install_ddl_handlers();
     install_harness_hooks();
     install_rollup_safeguards();
+    install_fresh_reads();
     install_swaps();
     install_version_guards();
 }

@@ -15,6 +15,11 @@ LANGUAGE c STABLE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_query_of
 CREATE FUNCTION trickle_store.size_unless_locked(relation oid) RETURNS bigint
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_size_unless_locked';
 
+CREATE FUNCTION trickle_store.read_counts(
+    stream_table oid, OUT merged bigint, OUT evaluated bigint, OUT backlogged_at timestamptz
+)
+LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_read_counts';
+
 CREATE VIEW trickle_store.visible_table AS
 SELECT
     c.oid AS stream_table,
@@ -61,8 +66,12 @@ SELECT
         FROM pg_catalog.pg_partitioned_table AS p
         INNER JOIN pg_catalog.pg_attribute AS a ON p.partrelid = a.attrelid AND p.partattrs[0] = a.attnum
         WHERE p.partrelid = d.stream_table
-    ) AS partition_by
+    ) AS partition_by,
+    CASE WHEN d.is_fresh THEN 'FRESH' ELSE 'STORED' END AS reads,
+    r.merged AS merged_reads,
+    r.evaluated AS evaluated_reads
 FROM trickle_store.definition AS d
+CROSS JOIN LATERAL trickle_store.read_counts(d.stream_table) AS r
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;
@@ -84,7 +93,8 @@ SELECT
     trickle_store.range_text(r.key, NULL, r.boundary) AS frozen_range,
     r.late_inserts,
     r.late_deletes,
-    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.late_from, r.late_to) END AS late_range,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.inserted_from, r.inserted_to) END AS late_insert_range,
+    CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.deleted_from, r.deleted_to) END AS late_delete_range,
     r.doubt_to IS NOT NULL AS is_in_doubt,
     CASE WHEN v.is_own THEN trickle_store.range_text(r.key, r.doubt_from, r.doubt_to) END AS doubtful_range
 FROM trickle_store.rollup AS r

@@ -20,6 +20,15 @@ TABLES = [
     ("by_branch", "manual", "SELECT branch, sum(balance) AS balance FROM account GROUP BY branch"),
     ("turnover", "100ms", "SELECT account, count(*), sum(amount), sum(length(memo)) AS memos FROM ledger GROUP BY 1"),
 ]
+# Both are read fresh, the second through a chain.
+FRESH = {
+    "fresh_branches": "SELECT branch, sum(balance) AS balance FROM account GROUP BY branch",
+    "fresh_regions": "SELECT region, sum(balance) AS balance FROM located GROUP BY region",
+}
+DISAGREEMENT = f"""
+    (TABLE fresh_branches EXCEPT ALL {FRESH["fresh_branches"]}) UNION ALL
+    (SELECT region, sum(balance) FROM fresh_branches JOIN branch ON id = branch GROUP BY 1
+     EXCEPT ALL TABLE fresh_regions)"""
 BALANCED = ["located", "by_region", "by_branch"]
 # Changes every account, but not the total.
 SHIFT = "UPDATE account SET balance = balance + 1 - id % 2 * 2"
@@ -36,6 +45,8 @@ class Bank:
         self.session.execute(f"SET ROLE {owner}")
         self.session.execute(SCHEMA)
         self.tables = [StreamTable(self.session, name, query, schedule=schedule) for name, schedule, query in TABLES]
+        for name, query in FRESH.items():
+            self.tables.append(StreamTable(self.session, name, query, schedule="200ms", reads="FRESH"))
 
     def reconnect(self):
         self.database.close()
@@ -56,7 +67,8 @@ class Bank:
 
     def audit(self, session):
         """What holds at every moment."""
-        for name in BALANCED:
+        assert session.rows(DISAGREEMENT) == []
+        for name in [*BALANCED, *FRESH]:
             assert session.value(f"SELECT sum(balance) FROM {name}") == ACCOUNTS * OPENING_BALANCE, name
         # A rebuild or a FULL would cover up a lost change.
         surprises = session.rows(

@@ -13,6 +13,7 @@ from support import Cluster, interrupt_on_termination, invariants
 
 from .campaign import Campaign
 from .features import FEATURES
+from .fresh import Fresh
 from .rollups import Frozen
 from .runner import Subject
 from .server import CLUSTER_SETTINGS
@@ -38,7 +39,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", type=feature_list, default=frozenset(FEATURES), metavar="A,B", help="use only these features")
     add("--without", type=feature_list, default=frozenset(), metavar="A,B", help="leave out these features")
     add("--require-differential", action="store_true", help="count a recompute stage as a failure")
-    add("--rollups", action="store_true", help="freeze the rows by a column, under a clock that moves")
+    add("--rollups", dest="subject", action="store_const", const=Frozen, help="freeze rows, under a clock that moves")
+    add("--fresh", dest="subject", action="store_const", const=Fresh, help="read the tables fresh between refreshes")
     add("--shrink-seconds", type=float, default=Campaign.shrink_seconds, metavar="S", help="the limit for one failure")
     add("--wrong-answers", type=int, default=Campaign.wrong_answers, metavar="N", help="how many of them to shrink")
     add("--out", type=Path, metavar="DIR", help="also save the failures here")
@@ -53,7 +55,7 @@ def main() -> int:
         options.queries,
         options.only - options.without,
         require_differential=options.require_differential,
-        subject=Frozen if options.rollups else Subject,
+        subject=options.subject or Subject,
         shrink_seconds=options.shrink_seconds,
         wrong_answers=options.wrong_answers,
     )

@@ -175,3 +175,14 @@ def verify(session: Session, dice: Random) -> None:
         # A crash has emptied its unlogged buffer, and it has yet to be rebuilt.
         if error.sqlstate != "TK001" or name != "small_refunds":
             raise
+
+
+def read_fresh(session: Session, dice: Random) -> None:
+    """In one statement with the query, which reads any other stream tables fresh too."""
+    name = dice.choice([each for each in TRUTHS if each not in REDEFINED])
+    query = session.value("SELECT trickle.graph_sql(%s)", (TRUTHS[name],))
+    shown, asked = (f"SELECT ROW(q.*)::text FROM ({rows}) q" for rows in (f"TABLE {name}", query))
+    with session.transaction():
+        session.execute("SET LOCAL trickle.reads = fresh")
+        difference = session.rows(f"({shown} EXCEPT ALL {asked}) UNION ALL ({asked} EXCEPT ALL {shown})")
+    assert not difference, (name, difference[:3])

@@ -129,6 +129,7 @@ class Soak:
             *[("transactions", market.write, 0.005)] * 3,
             ("DDL commands", market.alter, 0.5),
             ("verifications", market.verify, 0.2),
+            ("fresh reads", market.read_fresh, 0.05),
             *(("reads", lambda session, _, it=each: it.step(session), 0.2) for each in self.followers.values()),
         ]
         is_over = threading.Event()
@@ -199,7 +200,7 @@ class Soak:
 
     def check_that_work_was_done(self) -> None:
         """Copies would also match if every command failed, or if each were always taken afresh."""
-        for name in ("transactions", "DDL commands", "verifications", "reads"):
+        for name in ("transactions", "DDL commands", "verifications", "fresh reads", "reads"):
             assert self.done[name] > self.conflicts[name], f"{name}: {self.done[name]} done, {self.conflicts}"
         for name in ("output deltas", "stream", "live queries", "browser"):
             assert self.followers[name].changes > 0, f"{name} took no single change"

@@ -8,7 +8,7 @@ namespace trickle::engine {
 
 bool Refill::read(Row keys, int64 size, const plan::Accumulator &wanted, Accumulator &accumulator) {
     constexpr int min_size = 1000, max_values = 256, rows_per_value = 16, max_scans = 4;
-    if (!wanted.is_extreme() || size < min_size || scans_ == max_scans)
+    if (!wanted.is_extreme() || size < min_size || scans_ == max_scans || bindings_.is_behind(stage_.input))
         return false;
     auto values = static_cast<int>(std::min<int64>(size / rows_per_value, max_values));
     PlannedStmt *plan = plan_with_deltas(first_values(stage_, bindings_, keys, wanted, values), bindings_.inputs);
@@ -81,11 +81,11 @@ GroupCodec::Group GroupCodec::combine(Row change, int64 hash, const Row *stored,
 }
 
 FoldWriter::FoldWriter(const plan::Stage &stage, const Bindings &bindings, const Locator &locator, Delta &output,
-                       MemoryContext pool)
-    : stage_(stage), locator_(locator), codec_(stage), refill_(stage, bindings), writer_(locator.table),
-      lookup_(locator, writer_), writes_at_once_(!writer_.has_triggers()), output_(output), pool_(pool),
-      context_(CurrentMemoryContext), key_shape_(stage.columns.span().first(stage.fold.keys.size())),
-      probe_(writer_.shape().size()) {}
+                       MemoryContext pool, Writer::Access access)
+    : stage_(stage), locator_(locator), codec_(stage), refill_(stage, bindings), writer_(locator.table, access),
+      lookup_(locator, writer_), writes_at_once_(access == Writer::Access::Write && !writer_.has_triggers()),
+      writes_at_end_(writer_.has_triggers()), output_(output), pool_(pool), context_(CurrentMemoryContext),
+      key_shape_(stage.columns.span().first(stage.fold.keys.size())), probe_(writer_.shape().size()) {}
 
 void FoldWriter::add_change(Row change) {
     write(change, true);
@@ -155,7 +155,7 @@ RowCounts FoldWriter::finish() {
     lookup_.end();
     RowCounts counts = writer_.finish();
     output_.finish();
-    return writes_at_once_ ? counts : apply(output_, locator_);
+    return writes_at_end_ ? apply(output_, locator_) : counts;
 }
 
 } // namespace trickle::engine

@@ -61,7 +61,7 @@ class FoldWriter {
     };
 
     FoldWriter(const plan::Stage &stage, const Bindings &bindings, const Locator &locator, Delta &output,
-               MemoryContext pool);
+               MemoryContext pool, Writer::Access access);
 
     /// Each takes a row of grouped(), for a group that it has not been given before.
     void add_change(Row change);
@@ -85,6 +85,7 @@ class FoldWriter {
     Lookup lookup_;
     /// Users' triggers and unique indexes need the order in which apply() writes.
     bool writes_at_once_;
+    bool writes_at_end_;
     Delta &output_;
     MemoryContext pool_;
     MemoryContext context_;

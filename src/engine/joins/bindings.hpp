@@ -44,6 +44,14 @@ struct Bindings {
     DeltaInput &of(const plan::Stage &stage) const { return inputs[index_of(stage)]; }
 
     bool has_changes(const plan::Input &input) const { return index_of(input) >= 0 && of(input).has_changes(); }
+    /// Whether the tables of some inputs lack their changes.
+    bool is_behind(const plan::Linear &rows) const {
+        return std::ranges::any_of(rows.span(), [&](const plan::Block &block) {
+            return std::ranges::any_of(block.inputs.span(), [&](const plan::Input &input) {
+                return index_of(input) >= 0 && of(input).is_behind();
+            });
+        });
+    }
     bool has_changes(const plan::Linear &rows) const {
         return std::ranges::any_of(rows.span(), [&](const plan::Block &block) {
             return std::ranges::any_of(block.inputs.span(),

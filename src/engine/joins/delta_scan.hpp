@@ -17,8 +17,12 @@ struct DeltaInput {
     bool is_prefiltered = false;
     /// In the place of a delta: the value of the parameter whose number is its index, counted from 1.
     const Const *parameter = nullptr;
+    /// How much of the delta the table has. That is all, except in a preview.
+    enum class Applied { All, None, Some };
+    Applied applied = Applied::All;
 
     bool has_changes() const { return delta && delta->size() > 0; }
+    bool is_behind() const { return has_changes() && applied != Applied::All; }
 };
 
 /// Workers take longer to start than fewer changes take to follow.

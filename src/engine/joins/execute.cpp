@@ -83,11 +83,19 @@ bool is_near(int64 a, int64 b) {
 
 } // namespace
 
+PlannedStmt *plan_whole(const Query *query, int options, const char *text) {
+    return pg_plan_query(pg::copy(query), text, options, nullptr);
+}
+
+void run_plan(PlannedStmt *plan, RowSink sink) {
+    run(plan, nullptr, sink, refresh_text);
+}
+
 void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text) {
     // A circuit of thousands of stages would keep the planner's memory for each.
     MemoryContext context = pg::make_context("trickle plan");
     auto plan = [&] {
-        return pg_plan_query(pg::copy(query), text, allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0, nullptr);
+        return plan_whole(query, reads_stored_rows | (allow_parallel ? CURSOR_OPT_PARALLEL_OK : 0), text);
     };
     run(pg::in_context(context, plan), nullptr, sink, text);
     MemoryContextDelete(context);
@@ -111,7 +119,8 @@ PlannedStmt *plan_with_deltas(Query *query, const pg::Vector<DeltaInput> &inputs
                         return input.delta && input.delta->size() >= min_parallel_rows;
                     });
     PlannedStmt *plan =
-        pg_plan_query(pg::copy(query), refresh_text, is_large ? CURSOR_OPT_PARALLEL_OK : 0, delta_parameters(&inputs));
+        pg_plan_query(pg::copy(query), refresh_text, reads_stored_rows | (is_large ? CURSOR_OPT_PARALLEL_OK : 0),
+                      delta_parameters(&inputs));
     AtEOXact_GUC(false, settings_level);
     // Compiled code is not kept with a plan, so each refresh would pay for it again.
     plan->jitFlags = 0;

@@ -8,6 +8,13 @@ namespace trickle::engine {
 /// What tools such as auto_explain show as the query's text.
 inline constexpr const char *refresh_text = "(stream table refresh)";
 
+/// Options for the planner, beside the server's own: that all stream tables show their stored rows, or none does.
+/// The first holds for all that is planned here, unless the second is asked for.
+inline constexpr int reads_stored_rows = 1 << 29, reads_fresh_rows = 1 << 30;
+
+PlannedStmt *plan_whole(const Query *query, int options, const char *text = refresh_text);
+void run_plan(PlannedStmt *plan, RowSink sink);
+
 /// `sink` runs in a memory context that is reset after each row, and in parallel mode if `allow_parallel`.
 void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text = refresh_text);
 

@@ -1,6 +1,8 @@
 // The snapshot shows only new states. An old one is the new one with its delta subtracted, except for a lookup,
 // whose old match is the row that the delta removes; failing that, none if the delta adds one; else the new match. A
 // stage of one row has its old row in its delta.
+//
+// In a preview, a stage's table still has its old state, and the new one is made from that in the same way.
 #include "engine/joins/term.hpp"
 
 #include "plan/stages/block.hpp"
@@ -19,14 +21,15 @@ void add_table(Query *query, const DeltaInput &input) {
     pg::add_table_entry(query, input.table, AccessShareLock)->inh = input.with_children;
 }
 
-RangeTblEntry *old_state(const Bindings &bindings, int index) {
+/// The one that its table does not have.
+RangeTblEntry *other_state(const Bindings &bindings, int index) {
     const DeltaInput &input = bindings.inputs[index];
     Query *now = pg::make_select(), *undo = pg::make_select();
     add_table(now, input);
     pg::list_last_entry(now);
     pg::add_from(undo, delta_entry(bindings.inputs, index));
     pg::add_output(now, pg::int8_const(1));
-    pg::add_output(undo, negated(weight_type.var(1, 1)));
+    pg::add_output(undo, input.is_behind() ? weight_type.var(1, 1) : negated(weight_type.var(1, 1)));
     for (int i = 0; i < input.columns.size(); i++) {
         pg::ColumnType type = input.delta->shape().type(i);
         pg::add_output(now, type.var(1, input.columns[i]));
@@ -76,6 +79,8 @@ class Term {
     /// With `own`, the input being added is read from there.
     Node *convert(Node *expression, const Place *own = nullptr) const;
 
+    /// Old for an input whose table lacks its changes, else New.
+    Form stored_form(const plan::Input &input, Form wanted) const;
     Place append(RangeTblEntry *entry, bool is_weighted);
     Place left_join(Place place, const plan::Input &input, Node *weight_wanted);
     void add_lookup(const plan::Input &input, Form form);
@@ -118,6 +123,14 @@ Node *Term::convert(Node *expression, const Place *own) const {
     });
 }
 
+Form Term::stored_form(const plan::Input &input, Form wanted) const {
+    if (bindings_.index_of(input) < 0 || !bindings_.of(input).is_behind())
+        return Form::New;
+    if (bindings_.of(input).applied == DeltaInput::Applied::Some && (wanted == Form::New || wanted == Form::Old))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("an input has only some of its changes"));
+    return Form::Old;
+}
+
 Term::Place Term::append(RangeTblEntry *entry, bool is_weighted) {
     if (entry)
         query_->rtable = lappend(query_->rtable, entry);
@@ -157,9 +170,10 @@ void Term::add_lookup(const plan::Input &input, Form form) {
         conditions_ = list_concat(conditions_, castNode(List, convert(pg::node(input.match), &places.main)));
         multiply(form == Form::Padding ? negated(weight(places.main)) : weight(places.main));
     }
-    if (form == Form::Old) {
-        places.removed = left_join(delta(), input, pg::int8_const(-1));
-        places.added = left_join(delta(), input, pg::int8_const(1));
+    if ((form == Form::Old || form == Form::New) && form != stored_form(input, form)) {
+        int sign = form == Form::Old ? 1 : -1;
+        places.removed = left_join(delta(), input, pg::int8_const(-sign));
+        places.added = left_join(delta(), input, pg::int8_const(sign));
     }
     // Where one match replaces another there never was a row of nulls.
     if (form == Form::Padding)
@@ -171,7 +185,8 @@ void Term::add_lookup(const plan::Input &input, Form form) {
 void Term::add_input(const plan::Input &input, Form form) {
     int index = bindings_.index_of(input);
     RangeTblEntry *entry = nullptr;
-    bool is_old_row = form == Form::Old && input.has_one_row();
+    bool is_stored = form == stored_form(input, form);
+    bool is_in_delta = !is_stored && form != Form::Change && input.has_one_row();
     if (input.kind == plan::Input::Kind::Function) {
         entry = pg::copy(plan::convert_input(input, [&](Node *expression) { return convert(expression); }).function);
         query_->hasSubLinks |= checkExprHasSubLink(pg::node(plan::expressions_of(input)));
@@ -187,15 +202,17 @@ void Term::add_input(const plan::Input &input, Form form) {
     } else if (input.kind == plan::Input::Kind::Subquery) {
         entry = pg::subquery_entry(plan::with_arguments(input.subquery, castNode(List, convert(pg::node(input.sets)))));
         entry->lateral = true;
-    } else if (form == Form::New) {
+    } else if (is_stored) {
         add_table(query_, bindings_.inputs[index]);
     } else {
-        entry = form == Form::Old && !is_old_row ? old_state(bindings_, index) : delta_entry(bindings_.inputs, index);
+        entry =
+            form != Form::Change && !is_in_delta ? other_state(bindings_, index) : delta_entry(bindings_.inputs, index);
     }
-    Place place = places_.push_back({append(entry, form != Form::New)}).main;
+    Place place = places_.push_back({append(entry, !is_stored)}).main;
     pg::list_last_entry(query_);
-    if (is_old_row)
-        conditions_ = lappend(conditions_, plan::less_than(weight(place), pg::int8_const(0)));
+    if (is_in_delta)
+        conditions_ = lappend(conditions_, form == Form::Old ? plan::less_than(weight(place), pg::int8_const(0))
+                                                             : plan::less_than(pg::int8_const(0), weight(place)));
     else if (place.is_weighted)
         multiply(weight(place));
 }

@@ -17,7 +17,12 @@ namespace {
 /// The server's sets of columns have each column's number plus this, which on its own stands for the whole row.
 constexpr int column_offset = -FirstLowInvalidHeapAttributeNumber;
 
-ResultRelInfo *open_target(EState *estate, Oid table) {
+ResultRelInfo *open_target(EState *estate, Oid table, Writer::Access access) {
+    if (access == Writer::Access::ReadOnly) {
+        ResultRelInfo *target = makeNode(ResultRelInfo);
+        target->ri_RelationDesc = table_open(table, AccessShareLock);
+        return target;
+    }
     Relation relation = table_open(table, RowExclusiveLock);
     Query *query = pg::make_select();
     RangeTblEntry *entry = pg::add_table_entry(query, table, RowExclusiveLock);
@@ -70,10 +75,12 @@ bool cascades_updates(Relation table, Oid index) {
     });
 }
 
-Writer::Writer(Oid table_oid)
-    : estate_(CreateExecutorState()), target_(open_target(estate_, table_oid)), recheck_(pg::make<EPQState>()),
-      shape_(shape_of(table(), positions_)), stored_row_(shape_.size()), new_row_(shape_.size()),
-      slot_(ExecInitExtraTupleSlot(estate_, RelationGetDescr(table()), &TTSOpsHeapTuple)) {
+Writer::Writer(Oid table_oid, Access access)
+    : access_(access), estate_(CreateExecutorState()), target_(open_target(estate_, table_oid, access)),
+      recheck_(pg::make<EPQState>()), shape_(shape_of(table(), positions_)), stored_row_(shape_.size()),
+      new_row_(shape_.size()), slot_(ExecInitExtraTupleSlot(estate_, RelationGetDescr(table()), &TTSOpsHeapTuple)) {
+    if (access == Access::ReadOnly)
+        return;
     pg::init_row_recheck(recheck_, estate_);
     AfterTriggerBeginQuery();
 }
@@ -212,6 +219,12 @@ void Writer::replace(TupleTableSlot *stored, std::optional<Row> row) {
 }
 
 RowCounts Writer::finish() {
+    if (access_ == Access::ReadOnly) {
+        ExecResetTupleTable(estate_->es_tupleTable, false);
+        table_close(table(), NoLock);
+        FreeExecutorState(estate_);
+        return {};
+    }
     for (Collision collision : collisions_) {
         CHECK_FOR_INTERRUPTS();
         recheck(collision);

@@ -25,7 +25,9 @@ bool cascades_updates(Relation table, Oid index);
 /// to hold only at the end, so rows can swap values, unless a foreign key cascades those.
 class Writer {
   public:
-    explicit Writer(Oid table);
+    enum class Access { Write, ReadOnly };
+    /// One that is read-only serves only to look rows up.
+    explicit Writer(Oid table, Access access = Access::Write);
 
     Relation table() const { return target_->ri_RelationDesc; }
     const RowShape &shape() const { return shape_; }
@@ -81,6 +83,7 @@ class Writer {
     TupleTableSlot *fill_slot(Row row);
     void require_unchanged(bool is_kept, Row row) const;
 
+    Access access_;
     EState *estate_;
     ResultRelInfo *target_;
     EPQState *recheck_;

@@ -12,39 +12,30 @@ void record_origin(Oid relation, Period period) {
             mark_origin(*source, time);
 }
 
-void Dates::append(pg::Vector<Entry> &entries, const Entry &entry) {
-    if (entries.empty() || entries.back().key() != entry.key()) {
-        entries.push_back(entry);
-    } else {
-        entries.back().committed_at = std::max(entries.back().committed_at, entry.committed_at);
-        entries.back().origin.add(entry.origin);
-    }
-}
-
-void Dates::add(const SegmentScan &batch, bool is_derived) {
-    TimestampTz time = batch.written_at();
-    append(entries_, {batch.xid(), is_derived, time, batch.changes() == origin ? Period{time, time} : Period{}});
+void Dates::add(const SegmentScan &batch) {
+    if (batch.changes() == origin)
+        origins_.push_back({{batch.xid(), batch.flush()}, batch.written_at()});
+    else if (commits_.empty() || commits_.back().xid != batch.xid())
+        commits_.push_back({batch.xid(), batch.written_at()});
+    else
+        commits_.back().time = std::max(commits_.back().time, batch.written_at());
 }
 
 void Dates::finish() {
-    std::ranges::sort(entries_, {}, &Entry::key);
-    // In place, since it never writes ahead of where it reads.
-    std::span<Entry> sorted = entries_.span();
-    entries_.truncate(0);
-    for (Entry entry : sorted)
-        append(entries_, entry);
+    std::ranges::sort(commits_, {}, [](Commit commit) { return std::pair(commit.xid, -commit.time); });
+    std::ranges::sort(origins_, {}, &Origin::place);
+    // A table can be a source twice.
+    origins_.truncate(static_cast<int>(std::ranges::unique(origins_, {}, &Origin::place).begin() - origins_.begin()));
 }
 
-Period Dates::of(core::Xid xid, bool is_derived) const {
-    const Entry *entry = std::ranges::lower_bound(entries_, std::pair(xid, is_derived), {}, &Entry::key);
-    return entry == entries_.end() ? Period{} : entry->period();
-}
-
-Period Dates::whole() const {
-    Period all;
-    for (const Entry &entry : entries_)
-        all.add(entry.period());
-    return all;
+Period Dates::of(const SegmentScan &batch, bool is_derived) const {
+    std::array<uint64, 2> place = {batch.xid(), batch.flush()};
+    int first = static_cast<int>(std::ranges::lower_bound(origins_, place, {}, &Origin::place) - origins_.begin()) & ~1;
+    if (is_derived && first + 1 < origins_.size() && origins_[first].place[0] == batch.xid())
+        return {origins_[first].time, origins_[first + 1].time};
+    const Commit *commit = std::ranges::lower_bound(commits_, batch.xid(), {}, &Commit::xid);
+    TimestampTz time = commit != commits_.end() && commit->xid == batch.xid() ? commit->time : batch.written_at();
+    return {time, time};
 }
 
 } // namespace trickle::feed

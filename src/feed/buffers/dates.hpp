@@ -24,33 +24,30 @@ struct Period {
     void add(Period other) { *this = {std::min(earliest, other.earliest), std::max(latest, other.latest)}; }
 };
 
-/// For the refresh that has just written to this source. It does nothing unless that is captured.
+/// For all that has been written to stream tables since the last call. It does nothing unless that is captured.
 void record_origin(Oid source, Period period);
 
 class Dates {
   public:
-    /// `is_derived` says that the batch is of a stream table.
-    void add(const SegmentScan &batch, bool is_derived);
+    void add(const SegmentScan &batch);
     /// Ends the adding.
     void finish();
 
-    Period of(core::Xid xid, bool is_derived) const;
-    Period whole() const;
+    /// For one of the batches. `is_derived` says that it is of a stream table.
+    Period of(const SegmentScan &batch, bool is_derived) const;
 
   private:
-    struct Entry {
+    struct Commit {
         core::Xid xid;
-        bool is_derived;
-        TimestampTz committed_at;
-        Period origin;
-
-        std::pair<core::Xid, bool> key() const { return {xid, is_derived}; }
-        Period period() const { return origin.is_empty() ? Period{committed_at, committed_at} : origin; }
+        TimestampTz time;
     };
-    /// Merges the entry into the last one if they are of one transaction.
-    static void append(pg::Vector<Entry> &entries, const Entry &entry);
-
-    pg::Vector<Entry> entries_;
+    /// Two that follow each other are about the transaction's batches since the two before.
+    struct Origin {
+        std::array<uint64, 2> place;
+        TimestampTz time;
+    };
+    pg::Vector<Commit> commits_;
+    pg::Vector<Origin> origins_;
 };
 
 } // namespace trickle::feed

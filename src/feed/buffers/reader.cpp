@@ -166,13 +166,13 @@ bool has_backlog(Oid source, const core::Frontier &cursor, const core::Frontier 
            backlog.is_interrupted || !reaches_place(routed, source, from);
 }
 
-Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to, ConsumerId routed)
+Reader::Reader(Oid source, const core::Frontier &from, const core::Frontier &to, ConsumerId routed, int64 max_batches)
     : source_{}, from_(place_of(routed, source, from)), to_(to), routed_(routed) {
     std::optional<Source> captured = drained_source(source, to);
     if (!captured)
         raise_history_lost(source, "Its capture, or the replication slot that it was captured from, is gone.");
     source_ = *captured;
-    require_whole(count_batches(source_, from_, to, INT64_MAX, backlog_, &kept_));
+    require_whole(count_batches(source_, from_, to, max_batches, backlog_, &kept_));
     if (backlog_.bytes > max_kept_bytes)
         for (std::string_view batch : std::exchange(kept_, {}))
             pfree(const_cast<char *>(batch.data()));

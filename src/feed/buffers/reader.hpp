@@ -34,8 +34,9 @@ bool has_backlog(Oid source, const core::Frontier &cursor, const core::Frontier 
 /// A source whose buffer is proven to hold every change after a frontier.
 class Reader {
   public:
-    /// Raises TK001 if there is no such proof.
-    Reader(Oid source, const core::Frontier &from, const core::Frontier &to, ConsumerId routed = InvalidOid);
+    /// Raises TK001 if there is no such proof. If it finds `max_batches`, it stops counting, and must not be read.
+    Reader(Oid source, const core::Frontier &from, const core::Frontier &to, ConsumerId routed = InvalidOid,
+           int64 max_batches = INT64_MAX);
 
     const Backlog &backlog() const { return backlog_; }
 

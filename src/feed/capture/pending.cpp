@@ -43,6 +43,12 @@ struct Transaction {
     bool changes_ordered_source = false;
     /// The sources whose readers must learn when it commits: ordered ones, and those with a part written long before.
     pg::Vector<Buffered> awaiting_commit;
+    /// The last command that has changed each source, even if that was rolled back.
+    struct LastChange {
+        Oid source;
+        CommandId command;
+    };
+    pg::Vector<LastChange> last_changes;
     Size unwritten_bytes = 0;
     uint64 last_flush = 0;
     /// Another extension's pre-commit callback may still write after ours has run.
@@ -83,6 +89,17 @@ Chunk *add_chunk(const Layout &layout, int level) {
         return &transaction.chunks.push_back(
             {layout.source, layout.segment, layout.serial, level, 0, 0, bytes.len, bytes});
     });
+}
+
+/// The command counts as used, so that the next statement has a later one.
+void note_command(Oid source) {
+    pg::Vector<Transaction::LastChange> &all = transaction.last_changes;
+    auto *known = !all.empty() && all.back().source == source
+                      ? &all.back()
+                      : std::ranges::find(all, source, &Transaction::LastChange::source);
+    if (known == all.end())
+        known = pg::in_context(transaction.context, [&] { return &all.push_back({source, 0}); });
+    known->command = GetCurrentCommandId(true);
 }
 
 /// Frees the chunks that are `finished`, and counts what is left to write.
@@ -219,6 +236,7 @@ void enqueue_in_same_run(const Layout &layout, const EncodedChange &change) {
     Chunk *chunk = open_chunk(transaction.chunks.size(), layout.source, layout.serial, level, change.size());
     if (chunk == nullptr)
         chunk = add_chunk(layout, level);
+    note_command(layout.source);
     int before = chunk->bytes.len;
     change.append_to(&chunk->bytes);
     chunk->changes++;
@@ -261,8 +279,32 @@ void flush() {
     sweep(is_spent);
 }
 
+bool has_changes_from(Oid source, CommandId command) {
+    const auto *known = std::ranges::find(transaction.last_changes, source, &Transaction::LastChange::source);
+    return known != transaction.last_changes.end() && known->command >= command;
+}
+
+int64 count_unwritten_changes(Oid source) {
+    int64 count = 0;
+    for (const Chunk &chunk : transaction.chunks)
+        count += chunk.source == source && chunk.written_level == 0 ? chunk.changes : 0;
+    return count;
+}
+
+pg::Vector<std::string_view> unwritten_batches(Oid source) {
+    pg::Vector<std::string_view> batches;
+    for (const Chunk &chunk : transaction.chunks)
+        if (chunk.source == source && chunk.written_level == 0 && chunk.changes > 0)
+            batches.push_back(pg::payload(PointerGetDatum(seal_batch(chunk.bytes))));
+    return batches;
+}
+
 core::Frontier current_frontier() {
     flush();
+    return unflushed_frontier();
+}
+
+core::Frontier unflushed_frontier() {
     core::Frontier frontier = committed_frontier(GetActiveSnapshot());
     frontier.own_xid = U64FromFullTransactionId(GetTopFullTransactionIdIfAny());
     frontier.own_flush = transaction.last_flush;

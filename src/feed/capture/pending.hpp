@@ -34,6 +34,16 @@ core::Frontier current_frontier();
 /// The same, for a snapshot that is taken now.
 core::Frontier present_frontier();
 
+// For a reader that must write nothing.
+
+/// As current_frontier(), but it leaves out what is queued.
+core::Frontier unflushed_frontier();
+int64 count_unwritten_changes(Oid source);
+/// They last until the next change.
+pg::Vector<std::string_view> unwritten_batches(Oid source);
+/// Whether this transaction may have changed the source in that command or a later one.
+bool has_changes_from(Oid source, CommandId command);
+
 /// It is told of a source's first change after each flush, and of some later ones. It must not look at the catalogs.
 void set_change_listener(void (*listener)(Oid source));
 

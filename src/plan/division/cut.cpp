@@ -147,7 +147,7 @@ std::optional<Range> Scale::range_of_column(Node *key, const Var *column, const 
 
 List *Scale::conditions(Node *key, const Range &range) const {
     List *all = list_make1(condition(key, range));
-    if (IsA(key, Var))
+    if (IsA(key, Var) || IsInParallelMode())
         return all;
     pg::attempt_on_data([&] {
         Node *plain = eval_const_expressions(nullptr, key);

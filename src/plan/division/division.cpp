@@ -3,6 +3,7 @@
 #include "plan/dependencies/purity.hpp"
 #include "plan/rewrites/settle.hpp"
 #include "plan/stages/block.hpp"
+#include "pg/trees/queries.hpp"
 
 extern "C" {
 #include "optimizer/prep.h"
@@ -41,7 +42,7 @@ const char *obstacle_to(Query *query, Node *key) {
         return "its column comes from a set-returning function in a select list";
     if (const char *call = mutable_call_in(with_calls_settled(key)))
         return psprintf("its column rests on %s, which can change", call);
-    if (query->groupingSets ? !follows_from(key, keys_of_all_sets(query))
+    if (query->groupingSets ? keys_of_all_sets(query) == NIL || !follows_from(key, keys_of_all_sets(query))
                             : (query->hasAggs || query->havingQual) && !query->groupClause)
         return "a total in the query takes in all values of its column";
     for (WindowClause *window : pg::each<WindowClause>(query->windowClause))
@@ -332,6 +333,20 @@ Node *Division::key_of(Oid table) const {
         return use == uses.end() || (std::exchange(key, key ? key : use->key) && !equal(key, use->key));
     };
     return pg::any_node(query, differs) ? nullptr : key;
+}
+
+Query *filter_whole(const Query *query, Node *key, const Range &range) {
+    auto with_all_columns = [](Query *from) {
+        Query *rows = pg::select_from(from);
+        for (Node *column : pg::each<Node>(vars_for(pg::types_of(pg::outputs_of(from)).span())))
+            pg::add_output(rows, column);
+        return rows;
+    };
+    Query *fence = with_all_columns(pg::copy(query));
+    fence->limitOffset = pg::int8_const(0);
+    Query *rows = with_all_columns(fence);
+    rows->jointree->quals = Scale(pg::ColumnType::of(key)).condition(key, range);
+    return rows;
 }
 
 Division divide(const Query *query, Node *key, const Range &range) {

@@ -31,4 +31,7 @@ struct Division {
 /// `key` is an expression of the query's outputs, whose views are expanded.
 Division divide(const Query *query, Node *key, const Range &range);
 
+/// The same rows, but the key is evaluated only for those of the whole query. It may fail on others.
+Query *filter_whole(const Query *query, Node *key, const Range &range);
+
 } // namespace trickle::plan

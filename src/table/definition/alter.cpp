@@ -11,6 +11,7 @@
 #include "table/rollups/freeze.hpp"
 #include "table/rollups/rollup.hpp"
 #include "table/rollups/safeguards.hpp"
+#include "table/fresh/reads.hpp"
 
 namespace trickle::table {
 
@@ -111,10 +112,10 @@ bool Alterer::needs_replacement() const {
 void Alterer::settle_history() const {
     if (!old_.frozen || !changes_contract())
         return;
-    try_to_close_history(table_);
+    before_redefinition(table_);
     if (!changes_frozen())
         return;
-    require_still_frozen(old_, wanted_.frozen, alteration_.is_confirmed);
+    require_still_frozen(old_, wanted_.frozen, new_query_ != nullptr, alteration_.is_confirmed);
     if (wanted_.frozen && get_rollup(table_).boundary.text) {
         Request request{table_};
         request.demand = {Action::Reinitialize, "its options were changed"};
@@ -170,6 +171,8 @@ void Alterer::apply(const Replacement *replacement) {
         Request request{table_, Upstream::Joined};
         refresh(request);
     }
+    if (wanted_.is_fresh != old_.is_fresh)
+        fit_loader(wanted_);
     if (changes_contract() || alteration_.is_external == true)
         note_contract(table_);
 }
@@ -206,6 +209,7 @@ Definition Alteration::applied_to(Definition definition) const {
     definition.mode = mode.value_or(definition.mode);
     definition.is_suspended = is_suspended.value_or(definition.is_suspended);
     definition.is_external = is_external.value_or(definition.is_external);
+    definition.is_fresh = is_fresh.value_or(definition.is_fresh);
     definition.key = key.value_or(definition.key);
     definition.notify_channel = notify_channel.value_or(definition.notify_channel);
     definition.frozen = frozen.value_or(definition.frozen);
@@ -229,6 +233,8 @@ Alteration alteration_to(Oid table, const Definition &wanted) {
         alteration.mode = wanted.mode;
     if (old.is_external != wanted.is_external)
         alteration.is_external = wanted.is_external;
+    if (old.is_fresh != wanted.is_fresh)
+        alteration.is_fresh = wanted.is_fresh;
     if (!std::ranges::equal(old.key, wanted.key, pg::is_same_text))
         alteration.key = wanted.key;
     if (!pg::is_same_text(old.notify_channel, wanted.notify_channel))

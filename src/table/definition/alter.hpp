@@ -12,6 +12,7 @@ struct Alteration {
     std::optional<RefreshMode> mode = {};
     std::optional<bool> is_suspended = {};
     std::optional<bool> is_external = {};
+    std::optional<bool> is_fresh = {};
     std::optional<pg::Vector<const char *>> key = {};
     /// A null pointer in it stands for no channel.
     std::optional<const char *> notify_channel = {};
@@ -21,7 +22,8 @@ struct Alteration {
     bool is_confirmed = false;
 
     bool is_empty() const {
-        return !query_text && !schedule && !mode && !is_suspended && !is_external && !key && !notify_channel && !frozen;
+        return !query_text && !schedule && !mode && !is_suspended && !is_external && !is_fresh && !key &&
+               !notify_channel && !frozen;
     }
     Definition applied_to(Definition definition) const;
 };

@@ -23,6 +23,7 @@ const pg::Catalog<Definition> definitions("definition", [](Definition &row, pg::
     column("is_external", row.is_external);
     column("frozen", row.frozen);
     column("partition_width", row.partition_width);
+    column("is_fresh", row.is_fresh);
 });
 
 void apply_settings(const Definition &definition) {

@@ -10,6 +10,7 @@ namespace trickle::table {
 
 enum class RefreshMode { Auto, Differential, Full, Immediate };
 inline constexpr const char *mode_names[] = {"AUTO", "DIFFERENTIAL", "FULL", "IMMEDIATE"};
+inline constexpr const char *reads_names[] = {"STORED", "FRESH"};
 inline constexpr const char *orchestration_names[] = {"MANAGED", "EXTERNAL"};
 
 struct Definition {
@@ -27,6 +28,7 @@ struct Definition {
     bool is_set_aside;
     /// Only refresh_graph_strict() refreshes it.
     bool is_external;
+    bool is_fresh;
     /// A condition on its columns, as the user wrote it. Null unless it is a rollup.
     const char *frozen;
     /// Null unless it is partitioned.

@@ -14,6 +14,7 @@
 #include "table/definition/guard.hpp"
 #include "table/rollups/partitioning.hpp"
 #include "table/rollups/safeguards.hpp"
+#include "table/fresh/reads.hpp"
 
 extern "C" {
 #include "commands/tablecmds.h"
@@ -39,8 +40,10 @@ void refuse_if_stream_table(Oid relation, const char *what) {
 void before_alter_table(AlterTableStmt *statement) {
     for (const AlterTableCmd *command : pg::each<AlterTableCmd>(statement->cmds))
         if (Oid table = command->subtype == AT_ChangeOwner ? pg::owned_relation(statement->relation) : InvalidOid;
-            OidIsValid(table) && get_rolespec_oid(command->newowner, false) != pg::owner_of(table))
+            OidIsValid(table) && get_rolespec_oid(command->newowner, false) != pg::owner_of(table)) {
             refuse_if_consumed(table, "be given another owner");
+            before_redefinition(table);
+        }
     if (!pg::has_command(pg::node(statement), {AT_AddColumn, AT_DropColumn, AT_AlterColumnType}))
         return;
     Oid relation = pg::owned_relation(statement->relation);
@@ -191,6 +194,7 @@ void after_ddl(Node *statement) {
                           if (get_definition(relation).partition_width)
                               guard(relation);
                           hand_over_arrangements(relation);
+                          fit_loader(get_definition(relation));
                           worker::survey_at_commit();
                       });
     if (pg::changes_families(statement)) {

@@ -20,6 +20,7 @@
 #include "table/refresh/shared.hpp"
 #include "table/rollups/freeze.hpp"
 #include "table/rollups/rollup.hpp"
+#include "table/fresh/reads.hpp"
 
 namespace trickle::table {
 
@@ -110,6 +111,7 @@ Oid create(RangeVar *name, Query *query, Definition definition, bool initialize,
     establish(first, initialize, "first fill");
     if (fills_first)
         hand_to_writers(definition);
+    fit_loader(definition);
     note_contract(table);
     return table;
 }
@@ -195,6 +197,7 @@ void forget(Oid table) {
     feed::remove_consumer(table);
     remove_records(table);
     remove_rollup(table);
+    forget_reads(table);
     remove_definition(table);
 }
 

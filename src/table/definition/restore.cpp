@@ -7,6 +7,7 @@
 #include "table/definition/rule.hpp"
 #include "table/rollups/freeze.hpp"
 #include "table/rollups/partitioning.hpp"
+#include "table/fresh/reads.hpp"
 
 namespace trickle::table {
 
@@ -46,6 +47,7 @@ void adopt(Oid table) {
     store_rule(table, stored_query(table));
     store_state({.table = table, .is_restored = true});
     guard(table);
+    fit_loader(definition);
     LOCKTAG tag = pg::advisory_tag(restore_lock);
     bool is_for_session = !is_restored_in_one_transaction(table);
     if (!pg::is_held(tag, ShareLock) || (is_for_session && !is_restoring))
@@ -60,6 +62,7 @@ void disown(Oid table) {
         return;
     end_capture(table);
     unguard(table);
+    fit_loader({.table = table});
     forget(table);
 }
 

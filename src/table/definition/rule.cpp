@@ -83,6 +83,8 @@ pg::Vector<const char *> options_of(const Definition &definition, Snapshot snaps
         options.push_back(psprintf("key=%s", column));
     if (definition.notify_channel)
         options.push_back(psprintf("notify_channel=%s", definition.notify_channel));
+    if (definition.is_fresh)
+        options.push_back("reads=FRESH");
     if (definition.frozen)
         options.push_back(psprintf("frozen=%s", definition.frozen));
     if (definition.partition_width)
@@ -119,6 +121,8 @@ bool take_option(Definition &definition, const char *option) {
         definition.is_suspended = true;
     } else if (strcmp(option, "orchestration_mode=EXTERNAL") == 0) {
         definition.is_external = true;
+    } else if (strcmp(option, "reads=FRESH") == 0) {
+        definition.is_fresh = true;
     } else if (const char *column = value_of("key")) {
         definition.key.push_back(column);
     } else if (const char *channel = value_of("notify_channel")) {

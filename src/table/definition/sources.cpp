@@ -17,7 +17,7 @@
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
 #include "table/definition/capture.hpp"
-#include "table/rollups/freeze.hpp"
+#include "table/rollups/safeguards.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -129,7 +129,7 @@ void follow_swaps(Oid table, const pg::Migration &migration) {
     if (migration.words && !pg::is_same_text(migration.words, definition.query_text))
         return;
     pg::Vector<Oid> filled = filled_tables();
-    try_to_close_history(table);
+    before_redefinition(table);
     Query *query = query_after(definition, swaps.span(), migration.words);
     if (!has_same_columns(table, query, Naming::AsInTable))
         refuse_if_consumed(table, "follow a change of a column's type");
@@ -193,7 +193,7 @@ void set_query_aside(Oid table, bool adds_columns) {
     if (!definition)
         return;
     refuse_if_consumed(table, "follow a change of a column's type");
-    try_to_close_history(table);
+    before_redefinition(table);
     definition->query_text = text_of(*definition, adds_columns);
     definition->is_set_aside = true;
     store_definition(*definition);

@@ -316,6 +316,8 @@ void fit_to_storage(Compiled &compiled) {
     compiled.is_bypassed = program.circuit.root().kind != plan::Stage::Kind::Recompute && arrangements.size() == 1 &&
                            strcmp(arrangements[0].kind, "recompute") == 0;
     program.circuit.may_read_clock_words = compiled.is_bypassed && plan::checks_input(program.circuit.rewritten);
+    if (compiled.is_bypassed)
+        program.circuit.query = compiled.query_as_written();
     program.storage = locate_storage(compiled);
     for (int i = 0; i < program.circuit.stages.size(); i++)
         program.plans.push_back({});
@@ -404,6 +406,10 @@ Compiled *plan_shared(const Compiled &subscriber, Oid arrangement, uint64 digest
     fit_to_storage(*shared);
     shared->is_current = true;
     return shared;
+}
+
+Query *Compiled::query_as_written() const {
+    return horizon ? plan::filter_whole(circuit().undivided, confinement.key, confinement.range) : circuit().query;
 }
 
 bool Compiled::follows_one_table() const {

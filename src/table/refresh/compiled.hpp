@@ -53,6 +53,14 @@ struct Compiled {
     bool rests_only_on_relations = false;
     /// Else, unless it looks names up as it runs: those of the functions that it rests on, in the server's cache.
     pg::Vector<uint32> function_hashes = {};
+    /// For fresh reads: a frontier at which nothing was pending; and for some columns of the result, the keys that the
+    /// sources have for them.
+    mutable std::optional<core::Frontier> current_at = {};
+    struct SourceKeys {
+        int column;
+        List *keys;
+    };
+    mutable pg::Vector<SourceKeys> source_keys = {};
     mutable bool has_tidied = false;
     /// When it last had a refresh that stored anything, in this backend.
     mutable TimestampTz worked_at = 0;
@@ -65,6 +73,8 @@ struct Compiled {
     bool is_current = false;
 
     const plan::Circuit &circuit() const { return program.circuit; }
+    /// For when the stages have failed.
+    Query *query_as_written() const;
     /// Whether one stream table is all that it reads, so that it is right whenever that was refreshed.
     bool follows_one_table() const;
     /// Why what is stored cannot be brought up to date by changes or by a difference; null if it can.

@@ -98,9 +98,10 @@ void finalize(const Compiled &compiled, State &state, Finished &refresh, Initiat
     if (!refresh.activity.empty())
         outcome.rows = refresh.activity.back().rows;
     outcome.rows += refresh.frozen_rows;
-    if (feed::Period origin = feeds_rollup(table) ? origin_of(compiled, state, refresh) : feed::Period();
-        !origin.is_empty())
-        date_changes(table, origin);
+    if (outcome.action != Action::NoData && feeds_rollup(table))
+        date_changes(table, origin_of(compiled, state, refresh));
+    if (compiled.horizon)
+        forget_departures(table, compiled.partitions);
 
     // The table's own changes are complete, so they go to its feed.
     feed::flush();
@@ -157,8 +158,6 @@ void finalize_history(const Compiled &compiled, State &state, Outcome &outcome) 
 
 void record_sources(const Compiled &compiled, State &state) {
     if (!compiled.has_partitions_of(state)) {
-        if (compiled.horizon)
-            forget_departures(state.table, compiled.partitions);
         compiled.has_tidied = false;
         store_partitions(state, compiled.partitions);
     }

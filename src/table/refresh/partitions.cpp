@@ -108,7 +108,7 @@ const Partition *find_partition(const Partitions &partitions, const Partition &w
 }
 
 PartitionChanges::PartitionChanges(const Compiled &compiled, const State &state, const core::Frontier &from,
-                                   const core::Frontier &to)
+                                   const core::Frontier &to, int64 max_changes)
     : circuit_(compiled.circuit()) {
     for (int i = 0; i < circuit_.sources.size(); i++)
         changes_.push_back({});
@@ -122,7 +122,7 @@ PartitionChanges::PartitionChanges(const Compiled &compiled, const State &state,
             feed::is_unaltered_since(partition.table, from))
             continue;
         const Partition *old = find_partition(before, partition);
-        add(partition, old ? std::optional(feed::Reader(partition.table, from, to, routed)) : std::nullopt,
+        add(partition, old ? std::optional(feed::Reader(partition.table, from, to, routed, max_changes)) : std::nullopt,
             old ? 0 : 1);
         if (old && old->file != partition.file)
             obstacle_ = "a source was truncated or rewritten";

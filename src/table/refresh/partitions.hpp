@@ -39,9 +39,10 @@ const Partition *find_partition(const Partitions &partitions, const Partition &w
 /// What happened to the partitions between two refreshes.
 class PartitionChanges {
   public:
-    /// Raises TK001 if the changes to a part that has stayed are lost.
-    PartitionChanges(const Compiled &compiled, const State &state, const core::Frontier &from,
-                     const core::Frontier &to);
+    /// Raises TK001 if the changes to a part that has stayed are lost. It stops counting at `max_changes`, and
+    /// cannot be loaded then.
+    PartitionChanges(const Compiled &compiled, const State &state, const core::Frontier &from, const core::Frontier &to,
+                     int64 max_changes = INT64_MAX);
 
     /// Why they cannot be told as rows; null if they can.
     const char *obstacle() const { return obstacle_; }
@@ -67,6 +68,7 @@ class PartitionChanges {
     /// The partitions that had captured changes.
     pg::Vector<Read> read() const;
 
+    const pg::Vector<engine::TableChanges> &of_source(int source) const { return changes_[source]; }
     /// Gives the run its deltas. Returns why it could not, if so.
     const char *load(engine::Run &run) const;
 

@@ -16,6 +16,7 @@
 #include "table/refresh/review.hpp"
 #include "table/rollups/freeze.hpp"
 #include "table/rollups/partitioning.hpp"
+#include "table/fresh/reads.hpp"
 
 extern "C" {
 #include "tcop/utility.h"
@@ -277,6 +278,11 @@ void RefreshSet::take_new_partitions(Member &member) const {
         enlist(compile(member.table));
     }
     member.compiled = &compile(member.table);
+    // Their capture has begun after our snapshot, but nobody else can have written to them.
+    for (const Partition &partition : member.compiled->partitions)
+        if (!find_partition(before.partitions, partition) && partition.capture != 0 &&
+            CheckRelationOidLockedByMe(partition.table, AccessExclusiveLock, false))
+            feed::start_retention(partition.table, feed::committed_frontier(GetActiveSnapshot()));
     Partitions others = member.compiled->partitions.copy();
     others.keep_if([&](const Partition &each) {
         return find_partition(before.partitions, each) || !before.upstream.contains(stream_table_of(each.table));
@@ -365,7 +371,9 @@ Outcome refresh(Request &request) {
                 pg::snapshot_too_old("The partitions of a source kept changing during the refresh.");
             RefreshSet set(request);
             set.begin();
-            std::optional<Outcome> done = set.try_run();
+            std::optional<Outcome> done;
+            // A function in a query must see the rows that the feed tells of.
+            with_stored_reads([&] { done = set.try_run(); });
             PopActiveSnapshot();
             if (done)
                 return *done;

@@ -181,7 +181,7 @@ void Updater::evaluate_whole(Demand demand) {
     refresh_.keeps_clock = false;
     refresh_.outcome.action = demand.action;
     refresh_.outcome.reason = demand.reason;
-    if (compiled_.circuit().root().kind == plan::Stage::Kind::Recompute) {
+    if (compiled_.circuit().root().kind == plan::Stage::Kind::Recompute && !compiled_.horizon) {
         run_stages(demand.action);
         return;
     }
@@ -215,7 +215,7 @@ void Updater::evaluate_whole(Demand demand) {
 
     Compiled direct = compiled_;
     direct.is_bypassed = true;
-    direct.program.circuit.stages = {plan::recompute_stage(direct.circuit().query, "a stage that failed")};
+    direct.program.circuit.stages = {plan::recompute_stage(compiled_.query_as_written(), "a stage that failed")};
     pg::see_own_writes();
     refresh_.activity = reinitialize(direct, state_);
     refresh_.outcome.reason = psprintf("following the changes failed: %s", error->message);

@@ -25,67 +25,82 @@ constexpr int64 max_clock_error = USECS_PER_HOUR;
 /// The stages may hold one frozen row for so many live ones. So each row of the sources is read about as often again.
 constexpr int64 live_rows_per_held = 8;
 
+/// Works out what is to change in the rows that freeze. It writes nothing.
 class Freezer {
   public:
-    Freezer(Compiled &compiled, Rollup &rollup)
+    Freezer(const Compiled &compiled, Rollup &rollup)
         : compiled_(compiled), rollup_(rollup), scale_(compiled.horizon->scale()),
           pool_(pg::make_context("trickle deltas")) {}
 
     /// As in a first fill.
-    void fill(const plan::Range &range) { write(difference({range}, nullptr)); }
-    void settle(const State &state, plan::Cut from, plan::Cut to, TimestampTz time, const core::Frontier &frontier);
+    engine::Delta *fill(const plan::Range &range) const;
+    /// Null if nothing.
+    engine::Delta *settle(const State &state, plan::Cut from, plan::Cut to, TimestampTz time,
+                          const core::Frontier &frontier);
 
-    Settled settled;
+    /// When the changes that it has looked at were committed.
+    feed::Period period;
+    bool is_refresh = false;
 
   private:
-    engine::Delta *make_delta() const {
-        return engine::Delta::create(engine::RowShape(compiled_.circuit().root().columns.span()), pool_);
-    }
-    /// From the stored rows in the ranges to the query's.
+    /// From the stored rows in the ranges, which adjoin, to the query's. Null if the query fails, with that error.
     engine::Delta *difference(const pg::Vector<plan::Range> &ranges, const Timeline *timeline,
-                              engine::Delta *into = nullptr) const;
-    void write(engine::Delta *change);
+                              ErrorData **error = nullptr) const;
     void doubt_if_different(const plan::Range &range);
 
-    Compiled &compiled_;
+    const Compiled &compiled_;
     Rollup &rollup_;
     plan::Scale scale_;
     MemoryContext pool_;
 };
 
 engine::Delta *Freezer::difference(const pg::Vector<plan::Range> &ranges, const Timeline *timeline,
-                                   engine::Delta *into) const {
-    engine::Delta *change = into ? into : make_delta();
-    for (const plan::Range &range : ranges)
-        evaluate_range(compiled_, range, timeline, [&](engine::Row row) { change->add(row, 1); });
-    scan_range(compiled_, {ranges[0].from, ranges.back().to}, [&](engine::Row row) { change->add(row, -1); });
-    change->finish();
-    return change;
+                                   ErrorData **error) const {
+    for (bool is_careful : {false, true}) {
+        engine::Delta *change =
+            engine::Delta::create(engine::RowShape(compiled_.circuit().root().columns.span()), pool_);
+        ErrorData *failure = pg::attempt_on_data([&] {
+            for (const plan::Range &range : ranges)
+                evaluate_range(
+                    compiled_, range, timeline, [&](engine::Row row) { change->add(row, 1); }, is_careful);
+            scan_range(compiled_, {ranges[0].from, ranges.back().to}, [&](engine::Row row) { change->add(row, -1); });
+        });
+        if (failure == nullptr) {
+            change->finish();
+            return change;
+        }
+        change->release();
+        if (error)
+            *error = failure;
+    }
+    return nullptr;
 }
 
-void Freezer::write(engine::Delta *change) {
-    settled.rows = compiled_.program.target->write(*change);
-    settled.change = change;
+engine::Delta *Freezer::fill(const plan::Range &range) const {
+    ErrorData *error = nullptr;
+    engine::Delta *change = difference({range}, nullptr, &error);
+    if (change == nullptr)
+        ReThrowError(error);
+    return change;
 }
 
 /// Nothing shows that a change was lost if the sources still give what is stored.
 void Freezer::doubt_if_different(const plan::Range &range) {
-    bool is_same = false;
-    pg::attempt_on_data([&] {
-        engine::Delta *change = difference({range}, nullptr);
-        is_same = change->size() == 0;
-        change->release();
-    });
-    if (!is_same)
+    engine::Delta *change = difference({range}, nullptr);
+    if (!change || change->size() > 0)
         rollup_.doubt.add(scale_, range);
+    if (change)
+        change->release();
 }
 
-void Freezer::settle(const State &state, plan::Cut from, plan::Cut to, TimestampTz time,
-                     const core::Frontier &frontier) {
+engine::Delta *Freezer::settle(const State &state, plan::Cut from, plan::Cut to, TimestampTz time,
+                               const core::Frontier &frontier) {
     const plan::Circuit &circuit = compiled_.circuit();
     Timeline timeline(compiled_, rollup_, from, to, pool_);
     timeline.read(state, frontier);
-    settled.period = timeline.period;
+    if (is_refresh)
+        timeline.count_arrivals(state);
+    period = timeline.period;
     if (circuit.follows_only_the_clock())
         timeline.lose(scale_.least(Boundary(*compiled_.horizon, circuit.division.floor).at(time - max_clock_error), to),
                       false);
@@ -101,16 +116,17 @@ void Freezer::settle(const State &state, plan::Cut from, plan::Cut to, Timestamp
     for (const plan::Cut &step : timeline.steps)
         if (scale_.is_before(end, step))
             ranges.push_back({std::exchange(end, step), step});
+    engine::Delta *change = ranges.empty() ? nullptr : difference(ranges, &timeline);
     // A state of the sources that the query fails on would else stop the table for good.
-    if (engine::Delta *change = ranges.empty() ? nullptr : make_delta()) {
-        if (pg::attempt_on_data([&] { difference(ranges, &timeline, change); })) {
-            rollup_.doubt.add(scale_, {start, to});
-            change->release();
-        } else {
-            write(change);
-        }
-    }
-    timeline.release();
+    if (!ranges.empty() && change == nullptr)
+        rollup_.doubt.add(scale_, {start, to});
+    timeline.finish();
+    return change;
+}
+
+/// The latest time whose commits a statement's snapshot is sure to show.
+TimestampTz time_of_read() {
+    return IsolationUsesXactSnapshot() ? GetCurrentTransactionStartTimestamp() : GetCurrentStatementStartTimestamp();
 }
 
 int64 rows_in_range(const Compiled &compiled, const plan::Range &range) {
@@ -135,9 +151,12 @@ void start_freezing(const Definition &definition, bool keeps_rows) {
         Horizon horizon = parse_horizon(definition.frozen, NamedColumns::of(definition.table));
         plan::Scale scale = horizon.scale();
         const char *key = expression_text(horizon.key, definition.table);
+        StoredCut now = StoredCut::of(scale, Boundary(horizon).at(feed::dated(GetCurrentTimestamp())));
+        // There is no telling where the rows in doubt are by another key.
         if (strcmp(rollup.key, key) != 0)
-            rollup = {definition.table, key};
-        rollup.state_from = StoredCut::of(scale, Boundary(horizon).at(feed::dated(GetCurrentTimestamp())));
+            rollup = {
+                .table = definition.table, .key = key, .doubt = {{}, rollup.doubt.is_empty() ? StoredCut() : now}};
+        rollup.state_from = now;
         rollup.boundary = keeps_rows ? rollup.state_from : StoredCut{};
         rollup.held_rows = 0;
         rollup.released_at = GetCurrentTimestamp();
@@ -156,7 +175,7 @@ void resume_freezing(const Definition &definition) {
     store_rollup(rollup);
 }
 
-Settled freeze(Compiled &compiled, State &state, TimestampTz time, const core::Frontier &frontier) {
+Settled freeze(Compiled &compiled, State &state, TimestampTz time, const core::Frontier &frontier, bool is_refresh) {
     Oid table = compiled.definition.table;
     // The refresh is about to fail.
     if (!state.cursor || state.fingerprint != compiled.fingerprint)
@@ -172,27 +191,55 @@ Settled freeze(Compiled &compiled, State &state, TimestampTz time, const core::F
 
     Oid own_file = compiled.own_file;
     Freezer freezer(compiled, rollup);
-    if (is_unfilled)
-        freezer.fill({from, to});
-    else
-        freezer.settle(state, from, to, feed::dated(time), frontier);
+    freezer.is_refresh = is_refresh;
+    Settled settled = {scale.is_before(from, to), is_unfilled
+                                                      ? freezer.fill({from, to})
+                                                      : freezer.settle(state, from, to, feed::dated(time), frontier)};
+    settled.period = freezer.period;
+    if (settled.change)
+        settled.rows = compiled.program.target->write(*settled.change);
     state.own_file += compiled.own_file - own_file;
 
-    freezer.settled.has_moved = scale.is_before(from, to);
-    if (freezer.settled.has_moved) {
+    if (settled.has_moved) {
         rollup.boundary = StoredCut::of(scale, to);
         rollup.held_rows += rows_in_range(compiled, {scale.greatest(from, state_from), to});
     }
-    if (freezer.settled.has_moved || rollup.late_inserts != before.late_inserts ||
-        rollup.late_deletes != before.late_deletes) {
+    if (settled.has_moved || rollup.late_inserts != before.late_inserts || rollup.late_deletes != before.late_deletes) {
         rollup.examined = frontier;
         store_rollup(rollup);
     }
-    return freezer.settled;
+    return settled;
+}
+
+plan::Cut boundary_for_reader(Oid table, const Horizon &horizon, Node *floor) {
+    plan::Cut stored = find_rollup(table, GetActiveSnapshot()).value_or(Rollup{}).boundary.in(horizon.scale());
+    return stored.value ? horizon.scale().greatest(stored, Boundary(horizon, floor).at(feed::dated(time_of_read())))
+                        : stored;
+}
+
+plan::Cut preview_freezing(const Compiled &compiled, const State &state, const core::Frontier &frontier,
+                           engine::Delta &into) {
+    Rollup rollup = find_rollup(state.table, GetActiveSnapshot()).value_or(Rollup{});
+    plan::Scale scale = compiled.horizon->scale();
+    plan::Cut from = rollup.boundary.in(scale),
+              to = boundary_for_reader(state.table, *compiled.horizon, compiled.circuit().division.floor);
+    if (engine::Delta *change =
+            scale.is_before(from, to)
+                ? Freezer(compiled, rollup).settle(state, from, to, feed::dated(time_of_read()), frontier)
+                : nullptr) {
+        change->each([&](engine::Row row, int64 weight) { into.add(row, weight); });
+        change->release();
+    }
+    return to;
 }
 
 bool close_history(Oid table, HistoryWork work, void *argument) {
     lock_with_upstream(table);
+    for (Oid upstream : compile(table).upstream.copy())
+        if (Definition definition = get_definition(upstream); !definition.is_external && !definition.is_suspended) {
+            Request request{upstream, Upstream::All, Initiator::Writer};
+            refresh(request);
+        }
     LockRelationOid(table, RowExclusiveLock);
     Compiled &compiled = compile(table);
     State state = get_state(table);
@@ -214,16 +261,18 @@ bool close_history(Oid table, HistoryWork work, void *argument) {
     run_as_table(compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
         hide_session_settings(compiled);
-        settled = freeze(compiled, state, time, frontier);
+        settled = freeze(compiled, state, time, frontier, false);
     });
     if (settled.change)
         settled.change->release();
     outcome.rows = settled.rows;
-    if (!settled.period.is_empty() && feeds_rollup(table))
+    if (settled.change && feeds_rollup(table))
         date_changes(table, settled.period);
     if (Oid own_file = compiled.own_file; work) {
         outcome.rows += work(compiled, argument);
         state.own_file += compiled.own_file - own_file;
+        if (feeds_rollup(table))
+            date_changes(table, {});
     }
     if (!compiled.is_as_planned(state))
         pg::snapshot_too_old("A source has gained or lost a partition meanwhile.");
@@ -307,23 +356,35 @@ bool feeds_rollup(Oid table) {
 }
 
 void date_changes(Oid table, feed::Period period) {
-    feed::record_origin(holders_of_rows(table).back(), period);
+    TimestampTz now = feed::dated(GetCurrentTimestamp());
+    feed::record_origin(holders_of_rows(table).back(), period.is_empty() ? feed::Period{now, now} : period);
 }
 
 feed::Period origin_of(const Compiled &compiled, const State &state, const Finished &refresh) {
     TimestampTz now = feed::dated(GetCurrentTimestamp());
+    bool is_dated = refresh.is_dated && state.cursor;
+    core::Frontier cursor = state.cursor.value_or(core::Frontier{});
+    auto each_batch = [&](auto visit) {
+        for (const Partition &partition : is_dated ? compiled.partitions : Partitions())
+            if (const plan::Source &source = compiled.circuit().sources[static_cast<int>(partition.source)];
+                !source.is_shared && !feed::is_quiet_since(partition.table, cursor))
+                feed::Reader(partition.table, cursor, refresh.frontier, compiled.routed_consumer())
+                    .each([&](const feed::SegmentScan &batch) {
+                        visit(batch, compiled.upstream.contains(source.table));
+                    });
+    };
     feed::Dates dates;
-    bool is_dated = refresh.is_dated && state.cursor && !compiled.circuit().is_polled();
-    for (const Partition &partition : is_dated ? compiled.partitions : Partitions())
-        if (const plan::Source &source = compiled.circuit().sources[static_cast<int>(partition.source)];
-            !source.is_shared && (!feed::is_quiet_since(partition.table, state.cursor.value_or(core::Frontier{}))))
-            feed::Reader(partition.table, state.cursor.value_or(core::Frontier{}), refresh.frontier,
-                         compiled.routed_consumer())
-                .each([&](const feed::SegmentScan &batch) {
-                    dates.add(batch, compiled.upstream.contains(source.table));
-                });
+    each_batch([&](const feed::SegmentScan &batch, bool) { dates.add(batch); });
     dates.finish();
-    return is_dated ? dates.whole() : feed::Period{state.data_snapshot ? state.data_snapshot->time : now, now};
+    feed::Period period;
+    each_batch([&](const feed::SegmentScan &batch, bool is_derived) { period.add(dates.of(batch, is_derived)); });
+    // What was not captured has happened at any time since its rows were last known to be right.
+    TimestampTz known = state.data_snapshot ? feed::dated(state.data_snapshot->time) : now;
+    if (!is_dated)
+        period.add({known, now});
+    else if (compiled.circuit().is_polled() && refresh.outcome.rows.inserted + refresh.outcome.rows.deleted > 0)
+        period.add({std::min(state.due_at ? feed::dated(*state.due_at) : known, now), now});
+    return period;
 }
 
 } // namespace trickle::table

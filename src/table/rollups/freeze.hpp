@@ -29,9 +29,16 @@ struct Settled {
 
 /// Within run_as_table(), under the table's locks and the snapshot of the frontier, which shows all that was committed
 /// up to that time.
-Settled freeze(Compiled &compiled, State &state, TimestampTz time, const core::Frontier &frontier);
+Settled freeze(Compiled &compiled, State &state, TimestampTz time, const core::Frontier &frontier,
+               bool is_refresh = true);
 
-/// Does so outside a refresh, before something that cannot be undone. Then it runs `work`, if any, with the same locks
+/// Where the boundary is for a read under the active snapshot. It is before all keys if the table has not been filled.
+plan::Cut boundary_for_reader(Oid table, const Horizon &horizon, Node *floor);
+/// Returns that, and adds to `into` what freeze() would write. It writes nothing.
+plan::Cut preview_freezing(const Compiled &compiled, const State &state, const core::Frontier &frontier,
+                           engine::Delta &into);
+
+/// Freezes outside a refresh, before something that cannot be undone. Then it runs `work`, if any, with the same locks
 /// and snapshot, and that may write to frozen rows. Returns false if it could not go up to the present.
 using HistoryWork = engine::RowCounts (*)(Compiled &compiled, void *argument);
 bool close_history(Oid table, HistoryWork work = nullptr, void *argument = nullptr);
@@ -46,7 +53,7 @@ std::optional<TimestampTz> next_freeze(Oid table);
 
 /// Whether a rollup is built on the table, at any distance.
 bool feeds_rollup(Oid table);
-/// Tells those when the changes were committed that the table has just taken in.
+/// Tells those when the changes were committed that the table has just taken in. An empty period stands for now.
 void date_changes(Oid table, feed::Period period);
 /// That period for a refresh, from the state before it.
 feed::Period origin_of(const Compiled &compiled, const State &state, const Finished &refresh);

@@ -120,19 +120,8 @@ engine::Delta *RewoundSource::undo(const engine::Delta &excluded) {
     changed->release();
     old->finish();
 
-    pg::Vector<pg::ColumnType> types = captured_types(source_);
-    types.push_back({INT8OID});
-    engine::Delta *copies = engine::Delta::create(engine::RowShape(types.span()), pool_);
-    engine::RowBuffer copy(width + 1);
-    old->each([&](engine::Row row, int64 weight) {
-        row.copy_to(copy.values, copy.nulls, width);
-        for (; weight > 0; weight--) {
-            copy.set(width, Int64GetDatum(weight));
-            copies->add(copy, 1);
-        }
-    });
+    engine::Delta *copies = old->copies();
     old->release();
-    copies->finish();
     return copies;
 }
 
@@ -178,11 +167,13 @@ void RewoundSource::replace(RangeTblEntry *entry, const pg::Vector<engine::Delta
 
 } // namespace
 
-void evaluate_range(const Compiled &compiled, const plan::Range &range, const Timeline *timeline,
-                    engine::RowSink sink) {
+void evaluate_range(const Compiled &compiled, const plan::Range &range, const Timeline *timeline, engine::RowSink sink,
+                    bool is_careful) {
     MemoryContext context = pg::make_context("trickle range"), outer = MemoryContextSwitchTo(context);
     const plan::Circuit &circuit = compiled.circuit();
-    Query *query = plan::divide(circuit.undivided, compiled.horizon->key, range).query;
+    Node *key = compiled.horizon->key;
+    Query *query = is_careful ? plan::filter_whole(circuit.undivided, key, range)
+                              : plan::divide(circuit.undivided, key, range).query;
     pg::Vector<RangeTblEntry *> entries;
     pg::each_node(query, [&](Node *node, int) {
         if (IsA(node, RangeTblEntry) && castNode(RangeTblEntry, node)->rtekind == RTE_RELATION)

@@ -7,6 +7,8 @@ namespace trickle::table {
 
 /// Passes `sink` the query's rows in the range, which has an end. With a timeline, the range has none of its steps
 /// inside, and the sources are shown without the changes that came too late for it.
-void evaluate_range(const Compiled &compiled, const plan::Range &range, const Timeline *timeline, engine::RowSink sink);
+/// `is_careful` is for a second try: it is slow, but evaluates the key only where the query itself does.
+void evaluate_range(const Compiled &compiled, const plan::Range &range, const Timeline *timeline, engine::RowSink sink,
+                    bool is_careful = false);
 
 } // namespace trickle::table

@@ -164,8 +164,10 @@ engine::RowCounts Rewriter::run(const Query *rows, bool may_empty) {
 
         if (covers(rollup_.doubt))
             rollup_.doubt = {};
-        if (covers(rollup_.late))
-            std::tie(rollup_.late, rollup_.late_inserts, rollup_.late_deletes) = std::tuple(StoredRange(), 0, 0);
+        for (auto [range, count] :
+             {std::pair(&rollup_.inserted, &rollup_.late_inserts), std::pair(&rollup_.deleted, &rollup_.late_deletes)})
+            if (covers(*range))
+                std::tie(*range, *count) = std::pair(StoredRange(), 0);
         store_rollup(rollup_);
     });
     given->release();
@@ -194,12 +196,6 @@ TRICKLE_SQL_FUNCTION(trickle_rewrite_history) {
     } call = {parse_condition(arguments.string(condition), NamedColumns::of(table)),
               arguments.has(rows) ? rows_for(table, arguments.string(rows)) : nullptr,
               arguments.confirms(confirm, table) || arguments.has(rows)};
-    // The query must see what the tables that it is built on have yet to take in.
-    for (Oid upstream : call.rows ? pg::Vector<Oid>() : compile(table).upstream.copy())
-        if (Definition definition = get_definition(upstream); !definition.is_external && !definition.is_suspended) {
-            Request request{upstream};
-            refresh(request);
-        }
     close_history(
         table,
         [](Compiled &compiled, void *argument) {

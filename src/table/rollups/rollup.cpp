@@ -1,6 +1,7 @@
 #include "table/rollups/rollup.hpp"
 
 #include "pg/catalog/catalog.hpp"
+#include "pg/fence.hpp"
 
 namespace trickle::table {
 
@@ -16,8 +17,10 @@ const pg::Catalog<Rollup> rollups("rollup", [](Rollup &row, pg::Columns &column)
     column("released_at", row.released_at, TIMESTAMPTZOID);
     column("late_inserts", row.late_inserts);
     column("late_deletes", row.late_deletes);
-    column("late_from", row.late.from.text);
-    column("late_to", row.late.to.text);
+    column("inserted_from", row.inserted.from.text);
+    column("inserted_to", row.inserted.to.text);
+    column("deleted_from", row.deleted.from.text);
+    column("deleted_to", row.deleted.to.text);
     column("doubt_from", row.doubt.from.text);
     column("doubt_to", row.doubt.to.text);
 });
@@ -110,7 +113,9 @@ std::optional<Departure> find_departure(Oid table, Oid partition) {
 }
 
 void store_departure(const Departure &departure) {
-    departures.put(departure);
+    // Two commands may say the same at once.
+    if (departure.partition != departure.table || !find_departure(departure.table, departure.table))
+        pg::attempt_on_data([&] { departures.put(departure); });
 }
 
 void forget_departures(Oid table, const Partitions &members) {

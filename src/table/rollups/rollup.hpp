@@ -36,7 +36,8 @@ struct Rollup {
     TimestampTz released_at = 0;
     int64 late_inserts = 0;
     int64 late_deletes = 0;
-    StoredRange late = {};
+    StoredRange inserted = {};
+    StoredRange deleted = {};
     StoredRange doubt = {};
 
     /// Whether a row of the table as it is now is frozen. Its Vars count the columns from 1.
@@ -54,7 +55,8 @@ void remove_rollup(Oid table);
 pg::Vector<const char *> rollup_options(Oid table, Snapshot snapshot);
 bool restore_rollup_option(Oid table, const char *option);
 
-/// A partition of a source that was dropped or detached, after all that had frozen by then was settled.
+/// A partition of a source that was dropped or detached, after all that had frozen by then was settled. With the
+/// table itself as the partition: its query was changed, or something that this rests on.
 struct Departure {
     Oid table;
     Oid partition;

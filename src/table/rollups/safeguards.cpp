@@ -26,7 +26,8 @@ namespace {
 struct Outlook {
     /// Of the tables that are among the rollup's sources.
     pg::Vector<Departure> departures;
-    bool has_unsettled_rows = false;
+    /// True also if that cannot be told.
+    bool has_unsettled_rows = true;
 };
 
 /// It keeps no lock, since the command is about to take stronger ones.
@@ -34,6 +35,8 @@ Outlook outlook_for(Oid rollup, const pg::Vector<Oid> &tables) {
     Outlook outlook;
     pg::peek([&] {
         const Compiled &compiled = compile(rollup);
+        if (compiled.horizon == nullptr)
+            return;
         run_as_table(compiled.definition, [&] {
             plan::Scale scale = compiled.horizon->scale();
             Rollup record = get_rollup(rollup);
@@ -153,6 +156,31 @@ void before_column_rename(Node *node) {
     store_rollup(rollup);
 }
 
+/// For CREATE OR REPLACE of a view or a function.
+void before_replacement(Node *node) {
+    const auto *view = IsA(node, ViewStmt) ? castNode(ViewStmt, node) : nullptr;
+    const auto *function = IsA(node, CreateFunctionStmt) ? castNode(CreateFunctionStmt, node) : nullptr;
+    Oid relation = view && view->replace ? pg::owned_relation(view->view) : InvalidOid;
+    if ((!OidIsValid(relation) && !(function && function->replace)) || !has_rollups())
+        return;
+    auto is_replaced = [&](Oid called) {
+        return function && pg::is_same_text(get_func_name(called), strVal(llast(function->funcname))) &&
+               pg::owns(ProcedureRelationId, called);
+    };
+    for (const Definition &definition : all_definitions()) {
+        bool is_used = false;
+        if (definition.frozen)
+            pg::peek([&] {
+                const Compiled &compiled = compile(definition.table);
+                is_used = compiled.circuit().relations.contains(relation) ||
+                          compiled.foundations.relations.contains(relation) ||
+                          std::ranges::any_of(compiled.foundations.functions, is_replaced);
+            });
+        if (is_used)
+            before_redefinition(definition.table);
+    }
+}
+
 /// CASCADE takes only the rule of a rollup, which is not tied to it.
 void keep_orphans(Node *) {
     for (const Definition &definition :
@@ -175,6 +203,11 @@ void keep_orphans(Node *) {
 
 void before_losing_rows(std::span<const Oid> named, bool leave) {
     pg::Vector<Oid> tables = has_rollups() ? members_of(named) : pg::Vector<Oid>();
+    // What is frozen by now goes with a rollup's own partition, and the rest is computed again.
+    for (Oid table : leave ? tables : pg::Vector<Oid>())
+        if (Oid own = stream_table_of(table);
+            own != table && !tables.contains(own) && find_rollup(own) && outlook_for(own, {}).has_unsettled_rows)
+            try_to_close_history(own);
     for (Oid rollup : rollups_reading(tables)) {
         Outlook outlook = outlook_for(rollup, tables);
         if (outlook.has_unsettled_rows && std::ranges::any_of(outlook.departures, &Departure::feeds_live_rows)) {
@@ -187,13 +220,20 @@ void before_losing_rows(std::span<const Oid> named, bool leave) {
     }
 }
 
-void require_still_frozen(const Definition &old, const char *wanted, bool is_confirmed) {
+void before_redefinition(Oid table) {
+    if (find_rollup(table) && (!outlook_for(table, {}).has_unsettled_rows || try_to_close_history(table)))
+        store_departure({table, table, false, true});
+}
+
+void require_still_frozen(const Definition &old, const char *wanted, bool has_new_query, bool is_confirmed) {
+    std::optional<Horizon> horizon;
+    auto parse = [&] { run_as_table(old, [&] { horizon = parse_horizon(wanted, NamedColumns::of(old.table)); }); };
+    // It may name a column that only the new query has.
+    if (ErrorData *error = wanted ? pg::attempt_on_data(parse) : nullptr;
+        error && !(has_new_query && error->sqlerrcode == ERRCODE_UNDEFINED_COLUMN))
+        ReThrowError(error);
     auto thaws = [&] {
         Node *is_frozen = get_rollup(old.table).frozen_condition();
-        std::optional<Horizon> horizon;
-        // It may name a column that only the new query has.
-        if (wanted)
-            pg::attempt_on_data([&] { horizon = parse_horizon(wanted, NamedColumns::of(old.table)); });
         if (!horizon)
             return is_frozen;
         plan::Cut cut = Boundary(*horizon).at(feed::dated(GetCurrentTimestamp()));
@@ -246,6 +286,7 @@ void keep_if_frozen(Relation holder, TupleTableSlot *slot) {
 void install_rollup_safeguards() {
     pg::on_ddl(pg::Event::Start, {CMDTAG_ALTER_TABLE}, before_family_change);
     pg::on_ddl(pg::Event::Start, {CMDTAG_ALTER_TABLE}, before_column_rename);
+    pg::on_ddl(pg::Event::Start, {CMDTAG_CREATE_VIEW, CMDTAG_CREATE_FUNCTION}, before_replacement);
     pg::on_ddl(pg::Event::Drop, {}, keep_orphans);
 }
 

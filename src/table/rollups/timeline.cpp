@@ -6,6 +6,7 @@
 #include "plan/dependencies/purity.hpp"
 #include "plan/dependencies/relations.hpp"
 #include "plan/rewrites/settle.hpp"
+#include "plan/stages/block.hpp"
 
 extern "C" {
 #include "utils/partcache.h"
@@ -22,21 +23,6 @@ constexpr int64 max_upstream_period = 5 * USECS_PER_SEC;
 bool has_hidden_reads(const plan::Circuit &circuit) {
     return circuit.recompute_stage() &&
            plan::mutable_call_besides_clock_in(plan::with_calls_settled(pg::node(circuit.undivided)));
-}
-
-/// Empty unless it is a date or a time.
-std::optional<TimestampTz> bound_as_time(const Horizon &horizon) {
-    pg::NullableValue value = Boundary(horizon).at(GetCurrentTimestamp()).value;
-    switch (value ? exprType(horizon.key) : InvalidOid) {
-    case DATEOID:
-        return DatumGetTimestampTz(DirectFunctionCall1(date_timestamptz, value.value_or(0)));
-    case TIMESTAMPOID:
-        return DatumGetTimestampTz(DirectFunctionCall1(timestamp_timestamptz, value.value_or(0)));
-    case TIMESTAMPTZOID:
-        return DatumGetTimestampTz(value.value_or(0));
-    default:
-        return std::nullopt;
-    }
 }
 
 } // namespace
@@ -152,7 +138,7 @@ pg::Vector<Timeline::Part> Timeline::parts_since(const State &state, const core:
             lose(to_, state.fingerprint == 0 || state.fingerprint == compiled_.fingerprint);
         } else if ((moves() || keys_[source]) && !(is_drained && feed::is_quiet_since(partition.table, since)) &&
                    pg::attempt_on_data([&] {
-                       parts.push_back({source, partition.table, {partition.table, since, frontier}});
+                       parts.push_back({source, partition.table, {partition.table, since, frontier}, old == nullptr});
                    })) {
             lose(to_, true);
         }
@@ -160,11 +146,85 @@ pg::Vector<Timeline::Part> Timeline::parts_since(const State &state, const core:
     return parts;
 }
 
-/// A rollup whose rows freeze no later than ours has kept out what is late, however long the period of its refresh.
-bool Timeline::is_trusted(const plan::Source &source) const {
-    const Horizon *theirs = compiled_.upstream.contains(source.table) ? compile_lazily(source.table).horizon : nullptr;
-    std::optional<TimestampTz> own = theirs ? bound_as_time(*compiled_.horizon) : std::nullopt;
-    return own && *own <= bound_as_time(*theirs);
+Node *Timeline::key_from_upstream(int source) const {
+    const plan::Source &read = compiled_.circuit().sources[source];
+    const Horizon *theirs = compiled_.upstream.contains(read.table) ? compile_lazily(read.table).horizon : nullptr;
+    if (!theirs || !keys_[source] || !IsA(theirs->key, Var))
+        return nullptr;
+    int column =
+        bms_member_index(read.columns, pg::live_columns(read.table)[castNode(Var, theirs->key)->varattno - 1]->attnum) +
+        1;
+    auto is_other = [&](Node *node, int) { return IsA(node, Var) && castNode(Var, node)->varattno != column; };
+    return pg::any_node(keys_[source], is_other) || !plan::rising_column(eval_const_expressions(nullptr, keys_[source]))
+               ? nullptr
+               : pg::rewrite(keys_[source],
+                             [](Node *node) { return IsA(node, Var) ? pg::ColumnType::of(node).var(1, 1) : nullptr; });
+}
+
+/// A rollup has kept out what is late for us too, if all through the period its live rows were live here.
+bool Timeline::is_trusted(int source, feed::Period committed) const {
+    Node *key = key_from_upstream(source);
+    if (key == nullptr)
+        return false;
+    const Compiled &upstream = compile_lazily(compiled_.circuit().sources[source].table);
+    constexpr int samples = 500;
+    pg::Vector<std::pair<TimestampTz, plan::Cut> *> theirs;
+    run_as_table(upstream.definition, [&] {
+        Boundary boundary(*upstream.horizon);
+        for (int i = 0; i <= samples; i++) {
+            TimestampTz time = committed.earliest + (committed.latest - committed.earliest) / samples * i;
+            theirs.push_back(pg::make<std::pair<TimestampTz, plan::Cut>>(time, boundary.at(time)));
+        }
+    });
+    pg::Formula key_of(key, std::array{upstream.horizon->scale().type()});
+    return std::ranges::none_of(theirs, [&](const auto *sample) {
+        pg::NullableValue first_live = key_of(sample->second.value.value_or(0));
+        return !first_live || scale_.is_below(*first_live, boundary_.at(sample->first));
+    });
+}
+
+/// A correction upstream would not reach the rows that are freezing here.
+void Timeline::inherit_doubts() {
+    for (int source = 0; source < keys_.size(); source++) {
+        Oid table = compiled_.circuit().sources[source].table;
+        StoredRange theirs = compiled_.upstream.contains(table) ? get_rollup(table).doubt : StoredRange();
+        if (theirs.is_empty())
+            continue;
+        plan::Cut from = from_, to = to_;
+        if (Node *key = key_from_upstream(source)) {
+            plan::Scale scale = compile_lazily(table).horizon->scale();
+            pg::Formula key_of(key, std::array{scale.type()});
+            if (pg::NullableValue first = theirs.from.in(scale).value)
+                from = kept(scale_.greatest(from, {key_of(*first)}));
+            to = kept(scale_.least(to, {key_of(theirs.to.in(scale).value.value_or(0)), true}));
+        }
+        if (scale_.is_before(from, to))
+            widen(doubt_, from, to);
+    }
+}
+
+void Timeline::count_late(Datum key, int weight) {
+    widen(weight > 0 ? inserted_ : deleted_, {key}, {key, true});
+    (weight > 0 ? rollup_.late_inserts : rollup_.late_deletes)++;
+}
+
+void Timeline::count_arrivals(const State &state) {
+    Partitions before = compiled_.has_partitions_of(state) ? compiled_.partitions : stored_partitions(state);
+    for (const Partition &partition :
+         state.fingerprint == compiled_.fingerprint ? compiled_.partitions : Partitions()) {
+        const plan::Source &source = compiled_.circuit().sources[static_cast<int>(partition.source)];
+        Node *key = find_partition(before, partition) ? nullptr : keys_[static_cast<int>(partition.source)];
+        std::optional<pg::Vector<int>> columns = key ? plan::columns_in(source, partition.table) : std::nullopt;
+        if (!columns)
+            continue;
+        Query *rows = engine::table_query(partition.table, columns->span());
+        key = plan::substitute(key, pg::outputs_of(rows));
+        rows->jointree->quals = pg::all_of(scale_.conditions(key, {{}, from_}));
+        rows->targetList = NIL;
+        pg::add_output(rows, key);
+        pg::attempt_on_data(
+            [&] { engine::run_whole(rows, false, [&](engine::Row row) { count_late(row.values[0], 1); }); });
+    }
 }
 
 void Timeline::exclude(int source, engine::Row row, int weight, const plan::Cut &below) {
@@ -186,26 +246,37 @@ void Timeline::take(int source, engine::Row row, int weight, pg::NullableValue k
         first_change = scale_.is_below(*key, first_change) ? kept({key}) : first_change;
         return;
     }
-    bool is_late = scale_.is_below(*key, commit.earliest);
-    widen(is_late ? late_ : doubt_, {key}, {key, true});
-    (weight > 0 ? rollup_.late_inserts : rollup_.late_deletes) += is_late;
-    if (!scale_.is_below(*key, from_))
+    bool is_freezing = !scale_.is_below(*key, from_);
+    if (!scale_.is_below(*key, commit.earliest))
+        widen(doubt_, {key}, {key, true});
+    else if (is_freezing || !commit.is_counted)
+        count_late(*key, weight);
+    if (is_freezing)
         exclude(source, row, weight, {key, true});
 }
 
 void Timeline::read_part(const Part &part, const feed::Dates &dates) {
     const plan::Source &source = compiled_.circuit().sources[part.source];
-    bool is_derived = compiled_.upstream.contains(source.table), trusts = moves() && is_trusted(source);
+    bool is_derived = compiled_.upstream.contains(source.table);
     pg::Vector<Form_pg_attribute> columns = pg::live_columns(source.table);
     columns.keep_if([&](Form_pg_attribute column) { return bms_is_member(column->attnum, source.columns); });
     for (int i = 0; int number : plan::columns_in(source, part.table).value_or(pg::Vector<int>()))
         columns[i++]->attnum = static_cast<AttrNumber>(number);
     pg::Formula key_of(keys_[part.source] ? keys_[part.source] : pg::bool_const(true), captured_types(source).span());
 
+    feed::Period judged;
+    bool trusts = false;
     MemoryContext scratch = pg::make_context("trickle batch");
     auto read_one = [&](const feed::SegmentScan &batch) {
-        feed::Period committed = dates.of(batch.xid(), is_derived);
-        Commit commit = {cut_at(committed.earliest), cut_at(trusts ? committed.earliest : committed.latest)};
+        feed::Period committed = dates.of(batch, is_derived);
+        period.add(committed);
+        Commit commit = {cut_at(committed.earliest), cut_at(committed.latest),
+                         part.is_new || (rollup_.examined && rollup_.examined->covers(batch.xid(), batch.flush()))};
+        if (scale_.is_before(commit.earliest, commit.latest)) {
+            if (judged.earliest != committed.earliest || judged.latest != committed.latest)
+                trusts = is_trusted(part.source, judged = committed);
+            commit.latest = trusts ? commit.earliest : commit.latest;
+        }
         if (scale_.is_before(commit.earliest, commit.latest) &&
             committed.latest - committed.earliest > max_upstream_period)
             widen(doubt_, commit.earliest, commit.latest);
@@ -241,12 +312,17 @@ void Timeline::read_part(const Part &part, const feed::Dates &dates) {
 }
 
 void Timeline::read(const State &state, const core::Frontier &frontier) {
-    std::optional<core::Frontier> cursor = state.cursor;
-    if (cursor && rollup_.examined && rollup_.examined->includes(*cursor))
-        cursor = rollup_.examined;
-    if (!cursor || !frontier.includes(*cursor))
-        return lose(to_, false);
-    pg::Vector<Part> parts = parts_since(state, *cursor, frontier);
+    if (moves())
+        inherit_doubts();
+    // The query is another since some time that is known only if the rows were settled just before.
+    if (state.fingerprint != compiled_.fingerprint && !find_departure(rollup_.table, rollup_.table))
+        lose(to_, false);
+    else if (state.fingerprint != compiled_.fingerprint || state.own_file != compiled_.own_file)
+        first_change = from_;
+    bool has_cursor = state.cursor && frontier.includes(*state.cursor);
+    if (!has_cursor)
+        lose(to_, false);
+    pg::Vector<Part> parts = has_cursor ? parts_since(state, *state.cursor, frontier) : pg::Vector<Part>();
     for (const Part &part : moves() ? parts : pg::Vector<Part>())
         if (!excluded[part.source]) {
             pg::Vector<pg::ColumnType> types = captured_types(compiled_.circuit().sources[part.source]);
@@ -256,16 +332,13 @@ void Timeline::read(const State &state, const core::Frontier &frontier) {
     feed::Dates dates;
     auto read_all = [&] {
         for (const Part &part : moves() ? parts : pg::Vector<Part>())
-            part.reader.each([&](const feed::SegmentScan &batch) {
-                dates.add(batch, compiled_.upstream.contains(compiled_.circuit().sources[part.source].table));
-            });
+            part.reader.each([&](const feed::SegmentScan &batch) { dates.add(batch); });
         dates.finish();
         for (const Part &part : parts)
             read_part(part, dates);
     };
     if (!parts.empty() && pg::attempt_on_data(read_all))
         lose(to_, true);
-    period = dates.whole();
     for (engine::Delta *delta : excluded)
         if (delta)
             delta->finish();
@@ -274,13 +347,13 @@ void Timeline::read(const State &state, const core::Frontier &frontier) {
 
     auto is_before = [&](const plan::Cut &a, const plan::Cut &b) { return scale_.is_before(a, b); };
     std::ranges::sort(steps, is_before);
-    if (late_.to)
-        rollup_.late.add(scale_, late_);
-    if (doubt_.to)
-        rollup_.doubt.add(scale_, doubt_);
 }
 
-void Timeline::release() const {
+void Timeline::finish() const {
+    for (auto [stored, found] : {std::pair(&rollup_.inserted, inserted_), std::pair(&rollup_.deleted, deleted_),
+                                 std::pair(&rollup_.doubt, doubt_)})
+        if (found.to)
+            stored->add(scale_, found);
     for (engine::Delta *delta : excluded)
         if (delta)
             delta->release();

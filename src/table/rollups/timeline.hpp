@@ -16,12 +16,15 @@ class Timeline {
     /// The boundary is to move from one cut to the other. It adds what is late or in doubt to `rollup`.
     Timeline(const Compiled &compiled, Rollup &rollup, plan::Cut from, plan::Cut to, MemoryContext pool);
 
-    /// Reads the changes up to the frontier.
+    /// Reads the changes from the table's cursor up to the frontier.
     void read(const State &state, const core::Frontier &frontier);
+    /// Counts the late rows that new partitions have brought. They are new until a refresh has recorded them.
+    void count_arrivals(const State &state);
     /// Says that the sources cannot be shown as they were for any key below the cut. With `is_certain`, changes are
     /// known to be missing.
     void lose(const plan::Cut &below, bool is_certain);
-    void release() const;
+    /// Notes the ranges in the record, and frees the deltas.
+    void finish() const;
 
     /// Below this cut, nothing that counts has changed.
     plan::Cut first_change;
@@ -33,7 +36,7 @@ class Timeline {
     /// By source; null if there are none. The changes that some key must not see: each row, and then the value and the
     /// flag of the cut below which that is so.
     pg::Vector<engine::Delta *> excluded;
-    /// When all those that it has read were committed, if the boundary moves.
+    /// When all those that it has read were committed.
     feed::Period period;
 
   private:
@@ -41,17 +44,24 @@ class Timeline {
         int source;
         Oid table;
         feed::Reader reader;
+        bool is_new;
     };
     /// The cuts between which one transaction was committed.
     struct Commit {
         plan::Cut earliest, latest;
+        /// Whether its late rows are counted otherwise.
+        bool is_counted;
     };
 
     bool moves() const { return scale_.is_before(from_, to_); }
     plan::Cut cut_at(TimestampTz time);
     pg::Vector<Part> parts_since(const State &state, const core::Frontier &cursor, const core::Frontier &frontier);
     void note_departures(const Partitions &before);
-    bool is_trusted(const plan::Source &source) const;
+    /// The source's key for one of the upstream rollup that it is. Null unless it has no other column.
+    Node *key_from_upstream(int source) const;
+    bool is_trusted(int source, feed::Period committed) const;
+    void inherit_doubts();
+    void count_late(Datum key, int weight);
     void read_part(const Part &part, const feed::Dates &dates);
     void take(int source, engine::Row row, int weight, pg::NullableValue key, const Commit &commit);
     void exclude(int source, engine::Row row, int weight, const plan::Cut &below);
@@ -69,7 +79,7 @@ class Timeline {
     plan::Cut last_cut_;
     /// By source, the keys of the divided ones, of a row of the captured columns.
     pg::Vector<Node *> keys_;
-    plan::Range late_, doubt_;
+    plan::Range inserted_, deleted_, doubt_;
 };
 
 /// The types of the source's captured columns, and its key as an expression of those. That is null unless it is

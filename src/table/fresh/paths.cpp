@@ -1,0 +1,155 @@
+// The stream table stays in the query as it is, so the server checks privileges and applies policies as for any table.
+#include "engine/joins/execute.hpp"
+#include "pg/ddl/ddl.hpp"
+#include "table/fresh/reads.hpp"
+#include "table/fresh/scan.hpp"
+#include "table/refresh/partitions.hpp"
+#include "table/rollups/partitioning.hpp"
+
+extern "C" {
+#include "optimizer/cost.h"
+#include "optimizer/pathnode.h"
+#include "optimizer/paths.h"
+#include "optimizer/plancat.h"
+#include "optimizer/planner.h"
+#include "optimizer/prep.h"
+#include "optimizer/restrictinfo.h"
+}
+
+namespace trickle::table {
+
+namespace {
+
+planner_hook_type next_planner_hook = nullptr;
+get_relation_info_hook_type next_relation_hook = nullptr;
+set_rel_pathlist_hook_type next_paths_hook = nullptr;
+
+/// Those of the innermost planning.
+int planning_options = 0;
+
+PlannedStmt *plan_with_options(Query *query, const char *text, int options, ParamListInfo parameters) {
+    int outer = std::exchange(planning_options, options);
+    PlannedStmt *plan = nullptr;
+    PG_TRY();
+    { plan = (next_planner_hook ? next_planner_hook : standard_planner)(query, text, options, parameters); }
+    PG_FINALLY();
+    { planning_options = outer; }
+    PG_END_TRY();
+    return plan;
+}
+
+/// A query that locks or changes rows, or asks where they are, is about the stored ones.
+bool is_about_stored_rows(PlannerInfo *root, const RelOptInfo *relation, const RangeTblEntry *entry) {
+    const PlanRowMark *mark = get_plan_rowmark(root->rowMarks, relation->relid);
+    auto is_system_column = [](Node *node, int) { return IsA(node, Var) && castNode(Var, node)->varattno < 0; };
+    return entry->tablesample || (mark && mark->strength != LCS_NONE) ||
+           std::cmp_equal(root->parse->resultRelation, relation->relid) ||
+           pg::any_node(extract_actual_clauses(relation->baserestrictinfo, false), is_system_column);
+}
+
+bool is_read_fresh(PlannerInfo *root, const RelOptInfo *relation, const RangeTblEntry *entry) {
+    if (entry->rtekind != RTE_RELATION || entry->relid < FirstNormalObjectId ||
+        planning_options & engine::reads_stored_rows)
+        return false;
+    // A stream table has a rule, which most others can be told by at no cost.
+    Relation table = table_open(entry->relid, NoLock);
+    bool has_rules = table->rd_rules != nullptr;
+    table_close(table, NoLock);
+    std::optional<Definition> definition = has_rules && pg::is_usable() ? find_definition(entry->relid) : std::nullopt;
+    return definition &&
+           (definition->is_fresh || reads_setting == reads_fresh || planning_options & engine::reads_fresh_rows) &&
+           !is_about_stored_rows(root, relation, entry);
+}
+
+/// Pending rows can belong to a partition that is not there yet, so the server must not prune. It is told that the
+/// table is a plain one, and the scan finds the stored rows by a query of its own.
+void hide_partitions(PlannerInfo *root, Oid table, bool has_children, RelOptInfo *relation) {
+    if (next_relation_hook)
+        next_relation_hook(root, table, has_children, relation);
+    RangeTblEntry *entry = planner_rt_fetch(relation->relid, root);
+    if (!has_children || entry->relkind != RELKIND_PARTITIONED_TABLE || !is_read_fresh(root, relation, entry))
+        return;
+    entry->relkind = RELKIND_RELATION;
+    entry->inh = false;
+    relation->part_scheme = nullptr;
+    relation->nparts = 0;
+    relation->indexlist = NIL;
+    for (Oid partition : holders_of_rows(table))
+        relation->tuples += std::max(1.0F, pg::class_of(partition, nullptr).value_or(FormData_pg_class{}).reltuples);
+}
+
+/// The first of the path's keys that are among the outputs, and those as the plan has them.
+std::pair<List *, List *> order_of(const RelOptInfo *relation, const Path *path) {
+    List *keys = NIL, *order = NIL;
+    for (PathKey *key : pg::each<PathKey>(path->pathkeys)) {
+        std::span<Expr *> outputs = pg::each<Expr>(path->pathtarget->exprs);
+        const EquivalenceMember *member = nullptr;
+        auto found = std::ranges::find_if(outputs, [&](Expr *output) {
+            return (member = find_ec_member_matching_expr(key->pk_eclass, output, relation->relids));
+        });
+        if (found == outputs.end())
+            break;
+        Oid comparison =
+            get_opfamily_member(key->pk_opfamily, member->em_datatype, member->em_datatype, pg::strategy_of(key));
+        keys = lappend(keys, key);
+        order = lappend(order, list_make4_oid(static_cast<Oid>(found - outputs.begin()), comparison,
+                                              key->pk_eclass->ec_collation, key->pk_nulls_first));
+    }
+    return {keys, order};
+}
+
+Plan *plan_fresh_path(PlannerInfo *, RelOptInfo *relation, CustomPath *path, List *outputs, List *conditions,
+                      List *children) {
+    CustomScan *plan = makeNode(CustomScan);
+    plan->scan.plan.targetlist = outputs;
+    plan->scan.plan.qual = extract_actual_clauses(conditions, false);
+    plan->scan.scanrelid = relation->relid;
+    plan->custom_plans = children;
+    plan->custom_private = path->custom_private;
+    plan->methods = &fresh_scan_methods;
+    return &plan->scan.plan;
+}
+
+const CustomPathMethods fresh_path_methods = {.CustomName = fresh_scan_name, .PlanCustomPath = plan_fresh_path};
+
+void add_fresh_path(RelOptInfo *relation, Path *stored, bool is_child) {
+    CustomPath *custom = makeNode(CustomPath);
+    custom->path = *stored;
+    NodeSetTag(custom, T_CustomPath);
+    custom->path.pathtype = T_CustomScan;
+    custom->path.parallel_aware = custom->path.parallel_safe = false;
+    custom->path.parallel_workers = 0;
+    custom->methods = &fresh_path_methods;
+    custom->custom_paths = is_child ? list_make1(stored) : NIL;
+    std::tie(custom->path.pathkeys, custom->custom_private) = order_of(relation, stored);
+    add_path(relation, &custom->path);
+}
+
+void make_paths_fresh(PlannerInfo *root, RelOptInfo *relation, Index index, RangeTblEntry *entry) {
+    if (next_paths_hook)
+        next_paths_hook(root, relation, index, entry);
+    if (entry->relkind != RELKIND_RELATION || IS_DUMMY_REL(relation) || !is_read_fresh(root, relation, entry))
+        return;
+    // A row that a change removes is known by what becomes of it, so that must be the same each time.
+    bool has_child = get_rel_relkind(entry->relid) == RELKIND_RELATION &&
+                     !contain_volatile_functions(pg::node(
+                         list_make3(relation->baserestrictinfo, relation->joininfo, relation->reltarget->exprs)));
+    if (has_child && relation->reloptkind == RELOPT_BASEREL)
+        generate_useful_gather_paths(root, relation, false);
+    List *stored =
+        has_child ? relation->pathlist : list_make1(create_seqscan_path(root, relation, relation->lateral_relids, 0));
+    relation->pathlist = relation->partial_pathlist = NIL;
+    for (Path *path : pg::each<Path>(stored))
+        add_fresh_path(relation, path, has_child);
+}
+
+} // namespace
+
+void install_fresh_paths() {
+    RegisterCustomScanMethods(&fresh_scan_methods);
+    next_planner_hook = std::exchange(planner_hook, plan_with_options);
+    next_relation_hook = std::exchange(get_relation_info_hook, hide_partitions);
+    next_paths_hook = std::exchange(set_rel_pathlist_hook, make_paths_fresh);
+}
+
+} // namespace trickle::table
