@@ -64,7 +64,7 @@ def lookups(cluster: Cluster, rows: int) -> Iterator[Figure]:
     for name, (query, column) in TABLES.items():
         session.execute("SELECT trickle.create_stream_table('shown', %s, 'manual')", (query,))
         session.execute("CREATE INDEX ON shown (client)" if name == "top-k" else "")
-        script = f"\\set key random(1, {rows // 100})\nSELECT * FROM shown WHERE {column} = :key"
+        script = f"\\set key random(1, {rows // 100})\nSELECT * FROM shown WHERE {column} = :key;"
 
         def time_lookup(reads: str) -> float:
             session.execute("SELECT trickle.alter_stream_table('shown', reads => %s)", (reads,))
