@@ -35,6 +35,15 @@ bool is_safe(Node *condition) {
             !pg::any_node(condition, [](Node *node, int) { return IsA(node, CaseExpr); }));
 }
 
+/// Or of several whose hashes, which are in the last column, are the same in their low bits.
+int64 most_removed_of_a_key(const Delta &input) {
+    std::array<int64, 1024> removed = {};
+    input.each([&](Row row, int64 weight) {
+        removed[DatumGetUInt64(row.values[input.shape().size() - 1]) % removed.size()] += std::max<int64>(-weight, 0);
+    });
+    return std::ranges::max(removed);
+}
+
 } // namespace
 
 Evaluator::Evaluator(Program &program, Caution caution)
@@ -197,8 +206,7 @@ void Evaluator::run_keyed(const plan::Stage &stage, RowSink sink) {
 
 void Evaluator::preview_keyed(const plan::Stage &stage, Delta &change) {
     const Delta &input = *bindings.of(stage.keyed_input()).delta;
-    int64 removed = 0;
-    input.each([&](Row, int64 weight) { removed += std::max<int64>(-weight, 0); });
+    int64 removed = stage.keyed.top ? most_removed_of_a_key(input) : 0;
     // Few sizes, so that their plans can be kept.
     auto spare =
         static_cast<int64>(stage.keyed.top ? std::bit_ceil(static_cast<uint64>(std::max<int64>(removed, 4))) : 0);

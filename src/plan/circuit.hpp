@@ -360,6 +360,8 @@ struct Circuit {
     List *permissions;
     std::optional<Key> key;
     bool is_tuned;
+    /// Whether tuning has made stages, which stand for no part of the query.
+    bool has_tuning_stages;
     /// Only if it is confined to a range of keys: how, and the query for all keys, with its functions inlined.
     Division division;
     Query *undivided;

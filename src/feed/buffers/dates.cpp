@@ -25,7 +25,8 @@ void Dates::finish() {
     std::ranges::sort(commits_, {}, [](Commit commit) { return std::pair(commit.xid, -commit.time); });
     std::ranges::sort(origins_, {}, &Origin::place);
     // A table can be a source twice.
-    origins_.truncate(static_cast<int>(std::ranges::unique(origins_, {}, &Origin::place).begin() - origins_.begin()));
+    auto is_same = [](const Origin &a, const Origin &b) { return a.place == b.place; };
+    origins_.truncate(static_cast<int>(std::unique(origins_.begin(), origins_.end(), is_same) - origins_.begin()));
 }
 
 Period Dates::of(const SegmentScan &batch, bool is_derived) const {

@@ -163,6 +163,8 @@ void tune(Circuit &circuit, Tuning &tuning, const Workload *workload) {
     merge_equal_stages(circuit);
     circuit.relist();
     circuit.is_tuned = true;
+    // The first choice was to tune at all.
+    circuit.has_tuning_stages = bms_num_members(tuning.choices) > 1;
 }
 
 } // namespace trickle::plan

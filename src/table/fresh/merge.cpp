@@ -2,6 +2,17 @@
 
 namespace trickle::table {
 
+namespace {
+
+/// The entries are sorted by their hash.
+template <class Entry>
+std::span<Entry> with_hash(pg::Vector<Entry> &entries, decltype(Entry::hash) hash) {
+    return {std::ranges::lower_bound(entries, hash, {}, &Entry::hash),
+            std::ranges::upper_bound(entries, hash, {}, &Entry::hash)};
+}
+
+} // namespace
+
 Removals::Removals(const engine::Delta &change, const pg::Vector<int> &columns)
     : shape_(&change.shape()), columns_(columns) {
     for (engine::Delta::Cursor cursor(change); cursor.next();) {
@@ -18,7 +29,7 @@ Removals::Removals(const engine::Delta &change, const pg::Vector<int> &columns)
 }
 
 bool Removals::take(engine::Row row) {
-    for (Entry &entry : std::ranges::equal_range(entries_, shape_->hash(row, columns_.span()), {}, &Entry::hash))
+    for (Entry &entry : with_hash(entries_, shape_->hash(row, columns_.span())))
         if (entry.copies > 0 &&
             std::ranges::all_of(columns_, [&](int column) { return shape_->same_value(column, entry.row, row); })) {
             entry.copies--;
@@ -103,9 +114,7 @@ ValueIndex::ValueIndex(const engine::Delta &delta, int column, const OpExpr *equ
 }
 
 std::span<const ValueIndex::Entry> ValueIndex::find(Datum value) {
-    auto found = std::ranges::equal_range(entries_, DatumGetUInt32(FunctionCall1Coll(&hash_value_, collation_, value)),
-                                          {}, &Entry::hash);
-    return {found.begin(), found.end()};
+    return with_hash(entries_, DatumGetUInt32(FunctionCall1Coll(&hash_value_, collation_, value)));
 }
 
 } // namespace trickle::table

@@ -7,12 +7,12 @@
 #include "pg/ddl/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/session/snapshots.hpp"
+#include "plan/dependencies/relations.hpp"
 #include "plan/stages/block.hpp"
 #include "table/fresh/evaluation.hpp"
 #include "table/refresh/finalize.hpp"
 #include "table/rollups/freeze.hpp"
 #include "table/rollups/timeline.hpp"
-#include "plan/dependencies/relations.hpp"
 
 namespace trickle::table {
 
@@ -20,8 +20,17 @@ namespace {
 
 /// Up to the first, changes are always merged. Up to the second they are if the sources have so many rows for each.
 constexpr int64 few_changes = 50, some_changes = 1000, rows_per_change = 50;
-/// What a change takes to merge, in the planner's units.
-constexpr Cost cost_per_change = 0.5;
+
+/// What a change takes to merge, in the planner's units. A keyed stage is evaluated again for each key.
+Cost cost_per_change(const plan::Circuit &circuit) {
+    Cost cost = 0.25;
+    for (const plan::Stage *stage : circuit.stages) {
+        cost += stage->kind == plan::Stage::Kind::Keyed ? 8 : 0;
+        for (const plan::Block &block : stage->input)
+            cost += 0.25 * block.inputs.size() * block.inputs.size();
+    }
+    return cost;
+}
 
 /// Whether nothing has been written to what the table rests on since this backend last found it up to date.
 bool is_still_current(Oid table, const core::Frontier &now) {
@@ -70,7 +79,8 @@ Node *source_key(const Compiled &compiled, int source, int column) {
 /// What the reader's conditions say about a source's rows. Tuning may have mixed the keys in its stages.
 List *conditions_on(const Compiled &compiled, int source, List *conditions) {
     List *own = NIL;
-    for (Node *condition : pg::each<Node>(compiled.circuit().is_tuned || !compiled.shared.empty() ? NIL : conditions)) {
+    bool is_mixed = compiled.circuit().has_tuning_stages || !compiled.shared.empty();
+    for (Node *condition : pg::each<Node>(is_mixed ? NIL : conditions)) {
         Node *key = source_key(compiled, source, linitial_node(Var, pull_var_clause(condition, 0))->varattno - 1);
         if (key)
             own = lappend(own, pg::rewrite(condition, [&](Node *node) { return IsA(node, Var) ? key : nullptr; }));
@@ -315,7 +325,8 @@ Pending find_pending(Oid table, List *conditions) {
     Pending pending = attempt_preview(table, conditions, now, std::nullopt);
     if (pending.path != ReadPath::Backlogged || pending.changes < some_changes)
         return pending;
-    auto budget = static_cast<int64>(Evaluation(table, pending.boundary).cost(conditions) / cost_per_change);
+    Cost evaluation = Evaluation(table, pending.boundary).cost(conditions);
+    auto budget = static_cast<int64>(evaluation / cost_per_change(compile(table).circuit()));
     if (budget <= pending.changes)
         return pending;
     if (pending.change)
