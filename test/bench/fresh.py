@@ -31,7 +31,7 @@ BY_HAND = """
     END $$;
     CREATE TRIGGER add_up AFTER INSERT ON payment FOR EACH ROW EXECUTE FUNCTION add_up()"""
 FRESH = """SELECT trickle.create_stream_table('totals', 'SELECT account, sum(amount) AS total FROM payment GROUP BY 1',
-                                              '50ms', reads => 'FRESH')"""
+                                              '5ms', reads => 'FRESH')"""
 WRITE_AND_READ = """BEGIN; INSERT INTO payment VALUES ({key}, 1);
                     SELECT total FROM totals WHERE account = {key}; COMMIT;"""
 
