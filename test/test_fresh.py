@@ -135,13 +135,13 @@ def test_the_setting_and_the_option_decide_also_for_a_prepared_statement(session
     assert session.value("SELECT count(*) FROM pg_statistic_ext") == 0
 
 
-def test_a_read_writes_nothing_and_keeps_only_its_own_lock(session, totals):
+def test_a_read_writes_nothing_and_locks_what_a_view_would(session, totals):
     session.execute("INSERT INTO item VALUES (10)")
     with session.transaction():
         session.execute("SET TRANSACTION READ ONLY")
         assert session.value("SELECT sum(items) FROM totals") == 10
         locked = "SELECT relation::regclass::text FROM pg_locks WHERE pid = pg_backend_pid() AND relation > 16384"
-        assert [name for (name,) in session.rows(locked) if re.search("item|buffer|arrangement", name)] == []
+        assert [name for (name,) in session.rows(locked) if re.search("item|buffer|arrangement", name)] == ["item"]
         assert session.value("SELECT pg_current_xact_id_if_assigned()") is None
 
 
@@ -218,15 +218,125 @@ def test_a_write_that_joins_it_is_rechecked_with_fresh_rows(database, session, o
     assert update.finish() is None and session.value("SELECT n FROM copy") == 6
 
 
-def test_copies_locks_and_foreign_keys_see_stored_rows(session):
+def test_a_lookup_follows_only_the_changes_of_its_key_also_over_a_large_source(session):
+    session.execute(f"{SHOP}; INSERT INTO sale SELECT n, n % 10, 1 FROM generate_series(201, 20000) n")
+    query = "SELECT client, sum(100 / (amount + 1)) FROM sale JOIN client c ON c.id = client GROUP BY 1"
+    session.execute("SELECT trickle.create_stream_table('shown', %s, 'manual', reads => 'FRESH')", (query,))
+    session.execute("INSERT INTO sale VALUES (-1, 1, -1), (-2, 2, 0)")
+    assert path(session, "SELECT * FROM shown WHERE client = 2") == "merged"
+    with raises("22012"):
+        session.execute("SELECT * FROM shown WHERE client = 1")
+
+
+@pytest.mark.parametrize("read", ["SELECT sum(items) FROM shown", "SELECT reading()"])
+@pytest.mark.parametrize("ddl", ["TRUNCATE item; INSERT INTO item VALUES (1)", "ALTER TABLE item ADD x serial"])
+def test_a_read_that_waits_for_a_source_sees_what_was_done_to_it(database, session, other, totals, ddl, read):
+    session.execute("CREATE VIEW middle AS TABLE totals")
+    StreamTable(session, "shown", "TABLE middle", reads="FRESH")
+    body = "BEGIN RETURN (SELECT sum(items) FROM shown); END"
+    other.execute(f"CREATE FUNCTION reading() RETURNS int LANGUAGE plpgsql AS '{body}'")
+    other.execute("SELECT reading()")
+    with session.transaction():
+        session.execute(ddl)
+        waiting = Pending(other, read).wait_until_blocked(database.connect())
+    assert waiting.finish() == session.value("SELECT count(*)::text FROM item")
+
+
+def test_a_cursor_does_not_show_a_source_that_was_emptied_since(session, totals):
+    session.execute("BEGIN ISOLATION LEVEL SERIALIZABLE; DECLARE c CURSOR FOR TABLE totals; TRUNCATE item")
+    with raises("40001"):
+        session.execute("FETCH ALL c")
+
+
+@pytest.mark.parametrize("partition_by", [None, "k, 50"], ids=["whole", "partitioned"])
+def test_of_the_system_columns_only_the_table_can_be_read(session, partition_by):
+    session.execute(SHOP)
+    StreamTable(session, "shown", "SELECT id AS k FROM sale", reads="FRESH", partition_by=partition_by)
+    session.execute("DELETE FROM sale WHERE id > 10")
+    assert session.value("SELECT count(*) FROM shown WHERE tableoid <> 0") == 10
+    for read in ("SELECT xmin FROM shown", "SELECT FROM shown WHERE ctid > '(0,0)'"):
+        with raises("0A000"):
+            session.execute(read)
+        session.execute("SET trickle.reads = stored")
+        assert len(session.rows(read)) == 200
+        session.execute("RESET trickle.reads")
+
+
+def test_an_upstream_change_that_cancels_its_pending_one(session):
+    session.execute("CREATE TABLE y AS SELECT 1 AS a; CREATE TABLE z (a int)")
+    StreamTable(session, "lower", "TABLE y")
+    StreamTable(session, "upper", "SELECT a FROM lower JOIN z USING (a)", reads="FRESH")
+    session.execute("DELETE FROM y; SELECT trickle.refresh_stream_table('lower')")
+    session.execute("INSERT INTO y VALUES (1); INSERT INTO z VALUES (1)")
+    assert session.rows("TABLE upper") == [(1,)]
+
+
+@pytest.mark.parametrize(
+    "whole", ["row_to_json(s) FROM shown s", "a FROM (SELECT) o LEFT JOIN (SELECT ARRAY[s] a FROM shown s) i ON true"]
+)
+def test_a_whole_row_with_a_compressed_value_is_removed(session, whole):
+    session.execute("CREATE TABLE note AS SELECT 1 AS id, repeat('x', 5000) AS body")
+    StreamTable(session, "shown", "TABLE note", reads="FRESH")
+    session.execute("UPDATE note SET id = 2")
+    assert len(session.rows(f"SELECT {whole}")) == 1
+
+
+def test_a_condition_is_evaluated_when_the_scan_runs_and_only_for_fresh_rows(session, totals):
+    session.execute("INSERT INTO item VALUES (10, 7), (11, 0); SET app.kind = 1")
+    lookup = "(SELECT items FROM totals WHERE kind = current_setting('app.kind')::int)"
+    assert session.rows(f"SELECT set_config('app.kind', '7', true), {lookup}") == [("7", 1)]
+    session.execute("SET plan_cache_mode = force_generic_plan")
+    session.execute(
+        "PREPARE q (int) AS SELECT CASE WHEN $1 <> 0 THEN (SELECT items FROM totals WHERE kind = 2 / $1) END"
+    )
+    assert session.value("EXECUTE q (0)") is None
+    assert session.value("SELECT count(*) FROM totals WHERE kind = 0 AND 10 / (items - 3) > 0") == 1
+
+
+@pytest.mark.parametrize(
+    ("column", "forms", "test"),
+    [("numeric", ("1.0", "1.00"), "k::text"), ("text COLLATE folded", ("a", "A"), 'k COLLATE "C"')],
+)
+def test_a_condition_does_not_split_a_group_whose_key_has_several_forms(session, column, forms, test):
+    session.execute(
+        f"""CREATE COLLATION folded (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+            CREATE TABLE entry (k {column}); INSERT INTO entry VALUES ('{forms[0]}')"""
+    )
+    query = f"SELECT {test} AS k, n FROM (SELECT k, count(*) AS n FROM entry GROUP BY 1) s"
+    StreamTable(session, "shown", query, reads="FRESH")
+    session.execute(f"INSERT INTO entry VALUES ('{forms[1]}')")
+    assert session.rows("SELECT n FROM shown WHERE k = %s UNION ALL SELECT n FROM shown WHERE k = %s", forms) == [(2,)]
+
+
+def test_a_function_that_ddl_calls_reads_fresh_rows(session, totals):
+    session.execute("INSERT INTO item VALUES (10)")
+    session.execute("CREATE FUNCTION total() RETURNS numeric LANGUAGE sql AS 'SELECT sum(items) FROM totals'")
+    session.execute("CREATE TABLE copied AS SELECT 1; ALTER TABLE copied ADD n int DEFAULT total()")
+    assert session.value("SELECT n FROM copied") == 10
+
+
+def test_its_rows_cannot_be_locked_unless_stored_ones_are_asked_for(session, totals):
+    session.execute("INSERT INTO item VALUES (10, 7); SET trickle.reads = stored")
+    session.execute("PREPARE locking AS SELECT FROM totals FOR UPDATE")
+    assert len(session.rows("EXECUTE locking")) == 3
+    session.execute("RESET trickle.reads")
+    for statement in ("EXECUTE locking", "SELECT FROM totals FOR KEY SHARE"):
+        with raises("0A000"):
+            session.execute(statement)
+
+
+def test_copies_and_foreign_keys_see_stored_rows(session):
     table = StreamTable.totals(session, reads="FRESH", key=["kind"])
     session.execute("INSERT INTO item VALUES (10, 7); CREATE TABLE child AS SELECT 7 AS kind")
     with session.cursor().copy("COPY totals TO STDOUT") as copy:
         assert len(list(copy.rows())) == 3
-    assert len(session.rows("SELECT FROM totals FOR SHARE")) == 3
     with raises("23503"):
         session.execute("ALTER TABLE child ADD FOREIGN KEY (kind) REFERENCES totals")
-    table.check()
+    session.execute("TRUNCATE child; ALTER TABLE child ADD FOREIGN KEY (kind) REFERENCES totals")
+    with raises("23503"):
+        session.execute("INSERT INTO child VALUES (7)")
+    table.follow()
+    session.execute("INSERT INTO child VALUES (7)")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,8 @@ struct DeltaInput {
     Applied applied = Applied::All;
 
     bool has_changes() const { return delta && delta->size() > 0; }
-    bool is_behind() const { return has_changes() && applied != Applied::All; }
+    /// The part that it has and the part that it lacks can cancel in the delta.
+    bool is_behind() const { return applied == Applied::Some || (applied == Applied::None && has_changes()); }
 };
 
 /// Workers take longer to start than fewer changes take to follow.

@@ -97,8 +97,11 @@ void note_command(Oid source) {
     auto *known = !all.empty() && all.back().source == source
                       ? &all.back()
                       : std::ranges::find(all, source, &Transaction::LastChange::source);
-    if (known == all.end())
-        known = pg::in_context(transaction.context, [&] { return &all.push_back({source, 0}); });
+    if (known == all.end()) {
+        MemoryContext outer = MemoryContextSwitchTo(transaction.context);
+        known = &all.push_back({source, 0});
+        MemoryContextSwitchTo(outer);
+    }
     known->command = GetCurrentCommandId(true);
 }
 

@@ -1,6 +1,7 @@
 #include "table/fresh/conditions.hpp"
 
 #include "engine/rows.hpp"
+#include "plan/dependencies/purity.hpp"
 
 namespace trickle::table {
 
@@ -18,6 +19,15 @@ bool is_by_builtin_order(Oid comparison, const Node *column) {
            op_volatile(comparison) == PROVOLATILE_IMMUTABLE &&
            (!IsPolymorphicType(known->btree_opintype) || known->btree_opintype == ANYENUMOID) &&
            known->btree_opintype != RECORDOID && op_in_opfamily(comparison, known->btree_opf);
+}
+
+/// Whether it is known as the statement starts. Anything else is evaluated only if the scan runs, and each time.
+bool is_given(Node *value, const EState *estate) {
+    return !pg::any_node(value, [&](Node *node, int) {
+        return IsA(node, Param)
+                   ? castNode(Param, node)->paramkind != PARAM_EXTERN || !estate->es_param_list_info
+                   : !IsA(node, Const) && !IsA(node, RelabelType) && !IsA(node, ArrayExpr) && !IsA(node, List);
+    });
 }
 
 } // namespace
@@ -41,10 +51,7 @@ ScanConditions::ScanConditions(ScanState *scan, const pg::Vector<int> &columns) 
         *column = *castNode(Var, pg::ColumnType::of(pg::node(column)).var(1, columns.index_of(column->varattno) + 1));
         if (IsA(test, ScalarArrayOpExpr))
             castNode(ScalarArrayOpExpr, test)->hashfuncid = castNode(ScalarArrayOpExpr, test)->negfuncid = InvalidOid;
-        bool is_varying = pg::any_node(value, [](Node *node, int) {
-            return IsA(node, Param) && castNode(Param, node)->paramkind != PARAM_EXTERN;
-        });
-        all_.push_back({test, ExecInitExpr(pg::expr(value), &scan->ps), is_varying});
+        all_.push_back({test, ExecInitExpr(pg::expr(value), &scan->ps), !is_given(value, scan->ps.state)});
     }
 }
 
@@ -55,6 +62,18 @@ Node *ScanConditions::bound(const Condition &condition) const {
     Datum value = ExecEvalExprSwitchContext(condition.value, context_, &is_null);
     lsecond(arguments_of_test(test)) = engine::RowShape({&type, 1}).constant(0, {&value, &is_null});
     return test;
+}
+
+bool may_fail_on_some_rows(List *conditions) {
+    auto is_partial = [](Oid function, void *) {
+        std::string_view name = get_func_name(function);
+        return function >= FirstNormalObjectId
+                   ? !OidIsValid(getExtensionOfObject(ProcedureRelationId, function))
+                   : name.ends_with("div") || name.ends_with("mod") || name == "sqrt" || name == "ln" || name == "log";
+    };
+    return pg::any_node(conditions, [&](Node *node, int) {
+        return (IsA(node, CoerceViaIO) || plan::any_function_of(node, is_partial, nullptr)) && contain_var_clause(node);
+    });
 }
 
 List *ScanConditions::now(bool with_varying) const {

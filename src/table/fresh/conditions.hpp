@@ -33,4 +33,7 @@ class ScanConditions {
     pg::Vector<Condition> all_;
 };
 
+/// Whether they divide by a column, parse one, or give one to a user's function.
+bool may_fail_on_some_rows(List *conditions);
+
 } // namespace trickle::table

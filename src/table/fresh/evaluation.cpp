@@ -1,6 +1,7 @@
 #include "table/fresh/evaluation.hpp"
 
 #include "engine/joins/execute.hpp"
+#include "pg/session/snapshots.hpp"
 #include "plan/dependencies/relations.hpp"
 #include "plan/dependencies/settings.hpp"
 #include "plan/rewrites/settle.hpp"
@@ -13,6 +14,26 @@
 #include "engine/storage/arrangement.hpp"
 
 namespace trickle::table {
+
+namespace {
+
+/// The reader's plan has locked the sources before its snapshot was taken, but not their partitions, nor against its
+/// own transaction. A snapshot that lasts for the transaction would see no more through the query itself.
+void require_visible_rows(const PlannedStmt *plan) {
+    for (Oid table : pg::oids(plan->relationOids)) {
+        HeapTuple row = SearchSysCacheCopy1(RELOID, table);
+        if (row &&
+            (!IsolationUsesXactSnapshot() ||
+             TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(row->t_data))) &&
+            pg::was_rewritten_since(table, GetActiveSnapshot()) && pg::class_of(table, GetActiveSnapshot()) &&
+            !find_definition(table))
+            ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+                    errmsg("a source of a stream table was truncated or rewritten after the read began"),
+                    errhint("Run the statement again."));
+    }
+}
+
+} // namespace
 
 Evaluation::Evaluation(Oid table, std::optional<plan::Cut> boundary)
     : definition_(get_definition(table)), boundary_(boundary) {}
@@ -69,7 +90,9 @@ void Evaluation::run(List *conditions, engine::RowSink sink) const {
     with_queries(conditions, [&](const Query *frozen, const Query *query) {
         if (frozen)
             engine::run_whole(frozen, false, sink);
-        engine::run_plan(engine::plan_whole(query, engine::reads_fresh_rows | CURSOR_OPT_PARALLEL_OK), sink);
+        PlannedStmt *plan = engine::plan_whole(query, engine::reads_fresh_rows | CURSOR_OPT_PARALLEL_OK);
+        require_visible_rows(plan);
+        engine::run_plan(plan, sink);
     });
 }
 

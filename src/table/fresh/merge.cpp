@@ -26,9 +26,16 @@ Removals::Removals(const engine::Delta &change, const pg::Vector<int> &columns)
         left_ -= cursor.weight();
     }
     std::ranges::sort(entries_, {}, &Entry::hash);
+    has_composites_ =
+        std::ranges::any_of(columns, [&](int column) { return type_is_rowtype(shape_->type(column).type); });
 }
 
 bool Removals::take(engine::Row row) {
+    if (has_composites_) {
+        engine::RowBuffer normal(shape_->size());
+        shape_->normalize(row, normal.values, normal.nulls);
+        row = normal;
+    }
     for (Entry &entry : with_hash(entries_, shape_->hash(row, columns_.span())))
         if (entry.copies > 0 &&
             std::ranges::all_of(columns_, [&](int column) { return shape_->same_value(column, entry.row, row); })) {

@@ -27,6 +27,8 @@ class Removals {
     /// In order of hash.
     pg::Vector<Entry> entries_;
     int64 left_ = 0;
+    /// Their fields can be compressed.
+    bool has_composites_ = false;
 };
 
 /// The rows that a change adds, in the order of the scan.

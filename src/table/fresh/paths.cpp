@@ -1,6 +1,7 @@
 // The stream table stays in the query as it is, so the server checks privileges and applies policies as for any table.
 #include "engine/joins/execute.hpp"
 #include "pg/ddl/ddl.hpp"
+#include "table/definition/rule.hpp"
 #include "table/fresh/reads.hpp"
 #include "table/fresh/scan.hpp"
 #include "table/refresh/partitions.hpp"
@@ -24,41 +25,94 @@ planner_hook_type next_planner_hook = nullptr;
 get_relation_info_hook_type next_relation_hook = nullptr;
 set_rel_pathlist_hook_type next_paths_hook = nullptr;
 
-/// Those of the innermost planning.
-int planning_options = 0;
+/// The innermost one.
+struct Planning {
+    int options = 0;
+    /// The tables that it reads fresh.
+    List *tables = NIL;
+    /// Null if the library was loaded in its course.
+    MemoryContext context = nullptr;
+} planning;
+
+/// Has the plan lock what a stream table's query reads, as it would for a view: before the statement's snapshot is
+/// taken. After a wait for TRUNCATE or ALTER TABLE, an older snapshot would find a source empty.
+void lock_sources(PlannedStmt *plan, const Query *query, pg::Vector<Oid> &seen) {
+    check_stack_depth();
+    pg::each_node(query, [&](Node *node, int) {
+        if (!IsA(node, RangeTblEntry) || castNode(RangeTblEntry, node)->rtekind != RTE_RELATION)
+            return;
+        Oid relation = castNode(RangeTblEntry, node)->relid;
+        if (seen.contains(relation))
+            return;
+        LockRelationOid(seen.push_back(relation), AccessShareLock);
+        RangeTblEntry *entry = makeNode(RangeTblEntry);
+        entry->relid = relation;
+        entry->relkind = get_rel_relkind(relation);
+        entry->rellockmode = AccessShareLock;
+        entry->eref = makeAlias("source", NIL);
+        if (entry->relkind == '\0')
+            return;
+        plan->rtable = lappend(plan->rtable, entry);
+        plan->relationOids = lappend_oid(plan->relationOids, relation);
+        if (entry->relkind == RELKIND_VIEW || find_definition(relation))
+            lock_sources(plan, entry->relkind == RELKIND_VIEW ? view_query(relation) : stored_query(relation), seen);
+    });
+}
+
+/// ALTER TABLE validates a foreign key by such a query, and the key must hold for the stored rows.
+bool validates_foreign_key(std::string_view text) {
+    return text.starts_with("SELECT fk.\"") && text.find(" pk ON ( pk.\"") != std::string_view::npos;
+}
 
 PlannedStmt *plan_with_options(Query *query, const char *text, int options, ParamListInfo parameters) {
-    int outer = std::exchange(planning_options, options);
+    int own_options = text && validates_foreign_key(text) ? engine::reads_stored_rows : 0;
+    Planning outer = std::exchange(planning, {options | own_options, NIL, CurrentMemoryContext});
     PlannedStmt *plan = nullptr;
     PG_TRY();
-    { plan = (next_planner_hook ? next_planner_hook : standard_planner)(query, text, options, parameters); }
+    {
+        plan = (next_planner_hook ? next_planner_hook : standard_planner)(query, text, options, parameters);
+        pg::Vector<Oid> seen;
+        for (Oid table : pg::oids(planning.tables))
+            lock_sources(plan, stored_query(table), seen);
+    }
     PG_FINALLY();
-    { planning_options = outer; }
+    { planning = outer; }
     PG_END_TRY();
     return plan;
 }
 
-/// A query that locks or changes rows, or asks where they are, is about the stored ones.
-bool is_about_stored_rows(PlannerInfo *root, const RelOptInfo *relation, const RangeTblEntry *entry) {
-    const PlanRowMark *mark = get_plan_rowmark(root->rowMarks, relation->relid);
-    auto is_system_column = [](Node *node, int) { return IsA(node, Var) && castNode(Var, node)->varattno < 0; };
-    return entry->tablesample || (mark && mark->strength != LCS_NONE) ||
-           std::cmp_equal(root->parse->resultRelation, relation->relid) ||
-           pg::any_node(extract_actual_clauses(relation->baserestrictinfo, false), is_system_column);
+/// What the query does that only stored rows allow. Null if nothing.
+const char *use_of_stored_rows(PlannerInfo *root, const RelOptInfo *relation, RangeTblEntry *entry) {
+    if (const PlanRowMark *mark = get_plan_rowmark(root->rowMarks, relation->relid); mark && mark->strength != LCS_NONE)
+        return "lock rows";
+    const pg::PermissionInfo *use = pg::permission_info(root->parse, entry);
+    for (int column = SelfItemPointerAttributeNumber; use && column > TableOidAttributeNumber; column--)
+        if (bms_is_member(column - FirstLowInvalidHeapAttributeNumber, use->selectedCols))
+            return "read system columns";
+    return nullptr;
 }
 
-bool is_read_fresh(PlannerInfo *root, const RelOptInfo *relation, const RangeTblEntry *entry) {
-    if (entry->rtekind != RTE_RELATION || entry->relid < FirstNormalObjectId ||
-        planning_options & engine::reads_stored_rows)
+bool is_read_fresh(PlannerInfo *root, const RelOptInfo *relation, RangeTblEntry *entry) {
+    if (entry->rtekind != RTE_RELATION || entry->relid < FirstNormalObjectId || reads_setting == reads_stored ||
+        planning.options & engine::reads_stored_rows || entry->tablesample ||
+        std::cmp_equal(root->parse->resultRelation, relation->relid))
         return false;
     // A stream table has a rule, which most others can be told by at no cost.
     Relation table = table_open(entry->relid, NoLock);
     bool has_rules = table->rd_rules != nullptr;
     table_close(table, NoLock);
     std::optional<Definition> definition = has_rules && pg::is_usable() ? find_definition(entry->relid) : std::nullopt;
-    return definition &&
-           (definition->is_fresh || reads_setting == reads_fresh || planning_options & engine::reads_fresh_rows) &&
-           !is_about_stored_rows(root, relation, entry);
+    if (!definition ||
+        !(definition->is_fresh || reads_setting == reads_fresh || planning.options & engine::reads_fresh_rows))
+        return false;
+    const char *use = use_of_stored_rows(root, relation, entry);
+    // The server marks a foreign key's check so.
+    if (use && !InNoForceRLSOperation() && stored_reads_depth == 0 && !(planning.options & engine::reads_fresh_rows))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("cannot %s of stream table \"%s\", which is read fresh", use, get_rel_name(entry->relid)),
+                errdetail("Some of its rows may not be stored yet."),
+                errhint("Use its sources instead, or set trickle.reads to stored."));
+    return use == nullptr;
 }
 
 /// Pending rows can belong to a partition that is not there yet, so the server must not prune. It is told that the
@@ -130,10 +184,15 @@ void make_paths_fresh(PlannerInfo *root, RelOptInfo *relation, Index index, Rang
         next_paths_hook(root, relation, index, entry);
     if (entry->relkind != RELKIND_RELATION || IS_DUMMY_REL(relation) || !is_read_fresh(root, relation, entry))
         return;
-    // A row that a change removes is known by what becomes of it, so that must be the same each time.
-    bool has_child = get_rel_relkind(entry->relid) == RELKIND_RELATION &&
-                     !contain_volatile_functions(pg::node(
-                         list_make3(relation->baserestrictinfo, relation->joininfo, relation->reltarget->exprs)));
+    if (planning.context)
+        pg::in_context(planning.context,
+                       [&] { planning.tables = list_append_unique_oid(planning.tables, entry->relid); });
+    // A row that a change removes is known by what becomes of it, so that must be the same each time, byte for byte.
+    auto makes_array = [](Node *node, int) { return IsA(node, PlaceHolderVar) && type_is_array(exprType(node)); };
+    bool has_child =
+        get_rel_relkind(entry->relid) == RELKIND_RELATION && !pg::any_node(relation->reltarget->exprs, makes_array) &&
+        !contain_volatile_functions(
+            pg::node(list_make3(relation->baserestrictinfo, relation->joininfo, relation->reltarget->exprs)));
     if (has_child && relation->reloptkind == RELOPT_BASEREL)
         generate_useful_gather_paths(root, relation, false);
     List *stored =

@@ -59,6 +59,24 @@ void note_current(const Compiled &compiled, const core::Frontier &now) {
     compiled.current_at = {.xmax = now.xmax, .running = running.span()};
 }
 
+/// Whether equal values of it are the same, which 1.0 and 1.00 are not. Else one group could have several keys.
+bool has_one_form(const Node *value) {
+    TypeCacheEntry *known = lookup_type_cache(getBaseType(exprType(value)), TYPECACHE_BTREE_OPFAMILY);
+    Oid test = get_opfamily_proc(known->btree_opf, known->btree_opintype, known->btree_opintype, BTEQUALIMAGE_PROC);
+    return known->typtype == TYPTYPE_ENUM ||
+           (OidIsValid(test) && (OidIsValid(exprCollation(value)) || !type_is_collatable(known->type_id)) &&
+            DatumGetBool(OidFunctionCall1Coll(test, exprCollation(value), known->btree_opintype)));
+}
+
+/// A comparison tells the forms of the key itself apart only by another collation.
+bool keeps_groups_whole(Node *key) {
+    return !pg::any_node(key, [&](Node *node, int) {
+        if (IsA(node, List) || IsA(node, CaseWhen) || !contain_var_clause(node))
+            return false;
+        return (node != key || OidIsValid(exprCollation(node))) && !has_one_form(node);
+    });
+}
+
 /// The key that the source's rows have for one column of the result, over its captured columns. Null if there is none.
 Node *source_key(const Compiled &compiled, int source, int column) {
     const plan::Circuit &circuit = compiled.circuit();
@@ -69,8 +87,10 @@ Node *source_key(const Compiled &compiled, int source, int column) {
         divided.undivided = circuit.rewritten ? circuit.rewritten : circuit.query;
         divided.division = plan::divide(divided.undivided, type.var(1, column + 1), {});
         List *keys = NIL;
-        for (const plan::Source &each : circuit.sources)
-            keys = lappend(keys, divided.division.obstacle || each.is_shared ? nullptr : captured_key(divided, each));
+        for (const plan::Source &each : circuit.sources) {
+            Node *key = divided.division.obstacle || each.is_shared ? nullptr : captured_key(divided, each);
+            keys = lappend(keys, keeps_groups_whole(key) ? key : nullptr);
+        }
         pg::in_context(compiled.program.context, [&] { known.push_back({column, pg::copy(keys)}); });
     }
     return pg::nth(std::ranges::find(known, column, &Compiled::SourceKeys::column)->keys, source);

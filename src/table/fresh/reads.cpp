@@ -7,7 +7,6 @@
 
 extern "C" {
 #include "catalog/pg_statistic_ext.h"
-#include "tcop/utility.h"
 #include "utils/plancache.h"
 }
 
@@ -26,8 +25,6 @@ struct ReadCounts {
 };
 constexpr uint64 read_count_places = 4096, max_read_count_probes = 64;
 ReadCounts *read_counts = nullptr;
-
-ProcessUtility_hook_type hook_after_reads = nullptr;
 
 /// Null if the table has no place, and with `adds` if there is none to be had.
 ReadCounts *counts_of(Oid table, bool adds) {
@@ -66,21 +63,10 @@ void restore_loaders(Node *) {
             fit_loader(definition);
 }
 
-/// A foreign key is validated by a query, and must hold for the stored rows.
-void on_alteration(PlannedStmt *plan, const char *sql, bool is_read_only, ProcessUtilityContext context,
-                   ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *destination,
-                   QueryCompletion *completion) {
-    auto run = [&] {
-        (hook_after_reads ? hook_after_reads : standard_ProcessUtility)(plan, sql, is_read_only, context, parameters,
-                                                                        environment, destination, completion);
-    };
-    IsA(plan->utilityStmt, AlterTableStmt) ? with_stored_reads(run) : run();
-}
-
 } // namespace
 
 void assign_reads_setting(int value, void *) {
-    if ((value == reads_fresh) != (reads_setting == reads_fresh))
+    if (value != reads_setting)
         ResetPlanCache();
 }
 
@@ -129,7 +115,6 @@ void install_fresh_reads() {
         pg::request_shared_area({"trickle fresh reads", [] { return read_count_places * sizeof(ReadCounts); },
                                  [](void *memory, bool) { read_counts = static_cast<ReadCounts *>(memory); }});
     install_fresh_paths();
-    hook_after_reads = std::exchange(ProcessUtility_hook, on_alteration);
     pg::on_ddl(pg::Event::End, {CMDTAG_DROP_STATISTICS}, restore_loaders);
 }
 

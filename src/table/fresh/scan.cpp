@@ -250,6 +250,14 @@ TupleTableSlot *next_fresh_row(CustomScanState *node) {
     return *side ? std::exchange(side, std::nullopt).value_or(nullptr) : nullptr;
 }
 
+/// A child applies the conditions to all stored rows.
+bool may_fail_on_removed_rows(FreshScan &scan) {
+    bool has_removals = false;
+    if (scan.pending.change && may_fail_on_some_rows(scan.state().plan->qual))
+        scan.pending.change->each([&](engine::Row, int64 weight) { has_removals |= weight < 0; });
+    return has_removals;
+}
+
 void begin_fresh_scan(CustomScanState *node, EState *estate, int flags) {
     auto &scan = *reinterpret_cast<FreshScan *>(node);
     // It passes on the child's slots as well as its own.
@@ -263,8 +271,8 @@ void begin_fresh_scan(CustomScanState *node, EState *estate, int flags) {
     bool is_run = !(flags & EXEC_FLAG_EXPLAIN_ONLY);
     // Now, since no subtransaction can start once a parallel plan runs.
     PushActiveSnapshot(estate->es_snapshot);
-    if (reads_setting != reads_stored && stored_reads_depth == 0 && !is_known_to_be_current(scan.table())) {
-        scan.conditions = is_run ? ScanConditions(&node->ss, scan.columns) : ScanConditions();
+    if (stored_reads_depth == 0 && !is_known_to_be_current(scan.table())) {
+        scan.conditions = ScanConditions(&node->ss, scan.columns);
         scan.pending = find_pending(scan.table(), scan.conditions.now(false));
         if (is_run && !estate->es_epq_active)
             count_read(scan.table(), scan.pending.path);
@@ -272,7 +280,7 @@ void begin_fresh_scan(CustomScanState *node, EState *estate, int flags) {
     PopActiveSnapshot();
     // A recheck of a row that others have changed would have the child fetch a pending row by its place.
     List *children = castNode(CustomScan, scan.state().plan)->custom_plans;
-    if (children != NIL && !scan.pending.reason && !estate->es_epq_active)
+    if (children != NIL && !scan.pending.reason && !estate->es_epq_active && !may_fail_on_removed_rows(scan))
         node->custom_ps = list_make1(scan.child = ExecInitNode(static_cast<Plan *>(linitial(children)), estate, flags));
     else if (is_run && !scan.conditions.is_made())
         scan.conditions = ScanConditions(&node->ss, scan.columns);
