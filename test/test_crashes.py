@@ -203,7 +203,7 @@ def test_refresh_that_the_user_makes_fail_leaks_nothing(quiet_bank, obstacle, sq
 
 
 def test_worker_whose_refreshes_fail_leaks_nothing(quiet_bank):
-    session, turnover = quiet_bank.session, quiet_bank.tables[-1]
+    session, turnover = quiet_bank.session, next(each for each in quiet_bank.tables if each.name == "turnover")
     # Only the worker itself can see its memory, and only a sequence keeps what a failed transaction wrote.
     session.execute(
         f"""CREATE SEQUENCE used_bytes;

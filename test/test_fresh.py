@@ -469,6 +469,8 @@ def test_a_backlog_is_evaluated_counted_and_reported(session, totals):
     assert "too many changes" in how(session)["Evaluated Because"]
     assert totals.shown("ARRAY[merged_reads, evaluated_reads]") == [1, 1]
     assert "faster schedule" in session.value("SELECT next_step FROM trickle.health() WHERE object ~ 'totals'")
+    totals.alter(schedule="0s")
+    assert session.rows("SELECT FROM trickle.health() WHERE next_step ~ 'faster'") == []
 
 
 def test_within_a_parallel_query(session, totals):

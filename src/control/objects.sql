@@ -74,6 +74,7 @@ SELECT
     d.schedule,
     d.refresh_mode,
     d.is_external,
+    d.is_fresh,
     trickle_store.target_lag(d.schedule) AS target_lag,
     CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
     c.is_cut_off,

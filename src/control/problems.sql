@@ -173,7 +173,8 @@ BEGIN ATOMIC
             'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
         ),
         (
-            7, (trickle_store.read_counts(t.stream_table)).backlogged_at > pg_catalog.now() - interval '5 min',
+            7, t.is_fresh AND t.target_lag IS DISTINCT FROM interval '0'
+            AND (trickle_store.read_counts(t.stream_table)).backlogged_at > pg_catalog.now() - interval '5 min',
             'WARNING', 'fresh reads have had to run its query, because too many changes were pending',
             pg_catalog.format('Give it a faster schedule than %s, with trickle.alter_stream_table().', t.schedule)
         )
