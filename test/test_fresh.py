@@ -308,6 +308,20 @@ def test_a_condition_does_not_split_a_group_whose_key_has_several_forms(session,
     assert session.rows("SELECT n FROM shown WHERE k = %s UNION ALL SELECT n FROM shown WHERE k = %s", forms) == [(2,)]
 
 
+def test_pending_rows_show_also_if_they_break_a_constraint(session):
+    session.execute("CREATE TABLE entry AS SELECT 1 AS k, 1 AS v")
+    StreamTable(session, "shown", "TABLE entry", reads="FRESH", key=["k"])
+    session.execute(
+        "ALTER TABLE shown ALTER v SET NOT NULL, ADD CHECK (v < 5); INSERT INTO entry VALUES (1, NULL), (2, 9)"
+    )
+    assert session.value("SELECT count(*) FROM (SELECT 1 AS k OFFSET 0) o LEFT JOIN shown USING (k)") == 2
+    assert session.value("SELECT count(*) FROM shown WHERE v IS NULL") == 1
+    assert session.value("SELECT count(*) FROM (SELECT v FROM shown UNION ALL SELECT 0) u WHERE v > 5") == 1
+    session.execute("SET constraint_exclusion = on")
+    assert session.value("SELECT count(*) FROM shown WHERE v > 5") == 1
+    assert session.value("SHOW constraint_exclusion") == "on"
+
+
 def test_a_function_that_ddl_calls_reads_fresh_rows(session, totals):
     session.execute("INSERT INTO item VALUES (10)")
     session.execute("CREATE FUNCTION total() RETURNS numeric LANGUAGE sql AS 'SELECT sum(items) FROM totals'")

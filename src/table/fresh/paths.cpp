@@ -67,6 +67,7 @@ bool validates_foreign_key(std::string_view text) {
 PlannedStmt *plan_with_options(Query *query, const char *text, int options, ParamListInfo parameters) {
     int own_options = text && validates_foreign_key(text) ? engine::reads_stored_rows : 0;
     Planning outer = std::exchange(planning, {options | own_options, NIL, CurrentMemoryContext});
+    int exclusion = constraint_exclusion;
     PlannedStmt *plan = nullptr;
     PG_TRY();
     {
@@ -76,7 +77,10 @@ PlannedStmt *plan_with_options(Query *query, const char *text, int options, Para
             lock_sources(plan, stored_query(table), seen);
     }
     PG_FINALLY();
-    { planning = outer; }
+    {
+        planning = outer;
+        constraint_exclusion = exclusion;
+    }
     PG_END_TRY();
     return plan;
 }
@@ -117,12 +121,7 @@ bool is_read_fresh(PlannerInfo *root, const RelOptInfo *relation, RangeTblEntry 
 
 /// Pending rows can belong to a partition that is not there yet, so the server must not prune. It is told that the
 /// table is a plain one, and the scan finds the stored rows by a query of its own.
-void hide_partitions(PlannerInfo *root, Oid table, bool has_children, RelOptInfo *relation) {
-    if (next_relation_hook)
-        next_relation_hook(root, table, has_children, relation);
-    RangeTblEntry *entry = planner_rt_fetch(relation->relid, root);
-    if (!has_children || entry->relkind != RELKIND_PARTITIONED_TABLE || !is_read_fresh(root, relation, entry))
-        return;
+void hide_partitions(Oid table, RangeTblEntry *entry, RelOptInfo *relation) {
     entry->relkind = RELKIND_RELATION;
     entry->inh = false;
     relation->part_scheme = nullptr;
@@ -130,6 +129,24 @@ void hide_partitions(PlannerInfo *root, Oid table, bool has_children, RelOptInfo
     relation->indexlist = NIL;
     for (Oid partition : holders_of_rows(table))
         relation->tuples += std::max(1.0F, pg::class_of(partition, nullptr).value_or(FormData_pg_class{}).reltuples);
+}
+
+void describe_fresh_table(PlannerInfo *root, Oid table, bool has_children, RelOptInfo *relation) {
+    if (next_relation_hook)
+        next_relation_hook(root, table, has_children, relation);
+    RangeTblEntry *entry = planner_rt_fetch(relation->relid, root);
+    if (!is_read_fresh(root, relation, entry))
+        return;
+    // No constraint has checked the pending rows yet. A deferred key serves for estimates, but not for proofs.
+    for (IndexOptInfo *index : pg::each<IndexOptInfo>(relation->indexlist))
+        index->immediate = false;
+#if PG_VERSION_NUM >= 170000
+    relation->notnullattnums = nullptr;
+#endif
+    if (planning.context && (constraint_exclusion == CONSTRAINT_EXCLUSION_ON || IS_OTHER_REL(relation)))
+        constraint_exclusion = CONSTRAINT_EXCLUSION_OFF;
+    if (has_children && entry->relkind == RELKIND_PARTITIONED_TABLE)
+        hide_partitions(table, entry, relation);
 }
 
 /// The first of the path's keys that are among the outputs, and those as the plan has them.
@@ -207,7 +224,7 @@ void make_paths_fresh(PlannerInfo *root, RelOptInfo *relation, Index index, Rang
 void install_fresh_paths() {
     RegisterCustomScanMethods(&fresh_scan_methods);
     next_planner_hook = std::exchange(planner_hook, plan_with_options);
-    next_relation_hook = std::exchange(get_relation_info_hook, hide_partitions);
+    next_relation_hook = std::exchange(get_relation_info_hook, describe_fresh_table);
     next_paths_hook = std::exchange(set_rel_pathlist_hook, make_paths_fresh);
 }
 
