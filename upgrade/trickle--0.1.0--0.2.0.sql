@@ -941,7 +941,6 @@ SELECT
     d.schedule,
     d.refresh_mode,
     d.is_external,
-    d.is_fresh,
     trickle_store.target_lag(d.schedule) AS target_lag,
     CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
     c.is_cut_off,
@@ -954,7 +953,8 @@ SELECT
     s.last_refresh_at,
     h.duration AS last_duration,
     s.last_error IS NOT NULL AS has_failed,
-    t.obstacle
+    t.obstacle,
+    d.is_fresh
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table

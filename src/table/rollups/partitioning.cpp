@@ -8,6 +8,7 @@
 extern "C" {
 #include "catalog/partition.h"
 #include "commands/tablespace.h"
+#include "parser/parse_coerce.h"
 #include "partitioning/partbounds.h"
 #include "partitioning/partdesc.h"
 #include "utils/date.h"
