@@ -31,7 +31,9 @@ def events(sync):
 
 def resume_until_idle(sync, query="TABLE outbox"):
     sync.alter("ACTIVE")
-    sync.wait_for("status = 'PAUSED' OR queued_transactions = 0")
+    # The queue is also empty while the commits have yet to enter it, and the pause is then still to come.
+    is_idle, wanted = "queued_transactions = 0 AND rebuild_status IS NULL", sync.expected(query)
+    until(lambda: sync.shown("status = 'PAUSED'") or (sync.shown(is_idle) and sync.contents("outbox") == wanted), 30)
     sync.alter("ACTIVE")
     sync.catch_up(query, "outbox")
 
