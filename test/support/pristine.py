@@ -18,10 +18,13 @@ class CopiedCluster(Cluster):
     """Has its original to itself while it runs, so that no two running clusters have one system identifier."""
 
     _original: Path | None = None
+    # Of the installation that made it, which a test of updates replaces.
+    _stock: list[Path]
 
     def make_data(self, *_: str) -> None:
-        if _unused[self.installation]:
-            self._original = _unused[self.installation].pop()
+        self._stock = _unused[self.installation]
+        if self._stock:
+            self._original = self._stock.pop()
             _copy(self._original, self.data)
         else:
             super().make_data()
@@ -32,4 +35,4 @@ class CopiedCluster(Cluster):
     def __exit__(self, *_: object) -> None:
         super().__exit__()
         if self._original:
-            _unused[self.installation].append(self._original)
+            self._stock.append(self._original)
