@@ -316,6 +316,9 @@ def test_pending_rows_show_also_if_they_break_a_constraint(session):
     )
     assert session.value("SELECT count(*) FROM (SELECT 1 AS k OFFSET 0) o LEFT JOIN shown USING (k)") == 2
     assert session.value("SELECT count(*) FROM shown WHERE v IS NULL") == 1
+    assert session.value("SELECT count(*) FROM (SELECT FROM shown WHERE k = 1 GROUP BY k, v) g") == 2
+    grouped = "SELECT v, k, count(*) FROM (TABLE {}) t GROUP BY v, k ORDER BY v DESC, k"
+    assert session.rows(grouped.format("shown")) == session.rows(grouped.format("entry"))
     assert session.value("SELECT count(*) FROM (SELECT v FROM shown UNION ALL SELECT 0) u WHERE v > 5") == 1
     session.execute("SET constraint_exclusion = on")
     assert session.value("SELECT count(*) FROM shown WHERE v > 5") == 1

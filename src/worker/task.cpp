@@ -246,6 +246,14 @@ bool is_locked_out() {
     return has_pool() && (shared->launcher.pid == 0 || shared->pool.is_locked_out());
 }
 
+bool stays_locked_out() {
+    for (int tenths = 0; tenths < 30 && is_locked_out(); tenths++) {
+        CHECK_FOR_INTERRUPTS();
+        pg_usleep(100'000);
+    }
+    return is_locked_out();
+}
+
 void wake_launcher() {
     wake(shared->launcher);
 }

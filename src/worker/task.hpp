@@ -157,6 +157,8 @@ bool has_pool();
 void require_pool(const char *who);
 /// Whether the pool has no worker, and the server no room for one.
 bool is_locked_out();
+/// The same, but waits out the moment after a restart in which there is no launcher.
+bool stays_locked_out();
 /// Whether databases have lately had to take turns.
 bool is_crowded();
 /// Terminates the process if it is a worker that is running a task of this name. Returns whether it was.

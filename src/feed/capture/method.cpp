@@ -31,12 +31,7 @@ void require_decodable(std::span<const Oid> tables) {
                    "Leave it to triggers, or use ALTER TABLE ... SET LOGGED.");
     pg::lock(pg::Lock::Slot, InvalidOid, ShareLock);
     decoder.summon();
-    // The launcher is absent for a moment after a restart of the server, or of its own.
-    for (int tenths = 0; tenths < 30 && worker::is_locked_out(); tenths++) {
-        CHECK_FOR_INTERRUPTS();
-        pg_usleep(100'000);
-    }
-    if (worker::is_locked_out())
+    if (worker::stays_locked_out())
         refuse(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED, "a background worker", "Increase max_worker_processes.");
 }
 

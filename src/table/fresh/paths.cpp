@@ -6,6 +6,7 @@
 #include "table/fresh/scan.hpp"
 #include "table/refresh/partitions.hpp"
 #include "table/rollups/partitioning.hpp"
+#include "table/fresh/locks.hpp"
 
 extern "C" {
 #include "optimizer/cost.h"
@@ -15,6 +16,7 @@ extern "C" {
 #include "optimizer/planner.h"
 #include "optimizer/prep.h"
 #include "optimizer/restrictinfo.h"
+#include "parser/parse_oper.h"
 }
 
 namespace trickle::table {
@@ -34,31 +36,6 @@ struct Planning {
     MemoryContext context = nullptr;
 } planning;
 
-/// Has the plan lock what a stream table's query reads, as it would for a view: before the statement's snapshot is
-/// taken. After a wait for TRUNCATE or ALTER TABLE, an older snapshot would find a source empty.
-void lock_sources(PlannedStmt *plan, const Query *query, pg::Vector<Oid> &seen) {
-    check_stack_depth();
-    pg::each_node(query, [&](Node *node, int) {
-        if (!IsA(node, RangeTblEntry) || castNode(RangeTblEntry, node)->rtekind != RTE_RELATION)
-            return;
-        Oid relation = castNode(RangeTblEntry, node)->relid;
-        if (seen.contains(relation))
-            return;
-        LockRelationOid(seen.push_back(relation), AccessShareLock);
-        RangeTblEntry *entry = makeNode(RangeTblEntry);
-        entry->relid = relation;
-        entry->relkind = get_rel_relkind(relation);
-        entry->rellockmode = AccessShareLock;
-        entry->eref = makeAlias("source", NIL);
-        if (entry->relkind == '\0')
-            return;
-        plan->rtable = lappend(plan->rtable, entry);
-        plan->relationOids = lappend_oid(plan->relationOids, relation);
-        if (entry->relkind == RELKIND_VIEW || find_definition(relation))
-            lock_sources(plan, entry->relkind == RELKIND_VIEW ? view_query(relation) : stored_query(relation), seen);
-    });
-}
-
 /// ALTER TABLE validates a foreign key by such a query, and the key must hold for the stored rows.
 bool validates_foreign_key(std::string_view text) {
     return text.starts_with("SELECT fk.\"") && text.find(" pk ON ( pk.\"") != std::string_view::npos;
@@ -72,9 +49,7 @@ PlannedStmt *plan_with_options(Query *query, const char *text, int options, Para
     PG_TRY();
     {
         plan = (next_planner_hook ? next_planner_hook : standard_planner)(query, text, options, parameters);
-        pg::Vector<Oid> seen;
-        for (Oid table : pg::oids(planning.tables))
-            lock_sources(plan, stored_query(table), seen);
+        lock_sources(plan, planning.tables);
     }
     PG_FINALLY();
     {
@@ -131,6 +106,32 @@ void hide_partitions(Oid table, RangeTblEntry *entry, RelOptInfo *relation) {
         relation->tuples += std::max(1.0F, pg::class_of(partition, nullptr).value_or(FormData_pg_class{}).reltuples);
 }
 
+/// Before 18 the planner has by now dropped the columns of a GROUP BY that follow from the primary key.
+void restore_grouping([[maybe_unused]] PlannerInfo *root, [[maybe_unused]] const RelOptInfo *relation) {
+#if PG_VERSION_NUM < 180000
+#if PG_VERSION_NUM < 160000
+    List *&grouping = root->parse->groupClause;
+#else
+    List *&grouping = root->processed_groupClause;
+#endif
+    if (grouping == NIL || root->parse->groupingSets)
+        return;
+    for (TargetEntry *output : pg::each<TargetEntry>(root->processed_tlist)) {
+        const auto *column = reinterpret_cast<Var *>(output->expr);
+        if (output->ressortgroupref == 0 || !IsA(column, Var) || std::cmp_not_equal(column->varno, relation->relid) ||
+            get_sortgroupref_clause_noerr(output->ressortgroupref, grouping))
+            continue;
+        SortGroupClause *clause = makeNode(SortGroupClause);
+        clause->tleSortGroupRef = output->ressortgroupref;
+        get_sort_group_operators(column->vartype, false, false, false, &clause->sortop, &clause->eqop, nullptr,
+                                 &clause->hashable);
+        // In place, since the planner already holds the list.
+        if (OidIsValid(clause->eqop))
+            grouping = lappend(grouping, clause);
+    }
+#endif
+}
+
 void describe_fresh_table(PlannerInfo *root, Oid table, bool has_children, RelOptInfo *relation) {
     if (next_relation_hook)
         next_relation_hook(root, table, has_children, relation);
@@ -140,6 +141,7 @@ void describe_fresh_table(PlannerInfo *root, Oid table, bool has_children, RelOp
     // No constraint has checked the pending rows yet. A deferred key serves for estimates, but not for proofs.
     for (IndexOptInfo *index : pg::each<IndexOptInfo>(relation->indexlist))
         index->immediate = false;
+    restore_grouping(root, relation);
 #if PG_VERSION_NUM >= 170000
     relation->notnullattnums = nullptr;
 #endif
