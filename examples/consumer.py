@@ -1,10 +1,12 @@
 #!/usr/bin/env python3
-"""Prints a stream's changes as lines of JSON: consumer.py DSN STREAM GROUP
+"""A worker that prints a stream's changes as lines of JSON: consumer.py DSN STREAM GROUP
 
-Run several, and one works while the others stand by. After a crash, the changes that were not acknowledged come
-again, with the same change_id.
+Start it several times. If the group has partitions, the workers share them; if not, one works and the others stand by.
+What a worker has not acknowledged when it dies comes again, with the same change_id. With several hosts and
+target_session_attrs=read-write in the DSN, it follows a failover.
 """
 
+import json
 import sys
 import time
 import uuid
@@ -12,42 +14,65 @@ from typing import Any
 
 import psycopg
 
-LEASE = "SELECT trickle.acquire_lease(%s, %s, %s, '5s')"
-READ = "SELECT stream_position, ordinal, is_last, to_json(r)::text FROM trickle.read_stream(%s, %s, %s, 1000, %s, %s) r"
+READ = "SELECT to_json(r) FROM trickle.read_stream(%s, %s, %s, 1000, %s, %s) r"
 LEASE_LOST = "TK040"
 
 
-def consume(connection: psycopg.Connection[Any], stream: str, group: str, holder: str) -> None:
-    """Returns once it does not have the lease."""
-    token, after = None, (None, None)
-    while True:
-        # Asking again renews it. Another token is another lease, under which reading starts at the checkpoint.
-        ((renewed,),) = connection.execute(LEASE, (stream, group, holder))
-        if renewed is None or token not in (None, renewed):
-            return
-        token, finished = renewed, None
-        rows = connection.execute(READ, (stream, group, token, *after)).fetchall()
-        for position, ordinal, is_last, change in rows:
-            print(change)
-            after = (position, ordinal)
-            finished = position if is_last else finished
-        sys.stdout.flush()
-        if finished is not None:
-            connection.execute("SELECT trickle.ack_stream(%s, %s, %s, %s)", (stream, group, token, finished))
-        if not rows:
-            connection.execute("SELECT trickle.wait_for_stream(%s, %s, '1s')", (stream, group))
+def handle(change: dict[str, Any]) -> None:
+    """Your work goes here. A ValueError says that the change itself is at fault."""
+    if (change["new"] or {}).get("payload") == "poison":
+        raise ValueError("the payload is poison")
+    print(json.dumps(change), flush=True)
+
+
+class Worker:
+    def __init__(self, stream: str, group: str) -> None:
+        self.names = (stream, group)
+        self.holder = str(uuid.uuid4())
+        self.last_change_id: str | None = None
+
+    def run(self, connection: psycopg.Connection[Any]) -> None:
+        def call(function: str, *arguments: object) -> Any:
+            places = ", %s" * len(arguments)
+            ((result,),) = connection.execute(f"SELECT trickle.{function}(%s, %s{places})", (*self.names, *arguments))
+            return result
+
+        token, after = None, (None, None)
+        while True:
+            # Asking again renews the lease. Another token is another share, which is read from its checkpoint.
+            renewed = call("acquire_lease", self.holder, "5s", self.last_change_id)
+            if renewed != token:
+                token, after = renewed, (None, None)
+            if token is None:
+                time.sleep(0.5)
+                continue
+            finished = None
+            page = connection.execute(READ, (*self.names, token, *after)).fetchall()
+            for (change,) in page:
+                try:
+                    handle(change)
+                except ValueError as error:
+                    call("reject_change", token, change["change_id"], str(error))
+                self.last_change_id = change["change_id"]
+                after = (change["stream_position"], change["ordinal"])
+                finished = change["stream_position"] if change["is_last"] else finished
+            if finished is not None:
+                call("ack_stream", token, finished)
+            if not page:
+                call("wait_for_stream", "1s", token)
 
 
 def main(dsn: str, stream: str, group: str) -> None:
-    holder = str(uuid.uuid4())
-    with psycopg.connect(dsn, autocommit=True) as connection:
-        while True:
-            try:
-                consume(connection, stream, group, holder)
-            except psycopg.Error as error:
-                if error.sqlstate != LEASE_LOST:
-                    raise
-            time.sleep(0.5)
+    worker = Worker(stream, group)
+    while True:
+        try:
+            with psycopg.connect(dsn, autocommit=True) as connection:
+                worker.run(connection)
+        except psycopg.Error as error:
+            # A server that is gone or going has no SQLSTATE to give, or one of class 57.
+            if error.sqlstate not in (None, LEASE_LOST) and not error.sqlstate.startswith("57"):
+                raise
+            time.sleep(0.1)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,16 @@ from psycopg.errors import LockNotAvailable
 from conftest import LOGICAL, logged_cluster
 from crash.bank import SHIFT, Bank
 from crash.leaks import MEMORY, cancellation, check_memory_is_steady, check_nothing_leaks, deadlock
-from crash.points import LIVE_POINTS, METHODS, ONLINE_POINTS, POINTS, STREAM_POINTS, SYNC_POINTS, names_in_the_source
+from crash.points import (
+    LIVE_POINTS,
+    METHODS,
+    ONLINE_POINTS,
+    OUTBOX_POINTS,
+    POINTS,
+    STREAM_POINTS,
+    SYNC_POINTS,
+    names_in_the_source,
+)
 from crash.workload import Workload, switch
 from support.checks import capture_of, raises
 from support.kills import KILLS, kill_everything, kill_process
@@ -79,7 +88,7 @@ def at_points(condition):
 
 
 def test_every_wait_point_is_covered():
-    elsewhere = {*STREAM_POINTS, *SYNC_POINTS, *LIVE_POINTS, *ONLINE_POINTS}
+    elsewhere = {*STREAM_POINTS, *SYNC_POINTS, *LIVE_POINTS, *ONLINE_POINTS, *OUTBOX_POINTS}
     assert {point.name for point in POINTS} | elsewhere == names_in_the_source()
 
 

@@ -319,12 +319,36 @@ def test_dump_brings_back_streams_whose_groups_have_to_be_reset(cluster, databas
         until(lambda: restored.value("SELECT queued_transactions = 0 FROM trickle.transformations"))
 
 
+@pytest.mark.parametrize("reader", ["stream", "stream table"])
+def test_dump_keeps_a_sources_method_of_capture(cluster, database, session, reader):
+    session.execute(BANK)
+    if reader == "stream":
+        create_stream(session, "account", "transfer")
+    else:
+        session.create_stream_table("joined", "SELECT * FROM account, transfer")
+    set_capture(session, "WAL", "account")
+    session.execute("ALTER TABLE transfer REPLICA IDENTITY FULL")
+    path = cluster.folder / f"{database.name}.dump"
+    with cluster.scratch_database(extension=False) as first, cluster.scratch_database(extension=False) as second:
+        # The first copy is dumped before anything has used it.
+        for origin, target in ((database, first), (first, second)):
+            cluster.run("pg_dump", f"--dbname={origin.dsn}", "--format=custom", f"--file={path}")
+            cluster.run("pg_restore", f"--dbname={target.dsn}", "--jobs=2", path)
+        restored = second.connect()
+        if reader == "stream":
+            Group.create(restored)
+        else:
+            until(lambda: restored.refresh("joined"))
+        methods = "SELECT source::text, capture FROM trickle.sources ORDER BY 1"
+        until(lambda: restored.rows(methods) == [("account", "WAL"), ("transfer", "TRIGGER")])
+
+
 @pytest.mark.slow
-def test_example_consumer_takes_over_from_one_that_is_killed(database, session, tmp_path):
-    session.execute(ITEMS)
-    create_stream(session, "item")
-    session.execute("SELECT trickle.create_group('s', 'g')")
-    group, output = Group(session), tmp_path / "changes"
+@pytest.mark.parametrize("partitions", [None, 4])
+def test_example_workers_share_a_group_and_take_over_from_one_that_is_killed(database, session, tmp_path, partitions):
+    session.execute("CREATE TABLE outbox (id serial PRIMARY KEY, payload text)")
+    create_stream(session, "outbox")
+    group, output = Group.create(session, holder=None, partitions=partitions), tmp_path / "changes"
 
     @contextmanager
     def running():
@@ -342,11 +366,18 @@ def test_example_consumer_takes_over_from_one_that_is_killed(database, session, 
         until(lambda: not group.call("wait_for_stream", "0"))
 
     with running() as first:
-        session.execute("INSERT INTO item SELECT generate_series(10, 2500)")
-        await_consumer()
+        until(lambda: group.shown("lease_holder"))
         with running():
-            first.kill()
-            session.execute("DELETE FROM item WHERE id = 1")
+            until(
+                lambda: not partitions
+                or session.value("SELECT count(DISTINCT lease_holder) = 2 FROM trickle.group_partitions")
+            )
+            session.execute(
+                "INSERT INTO outbox SELECT generate_series(1, 2500); INSERT INTO outbox VALUES (0, 'poison')"
+            )
             await_consumer()
-    changes = [json.loads(line) for line in output.read_text().splitlines()]
-    assert [change["key"]["id"] for change in changes if change["key"]] == [*range(1, 2501), 1]
+            first.kill()
+            session.execute("INSERT INTO outbox SELECT generate_series(2501, 2520)")
+            await_consumer()
+    assert sorted(json.loads(line)["key"]["id"] for line in output.read_text().splitlines()) == [*range(1, 2521)]
+    assert session.rows("SELECT error FROM trickle.quarantine") == [("the payload is poison",)]

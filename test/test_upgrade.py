@@ -6,13 +6,13 @@ import pytest
 
 from conftest import LOGICAL, SETTINGS
 from support import Cluster, invariants
-from support.checks import StreamTable, raises
+from support.checks import ITEMS, StreamTable, set_capture
 from support.cluster import Installation
 from support.live import LiveQuery
 from support.outputs import Consumer, refresh_graph
 from support.rollups import EVENTS, Clock, Rollup, add_event
 from support.shop import ROLES, Shop, instance_id
-from support.streams import Group, create_stream
+from support.streams import Group, brief, create_stream
 from support.syncs import Sync, create_server
 from support.waiting import until
 
@@ -27,12 +27,12 @@ FIT_FOR_THE_TEST_SERVERS = """
 
 
 class Upgraded(Cluster):
-    def __init__(self, old):
+    def __init__(self, old, initdb_options=("--no-data-checksums",)):
         super().__init__(BOTH)
-        self.old = old
+        self.old, self.initdb_options = old, initdb_options
 
     def make_data(self):
-        super().make_data("--no-data-checksums")
+        super().make_data(*self.initdb_options)
         self.configure()
         folders = {"old-bindir": self.old.bindir, "old-datadir": self.old.data, "new-datadir": self.data}
         folders |= {"new-bindir": self.bindir, "socketdir": self.folder}
@@ -57,13 +57,30 @@ def check_consumer_starts_afresh(session, consumer):
     assert consumer.catch_up() == ["EXACT"]
 
 
-def check_group_starts_afresh(session, group):
+def check_group_goes_on(session, group):
     group.session = session
-    with raises("TK042"):
-        group.read()
-    group.reset("SNAPSHOT")
-    session.execute("DELETE FROM item WHERE id = 3")
-    group.follow("item")
+    session.execute("INSERT INTO item VALUES (10)")
+    assert brief(group.follow("item"))[-1] == "INSERT 10."
+
+
+def open_outbox(cluster, method):
+    """A group with a backlog, of which the decoder has yet to see a part when the server stops."""
+    session = cluster.create_database(f"outbox_{method.lower()}").connect()
+    session.execute(ITEMS)
+    create_stream(session, "item")
+    set_capture(session, method)
+    group = Group.create(session, where={"item": "id % 2 = 0"}, partitions=2)
+    session.execute("INSERT INTO item VALUES (10), (11)")
+    group.take()
+    session.execute(f"INSERT INTO item VALUES (12), (13); {FIT_FOR_THE_TEST_SERVERS}")
+    return group
+
+
+def check_outbox(cluster, method, group):
+    session = group.session = cluster.database(f"outbox_{method.lower()}").connect()
+    session.execute("INSERT INTO item VALUES (16), (17)")
+    assert brief(group.take()) == ["INSERT 12.", "INSERT 14.", "INSERT 16."]
+    until(lambda: session.value("SELECT capture FROM trickle.sources") == method)
 
 
 def check_sync_waits_to_be_resumed(session, destination):
@@ -98,15 +115,22 @@ def test_tables_follow_after_an_upgrade(results, far_cluster):
         clock.advance(days=3)
         rollup.follow()
         clock.session.execute(f"DELETE FROM event WHERE at < '2030-01-10'; {FIT_FOR_THE_TEST_SERVERS}")
+        outboxes = {method: open_outbox(old, method) for method in shops}
         old.restart({"trickle.enabled": "off"})
         for shop in shops.values():
             shop.moved_to(shop.database).write()
             shop.database.connect().execute(FIT_FOR_THE_TEST_SERVERS)
+        for method in outboxes:
+            session = old.database(f"outbox_{method.lower()}").connect()
+            until(lambda: session.value("SELECT capture FROM trickle.sources") == method)
+            session.execute("INSERT INTO item VALUES (14), (15)")
         old.stop()
 
         with Upgraded(old) as new:
             try:
                 assert new.version > old.version
+                for method, reader in outboxes.items():
+                    check_outbox(new, method, reader)
                 for method, shop in shops.items():
                     moved = shop.moved_to(new.database(shop.database.name))
                     assert instance_id(moved.database) == identities[method]
@@ -127,10 +151,20 @@ def test_tables_follow_after_an_upgrade(results, far_cluster):
                 add_event(rollup.session, 28)
                 rollup.follow("REINITIALIZE")
                 check_consumer_starts_afresh(new.database("coordinated").connect(), consumer)
-                check_group_starts_afresh(new.database("coordinated").connect(), group)
+                check_group_goes_on(new.database("coordinated").connect(), group)
                 check_sync_waits_to_be_resumed(new.database("coordinated").connect(), far_cluster)
                 live.session = live.query.session = new.database("coordinated").connect()
                 assert live.kinds() == ["RESET"] and live.after("DELETE FROM item WHERE id = 4") == ["REMOVE"]
             finally:
                 shutil.copyfile(new.log, results / "upgrade.log")
             invariants.check_log(new.log.read_bytes())
+
+
+def test_upgrade_from_a_version_that_checks_its_slots():
+    """From 17 on, pg_upgrade refuses a logical slot that has changes left to read."""
+    with Cluster(BOTH) as old:
+        group = open_outbox(old, "WAL")
+        group.session.execute("INSERT INTO item VALUES (14), (15)")
+        old.stop()
+        with Upgraded(old, []) as new:
+            check_outbox(new, "WAL", group)

@@ -148,7 +148,7 @@ UPDATE trickle_store.consumer_cursor AS c SET cursor_position = s.refresh_count
 FROM trickle_store.state AS s
 WHERE c.consumer = s.stream_table;
 
--- Whatever notices a copy of the database stores the same identity. What it did not compare before is left at zero.
+-- Whatever notices a copy of the database stores the same identity. What it does not compare is left at zero.
 
 ALTER TABLE trickle_store.state
 ADD system_identifier bigint,
@@ -157,7 +157,7 @@ ADD instance_id uuid,
 ADD timeline bigint,
 ADD data_directory bigint;
 UPDATE trickle_store.state SET
-    system_identifier = 0,
+    system_identifier = (pg_control_system()).system_identifier,
     database = home >> 32 & 4294967295,
     instance_id = trickle_store.instance_id(),
     timeline = home & 4294967295,
@@ -196,7 +196,7 @@ ADD instance_id uuid,
 ADD timeline bigint,
 ADD data_directory bigint;
 UPDATE trickle_control.progress SET
-    system_identifier = 0,
+    system_identifier = (pg_control_system()).system_identifier,
     database = home >> 32 & 4294967295,
     instance_id = trickle_store.instance_id(),
     timeline = home & 4294967295,
@@ -796,6 +796,122 @@ RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_transformation';
 COMMENT ON FUNCTION trickle.drop_transformation IS 'drop a transformation, with what it has in quarantine';
 
+-- Partitions, dead letters, backfills and epochs.
+
+ALTER TABLE trickle_control.progress ADD retained_since timestamptz, ADD standbys text[];
+UPDATE trickle_control.progress AS p SET retained_since = now() - s.resume_window
+FROM trickle_control.stream AS s
+WHERE p.stream = s.stream;
+ALTER TABLE trickle_control.progress ALTER retained_since SET NOT NULL;
+
+ALTER TABLE trickle_control.selection
+ADD condition text, ADD condition_tree text, ADD condition_columns smallint[], ADD partition_columns oid[];
+
+ALTER TABLE trickle_control.lease
+ADD seat integer NOT NULL DEFAULT 0, DROP CONSTRAINT lease_pkey, ADD PRIMARY KEY (group_id, seat);
+ALTER TABLE trickle_control.lease ALTER seat DROP DEFAULT;
+
+ALTER TABLE trickle_control.hold
+ADD partition_skips bytea NOT NULL DEFAULT '', ADD backfilled_through bigint NOT NULL DEFAULT 0;
+ALTER TABLE trickle_control.hold ALTER partition_skips DROP DEFAULT, ALTER backfilled_through DROP DEFAULT;
+UPDATE trickle_control.hold AS h SET backfilled_through = c.tolerated_through
+FROM trickle_control.checkpoint AS c
+WHERE h.group_id = c.group_id;
+
+ALTER TABLE trickle_control.snapshot ADD group_id oid NOT NULL DEFAULT 0;
+ALTER TABLE trickle_control.snapshot ALTER group_id DROP DEFAULT;
+
+ALTER TABLE trickle_control.quarantine ADD replayed_at bigint NOT NULL DEFAULT 0;
+ALTER TABLE trickle_control.quarantine ALTER replayed_at DROP DEFAULT;
+
+CREATE TABLE trickle_control.epoch (
+    stream oid NOT NULL,
+    epoch bigint NOT NULL,
+    system_identifier bigint NOT NULL,
+    timeline bigint NOT NULL,
+    -- The greatest that this server has of it.
+    commit_lsn pg_lsn NOT NULL,
+    -- This server is known to have all that was delivered in it.
+    is_whole boolean NOT NULL,
+    PRIMARY KEY (stream, epoch)
+);
+
+CREATE TABLE trickle_control.partition (
+    group_id oid NOT NULL,
+    number integer NOT NULL,
+    -- Of the lease whose share it is in.
+    seat integer NOT NULL,
+    -- As in the group's checkpoint, which counts in their place where it is further on.
+    stream_position bigint NOT NULL,
+    tolerated_through bigint NOT NULL,
+    PRIMARY KEY (group_id, number)
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_control.insertion (
+    stream oid NOT NULL,
+    group_id oid NOT NULL,
+    id bigint NOT NULL,
+    -- The table to backfill, or zero for the dead letters that are due.
+    relation oid NOT NULL,
+    -- How far a backfill has got: in which of the table's leaves, by which index, and to which key.
+    leaf oid NOT NULL,
+    key_index oid NOT NULL,
+    last_key bytea NOT NULL,
+    -- It goes on once the group has been given this position.
+    awaited_position bigint NOT NULL,
+    PRIMARY KEY (stream, group_id, id)
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_store.restored_method (
+    name text COLLATE "C" NOT NULL,
+    consumer oid NOT NULL,
+    PRIMARY KEY (name, consumer)
+);
+
+DROP FUNCTION trickle.alter_stream;
+CREATE FUNCTION trickle.alter_stream(
+    name text, tables regclass[] DEFAULT NULL, options jsonb DEFAULT NULL, status text DEFAULT NULL
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_alter_stream';
+COMMENT ON FUNCTION trickle.alter_stream IS 'change a stream''s tables or options, or pause or resume its groups';
+
+DROP FUNCTION trickle.reset_group;
+CREATE FUNCTION trickle.reset_group(
+    stream text, group_name text, start text, confirm text, at text DEFAULT NULL
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_reset_group';
+COMMENT ON FUNCTION trickle.reset_group IS 'start a group again';
+
+DROP FUNCTION trickle.acquire_lease;
+CREATE FUNCTION trickle.acquire_lease(
+    stream text,
+    group_name text,
+    holder text,
+    ttl interval DEFAULT '30s',
+    last_change_id text DEFAULT NULL
+) RETURNS bigint
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_acquire_lease';
+COMMENT ON FUNCTION trickle.acquire_lease IS 'take or renew the right to read for a group; NULL if another has it';
+
+DROP FUNCTION trickle.wait_for_stream;
+CREATE FUNCTION trickle.wait_for_stream(
+    stream text, group_name text, timeout interval DEFAULT '10s', fencing_token bigint DEFAULT NULL
+) RETURNS boolean
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_wait_for_stream';
+COMMENT ON FUNCTION trickle.wait_for_stream IS 'wait until a group has something to read';
+
+CREATE FUNCTION trickle.backfill_group(stream text, group_name text, tables regclass[]) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_backfill_group';
+COMMENT ON FUNCTION trickle.backfill_group IS 'give a group the rows of some tables, in pieces between its changes';
+
+CREATE FUNCTION trickle.reject_change(
+    stream text, group_name text, fencing_token bigint, change_id text, reason text
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_reject_change';
+COMMENT ON FUNCTION trickle.reject_change IS 'set a change aside in the quarantine, with the reason';
+
+COMMENT ON FUNCTION trickle.resolve_poison IS 'retry, quarantine, replay or drop a change that could not be applied';
+
 CREATE OR REPLACE VIEW trickle_store.visible_stream AS
 SELECT
     c.oid AS stream,
@@ -815,14 +931,18 @@ SELECT
     c.name COLLATE pg_catalog."default" AS name,
     coalesce(nullif(c.owner, 0), v.owner)::regrole AS owner,
     g.start,
-    -- Keys are values from rows.
-    CASE WHEN trickle_store.is_granted_select(v.stream) THEN g.options ELSE g.options - 'keys' END AS options,
+    -- Keys and conditions have values from rows.
+    CASE
+        WHEN trickle_store.is_granted_select(v.stream) THEN g.options ELSE g.options - 'keys' - 'where'
+    END AS options,
     g.handler,
     CASE WHEN c.kind = 'SYNC' THEN c.kind END AS reader,
     g.reader_options,
-    g.poison_change,
+    coalesce(g.poison_change, p.change_id) AS poison_change,
     -- It can quote rows.
-    CASE WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN g.error END AS error,
+    CASE
+        WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN coalesce(p.error, g.error)
+    END AS error,
     c.reseed_count,
     c.reseed_reason,
     s.state,
@@ -836,7 +956,16 @@ SELECT
 FROM trickle_control.consumer_group AS g
 INNER JOIN trickle_store.consumer AS c ON g.id = c.id
 INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
-CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s;
+CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s
+-- What has paused one of a transformation's partitions.
+LEFT JOIN LATERAL (
+    SELECT r.change_id, r.error FROM trickle_control.quarantine AS q
+    INNER JOIN trickle_control.quarantine_row AS r
+        ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal
+    WHERE q.group_id = g.id AND q.state = 'PAUSING' COLLATE "C" AND g.handler IS NOT NULL
+    ORDER BY q.stream_position, q.ordinal
+    LIMIT 1
+) AS p ON true;
 
 CREATE OR REPLACE VIEW trickle.groups WITH (security_barrier) AS
 SELECT
@@ -847,12 +976,14 @@ SELECT
     g.start,
     g.options,
     g.owner,
-    CASE WHEN l.expires_at > pg_catalog.clock_timestamp() THEN l.holder END AS lease_holder,
-    CASE WHEN l.expires_at > pg_catalog.clock_timestamp() THEN l.expires_at END AS lease_expires_at,
+    l.holders AS lease_holder,
+    l.expires_at AS lease_expires_at,
     g.acknowledged_position,
     g.queued_transactions,
     g.lag,
-    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0 AS is_in_snapshot,
+    (c.snapshot_id <> 0 AND coalesce(g.acknowledged_position, 0) < c.stream_position)
+    OR (c.later_snapshot_id <> 0 AND coalesce(g.acknowledged_position, 0) < c.later_snapshot_position)
+        AS is_in_snapshot,
     c.format_version,
     c.system_identifier,
     c.database AS database_oid,
@@ -862,10 +993,18 @@ SELECT
     c.plugin,
     c.tables_fingerprint,
     c.mapping_fingerprint,
-    c.generation
+    c.generation,
+    ARRAY(
+        SELECT DISTINCT i.relation::regclass FROM trickle_control.insertion AS i
+        WHERE i.stream = g.stream AND i.group_id = g.id AND i.relation <> 0
+    ) AS backfilling
 FROM trickle_store.visible_group AS g
 LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
-LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
+CROSS JOIN LATERAL (
+    SELECT pg_catalog.string_agg(e.holder, ', ' ORDER BY e.holder) AS holders, max(e.expires_at) AS expires_at
+    FROM trickle_control.lease AS e
+    WHERE e.group_id = g.id AND e.holder IS NOT NULL AND e.expires_at > pg_catalog.clock_timestamp()
+) AS l
 WHERE g.handler IS NULL AND g.reader IS NULL;
 
 CREATE OR REPLACE VIEW trickle.quarantine WITH (security_barrier) AS
@@ -884,8 +1023,31 @@ INNER JOIN trickle_control.quarantine AS q ON g.id = q.group_id
 INNER JOIN trickle_control.quarantine_row AS r
     ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal AND q.part = r.part
 WHERE q.state <> 'PAUSING'
-    AND CASE WHEN g.reader IS NULL THEN g.is_own ELSE pg_catalog.pg_has_role(g.owner::oid, 'USAGE') END;
+    -- The relay removes a replayed change a moment after it is acknowledged.
+    AND (q.replayed_at = 0 OR q.replayed_at > coalesce(g.acknowledged_position, 0))
+    AND CASE
+        WHEN g.reader IS NOT NULL THEN pg_catalog.pg_has_role(g.owner::oid, 'USAGE')
+        ELSE g.is_own OR (g.handler IS NULL AND trickle_store.is_granted_select(g.stream))
+    END;
 GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.quarantine TO public;
+
+COMMENT ON VIEW trickle.quarantine IS 'what groups, transformations and syncs have set aside';
+
+CREATE VIEW trickle.group_partitions WITH (security_barrier) AS
+SELECT
+    g.stream_name AS stream,
+    g.name AS group_name,
+    p.number AS partition,
+    l.holder AS lease_holder,
+    l.expires_at AS lease_expires_at,
+    greatest(p.stream_position, g.acknowledged_position) AS acknowledged_position
+FROM trickle_store.visible_group AS g
+INNER JOIN trickle_control.partition AS p ON g.id = p.group_id
+LEFT JOIN trickle_control.lease AS l
+    ON p.group_id = l.group_id AND p.seat = l.seat AND l.holder IS NOT NULL
+        AND l.expires_at > pg_catalog.clock_timestamp();
+COMMENT ON VIEW trickle.group_partitions IS 'each partition of a group or a transformation, and who holds it';
+GRANT SELECT ON trickle.group_partitions TO public;
 
 CREATE TABLE trickle_control.kept_checkpoint (
     server oid NOT NULL,
@@ -1001,7 +1163,10 @@ SELECT
     CASE WHEN n.reconciled_at IS NOT NULL THEN n.difference_count END AS difference_count,
     p.taken_at AS snapshot_taken_at,
     p.row_count AS snapshot_rows,
-    coalesce(l.expires_at > pg_catalog.clock_timestamp() AND l.holder IS NOT NULL, false) AS is_leased,
+    EXISTS (
+        SELECT 1 FROM trickle_control.lease AS l
+        WHERE l.group_id = g.id AND l.holder IS NOT NULL AND l.expires_at > pg_catalog.clock_timestamp()
+    ) AS is_leased,
     (
         SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
         WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
@@ -1018,8 +1183,8 @@ CROSS JOIN LATERAL (
 ) AS k
 LEFT JOIN trickle_control.generation AS n ON g.id = n.group_id
 LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
-LEFT JOIN trickle_control.snapshot AS p ON g.stream = p.stream AND c.snapshot_id = p.id
-LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
+LEFT JOIN trickle_control.snapshot AS p
+    ON g.stream = p.stream AND c.snapshot_id = p.id AND coalesce(g.acknowledged_position, 0) < c.stream_position
 WHERE (g.reader_options -> 'is_staged') IS DISTINCT FROM 'true';
 
 CREATE OR REPLACE VIEW trickle_store.watched_live_query AS

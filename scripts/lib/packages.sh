@@ -41,6 +41,11 @@ require_servers() {
     mkdir -p "$1/redis" && ln -sf /usr/bin/redis-check-rdb "$1/redis/redis-server"
 }
 
+# require_patroni FOLDER: after require_servers with that folder. Patroni's service stays down without a configuration.
+require_patroni() {
+    require_packages patroni python3-etcd && { command -v etcd >/dev/null || locked "$1" unpack etcd-server "$1"; }
+}
+
 # require_frameworks FOLDER: those of docs/frameworks.md. Drizzle comes from npm, and goes in the folder.
 require_frameworks() {
     local node=()

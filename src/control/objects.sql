@@ -135,7 +135,10 @@ SELECT
     CASE WHEN n.reconciled_at IS NOT NULL THEN n.difference_count END AS difference_count,
     p.taken_at AS snapshot_taken_at,
     p.row_count AS snapshot_rows,
-    coalesce(l.expires_at > pg_catalog.clock_timestamp() AND l.holder IS NOT NULL, false) AS is_leased,
+    EXISTS (
+        SELECT 1 FROM trickle_control.lease AS l
+        WHERE l.group_id = g.id AND l.holder IS NOT NULL AND l.expires_at > pg_catalog.clock_timestamp()
+    ) AS is_leased,
     (
         SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
         WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
@@ -152,8 +155,8 @@ CROSS JOIN LATERAL (
 ) AS k
 LEFT JOIN trickle_control.generation AS n ON g.id = n.group_id
 LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
-LEFT JOIN trickle_control.snapshot AS p ON g.stream = p.stream AND c.snapshot_id = p.id
-LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
+LEFT JOIN trickle_control.snapshot AS p
+    ON g.stream = p.stream AND c.snapshot_id = p.id AND coalesce(g.acknowledged_position, 0) < c.stream_position
 WHERE (g.reader_options -> 'is_staged') IS DISTINCT FROM 'true';
 
 CREATE VIEW trickle_store.watched_stream AS

@@ -98,6 +98,13 @@ CREATE TABLE trickle_store.remains (
     column_names text[] NOT NULL
 );
 
+-- The tables that were captured from the WAL for a restored consumer, by name, until they are captured again.
+CREATE TABLE trickle_store.restored_method (
+    name text COLLATE "C" NOT NULL,
+    consumer oid NOT NULL,
+    PRIMARY KEY (name, consumer)
+);
+
 -- How far the database's replication slot has been decoded into the buffers.
 CREATE TABLE trickle_store.slot (
     database oid PRIMARY KEY,

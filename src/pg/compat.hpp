@@ -186,9 +186,10 @@ inline std::span<config_generic *> all_settings() {
 }
 
 /// Creates and acquires a logical slot that goes again unless it is made persistent.
+/// From 17 on it is a failover slot.
 inline void create_ephemeral_slot(const char *name) {
 #if PG_VERSION_NUM >= 170000
-    ReplicationSlotCreate(name, true, RS_EPHEMERAL, false, false, false);
+    ReplicationSlotCreate(name, true, RS_EPHEMERAL, false, true, false);
 #else
     ReplicationSlotCreate(name, true, RS_EPHEMERAL, false);
 #endif

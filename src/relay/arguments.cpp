@@ -2,12 +2,25 @@
 
 #include "relay/control.hpp"
 #include "pg/session/locks.hpp"
+#include "pg/catalog/guards.hpp"
 
 namespace trickle::relay {
 
 std::optional<bool> Arguments::is_paused(int number) const {
     constexpr const char *statuses[] = {"ACTIVE", "PAUSED"};
     return has(number) ? std::optional(keyword(number, statuses) == 1) : std::nullopt;
+}
+
+pg::Vector<Oid> Arguments::tables(int number) const {
+    if (array_contains_nulls(DatumGetArrayTypeP(get(number))))
+        refuse(number, "one is null", "Name a table in each element.");
+    pg::Vector<Oid> tables;
+    for (Oid table : pg::oid_array_items(get(number))) {
+        if (!pg::exists(table))
+            refuse(number, psprintf("there is no table with OID %u", table), "Name a table in each element.");
+        tables.intern(table);
+    }
+    return tables;
 }
 
 Oid Arguments::stream(int number) const {
@@ -51,6 +64,14 @@ void require_group_owner(const Group &group) {
     if (!is_group_owner(group))
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE), errmsg("must be owner of %s", group.description()),
                 errhint("Do this as the role that created it, or as the stream's owner."));
+}
+
+pg::Vector<Group> readable_groups_named(const char *name) {
+    pg::Vector<Group> groups = all_groups();
+    groups.keep_if([&](const Group &group) {
+        return group.is_plain() && strcmp(group.name, name) == 0 && pg::is_granted_select(group.stream);
+    });
+    return groups;
 }
 
 std::optional<Group> find_replaced(const Group &group) {

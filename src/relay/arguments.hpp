@@ -14,6 +14,8 @@ class Arguments : public table::Arguments {
     /// Empty for null.
     std::optional<bool> is_paused(int number) const;
 
+    /// Each once.
+    pg::Vector<Oid> tables(int number) const;
     Oid stream(int number) const;
     /// The first two name a stream that the current role may read, and one of its groups. An admin role can do instead.
     Oid readable_stream(std::optional<pg::AdminRole> admin_role = {}) const;
@@ -25,6 +27,9 @@ class Arguments : public table::Arguments {
 /// Whether the current role owns the group or its stream.
 bool is_group_owner(const Group &group);
 void require_group_owner(const Group &group);
+
+/// Those of any stream that the current role may read.
+pg::Vector<Group> readable_groups_named(const char *name);
 
 /// For a group whose name is unique in the database. Returns whether it is free, and keeps it so.
 bool reserve_name(const Group &group, bool is_excused);

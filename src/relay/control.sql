@@ -47,8 +47,25 @@ CREATE TABLE trickle_control.progress (
     database oid NOT NULL,
     instance_id uuid NOT NULL,
     timeline bigint NOT NULL,
-    data_directory bigint NOT NULL
+    data_directory bigint NOT NULL,
+    -- No transaction that was committed after this has been let go of.
+    retained_since timestamptz NOT NULL,
+    -- The standbys that must each have a position before any reader can see it.
+    standbys text[]
 ) WITH (fillfactor = 25);
+
+-- A stream's past epochs.
+CREATE TABLE trickle_control.epoch (
+    stream oid NOT NULL,
+    epoch bigint NOT NULL,
+    system_identifier bigint NOT NULL,
+    timeline bigint NOT NULL,
+    -- The greatest that this server has of it.
+    commit_lsn pg_lsn NOT NULL,
+    -- This server is known to have all that was delivered in it.
+    is_whole boolean NOT NULL,
+    PRIMARY KEY (stream, epoch)
+);
 
 CREATE TABLE trickle_control.envelope (
     stream oid NOT NULL,
@@ -114,6 +131,12 @@ CREATE TABLE trickle_control.selection (
     key_columns smallint[],
     -- An array with an array for each key.
     keys jsonb,
+    -- The option "where": as it was given, as a tree (relay/groups/condition.hpp), and the columns that it reads.
+    condition text,
+    condition_tree text,
+    condition_columns smallint[],
+    -- In the order given. NULL stands for the key.
+    partition_columns oid[],
     PRIMARY KEY (group_id, relation)
 );
 
@@ -152,11 +175,25 @@ CREATE TABLE trickle_control.checkpoint (
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_control.lease (
-    group_id oid PRIMARY KEY,
+    group_id oid NOT NULL,
     -- NULL once it is released.
     holder text,
     fencing_token bigint NOT NULL,
-    expires_at timestamptz NOT NULL
+    expires_at timestamptz NOT NULL,
+    -- A group has as many as it has partitions, or else one.
+    seat integer NOT NULL,
+    PRIMARY KEY (group_id, seat)
+) WITH (fillfactor = 25);
+
+CREATE TABLE trickle_control.partition (
+    group_id oid NOT NULL,
+    number integer NOT NULL,
+    -- Of the lease whose share it is in.
+    seat integer NOT NULL,
+    -- As in the group's checkpoint, which counts in their place where it is further on.
+    stream_position bigint NOT NULL,
+    tolerated_through bigint NOT NULL,
+    PRIMARY KEY (group_id, number)
 ) WITH (fillfactor = 25);
 
 -- What the relay has found out about a group. Apart from the checkpoint, so that neither waits for the other.
@@ -164,7 +201,27 @@ CREATE TABLE trickle_control.hold (
     group_id oid PRIMARY KEY,
     -- Between its checkpoint and here there is nothing for it.
     skipped_through bigint NOT NULL,
-    is_cut_off boolean NOT NULL
+    is_cut_off boolean NOT NULL,
+    -- The first for each of its partitions, eight bytes each.
+    partition_skips bytea NOT NULL,
+    -- The tables that were added to the stream up to here have had their backfills asked for.
+    backfilled_through bigint NOT NULL
+) WITH (fillfactor = 25);
+
+-- What the relay has yet to put between a stream's transactions for one group.
+CREATE TABLE trickle_control.insertion (
+    stream oid NOT NULL,
+    group_id oid NOT NULL,
+    id bigint NOT NULL,
+    -- The table to backfill, or zero for the dead letters that are due.
+    relation oid NOT NULL,
+    -- How far a backfill has got: in which of the table's leaves, by which index, and to which key.
+    leaf oid NOT NULL,
+    key_index oid NOT NULL,
+    last_key bytea NOT NULL,
+    -- It goes on once the group has been given this position.
+    awaited_position bigint NOT NULL,
+    PRIMARY KEY (stream, group_id, id)
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_control.snapshot (
@@ -175,6 +232,8 @@ CREATE TABLE trickle_control.snapshot (
     row_count bigint NOT NULL,
     bytes bigint NOT NULL,
     taken_at timestamptz NOT NULL,
+    -- Zero unless it is a piece of this group's backfill. Its id is then its position, negated.
+    group_id oid NOT NULL,
     PRIMARY KEY (stream, id)
 );
 
@@ -196,7 +255,8 @@ CREATE TABLE trickle_control.own_write (
     PRIMARY KEY (group_id, xid)
 );
 
--- What a group has set aside: a record of a sync, or a transaction in the parts in which its handler would get it.
+-- What a group has set aside: a change that its reader has rejected, a record of a sync, or a transaction in the parts
+-- in which its handler would get it.
 -- A sync reads these for each batch, so what is large is in quarantine_row.
 CREATE TABLE trickle_control.quarantine (
     group_id oid NOT NULL,
@@ -204,11 +264,14 @@ CREATE TABLE trickle_control.quarantine (
     ordinal bigint NOT NULL,
     part integer NOT NULL,
     state text NOT NULL,
-    -- These two are zero for a transaction. The second is a hash of the table and the key.
+    -- These two are zero for a transaction. The second is a hash of the table and the key, or for a rejected change
+    -- that which decides its partition.
     relation oid NOT NULL,
     row_hash bigint NOT NULL,
     -- A hash of the change id.
     name_hash bigint NOT NULL,
+    -- The position at which a rejected change that is due comes again, or zero.
+    replayed_at bigint NOT NULL,
     PRIMARY KEY (group_id, stream_position, ordinal, part)
 );
 CREATE INDEX quarantine_by_state ON trickle_control.quarantine (group_id, state COLLATE "C", stream_position);

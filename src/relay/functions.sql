@@ -11,9 +11,11 @@ CREATE FUNCTION trickle.create_stream(
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_stream';
 COMMENT ON FUNCTION trickle.create_stream IS 'start to put the transactions of some tables in order';
 
-CREATE FUNCTION trickle.alter_stream(name text, tables regclass[] DEFAULT NULL, options jsonb DEFAULT NULL) RETURNS void
+CREATE FUNCTION trickle.alter_stream(
+    name text, tables regclass[] DEFAULT NULL, options jsonb DEFAULT NULL, status text DEFAULT NULL
+) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_alter_stream';
-COMMENT ON FUNCTION trickle.alter_stream IS 'give a stream other tables, or change some of its options';
+COMMENT ON FUNCTION trickle.alter_stream IS 'change a stream''s tables or options, or pause or resume its groups';
 
 CREATE FUNCTION trickle.drop_stream(name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_stream';
@@ -39,9 +41,15 @@ CREATE FUNCTION trickle.alter_group(
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_alter_group';
 COMMENT ON FUNCTION trickle.alter_group IS 'pause or resume a group, or change some of its options';
 
-CREATE FUNCTION trickle.reset_group(stream text, group_name text, start text, confirm text) RETURNS void
+CREATE FUNCTION trickle.reset_group(
+    stream text, group_name text, start text, confirm text, at text DEFAULT NULL
+) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_reset_group';
 COMMENT ON FUNCTION trickle.reset_group IS 'start a group again';
+
+CREATE FUNCTION trickle.backfill_group(stream text, group_name text, tables regclass[]) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_backfill_group';
+COMMENT ON FUNCTION trickle.backfill_group IS 'give a group the rows of some tables, in pieces between its changes';
 
 CREATE FUNCTION trickle.drop_group(
     stream text, group_name text, if_exists boolean DEFAULT false, confirm text DEFAULT NULL
@@ -53,7 +61,8 @@ CREATE FUNCTION trickle.acquire_lease(
     stream text,
     group_name text,
     holder text,
-    ttl interval DEFAULT '30s'
+    ttl interval DEFAULT '30s',
+    last_change_id text DEFAULT NULL
 ) RETURNS bigint
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_acquire_lease';
 COMMENT ON FUNCTION trickle.acquire_lease IS 'take or renew the right to read for a group; NULL if another has it';
@@ -98,7 +107,15 @@ CREATE FUNCTION trickle.ack_stream(
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_ack_stream';
 COMMENT ON FUNCTION trickle.ack_stream IS 'move a group past the transactions that have been applied';
 
-CREATE FUNCTION trickle.wait_for_stream(stream text, group_name text, timeout interval DEFAULT '10s') RETURNS boolean
+CREATE FUNCTION trickle.reject_change(
+    stream text, group_name text, fencing_token bigint, change_id text, reason text
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_reject_change';
+COMMENT ON FUNCTION trickle.reject_change IS 'set a change aside in the quarantine, with the reason';
+
+CREATE FUNCTION trickle.wait_for_stream(
+    stream text, group_name text, timeout interval DEFAULT '10s', fencing_token bigint DEFAULT NULL
+) RETURNS boolean
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_wait_for_stream';
 COMMENT ON FUNCTION trickle.wait_for_stream IS 'wait until a group has something to read';
 

@@ -33,14 +33,18 @@ SELECT
     c.name COLLATE pg_catalog."default" AS name,
     coalesce(nullif(c.owner, 0), v.owner)::regrole AS owner,
     g.start,
-    -- Keys are values from rows.
-    CASE WHEN trickle_store.is_granted_select(v.stream) THEN g.options ELSE g.options - 'keys' END AS options,
+    -- Keys and conditions have values from rows.
+    CASE
+        WHEN trickle_store.is_granted_select(v.stream) THEN g.options ELSE g.options - 'keys' - 'where'
+    END AS options,
     g.handler,
     CASE WHEN c.kind = 'SYNC' THEN c.kind END AS reader,
     g.reader_options,
-    g.poison_change,
+    coalesce(g.poison_change, p.change_id) AS poison_change,
     -- It can quote rows.
-    CASE WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN g.error END AS error,
+    CASE
+        WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN coalesce(p.error, g.error)
+    END AS error,
     c.reseed_count,
     c.reseed_reason,
     s.state,
@@ -54,7 +58,16 @@ SELECT
 FROM trickle_control.consumer_group AS g
 INNER JOIN trickle_store.consumer AS c ON g.id = c.id
 INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
-CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s;
+CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s
+-- What has paused one of a transformation's partitions.
+LEFT JOIN LATERAL (
+    SELECT r.change_id, r.error FROM trickle_control.quarantine AS q
+    INNER JOIN trickle_control.quarantine_row AS r
+        ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal
+    WHERE q.group_id = g.id AND q.state = 'PAUSING' COLLATE "C" AND g.handler IS NOT NULL
+    ORDER BY q.stream_position, q.ordinal
+    LIMIT 1
+) AS p ON true;
 
 CREATE VIEW trickle.streams WITH (security_barrier) AS
 SELECT
@@ -82,12 +95,14 @@ SELECT
     g.start,
     g.options,
     g.owner,
-    CASE WHEN l.expires_at > pg_catalog.clock_timestamp() THEN l.holder END AS lease_holder,
-    CASE WHEN l.expires_at > pg_catalog.clock_timestamp() THEN l.expires_at END AS lease_expires_at,
+    l.holders AS lease_holder,
+    l.expires_at AS lease_expires_at,
     g.acknowledged_position,
     g.queued_transactions,
     g.lag,
-    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0 AS is_in_snapshot,
+    (c.snapshot_id <> 0 AND coalesce(g.acknowledged_position, 0) < c.stream_position)
+    OR (c.later_snapshot_id <> 0 AND coalesce(g.acknowledged_position, 0) < c.later_snapshot_position)
+        AS is_in_snapshot,
     c.format_version,
     c.system_identifier,
     c.database AS database_oid,
@@ -97,12 +112,35 @@ SELECT
     c.plugin,
     c.tables_fingerprint,
     c.mapping_fingerprint,
-    c.generation
+    c.generation,
+    ARRAY(
+        SELECT DISTINCT i.relation::regclass FROM trickle_control.insertion AS i
+        WHERE i.stream = g.stream AND i.group_id = g.id AND i.relation <> 0
+    ) AS backfilling
 FROM trickle_store.visible_group AS g
 LEFT JOIN trickle_control.checkpoint AS c ON g.id = c.group_id
-LEFT JOIN trickle_control.lease AS l ON g.id = l.group_id
+CROSS JOIN LATERAL (
+    SELECT pg_catalog.string_agg(e.holder, ', ' ORDER BY e.holder) AS holders, max(e.expires_at) AS expires_at
+    FROM trickle_control.lease AS e
+    WHERE e.group_id = g.id AND e.holder IS NOT NULL AND e.expires_at > pg_catalog.clock_timestamp()
+) AS l
 WHERE g.handler IS NULL AND g.reader IS NULL;
 COMMENT ON VIEW trickle.groups IS 'each group of a stream, with its lease and its checkpoint';
+
+CREATE VIEW trickle.group_partitions WITH (security_barrier) AS
+SELECT
+    g.stream_name AS stream,
+    g.name AS group_name,
+    p.number AS partition,
+    l.holder AS lease_holder,
+    l.expires_at AS lease_expires_at,
+    greatest(p.stream_position, g.acknowledged_position) AS acknowledged_position
+FROM trickle_store.visible_group AS g
+INNER JOIN trickle_control.partition AS p ON g.id = p.group_id
+LEFT JOIN trickle_control.lease AS l
+    ON p.group_id = l.group_id AND p.seat = l.seat AND l.holder IS NOT NULL
+        AND l.expires_at > pg_catalog.clock_timestamp();
+COMMENT ON VIEW trickle.group_partitions IS 'each partition of a group or a transformation, and who holds it';
 
 CREATE VIEW trickle.transformations WITH (security_barrier) AS
 SELECT
@@ -138,7 +176,13 @@ INNER JOIN trickle_control.quarantine AS q ON g.id = q.group_id
 INNER JOIN trickle_control.quarantine_row AS r
     ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal AND q.part = r.part
 WHERE q.state <> 'PAUSING'
-    AND CASE WHEN g.reader IS NULL THEN g.is_own ELSE pg_catalog.pg_has_role(g.owner::oid, 'USAGE') END;
-COMMENT ON VIEW trickle.quarantine IS 'what transformations and syncs have set aside';
+    -- The relay removes a replayed change a moment after it is acknowledged.
+    AND (q.replayed_at = 0 OR q.replayed_at > coalesce(g.acknowledged_position, 0))
+    AND CASE
+        WHEN g.reader IS NOT NULL THEN pg_catalog.pg_has_role(g.owner::oid, 'USAGE')
+        ELSE g.is_own OR (g.handler IS NULL AND trickle_store.is_granted_select(g.stream))
+    END;
+COMMENT ON VIEW trickle.quarantine IS 'what groups, transformations and syncs have set aside';
 
-GRANT SELECT ON trickle.streams, trickle.groups, trickle.transformations, trickle.quarantine TO public;
+GRANT SELECT ON trickle.streams, trickle.groups, trickle.group_partitions, trickle.transformations, trickle.quarantine
+TO public;

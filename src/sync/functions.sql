@@ -31,7 +31,7 @@ COMMENT ON FUNCTION trickle.reconcile_sync IS 'list the keys that are missing, e
 
 CREATE FUNCTION trickle.resolve_poison(name text, change_id text, action text) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_resolve_poison';
-COMMENT ON FUNCTION trickle.resolve_poison IS 'retry, quarantine or replay what a sync or a transformation failed on';
+COMMENT ON FUNCTION trickle.resolve_poison IS 'retry, quarantine, replay or drop a change that could not be applied';
 
 CREATE FUNCTION trickle.validate_destination(wrapper name, options text[], catalog oid) RETURNS boolean
 LANGUAGE c VOLATILE STRICT PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_validate_destination';

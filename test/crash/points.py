@@ -43,6 +43,8 @@ POINTS = [
 
 # test_stream_recovery.py crashes at these.
 STREAM_POINTS = ["snapshot_taken", "stream_ordered", "stream_acknowledged", "transformation_applied"]
+# test_stream_partitions.py and test_stream_outbox.py stop at these.
+OUTBOX_POINTS = ["share_acquired", "backfill_copied"]
 # test_sync_conformance.py stops the worker at these.
 SYNC_POINTS = [
     "sync_claiming",

@@ -40,6 +40,8 @@ SELECT invariant FROM (VALUES
     ('nothing outlives its group', EXISTS (
         SELECT group_id FROM trickle_relay.checkpoint
         UNION SELECT group_id FROM trickle_relay.lease
+        UNION SELECT group_id FROM trickle_relay.partition
+        UNION SELECT group_id FROM trickle_relay.insertion
         UNION SELECT group_id FROM trickle_relay.generation
         UNION SELECT group_id FROM trickle_relay.quarantine
         EXCEPT SELECT id FROM trickle_relay.consumer_group)),

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -69,20 +70,26 @@ class Group:
 
     @classmethod
     def create(
-        cls, session: Session, start: str = "LATEST", name: str = "g", stream: str = "s", **options: Any
+        cls,
+        session: Session,
+        start: str = "LATEST",
+        name: str = "g",
+        stream: str = "s",
+        holder: str | None = "me",
+        **options: Any,
     ) -> "Group":
-        """It holds the lease."""
         group = cls(session, name, stream)
         group.call("create_group", start, Jsonb(options))
-        group.lease()
+        if holder:
+            group.lease(holder)
         return group
 
     def call(self, function: str, *arguments: Any) -> Any:
         places = ", %s" * len(arguments)
         return self.session.value(f"SELECT trickle.{function}(%s, %s{places})", (self.stream, self.name, *arguments))
 
-    def lease(self, holder: str = "me", ttl: str = "1h") -> int | None:
-        self.token = self.call("acquire_lease", holder, ttl)
+    def lease(self, holder: str = "me", ttl: str = "1h", *last_change_id: str) -> int | None:
+        self.token = self.call("acquire_lease", holder, ttl, *last_change_id)
         return self.token
 
     def read(self, max_rows: int = 1000, after: Any = None) -> list[Any]:
@@ -124,14 +131,22 @@ class Group:
     def alter(self, status: str | None = None, **options: Any) -> None:
         self.call("alter_group", status, Jsonb(options) if options else None)
 
-    def reset(self, start: str) -> None:
-        self.call("reset_group", start, self.name)
+    def reset(self, start: str, *at: str) -> None:
+        self.call("reset_group", start, self.name, *at)
         self.lease()
 
     def shown(self, column: str) -> Any:
         """A column of its row in trickle.groups."""
         query = f"SELECT {column} FROM trickle.groups WHERE stream = %s AND group_name = %s"
         return self.session.value(query, (self.stream, self.name))
+
+
+def hold_shares(session: Session, holders: Sequence[str], name: str = "g") -> list[Group]:
+    """Has each take a lease, and renew it until the shares have settled."""
+    groups = [Group(session, name) for _ in holders]
+    while [group.token for group in groups] != [group.lease(holder) for group, holder in zip(groups, holders)]:
+        pass
+    return groups
 
 
 def check_history(rows: list[Any]) -> None:

@@ -29,8 +29,14 @@ inline constexpr uint64 first_decoded_flush = uint64{1} << 61;
 inline constexpr uint64 first_decoded_run = first_decoded_flush >> run_shift;
 
 /// The flush numbers of empty batches that tell the readers of an ordered source what DDL has done to it.
-/// The last is for a table that has joined or left a family with no rows.
-enum class Mark : uint64 { Altered = uint64{1} << 62, RowsChanged, MovedEmpty };
+enum class Mark : uint64 {
+    Altered = uint64{1} << 62,
+    RowsChanged,
+    /// It has joined or left a family with no rows.
+    MovedEmpty,
+    /// Its rows have changed only in some columns, of which the readers have a record.
+    ValuesChanged,
+};
 
 /// That of an empty batch which says that the transaction was committed in two phases.
 inline constexpr uint64 prepared_flush = static_cast<uint64>(Mark::Altered) - 1;

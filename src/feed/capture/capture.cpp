@@ -86,18 +86,18 @@ void record(Relation source, core::Operation operation, TupleTableSlot *old_row,
         capture_change(layout, source, operation, view_of(layout, old_row), view_of(layout, new_row));
 }
 
-uint64 add_capture_triggers(const Source &source) {
+uint64 add_capture_triggers(const Source &source, uint64 stamp) {
     Oid table = source.relation;
     drop_capture_triggers(table);
     constexpr int16 row_events = TRIGGER_TYPE_INSERT | TRIGGER_TYPE_UPDATE | TRIGGER_TYPE_DELETE;
     if (source.is_ordered)
         for (int16 event : {TRIGGER_TYPE_INSERT, TRIGGER_TYPE_UPDATE, TRIGGER_TYPE_DELETE})
             pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, event, true,
-                               capture_condition(table, event));
+                               capture_condition(table, event), stamp);
     else
-        pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, row_events, true);
+        pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, row_events, true, nullptr, stamp);
     pg::create_trigger(table, trigger_function, TRIGGER_TYPE_AFTER, TRIGGER_TYPE_TRUNCATE, false,
-                       source.is_ordered ? capture_condition(table, TRIGGER_TYPE_TRUNCATE) : nullptr);
+                       source.is_ordered ? capture_condition(table, TRIGGER_TYPE_TRUNCATE) : nullptr, stamp);
     return capture_trigger_stamp(table, nullptr);
 }
 

@@ -10,7 +10,7 @@ namespace trickle::feed {
 void record(Relation source, core::Operation operation, TupleTableSlot *old_row, TupleTableSlot *new_row);
 
 /// In place of any that it has, since two sets would capture each change twice. Returns their stamp.
-uint64 add_capture_triggers(const Source &source);
+uint64 add_capture_triggers(const Source &source, uint64 stamp = 0);
 void drop_capture_triggers(Oid source);
 /// Zero unless they are in working order.
 uint64 capture_trigger_stamp(Oid source, Snapshot snapshot);

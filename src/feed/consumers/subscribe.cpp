@@ -11,6 +11,7 @@
 #include "pg/ddl/ddl.hpp"
 #include "pg/session/locks.hpp"
 #include "feed/consumers/ahead.hpp"
+#include "feed/capture/restored_methods.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -140,6 +141,7 @@ void subscribe(ConsumerId consumer, std::span<const Interest> interests, bool ha
     provide_capture(interests);
     std::optional<core::Frontier> now;
     for (const Interest &interest : interests) {
+        apply_restored_method(interest.source);
         std::optional<core::Frontier> since;
         if (interest.is_ordered) {
             require_captured(interest.source);
@@ -201,6 +203,7 @@ void unsubscribe(ConsumerId consumer) {
             release(old.source);
     }
     remove_cursor(consumer);
+    forget_wal_sources(consumer);
 }
 
 bool is_unclaimed(const Source &source) {

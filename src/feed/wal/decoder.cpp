@@ -10,6 +10,8 @@
 #include "pg/session/locks.hpp"
 #include "pg/session/process.hpp"
 #include "pg/session/roles.hpp"
+#include "feed/promotion.hpp"
+#include "feed/wal/shutdown.hpp"
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -46,6 +48,8 @@ class Decoder {
     /// Returns false if it is no longer needed, or has to start afresh.
     bool step(bool is_awaited);
     bool has_retired() const { return has_retired_; }
+    /// For one that has done nothing yet, as the server shuts down. If that takes too long, the slot is kept.
+    void hand_over();
 
   private:
     bool retire_if_unused();
@@ -54,6 +58,7 @@ class Decoder {
     bool decode_some(bool is_awaited);
     void create_slot();
     void start_decoding();
+    void decode_record();
     bool decode_through(XLogRecPtr limit);
     bool is_worth_recording() const;
     bool is_current() const;
@@ -71,7 +76,8 @@ class Decoder {
     SlotRecord record_ = {};
     core::Microseconds stored_at_ = 0;
 
-    /// A stored position, which the slot may be told once the WAL is on disk up to `commit_end`.
+    /// A stored position, which the slot may be told once the WAL is on disk up to `commit_end`. The standbys must
+    /// have that too, or a copy of the slot there would be ahead of their record.
     struct Unconfirmed {
         XLogRecPtr position;
         XLogRecPtr commit_end;
@@ -155,17 +161,20 @@ void Decoder::start_decoding() {
     flush_server_caches();
 }
 
+void Decoder::decode_record() {
+    CHECK_FOR_INTERRUPTS();
+    char *problem = nullptr;
+    if (XLogReadRecord(context_->reader, &problem) == nullptr)
+        ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED), errmsg("could not read the WAL: %s", problem ? problem : ""));
+    LogicalDecodingProcessRecord(context_, context_->reader);
+    worker::show_progress();
+}
+
 /// Returns whether to go on.
 bool Decoder::decode_through(XLogRecPtr limit) {
     XLogFlush(limit);
     while (context_->reader->EndRecPtr < limit) {
-        CHECK_FOR_INTERRUPTS();
-        char *problem = nullptr;
-        if (XLogReadRecord(context_->reader, &problem) == nullptr)
-            ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED),
-                    errmsg("could not read the WAL: %s", problem ? problem : ""));
-        LogicalDecodingProcessRecord(context_, context_->reader);
-        worker::show_progress();
+        decode_record();
         if (sightings_->spooled_bytes > max_spooled_bytes && !store())
             return false;
     }
@@ -216,7 +225,8 @@ bool Decoder::store() {
 
 void Decoder::confirm() {
     XLogRecPtr position = InvalidXLogRecPtr;
-    for (; !unconfirmed_.empty() && unconfirmed_[0].commit_end <= GetFlushRecPtr(nullptr); unconfirmed_.erase(0))
+    XLogRecPtr safe = unconfirmed_.empty() ? InvalidXLogRecPtr : std::min(GetFlushRecPtr(nullptr), wal_on_standbys());
+    for (; !unconfirmed_.empty() && unconfirmed_[0].commit_end <= safe; unconfirmed_.erase(0))
         position = unconfirmed_[0].position;
     if (position == InvalidXLogRecPtr)
         return;
@@ -261,12 +271,64 @@ bool Decoder::decode_some(bool is_awaited) {
     return goes_on;
 }
 
+void Decoder::hand_over() {
+    constexpr XLogRecPtr stride = XLogRecPtr{16} << 20;
+    core::Microseconds deadline = pg::now() + 20 * core::second;
+    bool goes_on = false;
+    pg::in_transaction([&] {
+        sightings_ = pg::in_context(TopMemoryContext, [&] { return &start_spool(); });
+        goes_on = pg::hold_extension() && lock_wal_sources();
+    });
+    if (!goes_on || !resume_slot())
+        return;
+    start_decoding();
+    for (XLogRecPtr end = end_of_wal(); context_->reader->EndRecPtr < end;)
+        if (pg::now() > deadline || !decode_through(std::min(end, context_->reader->EndRecPtr + stride)))
+            return;
+    flush_server_caches();
+    pg::in_transaction([&] {
+        if (!(goes_on = is_current() && lock_wal_sources()))
+            return;
+        XLogRecPtr end = end_of_wal();
+        XLogFlush(end);
+        flush_server_caches();
+        // The subtransactions in which it decodes leave another resource owner current.
+        ResourceOwner owner = CurrentResourceOwner;
+        while (context_->reader->EndRecPtr < end)
+            decode_record();
+        CurrentResourceOwner = owner;
+        flush_server_caches();
+        store_spool();
+        leave_to_triggers(record_.origin);
+    });
+    ReplicationSlotRelease();
+    if (goes_on)
+        pg::in_transaction(drop_slot);
+}
+
+/// It starts afresh, since the process may have been stopped anywhere. An error only ends it sooner.
+void at_exit(int, Datum) {
+    if (MyReplicationSlot == nullptr || !is_server_stopping())
+        return;
+    LWLockReleaseAll();
+    AbortOutOfAnyTransaction();
+    TeardownHistoricSnapshot(true);
+    replorigin_session_origin = InvalidRepOriginId;
+    flush_server_caches();
+    if (MyReplicationSlot)
+        ReplicationSlotRelease();
+    MemoryContextSwitchTo(TopMemoryContext);
+    pg::make<Decoder>()->hand_over();
+}
+
 bool Decoder::step(bool is_awaited) {
     if (context_)
         return decode_some(is_awaited);
     if (retire_if_unused())
         return false;
     if (sightings_ == nullptr) {
+        if (static bool is_registered = false; !std::exchange(is_registered, true))
+            before_shmem_exit(at_exit, 0);
         SetConfigOption("temp_file_limit", "-1", PGC_SUSET, PGC_S_OVERRIDE);
         // That list says what replication clients may load. This process loads only the library that it is part of.
         if (GetConfigOption("output_plugin_libraries", true, false))

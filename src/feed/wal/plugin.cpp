@@ -41,7 +41,7 @@ struct Spooled {
 
 struct Spool {
     bool is_started = false;
-    Sightings sightings;
+    Sightings sightings = {};
     /// Each row is a Spooled and a bytea. It spills past work_mem.
     Tuplestorestate *rows = nullptr;
     TupleDesc row_type = nullptr;
@@ -50,7 +50,7 @@ struct Spool {
 
     MemoryContext transaction_context = nullptr;
     MemoryContext change_context = nullptr;
-    pg::Vector<OpenBatch> open;
+    pg::Vector<OpenBatch> open = {};
     core::Xid xid = 0;
     uint64 last_flush = 0;
     Size run_bytes = 0;
@@ -255,7 +255,7 @@ std::optional<Source> find_target(Target target, core::Xid writer) {
 } // namespace
 
 Sightings &start_spool() {
-    spool.is_started = true;
+    spool = {.is_started = true};
     spool.transaction_context = pg::make_context("trickle decoded transaction");
     spool.change_context = pg::make_context("trickle decoded change");
     spool.rows = tuplestore_begin_heap(false, true, work_mem);

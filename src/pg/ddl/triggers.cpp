@@ -26,9 +26,13 @@ void each_trigger(Oid table, const char *function, LOCKMODE mode, Snapshot snaps
 
 } // namespace
 
-void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row, Node *condition) {
+void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row, Node *condition,
+                    uint64 stamp) {
     CreateTrigStmt *statement = makeNode(CreateTrigStmt);
     statement->trigname = psprintf("trickle_%s", function);
+    if (stamp != 0)
+        statement->trigname =
+            psprintf("%s_" UINT64_FORMAT "_%u_", statement->trigname, stamp, GetCurrentTransactionId());
     statement->row = for_each_row;
     statement->timing = timing;
     statement->events = events;
@@ -51,13 +55,21 @@ void drop_triggers(Oid table, const char *function) {
 
 uint64 trigger_stamp(Oid table, const char *function, int count, Snapshot snapshot) {
     core::Digest stamp;
+    uint64 given = 0;
+    bool are_all_given = true;
     each_trigger(table, function, AccessShareLock, snapshot,
                  [&](Relation, HeapTuple tuple, const FormData_pg_trigger &trigger) {
                      count -= trigger.tgenabled == TRIGGER_FIRES_ALWAYS;
                      stamp.add(trigger.oid);
-                     stamp.add(HeapTupleHeaderGetRawXmin(tuple->t_data));
+                     TransactionId writer = HeapTupleHeaderGetRawXmin(tuple->t_data);
+                     stamp.add(writer);
+                     std::string_view name = NameStr(trigger.tgname);
+                     are_all_given = are_all_given && name.find("__") != name.npos &&
+                                     name.find(psprintf("_%u__", writer)) != name.npos;
+                     if (are_all_given)
+                         given = strtou64(name.data() + name.find_first_of("0123456789"), nullptr, 10);
                  });
-    return count == 0 ? stamp.value() : 0;
+    return count != 0 ? 0 : are_all_given ? given : stamp.value();
 }
 
 bool is_in_trigger() {

@@ -5,9 +5,9 @@
 
 namespace trickle::pg {
 
-/// It fires in every replication role.
+/// It fires in every replication role. With `stamp`, that is what trigger_stamp() gives until it is altered.
 void create_trigger(Oid table, const char *function, int16 timing, int16 events, bool for_each_row,
-                    Node *condition = nullptr);
+                    Node *condition = nullptr, uint64 stamp = 0);
 
 /// Like creating them, this waits for the table's writers but not for its readers.
 void drop_triggers(Oid table, const char *function);

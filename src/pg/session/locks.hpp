@@ -28,7 +28,7 @@ enum class Lock : uint16 {
     Order = 0x7409,
     /// On a stream: shared to start a group, exclusive to let go of anything that the stream has kept.
     Retain = 0x740a,
-    /// On a group's number: changing its options, checkpoint or lease.
+    /// On a group's number: changing its options, checkpoint or lease. Those who hold its partitions share it.
     Group = 0x740b,
     /// On a hash of a name: creating or declaring the object of that name.
     Name = 0x740c,
@@ -50,6 +50,8 @@ enum class Lock : uint16 {
     Impatient = 0x7414,
     /// On a source: routing its changes.
     Route = 0x7415,
+    /// On a seat of a partitioned group, beside a share of its Group lock: changing that lease or its partitions.
+    Seat = 0x7416,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

@@ -62,6 +62,8 @@ struct Change {
     /// cell for each of the table's columns, or are null where there is no such row.
     const Cell *old_cells = nullptr;
     const Cell *new_cells = nullptr;
+    /// What decides its partition. Empty if the group has none, or if it is for them all.
+    std::optional<uint64> partition_hash = {};
 
     pg::NullableValue &operator[](Field field) { return fields[field]; }
     const pg::NullableValue &operator[](Field field) const { return fields[field]; }
@@ -69,6 +71,12 @@ struct Change {
     int64 number(Field field) const { return DatumGetInt64(get(field)); }
     bool ends_transaction() const { return DatumGetBool(get(is_last)); }
 };
+
+/// A JSON object with a member for each field.
+Datum change_as_json(const Change &change);
+Change change_from_json(Datum object);
+/// In those.
+inline constexpr const char *change_id_member = "change_id";
 
 /// A place in a stream. Everything up to it, and it too, has been read.
 struct Place {

@@ -9,6 +9,19 @@
 
 namespace trickle::relay {
 
+/// What the id of a change, of a schema marker or of a backfill's row says.
+struct ChangeName {
+    int64 epoch;
+    XLogRecPtr commit_lsn;
+    core::Xid xid;
+    int64 ordinal;
+    /// It is from this database, and not from one that this is a copy of.
+    bool is_own;
+
+    /// Empty for a snapshot's, or for what is no id.
+    static std::optional<ChangeName> of(const char *id);
+};
+
 /// A transaction's changes have ids that begin alike. This runs for each, so it avoids printf.
 class ChangeIds {
   public:

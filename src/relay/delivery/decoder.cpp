@@ -23,8 +23,10 @@ constexpr const char *state_names[] = {nullptr,           "JSON_NULL",       "JS
 
 } // namespace
 
-Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice)
-    : table_(table), leaf_(leaf), choice_(choice), relation_(CStringGetTextDatum(table.name)),
+Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice, const Group &group, Router &router,
+                 bool is_snapshot)
+    : table_(table), leaf_(leaf), choice_(choice), router_(router),
+      ops_(selected_ops(is_snapshot ? pg::Options() : group.options)), relation_(CStringGetTextDatum(table.name)),
       no_states_(pg::jsonb_datum(pg::json_object({}))), states_(pg::make_array<State>(table.columns.size())),
       members_(pg::make_array<JsonbPair>(table.columns.size())),
       key_members_(pg::make_array<JsonbPair>(table.key.size())) {
@@ -35,6 +37,19 @@ Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice)
     for (const Field &field : fields_)
         sorted_.push_back(&field);
     std::ranges::sort(sorted_, pg::precedes_in_jsonb, [](const Field *field) { return field->column->name; });
+    pg::Vector<Oid> numbers = choice.partition_columns;
+    if (numbers.empty())
+        numbers.append(table.key);
+    for (Oid number : numbers)
+        if (const Field *field = find_field(static_cast<int>(number)))
+            partition_fields_.push_back(field);
+    if (choice.condition)
+        prepare_condition(group);
+}
+
+const Decoder::Field *Decoder::find_field(int number) const {
+    const Column *column = table_.find_column(number);
+    return column ? &fields_[static_cast<int>(column - table_.columns.begin())] : nullptr;
 }
 
 /// A batch says what type each of its columns had, so a value is never read as another.
@@ -133,17 +148,6 @@ Decoder::State Decoder::convert_with_care(const Field &field, pg::JsonType &type
     return error ? (value = pg::json_string(image), State::JsonText) : State::Present;
 }
 
-/// Empty if the row lacks part of the key.
-std::optional<bool> Decoder::wants_row(const Side &side) {
-    pg::Vector<JsonbValue> key;
-    room_ = room_for_large_values;
-    for (const Field &field : fields_)
-        if (bms_is_member(field.column->number, choice_.key_columns) &&
-            convert(field, side, key.push_back({})) != State::Present)
-            return std::nullopt;
-    return choice_.wants_key(DatumGetJsonbP(pg::jsonb_datum(pg::json_array(key))));
-}
-
 /// Empty if that is not known.
 std::optional<bool> Decoder::is_unchanged(const Field &field, const Side &old_row, const Side &new_row) {
     if (field.index < 0 || new_row.gap(field) == Gap::UnchangedToast)
@@ -240,17 +244,23 @@ void Decoder::decode_cells(core::BatchReader &batch, Operation operation, Change
 Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, Change &change) {
     auto [old_row, new_row] = read_rows(batch, operation);
 
-    // To this group, a row whose key moves into its selection is new, and one whose key moves out is gone.
+    std::optional<uint64> old_hash = partition_hash(old_row), new_hash = partition_hash(new_row);
+    old_hash = old_hash ? old_hash : new_hash;
+    new_hash = new_hash ? new_hash : old_hash;
+    bool has_old_partition = router_.wants(old_hash), has_new_partition = router_.wants(new_hash);
     failure_ = nullptr;
-    if (choice_.key_columns) {
-        std::optional<bool> was = old_row.values ? wants_row(old_row) : std::nullopt;
-        std::optional<bool> is = new_row.values ? wants_row(new_row) : std::nullopt;
-        bool is_unknown = !was && !is && failure_;
-        old_row.values = was.value_or(is.value_or(is_unknown)) ? old_row.values : nullptr;
-        new_row.values = is.value_or(was.value_or(is_unknown)) ? new_row.values : nullptr;
-        if (!old_row.values && !new_row.values)
-            return Outcome::Unwanted;
-    }
+    if ((!has_old_partition && !has_new_partition) || !select_rows(old_row, new_row))
+        return Outcome::Unwanted;
+    // A row that moves to another reader's partition is gone to the one, and new to the other.
+    bool is_split = old_row.values && new_row.values && has_old_partition != has_new_partition;
+    old_row.values = has_old_partition ? old_row.values : nullptr;
+    new_row.values = has_new_partition ? new_row.values : nullptr;
+    if (!old_row.values && !new_row.values)
+        return Outcome::Unwanted;
+    change.partition_hash = new_row.values ? new_hash : old_hash;
+    if (is_split)
+        change[Change::id] = CStringGetTextDatum(
+            psprintf("%s:%s", TextDatumGetCString(change.get(Change::id)), new_row.values ? "new" : "old"));
     if (std::optional<pg::Vector<Datum>> names =
             old_row.values && new_row.values ? changed_columns(old_row, new_row) : std::nullopt) {
         if (names->empty() && choice_.columns)

@@ -4,15 +4,17 @@
 #include "core/changes/batch.hpp"
 #include "relay/delivery/change.hpp"
 #include "pg/values/json_values.hpp"
-#include "relay/groups/selection.hpp"
+#include "relay/groups/condition.hpp"
+#include "relay/partitions/router.hpp"
 
 namespace trickle::relay {
 
 /// For one leaf under one shape.
 class Decoder {
   public:
-    /// What it keeps goes in the current context.
-    Decoder(const Table &table, const Leaf &leaf, const Choice &choice);
+    /// What it keeps goes in the current context. A snapshot's rows come whichever operations the group selects.
+    Decoder(const Table &table, const Leaf &leaf, const Choice &choice, const Group &group, Router &router,
+            bool is_snapshot);
 
     enum class Outcome {
         /// The group does not want the change.
@@ -28,6 +30,7 @@ class Decoder {
     /// The same in Form::Cells, which has every row and column whatever the group has chosen.
     void decode_cells(core::BatchReader &batch, core::Operation operation, Change &change);
 
+    bool wants(Op op) const { return ops_[static_cast<int>(op)]; }
     const Table &table() const { return table_; }
     Datum relation() const { return relation_; }
     /// After Outcome::Failed.
@@ -79,7 +82,13 @@ class Decoder {
     State take_look(const Field &field, core::Value look, JsonbValue &value);
     State convert_with_care(const Field &field, pg::JsonType &type, core::Value image, JsonbValue &value);
     State fail(const Field &field, const char *reason);
-    std::optional<bool> wants_row(const Side &side);
+    const Field *find_field(int number) const;
+    void prepare_condition(const Group &group);
+    std::optional<uint64> partition_hash(const Side &side);
+    std::optional<bool> has_wanted_key(const Side &side);
+    bool take_value(const Var &column, const Side &side, Datum &value, bool &is_null);
+    std::optional<bool> meets_condition(const Side &side);
+    bool select_rows(Side &old_row, Side &new_row);
     static std::optional<bool> is_unchanged(const Field &field, const Side &old_row, const Side &new_row);
     std::optional<pg::Vector<Datum>> changed_columns(const Side &old_row, const Side &new_row) const;
     void fill(const Side &side, Change::Field row, bool gives_key, Change &change);
@@ -87,6 +96,12 @@ class Decoder {
     const Table &table_;
     const Leaf &leaf_;
     Choice choice_;
+    Router &router_;
+    std::array<bool, std::size(op_names)> ops_;
+    /// If the choice has a condition, one of these two is set.
+    const Condition *condition_ = nullptr;
+    const char *condition_error_ = nullptr;
+    pg::Vector<const Field *> partition_fields_;
     MemoryContext context_ = CurrentMemoryContext;
     Datum relation_;
     Datum no_states_;

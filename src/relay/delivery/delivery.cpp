@@ -7,6 +7,7 @@
 #include "relay/delivery/snapshot.hpp"
 #include "relay/log/transaction_scan.hpp"
 #include "relay/delivery/translator.hpp"
+#include "relay/insertions/dead_letters.hpp"
 
 namespace trickle::relay {
 
@@ -15,17 +16,23 @@ namespace {
 class Delivery {
   public:
     Delivery(const Standing &standing, Place start, bool may_call, Sink sink)
-        : standing_(standing), start_(start), judge_(standing, may_call), writer_(sink, start), form_(sink.form) {}
+        : standing_(standing), start_(start), judge_(standing, may_call), writer_(sink, start), form_(sink.form),
+          router_(standing), letters_(standing.group) {}
 
     /// Returns false if something that it needs is not kept.
     bool run();
     Delivered result() const {
-        return {writer_.place(), writer_.rows(), writer_.last_position(), writer_.is_full(), stop_};
+        return {writer_.place(), writer_.rows(), writer_.last_position(), writer_.is_full(), stop_, start_};
     }
 
   private:
     bool is_over() const { return writer_.is_full() || stop_; }
     bool accepts(const Translation &translation, const Change &change);
+    bool pass_rows(const StoredSnapshot &snapshot, const Change &model, int64 after, int64 shift,
+                   Datum (Delivery::*id_of)(const Change &, int64));
+    Datum snapshot_row_id(const Change &change, int64 row);
+    Datum piece_row_id(const Change &, int64 row) { return ids_.of(row); }
+    bool pass_insertion(const Envelope &envelope, const core::TransactionHead &head, Change model, int64 after);
     bool pass_snapshot(int64 snapshot_id, int64 epoch, int64 position, int64 after);
     bool pass_log(int64 position);
     bool enter_version(int64 position);
@@ -39,6 +46,8 @@ class Delivery {
     Judge judge_;
     ChangeWriter writer_;
     Form form_;
+    Router router_;
+    DeadLetters letters_;
     ChangeIds ids_;
     TransactionScan scan_;
     std::optional<Stop> stop_;
@@ -49,12 +58,66 @@ class Delivery {
 };
 
 bool Delivery::accepts(const Translation &translation, const Change &change) {
+    if (translation.is_wanted && letters_.has(change))
+        return false;
     if (translation.failure)
         stop_ = pg::in_context(context_, [&] {
             return judge_.on_failure(change.number(Change::position), TextDatumGetCString(change.get(Change::id)),
                                      translation.failure, translation.lacks_rows);
         });
     return translation.is_wanted && !stop_;
+}
+
+/// A row's ordinal is its number and `shift`.
+bool Delivery::pass_rows(const StoredSnapshot &snapshot, const Change &model, int64 after, int64 shift,
+                         Datum (Delivery::*id_of)(const Change &, int64)) {
+    Translator translator(standing_, snapshot.shape, form_, router_, true);
+    router_.enter(model.number(Change::position));
+    Datum op = CStringGetTextDatum("SNAPSHOT");
+    MemoryContext batch_context = pg::make_context("trickle batch");
+    for (int64 row = std::max<int64>(after - shift, 0) + 1; row <= snapshot.rows && !is_over();
+         MemoryContextReset(batch_context)) {
+        CHECK_FOR_INTERRUPTS();
+        std::optional<SnapshotBatch> batch =
+            pg::in_context(batch_context, [&] { return find_snapshot_batch(snapshot, row); });
+        if (!batch)
+            return false;
+        for (; row - batch->first_row < batch->rows.size() && !is_over(); row++)
+            writer_.offer(model, row + shift, [&](Change &change) {
+                Translation translation =
+                    translator.translate(batch->rows, static_cast<int>(row - batch->first_row), 0, 0, change);
+                change[Change::op] = op;
+                if (!translation.is_wanted || form_ == Form::Cells)
+                    return translation.is_wanted;
+                change[Change::id] = (this->*id_of)(change, row);
+                return accepts(translation, change);
+            });
+    }
+    return true;
+}
+
+Datum Delivery::snapshot_row_id(const Change &change, int64 row) {
+    const char *key = change[Change::key] ? pg::json_text(change.get(Change::key)) : psprintf(INT64_FORMAT, row);
+    return CStringGetTextDatum(psprintf(INT64_FORMAT ":%s:%s", change.number(Change::epoch),
+                                        TextDatumGetCString(change.get(Change::relation)), key));
+}
+
+/// A piece of a backfill, a dead letter, or else the markers of a schema change.
+bool Delivery::pass_insertion(const Envelope &envelope, const core::TransactionHead &head, Change model, int64 after) {
+    int64 position = model.number(Change::position);
+    if (std::optional<StoredSnapshot> piece = head.xid == 0 ? find_piece(standing_.group, position) : std::nullopt) {
+        ids_.begin(envelope.epoch, head, "b");
+        if (!pass_rows(*piece, model, after, 0, &Delivery::piece_row_id))
+            return false;
+    } else if (std::optional<Poison> letter = letters_.replayed_at(position)) {
+        if (after == 0 && router_.wants(letter->row_hash))
+            writer_.offer(model, 1, [&](Change &change) { return replay_letter(*letter, change), true; });
+    } else {
+        ids_.begin(envelope.epoch, head, "s");
+        return pass_news(model, after), true;
+    }
+    stop_ ? writer_.break_off() : writer_.end_transaction(position);
+    return true;
 }
 
 bool Delivery::pass_snapshot(int64 snapshot_id, int64 epoch, int64 position, int64 after) {
@@ -76,30 +139,8 @@ bool Delivery::pass_snapshot(int64 snapshot_id, int64 epoch, int64 position, int
     };
 
     pass_marker(1, "SNAPSHOT_BEGIN");
-    Translator translator(standing_, snapshot->shape, form_);
-    Datum op = CStringGetTextDatum("SNAPSHOT");
-    MemoryContext batch_context = pg::make_context("trickle batch");
-    // A row's ordinal is one more than its number.
-    for (int64 row = std::max<int64>(after, 1); row <= snapshot->rows && !is_over();
-         MemoryContextReset(batch_context)) {
-        CHECK_FOR_INTERRUPTS();
-        std::optional<SnapshotBatch> batch =
-            pg::in_context(batch_context, [&] { return find_snapshot_batch(*snapshot, row); });
-        if (!batch)
-            return false;
-        for (; row - batch->first_row < batch->rows.size() && !is_over(); row++)
-            writer_.offer(model, row + 1, [&](Change &change) {
-                Translation translation =
-                    translator.translate(batch->rows, static_cast<int>(row - batch->first_row), 0, 0, change);
-                change[Change::op] = op;
-                if (!translation.is_wanted || form_ == Form::Cells)
-                    return translation.is_wanted;
-                const char *key =
-                    change[Change::key] ? pg::json_text(change.get(Change::key)) : psprintf(INT64_FORMAT, row);
-                change[Change::id] = id(psprintf("%s:%s", TextDatumGetCString(change.get(Change::relation)), key));
-                return accepts(translation, change);
-            });
-    }
+    if (!pass_rows(*snapshot, model, after, 1, &Delivery::snapshot_row_id))
+        return false;
     pass_marker(snapshot->rows + 2, "SNAPSHOT_END");
     stop_ ? writer_.break_off() : writer_.end_transaction(position);
     return true;
@@ -111,7 +152,7 @@ bool Delivery::enter_version(int64 position) {
         SchemaVersion version = schema_version_at(standing_.group.stream, position);
         next_version_ =
             schema_version_after(standing_.group.stream, position).value_or(SchemaVersion{PG_INT64_MAX}).position;
-        translator_ = pg::make<Translator>(standing_, version.shape, form_);
+        translator_ = pg::make<Translator>(standing_, version.shape, form_, router_, false);
         return version.position != 0;
     });
 }
@@ -142,7 +183,8 @@ bool Delivery::wants_run(core::Xid xid, std::span<const core::RunPlace> places) 
 
 bool Delivery::pass_transaction(const Change &model, const core::Transaction &transaction, int64 after) {
     core::Xid xid = transaction.head.xid;
-    scan_.begin(transaction, standing_.group.handler && is_own_write(standing_.group.id, xid) ? Place::whole : after);
+    after = standing_.group.handler && is_own_write(standing_.group.id, xid) ? Place::whole : after;
+    scan_.begin(transaction, after);
     const core::RunPlace *wanted_run = nullptr;
     for (Lane *lane; !is_over() && (lane = scan_.next()) != nullptr;) {
         if (lane->run().data() != wanted_run && !wants_run(xid, lane->run())) {
@@ -161,11 +203,17 @@ bool Delivery::pass_transaction(const Change &model, const core::Transaction &tr
     }
     if (scan_.is_lost())
         return false;
+    const std::optional<core::Frontier> &start = standing_.checkpoint.start_frontier;
+    if (after == 0 && !is_over() && !(start && start->covers(xid, 0)))
+        router_.remember(xid);
     stop_ ? writer_.break_off() : writer_.end_transaction(model.number(Change::position));
     return true;
 }
 
 bool Delivery::pass_position(const Envelope &envelope, int64 position, const core::Transaction &transaction) {
+    router_.enter(position);
+    if (!transaction.places.empty() && router_.can_skip(transaction.head.xid))
+        return writer_.end_transaction(position), true;
     if (position >= next_version_ && !enter_version(position))
         return false;
     Change model;
@@ -178,9 +226,9 @@ bool Delivery::pass_position(const Envelope &envelope, int64 position, const cor
     if (const Checkpoint &checkpoint = standing_.checkpoint;
         checkpoint.later_snapshot != 0 && position == checkpoint.later_snapshot_position)
         return pass_snapshot(checkpoint.later_snapshot, checkpoint.later_snapshot_epoch, position, after);
-    ids_.begin(envelope.epoch, transaction.head, transaction.places.empty() ? "s" : "");
     if (transaction.places.empty())
-        return pass_news(model, after), true;
+        return pass_insertion(envelope, transaction.head, model, after);
+    ids_.begin(envelope.epoch, transaction.head, "");
     model[Change::xid] = UInt64GetDatum(transaction.head.xid);
     return pass_transaction(model, transaction, after);
 }
@@ -245,22 +293,42 @@ Delivered deliver(const Standing &standing, Place after, bool may_call, Sink sin
         return delivered;
     // The group may have been moved past it meanwhile, and then it is let go of.
     Standing now = Standing::of(standing.group);
+    now = standing.seat ? now.at_seat(*standing.seat) : now;
     if (now.loss() || cursor_of(now) <= delivered.place)
         raise_loss(standing.group, now.loss() ? now.loss() : "the feed no longer has its next changes");
     return delivered;
 }
 
-void note_delivery(const Group &group, const Delivered &delivered) {
-    Hint hint = get_hint(group.id);
-    hint.read_at = delivered.rows > 0 ? GetCurrentTimestamp() : hint.read_at;
-    hint.delivered = std::max(hint.delivered, delivered.last_position);
-    if (delivered.place.passed() >= hint.failed_at)
-        hint.failed_at = 0;
-    if (delivered.stop && delivered.stop->code == pg::decode_failed) {
-        hint.failed_at = delivered.stop->position;
-        hint.lacks_rows = delivered.stop->lacks_rows;
-    }
-    store_hint(group.id, hint);
+Hint note_delivery(const Standing &standing, const Delivered &delivered) {
+    TimestampTz now = GetCurrentTimestamp();
+    return change_hint(standing.hint_key(), [&](Hint &hint) {
+        if (delivered.rows > 0) {
+            hint.read_at = now;
+            hint.page = delivered.start;
+        }
+        hint.delivered = std::max(hint.delivered, delivered.last_position);
+        hint.reached = std::max(hint.reached, delivered.place.position);
+        if (delivered.place.passed() >= hint.failed_at)
+            hint.failed_at = 0;
+        if (delivered.stop && delivered.stop->code == pg::decode_failed) {
+            hint.failed_at = delivered.stop->position;
+            hint.lacks_rows = delivered.stop->lacks_rows;
+        }
+    });
+}
+
+bool has_rest_of_transaction(Standing standing, Place place) {
+    standing.hold.skipped_through = standing.checkpoint.position = place.position - 1;
+    standing.checkpoint.snapshot = 0;
+    standing.progress.head = place.position;
+    Delivered next;
+    return !pg::peek([&] { next = peek_next(standing, place); }) && next.rows > 0 &&
+           next.last_position == place.position;
+}
+
+Delivered peek_next(const Standing &standing, Place after) {
+    auto take = [](const Change &) { return false; };
+    return deliver(standing, after, false, Sink::of(take));
 }
 
 } // namespace trickle::relay

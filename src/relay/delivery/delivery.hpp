@@ -15,6 +15,10 @@ struct Delivered {
     /// The sink wanted no more.
     bool is_full = false;
     std::optional<Stop> stop = {};
+    Place start = {};
+
+    /// For one that was to stop at its first row: there is nothing for the group up to here.
+    int64 empty_through() const { return rows > 0 ? last_position - 1 : place.passed(); }
 };
 
 /// What the group has acknowledged.
@@ -23,7 +27,13 @@ Place cursor_of(const Standing &standing);
 /// Delivers what follows both `after` and the cursor. Without `may_call`, it stops where it would call the callback.
 Delivered deliver(const Standing &standing, Place after, bool may_call, Sink sink);
 
-/// For the views.
-void note_delivery(const Group &group, const Delivered &delivered);
+/// Only as far as the first row, which nobody gets.
+Delivered peek_next(const Standing &standing, Place after = {});
+
+/// Whether the group gets more of the transaction after this place in it, even if it has acknowledged that.
+bool has_rest_of_transaction(Standing standing, Place place);
+
+/// Returns the hint as it is then.
+Hint note_delivery(const Standing &standing, const Delivered &delivered);
 
 } // namespace trickle::relay

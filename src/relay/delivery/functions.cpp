@@ -8,6 +8,9 @@
 #include "relay/groups/lease.hpp"
 #include "relay/log/worker.hpp"
 #include "table/refresh/refresh.hpp"
+#include "relay/groups/seek.hpp"
+#include "relay/insertions/dead_letters.hpp"
+#include "relay/partitions/shares.hpp"
 
 namespace trickle::relay {
 
@@ -39,20 +42,15 @@ void raise_if_stuck(const Standing &standing, const Delivered &delivered) {
 }
 
 /// Whether the group has acknowledged a change that follows the place.
-bool is_before_checkpoint(Standing standing, Place place) {
-    Checkpoint &checkpoint = standing.checkpoint;
+bool is_before_checkpoint(const Standing &standing, Place place) {
+    const Checkpoint &checkpoint = standing.checkpoint;
     if (place.position == checkpoint.position && checkpoint.last_ordinal != 0)
         return place.ordinal < checkpoint.last_ordinal;
     if (place.position != checkpoint.position || checkpoint.position == checkpoint.started_at ||
         place.ordinal == Place::whole)
         return place.position < checkpoint.position;
     // Only reading tells whether that ordinal was the transaction's last.
-    standing.hold.skipped_through = checkpoint.position = place.position - 1;
-    standing.progress.head = place.position;
-    auto take = [](const Change &) { return false; };
-    Delivered delivered;
-    return place.ordinal == 0 || (!pg::peek([&] { delivered = deliver(standing, place, false, Sink::of(take)); }) &&
-                                  delivered.rows > 0 && delivered.last_position == place.position);
+    return place.ordinal == 0 || has_rest_of_transaction(standing, place);
 }
 
 Place place_argument(const Arguments &arguments, int number) {
@@ -77,6 +75,8 @@ TRICKLE_SQL_FUNCTION(trickle_acquire_lease) {
     Arguments arguments(fcinfo);
     constexpr std::size_t max_holder_size = 1000;
     Group group = arguments.consumers_group();
+    if (arguments.has(4))
+        confirm_last_change(group, arguments.string(4));
     std::optional<int64> token = acquire_lease(group, arguments.new_name(2, max_holder_size), arguments.deadline(3));
     if (!token)
         PG_RETURN_NULL();
@@ -86,7 +86,7 @@ TRICKLE_SQL_FUNCTION(trickle_acquire_lease) {
 TRICKLE_SQL_FUNCTION(trickle_release_lease) {
     table::require_writable("release_lease()");
     Arguments arguments(fcinfo);
-    end_lease(lock_group(arguments.consumers_group()), DatumGetInt64(arguments.get(2)));
+    release_lease(arguments.consumers_group(), DatumGetInt64(arguments.get(2)));
     PG_RETURN_VOID();
 }
 
@@ -106,9 +106,7 @@ TRICKLE_SQL_FUNCTION(trickle_read_stream) {
     };
 
     for (bool is_first = true;; is_first = false) {
-        Standing standing = readable_standing(group);
-        // After the standing, which is then one that this lease has had.
-        require_lease(group, token);
+        Standing standing = share_for(readable_standing(group), token);
         if (place.position > standing.progress.head)
             ereport(ERROR, errcode(pg::invalid_position),
                     errmsg("after_position " INT64_FORMAT " is past the end of the stream", place.position),
@@ -118,9 +116,11 @@ TRICKLE_SQL_FUNCTION(trickle_read_stream) {
                 ERROR, errcode(pg::invalid_position),
                 errmsg("cannot read from before the checkpoint of %s", group.description()),
                 errdetail("It has acknowledged all through position " INT64_FORMAT ".", standing.checkpoint.position),
-                errhint("Leave after_position out. To get changes again, call trickle.reset_group() with EARLIEST."));
+                errhint("Leave after_position out. To get changes again, call trickle.reset_group() with POSITION."));
+        require_reached(standing, token, place.position);
         Delivered delivered = deliver(standing, place, true, Sink::of(take));
-        note_delivery(group, delivered);
+        if (note_delivery(standing, delivered).token < 0)
+            raise_lease_lost(group, token, "Part of its share has gone to another holder.");
         place = delivered.place;
         if (delivered.is_full || delivered.stop || !is_first) {
             if (rows == 0)
@@ -134,11 +134,19 @@ TRICKLE_SQL_FUNCTION(trickle_read_stream) {
 TRICKLE_SQL_FUNCTION(trickle_ack_stream) {
     table::require_writable("ack_stream()");
     Arguments arguments(fcinfo);
-    Standing standing = Standing::of(lock_group(arguments.consumers_group()));
-    standing.require_sound();
-    require_lease(standing.group, DatumGetInt64(arguments.get(2)));
-    acknowledge(standing, DatumGetInt64(arguments.get(3)));
+    int64 token = DatumGetInt64(arguments.get(2)), position = DatumGetInt64(arguments.get(3));
+    Standing standing = lock_share(arguments.consumers_group(), token);
+    require_reached(standing, token, position);
+    acknowledge(standing, position);
     pg::wait_point("stream_acknowledged");
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_reject_change) {
+    table::require_writable("reject_change()");
+    Arguments arguments(fcinfo);
+    reject_change(lock_share(arguments.consumers_group(), DatumGetInt64(arguments.get(2))), arguments.string(3),
+                  arguments.string(4));
     PG_RETURN_VOID();
 }
 
@@ -156,6 +164,8 @@ TRICKLE_SQL_FUNCTION(trickle_wait_for_stream) {
             if (!is_first)
                 await_relay();
             Standing standing = readable_standing(group);
+            if (arguments.has(3))
+                standing = share_for(standing, DatumGetInt64(arguments.get(3)));
             // A new snapshot may be at a position that has been passed.
             Delivered delivered =
                 deliver(standing, standing.checkpoint.snapshot != 0 ? Place{} : place, true, Sink::of(take));

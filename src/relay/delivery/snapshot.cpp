@@ -36,6 +36,7 @@ const ControlTable<StoredSnapshot> snapshots("snapshot", [](StoredSnapshot &row,
     column("row_count", row.rows);
     column("bytes", row.bytes);
     column("taken_at", row.taken_at, TIMESTAMPTZOID);
+    column("group_id", row.group);
 });
 
 const ControlTable<StoredBatch> batches("snapshot_batch", [](StoredBatch &row, pg::Columns &column) {
@@ -47,39 +48,16 @@ const ControlTable<StoredBatch> batches("snapshot_batch", [](StoredBatch &row, p
     column("batch", row.batch, BYTEAOID);
 });
 
-void copy_rows(StoredSnapshot &stored, Oid leaf, const Bitmapset *omitted, Snapshot snapshot) {
+void copy_rows(StoredSnapshot &stored, Oid leaf, Snapshot snapshot) {
     Relation table = table_open(leaf, AccessShareLock);
-    feed::Layout layout{.source = leaf};
-    feed::describe_for_streams(layout, table, omitted);
-    StringInfoData batch = feed::start_batch(layout);
-    int header_size = batch.len;
-    int64 written = stored.rows;
-    auto write = [&] {
-        if (stored.rows > written)
-            batches.insert(
-                {stored.stream, stored.id, stored.rows, written + 1, leaf, PointerGetDatum(feed::seal_batch(batch))});
-        stored.bytes += std::exchange(batch.len, header_size) - header_size;
-        written = stored.rows;
-    };
-
+    RowCopier copier(stored, table);
     TupleTableSlot *row = table_slot_create(table, nullptr);
     TableScanDesc scan = table_beginscan(table, snapshot, 0, nullptr);
-    MemoryContext row_context = pg::make_context("trickle row");
     while (table_scan_getnextslot(scan, ForwardScanDirection, row)) {
-        CHECK_FOR_INTERRUPTS();
-        slot_getallattrs(row);
-        pg::in_context(row_context, [&] {
-            feed::EncodedChange change(layout, RelationGetDescr(table), core::Operation::Insert, {},
-                                       {row->tts_values, row->tts_isnull});
-            if (batch.len + change.size() > feed::inline_batch_size)
-                write();
-            change.append_to(&batch);
-        });
-        pg::own_progress->rows = ++stored.rows;
-        MemoryContextReset(row_context);
+        copier.add(row);
+        pg::own_progress->rows = stored.rows;
     }
-    write();
-    MemoryContextDelete(row_context);
+    copier.finish();
     table_endscan(scan);
     ExecDropSingleTupleTableSlot(row);
     table_close(table, NoLock);
@@ -113,15 +91,6 @@ pg::Vector<Oid> lock_leaves(const Stream &stream, const Selection &selection) {
     return leaves;
 }
 
-/// A column that is not selected counts as not published, and is not copied.
-Shape selected_part(const Shape &whole, const Selection &selection) {
-    Shape shape = selection.applied_to(whole);
-    for (Table &table : shape.tables)
-        for (Choice choice = selection.choice_for(table.root).value_or(Choice{}); Column & column : table.columns)
-            column.is_published &= choice.wants(table, column) || bms_is_member(column.number, choice.key_columns);
-    return shape;
-}
-
 /// Under the active snapshot, which shows what the frontier covers.
 StoredSnapshot store_snapshot(const Stream &stream, const Selection &selection, const core::Frontier &frontier) {
     StoredSnapshot fresh{.stream = stream.view,
@@ -133,14 +102,14 @@ StoredSnapshot store_snapshot(const Stream &stream, const Selection &selection, 
     pg::wait_point("snapshot_taken");
 
     if (std::optional<StoredSnapshot> latest = snapshots.at_most({stream.view, PG_INT64_MAX});
-        latest && is_current(*latest, fresh)) {
+        latest && !OidIsValid(latest->group) && is_current(*latest, fresh)) {
         fresh.id = latest->id;
     } else {
         for (const Table &table : fresh.shape.tables)
             for (const Leaf &leaf : table.leaves) {
                 pg::own_progress->step++;
                 require_capturable(leaf.table);
-                copy_rows(fresh, leaf.table, unpublished_in(table, leaf), GetActiveSnapshot());
+                copy_rows(fresh, leaf.table, GetActiveSnapshot());
             }
         snapshots.insert(fresh);
     }
@@ -167,6 +136,53 @@ std::optional<Cut> find_cut(Oid stream, int64 &after, const core::Frontier &earl
 }
 
 } // namespace
+
+Shape selected_part(const Shape &whole, const Selection &selection) {
+    Shape shape = selection.applied_to(whole);
+    for (Table &table : shape.tables)
+        for (Choice choice = selection.choice_for(table.root).value_or(Choice{}); Column & column : table.columns)
+            column.is_published &= choice.uses(table, column);
+    return shape;
+}
+
+RowCopier::RowCopier(StoredSnapshot &stored, Relation leaf)
+    : stored_(stored), leaf_(leaf), layout_{.source = RelationGetRelid(leaf)}, written_(stored.rows) {
+    const Table &table = *stored.shape.table_of(layout_.source);
+    feed::describe_for_streams(layout_, leaf, unpublished_in(table, *table.find_leaf(layout_.source)));
+    batch_ = feed::start_batch(layout_);
+    header_size_ = batch_.len;
+}
+
+void RowCopier::write() {
+    if (stored_.rows > written_)
+        batches.insert({stored_.stream, stored_.id, stored_.rows, written_ + 1, layout_.source,
+                        PointerGetDatum(feed::seal_batch(batch_))});
+    stored_.bytes += std::exchange(batch_.len, header_size_) - header_size_;
+    written_ = stored_.rows;
+}
+
+void RowCopier::add(TupleTableSlot *row) {
+    CHECK_FOR_INTERRUPTS();
+    slot_getallattrs(row);
+    pg::in_context(row_context_, [&] {
+        feed::EncodedChange change(layout_, RelationGetDescr(leaf_), core::Operation::Insert, {},
+                                   {row->tts_values, row->tts_isnull});
+        if (batch_.len + change.size() > feed::inline_batch_size)
+            write();
+        change.append_to(&batch_);
+    });
+    stored_.rows++;
+    MemoryContextReset(row_context_);
+}
+
+void RowCopier::finish() {
+    write();
+    MemoryContextDelete(row_context_);
+}
+
+void store_snapshot_row(const StoredSnapshot &stored) {
+    snapshots.insert(stored);
+}
 
 StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
     pg::begin_progress(pg::Progress::Work::Snapshot, stream.view);
@@ -214,6 +230,11 @@ std::optional<StoredSnapshot> find_snapshot(Oid stream, int64 id) {
     return snapshots.find({stream, id});
 }
 
+std::optional<StoredSnapshot> find_piece(const Group &group, int64 position) {
+    std::optional<StoredSnapshot> piece = find_snapshot(group.stream, -position);
+    return piece && piece->group == group.id ? piece : std::nullopt;
+}
+
 std::optional<SnapshotBatch> find_snapshot_batch(const StoredSnapshot &snapshot, int64 number) {
     std::optional<StoredBatch> row = batches.at_least({snapshot.stream, snapshot.id, number});
     if (!row || row->first_row > number)
@@ -223,12 +244,13 @@ std::optional<SnapshotBatch> find_snapshot_batch(const StoredSnapshot &snapshot,
     return batch.first_row + batch.rows.size() - 1 == row->last_row ? std::optional(batch) : std::nullopt;
 }
 
-void remove_snapshots_except(Oid stream, std::span<const int64> ids) {
-    for (const StoredSnapshot &snapshot : snapshots.select({stream}))
-        if (std::ranges::count(ids, snapshot.id) == 0) {
-            batches.remove({stream, snapshot.id});
-            snapshots.remove({stream, snapshot.id});
-        }
+pg::Vector<StoredSnapshot> snapshots_of(Oid stream) {
+    return snapshots.select({stream});
+}
+
+void remove_snapshot(const StoredSnapshot &stored) {
+    batches.remove({stored.stream, stored.id});
+    snapshots.remove({stored.stream, stored.id});
 }
 
 } // namespace trickle::relay

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "relay/log/runs.hpp"
-#include "relay/groups/selection.hpp"
+#include "relay/groups/group.hpp"
+#include "feed/capture/encode.hpp"
 
 namespace trickle::relay {
 
@@ -15,7 +16,36 @@ struct StoredSnapshot {
     int64 rows = 0;
     int64 bytes = 0;
     TimestampTz taken_at = 0;
+    feed::ConsumerId group = InvalidOid;
+
+    /// Of a piece of a backfill.
+    int64 position() const { return -id; }
 };
+
+/// A column that is not selected counts as not published, and is not copied.
+Shape selected_part(const Shape &whole, const Selection &selection);
+
+/// Stores rows of one of the snapshot's leaves, and counts them in it.
+class RowCopier {
+  public:
+    RowCopier(StoredSnapshot &stored, Relation leaf);
+
+    void add(TupleTableSlot *row);
+    void finish();
+
+  private:
+    void write();
+
+    StoredSnapshot &stored_;
+    Relation leaf_;
+    feed::Layout layout_;
+    StringInfoData batch_;
+    int header_size_;
+    int64 written_;
+    MemoryContext row_context_ = pg::make_context("trickle row");
+};
+
+void store_snapshot_row(const StoredSnapshot &stored);
 
 /// Of the selected tables as they are now. It keeps no writer waiting, and returns one that is stored already if
 /// nothing has changed since. The caller holds the Retain lock.
@@ -31,6 +61,8 @@ struct PlacedSnapshot {
 PlacedSnapshot take_placed_snapshot(const Stream &stream, const Selection &selection);
 
 std::optional<StoredSnapshot> find_snapshot(Oid stream, int64 id);
+/// Of a backfill for this group.
+std::optional<StoredSnapshot> find_piece(const Group &group, int64 position);
 
 struct SnapshotBatch {
     /// Rows count from 1.
@@ -41,6 +73,15 @@ struct SnapshotBatch {
 /// The one that has this row.
 std::optional<SnapshotBatch> find_snapshot_batch(const StoredSnapshot &snapshot, int64 row);
 
-void remove_snapshots_except(Oid stream, std::span<const int64> ids);
+/// With the pieces of backfills.
+pg::Vector<StoredSnapshot> snapshots_of(Oid stream);
+void remove_snapshot(const StoredSnapshot &stored);
+
+template <class IsOver>
+void remove_snapshots_if(Oid stream, IsOver is_over) {
+    for (const StoredSnapshot &stored : snapshots_of(stream))
+        if (is_over(stored))
+            remove_snapshot(stored);
+}
 
 } // namespace trickle::relay

@@ -14,7 +14,7 @@ Decoder *Translator::make_decoder(Oid leaf) const {
     if (!choice)
         return nullptr;
     require_readable(standing_.group.stream, table->root);
-    return pg::make<Decoder>(*table, *table->find_leaf(leaf), *choice);
+    return pg::make<Decoder>(*table, *table->find_leaf(leaf), *choice, standing_.group, router_, is_snapshot_);
 }
 
 Decoder *Translator::decoder_for(Oid leaf) {
@@ -31,7 +31,8 @@ Translation Translator::translate(std::span<Entry> entries, int index, core::Xid
         return {false};
     change.table = &decoder->table();
     if (entry.operation == core::Operation::Truncate)
-        return translate_truncate(entries, index, xid, run, change);
+        return router_.wants({}) && decoder->wants(Op::Truncate) ? translate_truncate(entries, index, xid, run, change)
+                                                                 : Translation{false};
     if (form_ == Form::Cells)
         return decoder->decode_cells(entry.batch, entry.operation, change), Translation{};
     Decoder::Outcome outcome = decoder->decode(entry.batch, entry.operation, change);

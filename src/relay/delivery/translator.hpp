@@ -17,8 +17,8 @@ struct Translation {
 class Translator {
   public:
     /// What it keeps goes in the current context.
-    Translator(const Standing &standing, const Shape &shape, Form form)
-        : standing_(standing), shape_(shape), form_(form) {}
+    Translator(const Standing &standing, const Shape &shape, Form form, Router &router, bool is_snapshot)
+        : standing_(standing), shape_(shape), form_(form), router_(router), is_snapshot_(is_snapshot) {}
 
     /// Raises if it does, but the stream's owner may no longer read the table.
     bool wants(Oid leaf) { return decoder_for(leaf) != nullptr; }
@@ -39,6 +39,8 @@ class Translator {
     const Standing &standing_;
     Shape shape_;
     Form form_;
+    Router &router_;
+    bool is_snapshot_;
     MemoryContext context_ = CurrentMemoryContext;
     /// In order of OID.
     pg::Vector<Known> known_;

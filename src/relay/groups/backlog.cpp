@@ -12,6 +12,7 @@
 #include "feed/buffers/reader.hpp"
 #include "relay/groups/quarantine.hpp"
 #include "feed/wal/drain.hpp"
+#include "relay/insertions/dead_letters.hpp"
 
 namespace trickle::relay {
 
@@ -73,7 +74,7 @@ bool has_changes_between(const Standing &standing, int64 after, int64 before) {
 bool has_backlog(const Group &group) {
     if (group.is_sync && !readers.keeps_every_change(group))
         return false;
-    if (has_undelivered_poison(group.id))
+    if (group.is_plain() ? has_dead_letters(Standing::of(group)) : has_undelivered_poison(group.id))
         return true;
     if (worker::has_pool())
         await_relay();
@@ -86,10 +87,9 @@ bool has_backlog(const Group &group) {
         return true;
     // Reading tells which rows and columns it selects too, as far as it can get.
     int64 after = standing->position();
-    auto take = [](const Change &) { return false; };
     Delivered delivered;
-    if (pg::exists(group.stream) && !pg::peek([&] { delivered = deliver(*standing, {after}, false, Sink::of(take)); }))
-        after = delivered.rows > 0 ? delivered.last_position - 1 : delivered.place.passed();
+    if (pg::exists(group.stream) && !pg::peek([&] { delivered = peek_next(*standing, {after}); }))
+        after = delivered.empty_through();
     return has_changes_between(*standing, after, standing->progress.head + 1);
 }
 

@@ -3,10 +3,10 @@
 #include "feed/identity.hpp"
 #include "feed/wal/slot.hpp"
 #include "pg/fence.hpp"
-#include "pg/session/shared_memory.hpp"
 #include "relay/control.hpp"
 #include "relay/log/log.hpp"
 #include "pg/session/locks.hpp"
+#include "relay/log/epochs.hpp"
 
 extern "C" {
 #include "utils/uuid.h"
@@ -55,10 +55,72 @@ std::optional<Standing> Standing::find(feed::ConsumerId id) {
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     std::optional<Standing> standing;
     if (std::optional<Group> group = find_group(id, snapshot))
-        standing = {*group, Selection::load(id, snapshot), get_checkpoint(id, snapshot), get_hold(id, snapshot),
-                    get_progress(group->stream, snapshot)};
+        standing = {*group,
+                    Selection::load(id, snapshot),
+                    get_checkpoint(id, snapshot),
+                    get_hold(id, snapshot),
+                    get_progress(group->stream, snapshot),
+                    group->options.has("partitions") ? partitions_of(id, snapshot) : pg::Vector<Partition>()};
     UnregisterSnapshot(snapshot);
+    if (standing)
+        standing->follow_partitions();
     return standing;
+}
+
+void Standing::follow_partitions() {
+    int64 acknowledged = PG_INT64_MAX, tolerated = PG_INT64_MAX, skipped = PG_INT64_MAX;
+    for (const Partition &each : partitions)
+        if (has(each)) {
+            int64 skip = each.number < hold.partition_skips.size() ? hold.partition_skips[each.number] : 0;
+            acknowledged = std::min(acknowledged, each.position);
+            tolerated = std::min(tolerated, each.tolerated_through);
+            skipped = std::min(skipped, std::max(each.position, skip));
+        }
+    if (acknowledged == PG_INT64_MAX)
+        return;
+    checkpoint.tolerated_through = std::max(checkpoint.tolerated_through, tolerated);
+    if (acknowledged >= checkpoint.position) {
+        checkpoint.position = acknowledged;
+        checkpoint.snapshot = checkpoint.last_ordinal = 0;
+    }
+    if (acknowledged >= checkpoint.later_snapshot_position)
+        checkpoint.later_snapshot = 0;
+    // The position that it has acknowledged may be a marker that pauses it, which a skip would pass.
+    if (skipped > checkpoint.position)
+        hold.skipped_through = std::max(hold.skipped_through, skipped);
+}
+
+Standing Standing::at_seat(int share) const {
+    Standing part = *this;
+    if (!partitions.empty())
+        part.seat = share;
+    part.follow_partitions();
+    return part;
+}
+
+Hint Standing::hint() const {
+    Hint all = get_hint(hint_key());
+    for (int share = 0; !seat && share < partitions.size(); share++) {
+        Hint one = get_hint(seat_key(group.id, share));
+        all.delivered = std::max(all.delivered, one.delivered);
+        all.reached = std::max(all.reached, one.reached);
+        all.read_at = std::max(all.read_at, one.read_at);
+        if (one.failed_at >= position() && (all.failed_at < position() || one.failed_at > all.failed_at)) {
+            all.failed_at = one.failed_at;
+            all.lacks_rows = one.lacks_rows;
+        }
+    }
+    return all;
+}
+
+void Standing::forget_hints(bool keeps_delivered) const {
+    auto forget = [&](Hint &hint) {
+        hint = keeps_delivered ? hint : Hint{};
+        hint.failed_at = 0;
+    };
+    change_hint(group.id, forget);
+    for (int share = 0; share < partition_count(group.options); share++)
+        change_hint(seat_key(group.id, share), forget);
 }
 
 Standing Standing::of(const Group &group) {
@@ -72,17 +134,17 @@ const char *Standing::mismatch(bool may_change_timeline) const {
     if (checkpoint.format_version != checkpoint_format_version)
         return "its checkpoint has an unknown format";
     feed::Identity::Difference differs = checkpoint.identity.difference();
-    if (differs.cluster)
-        return "its checkpoint is from another cluster";
     if (differs.database)
-        return "its checkpoint is from the database that this one is a copy of";
+        return differs.cluster ? "its checkpoint is from another cluster"
+                               : "its checkpoint is from the database that this one is a copy of";
     // A transformation's effects are in the database, and so are lost or kept together with its checkpoint.
-    if (!may_change_timeline && !group.handler && differs.timeline)
+    if (!may_change_timeline && !group.handler && (differs.timeline || differs.cluster) &&
+        !has_all_delivered_since(progress, checkpoint.identity))
         return "its checkpoint is from before a failover or a recovery";
     if (checkpoint.position > progress.head)
         return "its checkpoint is past the end of the stream";
     // The shape of a position that the group has been moved past may be gone.
-    if (SchemaVersion version = schema_version_at(group.stream, checkpoint.position);
+    if (SchemaVersion version = schema_version_at(group.stream, stored_position);
         version.position != 0 && (checkpoint.tables_fingerprint != selection.tables_fingerprint(version.shape) ||
                                   checkpoint.mapping_fingerprint != selection.mapping_fingerprint(version.shape)))
         return "its checkpoint was made for other tables or columns";
@@ -108,13 +170,23 @@ void Standing::require_sound() const {
         ereport(ERROR, errcode(pg::checkpoint_mismatch), errmsg("%s cannot go on: %s", group.description(), reason),
                 errhint(mismatch(true) || loss_ahead()
                             ? "Call trickle.reset_group() with RESUME, which skips nothing that can still be read."
-                            : "Call trickle.reset_group() with CHECKPOINT if this server has every commit that the "
-                              "consumer has seen, and with RESUME if not."));
+                            : "Give trickle.acquire_lease() the last change that the reader has handled. Or call "
+                              "trickle.reset_group(): with CHECKPOINT if this server has every commit that the "
+                              "reader has seen, and with RESUME if not."));
     if (const char *reason = loss())
         raise_loss(group, reason);
 }
 
 void Standing::save_at(int64 position, int64 last_ordinal) {
+    if (seat) {
+        for (Partition &each : partitions)
+            if (has(each) && each.position < position) {
+                each.position = position;
+                each.tolerated_through = checkpoint.tolerated_through;
+                store_partition(each);
+            }
+        return follow_partitions();
+    }
     pg::check_invariant("a checkpoint is written under its Group lock, and never past the head", [&] {
         return pg::is_locked(pg::Lock::Group, group.id, ExclusiveLock) && position <= get_progress(group.stream).head;
     });
@@ -125,6 +197,7 @@ void Standing::save_at(int64 position, int64 last_ordinal) {
     bool has_slot = uses_slot(group.stream);
     if (std::exchange(checkpoint.position, position) != position || last_ordinal != 0)
         checkpoint.last_ordinal = last_ordinal;
+    stored_position = position;
     checkpoint.store_generation++;
     checkpoint.format_version = checkpoint_format_version;
     checkpoint.identity = feed::Identity::present();
@@ -139,46 +212,6 @@ void raise_loss(const Group &group, const char *reason) {
     ereport(ERROR, errcode(pg::reseed_required), errmsg("%s has to be reseeded: %s", group.description(), reason),
             errhint("Call trickle.reset_group() with RESUME, which skips nothing that can still be read."));
     pg_unreachable();
-}
-
-namespace {
-
-struct Slot {
-    Oid database;
-    feed::ConsumerId group;
-    Hint hint;
-};
-
-struct Hints {
-    slock_t mutex;
-    Slot slots[8192];
-
-    /// A database's groups have small consecutive numbers.
-    Slot &slot_for(feed::ConsumerId group) { return slots[(MyDatabaseId * 1021 + group) % std::size(slots)]; }
-};
-
-/// Null unless the library was preloaded.
-Hints *hints = nullptr;
-
-} // namespace
-
-void request_hint_memory() {
-    pg::request_shared_area({"trickle groups", [] { return sizeof(Hints); },
-                             [](void *memory, bool is_new) {
-                                 hints = static_cast<Hints *>(memory);
-                                 if (is_new)
-                                     SpinLockInit(&hints->mutex);
-                             }});
-}
-
-Hint get_hint(feed::ConsumerId group) {
-    Slot slot = hints ? pg::with_spinlock(hints->mutex, [&] { return hints->slot_for(group); }) : Slot{};
-    return slot.database == MyDatabaseId && slot.group == group ? slot.hint : Hint{};
-}
-
-void store_hint(feed::ConsumerId group, const Hint &hint) {
-    if (hints)
-        pg::with_spinlock(hints->mutex, [&] { hints->slot_for(group) = {MyDatabaseId, group, hint}; });
 }
 
 } // namespace trickle::relay

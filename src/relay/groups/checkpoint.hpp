@@ -2,7 +2,8 @@
 #pragma once
 
 #include "feed/source.hpp"
-#include "relay/groups/group.hpp"
+#include "relay/groups/hints.hpp"
+#include "relay/partitions/partitions.hpp"
 
 namespace trickle::relay {
 
@@ -32,7 +33,8 @@ struct Checkpoint {
     int64 last_ordinal = 0;
 };
 
-/// All that there is to know of a group, as of one moment.
+/// All that there is to know of a group, as of one moment. If it has partitions, its checkpoint and its hold are here
+/// as far on as the slowest of them.
 struct Standing {
     Group group;
     Selection selection;
@@ -40,10 +42,25 @@ struct Standing {
     Checkpoint checkpoint;
     Hold hold;
     Progress progress;
+    pg::Vector<Partition> partitions = {};
+    /// With one, only the partitions of that seat count.
+    std::optional<int> seat = {};
+    /// The position at which the checkpoint was stored, and so that of its fingerprints.
+    int64 stored_position = checkpoint.position;
 
     /// Empty if the group is gone.
     static std::optional<Standing> find(feed::ConsumerId group);
     static Standing of(const Group &group);
+
+    /// The same for one seat's share.
+    Standing at_seat(int share) const;
+    bool has(const Partition &partition) const { return !seat || partition.seat == *seat; }
+
+    /// What has been found out in reading for it. Without a seat, that is in reading for any.
+    Hint hint() const;
+    Oid hint_key() const { return seat ? seat_key(group.id, *seat) : group.id; }
+    /// With `keeps_delivered`, only its decoding failures.
+    void forget_hints(bool keeps_delivered) const;
 
     /// There is nothing for it up to here, but for a snapshot that it has yet to acknowledge.
     int64 position() const { return std::max(checkpoint.position, hold.skipped_through); }
@@ -62,28 +79,13 @@ struct Standing {
     void require_sound() const;
 
     /// Stores the checkpoint at this position, as made here and now. Raises unless it is the one that was loaded.
+    /// With a seat, it moves that seat's partitions instead.
     void save_at(int64 position, int64 last_ordinal = 0);
+
+  private:
+    void follow_partitions();
 };
 
 [[noreturn]] void raise_loss(const Group &group, const char *reason);
-
-// What reading has found out about a group. Reading writes nothing, so this is in shared memory: a restart forgets
-// it, and so may another group's taking its place.
-
-struct Hint {
-    /// The last position of which anything has been delivered.
-    int64 delivered = 0;
-    /// Where a decoding failure has stopped the group.
-    int64 failed_at = 0;
-    /// That failure hides a change to rows, and not just some of their columns.
-    bool lacks_rows = false;
-    /// When anything was last delivered.
-    TimestampTz read_at = 0;
-};
-
-void request_hint_memory();
-
-Hint get_hint(feed::ConsumerId group);
-void store_hint(feed::ConsumerId group, const Hint &hint);
 
 } // namespace trickle::relay

@@ -11,6 +11,9 @@
 #include "relay/delivery/snapshot.hpp"
 #include "relay/groups/backlog.hpp"
 #include "relay/streams/columns.hpp"
+#include "relay/insertions/dead_letters.hpp"
+#include "relay/insertions/insertions.hpp"
+#include "relay/delivery/delivery.hpp"
 
 namespace trickle::relay {
 
@@ -46,16 +49,24 @@ bool has_other_rows_ahead(const Standing &standing) {
     Oid stream = standing.group.stream;
     for (std::optional<SchemaVersion> version = schema_version_after(stream, standing.checkpoint.tolerated_through);
          version; version = schema_version_after(stream, version->position))
-        if (std::ranges::any_of(news_at(standing, version->position), &News::has_other_rows))
+        if (std::ranges::any_of(news_at(standing, version->position),
+                                [](const News &news) { return news.has_other_rows && !OidIsValid(news.backfilled); }))
             return true;
     return false;
 }
 
-/// Its hold and its hint were true only of where it stood before.
+/// Its hold and its hints were true only of where it stood before.
 void save_afresh_at(Standing &standing, int64 position) {
-    store_hold(standing.group.id, standing.hold = {});
-    store_hint(standing.group.id, {});
+    store_hold(standing.group.id, standing.hold = {.backfilled_through = standing.hold.backfilled_through});
+    standing.forget_hints(false);
     standing.save_at(position);
+}
+
+/// The same for all its partitions, even those that were further on.
+void move_to(Standing &standing, int64 position) {
+    lay_out_partitions(standing.group);
+    standing.partitions = partitions_of(standing.group.id);
+    save_afresh_at(standing, position);
 }
 
 /// Lets it past every gap, from its checkpoint or as near to that as is kept.
@@ -67,6 +78,7 @@ void go_on_after_loss(const Stream &stream, Standing &standing) {
         progress, {own, std::max(own, progress.retained_after), std::max(own, progress.window_after)});
     if (std::optional<core::Frontier> frontier = frontier_after(stream.view, position))
         feed::store_cursor(checkpoint.group, *frontier);
+    replay_anew(standing);
     checkpoint.snapshot = checkpoint.later_snapshot = 0;
     checkpoint.tolerated_through = progress.head;
     save_afresh_at(standing, position);
@@ -133,6 +145,8 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
                          ? earliest_position(progress, {std::max(progress.retained_after, progress.restarted_at),
                                                         progress.window_after})
                          : progress.head;
+    remove_insertions(standing.group);
+    replay_anew(standing);
     checkpoint = {.group = checkpoint.group,
                   .store_generation = checkpoint.store_generation,
                   .tolerated_through = position,
@@ -150,7 +164,7 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
         checkpoint.start_frontier = feed::present_frontier();
         checkpoint.start_mapping = standing.selection.mapping_fingerprint(present_shape(stream));
     }
-    save_afresh_at(standing, position);
+    move_to(standing, position);
 }
 
 void count_reseed(Group &group, const char *reason) {
@@ -175,8 +189,8 @@ void queue_snapshot(const Stream &stream, Standing &standing) {
         checkpoint.snapshot != 0 && !has_changes_between(standing, checkpoint.position, snapshot.position);
     // Its reader may be in the middle of a snapshot that goes.
     if (replaces_first ||
-        (checkpoint.later_snapshot != 0 && get_hint(checkpoint.group).delivered >= checkpoint.later_snapshot_position))
-        end_lease(standing.group);
+        (checkpoint.later_snapshot != 0 && standing.hint().delivered >= checkpoint.later_snapshot_position))
+        end_leases(standing.group);
     checkpoint.snapshot = replaces_first ? 0 : checkpoint.snapshot;
     checkpoint.later_snapshot = snapshot.id;
     checkpoint.later_snapshot_position = snapshot.position;
@@ -185,19 +199,45 @@ void queue_snapshot(const Stream &stream, Standing &standing) {
     standing.save_at(checkpoint.position);
 }
 
-bool rewind_group(Standing &standing, int64 position) {
+bool rewind_group(Standing &standing, int64 position, bool may_precede_start) {
     Checkpoint &checkpoint = standing.checkpoint;
     Oid stream = standing.group.stream;
     pg::lock(pg::Lock::Cursor, checkpoint.group, ExclusiveLock);
     hold_off_cleanup(stream);
     const Progress &progress = standing.progress = get_progress(stream);
     std::optional<core::Frontier> frontier = frontier_after(stream, position);
-    if (position < std::max({checkpoint.started_at, progress.retained_after, progress.restarted_at}) || !frontier ||
-        !is_kept_after(stream, frontier))
+    if (position <
+            std::max({may_precede_start ? 0 : checkpoint.started_at, progress.retained_after, progress.restarted_at}) ||
+        !frontier || !is_kept_after(stream, frontier))
         return false;
     feed::store_cursor(checkpoint.group, *frontier);
-    save_afresh_at(standing, position);
+    replay_anew(standing);
+    if (position < checkpoint.started_at) {
+        checkpoint.started_at = position;
+        checkpoint.start_frontier.reset();
+    }
+    move_to(standing, position);
     return true;
+}
+
+void repartition(Standing &standing) {
+    int64 furthest = 0;
+    for (const Partition &partition : standing.partitions)
+        furthest = std::max(furthest, partition.position);
+    if (furthest > cursor_of(standing).passed()) {
+        if (peek_next(standing).empty_through() < furthest)
+            ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                    errmsg("cannot change the partitions of %s while some are ahead of others",
+                           standing.group.description()),
+                    errdetail("Changes that have been acknowledged would come again."),
+                    errhint("Try again when it has caught up."));
+        acknowledge(standing, furthest);
+    }
+    pg::lock(pg::Lock::Cursor, standing.group.id, ExclusiveLock);
+    end_leases(standing.group);
+    standing.checkpoint.tolerated_through =
+        std::max(standing.checkpoint.tolerated_through, standing.hold.skipped_through);
+    move_to(standing, standing.position());
 }
 
 void resume_group(const Stream &stream, Standing &standing, bool looks_ahead) {

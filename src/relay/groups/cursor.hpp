@@ -21,8 +21,12 @@ void count_reseed(Group &group, const char *reason);
 /// Has it get a new snapshot once it has read its backlog.
 void queue_snapshot(const Stream &stream, Standing &standing);
 
-/// Moves it back, if all that follows the position is still kept. Returns whether it did.
-bool rewind_group(Standing &standing, int64 position);
+/// Moves it there, if all that follows the position is still kept. Returns whether it did.
+bool rewind_group(Standing &standing, int64 position, bool may_precede_start = false);
+
+/// Gives it the partitions that its options now ask for. Raises unless those that it has are level. Its selection is
+/// still the one by which they were read.
+void repartition(Standing &standing);
 
 /// Lets it past the schema changes and decoding failures so far, if one has stopped it; with `looks_ahead`, also if
 /// one is going to. If they hide changes to rows, a group that began with a snapshot gets another after

@@ -11,10 +11,11 @@ namespace trickle::relay {
 
 namespace {
 
-constexpr const char *all_options[] = {"tables",   "columns",  "keys",     "on_schema_change", "on_decode_failure",
-                                       "callback", "max_rows", "on_error", "timeout",          "start"};
-constexpr std::span<const char *const> group_options = std::span(all_options).first(6);
-constexpr std::span<const char *const> transformation_options = std::span(all_options).first(9);
+constexpr const char *all_options[] = {
+    "tables",           "columns",           "keys",     "ops",      "where",    "partitions", "partition_by",
+    "on_schema_change", "on_decode_failure", "callback", "max_rows", "on_error", "timeout",    "start"};
+constexpr std::span<const char *const> group_options = std::span(all_options).first(10);
+constexpr std::span<const char *const> transformation_options = std::span(all_options).first(13);
 /// A new group has no checkpoint to start from.
 constexpr std::span<const char *const> first_starts = std::span(start_names).first(3);
 
@@ -100,8 +101,23 @@ TRICKLE_SQL_FUNCTION(trickle_reset_group) {
     manage(group, pg::AdminRole::Admin, [&] {
         auto start = static_cast<Start>(arguments.keyword(2, start_names));
         require_confirmation(arguments, 3, group, "A reset skips or repeats changes.");
-        reset_group(group, start);
+        if (arguments.has(4) != (start == Start::Position || start == Start::Time))
+            arguments.refuse(4, "it does not go with this start",
+                             "Give it with POSITION and TIME, and only with those.");
+        reset_group(group, start, arguments.has(4) ? arguments.string(4) : nullptr);
     });
+    PG_RETURN_VOID();
+}
+
+TRICKLE_SQL_FUNCTION(trickle_backfill_group) {
+    table::require_writable("backfill_group()");
+    audit::record(fcinfo, 2);
+    Arguments arguments(fcinfo);
+    Group group = arguments.group(pg::AdminRole::Admin);
+    pg::Vector<Oid> tables = arguments.tables(2);
+    if (tables.empty())
+        arguments.refuse(2, "it is empty", "Name at least one table.");
+    manage(group, pg::AdminRole::Admin, [&] { backfill_group(group, tables); });
     PG_RETURN_VOID();
 }
 

@@ -4,6 +4,7 @@
 #include "pg/session/locks.hpp"
 #include "relay/control.hpp"
 #include "relay/groups/readers.hpp"
+#include "relay/insertions/insertions.hpp"
 
 extern "C" {
 #include "utils/formatting.h"
@@ -36,6 +37,8 @@ const ControlTable<Hold> holds("hold", [](Hold &row, pg::Columns &column) {
     column("group_id", row.group);
     column("skipped_through", row.skipped_through);
     column("is_cut_off", row.is_cut_off);
+    column.packed("partition_skips", row.partition_skips);
+    column("backfilled_through", row.backfilled_through);
 });
 
 const ControlTable<OwnWrite> written("own_write", [](OwnWrite &row, pg::Columns &column) {
@@ -120,18 +123,20 @@ void store_group(const Group &group) {
     groups.put(group);
 }
 
-void remove_group(feed::ConsumerId id) {
+void remove_group(const Group &group) {
+    feed::ConsumerId id = group.id;
     pg::lock(pg::Lock::Group, id, ExclusiveLock);
     pg::lock(pg::Lock::Cursor, id, ExclusiveLock);
-    for (const char *table :
-         {"consumer_group", "selection", "checkpoint", "lease", "hold", "own_write", "quarantine", "quarantine_row"})
+    for (const char *table : {"consumer_group", "selection", "checkpoint", "lease", "partition", "hold", "own_write",
+                              "quarantine", "quarantine_row"})
         pg::CatalogTable::named(table).remove({id});
+    remove_insertions(group);
     readers.forget(id);
     feed::remove_consumer(id);
 }
 
-Group lock_group(const Group &group) {
-    pg::lock(pg::Lock::Group, group.id, ExclusiveLock);
+Group lock_group(const Group &group, LOCKMODE mode) {
+    pg::lock(pg::Lock::Group, group.id, mode);
     std::optional<Group> now = find_group(group.id);
     if (!now || now->stream != group.stream || strcmp(now->name, group.name) != 0)
         ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT), errmsg("group \"%s\" has been dropped", group.name),
@@ -143,8 +148,9 @@ Hold get_hold(feed::ConsumerId group, Snapshot snapshot) {
     return holds.find({group}, snapshot).value_or(Hold{});
 }
 
-void store_hold(feed::ConsumerId group, const Hold &hold) {
-    holds.put({hold.skipped_through, hold.is_cut_off, group});
+void store_hold(feed::ConsumerId group, Hold hold) {
+    hold.group = group;
+    holds.put(hold);
 }
 
 bool is_own_write(feed::ConsumerId group, core::Xid xid) {

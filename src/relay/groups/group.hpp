@@ -7,8 +7,9 @@
 
 namespace trickle::relay {
 
-enum class Start { Snapshot, Earliest, Latest, Checkpoint, Resume };
-inline constexpr const char *start_names[] = {"SNAPSHOT", "EARLIEST", "LATEST", "CHECKPOINT", "RESUME"};
+enum class Start { Snapshot, Earliest, Latest, Checkpoint, Resume, Position, Time };
+inline constexpr const char *start_names[] = {"SNAPSHOT", "EARLIEST", "LATEST", "CHECKPOINT",
+                                              "RESUME",   "POSITION", "TIME"};
 
 /// With what its row as a consumer of the feed says. Written under its Group lock.
 struct Group {
@@ -31,6 +32,8 @@ struct Group {
     pg::Options reader_options = {};
 
     feed::Consumer consumer() const;
+    /// Whether a user's program reads it.
+    bool is_plain() const { return !handler && !is_sync; }
     /// In lower case.
     const char *kind() const;
     /// As in `group "a" of stream "b"`.
@@ -57,20 +60,22 @@ pg::Vector<Group> all_groups();
 void add_group(Group &group);
 void store_group(const Group &group);
 /// With all that it has.
-void remove_group(feed::ConsumerId id);
+void remove_group(const Group &group);
 
 /// Takes its lock, and returns it as it is then. Raises if it has been dropped.
-Group lock_group(const Group &group);
+Group lock_group(const Group &group, LOCKMODE mode = ExclusiveLock);
 
 /// Written under the group's Cursor lock.
 struct Hold {
     int64 skipped_through = 0;
     bool is_cut_off = false;
+    pg::Vector<int64> partition_skips = {};
+    int64 backfilled_through = 0;
     feed::ConsumerId group = InvalidOid;
 };
 
 Hold get_hold(feed::ConsumerId group, Snapshot snapshot);
-void store_hold(feed::ConsumerId group, const Hold &hold);
+void store_hold(feed::ConsumerId group, Hold hold);
 
 /// Whether a transformation has changed its own stream's tables in this transaction.
 bool is_own_write(feed::ConsumerId group, core::Xid xid);

@@ -3,40 +3,67 @@
 #include "pg/fence.hpp"
 #include "relay/groups/checkpoint.hpp"
 #include "relay/control.hpp"
+#include "relay/partitions/shares.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::relay {
 
 namespace {
-
-struct Lease {
-    feed::ConsumerId group;
-    const char *holder = nullptr;
-    int64 token = 0;
-    TimestampTz expires_at = 0;
-
-    bool is_held() const { return holder && GetCurrentTimestamp() < expires_at; }
-    bool is_held_by_other_than(const char *other) const { return is_held() && strcmp(holder, other) != 0; }
-};
 
 const ControlTable<Lease> leases("lease", [](Lease &row, pg::Columns &column) {
     column("group_id", row.group);
     column("holder", row.holder);
     column("fencing_token", row.token);
     column("expires_at", row.expires_at, TIMESTAMPTZOID);
+    column("seat", row.seat);
 });
 
-Lease get_lease(const Group &group) {
-    return leases.find({group.id}).value_or(Lease{group.id});
+std::optional<Lease> find_lease(const Group &group, int64 token) {
+    pg::Vector<Lease> all = leases_of(group.id);
+    const Lease *found = std::ranges::find(all, token, &Lease::token);
+    return found == all.end() ? std::nullopt : std::optional(*found);
+}
+
+/// Those who hold partitions share the Group lock, so that none waits for another's transaction.
+Group lock_lease(const Group &group, int64 token) {
+    if (!group.options.has("partitions"))
+        return lock_group(group);
+    if (Group now = lock_group(group, ShareLock); !now.options.has("partitions"))
+        return lock_group(now);
+    if (std::optional<Lease> lease = find_lease(group, token))
+        pg::lock(pg::Lock::Seat, seat_key(group.id, lease->seat), ExclusiveLock);
+    return group;
+}
+
+void end_lease(const Lease &lease) {
+    if (lease.holder)
+        leases.put({lease.group, lease.seat, nullptr, lease.token, GetCurrentTimestamp()});
 }
 
 } // namespace
 
+Lease get_lease(feed::ConsumerId group, int seat) {
+    return leases.find({group, seat}).value_or(Lease{group, seat});
+}
+
+pg::Vector<Lease> leases_of(feed::ConsumerId group) {
+    return leases.select({group});
+}
+
+void store_lease(const Lease &lease) {
+    leases.put(lease);
+}
+
 std::optional<int64> acquire_lease(const Group &group, const char *holder, TimestampTz expires_at) {
+    if (group.options.has("partitions") && lock_group(group, ShareLock).options.has("partitions"))
+        return acquire_share(Standing::of(group), holder, expires_at);
     // Before the lock too, which the holder has for as long as a transaction that acknowledges is open.
-    if (get_lease(group).is_held_by_other_than(holder))
+    if (get_lease(group.id, 0).is_held_by_other_than(holder))
         return std::nullopt;
     Standing standing = Standing::of(lock_group(group));
-    Lease lease = get_lease(group);
+    if (standing.group.options.has("partitions"))
+        return acquire_share(standing, holder, expires_at);
+    Lease lease = get_lease(group.id, 0);
     if (lease.is_held_by_other_than(holder))
         return std::nullopt;
     // A copy of the database must not hand out the token that its original has.
@@ -52,22 +79,40 @@ std::optional<int64> acquire_lease(const Group &group, const char *holder, Times
         }
         lease.token = pg::next_token(lease.token);
     }
-    leases.put({group.id, holder, lease.token, expires_at});
+    leases.put({group.id, 0, holder, lease.token, expires_at});
     return lease.token;
 }
 
-void require_lease(const Group &group, int64 token) {
-    if (Lease lease = get_lease(group); lease.token != token || !lease.is_held())
-        ereport(
-            ERROR, errcode(pg::lease_lost),
-            errmsg("fencing token " INT64_FORMAT " is not that of the lease on %s", token, group.description()),
-            errdetail(lease.token == token ? "That lease has ended." : "Another lease has been given out, or none."),
+void raise_lease_lost(const Group &group, int64 token, const char *detail) {
+    ereport(ERROR, errcode(pg::lease_lost),
+            errmsg("fencing token " INT64_FORMAT " is not that of a lease on %s", token, group.description()),
+            errdetail("%s", detail),
             errhint("Call trickle.acquire_lease(), and read again from the group's checkpoint."));
+    pg_unreachable();
 }
 
-void end_lease(const Group &group, std::optional<int64> token) {
-    if (Lease lease = get_lease(group); lease.holder && lease.token == token.value_or(lease.token))
-        leases.put({group.id, nullptr, lease.token, GetCurrentTimestamp()});
+/// The lease is read after the standing, which is then one that this lease has had.
+Standing share_for(const Standing &standing, int64 token) {
+    std::optional<Lease> lease = find_lease(standing.group, token);
+    if (!lease || !lease->is_held())
+        raise_lease_lost(standing.group, token,
+                         lease ? "That lease has ended." : "Another lease has been given out, or none.");
+    return standing.at_seat(lease->seat);
+}
+
+Standing lock_share(const Group &group, int64 token) {
+    Standing standing = Standing::of(lock_lease(group, token));
+    standing.require_sound();
+    return share_for(standing, token);
+}
+
+void release_lease(const Group &group, int64 token) {
+    if (std::optional<Lease> lease = find_lease(lock_lease(group, token), token))
+        end_lease(*lease);
+}
+
+void end_leases(const Group &group) {
+    std::ranges::for_each(leases_of(group.id), end_lease);
 }
 
 } // namespace trickle::relay

@@ -1,17 +1,39 @@
-// The exclusive right to read and acknowledge for a group.
+// The exclusive right to read and acknowledge for a group, or for a share of its partitions.
 #pragma once
 
-#include "relay/groups/group.hpp"
+#include "relay/groups/checkpoint.hpp"
 
 namespace trickle::relay {
 
-/// Returns the fencing token, or nothing while another holds the lease.
+/// A row of the table `lease`.
+struct Lease {
+    feed::ConsumerId group;
+    int32 seat = 0;
+    const char *holder = nullptr;
+    int64 token = 0;
+    TimestampTz expires_at = 0;
+
+    bool is_held() const { return holder && GetCurrentTimestamp() < expires_at; }
+    bool is_held_by_other_than(const char *other) const { return is_held() && strcmp(holder, other) != 0; }
+};
+
+Lease get_lease(feed::ConsumerId group, int seat);
+/// Of the seats that have ever been taken, in order.
+pg::Vector<Lease> leases_of(feed::ConsumerId group);
+void store_lease(const Lease &lease);
+
+/// Returns the fencing token, or nothing while others hold all that there is.
 std::optional<int64> acquire_lease(const Group &group, const char *holder, TimestampTz expires_at);
 
-/// Raises TK040 unless the token is that of a lease which has not run out.
-void require_lease(const Group &group, int64 token);
+/// The part of the standing that the token is for. Raises TK040 unless that is a lease which has not run out.
+Standing share_for(const Standing &standing, int64 token);
+/// The same, as it is once the locks for changing it have been taken.
+Standing lock_share(const Group &group, int64 token);
+[[noreturn]] void raise_lease_lost(const Group &group, int64 token, const char *detail);
 
-/// Ends the lease if it has this token, or with none whichever it has. The caller holds the group's lock.
-void end_lease(const Group &group, std::optional<int64> token = {});
+/// Does nothing unless the token is that of a lease.
+void release_lease(const Group &group, int64 token);
+/// The caller holds the group's lock.
+void end_leases(const Group &group);
 
 } // namespace trickle::relay

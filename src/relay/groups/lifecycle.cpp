@@ -11,6 +11,10 @@
 #include "relay/log/worker.hpp"
 #include "relay/streams/columns.hpp"
 #include "relay/groups/backlog.hpp"
+#include "relay/groups/seek.hpp"
+#include "relay/insertions/insertions.hpp"
+#include "relay/streams/capture.hpp"
+#include "pg/fence.hpp"
 
 namespace trickle::relay {
 
@@ -18,6 +22,8 @@ namespace {
 
 void check_options(const Group &group) {
     check_policies(group);
+    selected_ops(group.options);
+    partition_count(group.options);
     if (group.handler)
         check_transformation(group);
 }
@@ -31,6 +37,7 @@ void finish(const Group &group, bool narrows = false) {
 
 void change_options(const Stream &stream, Standing &standing, const pg::Options &options) {
     Group &group = standing.group;
+    pg::Options changes = group.options.changes_to(group.options.merged_with(options));
     if (options.names("callback")) {
         require_stream_owner(stream.view);
         group.search_path = group.handler ? group.search_path : pinned_search_path();
@@ -43,6 +50,11 @@ void change_options(const Stream &stream, Standing &standing, const pg::Options 
         group.search_path = pinned_search_path();
     check_options(group);
     store_group(group);
+    if ((changes.names("partitions") || changes.names("partition_by")) && standing.checkpoint.store_generation != 0) {
+        standing.require_sound();
+        repartition(standing);
+        clear_poison(group);
+    }
     if (!selects)
         return;
 
@@ -53,12 +65,12 @@ void change_options(const Stream &stream, Standing &standing, const pg::Options 
     // While this transaction has the stream to itself, no change can have been put in order behind the snapshot.
     if (is_sound && checkpoint.snapshot != 0 && checkpoint.position == standing.progress.head &&
         pg::is_locked(pg::Lock::Order, stream.view, ExclusiveLock)) {
-        end_lease(group);
+        end_leases(group);
         start_group(stream, standing, Start::Snapshot);
     } else if (is_sound && (checkpoint.snapshot != 0 || checkpoint.later_snapshot != 0)) {
         queue_snapshot(stream, standing);
     } else if (is_sound) {
-        store_hint(group.id, {get_hint(group.id).delivered});
+        standing.forget_hints(true);
         standing.save_at(standing.checkpoint.position);
     }
 }
@@ -125,11 +137,17 @@ bool replace_group(const Group &group, const Group &wanted) {
     return true;
 }
 
-void reset_group(const Group &group, Start start) {
+void reset_group(const Group &group, Start start, const char *at) {
     // So that a loss which it has yet to find is behind the new start.
     await_relay();
     Stream stream = hold_stream(group.stream);
     Standing standing = Standing::of(lock_group(group));
+    if (start == Start::Position || start == Start::Time) {
+        seek_group(standing, start, at);
+        end_leases(group);
+        clear_poison(standing.group);
+        return finish(group);
+    }
     const char *mismatch = standing.mismatch(), *reason = mismatch ? mismatch : standing.loss_ahead();
     // A dump has the names in the options, and not what they stood for.
     if (standing.checkpoint.store_generation == 0) {
@@ -142,16 +160,49 @@ void reset_group(const Group &group, Start start) {
     }
     if (start != Start::Checkpoint && start != Start::Resume)
         standing.group.start = start;
-    end_lease(group);
+    end_leases(group);
     reseed_group(stream, standing, start, reason ? reason : "it was reset");
     clear_poison(standing.group);
     finish(group);
 }
 
+void backfill_group(const Group &group, const pg::Vector<Oid> &tables) {
+    Shape shape = present_shape(hold_stream(group.stream));
+    Standing standing = Standing::of(lock_group(group, ShareLock));
+    standing.require_sound();
+    pg::lock(pg::Lock::Cursor, group.id, ExclusiveLock);
+    for (Oid root : tables) {
+        const Table *table = shape.find(root);
+        if (!table || !standing.selection.choice_for(root))
+            ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+                    errmsg("%s does not get table %s", group.description(), pg::qualified_name(root)),
+                    errhint("Add it to the stream, and to the group's option \"tables\" if it has that."));
+        else if (table->key.empty())
+            ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+                    errmsg("cannot backfill table %s, which has no key", table->name),
+                    errdetail("A reader could not tell which of its rows it already has."),
+                    errhint("Give it a primary key, or call trickle.reset_group() for a whole snapshot."));
+        ask_for_insertion(group, root);
+    }
+}
+
+void alter_groups(Oid stream, bool is_paused) {
+    for (const Group &group : groups_of(stream)) {
+        if (group.is_sync)
+            continue;
+        if (Standing standing = Standing::of(group); !is_paused && (standing.mismatch() || standing.loss()))
+            ereport(WARNING, errcode(pg::reseed_required),
+                    errmsg("%s is not resumed, since it has to be reset", group.description()),
+                    errhint("Look at trickle.health()."));
+        else
+            alter_group(group, is_paused, std::nullopt);
+    }
+}
+
 void drop_group(const Group &group) {
     // Not hold_stream(), since a restored stream may be unable to start.
     pg::lock(pg::Lock::Retain, group.stream, ShareLock);
-    remove_group(lock_group(group).id);
+    remove_group(lock_group(group));
     finish(group);
 }
 

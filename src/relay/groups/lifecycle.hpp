@@ -11,7 +11,11 @@ feed::ConsumerId create_group(Group group);
 void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<pg::Options> &options);
 /// Gives it the handler and the options of `wanted`, and keeps its place. Returns false if it has them already.
 bool replace_group(const Group &group, const Group &wanted);
-void reset_group(const Group &group, Start start);
+/// Pauses or resumes all the stream's groups and transformations.
+void alter_groups(Oid stream, bool is_paused);
+/// `at` is for the starts that need one.
+void reset_group(const Group &group, Start start, const char *at = nullptr);
+void backfill_group(const Group &group, const pg::Vector<Oid> &tables);
 void drop_group(const Group &group);
 
 /// The current search path, made safe to keep for a handler or a callback.

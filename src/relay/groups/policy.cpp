@@ -79,12 +79,18 @@ pg::Vector<News> news_at(const Standing &standing, int64 position) {
                 continue;
             old = old ? old : before.find(namesake->root);
         }
-        if (!selection.choice_for(table.root) ||
-            (old && !table.is_gone && !table.has_other_rows &&
-             selection.mapping_fingerprint({{*old}}) == selection.mapping_fingerprint({{table}})))
+        if (!selection.choice_for(table.root))
             continue;
-        news.push_back(
-            {table.name, table.has_other_rows, describe_change(selection, old, table, table.has_other_rows)});
+        // A sync's targets have the columns' exact types.
+        bool is_sync = standing.group.is_sync;
+        bool has_other_rows = is_sync ? table.has_other_rows : selection.has_other_rows(table);
+        if (old && !table.is_gone && !has_other_rows &&
+            (is_sync ? selection.mapping_fingerprint({{*old}}) == selection.mapping_fingerprint({{table}})
+                     : selection.looks_the_same(*old, table)))
+            continue;
+        bool is_backfilled = !old && !table.key.empty() && !is_sync && standing.group.start == Start::Snapshot;
+        news.push_back({table.name, has_other_rows, describe_change(selection, old, table, has_other_rows),
+                        is_backfilled ? table.root : InvalidOid});
     }
     return news;
 }
@@ -147,7 +153,7 @@ std::optional<Stop> Judge::first_stop_through(int64 position) const {
 
 std::optional<Stop> known_stop(const Standing &standing) {
     // A group that is to fail is stopped before the marker, and any other after it.
-    Hint hint = get_hint(standing.group.id);
+    Hint hint = standing.hint();
     Policy policy = schema_policy(standing.group.options);
     int64 reached = policy == Policy::Callback
                         ? standing.position()
@@ -158,7 +164,7 @@ std::optional<Stop> known_stop(const Standing &standing) {
 }
 
 std::optional<Stop> known_failure(const Standing &standing) {
-    Hint hint = get_hint(standing.group.id);
+    Hint hint = standing.hint();
     if (hint.failed_at != 0 && hint.failed_at >= standing.position() &&
         !is_tolerated(standing, hint.failed_at, hint.lacks_rows) &&
         decode_policy(standing.group.options) != Policy::Dynamic)

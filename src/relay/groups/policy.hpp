@@ -19,6 +19,8 @@ struct News {
     const char *relation;
     bool has_other_rows;
     pg::Json body;
+    /// Valid if the table is new to the stream, and the group gets its rows by a backfill.
+    Oid backfilled = InvalidOid;
 };
 
 /// The body of such a marker. `old` is null for a table that is new.

@@ -18,6 +18,7 @@ const ControlTable<Poison> poisons("quarantine", [](Poison &row, pg::Columns &co
     column("relation", row.table);
     column("row_hash", row.row_hash);
     column("name_hash", row.name_hash);
+    column("replayed_at", row.replayed_at);
 });
 const auto poisons_by_state = poisons.by("quarantine_by_state");
 
@@ -48,6 +49,18 @@ pg::Vector<Poison> poisons_named(feed::ConsumerId group, const char *change_id) 
 
 std::optional<Poison> find_poison(feed::ConsumerId group, RecordPlace place) {
     return poisons.find({group, place.position, place.ordinal, place.part});
+}
+
+pg::Vector<Poison> poisons_at(feed::ConsumerId group, int64 position, int64 ordinal) {
+    return poisons.select({group, position, ordinal});
+}
+
+std::optional<Poison> first_poison_from(feed::ConsumerId group, int64 position) {
+    return poisons.at_least({group, position});
+}
+
+pg::Vector<Poison> poisons_in(feed::ConsumerId group, Poison::State state) {
+    return poisons_by_state.select({group, poison_states[static_cast<int>(state)]});
 }
 
 std::optional<Poison> first_poison_in(feed::ConsumerId group, Poison::State state) {

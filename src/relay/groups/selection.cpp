@@ -4,6 +4,7 @@
 #include "pg/trees/nodes.hpp"
 #include "relay/control.hpp"
 #include "pg/values/json_values.hpp"
+#include "relay/groups/condition.hpp"
 
 namespace trickle::relay {
 
@@ -15,6 +16,10 @@ struct StoredChoice {
     std::optional<Bitmapset *> columns = {};
     Bitmapset *key_columns = nullptr;
     pg::NullableValue keys = {};
+    const char *condition = nullptr;
+    const char *condition_tree = nullptr;
+    Bitmapset *condition_columns = nullptr;
+    pg::Vector<Oid> partition_columns = {};
 };
 
 const ControlTable<StoredChoice> selections("selection", [](StoredChoice &row, pg::Columns &column) {
@@ -23,6 +28,10 @@ const ControlTable<StoredChoice> selections("selection", [](StoredChoice &row, p
     column("column_numbers", row.columns);
     column.null_if_empty("key_columns", row.key_columns);
     column("keys", row.keys, JSONBOID);
+    column("condition", row.condition);
+    column("condition_tree", row.condition_tree);
+    column.null_if_empty("condition_columns", row.condition_columns);
+    column.null_if_empty("partition_columns", row.partition_columns);
 });
 
 bool is_before(Jsonb *a, Jsonb *b) {
@@ -54,7 +63,31 @@ Jsonb *parse_key(const pg::Options &key, const Table &table, const Bitmapset *co
     return DatumGetJsonbP(pg::jsonb_datum(pg::json_array(values)));
 }
 
+void set_condition(Choice &choice, const char *text, const Table &table) {
+    if (text == nullptr)
+        pg::Options::refuse("where", "Give a condition for each table, as a string.");
+    Node *condition = parse_row_condition(text, table);
+    choice.condition = text;
+    choice.condition_tree = condition_tree(condition);
+    for (const Var *column : pg::each<Var>(pull_var_clause(condition, 0)))
+        choice.condition_columns = bms_add_member(choice.condition_columns, column->varattno);
+}
+
 } // namespace
+
+std::array<bool, std::size(op_names)> selected_ops(const pg::Options &options) {
+    std::array<bool, std::size(op_names)> is_selected;
+    is_selected.fill(!options.has("ops"));
+    pg::Vector<const char *> given = options.strings("ops");
+    auto select = [&](const char *name) {
+        const auto *found =
+            std::ranges::find_if(op_names, [&](const char *op) { return pg_strcasecmp(op, name) == 0; });
+        return found != std::end(op_names) && (is_selected[found - op_names] = true);
+    };
+    if (options.has("ops") && (given.empty() || !std::ranges::all_of(given, select)))
+        pg::Options::refuse("ops", psprintf("List some of %s.", pg::joined(op_names)));
+    return is_selected;
+}
 
 /// A reader needs no privilege on the table's schema, so a name as the stream gives it is not looked up.
 const Table &table_named(const char *name, const Shape &shape) {
@@ -78,6 +111,11 @@ const Column &column_named(const char *name, const Table &table) {
 
 bool Choice::wants(const Table &of, const Column &column) const {
     return !columns || bms_is_member(column.number, *columns) || of.key.contains(column.number);
+}
+
+bool Choice::goes_by(const Column &column) const {
+    return bms_is_member(column.number, key_columns) || bms_is_member(column.number, condition_columns) ||
+           partition_columns.contains(column.number);
 }
 
 bool Choice::wants_key(Jsonb *key) const {
@@ -118,6 +156,19 @@ Selection Selection::parse(const pg::Options &options, const Shape &shape) {
             choice.keys.push_back(parse_key(key, table, choice.key_columns));
         std::ranges::sort(choice.keys, is_before);
     }
+    pg::Options conditions = options.object("where"), partition_by = options.object("partition_by");
+    for (const char *name : conditions.keys()) {
+        const Table &table = table_named(name, shape);
+        set_condition(selection.choice_to_change(table), conditions.string(name), table);
+    }
+    for (const char *name : partition_by.keys()) {
+        const Table &table = table_named(name, shape);
+        Choice &choice = selection.choice_to_change(table);
+        for (const char *column : partition_by.strings(name))
+            choice.partition_columns.intern(column_named(column, table).number);
+        if (choice.partition_columns.empty())
+            pg::Options::refuse("partition_by", psprintf("Name at least one column of %s.", table.name));
+    }
     return selection;
 }
 
@@ -128,7 +179,14 @@ Selection Selection::load(feed::ConsumerId group, Snapshot snapshot) {
             selection.wants_others_ = false;
             continue;
         }
-        Choice &choice = selection.choices_.push_back({row.table, row.columns, row.key_columns});
+        Choice &choice = selection.choices_.push_back({row.table,
+                                                       row.columns,
+                                                       row.key_columns,
+                                                       {},
+                                                       row.condition,
+                                                       row.condition_tree,
+                                                       row.condition_columns,
+                                                       row.partition_columns});
         if (!row.key_columns || !row.keys)
             continue;
         JsonbContainer *keys = &DatumGetJsonbP(*row.keys)->root;
@@ -146,8 +204,9 @@ void Selection::store(feed::ConsumerId group) const {
         pg::Vector<JsonbValue> keys;
         for (Jsonb *key : choice.keys)
             keys.push_back(pg::json_tree(PointerGetDatum(key)));
-        selections.insert(
-            {group, choice.table, choice.columns, choice.key_columns, pg::jsonb_datum(pg::json_array(keys))});
+        selections.insert({group, choice.table, choice.columns, choice.key_columns,
+                           pg::jsonb_datum(pg::json_array(keys)), choice.condition, choice.condition_tree,
+                           choice.condition_columns, choice.partition_columns});
     }
 }
 
@@ -190,6 +249,10 @@ void Selection::add_successor(Oid old, const Table &table) {
         ereport(ERROR, errcode(ERRCODE_INVALID_COLUMN_REFERENCE),
                 errmsg("a group selects rows by a key that table %s does not have", table.name));
     choice.key_columns = pg::set_of(key);
+    choice.condition = before.condition;
+    choice.condition_columns = pg::set_of(numbers_of(before.condition_columns));
+    for (Oid number : before.partition_columns)
+        choice.partition_columns.append(numbers_of(bms_make_singleton(static_cast<int>(number))));
     for (Jsonb *wanted : before.keys) {
         pg::Vector<JsonbValue> values;
         for (int number : pg::members(choice.key_columns))
@@ -255,6 +318,43 @@ uint64 Selection::mapping_fingerprint(const Shape &shape) const {
             digest.add(column);
     }
     return digest.value();
+}
+
+uint64 Selection::routing_fingerprint() const {
+    core::Digest digest;
+    digest.add(wants_others_);
+    for (const Choice &choice : choices_) {
+        digest.add(choice.table);
+        for (Oid number : choice.partition_columns)
+            digest.add(number);
+    }
+    return digest.value();
+}
+
+bool Selection::has_other_rows(const Table &table) const {
+    Choice choice = choice_for(table.root).value_or(Choice{});
+    auto shows = [&](const Column &column) {
+        return column.has_other_values && column.is_published && choice.uses(table, column);
+    };
+    return table.has_other_rows && (!table.has_only_other_values || std::ranges::any_of(table.columns, shows));
+}
+
+bool Selection::looks_the_same(const Table &old, const Table &table) const {
+    auto look_of = [&](const Table &shape) {
+        Choice choice = choice_for(shape.root).value_or(Choice{});
+        core::Digest digest;
+        digest.add(shape.name);
+        for (const Column &column : shape.columns)
+            if (column.is_published && choice.uses(shape, column)) {
+                digest.add(column.number);
+                digest.add(choice.wants(shape, column) ? column.name : "");
+                digest.add(column.plain_type());
+            }
+        for (AttrNumber column : shape.key)
+            digest.add(column);
+        return digest.value();
+    };
+    return look_of(old) == look_of(table);
 }
 
 pg::Json Selection::describe_columns(const Table *old, const Table &table) const {

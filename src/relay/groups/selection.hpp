@@ -1,4 +1,4 @@
-// The tables, columns and keys of a stream that one group wants.
+// The tables, columns and rows of a stream that one group wants, and the columns by which it partitions them.
 #pragma once
 
 #include "pg/values/json.hpp"
@@ -7,7 +7,13 @@
 
 namespace trickle::relay {
 
-inline constexpr const char *selection_options[] = {"tables", "columns", "keys"};
+inline constexpr const char *selection_options[] = {"tables", "columns", "keys", "ops", "where", "partition_by"};
+
+enum class Op { Insert, Update, Delete, Truncate };
+inline constexpr const char *op_names[] = {"INSERT", "UPDATE", "DELETE", "TRUNCATE"};
+
+/// Whether the options select each. Raises if they are not sound.
+std::array<bool, std::size(op_names)> selected_ops(const pg::Options &options);
 
 /// These raise if there is none. A table's name is looked up in the current search path.
 const Table &table_named(const char *name, const Shape &shape);
@@ -22,8 +28,17 @@ struct Choice {
     Bitmapset *key_columns = nullptr;
     /// Sorted. Each is an array with a value for each of those columns.
     pg::Vector<Jsonb *> keys = {};
+    /// Null if it has none. The tree may be null by itself.
+    const char *condition = nullptr;
+    const char *condition_tree = nullptr;
+    Bitmapset *condition_columns = nullptr;
+    /// Column numbers. Empty for the key.
+    pg::Vector<Oid> partition_columns = {};
 
     bool wants(const Table &of, const Column &column) const;
+    /// Whether the column has a part in which rows it gets, or in which partition.
+    bool goes_by(const Column &column) const;
+    bool uses(const Table &of, const Column &column) const { return wants(of, column) || goes_by(column); }
     bool wants_key(Jsonb *key) const;
 };
 
@@ -51,6 +66,12 @@ class Selection {
     uint64 tables_fingerprint(const Shape &shape) const;
     /// Of the names, types and keys under which it gets their changes.
     uint64 mapping_fingerprint(const Shape &shape) const;
+    /// Of which tables it reads, and what decides their changes' partitions.
+    uint64 routing_fingerprint() const;
+    /// Whether rows have come, gone or changed unseen with this shape of the table, in a way that shows to it.
+    bool has_other_rows(const Table &table) const;
+    /// Whether a change looks the same to it under both shapes of a table. A column's width does not show.
+    bool looks_the_same(const Table &old, const Table &table) const;
     /// The members "columns" and "key" of a marker.
     pg::Json describe_columns(const Table *old, const Table &table) const;
     static pg::Json describe_key(const Table &table);

@@ -8,6 +8,7 @@
 #include "pg/fence.hpp"
 #include "pg/catalog/guards.hpp"
 #include "pg/session/roles.hpp"
+#include "relay/groups/quarantine.hpp"
 
 namespace trickle::relay {
 
@@ -23,6 +24,9 @@ Status status_of(const Standing &standing) {
             return {"RESEED_REQUIRED", reason};
     if (group.poison_change)
         return {"PAUSED", psprintf("its handler fails on change %s", group.poison_change)};
+    if (std::optional<Poison> poison =
+            standing.partitions.empty() ? std::nullopt : first_poison_in(group.id, Poison::State::Pausing))
+        return {"PAUSED", psprintf("its handler fails on a change in partition " INT64_FORMAT, poison->place.ordinal)};
     if (std::optional<Stop> stop = known_stop(standing)) {
         bool is_undecoded = stop->code == pg::decode_failed;
         bool fails = (is_undecoded ? decode_policy(group.options) : schema_policy(group.options)) == Policy::Fail;
@@ -86,7 +90,7 @@ std::optional<feed::Report> observe_group(feed::ConsumerId id) {
     if (Queue queue; !standing->mismatch(group.is_sync || RecoveryInProgress()) && !standing->loss() &&
                      !pg::attempt([&] { queue = queue_of(*standing); })) {
         report.acknowledged = cursor_of(*standing).passed();
-        report.delivered = std::max(*report.acknowledged, get_hint(id).delivered);
+        report.delivered = std::max(*report.acknowledged, standing->hint().delivered);
         report.queued_transactions = queue.transactions;
         report.queued_changes = queue.changes;
         report.queued_bytes = queue.bytes;

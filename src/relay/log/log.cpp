@@ -5,6 +5,7 @@
 #include "relay/control.hpp"
 #include "feed/identity.hpp"
 #include "relay/schemas/shape.hpp"
+#include "relay/log/epochs.hpp"
 
 namespace trickle::relay {
 
@@ -44,14 +45,18 @@ std::optional<Envelope> find_envelope(Oid stream, int64 position) {
     return found && found->first <= position ? found : std::nullopt;
 }
 
-void remove_envelopes(Oid stream, int64 after, int64 through) {
+std::optional<TimestampTz> remove_envelopes(Oid stream, int64 after, int64 through) {
+    std::optional<TimestampTz> latest;
     MemoryContext scratch = pg::make_context("trickle envelope");
     pg::in_context(scratch, [&] {
         for (std::optional<Envelope> next; (next = envelopes.at_least({stream, after + 1})) && next->last <= through;
-             MemoryContextReset(scratch))
+             MemoryContextReset(scratch)) {
             envelopes.remove({stream, after = next->last});
+            latest = next->ordered_at;
+        }
     });
     MemoryContextDelete(scratch);
+    return latest;
 }
 
 std::optional<core::Frontier> frontier_after(Oid stream, int64 position) {
@@ -83,10 +88,8 @@ LogWriter::LogWriter(Progress &progress, const core::Frontier &frontier)
       context_(pg::make_context("trickle envelope")) {}
 
 void LogWriter::append(const core::Transaction &transaction) {
-    // After a failover or a restore, a position or a transaction id may have been given out before.
-    if (!std::exchange(has_begun_, true) &&
-        std::exchange(progress_.identity, feed::Identity::present()).difference().has_moved())
-        progress_.epoch = pg::next_token(progress_.epoch);
+    if (!std::exchange(has_begun_, true) && has_moved(progress_))
+        begin_epoch(progress_);
     if (size_ + transaction.stored_size() > usual_size)
         finish();
     pg::in_context(context_, [&] {
@@ -99,6 +102,11 @@ void LogWriter::append(const core::Transaction &transaction) {
     progress_.changes += transaction.changes();
     progress_.bytes += transaction.head.bytes;
     progress_.commit_lsn = std::max(progress_.commit_lsn, transaction.head.commit_lsn);
+}
+
+int64 LogWriter::append_empty() {
+    append({{0, progress_.commit_lsn + 1, GetCurrentTimestamp(), 0}, {}});
+    return progress_.head;
 }
 
 void LogWriter::finish() {

@@ -24,8 +24,29 @@ struct Envelope {
 
 /// The one that has this position, if it is kept.
 std::optional<Envelope> find_envelope(Oid stream, int64 position);
-/// Those that end after one position, and at or before the other.
-void remove_envelopes(Oid stream, int64 after, int64 through);
+/// Those that end after one position, and at or before the other. Returns when the last of them was written.
+std::optional<TimestampTz> remove_envelopes(Oid stream, int64 after, int64 through);
+
+/// The first of the kept positions after this one for which `matches(envelope, head)`.
+template <class Matches>
+std::optional<int64> find_position(const Progress &progress, int64 after, Matches matches) {
+    std::optional<int64> found;
+    MemoryContext scratch = pg::make_context("trickle envelope");
+    for (int64 position = std::max(after, progress.retained_after) + 1; position <= progress.head && !found;
+         MemoryContextReset(scratch))
+        pg::in_context(scratch, [&] {
+            CHECK_FOR_INTERRUPTS();
+            std::optional<Envelope> envelope = find_envelope(progress.stream, position);
+            if (!envelope)
+                return void(position++);
+            for (const core::Transaction &transaction : envelope->open().subspan(position - envelope->first)) {
+                found = !found && matches(*envelope, transaction.head) ? position : found;
+                position++;
+            }
+        });
+    MemoryContextDelete(scratch);
+    return found;
+}
 
 /// A frontier that covers no transaction after this position. Empty if they are not kept.
 std::optional<core::Frontier> frontier_after(Oid stream, int64 position);
@@ -43,6 +64,8 @@ class LogWriter {
     LogWriter(Progress &progress, const core::Frontier &frontier);
 
     void append(const core::Transaction &transaction);
+    /// One with no changes, and with a commit LSN of its own. Returns its position.
+    int64 append_empty();
     void finish();
 
   private:

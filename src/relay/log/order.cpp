@@ -16,6 +16,7 @@
 #include "relay/schemas/transition.hpp"
 #include "relay/log/worker.hpp"
 #include "relay/log/retention.hpp"
+#include "relay/insertions/insertions.hpp"
 
 extern "C" {
 #include "port/pg_bswap.h"
@@ -293,10 +294,10 @@ void order_remains(const Stream &stream, const core::Frontier &to, const Shape &
 Ordered order_transactions(const Stream &stream) {
     if (get_progress(stream.view).is_broken())
         return {};
+    Inserter inserter(stream);
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     core::Frontier to = feed::committed_frontier(snapshot);
     Shape before = schema_version_at(stream.view, PG_INT64_MAX).shape, after = present_shape(stream, snapshot);
-    UnregisterSnapshot(snapshot);
 
     // What no command of ours has seen coming, such as a table that has joined the publication.
     Shape added;
@@ -307,7 +308,7 @@ Ordered order_transactions(const Stream &stream) {
     for (Oid leaf : subscribe_to_new(stream.view, added))
         feed::mark(leaf, feed::Mark::RowsChanged);
     if (!added.tables.empty())
-        return {.has_more = true};
+        return UnregisterSnapshot(snapshot), Ordered{.has_more = true};
 
     std::optional<core::Frontier> cursor = feed::find_cursor(stream.view);
     if (!cursor)
@@ -315,7 +316,17 @@ Ordered order_transactions(const Stream &stream) {
     Round round(stream, cursor.value_or(to), to);
     for (Oid leaf : leaves_of_either(before, after))
         round.scan(leaf, !after.table_of(leaf));
-    return round.finish(before, after);
+    Ordered ordered = round.finish(before, after);
+    ordered.has_news |= !ordered.has_more && inserter.insert(snapshot, after);
+    UnregisterSnapshot(snapshot);
+    // At once, since a group that goes on past the marker would otherwise seem to have all there is.
+    for (const Group &group :
+         before.tables.size() != after.tables.size() ? groups_of(stream.view) : pg::Vector<Group>())
+        if (std::optional<Standing> standing =
+                pg::try_lock(pg::Lock::Cursor, group.id, ExclusiveLock) ? Standing::find(group.id) : std::nullopt)
+            ask_for_backfills(*standing);
+    ordered.has_insertions = has_insertions(stream.view);
+    return ordered;
 }
 
 } // namespace trickle::relay

@@ -10,6 +10,8 @@ struct Ordered {
     bool has_news = false;
     /// It has left something for another round.
     bool has_more = false;
+    /// It has something to insert that waits for a reader, or for a lock.
+    bool has_insertions = false;
 };
 
 /// The caller holds the Order lock. Raises TK001 if changes have been lost.

@@ -10,6 +10,8 @@
 #include "relay/delivery/delivery.hpp"
 #include "relay/delivery/snapshot.hpp"
 #include "relay/groups/checkpoint.hpp"
+#include "relay/insertions/dead_letters.hpp"
+#include "relay/insertions/insertions.hpp"
 
 namespace trickle::relay {
 
@@ -48,21 +50,41 @@ int64 start_of_window(const Stream &stream, const Progress &progress, int server
 void skip_unwanted(Standing &standing) {
     // Where each group was when there was last something next for it, which may take long to find again.
     static std::pair<int64, int64> found_at[FirstNormalObjectId];
-    auto place = [&] { return std::pair(standing.checkpoint.store_generation, standing.position()); };
-    if (standing.checkpoint.snapshot != 0 || standing.position() == standing.progress.head ||
-        found_at[standing.group.id] == place() || standing.mismatch())
+    auto place = [&] {
+        int64 sum = standing.position();
+        for (const Partition &partition : standing.partitions)
+            sum += partition.position + partition.seat;
+        return std::pair(standing.checkpoint.store_generation, sum);
+    };
+    if (standing.position() == standing.progress.head || found_at[standing.group.id] == place() || standing.mismatch())
         return;
-    auto take = [](const Change &) { return false; };
-    Delivered delivered;
-    if (pg::peek([&] { delivered = deliver(standing, {}, false, Sink::of(take)); }))
-        return;
-    int64 through = delivered.rows > 0 ? delivered.last_position - 1 : delivered.place.passed();
-    if (through > standing.position()) {
-        standing.hold.skipped_through = through;
-        store_hold(standing.group.id, standing.hold);
+    pg::Vector<int> seats;
+    for (const Partition &partition : standing.partitions)
+        seats.intern(partition.seat);
+    Hold hold = get_hold(standing.group.id, nullptr);
+    while (hold.partition_skips.size() < standing.partitions.size())
+        hold.partition_skips.push_back(0);
+    bool has_moved = false, has_rows = true;
+    for (int seat : seats.empty() ? pg::Vector<int>{0} : seats) {
+        Standing share = standing.at_seat(seat);
+        Delivered next;
+        bool has_looked = share.checkpoint.snapshot == 0 && !pg::peek([&] { next = peek_next(share); });
+        has_rows &= has_looked && next.rows > 0;
+        if (!has_looked || next.empty_through() <= share.position())
+            continue;
+        has_moved = true;
+        hold.skipped_through = share.seat ? hold.skipped_through : next.empty_through();
+        for (const Partition &partition : share.partitions)
+            if (share.has(partition))
+                hold.partition_skips[partition.number] =
+                    std::max(hold.partition_skips[partition.number], next.empty_through());
     }
-    if (delivered.rows > 0)
+    if (has_moved) {
+        store_hold(standing.group.id, hold);
+        standing = Standing::find(standing.group.id).value_or(standing);
+    } else if (has_rows) {
         found_at[standing.group.id] = place();
+    }
 }
 
 /// Returns whether it holds back less now.
@@ -70,11 +92,15 @@ bool follow_group(Standing &standing) {
     const Group &group = standing.group;
     // One that has come to a gap keeps what follows that, for when it is reset.
     if (!standing.is_cut_off()) {
+        ask_for_backfills(standing);
         skip_unwanted(standing);
+        forget_replayed(standing);
         std::optional<core::Frontier> frontier = frontier_after(group.stream, standing.position());
         if (frontier && is_kept_after(group.stream, frontier))
             return move_cursor(group.id, *frontier);
-        store_hold(group.id, {standing.hold.skipped_through, true});
+        Hold hold = get_hold(group.id, nullptr);
+        hold.is_cut_off = true;
+        store_hold(group.id, hold);
     }
     return feed::find_cursor(group.id) && (feed::remove_cursor(group.id), true);
 }
@@ -116,7 +142,7 @@ feed::Reading reading_of(const feed::Consumer &group) {
     std::optional<Standing> standing = find_started(group.id);
     if (!standing)
         return {};
-    return {get_hint(group.id).read_at, frontier_after(standing->group.stream, standing->position())};
+    return {standing->hint().read_at, frontier_after(standing->group.stream, standing->position())};
 }
 
 void follow_groups(const Stream &stream) {
@@ -133,15 +159,17 @@ void trim_stream(const Stream &stream, int server_cap) {
     Progress progress = get_progress(stream.view);
     int64 window_after = start_of_window(stream, progress, server_cap), needed_after = window_after;
     pg::Vector<Group> groups = groups_of(stream.view);
-    pg::Vector<int64> snapshots;
+    pg::Vector<Standing> standings;
     for (const Group &group : groups)
         if (std::optional<Standing> standing = find_started(group.id); standing && !standing->is_cut_off()) {
             needed_after = std::min(needed_after, standing->position());
-            snapshots.append(std::array{standing->checkpoint.snapshot, standing->checkpoint.later_snapshot});
+            standings.push_back(*standing);
         }
 
     if (window_after != progress.window_after || needed_after > progress.retained_after) {
-        remove_envelopes(stream.view, progress.retained_after, needed_after);
+        progress.retained_since =
+            std::max(progress.retained_since,
+                     remove_envelopes(stream.view, progress.retained_after, needed_after).value_or(DT_NOBEGIN));
         progress.window_after = window_after;
         progress.retained_after = std::max(progress.retained_after, needed_after);
         store_progress(progress);
@@ -154,7 +182,12 @@ void trim_stream(const Stream &stream, int server_cap) {
             for (const Group &group : groups)
                 forget_own_writes(group.id, *gone);
     }
-    remove_snapshots_except(stream.view, snapshots.span());
+    remove_snapshots_if(stream.view, [&](const StoredSnapshot &stored) {
+        return std::ranges::none_of(standings, [&](const Standing &each) {
+            return stored.id == each.checkpoint.snapshot || stored.id == each.checkpoint.later_snapshot ||
+                   (stored.group == each.group.id && stored.position() > each.position());
+        });
+    });
     end_old_subscriptions(stream.view, progress.retained_after);
     if (std::optional<core::Frontier> window = frontier_after(stream.view, window_after);
         window && move_cursor(stream.window_consumer, *window))

@@ -19,6 +19,11 @@
 #include "pg/catalog/carrier.hpp"
 #include "relay/streams/definition.hpp"
 #include "relay/streams/lifecycle.hpp"
+#include "relay/log/epochs.hpp"
+#include "feed/promotion.hpp"
+#include "relay/partitions/router.hpp"
+#include "relay/streams/upgrade.hpp"
+#include "feed/wal/slot.hpp"
 
 namespace trickle::relay {
 
@@ -32,6 +37,8 @@ struct RelayState {
     /// The commit_state() for which there is nothing left to order. It is published too.
     uint64 settled_on = 0;
     core::Microseconds tidy_at = 0;
+    /// A hash of synchronous_standby_names, as of when the streams last knew their standbys.
+    std::optional<uint64> standbys_setting = {};
 };
 
 /// Changes whenever a transaction ends. While xmax stands still, transactions only ever leave the list.
@@ -90,7 +97,27 @@ void mend_if_broken(const Stream &stream) {
     begin_history(stream, progress.restart_reason);
 }
 
+/// Null unless the slot has been lost.
+const char *missing_with_slot(const Stream &stream) {
+    XLogRecPtr origin = feed::find_sound_slot().value_or(feed::SlotRecord{}).origin;
+    pg::Vector<Oid> tables;
+    for (const feed::Subscription &each : feed::subscriptions_of(stream.view))
+        if (std::optional<feed::Source> source = feed::find_source(each.source);
+            source && source->method == feed::Method::Wal && source->proof != origin && pg::exists(each.source))
+            tables.push_back(each.source);
+    if (tables.empty())
+        return nullptr;
+    return psprintf(
+        "the replication slot is gone%s, and with it changes to %s that were committed after position " INT64_FORMAT
+        " and before %s",
+        PG_VERSION_NUM < 170000 ? " (before PostgreSQL 17 none survives a failover)" : "",
+        pg::joined(tables, pg::qualified_name), get_progress(stream.view).head,
+        timestamptz_to_str(GetCurrentTimestamp()));
+}
+
 void record_loss(const Stream &stream, const char *reason) {
+    if (const char *missing = missing_with_slot(stream))
+        reason = missing;
     ereport(WARNING, errcode(pg::history_lost),
             errmsg("the groups of stream \"%s\" have to be reseeded: %s", stream.name(), reason));
     Progress progress = get_progress(stream.view);
@@ -118,6 +145,27 @@ void forget_dropped_tables(Stream stream) {
         return;
     stream.tables.keep_if(pg::exists);
     store_stream(stream);
+}
+
+/// In a transaction of its own, which a standby gets before any position that it is no longer sure to have. Returns
+/// whether the standbys are known.
+bool note_standbys(Oid view) {
+    bool is_known = false;
+    ErrorData *error = with_stream(view, false, [&](const Stream &) {
+        Progress progress = get_progress(view);
+        // While the proof is still at hand that the promotion has lost nothing.
+        bool has_changed = has_moved(progress);
+        if (has_changed)
+            begin_epoch(progress);
+        std::optional<pg::Vector<const char *>> standbys = feed::required_standbys(progress.standbys);
+        if ((is_known = standbys.has_value()) && !std::ranges::equal(*standbys, progress.standbys, pg::is_same_text)) {
+            progress.standbys = *standbys;
+            has_changed = true;
+        }
+        if (has_changed)
+            store_progress(progress);
+    });
+    return is_known && !error;
 }
 
 void tidy(Oid view) {
@@ -159,6 +207,11 @@ worker::Round do_round(const worker::Run &run) {
             capture_all_columns(stream);
         });
 
+    if (uint64 setting = core::hash_bytes(GetConfigOption("synchronous_standby_names", false, false));
+        is_tidy_due || own.standbys_setting != setting)
+        own.standbys_setting =
+            std::ranges::count_if(views, note_standbys) == views.size() ? std::optional(setting) : std::nullopt;
+
     bool has_news = false, has_more = false;
     for (Oid view : state == settled_on ? pg::Vector<Oid>() : views) {
         // What a first pass leaves is nearly always ready for a second, and a reader may be waiting for it.
@@ -166,7 +219,7 @@ worker::Round do_round(const worker::Run &run) {
         has_news |= ordered.has_news;
         ordered = ordered.has_more ? order(view) : ordered;
         has_news |= ordered.has_news;
-        has_more |= ordered.has_more;
+        has_more |= ordered.has_more || ordered.has_insertions;
     }
     settled_on = has_more ? 0 : state;
     worker::publish({settled_on});
@@ -201,7 +254,9 @@ void install() {
         feed::methods_of(kind) = {report_group, reading_of};
     if (!process_shared_preload_libraries_in_progress)
         return;
+    install_upgrade_hook();
     request_hint_memory();
+    request_route_memory();
     worker::add_kind(relaying);
     worker::add_kind(transforming);
     feed::set_ordered_commit_listener([] { relay.summon(); });

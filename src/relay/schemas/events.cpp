@@ -86,6 +86,31 @@ void follow_streams(const pg::Vector<Oid> &relations, bool changes_families) {
     }
 }
 
+/// For a table whose rows are the same, but have other values in these columns.
+void mark_values(Oid leaf, const pg::Vector<std::string_view> &columns) {
+    if (!feed::find_source(leaf).value_or(feed::Source{}).is_ordered)
+        return;
+    pg::Vector<Oid> family = pg::ancestors_of(leaf);
+    family.push_back(leaf);
+    ErrorData *error = pg::attempt([&] {
+        for (const feed::Subscription &subscription : feed::subscriptions_to(leaf))
+            if (std::optional<Stream> stream = find_stream(subscription.consumer))
+                record_alterations(*stream, family, columns);
+    });
+    feed::mark(leaf, error ? Mark::RowsChanged : Mark::ValuesChanged);
+}
+
+/// Unless the table is rewritten, only a new column can have other values.
+pg::Vector<std::string_view> columns_filled_by(Node *statement, bool is_rewritten) {
+    pg::Vector<std::string_view> names;
+    for (const AlterTableCmd *command : pg::each<AlterTableCmd>(castNode(AlterTableStmt, statement)->cmds))
+        if (command->subtype == AT_AddColumn)
+            names.push_back(castNode(ColumnDef, command->def)->colname);
+        else if (is_rewritten && command->name)
+            names.push_back(command->name);
+    return names;
+}
+
 /// For a command after which the stored values of a type read differently.
 void follow_type(Oid type) {
     pg::Vector<Oid> leaves;
@@ -104,8 +129,13 @@ void follow_type(Oid type) {
                             ? pg::RelationLock{leaf, ExclusiveLock, pg::Lock::Refresh}
                             : pg::RelationLock{leaf, ShareRowExclusiveLock, std::nullopt});
     pg::lock_together(locks.span());
-    for (Oid leaf : leaves)
-        feed::mark(leaf, Mark::RowsChanged);
+    for (Oid leaf : leaves) {
+        pg::Vector<std::string_view> names;
+        for (Form_pg_attribute column : pg::live_columns(leaf))
+            if (pg::contains_type(column->atttypid, type))
+                names.push_back(NameStr(column->attname));
+        mark_values(leaf, names);
+    }
 }
 
 /// A group that selects rows by a key with this label goes on getting them.
@@ -173,18 +203,22 @@ void follow_ddl(Node *statement) {
     for (Oid table : tables)
         for (Oid member : family_of(table))
             if (IsA(statement, AlterTableStmt) && has_new_default(member, statement))
-                feed::mark(member, Mark::RowsChanged);
+                mark_values(member, columns_filled_by(statement, false));
             else if (!changes_families || CheckRelationOidLockedByMe(member, AccessExclusiveLock, false))
                 feed::mark(member, Mark::Altered);
 }
 
-void follow_rewrite(Node *) {
+void follow_rewrite(Node *statement) {
     Oid table = DatumGetObjectId(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_OID));
+    int reasons = DatumGetInt32(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_REASON));
+    bool fills_columns = reasons & (AT_REWRITE_COLUMN_REWRITE | AT_REWRITE_DEFAULT_VAL);
     // The WAL has nothing of what is written while a table is unlogged.
-    bool is_decoded = feed::find_source(table).value_or(feed::Source{}).method == feed::Method::Wal;
-    if (DatumGetInt32(OidFunctionCall0(F_PG_EVENT_TRIGGER_TABLE_REWRITE_REASON)) &
-        (AT_REWRITE_COLUMN_REWRITE | AT_REWRITE_DEFAULT_VAL | (is_decoded ? AT_REWRITE_ALTER_PERSISTENCE : 0)))
+    bool has_unseen_writes = feed::find_source(table).value_or(feed::Source{}).method == feed::Method::Wal &&
+                             reasons & AT_REWRITE_ALTER_PERSISTENCE;
+    if (has_unseen_writes || (fills_columns && !IsA(statement, AlterTableStmt)))
         feed::mark(table, Mark::RowsChanged);
+    else if (fills_columns)
+        mark_values(table, columns_filled_by(statement, true));
 }
 
 void follow_drops(Node *statement) {

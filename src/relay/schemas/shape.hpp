@@ -12,6 +12,11 @@ struct Column {
     const char *name;
     const char *type_name;
     bool is_published;
+    /// The change that made this shape has given it other values in rows that exist.
+    bool has_other_values = false;
+
+    /// One for the types whose values are the same to a reader.
+    Oid plain_type() const { return type == VARCHAROID ? TEXTOID : type; }
 };
 
 /// A table that stores rows.
@@ -34,6 +39,8 @@ struct Table {
     bool is_gone = false;
     /// With the change that made this shape, rows came, went or changed that the stream does not tell of.
     bool has_other_rows = false;
+    /// They are the same rows, and differ only in the columns that say so.
+    bool has_only_other_values = false;
 
     const Column *find_column(int number) const;
     const Column *find_column(std::string_view name) const;
@@ -58,7 +65,7 @@ Shape read_shape(std::span<const Root> roots, Snapshot snapshot);
 Datum shape_datum(const Shape &shape);
 Shape shape_from(Datum stored);
 
-/// Without what is gone, and without `has_other_rows`.
+/// Without what is gone, and without what says how rows have changed.
 Shape present_part(const Shape &shape);
 /// Whether that part of them is the same.
 bool is_same_shape(const Shape &a, const Shape &b);

@@ -20,7 +20,8 @@ pg::Vector<Sighting> telling_marks(const Shape &before, const Shape &after, std:
     std::ranges::sort(changed);
     pg::Vector<Sighting> telling;
     for (const Sighting &seen : marks)
-        if (seen.mark == Mark::RowsChanged || std::ranges::binary_search(changed, seen.leaf))
+        if (seen.mark == Mark::RowsChanged || seen.mark == Mark::ValuesChanged ||
+            std::ranges::binary_search(changed, seen.leaf))
             telling.push_back(seen);
     return telling;
 }
@@ -32,7 +33,8 @@ bool has_same_leaves(const Shape &shape, const Table &table) {
 
 } // namespace
 
-Transition::Transition(const Shape &before, const Shape &after, std::span<const Sighting> marks, bool was_denied)
+Transition::Transition(const Shape &before, const Shape &after, std::span<const Sighting> marks,
+                       std::span<const Alteration> alterations, bool was_denied)
     : marks_(telling_marks(before, after, marks)), is_change_(!marks_.empty() || !is_same_shape(before, after)) {
     if (!is_change_)
         return;
@@ -41,8 +43,9 @@ Transition::Transition(const Shape &before, const Shape &after, std::span<const 
     for (const Table &fresh : after.tables) {
         Table &table = shape_.tables.push_back(fresh);
         table.leaves = fresh.leaves.copy();
+        table.columns = fresh.columns.copy();
         if (const Table *old = before.find(table.root))
-            compare(*old, table);
+            compare(*old, table, alterations);
         else
             table.has_other_rows = true;
     }
@@ -66,14 +69,25 @@ bool Transition::has_mark(Oid leaf, Mark mark) const {
     return std::ranges::any_of(marks_, [&](const Sighting &seen) { return seen.leaf == leaf && seen.mark == mark; });
 }
 
-void Transition::compare(const Table &before, Table &after) {
-    for (const Column &column : after.columns) {
+void Transition::compare(const Table &before, Table &after, std::span<const Alteration> alterations) {
+    bool has_other_values = false;
+    for (Column &column : after.columns) {
         const Column *old = before.find_column(column.number);
         // To a consumer that goes by names, a column that is dropped and added again has lost its values.
-        bool is_filled_anew =
-            old ? old->type != column.type || !old->is_published
-                : std::ranges::count(before.columns, std::string_view(column.name), &Column::name) > 0;
-        after.has_other_rows |= column.is_published && is_filled_anew;
+        column.has_other_values = old ? old->plain_type() != column.plain_type() || !old->is_published
+                                      : before.find_column(column.name) != nullptr;
+        has_other_values |= column.is_published && (column.has_other_values || (old && old->type != column.type));
+    }
+    for (const Sighting &seen : marks_) {
+        if (seen.mark != Mark::ValuesChanged || !after.find_leaf(seen.leaf))
+            continue;
+        auto found = std::ranges::find_if(
+            alterations, [&](const Alteration &each) { return each.xid == seen.xid && each.table.root == after.root; });
+        has_other_values = true;
+        after.has_other_rows |= found == alterations.end();
+        for (Column &column : found == alterations.end() ? pg::Vector<Column>() : after.columns)
+            if (const Column *then = found->table.find_column(column.number))
+                column.has_other_values |= then->has_other_values;
     }
     auto has_moved_rows = [&](Oid leaf, const Table &other) {
         const Leaf *same = other.find_leaf(leaf);
@@ -92,6 +106,8 @@ void Transition::compare(const Table &before, Table &after) {
                                        : AttrNumber{InvalidAttrNumber});
         }
     }
+    after.has_only_other_values = has_other_values && !after.has_other_rows;
+    after.has_other_rows |= has_other_values;
 }
 
 void Transition::note_arrival(Oid leaf) {
@@ -137,7 +153,7 @@ pg::Vector<Transition> transitions_between(const Shape &before, const Shape &aft
                                            std::span<const Alteration> alterations, bool was_denied) {
     pg::Vector<Transition> steps;
     auto add = [&](const Shape &from, const Shape &to, std::span<const Sighting> own_marks) {
-        if (Transition step(from, to, own_marks, was_denied); step.is_change())
+        if (Transition step(from, to, own_marks, alterations, was_denied); step.is_change())
             steps.push_back(step);
     };
     auto is_in = [](const Shape &shape) { return [&](const Table &table) { return has_same_leaves(shape, table); }; };
@@ -186,12 +202,26 @@ const ControlTable<StoredAlteration> alterations("alteration", [](StoredAlterati
 
 } // namespace
 
-void record_alterations(const Stream &stream, const pg::Vector<Oid> &relations) {
+void record_alterations(const Stream &stream, const pg::Vector<Oid> &relations,
+                        const pg::Vector<std::string_view> &refilled) {
     core::Xid xid = U64FromFullTransactionId(GetTopFullTransactionId());
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     for (const Root &root : roots_of(stream))
-        if (relations.contains(root.table))
-            alterations.put({stream.view, xid, root.table, read_shape({&root, 1}, snapshot)});
+        if (relations.contains(root.table)) {
+            Shape earlier = alterations.find({stream.view, xid, root.table}).value_or(StoredAlteration{}).shape;
+            auto is_known = [&](auto name_or_number) {
+                const Column *then = earlier.tables.empty() ? nullptr : earlier.tables[0].find_column(name_or_number);
+                return then && then->has_other_values;
+            };
+            // As for each partition but the first.
+            if (!refilled.empty() && std::ranges::all_of(refilled, is_known))
+                continue;
+            Shape shape = read_shape({&root, 1}, snapshot);
+            for (const Table &table : shape.tables)
+                for (Column &column : table.columns)
+                    column.has_other_values = refilled.contains(column.name) || is_known(column.number);
+            alterations.put({stream.view, xid, root.table, shape});
+        }
     UnregisterSnapshot(snapshot);
 }
 

@@ -23,8 +23,10 @@ struct Alteration {
     Table table;
 };
 
-/// For the stream's tables that are among these, as this transaction has left them.
-void record_alterations(const Stream &stream, const pg::Vector<Oid> &relations);
+/// For the stream's tables that are among these, as this transaction has left them. It has given other values
+/// to the columns with these names, and to those that it has named before.
+void record_alterations(const Stream &stream, const pg::Vector<Oid> &relations,
+                        const pg::Vector<std::string_view> &refilled = {});
 
 /// Removes those of the transactions that the frontier sees, and returns them.
 pg::Vector<Alteration> take_alterations(Oid stream, const core::Frontier &frontier);
@@ -32,7 +34,8 @@ pg::Vector<Alteration> take_alterations(Oid stream, const core::Frontier &fronti
 class Transition {
   public:
     /// With `was_denied`, the owner has been unable to read some table since the last round.
-    Transition(const Shape &before, const Shape &after, std::span<const Sighting> marks, bool was_denied);
+    Transition(const Shape &before, const Shape &after, std::span<const Sighting> marks,
+               std::span<const Alteration> alterations, bool was_denied);
 
     /// Whether the stream needs a new shape.
     bool is_change() const { return is_change_; }
@@ -58,7 +61,7 @@ class Transition {
     };
 
     bool has_mark(Oid leaf, feed::Mark mark) const;
-    void compare(const Table &before, Table &after);
+    void compare(const Table &before, Table &after, std::span<const Alteration> alterations);
     void note_arrival(Oid leaf);
     void note_departure(Oid leaf, bool is_denied);
 

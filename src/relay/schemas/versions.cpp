@@ -54,6 +54,12 @@ struct ShapeReader {
 template <class Coder>
 void code(Coder &coder, Shape &shape) {
     auto number = [&](auto &value) { coder.number(value); };
+    auto two_flags = [&](bool &first, bool &second) {
+        int bits = int{first} | int{second} << 1;
+        number(bits);
+        first = bits & 1;
+        second = bits & 2;
+    };
     coder.list(shape.tables, [&](Table &table) {
         number(table.root);
         coder.string(table.name);
@@ -62,7 +68,7 @@ void code(Coder &coder, Shape &shape) {
             number(column.type);
             coder.string(column.name);
             coder.string(column.type_name);
-            number(column.is_published);
+            two_flags(column.is_published, column.has_other_values);
         });
         coder.list(table.key, number);
         coder.list(table.leaves, [&](Leaf &leaf) {
@@ -71,7 +77,7 @@ void code(Coder &coder, Shape &shape) {
             number(leaf.is_gone);
         });
         number(table.is_gone);
-        number(table.has_other_rows);
+        two_flags(table.has_other_rows, table.has_only_other_values);
     });
 }
 
@@ -102,7 +108,9 @@ Shape present_part(const Shape &shape) {
     for (const Table &table : shape.tables) {
         if (table.is_gone)
             continue;
-        Table &copy = present.tables.push_back({table.root, table.name, table.columns, table.key});
+        Table &copy = present.tables.push_back({table.root, table.name, table.columns.copy(), table.key});
+        for (Column &column : copy.columns)
+            column.has_other_values = false;
         for (const Leaf &leaf : table.leaves)
             if (!leaf.is_gone)
                 copy.leaves.push_back(leaf);

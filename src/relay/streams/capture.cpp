@@ -4,7 +4,7 @@
 #include "relay/control.hpp"
 #include "relay/log/log.hpp"
 #include "table/definition/definition.hpp"
-#include "feed/identity.hpp"
+#include "relay/log/epochs.hpp"
 #include "feed/capture/pending.hpp"
 #include "relay/log/order.hpp"
 #include "table/rollups/partitioning.hpp"
@@ -80,8 +80,8 @@ void begin_history(const Stream &stream, const char *reason) {
     // The gap. What precedes it stays for the groups that have yet to read that.
     progress.retained_after += progress.head == 0;
     progress.window_after = progress.restarted_at = ++progress.head;
-    progress.epoch = pg::next_token(progress.epoch);
-    progress.identity = feed::Identity::present();
+    progress.retained_since = reason ? GetCurrentTimestamp() : progress.retained_since;
+    begin_epoch(progress);
     progress.restart_reason = reason;
     progress.error = nullptr;
     progress.is_denied = false;

@@ -15,7 +15,7 @@ namespace {
 bool needs_column(const Group &group, const Choice &choice, const Table &table, const Column &column) {
     if (group.is_sync)
         return readers.needs_column(group, table, column);
-    if (choice.wants(table, column) || bms_is_member(column.number, choice.key_columns))
+    if (choice.uses(table, column))
         return true;
     pg::Options named = group.options.object("columns");
     return std::ranges::any_of(named.keys(), [&](const char *name) {

@@ -8,6 +8,7 @@
 #include "pg/catalog/carrier.hpp"
 #include "pg/catalog/guards.hpp"
 #include "pg/trees/queries.hpp"
+#include "feed/capture/restored_methods.hpp"
 
 extern "C" {
 #include "commands/tablecmds.h"
@@ -20,11 +21,13 @@ namespace {
 
 using pg::Json;
 
-/// Keys are values from rows. What takes their place is no valid option, so a restored group is never given more.
-Json shown_options(const pg::Options &options, bool with_secrets) {
-    if (with_secrets || !options.has("keys"))
-        return options.json();
-    return options.merged_with(pg::Options(Json::object({{"keys", Json::string("withheld")}}).jsonb())).json();
+/// Keys and conditions have values from rows. What takes their place is no valid option, so a restored group is never
+/// given more.
+Json shown_options(pg::Options options, bool with_secrets) {
+    for (const char *secret : {"keys", "where"})
+        if (!with_secrets && options.has(secret))
+            options = options.merged_with(pg::Options(Json::object({{secret, Json::string("withheld")}}).jsonb()));
+    return options.json();
 }
 
 Json describe(const Stream &stream, Snapshot snapshot, bool with_secrets) {
@@ -44,6 +47,7 @@ Json describe(const Stream &stream, Snapshot snapshot, bool with_secrets) {
                                        {"reader_options", group.reader_options.json()}}));
     const char *window = DatumGetCString(DirectFunctionCall1(interval_out, stream.resume_window));
     return Json::object({{"tables", Json::array(tables)},
+                         {"wal_sources", pg::string_array(feed::wal_sources_of(stream.view))},
                          {"publication", Json::string(stream.publication)},
                          {"resume_window", Json::string(window)},
                          {"groups", Json::array(groups)}});
@@ -104,6 +108,8 @@ void adopt_view(Oid view) {
                   .resume_window = parse_resume_window(definition.string("resume_window")),
                   .window_consumer = add_stream_consumers(view),
                   .restored_tables = definition.strings("tables")});
+    for (const char *source : definition.strings("wal_sources"))
+        feed::restore_wal_source(view, source);
     for (const pg::Options &each : definition.objects("groups")) {
         Group group{.stream = view,
                     .name = each.string("name"),

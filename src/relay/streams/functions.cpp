@@ -7,30 +7,15 @@
 #include "table/refresh/refresh.hpp"
 #include "relay/groups/backlog.hpp"
 #include "pg/session/locks.hpp"
+#include "relay/groups/lifecycle.hpp"
 
 namespace trickle::relay {
-
-namespace {
-
-pg::Vector<Oid> tables_argument(const Arguments &arguments, int number) {
-    if (array_contains_nulls(DatumGetArrayTypeP(arguments.get(number))))
-        arguments.refuse(number, "one is null", "Name a table in each element.");
-    pg::Vector<Oid> tables;
-    for (Oid table : pg::oid_array_items(arguments.get(number))) {
-        if (!pg::exists(table))
-            arguments.refuse(number, psprintf("there is no table with OID %u", table), "Name a table in each element.");
-        tables.intern(table);
-    }
-    return tables;
-}
-
-} // namespace
 
 TRICKLE_SQL_FUNCTION(trickle_create_stream) {
     table::require_writable("create_stream()");
     Arguments arguments(fcinfo);
     const char *name = arguments.new_name(0);
-    pg::Vector<Oid> tables = arguments.has(1) ? tables_argument(arguments, 1) : pg::Vector<Oid>();
+    pg::Vector<Oid> tables = arguments.has(1) ? arguments.tables(1) : pg::Vector<Oid>();
     pg::Options options = arguments.options(2, stream_options);
     pg::IfTaken if_taken = arguments.if_taken(3, 4);
     pg::lock_name(InvalidOid, name);
@@ -56,8 +41,17 @@ TRICKLE_SQL_FUNCTION(trickle_alter_stream) {
     audit::record(fcinfo);
     Arguments arguments(fcinfo);
     Oid stream = arguments.stream(0);
+    if (std::optional<bool> is_paused = arguments.is_paused(3)) {
+        if (arguments.has(1) || arguments.has(2))
+            arguments.refuse(3, "it comes with other changes",
+                             "Commit those first, and then make a call for the status.");
+        if (!pg::has_admin_role(pg::AdminRole::Operator))
+            require_stream_owner(stream);
+        pg::act_for(pg::owner_of(stream), [&] { alter_groups(stream, *is_paused); });
+        PG_RETURN_VOID();
+    }
     require_stream_owner(stream);
-    alter_stream(stream, arguments.has(1) ? std::optional(tables_argument(arguments, 1)) : std::nullopt,
+    alter_stream(stream, arguments.has(1) ? std::optional(arguments.tables(1)) : std::nullopt,
                  arguments.options_or_none(2, stream_options));
     PG_RETURN_VOID();
 }

@@ -177,7 +177,7 @@ void forget_stream(Oid view) {
     if (!stream)
         return;
     for (const Group &group : groups_of(view))
-        remove_group(group.id);
+        remove_group(group);
     feed::remove_consumer(stream->window_consumer);
     feed::remove_consumer(view);
     remove_stream_rows(view);

@@ -34,6 +34,8 @@ const ControlTable<Progress> progresses("progress", [](Progress &row, pg::Column
     column("error", row.error);
     column("is_denied", row.is_denied);
     row.identity.bind(column);
+    column("retained_since", row.retained_since, TIMESTAMPTZOID);
+    column.null_if_empty("standbys", row.standbys);
 });
 
 bool has_negative_part(const Interval &interval) {
@@ -89,7 +91,8 @@ void store_progress(const Progress &progress) {
 }
 
 void remove_stream_rows(Oid view) {
-    for (const char *table : {"stream", "progress", "alteration", "envelope", "shape", "snapshot", "snapshot_batch"})
+    for (const char *table :
+         {"stream", "progress", "epoch", "alteration", "envelope", "shape", "snapshot", "snapshot_batch"})
         pg::CatalogTable::named(table).remove({view});
 }
 

@@ -47,6 +47,8 @@ struct Progress {
     const char *restart_reason = nullptr;
     const char *error = nullptr;
     bool is_denied = false;
+    TimestampTz retained_since = DT_NOBEGIN;
+    pg::Vector<const char *> standbys = {};
 
     /// Changes have been lost, and the capture has yet to be mended.
     bool is_broken() const { return restarted_at > head; }

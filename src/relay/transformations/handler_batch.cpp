@@ -1,34 +1,11 @@
 #include "relay/transformations/handler_batch.hpp"
 
-#include "pg/values/json_values.hpp"
-
 namespace trickle::relay {
 
 namespace {
 
 /// A quarter of what a jsonb value can take.
 constexpr Size max_bytes = Size{64} * 1024 * 1024;
-
-struct Member {
-    const char *name;
-    Oid type;
-};
-
-constexpr Member members[Change::field_count] = {{"epoch", INT8OID},
-                                                 {"stream_position", INT8OID},
-                                                 {"ordinal", INT8OID},
-                                                 {"is_last", BOOLOID},
-                                                 {"change_id", TEXTOID},
-                                                 {"xid", INT8OID},
-                                                 {"commit_lsn", PG_LSNOID},
-                                                 {"committed_at", TIMESTAMPTZOID},
-                                                 {"relation", TEXTOID},
-                                                 {"op", TEXTOID},
-                                                 {"key", JSONBOID},
-                                                 {"old", JSONBOID},
-                                                 {"new", JSONBOID},
-                                                 {"column_states", JSONBOID},
-                                                 {"changed_columns", TEXTARRAYOID}};
 
 } // namespace
 
@@ -55,22 +32,15 @@ Datum HandlerBatch::array(int count) const {
 }
 
 const char *HandlerBatch::change_id(int index) const {
-    return pg::Options(PointerGetDatum(changes[index])).string(members[Change::id].name);
+    return pg::Options(PointerGetDatum(changes[index])).string(change_id_member);
 }
 
 HandlerBatch collect_batch(const Standing &standing, Place after, int max_rows) {
-    std::array<pg::JsonType *, Change::field_count> types;
-    std::ranges::transform(members, types.begin(), pg::JsonType::of, &Member::type);
     MemoryContext context = CurrentMemoryContext;
     HandlerBatch batch, whole;
     Size bytes = 0;
     auto take = [&](const Change &change) {
-        std::array<JsonbPair, Change::field_count> pairs;
-        for (int i = 0; const pg::NullableValue &field : change.fields) {
-            pairs[i] = {pg::json_string(members[i].name), field ? types[i]->convert(*field) : JsonbValue{jbvNull}};
-            i++;
-        }
-        Datum object = pg::jsonb_datum(pg::sorted_json_object(pairs));
+        Datum object = change_as_json(change);
         pg::in_context(context, [&] { batch.changes.push_back(DatumGetJsonbPCopy(object)); });
         bytes += VARSIZE(batch.changes.back());
         if (change.ends_transaction())
@@ -78,7 +48,7 @@ HandlerBatch collect_batch(const Standing &standing, Place after, int max_rows) 
         return bytes < max_bytes && !(change.ends_transaction() && batch.changes.size() >= max_rows);
     };
     Delivered delivered = deliver(standing, after, true, Sink::of(take));
-    note_delivery(standing.group, delivered);
+    note_delivery(standing, delivered);
     batch.end = delivered.place;
     if (batch.end.ordinal == Place::whole)
         return batch;

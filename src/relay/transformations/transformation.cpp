@@ -49,18 +49,29 @@ int64 each_part(const Standing &standing, int max_rows, Visit visit) {
     return position;
 }
 
-void quarantine_poison(Standing &standing) {
+/// In a partition it is kept in the quarantine even while it pauses, since the others share the group's row.
+void set_poison_aside(Standing &standing, Poison::State state) {
     const Group &group = standing.group;
-    RecordPlace place{group.poison_position, 0, 0};
+    RecordPlace place{group.poison_position, standing.seat.value_or(0), 0};
     int64 position = each_part(standing, 1, [&](const HandlerBatch &batch) {
-        store_poison(group.id,
-                     {place, Poison::State::Quarantined, InvalidOid, 0, core::hash_bytes(group.poison_change)});
+        store_poison(group.id, {place, state, InvalidOid, 0, core::hash_bytes(group.poison_change)});
         store_poison_row(group.id, place, {group.poison_change, 0, group.error, batch.array()});
         place.part++;
     });
-    if (position != 0)
+    if (position != 0 && state == Poison::State::Quarantined)
         acknowledge(standing, position);
-    clear_poison(standing.group);
+    if (!standing.seat)
+        clear_poison(standing.group);
+}
+
+/// Of its own partition, if it has one.
+std::optional<Poison> first_own_poison(const Standing &standing, Poison::State state) {
+    if (!standing.seat)
+        return first_poison_in(standing.group.id, state);
+    for (const Poison &poison : poisons_in(standing.group.id, state))
+        if (poison.place.ordinal % standing.partitions.size() == *standing.seat)
+            return poison;
+    return std::nullopt;
 }
 
 class Handler {
@@ -153,11 +164,11 @@ void check_transformation(const Group &group) {
 bool advance_transformation(Standing &standing) {
     using Result = Handler::Result;
     Group &group = standing.group;
-    if (std::optional<Poison> due = first_poison_in(group.id, Poison::State::Due))
+    if (std::optional<Poison> due = first_own_poison(standing, Poison::State::Due))
         return Handler(standing).replay(due->place), true;
     std::optional<Stop> stop = known_stop(standing);
-    if (group.poison_change || (stop && stop->limit() <= standing.position()) ||
-        cursor_of(standing).passed() == standing.progress.head)
+    if (group.poison_change || first_own_poison(standing, Poison::State::Pausing) ||
+        (stop && stop->limit() <= standing.position()) || cursor_of(standing).passed() == standing.progress.head)
         return false;
 
     Handler handler(standing);
@@ -171,24 +182,32 @@ bool advance_transformation(Standing &standing) {
         return true;
     ereport(WARNING, errcode(pg::group_paused),
             errmsg("the handler of %s failed on change %s: %s", group.description(), group.poison_change, group.error));
-    store_group(group);
-    if (quarantines(group))
-        quarantine_poison(standing);
+    if (!standing.seat)
+        store_group(group);
+    if (quarantines(group) || standing.seat)
+        set_poison_aside(standing, quarantines(group) ? Poison::State::Quarantined : Poison::State::Pausing);
     return true;
 }
 
 bool resolve_poison(Standing &standing, const char *change_id, Remedy remedy) {
     Group &group = standing.group;
-    pg::Vector<Poison> parts = remedy == Remedy::Replay ? poisons_named(group.id, change_id) : pg::Vector<Poison>();
-    if (remedy == Remedy::Replay ? parts.empty() : !pg::is_same_text(group.poison_change, change_id))
+    pg::Vector<Poison> parts = poisons_named(group.id, change_id);
+    parts.keep_if([&](const Poison &part) { return (part.state == Poison::State::Pausing) == is_for_pause(remedy); });
+    bool has_paused_all = is_for_pause(remedy) && pg::is_same_text(group.poison_change, change_id);
+    if (parts.empty() && !has_paused_all)
         return false;
-    standing.require_sound();
-    for (const Poison &part : parts)
-        store_poison(group.id, part.in(Poison::State::Due));
-    if (remedy == Remedy::Retry)
-        clear_poison(group);
-    if (remedy == Remedy::Quarantine)
-        quarantine_poison(standing);
+    if (remedy != Remedy::Drop)
+        standing.require_sound();
+    for (const Poison &part : parts) {
+        if (remedy == Remedy::Retry || remedy == Remedy::Drop)
+            remove_poison(group.id, part.place);
+        else
+            store_poison(group.id, part.in(remedy == Remedy::Replay ? Poison::State::Due : Poison::State::Quarantined));
+        if (Standing share = standing.at_seat(static_cast<int>(part.place.ordinal)); remedy == Remedy::Quarantine)
+            acknowledge(share, part.place.position);
+    }
+    if (has_paused_all)
+        remedy == Remedy::Retry ? clear_poison(group) : set_poison_aside(standing, Poison::State::Quarantined);
     summon_relay_at_commit(true);
     return true;
 }
@@ -196,77 +215,8 @@ bool resolve_poison(Standing &standing, const char *change_id, Remedy remedy) {
 void clear_poison(Group &group) {
     group.poison_change = group.error = nullptr;
     store_group(group);
+    if (group.handler)
+        remove_pausing_poisons(group.id);
 }
-
-// The task that runs transformations.
-
-namespace {
-
-/// Before it looks for new transformations.
-constexpr core::Microseconds longest_round = 200 * core::millisecond;
-
-/// Empty if it is busy, paused or gone, or has to be reset.
-std::optional<Standing> take(feed::ConsumerId id) {
-    if (!pg::hold_extension() || !pg::try_lock(pg::Lock::Group, id, ExclusiveLock))
-        return std::nullopt;
-    AcceptInvalidationMessages();
-    std::optional<Standing> standing = Standing::find(id);
-    bool can_run =
-        standing && standing->group.handler && !standing->group.is_paused && !standing->mismatch() && !standing->loss();
-    return can_run ? standing : std::nullopt;
-}
-
-/// For a failure that is no change's fault, and so is tried again. Null once it has passed.
-void record_error(Group &group, const char *error) {
-    if (group.poison_change || pg::is_same_text(group.error, error))
-        return;
-    group.error = error;
-    store_group(group);
-}
-
-/// Returns whether there may be more to do.
-bool run(feed::ConsumerId id) {
-    bool has_more = false;
-    ErrorData *error = pg::try_transaction([&] {
-        if (std::optional<Standing> standing = take(id)) {
-            has_more = advance_transformation(*standing);
-            record_error(standing->group, nullptr);
-        }
-    });
-    if (error)
-        pg::try_transaction([&] {
-            if (std::optional<Standing> standing = take(id))
-                record_error(standing->group, error->message);
-        });
-    return has_more && !error;
-}
-
-worker::Round run_transformations(const worker::Run &) {
-    MemoryContext context = CurrentMemoryContext;
-    pg::Vector<feed::ConsumerId> pending;
-    if (pg::try_transaction([&] {
-            for (const Group &group : pg::hold_extension() ? all_groups() : pg::Vector<Group>())
-                if (group.handler)
-                    pg::in_context(context, [&] { pending.push_back(group.id); });
-        }))
-        return worker::Round::idle();
-    bool has_work = !pending.empty();
-    for (core::Microseconds end = pg::now() + longest_round; !pending.empty() && pg::now() < end;)
-        pending.keep_if(run);
-    return !has_work ? worker::Round{} : pending.empty() ? worker::Round::idle() : worker::Round::after(0);
-}
-
-void survey_transformations() {
-    if (pg::hold_extension() && std::ranges::any_of(all_groups(), &Group::handler))
-        worker::Task(transforming).summon();
-}
-
-} // namespace
-
-const worker::Kind transforming = {.name = "transformer",
-                                   .run = run_transformations,
-                                   .affinity = core::Affinity::Weak,
-                                   .survey = survey_transformations,
-                                   .follows = &relaying};
 
 } // namespace trickle::relay

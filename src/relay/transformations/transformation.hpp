@@ -2,6 +2,7 @@
 #pragma once
 
 #include "relay/groups/checkpoint.hpp"
+#include "relay/groups/quarantine.hpp"
 
 namespace trickle::relay {
 
@@ -12,9 +13,7 @@ void check_transformation(const Group &group);
 /// whether there may be more. Raises if the failure is one that may pass.
 bool advance_transformation(Standing &standing);
 
-enum class Remedy { Retry, Quarantine, Replay };
-
-/// Returns false if the change has not paused the transformation, or for a replay is not in quarantine.
+/// Returns false if the change has not paused the transformation, or for a replay or a drop is not in quarantine.
 bool resolve_poison(Standing &standing, const char *change_id, Remedy remedy);
 void clear_poison(Group &group);
 

@@ -9,6 +9,7 @@
 #include "sync/pipeline/reconcile.hpp"
 #include "sync/pipeline/worker.hpp"
 #include "table/refresh/refresh.hpp"
+#include "relay/insertions/dead_letters.hpp"
 
 extern "C" {
 #include "foreign/foreign.h"
@@ -38,16 +39,17 @@ Generation own_sync(const Arguments &arguments, bool operator_will_do = false) {
 bool apply_remedy(Generation generation, const char *change_id, Remedy remedy) {
     using State = Poison::State;
     pg::Vector<Poison> named = relay::poisons_named(generation.id(), change_id);
-    named.keep_if([&](const Poison &poison) { return (poison.state == State::Pausing) == (remedy != Remedy::Replay); });
+    named.keep_if([&](const Poison &poison) { return (poison.state == State::Pausing) == is_for_pause(remedy); });
     for (const Poison &poison : named) {
         // A record that is superseded has nothing left to write. It stays for as long as it could come again.
         bool is_spent = poison.state == State::Superseded;
-        if (remedy == Remedy::Retry || (is_spent && generation.has_passed(poison.place.position)))
+        if (remedy == Remedy::Retry || remedy == Remedy::Drop ||
+            (is_spent && generation.has_passed(poison.place.position)))
             remove_poison(generation.id(), poison.place);
         else if (!is_spent)
             store_poison(generation.id(), poison.in(remedy == Remedy::Replay ? State::Due : State::Quarantined));
     }
-    if (!named.empty() && remedy != Remedy::Replay) {
+    if (!named.empty() && is_for_pause(remedy)) {
         generation.group().poison_change = generation.group().error = nullptr;
         generation.revision++;
         generation.store();
@@ -149,12 +151,16 @@ TRICKLE_SQL_FUNCTION(trickle_reconcile_sync) {
 TRICKLE_SQL_FUNCTION(trickle_resolve_poison) {
     table::require_writable("resolve_poison()");
     audit::record(fcinfo);
-    constexpr const char *actions[] = {"RETRY", "QUARANTINE", "REPLAY"};
+    constexpr const char *actions[] = {"RETRY", "QUARANTINE", "REPLAY", "DROP"};
     Arguments arguments(fcinfo);
     const char *change_id = arguments.string(1);
     auto remedy = static_cast<Remedy>(arguments.keyword(2, actions));
-    // An operator cannot see the rows that it would replay.
-    bool is_for_operators = remedy != Remedy::Replay, is_known = false;
+    // An operator cannot see the rows that it would replay or drop.
+    bool is_for_operators = is_for_pause(remedy), is_known = false;
+    pg::Vector<relay::Group> namesakes = relay::readable_groups_named(arguments.string(0));
+    for (const relay::Group &group : is_for_pause(remedy) ? pg::Vector<relay::Group>() : namesakes)
+        if (relay::resolve_dead_letter(group, change_id, remedy))
+            PG_RETURN_VOID();
     if (std::optional<relay::Group> group = relay::find_named(arguments.string(0)); group && group->handler) {
         if (!is_for_operators || !pg::has_admin_role(pg::AdminRole::Operator))
             relay::require_stream_owner(group->stream);
@@ -167,12 +173,12 @@ TRICKLE_SQL_FUNCTION(trickle_resolve_poison) {
         is_known = apply_remedy(live.locked(), change_id, remedy);
         if (std::optional<Generation> staged = Generation::find(live.definition.name, true))
             is_known |= apply_remedy(staged->locked(), change_id, remedy);
-    } else {
+    } else if (namesakes.empty()) {
         ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
-                errmsg("sync or transformation \"%s\" does not exist", arguments.string(0)),
-                errhint("The views trickle.syncs and trickle.transformations list them."));
+                errmsg("group, transformation or sync \"%s\" does not exist", arguments.string(0)),
+                errhint("The views trickle.groups, trickle.transformations and trickle.syncs list them."));
     }
-    if (!is_known && remedy == Remedy::Replay)
+    if (!is_known && !is_for_pause(remedy))
         arguments.refuse(1, "nothing is in quarantine under it", "The view trickle.quarantine lists what is.");
     if (!is_known)
         arguments.refuse(1, "it has paused nothing",

@@ -256,7 +256,7 @@ Batch Collector::run() {
             relay::deliver(generation_.standing, batch_.start, false, relay::Sink::of(sink, relay::Form::Cells));
     };
     mapper_.settings().options.has("transform") ? pg::with_timeout(mapper_.settings().timeout, deliver) : deliver();
-    relay::note_delivery(generation_.group(), delivered);
+    relay::note_delivery(generation_.standing, delivered);
     // What precedes a gap goes first.
     if (delivered.stop && delivered.place <= batch_.start)
         delivered.stop->raise(generation_.group());

@@ -9,6 +9,7 @@
 #include "plan/rewrites/settle.hpp"
 #include "pg/ddl/dependants.hpp"
 #include "table/rollups/rollup.hpp"
+#include "feed/capture/restored_methods.hpp"
 
 extern "C" {
 #include "catalog/pg_extension.h"
@@ -95,6 +96,8 @@ pg::Vector<const char *> options_of(const Definition &definition, Snapshot snaps
                               ? setting
                               : pnstrdup(setting, strcspn(setting, "=")));
     options.append(consumer_options(definition.table, snapshot));
+    for (const char *source : feed::wal_sources_of(definition.table))
+        options.push_back(psprintf("wal_source=%s", source));
     return options;
 }
 
@@ -132,6 +135,8 @@ bool take_option(Definition &definition, const char *option) {
         definition.frozen = frozen;
     } else if (const char *width = value_of("partition_width")) {
         definition.partition_width = width;
+    } else if (const char *source = value_of("wal_source")) {
+        feed::restore_wal_source(definition.table, source);
     } else if (std::ranges::any_of(plan::pinned_settings(), value_of) || is_custom(option)) {
         definition.settings.push_back(option);
     } else {

@@ -429,9 +429,10 @@ const char *Compiled::reason_to_reinitialize(const State &state) const {
            : state.collation_versions.value_or(collation_versions) != collation_versions
                ? "a collation has another version"
            : std::ranges::any_of(partitions, has_lapsed) ? "the capture of a source was interrupted"
-           : has_left_changes_behind(state) ? "the database was copied or promoted without the changes to a source"
-           : program.storage.empty()        ? "an index or a table that holds its state is missing"
-                                            : nullptr;
+           : has_left_changes_behind(state)
+               ? "the database was upgraded, or was copied or promoted without the changes to a source"
+           : program.storage.empty() ? "an index or a table that holds its state is missing"
+                                     : nullptr;
 }
 
 bool Compiled::may_be_out_of_order(const State &state) const {

@@ -145,8 +145,11 @@ void store_partitions(State &state, const Partitions &partitions) {
 
 bool has_left_changes_behind(const State &state) {
     // A standby has no timeline of its own yet.
-    if (RecoveryInProgress() || !state.identity.difference().has_moved())
+    if (RecoveryInProgress())
         return false;
+    // What one major version has stored is not for another to go on with.
+    if (feed::Identity::Difference differs = state.identity.difference(); !differs.has_moved() || differs.cluster)
+        return differs.cluster;
     return std::ranges::any_of(stored_partitions(state), [](const Partition &partition) {
         std::optional<feed::Source> source = feed::find_source(partition.table);
         return source && pg::exists(partition.table) && !feed::is_working(*source);

@@ -60,9 +60,9 @@ Partitions stored_partitions(const State &state);
 /// The caller stores the state.
 void store_partitions(State &state, const Partitions &partitions);
 
-/// Whether the database has been copied or promoted since the last refresh, and the capture of a source has not come
-/// along. Losing that in place is an error for the owner to see; in a copy it is expected, and the next refresh
-/// rebuilds.
+/// Whether the database has been upgraded since the last refresh, or copied or promoted while the capture of a source
+/// has not come along. Losing that in place is an error for the owner to see; in a copy it is expected, and the next
+/// refresh rebuilds.
 bool has_left_changes_behind(const State &state);
 
 struct Arrangement {

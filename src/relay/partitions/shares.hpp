@@ -1,0 +1,19 @@
+// Sharing a group's partitions among those who ask for a lease.
+//
+// Each call evens out the caller's own share. It gives up what it has too many of, and takes what is spare, what
+// belongs to a lease that has ended, and the excess of a holder that has nothing in hand. So a partition never leaves a
+// holder that may be working on it, unless that holder calls or its lease runs out.
+#pragma once
+
+#include "relay/groups/checkpoint.hpp"
+
+namespace trickle::relay {
+
+/// Returns the token of the holder's share, or nothing while that is empty. The caller shares the Group lock.
+std::optional<int64> acquire_share(const Standing &standing, const char *holder, TimestampTz expires_at);
+
+/// For a reader that goes on after a position, or acknowledges it. Raises TK046 if it cannot have read that far under
+/// its present token, in which case it would pass changes of the partitions that have joined its share.
+void require_reached(const Standing &share, int64 token, int64 position);
+
+} // namespace trickle::relay
