@@ -25,7 +25,7 @@ GIVEN = {
     "http": """CREATE TABLE ticket (id int PRIMARY KEY, assignee int);
         SELECT trickle.create_live_query('my_tickets', 'SELECT id FROM ticket WHERE assignee = $1 ORDER BY id LIMIT 9',
             '{id}', '{"scope_settings": ["app.tenant"]}');""",
-    "streams": SHOP,
+    "stream-reference": f"{SHOP} SELECT trickle.create_stream('shop', '{{orders}}');",
     "sync": f"{SHOP} SELECT trickle.create_stream_table('totals', 'SELECT customer FROM orders GROUP BY 1');",
     "transformations": f"{SHOP} SELECT trickle.create_stream('shop', '{{orders}}');",
 }

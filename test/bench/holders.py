@@ -67,7 +67,7 @@ def compare(cluster: Cluster, events: int, each: int) -> Figure:
                 holder.session.close()
             return spent
 
-        four, one = interleave(3, lambda: trial(4), lambda: trial(1))
+        four, one = interleave(5, lambda: trial(4), lambda: trial(1))
         return ratio(f"{events:,}, by {each}", four, one, at_most=1.3)
 
 

@@ -208,18 +208,19 @@ SegmentScan::SegmentScan(Relation table, Oid index)
     : table_(table), index_(index_open(index, AccessShareLock)), row_(table_slot_create(table_, nullptr)) {}
 
 /// The first key is left for the source. The others name columns as the index of a private segment has them.
-void SegmentScan::rescan(std::span<ScanKeyData> keys) {
+void SegmentScan::rescan(std::span<ScanKeyData> keys, bool wants_keys) {
     ScanKeyInit(keys.data(), 0, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(source_));
     if (has_source_column(table_))
         std::ranges::for_each(keys, [](ScanKeyData &key) { key.sk_attno++; });
     else
         keys = keys.subspan(1);
     int count = static_cast<int>(keys.size());
-    if (scan_ && scan_->numberOfKeys != count)
+    if (scan_ && (scan_->numberOfKeys != count || scan_->xs_want_itup != wants_keys))
         index_endscan(std::exchange(scan_, nullptr));
     // The frontiers decide what is visible. Unlike an MVCC snapshot, this one takes no predicate locks.
     if (scan_ == nullptr)
         scan_ = pg::begin_index_scan(table_, index_, SnapshotSelf, count);
+    scan_->xs_want_itup = wants_keys;
     index_rescan(scan_, keys.data(), count, nullptr, 0);
 }
 
@@ -246,16 +247,60 @@ void SegmentScan::start_range() {
     rescan(keys);
 }
 
+void SegmentScan::read_ahead(core::Xid from) {
+    constexpr int max_entries = 512;
+    ScanKeyData keys[2];
+    ScanKeyInit(&keys[1], xid_column, BTGreaterEqualStrategyNumber, F_XID8GE, UInt64GetDatum(from));
+    rescan(keys, true);
+    ahead_.truncate(0);
+    auto key = [&](int number) {
+        bool is_null;
+        return DatumGetUInt64(index_getattr(scan_->xs_itup, number, scan_->xs_itupdesc, &is_null));
+    };
+    while (ahead_.size() < max_entries && index_getnext_tid(scan_, ForwardScanDirection))
+        ahead_.push_back({key(xid_column), key(flush_column), scan_->xs_heaptid});
+    ahead_from_ = from;
+    ahead_to_ = ahead_.size() < max_entries ? UINT64_MAX : ahead_.back().xid;
+}
+
+bool SegmentScan::next_read_ahead() {
+    while (run_ && !run_->empty()) {
+        IndexEntry entry = run_->front();
+        run_ = run_->subspan(1);
+        if (bool has_more = false;
+            !table_index_fetch_tuple(scan_->xs_heapfetch, &entry.row, SnapshotSelf, row_, &has_more, nullptr))
+            continue;
+        slot_getallattrs(row_);
+        // Vacuum may have given its place to another row since.
+        if (xid() == entry.xid && flush() == entry.flush)
+            return true;
+    }
+    return false;
+}
+
 void SegmentScan::seek(core::Xid xid, uint64 run) {
+    // Commits come in a somewhat different order than their ids.
+    constexpr core::Xid slack = 16;
+    // A shared segment has other sources' rows under the same keys.
+    if (std::exchange(is_in_run_, true) && xid > ahead_to_ && !has_source_column(table_))
+        read_ahead(xid - std::min(xid, slack));
+    run_.reset();
+    if (xid >= ahead_from_ && xid < ahead_to_) {
+        auto run_of = [](const IndexEntry &entry) { return std::pair(entry.xid, entry.flush >> run_shift); };
+        run_.emplace(std::ranges::lower_bound(ahead_, std::pair(xid, run), {}, run_of),
+                     std::ranges::upper_bound(ahead_, std::pair(xid, run), {}, run_of));
+        return;
+    }
     ScanKeyData keys[4];
     ScanKeyInit(&keys[1], xid_column, BTEqualStrategyNumber, F_XID8EQ, UInt64GetDatum(xid));
     ScanKeyInit(&keys[2], flush_column, BTGreaterEqualStrategyNumber, F_INT8GE, UInt64GetDatum(run << run_shift));
     ScanKeyInit(&keys[3], flush_column, BTLessStrategyNumber, F_INT8LT, UInt64GetDatum((run + 1) << run_shift));
-    is_in_run_ = true;
     rescan(keys);
 }
 
 bool SegmentScan::next() {
+    if (run_)
+        return next_read_ahead();
     if (is_in_run_) {
         bool is_found = index_getnext_slot(scan_, ForwardScanDirection, row_);
         if (is_found)

@@ -92,7 +92,8 @@ class SegmentScan {
     static std::optional<SegmentScan> begin(Oid source, Oid segment, const core::Frontier &from,
                                             const core::Frontier &to);
 
-    /// Goes over to the batches of one run, whatever the frontiers were.
+    /// Goes over to the batches of one run, whatever the frontiers were. Its transaction has ended before the scan
+    /// began.
     void seek(core::Xid xid, uint64 run);
 
     bool next();
@@ -112,7 +113,9 @@ class SegmentScan {
     SegmentScan(Relation table, Oid index);
     void start(Oid source, const core::Frontier &from, const core::Frontier &to);
     void start_range();
-    void rescan(std::span<ScanKeyData> keys);
+    void rescan(std::span<ScanKeyData> keys, bool wants_keys = false);
+    void read_ahead(core::Xid from);
+    bool next_read_ahead();
     Datum column(int number) const;
 
     Oid source_ = InvalidOid;
@@ -124,6 +127,19 @@ class SegmentScan {
     IndexScanDesc scan_ = nullptr;
     TupleTableSlot *row_;
     bool is_in_run_ = false;
+
+    struct IndexEntry {
+        core::Xid xid;
+        uint64 flush;
+        ItemPointerData row;
+    };
+    /// The transactions that are sought mostly follow each other, so one descent of the index serves many. These are
+    /// all the entries from one id up to, but not of, another.
+    pg::Vector<IndexEntry> ahead_;
+    core::Xid ahead_from_ = 0;
+    core::Xid ahead_to_ = 0;
+    /// Those of the run, if it is among them.
+    std::optional<std::span<const IndexEntry>> run_;
 };
 
 /// Calls `visit(scan)` for each such batch of the buffer until it returns false. Returns whether all the segments

@@ -37,12 +37,11 @@ Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice, con
     for (const Field &field : fields_)
         sorted_.push_back(&field);
     std::ranges::sort(sorted_, pg::precedes_in_jsonb, [](const Field *field) { return field->column->name; });
-    pg::Vector<Oid> numbers = choice.partition_columns;
-    if (numbers.empty())
-        numbers.append(table.key);
-    for (Oid number : numbers)
+    for (Oid number : choice.partition_columns)
         if (const Field *field = find_field(static_cast<int>(number)))
             partition_fields_.push_back(field);
+    for (AttrNumber number : choice.partition_columns.empty() ? table.key : pg::Vector<AttrNumber>())
+        partition_fields_.push_back(find_field(number));
     if (choice.condition)
         prepare_condition(group);
 }
@@ -58,6 +57,7 @@ void Decoder::follow(const core::BatchReader &batch) {
         return;
     pg::in_context(context_, [&] {
         layout_ = pg::payload(pg::varlena_datum(batch.layout()));
+        values_ = pg::make_array<core::Value>(2 * batch.column_count());
         for (Field &field : fields_) {
             auto find = [&](int number) {
                 for (std::size_t i = 0; number != InvalidAttrNumber && i < batch.column_count(); i++)
@@ -197,9 +197,9 @@ std::pair<Decoder::Side, Decoder::Side> Decoder::read_rows(core::BatchReader &ba
     const Gap *gaps = batch.gaps().empty() ? nullptr : batch.gaps().data();
     Side old_row, new_row;
     if (core::has_old_row(operation))
-        old_row = {pg::make_array<core::Value>(width), gaps};
+        old_row = {values_, gaps};
     if (core::has_new_row(operation))
-        new_row = {pg::make_array<core::Value>(width), gaps ? gaps + width : nullptr};
+        new_row = {values_ + width, gaps ? gaps + width : nullptr};
     for (const Side *side : {&old_row, &new_row})
         if (side->values)
             pg::call_core([&] { batch.read_row(side->values); });
@@ -244,9 +244,7 @@ void Decoder::decode_cells(core::BatchReader &batch, Operation operation, Change
 Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, Change &change) {
     auto [old_row, new_row] = read_rows(batch, operation);
 
-    std::optional<uint64> old_hash = partition_hash(old_row), new_hash = partition_hash(new_row);
-    old_hash = old_hash ? old_hash : new_hash;
-    new_hash = new_hash ? new_hash : old_hash;
+    auto [old_hash, new_hash] = partition_hashes(old_row, new_row);
     bool has_old_partition = router_.wants(old_hash), has_new_partition = router_.wants(new_hash);
     failure_ = nullptr;
     if ((!has_old_partition && !has_new_partition) || !select_rows(old_row, new_row))

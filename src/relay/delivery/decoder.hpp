@@ -27,7 +27,10 @@ class Decoder {
     /// Reads the rows of the change whose operation `batch` has just read, and fills the fields from `relation` on.
     Outcome decode(core::BatchReader &batch, core::Operation operation, Change &change);
 
-    /// The same in Form::Cells, which has every row and column whatever the group has chosen.
+    /// Whether the change concerns the reader's partitions. That is much quicker to tell than to decode it.
+    bool is_in_share(core::BatchReader batch, core::Operation operation);
+
+    /// Like decode(), in Form::Cells, which has every row and column whatever the group has chosen.
     void decode_cells(core::BatchReader &batch, core::Operation operation, Change &change);
 
     bool wants(Op op) const { return ops_[static_cast<int>(op)]; }
@@ -85,6 +88,8 @@ class Decoder {
     const Field *find_field(int number) const;
     void prepare_condition(const Group &group);
     std::optional<uint64> partition_hash(const Side &side);
+    /// Of the old row and the new. One that is missing or unknown is taken to be the other.
+    std::array<std::optional<uint64>, 2> partition_hashes(const Side &old_row, const Side &new_row);
     std::optional<bool> has_wanted_key(const Side &side);
     bool take_value(const Var &column, const Side &side, Datum &value, bool &is_null);
     std::optional<bool> meets_condition(const Side &side);
@@ -111,6 +116,7 @@ class Decoder {
     std::optional<std::string_view> layout_;
 
     // Of the change at hand.
+    core::Value *values_ = nullptr;
     State *states_;
     JsonbPair *members_;
     JsonbPair *key_members_;

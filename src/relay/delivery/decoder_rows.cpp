@@ -57,6 +57,17 @@ std::optional<uint64> Decoder::partition_hash(const Side &side) {
     return digest.value();
 }
 
+std::array<std::optional<uint64>, 2> Decoder::partition_hashes(const Side &old_row, const Side &new_row) {
+    std::optional<uint64> before = partition_hash(old_row), after = partition_hash(new_row);
+    return {before ? before : after, after ? after : before};
+}
+
+bool Decoder::is_in_share(core::BatchReader batch, core::Operation operation) {
+    auto [old_row, new_row] = read_rows(batch, operation);
+    auto [before, after] = partition_hashes(old_row, new_row);
+    return router_.wants(before) || (after != before && router_.wants(after));
+}
+
 /// Empty if the row lacks part of the key.
 std::optional<bool> Decoder::has_wanted_key(const Side &side) {
     pg::Vector<JsonbValue> key;

@@ -83,15 +83,16 @@ bool Delivery::pass_rows(const StoredSnapshot &snapshot, const Change &model, in
         if (!batch)
             return false;
         for (; row - batch->first_row < batch->rows.size() && !is_over(); row++)
-            writer_.offer(model, row + shift, [&](Change &change) {
-                Translation translation =
-                    translator.translate(batch->rows, static_cast<int>(row - batch->first_row), 0, 0, change);
-                change[Change::op] = op;
-                if (!translation.is_wanted || form_ == Form::Cells)
-                    return translation.is_wanted;
-                change[Change::id] = (this->*id_of)(change, row);
-                return accepts(translation, change);
-            });
+            if (!translator.is_for_others(batch->rows[static_cast<int>(row - batch->first_row)]))
+                writer_.offer(model, row + shift, [&](Change &change) {
+                    Translation translation =
+                        translator.translate(batch->rows, static_cast<int>(row - batch->first_row), 0, 0, change);
+                    change[Change::op] = op;
+                    if (!translation.is_wanted || form_ == Form::Cells)
+                        return translation.is_wanted;
+                    change[Change::id] = (this->*id_of)(change, row);
+                    return accepts(translation, change);
+                });
     }
     return true;
 }
@@ -194,11 +195,12 @@ bool Delivery::pass_transaction(const Change &model, const core::Transaction &tr
         wanted_run = lane->run().data();
         if (!scan_.load(*lane))
             break;
-        writer_.offer(model, scan_.ordinal(), [&](Change &change) {
-            change[Change::id] = ids_.of(scan_.ordinal());
-            return accepts(translator_->translate(lane->entries(), lane->entry_index(), xid, wanted_run->run, change),
-                           change);
-        });
+        if (!translator_->is_for_others(lane->entries()[lane->entry_index()]))
+            writer_.offer(model, scan_.ordinal(), [&](Change &change) {
+                change[Change::id] = ids_.of(scan_.ordinal());
+                return accepts(
+                    translator_->translate(lane->entries(), lane->entry_index(), xid, wanted_run->run, change), change);
+            });
         lane->go_to(lane->index() + 1);
     }
     if (scan_.is_lost())

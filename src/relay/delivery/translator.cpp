@@ -24,6 +24,14 @@ Decoder *Translator::decoder_for(Oid leaf) {
     return known_[index].decoder;
 }
 
+bool Translator::is_for_others(const Entry &entry) {
+    Decoder *decoder = router_.has_all() ? nullptr : decoder_for(entry.source);
+    if (decoder == nullptr || entry.operation == core::Operation::Truncate)
+        return false;
+    MemoryContextReset(scratch_);
+    return !pg::in_context(scratch_, [&] { return decoder->is_in_share(entry.batch, entry.operation); });
+}
+
 Translation Translator::translate(std::span<Entry> entries, int index, core::Xid xid, uint64 run, Change &change) {
     Entry &entry = entries[index];
     Decoder *decoder = decoder_for(entry.source);

@@ -23,6 +23,9 @@ class Translator {
     /// Raises if it does, but the stream's owner may no longer read the table.
     bool wants(Oid leaf) { return decoder_for(leaf) != nullptr; }
 
+    /// Whether the entry is only for partitions that other readers have.
+    bool is_for_others(const Entry &entry);
+
     /// Fills the fields from `relation` on. `xid` and `run` say where the entries are from.
     Translation translate(std::span<Entry> entries, int index, core::Xid xid, uint64 run, Change &change);
 
@@ -42,6 +45,7 @@ class Translator {
     Router &router_;
     bool is_snapshot_;
     MemoryContext context_ = CurrentMemoryContext;
+    MemoryContext scratch_ = pg::make_context("trickle routing");
     /// In order of OID.
     pg::Vector<Known> known_;
 };

@@ -134,9 +134,11 @@ const char *Standing::mismatch(bool may_change_timeline) const {
     if (checkpoint.format_version != checkpoint_format_version)
         return "its checkpoint has an unknown format";
     feed::Identity::Difference differs = checkpoint.identity.difference();
+    // The checkpoint at a sync's destination names the cluster too.
+    if (differs.cluster && (differs.database || group.is_sync))
+        return "its checkpoint is from another cluster";
     if (differs.database)
-        return differs.cluster ? "its checkpoint is from another cluster"
-                               : "its checkpoint is from the database that this one is a copy of";
+        return "its checkpoint is from the database that this one is a copy of";
     // A transformation's effects are in the database, and so are lost or kept together with its checkpoint.
     if (!may_change_timeline && !group.handler && (differs.timeline || differs.cluster) &&
         !has_all_delivered_since(progress, checkpoint.identity))

@@ -252,7 +252,8 @@ void Selection::add_successor(Oid old, const Table &table) {
     choice.condition = before.condition;
     choice.condition_columns = pg::set_of(numbers_of(before.condition_columns));
     for (Oid number : before.partition_columns)
-        choice.partition_columns.append(numbers_of(bms_make_singleton(static_cast<int>(number))));
+        for (int successor : numbers_of(bms_make_singleton(static_cast<int>(number))))
+            choice.partition_columns.push_back(successor);
     for (Jsonb *wanted : before.keys) {
         pg::Vector<JsonbValue> values;
         for (int number : pg::members(choice.key_columns))

@@ -35,6 +35,7 @@ Router::Router(const Standing &standing) {
     for (const Partition &partition : standing.partitions) {
         passed_.push_back(standing.has(partition) ? partition.position : PG_INT64_MAX);
         own_ |= standing.has(partition) ? bit_of(partition.number) : 0;
+        has_all_ &= standing.has(partition);
     }
     core::Digest layout;
     for (uint64 part : {uint64{MyDatabaseId}, uint64{standing.group.stream}, uint64{standing.partitions.span().size()},

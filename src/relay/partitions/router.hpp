@@ -15,7 +15,7 @@ class Router {
     explicit Router(const Standing &standing);
 
     bool is_partitioned() const { return !passed_.empty(); }
-    bool is_same_partition(uint64 a, uint64 b) const { return a % passed_.size() == b % passed_.size(); }
+    bool has_all() const { return has_all_; }
 
     /// The changes that follow are at this position.
     void enter(int64 position) {
@@ -48,6 +48,7 @@ class Router {
     /// Of all that decides a change's partition.
     uint64 layout_ = 0;
     int64 position_ = 0;
+    bool has_all_ = true;
 };
 
 } // namespace trickle::relay
