@@ -19,7 +19,7 @@ LEASE_LOST = "TK040"
 
 
 def handle(change: dict[str, Any]) -> None:
-    """Your work goes here. A ValueError says that the change itself is at fault."""
+    """Your work goes here, and has to end before the lease does. A ValueError blames the change itself."""
     if (change["new"] or {}).get("payload") == "poison":
         raise ValueError("the payload is poison")
     print(json.dumps(change), flush=True)
@@ -40,13 +40,13 @@ class Worker:
         token, after = None, (None, None)
         while True:
             # Asking again renews the lease. Another token is another share, which is read from its checkpoint.
-            renewed = call("acquire_lease", self.holder, "5s", self.last_change_id)
+            renewed = call("acquire_lease", self.holder, "10s", self.last_change_id)
             if renewed != token:
                 token, after = renewed, (None, None)
             if token is None:
                 time.sleep(0.5)
                 continue
-            finished = None
+            finished, renew_at = None, time.monotonic() + 1
             page = connection.execute(READ, (*self.names, token, *after)).fetchall()
             for (change,) in page:
                 try:
@@ -56,6 +56,9 @@ class Worker:
                 self.last_change_id = change["change_id"]
                 after = (change["stream_position"], change["ordinal"])
                 finished = change["stream_position"] if change["is_last"] else finished
+                # The rest of the page is read again, so that slow work does not outlast the lease.
+                if time.monotonic() > renew_at:
+                    break
             if finished is not None:
                 call("ack_stream", token, finished)
             if not page:
@@ -72,7 +75,8 @@ def main(dsn: str, stream: str, group: str) -> None:
             # A server that is gone or going has no SQLSTATE to give, or one of class 57.
             if error.sqlstate not in (None, LEASE_LOST) and not error.sqlstate.startswith("57"):
                 raise
-            time.sleep(0.1)
+            print(error, file=sys.stderr)
+            time.sleep(0.5)
 
 
 if __name__ == "__main__":

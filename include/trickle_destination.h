@@ -134,6 +134,8 @@ typedef struct TrickleSync {
     bool is_trusted;
     /* Since version 2. Its user has asked that whatever is in a target's place be replaced. */
     bool may_replace;
+    /* Since version 2. Its user has asked that targets be altered to follow their sources, whoever has made them. */
+    bool may_alter;
 } TrickleSync;
 
 enum TrickleOperation {
@@ -234,10 +236,17 @@ struct TrickleHost {
     /* Call it in write() once the batch is on its way, and trickle prepares the next. */
     void (*meanwhile)(TrickleHost *host);
     void (*fail)(TrickleHost *host, const char *message);
+    /* It goes to the server's log. One that comes from write() shows in trickle.health() too. */
     void (*warn)(TrickleHost *host, const char *message);
     void (*reject)(TrickleHost *host, size_t record, const char *message);
     /* For scan(). Reads id, and document or values; with values, id may be null. Returns false to give up. */
     bool (*found)(TrickleHost *host, const TrickleRecord *row);
+
+    /* The rest is since version 2. Its results last until the call into the module ends. */
+    /* The labels that the column's enum, or array of one, has at the source now, in order. NULL ends them. */
+    const char *const *(*labels)(TrickleHost *host, uint32_t target, size_t column);
+    /* For claim(). What the column was called before the latest change of the mapping. NULL if that has not renamed it. */
+    const char *(*previous_name)(TrickleHost *host, uint32_t target, size_t column);
 };
 
 /* The functions return a TrickleStatus. */
@@ -259,7 +268,10 @@ typedef struct TrickleDestination {
      * crash, and nothing at the destination shuts out a copy of the database.
      */
     int32_t (*read_checkpoint)(void *connection, char checkpoint[TRICKLE_CHECKPOINT_SIZE], bool *is_intact);
-    /* Replaces the checkpoint, and so shuts out earlier writers. Creates the targets that are missing. */
+    /*
+     * Replaces the checkpoint, and so shuts out earlier writers. Creates the targets that are missing. Even without a
+     * snapshot to follow, there may be more targets and columns than at the claim before.
+     */
     int32_t (*claim)(void *connection, const TrickleClaim *claim);
     int32_t (*write)(void *connection, const TrickleBatch *batch);
     /* May be NULL. Passes each row to host->found(), in any order, and at least once. */

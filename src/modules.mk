@@ -1,8 +1,8 @@
 # The add-ons: the destinations and the HTTP server. Each is a module of its own, built where the compiler finds its
 # library's headers.
 ALL_ADDONS = postgres redis nats opensearch http
-postgres_HEADERS = libpq-fe.h
-postgres_LIBRARIES = -lpq
+postgres_HEADERS = libpq-fe.h openssl/x509.h
+postgres_LIBRARIES = -lpq -lcrypto
 redis_HEADERS = hiredis/hiredis.h openssl/ssl.h
 redis_LIBRARIES = -lhiredis -lssl -lcrypto
 nats_HEADERS = nats/nats.h rapidjson/rapidjson.h

@@ -244,7 +244,10 @@ def test_dropping_the_extension_drops_the_slot_though_the_library_is_not_preload
     session = database.connect()
     StreamTable.totals(session)
     set_capture(session, "WAL")
-    cluster.restart({"shared_preload_libraries": ""})
+    # A clean shutdown would give the slot up.
+    session.execute("CHECKPOINT")
+    cluster.stop("immediate")
+    cluster.start({"shared_preload_libraries": ""})
     session = database.connect()
     session.execute("BEGIN; DROP EXTENSION trickle CASCADE; ROLLBACK")
     assert session.value("SELECT count(*) FROM pg_replication_slots") == 1

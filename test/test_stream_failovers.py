@@ -97,6 +97,25 @@ def test_group_goes_on_when_the_synchronous_standby_is_promoted(new_pair, names)
     assert brief(pair.group.read(after=delivered[-1])) == ["INSERT 12."] and pair.group.read()[:2] == delivered
 
 
+def test_position_from_a_future_that_the_standby_cannot_know_of_skips_nothing(new_pair):
+    pair = new_pair("TRIGGER")
+    require_standby(pair, "second")
+    until(lambda: pair.session.value("SELECT standbys FROM trickle_relay.progress"))
+    pair.cut_off()
+    pair.primary.restart({"synchronous_standby_names": ""})
+    pair.group.session = pair.database.connect()
+    pair.group.session.execute("INSERT INTO item VALUES (20)")
+    lost = pair.group.read()[-1]
+    pair.primary.kill()
+    pair.promote()
+    until(lambda: pair.session.value("SELECT head_position FROM trickle.streams") == lost.stream_position)
+    for call in (lambda: pair.group.ack(lost.stream_position), lambda: pair.group.read(after=lost)):
+        with raises("TK040"):
+            call()
+    with raises("TK042"):
+        pair.group.lease("me", "1h", lost.change_id)
+
+
 def test_one_of_several_standbys_that_could_have_answered_proves_nothing(new_pair):
     pair = new_pair("TRIGGER")
     require_standby(pair, "ANY 1 (second, third)")

@@ -148,13 +148,24 @@ def test_condition_follows_renames_and_other_types(session):
     assert [row.key["id"] for row in group.take() if row.key] == [10, 20]
 
 
+def test_condition_follows_a_column_that_takes_the_place_of_its_own(session, items):
+    group = Group.create(session, where={"item": "kind = 1"})
+    session.execute("INSERT INTO item VALUES (10, 1), (11, 2)")
+    session.execute("ALTER TABLE item ADD k bigint; ALTER TABLE item DROP kind; ALTER TABLE item RENAME k TO kind")
+    session.execute("INSERT INTO item (id, kind) VALUES (12, 1), (13, 2)")
+    group.alter("ACTIVE")
+    assert brief(group.take()) == ["INSERT 10.", "SCHEMA.", "INSERT 12."]
+
+
 @pytest.mark.parametrize("change", ["UPDATE item SET amount = 0", "ALTER TABLE item DROP amount; DELETE FROM item"])
 def test_condition_that_cannot_be_evaluated_stops_the_group(session, items, change):
     group = Group.create(session, where={"item": "10 / amount > 100"}, on_schema_change="dynamic")
     session.execute(change)
-    with raises("TK045", "condition"):
-        group.take()
-        group.take()
+    for _ in range(2):
+        with raises("TK045", "condition"):
+            group.take()
+            group.take()
+        group.alter("ACTIVE")
     group.alter(where=None)
     assert len([row for row in group.take() if row.key]) == 9
 
@@ -169,6 +180,7 @@ def test_condition_that_cannot_be_evaluated_stops_the_group(session, items, chan
             ({"where": {"item": text}}, "0A000")
             for text in ("id IN (SELECT 1)", "random() < 1", "now() > '2020-1-1'", "own(id)", "id::positive > 0")
         ],
+        ({"where": {"item": "'{1}'::positive[] IS NULL"}}, "0A000"),
         ({"where": {"item": "none > 0"}}, "42703"),
         ({"where": {"item": "id"}}, "42804"),
         ({"where": {"item": "count(*) > 0"}}, "42803"),
@@ -177,7 +189,8 @@ def test_condition_that_cannot_be_evaluated_stops_the_group(session, items, chan
     ids=str,
 )
 def test_bad_selection_is_refused(session, items, options, sqlstate):
-    session.execute("CREATE FUNCTION own(int) RETURNS bool IMMUTABLE RETURN true; CREATE DOMAIN positive AS int")
+    session.execute("CREATE FUNCTION own(int) RETURNS bool IMMUTABLE RETURN true")
+    session.execute("CREATE DOMAIN positive AS int CHECK (VALUE > 0)")
     with raises(sqlstate):
         Group.create(session, **options)
 
@@ -290,6 +303,19 @@ def test_added_table_is_backfilled_for_groups_that_began_with_a_snapshot(session
     session.execute("SELECT trickle.alter_stream('s', status => 'ACTIVE')")
     assert brief(rows + drain(group, {})) == ["SCHEMA.", "SNAPSHOT 1", "SNAPSHOT 2."]
     assert brief(late.take()) == ["SCHEMA."] and narrow.take() == []
+
+
+def test_backfill_follows_a_swap_and_says_when_it_lacks_a_key(session, items):
+    session.execute("INSERT INTO item SELECT generate_series(10, 9000); CREATE TABLE next (LIKE item INCLUDING ALL)")
+    session.execute("INSERT INTO next TABLE item")
+    group = Group.create(session, on_schema_change="dynamic")
+    group.call("backfill_group", ["item"])
+    session.execute("ALTER TABLE item DROP CONSTRAINT item_pkey")
+    until(lambda: session.rows("SELECT FROM trickle.health() WHERE problem ~ 'backfill is waiting'"))
+    session.execute("ALTER TABLE item RENAME TO past; ALTER TABLE next RENAME TO item")
+    assert {row.new["id"] for row in drain(group, {}) if row.op == "SNAPSHOT"} == set(range(1, 9001))
+    with raises("TK046", "backfill"):
+        group.reset("TIME", "2000-01-01")
 
 
 def test_bad_backfill_is_refused(session, new_user):

@@ -295,3 +295,56 @@ def test_partitions_of_a_transformation_run_at_once(database, session, outbox):
     until(lambda: count_seen(session) == session.value("SELECT count(*) FROM outbox"))
     disorder = "SELECT id < lag(id) OVER (PARTITION BY order_id ORDER BY serial) FROM seen"
     assert (True,) not in session.rows(disorder)
+
+
+@pytest.mark.parametrize("ahead", [0, 1])
+def test_column_that_takes_the_place_of_the_partitions_own_loses_nothing(session, outbox, ahead):
+    holders = hold_shares(session, "ab")
+    for order in range(20):
+        post(session, [order])
+    session.execute(
+        "ALTER TABLE outbox ADD wide bigint; ALTER TABLE outbox DROP order_id;"
+        "ALTER TABLE outbox RENAME wide TO order_id"
+    )
+    post(session, range(20, 40))
+    rows = holders[ahead].take()
+    # Its later changes would overtake the other's earlier ones.
+    assert "SCHEMA" not in [row.op for row in rows]
+    holders[0].alter("ACTIVE", columns={"outbox": ["order_id"]})
+
+    def take():
+        rows.extend(row for holder in holders for row in holder.take() if row.key)
+        return len(rows) >= 40
+
+    until(take)
+    assert sorted(row.key["id"] for row in rows) == list(range(1, 41)) and not holders[0].call("wait_for_stream", "0")
+
+
+def test_dead_letters_hold_up_no_other_holder_and_follow_a_share(database, session, other, outbox):
+    (a,) = hold_shares(session, "a")
+    post(session, range(40))
+    a.take()
+    session.execute("UPDATE outbox SET order_id = order_id + 1")
+    for row in a.read():
+        a.call("reject_change", a.token, row.change_id, "bad")
+    a, b = hold_shares(session, "ab")
+    assert a.read() == b.read() == []
+    a.session = other
+    post(session, range(40))
+    with other.transaction():
+        a.take()
+        impatient(database).execute("SELECT trickle.resolve_poison('g', %s, 'DROP')", (row.change_id,))
+
+
+def test_restored_group_says_that_it_has_to_be_reset(cluster, database, session, outbox):
+    path = cluster.folder / f"{database.name}.dump"
+    cluster.run("pg_dump", f"--dbname={database.dsn}", "--format=custom", f"--file={path}")
+    with cluster.scratch_database(extension=False) as target:
+        cluster.run("pg_restore", f"--dbname={target.dsn}", path)
+        group = Group(target.connect())
+        group.lease()
+        with raises("TK042", "restored"):
+            group.read()
+        group.reset("RESUME")
+        post(group.session, range(40))
+        assert sorted(len(holder.take()) > 0 for holder in hold_shares(group.session, ["me", "b"])) == [True, True]

@@ -192,7 +192,7 @@ def test_stream_takes_and_loses_tables(session, items):
     session.execute("INSERT INTO line VALUES (2)")
     assert [row.new["change"] for row in group.take()] == ["ADDED"]
     group.alter("ACTIVE")
-    group.follow("item", "line")
+    assert {row.key["id"] for row in group.take()} == {1, 2}
     session.execute("INSERT INTO item VALUES (10)")
     session.execute("SELECT trickle.alter_stream('s', '{line}')")
     session.execute("INSERT INTO item VALUES (11); INSERT INTO line VALUES (3)")

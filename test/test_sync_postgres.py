@@ -4,10 +4,12 @@ import socket
 
 import pytest
 
+from guarded import GUARDED
 from support.replication import standby_of
 from support.services import LOOPBACK
 from support.streams import create_stream
 from support.syncs import CHANGES, Sync, create_server
+from support.tls import Certificates
 from support.waiting import until
 
 FAMILY = """CREATE TABLE child (id int PRIMARY KEY, parent int);
@@ -98,16 +100,105 @@ def test_it_never_empties_its_own_source(cluster, database, session, destination
     assert session.value("SELECT count(*) FROM item") == 9
 
 
-def test_table_whose_deletes_would_cascade_is_refused(session, destination):
+@pytest.mark.parametrize("action", ["CASCADE", "SET NULL", "RESTRICT", "NO ACTION"])
+def test_rows_that_refer_to_a_target_stay_until_their_own_is_deleted(session, destination, action):
     far = destination.session
-    far.execute("CREATE TABLE item (id int PRIMARY KEY, kind int); INSERT INTO item VALUES (1)")
-    far.execute("CREATE TABLE own (item int REFERENCES item ON DELETE CASCADE); INSERT INTO own VALUES (1)")
-    sync = Sync(session, destination).create(columns=["kind"], on_existing="replace")
-    sync.wait_for("last_error ~ 'own_item_fkey'")
-    far.execute("CREATE ROLE replicator LOGIN SUPERUSER; ALTER ROLE replicator SET session_replication_role = replica")
-    session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (SET user 'replicator')")
-    sync.catch_up("SELECT id, kind FROM item")
-    assert far.rows("TABLE own") == [(1,)]
+    far.execute("CREATE TABLE item (id int PRIMARY KEY, kind int); INSERT INTO item VALUES (1), (2), (99)")
+    far.execute(f"CREATE TABLE own (item int REFERENCES item ON UPDATE CASCADE ON DELETE {action})")
+    far.execute("INSERT INTO own VALUES (1), (2)")
+    sync, query = (
+        Sync(session, destination).create(columns=["kind"], on_existing="replace"),
+        "SELECT id, kind FROM item",
+    )
+    sync.catch_up(query)
+    sync.rebuild()
+    session.execute("UPDATE item SET kind = 7")
+    sync.catch_up(query)
+    assert far.rows("TABLE own ORDER BY 1") == [(1,), (2,)]
+    if action in ("CASCADE", "SET NULL"):
+        session.execute(
+            "UPDATE item SET id = 20 WHERE id = 2; UPDATE item SET id = 21 WHERE id = 20; DELETE FROM item WHERE id = 1"
+        )
+        sync.catch_up(query)
+        assert far.rows("TABLE own ORDER BY 1") == [(21,)] + [(None,)] * (action == "SET NULL")
+
+
+LINKED = """CREATE TABLE book (id int PRIMARY KEY, shelf int NOT NULL, sequel int REFERENCES book {0}, text text);
+    CREATE TABLE shelf (id int PRIMARY KEY, first_book int REFERENCES book {0});
+    ALTER TABLE book ADD FOREIGN KEY (shelf) REFERENCES shelf {0}; CREATE INDEX ON book (sequel)"""
+FILL = """WITH s AS (INSERT INTO shelf SELECT n, n FROM generate_series({0}, {0} + 2) n)
+    INSERT INTO book SELECT n, {0} + n % 3, nullif(n + 1, {0} + 1000), repeat('x', 9000)
+    FROM generate_series({0}, {0} + 999) n"""
+
+
+@pytest.mark.parametrize("action", ["", "ON DELETE CASCADE"])
+def test_plain_foreign_keys_hold_through_transactions_of_many_batches(session, destination, action):
+    for side in (session, destination.session):
+        side.execute(LINKED.format(action))
+    session.execute(FILL.format(1))
+    create_stream(session, "book", "shelf", name="library")
+    sync = Sync(session, destination).create("library")
+    gone = "WITH s AS (DELETE FROM shelf WHERE id < 2000) DELETE FROM book WHERE id < 2000"
+    for change in [
+        "SELECT",
+        f"{FILL.format(2001)}; {gone}",
+        "SELECT trickle.rebuild_sync('out')",
+        f"TRUNCATE book, shelf; {FILL.format(2500)}",
+    ]:
+        session.execute(change)
+        sync.catch_up("TABLE shelf", "shelf")
+        sync.catch_up("TABLE book", "book")
+
+
+def test_identities_and_generated_columns_are_copied_and_sequences_follow(session, destination):
+    far = destination.session
+    for side in (session, far):
+        side.execute(
+            """CREATE TABLE part (code text PRIMARY KEY, n int GENERATED ALWAYS AS IDENTITY, m serial, label text,
+            big text GENERATED ALWAYS AS (upper(label)) STORED);
+            CREATE TABLE bare (id int GENERATED ALWAYS AS IDENTITY PRIMARY KEY)"""
+        )
+    session.execute("INSERT INTO part (code) VALUES ('p'), ('q'); INSERT INTO bare DEFAULT VALUES")
+    create_stream(session, "part", "bare", name="parts")
+    sync = Sync(session, destination).create("parts")
+    renew = "DELETE FROM bare; INSERT INTO bare OVERRIDING SYSTEM VALUE VALUES (1)"
+    for change in ["SELECT", "UPDATE part SET label = 'new'", "UPDATE part SET n = DEFAULT WHERE code = 'p'", renew]:
+        session.execute(change)
+        sync.catch_up("TABLE part", "part")
+    sync.catch_up("TABLE bare", "bare")
+    far.execute("ALTER SEQUENCE bare_id_seq RESTART")
+    sync.rebuild()
+    sync.catch_up("TABLE part", "part")
+    sync.drop()
+    assert far.rows("INSERT INTO part (code) VALUES ('r') RETURNING n, m") == [(4, 3)]
+    assert far.value("INSERT INTO bare DEFAULT VALUES RETURNING id") == 2
+
+
+@pytest.mark.parametrize("is_own, policy", [(False, "pause"), (True, "evolve"), (True, "pause")])
+def test_destinations_enum_gets_new_labels_where_the_sync_may_alter_it(session, destination, is_own, policy):
+    far, table = destination.session, "CREATE TABLE alarm (id int PRIMARY KEY, levels level[])"
+    for side in (session, far):
+        side.execute("CREATE TYPE level AS ENUM ('low', 'high')")
+        side.execute(table if is_own or side is session else "")
+    create_stream(session, "alarm", name="alarms")
+    sync = Sync(session, destination).create("alarms", on_schema_change=policy)
+    session.execute("ALTER TYPE level ADD VALUE 'top'; ALTER TYPE level ADD VALUE 'it''s fair' BEFORE 'high'")
+    session.execute("INSERT INTO alarm VALUES (1, '{top}')")
+    if is_own and policy == "pause":
+        return sync.wait_for("status = 'PAUSED' AND last_error ~ 'enum'")
+    sync.catch_up("TABLE alarm", "alarm")
+    assert far.value("SELECT enum_range(NULL::level)::text[]") == ["low", "it's fair", "high", "top"]
+
+
+def test_sync_says_at_once_why_it_makes_no_progress(session, destination, sync):
+    far = destination.session
+    with far.transaction():
+        far.execute("LOCK item")
+        session.execute("DELETE FROM item WHERE id = 1")
+        until(lambda: session.rows("SELECT FROM trickle.health() WHERE problem ~ 'waiting for its destination'"))
+    far.execute("ALTER TABLE item ADD CHECK (id < 10)")
+    session.execute("INSERT INTO item SELECT generate_series(10, 20000)")
+    sync.wait_for("status = 'PAUSED' AND last_error ~ 'check constraint'", 10)
 
 
 def test_batch_that_is_all_quarantined_leaves_no_transaction_open(session, destination, sync):
@@ -192,3 +283,20 @@ def test_statement_timeout_of_the_destination_does_not_apply(session, destinatio
     session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (SET user 'hasty')")
     Sync(session, destination).create(columns=["id"]).wait_for("NOT is_in_snapshot")
     assert far.rows("SELECT DISTINCT seen FROM item") == [("0",)]
+
+
+@pytest.mark.parametrize("authority, is_trusted", [("ca.crt", True), ("stranger.crt", False)])
+def test_tls_is_verified_by_the_systems_authorities(
+    cluster, new_cluster, far_cluster, monkeypatch, authority, is_trusted
+):
+    files = Certificates(cluster.folder)
+    with GUARDED["postgres"](files, far_cluster) as ((url, login), *_):
+        monkeypatch.setenv("SSL_CERT_FILE", files[authority])
+        monkeypatch.setenv("HOME", str(cluster.folder))
+        session = new_cluster().create_database().connect()
+        create_server(session, "postgres", {"url": url, "sslmode": "verify-full", **login})
+        session.execute("CREATE TABLE secured (id int PRIMARY KEY)")
+        create_stream(session, "secured")
+        Sync(session, far_cluster).create().wait_for(
+            "NOT is_in_snapshot" if is_trusted else "last_error ~ 'verify failed'"
+        )

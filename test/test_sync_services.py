@@ -304,3 +304,57 @@ def test_dropping_what_a_log_has_yet_to_get_needs_a_confirmation(session, nats, 
         sync.drop(confirm="other")
     sync.drop(confirm="out")
     assert session.rows("TABLE trickle.syncs") == []
+
+
+@pytest.mark.only_for("redis")
+def test_redis_shows_a_transaction_of_many_batches_at_once(database, session, redis):
+    session.execute("INSERT INTO item SELECT generate_series(10, 60000)")
+    sync = Sync(session, redis).create()
+    sync.wait_for("NOT is_in_snapshot")
+
+    def notes():
+        return {json.loads(row)["note"] for row in redis.client.mget("item:1", "item:60000")}
+
+    with WaitPoint(database, "sync_written_in_part") as stop:
+        session.execute("UPDATE item SET note = 'new'")
+        until(stop.stopped)
+        stop.let_one_pass()
+        assert notes() == {None}
+    until(lambda: "new" in notes())
+    assert notes() == {"new"} and redis.client.keys("trickle:step:*") == []
+
+
+@pytest.mark.slow
+@pytest.mark.only_for("redis")
+def test_health_says_when_a_transaction_was_too_large_for_redis_to_show_at_once(session, redis):
+    sync = Sync(session, redis).create(columns=["kind"])
+    sync.wait_for("NOT is_in_snapshot")
+    session.execute("INSERT INTO item SELECT generate_series(10, 600000)")
+    until(lambda: session.rows("SELECT FROM trickle.health() WHERE problem ~ 'in parts'"), 120)
+    assert redis.client.dbsize() == 600_000 + 2
+
+
+@pytest.mark.only_for("redis")
+@pytest.mark.parametrize("format", ["json", "columns"])
+def test_redis_keys_can_have_a_time_to_live(session, redis, format):
+    with raises("HV024"):
+        session.execute("ALTER SERVER far OPTIONS (ttl '0')")
+    session.execute("ALTER SERVER far OPTIONS (ttl '3600')")
+    sync = Sync(session, redis).create(format=format)
+    sync.rebuild()
+    sync.wait_for("rebuild_status IS NULL AND NOT is_in_snapshot")
+    assert 3000 < redis.client.ttl("item:1") <= 3600 and redis.client.ttl("trickle:checkpoint:out") == -1
+
+
+@pytest.mark.only_for("nats")
+def test_nats_subjects_can_end_in_the_key(session, nats):
+    session.execute("ALTER SERVER far OPTIONS (subjects 'key'); DELETE FROM item WHERE id > 1")
+    sync = Sync(session, nats).create()
+    session.execute("UPDATE item SET id = -2")
+    until(lambda: len(nats.messages(sync.name)) == 4)
+    assert [message["subject"].removeprefix("trickle.out.item") for message in nats.messages(sync.name)] == [
+        "",
+        ".1",
+        ".1",
+        ".-2",
+    ]

@@ -796,6 +796,8 @@ RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_transformation';
 COMMENT ON FUNCTION trickle.drop_transformation IS 'drop a transformation, with what it has in quarantine';
 
+ALTER TABLE trickle_control.generation ADD warning text, ADD warned_at timestamptz;
+
 -- Partitions, dead letters, backfills and epochs.
 
 ALTER TABLE trickle_control.progress ADD retained_since timestamptz, ADD standbys text[];
@@ -805,15 +807,18 @@ WHERE p.stream = s.stream;
 ALTER TABLE trickle_control.progress ALTER retained_since SET NOT NULL;
 
 ALTER TABLE trickle_control.selection
-ADD condition text, ADD condition_tree text, ADD condition_columns smallint[], ADD partition_columns oid[];
+ADD condition text, ADD condition_tree text, ADD condition_columns oid[], ADD condition_names text[],
+ADD partition_table text, ADD partition_columns oid[], ADD partition_names text[];
 
 ALTER TABLE trickle_control.lease
 ADD seat integer NOT NULL DEFAULT 0, DROP CONSTRAINT lease_pkey, ADD PRIMARY KEY (group_id, seat);
 ALTER TABLE trickle_control.lease ALTER seat DROP DEFAULT;
 
 ALTER TABLE trickle_control.hold
-ADD partition_skips bytea NOT NULL DEFAULT '', ADD backfilled_through bigint NOT NULL DEFAULT 0;
-ALTER TABLE trickle_control.hold ALTER partition_skips DROP DEFAULT, ALTER backfilled_through DROP DEFAULT;
+ADD partition_skips bytea NOT NULL DEFAULT '', ADD backfilled_through bigint NOT NULL DEFAULT 0,
+ADD last_piece bigint NOT NULL DEFAULT 0;
+ALTER TABLE trickle_control.hold
+ALTER partition_skips DROP DEFAULT, ALTER backfilled_through DROP DEFAULT, ALTER last_piece DROP DEFAULT;
 UPDATE trickle_control.hold AS h SET backfilled_through = c.tolerated_through
 FROM trickle_control.checkpoint AS c
 WHERE h.group_id = c.group_id;
@@ -1082,7 +1087,9 @@ SELECT
     (g.reader_options -> 'is_staged')::boolean AS is_staged,
     g.reader_options -> 'options' AS options,
     n.targets ->> 'fingerprint' AS fingerprint,
-    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0 AS is_in_snapshot,
+    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0
+    OR EXISTS (SELECT 1 FROM trickle_control.insertion AS i WHERE i.stream = g.stream AND i.group_id = g.id)
+        AS is_in_snapshot,
     pg_catalog.pg_has_role(g.owner::oid, 'USAGE') AS is_own,
     CASE WHEN pg_catalog.pg_has_role(g.owner::oid, 'USAGE') THEN g.error END AS error
 FROM trickle_store.visible_group AS g
@@ -1170,7 +1177,8 @@ SELECT
     (
         SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
         WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
-    ) AS quarantined
+    ) AS quarantined,
+    CASE WHEN n.warned_at > pg_catalog.now() - interval '1 day' THEN n.warning END AS warning
 FROM trickle_store.visible_group AS g
 CROSS JOIN LATERAL (
     SELECT
@@ -1366,6 +1374,18 @@ BEGIN ATOMIC
                 g.snapshot_rows, trickle_store.briefly(trickle_store.age_of(g.snapshot_taken_at))
             ),
             w.hurrying
+        ),
+        (
+            g.kind = 'sync' AND g.state = 'ACTIVE' AND g.reason LIKE '%for its destination%',
+            'WARNING', 'sync', g.reason, 'Look at the destination for a lock, an overload or a broken network.'
+        ),
+        (
+            g.state = 'ACTIVE' AND g.reason LIKE 'its backfill%',
+            'WARNING', 'snapshot', g.reason, 'Give the table a primary key, or call trickle.reset_group().'
+        ),
+        (
+            g.warning IS NOT NULL,
+            'WARNING', 'sync', 'within the last day, ' || g.warning, 'The manual''s page on destinations has the limits.'
         ),
         (
             g.quarantined > 0,

@@ -142,7 +142,8 @@ SELECT
     (
         SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
         WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
-    ) AS quarantined
+    ) AS quarantined,
+    CASE WHEN n.warned_at > pg_catalog.now() - interval '1 day' THEN n.warning END AS warning
 FROM trickle_store.visible_group AS g
 CROSS JOIN LATERAL (
     SELECT

@@ -323,6 +323,18 @@ BEGIN ATOMIC
             w.hurrying
         ),
         (
+            g.kind = 'sync' AND g.state = 'ACTIVE' AND g.reason LIKE '%for its destination%',
+            'WARNING', 'sync', g.reason, 'Look at the destination for a lock, an overload or a broken network.'
+        ),
+        (
+            g.state = 'ACTIVE' AND g.reason LIKE 'its backfill%',
+            'WARNING', 'snapshot', g.reason, 'Give the table a primary key, or call trickle.reset_group().'
+        ),
+        (
+            g.warning IS NOT NULL,
+            'WARNING', 'sync', 'within the last day, ' || g.warning, 'The manual''s page on destinations has the limits.'
+        ),
+        (
             g.quarantined > 0,
             'WARNING', 'quarantine', 'changes in quarantine: ' || g.quarantined,
             'Have its owner look in trickle.quarantine, then call trickle.resolve_poison() with REPLAY.'

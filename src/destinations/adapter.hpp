@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace trickle::destination {
 
@@ -49,6 +50,16 @@ class Host {
     }
 
     [[noreturn]] static void time_out() { throw Failure("it did not answer in time"); }
+    std::vector<std::string> labels(std::uint32_t target, std::size_t column) const {
+        std::vector<std::string> all;
+        for (const char *const *label = host_->labels(host_, target, column); label && *label; label++)
+            all.emplace_back(*label);
+        return all;
+    }
+    const char *previous_name(std::uint32_t target, std::size_t column) const {
+        return host_->previous_name(host_, target, column);
+    }
+
     void meanwhile() const { host_->meanwhile(host_); }
     void warn(const std::string &message) const { host_->warn(host_, message.c_str()); }
     void reject(std::size_t record, const std::string &message) const { host_->reject(host_, record, message.c_str()); }

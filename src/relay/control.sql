@@ -134,9 +134,12 @@ CREATE TABLE trickle_control.selection (
     -- The option "where": as it was given, as a tree (relay/groups/condition.hpp), and the columns that it reads.
     condition text,
     condition_tree text,
-    condition_columns smallint[],
-    -- In the order given. NULL stands for the key.
+    condition_columns oid[],
+    condition_names text[],
+    -- The option "partition_by", with the name that the table had. NULL stands for the key.
+    partition_table text,
     partition_columns oid[],
+    partition_names text[],
     PRIMARY KEY (group_id, relation)
 );
 
@@ -205,7 +208,9 @@ CREATE TABLE trickle_control.hold (
     -- The first for each of its partitions, eight bytes each.
     partition_skips bytea NOT NULL,
     -- The tables that were added to the stream up to here have had their backfills asked for.
-    backfilled_through bigint NOT NULL
+    backfilled_through bigint NOT NULL,
+    -- The position of the latest piece of a backfill. Pieces are kept only until they are acknowledged.
+    last_piece bigint NOT NULL
 ) WITH (fillfactor = 25);
 
 -- What the relay has yet to put between a stream's transactions for one group.

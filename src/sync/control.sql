@@ -29,7 +29,10 @@ CREATE TABLE trickle_control.generation (
     database oid NOT NULL,
     instance_id uuid NOT NULL,
     timeline bigint NOT NULL,
-    data_directory bigint NOT NULL
+    data_directory bigint NOT NULL,
+    -- The latest that the destination has given about a batch.
+    warning text,
+    warned_at timestamptz
 ) WITH (fillfactor = 25);
 
 -- The checkpoints of destinations that cannot store their own.

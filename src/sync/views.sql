@@ -33,7 +33,9 @@ SELECT
     (g.reader_options -> 'is_staged')::boolean AS is_staged,
     g.reader_options -> 'options' AS options,
     n.targets ->> 'fingerprint' AS fingerprint,
-    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0 AS is_in_snapshot,
+    c.snapshot_id <> 0 OR c.later_snapshot_id <> 0
+    OR EXISTS (SELECT 1 FROM trickle_control.insertion AS i WHERE i.stream = g.stream AND i.group_id = g.id)
+        AS is_in_snapshot,
     pg_catalog.pg_has_role(g.owner::oid, 'USAGE') AS is_own,
     CASE WHEN pg_catalog.pg_has_role(g.owner::oid, 'USAGE') THEN g.error END AS error
 FROM trickle_store.visible_group AS g

@@ -69,6 +69,7 @@ class Connection {
     std::string checkpoints_ = prefix_ + "-checkpoints",
                 checkpoint_subject_ = checkpoints_ + "." + token_of(host_.sync.name);
     std::vector<std::string> subjects_;
+    bool has_keyed_subjects_ = host_.option("subjects") && host_.option("subjects") == std::string_view("key");
     std::uint64_t checkpoint_sequence_ = 0;
 
     // Of the stream of records.
@@ -198,6 +199,8 @@ void Connection::compose(const TrickleRecord &record, const TrickleBatch &batch,
     auto flag = [](bool is_set) { return is_set ? "true" : "false"; };
     bool has_target = record.operation != TRICKLE_COMMIT;
     message.subject = has_target ? subjects_[record.target] : root_ + ".%";
+    if (has_keyed_subjects_ && record.id.data)
+        message.subject.append(".").append(token_of(view(record.id)));
     std::string &body = message.body = R"({"seed": )";
     body.append(std::to_string(batch.seed)).append(R"(, "stream_position": )").append(std::to_string(record.position));
     body.append(R"(, "ordinal": )")
@@ -324,8 +327,13 @@ const char *check_prefix(const char *text) {
                : "Use 1 to 50 letters, digits, underscores and hyphens.";
 }
 
+const char *check_subjects(const char *text) {
+    return text == std::string_view("table") || text == std::string_view("key") ? nullptr : "Give table or key.";
+}
+
 constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url},
                                      {"prefix", 0, check_prefix},
+                                     {"subjects", 0, check_subjects},
                                      ca_file_option,
                                      user_option,
                                      password_option,

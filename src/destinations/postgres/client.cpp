@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <openssl/x509.h>
+#include <unistd.h>
 
 namespace trickle::destination::postgres {
 
@@ -32,6 +34,17 @@ std::vector<std::string> items_of(const Host &host, const char *name) {
     for (char byte : std::string_view(list ? list : ""))
         byte == ',' ? void(items.emplace_back()) : items.back().push_back(byte);
     return items;
+}
+
+/// Null leaves it to libpq, which has a file of its own, and checks a server by that even under sslmode=require.
+const char *authorities_of(const Host &host) {
+    if (host.option("ca_file") || items_of(host, "sslmode")[0] != "verify-full" || getenv("PGSSLROOTCERT"))
+        return host.option("ca_file");
+    if (const char *home = getenv("HOME");
+        home && access((std::string(home) + "/.postgresql/root.crt").c_str(), R_OK) == 0)
+        return nullptr;
+    const char *chosen = getenv(X509_get_default_cert_file_env());
+    return PQlibVersion() >= 160000 ? "system" : chosen ? chosen : X509_get_default_cert_file();
 }
 
 } // namespace
@@ -113,7 +126,7 @@ void Client::connect_to(const char *host, const char *port, const char *kind, Mi
     add("port", port);
     add("user", host_.option("user"));
     add("password", host_.option("password"));
-    add("sslrootcert", host_.option("ca_file"));
+    add("sslrootcert", authorities_of(host_));
     // Left out, these would be the server's own certificate and ticket.
     add("sslcert", host_.option("cert_file") || host_.sync.is_trusted ? host_.option("cert_file") : "/dev/null/none");
     add("sslkey", host_.option("key_file"));

@@ -2,9 +2,12 @@
 #include "destinations/options.hpp"
 #include "destinations/postgres/statement.hpp"
 #include "destinations/text.hpp"
+#include "destinations/postgres/evolution.hpp"
+#include "destinations/postgres/merge.hpp"
 
 #include <set>
 #include <utility>
+#include <map>
 
 namespace trickle::destination::postgres {
 
@@ -37,6 +40,12 @@ class Connection {
     std::string lock_checkpoint(const char *expected);
     void require_other_tables();
     void drop_staged(const std::string &oids);
+    bool needs_spools(const TrickleBatch &batch);
+    std::span<const Table> written_tables() const { return spools_ ? spools_->tables() : tables_; }
+    bool moves(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
+    void follow_enums(const ServerError &error);
+    void advance_sequences(std::span<const TrickleRecord> records);
+    void run_merge(const std::string &sql);
     void send_folded(std::span<const TrickleRecord> records);
     bool write_in_order(std::span<const TrickleRecord> records, bool checks_at_once);
     void run_or_refuse(const std::string &sql);
@@ -48,6 +57,7 @@ class Connection {
     Client client_{host_};
     std::vector<Table> tables_;
     bool is_in_transaction_ = false;
+    std::optional<Spools> spools_;
 };
 
 Connection::Connection(const Host &host) : host_(host) {
@@ -178,7 +188,9 @@ void Connection::claim(const TrickleClaim &claim) {
     client_.be_patient();
     if (host_.sync.is_staged && claim.starts_afresh)
         drop_staged(old_tables);
-    for (std::size_t i = 0; const TrickleTarget &target : host_.targets()) {
+    for (std::uint32_t i = 0; const TrickleTarget &target : host_.targets()) {
+        if (!host_.sync.is_staged)
+            follow_source(client_, host_, i);
         if (host_.sync.is_staged && claim.starts_afresh)
             prepare_copy(client_, name_of(i, true), name_of(i, false), target);
         else
@@ -195,12 +207,37 @@ void Connection::claim(const TrickleClaim &claim) {
     client_.run("COMMIT");
 }
 
+/// Whether it is the DELETE of a change of key that is to be written as an UPDATE.
+bool Connection::moves(const TrickleRecord &record, std::span<const TrickleRecord> records) const {
+    return &record != &records.back() && is_change_of_key(record, (&record)[1]) &&
+           needs_move(written_tables()[record.target], host_.targets()[record.target]);
+}
+
 void Connection::send_folded(std::span<const TrickleRecord> records) {
-    Statement truncates(host_.targets(), tables_), rows(host_.targets(), tables_);
+    using Key = std::pair<std::uint32_t, std::string_view>;
+    auto key_of = [](const TrickleRecord &record) { return Key(record.target, view(record.id)); };
+    // For each key that a row has moved to, the DELETE of the one that it had before the batch.
+    std::map<Key, const TrickleRecord *> origins;
+    for (const TrickleRecord &record : records)
+        if (record.operation == TRICKLE_DELETE) {
+            auto earlier = origins.extract(key_of(record));
+            if (moves(record, records))
+                origins[key_of((&record)[1])] = earlier ? earlier.mapped() : &record;
+        }
+
+    Statement truncates(host_.targets(), written_tables()), rows(host_.targets(), written_tables());
+    std::set<const TrickleRecord *> moved;
+    for (const TrickleRecord &record : records)
+        if (auto origin = origins.find(key_of(record));
+            origin != origins.end() && record.flags & TRICKLE_RECORD_FRESH &&
+            !((record.flags | origin->second->flags) & TRICKLE_RECORD_SUPERSEDED)) {
+            rows.add_move(*origin->second, record);
+            moved.insert({origin->second, &record});
+        }
     for (const TrickleRecord &record : records) {
         if (record.operation == TRICKLE_TRUNCATE)
             client_.be_patient();
-        if (!(record.flags & TRICKLE_RECORD_SUPERSEDED))
+        if (!(record.flags & TRICKLE_RECORD_SUPERSEDED) && !moved.contains(&record))
             (record.operation == TRICKLE_TRUNCATE ? truncates : rows).add(record, record.flags & TRICKLE_RECORD_FRESH);
     }
     truncates.send(client_);
@@ -214,9 +251,13 @@ bool Connection::write_in_order(std::span<const TrickleRecord> records, bool che
     // This fails for a row of an earlier batch.
     run_or_refuse(checks_at_once ? "SET CONSTRAINTS ALL IMMEDIATE" : "SET CONSTRAINTS ALL DEFERRED");
     bool is_clean = true;
-    for (std::size_t first = 0, bad = records.size(); first < records.size();) {
+    std::size_t skipped = 0;
+    // The sync is to say what is wrong without waiting for the rest. It sends the batch again without those.
+    Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
+    for (std::size_t first = 0, bad = records.size();
+         first < records.size() && (is_clean || Clock::now() < deadline);) {
         if (first == bad) {
-            first++, bad = records.size();
+            first += skipped, bad = records.size();
             continue;
         }
         // Where each statement begins. Those that truncate together stay together.
@@ -224,12 +265,16 @@ bool Connection::write_in_order(std::span<const TrickleRecord> records, bool che
         std::size_t next = first;
         client_.send("SAVEPOINT stride");
         while (next < bad && starts.size() < stride) {
-            Statement statement(host_.targets(), tables_);
+            Statement statement(host_.targets(), written_tables());
             starts.push_back(next);
-            do
-                statement.add(records[next++], false);
-            while (next < bad && records[next - 1].operation == TRICKLE_TRUNCATE &&
-                   records[next].operation == TRICKLE_TRUNCATE);
+            if (moves(records[next], records)) {
+                statement.add_move(records[next], records[next + 1]);
+                next += 2;
+            } else
+                do
+                    statement.add(records[next++], false);
+                while (next < bad && records[next - 1].operation == TRICKLE_TRUNCATE &&
+                       records[next].operation == TRICKLE_TRUNCATE);
             statement.send(client_);
         }
         try {
@@ -240,6 +285,9 @@ bool Connection::write_in_order(std::span<const TrickleRecord> records, bool che
                 throw;
             bad = starts.at(client_.passed() - 1);
             host_.reject(bad, error.what());
+            // Or its INSERT would stand beside the row that has kept its old key.
+            if (skipped = 1 + moves(records[bad], records); skipped > 1)
+                host_.reject(bad + 1, error.what());
             is_clean = false;
             client_.send("ROLLBACK TO stride");
             client_.run("RELEASE stride");
@@ -248,20 +296,75 @@ bool Connection::write_in_order(std::span<const TrickleRecord> records, bool che
     return is_clean;
 }
 
+/// One statement does for a single batch, unless it empties a table that others may refer to, and fills it again.
+bool Connection::needs_spools(const TrickleBatch &batch) {
+    auto empties_linked = [&](const TrickleRecord &record) {
+        return record.operation == TRICKLE_TRUNCATE && tables_[record.target].is_linked &&
+               client_.run("SELECT FROM " + tables_[record.target].rows + " LIMIT 1").rows() > 0;
+    };
+    if (batch.next ? std::ranges::none_of(records_of(batch), empties_linked)
+                   : std::ranges::none_of(tables_, &Table::is_linked))
+        return false;
+    std::string oids = oids_of(host_.sync.is_staged);
+    for (Table &table : tables_)
+        table.has_outside_actions = table.has_actions && client_.run(R"(SELECT FROM pg_catalog.pg_constraint
+            WHERE confrelid = $1::text::regclass AND confdeltype IN ('c', 'n', 'd') AND conparentid = 0
+                AND conrelid <> ALL ($2::text::oid[]))",
+                                                                     {table.name, oids})
+                                                                 .rows() > 0;
+    return true;
+}
+
+/// If the batch has failed for a label that an enum lacks, it is sent again once that is there.
+void Connection::follow_enums(const ServerError &error) {
+    if (error.sqlstate != "22P02")
+        return;
+    // A new label cannot be used in the transaction that adds it.
+    Client other(host_);
+    other.begin();
+    bool has_added = false;
+    for (std::uint32_t target = 0; target < tables_.size(); target++)
+        has_added |= add_labels(other, host_, target, name_of(target, host_.sync.is_staged));
+    other.run("COMMIT");
+    if (has_added)
+        throw Fenced();
+}
+
+void Connection::advance_sequences(std::span<const TrickleRecord> records) {
+    std::vector<std::vector<const TrickleText *>> rows(tables_.size());
+    for (const TrickleRecord &record : records)
+        if (record.operation <= TRICKLE_UPDATE && !host_.sync.is_staged)
+            rows[record.target].push_back(record.values);
+    for (std::size_t target = 0; target < rows.size(); target++)
+        if (!rows[target].empty())
+            postgres::advance_sequences(client_, tables_[target], rows[target]);
+}
+
+void Connection::run_merge(const std::string &sql) {
+    client_.be_patient();
+    client_.send("SET LOCAL enable_seqscan = on");
+    client_.send("SET LOCAL enable_hashjoin = on");
+    run_or_refuse(sql);
+    run_or_refuse("SET CONSTRAINTS ALL IMMEDIATE");
+}
+
 bool Connection::write(const TrickleBatch &batch) {
     tables();
     bool is_first = !std::exchange(is_in_transaction_, true);
     if (is_first) {
         client_.begin();
         lock_checkpoint(batch.expected);
+        spools_.reset();
+        if (needs_spools(batch))
+            spools_.emplace(client_, host_.targets(), tables_);
     }
     // Deferred constraints are checked within the savepoint, so that a row can still be blamed.
-    const char *check = batch.next ? "SET CONSTRAINTS ALL IMMEDIATE" : "SELECT";
+    const char *check = batch.next && !spools_ ? "SET CONSTRAINTS ALL IMMEDIATE" : "SELECT";
     auto passes = [&](auto work) {
         try {
             return work(), true;
         } catch (const ServerError &error) {
-            return error.is_of_data() ? (roll_back(), false) : throw;
+            return error.is_of_data() ? (roll_back(), follow_enums(error), false) : throw;
         }
     };
     client_.send("SET CONSTRAINTS ALL DEFERRED");
@@ -278,7 +381,13 @@ bool Connection::write(const TrickleBatch &batch) {
     if (!is_clean)
         roll_back();
     client_.send("RELEASE batch");
+    if (is_clean && spools_)
+        spools_->note(client_, records_of(batch));
+    if (is_clean)
+        advance_sequences(records_of(batch));
     if (is_clean && batch.next) {
+        if (spools_)
+            run_merge(spools_->merge());
         client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3") + of_this_sync,
                      checkpoint_key({batch.next}));
         client_.send("COMMIT");
@@ -314,20 +423,18 @@ void Connection::swap_in(const char *expected) {
     client_.be_patient();
     client_.send("DELETE FROM trickle_checkpoint WHERE sync = $1 AND NOT is_staged", {host_.sync.name});
     client_.send("SET CONSTRAINTS ALL DEFERRED");
-    std::string deletes, inserts;
-    for (std::size_t i = 0; const TrickleTarget &target : host_.targets()) {
+    std::vector<Table> live;
+    std::vector<Merge> merges;
+    for (std::uint32_t i = 0; const TrickleTarget &target : host_.targets()) {
         prepare_table(client_, name_of(i, false), target, true);
-        Table live = Table::describe(client_, name_of(i, false), target);
-        std::string step = "s" + std::to_string(i);
-        append(deletes, step + " AS (DELETE FROM " + live.rows + ")");
-        append(inserts, step + " AS (INSERT INTO " + live.name + " (" + column_list(live) +
-                            ") OVERRIDING SYSTEM VALUE SELECT " + column_list(live) + " FROM " + name_of(i++, true) +
-                            ")");
+        live.push_back(Table::describe(client_, name_of(i, false), target));
+        merges.push_back({i, name_of(i, true)});
+        i++;
     }
     displace_others(oids_of(false));
-    for (const std::string &steps : {deletes, inserts})
-        run_or_refuse("WITH " + steps + " SELECT");
-    run_or_refuse("SET CONSTRAINTS ALL IMMEDIATE");
+    run_merge(merge(host_.targets(), live, merges));
+    for (const Table &table : live)
+        postgres::advance_sequences(client_, table);
     drop_staged(staged_tables);
     client_.send(std::string("UPDATE trickle_checkpoint SET is_staged = false, tables = $3::text::oid[]") +
                      of_this_sync,

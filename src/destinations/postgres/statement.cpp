@@ -44,6 +44,70 @@ std::string column_list(const Table &table) {
     return list;
 }
 
+bool needs_move(const Table &table, const TrickleTarget &target) {
+    return table.has_actions && !target.key_may_be_null &&
+           std::none_of(target.key, target.key + target.key_count,
+                        [&](std::int32_t column) { return table.columns[column].is_identity; });
+}
+
+std::string Steps::add(const std::string &sql, bool is_ordered) {
+    std::string name = "s" + std::to_string(count_++);
+    append(steps_, name + " AS (" + sql + ")");
+    if (is_ordered)
+        append(order_, "(SELECT pg_catalog.count(*) FROM " + name + ")");
+    return name;
+}
+
+void Upsert::add_insert(Steps &steps, const std::string &condition) const {
+    std::string values;
+    for (std::size_t i = 0; i < table.columns.size(); i++)
+        if (!table.columns[i].is_generated)
+            append(values, "r.c" + std::to_string(i));
+    steps.add("INSERT INTO " + table.name + " (" + column_list(table) + ") OVERRIDING SYSTEM VALUE SELECT " + values +
+                  " FROM " + source + condition,
+              false);
+}
+
+void Upsert::add_to(Steps &steps, std::optional<std::size_t> count) const {
+    std::string assignments, old_values, new_values, same_identity = "true";
+    for (std::size_t i = 0; i < table.columns.size(); i++) {
+        const Table::Column &column = table.columns[i];
+        std::string value = "r.c" + std::to_string(i);
+        if (column.is_generated || (is_of_key(target, i) && !moves))
+            continue;
+        if (column.is_identity) {
+            append(same_identity, "t." + column.name + " = " + value, " AND ");
+        } else {
+            append(assignments, column.name + " = " + value);
+            append(old_values, "t." + column.name);
+            append(new_values, value);
+        }
+    }
+    // Only a new row can have another identity. Where deleting the old one would do harm, the cast fails instead.
+    if (same_identity != "true")
+        steps.add("DELETE FROM " + table.rows + " AS t USING " + source + " WHERE " + match + " AND CASE WHEN " +
+                      match + " AND (" + same_identity + ") IS NOT TRUE THEN " +
+                      (table.has_actions
+                           ? "('an identity column cannot change under ON DELETE, in row ' || r.n)::boolean"
+                           : "true") +
+                      " END RETURNING 1",
+                  true);
+    std::string is_there = " WHERE " + match + " AND " + same_identity;
+    std::string update = "UPDATE " + table.rows + " AS t SET " + assignments + " FROM " + source + is_there;
+    if (spares_equal && !assignments.empty())
+        steps.add(update + " AND ROW(" + old_values + ")::text <> ROW(" + new_values + ")::text RETURNING 1", true);
+    if (spares_equal || assignments.empty())
+        return add_insert(steps, " WHERE NOT EXISTS (SELECT FROM " + table.rows + " AS t" + is_there + ")");
+    std::string updated = steps.add(update + " RETURNING r.n", true);
+    add_insert(steps, " WHERE (SELECT pg_catalog.count(*) FROM " + updated + ") <> " +
+                          std::to_string(count.value_or(0)) + " AND r.n NOT IN (SELECT n FROM " + updated + ")");
+}
+
+void Statement::add_move(const TrickleRecord &old_key, const TrickleRecord &row) {
+    groups_[{Action::Move, row.target}].push_back(row.values);
+    old_keys_[{Action::Move, row.target}].push_back(old_key.values);
+}
+
 void Statement::add(const TrickleRecord &record, bool is_fresh) {
     const TrickleTarget &target = targets_[record.target];
     Kind kind{record.operation == TRICKLE_TRUNCATE ? Action::Truncate
@@ -59,7 +123,7 @@ void Statement::add(const TrickleRecord &record, bool is_fresh) {
     groups_[std::move(kind)].push_back(record.values);
 }
 
-/// A subquery r whose columns are c0, c1 and so on, and the row's number n.
+/// A subquery r whose columns are c0, c1 and so on, and the row's number n. A key that moves is k0 and so on.
 std::string Statement::source_of(const Kind &kind, const Rows &rows, Parameters &parameters) const {
     std::string columns = "pg_catalog.generate_series(1, " + std::to_string(rows.size()) + ") AS n";
     for (std::size_t i = 0; const Table::Column &column : tables_[kind.target].columns) {
@@ -67,6 +131,11 @@ std::string Statement::source_of(const Kind &kind, const Rows &rows, Parameters 
             parameters.push_back(text_array(rows, i));
             append(columns, "pg_catalog.unnest($" + std::to_string(parameters.size()) +
                                 "::text[])::" + column.base_type + " AS c" + std::to_string(i));
+        }
+        if (kind.action == Action::Move && is_of_key(targets_[kind.target], i)) {
+            parameters.push_back(text_array(old_keys_.at(kind), i));
+            append(columns, "pg_catalog.unnest($" + std::to_string(parameters.size()) +
+                                "::text[])::" + column.base_type + " AS k" + std::to_string(i));
         }
         i++;
     }
@@ -79,55 +148,33 @@ std::string Statement::condition_of(const Kind &kind) const {
     for (std::int32_t column : std::span(target.key, target.key_count))
         append(condition,
                "t." + tables_[kind.target].columns[column].name +
-                   (std::ranges::count(kind.nulls, column) > 0 ? " IS NULL" : " = r.c" + std::to_string(column)),
+                   (std::ranges::count(kind.nulls, column) > 0
+                        ? " IS NULL"
+                        : (kind.action == Action::Move ? " = r.k" : " = r.c") + std::to_string(column)),
                " AND ");
     return condition;
 }
 
 void Statement::send(Client &client) const {
     Parameters parameters;
-    // The main query reads the first steps in turn. Those that it does not read run after it.
-    std::string steps, order;
-    int count = 0;
-    auto add_step = [&](const std::string &sql, bool is_ordered) {
-        std::string name = "s" + std::to_string(count++);
-        append(steps, name + " AS (" + sql + ")");
-        if (is_ordered)
-            append(order, "(SELECT pg_catalog.count(*) FROM " + name + ")");
-        return name;
-    };
-    auto add_group = [&](const Kind &kind, const Rows &rows) {
+    Steps steps;
+    for (const auto &[kind, rows] : groups_) {
         const Table &table = tables_[kind.target];
-        if (kind.action == Action::Truncate)
-            return add_step("DELETE FROM " + table.rows, false);
-        std::string source = source_of(kind, rows, parameters), values, assignments, any_assignment;
+        if (kind.action == Action::Truncate) {
+            steps.add("DELETE FROM " + table.rows, false);
+            continue;
+        }
+        Upsert upsert{table, targets_[kind.target], source_of(kind, rows, parameters), condition_of(kind),
+                      kind.action == Action::Move};
         if (kind.action == Action::Delete)
-            return add_step("DELETE FROM " + table.rows + " AS t USING " + source + " WHERE " + condition_of(kind) +
-                                " RETURNING 1",
-                            true);
-        for (std::size_t i = 0; i < table.columns.size(); i++)
-            if (std::string value = "r.c" + std::to_string(i); !table.columns[i].is_generated) {
-                append(values, value);
-                any_assignment = table.columns[i].name + " = " + value;
-                if (!is_of_key(targets_[kind.target], i))
-                    append(assignments, any_assignment);
-            }
-        std::string insert = "INSERT INTO " + table.name + " (" + column_list(table) +
-                             ") OVERRIDING SYSTEM VALUE SELECT " + values + " FROM " + source;
-        if (kind.action == Action::Insert)
-            return add_step(insert, false);
-        std::string updated =
-            add_step("UPDATE " + table.rows + " AS t SET " + (assignments.empty() ? any_assignment : assignments) +
-                         " FROM " + source + " WHERE " + condition_of(kind) + " RETURNING r.n",
-                     true);
-        return add_step(insert + " WHERE (SELECT pg_catalog.count(*) FROM " + updated + ") <> " +
-                            std::to_string(rows.size()) + " AND r.n NOT IN (SELECT n FROM " + updated + ")",
-                        false);
-    };
-    for (const auto &[kind, rows] : groups_)
-        add_group(kind, rows);
-    if (!steps.empty())
-        client.send("WITH " + steps + " SELECT " + order, parameters);
+            steps.add("DELETE FROM " + table.rows + " AS t USING " + upsert.source + " WHERE " + upsert.match +
+                          " RETURNING 1",
+                      true);
+        else
+            kind.action == Action::Insert ? upsert.add_insert(steps) : upsert.add_to(steps, rows.size());
+    }
+    if (!groups_.empty())
+        client.send(steps.sql(), parameters);
 }
 
 } // namespace trickle::destination::postgres

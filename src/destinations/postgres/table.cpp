@@ -62,6 +62,17 @@ void add_key(Client &client, const std::string &name, const TrickleTarget &targe
     client.send("COMMENT ON TABLE " + name + " IS " + quoted_literal(table_comment(key)));
 }
 
+/// The rows come back at once, but those that refer to them would not.
+void empty_for_alteration(Client &client, const std::string &name) {
+    Result found = client.run(R"(SELECT conname FROM pg_catalog.pg_constraint WHERE confrelid = $1::text::regclass
+        AND confdeltype IN ('c', 'n', 'd') AND pg_catalog.current_setting('session_replication_role') <> 'replica')",
+                              {name});
+    if (found.rows() > 0)
+        throw Failure("foreign key " + quoted_name(found.text()) + " would change other rows when " + name +
+                      " is emptied to get another key or type; drop it for that time");
+    client.send("DELETE FROM " + rows_of(client, name));
+}
+
 void adapt_columns(Client &client, const std::string &name, const TrickleTarget &target, bool may_drop) {
     Result found =
         client.run(R"(SELECT attname, pg_catalog.col_description(attrelid, attnum) FROM pg_catalog.pg_attribute
@@ -79,13 +90,10 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
         auto old = comments.extract(column.name);
         if (old && (old.mapped() == marked(column.type) || !old.mapped().starts_with(mark)))
             continue;
-        // A type that the destination lacks, such as an enum, is kept as text.
-        std::string type =
-            client.run("SELECT CASE WHEN pg_catalog.to_regtype($1) IS NULL THEN 'text' ELSE $1 END", {column.type})
-                .text();
+        std::string type = type_at_destination(client, column.type);
         std::string own = quoted_name(column.name), statement = "ALTER TABLE " + name;
         if (old && may_drop)
-            client.send("DELETE FROM " + rows);
+            empty_for_alteration(client, name);
         if (old)
             statement.append(" ALTER ").append(own).append(" TYPE ").append(type).append(" USING ").append(
                 may_drop && !has_heirs ? "NULL" : own);
@@ -104,18 +112,15 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
             client.send("ALTER TABLE " + rows + " DROP " + quoted_name(column));
 }
 
-/// A change of key, a reseed and a swap all delete rows that come back at once. Those that refer to them would not.
-void require_no_cascade(Client &client, const std::string &name) {
-    Result found = client.run(R"(SELECT conname FROM pg_catalog.pg_constraint WHERE confrelid = $1::text::regclass
-        AND confdeltype IN ('c', 'n', 'd') AND pg_catalog.current_setting('session_replication_role') <> 'replica')",
-                              {name});
-    if (found.rows() > 0)
-        throw Failure(
-            "foreign key " + quoted_name(found.text()) + " would change other rows when those of " + name +
-            " are replaced; take away its ON DELETE, or set session_replication_role to replica for the sync's user");
+} // namespace
+
+bool is_marked(std::string_view comment) {
+    return comment.starts_with(mark);
 }
 
-} // namespace
+std::string type_at_destination(Client &client, const char *type) {
+    return client.run("SELECT CASE WHEN pg_catalog.to_regtype($1) IS NULL THEN 'text' ELSE $1 END", {type}).text();
+}
 
 std::string live_name(const TrickleTarget &target) {
     if (!target.is_named)
@@ -139,11 +144,18 @@ std::string rows_of(Client &client, const std::string &name) {
 
 Table Table::describe(Client &client, const std::string &name, const TrickleTarget &target) {
     Result found = client.run(R"(WITH RECURSIVE c AS (
-            SELECT attname, attnum, atttypid AS type, attgenerated <> '' AS is_generated FROM pg_catalog.pg_attribute
+            SELECT attname, attnum, atttypid AS type, attgenerated, attidentity FROM pg_catalog.pg_attribute
             WHERE attrelid = $1::text::regclass AND attnum > 0 AND NOT attisdropped
-            UNION ALL SELECT attname, attnum, typbasetype, is_generated FROM c JOIN pg_catalog.pg_type AS t ON t.oid = type
-            WHERE typtype = 'd')
-        SELECT attname, pg_catalog.format_type(type, -1), is_generated, attnum
+            UNION ALL SELECT attname, attnum, typbasetype, attgenerated, attidentity
+            FROM c JOIN pg_catalog.pg_type AS t ON t.oid = type WHERE typtype = 'd')
+        SELECT attname, pg_catalog.format_type(type, -1), attgenerated <> '', attnum, attidentity = 'a', (
+            SELECT pg_catalog.min(seqrelid) FROM pg_catalog.pg_sequence
+            WHERE type IN ('int2'::regtype, 'int4'::regtype, 'int8'::regtype) AND seqincrement > 0 AND seqrelid IN (
+                SELECT pg_catalog.pg_get_serial_sequence($1, attname)::regclass::oid
+                UNION ALL SELECT refobjid FROM pg_catalog.pg_attrdef AS a JOIN pg_catalog.pg_depend ON objid = a.oid
+                WHERE classid = 'pg_catalog.pg_attrdef'::regclass AND adrelid = $1::text::regclass AND adnum = attnum)
+                AND pg_catalog.has_sequence_privilege(seqrelid, 'UPDATE')
+                AND pg_catalog.has_sequence_privilege(seqrelid, 'SELECT, USAGE'))
         FROM c JOIN pg_catalog.pg_type AS t ON t.oid = type WHERE typtype <> 'd')",
                               {name});
     std::map<std::string, int> rows;
@@ -154,8 +166,9 @@ Table Table::describe(Client &client, const std::string &name, const TrickleTarg
         auto row = rows.find(column.name);
         if (row == rows.end())
             throw Failure("table " + name + " has no column " + quoted_name(column.name));
-        table.columns.push_back(
-            {quoted_name(column.name), found.text(row->second, 1), found.text(row->second, 2) == "t"});
+        table.columns.push_back({quoted_name(column.name), found.text(row->second, 1),
+                                 found.text(row->second, 2) == "t", found.text(row->second, 4) == "t",
+                                 found.text(row->second, 5)});
     }
     std::string key;
     for (std::int32_t column : std::span(target.key, target.key_count))
@@ -166,7 +179,13 @@ Table Table::describe(Client &client, const std::string &name, const TrickleTarg
                    {name, "{" + key + "}"})
                 .rows() == 0)
         throw Failure("table " + name + " needs " + key_constraint(target));
-    require_no_cascade(client, name);
+    Result links = client.run(R"(SELECT pg_catalog.bool_or(NOT condeferrable OR confdeltype <> 'a'),
+            pg_catalog.bool_or(confrelid = $1::text::regclass AND confdeltype <> 'a')
+        FROM pg_catalog.pg_constraint WHERE contype = 'f' AND $1::text::regclass IN (conrelid, confrelid)
+            AND pg_catalog.current_setting('session_replication_role') <> 'replica')",
+                              {name});
+    table.is_linked = links.text(0, 0) == "t";
+    table.has_actions = links.text(0, 1) == "t";
     return table;
 }
 
@@ -184,10 +203,9 @@ void prepare_table(Client &client, const std::string &name, const TrickleTarget 
     std::string comment = comment_on_table(client, name);
     if (!comment.starts_with(mark))
         return;
-    require_no_cascade(client, name);
     bool has_other_key = may_empty && comment != table_comment(key_constraint(target));
     if (has_other_key) {
-        client.send("DELETE FROM " + rows_of(client, name));
+        empty_for_alteration(client, name);
         drop_key(client, name, comment);
     }
     adapt_columns(client, name, target, may_empty);

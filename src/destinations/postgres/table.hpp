@@ -12,6 +12,10 @@ struct Table {
         /// Without its modifier or its domain: a cast to those would cut a value short, where an assignment refuses.
         std::string base_type;
         bool is_generated;
+        /// GENERATED ALWAYS AS IDENTITY, which no UPDATE can set.
+        bool is_identity;
+        /// The OID of the sequence that gives it its default, if the role may set that.
+        std::string sequence;
     };
 
     /// Quoted.
@@ -20,6 +24,12 @@ struct Table {
     std::string rows;
     /// One for each of the target's.
     std::vector<Column> columns;
+    /// A foreign key that cannot be deferred leads to it or from it.
+    bool is_linked = false;
+    /// One that leads to it has an ON DELETE action, or RESTRICT. So no row may be deleted only to be put back.
+    bool has_actions = false;
+    /// Such an action changes the rows of a table that is no target. describe() leaves that to its caller.
+    bool has_outside_actions = false;
 
     /// Throws unless the table has the target's columns, and a unique index for its key.
     static Table describe(Client &client, const std::string &name, const TrickleTarget &target);
@@ -34,6 +44,11 @@ std::string oid_of(Client &client, const std::string &name);
 /// The table as a statement has to name it to reach its own rows and its partitions', but not those of tables that
 /// inherit from it.
 std::string rows_of(Client &client, const std::string &name);
+
+/// Whether a comment says that trickle has made the table or the column.
+bool is_marked(std::string_view comment);
+/// The type's name at the destination, where one that is missing is kept as text.
+std::string type_at_destination(Client &client, const char *type);
 
 /// Creates the table if it is missing. One that trickle has created is altered to suit the target, and with
 /// `may_empty` also loses old columns and gets another key.

@@ -40,8 +40,7 @@ Reply Client::receive() {
     throw Failure(std::string("it does not answer as Redis would: ") + reader_->errstr);
 }
 
-Reply Client::run(const Command &command, bool is_busy) {
-    send(command);
+Reply Client::result(bool is_busy) {
     if (is_busy)
         host_.meanwhile();
     Reply reply = receive();

@@ -29,7 +29,8 @@ class Client {
     /// The reply may be an error.
     Reply receive();
     /// Throws if it is. `is_busy` lets the host work meanwhile.
-    Reply run(const Command &command, bool is_busy = false);
+    Reply result(bool is_busy = false);
+    Reply run(const Command &command) { return send(command), result(); }
 
     /// Empty if the user may not ask.
     std::string setting(std::string_view name);

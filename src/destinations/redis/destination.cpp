@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <utility>
 
 namespace trickle::destination::redis {
 
@@ -14,11 +15,12 @@ namespace {
 // which costs little beside a batch and leaves nothing to be lost in a restart.
 constexpr std::string_view fence = "if (redis.call('GET', KEYS[1]) or '') ~= ARGV[1] then return 0 end\n";
 
-/// ARGV: the next checkpoint or '', how many keys to delete, whether the others are hashes, and then for each of them
-/// its value, or its number of strings and those. Redis holds only a script's first write against maxmemory, and lets
-/// one that needs no memory pass, so where DEL would come first the checkpoint is written as it is.
+/// ARGV: the next checkpoint or '', how many keys to delete, whether the others are hashes, their time to live or '',
+/// and then for each of them its value, or its number of strings and those. Redis holds only a script's first write
+/// against maxmemory, and lets one that needs no memory pass, so where DEL would come first the checkpoint is written
+/// as it is.
 constexpr std::string_view write_script = R"(
-    local first, at = tonumber(ARGV[3]) + 2, 5
+    local first, at = tonumber(ARGV[3]) + 2, 6
     if ARGV[4] == 'hash' and first <= #KEYS then
         redis.call('SET', KEYS[1], ARGV[1])
         for i = first, #KEYS do
@@ -38,6 +40,7 @@ constexpr std::string_view write_script = R"(
             redis.call('MSET', unpack(pairs, 1, size))
         end
     end
+    if ARGV[5] ~= '' then for i = first, #KEYS do redis.call('EXPIRE', KEYS[i], ARGV[5]) end end
     for i = 2, first - 1, 1000 do redis.call('UNLINK', unpack(KEYS, i, math.min(i + 999, first - 1))) end
     if ARGV[2] ~= '' then redis.call('SET', KEYS[1], ARGV[2]) end
     return 1)";
@@ -69,6 +72,20 @@ constexpr std::string_view own_script = R"(
     for j = 4, #ARGV do redis.call('HSET', KEYS[2], ARGV[j], ARGV[3]) end
     return 1)";
 
+/// EXEC goes on past a script that fails. So each of a transaction's scripts counts in a key, and runs only if all
+/// those before it have. The arguments are that key, and the count so far.
+std::string chained(std::string_view script, const std::string &key, int step, bool is_last) {
+    std::string name = "'" + key + "'", count = std::to_string(step);
+    return (step == 0 ? "" : "if redis.call('GET', " + name + ") ~= '" + count + "' then return 0 end\n") +
+           "local done = (function()" + std::string(script) + " end)()\n" +
+           (is_last ? "redis.call('DEL', " + name + ")"
+                    : "redis.call('SET', " + name + ", '" + std::to_string(step + 1) + "')") +
+           " return done";
+}
+
+/// Redis holds the commands of a transaction in memory, and serves nobody else while it runs them.
+constexpr std::size_t max_queued_keys = 500'000, max_queued_bytes = std::size_t{256} << 20;
+
 constexpr std::string_view rename_script = "redis.call('RENAME', KEYS[1], KEYS[2]) return 1";
 
 constexpr std::string_view owners_key = "trickle:targets";
@@ -93,10 +110,14 @@ class Connection {
     static std::string checkpoint_key(bool is_staged, std::string_view sync);
     std::string text_at(const std::string &key) { return std::string(view(text_of(client_.run({"GET", key}).get()))); }
     std::string staged_prefix() const { return "trickle:staged:" + hash_of(host_.sync.name) + ":"; }
+    std::string step_key() const { return "trickle:step:" + hash_of(checkpoint_key(host_.sync.is_staged)); }
     std::string prefix_of(std::uint32_t target, bool is_staged) const;
     /// Throws Fenced unless the checkpoint is as expected.
     void run_script(std::string_view script, std::string_view expected, const Command &keys, const Command &arguments,
                     bool is_busy = false);
+    void send_script(std::string_view script, std::string_view expected, const Command &keys, const Command &arguments);
+    void queue_write(const TrickleBatch &batch, const Command &keys, const Command &arguments);
+    void run_queued();
     void remove(std::string_view expected, const Command &keys, std::string_view next = "");
     /// Calls `visit(keys)` for some at a time, until there are no more or `is_done` is set.
     template <class Visit>
@@ -110,6 +131,11 @@ class Connection {
     Client client_{host_};
     bool is_hashed_ = host_.sync.format == TRICKLE_FORMAT_COLUMNS;
     bool has_claimed_ = false;
+    /// What is in the open MULTI, which makes the batches of one transaction show together.
+    struct Queued {
+        int scripts = 0;
+        std::size_t keys = 0, bytes = 0;
+    } queued_;
     std::size_t max_value_size_ = std::size_t{512} * 1024 * 1024;
 };
 
@@ -131,20 +157,56 @@ std::string Connection::prefix_of(std::uint32_t target, bool is_staged) const {
     return (is_staged ? staged_prefix() : "") + host_.targets()[target].name + ":";
 }
 
-void Connection::run_script(std::string_view script, std::string_view expected, const Command &keys,
-                            const Command &arguments, bool is_busy) {
+void Connection::send_script(std::string_view script, std::string_view expected, const Command &keys,
+                             const Command &arguments) {
     std::string text = std::string(fence).append(script), count = std::to_string(keys.size() + 1);
     std::string checkpoint = checkpoint_key(host_.sync.is_staged);
     Command command = {"EVAL", text, count, checkpoint};
     command.insert(command.end(), keys.begin(), keys.end());
     command.push_back(expected);
     command.insert(command.end(), arguments.begin(), arguments.end());
-    if (client_.run(command, is_busy)->integer != 1)
+    client_.send(command);
+}
+
+void Connection::run_script(std::string_view script, std::string_view expected, const Command &keys,
+                            const Command &arguments, bool is_busy) {
+    send_script(script, expected, keys, arguments);
+    if (client_.result(is_busy)->integer != 1)
         throw Fenced();
 }
 
+void Connection::queue_write(const TrickleBatch &batch, const Command &keys, const Command &arguments) {
+    if (queued_.scripts == 0) {
+        client_.run({"DEL", step_key()});
+        client_.run({"MULTI"});
+    }
+    queued_.keys += keys.size();
+    for (const Command *part : {&keys, &arguments})
+        for (std::string_view text : *part)
+            queued_.bytes += text.size();
+    bool is_full = queued_.keys > max_queued_keys || queued_.bytes > max_queued_bytes;
+    send_script(chained(write_script, step_key(), queued_.scripts++, batch.next || is_full), batch.expected, keys,
+                arguments);
+    client_.result(!batch.next);
+    if (is_full && !batch.next)
+        host_.warn("a transaction had more than 500,000 keys or 256 MB, so readers could see it in parts");
+    if (is_full || batch.next)
+        run_queued();
+}
+
+void Connection::run_queued() {
+    if (std::exchange(queued_, {}).scripts == 0)
+        return;
+    Reply replies = client_.run({"EXEC"});
+    for (const redisReply *reply : elements_of(replies.get()))
+        if (reply->type == REDIS_REPLY_ERROR)
+            throw Failure(reply->str);
+        else if (reply->integer != 1)
+            throw Fenced();
+}
+
 void Connection::remove(std::string_view expected, const Command &keys, std::string_view next) {
-    run_script(write_script, expected, keys, {next, std::to_string(keys.size()), ""});
+    run_script(write_script, expected, keys, {next, std::to_string(keys.size()), "", ""});
 }
 
 template <class Visit>
@@ -237,7 +299,9 @@ bool Connection::write(const TrickleBatch &batch) {
     for (std::uint32_t target = 0; target < host_.targets().size(); target++)
         prefixes.push_back(prefix_of(target, host_.sync.is_staged));
     std::deque<std::string> texts;
-    Command deleted, put, arguments = {batch.next ? batch.next : "", "", is_hashed_ ? "hash" : ""};
+    Command deleted, put,
+        arguments = {batch.next ? batch.next : "", "", is_hashed_ ? "hash" : "",
+                     host_.option("ttl") ? host_.option("ttl") : ""};
     std::vector<std::uint32_t> truncated;
     bool is_clean = true;
     for (const TrickleRecord &record : records_of(batch)) {
@@ -266,12 +330,22 @@ bool Connection::write(const TrickleBatch &batch) {
     }
     if (!is_clean)
         return false;
-    require_no_eviction(batch.expected);
+    // A TRUNCATE is done in steps anyway.
+    if (!truncated.empty())
+        run_queued();
+    if (queued_.scripts == 0)
+        require_no_eviction(batch.expected);
     for (std::uint32_t target : truncated)
         each_key(prefixes[target], [&](const Command &keys) { remove(batch.expected, keys); });
     arguments[1] = texts.emplace_back(std::to_string(deleted.size()));
     deleted.insert(deleted.end(), put.begin(), put.end());
-    run_script(write_script, batch.expected, deleted, arguments, true);
+    // Nobody reads a rebuild, or counts on a snapshot before its end.
+    bool is_read =
+        !host_.sync.is_staged && batch.record_count > 0 && !(batch.records[0].flags & TRICKLE_RECORD_OF_SNAPSHOT);
+    if (queued_.scripts > 0 || (is_read && !batch.next))
+        queue_write(batch, deleted, arguments);
+    else
+        run_script(write_script, batch.expected, deleted, arguments, true);
     return true;
 }
 
@@ -337,7 +411,16 @@ const char *check_url(const char *text) {
                       "user mapping.";
 }
 
+const char *check_ttl(const char *text) {
+    std::string_view digits = text;
+    return !digits.empty() && digits.size() <= 9 && digits[0] != '0' &&
+                   digits.find_first_not_of("0123456789") == digits.npos
+               ? nullptr
+               : "Give a number of seconds, from 1 to 999999999.";
+}
+
 constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url},
+                                     {"ttl", 0, check_ttl},
                                      ca_file_option,
                                      user_option,
                                      password_option,

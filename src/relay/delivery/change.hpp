@@ -62,6 +62,7 @@ struct Change {
     /// cell for each of the table's columns, or are null where there is no such row.
     const Cell *old_cells = nullptr;
     const Cell *new_cells = nullptr;
+    bool is_of_backfill = false;
     /// What decides its partition. Empty if the group has none, or if it is for them all.
     std::optional<uint64> partition_hash = {};
 

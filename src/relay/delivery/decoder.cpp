@@ -23,12 +23,12 @@ constexpr const char *state_names[] = {nullptr,           "JSON_NULL",       "JS
 
 } // namespace
 
-Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice, const Group &group, Router &router,
+Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice, const Standing &standing, Router &router,
                  bool is_snapshot)
     : table_(table), leaf_(leaf), choice_(choice), router_(router),
-      ops_(selected_ops(is_snapshot ? pg::Options() : group.options)), relation_(CStringGetTextDatum(table.name)),
-      no_states_(pg::jsonb_datum(pg::json_object({}))), states_(pg::make_array<State>(table.columns.size())),
-      members_(pg::make_array<JsonbPair>(table.columns.size())),
+      ops_(selected_ops(is_snapshot ? pg::Options() : standing.group.options)),
+      relation_(CStringGetTextDatum(table.name)), no_states_(pg::jsonb_datum(pg::json_object({}))),
+      states_(pg::make_array<State>(table.columns.size())), members_(pg::make_array<JsonbPair>(table.columns.size())),
       key_members_(pg::make_array<JsonbPair>(table.key.size())) {
     for (int i = 0; const Column &column : table.columns)
         fields_.push_back({&column, leaf.columns[i++], pg::json_string(column.name), CStringGetTextDatum(column.name),
@@ -37,17 +37,13 @@ Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice, con
     for (const Field &field : fields_)
         sorted_.push_back(&field);
     std::ranges::sort(sorted_, pg::precedes_in_jsonb, [](const Field *field) { return field->column->name; });
-    for (Oid number : choice.partition_columns)
-        if (const Field *field = find_field(static_cast<int>(number)))
-            partition_fields_.push_back(field);
-    for (AttrNumber number : choice.partition_columns.empty() ? table.key : pg::Vector<AttrNumber>())
-        partition_fields_.push_back(find_field(number));
+    for (const Column *column : standing.selection.partition_columns(table))
+        partition_fields_.push_back(field_of(column));
     if (choice.condition)
-        prepare_condition(group);
+        prepare_condition(standing.group);
 }
 
-const Decoder::Field *Decoder::find_field(int number) const {
-    const Column *column = table_.find_column(number);
+const Decoder::Field *Decoder::field_of(const Column *column) const {
     return column ? &fields_[static_cast<int>(column - table_.columns.begin())] : nullptr;
 }
 
@@ -247,8 +243,11 @@ Decoder::Outcome Decoder::decode(core::BatchReader &batch, Operation operation, 
     auto [old_hash, new_hash] = partition_hashes(old_row, new_row);
     bool has_old_partition = router_.wants(old_hash), has_new_partition = router_.wants(new_hash);
     failure_ = nullptr;
+    is_undecided_ = false;
     if ((!has_old_partition && !has_new_partition) || !select_rows(old_row, new_row))
         return Outcome::Unwanted;
+    if (is_undecided_)
+        return Outcome::Undecided;
     // A row that moves to another reader's partition is gone to the one, and new to the other.
     bool is_split = old_row.values && new_row.values && has_old_partition != has_new_partition;
     old_row.values = has_old_partition ? old_row.values : nullptr;

@@ -13,7 +13,7 @@ namespace trickle::relay {
 class Decoder {
   public:
     /// What it keeps goes in the current context. A snapshot's rows come whichever operations the group selects.
-    Decoder(const Table &table, const Leaf &leaf, const Choice &choice, const Group &group, Router &router,
+    Decoder(const Table &table, const Leaf &leaf, const Choice &choice, const Standing &standing, Router &router,
             bool is_snapshot);
 
     enum class Outcome {
@@ -22,6 +22,8 @@ class Decoder {
         Whole,
         /// Some of its columns are DECODE_FAILED.
         Failed,
+        /// Whether the group wants it cannot be told.
+        Undecided,
     };
 
     /// Reads the rows of the change whose operation `batch` has just read, and fills the fields from `relation` on.
@@ -36,7 +38,7 @@ class Decoder {
     bool wants(Op op) const { return ops_[static_cast<int>(op)]; }
     const Table &table() const { return table_; }
     Datum relation() const { return relation_; }
-    /// After Outcome::Failed.
+    /// After Outcome::Failed or Undecided.
     const char *failure() const { return failure_; }
 
   private:
@@ -85,13 +87,13 @@ class Decoder {
     State take_look(const Field &field, core::Value look, JsonbValue &value);
     State convert_with_care(const Field &field, pg::JsonType &type, core::Value image, JsonbValue &value);
     State fail(const Field &field, const char *reason);
-    const Field *find_field(int number) const;
+    const Field *field_of(const Column *column) const;
     void prepare_condition(const Group &group);
     std::optional<uint64> partition_hash(const Side &side);
     /// Of the old row and the new. One that is missing or unknown is taken to be the other.
     std::array<std::optional<uint64>, 2> partition_hashes(const Side &old_row, const Side &new_row);
     std::optional<bool> has_wanted_key(const Side &side);
-    bool take_value(const Var &column, const Side &side, Datum &value, bool &is_null);
+    bool take_value(const Var &column, const Field *field, const Side &side, Datum &value, bool &is_null);
     std::optional<bool> meets_condition(const Side &side);
     bool select_rows(Side &old_row, Side &new_row);
     static std::optional<bool> is_unchanged(const Field &field, const Side &old_row, const Side &new_row);
@@ -106,6 +108,8 @@ class Decoder {
     /// If the choice has a condition, one of these two is set.
     const Condition *condition_ = nullptr;
     const char *condition_error_ = nullptr;
+    /// For each of its columns. Null for one that the table lacks.
+    pg::Vector<const Field *> condition_fields_;
     pg::Vector<const Field *> partition_fields_;
     MemoryContext context_ = CurrentMemoryContext;
     Datum relation_;
@@ -122,6 +126,7 @@ class Decoder {
     JsonbPair *key_members_;
     Size room_ = 0;
     const char *failure_ = nullptr;
+    bool is_undecided_ = false;
 };
 
 } // namespace trickle::relay

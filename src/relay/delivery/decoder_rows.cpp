@@ -23,10 +23,16 @@ std::string_view plain_text(JsonbValue value) {
 void Decoder::prepare_condition(const Group &group) {
     ErrorData *error = pg::attempt_on_data([&] {
         Node *tree = condition_from(choice_.condition_tree);
-        if (tree == nullptr)
-            run_with_path(OidIsValid(group.owner) ? group.owner : GetUserId(), group.search_path,
+        bool is_stored = tree != nullptr;
+        if (!is_stored)
+            run_with_path(GetUserId(), group.search_path,
                           [&] { tree = parse_row_condition(choice_.condition, table_); });
         condition_ = pg::make<Condition>(tree);
+        const NamedColumns &named = choice_.condition_columns;
+        for (const Var *column : condition_->columns())
+            condition_fields_.push_back(field_of(is_stored
+                                                     ? named.find(named.numbers.index_of(column->varattno), table_)
+                                                     : table_.find_column(column->varattno)));
     });
     condition_error_ = error ? error->message : nullptr;
 }
@@ -80,15 +86,15 @@ std::optional<bool> Decoder::has_wanted_key(const Side &side) {
 }
 
 /// Returns false if the row lacks it. It can raise if the column has had another type.
-bool Decoder::take_value(const Var &column, const Side &side, Datum &value, bool &is_null) {
-    const Field *field = find_field(column.varattno);
+bool Decoder::take_value(const Var &column, const Field *field, const Side &side, Datum &value, bool &is_null) {
     if (field && side.gap(*field) != core::Gap::None && side.gap(*field) != core::Gap::TooLarge)
         return false;
-    if (!field || field->index < 0 || field->is_omitted || side.gap(*field) != core::Gap::None) {
+    if (!field || field->is_omitted || side.gap(*field) != core::Gap::None) {
         failure_ = psprintf("The change lacks a column that the condition on table %s reads.", table_.name);
         return false;
     }
-    core::Value image = side.values[field->index];
+    // A change that is older than the column has a null there.
+    core::Value image = field->index < 0 ? core::Value() : side.values[field->index];
     if ((is_null = image.data() == nullptr))
         return true;
     if (field->fits && (field->column->type == column.vartype || getBaseType(field->column->type) == column.vartype)) {
@@ -113,23 +119,24 @@ std::optional<bool> Decoder::meets_condition(const Side &side) {
         auto *values = pg::make_array<Datum>(condition_->columns().size());
         auto *nulls = pg::make_array<bool>(condition_->columns().size());
         for (int i = 0; const Var *column : condition_->columns()) {
-            if (!take_value(*column, side, values[i], nulls[i]))
+            if (!take_value(*column, condition_fields_[i], side, values[i], nulls[i]))
                 return;
             i++;
         }
         is_met = condition_->holds(values, nulls);
     };
-    auto has_its_type = [&](const Var *column) {
-        const Field *field = find_field(column->varattno);
+    auto has_its_type = [&](const Var *column, const Field *field) {
         return field && field->fits && field->column->type == column->vartype;
     };
     const char *error = condition_error_;
-    if (condition_ && condition_->is_safe() && std::ranges::all_of(condition_->columns(), has_its_type))
+    if (condition_ && condition_->is_safe() &&
+        std::ranges::equal(condition_->columns(), condition_fields_, has_its_type))
         evaluate();
     else if (ErrorData *raised = condition_ ? pg::attempt_on_data(evaluate) : nullptr)
         error = raised->message;
     if (error)
         failure_ = psprintf("The condition on table %s fails: %s.", table_.name, error);
+    is_undecided_ |= !is_met && failure_;
     return is_met;
 }
 

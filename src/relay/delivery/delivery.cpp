@@ -26,7 +26,8 @@ class Delivery {
     }
 
   private:
-    bool is_over() const { return writer_.is_full() || stop_; }
+    bool is_over() const { return writer_.is_full() || stop_ || is_held_; }
+    bool must_wait_at(int64 position) const;
     bool accepts(const Translation &translation, const Change &change);
     bool pass_rows(const StoredSnapshot &snapshot, const Change &model, int64 after, int64 shift,
                    Datum (Delivery::*id_of)(const Change &, int64));
@@ -51,6 +52,7 @@ class Delivery {
     ChangeIds ids_;
     TransactionScan scan_;
     std::optional<Stop> stop_;
+    bool is_held_ = false;
     MemoryContext context_ = CurrentMemoryContext;
     MemoryContext version_context_ = pg::make_context("trickle schema version");
     Translator *translator_ = nullptr;
@@ -60,7 +62,10 @@ class Delivery {
 bool Delivery::accepts(const Translation &translation, const Change &change) {
     if (translation.is_wanted && letters_.has(change))
         return false;
-    if (translation.failure)
+    if (translation.is_undecided)
+        stop_ = Stop{pg::decode_failed, change.number(Change::position),
+                     MemoryContextStrdup(context_, translation.failure), false, true};
+    else if (translation.failure)
         stop_ = pg::in_context(context_, [&] {
             return judge_.on_failure(change.number(Change::position), TextDatumGetCString(change.get(Change::id)),
                                      translation.failure, translation.lacks_rows);
@@ -88,7 +93,7 @@ bool Delivery::pass_rows(const StoredSnapshot &snapshot, const Change &model, in
                     Translation translation =
                         translator.translate(batch->rows, static_cast<int>(row - batch->first_row), 0, 0, change);
                     change[Change::op] = op;
-                    if (!translation.is_wanted || form_ == Form::Cells)
+                    if (!translation.is_wanted || (form_ == Form::Cells && !model.is_of_backfill))
                         return translation.is_wanted;
                     change[Change::id] = (this->*id_of)(change, row);
                     return accepts(translation, change);
@@ -103,16 +108,34 @@ Datum Delivery::snapshot_row_id(const Change &change, int64 row) {
                                         TextDatumGetCString(change.get(Change::relation)), key));
 }
 
+/// Where other columns come to decide a row's partition, its later changes must not overtake the earlier ones.
+bool Delivery::must_wait_at(int64 position) const {
+    if (!standing_.seat || standing_.passed_by_all >= position - 1)
+        return false;
+    const Selection &selection = standing_.selection;
+    SchemaVersion version = schema_version_at(standing_.group.stream, position);
+    Shape before = schema_version_at(standing_.group.stream, position - 1).shape;
+    return version.position == position &&
+           std::ranges::any_of(selection.applied_to(version.shape).tables, [&](const Table &table) {
+               const Table *old = before.find(table.root);
+               return old && !std::ranges::equal(selection.partition_columns(*old), selection.partition_columns(table),
+                                                 {}, &Column::number, &Column::number);
+           });
+}
+
 /// A piece of a backfill, a dead letter, or else the markers of a schema change.
 bool Delivery::pass_insertion(const Envelope &envelope, const core::TransactionHead &head, Change model, int64 after) {
     int64 position = model.number(Change::position);
     if (std::optional<StoredSnapshot> piece = head.xid == 0 ? find_piece(standing_.group, position) : std::nullopt) {
         ids_.begin(envelope.epoch, head, "b");
+        model.is_of_backfill = true;
         if (!pass_rows(*piece, model, after, 0, &Delivery::piece_row_id))
             return false;
     } else if (std::optional<Poison> letter = letters_.replayed_at(position)) {
         if (after == 0 && router_.wants(letter->row_hash))
             writer_.offer(model, 1, [&](Change &change) { return replay_letter(*letter, change), true; });
+    } else if ((is_held_ = must_wait_at(position))) {
+        return true;
     } else {
         ids_.begin(envelope.epoch, head, "s");
         return pass_news(model, after), true;
@@ -315,6 +338,7 @@ Hint note_delivery(const Standing &standing, const Delivered &delivered) {
         if (delivered.stop && delivered.stop->code == pg::decode_failed) {
             hint.failed_at = delivered.stop->position;
             hint.lacks_rows = delivered.stop->lacks_rows;
+            hint.is_undecided = delivered.stop->is_undecided;
         }
     });
 }

@@ -10,7 +10,6 @@
 #include "table/refresh/refresh.hpp"
 #include "relay/groups/seek.hpp"
 #include "relay/insertions/dead_letters.hpp"
-#include "relay/partitions/shares.hpp"
 
 namespace trickle::relay {
 

@@ -14,7 +14,7 @@ Decoder *Translator::make_decoder(Oid leaf) const {
     if (!choice)
         return nullptr;
     require_readable(standing_.group.stream, table->root);
-    return pg::make<Decoder>(*table, *table->find_leaf(leaf), *choice, standing_.group, router_, is_snapshot_);
+    return pg::make<Decoder>(*table, *table->find_leaf(leaf), *choice, standing_, router_, is_snapshot_);
 }
 
 Decoder *Translator::decoder_for(Oid leaf) {
@@ -44,6 +44,8 @@ Translation Translator::translate(std::span<Entry> entries, int index, core::Xid
     if (form_ == Form::Cells)
         return decoder->decode_cells(entry.batch, entry.operation, change), Translation{};
     Decoder::Outcome outcome = decoder->decode(entry.batch, entry.operation, change);
+    if (outcome == Decoder::Outcome::Undecided)
+        return {.failure = decoder->failure(), .is_undecided = true};
     return {outcome != Decoder::Outcome::Unwanted, outcome == Decoder::Outcome::Failed ? decoder->failure() : nullptr};
 }
 

@@ -12,6 +12,8 @@ struct Translation {
     /// Null unless something could not be decoded.
     const char *failure = nullptr;
     bool lacks_rows = false;
+    /// It may not be for the group at all, so no policy lets it through.
+    bool is_undecided = false;
 };
 
 class Translator {

@@ -94,6 +94,7 @@ Standing Standing::at_seat(int share) const {
     Standing part = *this;
     if (!partitions.empty())
         part.seat = share;
+    part.passed_by_all = position() - (checkpoint.snapshot != 0);
     part.follow_partitions();
     return part;
 }
@@ -108,6 +109,7 @@ Hint Standing::hint() const {
         if (one.failed_at >= position() && (all.failed_at < position() || one.failed_at > all.failed_at)) {
             all.failed_at = one.failed_at;
             all.lacks_rows = one.lacks_rows;
+            all.is_undecided = one.is_undecided;
         }
     }
     return all;

@@ -47,6 +47,8 @@ struct Standing {
     std::optional<int> seat = {};
     /// The position at which the checkpoint was stored, and so that of its fingerprints.
     int64 stored_position = checkpoint.position;
+    /// With a seat: all of the group's partitions are past this position.
+    int64 passed_by_all = 0;
 
     /// Empty if the group is gone.
     static std::optional<Standing> find(feed::ConsumerId group);

@@ -5,6 +5,7 @@
 #include "table/rollups/horizon.hpp"
 
 extern "C" {
+#include "catalog/objectaccess.h"
 #include "optimizer/clauses.h"
 }
 
@@ -24,6 +25,32 @@ bool runs_users_code(Node *node, int) {
            plan::any_function_of(node, is_users_function, nullptr);
 }
 
+[[noreturn]] void refuse_functions() {
+    ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+            errmsg("a group's condition can call only immutable functions of the server or of an extension"),
+            errhint("For any other condition, stream a stream table that selects the rows."));
+    pg_unreachable();
+}
+
+/// Whoever resumes a group parses its condition, and reading a constant can check a domain's constraints.
+Node *parse_calling_nothing(const char *text, const table::NamedColumns &columns) {
+    static object_access_hook_type usual_hook;
+    usual_hook =
+        std::exchange(object_access_hook, [](ObjectAccessType access, Oid catalog, Oid object, int part, void *more) {
+            if (access == OAT_FUNCTION_EXECUTE)
+                refuse_functions();
+            if (usual_hook)
+                usual_hook(access, catalog, object, part, more);
+        });
+    Node *condition = nullptr;
+    PG_TRY();
+    { condition = table::parse_condition(text, columns); }
+    PG_FINALLY();
+    { object_access_hook = usual_hook; }
+    PG_END_TRY();
+    return condition;
+}
+
 } // namespace
 
 Node *parse_row_condition(const char *text, const Table &table) {
@@ -37,15 +64,13 @@ Node *parse_row_condition(const char *text, const Table &table) {
             named.types.push_back({getBaseType(type.type), -1, type.collation});
             numbers.push_back(column.number);
         }
-    Node *condition = pg::rewrite(table::parse_condition(text, named), [&](Node *node) {
+    Node *condition = pg::rewrite(parse_calling_nothing(text, named), [&](Node *node) {
         if (IsA(node, Var) && castNode(Var, node)->varattno <= 0)
             pg::Options::refuse("where", "Name the columns one by one.");
         return IsA(node, Var) ? pg::ColumnType::of(node).var(1, numbers[castNode(Var, node)->varattno - 1]) : nullptr;
     });
     if (contain_mutable_functions(condition) || pg::any_node(condition, runs_users_code))
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("a group's condition can call only immutable functions of the server or of an extension"),
-                errhint("For any other condition, stream a stream table that selects the rows."));
+        refuse_functions();
     // Its constants are computed, which may fail.
     pg::make<Condition>(condition);
     return condition;

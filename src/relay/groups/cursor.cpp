@@ -57,7 +57,8 @@ bool has_other_rows_ahead(const Standing &standing) {
 
 /// Its hold and its hints were true only of where it stood before.
 void save_afresh_at(Standing &standing, int64 position) {
-    store_hold(standing.group.id, standing.hold = {.backfilled_through = standing.hold.backfilled_through});
+    store_hold(standing.group.id, standing.hold = {.backfilled_through = standing.hold.backfilled_through,
+                                                   .last_piece = standing.hold.last_piece});
     standing.forget_hints(false);
     standing.save_at(position);
 }
@@ -95,10 +96,13 @@ void refuse_position(const Standing &standing, int64 position, const char *probl
 
 } // namespace
 
-void resolve_selection(const Stream &stream, Standing &standing) {
+void resolve_selection(const Stream &stream, Standing &standing, bool has_new_partitions) {
     Shape shape = present_shape(stream);
+    Selection old = standing.selection;
     run_with_path(GetUserId(), standing.group.search_path,
                   [&] { standing.selection = Selection::parse(standing.group.options, shape); });
+    if (!standing.partitions.empty() && !has_new_partitions)
+        standing.selection.partition_like(old);
     standing.selection.store(standing.group.id);
     have_capture_widened(stream);
 }

@@ -5,8 +5,8 @@
 
 namespace trickle::relay {
 
-/// Stores what the names in its options stand for now.
-void resolve_selection(const Stream &stream, Standing &standing);
+/// Stores what the names in its options stand for now. Its changes stay in their partitions, unless those are new.
+void resolve_selection(const Stream &stream, Standing &standing, bool has_new_partitions = false);
 /// The same, but if they stand for nothing it warns, and keeps what it had. Returns whether they now stand for other
 /// tables or columns, as after one was replaced by a copy. With `keeps_old` it also goes on getting what it got.
 bool reload_selection(const Stream &stream, Standing &standing, bool keeps_old = false);

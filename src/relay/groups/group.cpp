@@ -39,6 +39,7 @@ const ControlTable<Hold> holds("hold", [](Hold &row, pg::Columns &column) {
     column("is_cut_off", row.is_cut_off);
     column.packed("partition_skips", row.partition_skips);
     column("backfilled_through", row.backfilled_through);
+    column("last_piece", row.last_piece);
 });
 
 const ControlTable<OwnWrite> written("own_write", [](OwnWrite &row, pg::Columns &column) {

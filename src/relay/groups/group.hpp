@@ -71,6 +71,7 @@ struct Hold {
     bool is_cut_off = false;
     pg::Vector<int64> partition_skips = {};
     int64 backfilled_through = 0;
+    int64 last_piece = 0;
     feed::ConsumerId group = InvalidOid;
 };
 

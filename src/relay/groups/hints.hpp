@@ -17,6 +17,8 @@ struct Hint {
     int64 failed_at = 0;
     /// That failure hides a change to rows, and not just some of their columns.
     bool lacks_rows = false;
+    /// Or it is one of the group's condition.
+    bool is_undecided = false;
     /// When anything was last delivered.
     TimestampTz read_at = 0;
     /// Of a seat: the lease of which the rest tells everything, or zero. Negated once its share is being taken away.

@@ -5,6 +5,7 @@
 #include "relay/control.hpp"
 #include "relay/partitions/shares.hpp"
 #include "pg/session/locks.hpp"
+#include "relay/delivery/delivery.hpp"
 
 namespace trickle::relay {
 
@@ -55,20 +56,22 @@ void store_lease(const Lease &lease) {
 }
 
 std::optional<int64> acquire_lease(const Group &group, const char *holder, TimestampTz expires_at) {
-    if (group.options.has("partitions") && lock_group(group, ShareLock).options.has("partitions"))
-        return acquire_share(Standing::of(group), holder, expires_at);
+    // One that came from a dump has none yet.
+    if (Standing shared = group.options.has("partitions") ? Standing::of(lock_group(group, ShareLock)) : Standing{};
+        !shared.partitions.empty())
+        return acquire_share(shared, holder, expires_at);
     // Before the lock too, which the holder has for as long as a transaction that acknowledges is open.
     if (get_lease(group.id, 0).is_held_by_other_than(holder))
         return std::nullopt;
     Standing standing = Standing::of(lock_group(group));
-    if (standing.group.options.has("partitions"))
+    if (!standing.partitions.empty())
         return acquire_share(standing, holder, expires_at);
     Lease lease = get_lease(group.id, 0);
     if (lease.is_held_by_other_than(holder))
         return std::nullopt;
     // A copy of the database must not hand out the token that its original has.
     bool is_sound = standing.mismatch() == nullptr;
-    if (!lease.is_held() || !is_sound) {
+    if (!lease.is_held() || !is_sound || lease.token < standing.progress.epoch) {
         // The last holder may have applied part of the snapshot.
         if (Checkpoint &checkpoint = standing.checkpoint;
             is_sound && (checkpoint.snapshot != 0 || checkpoint.later_snapshot != 0) && lease.token != 0) {
@@ -77,7 +80,7 @@ std::optional<int64> acquire_lease(const Group &group, const char *holder, Times
             checkpoint.later_snapshot_epoch = checkpoint.snapshot_epoch + 1;
             standing.save_at(checkpoint.position);
         }
-        lease.token = pg::next_token(lease.token);
+        lease.token = pg::next_token(std::max(lease.token, standing.progress.epoch));
     }
     leases.put({group.id, 0, holder, lease.token, expires_at});
     return lease.token;
@@ -104,6 +107,21 @@ Standing lock_share(const Group &group, int64 token) {
     Standing standing = Standing::of(lock_lease(group, token));
     standing.require_sound();
     return share_for(standing, token);
+}
+
+void require_reached(const Standing &share, int64 token, int64 position) {
+    Hint hint = share.hint();
+    if (position <= std::max(hint.reached, cursor_of(share).passed()))
+        return;
+    // The primary before may have given that position to another transaction.
+    if (token < share.progress.epoch && find_envelope(share.group.stream, position).value_or(Envelope{}).epoch > token)
+        raise_lease_lost(share.group, token, "It is from before a failover, and that position from after it.");
+    if (hint.token == token)
+        ereport(
+            ERROR, errcode(pg::invalid_position),
+            errmsg("position " INT64_FORMAT " has not been read under fencing token " INT64_FORMAT, position, token),
+            errdetail("A new token stands for another share of the partitions of %s.", share.group.description()),
+            errhint("Read again with no after_position."));
 }
 
 void release_lease(const Group &group, int64 token) {

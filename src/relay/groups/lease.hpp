@@ -29,6 +29,9 @@ std::optional<int64> acquire_lease(const Group &group, const char *holder, Times
 Standing share_for(const Standing &standing, int64 token);
 /// The same, as it is once the locks for changing it have been taken.
 Standing lock_share(const Group &group, int64 token);
+/// For a reader that goes on after a position, or acknowledges it. Raises if it cannot have read that far under this
+/// token and on this server, in which case it would pass changes that it has never been given.
+void require_reached(const Standing &share, int64 token, int64 position);
 [[noreturn]] void raise_lease_lost(const Group &group, int64 token, const char *detail);
 
 /// Does nothing unless the token is that of a lease.

@@ -50,7 +50,8 @@ void change_options(const Stream &stream, Standing &standing, const pg::Options 
         group.search_path = pinned_search_path();
     check_options(group);
     store_group(group);
-    if ((changes.names("partitions") || changes.names("partition_by")) && standing.checkpoint.store_generation != 0) {
+    bool has_new_partitions = changes.names("partitions") || changes.names("partition_by");
+    if (has_new_partitions && standing.checkpoint.store_generation != 0) {
         standing.require_sound();
         repartition(standing);
         clear_poison(group);
@@ -59,8 +60,10 @@ void change_options(const Stream &stream, Standing &standing, const pg::Options 
         return;
 
     bool is_sound = !standing.mismatch() && !standing.loss();
-    resolve_selection(stream, standing);
+    resolve_selection(stream, standing, has_new_partitions);
     clear_poison(group);
+    if (changes.names("tables"))
+        look_for_backfills_again(standing);
     const Checkpoint &checkpoint = standing.checkpoint;
     // While this transaction has the stream to itself, no change can have been put in order behind the snapshot.
     if (is_sound && checkpoint.snapshot != 0 && checkpoint.position == standing.progress.head &&

@@ -106,7 +106,9 @@ void Stop::raise(const Group &group) const {
             errmsg("%s has stopped at position " INT64_FORMAT ", at %s", group.description(), position,
                    code == pg::decode_failed ? "a change that cannot be decoded" : "a schema change"),
             errdetail("%s", detail),
-            errhint("Call trickle.alter_group() with ACTIVE to go on, or trickle.reset_group() to start again."));
+            errhint(is_undecided
+                        ? "Give the group another \"where\", or none, with trickle.alter_group()."
+                        : "Call trickle.alter_group() with ACTIVE to go on, or trickle.reset_group() to start again."));
     pg_unreachable();
 }
 
@@ -166,9 +168,10 @@ std::optional<Stop> known_stop(const Standing &standing) {
 std::optional<Stop> known_failure(const Standing &standing) {
     Hint hint = standing.hint();
     if (hint.failed_at != 0 && hint.failed_at >= standing.position() &&
-        !is_tolerated(standing, hint.failed_at, hint.lacks_rows) &&
-        decode_policy(standing.group.options) != Policy::Dynamic)
-        return Stop{pg::decode_failed, hint.failed_at, "A change cannot be decoded.", hint.lacks_rows};
+        (hint.is_undecided || (!is_tolerated(standing, hint.failed_at, hint.lacks_rows) &&
+                               decode_policy(standing.group.options) != Policy::Dynamic)))
+        return Stop{pg::decode_failed, hint.failed_at, "A change cannot be decoded.", hint.lacks_rows,
+                    hint.is_undecided};
     return std::nullopt;
 }
 

@@ -36,6 +36,8 @@ struct Stop {
     int64 position;
     const char *detail;
     bool lacks_rows = false;
+    /// The group's condition cannot be evaluated, which resuming does not mend.
+    bool is_undecided = false;
 
     /// The last position that the group may acknowledge.
     int64 limit() const;

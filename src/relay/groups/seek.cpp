@@ -80,6 +80,11 @@ void seek_group(Standing &standing, Start start, const char *at) {
     int64 position = start == Start::Time ? position_at_time(standing, at) : position_named(standing, at);
     if (position > standing.progress.head)
         refuse_place(standing, at, psprintf("The stream ends at position " INT64_FORMAT ".", standing.progress.head));
+    if (int64 piece = standing.hold.last_piece; position < std::min(piece, standing.position()))
+        refuse_place(standing, at,
+                     psprintf("Its backfill, up to position " INT64_FORMAT
+                              ", is not kept once it has been acknowledged.",
+                              piece));
     // A schema change that it has been let past does not stop it again.
     checkpoint.tolerated_through = std::max({checkpoint.tolerated_through, standing.hold.skipped_through, position});
     // It may have started after that time.

@@ -12,26 +12,24 @@ namespace {
 
 struct StoredChoice {
     feed::ConsumerId group;
-    Oid table;
-    std::optional<Bitmapset *> columns = {};
-    Bitmapset *key_columns = nullptr;
+    Choice choice;
     pg::NullableValue keys = {};
-    const char *condition = nullptr;
-    const char *condition_tree = nullptr;
-    Bitmapset *condition_columns = nullptr;
-    pg::Vector<Oid> partition_columns = {};
 };
 
 const ControlTable<StoredChoice> selections("selection", [](StoredChoice &row, pg::Columns &column) {
+    Choice &choice = row.choice;
     column("group_id", row.group);
-    column("relation", row.table);
-    column("column_numbers", row.columns);
-    column.null_if_empty("key_columns", row.key_columns);
+    column("relation", choice.table);
+    column("column_numbers", choice.columns);
+    column.null_if_empty("key_columns", choice.key_columns);
     column("keys", row.keys, JSONBOID);
-    column("condition", row.condition);
-    column("condition_tree", row.condition_tree);
-    column.null_if_empty("condition_columns", row.condition_columns);
-    column.null_if_empty("partition_columns", row.partition_columns);
+    column("condition", choice.condition);
+    column("condition_tree", choice.condition_tree);
+    column.null_if_empty("condition_columns", choice.condition_columns.numbers);
+    column.null_if_empty("condition_names", choice.condition_columns.names);
+    column("partition_table", choice.partition_table);
+    column.null_if_empty("partition_columns", choice.partition_columns.numbers);
+    column.null_if_empty("partition_names", choice.partition_columns.names);
 });
 
 bool is_before(Jsonb *a, Jsonb *b) {
@@ -70,7 +68,7 @@ void set_condition(Choice &choice, const char *text, const Table &table) {
     choice.condition = text;
     choice.condition_tree = condition_tree(condition);
     for (const Var *column : pg::each<Var>(pull_var_clause(condition, 0)))
-        choice.condition_columns = bms_add_member(choice.condition_columns, column->varattno);
+        choice.condition_columns.add(*table.find_column(column->varattno));
 }
 
 } // namespace
@@ -113,9 +111,32 @@ bool Choice::wants(const Table &of, const Column &column) const {
     return !columns || bms_is_member(column.number, *columns) || of.key.contains(column.number);
 }
 
-bool Choice::goes_by(const Column &column) const {
-    return bms_is_member(column.number, key_columns) || bms_is_member(column.number, condition_columns) ||
-           partition_columns.contains(column.number);
+void NamedColumns::add(const Column &column) {
+    if (numbers.intern(column.number) == names.size())
+        names.push_back(column.name);
+}
+
+const Column *NamedColumns::find(int index, const Table &table) const {
+    const Column *named = table.find_column(names[index]);
+    return named ? named : table.find_column(static_cast<int>(numbers[index]));
+}
+
+bool NamedColumns::has(const Column &column, const Table &table) const {
+    return std::ranges::any_of(pg::first_numbers(names.size()), [&](int index) {
+        const Column *found = find(index, table);
+        return found && found->number == column.number;
+    });
+}
+
+NamedColumns NamedColumns::by_name_alone() const {
+    NamedColumns same = {names, numbers.copy()};
+    std::ranges::fill(same.numbers, InvalidOid);
+    return same;
+}
+
+bool Choice::goes_by(const Table &of, const Column &column) const {
+    return bms_is_member(column.number, key_columns) || condition_columns.has(column, of) ||
+           partition_columns.has(column, of);
 }
 
 bool Choice::wants_key(Jsonb *key) const {
@@ -165,8 +186,9 @@ Selection Selection::parse(const pg::Options &options, const Shape &shape) {
         const Table &table = table_named(name, shape);
         Choice &choice = selection.choice_to_change(table);
         for (const char *column : partition_by.strings(name))
-            choice.partition_columns.intern(column_named(column, table).number);
-        if (choice.partition_columns.empty())
+            choice.partition_columns.add(column_named(column, table));
+        choice.partition_table = table.name;
+        if (choice.partition_columns.names.empty())
             pg::Options::refuse("partition_by", psprintf("Name at least one column of %s.", table.name));
     }
     return selection;
@@ -175,19 +197,12 @@ Selection Selection::parse(const pg::Options &options, const Shape &shape) {
 Selection Selection::load(feed::ConsumerId group, Snapshot snapshot) {
     Selection selection;
     for (const StoredChoice &row : selections.select({group}, snapshot)) {
-        if (!OidIsValid(row.table)) {
+        if (!OidIsValid(row.choice.table)) {
             selection.wants_others_ = false;
             continue;
         }
-        Choice &choice = selection.choices_.push_back({row.table,
-                                                       row.columns,
-                                                       row.key_columns,
-                                                       {},
-                                                       row.condition,
-                                                       row.condition_tree,
-                                                       row.condition_columns,
-                                                       row.partition_columns});
-        if (!row.key_columns || !row.keys)
+        Choice &choice = selection.choices_.push_back(row.choice);
+        if (!choice.key_columns || !row.keys)
             continue;
         JsonbContainer *keys = &DatumGetJsonbP(*row.keys)->root;
         for (uint32 i = 0; i < JsonContainerSize(keys); i++)
@@ -199,14 +214,12 @@ Selection Selection::load(feed::ConsumerId group, Snapshot snapshot) {
 void Selection::store(feed::ConsumerId group) const {
     selections.remove({group});
     if (!wants_others_)
-        selections.insert({group, InvalidOid});
+        selections.insert({group, {InvalidOid}});
     for (const Choice &choice : choices_) {
         pg::Vector<JsonbValue> keys;
         for (Jsonb *key : choice.keys)
             keys.push_back(pg::json_tree(PointerGetDatum(key)));
-        selections.insert({group, choice.table, choice.columns, choice.key_columns,
-                           pg::jsonb_datum(pg::json_array(keys)), choice.condition, choice.condition_tree,
-                           choice.condition_columns, choice.partition_columns});
+        selections.insert({group, choice, pg::jsonb_datum(pg::json_array(keys))});
     }
 }
 
@@ -227,6 +240,22 @@ void Selection::add_gone(const Selection &other, const Shape &shape) {
     for (const Choice &more : other.choices_)
         if (!wants_others_ && !shape.find(more.table) && !choice_for(more.table))
             choices_.push_back(more);
+}
+
+void Selection::partition_like(const Selection &other) {
+    for (Choice &choice : choices_) {
+        const Choice *old = std::ranges::find_if(other.choices_, [&](const Choice &each) {
+            return each.partition_table && pg::is_same_text(each.partition_table, choice.partition_table);
+        });
+        choice.partition_table = old == other.choices_.end() ? nullptr : old->partition_table;
+        choice.partition_columns = choice.partition_table ? old->partition_columns.by_name_alone() : NamedColumns{};
+    }
+    for (const Choice &old : other.choices_)
+        if (old.partition_table && choice_for(old.table)) {
+            Choice &choice = choice_to_change({old.table, old.partition_table});
+            choice.partition_table = old.partition_table;
+            choice.partition_columns = old.partition_columns;
+        }
 }
 
 void Selection::add_successor(Oid old, const Table &table) {
@@ -250,10 +279,9 @@ void Selection::add_successor(Oid old, const Table &table) {
                 errmsg("a group selects rows by a key that table %s does not have", table.name));
     choice.key_columns = pg::set_of(key);
     choice.condition = before.condition;
-    choice.condition_columns = pg::set_of(numbers_of(before.condition_columns));
-    for (Oid number : before.partition_columns)
-        for (int successor : numbers_of(bms_make_singleton(static_cast<int>(number))))
-            choice.partition_columns.push_back(successor);
+    choice.condition_columns = before.condition_columns.by_name_alone();
+    choice.partition_table = before.partition_table;
+    choice.partition_columns = before.partition_columns.by_name_alone();
     for (Jsonb *wanted : before.keys) {
         pg::Vector<JsonbValue> values;
         for (int number : pg::members(choice.key_columns))
@@ -287,6 +315,20 @@ std::optional<Choice> Selection::choice_for(Oid table) const {
     if (const Choice *found = std::ranges::find(choices_, table, &Choice::table); found != choices_.end())
         return *found;
     return wants_others_ ? std::optional(Choice{table}) : std::nullopt;
+}
+
+pg::Vector<const Column *> Selection::partition_columns(const Table &table) const {
+    NamedColumns named = choice_for(table.root).value_or(Choice{}).partition_columns;
+    for (const Choice &choice : choices_)
+        if (named.names.empty() && pg::is_same_text(choice.partition_table, table.name))
+            named = choice.partition_columns.by_name_alone();
+    pg::Vector<const Column *> columns;
+    for (int i = 0; i < named.names.size(); i++)
+        columns.push_back(named.find(i, table));
+    for (AttrNumber number : named.names.empty() ? table.key : pg::Vector<AttrNumber>())
+        columns.push_back(table.find_column(number));
+    columns.keep_if([](const Column *column) { return column != nullptr; });
+    return columns;
 }
 
 Shape Selection::applied_to(const Shape &shape) const {
@@ -326,8 +368,11 @@ uint64 Selection::routing_fingerprint() const {
     digest.add(wants_others_);
     for (const Choice &choice : choices_) {
         digest.add(choice.table);
-        for (Oid number : choice.partition_columns)
-            digest.add(number);
+        digest.add(choice.partition_table ? choice.partition_table : "");
+        for (int i = 0; i < choice.partition_columns.names.size(); i++) {
+            digest.add(choice.partition_columns.names[i]);
+            digest.add(choice.partition_columns.numbers[i]);
+        }
     }
     return digest.value();
 }

@@ -19,6 +19,20 @@ std::array<bool, std::size(op_names)> selected_ops(const pg::Options &options);
 const Table &table_named(const char *name, const Shape &shape);
 const Column &column_named(const char *name, const Table &table);
 
+/// Columns that an option has named. In each shape of the table, such a column is the one that has the name, or else
+/// the one that had it. So it is followed both through a rename and when another column takes its place.
+struct NamedColumns {
+    pg::Vector<const char *> names = {};
+    pg::Vector<Oid> numbers = {};
+
+    void add(const Column &column);
+    /// Null if the shape has none.
+    const Column *find(int index, const Table &table) const;
+    bool has(const Column &column, const Table &table) const;
+    /// For another table, whose columns have other numbers.
+    NamedColumns by_name_alone() const;
+};
+
 /// What it wants of one table.
 struct Choice {
     Oid table;
@@ -31,14 +45,16 @@ struct Choice {
     /// Null if it has none. The tree may be null by itself.
     const char *condition = nullptr;
     const char *condition_tree = nullptr;
-    Bitmapset *condition_columns = nullptr;
-    /// Column numbers. Empty for the key.
-    pg::Vector<Oid> partition_columns = {};
+    NamedColumns condition_columns = {};
+    /// Null if the key decides. The stored places of partitions mean something only while each change stays in the
+    /// partition that it was in, so these two change only together with those.
+    const char *partition_table = nullptr;
+    NamedColumns partition_columns = {};
 
     bool wants(const Table &of, const Column &column) const;
     /// Whether the column has a part in which rows it gets, or in which partition.
-    bool goes_by(const Column &column) const;
-    bool uses(const Table &of, const Column &column) const { return wants(of, column) || goes_by(column); }
+    bool goes_by(const Table &of, const Column &column) const;
+    bool uses(const Table &of, const Column &column) const { return wants(of, column) || goes_by(of, column); }
     bool wants_key(Jsonb *key) const;
 };
 
@@ -53,6 +69,8 @@ class Selection {
     void add(const Selection &other);
     /// The same for only those of the other's tables that the shape lacks.
     void add_gone(const Selection &other, const Shape &shape);
+    /// From now on it puts each change in the partition in which the other does.
+    void partition_like(const Selection &other);
     /// From now on it wants of the table what it wants of the one whose name that has taken. Raises if it cannot.
     void add_successor(Oid old, const Table &table);
     /// For each key that has the old label of this enum, it also wants the one that has the new.
@@ -60,6 +78,8 @@ class Selection {
 
     /// Empty if it wants nothing of the table.
     std::optional<Choice> choice_for(Oid table) const;
+    /// Those that decide the partition of the table's rows. One that the shape lacks is left out.
+    pg::Vector<const Column *> partition_columns(const Table &table) const;
     /// The tables that it wants, and that are not gone.
     Shape applied_to(const Shape &shape) const;
 

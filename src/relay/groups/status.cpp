@@ -9,6 +9,7 @@
 #include "pg/catalog/guards.hpp"
 #include "pg/session/roles.hpp"
 #include "relay/groups/quarantine.hpp"
+#include "relay/insertions/insertions.hpp"
 
 namespace trickle::relay {
 
@@ -36,6 +37,10 @@ Status status_of(const Standing &standing) {
     }
     if (group.is_paused)
         return {"PAUSED", "it was paused"};
+    for (Oid root : backfills_of(group))
+        if (const Table *table = schema_version_at(group.stream, PG_INT64_MAX).shape.find(root);
+            table && table->key.empty())
+            return {"ACTIVE", psprintf("its backfill is waiting for table %s to have a key again", table->name)};
     return {"ACTIVE"};
 }
 

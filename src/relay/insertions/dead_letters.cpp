@@ -56,7 +56,9 @@ std::optional<Found> find_unacknowledged(const Standing &share, const char *chan
 }
 
 bool is_spent(const Poison &letter, const Standing &standing) {
-    return letter.replayed_at != 0 && letter.replayed_at <= standing.position();
+    std::span<Partition> partitions = standing.partitions.span();
+    int64 own = partitions.empty() ? 0 : partitions[letter.row_hash % partitions.size()].position;
+    return letter.replayed_at != 0 && letter.replayed_at <= std::max(own, standing.position());
 }
 
 } // namespace
@@ -79,8 +81,10 @@ void reject_change(const Standing &share, const char *change_id, const char *rea
                 errmsg("cannot reject a marker, or a change that is for all partitions"),
                 errhint("Acknowledge it, or pause the group until it can be handled."));
     change_hint(share.hint_key(), [&](Hint &hint) { hint.page = found->place; });
-    if (std::optional<Poison> replayed = DeadLetters(share.group).replayed_at(found->place.position))
+    if (std::optional<Poison> replayed = DeadLetters(share.group).replayed_at(found->place.position)) {
+        pg::lock(pg::Lock::Cursor, group, ExclusiveLock);
         return end_replay(group, replayed->place, reason);
+    }
 
     // The halves of an update have one place, and so have the rows of two snapshots.
     RecordPlace place{found->place.position, found->place.ordinal, std::string_view(change_id).ends_with(":new")};
@@ -92,8 +96,7 @@ void reject_change(const Standing &share, const char *change_id, const char *rea
 }
 
 bool resolve_dead_letter(const Group &group, const char *change_id, Remedy remedy) {
-    // A reader may be rejecting its replay, in which case it is not there to replay, but can be dropped.
-    Standing standing = Standing::of(lock_group(group, remedy == Remedy::Drop ? ExclusiveLock : ShareLock));
+    Standing standing = Standing::of(lock_group(group, ShareLock));
     pg::lock(pg::Lock::Cursor, group.id, ExclusiveLock);
     pg::Vector<Poison> letters = poisons_named(group.id, change_id);
     letters.keep_if([&](const Poison &letter) { return !is_spent(letter, standing); });
@@ -144,9 +147,14 @@ bool DeadLetters::look_up(const Change &change) {
     int64 position = change.number(Change::position);
     if (position > next_)
         next_ = first_poison_from(group_, position).value_or(Poison{{PG_INT64_MAX}}).place.position;
-    return position == next_ &&
-           std::ranges::count(poisons_at(group_, position, change.number(Change::ordinal)),
-                              core::hash_bytes(pg::payload(change.get(Change::id))), &Poison::name_hash) > 0;
+    if (position != next_)
+        return false;
+    // It may have been rejected whole, by a reader that had both of its partitions.
+    std::string_view id = pg::payload(change.get(Change::id));
+    std::string_view whole = id.ends_with(":old") || id.ends_with(":new") ? id.substr(0, id.rfind(':')) : id;
+    return std::ranges::any_of(poisons_at(group_, position, change.number(Change::ordinal)), [&](const Poison &letter) {
+        return letter.name_hash == core::hash_bytes(id) || letter.name_hash == core::hash_bytes(whole);
+    });
 }
 
 std::optional<Poison> DeadLetters::replayed_at(int64 position) {

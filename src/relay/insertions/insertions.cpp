@@ -78,6 +78,21 @@ void ask_for_backfills(const Standing &standing) {
         store_hold(group.id, hold);
 }
 
+void look_for_backfills_again(const Standing &standing) {
+    pg::lock(pg::Lock::Cursor, standing.group.id, ExclusiveLock);
+    Hold hold = get_hold(standing.group.id, nullptr);
+    hold.backfilled_through = std::min(hold.backfilled_through, standing.position());
+    store_hold(standing.group.id, hold);
+}
+
+pg::Vector<Oid> backfills_of(const Group &group) {
+    pg::Vector<Oid> tables;
+    for (const Insertion &insertion : insertions.select({group.stream, group.id}))
+        if (OidIsValid(insertion.table))
+            tables.push_back(insertion.table);
+    return tables;
+}
+
 void remove_insertions(const Group &group) {
     insertions.remove({group.stream, group.id});
     remove_snapshots_if(group.stream, [&](const StoredSnapshot &stored) { return stored.group == group.id; });
@@ -125,6 +140,11 @@ bool Inserter::insert(Snapshot snapshot, const Shape &shape) {
         } else if (progress.head >= first || insertion.leaf != before.leaf) {
             insertion.awaited_position = progress.head >= first && OidIsValid(insertion.table) ? first : 0;
             insertions.put(insertion);
+        }
+        if (OidIsValid(insertion.table) && progress.head >= first) {
+            Hold hold = get_hold(insertion.group, nullptr);
+            hold.last_piece = progress.head;
+            store_hold(insertion.group, hold);
         }
     }
     log.finish();

@@ -23,6 +23,10 @@ struct Insertion {
 void ask_for_insertion(const Group &group, Oid table);
 /// For the tables that have been added to the stream since the last call, under that lock too.
 void ask_for_backfills(const Standing &standing);
+/// For a group that selects other tables than it did.
+void look_for_backfills_again(const Standing &standing);
+/// The tables that have yet to be copied whole.
+pg::Vector<Oid> backfills_of(const Group &group);
 /// With the pieces that are stored. The caller holds that lock, and shares the Retain lock.
 void remove_insertions(const Group &group);
 bool has_insertions(Oid stream, std::optional<feed::ConsumerId> group = {});

@@ -3,6 +3,7 @@
 #include "feed/promotion.hpp"
 #include "relay/control.hpp"
 #include "relay/log/log.hpp"
+#include "relay/groups/lease.hpp"
 
 namespace trickle::relay {
 
@@ -53,6 +54,10 @@ void begin_epoch(Progress &progress) {
         epochs.insert(present_epoch(progress));
     if (has_moved(progress))
         progress.standbys = {};
+    // A lease is told from a later one by its token, whatever this server's clock says.
+    for (const Group &group : groups_of(progress.stream))
+        for (const Lease &lease : leases_of(group.id))
+            progress.epoch = std::max(progress.epoch, lease.token);
     progress.epoch = pg::next_token(progress.epoch);
     progress.identity = feed::Identity::present();
 }

@@ -1,7 +1,6 @@
 #include "relay/partitions/shares.hpp"
 
 #include "pg/catalog/sequence.hpp"
-#include "pg/fence.hpp"
 #include "pg/session/locks.hpp"
 #include "relay/delivery/delivery.hpp"
 #include "relay/groups/lease.hpp"
@@ -36,15 +35,15 @@ std::optional<Lease> take_seat(const Standing &standing, const char *holder) {
 }
 
 /// Greater than any that the group has given out. Its last digits are the seat's, so two made at once still differ.
-int64 new_token(const Lease &lease) {
-    int64 latest = 0;
+int64 new_token(const Group &group, const Lease &lease) {
+    int64 latest = get_progress(group.stream).epoch;
     for (const Lease &each : leases_of(lease.group))
         latest = std::max(latest, each.token);
     return (pg::next_token(latest) / max_partitions + 1) * max_partitions + lease.seat;
 }
 
-void renew_token(Lease &lease) {
-    lease.token = new_token(lease);
+void renew_token(const Group &group, Lease &lease) {
+    lease.token = new_token(group, lease);
     change_hint(seat_key(lease.group, lease.seat),
                 [&](Hint &hint) { hint = {.read_at = hint.read_at, .token = lease.token}; });
 }
@@ -98,7 +97,7 @@ bool Balance::can_take_from(int seat) {
         pg::unlock(pg::Lock::Seat, seat_key(group_.id, seat), ExclusiveLock);
         return false;
     }
-    lease.token = new_token(lease);
+    lease.token = new_token(group_, lease);
     store_lease(lease);
     change_hint(seat_key(group_.id, seat), [&](Hint &hint) { hint.token = -lease.token; });
     return true;
@@ -137,23 +136,14 @@ std::optional<int64> acquire_share(const Standing &standing, const char *holder,
         return std::nullopt;
     Balance balance(standing, lease->seat);
     // A copy of the database must not hand out the token that its original has.
-    if (balance.even_out() || !lease->is_held() || standing.mismatch() ||
+    if (balance.even_out() || !lease->is_held() || standing.mismatch() || lease->token < standing.progress.epoch ||
         get_hint(seat_key(lease->group, lease->seat)).token < 0)
-        renew_token(*lease);
+        renew_token(standing.group, *lease);
     lease->holder = holder;
     lease->expires_at = balance.has_share() ? expires_at : std::min(expires_at, GetCurrentTimestamp() + longest_claim);
     store_lease(*lease);
     pg::wait_point("share_acquired");
     return balance.has_share() ? std::optional(lease->token) : std::nullopt;
-}
-
-void require_reached(const Standing &share, int64 token, int64 position) {
-    if (Hint hint = share.hint(); hint.token == token && position > std::max(hint.reached, cursor_of(share).passed()))
-        ereport(
-            ERROR, errcode(pg::invalid_position),
-            errmsg("position " INT64_FORMAT " has not been read under fencing token " INT64_FORMAT, position, token),
-            errdetail("A new token stands for another share of the partitions of %s.", share.group.description()),
-            errhint("Read again with no after_position."));
 }
 
 } // namespace trickle::relay

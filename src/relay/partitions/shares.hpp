@@ -12,8 +12,4 @@ namespace trickle::relay {
 /// Returns the token of the holder's share, or nothing while that is empty. The caller shares the Group lock.
 std::optional<int64> acquire_share(const Standing &standing, const char *holder, TimestampTz expires_at);
 
-/// For a reader that goes on after a position, or acknowledges it. Raises TK046 if it cannot have read that far under
-/// its present token, in which case it would pass changes of the partitions that have joined its share.
-void require_reached(const Standing &share, int64 token, int64 position);
-
 } // namespace trickle::relay

@@ -20,6 +20,7 @@
 extern "C" {
 #include "catalog/pg_inherits.h"
 #include "commands/event_trigger.h"
+#include "parser/parse_type.h"
 }
 
 namespace trickle::relay {
@@ -100,13 +101,26 @@ void mark_values(Oid leaf, const pg::Vector<std::string_view> &columns) {
     feed::mark(leaf, error ? Mark::RowsChanged : Mark::ValuesChanged);
 }
 
+/// Whether it makes a column an integer or text by a plain cast. If that changes a value, the old type shows it.
+bool is_plain_widening(Oid table, const AlterTableCmd *command) {
+    if (command->subtype != AT_AlterColumnType)
+        return false;
+    Oid type = get_atttype(table, get_attnum(table, command->name));
+    Node *value = castNode(ColumnDef, command->def)->raw_default;
+    if (value && IsA(value, TypeCast) && LookupTypeNameOid(nullptr, castNode(TypeCast, value)->typeName, true) == type)
+        value = castNode(TypeCast, value)->arg;
+    return (type == INT4OID || type == INT8OID || type == TEXTOID) &&
+           (!value || (IsA(value, ColumnRef) &&
+                       equal(castNode(ColumnRef, value)->fields, list_make1(makeString(command->name)))));
+}
+
 /// Unless the table is rewritten, only a new column can have other values.
-pg::Vector<std::string_view> columns_filled_by(Node *statement, bool is_rewritten) {
+pg::Vector<std::string_view> columns_filled_by(Oid table, Node *statement, bool is_rewritten) {
     pg::Vector<std::string_view> names;
     for (const AlterTableCmd *command : pg::each<AlterTableCmd>(castNode(AlterTableStmt, statement)->cmds))
         if (command->subtype == AT_AddColumn)
             names.push_back(castNode(ColumnDef, command->def)->colname);
-        else if (is_rewritten && command->name)
+        else if (is_rewritten && command->name && !is_plain_widening(table, command))
             names.push_back(command->name);
     return names;
 }
@@ -203,7 +217,7 @@ void follow_ddl(Node *statement) {
     for (Oid table : tables)
         for (Oid member : family_of(table))
             if (IsA(statement, AlterTableStmt) && has_new_default(member, statement))
-                mark_values(member, columns_filled_by(statement, false));
+                mark_values(member, columns_filled_by(member, statement, false));
             else if (!changes_families || CheckRelationOidLockedByMe(member, AccessExclusiveLock, false))
                 feed::mark(member, Mark::Altered);
 }
@@ -218,7 +232,7 @@ void follow_rewrite(Node *statement) {
     if (has_unseen_writes || (fills_columns && !IsA(statement, AlterTableStmt)))
         feed::mark(table, Mark::RowsChanged);
     else if (fills_columns)
-        mark_values(table, columns_filled_by(statement, true));
+        mark_values(table, columns_filled_by(table, statement, true));
 }
 
 void follow_drops(Node *statement) {

@@ -14,6 +14,8 @@ struct Column {
     bool is_published;
     /// The change that made this shape has given it other values in rows that exist.
     bool has_other_values = false;
+    /// They are the same integers in a wider type.
+    bool is_only_widened = false;
 
     /// One for the types whose values are the same to a reader.
     Oid plain_type() const { return type == VARCHAROID ? TEXTOID : type; }

@@ -76,6 +76,9 @@ void Transition::compare(const Table &before, Table &after, std::span<const Alte
         // To a consumer that goes by names, a column that is dropped and added again has lost its values.
         column.has_other_values = old ? old->plain_type() != column.plain_type() || !old->is_published
                                       : before.find_column(column.name) != nullptr;
+        column.is_only_widened = old && old->is_published &&
+                                 ((old->type == INT2OID && column.type == INT4OID) ||
+                                  ((old->type == INT2OID || old->type == INT4OID) && column.type == INT8OID));
         has_other_values |= column.is_published && (column.has_other_values || (old && old->type != column.type));
     }
     for (const Sighting &seen : marks_) {
@@ -86,8 +89,10 @@ void Transition::compare(const Table &before, Table &after, std::span<const Alte
         has_other_values = true;
         after.has_other_rows |= found == alterations.end();
         for (Column &column : found == alterations.end() ? pg::Vector<Column>() : after.columns)
-            if (const Column *then = found->table.find_column(column.number))
-                column.has_other_values |= then->has_other_values;
+            if (const Column *then = found->table.find_column(column.number); then && then->has_other_values) {
+                column.has_other_values = true;
+                column.is_only_widened = false;
+            }
     }
     auto has_moved_rows = [&](Oid leaf, const Table &other) {
         const Leaf *same = other.find_leaf(leaf);
@@ -203,7 +208,7 @@ const ControlTable<StoredAlteration> alterations("alteration", [](StoredAlterati
 } // namespace
 
 void record_alterations(const Stream &stream, const pg::Vector<Oid> &relations,
-                        const pg::Vector<std::string_view> &refilled) {
+                        const std::optional<pg::Vector<std::string_view>> &refilled) {
     core::Xid xid = U64FromFullTransactionId(GetTopFullTransactionId());
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     for (const Root &root : roots_of(stream))
@@ -214,12 +219,12 @@ void record_alterations(const Stream &stream, const pg::Vector<Oid> &relations,
                 return then && then->has_other_values;
             };
             // As for each partition but the first.
-            if (!refilled.empty() && std::ranges::all_of(refilled, is_known))
+            if (refilled && !earlier.tables.empty() && std::ranges::all_of(*refilled, is_known))
                 continue;
             Shape shape = read_shape({&root, 1}, snapshot);
             for (const Table &table : shape.tables)
                 for (Column &column : table.columns)
-                    column.has_other_values = refilled.contains(column.name) || is_known(column.number);
+                    column.has_other_values = (refilled && refilled->contains(column.name)) || is_known(column.number);
             alterations.put({stream.view, xid, root.table, shape});
         }
     UnregisterSnapshot(snapshot);

@@ -26,7 +26,7 @@ struct Alteration {
 /// For the stream's tables that are among these, as this transaction has left them. It has given other values
 /// to the columns with these names, and to those that it has named before.
 void record_alterations(const Stream &stream, const pg::Vector<Oid> &relations,
-                        const pg::Vector<std::string_view> &refilled = {});
+                        const std::optional<pg::Vector<std::string_view>> &refilled = {});
 
 /// Removes those of the transactions that the frontier sees, and returns them.
 pg::Vector<Alteration> take_alterations(Oid stream, const core::Frontier &frontier);

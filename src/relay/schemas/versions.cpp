@@ -54,11 +54,11 @@ struct ShapeReader {
 template <class Coder>
 void code(Coder &coder, Shape &shape) {
     auto number = [&](auto &value) { coder.number(value); };
-    auto two_flags = [&](bool &first, bool &second) {
-        int bits = int{first} | int{second} << 1;
+    auto flags = [&](auto &...each) {
+        int bits = 0, place = 0;
+        ((bits |= int{each} << place++), ...);
         number(bits);
-        first = bits & 1;
-        second = bits & 2;
+        ((each = bits & 1, bits >>= 1), ...);
     };
     coder.list(shape.tables, [&](Table &table) {
         number(table.root);
@@ -68,7 +68,7 @@ void code(Coder &coder, Shape &shape) {
             number(column.type);
             coder.string(column.name);
             coder.string(column.type_name);
-            two_flags(column.is_published, column.has_other_values);
+            flags(column.is_published, column.has_other_values, column.is_only_widened);
         });
         coder.list(table.key, number);
         coder.list(table.leaves, [&](Leaf &leaf) {
@@ -77,7 +77,7 @@ void code(Coder &coder, Shape &shape) {
             number(leaf.is_gone);
         });
         number(table.is_gone);
-        two_flags(table.has_other_rows, table.has_only_other_values);
+        flags(table.has_other_rows, table.has_only_other_values);
     });
 }
 
@@ -110,7 +110,7 @@ Shape present_part(const Shape &shape) {
             continue;
         Table &copy = present.tables.push_back({table.root, table.name, table.columns.copy(), table.key});
         for (Column &column : copy.columns)
-            column.has_other_values = false;
+            column.has_other_values = column.is_only_widened = false;
         for (const Leaf &leaf : table.leaves)
             if (!leaf.is_gone)
                 copy.leaves.push_back(leaf);

@@ -13,6 +13,7 @@
 #include "relay/delivery/snapshot.hpp"
 #include "relay/log/worker.hpp"
 #include "pg/ddl/dependants.hpp"
+#include "relay/insertions/insertions.hpp"
 
 namespace trickle::relay {
 
@@ -113,6 +114,11 @@ void follow_swaps(Oid view, const pg::Migration &migration) {
             if (const Table *table = shape.find(swap.to); table && !before.tables.contains(swap.to))
                 selection.add_successor(swap.from, *table);
         selection.store(group.id);
+        for (pg::Swap swap : swaps)
+            if (backfills_of(group).contains(swap.from)) {
+                pg::lock(pg::Lock::Cursor, group.id, ExclusiveLock);
+                ask_for_insertion(group, swap.to);
+            }
     }
 }
 

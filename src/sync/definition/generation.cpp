@@ -40,6 +40,8 @@ const relay::ControlTable<Generation> generations("generation", [](Generation &r
     column.null_if_empty("reconciled_at", row.reconciled_at, TIMESTAMPTZOID);
     column("difference_count", row.difference_count);
     row.identity.bind(column);
+    column("warning", row.warning);
+    column.null_if_empty("warned_at", row.warned_at, TIMESTAMPTZOID);
 });
 
 } // namespace
@@ -111,10 +113,15 @@ Endpoint Generation::endpoint() const {
     return found;
 }
 
-Link *Generation::link(bool is_staged) const {
+Link *Generation::link(bool is_staged, bool is_of_held) const {
     Settings own = settings();
-    return Link::make(endpoint(), {definition.name, number, is_staged, own.format, own.timeout, own.replaces_existing},
-                      targets());
+    Targets wanted = targets();
+    if (is_of_held)
+        wanted.all.keep_if([](const Target &target) { return target.tenure == Target::Tenure::Held; });
+    return Link::make(endpoint(),
+                      {definition.name, number, is_staged, own.format, own.timeout, own.replaces_existing,
+                       own.on_schema_change == OnSchemaChange::Evolve},
+                      wanted);
 }
 
 const char *Generation::suspension() const {
@@ -153,7 +160,7 @@ relay::Status Generation::status() const {
         return {halt == Halt::AwaitingRebuild ? "REBUILDING" : "PAUSED", halt_reason};
     if (standing.progress.error)
         return {"RETRYING", "its stream cannot go on, as the view trickle.streams explains"};
-    return {failure_count > 0 ? "RETRYING" : "ACTIVE", reason_for_no_worker(id())};
+    return {failure_count > 0 ? "RETRYING" : "ACTIVE", reason_for_no_progress(id())};
 }
 
 void Generation::forget_failures() {

@@ -46,6 +46,8 @@ struct Generation {
     TimestampTz written_at = 0;
     TimestampTz reconciled_at = 0;
     int64 difference_count = 0;
+    const char *warning = nullptr;
+    TimestampTz warned_at = 0;
 
     static Generation of(const relay::Standing &standing);
     static std::optional<Generation> find(feed::ConsumerId id);
@@ -85,8 +87,9 @@ struct Generation {
     Endpoint endpoint() const;
     /// Whether its destination keeps changes, not rows. One whose server is gone may have.
     bool is_for_log() const { return !Endpoint::is_copy(server); }
-    /// In the current context. With `is_staged` false, to the live rows.
-    Link *link(bool is_staged) const;
+    /// In the current context. With `is_staged` false, to the live rows. With `is_of_held`, only to the targets that it
+    /// has claimed.
+    Link *link(bool is_staged, bool is_of_held = false) const;
 
     /// Why it may not touch its destination until someone resumes it; null if it may.
     const char *suspension() const;

@@ -19,6 +19,7 @@
 #include "sync/pipeline/reconcile.hpp"
 #include "sync/definition/seeding.hpp"
 #include "sync/pipeline/worker.hpp"
+#include "sync/definition/evolution.hpp"
 
 extern "C" {
 #include "foreign/foreign.h"
@@ -233,7 +234,8 @@ void alter_sync(const char *name, const Options &options, std::optional<bool> is
     }
     if (options.flag("migrate"))
         relay::have_capture_widened(relay::hold_stream(sync.live.group().stream));
-    if (is_paused == false && sync.newest().halt == Halt::MappingChanged)
+    if (is_paused == false && sync.newest().halt == Halt::MappingChanged &&
+        (sync.staged || !evolve(sync.live, sync.live.halt_position, true)))
         rebuild_sync(name, pg::Options());
 }
 
@@ -308,7 +310,7 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
     bool is_rebuilt = !generation.definition.is_staged && Generation::find(generation.definition.name, true);
     if (is_rebuilt) {
         generation.halt = Halt::AwaitingRebuild;
-    } else if ((generation.settings().rebuilds_at_schema_change || has_replaced_tables(generation)) &&
+    } else if ((generation.settings().on_schema_change == OnSchemaChange::Rebuild || has_replaced_tables(generation)) &&
                !generation.precedes_snapshot(position)) {
         ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, pg::Options()); });
         if (error == nullptr)

@@ -10,6 +10,7 @@ using pg::Json;
 using pg::Options;
 
 constexpr const char *format_names[] = {"json", "columns"};
+constexpr const char *schema_policy_names[] = {"pause", "rebuild", "evolve"};
 
 bool is_second(const Options &options, const char *key, const char *first, const char *second) {
     const char *choices[] = {first, second};
@@ -44,7 +45,7 @@ Options by_full_name(const Options &options, const char *option, const relay::Sh
 Settings::Settings(const Options &options)
     : options(options), format(1U << options.keyword("format", format_names)),
       quarantines(is_second(options, "on_error", "pause", "quarantine")),
-      rebuilds_at_schema_change(is_second(options, "on_schema_change", "pause", "rebuild")),
+      on_schema_change(static_cast<OnSchemaChange>(options.keyword("on_schema_change", schema_policy_names))),
       resumes_after_failover(is_second(options, "on_failover", "suspend", "resume")),
       replaces_existing(is_second(options, "on_existing", "refuse", "replace")),
       max_rows(options.integer("max_rows", 5000)), timeout(options.milliseconds("timeout", 30'000)),

@@ -13,11 +13,13 @@ inline constexpr const char *all_options[] = {
 inline constexpr std::span<const char *const> stored_options = std::span(all_options).first(13);
 inline constexpr std::span<const char *const> mapping_options = std::span(all_options).first(6);
 
+enum class OnSchemaChange { Pause, Rebuild, Evolve };
+
 struct Settings {
     pg::Options options;
     uint32 format;
     bool quarantines;
-    bool rebuilds_at_schema_change;
+    OnSchemaChange on_schema_change;
     bool resumes_after_failover;
     bool replaces_existing;
     int max_rows;

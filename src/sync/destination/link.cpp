@@ -5,6 +5,11 @@
 #include "sync/mapping/renderer.hpp"
 #include "relay/control.hpp"
 #include "pg/values/json.hpp"
+#include "worker/task.hpp"
+
+extern "C" {
+#include "catalog/pg_enum.h"
+}
 
 namespace trickle::sync {
 
@@ -104,6 +109,9 @@ TrickleHost Link::make_host() {
                     const Endpoint &endpoint = of(host).endpoint_;
                     of(host).guard([&] {
                         ereport(WARNING, errmsg("server \"%s\": %s", endpoint.name, endpoint.fit_to_show(message)));
+                        if (of(host).record_count_ > 0)
+                            of(host).warning_ =
+                                MemoryContextStrdup(GetMemoryChunkContext(host), endpoint.fit_to_show(message));
                     });
                 },
             .reject =
@@ -117,7 +125,46 @@ TrickleHost Link::make_host() {
                     Link &link = of(host);
                     return link.record_count_ == 0 && link.visitor_.visit &&
                            link.guard([&] { link.visitor_.visit(link.visitor_.argument, row); });
+                },
+            .labels =
+                [](TrickleHost *host, uint32 target, std::size_t column) {
+                    const char *const *labels = nullptr;
+                    of(host).guard([&] { labels = of(host).labels_of(target, column); });
+                    return labels;
+                },
+            .previous_name =
+                [](TrickleHost *host, uint32 target, std::size_t column) {
+                    const char *name = nullptr;
+                    if (const Targets &targets = of(host).targets_; std::cmp_less(target, targets.all.size()))
+                        if (const Target &own = targets.all[static_cast<int>(target)];
+                            std::cmp_less(column, own.previous_names.size()) &&
+                            *own.previous_names[static_cast<int>(column)])
+                            of(host).guard(
+                                [&] { name = TextStore().keep(own.previous_names[static_cast<int>(column)]).data; });
+                    return name;
                 }};
+}
+
+const char *const *Link::labels_of(uint32 target, std::size_t column) const {
+    pg::Vector<const char *> labels;
+    MemoryContext context = CurrentMemoryContext;
+    auto look_up = [&] {
+        Oid type = InvalidOid;
+        pg::attempt([&] {
+            type = DatumGetObjectId(DirectFunctionCall1(
+                regtypein, CStringGetDatum(targets_.all[static_cast<int>(target)].types[static_cast<int>(column)])));
+        });
+        type = OidIsValid(get_element_type(type)) ? get_element_type(type) : type;
+        pg::Vector<FormData_pg_enum> members;
+        pg::each_system_row(EnumRelationId, EnumTypIdSortOrderIndexId, Anum_pg_enum_enumtypid, type, nullptr,
+                            [&](HeapTuple row) { members.push_back(pg::form_of<FormData_pg_enum>(row)); });
+        for (const FormData_pg_enum &member : members)
+            pg::in_context(context, [&] { labels.push_back(TextStore().keep(NameStr(member.enumlabel)).data); });
+    };
+    if (std::cmp_less(target, targets_.all.size()) && column < sync_.targets[target].column_count)
+        IsTransactionState() ? look_up() : pg::in_transaction(look_up);
+    labels.push_back(nullptr);
+    return labels.begin();
 }
 
 void Link::look_around() const {
@@ -170,7 +217,9 @@ Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets
                    .timeout_ms = request.timeout,
                    .is_staged = request.is_staged,
                    .is_trusted = endpoint.is_trusted,
-                   .may_replace = request.may_replace};
+                   .may_replace = request.may_replace,
+                   .may_alter = request.may_alter};
+    link->targets_ = targets;
     link->on_reset_ = {[](void *argument) {
                            if (auto *own = static_cast<Link *>(argument); own->connection_)
                                own->endpoint_.module->disconnect(std::exchange(own->connection_, nullptr));
@@ -185,6 +234,8 @@ void Link::enter() {
     failure_ = "it gave no reason";
     rejections_ = {};
     entered_at_ = pg::now();
+    if (publishes_)
+        worker::publish({static_cast<uint64>(entered_at_)});
     block_signals(&usual_signals_);
 }
 
@@ -195,6 +246,8 @@ void Link::raise_fenced() const {
 
 int32 Link::leave(int32 status) {
     sigprocmask(SIG_SETMASK, &usual_signals_, nullptr);
+    if (publishes_)
+        worker::publish({});
     visitor_ = {};
     record_count_ = 0;
     if (error_)

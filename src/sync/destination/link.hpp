@@ -24,6 +24,7 @@ class Link {
         uint32 format;
         int timeout;
         bool may_replace = false;
+        bool may_alter = false;
     };
 
     /// It connects in read_checkpoint(), and disconnects when the current context goes. The arguments must last as
@@ -39,6 +40,10 @@ class Link {
     void claim(const TrickleClaim &claim);
     void swap(const char *expected);
     void raise_fenced() const;
+    /// For a worker: has its task's first note say since when a call has been under way.
+    void publish_calls() { publishes_ = true; }
+    /// The latest that a write has given, once. Null if there is none.
+    const char *take_warning() { return std::exchange(warning_, nullptr); }
 
     /// Returns the records that kept the batch from being written. `meanwhile()` may be called while it is on its way.
     template <class Work>
@@ -65,6 +70,7 @@ class Link {
     static Link &of(TrickleHost *host) { return *reinterpret_cast<Link *>(host); }
     static TrickleHost make_host();
     void look_around() const;
+    const char *const *labels_of(uint32 target, std::size_t column) const;
     bool keeps_checkpoint() const { return endpoint_.module->read_checkpoint == nullptr; }
     Bookmark::Text swap_kept_checkpoint(const char *expected, const char *next) const;
     int32 wait(int32 socket, int32 events, int32 milliseconds);
@@ -85,6 +91,9 @@ class Link {
     TrickleHost host_;
     Endpoint endpoint_;
     TrickleSync sync_;
+    Targets targets_;
+    bool publishes_;
+    const char *warning_;
     void *connection_;
     MemoryContextCallback on_reset_;
     sigset_t usual_signals_;

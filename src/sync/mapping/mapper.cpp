@@ -67,7 +67,7 @@ Mapper::Entry Mapper::of(const relay::Table &table, int64 version, bool is_of_ba
 }
 
 Mapper::News Mapper::judge(const relay::Change &marker) {
-    if (is_of_backlog(marker))
+    if (is_of_backlog(marker) || (!marker.table && marker.number(relay::Change::position) <= targets_.evolved_through))
         return News::Nothing;
     std::string_view name = pg::payload(marker.get(relay::Change::relation));
     relay::Shape shape =

@@ -41,7 +41,8 @@ Target target_from(const pg::Options &stored) {
                   .surroundings = from_hex(stored.string("surroundings")),
                   .unique_index = atooid(stored.text("keeper")),
                   .tenure = static_cast<Target::Tenure>(stored.keyword("tenure", tenure_names)),
-                  .options = stored.object("options")};
+                  .options = stored.object("options"),
+                  .previous_names = stored.strings("previous_names")};
     for (const pg::Options &input : stored.objects("inputs"))
         target.inputs.push_back({input.string("name"), input.integer("number", 0)});
     for (std::string_view name : stored.strings("key"))
@@ -73,7 +74,8 @@ Json json_of(const pg::Vector<Target> &targets) {
                                           {"keeper", Json::number(target.unique_index)},
                                           {"tenure", Json::string(tenure_names[static_cast<int>(target.tenure)])},
                                           {"inputs", Json::array(inputs)},
-                                          {"options", target.options.json()}}));
+                                          {"options", target.options.json()},
+                                          {"previous_names", pg::string_array(target.previous_names)}}));
     }
     return Json::array(described);
 }
@@ -104,6 +106,8 @@ Targets Targets::from(Datum stored) {
         targets.all.push_back(target_from(each));
     for (const pg::Options &each : pg::Options(stored).objects("retired"))
         targets.retired.push_back(target_from(each));
+    if (const char *position = pg::Options(stored).text("evolved_through"))
+        targets.evolved_through = strtoi64(position, nullptr, 10);
     return targets;
 }
 
@@ -111,7 +115,11 @@ Datum Targets::datum() const {
     uint64 sum = 0;
     for (const Target &target : all)
         sum += target.fingerprint;
-    return Json::object({{"targets", json_of(all)}, {"retired", json_of(retired)}, {"fingerprint", hex(sum)}}).jsonb();
+    return Json::object({{"targets", json_of(all)},
+                         {"retired", json_of(retired)},
+                         {"fingerprint", hex(sum)},
+                         {"evolved_through", Json::number(evolved_through)}})
+        .jsonb();
 }
 
 const Target *Targets::find(Oid table) const {

@@ -44,6 +44,8 @@ struct Target {
 
     /// Only of a retired one: the sync's options when it was made.
     pg::Options options = {};
+    /// For each column, what the latest evolution has renamed it from, or an empty name.
+    pg::Vector<const char *> previous_names = {};
 
     bool maps_like(const Target &other) const;
     bool has_lineage_of(const Target &other) const;
@@ -56,6 +58,8 @@ struct Targets {
     /// Those of a log's earlier generations, the latest first, for a backlog that the others cannot map. At the
     /// destination they are numbered on from the others.
     pg::Vector<Target> retired = {};
+    /// They have followed the schema changes up to this position.
+    int64 evolved_through = 0;
 
     static Targets from(Datum stored);
     Datum datum() const;

@@ -25,6 +25,8 @@ struct Batch {
     uint64 mark = 0;
     /// The stream may have more.
     bool is_full = false;
+    /// Some of its rows are kept only until they are acknowledged.
+    bool has_backfill = false;
     Size bytes = 0;
     pg::Vector<TrickleRecord> records = {};
 

@@ -196,6 +196,7 @@ void Collector::take_row(const Change &change) {
     const Cell *old_row = change.old_cells, *new_row = change.new_cells;
     if (entry.mapping == nullptr)
         return block(entry.news, change);
+    batch_.has_backfill |= change.is_of_backfill;
     // It was written before a migration to more columns.
     if (!mapper_.is_for_log() && new_row && entry.mapping->reads_omitted(new_row))
         return block(Mapper::News::RowsChanged, change);
@@ -206,7 +207,8 @@ void Collector::take_row(const Change &change) {
     if (bool is_left_out = false; old_row && mapper_.is_for_log() &&
                                   !attempt([&] { is_left_out = entry.mapping->leaves_out(old_row); }) && is_left_out)
         old_row = nullptr;
-    if (old_row && new_row && !entry.mapping->changes_key(new_row))
+    // The destination may have a backfill's row already.
+    if (old_row ? new_row && !entry.mapping->changes_key(new_row) : change.is_of_backfill && !mapper_.is_for_log())
         return add_row(change, entry, TRICKLE_UPDATE, new_row, 0);
     if (old_row)
         add_row(change, entry, TRICKLE_DELETE, old_row, 0);

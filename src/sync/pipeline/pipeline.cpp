@@ -7,6 +7,8 @@
 #include "relay/groups/cursor.hpp"
 #include "sync/definition/lifecycle.hpp"
 #include "sync/mapping/mapper.hpp"
+#include "sync/definition/evolution.hpp"
+#include "relay/streams/lifecycle.hpp"
 
 namespace trickle::sync {
 
@@ -77,6 +79,15 @@ void Pump::store_poisons(const Batch &batch) const {
 }
 
 Pumped Pump::stop_at(const Batch &batch) {
+    bool has_evolved = false;
+    if (batch.obstacle != Obstacle::Poison)
+        pg::in_transaction([&] {
+            relay::hold_stream(session_.load().group().stream);
+            Generation generation = session_.lock();
+            has_evolved = evolve(generation, batch.obstacle_position, false);
+        });
+    if (has_evolved)
+        return Pumped::Stopped;
     if (batch.obstacle == Obstacle::RowsChanged)
         return Pumped::RowsChanged;
     pg::in_transaction([&] {
@@ -146,6 +157,13 @@ void Pump::acknowledge(const Batch &batch) {
         if (generation.written_version != session_.bookmark.version)
             generation.written_at = GetCurrentTimestamp();
         generation.written_version = session_.bookmark.version;
+        // Those rows could not be written again.
+        if (batch.has_backfill)
+            generation.earliest_version = generation.written_version;
+        if (const char *warning = session_.link->take_warning()) {
+            generation.warning = warning;
+            generation.warned_at = GetCurrentTimestamp();
+        }
         generation.forget_failures();
         generation.store();
     });

@@ -16,6 +16,7 @@
 #include "sync/pipeline/batch.hpp"
 #include "sync/pipeline/ledger.hpp"
 #include "sync/mapping/mapper.hpp"
+#include "relay/insertions/insertions.hpp"
 
 namespace trickle::sync {
 
@@ -66,7 +67,7 @@ void Reconciler::refuse(const char *reason) const {
 void Reconciler::read_checkpoint() {
     bool is_intact = link_.read_checkpoint(checkpoint_);
     std::optional<Bookmark> there = Bookmark::parse(checkpoint_.data());
-    if (generation_.is_in_snapshot())
+    if (generation_.is_in_snapshot() || relay::has_insertions(generation_.group().stream, generation_.id()))
         refuse("it has yet to write its snapshot");
     if (purpose_ != Purpose::List &&
         !(is_intact && there && there->instance == present_instance() && there->seed == generation_.seed() &&

@@ -142,13 +142,18 @@ void hold(Generation &generation, std::initializer_list<Target::Tenure> tenures)
 
 Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)()) {
     Session *session = nullptr;
-    Link *live = nullptr;
+    Link *live = nullptr, *held = nullptr;
     MemoryContext scratch = pg::make_context("trickle link", context);
     pg::in_transaction([&] {
         pg::in_context(context, [&] {
             if (std::optional<Generation> found = Generation::hold(id); found && found->can_run()) {
                 Link *link = found->link(found->definition.is_staged);
                 session = pg::make<Session>(id, found->revision, link->endpoint().digest(), link);
+                link->publish_calls();
+                if (Targets targets = found->targets(); !found->definition.is_staged &&
+                                                        targets.has(Target::Tenure::New) &&
+                                                        targets.has(Target::Tenure::Held))
+                    held = pg::in_context(scratch, [&] { return found->link(false, true); });
                 live =
                     found->definition.is_staged ? pg::in_context(scratch, [&] { return found->link(false); }) : nullptr;
             }
@@ -157,6 +162,9 @@ Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context
     if (session == nullptr)
         return nullptr;
     Finding found = Finding::at(*session->link, is_wanted_elsewhere);
+    // A table that has joined the sync has no target yet, which is no loss.
+    if (held && !found.is_intact)
+        found.is_intact = Finding::at(*held).is_intact;
     Finding live_found = live ? Finding::at(*live) : found;
 
     std::optional<Tenancy> tenancy;
@@ -169,7 +177,7 @@ Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context
         Tenancy own = pg::in_context(scratch, [&] { return Tenancy::of(generation); });
         if (admit(generation, found, own))
             tenancy = own;
-        goes_on = !live && found.is_intact && found.is_of(generation);
+        goes_on = !live && !held && found.is_intact && found.is_of(generation);
     });
     if (!tenancy)
         return nullptr;

@@ -212,12 +212,15 @@ void summon_at_commit(feed::ConsumerId generation) {
     worker::Task(syncing, generation).summon_at_commit();
 }
 
-const char *reason_for_no_worker(feed::ConsumerId generation) {
+const char *reason_for_no_progress(feed::ConsumerId generation) {
     if (RecoveryInProgress() || !worker::enabled)
         return worker::enabled ? "this server is a standby" : "trickle.enabled is off";
-    return worker::Task(syncing, generation).status().is_served
-               ? nullptr
-               : "it is waiting for a worker, of which max_worker_processes leaves too few";
+    worker::Task::Status status = worker::Task(syncing, generation).status();
+    if (!status.is_served)
+        return "it is waiting for a worker, of which max_worker_processes leaves too few";
+    auto silence =
+        status.notes[0] == 0 ? 0 : (pg::now() - static_cast<core::Microseconds>(status.notes[0])) / core::second;
+    return silence < 3 ? nullptr : psprintf("it has been waiting for its destination for " INT64_FORMAT " s", silence);
 }
 
 } // namespace trickle::sync

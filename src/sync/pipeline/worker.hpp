@@ -9,6 +9,6 @@ void install();
 
 void summon_at_commit(feed::ConsumerId generation);
 /// For a generation that could run. Null if it has its worker.
-const char *reason_for_no_worker(feed::ConsumerId generation);
+const char *reason_for_no_progress(feed::ConsumerId generation);
 
 } // namespace trickle::sync

@@ -1,0 +1,118 @@
+#include "sync/definition/evolution.hpp"
+
+#include "pg/fence.hpp"
+#include "pg/session/locks.hpp"
+#include "relay/insertions/insertions.hpp"
+#include "sync/definition/seeding.hpp"
+#include "sync/pipeline/worker.hpp"
+
+namespace trickle::sync {
+
+namespace {
+
+/// From least to most.
+enum class Extent { None, Unnoticed, Additive, Other };
+
+struct Evolution {
+    Extent extent = Extent::None;
+    /// The destination's rows are not what the new mapping makes of the table's.
+    bool needs_rows = false;
+};
+
+/// It notes renamed columns in the new target.
+Evolution compare(const Target &old, const relay::Table &before, Target &target, const relay::Table &table,
+                  const Generation &generation) {
+    auto key_of = [](const Target &own) {
+        pg::Vector<int> numbers;
+        for (int column : own.key)
+            numbers.push_back(own.inputs[column].number);
+        return numbers;
+    };
+    auto has_other_values = [&](const Target::Input &input) {
+        return table.find_column(input.number)->has_other_values;
+    };
+    if (table.has_other_rows && !table.has_only_other_values)
+        return {Extent::Other};
+    if (target.maps_like(old) && target.has_lineage_of(old) && std::ranges::none_of(target.inputs, has_other_values))
+        return {};
+    // Without a transform, each column is one of the inputs.
+    if (generation.definition.options.object("transform").has(table.name) || strcmp(old.name, target.name) != 0 ||
+        old.is_keyed != target.is_keyed || !std::ranges::equal(key_of(old), key_of(target)))
+        return {Extent::Other};
+    for (const Target::Input &input : old.inputs)
+        if (std::ranges::count(target.inputs, input.number, &Target::Input::number) == 0)
+            return {Extent::Other};
+
+    bool is_json = generation.settings().format == TRICKLE_FORMAT_JSON, is_log = generation.is_for_log();
+    bool names_columns = !is_log && !generation.endpoint().can(TRICKLE_WHOLE_TRANSACTIONS);
+    Evolution evolution = {Extent::Unnoticed};
+    for (const Target::Input &input : target.inputs) {
+        const relay::Column &column = *table.find_column(input.number), *was = before.find_column(input.number);
+        bool is_new = !was || std::ranges::count(old.inputs, input.number, &Target::Input::number) == 0;
+        bool is_renamed = !is_new && strcmp(was->name, column.name) != 0;
+        bool has_more_digits =
+            !is_new && was->type == FLOAT4OID && column.type == FLOAT8OID && !key_of(target).contains(input.number);
+        bool is_widened = column.is_only_widened || has_more_digits;
+        target.previous_names.push_back(is_renamed ? was->name : "");
+        if (((is_new || is_renamed) && std::ranges::count(old.columns, std::string_view(column.name)) > 0) ||
+            (!is_new && column.has_other_values && !is_widened))
+            return {Extent::Other};
+        if (is_new || is_renamed || is_widened)
+            evolution.extent = Extent::Additive;
+        evolution.needs_rows |= (column.has_other_values && !column.is_only_widened) ||
+                                (names_columns && (is_renamed || (is_new && is_json)));
+    }
+    // Rows may have shared a key while it had no index.
+    return evolution.extent == Extent::Unnoticed && target.maps_like(old) ? Evolution{Extent::Other} : evolution;
+}
+
+} // namespace
+
+bool evolve(Generation &generation, int64 position, bool is_asked) {
+    const relay::Standing &standing = generation.standing;
+    relay::SchemaVersion version = relay::schema_version_at(standing.group.stream, position);
+    Targets old = generation.targets(), targets;
+    if (version.position != position || position <= old.evolved_through || generation.awaits_snapshot() ||
+        generation.definition.is_staged || Generation::find(generation.definition.name, true) ||
+        pg::attempt_on_data([&] {
+            targets = map_plan(plan_like(generation, pg::Options()), relay::present_part(version.shape)).targets;
+        }))
+        return false;
+
+    relay::Shape before = relay::schema_version_at(standing.group.stream, position - 1).shape;
+    Extent extent = std::ranges::all_of(old.all, [&](const Target &target) { return targets.find(target.table); })
+                        ? Extent::None
+                        : Extent::Other;
+    pg::Vector<Oid> to_backfill;
+    for (Target &target : targets.all) {
+        const relay::Table &table = *version.shape.find(target.table), *was = before.find(target.table);
+        const Target *known = old.find(target.table);
+        Evolution evolution =
+            known && was ? compare(*known, *was, target, table, generation) : Evolution{Extent::Additive, true};
+        target.tenure = known ? known->tenure : Target::Tenure::New;
+        extent = std::max(extent, evolution.needs_rows && table.key.empty() ? Extent::Other : evolution.extent);
+        if (evolution.needs_rows)
+            to_backfill.push_back(target.table);
+    }
+    bool may_add =
+        generation.settings().on_schema_change == OnSchemaChange::Evolve || (is_asked && targets.all.size() > 1);
+    if (extent == Extent::Other || (extent == Extent::Additive && !may_add))
+        return false;
+
+    pg::lock(pg::Lock::Cursor, generation.id(), ExclusiveLock);
+    for (Oid table : to_backfill)
+        relay::ask_for_insertion(standing.group, table);
+    targets.retired = old.retired;
+    targets.evolved_through = position;
+    generation.stored_targets = targets.datum();
+    generation.earliest_version = generation.written_version;
+    generation.halt = Halt::None;
+    generation.revision++;
+    generation.store();
+    // Or after a crash the destination would have columns that the sync does not know of.
+    ForceSyncCommit();
+    summon_at_commit(generation.id());
+    return true;
+}
+
+} // namespace trickle::sync

@@ -1,0 +1,16 @@
+// Following a migration of a sync's tables in place, with no new generation.
+//
+// The sync takes the new mapping from the schema change on. The tables whose rows it changes are backfilled, while the
+// changes of all tables go on.
+#pragma once
+
+#include "sync/definition/generation.hpp"
+
+namespace trickle::sync {
+
+/// For a generation that has come to the schema change at this position, under its lock. Returns false if that is not
+/// one to follow so. One that its destination cannot notice always is. Added, renamed and widened columns and added
+/// tables are if its options say so, or if someone has asked and that spares a table its copy.
+bool evolve(Generation &generation, int64 position, bool is_asked);
+
+} // namespace trickle::sync

@@ -1,0 +1,97 @@
+"""Syncs through migrations of their tables."""
+
+import pytest
+
+from support.destinations import KINDS, running
+from support.streams import create_stream
+from support.syncs import Sync, prepare
+
+
+@pytest.fixture
+def any_destination(request, session, server):
+    if server == "postgres":
+        yield request.getfixturevalue("destination")
+    else:
+        with running(server) as destination:
+            yield prepare(session, destination)
+
+
+TAG = """CREATE TABLE tag (id int PRIMARY KEY, name varchar(5), weight real, hidden int);
+    INSERT INTO tag SELECT n, 'a', n / 10.0, n FROM generate_series(1, 1500) n"""
+MIGRATIONS = [
+    "ALTER TABLE tag ADD note text",
+    "ALTER TABLE tag ADD rank int NOT NULL DEFAULT 7",
+    "ALTER TABLE tag RENAME name TO title",
+    "ALTER TABLE tag ALTER id TYPE bigint USING id::bigint",
+    "ALTER TABLE tag ALTER weight TYPE float8, ALTER title TYPE text",
+]
+
+
+def start(session, destination, query="TABLE tag", **options):
+    session.execute(TAG)
+    create_stream(session, "item", "tag", name="both")
+    sync = Sync(session, destination).create("both", **options)
+    sync.catch_up(query, "tag")
+    return sync, sync.shown("generation")
+
+
+@pytest.mark.parametrize("server", [kind for kind in ("postgres", "redis", "nats") if kind in KINDS])
+def test_change_that_the_destination_cannot_notice_is_none(session, any_destination):
+    query = "SELECT id, name FROM tag"
+    sync, generation = start(session, any_destination, query, columns={"tag": ["name"]})
+    session.execute("ALTER TABLE tag ALTER name TYPE varchar(20)")
+    session.execute("ALTER TABLE tag ADD extra int DEFAULT 1, ALTER hidden TYPE text")
+    session.execute("INSERT INTO tag VALUES (0, 'rather longer')")
+    sync.catch_up(query, "tag")
+    assert sync.shown("generation") == generation and sync.reseeds()[0] == 0
+
+
+@pytest.mark.parametrize("server", [kind for kind in ("postgres", "redis") if kind in KINDS])
+def test_sync_evolves_by_itself_and_copies_no_other_table(session, any_destination):
+    sync, generation = start(session, any_destination, on_schema_change="evolve")
+    for number, migration in enumerate(MIGRATIONS):
+        session.execute(migration)
+        session.execute("INSERT INTO tag VALUES (%s, 'b')", (-number,))
+        sync.catch_up("TABLE tag", "tag")
+    session.execute("CREATE TABLE more (id int PRIMARY KEY); INSERT INTO more VALUES (1), (2)")
+    session.execute("SELECT trickle.alter_stream('both', '{item, tag, more}')")
+    session.execute("DELETE FROM more WHERE id = 1; DELETE FROM item WHERE id = 1")
+    sync.catch_up("TABLE more", "more")
+    sync.catch_up()
+    assert sync.shown("generation") == generation and sync.reseeds()[0] == 0 and sync.reconcile() == []
+
+
+def test_evolving_alters_a_table_of_the_users_own(session, destination):
+    destination.session.execute(TAG.split(";")[0])
+    sync, _ = start(session, destination, on_schema_change="evolve")
+    for migration in MIGRATIONS:
+        session.execute(migration)
+    session.execute("INSERT INTO tag VALUES (3000000000, 'rather longer', 0.123456789012)")
+    sync.catch_up("TABLE tag", "tag")
+
+
+@pytest.mark.parametrize(
+    "migration",
+    [
+        "ALTER TABLE tag DROP hidden",
+        "ALTER TABLE tag ALTER id TYPE bigint USING -id",
+        "ALTER TABLE tag ALTER hidden TYPE text",
+    ],
+)
+def test_any_other_change_pauses_a_sync_that_evolves(session, destination, migration):
+    sync, _ = start(session, destination, on_schema_change="evolve")
+    session.execute(migration)
+    sync.wait_for_status("PAUSED")
+    sync.alter("ACTIVE")
+    sync.catch_up("TABLE tag", "tag")
+
+
+def test_resuming_after_a_new_column_copies_only_its_table(session, destination):
+    sync, generation = start(session, destination)
+    versions = destination.session.rows("SELECT xmin FROM tag ORDER BY id")
+    session.execute("ALTER TABLE item ADD extra int DEFAULT 1")
+    sync.wait_for_status("PAUSED")
+    sync.alter("ACTIVE")
+    sync.catch_up()
+    assert sync.shown("generation") == generation
+    assert destination.session.rows("SELECT xmin FROM tag ORDER BY id") == versions
