@@ -201,3 +201,40 @@ def test_costs_are_measured(session, totals):
     totals.follow()
     totals.follow("FULL", force_full=True)
     assert session.value("SELECT differential_ms_per_change * full_ms_per_source_row FROM trickle_store.state") > 0
+
+
+ORDERS = """CREATE TABLE customer (id int PRIMARY KEY, name text); INSERT INTO customer VALUES (1, 'ada'), (2, 'bob');
+    CREATE TABLE orders (id int PRIMARY KEY, customer int); INSERT INTO orders VALUES (1, 1), (2, 1), (3, 2);
+    CREATE TABLE line (orders int, price int); INSERT INTO line VALUES (1, 5), (1, 6), (2, 7), (3, 8)"""
+BILLS = """SELECT o.id, c.name, {} AS value FROM orders o JOIN line ON orders = o.id {} JOIN customer c
+    ON c.id = o.customer GROUP BY 1, 2"""
+KEY = "SELECT pg_get_constraintdef(oid) FROM pg_constraint WHERE conrelid = 'bill'::regclass AND contype = 'p'"
+
+
+@pytest.mark.parametrize("join", ["", "LEFT"])
+@pytest.mark.parametrize("value", ["count(*)", "array_agg(price ORDER BY price)"])
+def test_key_leaves_out_what_follows_from_it_for_as_long_as_it_does(session, value, join):
+    session.execute(ORDERS)
+    table = StreamTable(session, "bill", BILLS.format(value, join))
+    assert session.rows(KEY) == [("PRIMARY KEY (id)",)]
+    watch(session, "bill")
+    session.execute("UPDATE orders SET customer = 3 - customer")
+    table.follow()
+    assert session.rows("TABLE seen") == [("UPDATE",)] * 3
+    session.execute("ALTER TABLE orders DROP CONSTRAINT orders_pkey; INSERT INTO orders VALUES (1, 1)")
+    table.follow("REINITIALIZE")
+    assert session.rows(KEY) == []
+
+    session.execute("DELETE FROM orders WHERE (id, customer) = (1, 1); ALTER TABLE orders ADD PRIMARY KEY (id)")
+    table.refresh()
+    table.check()
+    assert session.rows(KEY) == []
+
+
+@pytest.mark.parametrize("match", ["c.id = price", "c.id = o.customer AND price > 5"])
+def test_key_keeps_a_column_that_the_lines_of_an_order_decide(session, match):
+    session.execute(f"{ORDERS}; INSERT INTO line VALUES (1, 1)")
+    table = StreamTable(session, "bill", BILLS.format("count(*)", "LEFT").replace("c.id = o.customer", match))
+    assert session.rows(KEY) == [] and session.value("SELECT count(*) FROM bill WHERE id = 1") == 2
+    session.execute("INSERT INTO line VALUES (2, 2)")
+    table.follow()

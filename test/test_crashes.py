@@ -16,6 +16,7 @@ from conftest import LOGICAL, logged_cluster
 from crash.bank import SHIFT, Bank
 from crash.leaks import MEMORY, cancellation, check_memory_is_steady, check_nothing_leaks, deadlock
 from crash.points import (
+    DRIFT_POINTS,
     LIVE_POINTS,
     METHODS,
     ONLINE_POINTS,
@@ -88,7 +89,7 @@ def at_points(condition):
 
 
 def test_every_wait_point_is_covered():
-    elsewhere = {*STREAM_POINTS, *SYNC_POINTS, *LIVE_POINTS, *ONLINE_POINTS, *OUTBOX_POINTS}
+    elsewhere = {*STREAM_POINTS, *SYNC_POINTS, *LIVE_POINTS, *ONLINE_POINTS, *OUTBOX_POINTS, *DRIFT_POINTS}
     assert {point.name for point in POINTS} | elsewhere == names_in_the_source()
 
 

@@ -209,6 +209,7 @@ Circuit plan_circuit(const Query *analyzed, const char *recompute_cause, std::sp
     prune_unused_outputs(query);
     circuit.stages = stages_of(query);
     circuit.key = infer_key(circuit.root());
+    circuit.smallest_key = infer_key(circuit.root(), true);
     for (Stage *stage : circuit.stages)
         store_compared_values(*stage);
     circuit.relist();

@@ -359,6 +359,8 @@ struct Circuit {
     /// Of pg::PermissionInfo.
     List *permissions;
     std::optional<Key> key;
+    /// It may have fewer columns, or be there where that is not. A stream table takes it for its key.
+    std::optional<Key> smallest_key;
     bool is_tuned;
     /// Whether tuning has made stages, which stand for no part of the query.
     bool has_tuning_stages;

@@ -30,9 +30,12 @@ CREATE TABLE trickle_control.generation (
     instance_id uuid NOT NULL,
     timeline bigint NOT NULL,
     data_directory bigint NOT NULL,
-    -- The latest that the destination has given about a batch.
+    -- The latest that the destination has given about a batch, or why a scheduled reconciling has failed.
     warning text,
-    warned_at timestamptz
+    warned_at timestamptz,
+    -- How many tables the scheduled reconciling that is under way has compared, and what it has found in them.
+    compared_tables bigint NOT NULL DEFAULT 0,
+    differences_so_far bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 25);
 
 -- The checkpoints of destinations that cannot store their own.

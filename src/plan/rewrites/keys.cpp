@@ -42,32 +42,37 @@ struct KnownKey {
     const Stage *stage;
     std::optional<Key> key;
 };
-/// The keys found so far. Where stages are read more than once, the paths to one are exponential in number.
-using KnownKeys = pg::Vector<KnownKey>;
+struct KnownKeys {
+    /// Whether a key of groups leaves out the columns that follow from its others.
+    bool is_smallest = false;
+    /// Where stages are read more than once, the paths to one are exponential in number.
+    pg::Vector<KnownKey> found = {};
+};
 
 /// It leaves `is_primary` false unless that is wanted.
 std::optional<Key> prove_key(const Stage &stage, int first_column, KnownKeys &known, bool wants_primary);
+/// Of the groups that the rows form by their first outputs.
+Key key_of_groups(const Linear &rows, int count, KnownKeys &known);
 
 std::optional<Key> key_of(const Stage &stage, KnownKeys &known) {
     check_stack_depth();
-    auto first = [](int count) { return Key{pg::first_numbers(count), false}; };
     if (stage.kind == Stage::Kind::Fold || stage.kind == Stage::Kind::Clock)
-        return first(stage.fold.keys.size());
+        return key_of_groups(stage.input, stage.fold.keys.size(), known);
     if (stage.kind == Stage::Kind::Nearest && stage.nearest.count == 1)
         return Key{stage.nearest.key_columns, false};
     if (stage.kind != Stage::Kind::Keyed)
         return prove_key(stage, 0, known, false);
     const Keyed &keyed = stage.keyed;
     if (keyed.query->hasAggs || (keyed.top && keyed.top->count <= 1 && !keyed.top->with_ties))
-        return first(keyed.keys.size());
+        return key_of_groups(stage.keyed_input().input, keyed.keys.size(), known);
     // Window functions add to the columns of their input. The first of those repeat later ones, as keys.
     return prove_key(stage.keyed_input(), keyed.keys.size(), known, false);
 }
 
 pg::Vector<UniqueColumns> unique_columns(const Input &input, KnownKeys &known) {
-    const KnownKey *entry = std::ranges::find(known, input.stage, &KnownKey::stage);
-    if (entry == known.end())
-        entry = &known.push_back({input.stage, input.stage ? key_of(*input.stage, known) : std::nullopt});
+    const KnownKey *entry = std::ranges::find(known.found, input.stage, &KnownKey::stage);
+    if (entry == known.found.end())
+        entry = &known.found.push_back({input.stage, input.stage ? key_of(*input.stage, known) : std::nullopt});
     pg::Vector<UniqueColumns> found;
     if (std::optional<Key> key = entry->key) {
         UniqueColumns &unique = found.push_back({nullptr, false});
@@ -99,7 +104,7 @@ const Var *output_column(const Block &block, int output) {
 
 class Prover {
   public:
-    Prover(const Block &block, KnownKeys &known) : block_(block) {
+    Prover(const Block &block, KnownKeys &known) : block_(block), is_smallest_(known.is_smallest) {
         for (const Input &input : block.inputs)
             unique_.push_back(unique_columns(input, known));
         // Not those by which lookups match, which do not hold for the rows that they pad.
@@ -108,7 +113,8 @@ class Prover {
                 links_.push_back(equality);
     }
 
-    bool is_key(const pg::Vector<int> &outputs) const {
+    /// Whether rows that agree in the outputs agree in the other one. Without that, whether they are one row.
+    bool determines(const pg::Vector<int> &outputs, const Var *other = nullptr) const {
         int count = block_.inputs.size();
         auto **known = pg::make_array<Bitmapset *>(count);
         bool *pinned = pg::make_array<bool>(count);
@@ -119,14 +125,24 @@ class Prover {
             known[var->varno - 1] = bms_add_member(known[var->varno - 1], var->varattno);
         };
         for (int output : outputs)
-            learn(output_column(block_, output));
+            if (const Var *var = output_column(block_, output))
+                learn(var);
+        // A lookup adds no rows, but its columns are known only once all that it may match is.
+        auto is_matched_alike = [&](int lookup) {
+            bool is_alike = true;
+            pg::each_node(pg::node(block_.inputs[lookup].match), [&](Node *node, int) {
+                is_alike &= !IsA(node, Var) || castNode(Var, node)->varno == lookup + 1 ||
+                            (castNode(Var, node)->varno <= count && pinned[castNode(Var, node)->varno - 1]);
+            });
+            return std::all_of(pinned, pinned + lookup, std::identity()) ||
+                   (is_smallest_ && is_alike && block_.inputs[lookup].kind <= Input::Kind::Stage);
+        };
 
         for (bool progress = true; std::exchange(progress, false);) {
             CHECK_FOR_INTERRUPTS();
-            // A lookup adds no rows, but its columns are known only once everything before it is.
             for (int i = 0; i < count; i++)
                 if (!pinned[i] && (block_.inputs[i].is_lookup
-                                       ? std::all_of(pinned, pinned + i, std::identity())
+                                       ? is_matched_alike(i)
                                        : std::ranges::any_of(unique_[i].span(), [&](const UniqueColumns &unique) {
                                              return bms_is_subset(unique.columns, known[i]);
                                          })))
@@ -137,7 +153,23 @@ class Prover {
                     progress = true;
                 }
         }
-        return std::all_of(pinned, pinned + count, std::identity());
+        return other ? knows(other) : std::all_of(pinned, pinned + count, std::identity());
+    }
+
+    /// Leaves out of the outputs each that `is_spare` finds the others to do without, the columns of primary keys last.
+    template <class IsSpare>
+    pg::Vector<int> reduce(pg::Vector<int> outputs, IsSpare is_spare) const {
+        for (bool keeps_primary_keys : {true, false})
+            for (int i = outputs.size() - 1; i >= 0; i--) {
+                if (!output_column(block_, outputs[i]) ||
+                    (keeps_primary_keys && are_indexed_together({outputs[i]}, true)))
+                    continue;
+                pg::Vector<int> fewer = outputs.copy();
+                fewer.erase(i);
+                if (is_spare(fewer, output_column(block_, outputs[i])))
+                    outputs = fewer;
+            }
+        return outputs;
     }
 
     /// Whether the outputs are all in one unique index of a table, which shows that they fit in one.
@@ -158,9 +190,20 @@ class Prover {
 
   private:
     const Block &block_;
+    bool is_smallest_;
     pg::Vector<pg::Vector<UniqueColumns>> unique_;
     pg::Vector<Equality> links_;
 };
+
+Key key_of_groups(const Linear &rows, int count, KnownKeys &known) {
+    if (!known.is_smallest || count < 2 || rows.size() != 1)
+        return {pg::first_numbers(count), false};
+    Prover prover(rows[0], known);
+    auto follows = [&](const pg::Vector<int> &others, const Var *column) {
+        return !others.empty() && prover.determines(others, column);
+    };
+    return {prover.reduce(pg::first_numbers(count), follows), false};
+}
 
 bool can_be_primary(const Stage &stage, const Prover &prover, const pg::Vector<int> &columns) {
     int64 bytes = 0;
@@ -215,19 +258,10 @@ std::optional<Key> prove_key(const Stage &stage, int first_column, KnownKeys &kn
     for (int output = first_column; output < list_length(block.outputs); output++)
         if (output_column(block, output))
             columns.push_back(output);
-    if (!prover.is_key(columns))
+    if (!prover.determines(columns))
         return std::nullopt;
-
-    // Drop what is not needed, the columns of primary keys last.
-    for (bool spare_primary_keys : {true, false})
-        for (int i = columns.size() - 1; i >= 0; i--) {
-            if (spare_primary_keys && prover.are_indexed_together({columns[i]}, true))
-                continue;
-            pg::Vector<int> fewer = columns.copy();
-            fewer.erase(i);
-            if (prover.is_key(fewer))
-                columns = fewer;
-        }
+    columns =
+        prover.reduce(columns, [&](const pg::Vector<int> &others, const Var *) { return prover.determines(others); });
     return Key{columns, wants_primary && can_be_primary(stage, prover, columns)};
 }
 
@@ -272,8 +306,8 @@ Node *pinned_key_column(const Block &block) {
     return nullptr;
 }
 
-std::optional<Key> infer_key(const Stage &stage) {
-    KnownKeys known;
+std::optional<Key> infer_key(const Stage &stage, bool is_smallest) {
+    KnownKeys known{is_smallest};
     return prove_key(stage, 0, known, true);
 }
 

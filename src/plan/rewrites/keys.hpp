@@ -4,8 +4,9 @@
 
 namespace trickle::plan {
 
-/// A smallest set of the stage's columns that unique constraints and grouping prove to be unique.
-std::optional<Key> infer_key(const Stage &stage);
+/// A smallest set of the stage's columns that unique constraints and grouping prove to be unique. Only with
+/// `is_smallest` does it leave out a column of a GROUP BY that follows from the others.
+std::optional<Key> infer_key(const Stage &stage, bool is_smallest = false);
 
 /// Whether constraints prove it of the block's output, which is counted from 0.
 bool is_never_null(const Block &block, int output);

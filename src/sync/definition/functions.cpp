@@ -123,10 +123,7 @@ TRICKLE_SQL_FUNCTION(trickle_reconcile_sync) {
     for (feed::ConsumerId locked = InvalidOid; locked != generation.id(); generation = own_sync(arguments))
         pg::lock(pg::Lock::Destination, locked = generation.id(), ExclusiveLock);
     generation.require_not_suspended();
-    if (Endpoint endpoint = generation.endpoint(); !endpoint.can(TRICKLE_RECONCILIATION))
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("server \"%s\" cannot be reconciled", endpoint.name),
-                errhint("To send every row again, call trickle.rebuild_sync()."));
+    generation.endpoint().require_reconciliation();
 
     MemoryContext context = pg::make_context("trickle reconciliation");
     int64 count = pg::in_context(context, [&] {
@@ -140,8 +137,7 @@ TRICKLE_SQL_FUNCTION(trickle_reconcile_sync) {
     MemoryContextDelete(context);
     pg::unlock(pg::Lock::Destination, generation.id(), ExclusiveLock);
     generation = generation.locked();
-    generation.reconciled_at = GetCurrentTimestamp();
-    generation.difference_count = count;
+    generation.note_differences(count);
     generation.store();
     if (purpose == Purpose::Repair)
         audit::record(fcinfo);

@@ -42,6 +42,8 @@ const relay::ControlTable<Generation> generations("generation", [](Generation &r
     row.identity.bind(column);
     column("warning", row.warning);
     column.null_if_empty("warned_at", row.warned_at, TIMESTAMPTZOID);
+    column("compared_tables", row.compared_tables);
+    column("differences_so_far", row.differences_so_far);
 });
 
 } // namespace
@@ -170,6 +172,12 @@ void Generation::forget_failures() {
         halt = Halt::None;
         halt_reason = nullptr;
     }
+}
+
+void Generation::note_differences(int64 count) {
+    reconciled_at = GetCurrentTimestamp();
+    difference_count = count;
+    compared_tables = differences_so_far = 0;
 }
 
 void Generation::note_refusal(bool is_refused) {

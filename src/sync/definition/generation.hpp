@@ -48,6 +48,8 @@ struct Generation {
     int64 difference_count = 0;
     const char *warning = nullptr;
     TimestampTz warned_at = 0;
+    int64 compared_tables = 0;
+    int64 differences_so_far = 0;
 
     static Generation of(const relay::Standing &standing);
     static std::optional<Generation> find(feed::ConsumerId id);
@@ -97,6 +99,8 @@ struct Generation {
     bool can_run() const;
     relay::Status status() const;
     void forget_failures();
+    /// The result of a whole comparison. A scheduled one that is under way starts again.
+    void note_differences(int64 count);
     /// Stores it.
     void note_refusal(bool is_refused);
     void stop(Halt why, const char *reason, int64 position = 0);

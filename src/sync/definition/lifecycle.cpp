@@ -188,6 +188,8 @@ void change_options(Sync &sync, const Options &options) {
                                        : "Give the options as you resume it.");
         change_mapping(sync.live, options);
     }
+    if (others.has("reconcile_every"))
+        Endpoint::of(server_of(sync.live), sync.live.owner()).require_reconciliation();
     for (Generation *generation : sync.both()) {
         generation->definition.options = Settings(generation->definition.options.merged_with(others)).options;
         // It takes over once for each time that it is told to, or two syncs that may replace would take turns.
@@ -345,8 +347,7 @@ bool verify(Session &session) {
         pg::wait_point("sync_verifying");
         int64 count = reconcile(session.load(), *session.link, Purpose::Verify, nullptr, nullptr);
         Generation generation = session.lock();
-        generation.reconciled_at = GetCurrentTimestamp();
-        generation.difference_count = count;
+        generation.note_differences(count);
         passes = count == 0;
         passes ? generation.store()
                : generation.stop(Halt::Unverified,

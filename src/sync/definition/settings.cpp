@@ -49,7 +49,8 @@ Settings::Settings(const Options &options)
       resumes_after_failover(is_second(options, "on_failover", "suspend", "resume")),
       replaces_existing(is_second(options, "on_existing", "refuse", "replace")),
       max_rows(options.integer("max_rows", 5000)), timeout(options.milliseconds("timeout", 30'000)),
-      max_document_size(document_limit(options)) {}
+      max_document_size(document_limit(options)), reconcile_every(options.milliseconds("reconcile_every", 0, 21 * 24)) {
+}
 
 Options spelled_out(const Options &options, const relay::Shape &shape, const Endpoint &endpoint) {
     Options full = options;
@@ -69,6 +70,8 @@ Options spelled_out(const Options &options, const relay::Shape &shape, const End
         full = with(full, "format", Json::string(usual_format));
     if (!(Settings(full).format & endpoint.module->formats))
         Options::refuse("format", psprintf("This destination takes only %s.", usual_format));
+    if (full.has("reconcile_every"))
+        endpoint.require_reconciliation();
     return full;
 }
 

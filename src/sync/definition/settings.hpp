@@ -7,10 +7,11 @@
 
 namespace trickle::sync {
 
-inline constexpr const char *all_options[] = {
-    "tables",           "targets",     "key",      "columns", "transform",         "format",      "on_error",
-    "on_schema_change", "on_failover", "max_rows", "timeout", "max_document_size", "on_existing", "migrate"};
-inline constexpr std::span<const char *const> stored_options = std::span(all_options).first(13);
+inline constexpr const char *all_options[] = {"tables",      "targets",         "key",      "columns",
+                                              "transform",   "format",          "on_error", "on_schema_change",
+                                              "on_failover", "max_rows",        "timeout",  "max_document_size",
+                                              "on_existing", "reconcile_every", "migrate"};
+inline constexpr std::span<const char *const> stored_options = std::span(all_options).first(14);
 inline constexpr std::span<const char *const> mapping_options = std::span(all_options).first(6);
 
 enum class OnSchemaChange { Pause, Rebuild, Evolve };
@@ -25,6 +26,8 @@ struct Settings {
     int max_rows;
     int timeout;
     Size max_document_size;
+    /// In milliseconds. Zero if it is reconciled only on request.
+    int reconcile_every;
 
     /// Raises unless they are sound.
     explicit Settings(const pg::Options &options);

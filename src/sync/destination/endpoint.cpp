@@ -141,6 +141,12 @@ const char *Endpoint::option(const char *option_name) const {
     return option_in(options, option_name);
 }
 
+void Endpoint::require_reconciliation() const {
+    if (!can(TRICKLE_RECONCILIATION))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("server \"%s\" cannot be reconciled", name),
+                errhint("To send every row again, call trickle.rebuild_sync()."));
+}
+
 uint64 Endpoint::digest() const {
     core::Digest digest;
     digest.add(is_trusted);

@@ -19,6 +19,7 @@ struct Endpoint {
     /// Whether the server exists and keeps one row for each key. It needs no privilege.
     static bool is_copy(Oid server);
 
+    void require_reconciliation() const;
     bool can(uint32 capability) const { return (module->capabilities & capability) != 0; }
     /// Null if it is not set.
     const char *option(const char *option_name) const;

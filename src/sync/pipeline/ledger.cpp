@@ -80,7 +80,7 @@ void Ledger::add_unmappable(const TrickleRecord &record) {
     put(source, record, unmappable, false);
 }
 
-void Ledger::add_destination(Link &link) {
+void Ledger::add_destination(Link &link, Oid table) {
     IdWriter id;
     MemoryContext row_context = pg::make_context("trickle row");
     auto add_row = [&](const Target &target, TrickleRecord record) {
@@ -99,10 +99,11 @@ void Ledger::add_destination(Link &link) {
             add(destination, record, false);
     };
     for (const Target &target : targets_.all)
-        link.scan(targets_.index_of(&target), [&](const TrickleRecord &row) {
-            pg::in_context(row_context, [&] { add_row(target, row); });
-            MemoryContextReset(row_context);
-        });
+        if (!OidIsValid(table) || target.table == table)
+            link.scan(targets_.index_of(&target), [&](const TrickleRecord &row) {
+                pg::in_context(row_context, [&] { add_row(target, row); });
+                MemoryContextReset(row_context);
+            });
 }
 
 void Ledger::advance() {

@@ -18,8 +18,8 @@ class Ledger {
     /// For a source row that cannot be mapped, and so equals none.
     void add_unmappable(const TrickleRecord &record);
 
-    /// Every row of every target.
-    void add_destination(Link &link);
+    /// Every row of the table's target, or of all targets.
+    void add_destination(Link &link, Oid table = InvalidOid);
 
     /// All that it has of one key.
     struct Line {

@@ -1,6 +1,6 @@
-// The destination stands still at some position, and the source is read under a later snapshot. So a key is the same in
-// both unless a transaction after that position has changed it. Repairing such a key would do no harm either: its
-// changes are still to come, and the last of them decides.
+// The destination is read at or past the generation's position, and the source under a later snapshot. So a key is the
+// same in both unless a transaction after that position has changed it. Where the destination stands still, repairing
+// such a key would do no harm either: its changes are still to come, and the last of them decides.
 #include "sync/pipeline/reconcile.hpp"
 
 #include "feed/capture/pending.hpp"
@@ -26,19 +26,20 @@ using relay::Cell;
 
 class Reconciler {
   public:
-    Reconciler(const Generation &generation, Link &link, Purpose purpose)
-        : generation_(generation), link_(link), purpose_(purpose), mapper_(generation),
+    Reconciler(const Generation &generation, Link &link, Purpose purpose, Oid table = InvalidOid)
+        : generation_(generation), link_(link), purpose_(purpose), table_(table), mapper_(generation),
           ledger_(mapper_.targets(), mapper_.settings().format),
           is_truncated_(pg::make_array<bool>(mapper_.targets().all.size())) {}
 
     int64 run(void (*report)(void *, const Difference &), void *argument);
 
   private:
+    bool compares(Oid table) const { return !OidIsValid(table_) || table == table_; }
     void read_checkpoint();
     void read_source();
     void read_leaf(const relay::Table &table, const relay::Leaf &leaf, Mapper::Entry entry);
     void await_order(const core::Frontier &frontier) const;
-    void read_backlog(const relay::Standing &standing);
+    void read_backlog(relay::Standing standing);
     const char *problem_of(const Ledger::Line &line) const;
     void repair(bool deletes);
     [[noreturn]] void refuse(const char *reason) const;
@@ -46,6 +47,8 @@ class Reconciler {
     const Generation &generation_;
     Link &link_;
     Purpose purpose_;
+    /// If it compares only one, and the sync goes on meanwhile.
+    Oid table_;
     Mapper mapper_;
     Ledger ledger_;
     relay::Shape shape_;
@@ -116,7 +119,9 @@ void Reconciler::await_order(const core::Frontier &frontier) const {
 void Reconciler::read_source() {
     relay::Stream stream = relay::find_stream(generation_.group().stream).value_or(relay::Stream{});
     const relay::Selection &selection = generation_.standing.selection;
-    pg::Vector<Oid> leaves = generation_.present_shape().leaves();
+    relay::Shape locked = generation_.present_shape();
+    locked.tables.keep_if([&](const relay::Table &table) { return compares(table.root); });
+    pg::Vector<Oid> leaves = locked.leaves();
     for (Oid leaf : leaves) {
         // Its uncommitted rows would be taken for the source's.
         if (CheckRelationOidLockedByMe(leaf, RowExclusiveLock, true))
@@ -134,7 +139,7 @@ void Reconciler::read_source() {
         Mapper::Entry entry = mapper_.of(table, 1);
         if (mappings_.push_back(entry.mapping) == nullptr)
             refuse("its mapping or its table has changed");
-        for (const relay::Leaf &leaf : table.leaves)
+        for (const relay::Leaf &leaf : compares(table.root) ? table.leaves.span() : std::span<const relay::Leaf>())
             read_leaf(table, leaf, entry);
     }
     PopActiveSnapshot();
@@ -144,7 +149,8 @@ void Reconciler::read_source() {
         await_order(frontier);
 }
 
-void Reconciler::read_backlog(const relay::Standing &standing) {
+void Reconciler::read_backlog(relay::Standing standing) {
+    standing.checkpoint = generation_.standing.checkpoint;
     Mapper mapper(generation_);
     auto take = [&](const relay::Change &change) {
         if (!change.old_cells && !change.new_cells) {
@@ -155,6 +161,8 @@ void Reconciler::read_backlog(const relay::Standing &standing) {
                 refuse("a change to its tables is on its way");
             return true;
         }
+        if (!compares(change.table->root))
+            return true;
         Mapper::Entry entry = mapper.of(change);
         if (entry.mapping == nullptr)
             refuse("its mapping or its table has changed");
@@ -164,7 +172,10 @@ void Reconciler::read_backlog(const relay::Standing &standing) {
                 ledger_.add(Ledger::pending, record, false);
         return true;
     };
-    relay::deliver(standing, {}, false, relay::Sink::of(take, relay::Form::Cells));
+    relay::Delivered delivered = relay::deliver(standing, {}, false, relay::Sink::of(take, relay::Form::Cells));
+    if (OidIsValid(table_) &&
+        (standing.position() < standing.progress.retained_after || delivered.place.passed() < standing.progress.head))
+        refuse("it took longer than its stream's resume_window");
 }
 
 /// Null if there is none.
@@ -214,12 +225,15 @@ void Reconciler::repair(bool deletes) {
 int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument) {
     read_checkpoint();
     // First, since DDL on the source and the writers behind that must not wait for a slow destination.
-    ledger_.add_destination(link_);
+    ledger_.add_destination(link_, table_);
+    pg::wait_point("sync_scanned");
     read_source();
     // Dropping a sync does not wait for this, and frees its group's number for another.
     Generation now = Generation::of(relay::Standing::of(generation_.group()));
     if (now.number != generation_.number)
         refuse("it has been dropped meanwhile");
+    if (now.seed() != generation_.seed() || now.earliest_version != generation_.earliest_version)
+        refuse("its rows have been sent anew meanwhile");
     if (generation_.can_run())
         read_backlog(now.standing);
     for (const Poison &poison :
@@ -257,6 +271,15 @@ int64 reconcile(const Generation &generation, Link &link, Purpose purpose, void 
                 void *argument) {
     int64 count = 0;
     pg::run_as(generation.owner(), [&] { count = Reconciler(generation, link, purpose).run(report, argument); });
+    return count;
+}
+
+int64 count_differences(const Generation &generation, Oid table) {
+    int64 count = 0;
+    generation.endpoint().require_reconciliation();
+    Link *link = generation.link(false);
+    pg::run_as(generation.owner(),
+               [&] { count = Reconciler(generation, *link, Purpose::List, table).run(nullptr, nullptr); });
     return count;
 }
 

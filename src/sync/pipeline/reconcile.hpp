@@ -25,4 +25,7 @@ enum class Purpose {
 int64 reconcile(const Generation &generation, Link &link, Purpose purpose,
                 void (*report)(void *argument, const Difference &difference), void *argument);
 
+/// The same for one table of a sync that is running, and goes on meanwhile. It needs a transaction, but not that lock.
+int64 count_differences(const Generation &generation, Oid table);
+
 } // namespace trickle::sync

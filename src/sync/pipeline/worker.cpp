@@ -8,6 +8,7 @@
 #include "sync/pipeline/pipeline.hpp"
 #include "sync/definition/lifecycle.hpp"
 #include "table/refresh/compiled.hpp"
+#include "sync/pipeline/drift.hpp"
 
 namespace trickle::sync {
 
@@ -62,6 +63,7 @@ Worker::Outlook Worker::look() const {
         return {.is_over = true};
     if (!worker::enabled)
         return {};
+    reconcile_if_due(*generation);
     const relay::Standing &standing = generation->standing;
     uint64 endpoint = 0;
     pg::attempt([&] { endpoint = generation->endpoint().digest(); });
@@ -202,6 +204,7 @@ bool keeps_every_change(const relay::Group &group) {
 
 void install() {
     worker::add_kind(syncing);
+    install_reconciling();
     relay::readers = {.forget = Generation::forget,
                       .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); },
                       .needs_column = needs_column,

@@ -159,6 +159,17 @@ plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
     return key;
 }
 
+/// A table keeps the key that it has, since foreign keys and the ids of syncs rest on it.
+bool keeps_wider_key(Oid table, const plan::Circuit &circuit) {
+    pg::Vector<int> columns = locating_columns(circuit);
+    if (std::ranges::equal(columns, circuit.smallest_key->columns))
+        return true;
+    if (!OidIsValid(table) || pg::live_columns(table).size() != circuit.root().columns.size())
+        return false;
+    std::optional<engine::Locator> locator = engine::find_locator(table, columns);
+    return locator && (locator->is_hashed || OidIsValid(get_index_constraint(locator->index)));
+}
+
 /// A frozen row and a live one can stem from the same row of a source, and no unique index spans partitions.
 void add_to_key(const Definition &definition, plan::Circuit &circuit, int column) {
     if (!circuit.key || circuit.key->columns.contains(column) || column >= circuit.root().columns.size())
@@ -376,6 +387,8 @@ plan::Circuit circuit_for(const Definition &definition, const Query *query, cons
                            definition.settings_and_defaults().span(), confinement);
     if (!definition.key.empty())
         circuit.key = declared_key(definition, circuit.root());
+    else if (circuit.smallest_key && !keeps_wider_key(definition.table, circuit))
+        circuit.key = circuit.smallest_key;
     pg::each_node(confinement ? confinement->key : nullptr, [&](Node *node, int) {
         if (IsA(node, Var))
             add_to_key(definition, circuit, castNode(Var, node)->varattno - 1);
