@@ -358,3 +358,18 @@ def test_nats_subjects_can_end_in_the_key(session, nats):
         ".1",
         ".-2",
     ]
+
+
+@pytest.mark.only_for("redis")
+def test_redis_checkpoint_does_not_pass_a_write_that_fails_within_exec(database, session, redis):
+    session.execute("INSERT INTO item SELECT generate_series(10, 60000)")
+    sync = Sync(session, redis).create()
+    sync.wait_for("NOT is_in_snapshot")
+    with WaitPoint(database, "sync_written_in_part") as stop:
+        session.execute("UPDATE item SET note = 'new' WHERE id < 1000; DELETE FROM item WHERE id >= 1000")
+        until(stop.stopped)
+        # Redis checks a queued command again when it runs it.
+        redis.client.execute_command("ACL SETUSER default -mset")
+    sync.wait_for("last_error ~ 'NOPERM'")
+    redis.client.execute_command("ACL SETUSER default +mset")
+    sync.catch_up()

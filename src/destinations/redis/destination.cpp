@@ -1,4 +1,5 @@
 // Redis: one key for each row, target:id. One script checks the checkpoint, writes a batch, and moves the checkpoint.
+// A batch that is large, or part of a larger transaction, goes in a MULTI with that script last.
 #include "destinations/options.hpp"
 #include "destinations/redis/client.hpp"
 
@@ -72,16 +73,22 @@ constexpr std::string_view own_script = R"(
     for j = 4, #ARGV do redis.call('HSET', KEYS[2], ARGV[j], ARGV[3]) end
     return 1)";
 
-/// EXEC goes on past a script that fails. So each of a transaction's scripts counts in a key, and runs only if all
-/// those before it have. The arguments are that key, and the count so far.
-std::string chained(std::string_view script, const std::string &key, int step, bool is_last) {
-    std::string name = "'" + key + "'", count = std::to_string(step);
-    return (step == 0 ? "" : "if redis.call('GET', " + name + ") ~= '" + count + "' then return 0 end\n") +
-           "local done = (function()" + std::string(script) + " end)()\n" +
-           (is_last ? "redis.call('DEL', " + name + ")"
-                    : "redis.call('SET', " + name + ", '" + std::to_string(step + 1) + "')") +
+/// EXEC goes on past a command that fails. So each step of a transaction counts itself in a key, and its script runs
+/// only if all the scripts before it have, and so has the MSET that is part of the step.
+std::string chained(std::string_view script, const std::string &key, int step, bool follows_mset, bool is_last) {
+    std::string steps = "'" + key + "'", msets = "'" + key + ":mset'", count = std::to_string(step);
+    auto require = [&](const std::string &name) {
+        return "if redis.call('GET', " + name + ") ~= '" + count + "' then return 0 end\n";
+    };
+    return (step > 0 ? require(steps) : "") + (follows_mset ? require(msets) : "") + "local done = (function()" +
+           std::string(script) + " end)()\n" +
+           (is_last ? "redis.call('DEL', " + steps + ", " + msets + ")"
+                    : "redis.call('SET', " + steps + ", '" + std::to_string(step + 1) + "')") +
            " return done";
 }
+
+/// From this many rows on, it pays to keep them out of Lua.
+constexpr std::size_t least_for_mset = 100;
 
 /// Redis holds the commands of a transaction in memory, and serves nobody else while it runs them.
 constexpr std::size_t max_queued_keys = 500'000, max_queued_bytes = std::size_t{256} << 20;
@@ -116,8 +123,10 @@ class Connection {
     void run_script(std::string_view script, std::string_view expected, const Command &keys, const Command &arguments,
                     bool is_busy = false);
     void send_script(std::string_view script, std::string_view expected, const Command &keys, const Command &arguments);
-    void queue_write(const TrickleBatch &batch, const Command &keys, const Command &arguments);
-    void run_queued();
+    /// `rows` has keys and values in turn, which the script is spared.
+    void queue_write(const TrickleBatch &batch, const Command &keys, const Command &arguments, Command rows,
+                     bool may_wait);
+    void run_queued(bool is_busy = false);
     void remove(std::string_view expected, const Command &keys, std::string_view next = "");
     /// Calls `visit(keys)` for some at a time, until there are no more or `is_done` is set.
     template <class Visit>
@@ -134,6 +143,7 @@ class Connection {
     /// What is in the open MULTI, which makes the batches of one transaction show together.
     struct Queued {
         int scripts = 0;
+        int unread_replies = 0;
         std::size_t keys = 0, bytes = 0;
     } queued_;
     std::size_t max_value_size_ = std::size_t{512} * 1024 * 1024;
@@ -175,33 +185,53 @@ void Connection::run_script(std::string_view script, std::string_view expected, 
         throw Fenced();
 }
 
-void Connection::queue_write(const TrickleBatch &batch, const Command &keys, const Command &arguments) {
+void Connection::queue_write(const TrickleBatch &batch, const Command &keys, const Command &arguments, Command rows,
+                             bool may_wait) {
+    std::string steps = step_key(), msets = steps + ":mset", step = std::to_string(queued_.scripts);
     if (queued_.scripts == 0) {
-        client_.run({"DEL", step_key()});
+        // An MSET cannot check the checkpoint for itself.
+        client_.run({"WATCH", checkpoint_key(host_.sync.is_staged)});
+        if (text_at(checkpoint_key(host_.sync.is_staged)) != batch.expected)
+            throw Fenced();
+        client_.run({"DEL", steps, msets});
         client_.run({"MULTI"});
     }
-    queued_.keys += keys.size();
-    for (const Command *part : {&keys, &arguments})
+    queued_.keys += keys.size() + rows.size() / 2;
+    for (const Command *part : {&keys, &arguments, &std::as_const(rows)})
         for (std::string_view text : *part)
             queued_.bytes += text.size();
     bool is_full = queued_.keys > max_queued_keys || queued_.bytes > max_queued_bytes;
-    send_script(chained(write_script, step_key(), queued_.scripts++, batch.next || is_full), batch.expected, keys,
-                arguments);
-    client_.result(!batch.next);
-    if (is_full && !batch.next)
+    bool is_last = is_full || batch.next || !may_wait, has_mset = !rows.empty();
+    if (has_mset) {
+        rows.insert(rows.begin(), {"MSET", msets, step});
+        client_.send(rows);
+    }
+    send_script(chained(write_script, steps, queued_.scripts++, has_mset, is_last), batch.expected, keys, arguments);
+    queued_.unread_replies += has_mset ? 2 : 1;
+    if (is_full && may_wait && !batch.next)
         host_.warn("a transaction had more than 500,000 keys or 256 MB, so readers could see it in parts");
-    if (is_full || batch.next)
-        run_queued();
+    if (is_last)
+        return run_queued(true);
+    for (host_.meanwhile(); queued_.unread_replies > 0; queued_.unread_replies--)
+        client_.result();
 }
 
-void Connection::run_queued() {
-    if (std::exchange(queued_, {}).scripts == 0)
+void Connection::run_queued(bool is_busy) {
+    Queued queued = std::exchange(queued_, {});
+    if (queued.scripts == 0)
         return;
-    Reply replies = client_.run({"EXEC"});
+    client_.send({"EXEC"});
+    if (is_busy)
+        host_.meanwhile();
+    for (; queued.unread_replies > 0; queued.unread_replies--)
+        client_.result();
+    Reply replies = client_.result();
+    if (replies->type != REDIS_REPLY_ARRAY)
+        throw Fenced();
     for (const redisReply *reply : elements_of(replies.get()))
         if (reply->type == REDIS_REPLY_ERROR)
             throw Failure(reply->str);
-        else if (reply->integer != 1)
+        else if (reply->type != REDIS_REPLY_STATUS && reply->integer != 1)
             throw Fenced();
 }
 
@@ -338,12 +368,20 @@ bool Connection::write(const TrickleBatch &batch) {
     for (std::uint32_t target : truncated)
         each_key(prefixes[target], [&](const Command &keys) { remove(batch.expected, keys); });
     arguments[1] = texts.emplace_back(std::to_string(deleted.size()));
-    deleted.insert(deleted.end(), put.begin(), put.end());
+    Command rows;
+    if (!is_hashed_ && !host_.option("ttl") && put.size() >= least_for_mset) {
+        std::size_t first = arguments.size() - put.size();
+        for (std::size_t i = 0; i < put.size(); i++)
+            rows.insert(rows.end(), {put[i], arguments[first + i]});
+        arguments.resize(first);
+    } else {
+        deleted.insert(deleted.end(), put.begin(), put.end());
+    }
     // Nobody reads a rebuild, or counts on a snapshot before its end.
     bool is_read =
         !host_.sync.is_staged && batch.record_count > 0 && !(batch.records[0].flags & TRICKLE_RECORD_OF_SNAPSHOT);
-    if (queued_.scripts > 0 || (is_read && !batch.next))
-        queue_write(batch, deleted, arguments);
+    if (queued_.scripts > 0 || (is_read && !batch.next) || !rows.empty())
+        queue_write(batch, deleted, arguments, std::move(rows), is_read || queued_.scripts > 0);
     else
         run_script(write_script, batch.expected, deleted, arguments, true);
     return true;
