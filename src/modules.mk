@@ -1,5 +1,5 @@
 # The add-ons: the destinations and the HTTP server. Each is a module of its own, built where the compiler finds its
-# library's headers.
+# library's headers. NAME_SHARES is a folder whose code it has in common with another.
 ALL_ADDONS = postgres redis nats opensearch http
 postgres_HEADERS = libpq-fe.h openssl/x509.h
 postgres_LIBRARIES = -lpq -lcrypto
@@ -9,19 +9,21 @@ nats_HEADERS = nats/nats.h rapidjson/rapidjson.h
 nats_LIBRARIES = -lnats
 opensearch_HEADERS = curl/curl.h rapidjson/rapidjson.h
 opensearch_LIBRARIES = -lcurl
+opensearch_SHARES = src/destinations/curl
 http_HEADERS = microhttpd.h sys/epoll.h
 http_LIBRARIES = -lmicrohttpd
 
 define addon_files
 $(1)_FOLDER = $(if $(filter http,$(1)),src/control/http,src/destinations/$(1))
 $(1)_SOURCES = $$(sort $$(wildcard $(ROOT)/src/destinations/$(if $(filter http,$(1)),module,*).cpp \
-	$(ROOT)/$$($(1)_FOLDER)/*.cpp))
+	$(ROOT)/$$($(1)_FOLDER)/*.cpp $($(1)_SHARES:%=$(ROOT)/%/*.cpp)))
 $(1)_FILES = $$(sort $$(wildcard $(ROOT)/$$($(1)_FOLDER)/trickle_$(1)* $(ROOT)/upgrade/trickle_$(1)--*.sql))
 endef
 $(foreach name,$(ALL_ADDONS),$(eval $(call addon_files,$(name))))
 ALL_ADDON_SOURCES = $(sort $(foreach name,$(ALL_ADDONS),$($(name)_SOURCES)))
 
-objects_of = $($(1)_FOLDER).o src/destinations/module.o $(if $(filter http,$(1)),,src/destinations/text.o)
+objects_of = $($(1)_FOLDER).o $($(1)_SHARES:=.o) src/destinations/module.o \
+	$(if $(filter http,$(1)),,src/destinations/text.o)
 if_present = $(shell $(CXX) $(CPPFLAGS) -I$(includedir) $(addprefix -include ,$($(1)_HEADERS)) -M -x c++ /dev/null \
 	>/dev/null 2>&1 && echo $(1))
 
@@ -35,7 +37,8 @@ define addon_rules
 trickle_$(1)$(DLSUFFIX): $(call objects_of,$(1))
 	$$(CXX) $$(CXXFLAGS) -shared -o $$@ $$^ $$(LDFLAGS) $$(LDFLAGS_SL) -L$$(libdir) $($(1)_LIBRARIES)
 endef
-$(foreach name,$(ADDONS),$(eval $(call addon_rules,$(name)))$(eval $(call folder_rule,$($(name)_FOLDER))))
+$(foreach name,$(ADDONS),$(eval $(call addon_rules,$(name))))
+$(foreach folder,$(sort $(foreach name,$(ADDONS),$($(name)_FOLDER) $($(name)_SHARES))),$(eval $(call folder_rule,$(folder))))
 
 $(ADDON_OBJECTS): override CPPFLAGS += -I$(includedir)
 $(ADDON_OBJECTS): | addon-folders

@@ -1,12 +1,10 @@
-// JSON over HTTP, by libcurl.
+// JSON over HTTP.
 #pragma once
 
-#include "destinations/adapter.hpp"
+#include "destinations/curl/client.hpp"
 
-#include <memory>
 #include <vector>
 
-#include <curl/curl.h>
 #include <rapidjson/document.h>
 
 namespace trickle::destination::opensearch {
@@ -33,14 +31,11 @@ class Json {
     const rapidjson::Value *value_;
 };
 
-struct Response {
-    long status = 0;
-    std::string body;
+struct Response : curl::Answer {
     rapidjson::Document parsed;
 
     Json json() const { return Json(&parsed); }
-    bool is_good() const { return status >= 200 && status < 300; }
-    /// Throws unless it is.
+    /// Throws unless it is good.
     Response &&good() &&;
 };
 
@@ -59,21 +54,12 @@ struct Request {
 class Http {
   public:
     explicit Http(const Host &host);
-    Http(const Http &) = delete;
-    ~Http() { curl_multi_remove_handle(multi_.get(), easy_.get()); }
 
     Response send(const Request &request);
 
   private:
-    void add_header(const std::string &line);
-    CURLcode transfer(const Request &request);
-
-    const Host &host_;
+    curl::Client client_;
     std::string base_;
-    char error_[CURL_ERROR_SIZE] = "";
-    std::unique_ptr<curl_slist, void (*)(curl_slist *)> headers_{nullptr, curl_slist_free_all};
-    std::unique_ptr<CURLM, CURLMcode (*)(CURLM *)> multi_{curl_multi_init(), curl_multi_cleanup};
-    std::unique_ptr<CURL, void (*)(CURL *)> easy_{curl_easy_init(), curl_easy_cleanup};
 };
 
 } // namespace trickle::destination::opensearch
