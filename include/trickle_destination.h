@@ -136,6 +136,8 @@ typedef struct TrickleSync {
     bool may_replace;
     /* Since version 2. Its user has asked that targets be altered to follow their sources, whoever has made them. */
     bool may_alter;
+    /* Since version 2. The name of the source's database. */
+    const char *database;
 } TrickleSync;
 
 enum TrickleOperation {
@@ -247,6 +249,8 @@ struct TrickleHost {
     const char *const *(*labels)(TrickleHost *host, uint32_t target, size_t column);
     /* For claim(). What the column was called before the latest change of the mapping. NULL if that has not renamed it. */
     const char *(*previous_name)(TrickleHost *host, uint32_t target, size_t column);
+    /* Call it before write() fails, and the next try is no sooner, unless a command intervenes. */
+    void (*put_off)(TrickleHost *host, int32_t milliseconds);
 };
 
 /* The functions return a TrickleStatus. */

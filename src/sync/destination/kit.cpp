@@ -223,8 +223,11 @@ void check_rows(FunctionCallInfo fcinfo, const Endpoint &endpoint, int64 generat
     });
     pg::report_test(fcinfo, "a target that is written to is seen to have rows, and whose they are", [&] {
         Writer::seeded(endpoint, generation).write({{TRICKLE_INSERT, {0, "a", "1"}}});
+        // A destination that cannot hold a checkpoint may hold no rows either.
         if (std::optional<TrickleOccupancy> found = Writer(endpoint, generation, false).inspect())
-            pg::expect(found->has_rows && found->is_own && found->other_sync[0] == '\0', "inspect() says otherwise");
+            pg::expect((found->has_rows || !endpoint.module->read_checkpoint) && found->is_own &&
+                           found->other_sync[0] == '\0',
+                       "inspect() says otherwise");
     });
     pg::report_test(fcinfo, "text in keys and values stays text", [&] {
         pg::Vector<Step> steps;

@@ -9,6 +9,7 @@
 
 extern "C" {
 #include "catalog/pg_enum.h"
+#include "commands/dbcommands.h"
 }
 
 namespace trickle::sync {
@@ -142,7 +143,8 @@ TrickleHost Link::make_host() {
                             of(host).guard(
                                 [&] { name = TextStore().keep(own.previous_names[static_cast<int>(column)]).data; });
                     return name;
-                }};
+                },
+            .put_off = [](TrickleHost *host, int32 milliseconds) { of(host).delay_ = milliseconds; }};
 }
 
 const char *const *Link::labels_of(uint32 target, std::size_t column) const {
@@ -218,7 +220,8 @@ Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets
                    .is_staged = request.is_staged,
                    .is_trusted = endpoint.is_trusted,
                    .may_replace = request.may_replace,
-                   .may_alter = request.may_alter};
+                   .may_alter = request.may_alter,
+                   .database = store.keep(get_database_name(MyDatabaseId)).data};
     link->targets_ = targets;
     link->on_reset_ = {[](void *argument) {
                            if (auto *own = static_cast<Link *>(argument); own->connection_)

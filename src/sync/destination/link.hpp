@@ -32,6 +32,8 @@ class Link {
     static Link *make(const Endpoint &endpoint, const Request &request, const Targets &targets);
 
     const Endpoint &endpoint() const { return endpoint_; }
+    /// How long the module has asked to be left alone after its failure.
+    core::Microseconds delay() const { return delay_ * core::millisecond; }
 
     /// Returns whether the targets are intact. If no answer comes, it asks now and then whether to give up early.
     bool read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewhere)() = nullptr);
@@ -98,6 +100,7 @@ class Link {
     MemoryContextCallback on_reset_;
     sigset_t usual_signals_;
     Visitor visitor_;
+    int32 delay_;
 
     // Of the call at hand.
     core::Microseconds entered_at_;

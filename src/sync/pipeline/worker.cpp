@@ -118,6 +118,7 @@ void Worker::work(const Outlook &outlook) {
 }
 
 void Worker::note_failure(const ErrorData *error) {
+    core::Microseconds delay = session_ ? session_->link->delay() : 0;
     close_session();
     int code = error->sqlerrcode;
     if (code == pg::reseed_required || code == pg::feed_corrupt)
@@ -127,6 +128,7 @@ void Worker::note_failure(const ErrorData *error) {
                       code == pg::destination_taken || code == pg::reseed_required;
     constexpr int routine_failures = 3, most_doublings = 10;
     retry_at_ = pg::now() + std::min(shortest_backoff << std::min(failures_++, most_doublings), longest_backoff);
+    retry_at_ = std::max(retry_at_, pg::now() + delay);
     if (is_routine && failures_ <= routine_failures)
         return;
     pg::try_transaction([&] {
