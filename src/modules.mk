@@ -1,6 +1,6 @@
 # The add-ons: the destinations and the HTTP server. Each is a module of its own, built where the compiler finds its
 # library's headers. NAME_SHARES is a folder whose code it has in common with another.
-ALL_ADDONS = postgres redis nats opensearch http
+ALL_ADDONS = postgres redis nats opensearch webhook http
 postgres_HEADERS = libpq-fe.h openssl/x509.h
 postgres_LIBRARIES = -lpq -lcrypto
 redis_HEADERS = hiredis/hiredis.h openssl/ssl.h
@@ -10,6 +10,9 @@ nats_LIBRARIES = -lnats
 opensearch_HEADERS = curl/curl.h rapidjson/rapidjson.h
 opensearch_LIBRARIES = -lcurl
 opensearch_SHARES = src/destinations/curl
+webhook_HEADERS = curl/curl.h openssl/hmac.h
+webhook_LIBRARIES = -lcurl -lcrypto
+webhook_SHARES = src/destinations/curl
 http_HEADERS = microhttpd.h sys/epoll.h
 http_LIBRARIES = -lmicrohttpd
 

@@ -16,7 +16,7 @@ pytest.register_assert_rewrite(
 from support import interrupt_on_termination, invariants  # noqa: E402
 from support.checks import StreamTable  # noqa: E402
 from support.cluster import Installation  # noqa: E402
-from support.destinations import KINDS, running  # noqa: E402
+from support.destinations import ALL_KINDS, running  # noqa: E402
 from support.pristine import CopiedCluster  # noqa: E402
 from support.services import free_port  # noqa: E402
 from support.syncs import Sync, prepare  # noqa: E402
@@ -65,7 +65,8 @@ def pytest_collection_modifyitems(config, items):
     def has_its_destination(item):
         """scripts/check says so if one was not built that should have been."""
         server = item.callspec.params.get("server") if hasattr(item, "callspec") else None
-        return all(mark.args[0] in KINDS and server in (None, mark.args[0]) for mark in item.iter_markers("only_for"))
+        kinds = [mark.args[0] for mark in item.iter_markers("only_for")]
+        return all(kind in ALL_KINDS and server in (None, kind) for kind in kinds)
 
     def has_its_extension(item):
         folder = Installation.exported().sharedir / "extension"

@@ -2,12 +2,13 @@
 
 import re
 import subprocess
+from contextlib import ExitStack
 
 import pytest
 
 from conftest import LOGICAL, logged_cluster
 from support import ROOT, files
-from support.destinations import KINDS
+from support.destinations import KINDS, running
 from support.examples import build, write_key
 from support.replication import PUBLISHER, SUBSCRIBER
 from support.services import RedisServer, free_port
@@ -30,6 +31,7 @@ GIVEN = {
     "transformations": f"{SHOP} SELECT trickle.create_stream('shop', '{{orders}}');",
 }
 NEEDS = {"destinations": "opensearch", "sync": "redis"}
+USUAL_PORTS = {"webhook": 8080}
 # These have tests of their own below.
 APART = {"extending", "machines"}
 
@@ -76,8 +78,13 @@ def redis():
 )
 def test_examples_run(cluster, redis, page):
     script = GIVEN.get(page.stem, "") + "\n" + "".join(blocks(PAGES[page]))
-    with cluster.scratch_database(extension="CREATE EXTENSION trickle;" not in script) as database:
-        run(cluster, database, script, {":6379": f":{redis.port}", "= 9188": f"= {free_port()}"})
+    with ExitStack() as stack:
+        ports = {":6379": f":{redis.port}", "= 9188": f"= {free_port()}"}
+        for kind, port in USUAL_PORTS.items():
+            if f"CREATE EXTENSION trickle_{kind}" in script:
+                ports[f":{port}"] = f":{stack.enter_context(running(kind)).port}"
+        database = stack.enter_context(cluster.scratch_database(extension="CREATE EXTENSION trickle;" not in script))
+        run(cluster, database, script, ports)
 
 
 @pytest.mark.slow

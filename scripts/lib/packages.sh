@@ -56,6 +56,14 @@ require_frameworks() {
         locked "$1" quietly npm install --prefix "$1" drizzle-orm@0.45.4 drizzle-kit@0.31.11 pg@8
 }
 
+# require_webhook_verifier FOLDER: the library of the Standard Webhooks specification comes from npm, and goes there.
+require_webhook_verifier() {
+    command -v npm >/dev/null || require_packages npm
+    export TRICKLE_WEBHOOK_VERIFIER=$1/node_modules/standardwebhooks
+    [[ -d $TRICKLE_WEBHOOK_VERIFIER ]] ||
+        locked "$1" quietly npm install --ignore-scripts --prefix "$1" standardwebhooks@1.0.0
+}
+
 # unpack PACKAGE FOLDER
 unpack() (
     cd "$SCRATCH" && apt_get update && quietly apt-get download "$1" && dpkg-deb -x "$1"_*.deb "$2"

@@ -102,12 +102,13 @@ prepare_server() {
 prepare_destinations() {
     local module
     export TRICKLE_DESTINATIONS=""
-    for module in "$TRICKLE_PKGLIBDIR"/trickle_{postgres,redis,nats,opensearch}.so; do
+    for module in "$TRICKLE_PKGLIBDIR"/trickle_{postgres,redis,nats,opensearch,webhook}.so; do
         [[ -e $module ]] || continue
         if [[ $module == *_opensearch.so ]]; then
             is_in_conda "$TRICKLE_OPENSEARCH" || continue
             locked "$CACHE" install_from_conda "$TRICKLE_OPENSEARCH" opensearch=3 || return
         fi
+        [[ $module != *_webhook.so ]] || require_webhook_verifier "$CACHE/standardwebhooks" || return
         TRICKLE_DESTINATIONS+=" $(basename "${module##*_}" .so)"
     done
 }

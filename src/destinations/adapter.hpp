@@ -61,6 +61,7 @@ class Host {
     }
 
     void meanwhile() const { host_->meanwhile(host_); }
+    void put_off(Milliseconds time) const { host_->put_off(host_, static_cast<std::int32_t>(time.count())); }
     void warn(const std::string &message) const { host_->warn(host_, message.c_str()); }
     void reject(std::size_t record, const std::string &message) const { host_->reject(host_, record, message.c_str()); }
 
@@ -102,7 +103,7 @@ struct Occupancy {
 };
 
 /// `Connection` is made from a Host, and has the ABI's functions as methods. Its write() returns false if it has
-/// rejected records.
+/// rejected records. If it has no read_checkpoint(), trickle keeps the checkpoint.
 template <class Connection>
 constexpr TrickleDestination describe(std::uint32_t capabilities, std::uint32_t formats, const TrickleOption *options) {
     struct Open {
@@ -116,16 +117,18 @@ constexpr TrickleDestination describe(std::uint32_t capabilities, std::uint32_t 
         static Open &at(void *open) { return *static_cast<Open *>(open); }
     };
     TrickleDestination table{TRICKLE_DESTINATION_VERSION, capabilities, formats, options, Call::connect};
-    table.read_checkpoint = [](void *open, char *text, bool *is_intact) {
-        return Call::at(open).host.guard([&] {
-            Checkpoint found = Call::at(open).connection.read_checkpoint();
-            text[found.text.copy(text, TRICKLE_CHECKPOINT_SIZE - 1)] = '\0';
-            return *is_intact = found.is_intact, TRICKLE_OK;
-        });
-    };
-    table.claim = [](void *open, const TrickleClaim *claim) {
-        return Call::at(open).host.guard([&] { return Call::at(open).connection.claim(*claim), TRICKLE_OK; });
-    };
+    if constexpr (requires(Connection connection) { connection.read_checkpoint(); }) {
+        table.read_checkpoint = [](void *open, char *text, bool *is_intact) {
+            return Call::at(open).host.guard([&] {
+                Checkpoint found = Call::at(open).connection.read_checkpoint();
+                text[found.text.copy(text, TRICKLE_CHECKPOINT_SIZE - 1)] = '\0';
+                return *is_intact = found.is_intact, TRICKLE_OK;
+            });
+        };
+        table.claim = [](void *open, const TrickleClaim *claim) {
+            return Call::at(open).host.guard([&] { return Call::at(open).connection.claim(*claim), TRICKLE_OK; });
+        };
+    }
     table.write = [](void *open, const TrickleBatch *batch) {
         return Call::at(open).host.guard(
             [&] { return Call::at(open).connection.write(*batch) ? TRICKLE_OK : TRICKLE_REJECTED; });

@@ -3,6 +3,9 @@
 
 #include "trickle_destination.h"
 
+#include <charconv>
+#include <string_view>
+
 namespace trickle::destination {
 
 inline constexpr TrickleOption user_option = {"user", TRICKLE_OPTION_OF_USER};
@@ -11,5 +14,12 @@ inline constexpr TrickleOption token_option = {"token", TRICKLE_OPTION_OF_USER |
 inline constexpr TrickleOption ca_file_option = {"ca_file", TRICKLE_OPTION_PRIVILEGED};
 inline constexpr TrickleOption cert_file_option = {"cert_file", TRICKLE_OPTION_OF_USER | TRICKLE_OPTION_PRIVILEGED};
 inline constexpr TrickleOption key_file_option = {"key_file", TRICKLE_OPTION_OF_USER | TRICKLE_OPTION_PRIVILEGED};
+
+/// Zero unless the text is a positive integer of 32 bits.
+inline std::int32_t positive_number(std::string_view text) {
+    std::int32_t number = 0;
+    bool is_whole = std::from_chars(text.begin(), text.end(), number).ptr == text.end();
+    return is_whole && number > 0 ? number : 0;
+}
 
 } // namespace trickle::destination

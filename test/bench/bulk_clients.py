@@ -40,26 +40,29 @@ def nats_publish(destination: Served, documents: Documents, folder: Path) -> flo
     return seconds
 
 
-def curl_bulk(destination: Served, documents: Documents, folder: Path) -> float:
-    assert isinstance(destination, OpenSearch)
+def curl_posts(url: str, documents: Documents, body_of: Callable[[Documents], str], folder: Path) -> float:
     arguments: list[str] = []
     for start in range(0, len(documents), BULK_SIZE):
-        lines = (f"{json.dumps({'index': {'_id': str(key)}})}\n{row}\n" for key, row in documents[start:][:BULK_SIZE])
-        (file := folder / f"bulk{start}").write_text("".join(lines))
-        url = f"{destination.options()['url']}/peer/_bulk?filter_path=errors"
-        arguments += [
-            "--next",
-            "-sSf",
-            "--noproxy",
-            "*",
-            "-H",
-            "Content-Type: application/json",
-            "--data-binary",
-            f"@{file}",
-            url,
-        ]
+        (file := folder / f"bulk{start}").write_text(body_of(documents[start : start + BULK_SIZE]))
+        arguments += ["--next", "-sSf", "--noproxy", "*", "-H", "Content-Type: application/json"]
+        arguments += ["--data-binary", f"@{file}", url]
+    return timed(run, "curl", *arguments[1:])
+
+
+def curl_webhook(destination: Served, documents: Documents, folder: Path) -> float:
+    def body_of(some: Documents) -> str:
+        return f"[{', '.join(row for _, row in some)}]"
+
+    return curl_posts(destination.options()["url"], documents, body_of, folder)
+
+
+def curl_bulk(destination: Served, documents: Documents, folder: Path) -> float:
+    def body_of(some: Documents) -> str:
+        return "".join(f"{json.dumps({'index': {'_id': str(key)}})}\n{row}\n" for key, row in some)
+
+    assert isinstance(destination, OpenSearch)
     destination.call("PUT", "/peer")
-    seconds = timed(run, "curl", *arguments[1:])
+    seconds = curl_posts(f"{destination.options()['url']}/peer/_bulk?filter_path=errors", documents, body_of, folder)
     destination.call("POST", "/_refresh")
     if destination.call("GET", "/peer/_count")["count"] != len(documents):
         raise AssertionError("the bulk client has lost documents")
@@ -71,4 +74,5 @@ CLIENTS: dict[str, Callable[[Served, Documents, Path], float]] = {
     "redis": redis_cli,
     "nats": nats_publish,
     "opensearch": curl_bulk,
+    "webhook": curl_webhook,
 }

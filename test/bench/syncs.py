@@ -1,7 +1,8 @@
 """Changes a second with which a paused sync drains its backlog / the same for built-in logical replication, or for the
-service's own bulk client on the same documents: redis-cli --pipe, nats.c's js_PublishAsync, and curl with _bulk. The
-relay has ordered the backlog beforehand. Then the worker's most private memory (RssAnon, read every 5 ms) for one
-transaction of a million rows, and the time from a commit until the destination has the row."""
+service's own bulk client on the same documents: redis-cli --pipe, nats.c's js_PublishAsync, curl with _bulk, and curl
+with a webhook's requests. The relay has ordered the backlog beforehand. Then the worker's most private memory (RssAnon,
+read every 5 ms) for one transaction of a million rows, and the time from a commit until the destination has the row.
+"""
 
 import random
 import statistics
@@ -13,8 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from support import Cluster, Session
-from support.clients import jetstream
-from support.destinations import KINDS, Destination, Nats, OpenSearch, Postgres, Redis, Served, running
+from support.clients import http_json, jetstream
+from support.destinations import ALL_KINDS, Destination, Nats, OpenSearch, Postgres, Redis, Served, Webhook, running
 from support.streams import create_stream
 from support.syncs import Sync, create_server
 from support.waiting import until
@@ -30,6 +31,8 @@ WORKLOADS = {"small": (50_000, 1), "bulk": (200_000, 100_000)}
 DOCUMENTS = 300_000
 REPETITIONS = 3
 LAST = -1
+# Of the bulk client's rate, where that is not a half.
+TARGETS = {"webhook": 0.8}
 
 
 def write(session: Session, steps: list[str], orders: int, each: int) -> None:
@@ -148,6 +151,9 @@ def has_arrived(destination: Destination, key: int) -> object:
         return destination.client.exists(f"orders:{key}")
     if isinstance(destination, Nats):
         return jetstream(destination.port, "STREAM.INFO.trickle_out")["state"]["last_seq"] > key
+    if isinstance(destination, Webhook):
+        latest = http_json(destination.port, "GET", "/latest")["data"]["transactions"][-1]["changes"][-1]
+        return latest.get("key") == {"id": key}
     assert isinstance(destination, OpenSearch)
     return destination.call("GET", f"/orders/_doc/{key}")["found"]
 
@@ -172,7 +178,7 @@ def rates(label: str, changes: int, seconds: tuple[float, float], at_least: floa
 
 
 def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
-    for kind in KINDS:
+    for kind in ALL_KINDS:
         with running(kind, for_speed=True) as destination, cluster.scratch_database() as database:
             session = database.connect()
             create_server(session, kind, destination.options())
@@ -187,7 +193,8 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                     )
             else:
                 assert isinstance(destination, Served)
-                yield rates(kind, count := int(DOCUMENTS * scale), against_client(session, destination, count), 0.5)
+                count = int(DOCUMENTS * scale)
+                yield rates(kind, count, against_client(session, destination, count), TARGETS.get(kind, 0.5))
             yield Figure(
                 f"{kind}, memory", memory_for(session, destination, int(1_000_000 * scale)), "", at_most=128, unit=" MB"
             )

@@ -160,7 +160,7 @@ class Tally(Follower):
 class Synced(Follower):
     def __init__(self, session: Session, destination: Destination) -> None:
         kind = destination.kind
-        # NATS keeps every message, and all are read back for each comparison.
+        # A log keeps every message, and all are read back for each comparison.
         self.tables = list(COLUMNS) if destination.is_keyed else ["product"]
         create_server(session, kind, destination.options(), name=kind)
         columns = {table: COLUMNS[table] for table in self.tables}

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import psycopg
 
 from support import Cluster, Session, invariants
-from support.destinations import KINDS, running
+from support.destinations import ALL_KINDS, running
 from support.examples import build_aes
 from support.kills import KILLS, postmaster_of
 from support.processes import children_of, private_kilobytes
@@ -64,7 +64,7 @@ def is_passing(error: psycopg.Error) -> bool:
 class Soak:
     def __init__(self, cluster: Cluster, servers: ExitStack, seed: int) -> None:
         self.cluster, self.dice = cluster, Random(seed)
-        self.destinations = [servers.enter_context(running(kind)) for kind in KINDS]
+        self.destinations = [servers.enter_context(running(kind)) for kind in ALL_KINDS]
         folder = Path(servers.enter_context(TemporaryDirectory()))
         cluster.restart(build_aes(cluster, folder, "soaked_codec"))
         self.database = cluster.create_database()

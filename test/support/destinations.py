@@ -1,8 +1,9 @@
 """Each destination as its users see it, and as an accident might change it."""
 
 import base64
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
@@ -14,12 +15,14 @@ from psycopg.types.json import Jsonb
 from .clients import http_json, jetstream, nats_requests, stored_messages
 from .cluster import Cluster
 from .database import Session
-from .services import LOOPBACK, NatsServer, OpenSearchServer, RedisServer, Service
+from .services import LOOPBACK, NatsServer, OpenSearchServer, RedisServer, Service, WebhookReceiver
 from .streams import exact_json, frozen
 from .waiting import until
 
 # The modules that are built for the server under test.
-KINDS = os.environ.get("TRICKLE_DESTINATIONS", "").split()
+ALL_KINDS = os.environ.get("TRICKLE_DESTINATIONS", "").split()
+# Those that hold their own checkpoint. The others have tests of their own.
+KINDS = [kind for kind in ALL_KINDS if kind not in ("webhook",)]
 # What the servers of the tests take at most.
 LARGEST_ROW = 1024 * 1024
 
@@ -193,6 +196,19 @@ def encoded(text: str, kept: str) -> str:
     )
 
 
+def applied(changes: Iterable[dict[str, Any]]) -> list[Document]:
+    """The rows that a log's changes to one target leave."""
+    rows: dict[str, Document] = {}
+    for change in changes:
+        if change["op"] == "TRUNCATE":
+            rows.clear()
+        elif change["op"] == "DELETE":
+            rows.pop(frozen(change.get("key", change.get("old"))), None)
+        else:
+            rows[frozen(change.get("key", change["new"]))] = change["new"]
+    return list(rows.values())
+
+
 class Nats(Served):
     """Its rows are what a consumer would have, which fails on a message that is repeated or out of order."""
 
@@ -210,20 +226,11 @@ class Nats(Served):
         return [{**message, **exact_json(message["data"])} for message in found]
 
     def rows(self, target: str, sync: str) -> list[Document]:
-        rows: dict[str, Document] = {}
         messages = self.messages(sync)
         places = [(m["seed"], m["stream_position"], m["ordinal"], m["part"]) for m in messages if not m["is_replay"]]
         assert places == sorted(set(places))
-        for message in messages:
-            if message["subject"] != f"trickle.{self.token(sync)}.{self.token(target)}":
-                continue
-            if message["op"] == "TRUNCATE":
-                rows.clear()
-            elif message["op"] == "DELETE":
-                rows.pop(frozen(message.get("key", message.get("old"))), None)
-            else:
-                rows[frozen(message.get("key", message["new"]))] = message["new"]
-        return list(rows.values())
+        subject = f"trickle.{self.token(sync)}.{self.token(target)}"
+        return applied(message for message in messages if message["subject"] == subject)
 
     def _stored(self, sync: str) -> list[str]:
         last = jetstream(self.port, "STREAM.MSG.GET.trickle-checkpoints", last_by_subj=f"trickle-checkpoints.{sync}")
@@ -303,6 +310,70 @@ class OpenSearch(Served):
         until(self.is_ready, 120)
 
 
+def webhook_secret(size: int) -> str:
+    return f"whsec_{base64.b64encode(os.urandom(size)).decode()}"
+
+
+class Webhook(Served):
+    """Its rows are those of a receiver that applies whole transactions, and fails on a change that is out of order."""
+
+    kind, scheme = "webhook", "http"
+    is_keyed = False
+
+    def __init__(self, server: Service, for_speed: bool) -> None:
+        super().__init__(server)
+        self.secret, self.for_speed = webhook_secret(24), for_speed
+        self.wipe()
+
+    def options(self) -> dict[str, str]:
+        return {"url": f"{super().options()['url']}/hook/?from=trickle", "secret": self.secret}
+
+    def rule(self, **rules: object) -> None:
+        """A request that is not signed with `secret` gets 401, and one over `max_size` 413. One that has the text
+        `when` gets `status`, with `headers` and `text`; or no answer if that is 0. For speed, none is looked at."""
+        draft = self.server.folder / "draft.json"
+        draft.write_text(json.dumps({"secret": None if self.for_speed else self.secret, **rules}))
+        draft.chmod(0o644)
+        draft.replace(self.server.folder / "rules.json")
+
+    def requests(self) -> list[dict[str, Any]]:
+        found = []
+        with suppress(FileNotFoundError):
+            for line in (self.server.folder / "requests").read_bytes().split(b"\n"):
+                # The line of a request that has had no answer may be unfinished.
+                with suppress(ValueError):
+                    request = json.loads(line)
+                    found.append({**request, **exact_json(request["body"])})
+        return found
+
+    def changes(self, sync: str) -> list[dict[str, Any]]:
+        whole: list[dict[str, Any]] = []
+        pending: dict[tuple[int, ...], dict[str, Any]] = {}
+        seen: set[tuple[int, ...]] = set()
+        latest: tuple[int, ...] = ()
+        for data in (each["data"] for each in self.requests() if each["status"] == 204):
+            for transaction in data["transactions"] if data["sync"] == sync else []:
+                if data["is_replay"]:
+                    whole += transaction["changes"]
+                    continue
+                head = data["seed"], transaction["stream_position"]
+                for change in transaction["changes"]:
+                    if (place := (*head, change["ordinal"], change["part"])) not in seen:
+                        assert place > latest
+                        seen.add(latest := place)
+                        pending[place] = change
+                if transaction["is_last"]:
+                    whole += [pending.pop(place) for place in list(pending) if place[:2] == head]
+        return whole
+
+    def rows(self, target: str, sync: str) -> list[Document]:
+        return applied(change for change in self.changes(sync) if change["target"] == target)
+
+    def wipe(self) -> None:
+        self.rule()
+        (self.server.folder / "requests").unlink(missing_ok=True)
+
+
 @contextmanager
 def running(kind: str, for_speed: bool = False) -> Iterator[Destination]:
     """For tests, a server is small, quick to start, and takes no row over LARGEST_ROW if it can be told so."""
@@ -320,6 +391,9 @@ def running(kind: str, for_speed: bool = False) -> Iterator[Destination]:
     elif kind == "nats":
         with NatsServer() as broker:
             yield Nats(broker)
+    elif kind == "webhook":
+        with WebhookReceiver() as receiver:
+            yield Webhook(receiver, for_speed)
     else:
         jvm = ["-Xms2g", "-Xmx2g"] if for_speed else ["-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
         with OpenSearchServer(

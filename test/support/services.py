@@ -1,4 +1,4 @@
-"""Throwaway Redis, NATS, OpenSearch and PgBouncer servers, on loopback."""
+"""Throwaway Redis, NATS, OpenSearch, webhook and PgBouncer servers, on loopback."""
 
 import os
 import pwd
@@ -130,6 +130,16 @@ class NatsServer(Service):
     def command(self) -> Sequence[object]:
         program = shutil.which("nats-server") or "/usr/sbin/nats-server"
         return [program, "--addr", LOOPBACK, "--port", self.port, "--jetstream", "--store_dir", ".", *self.arguments]
+
+
+class WebhookReceiver(Service):
+    def command(self) -> Sequence[object]:
+        return ["node", "webhook_receiver.js", os.environ["TRICKLE_WEBHOOK_VERIFIER"], self.port]
+
+    def __enter__(self) -> Self:
+        # Its user may be unable to read the checkout.
+        shutil.copy(Path(__file__).with_name("webhook_receiver.js"), self.folder)
+        return super().__enter__()
 
 
 class PgBouncer(Service):

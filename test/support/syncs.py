@@ -19,6 +19,7 @@ CHANGES = """
     UPDATE item SET amount = amount + 1 WHERE id % 2 = 0;
     DELETE FROM item WHERE id = (SELECT min(id) FROM item)"""
 OF_USER = {"user", "password", "token", "nkey", "nkey_seed", "jwt", "cert_file", "key_file", "password_required"}
+OF_USER |= {"secret", "previous_secret"}
 
 
 def create_server(

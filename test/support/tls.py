@@ -49,7 +49,8 @@ def https_front(certificates: Certificates, port: int, authorizations: set[str])
             status, answer = 401, b'{"error": "Unauthorized"}'
             if self.headers.get("Authorization") in authorizations or self.connection.getpeercert():
                 with closing(http.client.HTTPConnection(LOOPBACK, port)) as behind:
-                    behind.request(self.command, self.path, body, {"Content-Type": "application/json"})
+                    signed = {name: value for name, value in self.headers.items() if name.startswith("webhook-")}
+                    behind.request(self.command, self.path, body, {"Content-Type": "application/json", **signed})
                     response = behind.getresponse()
                     status, answer = response.status, response.read()
             self.wfile.write(f"HTTP/1.1 {status} -\r\nContent-Length: {len(answer)}\r\n\r\n".encode() + answer)
