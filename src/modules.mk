@@ -1,6 +1,6 @@
 # The add-ons: the destinations and the HTTP server. Each is a module of its own, built where the compiler finds its
 # library's headers. NAME_SHARES is a folder whose code it has in common with another.
-ALL_ADDONS = postgres redis nats opensearch webhook http
+ALL_ADDONS = postgres redis nats opensearch webhook kafka http
 postgres_HEADERS = libpq-fe.h openssl/x509.h
 postgres_LIBRARIES = -lpq -lcrypto
 redis_HEADERS = hiredis/hiredis.h openssl/ssl.h
@@ -13,6 +13,8 @@ opensearch_SHARES = src/destinations/curl
 webhook_HEADERS = curl/curl.h openssl/hmac.h
 webhook_LIBRARIES = -lcurl -lcrypto
 webhook_SHARES = src/destinations/curl
+kafka_HEADERS = librdkafka/rdkafka.h openssl/bn.h
+kafka_LIBRARIES = -lrdkafka -lcrypto
 http_HEADERS = microhttpd.h sys/epoll.h
 http_LIBRARIES = -lmicrohttpd
 

@@ -31,7 +31,7 @@ GIVEN = {
     "transformations": f"{SHOP} SELECT trickle.create_stream('shop', '{{orders}}');",
 }
 NEEDS = {"destinations": "opensearch", "sync": "redis"}
-USUAL_PORTS = {"webhook": 8080}
+USUAL_PORTS = {"webhook": 8080, "kafka": 9092}
 # These have tests of their own below.
 APART = {"extending", "machines"}
 

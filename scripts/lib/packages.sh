@@ -6,7 +6,7 @@ BUILD_PACKAGES=(g++ make postgresql-15 postgresql-server-dev-15 libboost-contain
 
 # shellcheck disable=SC2034 # for the scripts that source this
 DESTINATION_PACKAGES=(libpq-dev libhiredis-dev libssl-dev libnats-dev libcurl4-openssl-dev rapidjson-dev libsqlite3-dev
-    python3-redis redis-tools)
+    librdkafka-dev python3-redis redis-tools kcat)
 
 as_root() {
     if ((EUID == 0)); then

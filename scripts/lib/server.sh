@@ -102,7 +102,7 @@ prepare_server() {
 prepare_destinations() {
     local module
     export TRICKLE_DESTINATIONS=""
-    for module in "$TRICKLE_PKGLIBDIR"/trickle_{postgres,redis,nats,opensearch,webhook}.so; do
+    for module in "$TRICKLE_PKGLIBDIR"/trickle_{postgres,redis,nats,opensearch,webhook,kafka}.so; do
         [[ -e $module ]] || continue
         if [[ $module == *_opensearch.so ]]; then
             is_in_conda "$TRICKLE_OPENSEARCH" || continue

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from support.clients import jetstream
 from support.database import Row
-from support.destinations import Nats, OpenSearch, Served
+from support.destinations import Destination, Kafka, Nats, OpenSearch
 
 from .measure import timed
 
@@ -21,15 +21,15 @@ def run(*command: object, source: Path | None = None) -> None:
         subprocess.run(list(map(str, command)), stdin=file, stdout=subprocess.DEVNULL, check=True)
 
 
-def redis_cli(destination: Served, documents: Documents, folder: Path) -> float:
+def redis_cli(destination: Destination, documents: Documents, folder: Path) -> float:
     commands = (
         f"*3\r\n$3\r\nSET\r\n${len(str(key)) + 5}\r\npeer:{key}\r\n${len(row)}\r\n{row}\r\n" for key, row in documents
     )
     (file := folder / "commands").write_bytes("".join(commands).encode())
-    return timed(lambda: run("redis-cli", "-p", destination.port, "--pipe", source=file))
+    return timed(lambda: run("redis-cli", "-u", destination.options()["url"], "--pipe", source=file))
 
 
-def nats_publish(destination: Served, documents: Documents, folder: Path) -> float:
+def nats_publish(destination: Destination, documents: Documents, folder: Path) -> float:
     assert isinstance(destination, Nats)
     run("cc", "-O2", "-o", folder / "publish", Path(__file__).with_name("nats_publish.c"), "-lnats")
     (file := folder / "lines").write_text("".join(f"{row}\n" for _, row in documents))
@@ -49,14 +49,14 @@ def curl_posts(url: str, documents: Documents, body_of: Callable[[Documents], st
     return timed(run, "curl", *arguments[1:])
 
 
-def curl_webhook(destination: Served, documents: Documents, folder: Path) -> float:
+def curl_webhook(destination: Destination, documents: Documents, folder: Path) -> float:
     def body_of(some: Documents) -> str:
         return f"[{', '.join(row for _, row in some)}]"
 
     return curl_posts(destination.options()["url"], documents, body_of, folder)
 
 
-def curl_bulk(destination: Served, documents: Documents, folder: Path) -> float:
+def curl_bulk(destination: Destination, documents: Documents, folder: Path) -> float:
     def body_of(some: Documents) -> str:
         return "".join(f"{json.dumps({'index': {'_id': str(key)}})}\n{row}\n" for key, row in some)
 
@@ -69,10 +69,19 @@ def curl_bulk(destination: Served, documents: Documents, folder: Path) -> float:
     return seconds
 
 
+def kcat(destination: Destination, documents: Documents, folder: Path) -> float:
+    assert isinstance(destination, Kafka)
+    (file := folder / "lines").write_text("".join(f'{{"id":{key}}}|{row}\n' for key, row in documents))
+    settings = ["-X", "enable.idempotence=true", "-X", "partitioner=murmur2_random"]
+    # It fails if a message is not stored.
+    return timed(destination.kcat, "-P", "-t", destination.topic("peer"), "-K", "|", *settings, "-l", str(file))
+
+
 # Each returns the seconds that it took.
-CLIENTS: dict[str, Callable[[Served, Documents, Path], float]] = {
+CLIENTS: dict[str, Callable[[Destination, Documents, Path], float]] = {
     "redis": redis_cli,
     "nats": nats_publish,
     "opensearch": curl_bulk,
     "webhook": curl_webhook,
+    "kafka": kcat,
 }

@@ -1,8 +1,8 @@
 """Changes a second with which a paused sync drains its backlog / the same for built-in logical replication, or for the
-service's own bulk client on the same documents: redis-cli --pipe, nats.c's js_PublishAsync, curl with _bulk, and curl
-with a webhook's requests. The relay has ordered the backlog beforehand. Then the worker's most private memory (RssAnon,
-read every 5 ms) for one transaction of a million rows, and the time from a commit until the destination has the row.
-"""
+service's own bulk client on the same documents: redis-cli --pipe, nats.c's js_PublishAsync, curl with _bulk, curl with
+a webhook's requests, and kcat. The relay has ordered the backlog beforehand. Then the worker's most private memory
+(RssAnon, read every 5 ms) for one transaction of a million rows, and the time from a commit until the destination has
+the row. Kafka is librdkafka's mock cluster, unless TRICKLE_KAFKA_BROKERS names brokers."""
 
 import random
 import statistics
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from support import Cluster, Session
 from support.clients import http_json, jetstream
-from support.destinations import ALL_KINDS, Destination, Nats, OpenSearch, Postgres, Redis, Served, Webhook, running
+from support.destinations import ALL_KINDS, Destination, Kafka, Nats, OpenSearch, Postgres, Redis, Webhook, running
 from support.streams import create_stream
 from support.syncs import Sync, create_server
 from support.waiting import until
@@ -32,7 +32,7 @@ DOCUMENTS = 300_000
 REPETITIONS = 3
 LAST = -1
 # Of the bulk client's rate, where that is not a half.
-TARGETS = {"webhook": 0.8}
+TARGETS = {"webhook": 0.8, "kafka": 0.8}
 
 
 def write(session: Session, steps: list[str], orders: int, each: int) -> None:
@@ -47,6 +47,9 @@ def start_paused(session: Session, destination: Destination) -> Sync:
     """On an empty table."""
     session.execute(f"SELECT trickle.drop_stream('s', true, 's'); DROP TABLE IF EXISTS orders; {ORDERS}")
     destination.wipe()
+    # That may have changed its options.
+    session.execute("DROP SERVER IF EXISTS far CASCADE")
+    create_server(session, destination.kind, destination.options())
     create_stream(session, "orders")
     sync = Sync(session, destination).create()
     sync.catch_up("TABLE orders", "orders")
@@ -109,7 +112,7 @@ def against_replication(
     return statistics.median(syncs), statistics.median(replications)
 
 
-def against_client(session: Session, destination: Served, count: int) -> tuple[float, float]:
+def against_client(session: Session, destination: Destination, count: int) -> tuple[float, float]:
     def by_sync() -> float:
         sync = start_paused(session, destination)
         write(session, [INSERT], count - 1, 1000)
@@ -181,7 +184,6 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
     for kind in ALL_KINDS:
         with running(kind, for_speed=True) as destination, cluster.scratch_database() as database:
             session = database.connect()
-            create_server(session, kind, destination.options())
             if isinstance(destination, Postgres):
                 for name, (orders, each) in WORKLOADS.items():
                     orders = int(orders * scale)
@@ -192,11 +194,13 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                         1.0,
                     )
             else:
-                assert isinstance(destination, Served)
                 count = int(DOCUMENTS * scale)
                 yield rates(kind, count, against_client(session, destination, count), TARGETS.get(kind, 0.5))
             yield Figure(
                 f"{kind}, memory", memory_for(session, destination, int(1_000_000 * scale)), "", at_most=128, unit=" MB"
             )
+            # Starting kcat to look for a row takes longer than the row does.
+            if isinstance(destination, Kafka):
+                continue
             cuts = statistics.quantiles(latencies(session, destination, max(int(500 * scale), 20)), n=100)
             yield Figure(f"{kind}, latency", cuts[49] * 1000, f"at p50; {cuts[98] * 1000:.2f} ms at p99", unit=" ms")

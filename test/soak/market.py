@@ -154,7 +154,7 @@ def alteration(session: Session, dice: Random) -> str:
         f"SET LOCAL trickle.change_buffer_durability = {dice.choice(['logged', 'unlogged'])}; "
         "SELECT trickle.repair_stream_table('small_refunds')": 1,
         "SELECT trickle.rebuild_sync(name) FROM trickle.syncs "
-        f"WHERE name = '{dice.choice(['postgres', 'redis', 'nats', 'opensearch', 'webhook'])}'": 1,
+        f"WHERE name = '{dice.choice(['postgres', 'redis', 'nats', 'opensearch', 'webhook', 'kafka'])}'": 1,
     }
     return dice.choices(list(weights), list(weights.values()))[0]
 

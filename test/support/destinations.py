@@ -3,6 +3,8 @@
 import base64
 import json
 import os
+import subprocess
+import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -15,6 +17,7 @@ from psycopg.types.json import Jsonb
 from .clients import http_json, jetstream, nats_requests, stored_messages
 from .cluster import Cluster
 from .database import Session
+from .kafka import MockCluster
 from .services import LOOPBACK, NatsServer, OpenSearchServer, RedisServer, Service, WebhookReceiver
 from .streams import exact_json, frozen
 from .waiting import until
@@ -22,7 +25,7 @@ from .waiting import until
 # The modules that are built for the server under test.
 ALL_KINDS = os.environ.get("TRICKLE_DESTINATIONS", "").split()
 # Those that hold their own checkpoint. The others have tests of their own.
-KINDS = [kind for kind in ALL_KINDS if kind not in ("webhook",)]
+KINDS = [kind for kind in ALL_KINDS if kind not in ("webhook", "kafka")]
 # What the servers of the tests take at most.
 LARGEST_ROW = 1024 * 1024
 
@@ -374,6 +377,55 @@ class Webhook(Served):
         (self.server.folder / "requests").unlink(missing_ok=True)
 
 
+class Kafka(Destination):
+    """Its rows are what compaction would leave. No topic is deleted, so each wipe takes a new prefix."""
+
+    kind = "kafka"
+    is_keyed = False
+
+    def __init__(self, addresses: str, mock: MockCluster | None = None) -> None:
+        self.addresses, self.mock = addresses, mock
+        self.port = int(addresses.rpartition(":")[2])
+        self.wipe()
+
+    def options(self) -> dict[str, str]:
+        return {"url": f"kafka://{self.addresses}", "prefix": self.prefix}
+
+    def topic(self, target: str) -> str:
+        return f"{self.prefix}.public.{target}"
+
+    def kcat(self, *arguments: str, input: str = "") -> str:
+        command = ["kcat", "-b", self.addresses, *arguments]
+        return subprocess.run(command, input=input, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
+
+    def count_partitions(self, target: str) -> int:
+        (topic,) = json.loads(self.kcat("-L", "-J", "-t", self.topic(target)))["topics"]
+        return len(topic["partitions"])
+
+    def messages(self, target: str) -> list[dict[str, Any]]:
+        """In the order of each partition."""
+        if not self.count_partitions(target):
+            return []
+        lines = self.kcat("-C", "-e", "-q", "-J", "-X", "fetch.wait.max.ms=5", "-t", self.topic(target))
+        found = map(json.loads, filter(None, lines.split("\n")))
+        return [{**message, "value": message["payload"] and exact_json(message["payload"])} for message in found]
+
+    def rows(self, target: str, sync: str) -> list[Document]:
+        last = {message["key"]: message["value"] for message in self.messages(target) if message["key"]}
+        return [value["after"] or value for value in last.values() if value]
+
+    def wipe(self) -> None:
+        self.prefix = f"test-{uuid.uuid4().hex}"
+
+    def crash(self) -> None:
+        if self.mock:
+            self.mock.each_broker("set_down")
+
+    def start(self) -> None:
+        if self.mock:
+            self.mock.each_broker("set_up")
+
+
 @contextmanager
 def running(kind: str, for_speed: bool = False) -> Iterator[Destination]:
     """For tests, a server is small, quick to start, and takes no row over LARGEST_ROW if it can be told so."""
@@ -394,6 +446,11 @@ def running(kind: str, for_speed: bool = False) -> Iterator[Destination]:
     elif kind == "webhook":
         with WebhookReceiver() as receiver:
             yield Webhook(receiver, for_speed)
+    elif kind == "kafka" and (addresses := os.environ.get("TRICKLE_KAFKA_BROKERS")):
+        yield Kafka(addresses)
+    elif kind == "kafka":
+        with MockCluster(3) as mock:
+            yield Kafka(mock.addresses, mock)
     else:
         jvm = ["-Xms2g", "-Xmx2g"] if for_speed else ["-Xmx512m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC"]
         with OpenSearchServer(

@@ -104,11 +104,11 @@ class Proxy:
             self.sent += data
             server.sendall(data)
 
-    def _accept(self) -> None:
-        def pass_answers(client: socket.socket, server: socket.socket) -> None:
-            while data := server.recv(65536):
-                client.sendall(data)
+    def pass_answers(self, client: socket.socket, server: socket.socket) -> None:
+        while data := server.recv(65536):
+            client.sendall(data)
 
+    def _accept(self) -> None:
         def until_closed(work: Any, *ends: socket.socket) -> None:
             with suppress(OSError):
                 work(*ends)
@@ -117,7 +117,7 @@ class Proxy:
             while True:
                 ends = self._sockets[0].accept()[0], socket.create_connection((LOOPBACK, self.far_port))
                 self._sockets += ends
-                for work in (self.pass_requests, pass_answers):
+                for work in (self.pass_requests, self.pass_answers):
                     threading.Thread(target=until_closed, args=(work, *ends), daemon=True).start()
 
 
