@@ -161,6 +161,14 @@ def test_decimals_can_be_strings_or_numbers(session, destination, mode, written)
     assert destination.messages("price")[0]["value"]["after"] == {"amounts": exact_json(written)}
 
 
+@pytest.mark.slow
+def test_a_column_that_a_migration_adds_is_converted_too(session, sync, destination):
+    sync.alter(on_schema_change="evolve")
+    session.execute("ALTER TABLE item ADD due date")
+    session.execute("UPDATE item SET due = '1970-01-03'")
+    sync.catch_up("SELECT id, kind, amount, note, 2 AS due FROM item")
+
+
 def test_a_truncate_and_a_rebuild_leave_a_tombstone_for_each_key(session, sync, destination):
     session.execute("DELETE FROM item WHERE id > 2; TRUNCATE item; INSERT INTO item VALUES (1), (20)")
     sync.catch_up()
