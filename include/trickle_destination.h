@@ -247,7 +247,7 @@ struct TrickleHost {
     /* The rest is since version 2. Its results last until the call into the module ends. */
     /* The labels that the column's enum, or array of one, has at the source now, in order. NULL ends them. */
     const char *const *(*labels)(TrickleHost *host, uint32_t target, size_t column);
-    /* For claim(). What the column was called before the latest change of the mapping. NULL if that has not renamed it. */
+    /* For claim(). What the column was called before the latest change of the mapping, or NULL if it was the same. */
     const char *(*previous_name)(TrickleHost *host, uint32_t target, size_t column);
     /* Call it before write() fails, and the next try is no sooner, unless a command intervenes. */
     void (*put_off)(TrickleHost *host, int32_t milliseconds);

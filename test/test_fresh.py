@@ -540,3 +540,25 @@ def test_a_dump_keeps_the_option(cluster, database, totals):
         totals.session = target.connect()
         totals.session.execute("INSERT INTO item VALUES (10)")
         totals.check()
+
+
+@pytest.mark.parametrize("beside", ["part", "shown", None])
+@pytest.mark.parametrize("parent", ["part", "low"])
+@pytest.mark.parametrize("rows", [0, 1])
+def test_a_partition_that_is_attached_meanwhile_is_in_all_of_a_statement_or_none(session, other, beside, parent, rows):
+    session.execute(
+        f"""CREATE TABLE part (n int) PARTITION BY RANGE (n);
+        CREATE TABLE low PARTITION OF part FOR VALUES FROM (0) TO (10) PARTITION BY RANGE (n);
+        CREATE TABLE first PARTITION OF low FOR VALUES FROM (0) TO (5); INSERT INTO part VALUES (1);
+        CREATE TABLE late AS SELECT {7 if parent == "low" else 17} AS n LIMIT {rows}"""
+    )
+    StreamTable(session, "shown", "TABLE part", reads="FRESH")
+    session.execute("TRUNCATE part; INSERT INTO part VALUES (1)")
+    with session.transaction():
+        session.execute("DECLARE later CURSOR FOR TABLE shown" + (f" UNION ALL TABLE {beside}" if beside else ""))
+        other.execute(f"ALTER TABLE {parent} ATTACH PARTITION late DEFAULT")
+        if beside and rows:
+            with raises("40001"), session.transaction():
+                session.execute("FETCH ALL later")
+        else:
+            assert len(session.rows("FETCH ALL later")) == (2 if beside else 1 + rows)

@@ -34,6 +34,7 @@ struct Planning {
     List *tables = NIL;
     /// Null if the library was loaded in its course.
     MemoryContext context = nullptr;
+    pg::Vector<Parent> parents = {};
 } planning;
 
 /// ALTER TABLE validates a foreign key by such a query, and the key must hold for the stored rows.
@@ -49,7 +50,7 @@ PlannedStmt *plan_with_options(Query *query, const char *text, int options, Para
     PG_TRY();
     {
         plan = (next_planner_hook ? next_planner_hook : standard_planner)(query, text, options, parameters);
-        lock_sources(plan, planning.tables);
+        lock_sources(plan, planning.tables, planning.parents.span());
     }
     PG_FINALLY();
     {
@@ -136,6 +137,8 @@ void describe_fresh_table(PlannerInfo *root, Oid table, bool has_children, RelOp
     if (next_relation_hook)
         next_relation_hook(root, table, has_children, relation);
     RangeTblEntry *entry = planner_rt_fetch(relation->relid, root);
+    if (has_children && planning.context)
+        pg::in_context(planning.context, [&] { planning.parents.push_back({table, relation->nparts}); });
     if (!is_read_fresh(root, relation, entry))
         return;
     // No constraint has checked the pending rows yet. A deferred key serves for estimates, but not for proofs.
@@ -204,8 +207,7 @@ void make_paths_fresh(PlannerInfo *root, RelOptInfo *relation, Index index, Rang
     if (entry->relkind != RELKIND_RELATION || IS_DUMMY_REL(relation) || !is_read_fresh(root, relation, entry))
         return;
     if (planning.context)
-        pg::in_context(planning.context,
-                       [&] { planning.tables = list_append_unique_oid(planning.tables, entry->relid); });
+        pg::in_context(planning.context, [&] { planning.tables = lappend_oid(planning.tables, entry->relid); });
     // A row that a change removes is known by what becomes of it, so that must be the same each time, byte for byte.
     auto makes_array = [](Node *node, int) { return IsA(node, PlaceHolderVar) && type_is_array(exprType(node)); };
     bool has_child =

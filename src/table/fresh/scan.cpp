@@ -9,6 +9,7 @@
 #include "table/fresh/pending.hpp"
 #include "table/rollups/target.hpp"
 #include "engine/joins/execute.hpp"
+#include "table/fresh/locks.hpp"
 
 extern "C" {
 #include "commands/explain.h"
@@ -85,10 +86,10 @@ TupleTableSlot *outputs_for(FreshScan &scan, engine::Row row) {
 
 /// Passes `sink` the whole rows that may meet the conditions, without the change.
 void read_rows(const FreshScan &scan, List *conditions, engine::RowSink sink) {
-    if (scan.pending.reason)
-        Evaluation(scan.table(), scan.pending.boundary).run(conditions, sink);
-    else
-        engine::run_whole(rows_where(scan.table(), conditions), false, sink);
+    if (!scan.pending.reason)
+        return engine::run_whole(rows_where(scan.table(), conditions), false, sink);
+    Evaluation(scan.table(), scan.pending.boundary).run(conditions, sink);
+    require_same_partitions(scan.node.ss.ps.state->es_plannedstmt);
 }
 
 /// Returns whether it has put all the rows into the change, where each repeat of the scan finds its own by their hash.
@@ -274,6 +275,7 @@ void begin_fresh_scan(CustomScanState *node, EState *estate, int flags) {
     if (stored_reads_depth == 0 && !is_known_to_be_current(scan.table())) {
         scan.conditions = ScanConditions(&node->ss, scan.columns);
         scan.pending = find_pending(scan.table(), scan.conditions.now(false));
+        require_same_partitions(estate->es_plannedstmt);
         if (is_run && !estate->es_epq_active)
             count_read(scan.table(), scan.pending.path);
     }
