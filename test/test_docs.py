@@ -22,7 +22,6 @@ SHOP = """CREATE TABLE orders (id int PRIMARY KEY, customer text, amount numeric
 # What a page takes for granted.
 GIVEN = {
     "capture": SHOP,
-    "destinations": "CREATE EXTENSION trickle_opensearch;",
     "http": """CREATE TABLE ticket (id int PRIMARY KEY, assignee int);
         SELECT trickle.create_live_query('my_tickets', 'SELECT id FROM ticket WHERE assignee = $1 ORDER BY id LIMIT 9',
             '{id}', '{"scope_settings": ["app.tenant"]}');""",
@@ -31,7 +30,7 @@ GIVEN = {
     "transformations": f"{SHOP} SELECT trickle.create_stream('shop', '{{orders}}');",
 }
 NEEDS = {"destinations": "opensearch", "sync": "redis"}
-USUAL_PORTS = {"webhook": 8080, "kafka": 9092}
+USUAL_PORTS = {"nats": 4222, "webhook": 8080, "kafka": 9092}
 # These have tests of their own below.
 APART = {"extending", "machines"}
 
@@ -80,6 +79,8 @@ def test_examples_run(cluster, redis, page):
     script = GIVEN.get(page.stem, "") + "\n" + "".join(blocks(PAGES[page]))
     with ExitStack() as stack:
         ports = {":6379": f":{redis.port}", "= 9188": f"= {free_port()}"}
+        # Their syncs are only created.
+        ports |= {f"127.0.0.1:{port}": f"127.0.0.1:{free_port()}" for port in (5433, 9200)}
         for kind, port in USUAL_PORTS.items():
             if f"CREATE EXTENSION trickle_{kind}" in script:
                 ports[f":{port}"] = f":{stack.enter_context(running(kind)).port}"

@@ -31,8 +31,6 @@ WORKLOADS = {"small": (50_000, 1), "bulk": (200_000, 100_000)}
 DOCUMENTS = 300_000
 REPETITIONS = 3
 LAST = -1
-# Of the bulk client's rate, where that is not a half.
-TARGETS = {"webhook": 0.8, "kafka": 0.8}
 
 
 def write(session: Session, steps: list[str], orders: int, each: int) -> None:
@@ -195,7 +193,7 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                     )
             else:
                 count = int(DOCUMENTS * scale)
-                yield rates(kind, count, against_client(session, destination, count), TARGETS.get(kind, 0.5))
+                yield rates(kind, count, against_client(session, destination, count), 0.8)
             yield Figure(
                 f"{kind}, memory", memory_for(session, destination, int(1_000_000 * scale)), "", at_most=128, unit=" MB"
             )

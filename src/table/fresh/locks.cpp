@@ -80,7 +80,8 @@ void require_same_partitions(const PlannedStmt *plan) {
             known.sort_distinct();
         }
         for (Oid child : pg::oids(find_all_inheritors(entry->relid, NoLock, nullptr)))
-            if (!std::ranges::binary_search(known, child) && pg::table_size(child) > 0)
+            if (!std::ranges::binary_search(known, child) && RELKIND_HAS_STORAGE(get_rel_relkind(child)) &&
+                pg::table_size(child) > 0)
                 ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
                         errmsg("a source of a stream table has gained a partition after the read began"),
                         errhint("Run the statement again."));
