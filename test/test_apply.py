@@ -238,3 +238,11 @@ def test_key_keeps_a_column_that_the_lines_of_an_order_decide(session, match):
     assert session.rows(KEY) == [] and session.value("SELECT count(*) FROM bill WHERE id = 1") == 2
     session.execute("INSERT INTO line VALUES (2, 2)")
     table.follow()
+
+
+def test_partitioned_table_has_its_key_from_the_start(session):
+    session.execute("CREATE TABLE visit (id int PRIMARY KEY, day date NOT NULL)")
+    query = "SELECT id, day, count(*) FROM visit GROUP BY 1, 2"
+    table = StreamTable(session, "bill", query, partition_by="day, 1 month")
+    session.execute("INSERT INTO visit VALUES (1, '2020-01-01')")
+    assert table.refresh().action != "REINITIALIZE" and session.rows(KEY) == [("PRIMARY KEY (id, day)",)]

@@ -5,6 +5,7 @@ import pytest
 from support.destinations import KINDS, running
 from support.streams import create_stream
 from support.syncs import Sync, prepare
+from support.waiting import until
 
 
 @pytest.fixture
@@ -95,3 +96,23 @@ def test_resuming_after_a_new_column_copies_only_its_table(session, destination)
     sync.catch_up()
     assert sync.shown("generation") == generation
     assert destination.session.rows("SELECT xmin FROM tag ORDER BY id") == versions
+
+
+def test_sync_can_be_rebuilt_after_its_key_was_renamed(session, destination):
+    sync, _ = start(session, destination, on_schema_change="evolve")
+    session.execute("ALTER TABLE tag RENAME id TO number; DELETE FROM tag WHERE number = 1")
+    sync.catch_up("TABLE tag", "tag")
+    sync.rebuild()
+    sync.wait_for("rebuild_status IS NULL")
+
+
+@pytest.mark.parametrize("migration", ["RENAME name TO title", "ADD title text"])
+def test_column_that_the_destination_had_already_gets_the_sources_values(session, destination, migration):
+    destination.session.execute(f"{TAG.split(';')[0]}; ALTER TABLE tag ADD title text DEFAULT 'its own'")
+    sync = Sync(session, destination)
+    session.execute(TAG)
+    create_stream(session, "tag", name="tags")
+    sync.create("tags", on_schema_change="evolve").wait_for("NOT is_in_snapshot")
+    session.execute(f"ALTER TABLE tag {migration}")
+    query = "SELECT id, title FROM tag"
+    until(lambda: destination.session.contents(query) == session.contents(query))

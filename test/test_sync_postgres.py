@@ -300,3 +300,78 @@ def test_tls_is_verified_by_the_systems_authorities(
         Sync(session, far_cluster).create().wait_for(
             "NOT is_in_snapshot" if is_trusted else "last_error ~ 'verify failed'"
         )
+
+
+CASCADING = """CREATE TABLE parent (id int {} PRIMARY KEY, code text UNIQUE);
+    CREATE TABLE child (id int PRIMARY KEY, code text REFERENCES parent (code) ON DELETE CASCADE ON UPDATE CASCADE)"""
+HEIR = "INSERT INTO parent VALUES (3, 'a'); INSERT INTO child VALUES (3, 'a')"
+NOTES = [(1, "a"), (2, "b")]
+
+
+def start_family(session, destination, identity="", action=None):
+    """With an action, the destination has a table of its own that refers to the parents."""
+    for side in (session, destination.session):
+        side.execute(CASCADING.format(identity))
+    session.execute(
+        "INSERT INTO parent OVERRIDING SYSTEM VALUE VALUES (1, 'a'), (2, 'b'); INSERT INTO child TABLE parent"
+    )
+    create_stream(session, "parent", "child", name="family")
+    sync = Sync(session, destination).create("family")
+    sync.catch_up("TABLE child", "child")
+    if action:
+        sync.pause()
+        destination.session.execute(f"CREATE TABLE note (parent int REFERENCES parent {action}, text text)")
+        destination.session.execute("INSERT INTO note TABLE parent")
+        sync.alter("ACTIVE")
+    return sync
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        f"DELETE FROM parent WHERE id = 1; {HEIR}",
+        f"UPDATE parent SET code = 'old' WHERE id = 1; {HEIR}",
+        "UPDATE parent SET id = 5 WHERE id = 1",
+        "UPDATE parent SET code = code || code",
+    ],
+)
+def test_action_spares_the_children_of_a_values_new_holder(session, destination, change):
+    sync = start_family(session, destination)
+    session.execute(change)
+    sync.catch_up("TABLE parent", "parent")
+    sync.catch_up("TABLE child", "child")
+
+
+def test_large_transaction_that_would_set_off_an_action_wrongly_pauses(session, destination):
+    sync = start_family(session, destination)
+    session.execute("UPDATE parent SET id = -id; INSERT INTO child SELECT generate_series(10, 40000)")
+    sync.wait_for("status = 'PAUSED' AND last_error ~ 'foreign key with an action'")
+    assert destination.session.rows("TABLE child ORDER BY 1") == NOTES
+
+
+@pytest.mark.parametrize("action", ["ON UPDATE CASCADE", "ON UPDATE CASCADE ON DELETE CASCADE"])
+def test_rows_that_refer_to_a_key_follow_it_though_another_takes_its_place(session, destination, action):
+    sync = start_family(session, destination, action=action)
+    session.execute("UPDATE parent SET id = 3 WHERE id = 2; UPDATE parent SET id = 2 WHERE id = 1")
+    sync.catch_up("TABLE parent", "parent")
+    assert destination.session.rows("TABLE note ORDER BY 1") == [(2, "a"), (3, "b")]
+
+
+def test_new_identity_is_poison_rather_than_a_cascade(session, destination):
+    sync = start_family(session, destination, "GENERATED ALWAYS AS IDENTITY (START 9)", "ON DELETE CASCADE")
+    session.execute("UPDATE parent SET id = DEFAULT")
+    sync.wait_for("status = 'PAUSED' AND last_error ~ 'identity'")
+    assert (
+        destination.session.rows("TABLE note ORDER BY 1") == destination.session.rows("TABLE child ORDER BY 1") == NOTES
+    )
+
+
+def test_trigger_fills_a_required_column_of_a_linked_table_in_a_large_load(session, destination):
+    destination.session.execute(
+        """CREATE TABLE item (id int PRIMARY KEY, kind int, up int REFERENCES item, at date NOT NULL);
+        CREATE FUNCTION stamp() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN new.at = now(); RETURN new; END';
+        CREATE TRIGGER stamp BEFORE INSERT ON item FOR EACH ROW EXECUTE FUNCTION stamp()"""
+    )
+    session.execute("INSERT INTO item SELECT generate_series(10, 40000)")
+    Sync(session, destination).create(columns=["kind"]).wait_for("NOT is_in_snapshot")
+    assert destination.session.value("SELECT count(at) FROM item") == session.value("SELECT count(*) FROM item")

@@ -43,10 +43,11 @@ class Connection {
     bool needs_spools(const TrickleBatch &batch);
     std::span<const Table> written_tables() const { return spools_ ? spools_->tables() : tables_; }
     bool moves(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
+    bool cannot_move(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
     void follow_enums(const ServerError &error);
     void advance_sequences(std::span<const TrickleRecord> records);
     void run_merge(const std::string &sql);
-    void send_folded(std::span<const TrickleRecord> records);
+    bool send_folded(std::span<const TrickleRecord> records);
     bool write_in_order(std::span<const TrickleRecord> records, bool checks_at_once);
     void run_or_refuse(const std::string &sql);
     Result find_others(const std::string &oids);
@@ -101,9 +102,16 @@ std::string Connection::oids_of(bool is_staged) {
 }
 
 std::span<const Table> Connection::tables() {
-    while (tables_.size() < host_.targets().size())
-        tables_.push_back(
-            Table::describe(client_, name_of(tables_.size(), host_.sync.is_staged), host_.targets()[tables_.size()]));
+    while (tables_.size() < host_.targets().size()) {
+        Table table =
+            Table::describe(client_, name_of(tables_.size(), host_.sync.is_staged), host_.targets()[tables_.size()]);
+        table.has_outside_actions = table.has_actions && client_.run(R"(SELECT FROM pg_catalog.pg_constraint
+            WHERE confrelid = $1::text::regclass AND conparentid = 0 AND conrelid <> ALL ($2::text::oid[])
+                AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')))",
+                                                                     {table.name, oids_of(host_.sync.is_staged)})
+                                                                 .rows() > 0;
+        tables_.push_back(std::move(table));
+    }
     return tables_;
 }
 
@@ -213,13 +221,22 @@ bool Connection::moves(const TrickleRecord &record, std::span<const TrickleRecor
            needs_move(written_tables()[record.target], host_.targets()[record.target]);
 }
 
-void Connection::send_folded(std::span<const TrickleRecord> records) {
+/// Whether it is that of one which no UPDATE can write, while a DELETE would set off an action.
+bool Connection::cannot_move(const TrickleRecord &record, std::span<const TrickleRecord> records) const {
+    return &record != &records.back() && is_change_of_key(record, (&record)[1]) &&
+           written_tables()[record.target].has_actions && !moves(record, records);
+}
+
+/// Returns false, and sends nothing, if the actions of foreign keys need the source's order.
+bool Connection::send_folded(std::span<const TrickleRecord> records) {
     using Key = std::pair<std::uint32_t, std::string_view>;
     auto key_of = [](const TrickleRecord &record) { return Key(record.target, view(record.id)); };
     // For each key that a row has moved to, the DELETE of the one that it had before the batch.
     std::map<Key, const TrickleRecord *> origins;
     for (const TrickleRecord &record : records)
         if (record.operation == TRICKLE_DELETE) {
+            if (written_tables()[record.target].has_outside_actions && cannot_move(record, records))
+                return false;
             auto earlier = origins.extract(key_of(record));
             if (moves(record, records))
                 origins[key_of((&record)[1])] = earlier ? earlier.mapped() : &record;
@@ -234,6 +251,8 @@ void Connection::send_folded(std::span<const TrickleRecord> records) {
             rows.add_move(*origin->second, record);
             moved.insert({origin->second, &record});
         }
+    if (moved.size() != 2 * origins.size())
+        return false;
     for (const TrickleRecord &record : records) {
         if (record.operation == TRICKLE_TRUNCATE)
             client_.be_patient();
@@ -242,6 +261,7 @@ void Connection::send_folded(std::span<const TrickleRecord> records) {
     }
     truncates.send(client_);
     rows.send(client_);
+    return true;
 }
 
 /// One record at a time, as the source wrote them. That finds the ones at fault, and gets past what only the source's
@@ -251,6 +271,11 @@ bool Connection::write_in_order(std::span<const TrickleRecord> records, bool che
     // This fails for a row of an earlier batch.
     run_or_refuse(checks_at_once ? "SET CONSTRAINTS ALL IMMEDIATE" : "SET CONSTRAINTS ALL DEFERRED");
     bool is_clean = true;
+    for (std::size_t i = 0; i < records.size(); i++)
+        for (std::size_t part = 0; part < 2 && cannot_move(records[i], records); part++, is_clean = false)
+            host_.reject(i + part, "an identity or a key that may be null cannot change under a foreign key's action");
+    if (!is_clean)
+        return false;
     std::size_t skipped = 0;
     // The sync is to say what is wrong without waiting for the rest. It sends the batch again without those.
     Clock::time_point deadline = Clock::now() + std::chrono::seconds(1);
@@ -302,17 +327,8 @@ bool Connection::needs_spools(const TrickleBatch &batch) {
         return record.operation == TRICKLE_TRUNCATE && tables_[record.target].is_linked &&
                client_.run("SELECT FROM " + tables_[record.target].rows + " LIMIT 1").rows() > 0;
     };
-    if (batch.next ? std::ranges::none_of(records_of(batch), empties_linked)
-                   : std::ranges::none_of(tables_, &Table::is_linked))
-        return false;
-    std::string oids = oids_of(host_.sync.is_staged);
-    for (Table &table : tables_)
-        table.has_outside_actions = table.has_actions && client_.run(R"(SELECT FROM pg_catalog.pg_constraint
-            WHERE confrelid = $1::text::regclass AND confdeltype IN ('c', 'n', 'd') AND conparentid = 0
-                AND conrelid <> ALL ($2::text::oid[]))",
-                                                                     {table.name, oids})
-                                                                 .rows() > 0;
-    return true;
+    return batch.next ? std::ranges::any_of(records_of(batch), empties_linked)
+                      : std::ranges::any_of(tables_, &Table::is_linked);
 }
 
 /// If the batch has failed for a label that an enum lacks, it is sent again once that is there.
@@ -369,10 +385,10 @@ bool Connection::write(const TrickleBatch &batch) {
     };
     client_.send("SET CONSTRAINTS ALL DEFERRED");
     client_.send("SAVEPOINT batch");
-    send_folded(records_of(batch));
+    bool is_folded = send_folded(records_of(batch));
     client_.send(check);
     bool is_clean = true;
-    if (!passes([&] { client_.finish(true); }) &&
+    if (!(passes([&] { client_.finish(true); }) && is_folded) &&
         !passes([&] { (is_clean = write_in_order(records_of(batch), false)) ? void(client_.run(check)) : void(); }))
         is_clean = write_in_order(records_of(batch), true);
     // Nothing more may come for a long time, and the checkpoint's row must not stay locked.

@@ -56,9 +56,13 @@ void follow_source(Client &client, const Host &host, std::uint32_t target) {
         is_marked(client.run("SELECT pg_catalog.obj_description($1::text::regclass, 'pg_class')", {table}).text());
     for (std::size_t i = 0; i < wanted.column_count && (is_own || host.sync.may_alter); i++) {
         const auto &[name, type] = wanted.columns[i];
-        if (const char *previous = host.previous_name(target, i);
-            previous && find_column(client, table, previous).rows() > 0 && find_column(client, table, name).rows() == 0)
+        if (const char *previous = host.previous_name(target, i); previous &&
+                                                                  find_column(client, table, previous).rows() > 0 &&
+                                                                  find_column(client, table, name).rows() == 0) {
             client.send(alter + " RENAME " + quoted_name(previous) + " TO " + quoted_name(name));
+            if (is_own)
+                mark_key(client, table, wanted);
+        }
         // prepare_table() sees to the rest of a table of the sync's own.
         if (Result found = find_column(client, table, name); !is_own && found.rows() == 0)
             client.send(alter + " ADD " + quoted_name(name) + " " + type_at_destination(client, type));

@@ -61,9 +61,18 @@ Spools::Spools(Client &client, std::span<const TrickleTarget> targets, std::span
         Merge &merge = merges_.emplace_back(Merge{target, "pg_temp.trickle_spool_" + std::to_string(target),
                                                   "pg_temp.trickle_deleted_" + std::to_string(target)});
         client.send("CREATE TEMP TABLE " + merge.from + " (LIKE " + spool.name + " INCLUDING ALL) ON COMMIT DROP");
+        // The table's triggers may fill the others.
+        Result all = client.run(R"(SELECT attname FROM pg_catalog.pg_attribute
+            WHERE attrelid = $1::text::regclass AND attnum > 0 AND attnotnull AND attidentity = '')",
+                                {merge.from});
+        for (int row = 0; row < all.rows(); row++)
+            if (std::string name = quoted_name(all.text(row));
+                std::ranges::count(spool.columns, name, &Table::Column::name) == 0)
+                client.send("ALTER TABLE " + merge.from + " DROP IF EXISTS " + name + " CASCADE");
         client.send("CREATE TEMP TABLE " + merge.deleted + " ON COMMIT DROP AS TABLE " + merge.from);
         spool.name = spool.rows = merge.from;
-        spool.has_actions = false;
+        spool.has_actions = spool.has_outside_actions = false;
+        spool.references.clear();
     }
 }
 
@@ -82,7 +91,7 @@ void Spools::note(Client &client, std::span<const TrickleRecord> records) {
         if (&record != &records.back() && is_change_of_key(record, (&record)[1]) &&
             tables_[record.target].has_outside_actions)
             throw Refusal("a large transaction changes keys of " + tables_[record.target].name +
-                          ", which would set off the ON DELETE of a table that is no target");
+                          ", which would set off an action of a table that is no target");
         if (record.operation == TRICKLE_TRUNCATE)
             merge->deleted.clear();
         else if (record.operation == TRICKLE_DELETE && !merge->deleted.empty() &&

@@ -59,6 +59,25 @@ std::string Steps::add(const std::string &sql, bool is_ordered) {
 }
 
 void Upsert::add_insert(Steps &steps, const std::string &condition) const {
+    // An action fires at the end of the statement, and would take the new holder's rows for those of the old one.
+    for (const std::vector<std::size_t> &reference : table.references) {
+        std::string is_same;
+        for (std::size_t column : reference)
+            append(is_same, "t." + table.columns[column].name + " = r.c" + std::to_string(column), " AND ");
+        steps.add(std::string("SELECT FROM ")
+                      .append(table.rows)
+                      .append(" AS t, ")
+                      .append(source)
+                      .append(" WHERE ")
+                      .append(is_same)
+                      .append(" AND CASE WHEN ")
+                      .append(is_same)
+                      .append(" AND (")
+                      .append(match)
+                      .append(") IS NOT TRUE THEN ('a value that a foreign key with an action refers to passes to row "
+                              "' || r.n)::boolean END"),
+                  true);
+    }
     std::string values;
     for (std::size_t i = 0; i < table.columns.size(); i++)
         if (!table.columns[i].is_generated)

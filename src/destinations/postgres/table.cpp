@@ -59,7 +59,7 @@ void add_key(Client &client, const std::string &name, const TrickleTarget &targe
     if (!key.empty())
         client.send("ALTER TABLE " + name + " ADD " + key);
     client.send("ALTER TABLE " + name + " REPLICA IDENTITY " + (key.starts_with('P') ? "DEFAULT" : "FULL"));
-    client.send("COMMENT ON TABLE " + name + " IS " + quoted_literal(table_comment(key)));
+    mark_key(client, name, target);
 }
 
 /// The rows come back at once, but those that refer to them would not.
@@ -112,10 +112,33 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
             client.send("ALTER TABLE " + rows + " DROP " + quoted_name(column));
 }
 
+/// `key` has the numbers of the key's columns in the table.
+std::vector<std::vector<std::size_t>> references_to(Client &client, const std::string &name,
+                                                    const TrickleTarget &target, const std::string &key) {
+    Result found = client.run(R"(SELECT c.oid, attname FROM pg_catalog.pg_constraint AS c, pg_catalog.pg_attribute
+        WHERE confrelid = $1::text::regclass AND attrelid = confrelid AND attnum = ANY (confkey)
+            AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')) AND NOT confkey @> $2::text::int2[])",
+                              {name, "{" + key + "}"});
+    std::span columns(target.columns, target.column_count);
+    std::map<std::string, std::vector<std::size_t>> by_constraint;
+    for (int row = 0; row < found.rows(); row++)
+        by_constraint[found.text(row, 0)].push_back(
+            std::ranges::find(columns, found.text(row, 1), &TrickleColumn::name) - columns.begin());
+    std::vector<std::vector<std::size_t>> references;
+    for (const auto &[constraint, list] : by_constraint)
+        if (std::ranges::max(list) < columns.size() && std::ranges::count(references, list) == 0)
+            references.push_back(list);
+    return references;
+}
+
 } // namespace
 
 bool is_marked(std::string_view comment) {
     return comment.starts_with(mark);
+}
+
+void mark_key(Client &client, const std::string &name, const TrickleTarget &target) {
+    client.send("COMMENT ON TABLE " + name + " IS " + quoted_literal(table_comment(key_constraint(target))));
 }
 
 std::string type_at_destination(Client &client, const char *type) {
@@ -179,13 +202,16 @@ Table Table::describe(Client &client, const std::string &name, const TrickleTarg
                    {name, "{" + key + "}"})
                 .rows() == 0)
         throw Failure("table " + name + " needs " + key_constraint(target));
-    Result links = client.run(R"(SELECT pg_catalog.bool_or(NOT condeferrable OR confdeltype <> 'a'),
-            pg_catalog.bool_or(confrelid = $1::text::regclass AND confdeltype <> 'a')
+    Result links =
+        client.run(R"(SELECT pg_catalog.bool_or(NOT condeferrable OR (confdeltype, confupdtype) <> ('a', 'a')),
+            pg_catalog.bool_or(confrelid = $1::text::regclass AND (confdeltype, confupdtype) <> ('a', 'a'))
         FROM pg_catalog.pg_constraint WHERE contype = 'f' AND $1::text::regclass IN (conrelid, confrelid)
             AND pg_catalog.current_setting('session_replication_role') <> 'replica')",
-                              {name});
+                   {name});
     table.is_linked = links.text(0, 0) == "t";
     table.has_actions = links.text(0, 1) == "t";
+    if (table.has_actions)
+        table.references = references_to(client, name, target, key);
     return table;
 }
 

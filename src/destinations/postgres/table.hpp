@@ -26,10 +26,12 @@ struct Table {
     std::vector<Column> columns;
     /// A foreign key that cannot be deferred leads to it or from it.
     bool is_linked = false;
-    /// One that leads to it has an ON DELETE action, or RESTRICT. So no row may be deleted only to be put back.
+    /// One that leads to it has an action, or RESTRICT. So no row may be deleted only to be put back.
     bool has_actions = false;
     /// Such an action changes the rows of a table that is no target. describe() leaves that to its caller.
     bool has_outside_actions = false;
+    /// Each list of the target's columns, other than its key, by which a foreign key with an action refers to it.
+    std::vector<std::vector<std::size_t>> references = {};
 
     /// Throws unless the table has the target's columns, and a unique index for its key.
     static Table describe(Client &client, const std::string &name, const TrickleTarget &target);
@@ -47,6 +49,8 @@ std::string rows_of(Client &client, const std::string &name);
 
 /// Whether a comment says that trickle has made the table or the column.
 bool is_marked(std::string_view comment);
+/// Notes in a table of trickle's own what its key is.
+void mark_key(Client &client, const std::string &name, const TrickleTarget &target);
 /// The type's name at the destination, where one that is missing is kept as text.
 std::string type_at_destination(Client &client, const char *type);
 

@@ -43,8 +43,6 @@ Evolution compare(const Target &old, const relay::Table &before, Target &target,
         if (std::ranges::count(target.inputs, input.number, &Target::Input::number) == 0)
             return {Extent::Other};
 
-    bool is_json = generation.settings().format == TRICKLE_FORMAT_JSON, is_log = generation.is_for_log();
-    bool names_columns = !is_log && !generation.endpoint().can(TRICKLE_WHOLE_TRANSACTIONS);
     Evolution evolution = {Extent::Unnoticed};
     for (const Target::Input &input : target.inputs) {
         const relay::Column &column = *table.find_column(input.number), *was = before.find_column(input.number);
@@ -59,8 +57,9 @@ Evolution compare(const Target &old, const relay::Table &before, Target &target,
             return {Extent::Other};
         if (is_new || is_renamed || is_widened)
             evolution.extent = Extent::Additive;
+        // A table at the destination may have had a column of that name, with values of its own.
         evolution.needs_rows |= (column.has_other_values && !column.is_only_widened) ||
-                                (names_columns && (is_renamed || (is_new && is_json)));
+                                ((is_new || is_renamed) && !generation.is_for_log());
     }
     // Rows may have shared a key while it had no index.
     return evolution.extent == Extent::Unnoticed && target.maps_like(old) ? Evolution{Extent::Other} : evolution;

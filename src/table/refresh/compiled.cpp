@@ -162,8 +162,6 @@ plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
 /// A table keeps the key that it has, since foreign keys and the ids of syncs rest on it.
 bool keeps_wider_key(Oid table, const plan::Circuit &circuit) {
     pg::Vector<int> columns = locating_columns(circuit);
-    if (std::ranges::equal(columns, circuit.smallest_key->columns))
-        return true;
     if (!OidIsValid(table) || pg::live_columns(table).size() != circuit.root().columns.size())
         return false;
     std::optional<engine::Locator> locator = engine::find_locator(table, columns);
@@ -387,7 +385,10 @@ plan::Circuit circuit_for(const Definition &definition, const Query *query, cons
                            definition.settings_and_defaults().span(), confinement);
     if (!definition.key.empty())
         circuit.key = declared_key(definition, circuit.root());
-    else if (circuit.smallest_key && !keeps_wider_key(definition.table, circuit))
+    // A rollup's key needs the columns that divide it anyway.
+    else if (circuit.smallest_key && !definition.frozen && !definition.partition_width &&
+             !std::ranges::equal(locating_columns(circuit), circuit.smallest_key->columns) &&
+             !keeps_wider_key(definition.table, circuit))
         circuit.key = circuit.smallest_key;
     pg::each_node(confinement ? confinement->key : nullptr, [&](Node *node, int) {
         if (IsA(node, Var))
