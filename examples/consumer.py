@@ -73,7 +73,7 @@ def main(dsn: str, stream: str, group: str) -> None:
                 worker.run(connection)
         except psycopg.Error as error:
             # A server that is gone or going has no SQLSTATE to give, or one of class 57.
-            if error.sqlstate not in (None, LEASE_LOST) and not error.sqlstate.startswith("57"):
+            if error.sqlstate and error.sqlstate != LEASE_LOST and not error.sqlstate.startswith("57"):
                 raise
             print(error, file=sys.stderr)
             time.sleep(0.5)

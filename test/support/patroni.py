@@ -38,6 +38,7 @@ class Node(Service):
     def __init__(self, name: str, etcd: Etcd, settings: Settings) -> None:
         super().__init__()
         self.name, self.server_port = name, free_port()
+        parameters: dict[str, object] = {"wal_keep_size": "1GB", **settings}
         shared = {
             "ttl": 6,
             "loop_wait": 1,
@@ -45,7 +46,7 @@ class Node(Service):
             "synchronous_mode": True,
             "synchronous_mode_strict": True,
             "ignore_slots": [{"plugin": "trickle"}],
-            "postgresql": {"use_pg_rewind": True, "parameters": {"wal_keep_size": "1GB", **settings}},
+            "postgresql": {"use_pg_rewind": True, "parameters": parameters},
         }
         server, api = (f"{LOOPBACK}:{port}" for port in (self.server_port, self.port))
         configuration = {
