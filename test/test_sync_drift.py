@@ -44,7 +44,9 @@ def test_comparison_that_outlasts_the_resume_window_is_put_off(database, session
         session.execute("DELETE FROM item WHERE id = 1")
         both.catch_up()
         until(
-            lambda: session.value("SELECT retained_after_position = head_position FROM trickle.streams WHERE stream::text ~ 'both'")
+            lambda: session.value(
+                "SELECT retained_after_position = head_position FROM trickle.streams WHERE stream::text ~ 'both'"
+            )
         )
     until(lambda: session.rows("SELECT FROM trickle.health() WHERE problem ~ 'put off'"))
     assert both.shown("last_difference_count") is None
