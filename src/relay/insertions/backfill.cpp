@@ -2,6 +2,7 @@
 
 #include "relay/delivery/snapshot.hpp"
 #include "pg/session/locks.hpp"
+#include "pg/trees/nodes.hpp"
 
 extern "C" {
 #include "catalog/pg_index.h"

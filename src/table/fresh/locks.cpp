@@ -3,6 +3,10 @@
 #include "table/definition/definition.hpp"
 #include "table/definition/rule.hpp"
 
+extern "C" {
+#include "catalog/pg_inherits.h"
+}
+
 namespace trickle::table {
 
 namespace {
