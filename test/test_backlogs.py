@@ -163,7 +163,7 @@ def test_what_precedes_a_gap_is_delivered_and_so_is_what_follows(session, other,
 
 
 @pytest.mark.slow
-def test_the_advice_after_a_switchover_loses_nothing(new_cluster, method):
+def test_the_advice_after_a_failover_loses_nothing(new_cluster, method):
     primary = new_cluster(LOGICAL)
     database = primary.create_database()
     session = database.connect()
@@ -173,12 +173,11 @@ def test_the_advice_after_a_switchover_loses_nothing(new_cluster, method):
     with standby_of(primary) as standby:
         emit(session, 1)
         ordered(group)
-        primary.stop()
+        written = session.value("SELECT pg_logical_emit_message(true, 'test', '')")
         group.session = session = standby.database(database.name).connect()
+        until(lambda: session.value("SELECT pg_last_wal_replay_lsn() >= %s", (written,)))
+        primary.stop("immediate")
         session.execute("SELECT pg_promote()")
-        until(
-            lambda: method == "TRIGGER" or capture_of(session, "outbox") == "TRIGGER" or "lost" in group.shown("reason")
-        )
         until(lambda: method == "TRIGGER" or session.value("SELECT head_position FROM trickle.streams") > 2)
         emit(session, 2)
         follow_advice(group)

@@ -56,6 +56,8 @@ def test_a_table_whose_source_has_no_decoder_is_neither_active_nor_fresh(new_clu
     database = cluster.create_database()
     totals = StreamTable.totals(database.connect())
     set_capture(totals.session, "WAL")
-    cluster.restart({"max_worker_processes": 0})
+    # A clean shutdown would hand the source to triggers.
+    cluster.stop("immediate")
+    cluster.start({"max_worker_processes": 0})
     totals.session = database.connect()
     assert totals.shown("status") == "ERROR" and totals.shown("lag") > timedelta(0)
