@@ -319,10 +319,8 @@ def start_family(session, destination, identity="", action=None):
     sync = Sync(session, destination).create("family")
     sync.catch_up("TABLE child", "child")
     if action:
-        sync.pause()
         destination.session.execute(f"CREATE TABLE note (parent int REFERENCES parent {action}, text text)")
         destination.session.execute("INSERT INTO note TABLE parent")
-        sync.alter("ACTIVE")
     return sync
 
 

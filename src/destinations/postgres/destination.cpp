@@ -8,6 +8,7 @@
 #include <set>
 #include <utility>
 #include <map>
+#include <algorithm>
 
 namespace trickle::destination::postgres {
 
@@ -40,6 +41,7 @@ class Connection {
     std::string lock_checkpoint(const char *expected);
     void require_other_tables();
     void drop_staged(const std::string &oids);
+    void notice_foreign_keys(const std::string &oids);
     bool needs_spools(const TrickleBatch &batch);
     std::span<const Table> written_tables() const { return spools_ ? spools_->tables() : tables_; }
     bool moves(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
@@ -57,6 +59,8 @@ class Connection {
     const Host &host_;
     Client client_{host_};
     std::vector<Table> tables_;
+    /// Their OIDs, when those were described.
+    std::string foreign_keys_;
     bool is_in_transaction_ = false;
     std::optional<Spools> spools_;
 };
@@ -364,13 +368,24 @@ void Connection::run_merge(const std::string &sql) {
     run_or_refuse("SET CONSTRAINTS ALL IMMEDIATE");
 }
 
+/// How a batch may be written depends on them, and the destination's users add them at any time.
+void Connection::notice_foreign_keys(const std::string &oids) {
+    std::string now = client_
+                          .run(R"(SELECT pg_catalog.array_agg(oid ORDER BY oid) FROM pg_catalog.pg_constraint
+        WHERE contype = 'f' AND (confrelid = ANY ($1::text::oid[]) OR conrelid = ANY ($1::text::oid[])))",
+                               {oids})
+                          .text();
+    if (std::exchange(foreign_keys_, now) != now)
+        tables_.clear();
+}
+
 bool Connection::write(const TrickleBatch &batch) {
-    tables();
     bool is_first = !std::exchange(is_in_transaction_, true);
     if (is_first) {
         client_.begin();
-        lock_checkpoint(batch.expected);
         spools_.reset();
+        notice_foreign_keys(lock_checkpoint(batch.expected));
+        tables();
         if (needs_spools(batch))
             spools_.emplace(client_, host_.targets(), tables_);
     }
