@@ -161,6 +161,41 @@ def test_a_refusal_of_content_is_traced_to_its_record(session, sync, destination
     assert destination.requests()[-1]["data"]["is_replay"]
 
 
+def test_an_answer_that_quotes_a_login_or_part_of_a_secret_shows_neither(session, destination):
+    login = "user 'me', password 'correct horse', previous_secret 'whsec_" + "abcdefgh/ijklmno" * 2 + "'"
+    session.execute(f"ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS ({login})")
+    sync = Sync(session, destination).create()
+    sync.catch_up()
+    quoted = [destination.requests()[0]["headers"]["authorization"], destination.secret[6:], "abcdefgh\\/ijklmnoa"]
+    destination.rule(status=400, text=", ".join(quoted))
+    session.execute(CHANGES)
+    sync.wait_for_status("PAUSED")
+    assert sync.shown("last_error").replace("*", "") == "HTTP status 400: Basic , , \\"
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_change_is_no_poison_for_the_size_of_its_old_row(session, sync, destination, is_told):
+    session.execute("UPDATE item SET note = repeat('x', 4000) WHERE id < 3")
+    sync.catch_up()
+    destination.rule(max_size=3000)
+    if is_told:
+        session.execute("ALTER SERVER far OPTIONS (max_request_size '3000')")
+    session.execute("UPDATE item SET note = '' WHERE id IN (1, 3); DELETE FROM item WHERE id = 2")
+    sync.catch_up(seconds=10)
+    assert {change["key"]["id"]: "old" in change for change in destination.changes("out")[-3:]} == {
+        1: False,
+        2: False,
+        3: True,
+    }
+
+
+def test_a_path_is_called_as_it_is_written(session, destination):
+    path = "/@team/a,b/../c%2F?to=me@here"
+    session.execute(f"ALTER SERVER far OPTIONS (SET url 'http://{LOOPBACK}:{destination.port}{path}')")
+    Sync(session, destination).create().catch_up()
+    assert {request["path"] for request in destination.requests()} == {path}
+
+
 def test_a_transaction_whose_last_record_is_quarantined_still_ends(session, sync, destination):
     sync.alter(on_error="quarantine")
     destination.rule(status=422, when="bad")
@@ -253,7 +288,8 @@ def test_tls_is_verified_and_a_login_is_sent(cluster, session, endpoint):
 
 
 def test_bad_options_are_refused(session, destination, new_user):
-    for url in ("file:///x", "ftp://localhost/", "http://me:pw@localhost/", "http://localhost/?a b", "localhost"):
+    logins = ["http://me:pw@localhost/", "http://me:p/w@localhost/", "http:///me:pw@localhost/"]
+    for url in ("file:///x", "ftp://localhost/", *logins, "http://localhost/?a b", "localhost"):
         with raises("HV024", "https://host/path"):
             session.execute(f"ALTER SERVER far OPTIONS (SET url '{url}')")
     for option in ("max_request_size '999'", "max_request_size '1MB'", "pause_after '0'", "pause_after '9999999999'"):

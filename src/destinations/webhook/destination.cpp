@@ -1,6 +1,7 @@
 // A webhook: a signed POST for each batch, one at a time, so that the order holds. trickle keeps the checkpoint, and
 // moves it once the endpoint has taken the whole batch. A request that is refused for its content is halved until one
 // record is to blame.
+#include "destinations/base64.hpp"
 #include "destinations/curl/client.hpp"
 #include "destinations/options.hpp"
 #include "destinations/text.hpp"
@@ -51,6 +52,22 @@ std::string summary_of(const curl::Answer &answer) {
     return "HTTP status " + std::to_string(answer.status);
 }
 
+/// An endpoint may quote a request's headers, or a secret in pieces or with escapes. trickle itself hides only what
+/// begins as a secret does.
+std::string quote_of(const std::string &body, const Host &host) {
+    constexpr std::size_t telling_size = 8;
+    auto option = [&](const char *name) { return std::string(host.option(name) ? host.option(name) : ""); };
+    std::string quote = body, login = base64_of(option("user") + ":" + option("password"));
+    for (const std::string &secret :
+         {option("secret"), option("previous_secret"), option("token"), option("password"), login})
+        for (std::size_t at = 0; at + telling_size <= body.size(); at++)
+            if (secret.find(std::string_view(body).substr(at, telling_size)) != std::string::npos)
+                quote.replace(at, telling_size, telling_size, '*');
+    std::ranges::replace_if(
+        quote, [](unsigned char byte) { return byte < ' '; }, ' ');
+    return quote;
+}
+
 class Connection {
   public:
     explicit Connection(const Host &host);
@@ -61,7 +78,7 @@ class Connection {
 
   private:
     Attempts &attempts() const { return unfinished()[name_]; }
-    bool deliver(const TrickleBatch &batch, Records records);
+    bool deliver(const TrickleBatch &batch, Records records, OldRows old_rows = OldRows::Kept);
     curl::Answer post(const Message &message);
     [[noreturn]] void fail(const std::string &reason, Seconds retry_after) const;
 
@@ -74,9 +91,9 @@ class Connection {
 };
 
 const char *check_url(const char *text) {
-    std::string_view whole = text, place = whole.substr(0, whole.find('?'));
+    std::string_view whole = text, place = whole.substr(0, whole.find_first_of("/?", whole.find("://") + 3));
     std::optional<Url> url = Url::parse(place);
-    auto is_odd = [](unsigned char byte) { return byte <= ' ' || byte > '~' || byte == '#'; };
+    auto is_odd = [](unsigned char byte) { return byte <= ' ' || byte > '~' || byte == '#' || byte == '\\'; };
     bool is_sound = url && (url->scheme == "http" || url->scheme == "https") && std::ranges::none_of(whole, is_odd);
     return is_sound ? nullptr : "Write it as in https://host/path. Credentials go in a user mapping.";
 }
@@ -136,11 +153,12 @@ curl::Answer Connection::post(const Message &message) {
 }
 
 /// Returns false once it has rejected a record, and sends none that follow it.
-bool Connection::deliver(const TrickleBatch &batch, Records records) {
+bool Connection::deliver(const TrickleBatch &batch, Records records, OldRows old_rows) {
     if (records.empty())
         return true;
     std::string reason;
-    if (Message message(host_, batch, records); message.body.size() > max_size_) {
+    bool is_too_large = true;
+    if (Message message(host_, batch, records, old_rows); message.body.size() > max_size_) {
         reason = "a request with only this record has " + std::to_string(message.body.size()) +
                  " bytes, and max_request_size is " + std::to_string(max_size_);
     } else {
@@ -159,14 +177,16 @@ bool Connection::deliver(const TrickleBatch &batch, Records records) {
             fail(summary_of(answer) + (answer.status / 100 == 3 ? ", and redirects are not followed" : ""),
                  answer.retry_after);
         own.in_doubt = {};
-        std::ranges::replace_if(
-            answer.body, [](unsigned char byte) { return byte < ' '; }, ' ');
-        reason = summary_of(answer) + (answer.body.empty() ? "" : ": " + answer.body);
+        is_too_large = answer.status == too_large;
+        reason = summary_of(answer) + (answer.body.empty() ? "" : ": " + quote_of(answer.body, host_));
     }
     if (records.size() > 1) {
         std::size_t middle = middle_of(records);
         return deliver(batch, records.first(middle)) && deliver(batch, records.subspan(middle));
     }
+    // Or the change that mends a row that is too large would be poison too.
+    if (is_too_large && old_rows == OldRows::Kept && records.front().old_document.data)
+        return deliver(batch, records, OldRows::LeftOut);
     // Neither can be set aside.
     if (records.front().operation == TRICKLE_TRUNCATE || records.front().operation == TRICKLE_COMMIT)
         throw Refusal(reason);

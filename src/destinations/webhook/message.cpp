@@ -30,7 +30,7 @@ std::string commit_time_of(const TrickleRecord &record) {
     return text;
 }
 
-void append_change(std::string &out, const TrickleRecord &record, const TrickleTarget &target) {
+void append_change(std::string &out, const TrickleRecord &record, const TrickleTarget &target, OldRows old_rows) {
     append_json_string(out += R"({"change_id": )", view(record.change_id));
     out.append(R"(, "ordinal": )").append(std::to_string(record.ordinal));
     out.append(R"(, "part": )").append(std::to_string(record.part));
@@ -40,14 +40,16 @@ void append_change(std::string &out, const TrickleRecord &record, const TrickleT
     bool is_delete = record.operation == TRICKLE_DELETE;
     if (record.key.data)
         out.append(R"(, "key": )").append(view(record.key));
-    if (TrickleText old = is_delete && record.document.data ? record.document : record.old_document; old.data)
+    TrickleText old = old_rows == OldRows::Kept ? record.old_document : TrickleText{};
+    old = is_delete && record.document.data ? record.document : old;
+    if (old.data)
         out.append(R"(, "old": )").append(view(old));
     if (record.document.data && !is_delete)
         out.append(R"(, "new": )").append(view(record.document));
     out += '}';
 }
 
-void append_transaction(std::string &out, const Host &host, Records records) {
+void append_transaction(std::string &out, const Host &host, Records records, OldRows old_rows) {
     const TrickleRecord &first = records.front();
     out.append(R"({"stream_position": )").append(std::to_string(first.position));
     out.append(R"(, "xid": )").append(first.xid != 0 ? std::to_string(first.xid) : "null");
@@ -57,20 +59,20 @@ void append_transaction(std::string &out, const Host &host, Records records) {
     out += R"(, "changes": [)";
     for (const TrickleRecord &record : records)
         if (record.operation != TRICKLE_COMMIT)
-            append_change(out += &record == &first ? "" : ", ", record, host.targets()[record.target]);
+            append_change(out += &record == &first ? "" : ", ", record, host.targets()[record.target], old_rows);
     out += "]}";
 }
 
 } // namespace
 
-Message::Message(const Host &host, const TrickleBatch &batch, Records records) {
+Message::Message(const Host &host, const TrickleBatch &batch, Records records, OldRows old_rows) {
     body.append(R"({"type": "trickle.changes", "timestamp": )").append(commit_time_of(records.back()));
     append_json_string(body += R"(, "data": {"sync": )", host.sync.name);
     body.append(R"(, "seed": )").append(std::to_string(batch.seed));
     body.append(R"(, "is_replay": )").append(json_of(batch.is_repair)).append(R"(, "transactions": [)");
     for (Records rest = records; !rest.empty();) {
         auto end = std::ranges::upper_bound(rest, rest.front().position, {}, &TrickleRecord::position);
-        append_transaction(body += rest.size() == records.size() ? "" : ", ", host, {rest.begin(), end});
+        append_transaction(body += rest.size() == records.size() ? "" : ", ", host, {rest.begin(), end}, old_rows);
         rest = {end, rest.end()};
     }
     body += "]}}";

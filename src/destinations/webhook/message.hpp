@@ -7,9 +7,12 @@
 
 namespace trickle::destination::webhook {
 
+/// The DELETE of a row with no key has its old row either way.
+enum class OldRows { Kept, LeftOut };
+
 struct Message {
     /// The same records always make the same message.
-    Message(const Host &host, const TrickleBatch &batch, Records records);
+    Message(const Host &host, const TrickleBatch &batch, Records records, OldRows old_rows);
 
     /// As an item of the header webhook-signature.
     std::string signature(std::string_view key, std::string_view timestamp) const;
