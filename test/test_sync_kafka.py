@@ -126,6 +126,10 @@ VALUES = [
     ("timestamp", "infinity", 9223372036825200000),
     ("timestamptz", "2018-06-20 15:13:16.9+02", "2018-06-20T13:13:16.900000Z"),
     ("timestamptz(0)", "2018-06-20 15:13:16+02", "2018-06-20T13:13:16Z"),
+    ("timestamptz(0)", "0044-03-15 10:00+00 BC", "-0043-03-15T10:00:00Z"),
+    ("timestamptz(0)", "0001-03-15 10:00+00 BC", "0000-03-15T10:00:00Z"),
+    ("timestamptz(1)", "12000-01-01 00:00+00", "+12000-01-01T00:00:00.0Z"),
+    ("timestamptz", "-infinity", "-infinity"),
     ("time", "01:00:00.5", 3_600_500_000),
     ("time(0)", "24:00", 86_400_000),
     ("timetz", "01:00:10.5+05:30", "19:30:10.5Z"),
@@ -150,6 +154,35 @@ def test_values_are_written_as_debezium_writes_them(session, destination):
     caught_up(session, destination, "typed")
     (message,) = destination.messages("typed")
     assert [(*each[:2], message["value"]["after"][f"c{n}"]) for n, each in enumerate(VALUES)] == VALUES
+
+
+def test_a_domain_and_a_column_of_any_name_are_converted(session, destination):
+    session.execute(
+        """CREATE DOMAIN day AS date; CREATE TABLE odd ("a\n\t\x01b" day); INSERT INTO odd VALUES ('1970-01-03')"""
+    )
+    caught_up(session, destination, "odd")
+    assert destination.messages("odd")[0]["value"]["after"] == {"a\n\t\x01b": 2}
+
+
+def test_numbers_that_are_not_finite_are_distinct_keys(session, destination):
+    session.execute("CREATE TABLE bound (n numeric PRIMARY KEY); INSERT INTO bound VALUES ('NaN'), ('inf'), ('-inf')")
+    caught_up(session, destination, "bound")
+    names = ["NAN", "POSITIVE_INFINITY", "NEGATIVE_INFINITY"]
+    assert events_by_key(destination, "bound") == {f'{{"n":"{name}"}}': "r" for name in names}
+
+
+@pytest.mark.slow
+def test_a_backlog_with_more_digits_than_its_column_has_now_is_rounded(session, destination):
+    session.execute("CREATE TABLE price (amount numeric(10,4))")
+    sync = caught_up(session, destination, "price")
+    sync.pause()
+    session.execute("INSERT INTO price VALUES (1.2349), (1.235), (-9.995), (-0.004)")
+    session.execute("ALTER TABLE price ALTER amount TYPE numeric(10,2)")
+    sync.rebuild()
+    sync.alter("ACTIVE")
+    until(lambda: events_by_key(destination, "price") == {None: "cccctrrrr"})
+    amounts = [m["value"]["after"]["amount"] for m in destination.messages("price") if m["value"]["after"]]
+    assert amounts == [unscaled(number) for number in (123, 124, -1000, 0)] * 2
 
 
 @pytest.mark.slow
@@ -219,6 +252,17 @@ def test_a_topic_with_anothers_messages_is_refused_until_it_may_be_replaced(sess
     sync.wait_for_refusal()
     assert events_by_key(destination) == {'{"id":77}': "c"}
     sync.alter(on_existing="replace")
+    sync.catch_up()
+
+
+def test_a_new_prefix_does_not_lead_into_anothers_topic(session, sync, destination):
+    destination.wipe()
+    destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", input='{"id":1}|{"op":"c","after":{"id":1}}')
+    session.execute(f"ALTER SERVER far OPTIONS (SET prefix '{destination.prefix}')")
+    session.execute("DELETE FROM item WHERE id = 1")
+    sync.wait_for("status = 'RETRYING' AND last_error ~ 'item has messages.*on_existing'", 10)
+    assert events_by_key(destination) == {'{"id":1}': "c"}
+    sync.rebuild(on_existing="replace")
     sync.catch_up()
 
 

@@ -12,6 +12,9 @@ namespace trickle::destination::kafka {
 
 namespace {
 
+/// More than one message, since a partition's last offsets may be those of transactions' markers.
+constexpr std::int64_t tail = RD_KAFKA_OFFSET_TAIL(10);
+
 class Connection {
   public:
     explicit Connection(const Host &host);
@@ -20,7 +23,8 @@ class Connection {
     bool write(const TrickleBatch &batch);
 
   private:
-    const std::string &require_topic(std::uint32_t target);
+    const std::string &require_topic(const TrickleRecord &record);
+    void refuse_if_anothers(const std::string &topic) const;
     /// Returns the bytes.
     std::size_t send(const TrickleRecord &record, std::size_t tag);
     std::optional<Producer::Loss> flush();
@@ -51,29 +55,45 @@ Connection::Connection(const Host &host) : host_(host), is_found_(host.targets()
     producer_->greet();
 }
 
-/// By the last message of each partition. The last offsets may be those of transactions' markers.
+/// By the last message of each partition.
 Occupancy Connection::inspect(std::uint32_t target) {
-    constexpr int depth = 10;
     std::map<std::int32_t, bool> ends_in_own;
-    Reader(host_).read(tables_[target].topic(), RD_KAFKA_OFFSET_TAIL(depth),
+    Reader(host_).read(tables_[target].topic(), tail,
                        [&](const Message &message, bool is_own) { ends_in_own[message.partition] = is_own; });
     return {!ends_in_own.empty(), std::ranges::all_of(ends_in_own, [](const auto &each) { return each.second; })};
 }
 
-const std::string &Connection::require_topic(std::uint32_t target) {
-    const std::string &topic = tables_[target].topic();
+/// trickle calls inspect() only before a snapshot. A new url or prefix leads to other topics without one.
+void Connection::refuse_if_anothers(const std::string &topic) const {
+    bool has_messages = false, has_own = false;
+    Reader(host_).read(topic, tail, [&](const Message &, bool is_own) {
+        has_messages = true;
+        has_own |= is_own;
+    });
+    if (has_messages && !has_own)
+        throw Failure("topic " + topic +
+                      R"( has messages that this sync has not written; to take it over, rebuild the sync with )"
+                      R"("on_existing" set to "replace")");
+}
+
+const std::string &Connection::require_topic(const TrickleRecord &record) {
+    const std::string &topic = tables_[record.target].topic();
+    if (is_found_[record.target])
+        return topic;
     // Brokers that are creating it may say for a moment that there is none.
     constexpr Milliseconds pause(200);
-    for (int tries = 10; !is_found_[target] && producer_->count_partitions(topic) == 0; host_.pause(pause))
+    for (int tries = 10; producer_->count_partitions(topic) == 0; host_.pause(pause))
         if (--tries == 0)
             throw Failure("topic " + topic + " does not exist; create it, or let the brokers create topics");
-    is_found_[target] = true;
+    if (!host_.sync.may_replace && !(record.flags & TRICKLE_RECORD_OF_SNAPSHOT))
+        refuse_if_anothers(topic);
+    is_found_[record.target] = true;
     return topic;
 }
 
 std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
     constexpr std::size_t room_for_framing = 200;
-    const std::string &topic = require_topic(record.target);
+    const std::string &topic = require_topic(record);
     const Table &table = tables_[record.target];
     // Messages with no key have an order only if they share a partition.
     Message message{.partition = 0};
@@ -143,7 +163,7 @@ void Connection::bury_keys(const std::string &topic) {
 
 /// Debezium's snapshots do not begin with a "t", but a table with no key has no other way to lose its old rows.
 void Connection::truncate(const TrickleRecord &record) {
-    const std::string &topic = require_topic(record.target);
+    const std::string &topic = require_topic(record);
     bool is_keyed = host_.targets()[record.target].is_keyed;
     const char *events = host_.option("truncate_events");
     if ((!events || std::string_view(events) == "true") &&

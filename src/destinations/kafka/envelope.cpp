@@ -28,6 +28,19 @@ std::string take_identifier(std::string_view &text) {
     return name;
 }
 
+/// Byte for byte as PostgreSQL's JSON has it, with a short escape where there is one.
+std::string label_of(std::string_view name) {
+    constexpr std::string_view controls = "\b\f\n\r\t", letters = "bfnrt";
+    std::string label = "\"";
+    for (const char &byte : name) {
+        std::string quoted;
+        append_json_string(quoted, {&byte, 1});
+        std::size_t at = controls.find(byte);
+        label += at != std::string_view::npos ? std::string{'\\', letters[at]} : std::string(inside_of(quoted));
+    }
+    return label + '"';
+}
+
 char operation_of(const TrickleRecord &record) {
     constexpr std::string_view letters = "cudt";
     bool is_read = record.operation == TRICKLE_INSERT && (record.flags & TRICKLE_RECORD_OF_SNAPSHOT);
@@ -60,10 +73,8 @@ Table::Table(const Host &host, const TrickleTarget &target) : key_(target.key, t
 
     const char *mode = host.option("decimal_handling");
     Decimals decimals = decimals_named(mode ? mode : "").value_or(Decimals::Precise);
-    for (const TrickleColumn &column : std::span(target.columns, target.column_count)) {
-        columns_.push_back({"", Converter(column.type, decimals)});
-        append_json_string(columns_.back().label, column.name);
-    }
+    for (const TrickleColumn &column : std::span(target.columns, target.column_count))
+        columns_.push_back({label_of(column.name), Converter(column.type, decimals)});
 
     source_ = R"("version":"trickle-)" TRICKLE_TEXT_OF(TRICKLE_VERSION) R"(","connector":"postgresql","name":)";
     append_json_string(source_, prefix);
@@ -95,7 +106,7 @@ void Table::write_key(std::string &out, TrickleText key) const {
     out = "{";
     for (const Member &member : members) {
         out.append(out.size() > 1 ? "," : "").append(member.label) += ':';
-        converter_of(member.label, 0).append(out, member.value);
+        converter_of(member.label, 0).for_key().append(out, member.value);
     }
     out += '}';
 }

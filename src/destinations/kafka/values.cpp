@@ -109,14 +109,20 @@ Converted zoned_time_of(std::string_view text) {
 }
 
 Converted zoned_timestamp_of(std::string_view text, std::size_t digits) {
-    constexpr std::string_view utc = "+00:00";
-    if (!text.ends_with(utc))
+    constexpr long long last_short_year = 9999;
+    bool is_bc = text.ends_with("+00:00 BC");
+    if (!is_bc && !text.ends_with("+00:00"))
         return std::nullopt;
-    text.remove_suffix(utc.size());
-    std::size_t point = std::min(text.find('.'), text.size());
-    std::string out = "\"" + std::string(text) + (point == text.size() && digits > 0 ? "." : "");
-    out.resize(std::max(out.size(), digits > 0 ? 1 + point + 1 + digits : 0), '0');
-    return out + "Z\"";
+    Cursor cursor{text.substr(0, text.rfind('+'))};
+    long long year = is_bc ? 1 - cursor.number() : cursor.number();
+    // ISO 8601 has a year 0, and a sign before any year that is not from 0 to 9999.
+    char start[32];
+    std::snprintf(start, sizeof start, year < 0 || year > last_short_year ? "\"%+05lld" : "\"%04lld", year);
+    std::string out = start + std::string(cursor.rest);
+    if (digits > 0 && out.find('.') == std::string::npos)
+        out += '.';
+    out.resize(std::max(out.size(), digits > 0 ? out.find('.') + 1 + digits : 0), '0');
+    return cursor.is_sound ? Converted(out + "Z\"") : std::nullopt;
 }
 
 /// As in "1 year 2 mons -3 days +04:05:06.7". A year has 365.25 days.
@@ -164,6 +170,19 @@ std::string big_integer_of(const std::string &digits) {
     for (char &byte : bytes)
         byte = is_negative ? ~byte : byte;
     return '"' + base64_of(bytes) + '"';
+}
+
+/// Of a number with a sign if it is negative, and no point. It rounds as a cast to fewer digits does.
+std::string without_last_digits(std::string digits, std::size_t count) {
+    // Then a digit is left, and can take the carry.
+    digits.insert(digits.starts_with('-'), count + 1, '0');
+    bool carries = count > 0 && digits[digits.size() - count] >= '5';
+    digits.resize(digits.size() - count);
+    for (auto digit = digits.rbegin(); carries; ++digit) {
+        carries = *digit == '9';
+        *digit = carries ? '0' : static_cast<char>(*digit + 1);
+    }
+    return digits;
 }
 
 } // namespace
@@ -216,6 +235,12 @@ Converter::Converter(std::string_view type, Decimals decimals) : decimals_(decim
             kind_ = kind;
 }
 
+Converter Converter::for_key() const {
+    Converter other = *this;
+    other.is_of_key_ = true;
+    return other;
+}
+
 Converted Converter::convert_numeric(std::string_view text) const {
     if (decimals_ == Decimals::Double)
         return std::nullopt;
@@ -223,7 +248,7 @@ Converted Converter::convert_numeric(std::string_view text) const {
         const char *name = text[0] == 'N'   ? "\"NAN\""
                            : text[0] == '-' ? "\"NEGATIVE_INFINITY\""
                                             : "\"POSITIVE_INFINITY\"";
-        return decimals_ == Decimals::String ? name : "null";
+        return decimals_ == Decimals::String || is_of_key_ ? name : "null";
     }
     std::string_view magnitude = text.substr(text.starts_with('-'));
     if (magnitude.empty() || magnitude[0] == '.' || magnitude.find_first_not_of("0123456789.") != std::string::npos)
@@ -235,9 +260,9 @@ Converted Converter::convert_numeric(std::string_view text) const {
     int scale = digits.size() < text.size() ? static_cast<int>(text.size() - text.find('.') - 1) : 0;
     if (!scale_)
         return R"({"scale":)" + std::to_string(scale) + R"(,"value":)" + big_integer_of(digits) + "}";
-    int size = static_cast<int>(digits.size()) + *scale_ - scale;
-    digits.resize(std::max(size, 0), '0');
-    return big_integer_of(digits.empty() || digits == "-" ? "0" : digits);
+    // A backlog may be from before the column was given fewer digits.
+    return big_integer_of(scale > *scale_ ? without_last_digits(digits, scale - *scale_)
+                                          : digits.append(*scale_ - scale, '0'));
 }
 
 Converted Converter::convert(std::string_view json) const {

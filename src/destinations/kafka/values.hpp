@@ -25,6 +25,9 @@ class Converter {
     /// The type is as in a table's definition.
     Converter(std::string_view type, Decimals decimals);
 
+    /// It names NaN and the infinities. As nulls they would be one key, and compaction would keep one of their rows.
+    Converter for_key() const;
+
     /// A value that is not of the type, as in a backlog from before a migration, stays as it is.
     void append(std::string &out, std::string_view json) const { append(out, json, dimensions_); }
 
@@ -41,6 +44,7 @@ class Converter {
     std::optional<int> scale_;
     /// The most that it can have.
     int dimensions_ = 0;
+    bool is_of_key_ = false;
 };
 
 } // namespace trickle::destination::kafka
