@@ -46,6 +46,8 @@ extern "C" {
 #define TRICKLE_WHOLE_TRANSACTIONS 0x40U
 /* Since version 2. Its UPDATE and DELETE records have the old row. */
 #define TRICKLE_OLD_ROWS 0x80U
+/* Since version 2. It heeds is_left_out, so a rebuild can copy some targets while the others go on. */
+#define TRICKLE_PARTIAL_SWAP 0x100U
 
 /* How a row is given: as a JSON object, or as each column's text. */
 #define TRICKLE_FORMAT_JSON 0x1U
@@ -115,6 +117,11 @@ typedef struct TrickleTarget {
     /* Only a log is given a target that is not. */
     bool is_keyed;
     bool key_may_be_null;
+    /*
+     * Since version 2, with TRICKLE_PARTIAL_SWAP. It gets no records, and may be missing or have other columns. It stays
+     * the sync's, and its live rows stay as they are, also in a swap.
+     */
+    bool is_left_out;
 } TrickleTarget;
 
 typedef struct TrickleSync {
@@ -138,6 +145,8 @@ typedef struct TrickleSync {
     bool may_alter;
     /* Since version 2. The name of the source's database. */
     const char *database;
+    /* Since version 2. For each target, the generation that made it: an earlier one, if rebuilds have left it out. */
+    const int64_t *generations;
 } TrickleSync;
 
 enum TrickleOperation {
@@ -251,6 +260,8 @@ struct TrickleHost {
     const char *(*previous_name)(TrickleHost *host, uint32_t target, size_t column);
     /* Call it before write() fails, and the next try is no sooner, unless a command intervenes. */
     void (*put_off)(TrickleHost *host, int32_t milliseconds);
+    /* For read_checkpoint(). Call it for every target that has gone, or for none. Only those are copied again. */
+    void (*lose)(TrickleHost *host, uint32_t target);
 };
 
 /* The functions return a TrickleStatus. */

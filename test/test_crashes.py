@@ -17,6 +17,7 @@ from crash.bank import SHIFT, Bank
 from crash.leaks import MEMORY, cancellation, check_memory_is_steady, check_nothing_leaks, deadlock
 from crash.points import (
     DRIFT_POINTS,
+    REBUILD_POINTS,
     LIVE_POINTS,
     METHODS,
     ONLINE_POINTS,
@@ -89,7 +90,15 @@ def at_points(condition):
 
 
 def test_every_wait_point_is_covered():
-    elsewhere = {*STREAM_POINTS, *SYNC_POINTS, *LIVE_POINTS, *ONLINE_POINTS, *OUTBOX_POINTS, *DRIFT_POINTS}
+    elsewhere = {
+        *STREAM_POINTS,
+        *SYNC_POINTS,
+        *LIVE_POINTS,
+        *ONLINE_POINTS,
+        *OUTBOX_POINTS,
+        *DRIFT_POINTS,
+        *REBUILD_POINTS,
+    }
     assert {point.name for point in POINTS} | elsewhere == names_in_the_source()
 
 

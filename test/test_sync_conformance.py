@@ -61,7 +61,7 @@ def test_it_passes_the_kit(session, destination):
 
 
 def test_it_advertises_its_capabilities(session, destination):
-    keyed = {"IDEMPOTENT_UPSERTS", "DELETES", "RECONCILIATION"}
+    keyed = {"IDEMPOTENT_UPSERTS", "DELETES", "RECONCILIATION", "PARTIAL_SWAP"}
     atomic = {"TRANSACTIONAL_BATCHES", "COLOCATED_CHECKPOINT"}
     expected = {
         "postgres": keyed | atomic | {"ALIAS_SWAP", "WHOLE_TRANSACTIONS"},

@@ -797,7 +797,8 @@ LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_transfor
 COMMENT ON FUNCTION trickle.drop_transformation IS 'drop a transformation, with what it has in quarantine';
 
 ALTER TABLE trickle_control.generation ADD warning text, ADD warned_at timestamptz,
-ADD compared_tables bigint NOT NULL DEFAULT 0, ADD differences_so_far bigint NOT NULL DEFAULT 0;
+ADD compared_tables bigint NOT NULL DEFAULT 0, ADD differences_so_far bigint NOT NULL DEFAULT 0,
+ADD stale_tables oid[];
 
 -- Partitions, dead letters, backfills and epochs.
 

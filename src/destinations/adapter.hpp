@@ -62,6 +62,7 @@ class Host {
 
     void meanwhile() const { host_->meanwhile(host_); }
     void put_off(Milliseconds time) const { host_->put_off(host_, static_cast<std::int32_t>(time.count())); }
+    void lose(std::uint32_t target) const { host_->lose(host_, target); }
     void warn(const std::string &message) const { host_->warn(host_, message.c_str()); }
     void reject(std::size_t record, const std::string &message) const { host_->reject(host_, record, message.c_str()); }
 
@@ -92,6 +93,8 @@ class Host {
 struct Checkpoint {
     std::string text;
     bool is_intact = true;
+    /// If it is not, and the others are sound.
+    std::vector<std::uint32_t> lost_targets = {};
 };
 
 /// TrickleOccupancy explains the fields.
@@ -122,6 +125,8 @@ constexpr TrickleDestination describe(std::uint32_t capabilities, std::uint32_t 
             return Call::at(open).host.guard([&] {
                 Checkpoint found = Call::at(open).connection.read_checkpoint();
                 text[found.text.copy(text, TRICKLE_CHECKPOINT_SIZE - 1)] = '\0';
+                for (std::uint32_t target : found.lost_targets)
+                    Call::at(open).host.lose(target);
                 return *is_intact = found.is_intact, TRICKLE_OK;
             });
         };

@@ -35,7 +35,9 @@ CREATE TABLE trickle_control.generation (
     warned_at timestamptz,
     -- How many tables the scheduled reconciling that is under way has compared, and what it has found in them.
     compared_tables bigint NOT NULL DEFAULT 0,
-    differences_so_far bigint NOT NULL DEFAULT 0
+    differences_so_far bigint NOT NULL DEFAULT 0,
+    -- Those that stand still until a rebuild is swapped in, while the others go on.
+    stale_tables oid[]
 ) WITH (fillfactor = 25);
 
 -- The checkpoints of destinations that cannot store their own.

@@ -40,7 +40,7 @@ class Connection {
     std::string path_of(bool is_staged) const;
     void load();
     void require(const char *expected);
-    std::string document_with(const char *text) const;
+    std::string document_with(const char *text, bool is_staged) const;
     void store(const char *text);
     void truncate(std::uint32_t target);
     Response send_bulk(const Records &records, const TrickleBatch &batch);
@@ -88,17 +88,19 @@ void Connection::require(const char *expected) {
         throw Fenced();
 }
 
-std::string Connection::document_with(const char *text) const {
+std::string Connection::document_with(const char *text, bool is_staged) const {
     std::string indexes;
     for (std::uint32_t target = 0; target < host_.targets().size(); target++)
-        append_json_string(indexes += target > 0 ? ", " : "", indexes_.index_of(target));
+        if (!is_staged || !host_.targets()[target].is_left_out)
+            append_json_string(indexes += indexes.empty() ? "" : ", ", indexes_.index_of(target));
     return R"({"checkpoint": ")" + std::string(text) + R"(", "token": )" + std::to_string(stored_.token) +
            R"(, "indexes": [)" + indexes + "]}";
 }
 
 void Connection::store(const char *text) {
     auto put = [&] {
-        return http_.send({"PUT", path_of(host_.sync.is_staged) + "?" + stored_.condition, document_with(text)});
+        return http_.send({"PUT", path_of(host_.sync.is_staged) + "?" + stored_.condition,
+                           document_with(text, host_.sync.is_staged)});
     };
     Response response = put();
     // A repair writes it again as it was.
@@ -116,11 +118,23 @@ void Connection::store(const char *text) {
 
 Checkpoint Connection::read_checkpoint() {
     load();
+    Checkpoint found{stored_.text};
+    std::vector<std::string> others = stored_.indexes;
+    std::vector<std::uint32_t> listed;
+    for (std::uint32_t target = 0; target < host_.targets().size(); target++)
+        if (std::erase(others, indexes_.index_of(target)) > 0 && !host_.targets()[target].is_left_out)
+            listed.push_back(target);
     auto is_intact = [&](const std::string &index) { return indexes_.is_intact(index, stored_.token); };
-    Checkpoint found{stored_.text, std::ranges::all_of(stored_.indexes, is_intact)};
-    if (host_.sync.is_staged || std::ranges::count(stored_.indexes, indexes_.index_of(0)) == 0)
+    // The checkpoint is that of another generation.
+    if (!others.empty())
+        return {stored_.text, std::ranges::all_of(others, is_intact)};
+    for (std::uint32_t target : listed)
+        if (!is_intact(indexes_.index_of(target)))
+            found.lost_targets.push_back(target);
+    found.is_intact = found.lost_targets.empty();
+    if (host_.sync.is_staged)
         return found;
-    for (std::uint32_t target = 0; target < host_.targets().size(); target++) {
+    for (std::uint32_t target : listed) {
         Indexes::Showing showing = indexes_.showing(target);
         if (showing.other && !found.is_intact)
             return {TRICKLE_DISPLACED + stored_.text};
@@ -172,7 +186,7 @@ void Connection::claim(const TrickleClaim &claim) {
         if (made.json()["error"]["type"].text() != "resource_already_exists_exception")
             std::move(made).good();
     }
-    indexes_.take(claim.token, !host_.sync.is_staged, [&](const std::string &index) {
+    indexes_.take(claim.token, !host_.sync.is_staged, false, [&](const std::string &index) {
         return claim.may_displace || std::ranges::count(stored_.indexes, index) > 0 ||
                std::ranges::count(seen_, index) > 0;
     });
@@ -279,8 +293,12 @@ void Connection::swap_in(const char *expected) {
     require(expected);
     for (std::uint32_t target = 0; target < host_.targets().size(); target++)
         refresh(http_, in_path(indexes_.index_of(target)));
-    http_.send({"PUT", path_of(false), document_with(expected)}).good();
-    indexes_.take(stored_.token, true, [](const std::string &) { return true; });
+    auto always = [](const std::string &) { return true; };
+    // Or with this token, the indexes that are left out would count as gone.
+    if (std::ranges::any_of(host_.targets(), &TrickleTarget::is_left_out))
+        indexes_.take(stored_.token, false, true, always);
+    http_.send({"PUT", path_of(false), document_with(expected, false)}).good();
+    indexes_.take(stored_.token, true, true, always);
     http_.send({"DELETE", path_of(true)}).good();
 }
 
@@ -299,9 +317,9 @@ constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url}
                                      key_file_option,
                                      {}};
 
-constexpr TrickleDestination destination =
-    describe<Connection>(TRICKLE_IDEMPOTENT_UPSERTS | TRICKLE_DELETES | TRICKLE_RECONCILIATION | TRICKLE_ALIAS_SWAP,
-                         TRICKLE_FORMAT_JSON, options);
+constexpr TrickleDestination destination = describe<Connection>(
+    TRICKLE_IDEMPOTENT_UPSERTS | TRICKLE_DELETES | TRICKLE_RECONCILIATION | TRICKLE_ALIAS_SWAP | TRICKLE_PARTIAL_SWAP,
+    TRICKLE_FORMAT_JSON, options);
 
 } // namespace
 

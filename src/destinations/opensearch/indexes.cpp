@@ -60,7 +60,7 @@ Indexes::Indexes(const Host &host, Http &http) : host_(host), http_(http) {
                 throw Failure(std::string("column \"") + column.name +
                               "\" has the name of a field of OpenSearch's own; rename it in a transform");
         names_.push_back(name_of(target.name));
-        indexes_.push_back(names_.back() + std::string(infix) + std::to_string(host.sync.generation));
+        indexes_.push_back(names_.back() + std::string(infix) + std::to_string(host.sync.generations[indexes_.size()]));
     }
 }
 
@@ -112,7 +112,8 @@ std::vector<std::string> Indexes::in_place_of(std::uint32_t target) {
     return indexes;
 }
 
-void Indexes::take(std::int64_t token, bool is_live, const std::function<bool(const std::string &)> &may_go) {
+void Indexes::take(std::int64_t token, bool is_live, bool with_left_out,
+                   const std::function<bool(const std::string &)> &may_go) {
     std::string actions;
     auto take_target = [&](std::uint32_t target) {
         const std::string &name = names_[target], &own = indexes_[target], family = name + std::string(infix);
@@ -147,7 +148,8 @@ void Indexes::take(std::int64_t token, bool is_live, const std::function<bool(co
         actions += action("add", own, writer) + (is_live ? action("add", own, name, as_only_one) : "");
     };
     for (std::uint32_t target = 0; target < names_.size(); target++)
-        take_target(target);
+        if (with_left_out || !host_.targets()[target].is_left_out)
+            take_target(target);
     if (actions.empty())
         return;
     actions.pop_back();

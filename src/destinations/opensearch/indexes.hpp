@@ -17,7 +17,7 @@ class Indexes {
     Indexes(const Host &host, Http &http);
 
     std::string writer_alias(std::uint32_t target, std::int64_t token) const;
-    /// Of this generation.
+    /// Of this generation, or of the one that it has kept the target from.
     const std::string &index_of(std::uint32_t target) const { return indexes_[target]; }
 
     /// Whether the index is still the one that was given out with this token, or since.
@@ -32,7 +32,8 @@ class Indexes {
     std::vector<std::string> in_place_of(std::uint32_t target);
     /// Creates those that are missing, shuts out other writers, and removes the generations that this one replaces.
     /// Throws Fenced if it would take a name from an index for which `may_go(index)` is false.
-    void take(std::int64_t token, bool is_live, const std::function<bool(const std::string &)> &may_go);
+    void take(std::int64_t token, bool is_live, bool with_left_out,
+              const std::function<bool(const std::string &)> &may_go);
 
   private:
     Response find_family(std::uint32_t target);

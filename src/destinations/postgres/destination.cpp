@@ -96,6 +96,8 @@ std::string Connection::oids_of(bool is_staged) {
     std::set<std::string> seen;
     for (std::size_t i = 0; i < host_.targets().size(); i++) {
         std::string oid = oid_of(client_, name_of(i, is_staged));
+        if (host_.targets()[i].is_left_out && (is_staged || oid.empty()))
+            continue;
         if (oid.empty())
             return "";
         if (!seen.insert(oid).second)
@@ -107,6 +109,10 @@ std::string Connection::oids_of(bool is_staged) {
 
 std::span<const Table> Connection::tables() {
     while (tables_.size() < host_.targets().size()) {
+        if (host_.targets()[tables_.size()].is_left_out) {
+            tables_.emplace_back();
+            continue;
+        }
         Table table =
             Table::describe(client_, name_of(tables_.size(), host_.sync.is_staged), host_.targets()[tables_.size()]);
         table.has_outside_actions = table.has_actions && client_.run(R"(SELECT FROM pg_catalog.pg_constraint
@@ -136,9 +142,23 @@ std::string Connection::lock_checkpoint(const char *expected) {
 Checkpoint Connection::read_checkpoint() {
     if (oid_of(client_, "trickle_checkpoint").empty())
         return {};
-    Result row =
-        client_.run(std::string("SELECT checkpoint, tables FROM trickle_checkpoint") + of_this_sync, checkpoint_key());
-    return row.rows() == 0 ? Checkpoint{} : Checkpoint{row.text(0, 0), row.text(0, 1) == oids_of(host_.sync.is_staged)};
+    Result row = client_.run(
+        std::string("SELECT checkpoint, pg_catalog.translate(tables::text, '{}', ',,') FROM trickle_checkpoint") +
+            of_this_sync,
+        checkpoint_key());
+    if (row.rows() == 0)
+        return {};
+    Checkpoint found{row.text(0, 0)};
+    std::vector<std::size_t> places;
+    for (std::uint32_t i = 0; i < host_.targets().size(); i++)
+        if (!host_.targets()[i].is_left_out) {
+            std::string oid = oid_of(client_, name_of(i, host_.sync.is_staged));
+            std::size_t place = oid.empty() ? std::string::npos : row.text(0, 1).find("," + oid + ",");
+            place == std::string::npos ? found.lost_targets.push_back(i) : places.push_back(place);
+        }
+    found.is_intact = found.lost_targets.empty();
+    // Otherwise tables have traded names.
+    return std::ranges::is_sorted(places) ? found : Checkpoint{found.text, false};
 }
 
 Result Connection::find_others(const std::string &oids) {
@@ -200,14 +220,16 @@ void Connection::claim(const TrickleClaim &claim) {
     client_.be_patient();
     if (host_.sync.is_staged && claim.starts_afresh)
         drop_staged(old_tables);
-    for (std::uint32_t i = 0; const TrickleTarget &target : host_.targets()) {
+    for (std::uint32_t i = 0; i < host_.targets().size(); i++) {
+        const TrickleTarget &target = host_.targets()[i];
+        if (target.is_left_out)
+            continue;
         if (!host_.sync.is_staged)
             follow_source(client_, host_, i);
         if (host_.sync.is_staged && claim.starts_afresh)
             prepare_copy(client_, name_of(i, true), name_of(i, false), target);
         else
             prepare_table(client_, name_of(i, host_.sync.is_staged), target, claim.starts_afresh);
-        i++;
     }
     tables_.clear();
     tables();
@@ -344,7 +366,8 @@ void Connection::follow_enums(const ServerError &error) {
     other.begin();
     bool has_added = false;
     for (std::uint32_t target = 0; target < tables_.size(); target++)
-        has_added |= add_labels(other, host_, target, name_of(target, host_.sync.is_staged));
+        if (!host_.targets()[target].is_left_out)
+            has_added |= add_labels(other, host_, target, name_of(target, host_.sync.is_staged));
     other.run("COMMIT");
     if (has_added)
         throw Fenced();
@@ -454,16 +477,17 @@ void Connection::swap_in(const char *expected) {
     client_.be_patient();
     client_.send("DELETE FROM trickle_checkpoint WHERE sync = $1 AND NOT is_staged", {host_.sync.name});
     client_.send("SET CONSTRAINTS ALL DEFERRED");
-    std::vector<Table> live;
+    std::vector<Table> live(host_.targets().size());
     std::vector<Merge> merges;
-    for (std::uint32_t i = 0; const TrickleTarget &target : host_.targets()) {
-        prepare_table(client_, name_of(i, false), target, true);
-        live.push_back(Table::describe(client_, name_of(i, false), target));
-        merges.push_back({i, name_of(i, true)});
-        i++;
-    }
+    for (std::uint32_t i = 0; i < live.size(); i++)
+        if (const TrickleTarget &target = host_.targets()[i]; !target.is_left_out) {
+            prepare_table(client_, name_of(i, false), target, true);
+            live[i] = Table::describe(client_, name_of(i, false), target);
+            merges.push_back({i, name_of(i, true)});
+        }
     displace_others(oids_of(false));
-    run_merge(merge(host_.targets(), live, merges));
+    if (!merges.empty())
+        run_merge(merge(host_.targets(), live, merges));
     for (const Table &table : live)
         postgres::advance_sequences(client_, table);
     drop_staged(staged_tables);
@@ -480,7 +504,7 @@ constexpr TrickleOption options[] = {
 
 constexpr TrickleDestination destination = describe<Connection>(
     TRICKLE_TRANSACTIONAL_BATCHES | TRICKLE_IDEMPOTENT_UPSERTS | TRICKLE_DELETES | TRICKLE_COLOCATED_CHECKPOINT |
-        TRICKLE_RECONCILIATION | TRICKLE_ALIAS_SWAP | TRICKLE_WHOLE_TRANSACTIONS,
+        TRICKLE_RECONCILIATION | TRICKLE_ALIAS_SWAP | TRICKLE_WHOLE_TRANSACTIONS | TRICKLE_PARTIAL_SWAP,
     TRICKLE_FORMAT_COLUMNS, options);
 
 } // namespace

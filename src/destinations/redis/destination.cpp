@@ -426,6 +426,8 @@ void Connection::swap_in(const char *expected) {
     own_targets(expected, true);
     remove(expected, {checkpoint_key(false)});
     for (std::uint32_t target = 0; target < host_.targets().size(); target++) {
+        if (host_.targets()[target].is_left_out)
+            continue;
         std::string staged = prefix_of(target, true), live = prefix_of(target, false);
         for (const std::string &prefix : {live, staged})
             each_key(prefix, [&](const Command &keys) {
@@ -468,7 +470,7 @@ constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url}
 
 constexpr TrickleDestination destination =
     describe<Connection>(TRICKLE_TRANSACTIONAL_BATCHES | TRICKLE_IDEMPOTENT_UPSERTS | TRICKLE_DELETES |
-                             TRICKLE_COLOCATED_CHECKPOINT | TRICKLE_RECONCILIATION,
+                             TRICKLE_COLOCATED_CHECKPOINT | TRICKLE_RECONCILIATION | TRICKLE_PARTIAL_SWAP,
                          TRICKLE_FORMAT_JSON | TRICKLE_FORMAT_COLUMNS, options);
 
 } // namespace

@@ -124,7 +124,7 @@ bool reload_selection(const Stream &stream, Standing &standing, bool keeps_old) 
            standing.selection.mapping_fingerprint(shape) != old.mapping_fingerprint(shape);
 }
 
-void start_group(const Stream &stream, Standing &standing, Start start) {
+void start_group(const Stream &stream, Standing &standing, Start start, std::span<const Oid> left_out) {
     Checkpoint &checkpoint = standing.checkpoint;
     // Nothing is delivered that a crash could take back.
     ForceSyncCommit();
@@ -158,9 +158,10 @@ void start_group(const Stream &stream, Standing &standing, Start start) {
     if (std::optional<core::Frontier> frontier = frontier_after(stream.view, position))
         feed::store_cursor(checkpoint.group, *frontier);
     if (start == Start::Snapshot) {
-        StoredSnapshot snapshot = take_snapshot(stream, standing.selection);
+        StoredSnapshot snapshot = take_snapshot(stream, standing.selection.without(left_out));
         checkpoint.start_frontier = snapshot.frontier;
-        checkpoint.start_mapping = standing.selection.mapping_fingerprint(snapshot.shape);
+        checkpoint.start_mapping =
+            standing.selection.mapping_fingerprint(left_out.empty() ? snapshot.shape : present_shape(stream));
         checkpoint.snapshot = snapshot.id;
         checkpoint.snapshot_epoch = pg::next_token(0);
         checkpoint.tolerated_through--;
@@ -177,17 +178,18 @@ void count_reseed(Group &group, const char *reason) {
     store_group(group);
 }
 
-void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason) {
-    start_group(stream, standing, start);
+void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason,
+                  std::span<const Oid> left_out) {
+    start_group(stream, standing, start, left_out);
     if (start != Start::Checkpoint)
         count_reseed(standing.group, reason);
 }
 
-void queue_snapshot(const Stream &stream, Standing &standing) {
+void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oid> left_out) {
     Checkpoint &checkpoint = standing.checkpoint;
     ForceSyncCommit();
     require_mended(stream, standing);
-    PlacedSnapshot snapshot = take_placed_snapshot(stream, standing.selection);
+    PlacedSnapshot snapshot = take_placed_snapshot(stream, standing.selection.without(left_out));
     standing.progress = get_progress(stream.view);
     bool replaces_first =
         checkpoint.snapshot != 0 && !has_changes_between(standing, checkpoint.position, snapshot.position);

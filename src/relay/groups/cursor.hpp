@@ -11,15 +11,16 @@ void resolve_selection(const Stream &stream, Standing &standing, bool has_new_pa
 /// tables or columns, as after one was replaced by a copy. With `keeps_old` it also goes on getting what it got.
 bool reload_selection(const Stream &stream, Standing &standing, bool keeps_old = false);
 
-/// Puts it where a new group with this start would be.
-void start_group(const Stream &stream, Standing &standing, Start start);
+/// Puts it where a new group with this start would be. Its snapshot lacks the tables that are `left_out`.
+void start_group(const Stream &stream, Standing &standing, Start start, std::span<const Oid> left_out = {});
 /// The same, on record as a reseed.
-void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason);
+void reseed_group(const Stream &stream, Standing &standing, Start start, const char *reason,
+                  std::span<const Oid> left_out = {});
 
 void count_reseed(Group &group, const char *reason);
 
 /// Has it get a new snapshot once it has read its backlog.
-void queue_snapshot(const Stream &stream, Standing &standing);
+void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oid> left_out = {});
 
 /// Moves it there, if all that follows the position is still kept. Returns whether it did.
 bool rewind_group(Standing &standing, int64 position, bool may_precede_start = false);

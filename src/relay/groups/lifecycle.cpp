@@ -89,7 +89,7 @@ const char *pinned_search_path() {
     return psprintf("%spg_temp", path->data);
 }
 
-feed::ConsumerId create_group(Group group) {
+feed::ConsumerId create_group(Group group, std::span<const Oid> left_out_of_snapshot) {
     group.search_path = pinned_search_path();
     if (group.handler || group.options.has("callback")) {
         require_stream_owner(group.stream);
@@ -100,7 +100,7 @@ feed::ConsumerId create_group(Group group) {
     add_group(group);
     Standing standing = Standing::of(group);
     resolve_selection(stream, standing);
-    start_group(stream, standing, group.start);
+    start_group(stream, standing, group.start, left_out_of_snapshot);
     finish(group, group.options.has("columns"));
     return group.id;
 }

@@ -6,7 +6,7 @@
 namespace trickle::relay {
 
 /// The caller has checked its privileges, and that the name is free.
-feed::ConsumerId create_group(Group group);
+feed::ConsumerId create_group(Group group, std::span<const Oid> left_out_of_snapshot = {});
 /// With `is_paused` false, it resumes the group.
 void alter_group(const Group &group, std::optional<bool> is_paused, const std::optional<pg::Options> &options);
 /// Gives it the handler and the options of `wanted`, and keeps its place. Returns false if it has them already.

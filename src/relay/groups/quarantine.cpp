@@ -90,6 +90,14 @@ void store_poison_row(feed::ConsumerId group, RecordPlace place, PoisonRow row) 
     poison_rows.put(row);
 }
 
+void copy_poison(Poison poison, feed::ConsumerId to) {
+    PoisonRow row = get_poison_row(poison.group, poison.place);
+    while (find_poison(to, poison.place))
+        poison.place.part++;
+    store_poison(to, poison);
+    store_poison_row(to, poison.place, row);
+}
+
 void end_replay(feed::ConsumerId group, RecordPlace place, const char *error) {
     std::optional<Poison> poison = error ? find_poison(group, place) : std::nullopt;
     if (!poison)

@@ -76,6 +76,8 @@ PoisonRow get_poison_row(feed::ConsumerId group, RecordPlace place);
 
 void store_poison(feed::ConsumerId group, Poison poison);
 void store_poison_row(feed::ConsumerId group, RecordPlace place, PoisonRow row);
+/// To another group's quarantine. If a record there has its place, it gets a later part.
+void copy_poison(Poison poison, feed::ConsumerId to);
 /// Removes it; or with an error, puts it back in quarantine.
 void end_replay(feed::ConsumerId group, RecordPlace place, const char *error);
 void remove_poison(feed::ConsumerId group, RecordPlace place);

@@ -311,7 +311,15 @@ void Selection::add_renamed_keys(Oid type, const char *old_label, const char *ne
     }
 }
 
+Selection Selection::without(std::span<const Oid> tables) const {
+    Selection rest = *this;
+    rest.left_out_ = tables;
+    return rest;
+}
+
 std::optional<Choice> Selection::choice_for(Oid table) const {
+    if (std::ranges::count(left_out_, table) > 0)
+        return std::nullopt;
     if (const Choice *found = std::ranges::find(choices_, table, &Choice::table); found != choices_.end())
         return *found;
     return wants_others_ ? std::optional(Choice{table}) : std::nullopt;

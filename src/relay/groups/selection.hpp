@@ -76,6 +76,9 @@ class Selection {
     /// For each key that has the old label of this enum, it also wants the one that has the new.
     void add_renamed_keys(Oid type, const char *old_label, const char *new_label);
 
+    /// One that wants nothing of these tables. It is not for storing.
+    Selection without(std::span<const Oid> tables) const;
+
     /// Empty if it wants nothing of the table.
     std::optional<Choice> choice_for(Oid table) const;
     /// Those that decide the partition of the table's rows. One that the shape lacks is left out.
@@ -101,6 +104,7 @@ class Selection {
 
     pg::Vector<Choice> choices_;
     bool wants_others_ = true;
+    std::span<const Oid> left_out_;
 };
 
 } // namespace trickle::relay

@@ -89,6 +89,7 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
         Evolution evolution =
             known && was ? compare(*known, *was, target, table, generation) : Evolution{Extent::Additive, true};
         target.tenure = known ? known->tenure : Target::Tenure::New;
+        target.kept_from = known ? known->kept_from : 0;
         extent = std::max(extent, evolution.needs_rows && table.key.empty() ? Extent::Other : evolution.extent);
         if (evolution.needs_rows)
             to_backfill.push_back(target.table);

@@ -44,6 +44,7 @@ const relay::ControlTable<Generation> generations("generation", [](Generation &r
     column.null_if_empty("warned_at", row.warned_at, TIMESTAMPTZOID);
     column("compared_tables", row.compared_tables);
     column("differences_so_far", row.differences_so_far);
+    column.null_if_empty("stale_tables", row.stale_tables);
 });
 
 } // namespace
@@ -115,15 +116,12 @@ Endpoint Generation::endpoint() const {
     return found;
 }
 
-Link *Generation::link(bool is_staged, bool is_of_held) const {
+Link *Generation::link(bool is_staged) const {
     Settings own = settings();
-    Targets wanted = targets();
-    if (is_of_held)
-        wanted.all.keep_if([](const Target &target) { return target.tenure == Target::Tenure::Held; });
     return Link::make(endpoint(),
                       {definition.name, number, is_staged, own.format, own.timeout, own.replaces_existing,
-                       own.on_schema_change == OnSchemaChange::Evolve},
-                      wanted);
+                       own.on_schema_change == OnSchemaChange::Evolve, left_out()},
+                      targets());
 }
 
 const char *Generation::suspension() const {
@@ -162,6 +160,11 @@ relay::Status Generation::status() const {
         return {halt == Halt::AwaitingRebuild ? "REBUILDING" : "PAUSED", halt_reason};
     if (standing.progress.error)
         return {"RETRYING", "its stream cannot go on, as the view trickle.streams explains"};
+    if (std::optional<Generation> live = definition.is_staged ? find(definition.name, false) : std::nullopt;
+        live && !live->can_run() && live->halt != Halt::AwaitingRebuild && !left_out().empty())
+        return {"ACTIVE", "it can be swapped in only once the sync's other tables go on"};
+    if (!stale_tables.empty() && failure_count == 0)
+        return {"REBUILDING", "some tables stand still until they are rebuilt, and the others go on"};
     return {failure_count > 0 ? "RETRYING" : "ACTIVE", reason_for_no_progress(id())};
 }
 
@@ -244,6 +247,8 @@ std::optional<Targets> present_targets(const Generation &generation) {
     if (!targets.is_same_as(generation.targets()))
         return std::nullopt;
     targets.take_tenures_of(generation.targets());
+    for (Targets old = generation.targets(); Target & target : targets.all)
+        target.kept_from = old.find(target.table)->kept_from;
     targets.retired = generation.targets().retired;
     return targets;
 }

@@ -50,6 +50,7 @@ struct Generation {
     TimestampTz warned_at = 0;
     int64 compared_tables = 0;
     int64 differences_so_far = 0;
+    pg::Vector<Oid> stale_tables = {};
 
     static Generation of(const relay::Standing &standing);
     static std::optional<Generation> find(feed::ConsumerId id);
@@ -89,9 +90,10 @@ struct Generation {
     Endpoint endpoint() const;
     /// Whether its destination keeps changes, not rows. One whose server is gone may have.
     bool is_for_log() const { return !Endpoint::is_copy(server); }
-    /// In the current context. With `is_staged` false, to the live rows. With `is_of_held`, only to the targets that it
-    /// has claimed.
-    Link *link(bool is_staged, bool is_of_held = false) const;
+    /// In the current context. With `is_staged` false, to the live rows.
+    Link *link(bool is_staged) const;
+    /// The tables whose changes it leaves to the sync's other generation.
+    pg::Vector<Oid> left_out() const { return definition.is_staged ? targets().kept_tables() : stale_tables; }
 
     /// Why it may not touch its destination until someone resumes it; null if it may.
     const char *suspension() const;

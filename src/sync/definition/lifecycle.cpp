@@ -14,12 +14,11 @@
 #include "relay/groups/lifecycle.hpp"
 #include "relay/streams/lifecycle.hpp"
 #include "relay/log/worker.hpp"
-#include "sync/pipeline/pipeline.hpp"
 #include "sync/pipeline/poison.hpp"
-#include "sync/pipeline/reconcile.hpp"
 #include "sync/definition/seeding.hpp"
 #include "sync/pipeline/worker.hpp"
 #include "sync/definition/evolution.hpp"
+#include "sync/definition/scope.hpp"
 
 extern "C" {
 #include "foreign/foreign.h"
@@ -30,6 +29,9 @@ namespace trickle::sync {
 namespace {
 
 using pg::Options;
+
+/// The tables that a rebuild copies.
+enum class Scope { Concerned, All };
 
 struct Sync {
     Generation live;
@@ -76,17 +78,63 @@ Oid server_of(const Generation &generation) {
                : get_foreign_server_oid(generation.definition.server, false);
 }
 
+/// Lets these tables stand still until a rebuild is swapped in; or all, if it cannot go on without them. It stores it.
+void stand_still(Generation &live, const char *reason, std::span<const Oid> tables) {
+    if (tables.empty() || !can_go_on_without(live, tables))
+        return live.stop(Halt::AwaitingRebuild, reason);
+    ereport(LOG, errmsg("%s goes on without the tables that need a rebuild: %s", live.group().description(), reason));
+    for (Oid table : tables)
+        live.stale_tables.intern(table);
+    if (std::optional<Poison> poison = relay::first_poison_in(live.id(), Poison::State::Pausing);
+        poison && live.stale_tables.contains(poison->table)) {
+        relay::remove_pausing_poisons(live.id());
+        live.group().poison_change = nullptr;
+    }
+    live.halt = Halt::None;
+    live.halt_reason = reason;
+    live.forget_failures();
+    live.revision++;
+    live.store();
+    summon_at_commit(live.id());
+}
+
+/// The targets of the live generation that a rebuild need not copy, unless it maps them in another way.
+pg::Vector<Target> sound_targets_of(const Sync &sync, std::span<const Oid> concerned) {
+    pg::Vector<Target> sound = sound_targets(sync.live, concerned);
+    // What an earlier rebuild was to copy still has to be.
+    if (sync.staged)
+        sound.keep_if([kept = sync.staged->left_out()](const Target &target) { return kept.contains(target.table); });
+    return sound;
+}
+
 /// Where the destination has no place for a second generation, the new one takes the live one's at once.
-void start_rebuild(Sync &sync, Plan plan) {
+void start_rebuild(Sync &sync, Plan plan, Scope scope) {
     plan.definition.is_staged = Endpoint::of(plan.server, plan.owner).module->swap != nullptr;
     plan.earlier = sync.all_targets();
+    pg::Vector<Oid> concerned = changed_tables(sync.live);
+    if (std::optional<Poison> poison = relay::first_poison_in(sync.live.id(), Poison::State::Pausing))
+        concerned.intern(poison->table);
+    // Where nothing singles a table out, whoever asks wants them all.
+    bool has_cause =
+        !concerned.empty() || !sync.live.stale_tables.empty() || sync.staged ||
+        !map_plan(plan, relay::present_shape(relay::hold_stream(plan.stream))).targets.is_same_as(sync.live.targets());
+    if (scope == Scope::Concerned && has_cause && (plan.definition.is_staged || inherits_backlog(plan, sync.live)))
+        plan.sound = sound_targets_of(sync, concerned.span());
     Generation before = sync.live;
     before.number = sync.newest().number;
+    if (plan.definition.is_staged && (sync.live.halt == Halt::MappingChanged ||
+                                      (!concerned.empty() && can_go_on_without(sync.live, concerned.span()))))
+        stand_still(sync.live, before.halt_reason ? before.halt_reason : "it is being rebuilt", concerned.span());
     if (sync.staged)
         drop(*sync.staged);
     if (!plan.definition.is_staged && !inherits_backlog(plan, sync.live))
         drop(sync.live);
     add_generation(plan, &before);
+}
+
+void rebuild(Sync &sync, const Options &options, Scope scope) {
+    sync.live.require_not_suspended();
+    start_rebuild(sync, plan_like(sync.newest(), options), scope);
 }
 
 /// A dump does not say whose the sync was, and whoever resumes it need never have seen its transforms.
@@ -238,17 +286,13 @@ void alter_sync(const char *name, const Options &options, std::optional<bool> is
         relay::have_capture_widened(relay::hold_stream(sync.live.group().stream));
     if (is_paused == false && sync.newest().halt == Halt::MappingChanged &&
         (sync.staged || !evolve(sync.live, sync.live.halt_position, true)))
-        rebuild_sync(name, pg::Options());
+        rebuild(sync = Sync::lock(name), Options(), Scope::Concerned);
 }
 
 void rebuild_sync(const char *name, const Options &options) {
     Sync sync = Sync::lock(name);
-    sync.live.require_not_suspended();
-    if (sync.live.halt == Halt::MappingChanged) {
-        sync.live.halt = Halt::AwaitingRebuild;
-        sync.live.store();
-    }
-    start_rebuild(sync, plan_like(sync.newest(), options));
+    // Whoever starts a rebuild over as it is has found that it was not enough.
+    rebuild(sync, options, sync.staged && options.keys().empty() ? Scope::All : Scope::Concerned);
 }
 
 bool replace_sync(const Generation &live, Oid server, const Options &options) {
@@ -282,102 +326,73 @@ void drop_sync(const char *name, bool is_confirmed) {
         drop(*generation);
 }
 
-void await_rebuild(Generation &live, const char *reason) {
+void await_rebuild(Generation &live, const char *reason, std::span<const Oid> tables) {
     if (!Generation::find(live.definition.name, true) && !present_targets(live))
         return meet_new_mapping(live, "its tables or its mapping have changed", 0);
-    live.stop(Halt::AwaitingRebuild, reason);
+    stand_still(live, reason, tables);
     if (Sync sync = Sync::lock(live.definition.name); !sync.staged)
-        start_rebuild(sync, plan_like(live, pg::Options()));
+        start_rebuild(sync, plan_like(live, pg::Options()), Scope::Concerned);
 }
 
-bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause) {
+bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause, std::span<const Oid> tables) {
     std::optional<Targets> targets = present_targets(generation);
     if (!targets)
         return meet_new_mapping(generation, "its tables or its mapping have changed", 0), false;
     ereport(LOG, errmsg("%s takes a new snapshot: %s", generation.group().description(), cause.reason));
+    bool is_staged = generation.definition.is_staged;
+    if (std::optional<Generation> live = is_staged ? Generation::find(generation.definition.name, false) : std::nullopt)
+        keep_rows(*targets, sound_targets_of({*live, generation}, {}).span());
+    else if (generation.is_for_log())
+        keep_rows(*targets, (tables.empty() ? pg::Vector<Target>() : sound_targets(generation, tables)).span());
+    generation.stored_targets = targets->datum();
     if (generation.is_for_log() && (cause.can_read_on || generation.standing.loss())) {
-        reseed_after_backlog(stream, generation.standing);
+        reseed_after_backlog(stream, generation);
         relay::count_reseed(generation.group(), cause.reason);
     } else {
         relay::remove_poisons(generation.id());
-        relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, cause.reason);
+        relay::reseed_group(stream, generation.standing, relay::Start::Snapshot, cause.reason,
+                            generation.left_out().span());
     }
-    generation.stored_targets = targets->datum();
-    generation.written_version = generation.earliest_version = 0;
+    // A log that goes back to before this lacks changes of the tables that it keeps.
+    generation.earliest_version = generation.is_for_log() && !targets->kept_tables().empty()
+                                      ? std::max(generation.written_version, generation.earliest_version)
+                                      : 0;
+    generation.written_version = 0;
+    // A rebuild is verified anew.
+    generation.reconciled_at = is_staged ? 0 : generation.reconciled_at;
     return true;
 }
 
 void meet_new_mapping(Generation &generation, const char *reason, int64 position) {
+    if (!generation.definition.is_staged && Generation::find(generation.definition.name, true))
+        return stand_still(generation, reason, changed_tables(generation).span());
     generation.stop(Halt::MappingChanged, reason, position);
-    bool is_rebuilt = !generation.definition.is_staged && Generation::find(generation.definition.name, true);
-    if (is_rebuilt) {
-        generation.halt = Halt::AwaitingRebuild;
-    } else if ((generation.settings().on_schema_change == OnSchemaChange::Rebuild || has_replaced_tables(generation)) &&
-               !generation.precedes_snapshot(position)) {
-        ErrorData *error = pg::attempt_on_data([&] { rebuild_sync(generation.definition.name, pg::Options()); });
-        if (error == nullptr)
-            return;
+    if ((generation.settings().on_schema_change != OnSchemaChange::Rebuild && !has_replaced_tables(generation)) ||
+        generation.precedes_snapshot(position))
+        return;
+    if (ErrorData *error = pg::attempt_on_data([&] {
+            Sync sync = Sync::lock(generation.definition.name);
+            rebuild(sync, Options(), Scope::Concerned);
+        })) {
         generation.group().error = error->message;
+        generation.store();
     }
-    generation.store();
 }
 
 void finish_swap(const Generation &staged) {
     Sync sync = Sync::lock(staged.definition.name);
     if (!sync.staged || sync.staged->number != staged.number)
         return;
-    drop(sync.live);
     Generation &next = *sync.staged;
+    for (pg::Vector<Oid> kept = next.left_out(); const Poison &poison : relay::poisons_of(sync.live.id()))
+        if (kept.contains(poison.table) && poison.state != Poison::State::Pausing)
+            relay::copy_poison(poison, next.id());
+    drop(sync.live);
     next.group().name = next.definition.name;
     next.definition.is_staged = false;
     next.revision++;
     next.store();
     ereport(LOG, errmsg("%s has swapped its rebuild in", next.group().description()));
-}
-
-namespace {
-
-/// Returns false if the generation has stopped. Once resumed it is not verified again, so the operator has the last
-/// word.
-bool verify(Session &session) {
-    bool passes = true;
-    pg::in_transaction([&] {
-        if (session.load().reconciled_at != 0)
-            return;
-        pg::wait_point("sync_verifying");
-        int64 count = reconcile(session.load(), *session.link, Purpose::Verify, nullptr, nullptr);
-        Generation generation = session.lock();
-        generation.note_differences(count);
-        passes = count == 0;
-        passes ? generation.store()
-               : generation.stop(Halt::Unverified,
-                                 psprintf("verifying has found " INT64_FORMAT " keys that differ", count));
-    });
-    return passes;
-}
-
-} // namespace
-
-void verify_and_swap(Session &session) {
-    if (!verify(session))
-        return;
-    // The live generation stands still from here on, so that what readers see never goes back.
-    pg::in_transaction([&] {
-        if (std::optional<Generation> live = Generation::find(session.load().definition.name, false))
-            pg::lock_for_session(pg::Lock::Destination, live->id());
-    });
-    int64 head = 0;
-    pg::in_transaction([&] { head = session.load().standing.progress.head; });
-    for (int64 position = -1; position < head;) {
-        if (Pumped pumped = pump(session, 0); pumped != Pumped::More && pumped != Pumped::CaughtUp)
-            return;
-        pg::in_transaction([&] { position = session.load().standing.position(); });
-    }
-    session.swap_in();
-    pg::in_transaction([&] {
-        pg::wait_point("sync_swapped");
-        finish_swap(session.load());
-    });
 }
 
 } // namespace trickle::sync

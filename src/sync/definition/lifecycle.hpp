@@ -2,7 +2,6 @@
 #pragma once
 
 #include "sync/definition/generation.hpp"
-#include "sync/pipeline/session.hpp"
 
 namespace trickle::sync {
 
@@ -18,21 +17,16 @@ void drop_sync(const char *name, bool is_confirmed);
 
 // The worker calls these, with the generation locked. They store it.
 
-/// Starts a rebuild if there is none, and stops the live generation until that takes its place.
-void await_rebuild(Generation &live, const char *reason);
-/// Gives it a new snapshot, which for a log follows its backlog. Returns false if it has stopped instead, since its
-/// mapping no longer suits its tables.
-bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause);
+/// Starts a rebuild if there is none. Until that is swapped in, these tables of the live generation stand still; or
+/// all, if none is given or it cannot go on without them.
+void await_rebuild(Generation &live, const char *reason, std::span<const Oid> tables = {});
+/// Gives it a new snapshot. For a log that follows its backlog, and is of only these tables if any are given. Returns
+/// false if it has stopped instead, since its mapping no longer suits its tables.
+bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause, std::span<const Oid> tables);
 /// Pauses or rebuilds, as its options say.
 void meet_new_mapping(Generation &generation, const char *reason, int64 position);
 
 /// Makes it the live generation, which it is already at the destination. The caller does not hold its lock.
 void finish_swap(const Generation &staged);
-
-// The end of a rebuild.
-
-/// For a staged generation that has caught up: verifies it, and puts it in place of the live one. Afterwards the
-/// session is of no more use.
-void verify_and_swap(Session &session);
 
 } // namespace trickle::sync

@@ -10,6 +10,7 @@
 #include "relay/groups/cursor.hpp"
 #include "sync/pipeline/poison.hpp"
 #include "pg/session/locks.hpp"
+#include "sync/definition/scope.hpp"
 
 namespace trickle::sync {
 
@@ -82,13 +83,15 @@ feed::ConsumerId take_over_group(relay::Group group, const Generation &before) {
 
 } // namespace
 
-void reseed_after_backlog(const relay::Stream &stream, relay::Standing &standing) {
+void reseed_after_backlog(const relay::Stream &stream, Generation &generation) {
+    relay::Standing &standing = generation.standing;
+    pg::Vector<Oid> kept = generation.targets().kept_tables();
     standing.checkpoint.snapshot_epoch =
         pg::next_token(std::max(standing.checkpoint.snapshot_epoch, standing.checkpoint.later_snapshot_epoch));
     if (standing.loss_ahead() || standing.mismatch(true))
         relay::start_group(stream, standing, relay::Start::Resume);
     else
-        relay::queue_snapshot(stream, standing);
+        relay::queue_snapshot(stream, standing, kept.span());
 }
 
 bool inherits_backlog(const Plan &plan, const Generation &before) {
@@ -126,6 +129,8 @@ Mapped map_plan(const Plan &plan, const relay::Shape &whole) {
 void add_generation(const Plan &plan, const Generation *after) {
     Mapped mapped = map_plan(plan, relay::present_shape(relay::hold_stream(plan.stream)));
     mapped.targets.take_tenures_of(plan.earlier);
+    keep_rows(mapped.targets, plan.sound.span());
+    pg::Vector<Oid> kept = mapped.targets.kept_tables();
     Definition definition = plan.definition;
     definition.options = mapped.options;
     definition.server = Endpoint::of(plan.server, plan.owner).name;
@@ -146,8 +151,9 @@ void add_generation(const Plan &plan, const Generation *after) {
         inherit_targets(mapped.targets, *after, plan.earlier);
     else
         relay::reserve_name(group, false);
-    relay::run_with_path(plan.owner, plan.search_path,
-                         [&] { group.id = inherits ? take_over_group(group, *after) : relay::create_group(group); });
+    relay::run_with_path(plan.owner, plan.search_path, [&] {
+        group.id = inherits ? take_over_group(group, *after) : relay::create_group(group, kept.span());
+    });
 
     Generation generation{relay::Standing::of(group), definition};
     generation.number = std::max(after ? after->number + 1 : 0, pg::now() / core::millisecond);
@@ -156,6 +162,8 @@ void add_generation(const Plan &plan, const Generation *after) {
     // A worker must not take it for one that had its group's number before.
     generation.revision = pg::next_token(0);
     generation.identity = feed::Identity::present();
+    generation.earliest_version =
+        inherits && !kept.empty() ? std::max(after->written_version, after->earliest_version) : 0;
     generation.may_take_over = after ? after->may_take_over : generation.settings().replaces_existing;
     generation.store();
     if (inherits) {
@@ -168,7 +176,7 @@ void add_generation(const Plan &plan, const Generation *after) {
         // It is for other tables now, which must not be taken for a checkpoint from elsewhere.
         if (is_sound)
             generation.standing.save_at(generation.standing.checkpoint.position);
-        reseed_after_backlog(stream, generation.standing);
+        reseed_after_backlog(stream, generation);
     }
     summon_at_commit(group.id);
 }

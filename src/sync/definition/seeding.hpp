@@ -14,6 +14,8 @@ struct Plan {
     const char *search_path;
     /// Those of the generations before it, for their tenures.
     Targets earlier = {};
+    /// Those whose rows need no copy if they are mapped as before.
+    pg::Vector<Target> sound = {};
 };
 
 /// The plan of a generation like this one, with these options added. Names are looked up as the caller would only if
@@ -35,7 +37,8 @@ bool inherits_backlog(const Plan &plan, const Generation &before);
 /// With a snapshot. It has a greater number than `after`, and like that may be paused or allowed to take over.
 void add_generation(const Plan &plan, const Generation *after);
 
-/// Gives a log a new seed, and a snapshot once it has had all of its backlog that can be read.
-void reseed_after_backlog(const relay::Stream &stream, relay::Standing &standing);
+/// Gives a log a new seed, and a snapshot once it has had all of its backlog that can be read. The snapshot lacks the
+/// tables that it keeps.
+void reseed_after_backlog(const relay::Stream &stream, Generation &generation);
 
 } // namespace trickle::sync

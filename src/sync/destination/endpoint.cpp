@@ -183,7 +183,7 @@ TRICKLE_SQL_FUNCTION(trickle_validate_destination) {
 TRICKLE_SQL_FUNCTION(trickle_capabilities) {
     constexpr const char *names[] = {"TRANSACTIONAL_BATCHES", "IDEMPOTENT_UPSERTS", "DELETES",
                                      "COLOCATED_CHECKPOINT",  "RECONCILIATION",     "ALIAS_SWAP",
-                                     "WHOLE_TRANSACTIONS"};
+                                     "WHOLE_TRANSACTIONS",    "OLD_ROWS",           "PARTIAL_SWAP"};
     uint32 capabilities = module_of(GetForeignDataWrapper(PG_GETARG_OID(0)))->capabilities;
     pg::Vector<const char *> present;
     for (int bit = 0; const char *name : names)

@@ -148,7 +148,8 @@ void Writer::expect_rows(std::span<const Row> rows) const {
     TextStore store;
     for (const Row &row : rows)
         ledger.add(Ledger::source, render({TRICKLE_INSERT, row}, store), false);
-    ledger.add_destination(*Writer(endpoint_, request_.generation, request_.is_staged).link_);
+    for (Writer reader(endpoint_, request_.generation, request_.is_staged); const Target &target : targets_.all)
+        ledger.add_destination(*reader.link_, target);
     ledger.rewind();
     while (std::optional<Ledger::Line> line = ledger.next())
         if (const char *problem = line->problem())

@@ -144,7 +144,12 @@ TrickleHost Link::make_host() {
                                 [&] { name = TextStore().keep(own.previous_names[static_cast<int>(column)]).data; });
                     return name;
                 },
-            .put_off = [](TrickleHost *host, int32 milliseconds) { of(host).delay_ = milliseconds; }};
+            .put_off = [](TrickleHost *host, int32 milliseconds) { of(host).delay_ = milliseconds; },
+            .lose =
+                [](TrickleHost *host, uint32 target) {
+                    if (Link &link = of(host); std::cmp_less(target, link.targets_.all.size()))
+                        link.guard([&] { link.lost_tables_.push_back(link.table_of(target)); });
+                }};
 }
 
 const char *const *Link::labels_of(uint32 target, std::size_t column) const {
@@ -204,9 +209,12 @@ int32 Link::wait(int32 socket, int32 events, int32 milliseconds) {
 Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets &targets) {
     TextStore store;
     pg::Vector<TrickleTarget> described;
+    pg::Vector<int64_t> generations;
     for (const pg::Vector<Target> *some : {&targets.all, &targets.retired})
-        for (const Target &target : *some)
-            described.push_back(describe(target, store));
+        for (const Target &target : *some) {
+            described.push_back(describe(target, store)).is_left_out = request.left_out.contains(target.table);
+            generations.push_back(target.kept_from != 0 ? target.kept_from : request.generation);
+        }
     auto *link = pg::make<Link>();
     link->host_ = make_host();
     link->endpoint_ = endpoint;
@@ -221,7 +229,8 @@ Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets
                    .is_trusted = endpoint.is_trusted,
                    .may_replace = request.may_replace,
                    .may_alter = request.may_alter,
-                   .database = store.keep(get_database_name(MyDatabaseId)).data};
+                   .database = store.keep(get_database_name(MyDatabaseId)).data,
+                   .generations = generations.begin()};
     link->targets_ = targets;
     link->on_reset_ = {[](void *argument) {
                            if (auto *own = static_cast<Link *>(argument); own->connection_)
@@ -232,10 +241,16 @@ Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets
     return link;
 }
 
+Oid Link::table_of(uint32 target) const {
+    int index = static_cast<int>(target), present = targets_.all.size();
+    return (index < present ? targets_.all[index] : targets_.retired[index - present]).table;
+}
+
 void Link::enter() {
     error_ = nullptr;
     failure_ = "it gave no reason";
     rejections_ = {};
+    lost_tables_ = {};
     entered_at_ = pg::now();
     if (publishes_)
         worker::publish({static_cast<uint64>(entered_at_)});

@@ -25,6 +25,7 @@ class Link {
         int timeout;
         bool may_replace = false;
         bool may_alter = false;
+        pg::Vector<Oid> left_out = {};
     };
 
     /// It connects in read_checkpoint(), and disconnects when the current context goes. The arguments must last as
@@ -32,11 +33,14 @@ class Link {
     static Link *make(const Endpoint &endpoint, const Request &request, const Targets &targets);
 
     const Endpoint &endpoint() const { return endpoint_; }
+    Oid table_of(uint32 target) const;
     /// How long the module has asked to be left alone after its failure.
     core::Microseconds delay() const { return delay_ * core::millisecond; }
 
     /// Returns whether the targets are intact. If no answer comes, it asks now and then whether to give up early.
     bool read_checkpoint(Bookmark::Text &checkpoint, bool (*is_wanted_elsewhere)() = nullptr);
+    /// The tables whose targets that has found gone. Empty also if the module cannot say which they are.
+    pg::Vector<Oid> lost_tables() const { return lost_tables_; }
     /// Empty if the module cannot say.
     std::optional<TrickleOccupancy> inspect(uint32 target);
     void claim(const TrickleClaim &claim);
@@ -109,6 +113,7 @@ class Link {
     const char *failure_;
     std::size_t record_count_;
     pg::Vector<Rejection> rejections_;
+    pg::Vector<Oid> lost_tables_;
 };
 
 } // namespace trickle::sync

@@ -25,6 +25,7 @@ Finding Finding::at(Link &link, bool (*is_wanted_elsewhere)()) {
     Finding found;
     found.is_intact = link.read_checkpoint(found.text, is_wanted_elsewhere);
     found.is_displaced = std::string_view(found.text.data()).starts_with(TRICKLE_DISPLACED);
+    found.lost_tables = found.is_intact || found.is_displaced ? pg::Vector<Oid>() : link.lost_tables();
     found.is_intact &= !found.is_displaced;
     found.bookmark = Bookmark::parse(found.text.data() + (found.is_displaced ? strlen(TRICKLE_DISPLACED) : 0));
     return found;

@@ -14,6 +14,8 @@ struct Finding {
     std::optional<Bookmark> bookmark;
     /// Another sync has taken one of the targets.
     bool is_displaced;
+    /// If it is not intact, and the targets of the other tables are.
+    pg::Vector<Oid> lost_tables = {};
 
     static Finding at(Link &link, bool (*is_wanted_elsewhere)() = nullptr);
     bool is_of(const Generation &generation) const {

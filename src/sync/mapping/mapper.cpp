@@ -13,8 +13,9 @@ Mapper::Mapper(const Generation &generation)
                                          [](const Target &target) { return target.options.has("transform"); })) {}
 
 bool Mapper::passes_over(const relay::Change &change) const {
-    return change.table && is_of_backlog(change) && !targets_.find(change.table->root) &&
-           std::ranges::count(targets_.retired, change.table->root, &Target::table) == 0;
+    Oid table = change.table ? change.table->root : InvalidOid;
+    return is_left_out(table) || (change.table && precedes_snapshot(change) && !targets_.find(table) &&
+                                  std::ranges::count(targets_.retired, table, &Target::table) == 0);
 }
 
 Mapping *Mapper::map(const Settings &settings, const relay::Table &table) {
@@ -62,23 +63,27 @@ Mapper::Entry Mapper::of(const relay::Table &table, int64 version, bool is_of_ba
     }
     if (const Entry *found = std::ranges::find(entries_, table.root, &Entry::table); found != entries_.end())
         return *found;
-    return pg::in_context(
-        context_, [&] { return entries_.push_back(is_of_backlog ? compile_for_backlog(table) : compile(table)); });
+    return pg::in_context(context_, [&] {
+        return entries_.push_back(is_of_backlog && !is_kept_by_log(table.root) ? compile_for_backlog(table)
+                                                                               : compile(table));
+    });
 }
 
 Mapper::News Mapper::judge(const relay::Change &marker) {
-    if (is_of_backlog(marker) || (!marker.table && marker.number(relay::Change::position) <= targets_.evolved_through))
+    int64 position = marker.number(relay::Change::position);
+    if (!marker.table && position <= targets_.evolved_through)
         return News::Nothing;
     std::string_view name = pg::payload(marker.get(relay::Change::relation));
-    relay::Shape shape =
-        relay::schema_version_at(generation_.group().stream, marker.number(relay::Change::position)).shape;
-    News news =
-        pg::Options(marker.get(relay::Change::new_row)).flag("rows_changed") ? News::RowsChanged : News::Nothing;
-    for (const relay::Table &table : shape.tables)
-        if (table.name == name)
-            news = std::max(news, !table.is_gone              ? compile(table).news
-                                  : targets_.find(table.root) ? News::MappingChanged
-                                                              : News::Nothing);
+    bool has_other_rows = pg::Options(marker.get(relay::Change::new_row)).flag("rows_changed");
+    News news = News::Nothing;
+    for (const relay::Table &table : relay::schema_version_at(generation_.group().stream, position).shape.tables) {
+        if (table.name != name || is_left_out(table.root) || (precedes_snapshot(marker) && !is_kept_by_log(table.root)))
+            continue;
+        if (table.is_gone && targets_.find(table.root))
+            return News::MappingChanged;
+        if (!table.is_gone)
+            news = std::max({news, compile(table).news, has_other_rows ? News::RowsChanged : News::Nothing});
+    }
     return news;
 }
 

@@ -23,12 +23,17 @@ class Mapper {
 
     /// `version` is another number for each shape. Call it within a run_as(), whose settings it pins.
     Entry of(const relay::Table &table, int64 version) { return of(table, version, false); }
-    Entry of(const relay::Change &change) { return of(*change.table, change.version, is_of_backlog(change)); }
-    /// Whether it is of a table that came and went while a log's backlog grew, and so never was one of the sync's.
+    Entry of(const relay::Change &change) { return of(*change.table, change.version, precedes_snapshot(change)); }
+    /// Whether it is of a table that is left out, or that came and went while a log's backlog grew.
     bool passes_over(const relay::Change &change) const;
 
     /// For a SCHEMA marker.
     News judge(const relay::Change &marker);
+
+    bool is_left_out(Oid table) const { return left_out_.contains(table); }
+    bool is_in_snapshot(const Target &target) const {
+        return !is_left_out(target.table) && !is_kept_by_log(target.table);
+    }
 
     const Settings &settings() const { return settings_; }
     const Targets &targets() const { return targets_; }
@@ -36,7 +41,8 @@ class Mapper {
     bool wants_old_rows() const { return (capabilities_ & TRICKLE_OLD_ROWS) != 0; }
 
   private:
-    bool is_of_backlog(const relay::Change &change) const {
+    bool is_kept_by_log(Oid table) const { return is_for_log() && kept_.contains(table); }
+    bool precedes_snapshot(const relay::Change &change) const {
         return generation_.precedes_snapshot(change.number(relay::Change::position));
     }
     Entry of(const relay::Table &table, int64 version, bool is_of_backlog);
@@ -48,6 +54,8 @@ class Mapper {
     const Generation &generation_;
     Settings settings_;
     Targets targets_;
+    pg::Vector<Oid> kept_ = targets_.kept_tables();
+    pg::Vector<Oid> left_out_ = generation_.left_out();
     uint32 capabilities_;
     bool has_transform_;
     bool is_pinned_ = false;

@@ -41,6 +41,7 @@ Target target_from(const pg::Options &stored) {
                   .surroundings = from_hex(stored.string("surroundings")),
                   .unique_index = atooid(stored.text("keeper")),
                   .tenure = static_cast<Target::Tenure>(stored.keyword("tenure", tenure_names)),
+                  .kept_from = stored.has("kept_from") ? strtoi64(stored.text("kept_from"), nullptr, 10) : 0,
                   .options = stored.object("options"),
                   .previous_names = stored.strings("previous_names")};
     for (const pg::Options &input : stored.objects("inputs"))
@@ -73,6 +74,7 @@ Json json_of(const pg::Vector<Target> &targets) {
                                           {"surroundings", hex(target.surroundings)},
                                           {"keeper", Json::number(target.unique_index)},
                                           {"tenure", Json::string(tenure_names[static_cast<int>(target.tenure)])},
+                                          {"kept_from", Json::number(target.kept_from)},
                                           {"inputs", Json::array(inputs)},
                                           {"options", target.options.json()},
                                           {"previous_names", pg::string_array(target.previous_names)}}));
@@ -94,6 +96,7 @@ bool Target::has_lineage_of(const Target &other) const {
 void Target::take_lineage_of(const Target &other) {
     unique_index = other.unique_index;
     tenure = other.tenure;
+    kept_from = other.kept_from;
     for (Input &input : inputs)
         if (const Input *old = std::ranges::find(other.inputs, std::string_view(input.name), &Input::name);
             old != other.inputs.end())
@@ -125,6 +128,14 @@ Datum Targets::datum() const {
 const Target *Targets::find(Oid table) const {
     const Target *found = std::ranges::find(all, table, &Target::table);
     return found == all.end() ? nullptr : found;
+}
+
+pg::Vector<Oid> Targets::kept_tables() const {
+    pg::Vector<Oid> tables;
+    for (const Target &target : all)
+        if (target.kept_from != 0)
+            tables.push_back(target.table);
+    return tables;
 }
 
 void Targets::change_tenures(Target::Tenure from, Target::Tenure to) {

@@ -42,6 +42,9 @@ struct Target {
     };
     Tenure tenure = Tenure::New;
 
+    /// The earlier generation whose rows it has, since rebuilds have left it out. Zero if they are its own.
+    int64 kept_from = 0;
+
     /// Only of a retired one: the sync's options when it was made.
     pg::Options options = {};
     /// For each column, what the latest evolution has renamed it from, or an empty name.
@@ -68,6 +71,9 @@ struct Targets {
     const Target *find(Oid table) const;
     uint32 index_of(const Target *target) const { return target - all.begin(); }
     bool is_same_as(const Targets &other) const;
+
+    /// Those that have an earlier generation's rows.
+    pg::Vector<Oid> kept_tables() const;
 
     bool has(Target::Tenure tenure) const { return std::ranges::count(all, tenure, &Target::tenure) > 0; }
     void change_tenures(Target::Tenure from, Target::Tenure to);

@@ -120,7 +120,8 @@ void Collector::take_marker(const Change &change) {
     const Targets &targets = mapper_.targets();
     if (!change.table) {
         for (int32 part = 0; operation == "SNAPSHOT_BEGIN" && part < targets.all.size(); part++)
-            add_truncate(change, targets.all[part].table, part, part);
+            if (mapper_.is_in_snapshot(targets.all[part]))
+                add_truncate(change, targets.all[part].table, part, part);
     } else if (const Target *target = targets.find(change.table->root)) {
         add_truncate(change, target->table, targets.index_of(target), 0);
     } else if (Mapper::Entry entry = mapper_.of(change); entry.mapping) {

@@ -20,7 +20,7 @@ bool is_due(const Generation &generation) {
     };
     return period > 0 && has_passed(generation.reconciled_at, period) &&
            has_passed(generation.warned_at, std::min(period, longest_retry)) && !generation.definition.is_staged &&
-           generation.failure_count == 0 && !generation.awaits_snapshot() &&
+           generation.failure_count == 0 && generation.stale_tables.empty() && !generation.awaits_snapshot() &&
            !relay::has_insertions(generation.group().stream, generation.id());
 }
 

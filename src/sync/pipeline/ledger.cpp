@@ -80,10 +80,10 @@ void Ledger::add_unmappable(const TrickleRecord &record) {
     put(source, record, unmappable, false);
 }
 
-void Ledger::add_destination(Link &link, Oid table) {
+void Ledger::add_destination(Link &link, const Target &target) {
     IdWriter id;
     MemoryContext row_context = pg::make_context("trickle row");
-    auto add_row = [&](const Target &target, TrickleRecord record) {
+    auto add_row = [&](TrickleRecord record) {
         CHECK_FOR_INTERRUPTS();
         if (!record.id.data && record.values) {
             id.begin();
@@ -98,12 +98,10 @@ void Ledger::add_destination(Link &link, Oid table) {
         if (record.id.data && !memchr(record.id.data, 0, record.id.size))
             add(destination, record, false);
     };
-    for (const Target &target : targets_.all)
-        if (!OidIsValid(table) || target.table == table)
-            link.scan(targets_.index_of(&target), [&](const TrickleRecord &row) {
-                pg::in_context(row_context, [&] { add_row(target, row); });
-                MemoryContextReset(row_context);
-            });
+    link.scan(targets_.index_of(&target), [&](const TrickleRecord &row) {
+        pg::in_context(row_context, [&] { add_row(row); });
+        MemoryContextReset(row_context);
+    });
 }
 
 void Ledger::advance() {

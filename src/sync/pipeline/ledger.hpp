@@ -18,8 +18,8 @@ class Ledger {
     /// For a source row that cannot be mapped, and so equals none.
     void add_unmappable(const TrickleRecord &record);
 
-    /// Every row of the table's target, or of all targets.
-    void add_destination(Link &link, Oid table = InvalidOid);
+    /// Every row that it has there.
+    void add_destination(Link &link, const Target &target);
 
     /// All that it has of one key.
     struct Line {

@@ -22,20 +22,23 @@ const char *mapping_has_changed(const char *table) {
 
 class Pump {
   public:
-    explicit Pump(Session &session) : session_(session) {}
+    Pump(Session &session, int64 last) : session_(session), last_(last) {}
 
     Pumped run(core::Microseconds deadline);
 
   private:
+    Batch collect(relay::Place after, MemoryContext context) const;
+    bool leave_to_rebuild(std::span<const Oid> tables) const;
     Batch next_batch(relay::Place after);
     void look_ahead(relay::Place after);
     void store_poisons(const Batch &batch) const;
     Pumped stop_at(const Batch &batch);
     void update_quarantine(const Batch &batch);
-    bool write(const Batch &batch);
+    pg::Vector<Oid> write(const Batch &batch);
     void acknowledge(const Batch &batch);
 
     Session &session_;
+    int64 last_;
     MemoryContext batch_context_ = pg::make_context("trickle batch");
     MemoryContext ahead_context_ = pg::make_context("trickle batch");
     MemoryContext refusal_context_ = pg::make_context("trickle refusals");
@@ -44,6 +47,23 @@ class Pump {
     pg::Vector<Refusal> refusals_;
 };
 
+Batch Pump::collect(relay::Place after, MemoryContext context) const {
+    Generation generation = session_.load();
+    generation.standing.progress.head = std::min(generation.standing.progress.head, last_);
+    return pg::in_context(context, [&] { return collect_batch(generation, after, refusals_.span()); });
+}
+
+/// For tables with records that cannot be written. While others stand still, a foreign key to one of those may be the
+/// cause, so the rebuild takes these too. Returns whether it does.
+bool Pump::leave_to_rebuild(std::span<const Oid> tables) const {
+    bool leaves = false;
+    pg::in_transaction([&] {
+        if (Generation generation = session_.lock(); (leaves = !generation.stale_tables.empty()))
+            await_rebuild(generation, "its destination has refused rows while other tables stood still", tables);
+    });
+    return leaves;
+}
+
 Batch Pump::next_batch(relay::Place after) {
     std::swap(batch_context_, ahead_context_);
     MemoryContextReset(ahead_context_);
@@ -51,21 +71,13 @@ Batch Pump::next_batch(relay::Place after) {
         return *ready;
     MemoryContextReset(batch_context_);
     Batch batch;
-    pg::in_transaction([&] {
-        Generation generation = session_.load();
-        batch = pg::in_context(batch_context_, [&] { return collect_batch(generation, after, refusals_.span()); });
-    });
+    pg::in_transaction([&] { batch = collect(after, batch_context_); });
     return batch;
 }
 
 /// What goes wrong here does so again in its turn, and must not cost the batch that is on its way.
 void Pump::look_ahead(relay::Place after) {
-    pg::in_transaction([&] {
-        pg::peek([&] {
-            Generation generation = session_.load();
-            ahead_ = pg::in_context(ahead_context_, [&] { return collect_batch(generation, after, refusals_.span()); });
-        });
-    });
+    pg::in_transaction([&] { pg::peek([&] { ahead_ = collect(after, ahead_context_); }); });
 }
 
 void Pump::store_poisons(const Batch &batch) const {
@@ -94,8 +106,13 @@ Pumped Pump::stop_at(const Batch &batch) {
         Generation generation = session_.lock();
         if (batch.obstacle == Obstacle::MappingChanged)
             return meet_new_mapping(generation, mapping_has_changed(batch.obstacle_table), batch.obstacle_position);
-        store_poisons(batch);
         const auto &[poison, row] = batch.poisons.back();
+        // The rebuild has that table, and cannot be swapped in unless the others go on.
+        if (std::optional<Generation> staged = Generation::find(generation.definition.name, true);
+            staged && staged->id() != generation.id() && !staged->left_out().empty() &&
+            !staged->left_out().contains(poison.table))
+            return await_rebuild(generation, psprintf("change %s is poison", row.change_id), {&poison.table, 1});
+        store_poisons(batch);
         relay::Group &group = generation.group();
         group.poison_change = row.change_id;
         group.poison_position = poison.place.position;
@@ -121,8 +138,8 @@ void Pump::update_quarantine(const Batch &batch) {
     });
 }
 
-/// Returns false if the destination has rejected records, which the same batch then comes without.
-bool Pump::write(const Batch &batch) {
+/// Returns the tables of any records that the destination has rejected. The same batch then comes without those.
+pg::Vector<Oid> Pump::write(const Batch &batch) {
     std::optional<Bookmark> end;
     if (batch.ends_transaction()) {
         end = session_.bookmark;
@@ -135,18 +152,20 @@ bool Pump::write(const Batch &batch) {
                 look_ahead(batch.end);
         });
     });
+    pg::Vector<Oid> tables;
     for (const Rejection &rejection : rejections) {
         const TrickleRecord &record = batch.records[static_cast<int>(rejection.record)];
         if (record.operation >= TRICKLE_TRUNCATE)
             ereport(ERROR, errcode(pg::destination_failed),
                     errmsg("server \"%s\": %s", session_.link->endpoint().name, rejection.message));
         pg::in_context(refusal_context_, [&] { refusals_.push_back({place_of(record), pstrdup(rejection.message)}); });
+        pg::in_context(batch_context_, [&] { tables.intern(session_.link->table_of(record.target)); });
     }
     if (rejections.empty())
-        return true;
+        return {};
     std::ranges::sort(refusals_, {}, &Refusal::place);
     ahead_.reset();
-    return false;
+    return tables;
 }
 
 void Pump::acknowledge(const Batch &batch) {
@@ -179,8 +198,11 @@ Pumped Pump::run(core::Microseconds deadline) {
         if (!batch.poisons.empty() || !batch.superseded.empty())
             update_quarantine(batch);
         bool has_news = !batch.records.empty() || batch.start.ordinal != relay::Place::whole;
-        if (has_news && !write(batch))
+        if (pg::Vector<Oid> refused = has_news ? write(batch) : pg::Vector<Oid>(); !refused.empty()) {
+            if (leave_to_rebuild(refused.span()))
+                return Pumped::Stopped;
             continue;
+        }
         place = batch.end;
         if (!refusals_.empty() &&
             relay::Place{refusals_.back().place.position, refusals_.back().place.ordinal} <= place) {
@@ -199,9 +221,9 @@ Pumped Pump::run(core::Microseconds deadline) {
 
 } // namespace
 
-Pumped pump(Session &session, core::Microseconds deadline) {
+Pumped pump(Session &session, core::Microseconds deadline, int64 last) {
     MemoryContext context = pg::make_context("trickle pump");
-    Pumped result = pg::in_context(context, [&] { return Pump(session).run(deadline); });
+    Pumped result = pg::in_context(context, [&] { return Pump(session, last).run(deadline); });
     MemoryContextDelete(context);
     return result;
 }
@@ -221,7 +243,8 @@ Pumped check_mapping(Session &session) {
             pg::run_as(generation.owner(), [&] {
                 Mapper mapper(generation);
                 for (const relay::Table &table : shape.tables)
-                    worst = std::ranges::max(worst, mapper.of(table, 1), {}, &Mapper::Entry::news);
+                    if (!mapper.is_left_out(table.root))
+                        worst = std::ranges::max(worst, mapper.of(table, 1), {}, &Mapper::Entry::news);
             });
         });
         result = worst.news == Mapper::News::RowsChanged ? Pumped::RowsChanged : result;

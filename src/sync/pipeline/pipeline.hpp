@@ -17,8 +17,8 @@ enum class Pumped {
     RowsChanged,
 };
 
-/// Writes and acknowledges batches. It ends only between transactions.
-Pumped pump(Session &session, core::Microseconds deadline);
+/// Writes and acknowledges batches. It ends only between transactions. `last` is or was the head of the stream.
+Pumped pump(Session &session, core::Microseconds deadline, int64 last = PG_INT64_MAX);
 
 /// For a generation that has caught up. Finds what no change would show while its tables are quiet: a function that has
 /// been replaced, or an index that has gone.

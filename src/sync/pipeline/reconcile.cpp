@@ -34,7 +34,9 @@ class Reconciler {
     int64 run(void (*report)(void *, const Difference &), void *argument);
 
   private:
-    bool compares(Oid table) const { return !OidIsValid(table_) || table == table_; }
+    bool compares(Oid table) const {
+        return OidIsValid(table_) ? table == table_ : purpose_ != Purpose::Verify || !mapper_.is_left_out(table);
+    }
     void read_checkpoint();
     void read_source();
     void read_leaf(const relay::Table &table, const relay::Leaf &leaf, Mapper::Entry entry);
@@ -72,6 +74,8 @@ void Reconciler::read_checkpoint() {
     std::optional<Bookmark> there = Bookmark::parse(checkpoint_.data());
     if (generation_.is_in_snapshot() || relay::has_insertions(generation_.group().stream, generation_.id()))
         refuse("it has yet to write its snapshot");
+    if (!generation_.stale_tables.empty())
+        refuse("some of its tables stand still until they are rebuilt");
     if (purpose_ != Purpose::List &&
         !(is_intact && there && there->instance == present_instance() && there->seed == generation_.seed() &&
           there->token <= generation_.token && there->version >= generation_.written_version))
@@ -153,6 +157,8 @@ void Reconciler::read_backlog(relay::Standing standing) {
     standing.checkpoint = generation_.standing.checkpoint;
     Mapper mapper(generation_);
     auto take = [&](const relay::Change &change) {
+        if (mapper.passes_over(change))
+            return true;
         if (!change.old_cells && !change.new_cells) {
             bool is_truncate = pg::payload(change.get(relay::Change::op)) == "TRUNCATE";
             if (const Target *target = is_truncate ? mapper.targets().find(change.table->root) : nullptr)
@@ -225,7 +231,9 @@ void Reconciler::repair(bool deletes) {
 int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument) {
     read_checkpoint();
     // First, since DDL on the source and the writers behind that must not wait for a slow destination.
-    ledger_.add_destination(link_, table_);
+    for (const Target &target : mapper_.targets().all)
+        if (compares(target.table))
+            ledger_.add_destination(link_, target);
     pg::wait_point("sync_scanned");
     read_source();
     // Dropping a sync does not wait for this, and frees its group's number for another.

@@ -6,6 +6,7 @@
 #include "relay/streams/lifecycle.hpp"
 #include "sync/definition/lifecycle.hpp"
 #include "sync/destination/tenancy.hpp"
+#include "sync/definition/scope.hpp"
 
 namespace trickle::sync {
 
@@ -58,6 +59,12 @@ void pass_predecessors_batch(Generation &generation, const Bookmark &there) {
         relay::acknowledge(standing, there.position);
 }
 
+/// Whether a log still has all that it has been given, so that a snapshot may leave tables out.
+bool has_all_changes(const Generation &generation, const Finding &found) {
+    return found.is_intact && found.bookmark && found.bookmark->instance == present_instance() &&
+           found.bookmark->version >= std::max(generation.written_version, generation.earliest_version);
+}
+
 /// Returns false if the generation has stopped, because the checkpoint is not for it to replace.
 bool admit(Generation &generation, const Finding &found, const Tenancy &tenancy) {
     bool is_live = !generation.definition.is_staged;
@@ -80,7 +87,7 @@ bool admit(Generation &generation, const Finding &found, const Tenancy &tenancy)
     return true;
 }
 
-/// Returns the checkpoint to claim, or nothing if the generation has stopped.
+/// Returns the checkpoint to claim, or nothing if the generation has stopped or needs another link.
 std::optional<Bookmark> align(Generation &generation, const Finding &found, Reseed wanted) {
     relay::Standing &standing = generation.standing;
     relay::Stream stream = relay::hold_stream(standing.group.stream);
@@ -92,17 +99,29 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, Rese
     if (!loss && generation.is_for_log() && found.is_intact && found.bookmark)
         pass_predecessors_batch(generation, *found.bookmark);
     const char *reason = loss ? loss : follow(generation, found);
+    pg::Vector<Oid> concerned = !reason || !is_live || !wanted.can_read_on || standing.loss() ? pg::Vector<Oid>()
+                                : wanted.reason ? changed_tables(generation)
+                                                : found.lost_tables;
+    if (!concerned.empty() && can_go_on_without(generation, concerned.span()))
+        return await_rebuild(generation, reason, concerned.span()), std::nullopt;
+    bool lacks_changes = generation.is_for_log() && !has_all_changes(generation, found);
     if (reason) {
         // Unless readers see a new snapshot all at once, rows that are stale serve them better than none.
         const Endpoint endpoint = generation.endpoint();
         bool keeps_rows = found.has_rows() && endpoint.module->swap && !endpoint.can(TRICKLE_WHOLE_TRANSACTIONS);
         // A log passes over the places that it has had under a seed.
         bool has_used_seed = generation.is_for_log() && found.has_rows() && found.bookmark->seed == generation.seed();
-        bool needs_snapshot = loss || has_used_seed || !generation.awaits_snapshot();
+        bool needs_snapshot = loss || has_used_seed || !generation.awaits_snapshot() ||
+                              (lacks_changes && !generation.targets().kept_tables().empty());
         if (is_live && (keeps_rows || (has_rebuild && needs_snapshot)))
             return await_rebuild(generation, reason), std::nullopt;
-        if (needs_snapshot && !reseed(stream, generation, {reason, wanted.can_read_on}))
+        int left_out = generation.left_out().size();
+        if (needs_snapshot && !reseed(stream, generation, {reason, wanted.can_read_on},
+                                      lacks_changes ? std::span<const Oid>() : concerned.span()))
             return std::nullopt;
+        // The link is for other tables now.
+        if (generation.left_out().size() != left_out)
+            return generation.store(), std::nullopt;
     }
 
     Bookmark old = found.bookmark.value_or(Bookmark{});
@@ -142,7 +161,7 @@ void hold(Generation &generation, std::initializer_list<Target::Tenure> tenures)
 
 Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context, bool (*is_wanted_elsewhere)()) {
     Session *session = nullptr;
-    Link *live = nullptr, *held = nullptr;
+    Link *live = nullptr;
     MemoryContext scratch = pg::make_context("trickle link", context);
     pg::in_transaction([&] {
         pg::in_context(context, [&] {
@@ -150,10 +169,6 @@ Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context
                 Link *link = found->link(found->definition.is_staged);
                 session = pg::make<Session>(id, found->revision, link->endpoint().digest(), link);
                 link->publish_calls();
-                if (Targets targets = found->targets(); !found->definition.is_staged &&
-                                                        targets.has(Target::Tenure::New) &&
-                                                        targets.has(Target::Tenure::Held))
-                    held = pg::in_context(scratch, [&] { return found->link(false, true); });
                 live =
                     found->definition.is_staged ? pg::in_context(scratch, [&] { return found->link(false); }) : nullptr;
             }
@@ -162,9 +177,6 @@ Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context
     if (session == nullptr)
         return nullptr;
     Finding found = Finding::at(*session->link, is_wanted_elsewhere);
-    // A table that has joined the sync has no target yet, which is no loss.
-    if (held && !found.is_intact)
-        found.is_intact = Finding::at(*held).is_intact;
     Finding live_found = live ? Finding::at(*live) : found;
 
     std::optional<Tenancy> tenancy;
@@ -174,10 +186,17 @@ Session *Session::open(feed::ConsumerId id, Reseed wanted, MemoryContext context
         if (live && live_found.is_of(session->load()))
             return finish_swap(session->load());
         Generation generation = session->lock();
+        // A table that has joined the sync has no target yet, which is no loss.
+        Targets targets = generation.targets();
+        if (!live && !found.lost_tables.empty()) {
+            found.lost_tables.keep_if([&](Oid table) { return targets.find(table)->tenure != Target::Tenure::New; });
+            found.is_intact = found.lost_tables.empty();
+        }
         Tenancy own = pg::in_context(scratch, [&] { return Tenancy::of(generation); });
         if (admit(generation, found, own))
             tenancy = own;
-        goes_on = !live && !held && found.is_intact && found.is_of(generation);
+        goes_on = !live && !(targets.has(Target::Tenure::New) && targets.has(Target::Tenure::Held)) &&
+                  found.is_intact && found.is_of(generation);
     });
     if (!tenancy)
         return nullptr;

@@ -9,6 +9,8 @@
 #include "sync/definition/lifecycle.hpp"
 #include "table/refresh/compiled.hpp"
 #include "sync/pipeline/drift.hpp"
+#include "sync/pipeline/swap.hpp"
+#include "sync/definition/scope.hpp"
 
 namespace trickle::sync {
 
@@ -38,6 +40,7 @@ class Worker {
         bool has_changes = false;
         bool has_replays = false;
         bool has_failed = false;
+        bool lacks_tables = false;
         /// Changes with any command, and with the options of the server and the user mapping.
         uint64 revision = 0;
     };
@@ -73,6 +76,7 @@ Worker::Outlook Worker::look() const {
                 generation->is_in_snapshot() || standing.position() < standing.progress.head || standing.loss(),
             .has_replays = first_poison_in(id_, Poison::State::Due).has_value(),
             .has_failed = generation->failure_count > 0,
+            .lacks_tables = generation->definition.is_staged && lacks_tables(*generation),
             .revision = core::hash_bytes(core::bytes_of(generation->revision), endpoint)};
 }
 
@@ -83,6 +87,10 @@ void Worker::close_session() {
 
 void Worker::work(const Outlook &outlook) {
     worker::Task self(syncing, id_);
+    if (outlook.lacks_tables) {
+        close_session();
+        reseed_ = {"more tables need a rebuild"};
+    }
     // It goes on to write in the same round, or a slow destination would never get further than this in its turn.
     bool is_new = session_ == nullptr;
     if (is_new)
@@ -98,10 +106,8 @@ void Worker::work(const Outlook &outlook) {
         pumped = check_mapping(*session_);
         check_at_ = pg::now() + check_period;
     }
-    if (pumped == Pumped::CaughtUp && outlook.is_staged) {
-        verify_and_swap(*session_);
-        pumped = Pumped::Stopped;
-    }
+    if (pumped == Pumped::CaughtUp && outlook.is_staged)
+        pumped = verify_and_swap(*session_);
     if (pumped == Pumped::RowsChanged)
         reseed_ = {"rows changed unseen, or a column, the index of a key or what a transform may use was replaced"};
     if (pumped != Pumped::CaughtUp)
@@ -141,6 +147,8 @@ void Worker::note_failure(const ErrorData *error) {
         found->halt_reason = !is_occupied ? nullptr
                                           : "a target is not empty or is another's; empty it, or set \"on_existing\" "
                                             "to \"replace\"";
+        if (code == pg::destination_refused && !found->stale_tables.empty())
+            return await_rebuild(*found, "its destination has refused a transaction while some tables stood still");
         if (code == pg::destination_refused)
             found->stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
         else if (!pg::is_same_text(group.error, error->message))
