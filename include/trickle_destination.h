@@ -48,6 +48,8 @@ extern "C" {
 #define TRICKLE_OLD_ROWS 0x80U
 /* Since version 2. It heeds is_left_out, so a rebuild can copy some targets while the others go on. */
 #define TRICKLE_PARTIAL_SWAP 0x100U
+/* Since version 2. How it writes a value depends on the column's precision and scale, and a key on its columns' names. */
+#define TRICKLE_TYPED_VALUES 0x200U
 
 /* How a row is given: as a JSON object, or as each column's text. */
 #define TRICKLE_FORMAT_JSON 0x1U

@@ -414,3 +414,25 @@ def test_only_the_listed_options_are_taken(session, destination, new_user):
         user.execute(f"{mapping} OPTIONS (key_file 'key')")
     session.execute("ALTER USER MAPPING FOR PUBLIC SERVER far OPTIONS (user 'me')")
     Sync(session, destination).create().wait_for("last_error ~ 'both user and password'")
+
+
+@pytest.mark.parametrize(
+    "old, value, change, policy",
+    [
+        ("timestamp(3)", "2020-01-01", "ALTER k TYPE timestamp", "pause"),
+        ("numeric(10,2)", "1.5", "ALTER k TYPE numeric", "evolve"),
+        ("int", "1", "RENAME k TO j", "evolve"),
+    ],
+)
+def test_a_migration_that_changes_the_bytes_of_a_key_leaves_no_row_behind(
+    session, destination, old, value, change, policy
+):
+    session.execute(f"CREATE TABLE w (k {old} PRIMARY KEY); INSERT INTO w VALUES ('{value}')")
+    create_stream(session, "w", name="w")
+    sync = Sync(session, destination).create("w", on_schema_change=policy)
+    until(lambda: destination.messages("w"))
+    session.execute(f"ALTER TABLE w {change}")
+    session.execute("DELETE FROM w")
+    sync.wait_for_status("PAUSED")
+    sync.alter("ACTIVE")
+    sync.catch_up("TABLE w", "w")

@@ -116,3 +116,32 @@ def test_column_that_the_destination_had_already_gets_the_sources_values(session
     session.execute(f"ALTER TABLE tag {migration}")
     query = "SELECT id, title FROM tag"
     until(lambda: destination.session.contents(query) == session.contents(query))
+
+
+def test_sync_evolves_past_rows_of_the_transaction_that_widens_their_columns(session, destination):
+    sync, generation = start(session, destination, on_schema_change="evolve")
+    session.execute(
+        """INSERT INTO tag VALUES (-1, 'b', 0.1, -5); UPDATE tag SET hidden = 0 WHERE id = 1;
+        ALTER TABLE tag ALTER id TYPE bigint, ALTER weight TYPE float8, ALTER hidden TYPE bigint;
+        INSERT INTO tag VALUES (3000000000, 'c', 0.1)"""
+    )
+    sync.catch_up("TABLE tag", "tag")
+    assert sync.shown("generation") == generation
+
+
+def test_sync_evolves_to_a_numeric_with_more_decimals(session, destination):
+    session.execute("ALTER TABLE item ADD price numeric(6, 2) DEFAULT 1.5")
+    sync, generation = start(session, destination, on_schema_change="evolve")
+    session.execute("ALTER TABLE item ALTER price TYPE numeric(9, 4)")
+    session.execute("UPDATE item SET price = 12345.6789 WHERE id = 1")
+    sync.catch_up()
+    assert sync.shown("generation") == generation and sync.reconcile() == []
+
+
+def test_options_follow_a_column_that_is_renamed(session, destination):
+    options = {"columns": {"tag": ["name"]}, "key": {"tag": ["id"]}, "on_schema_change": "evolve"}
+    sync, generation = start(session, destination, "SELECT id, name FROM tag", **options)
+    session.execute("ALTER TABLE tag RENAME name TO title; ALTER TABLE tag RENAME id TO number")
+    session.execute("UPDATE tag SET title = 'b' WHERE number = 1")
+    sync.catch_up("SELECT number, title FROM tag", "tag")
+    assert sync.shown("generation, options -> 'columns'") == (generation, {"public.tag": ["title"]})

@@ -373,3 +373,18 @@ def test_trigger_fills_a_required_column_of_a_linked_table_in_a_large_load(sessi
     session.execute("INSERT INTO item SELECT generate_series(10, 40000)")
     Sync(session, destination).create(columns=["kind"]).wait_for("NOT is_in_snapshot")
     assert destination.session.value("SELECT count(at) FROM item") == session.value("SELECT count(*) FROM item")
+
+
+def test_large_snapshot_passes_an_action_on_a_unique_column(session, destination):
+    for side in (session, destination.session):
+        side.execute(
+            """CREATE TABLE parent (id int PRIMARY KEY, code int UNIQUE);
+            CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES parent (code) ON DELETE CASCADE)"""
+        )
+    session.execute("INSERT INTO parent SELECT n, n FROM generate_series(1, 40000) n; INSERT INTO child VALUES (1, 1)")
+    create_stream(session, "parent", "child", name="family")
+    sync = Sync(session, destination).create("family")
+    sync.catch_up("TABLE child", "child")
+    sync.rebuild()
+    sync.catch_up("TABLE child", "child")
+    assert sync.reconcile() == []

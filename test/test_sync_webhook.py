@@ -114,6 +114,22 @@ def test_retry_after_is_heeded_and_the_retry_has_a_new_time(session, sync, desti
     assert int(taken["headers"]["webhook-timestamp"]) > int(refused["headers"]["webhook-timestamp"])
 
 
+def test_a_new_worker_keeps_the_wait_and_the_id(session, sync, destination):
+    destination.rule(status=429, headers={"Retry-After": "3"})
+    session.execute(CHANGES)
+    sync.wait_for_status("RETRYING")
+    destination.rule()
+    session.execute("INSERT INTO item VALUES (100)")
+    session.execute(
+        """SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
+        WHERE backend_type = 'trickle worker' AND datname = current_database()"""
+    )
+    sync.catch_up()
+    _, refused, taken, _ = destination.requests()
+    assert taken["at"] - refused["at"] >= 2.5
+    assert taken["headers"]["webhook-id"] == refused["headers"]["webhook-id"]
+
+
 def test_a_command_ends_a_long_wait(session, sync, destination):
     destination.rule(status=503, headers={"Retry-After": "9" * 15})
     session.execute(CHANGES)

@@ -3,6 +3,7 @@
 
 #include "trickle_destination.h"
 
+#include <algorithm>
 #include <charconv>
 #include <string_view>
 
@@ -20,6 +21,11 @@ inline std::int32_t positive_number(std::string_view text) {
     std::int32_t number = 0;
     bool is_whole = std::from_chars(text.begin(), text.end(), number).ptr == text.end();
     return is_whole && number > 0 ? number : 0;
+}
+
+/// For an option's check.
+inline const char *unless_among(const char *text, std::initializer_list<std::string_view> words, const char *hint) {
+    return std::ranges::count(words, std::string_view(text)) > 0 ? nullptr : hint;
 }
 
 } // namespace trickle::destination

@@ -37,7 +37,11 @@ CREATE TABLE trickle_control.generation (
     compared_tables bigint NOT NULL DEFAULT 0,
     differences_so_far bigint NOT NULL DEFAULT 0,
     -- Those that stand still until a rebuild is swapped in, while the others go on.
-    stale_tables oid[]
+    stale_tables oid[],
+    -- Where the checkpoint is kept here: the last position of the latest batch that was sent.
+    sent_through bigint NOT NULL DEFAULT 0,
+    -- The destination has asked to be left alone until then.
+    retry_at timestamptz
 ) WITH (fillfactor = 25);
 
 -- The checkpoints of destinations that cannot store their own.

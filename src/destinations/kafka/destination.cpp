@@ -224,10 +224,6 @@ const char *check_size(const char *text) {
     return size >= min_size && size <= max_size ? nullptr : "Give a number of bytes, from 1000 to 100000000.";
 }
 
-const char *unless_among(const char *text, std::initializer_list<std::string_view> words, const char *hint) {
-    return std::ranges::count(words, std::string_view(text)) > 0 ? nullptr : hint;
-}
-
 const char *check_compression(const char *text) {
     return unless_among(text, {"none", "gzip", "snappy", "lz4", "zstd"}, "Give none, gzip, snappy, lz4 or zstd.");
 }
@@ -262,7 +258,7 @@ constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url}
 
 // Only JSON names its columns, and a backlog's rows may have others than their target.
 constexpr TrickleDestination destination =
-    describe<Connection>(TRICKLE_DELETES | TRICKLE_OLD_ROWS, TRICKLE_FORMAT_JSON, options);
+    describe<Connection>(TRICKLE_DELETES | TRICKLE_OLD_ROWS | TRICKLE_TYPED_VALUES, TRICKLE_FORMAT_JSON, options);
 
 } // namespace
 

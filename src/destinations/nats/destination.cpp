@@ -328,7 +328,7 @@ const char *check_prefix(const char *text) {
 }
 
 const char *check_subjects(const char *text) {
-    return text == std::string_view("table") || text == std::string_view("key") ? nullptr : "Give table or key.";
+    return unless_among(text, {"table", "key"}, "Give table or key.");
 }
 
 constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url},

@@ -7,7 +7,8 @@ namespace trickle::destination::postgres {
 namespace {
 
 std::string rows_as_source(const Table &table, const std::string &from) {
-    std::string columns = "0 AS n";
+    // With a constant for n, the planner would raise the errors that name a row.
+    std::string columns = "ctid AS n";
     for (std::size_t i = 0; i < table.columns.size(); i++)
         append(columns, table.columns[i].name + " AS c" + std::to_string(i));
     return "(SELECT " + columns + " FROM " + from + ") AS r";

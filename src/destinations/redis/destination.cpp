@@ -452,11 +452,7 @@ const char *check_url(const char *text) {
 }
 
 const char *check_ttl(const char *text) {
-    std::string_view digits = text;
-    return !digits.empty() && digits.size() <= 9 && digits[0] != '0' &&
-                   digits.find_first_not_of("0123456789") == digits.npos
-               ? nullptr
-               : "Give a number of seconds, from 1 to 999999999.";
+    return positive_number(text) > 0 && text[0] != '0' ? nullptr : "Give a number of seconds, from 1 to 2147483647.";
 }
 
 constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url},

@@ -21,6 +21,16 @@ constexpr Size room_for_large_values = Size{200} * 1024 * 1024;
 constexpr const char *state_names[] = {nullptr,           "JSON_NULL",       "JSON_TEXT",    "NOT_PUBLISHED",
                                        "OLD_UNAVAILABLE", "UNCHANGED_TOAST", "DECODE_FAILED"};
 
+/// Null unless the second type has every value of the first.
+PGFunction widening(Oid from, Oid to) {
+    constexpr std::tuple<Oid, Oid, PGFunction> casts[] = {
+        {INT2OID, INT4OID, i2toi4}, {INT2OID, INT8OID, int28}, {INT4OID, INT8OID, int48}, {FLOAT4OID, FLOAT8OID, ftod}};
+    for (auto [narrow, wide, cast] : casts)
+        if (narrow == from && wide == to)
+            return cast;
+    return nullptr;
+}
+
 } // namespace
 
 Decoder::Decoder(const Table &table, const Leaf &leaf, const Choice &choice, const Standing &standing, Router &router,
@@ -77,6 +87,7 @@ void Decoder::follow(const core::BatchReader &batch) {
             field.fits = field.type &&
                          (type == field.column->type || (SearchSysCacheExists1(TYPEOID, field.column->type) &&
                                                          IsBinaryCoercible(type, getBaseType(field.column->type))));
+            field.widen = widening(type, field.column->type);
         }
     });
 }
@@ -209,6 +220,8 @@ Cell Decoder::cell_of(const Field &field, const Side &side) {
     if (field.index < 0 || !field.column->is_published || side.values[field.index].data() == nullptr)
         return {};
     Cell cell = field.fits ? Cell{field.type->from_image(side.values[field.index]), false} : Cell{.is_missing = true};
+    if (field.widen)
+        return {DirectFunctionCall1(field.widen, field.type->from_image(side.values[field.index])), false};
     Look look = look_of(field, side);
     cell.look = look.json;
     // Its type was a built-in one by another name, or is no longer as it was described.

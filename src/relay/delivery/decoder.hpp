@@ -57,6 +57,8 @@ class Decoder {
         pg::JsonType *type;
         /// The batch's values can be taken for values of the column's type.
         bool fits = false;
+        /// Or else this makes them such, if the transaction has gone on to widen the column.
+        PGFunction widen = nullptr;
         /// The batch has the column's name, and none of its values.
         bool is_omitted = false;
         /// Where the batch has its values as JSON too. Negative if it does not.

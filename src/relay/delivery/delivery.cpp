@@ -272,7 +272,7 @@ bool Delivery::pass_log(int64 position) {
             if (!(is_kept = envelope.has_value()))
                 return;
             for (const core::Transaction &transaction : envelope->open().subspan(position - envelope->first))
-                if (is_kept && !is_over())
+                if (is_kept && !is_over() && position <= standing_.progress.head)
                     is_kept = pass_position(*envelope, position++, transaction);
         });
         if (!is_kept)

@@ -19,6 +19,55 @@ struct Evolution {
     bool needs_rows = false;
 };
 
+/// The precision and the scale in the name of a numeric column's type. One without them takes any.
+std::pair<long, long> digits_of(const relay::Column &column) {
+    std::pair<long, long> digits(PG_INT16_MAX, PG_INT16_MAX / 2);
+    if (const char *modifiers = strchr(column.type_name, '(')) {
+        char *comma = nullptr;
+        digits.first = strtol(modifiers + 1, &comma, 10);
+        digits.second = strtol(comma + 1, nullptr, 10);
+    }
+    return digits;
+}
+
+/// Whether the column has been widened so that its values may print in another way.
+bool has_more_decimals(const relay::Column &was, const relay::Column &column) {
+    if (was.type != NUMERICOID || column.type != NUMERICOID)
+        return was.type == FLOAT4OID && column.type == FLOAT8OID;
+    auto [old_precision, old_scale] = digits_of(was);
+    auto [precision, scale] = digits_of(column);
+    return scale > old_scale && precision - scale >= old_precision - old_scale;
+}
+
+/// To a destination that goes by precision and scale.
+bool has_other_form(const relay::Column &was, const relay::Column &column) {
+    if (was.type == NUMERICOID && column.type == NUMERICOID)
+        return digits_of(was).second != digits_of(column).second;
+    return strcmp(was.type_name, column.type_name) != 0 && column.plain_type() != TEXTOID && !column.is_only_widened;
+}
+
+/// The options, with the names that the columns in them have in this shape.
+pg::Options with_new_names(pg::Options options, const Targets &targets, const relay::Shape &shape) {
+    auto with = [](const pg::Options &object, const char *key, pg::Json value) {
+        return object.merged_with(pg::Options(pg::Json::object({{key, value}}).jsonb()));
+    };
+    for (const Target &target : targets.all)
+        for (const char *option : {"key", "columns"}) {
+            const relay::Table *table = shape.find(target.table);
+            pg::Vector<const char *> names = options.object(option).strings(target.source);
+            if (!table || names.empty())
+                continue;
+            for (const char *&name : names)
+                if (const Target::Input *input =
+                        std::ranges::find(target.inputs, std::string_view(name), &Target::Input::name);
+                    input != target.inputs.end() && !table->find_column(name) && table->find_column(input->number))
+                    name = table->find_column(input->number)->name;
+            options =
+                with(options, option, with(options.object(option), target.source, pg::string_array(names)).json());
+        }
+    return options;
+}
+
 /// It notes renamed columns in the new target.
 Evolution compare(const Target &old, const relay::Table &before, Target &target, const relay::Table &table,
                   const Generation &generation) {
@@ -44,21 +93,26 @@ Evolution compare(const Target &old, const relay::Table &before, Target &target,
             return {Extent::Other};
 
     Evolution evolution = {Extent::Unnoticed};
+    bool goes_by_types = generation.endpoint().can(TRICKLE_TYPED_VALUES);
     for (const Target::Input &input : target.inputs) {
         const relay::Column &column = *table.find_column(input.number), *was = before.find_column(input.number);
         bool is_new = !was || std::ranges::count(old.inputs, input.number, &Target::Input::number) == 0;
         bool is_renamed = !is_new && strcmp(was->name, column.name) != 0;
-        bool has_more_digits =
-            !is_new && was->type == FLOAT4OID && column.type == FLOAT8OID && !key_of(target).contains(input.number);
-        bool is_widened = column.is_only_widened || has_more_digits;
+        bool is_key = key_of(target).contains(input.number);
+        bool is_widened = column.is_only_widened ||
+                          (!is_new && !is_key && has_more_decimals(*was, column) && column.has_other_values);
+        bool is_reformed = !is_new && goes_by_types && has_other_form(*was, column);
+        // Its later messages would not have the key of its earlier ones.
+        if (is_key && (is_reformed || (is_renamed && goes_by_types)))
+            return {Extent::Other};
         target.previous_names.push_back(is_renamed ? was->name : "");
         if (((is_new || is_renamed) && std::ranges::count(old.columns, std::string_view(column.name)) > 0) ||
             (!is_new && column.has_other_values && !is_widened))
             return {Extent::Other};
-        if (is_new || is_renamed || is_widened)
+        if (is_new || is_renamed || is_widened || is_reformed)
             evolution.extent = Extent::Additive;
         // A table at the destination may have had a column of that name, with values of its own.
-        evolution.needs_rows |= (column.has_other_values && !column.is_only_widened) ||
+        evolution.needs_rows |= (column.has_other_values && !column.is_only_widened) || is_reformed ||
                                 ((is_new || is_renamed) && !generation.is_for_log());
     }
     // Rows may have shared a key while it had no index.
@@ -71,10 +125,13 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
     const relay::Standing &standing = generation.standing;
     relay::SchemaVersion version = relay::schema_version_at(standing.group.stream, position);
     Targets old = generation.targets(), targets;
+    pg::Options options;
     if (version.position != position || position <= old.evolved_through || generation.awaits_snapshot() ||
         generation.definition.is_staged || Generation::find(generation.definition.name, true) ||
         pg::attempt_on_data([&] {
-            targets = map_plan(plan_like(generation, pg::Options()), relay::present_part(version.shape)).targets;
+            Plan plan = plan_like(generation, pg::Options());
+            options = plan.definition.options = with_new_names(plan.definition.options, old, version.shape);
+            targets = map_plan(plan, relay::present_part(version.shape)).targets;
         }))
         return false;
 
@@ -104,6 +161,7 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
         relay::ask_for_insertion(standing.group, table);
     targets.retired = old.retired;
     targets.evolved_through = position;
+    generation.definition.options = options;
     generation.stored_targets = targets.datum();
     generation.earliest_version = generation.written_version;
     generation.halt = Halt::None;

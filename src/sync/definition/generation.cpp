@@ -45,6 +45,8 @@ const relay::ControlTable<Generation> generations("generation", [](Generation &r
     column("compared_tables", row.compared_tables);
     column("differences_so_far", row.differences_so_far);
     column.null_if_empty("stale_tables", row.stale_tables);
+    column("sent_through", row.sent_through);
+    column.null_if_empty("retry_at", row.retry_at, TIMESTAMPTZOID);
 });
 
 } // namespace
@@ -170,6 +172,7 @@ relay::Status Generation::status() const {
 
 void Generation::forget_failures() {
     failure_count = 0;
+    retry_at = 0;
     group().error = nullptr;
     if (halt == Halt::Occupied) {
         halt = Halt::None;

@@ -51,6 +51,8 @@ struct Generation {
     int64 compared_tables = 0;
     int64 differences_so_far = 0;
     pg::Vector<Oid> stale_tables = {};
+    int64 sent_through = 0;
+    TimestampTz retry_at = 0;
 
     static Generation of(const relay::Standing &standing);
     static std::optional<Generation> find(feed::ConsumerId id);

@@ -163,6 +163,14 @@ const char *Endpoint::fit_to_show(const char *message) const {
     for (const TrickleOption &each : options_of(module))
         if (const char *secret = each.flags & TRICKLE_OPTION_SECRET ? option(each.name) : nullptr)
             hide(secret, text);
+    // As HTTP's Basic scheme sends it.
+    if (option("user") && option("password")) {
+        Datum login = CStringGetTextDatum(psprintf("%s:%s", option("user"), option("password")));
+        Datum lines = DirectFunctionCall2(binary_encode, login, CStringGetTextDatum("base64"));
+        std::string_view coded = pg::payload(lines);
+        for (std::size_t at = 0, end; at < coded.size(); at = end + 1)
+            hide(coded.substr(at, (end = std::min(coded.find('\n', at), coded.size())) - at), text);
+    }
     auto size = static_cast<int>(strnlen(text, max_size));
     text[size] = '\0';
     bool is_utf8 = GetDatabaseEncoding() == PG_UTF8;
@@ -183,7 +191,8 @@ TRICKLE_SQL_FUNCTION(trickle_validate_destination) {
 TRICKLE_SQL_FUNCTION(trickle_capabilities) {
     constexpr const char *names[] = {"TRANSACTIONAL_BATCHES", "IDEMPOTENT_UPSERTS", "DELETES",
                                      "COLOCATED_CHECKPOINT",  "RECONCILIATION",     "ALIAS_SWAP",
-                                     "WHOLE_TRANSACTIONS",    "OLD_ROWS",           "PARTIAL_SWAP"};
+                                     "WHOLE_TRANSACTIONS",    "OLD_ROWS",           "PARTIAL_SWAP",
+                                     "TYPED_VALUES"};
     uint32 capabilities = module_of(GetForeignDataWrapper(PG_GETARG_OID(0)))->capabilities;
     pg::Vector<const char *> present;
     for (int bit = 0; const char *name : names)

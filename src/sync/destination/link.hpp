@@ -33,6 +33,8 @@ class Link {
     static Link *make(const Endpoint &endpoint, const Request &request, const Targets &targets);
 
     const Endpoint &endpoint() const { return endpoint_; }
+    /// Whether that is in this database, since the module cannot store it.
+    bool keeps_checkpoint() const { return endpoint_.module->read_checkpoint == nullptr; }
     Oid table_of(uint32 target) const;
     /// How long the module has asked to be left alone after its failure.
     core::Microseconds delay() const { return delay_ * core::millisecond; }
@@ -77,7 +79,6 @@ class Link {
     static TrickleHost make_host();
     void look_around() const;
     const char *const *labels_of(uint32 target, std::size_t column) const;
-    bool keeps_checkpoint() const { return endpoint_.module->read_checkpoint == nullptr; }
     Bookmark::Text swap_kept_checkpoint(const char *expected, const char *next) const;
     int32 wait(int32 socket, int32 events, int32 milliseconds);
     pg::Vector<Rejection> write_with_visitor(const TrickleBatch &batch);

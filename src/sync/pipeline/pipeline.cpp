@@ -9,6 +9,7 @@
 #include "sync/mapping/mapper.hpp"
 #include "sync/definition/evolution.hpp"
 #include "relay/streams/lifecycle.hpp"
+#include "relay/delivery/delivery.hpp"
 
 namespace trickle::sync {
 
@@ -29,6 +30,7 @@ class Pump {
   private:
     Batch collect(relay::Place after, MemoryContext context) const;
     bool leave_to_rebuild(std::span<const Oid> tables) const;
+    void note_sending(const Batch &batch) const;
     Batch next_batch(relay::Place after);
     void look_ahead(relay::Place after);
     void store_poisons(const Batch &batch) const;
@@ -49,8 +51,26 @@ class Pump {
 
 Batch Pump::collect(relay::Place after, MemoryContext context) const {
     Generation generation = session_.load();
-    generation.standing.progress.head = std::min(generation.standing.progress.head, last_);
-    return pg::in_context(context, [&] { return collect_batch(generation, after, refusals_.span()); });
+    int64 &head = generation.standing.progress.head;
+    head = std::min(head, last_);
+    // A batch that may have arrived is sent again as it was, so that the destination can know it.
+    bool is_retry = generation.sent_through < head &&
+                    std::max(after, relay::cursor_of(generation.standing)) < relay::Place{generation.sent_through};
+    head = is_retry ? generation.sent_through : head;
+    Batch batch = pg::in_context(context, [&] { return collect_batch(generation, after, refusals_.span()); });
+    batch.is_full |= is_retry;
+    return batch;
+}
+
+void Pump::note_sending(const Batch &batch) const {
+    pg::in_transaction([&] {
+        Generation generation = session_.lock();
+        if (std::exchange(generation.sent_through, batch.end.position) == batch.end.position)
+            return;
+        generation.store();
+        // That makes the checkpoint durable too, so after a crash no other batch comes again.
+        ForceSyncCommit();
+    });
 }
 
 /// For tables with records that cannot be written. While others stand still, a foreign key to one of those may be the
@@ -140,6 +160,8 @@ void Pump::update_quarantine(const Batch &batch) {
 
 /// Returns the tables of any records that the destination has rejected. The same batch then comes without those.
 pg::Vector<Oid> Pump::write(const Batch &batch) {
+    if (session_.link->keeps_checkpoint())
+        note_sending(batch);
     std::optional<Bookmark> end;
     if (batch.ends_transaction()) {
         end = session_.bookmark;

@@ -17,7 +17,7 @@ enum class Pumped {
     RowsChanged,
 };
 
-/// Writes and acknowledges batches. It ends only between transactions. `last` is or was the head of the stream.
+/// Writes and acknowledges batches. It ends only between transactions. Nothing after the position `last` is written.
 Pumped pump(Session &session, core::Microseconds deadline, int64 last = PG_INT64_MAX);
 
 /// For a generation that has caught up. Finds what no change would show while its tables are quiet: a function that has

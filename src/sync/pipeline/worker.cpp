@@ -43,6 +43,8 @@ class Worker {
         bool lacks_tables = false;
         /// Changes with any command, and with the options of the server and the user mapping.
         uint64 revision = 0;
+        /// What is left of a wait that the destination has asked for.
+        core::Microseconds delay = 0;
     };
 
     Outlook look() const;
@@ -77,7 +79,8 @@ Worker::Outlook Worker::look() const {
             .has_replays = first_poison_in(id_, Poison::State::Due).has_value(),
             .has_failed = generation->failure_count > 0,
             .lacks_tables = generation->definition.is_staged && lacks_tables(*generation),
-            .revision = core::hash_bytes(core::bytes_of(generation->revision), endpoint)};
+            .revision = core::hash_bytes(core::bytes_of(generation->revision), endpoint),
+            .delay = generation->retry_at == 0 ? 0 : generation->retry_at - GetCurrentTimestamp()};
 }
 
 void Worker::close_session() {
@@ -155,6 +158,7 @@ void Worker::note_failure(const ErrorData *error) {
             ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
         group.error = error->message;
         found->failure_count++;
+        found->retry_at = delay > 0 ? GetCurrentTimestamp() + delay : 0;
         found->note_refusal(is_occupied || found->definition.is_refused);
     });
 }
@@ -164,10 +168,11 @@ worker::Round Worker::do_round() {
     Outlook outlook;
     if (pg::try_transaction([&] { outlook = look(); }))
         return worker::Round::idle();
+    bool is_first_round = revision_ == 0;
     if (!outlook.can_run || std::exchange(revision_, outlook.revision) != outlook.revision) {
         close_session();
         failures_ = 0;
-        retry_at_ = 0;
+        retry_at_ = is_first_round ? pg::now() + outlook.delay : 0;
     }
     if (!outlook.can_run)
         return outlook.is_over ? worker::Round{} : worker::Round::idle();
