@@ -5,9 +5,9 @@ import subprocess
 from collections.abc import Callable
 from pathlib import Path
 
-from support.clients import jetstream
+from support.clients import http_json, jetstream, stored_messages
 from support.database import Row
-from support.destinations import Destination, Kafka, Nats, OpenSearch
+from support.destinations import Destination, Kafka, Nats, OpenSearch, Webhook
 
 from .measure import timed
 
@@ -34,7 +34,8 @@ def nats_publish(destination: Destination, documents: Documents, folder: Path) -
     run("cc", "-O2", "-o", folder / "publish", Path(__file__).with_name("nats_publish.c"), "-lnats")
     (file := folder / "lines").write_text("".join(f"{row}\n" for _, row in documents))
     jetstream(destination.port, "STREAM.CREATE.peer", name="peer", subjects=["peer"])
-    seconds = timed(lambda: run(folder / "publish", destination.options()["url"], "peer", source=file))
+    manner = ["chained"] if "change_id" in json.loads(documents[0][1]) else []
+    seconds = timed(lambda: run(folder / "publish", destination.options()["url"], "peer", *manner, source=file))
     if jetstream(destination.port, "STREAM.INFO.peer")["state"]["messages"] != len(documents):
         raise AssertionError("the bulk client has lost messages")
     return seconds
@@ -47,6 +48,21 @@ def curl_posts(url: str, documents: Documents, body_of: Callable[[Documents], st
         arguments += ["--next", "-sSf", "--noproxy", "*", "-H", "Content-Type: application/json"]
         arguments += ["--data-binary", f"@{file}", url]
     return timed(run, "curl", *arguments[1:])
+
+
+def as_messages(destination: Destination, documents: Documents) -> Documents:
+    """Each in the envelope of the latest change that a log has been given."""
+    if isinstance(destination, Nats):
+        last = jetstream(destination.port, "STREAM.INFO.trickle_out")["state"]["last_seq"]
+        text, member = stored_messages(destination.port, "trickle_out", range(last, last + 1))[0]["data"], "new"
+    elif isinstance(destination, Kafka):
+        text, member = destination.messages("orders")[-1]["payload"], "after"
+    else:
+        assert isinstance(destination, Webhook)
+        change = http_json(destination.port, "GET", "/latest")["data"]["transactions"][-1]["changes"][-1]
+        text, member = json.dumps(change, default=str), "new"
+    before, after = json.dumps({**json.loads(text), member: "ROW"}, separators=(",", ":")).split('"ROW"')
+    return [(key, before + row + after) for key, row in documents]
 
 
 def curl_webhook(destination: Destination, documents: Documents, folder: Path) -> float:

@@ -1,8 +1,9 @@
 """Changes a second with which a paused sync drains its backlog / the same for built-in logical replication, or for the
 service's own bulk client on the same documents: redis-cli --pipe, nats.c's js_PublishAsync, curl with _bulk, curl with
-a webhook's requests, and kcat. The relay has ordered the backlog beforehand. Then the worker's most private memory
-(RssAnon, read every 5 ms) for one transaction of a million rows, and the time from a commit until the destination has
-the row. Kafka is librdkafka's mock cluster, unless TRICKLE_KAFKA_BROKERS names brokers."""
+a webhook's requests, and kcat. A log's client is given the sync's messages, and then the bare rows. The relay has
+ordered the backlog beforehand. Then the worker's most private memory (RssAnon, read every 5 ms) for one transaction of
+a million rows, and the time from a commit until the destination has the row. Kafka is librdkafka's mock cluster, unless
+TRICKLE_KAFKA_BROKERS names brokers."""
 
 import random
 import statistics
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from support import Cluster, Session
@@ -20,8 +22,8 @@ from support.streams import create_stream
 from support.syncs import Sync, create_server
 from support.waiting import until
 
-from .bulk_clients import CLIENTS
-from .measure import Figure, interleave, timed
+from .bulk_clients import CLIENTS, Documents, as_messages
+from .measure import Figure, take_turns, timed
 from .memory import peak_megabytes
 from .streams import INSERT, ORDERS, STEPS
 
@@ -110,7 +112,7 @@ def against_replication(
     return statistics.median(syncs), statistics.median(replications)
 
 
-def against_client(session: Session, destination: Destination, count: int) -> tuple[float, float]:
+def against_client(session: Session, destination: Destination, count: int) -> Iterator[Figure]:
     def by_sync() -> float:
         sync = start_paused(session, destination)
         write(session, [INSERT], count - 1, 1000)
@@ -120,14 +122,19 @@ def against_client(session: Session, destination: Destination, count: int) -> tu
         sync.pause()
         return seconds
 
-    def by_client() -> float:
+    def by_client(documents: Documents) -> float:
         destination.wipe()
         with tempfile.TemporaryDirectory() as folder:
-            return CLIENTS[destination.kind](
-                destination, session.rows("SELECT id, to_jsonb(o)::text FROM orders o"), Path(folder)
-            )
+            return CLIENTS[destination.kind](destination, documents, Path(folder))
 
-    return interleave(REPETITIONS, by_sync, by_client)
+    by_sync()
+    rows = session.rows("SELECT id, to_jsonb(o)::text FROM orders o")
+    loads = [rows] if destination.is_keyed else [as_messages(destination, rows), rows]
+    trials = take_turns(REPETITIONS, by_sync, *(partial(by_client, load) for load in loads))
+    ours, same, *bare = map(statistics.median, trials)
+    yield rates(destination.kind, count, (ours, same), 0.8)
+    for seconds in bare:
+        yield rates(f"{destination.kind}, to bare rows", count, (ours, seconds), None)
 
 
 def memory_for(session: Session, destination: Destination, rows: int) -> float:
@@ -173,7 +180,7 @@ def latencies(session: Session, destination: Destination, count: int) -> list[fl
     return times[1:]
 
 
-def rates(label: str, changes: int, seconds: tuple[float, float], at_least: float) -> Figure:
+def rates(label: str, changes: int, seconds: tuple[float, float], at_least: float | None) -> Figure:
     ours, theirs = (changes / each for each in seconds)
     return Figure(label, ours / theirs, f"{ours:,.0f} / {theirs:,.0f} a second", at_least=at_least)
 
@@ -192,8 +199,7 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
                         1.0,
                     )
             else:
-                count = int(DOCUMENTS * scale)
-                yield rates(kind, count, against_client(session, destination, count), 0.8)
+                yield from against_client(session, destination, int(DOCUMENTS * scale))
             yield Figure(
                 f"{kind}, memory", memory_for(session, destination, int(1_000_000 * scale)), "", at_most=128, unit=" MB"
             )

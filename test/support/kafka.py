@@ -1,6 +1,7 @@
 """librdkafka's mock cluster, in this process, and a front that gives it TLS and SASL."""
 
 import ctypes
+import os
 import socket
 import ssl
 import struct
@@ -37,7 +38,16 @@ class MockCluster:
         self._client = self._call("new", 0, config, None, ctypes.c_size_t(0), returns=ctypes.c_void_p)
         self._cluster = self._call("mock_cluster_new", self._client, len(self.brokers), returns=ctypes.c_void_p)
         self.addresses: str = self._call("mock_cluster_bootstraps", self._cluster, returns=ctypes.c_char_p).decode()
+        self._send_at_once()
         return self
+
+    def _send_at_once(self) -> None:
+        """As real brokers do. With Nagle's algorithm, the second of two answers would wait 40 ms."""
+        ports = {int(address.rpartition(":")[2]) for address in self.addresses.split(",")}
+        for number in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError), socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as own:
+                if own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and ports & {*own.getsockname()[1:2]}:
+                    own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
     def __exit__(self, *_: object) -> None:
         self._call("mock_cluster_destroy", self._cluster)

@@ -94,7 +94,7 @@ const std::string &Connection::require_topic(const TrickleRecord &record) {
 std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
     constexpr std::size_t room_for_framing = 200;
     const std::string &topic = require_topic(record);
-    const Table &table = tables_[record.target];
+    Table &table = tables_[record.target];
     // Messages with no key have an order only if they share a partition.
     Message message{.partition = 0};
     if (record.key.data) {

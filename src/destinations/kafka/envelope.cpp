@@ -3,6 +3,7 @@
 #include "destinations/text.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 #define TRICKLE_QUOTED(text) #text
 #define TRICKLE_TEXT_OF(macro) TRICKLE_QUOTED(macro)
@@ -93,6 +94,11 @@ const Converter &Table::converter_of(std::string_view label, std::size_t likely)
 }
 
 void Table::write_key(std::string &out, TrickleText key) const {
+    if (std::string_view inside = inside_of(view(key)), label = take_json(inside); key_.size() == 1) {
+        converter_of(label, key_[0]).for_key().append((out = "{").append(label) += ':', take_json(inside));
+        out += '}';
+        return;
+    }
     struct Member {
         std::ptrdiff_t rank;
         std::string_view label, value;
@@ -125,9 +131,7 @@ void Table::append_row(std::string &out, TrickleText row) const {
     out += '}';
 }
 
-void Table::write_value(std::string &out, const TrickleRecord &record) const {
-    constexpr std::int64_t micros_per_milli = 1000;
-    std::int64_t now = std::chrono::floor<Milliseconds>(std::chrono::system_clock::now().time_since_epoch()).count();
+void Table::write_value(std::string &out, const TrickleRecord &record) {
     TrickleText before = record.old_document, after = record.document;
     if (record.operation == TRICKLE_DELETE) {
         before = before.data ? before : after.data ? after : record.key;
@@ -135,6 +139,18 @@ void Table::write_value(std::string &out, const TrickleRecord &record) const {
     }
     append_row(out = R"({"before":)", before);
     append_row(out += R"(,"after":)", after);
+    auto what_shows = [](const TrickleRecord &of) {
+        return std::tie(of.position, of.committed_at, of.operation, of.flags);
+    };
+    if (record.committed_at == 0 || what_shows(record) != what_shows(latest_))
+        write_tail(latest_ = record);
+    out += tail_;
+}
+
+void Table::write_tail(const TrickleRecord &record) {
+    constexpr std::int64_t micros_per_milli = 1000;
+    std::int64_t now = std::chrono::floor<Milliseconds>(std::chrono::system_clock::now().time_since_epoch()).count();
+    std::string &out = tail_.erase();
     out.append(R"(,"source":{)").append(source_).append(R"(,"ts_ms":)");
     out += std::to_string(record.committed_at != 0 ? record.committed_at / micros_per_milli : now);
     out += record.flags & TRICKLE_RECORD_OF_SNAPSHOT

@@ -18,7 +18,7 @@ class Table {
     const std::string &topic() const { return topic_; }
     /// Partitions follow its bytes, so it has no spaces, and the key's own order of columns.
     void write_key(std::string &out, TrickleText key) const;
-    void write_value(std::string &out, const TrickleRecord &record) const;
+    void write_value(std::string &out, const TrickleRecord &record);
 
   private:
     struct Column {
@@ -29,6 +29,7 @@ class Table {
 
     /// It looks first at the one that is likely.
     const Converter &converter_of(std::string_view label, std::size_t likely) const;
+    void write_tail(const TrickleRecord &record);
     void append_row(std::string &out, TrickleText row) const;
 
     std::string topic_;
@@ -36,6 +37,10 @@ class Table {
     std::span<const std::int32_t> key_;
     /// The members of "source" that are the same for each record.
     std::string source_;
+    /// What follows the rows in the latest value, and the record that it was made for. A transaction's are mostly
+    /// alike.
+    std::string tail_;
+    TrickleRecord latest_ = {.position = -1};
 };
 
 } // namespace trickle::destination::kafka

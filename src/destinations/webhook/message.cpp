@@ -5,8 +5,9 @@
 
 #include <cstdio>
 #include <ctime>
+#include <memory>
 
-#include <openssl/hmac.h>
+#include <openssl/evp.h>
 
 namespace trickle::destination::webhook {
 
@@ -30,13 +31,12 @@ std::string commit_time_of(const TrickleRecord &record) {
     return text;
 }
 
-void append_change(std::string &out, const TrickleRecord &record, const TrickleTarget &target, OldRows old_rows) {
+void append_change(std::string &out, const TrickleRecord &record, std::string_view names, OldRows old_rows) {
     append_json_string(out += R"({"change_id": )", view(record.change_id));
     out.append(R"(, "ordinal": )").append(std::to_string(record.ordinal));
     out.append(R"(, "part": )").append(std::to_string(record.part));
-    out.append(R"(, "op": ")").append(operation_names[record.operation]);
-    append_json_string(out += R"(", "relation": )", target.source);
-    append_json_string(out += R"(, "target": )", target.name);
+    out.append(R"(, "op": ")").append(operation_names[record.operation]) += '"';
+    out += names;
     bool is_delete = record.operation == TRICKLE_DELETE;
     if (record.key.data)
         out.append(R"(, "key": )").append(view(record.key));
@@ -49,7 +49,8 @@ void append_change(std::string &out, const TrickleRecord &record, const TrickleT
     out += '}';
 }
 
-void append_transaction(std::string &out, const Host &host, Records records, OldRows old_rows) {
+/// `names` has the members that name each target.
+void append_transaction(std::string &out, std::span<const std::string> names, Records records, OldRows old_rows) {
     const TrickleRecord &first = records.front();
     out.append(R"({"stream_position": )").append(std::to_string(first.position));
     out.append(R"(, "xid": )").append(first.xid != 0 ? std::to_string(first.xid) : "null");
@@ -59,20 +60,30 @@ void append_transaction(std::string &out, const Host &host, Records records, Old
     out += R"(, "changes": [)";
     for (const TrickleRecord &record : records)
         if (record.operation != TRICKLE_COMMIT)
-            append_change(out += &record == &first ? "" : ", ", record, host.targets()[record.target], old_rows);
+            append_change(out += &record == &first ? "" : ", ", record, names[record.target], old_rows);
     out += "]}";
 }
 
 } // namespace
 
 Message::Message(const Host &host, const TrickleBatch &batch, Records records, OldRows old_rows) {
+    std::vector<std::string> names;
+    for (const TrickleTarget &target : host.targets()) {
+        append_json_string(names.emplace_back(R"(, "relation": )"), target.source);
+        append_json_string(names.back() += R"(, "target": )", target.name);
+    }
+    constexpr std::size_t room_for_members = 200;
+    std::size_t size = 0;
+    for (const TrickleRecord &record : records)
+        size += record.key.size + record.document.size + record.old_document.size + room_for_members;
+    body.reserve(size);
     body.append(R"({"type": "trickle.changes", "timestamp": )").append(commit_time_of(records.back()));
     append_json_string(body += R"(, "data": {"sync": )", host.sync.name);
     body.append(R"(, "seed": )").append(std::to_string(batch.seed));
     body.append(R"(, "is_replay": )").append(json_of(batch.is_repair)).append(R"(, "transactions": [)");
     for (Records rest = records; !rest.empty();) {
         auto end = std::ranges::upper_bound(rest, rest.front().position, {}, &TrickleRecord::position);
-        append_transaction(body += rest.size() == records.size() ? "" : ", ", host, {rest.begin(), end}, old_rows);
+        append_transaction(body += rest.size() == records.size() ? "" : ", ", names, {rest.begin(), end}, old_rows);
         rest = {end, rest.end()};
     }
     body += "]}}";
@@ -80,10 +91,15 @@ Message::Message(const Host &host, const TrickleBatch &batch, Records records, O
 }
 
 std::string Message::signature(std::string_view key, std::string_view timestamp) const {
-    std::string text = (id + ".").append(timestamp).append(".").append(body), digest(EVP_MAX_MD_SIZE, '\0');
-    unsigned size = 0;
-    if (!HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), as_bytes(text), text.size(), as_room(digest),
-              &size))
+    std::unique_ptr<EVP_PKEY, void (*)(EVP_PKEY *)> secret(
+        EVP_PKEY_new_raw_private_key(EVP_PKEY_HMAC, nullptr, as_bytes(key), key.size()), EVP_PKEY_free);
+    std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX *)> signer(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+    std::string head = (id + ".").append(timestamp) + ".", digest(EVP_MAX_MD_SIZE, '\0');
+    std::size_t size = digest.size();
+    if (!secret || !signer || !EVP_DigestSignInit(signer.get(), nullptr, EVP_sha256(), nullptr, secret.get()) ||
+        !EVP_DigestSignUpdate(signer.get(), head.data(), head.size()) ||
+        !EVP_DigestSignUpdate(signer.get(), body.data(), body.size()) ||
+        !EVP_DigestSignFinal(signer.get(), as_room(digest), &size))
         throw Failure("OpenSSL could not sign the request");
     return "v1," + base64_of({digest.data(), size});
 }

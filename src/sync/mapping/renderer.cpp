@@ -17,7 +17,7 @@ constexpr std::string_view null_value = "%00", empty_value = "%", colon = "%3A",
 TrickleText TextStore::keep(std::string_view text) {
     text = pg::to_utf8(text);
     char *copy = static_cast<char *>(MemoryContextAlloc(context_, text.size() + 1));
-    *std::ranges::copy(text, copy).out = '\0';
+    copy[text.copy(copy, text.size())] = '\0';
     size_ += text.size() * 3 / 2 + 2 * MAXIMUM_ALIGNOF;
     return {copy, text.size()};
 }
