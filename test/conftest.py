@@ -22,6 +22,8 @@ from support.services import free_port  # noqa: E402
 from support.syncs import Sync, prepare  # noqa: E402
 from support.web import Web  # noqa: E402
 
+pytest_plugins = ["browsing"]
+
 SETTINGS = {
     "fsync": "off",
     "max_prepared_transactions": 10,
