@@ -15,8 +15,8 @@ webhook_LIBRARIES = -lcurl -lcrypto
 webhook_SHARES = src/destinations/curl
 kafka_HEADERS = librdkafka/rdkafka.h openssl/bn.h
 kafka_LIBRARIES = -lrdkafka -lcrypto
-http_HEADERS = microhttpd.h sys/epoll.h
-http_LIBRARIES = -lmicrohttpd
+http_HEADERS = microhttpd.h sys/epoll.h wslay/wslay.h rapidjson/rapidjson.h openssl/sha.h
+http_LIBRARIES = -lmicrohttpd -lwslay -lcrypto
 
 define addon_files
 $(1)_FOLDER = $(if $(filter http,$(1)),src/control/http,src/destinations/$(1))
@@ -48,7 +48,7 @@ $(foreach folder,$(sort $(foreach name,$(ADDONS),$($(name)_FOLDER) $($(name)_SHA
 $(ADDON_OBJECTS): override CPPFLAGS += -I$(includedir)
 $(ADDON_OBJECTS): | addon-folders
 -include src/destinations/*.d
-src/control/http.o: $(wildcard $(ROOT)/src/control/http/web/*)
+src/control/http.o: $(wildcard $(ROOT)/src/control/http/web/* $(ROOT)/client/trickle-live.*)
 
 all: $(ADDON_MODULES)
 install: install-addons

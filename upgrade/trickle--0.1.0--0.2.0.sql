@@ -759,11 +759,35 @@ COMMENT ON FUNCTION trickle.create_sync IS 'keep a copy of a stream''s tables cu
 
 DROP FUNCTION trickle.create_live_query;
 CREATE FUNCTION trickle.create_live_query(
-    name text, query text, key text[], options jsonb DEFAULT '{}', if_not_exists boolean DEFAULT false,
+    name text, query text, key text[] DEFAULT NULL, options jsonb DEFAULT '{}', if_not_exists boolean DEFAULT false,
     or_replace boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_live_query';
 COMMENT ON FUNCTION trickle.create_live_query IS 'register a query that roles can subscribe to';
+
+DROP FUNCTION trickle.live_events;
+CREATE FUNCTION trickle.live_events(
+    resume_token text,
+    wait interval DEFAULT '0',
+    with_progress boolean DEFAULT false,
+    OUT sequence bigint,
+    OUT event text,
+    OUT key jsonb,
+    OUT row_index int,
+    OUT data jsonb,
+    OUT is_last boolean,
+    OUT resume_token text,
+    OUT snapshot pg_snapshot
+) RETURNS SETOF record
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_live_events';
+COMMENT ON FUNCTION trickle.live_events IS 'the events of a subscription that follow a resume token';
+
+ALTER TABLE trickle_store.live_query ADD is_slow boolean NOT NULL DEFAULT false;
+ALTER TABLE trickle_store.live_result ADD frontier bytea;
+ALTER TABLE trickle_store.live_diff ADD frontier bytea;
+ALTER TABLE trickle_store.live_subscription ADD user_digest bigint NOT NULL DEFAULT 0;
+DROP INDEX trickle_store.live_subscription_by_role;
+CREATE INDEX live_subscription_by_role ON trickle_store.live_subscription (role_id, user_digest);
 
 CREATE FUNCTION trickle_store.skip_write() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_skip_write';

@@ -1,1 +1,1 @@
-../../src/control/http/web/trickle-live.js
+../../client/trickle-live.js

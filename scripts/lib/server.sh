@@ -38,6 +38,11 @@ install_from_conda() {
         touch "$1/.complete"
 }
 
+# lend_to_conda PREFIX: Debian's copies of a small C library that conda-forge lacks, and of one that is only headers.
+lend_to_conda() {
+    ln -sft "$1/include" /usr/include/{wslay,rapidjson} && ln -sft "$1/lib" /usr/lib/*/libwslay.so*
+}
+
 remove_extension() {
     find "$@" ! -type d \( -name 'trickle.*' -o -name 'trickle--*' -o -name 'trickle_*' \) -delete
 }
@@ -71,6 +76,7 @@ prepare_server() {
     version_is_available "$version" || die "PostgreSQL $version comes from conda-forge, which needs micromamba"
     [[ $version == 15 ]] ||
         locked "$CACHE" install_from_conda "$prefix" "postgresql=$version" "${CONDA_PACKAGES[@]}" || return
+    [[ $version == 15 ]] || lend_to_conda "$prefix" || return
 
     TRICKLE_BINDIR=$prefix/bin
     local PATH=$TRICKLE_BINDIR:$PATH

@@ -15,7 +15,10 @@ namespace trickle::control {
 /// An access token begins with this, its database's OID and another underscore.
 inline constexpr std::string_view access_token_prefix = "trk_";
 inline constexpr std::string_view live_path = "/live/";
-/// A reply of this type opens a stream. With the status 503, its call has met a lock and is to be made again.
+/// The methods of two calls that no request has. One is for a subscription on a WebSocket, and has the client's message
+/// as its argument. The other says that the client of a stream has gone.
+inline constexpr std::string_view subscribe_method = "SUBSCRIBE", leave_method = "LEAVE";
+/// A reply of this type opens a stream. With the status 503, its call is held up and is to be made again.
 inline constexpr std::string_view event_stream_type = "text/event-stream";
 
 /// In this and in a reply, what is absent is empty. `Text` is a view on one side, and a string on the other.
@@ -27,7 +30,8 @@ struct Call {
     Text access_token;
     /// The body of a POST; else the URL's one argument that the path takes.
     Text argument;
-    Text last_event_id;
+    /// Where a stream goes on: Last-Event-ID, or what the reply before has given.
+    Text place;
     /// Not zero if the module has refused it with this status, so that it is only to be recorded.
     std::int64_t refusal;
     /// Negative if a refusal is not to be recorded. Else how many were not, since the last that was.
@@ -37,9 +41,15 @@ struct Call {
 
     template <class Visit>
     void each_field(Visit visit) {
-        visit(method), visit(path), visit(client), visit(access_token), visit(argument), visit(last_event_id);
+        visit(method), visit(path), visit(client), visit(access_token), visit(argument), visit(place);
         visit(refusal), visit(unrecorded), visit(is_poll);
     }
+};
+
+/// A signal that changes when a stream has more, and its count before that.
+struct Watch {
+    std::uint32_t signal;
+    std::uint32_t count;
 };
 
 template <class Text>
@@ -47,14 +57,13 @@ struct Reply {
     std::int64_t status;
     Text content_type;
     Text body;
-    /// The rest is for a stream: where it goes on, and the signal that changes when there is more.
-    Text resume_token;
-    std::int64_t signal;
-    std::int64_t signal_count;
+    /// The rest is for a stream: where it goes on, and an array of Watch.
+    Text place;
+    Text watches;
 
     template <class Visit>
     void each_field(Visit visit) {
-        visit(status), visit(content_type), visit(body), visit(resume_token), visit(signal), visit(signal_count);
+        visit(status), visit(content_type), visit(body), visit(place), visit(watches);
     }
 };
 
@@ -79,10 +88,12 @@ struct HttpSettings {
     /// PEM. Empty without TLS.
     const char *certificate;
     const char *key;
-    // These two cannot fail.
+    // These cannot fail.
     std::uint32_t (*read_signal)(std::uint32_t number) noexcept;
     /// Those in which to record a refusal that names no database. Zero is none.
     std::span<const std::uint32_t> (*databases)() noexcept;
+    /// The one whose token issuers a JWT is checked by: that of this name, or with none the only one. Else zero.
+    std::uint32_t (*issuing_database)(std::string_view name) noexcept;
 };
 
 /// Its functions throw only for lack of memory.

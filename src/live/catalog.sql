@@ -18,7 +18,9 @@ CREATE TABLE trickle_store.live_query (
     requeries bigint[] NOT NULL,
     -- Why its result can change with no captured write.
     polled_for text,
-    error text
+    error text,
+    -- Its requeries are made by a task of its own, so that they delay no others.
+    is_slow boolean NOT NULL DEFAULT false
 ) WITH (fillfactor = 25);
 
 -- What the subscriptions with one identity share. Once it is committed, only the worker changes it.
@@ -45,7 +47,9 @@ CREATE TABLE trickle_store.live_result (
     -- How often a diff has gone for lack of room.
     overflow_count bigint NOT NULL,
     error_code text,
-    error text
+    error text,
+    -- The snapshot of the last requery that succeeded.
+    frontier bytea
 ) WITH (fillfactor = 70);
 CREATE INDEX live_result_by_identity ON trickle_store.live_result (identity_digest, id);
 CREATE INDEX live_result_by_query ON trickle_store.live_result (live_query);
@@ -61,6 +65,7 @@ CREATE TABLE trickle_store.live_diff (
     from_version bigint NOT NULL,
     to_version bigint NOT NULL,
     packed bytea NOT NULL,
+    frontier bytea,
     PRIMARY KEY (result_id, from_version)
 );
 
@@ -70,10 +75,12 @@ CREATE TABLE trickle_store.live_subscription (
     identity_digest bytea NOT NULL,
     role_id oid NOT NULL,
     created_at timestamptz NOT NULL,
-    expires_at timestamptz NOT NULL
+    expires_at timestamptz NOT NULL,
+    -- A hash of what tells the role's users apart. Zero if nothing does.
+    user_digest bigint NOT NULL DEFAULT 0
 );
 CREATE INDEX live_subscription_by_identity ON trickle_store.live_subscription (identity_digest);
-CREATE INDEX live_subscription_by_role ON trickle_store.live_subscription (role_id);
+CREATE INDEX live_subscription_by_role ON trickle_store.live_subscription (role_id, user_digest);
 CREATE INDEX live_subscription_by_expiry ON trickle_store.live_subscription (expires_at);
 
 -- Asks the worker to look at an identity, which has got a result or lost a subscription.

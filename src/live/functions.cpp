@@ -19,11 +19,20 @@ pg::NullableValue jsonb_or_null(std::string_view json) {
     return json.data() ? pg::NullableValue(pg::Json{pnstrdup(json.data(), json.size())}.jsonb()) : std::nullopt;
 }
 
+void return_event(FunctionCallInfo fcinfo, const Delivery &event) {
+    pg::NullableValue snapshot;
+    if (event.snapshot)
+        snapshot = DirectFunctionCall1(pg_snapshot_in, CStringGetDatum(snapshot_text(*event.snapshot)));
+    pg::return_row(fcinfo, {Int64GetDatum(event.sequence), CStringGetTextDatum(event.event), jsonb_or_null(event.key),
+                            event.row_index, jsonb_or_null(event.data), BoolGetDatum(event.is_last), event.resume_token,
+                            snapshot});
+}
+
 void await_signal(const Deliveries &last, core::Microseconds deadline) {
-    for (uint64 news = requerier.status().news_count;
+    for (uint64 news = last.task.status().news_count;
          Signal::of_result(last.result).read() == last.signal && pg::now() < deadline;
-         news = requerier.status().news_count)
-        requerier.await_news(news, deadline);
+         news = last.task.status().news_count)
+        last.task.await_news(news, deadline);
 }
 
 } // namespace
@@ -37,7 +46,7 @@ TRICKLE_SQL_FUNCTION(trickle_live_subscribe) {
 }
 
 TRICKLE_SQL_FUNCTION(trickle_live_events) {
-    enum { resume_token, wait };
+    enum { resume_token, wait, with_progress };
     require_worker();
     pg::Arguments arguments(fcinfo);
     core::Microseconds deadline = pg::unix_time(arguments.deadline(wait));
@@ -52,22 +61,34 @@ TRICKLE_SQL_FUNCTION(trickle_live_events) {
         Definition definition = get_definition(token.live_query);
         require_own(token, definition);
         Subscriber subscriber(definition, token.parameters);
-        if (!subscriber.await_worker(is_first ? committed : feed::latest_frontier(), !is_first)) {
-            if (pg::now() >= deadline)
-                break;
+        std::optional<Deliveries> found;
+        if (subscriber.await_worker(is_first ? committed : feed::latest_frontier(), !is_first)) {
+            // One that ends during the wait has been ended on purpose.
+            found = deliver(subscriber, signer, token, is_first, committed);
+        } else if (pg::now() < deadline) {
             pg_usleep(unready_pause);
             continue;
         }
-        // One that ends during the wait has been ended on purpose.
-        std::optional<Deliveries> found = deliver(subscriber, signer, token, is_first);
         if (found && found->result == 0)
             continue;
-        for (const Delivery &each : found ? found->events : pg::Vector<Delivery>())
-            pg::return_row(fcinfo,
-                           {Int64GetDatum(each.sequence), CStringGetTextDatum(each.event), jsonb_or_null(each.key),
-                            each.row_index, jsonb_or_null(each.data), BoolGetDatum(each.is_last), each.resume_token});
-        if (!found || !found->events.empty() || pg::now() >= deadline)
+        if (!found || !found->events.empty() || pg::now() >= deadline) {
+            Deliveries last = found.value_or(Deliveries());
+            Delivery progress = last.events.empty()
+                                    ? Delivery{.sequence = token.sequence, .resume_token = arguments.get(resume_token)}
+                                    : last.events.back();
+            for (const Delivery &event : last.events)
+                return_event(fcinfo, event);
+            if (bool is_current = last.through && last.through->sees_all_of(committed); arguments.flag(with_progress))
+                return_event(fcinfo, {progress.sequence,
+                                      is_current ? "CURRENT" : "BEHIND",
+                                      {},
+                                      {},
+                                      {},
+                                      true,
+                                      progress.resume_token,
+                                      last.through});
             break;
+        }
         await_signal(*found, std::min(deadline, pg::now() + recheck_period));
         is_first = false;
     }

@@ -2,7 +2,7 @@
 -- Registering live queries, and subscribing to them.
 
 CREATE FUNCTION trickle.create_live_query(
-    name text, query text, key text[], options jsonb DEFAULT '{}', if_not_exists boolean DEFAULT false,
+    name text, query text, key text[] DEFAULT NULL, options jsonb DEFAULT '{}', if_not_exists boolean DEFAULT false,
     or_replace boolean DEFAULT false
 ) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_live_query';
@@ -19,13 +19,15 @@ COMMENT ON FUNCTION trickle.live_subscribe IS 'subscribe to a live query, and ge
 CREATE FUNCTION trickle.live_events(
     resume_token text,
     wait interval DEFAULT '0',
+    with_progress boolean DEFAULT false,
     OUT sequence bigint,
     OUT event text,
     OUT key jsonb,
     OUT row_index int,
     OUT data jsonb,
     OUT is_last boolean,
-    OUT resume_token text
+    OUT resume_token text,
+    OUT snapshot pg_snapshot
 ) RETURNS SETOF record
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_live_events';
 COMMENT ON FUNCTION trickle.live_events IS 'the events of a subscription that follow a resume token';

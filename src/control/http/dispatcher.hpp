@@ -19,15 +19,20 @@ class Dispatcher {
 
     explicit Dispatcher(const control::HttpSettings &settings);
 
-    Exchange &open(MHD_Connection *connection, const char *method, const char *path);
-    void close(const Exchange &exchange);
-    /// For a request that is all there, or too large. It then has a reply or a job, unless it is static.
-    void dispatch(Exchange &exchange);
+    std::uint64_t new_id() { return ++last_id_; }
+    /// It finds the caller's database. The name is for a token that has none of its own.
+    void add(Caller &caller, std::string_view database_name);
+    /// That releases a stream's subscriptions.
+    void remove(const Caller &caller) noexcept;
+    /// For a request that is all there, or too large. It then has a reply or a job.
+    void dispatch(Caller &caller);
+    /// Has a stream polled soon, as far as its token's rate allows.
+    void hurry(Caller &stream);
 
-    /// Makes jobs for the streams that are due, and gives up on those that have waited too long.
-    void tend();
-    /// The library cannot stop while it has a suspended connection.
-    void cut_off_all();
+    /// Gives up on the jobs that have waited too long. With `may_poll`, it makes jobs for the streams that are due.
+    void tend(bool may_poll);
+    /// When a stream is due next, though no signal has changed.
+    Clock::time_point next_poll() const { return next_poll_; }
 
     std::span<const control::Job> waiting_jobs();
     void start(std::uint64_t job) { jobs_.at(job).is_started = true; }
@@ -37,37 +42,44 @@ class Dispatcher {
     struct Pending {
         std::uint32_t database;
         bool may_be_slow;
-        /// By their ids, since a client can leave.
-        std::vector<std::uint64_t> exchanges = {};
+        /// A client can leave, so this has what it takes to release its subscriptions then.
+        struct Member {
+            std::uint64_t id;
+            std::string place;
+            bool is_of_socket;
+        };
+        std::vector<Member> callers = {};
         std::string message = {};
         Clock::time_point queued_at = Clock::now();
         bool is_started = false;
         bool is_long = false;
+        bool is_poll = false;
     };
 
     Pending &add_job(std::uint32_t database, bool may_be_slow);
-    void add_call(Pending &job, Exchange &exchange);
-    RecordBudget &budget_of(const Exchange &exchange) { return exchange.is_stranger ? strangers_records_ : records_; }
-    void refuse(Exchange &exchange, int status, bool names_its_database);
-    void take_first(Exchange &exchange, Reply reply);
-    void take_next(Exchange &exchange, Reply reply);
-    bool is_due(const Exchange &stream, Clock::time_point now) const;
-    void poll(std::vector<Exchange *> streams);
+    void add_call(Pending &job, Caller &caller);
+    RecordBudget &budget_of(const Caller &caller) { return caller.is_stranger ? strangers_records_ : records_; }
+    void refuse(Caller &caller, int status, bool names_its_database);
+    void release(std::uint32_t database, const std::string &place, bool is_of_socket);
+    void take_first(Caller &caller, Reply reply);
+    void take_next(Caller &caller, Reply reply);
+    bool has_news(const Caller &stream) const;
+    void poll(Clock::time_point now);
 
-    std::string cors_origins_;
-    std::size_t max_streams_;
     std::uint32_t (*read_signal_)(std::uint32_t) noexcept;
     std::span<const std::uint32_t> (*databases_)() noexcept;
+    std::uint32_t (*issuing_database_)(std::string_view) noexcept;
     RequestRates rates_;
     RecordBudget records_;
     RecordBudget strangers_records_;
 
     std::uint64_t last_id_ = 0;
-    std::map<std::uint64_t, std::unique_ptr<Exchange>> exchanges_;
-    std::size_t live_exchanges_ = 0;
+    std::map<std::uint64_t, Caller *> callers_;
+    /// By database: the calls for the streams whose clients have gone.
+    std::map<std::uint32_t, std::string> departures_;
     std::map<std::uint64_t, Pending> jobs_;
     std::vector<control::Job> waiting_;
-    Clock::time_point tidy_at_;
+    Clock::time_point tidy_at_, next_poll_;
 };
 
 } // namespace trickle::http

@@ -1,10 +1,11 @@
 #include "control/http/exchange.hpp"
 
 #include "control/http/pages.hpp"
+#include "destinations/base64.hpp"
 
 #include <algorithm>
-#include <charconv>
 #include <netdb.h>
+#include <openssl/sha.h>
 #include <strings.h>
 #include <utility>
 
@@ -19,7 +20,7 @@ const char *method_for(std::string_view path) {
     if (path == "/api/action")
         return "POST";
     bool is_read = path == "/metrics" || path == "/api/overview" || path == "/api/table" ||
-                   path.starts_with(control::live_path) || find_page(path);
+                   path.starts_with(control::live_path) || path == socket_path || find_page(path);
     return is_read ? "GET" : nullptr;
 }
 
@@ -53,6 +54,10 @@ Reply refusal(int status) {
         words = {"there is no such route", "The routes are /, /metrics and /live/NAME."};
     else if (status == MHD_HTTP_METHOD_NOT_ALLOWED)
         words = {"the route does not take that method", "Actions are POST, and the rest GET."};
+    else if (status == MHD_HTTP_UPGRADE_REQUIRED)
+        words = {"this route is for a WebSocket", "Open one, or read /live/NAME."};
+    else if (status == MHD_HTTP_FORBIDDEN)
+        words = {"pages of that origin may not follow live queries", "Add it to trickle.http_cors_origins."};
     else if (status == 413)
         words = {"the body is larger than 16 kB", "Send only the members of one action."};
     else if (status == MHD_HTTP_TOO_MANY_REQUESTS)
@@ -63,7 +68,7 @@ Reply refusal(int status) {
 
 Exchange::Exchange(std::uint64_t id, MHD_Connection *connection, const char *method, const char *path,
                    std::string_view cors_origins)
-    : id(id), connection_(connection) {
+    : Caller(id), connection_(connection) {
     call = {method, path, address_of(connection)};
     constexpr std::string_view scheme = "Bearer ";
     if (std::string header = value(MHD_HEADER_KIND, "Authorization");
@@ -74,9 +79,9 @@ Exchange::Exchange(std::uint64_t id, MHD_Connection *connection, const char *met
         call.access_token = value(MHD_GET_ARGUMENT_KIND, "access_token");
     if (call.method == "GET")
         call.argument = value(MHD_GET_ARGUMENT_KIND, is_live() ? "parameters" : "name");
-    call.last_event_id = value(MHD_HEADER_KIND, "Last-Event-ID");
+    call.place = value(MHD_HEADER_KIND, "Last-Event-ID");
     if (std::string origin = value(MHD_HEADER_KIND, "Origin");
-        (is_live() || call.path == client_script) && is_listed(origin, cors_origins))
+        (is_live() || is_upgrade() || call.path == client_script) && is_listed(origin, cors_origins))
         allowed_origin_ = origin;
 }
 
@@ -94,12 +99,30 @@ bool Exchange::is_static() const {
                                     : (call.method == "GET" || call.method == "HEAD") && find_page(call.path);
 }
 
-std::uint32_t Exchange::database() const {
-    std::string_view token = call.access_token;
-    std::uint32_t oid = 0;
-    if (token.starts_with(control::access_token_prefix) && token.size() < 128)
-        std::from_chars(token.begin() + control::access_token_prefix.size(), token.end(), oid);
-    return oid;
+/// A browser lets any page open a WebSocket, and leaves it to the server to look at the origin.
+int Exchange::fault_of_upgrade() const {
+    if (call.method != "GET" || strcasecmp(value(MHD_HEADER_KIND, "Upgrade").c_str(), "websocket") != 0 ||
+        value(MHD_HEADER_KIND, "Sec-WebSocket-Version") != "13" || value(MHD_HEADER_KIND, "Sec-WebSocket-Key").empty())
+        return MHD_HTTP_UPGRADE_REQUIRED;
+    std::string origin = value(MHD_HEADER_KIND, "Origin");
+    bool is_own = origin.empty() || origin.ends_with("://" + value(MHD_HEADER_KIND, "Host"));
+    return is_own || !allowed_origin_.empty() ? 0 : MHD_HTTP_FORBIDDEN;
+}
+
+MHD_Result Exchange::upgrade(MHD_UpgradeHandler handler, void *argument) {
+    // RFC 6455, section 4.2.2.
+    std::string key = value(MHD_HEADER_KIND, "Sec-WebSocket-Key") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
+    std::string digest(SHA_DIGEST_LENGTH, '\0');
+    SHA1(destination::as_bytes(key), key.size(), destination::as_room(digest));
+    std::string accept = destination::base64_of(digest);
+    MHD_Response *response = MHD_create_response_for_upgrade(handler, argument);
+    if (response == nullptr)
+        return MHD_NO;
+    MHD_add_response_header(response, "Upgrade", "websocket");
+    MHD_add_response_header(response, "Sec-WebSocket-Accept", accept.c_str());
+    MHD_Result result = MHD_queue_response(connection_, MHD_HTTP_SWITCHING_PROTOCOLS, response);
+    MHD_destroy_response(response);
+    return result;
 }
 
 int Exchange::fault() const {
@@ -108,7 +131,11 @@ int Exchange::fault() const {
         return 413;
     if (is_static())
         return 0;
-    if (database() == 0)
+    if (is_surplus)
+        return MHD_HTTP_SERVICE_UNAVAILABLE;
+    if (is_upgrade())
+        return fault_of_upgrade();
+    if (database == 0)
         return MHD_HTTP_UNAUTHORIZED;
     const char *method = method_for(call.path);
     return method == nullptr ? MHD_HTTP_NOT_FOUND : call.method != method ? MHD_HTTP_METHOD_NOT_ALLOWED : 0;
@@ -184,6 +211,11 @@ void Exchange::send(std::string_view text) {
         behind_since = Clock::now();
     unsent_ += text;
     resume();
+}
+
+void Exchange::end_stream(const Reply &failure) {
+    send("event: FAILED\ndata: " + failure.body + "\n\n");
+    close_when_sent();
 }
 
 ssize_t Exchange::read_stream(void *self, std::uint64_t, char *buffer, std::size_t size) {

@@ -1,62 +1,58 @@
 // One request and its response, which for a live query goes on for as long as the client stays.
 #pragma once
 
-#include "control/http/clock.hpp"
-#include "control/http/wire.hpp"
+#include "control/http/caller.hpp"
 
 #include <microhttpd.h>
-#include <optional>
 
 namespace trickle::http {
 
+inline constexpr std::string_view socket_path = "/live";
 inline constexpr std::size_t max_body_size = std::size_t{16} * 1024;
 
-class Exchange {
+class Exchange final : public Caller {
   public:
     /// Once the headers are in.
     Exchange(std::uint64_t id, MHD_Connection *connection, const char *method, const char *path,
              std::string_view cors_origins);
 
-    /// The status with which to refuse it, from its form alone. Zero if there is none.
-    int fault() const;
+    int fault() const override;
     /// Whether it needs no database: a page, or a browser's question about CORS.
     bool is_static() const;
-    bool is_live() const { return call.path.starts_with(control::live_path); }
-    /// The one that its access token names; zero if it has no such token.
-    std::uint32_t database() const;
+    /// Whether it asks for a WebSocket.
+    bool is_upgrade() const { return call.path == socket_path; }
+    /// The URL's argument, for a token that names no database.
+    std::string database_name() const { return value(MHD_GET_ARGUMENT_KIND, "database"); }
 
     /// Queues the response for `reply`, or for a static request its page.
     MHD_Result respond();
+    MHD_Result upgrade(MHD_UpgradeHandler handler, void *argument);
     void suspend();
     void resume();
     /// Makes the library find the connection broken.
     void cut_off();
 
-    // For a stream.
-    void send(std::string_view text);
+    void conclude() override { resume(); }
+    void begin_stream() override { send("retry: 1000\n\n"); }
+    void send_news(std::string_view body) override { send(body.empty() ? ": keep-alive\n\n" : body); }
+    void send_waiting() override { send(": waiting\n\n"); }
+    void end_stream(const Reply &failure) override;
+    bool is_ready() const override { return unsent() == 0 && !is_closing_; }
     std::size_t unsent() const { return unsent_.size() - sent_; }
-    void close_when_sent() { is_closing_ = true, resume(); }
     bool is_closing() const { return is_closing_; }
 
-    const std::uint64_t id;
-    Call call = {};
-    /// For a stream, the latest.
-    std::optional<Reply> reply;
-    /// How many jobs it waits for.
-    int jobs = 0;
     bool is_dispatched = false;
-    bool is_stream = false;
-    /// Its token was not known to be good when it came.
-    bool is_stranger = true;
-    Clock::time_point poll_at;
-    /// Of a stream: its last poll could not be answered, as for a lock.
-    bool is_held_up = false;
+    /// It would hold a connection, and too few are left.
+    bool is_surplus = false;
     /// Of a stream: since when it has had something unsent.
     Clock::time_point behind_since;
 
   private:
     std::string value(MHD_ValueKind kind, const char *name) const;
     int socket() const;
+    int fault_of_upgrade() const;
+    void send(std::string_view text);
+    void close_when_sent() { is_closing_ = true, resume(); }
     MHD_Response *make_response(unsigned &status);
     static ssize_t read_stream(void *self, std::uint64_t, char *buffer, std::size_t size);
 

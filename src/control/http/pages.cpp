@@ -2,24 +2,24 @@
 
 #include <algorithm>
 
-// Defines `name` as the text of a file of web/. The assembler finds it on the compiler's include path.
+// Defines `name` as the text of a file. The assembler finds it on the compiler's include path.
 // NOLINTBEGIN(bugprone-macro-parentheses): the argument is the name that is declared.
 #define TRICKLE_EMBED(name, file)                                                                                      \
     extern "C" __attribute__((visibility("hidden"))) const char name[];                                                \
-    asm(".pushsection .rodata\n" #name ":\n.incbin \"control/http/web/" file "\"\n.byte 0\n.popsection")
+    asm(".pushsection .rodata\n" #name ":\n.incbin \"" file "\"\n.byte 0\n.popsection")
 // NOLINTEND(bugprone-macro-parentheses)
 
-TRICKLE_EMBED(trickle_index_html, "index.html");
-TRICKLE_EMBED(trickle_dashboard_css, "dashboard.css");
-TRICKLE_EMBED(trickle_dashboard_js, "dashboard.js");
-TRICKLE_EMBED(trickle_actions_js, "actions.js");
-TRICKLE_EMBED(trickle_charts_js, "charts.js");
-TRICKLE_EMBED(trickle_details_js, "details.js");
-TRICKLE_EMBED(trickle_dom_js, "dom.js");
-TRICKLE_EMBED(trickle_graph_js, "graph.js");
-TRICKLE_EMBED(trickle_server_js, "server.js");
-TRICKLE_EMBED(trickle_client_js, "trickle-live.js");
-TRICKLE_EMBED(trickle_client_types, "trickle-live.d.ts");
+TRICKLE_EMBED(trickle_index_html, "control/http/web/index.html");
+TRICKLE_EMBED(trickle_dashboard_css, "control/http/web/dashboard.css");
+TRICKLE_EMBED(trickle_dashboard_js, "control/http/web/dashboard.js");
+TRICKLE_EMBED(trickle_actions_js, "control/http/web/actions.js");
+TRICKLE_EMBED(trickle_charts_js, "control/http/web/charts.js");
+TRICKLE_EMBED(trickle_details_js, "control/http/web/details.js");
+TRICKLE_EMBED(trickle_dom_js, "control/http/web/dom.js");
+TRICKLE_EMBED(trickle_graph_js, "control/http/web/graph.js");
+TRICKLE_EMBED(trickle_server_js, "control/http/web/server.js");
+TRICKLE_EMBED(trickle_client_js, "../client/trickle-live.js");
+TRICKLE_EMBED(trickle_client_types, "../client/trickle-live.d.ts");
 
 namespace trickle::http {
 

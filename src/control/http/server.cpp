@@ -1,10 +1,14 @@
 // The module's entry point, and its dealings with libmicrohttpd. The library runs in the caller's loop, with no thread.
-#include "control/http/dispatcher.hpp"
+#include "control/http/channel.hpp"
 #include "core/error.hpp"
 
 #include <arpa/inet.h>
+#include <array>
 #include <cstdarg>
 #include <cstring>
+#include <list>
+#include <sys/epoll.h>
+#include <unistd.h>
 #include <utility>
 
 namespace trickle::http {
@@ -15,11 +19,15 @@ namespace {
 constexpr auto client_patience = 5s;
 /// For a request's line and headers, and the response's.
 constexpr std::size_t connection_memory = std::size_t{32} * 1024;
+/// For all streams together. Past it, nothing more is fetched, and the clients that hold it up are cut off.
+constexpr std::size_t max_unsent = std::size_t{32} * 1024 * 1024;
 
 class Server final : public control::HttpServer {
   public:
     explicit Server(const control::HttpSettings &settings)
-        : dispatcher_(settings), certificate_(settings.certificate), key_(settings.key) {
+        : dispatcher_(settings), cors_origins_(settings.cors_origins),
+          // Streams leave some connections for the dashboard and the metrics.
+          max_streams_(settings.max_connections - std::min(settings.max_connections / 2, 32)), certificate_(settings.certificate), key_(settings.key) {
         sockaddr_in four = {AF_INET, htons(settings.port)};
         sockaddr_in6 six = {AF_INET6, htons(settings.port)};
         bool is_six = inet_pton(AF_INET6, settings.address, &six.sin6_addr) == 1;
@@ -41,7 +49,7 @@ class Server final : public control::HttpServer {
             {MHD_OPTION_HTTPS_MEM_KEY, 0, key_.data()},
             {MHD_OPTION_HTTPS_PRIORITIES, 0, const_cast<char *>("NORMAL:-VERS-TLS1.0:-VERS-TLS1.1")},
             {MHD_OPTION_END, 0, nullptr}};
-        unsigned flags = MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME | MHD_USE_ERROR_LOG |
+        unsigned flags = MHD_USE_EPOLL | MHD_ALLOW_SUSPEND_RESUME | MHD_ALLOW_UPGRADE | MHD_USE_ERROR_LOG |
                          (is_six ? MHD_USE_DUAL_STACK : 0) | (has_tls ? MHD_USE_TLS : 0);
         daemon_ = MHD_start_daemon(flags, settings.port, nullptr, nullptr, on_request, this, MHD_OPTION_EXTERNAL_LOGGER,
                                    on_log, this, MHD_OPTION_NOTIFY_COMPLETED, on_completion, this,
@@ -50,13 +58,24 @@ class Server final : public control::HttpServer {
         if (daemon_ == nullptr)
             throw core::Error("F0000", std::string(first_complaint_, strcspn(first_complaint_, "\n")),
                               "Check the settings trickle.http_*.");
+        if ((epoll_ = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
+            !watch(MHD_get_daemon_info(daemon_, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd, EPOLL_CTL_ADD, EPOLLIN, nullptr)) {
+            std::string reason = strerror(errno);
+            stop();
+            throw core::Error("58000", reason, "Check the system's limit on open files.");
+        }
     }
 
-    int descriptor() const override { return MHD_get_daemon_info(daemon_, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd; }
+    int descriptor() const override { return epoll_; }
 
     long run() override {
         MHD_run(daemon_);
-        dispatcher_.tend();
+        std::array<epoll_event, 256> events;
+        for (const epoll_event &event : std::span(events.data(), std::max(epoll_wait(epoll_, events.data(), events.size(), 0), 0)))
+            if (event.data.ptr)
+                static_cast<Channel *>(event.data.ptr)->receive();
+        bool has_closed = tend_channels();
+        dispatcher_.tend(bound_unsent());
         // The library's own timeout is for silence, which a byte now and then would get around.
         Clock::time_point now = Clock::now();
         std::erase_if(reading_, [&](const auto &entry) {
@@ -65,7 +84,8 @@ class Server final : public control::HttpServer {
                              SHUT_RDWR),
                     true);
         });
-        MHD_UNSIGNED_LONG_LONG timeout = 0, longest = 200;
+        // It frees a connection that has been closed in its next run.
+        MHD_UNSIGNED_LONG_LONG timeout = 0, longest = has_closed ? 0 : std::clamp<long>((dispatcher_.next_poll() - now) / 1ms, 10, 200);
         return static_cast<long>(MHD_get_timeout(daemon_, &timeout) == MHD_YES ? std::min(timeout, longest) : longest);
     }
 
@@ -76,13 +96,84 @@ class Server final : public control::HttpServer {
     }
 
     void destroy() override {
-        dispatcher_.cut_off_all();
-        MHD_stop_daemon(daemon_);
+        stop();
         delete this;
     }
 
   private:
     ~Server() = default;
+
+    void stop() {
+        channels_.clear();
+        // The library cannot stop while it has a suspended connection.
+        for (const auto &[id, exchange] : exchanges_)
+            if (!exchange->is_upgrade())
+                exchange->cut_off();
+        MHD_stop_daemon(daemon_);
+        close(epoll_);
+    }
+
+    bool watch(int socket, int operation, std::uint32_t events, Channel *channel) const {
+        epoll_event wanted = {events, {channel}};
+        return epoll_ctl(epoll_, operation, socket, &wanted) == 0;
+    }
+
+    /// Returns whether it has closed any.
+    bool tend_channels() {
+        return std::erase_if(channels_, [&, now = Clock::now()](Watched &each) {
+            WebSocket &socket = each.channel->socket();
+            each.channel->tend(now);
+            if (!socket.is_open())
+                return watch(socket.descriptor(), EPOLL_CTL_DEL, 0, nullptr), true;
+            if (bool is_behind = socket.unsent() > 0; std::exchange(each.is_behind, is_behind) != is_behind)
+                watch(socket.descriptor(), EPOLL_CTL_MOD, is_behind ? EPOLLIN | EPOLLOUT : EPOLLIN, each.channel.get());
+            return false;
+        }) > 0;
+    }
+
+    /// Returns whether there is room for more.
+    bool bound_unsent() {
+        std::size_t unsent = 0;
+        for (const auto &[id, exchange] : exchanges_)
+            unsent += exchange->unsent();
+        for (const Watched &each : channels_)
+            unsent += each.channel->socket().unsent();
+        if (unsent <= max_unsent)
+            return true;
+        Clock::time_point long_ago = Clock::now() - 1s;
+        for (const auto &[id, exchange] : exchanges_)
+            if (exchange->unsent() > 0 && exchange->behind_since < long_ago)
+                exchange->cut_off();
+        for (const Watched &each : channels_)
+            if (WebSocket &socket = each.channel->socket(); socket.unsent() > 0 && socket.behind_since() < long_ago)
+                socket.cut_off();
+        return false;
+    }
+
+    Exchange &open(MHD_Connection *connection, const char *method, const char *path) {
+        auto made = std::make_unique<Exchange>(dispatcher_.new_id(), connection, method, path, cors_origins_);
+        Exchange &exchange = *made;
+        exchanges_[exchange.id] = std::move(made);
+        if (exchange.is_live() || exchange.is_upgrade())
+            exchange.is_surplus = ++streams_ > max_streams_;
+        dispatcher_.add(exchange, exchange.database_name());
+        return exchange;
+    }
+
+    static void on_upgrade(void *self, MHD_Connection *, void *state, const char *early, std::size_t early_size,
+                           MHD_socket socket, MHD_UpgradeResponseHandle *handle) noexcept {
+        auto &server = *static_cast<Server *>(self);
+        std::unique_ptr<WebSocket> made;
+        try {
+            made = std::make_unique<WebSocket>(socket, handle, std::string_view(early, early_size));
+            handle = nullptr;
+            Channel &channel = *server.channels_.emplace_back(Watched{std::make_unique<Channel>(server.dispatcher_, *static_cast<Exchange *>(state), std::move(made))}).channel;
+            server.watch(socket, EPOLL_CTL_ADD, EPOLLIN, &channel) ? channel.receive() : channel.socket().cut_off();
+        } catch (const std::exception &) {
+            if (handle)
+                MHD_upgrade_action(handle, MHD_UPGRADE_ACTION_CLOSE);
+        }
+    }
 
     MHD_Result take_request(MHD_Connection *connection, Exchange *exchange, std::string_view upload) {
         if (exchange->is_dispatched)
@@ -93,7 +184,11 @@ class Server final : public control::HttpServer {
         if (!upload.empty() && exchange->fault() != 413)
             return MHD_YES;
         reading_.erase(connection);
-        dispatcher_.dispatch(*exchange);
+        exchange->is_dispatched = true;
+        if (exchange->fault() == 0 && exchange->is_upgrade())
+            return exchange->upgrade(on_upgrade, this);
+        if (exchange->fault() != 0 || !exchange->is_static())
+            dispatcher_.dispatch(*exchange);
         if (!upload.empty())
             return MHD_NO;
         return exchange->jobs == 0 || exchange->fault() == 413 ? exchange->respond() : (exchange->suspend(), MHD_YES);
@@ -105,7 +200,7 @@ class Server final : public control::HttpServer {
         auto &server = *static_cast<Server *>(self);
         auto *exchange = static_cast<Exchange *>(*state);
         if (exchange == nullptr) {
-            *state = exchange = &server.dispatcher_.open(connection, method, path);
+            *state = exchange = &server.open(connection, method, path);
             if (exchange->fault() != 413)
                 return MHD_YES;
         }
@@ -116,8 +211,12 @@ class Server final : public control::HttpServer {
 
     static void on_completion(void *self, MHD_Connection *connection, void **state,
                               MHD_RequestTerminationCode) noexcept {
-        if (const auto *exchange = static_cast<Exchange *>(std::exchange(*state, nullptr)))
-            static_cast<Server *>(self)->dispatcher_.close(*exchange);
+        auto &server = *static_cast<Server *>(self);
+        if (const auto *exchange = static_cast<Exchange *>(std::exchange(*state, nullptr))) {
+            server.streams_ -= exchange->is_live() || exchange->is_upgrade();
+            server.dispatcher_.remove(*exchange);
+            server.exchanges_.erase(std::uint64_t{exchange->id});
+        }
         on_connection(self, connection, nullptr, MHD_CONNECTION_NOTIFY_STARTED);
     }
 
@@ -139,7 +238,19 @@ class Server final : public control::HttpServer {
             vsnprintf(server.first_complaint_, sizeof server.first_complaint_, format, arguments);
     }
 
+    struct Watched {
+        std::unique_ptr<Channel> channel;
+        /// It waits for its socket to take more.
+        bool is_behind = false;
+    };
+
     Dispatcher dispatcher_;
+    std::string cors_origins_;
+    std::map<std::uint64_t, std::unique_ptr<Exchange>> exchanges_;
+    std::list<Watched> channels_;
+    std::size_t streams_ = 0, max_streams_;
+    /// Of the library's own, and of the WebSockets.
+    int epoll_ = -1;
     std::string certificate_;
     std::string key_;
     MHD_Daemon *daemon_ = nullptr;

@@ -10,6 +10,8 @@
 #include "table/refresh/compiled.hpp"
 #include "control/server/shared.hpp"
 #include "control/http_module.hpp"
+#include "control/server/follower.hpp"
+#include "control/server/subscription.hpp"
 
 namespace trickle::control {
 
@@ -85,7 +87,7 @@ void record_refusal(const HttpCall &call, int status, const ErrorData *error) {
     });
 }
 
-Response respond(const HttpCall &call, bool &is_admitted) {
+Response respond(const HttpCall &call, bool &is_admitted, Blame &blame) {
     std::optional<AccessToken> token = pg::hold_extension() ? find_access_token(call.access_token) : std::nullopt;
     if (!token)
         ereport(ERROR, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
@@ -94,14 +96,16 @@ Response respond(const HttpCall &call, bool &is_admitted) {
     is_admitted = true;
     enlist_database();
     pg::become(token->role);
-    Request request{pg::from_utf8(call.path), pg::from_utf8(call.argument), pg::from_utf8(call.last_event_id),
+    Request request{pg::from_utf8(call.path), pg::from_utf8(call.argument), call.place,
                     call.is_poll != 0, *token};
     // The calls behind this one may be for other tables, and it is made again soon.
     if (call.path.starts_with(live_path))
         pg::set_for_transaction("lock_timeout", "5ms");
     Response response = {};
     pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
-                     [&] { response = route(request); });
+                     [&] {
+        response = call.method == subscribe_method ? serve_subscription(request, blame)
+                   : call.path.starts_with(live_path) ? stream_events(request, blame) : route(request); });
     response.body = pg::to_utf8(response.body);
     return response;
 }
@@ -110,13 +114,22 @@ Response answer(const HttpCall &call) {
     audit::http_client = printable(call.client);
     if (call.refusal != 0)
         return record_refusal(call, static_cast<int>(call.refusal), nullptr), Response{call.refusal};
+    // It needs no access token, which may have expired. If it fails, the subscription ends at its idle timeout.
+    if (call.method == leave_method) {
+        pg::try_transaction([&] {
+            if (pg::hold_extension())
+                release_subscriptions(call.place, call.argument == subscribe_method);
+        });
+        return {200};
+    }
     MemoryContext context = CurrentMemoryContext;
     Response response = {};
     bool is_admitted = false;
+    Blame blame;
     pgstat_report_activity(STATE_RUNNING, psprintf("%s %s", printable(call.method), printable(call.path)));
     ErrorData *error = pg::try_transaction([&] {
         table::free_evicted_plans();
-        response = pg::in_context(context, [&] { return respond(call, is_admitted); });
+        response = pg::in_context(context, [&] { return respond(call, is_admitted, blame); });
     });
     pg::become(InvalidOid);
     QueryCancelPending = false;
@@ -133,7 +146,9 @@ Response answer(const HttpCall &call) {
     response = {status, json_type,
                 pg::Json::object({{"sqlstate", pg::Json::string(unpack_sql_state(error->sqlerrcode))},
                                   {"message", pg::Json::string(error->message)},
-                                  {"hint", pg::Json::string(error->hint)}})
+                                  {"hint", pg::Json::string(error->hint)},
+ {"is_transient", pg::Json::boolean(status == 429 || status >= 500 || (blame.is_transient && status != 403))},
+ {"query", pg::Json::number(blame.query)}})
                     .source};
     pg::try_transaction([&] { response.body = pg::in_context(context, [&] { return pg::to_utf8(response.body); }); });
     return response;
@@ -144,6 +159,7 @@ std::string_view answer_all(std::string_view job) {
     MemoryContext scratch = pg::make_context("trickle http call");
     core::Microseconds end = pg::now() + answer_time;
     pg::Unpacker in(job);
+    bool is_departure = false;
     do {
         HttpCall call = {};
         call.each_field([&](auto &field) {
@@ -154,7 +170,9 @@ std::string_view answer_all(std::string_view job) {
         });
         pg::in_context(scratch, [&] { return answer(call); }).each_field([&](auto field) { replies << field; });
         MemoryContextReset(scratch);
-    } while (!in.at_end() && pg::now() < end && replies.bytes().size() < answer_size);
+        // A departure is not asked about again.
+        is_departure = call.method == leave_method;
+    } while (!in.at_end() && (is_departure || (pg::now() < end && replies.bytes().size() < answer_size)));
     audit::http_client = nullptr;
     return replies.bytes();
 }

@@ -85,8 +85,6 @@ Response report_on_table(Datum table) {
 
 Response route(const Request &request) {
     std::string_view path = request.path;
-    if (path.starts_with(live_path))
-        return follow_live_query(request);
     if (!request.token.scope.keys().empty())
         ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE), errmsg("this access token is only for live queries"),
                 errhint("Make one with no scope."));

@@ -10,9 +10,18 @@ namespace trickle::control {
 struct Request {
     const char *path;
     const char *argument;
-    const char *last_event_id;
+    /// This one is bytes.
+    std::string_view place;
     bool is_poll;
     AccessToken token;
+};
+
+/// What a client is told of an error, besides the error itself.
+struct Blame {
+    /// The request is sound, and it is the live query that has failed. So it may work later.
+    bool is_transient = false;
+    /// Among those of a subscription.
+    int query = 0;
 };
 
 using Response = Reply<std::string_view>;
@@ -20,8 +29,5 @@ using Response = Reply<std::string_view>;
 inline constexpr std::string_view json_type = "application/json";
 
 Response route(const Request &request);
-
-/// GET /live/NAME
-Response follow_live_query(const Request &request);
 
 } // namespace trickle::control

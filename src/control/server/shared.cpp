@@ -27,6 +27,10 @@ void enlist_database() {
         });
 }
 
+Oid issuing_database(std::string_view) noexcept {
+    return InvalidOid;
+}
+
 void define_http_settings() {
     auto integer = [](const char *name, const char *meaning, int &value, int least, int most) {
         DefineCustomIntVariable(name, meaning, nullptr, &value, value, least, most, PGC_SIGHUP, 0, nullptr, nullptr,

@@ -30,6 +30,9 @@ void install();
 /// Has refusals that name no database recorded in this one too.
 void enlist_database();
 
+/// HttpSettings::issuing_database. It needs no database or transaction.
+Oid issuing_database(std::string_view name) noexcept;
+
 /// trickle.http_…
 struct HttpConfiguration {
     int port = 0;

@@ -13,6 +13,7 @@
 #include "table/refresh/refresh.hpp"
 #include "plan/limits.hpp"
 #include "pg/ddl/dependants.hpp"
+#include "live/definition/rules.hpp"
 
 namespace trickle::live {
 
@@ -208,6 +209,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_live_query) {
     forget(own_name);
     Definition definition = said();
     definition.function = function;
+    check_order(definition);
     define(definition);
     PG_RETURN_VOID();
 }

@@ -1,21 +1,27 @@
-// A fact says that a column has one value in all the rows that reach the result. Facts come from conjuncts of WHERE,
-// ON and policies, spread along equalities, and sink into subqueries as far as a filter could. The operators are
-// strict, so a fact from above an outer join also holds for its nullable side.
+// A fact says that a column has one value, or one of a few, in all the rows that reach the result. Facts come from
+// conjuncts of WHERE, ON and policies, spread along equalities, and sink into subqueries as far as a filter could. The
+// operators are strict, so a fact from above an outer join also holds for its nullable side.
 #include "live/definition/occurrences.hpp"
 
 #include "core/hash.hpp"
 #include "live/definition/footprint.hpp"
 #include "plan/dependencies/purity.hpp"
 #include "plan/dependencies/settings.hpp"
+#include "live/definition/memberships.hpp"
 
 namespace trickle::live {
 
 namespace {
 
+/// For one place. A column that would make more of them is not pinned.
+constexpr int max_routes = 1000;
+
 struct Value {
     /// The hash operator family by which it is compared.
     Oid family;
-    uint32 hash;
+    pg::Vector<uint32> hashes;
+    /// It rests on what a subquery or a function gives now.
+    bool is_computed = false;
 };
 
 struct Fact {
@@ -37,6 +43,9 @@ struct Use {
     bool is_traceable;
     bool is_guard = false;
     List *rivals = NIL;
+    bool is_in_sublink = false;
+
+    Use untraceable() const { return {false, is_guard, NIL, is_in_sublink}; }
 };
 
 bool is_deterministic(Oid collation) {
@@ -56,33 +65,32 @@ bool looks_across_rows(const Query *query) {
            query->groupingSets;
 }
 
-void gather_conjuncts(Node *condition, pg::Vector<OpExpr *> &equalities) {
+void gather_conjuncts(Node *condition, pg::Vector<Node *> &conjuncts) {
     check_stack_depth();
     if (condition && (IsA(condition, List) || is_andclause(condition)))
         for (Node *part :
              pg::each<Node>(IsA(condition, List) ? castNode(List, condition) : castNode(BoolExpr, condition)->args))
-            gather_conjuncts(part, equalities);
-    else if (auto *test = reinterpret_cast<OpExpr *>(condition);
-             is_opclause(condition) && list_length(test->args) == 2 && is_deterministic(test->inputcollid))
-        equalities.push_back(test);
+            gather_conjuncts(part, conjuncts);
+    else if (condition)
+        conjuncts.push_back(condition);
 }
 
 /// Those that hold in every row of this part of the join tree.
-void gather(const Query *query, Node *part, pg::Vector<OpExpr *> &equalities) {
+void gather(const Query *query, Node *part, pg::Vector<Node *> &conjuncts) {
     check_stack_depth();
     if (IsA(part, RangeTblRef)) {
         gather_conjuncts(pg::node(rt_fetch(castNode(RangeTblRef, part)->rtindex, query->rtable)->securityQuals),
-                         equalities);
+                         conjuncts);
     } else if (IsA(part, FromExpr)) {
-        gather_conjuncts(castNode(FromExpr, part)->quals, equalities);
+        gather_conjuncts(castNode(FromExpr, part)->quals, conjuncts);
         for (Node *item : pg::each<Node>(castNode(FromExpr, part)->fromlist))
-            gather(query, item, equalities);
+            gather(query, item, conjuncts);
     } else if (const JoinExpr *join = castNode(JoinExpr, part); join->jointype != JOIN_FULL) {
-        gather_conjuncts(join->jointype == JOIN_INNER ? join->quals : nullptr, equalities);
+        gather_conjuncts(join->jointype == JOIN_INNER ? join->quals : nullptr, conjuncts);
         if (join->jointype != JOIN_RIGHT)
-            gather(query, join->larg, equalities);
+            gather(query, join->larg, conjuncts);
         if (join->jointype != JOIN_LEFT)
-            gather(query, join->rarg, equalities);
+            gather(query, join->rarg, conjuncts);
     }
 }
 
@@ -116,14 +124,14 @@ const Value *known(const Var *column, const Facts &facts) {
 
 class Survey {
   public:
-    explicit Survey(const Scope &scope) : settings_(scope.settings) {}
+    Survey(const Scope &scope, bool *is_computed) : settings_(scope.settings), is_computed_(is_computed) {}
 
     /// `outputs` are facts about the query's own columns.
     void visit(Query *query, const Level *outer, const Facts &outputs, Use use) {
         check_stack_depth();
         Level level{query, outer, {}};
         for (const CommonTableExpr *with : pg::each<CommonTableExpr>(query->cteList))
-            visit(castNode(Query, with->ctequery), &level, {}, {false, use.is_guard});
+            visit(castNode(Query, with->ctequery), &level, {}, use.untraceable());
         bool is_grouped = query->hasAggs || query->groupClause || query->havingQual;
         if (outer && (looks_across_rows(query) || is_grouped || !has_only_unions(query->setOperations)))
             use.is_traceable = false;
@@ -187,9 +195,36 @@ class Survey {
     /// The level's facts, and what follows in the rows of this part that also meet the condition.
     Facts with_conditions(const Level &given, Node *part, Node *condition) const {
         Level level{given.query, given.outer, given.facts.copy()};
+        pg::Vector<Node *> conjuncts;
+        gather(level.query, part, conjuncts);
+        gather_conjuncts(condition, conjuncts);
         pg::Vector<OpExpr *> equalities;
-        gather(level.query, part, equalities);
-        gather_conjuncts(condition, equalities);
+        for (Node *conjunct : conjuncts)
+            if (auto *test = reinterpret_cast<OpExpr *>(conjunct);
+                is_opclause(conjunct) && list_length(test->args) == 2 && is_deterministic(test->inputcollid))
+                equalities.push_back(test);
+        spread(level, equalities);
+        for (Node *conjunct : is_computed_ ? conjuncts : pg::Vector<Node *>())
+            if (learn_from_membership(level, conjunct))
+                spread(level, equalities);
+        return level.facts;
+    }
+
+    /// Returns whether it is news.
+    bool learn_from_membership(Level &level, Node *conjunct) const {
+        for (const Membership &membership : memberships_in(conjunct)) {
+            auto [column, origin] = column_in(membership.operand, &level);
+            Oid family = origin == &level && !known(column, level.facts) ? family_of(column) : InvalidOid;
+            if (!OidIsValid(family) || !op_in_opfamily(membership.equality, family) ||
+                !op_strict(membership.equality) || !is_deterministic(membership.collation))
+                continue;
+            if (std::optional<pg::Vector<uint32>> hashes = membership.hashes(settings_.span(), max_routes))
+                return *is_computed_ = true, learn(level, membership.operand, {family, *hashes, true});
+        }
+        return false;
+    }
+
+    void spread(Level &level, const pg::Vector<OpExpr *> &equalities) const {
         for (bool is_first = true, has_news = true; std::exchange(has_news, false); is_first = false)
             for (const OpExpr *test : equalities)
                 for (int side : {0, 1}) {
@@ -199,12 +234,13 @@ class Survey {
                     if (!OidIsValid(family) || !op_in_opfamily(test->opno, family) || !op_strict(test->opno))
                         continue;
                     auto [other, others_home] = column_in(pg::nth(test->args, 1 - side), &level);
+                    // A subquery has to hear of the rows that would add to the values which it has given.
                     if (const Value *value = other ? known(other, others_home->facts) : nullptr)
-                        has_news |= value->family == family && learn(level, pg::nth(test->args, side), *value);
+                        has_news |= value->family == family && (!value->is_computed || others_home == &level) &&
+                                    learn(level, pg::nth(test->args, side), *value);
                     else if (std::optional<uint32> hash = is_first ? constant_hash(test, 1 - side) : std::nullopt)
-                        has_news |= learn(level, pg::nth(test->args, side), {family, *hash});
+                        has_news |= learn(level, pg::nth(test->args, side), {family, {*hash}});
                 }
-        return level.facts;
     }
 
     void visit_arms(const Level &level, const Facts &outputs, Use use) {
@@ -222,7 +258,8 @@ class Survey {
                 return type_in(arm->subquery) == type_in(level.query);
             });
             visit(arm->subquery, &level, own,
-                  {use.is_traceable, use.is_guard, list_concat(list_delete_ptr(list_copy(arms), arm), use.rivals)});
+                  {use.is_traceable, use.is_guard, list_concat(list_delete_ptr(list_copy(arms), arm), use.rivals),
+                   use.is_in_sublink});
         }
     }
 
@@ -238,7 +275,7 @@ class Survey {
                 else
                     visit_part({level.query, level.outer,
                                 with_conditions(level, side, join->jointype == JOIN_FULL ? nullptr : join->quals)},
-                               side, {false, use.is_guard});
+                               side, use.untraceable());
         } else {
             visit_entry(level, castNode(RangeTblRef, part)->rtindex, use);
         }
@@ -250,21 +287,29 @@ class Survey {
         own.keep_if([&](const Fact &fact) { return fact.entry == index; });
         if (entry->rtekind == RTE_SUBQUERY)
             visit(entry->subquery, &level, own, use);
-        each_sublink(entry->securityQuals, [&](Query *query) { visit(query, &level, {}, {false, true}); });
+        each_sublink(entry->securityQuals, [&](Query *query) { visit(query, &level, {}, {false, true, NIL, true}); });
         std::optional<Bitmapset *> columns =
             entry->rtekind == RTE_RELATION ? columns_read(level.query, index, entry->securityQuals) : std::nullopt;
         if (!columns)
             return;
 
-        Pattern pattern{entry->relid, entry->inh, *columns, nullptr, use.is_guard};
-        own.keep_if([&](const Fact &fact) { return bms_is_member(fact.column, *columns); });
+        Pattern pattern{entry->relid, entry->inh, *columns, nullptr, use.is_guard, use.is_in_sublink};
+        int count = 1;
         std::ranges::sort(own, {}, &Fact::column);
+        own.keep_if([&](const Fact &fact) {
+            bool is_used = bms_is_member(fact.column, *columns) && count * fact.value.hashes.size() <= max_routes;
+            return count *= is_used ? fact.value.hashes.size() : 1, is_used;
+        });
         for (const Fact &fact : own)
             pattern.pinned = bms_add_member(pattern.pinned, fact.column);
-        uint64 route = pattern.digest();
-        for (const Fact &fact : own)
-            route = core::hash_bytes(core::bytes_of(fact.value.hash), route);
-        found.push_back({pattern, route, level.query, index, use.is_traceable && !entry->tablesample, use.rivals});
+        for (int combination = 0; combination < count; combination++) {
+            uint64 route = pattern.digest();
+            for (int rest = combination; const Fact &fact : own) {
+                route = core::hash_bytes(core::bytes_of(fact.value.hashes[rest % fact.value.hashes.size()]), route);
+                rest /= fact.value.hashes.size();
+            }
+            found.push_back({pattern, route, level.query, index, use.is_traceable && !entry->tablesample, use.rivals});
+        }
     }
 
     /// Those of the expressions themselves, and not of their subqueries.
@@ -287,18 +332,20 @@ class Survey {
             }
         pg::each_node(&rest, [&](Node *node, int depth) {
             if (IsA(node, SubLink) && depth == 1)
-                visit(castNode(Query, castNode(SubLink, node)->subselect), &level, {}, {false, use.is_guard});
+                visit(castNode(Query, castNode(SubLink, node)->subselect), &level, {},
+                      {false, use.is_guard, NIL, true});
         });
     }
 
     pg::Vector<const char *> settings_;
+    bool *is_computed_;
 };
 
 } // namespace
 
 uint64 Pattern::digest() const {
     core::Digest digest;
-    for (uint64 part : std::initializer_list<uint64>{table, with_children, is_guard})
+    for (uint64 part : std::initializer_list<uint64>{table, with_children, is_guard, may_choose_routes})
         digest.add(part);
     for (int column : pg::members(columns))
         digest.add(bms_is_member(column, pinned) ? -column : column);
@@ -309,8 +356,8 @@ uint32 hash_pinned(FmgrInfo *function, Datum value) {
     return DatumGetUInt32(FunctionCall1Coll(function, C_COLLATION_OID, value));
 }
 
-pg::Vector<Occurrence> occurrences_in(Query *bound, const Scope &scope) {
-    Survey survey(scope);
+pg::Vector<Occurrence> occurrences_in(Query *bound, const Scope &scope, bool *is_computed) {
+    Survey survey(scope, is_computed);
     survey.visit(bound, nullptr, {}, {true});
     return survey.found;
 }

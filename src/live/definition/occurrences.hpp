@@ -14,6 +14,8 @@ struct Pattern {
     Bitmapset *pinned = nullptr;
     /// It is in a policy, so a change to it can take away the right to rows.
     bool is_guard = false;
+    /// It is read by a subquery or a function, whose result can decide which rows matter elsewhere.
+    bool may_choose_routes = false;
 
     uint64 digest() const;
 };
@@ -35,6 +37,9 @@ struct Occurrence {
 };
 
 /// Within run_in_scope(). It leaves out what cannot be captured for its system columns.
-pg::Vector<Occurrence> occurrences_in(Query *bound, const Scope &scope);
+///
+/// With `is_computed`, it also goes by the values that subqueries, functions and lists give under the active snapshot,
+/// and says whether it has. A place then has an occurrence for each value.
+pg::Vector<Occurrence> occurrences_in(Query *bound, const Scope &scope, bool *is_computed = nullptr);
 
 } // namespace trickle::live

@@ -1,6 +1,8 @@
 #include "live/definition/rules.hpp"
 
 #include "pg/trees/nodes.hpp"
+#include "live/definition/one_row.hpp"
+#include "plan/dependencies/relations.hpp"
 
 namespace trickle::live {
 
@@ -11,24 +13,24 @@ namespace {
     pg_unreachable();
 }
 
+void refuse_unbounded() {
+    refuse_query("needs a bounded LIMIT", psprintf("End it with LIMIT and a number up to %d.", max_rows));
+}
+
 void check_key(const Definition &definition) {
-    if (definition.key.empty())
-        refuse_query("needs a key", "Name the columns that tell its rows apart.");
     for (int i = 0; i < definition.key.size(); i++) {
         const TargetEntry *column = column_named(definition.query, definition.key[i]);
         if (std::count(definition.key.begin(), definition.key.begin() + i, std::string_view(column->resname)) > 0)
             refuse_query(psprintf("cannot have column \"%s\" in its key twice", column->resname), "Name it once.");
-        if (!get_sortgroupref_clause_noerr(column->ressortgroupref, definition.query->sortClause))
-            refuse_query(
-                psprintf("must be ordered by its whole key, and column \"%s\" is not in its ORDER BY", column->resname),
-                "Add the key's columns at the end, so that no two rows tie.");
     }
 }
 
 void check_limit(const Definition &definition) {
     Node *limit = definition.query->limitCount;
-    if (limit == nullptr || definition.query->limitOption == LIMIT_OPTION_WITH_TIES)
-        refuse_query("needs a bounded LIMIT", psprintf("End it with LIMIT and a number up to %d.", max_rows));
+    if (limit == nullptr)
+        return;
+    if (definition.query->limitOption == LIMIT_OPTION_WITH_TIES)
+        refuse_unbounded();
     // The parser casts a number to bigint. Any other function would be the owner's to run, and not the caller's.
     while (IsA(limit, FuncExpr) && castNode(FuncExpr, limit)->funcformat != COERCE_EXPLICIT_CALL &&
            castNode(FuncExpr, limit)->funcid < FirstGenbkiObjectId)
@@ -71,7 +73,25 @@ void check_shape(const Definition &definition) {
     check_limit(definition);
 }
 
+void check_order(const Definition &definition) {
+    const char *const *unordered = std::ranges::find_if(definition.key, [&](const char *name) {
+        return !get_sortgroupref_clause_noerr(column_named(definition.query, name)->ressortgroupref,
+                                              definition.query->sortClause);
+    });
+    if ((!definition.key.empty() && unordered == definition.key.end() && definition.query->limitCount) ||
+        gives_one_row(plan::expand_views(definition.query)))
+        return;
+    if (definition.key.empty())
+        refuse_query("needs a key, unless it gives at most one row", "Name the columns that tell its rows apart.");
+    if (unordered != definition.key.end())
+        refuse_query(psprintf("must be ordered by its whole key, and column \"%s\" is not in its ORDER BY", *unordered),
+                     "Add the key's columns at the end, so that no two rows tie.");
+    refuse_unbounded();
+}
+
 int64 limit_of(const Definition &definition, const Query *bound) {
+    if (bound->limitCount == nullptr)
+        return 1;
     const auto *limit = castNode(Const, evaluate_expr(pg::expr(bound->limitCount), INT8OID, -1, InvalidOid));
     int64 most = definition.max_limit > 0 ? definition.max_limit : max_rows;
     int64 count = limit->constisnull ? -1 : DatumGetInt64(limit->constvalue);

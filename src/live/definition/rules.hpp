@@ -11,8 +11,10 @@ pg::Vector<TargetEntry *> columns_of(const Query *query);
 /// Raises if there is none.
 TargetEntry *column_named(const Query *query, const char *name);
 
-/// Raises unless it only reads, has a key, is ordered by that key among others, and has a bounded LIMIT.
+/// Raises unless it only reads, its key is of its columns, and any LIMIT is bounded.
 void check_shape(const Definition &definition);
+/// Raises unless it gives at most one row, or else has a key, is ordered by that key among others, and has a LIMIT.
+void check_order(const Definition &definition);
 
 /// For the query with its parameters' values. Raises if that is out of bounds.
 int64 limit_of(const Definition &definition, const Query *bound);

@@ -23,6 +23,7 @@ struct PackedDiff {
     int64 from_version;
     int64 to_version;
     std::string_view packed;
+    std::optional<core::Frontier> frontier;
 };
 
 const pg::Catalog<Result> results("live_result", [](Result &row, pg::Columns &column) {
@@ -47,6 +48,7 @@ const pg::Catalog<Result> results("live_result", [](Result &row, pg::Columns &co
     column("error_code", code);
     row.error_code = code ? pg::sqlstate(code) : 0;
     column("error", row.error);
+    column("frontier", row.frontier);
 });
 const auto results_by_identity = results.by("live_result_by_identity");
 const auto results_by_query = results.by("live_result_by_query");
@@ -61,6 +63,7 @@ const pg::Catalog<PackedDiff> diffs("live_diff", [](PackedDiff &row, pg::Columns
     column("from_version", row.from_version);
     column("to_version", row.to_version);
     column("packed", row.packed);
+    column("frontier", row.frontier);
 });
 
 std::string_view packed(const Rows &rows) {
@@ -131,7 +134,7 @@ std::optional<Diff> find_diff(int64 result, int64 from_version, Snapshot snapsho
     if (!row)
         return std::nullopt;
     std::string_view bytes = row->packed;
-    Diff diff{row->to_version, {}, std::ssize(bytes)};
+    Diff diff{row->to_version, {}, std::ssize(bytes), row->frontier};
     for (pg::Unpacker in(bytes); !in.at_end();)
         diff.events.push_back(
             {static_cast<core::Edit::Kind>(in.number()), static_cast<int>(in.number()), in.bytes(), in.bytes()});
@@ -154,7 +157,7 @@ bool replace_rows(Result &result, const Rows &before, const Rows &after) {
         diff << static_cast<int64>(kind) << int64{index} << row.key << row.data;
     }
     int64 from_version = std::exchange(result.head, pg::next_token(result.head));
-    diffs.insert({result.id, from_version, result.head, diff.bytes()});
+    diffs.insert({result.id, from_version, result.head, diff.bytes(), result.frontier});
     result.replay_events += std::ssize(edits);
     result.replay_bytes += std::ssize(diff.bytes());
     return true;

@@ -3,6 +3,7 @@
 
 #include "live/results/requeries.hpp"
 #include "live/results/rows.hpp"
+#include "feed/source.hpp"
 
 namespace trickle::live {
 
@@ -25,6 +26,8 @@ struct Result {
     int64 overflows = 0;
     int error_code = 0;
     const char *error = nullptr;
+    /// Empty until the first requery after an update from 0.1.0.
+    std::optional<core::Frontier> frontier = {};
 };
 
 /// Later ones are greater.
@@ -53,13 +56,14 @@ struct Diff {
     int64 to_version;
     pg::Vector<Event> events;
     int64 bytes;
+    std::optional<core::Frontier> frontier = {};
 };
 
 std::optional<Diff> find_diff(int64 result, int64 from_version, Snapshot snapshot = nullptr);
 
 // These leave it to the caller to store the result.
 
-/// Stores the rows and, if they look different, a diff. Returns whether they do.
+/// Stores the rows and, if they look different, a diff at the result's frontier. Returns whether they do.
 bool replace_rows(Result &result, const Rows &before, const Rows &after);
 /// Lets go of the oldest diffs until the rest are within bounds, or only those from `kept_version` on are left.
 void trim_replay(Result &result, int64 kept_version, int64 max_events, int64 max_bytes);

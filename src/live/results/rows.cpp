@@ -67,8 +67,9 @@ class RowWriter {
 
     std::string_view object(const pg::Vector<int> &members, const NullableDatum *values) {
         resetStringInfo(out_);
+        appendStringInfoChar(out_, '{');
         for (int i : members) {
-            appendStringInfoChar(out_, out_->len == 0 ? '{' : ',');
+            pg::append(out_, out_->len > 1 ? "," : "");
             pg::append_json_string(out_, columns_[i].name);
             appendStringInfoChar(out_, ':');
             values[i].isnull ? pg::append(out_, "null") : columns_[i].type->append_json(out_, values[i].value);
@@ -125,6 +126,10 @@ Rows fetch_rows(const Definition &definition, const Scope &scope, const Query *q
 
 void check_rows(const Definition &definition, const Scope &scope, const Rows &rows) {
     require_within(size_of(rows), size_quota(scope.role), definition);
+    if (rows.size() > 1 && (definition.key.empty() || !definition.query->limitCount))
+        ereport(ERROR, errcode(pg::duplicate_live_key),
+                errmsg("live query \"%s\" gives more than one row", definition.name),
+                errhint("Create it with a key, an ORDER BY and a LIMIT."));
     std::span<const core::KeyedRow> all = keyed(rows);
     if (int index = pg::call_core([&] { return core::find_duplicate_key(all); }); index >= 0)
         ereport(ERROR, errcode(pg::duplicate_live_key),

@@ -11,6 +11,8 @@
 #include "plan/dependencies/relations.hpp"
 #include "plan/dependencies/settings.hpp"
 #include "plan/dependencies/foundations.hpp"
+#include "audit/audit.hpp"
+#include "pg/fence.hpp"
 
 extern "C" {
 #include "catalog/pg_auth_members.h"
@@ -108,7 +110,24 @@ Scope Scope::of_session(const Definition &definition) {
         if (value)
             scope.settings.push_back(psprintf("%s=%s", name, value));
     }
+    if (const char *claims = session_value(claims_setting);
+        pg::is_background() && *claims != '\0' && !definition.has_scope_setting(claims_setting))
+        scope.settings.push_back(psprintf("%s=%s", claims_setting, claims));
     return scope;
+}
+
+uint64 Scope::user(const Definition &definition) const {
+    pg::Packer all;
+    const char *subject = nullptr;
+    if (const char *claims = pg::setting_in(settings.span(), claims_setting))
+        pg::attempt_on_data([&] { subject = pg::Options(pg::Json{claims}.jsonb()).text("sub"); });
+    for (const char *name : subject ? pg::Vector<const char *>() : definition.scope_settings)
+        if (const char *value = value_or_empty(pg::setting_in(settings.span(), name));
+            pg::is_custom_setting(name) && *value != '\0')
+            all << value;
+    if (const char *other = subject ? subject : all.bytes().empty() ? audit::http_client : nullptr)
+        all << other;
+    return all.bytes().empty() ? 0 : core::hash_bytes(all.bytes()) | 1;
 }
 
 Datum Scope::digest(const Definition &definition) const {
@@ -165,7 +184,7 @@ void complete_scope(const Definition &definition, const Bound &bound, Scope &sco
         const char *value = session_value(name);
         if (value == nullptr || pg::setting_in(scope.settings.span(), name))
             continue;
-        if (strcmp(value, pg::server_value_of(name)) != 0)
+        if (strcmp(value, pg::server_value_of(name)) != 0 && pg_strcasecmp(name, claims_setting) != 0)
             ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                     errmsg("live query \"%s\" or a policy reads the setting \"%s\", which is not in its scope",
                            definition.name, name),

@@ -6,6 +6,10 @@
 
 namespace trickle::live {
 
+/// Where PostgREST puts the claims of a JWT. It counts as a scope setting of every live query, but tokens outlast its
+/// value, which changes whenever a JWT is renewed.
+inline constexpr const char *claims_setting = "request.jwt.claims";
+
 struct Scope {
     Oid role;
     /// name=value, for those of the scope settings that are set, and of the others that the query reads by name.
@@ -15,6 +19,9 @@ struct Scope {
     /// For tokens. A scope setting that is not set counts as empty here: behind a pool, which of the two a session
     /// shows depends on who has used it before.
     Datum digest(const Definition &definition) const;
+    /// Tells the users of a role apart: by a JWT's subject, the custom settings, or the HTTP client's address. Zero if
+    /// none of them does.
+    uint64 user(const Definition &definition) const;
 };
 
 void apply_scope(const Definition &definition, const Scope &scope);

@@ -9,12 +9,6 @@
 
 namespace trickle::live {
 
-namespace {
-
-constexpr core::Microseconds subscribers_patience = core::second;
-
-} // namespace
-
 Subscriber::Subscriber(const Definition &definition, const Parameters &parameters)
     : definition(definition), scope(Scope::of_session(definition)), parameters(parameters) {
     // A session that waits for events must not hold up DDL.
@@ -31,8 +25,8 @@ std::optional<Result> Subscriber::find_shared() const {
     return all.empty() ? std::nullopt : std::optional(all[0]);
 }
 
-bool Subscriber::await_worker(const core::Frontier &committed, bool only_guards) const {
-    core::Microseconds deadline = pg::now() + subscribers_patience;
+bool Subscriber::await_worker(const core::Frontier &committed, bool only_guards, core::Microseconds patience) const {
+    core::Microseconds deadline = pg::now() + patience;
     for (bool is_first = true;; is_first = false) {
         std::optional<State> state = find_state(definition.name);
         std::optional<Result> result = find_shared();
@@ -44,17 +38,34 @@ bool Subscriber::await_worker(const core::Frontier &committed, bool only_guards)
         if (is_safe && (only_guards || (state && !result->requeries.empty() && !(result->error && is_first) &&
                                         !is_behind(*state, committed, false))))
             return true;
+        worker::Task task = task_of(state.value_or(State{}));
         if (pg::now() >= deadline) {
-            if (!requerier.status().is_served)
+            if (!task.status().is_served)
                 ereport(WARNING, errcode(ERRCODE_CONFIGURATION_LIMIT_EXCEEDED),
                         errmsg("the live worker is not running, so results stand still"),
                         errhint("Check that max_worker_processes has room for it, and look in the server log."));
             return is_safe;
         }
         Signal::of_query(definition.name).raise();
-        if (!requerier.await_round(deadline))
+        if (!task.await_round(deadline))
             deadline = 0;
     }
+}
+
+std::optional<Rows> Subscriber::fetch(Result &result, Snapshot snapshot) const {
+    std::optional<Rows> rows;
+    run_in_scope(definition, scope, [&] {
+        Bound bound = bind(definition, scope, parameters);
+        if (pg::payload(identity_of(definition, scope, parameters, bound)) != pg::payload(identity))
+            return;
+        result.policy_version = bound.policy_version;
+        PushActiveSnapshot(snapshot ? snapshot : GetLatestSnapshot());
+        result.frontier = feed::committed_frontier(GetActiveSnapshot());
+        rows = fetch_rows(definition, scope, bound.query);
+        PopActiveSnapshot();
+        check_rows(definition, scope, *rows);
+    });
+    return rows;
 }
 
 bool Subscriber::subscribe(int64 subscription) const {
@@ -66,23 +77,13 @@ bool Subscriber::subscribe(int64 subscription) const {
     LockDatabaseObject(ProcedureRelationId, definition.function, 0, AccessShareLock);
     if (find_function(definition.name) != definition.function)
         return false;
-    add_subscription(definition, subscription, identity);
+    add_subscription(definition, subscription, identity, scope.user(definition));
     if (find_shared())
         return true;
 
     Result result{.live_query = definition.name, .identity = identity, .scope = scope, .parameters = parameters};
     result.access = access_to(find_state(definition.name).value_or(State{}).found_tables.span());
-    std::optional<Rows> rows;
-    run_in_scope(definition, scope, [&] {
-        Bound bound = bind(definition, scope, parameters);
-        if (pg::payload(identity_of(definition, scope, parameters, bound)) != pg::payload(identity))
-            return;
-        result.policy_version = bound.policy_version;
-        PushActiveSnapshot(GetLatestSnapshot());
-        rows = fetch_rows(definition, scope, bound.query);
-        PopActiveSnapshot();
-        check_rows(definition, scope, *rows);
-    });
+    std::optional<Rows> rows = fetch(result);
     if (!rows)
         return false;
     add_result(result, *rows);

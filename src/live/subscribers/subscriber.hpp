@@ -14,8 +14,12 @@ class Subscriber {
 
     /// Gives the worker a moment to store the events for what the frontier covers: all of it, or only what can take
     /// away the right to rows. Returns whether it has done the latter, without which nothing may be delivered.
-    bool await_worker(const core::Frontier &committed, bool only_guards) const;
+    bool await_worker(const core::Frontier &committed, bool only_guards,
+                      core::Microseconds patience = core::second) const;
     std::optional<Result> find_shared() const;
+    /// Runs the query under the snapshot, by default the latest, and sets the result's policy version and frontier.
+    /// Empty if the query or its policies have just changed.
+    std::optional<Rows> fetch(Result &result, Snapshot snapshot = nullptr) const;
     /// Adds the subscription if it is not there, and its result if no other has one. False if the query or its policies
     /// have just changed, so that it takes another Subscriber.
     bool subscribe(int64 subscription) const;

@@ -17,6 +17,7 @@ struct Subscription {
     Oid role;
     TimestampTz created_at;
     TimestampTz expires_at;
+    uint64 user;
     ItemPointerData place = {};
 };
 
@@ -33,6 +34,7 @@ const pg::Catalog<Subscription> subscriptions("live_subscription", [](Subscripti
     column("role_id", row.role);
     column("created_at", row.created_at, TIMESTAMPTZOID);
     column("expires_at", row.expires_at, TIMESTAMPTZOID);
+    column("user_digest", row.user);
     column.place(row.place);
 });
 const auto subscriptions_by_identity = subscriptions.by("live_subscription_by_identity");
@@ -48,6 +50,11 @@ const pg::Catalog<Notice> notices("live_notice", [](Notice &row, pg::Columns &co
 /// Later than it need be, so that most calls write nothing.
 TimestampTz next_expiry(const Definition &definition) {
     return GetCurrentTimestamp() + definition.idle_timeout + definition.idle_timeout / 4;
+}
+
+void refuse_subscription(const char *message) {
+    ereport(ERROR, errcode(pg::live_quota_exceeded), errmsg_internal("%s", message),
+            errhint("End some with trickle.live_unsubscribe(), or raise trickle.max_live_subscriptions for the role."));
 }
 
 void remove_locked(const Subscription &row) {
@@ -73,23 +80,33 @@ bool keep_alive(const Definition &definition, int64 id, Datum identity) {
     return true;
 }
 
-void add_subscription(const Definition &definition, int64 id, Datum identity) {
+void add_subscription(const Definition &definition, int64 id, Datum identity, uint64 user) {
     // Counting those of open transactions too is what lets the lock go before this one ends.
     SnapshotData uncommitted;
     InitDirtySnapshot(uncommitted);
     Oid role = GetUserId();
     pg::lock(pg::Lock::Quota, role, ExclusiveLock);
     if (!subscriptions.find({id}, &uncommitted)) {
-        if (int64 quota = subscription_quota(role); subscriptions_by_role.count({role}, &uncommitted) >= quota)
-            ereport(
-                ERROR, errcode(pg::live_quota_exceeded),
-                errmsg("role \"%s\" cannot have more than " INT64_FORMAT " live subscriptions",
-                       GetUserNameFromId(role, false), quota),
-                errhint(
-                    "End some with trickle.live_unsubscribe(), or raise trickle.max_live_subscriptions for the role."));
-        subscriptions.insert({id, definition.name, identity, role, GetCurrentTimestamp(), next_expiry(definition)});
+        int64 quota = subscription_quota(role), left = quota - subscriptions_by_role.count({role}, &uncommitted);
+        if (left <= 0)
+            refuse_subscription(psprintf("role \"%s\" cannot have more than " INT64_FORMAT " live subscriptions",
+                                         GetUserNameFromId(role, false), quota));
+        if (user != 0 && subscriptions_by_role.count({role, user}, &uncommitted) >= left)
+            refuse_subscription(psprintf("this user has as many live subscriptions as role \"%s\" has left for others",
+                                         GetUserNameFromId(role, false)));
+        subscriptions.insert(
+            {id, definition.name, identity, role, GetCurrentTimestamp(), next_expiry(definition), user});
     }
     pg::unlock(pg::Lock::Quota, role, ExclusiveLock);
+}
+
+void release_subscription(int64 id) {
+    // Longer than the time between two polls, in case it has already been resumed on another connection.
+    constexpr core::Microseconds grace = 4 * core::second;
+    if (std::optional<Subscription> row = subscriptions.find({id}); row && subscriptions.try_lock(row->place)) {
+        row->expires_at = std::min(row->expires_at, GetCurrentTimestamp() + grace);
+        subscriptions.put(*row);
+    }
 }
 
 void end_subscription(int64 id) {

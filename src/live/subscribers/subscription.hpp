@@ -10,8 +10,10 @@ namespace trickle::live {
 /// Has it be to this identity, and last for another idle timeout, as far as that takes no waiting. False if it
 /// is gone.
 bool keep_alive(const Definition &definition, int64 id, Datum identity);
-/// For the current role. Raises if that has its quota.
-void add_subscription(const Definition &definition, int64 id, Datum identity);
+/// For the current role. Raises if that has its quota, or if the user has as many as are left for the others.
+void add_subscription(const Definition &definition, int64 id, Datum identity, uint64 user);
+/// Has it end in a few seconds, unless its subscriber comes back.
+void release_subscription(int64 id);
 void end_subscription(int64 id);
 
 bool has_subscription(Datum identity);

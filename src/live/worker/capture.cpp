@@ -13,6 +13,7 @@
 #include "table/definition/definition.hpp"
 #include "pg/session/roles.hpp"
 #include "table/rollups/partitioning.hpp"
+#include "live/worker/signals.hpp"
 
 namespace trickle::live {
 
@@ -26,6 +27,7 @@ const pg::Catalog<State> query_states("live_query", [](State &row, pg::Columns &
     column("requeries", row.requeries);
     column("polled_for", row.polled_for);
     column("error", row.error);
+    column("is_slow", row.is_slow);
 });
 
 } // namespace
@@ -104,6 +106,17 @@ bool is_behind(const State &state, const core::Frontier &frontier, bool only_gua
                return (!only_guards || state.guards.contains(each.source)) &&
                       feed::has_backlog(each.source, *cursor, frontier);
            });
+}
+
+worker::Task task_of(const State &state) {
+    return worker::Task(requerying, state.is_slow ? state.consumer : InvalidOid);
+}
+
+std::optional<core::Frontier> stored_through(const State &state, const core::Frontier &wanted) {
+    if (state.polled_for || state.error)
+        return std::nullopt;
+    std::optional<core::Frontier> cursor = feed::find_cursor(state.consumer);
+    return is_behind(state, wanted, false) ? cursor : wanted;
 }
 
 pg::Vector<feed::Report> report_query(const feed::Consumer &consumer) {

@@ -5,6 +5,7 @@
 #include "live/definition/footprint.hpp"
 #include "live/results/requeries.hpp"
 #include "feed/consumers/consumer.hpp"
+#include "worker/task.hpp"
 
 namespace trickle::live {
 
@@ -17,6 +18,7 @@ struct State {
     RequeryCounts requeries = {};
     const char *polled_for = nullptr;
     const char *error = nullptr;
+    bool is_slow = false;
 };
 
 /// What to take the Live lock on.
@@ -36,6 +38,13 @@ uint64 capture_fingerprint(const Footprint &footprint);
 
 /// Whether the worker has yet to store the events for a change that the frontier covers, to any table or to a guard.
 bool is_behind(const State &state, const core::Frontier &frontier, bool only_guards);
+
+/// The task that requeries its results.
+worker::Task task_of(const State &state);
+
+/// The latest snapshot, up to `wanted`, through which every change has been stored in the results that the worker has
+/// taken over. Empty if changes can go unseen.
+std::optional<core::Frontier> stored_through(const State &state, const core::Frontier &wanted);
 
 /// A feed::ConsumerMethods::report.
 pg::Vector<feed::Report> report_query(const feed::Consumer &consumer);

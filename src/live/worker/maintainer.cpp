@@ -16,7 +16,7 @@ namespace {
 using core::Microseconds;
 
 /// How long a turn goes on requerying, after which other queries get theirs, and subscribers what is ready.
-constexpr Microseconds turn_length = 50 * core::millisecond;
+constexpr Microseconds turn_length = 10 * core::millisecond;
 /// For what raises no signal: DDL, and a prepared transaction.
 constexpr Microseconds look_period = 400 * core::millisecond;
 
@@ -30,12 +30,12 @@ void set_problems(State &state, const char *polled_for, const char *error) {
 
 } // namespace
 
-Maintainer *Maintainer::create(const char *name) {
+Maintainer *Maintainer::create(const char *name, bool is_slow) {
     return pg::in_context(pg::make_context("trickle live query"),
-                          [&] { return new (palloc(sizeof(Maintainer))) Maintainer(name); });
+                          [&] { return new (palloc(sizeof(Maintainer))) Maintainer(name, is_slow); });
 }
 
-Maintainer::Maintainer(const char *name) : name_(pstrdup(name)), queue_(context_) {}
+Maintainer::Maintainer(const char *name, bool is_slow) : name_(pstrdup(name)), is_slow_(is_slow), queue_(context_) {}
 
 uint32 Maintainer::signals() const {
     uint32 sum = Signal::of_query(name_).read();
@@ -51,7 +51,7 @@ bool Maintainer::is_due() {
 }
 
 bool Maintainer::has_work_left() const {
-    return !is_stalled_ && (!queue_.empty() || routed_ == 0 || pg::now() >= repair_at_);
+    return !is_stalled_ && (!queue_.empty() || routed_ == 0 || look_at_ == 0 || pg::now() >= repair_at_);
 }
 
 void Maintainer::replace(Datum &frontier, const core::Frontier &value) const {
@@ -61,44 +61,52 @@ void Maintainer::replace(Datum &frontier, const core::Frontier &value) const {
     frontier = pg::in_context(context_, [&] { return datumCopy(encoded, false, -1); });
 }
 
-bool Maintainer::take_turn() {
+bool Maintainer::begin_turn() {
+    bool is_alone = !is_settled();
     look_at_ = pg::now() + look_period;
     is_stalled_ = true;
     if (!pg::try_lock(pg::Lock::Live, lock_number(name_), ExclusiveLock))
-        return true;
-    // The other live queries wait for this turn.
-    pg::shorten_lock_waits();
-    if (!OidIsValid(find_function(name_)))
+        return false;
+    if ((is_over_ = !OidIsValid(find_function(name_))))
         return forget(name_), false;
     std::optional<State> found = find_state(name_);
-    State state = found ? *found : add_state(get_definition(name_));
-    if (!prepare(state))
-        return true;
+    state_ = found ? *found : add_state(get_definition(name_));
+    if ((is_over_ = state_.is_slow != is_slow_) || !prepare(state_))
+        return false;
     is_stalled_ = false;
-    if (!captured_ && pg::now() >= recapture_at_ && recapture(state))
-        return true;
+    if (!captured_ && !is_alone)
+        return look_at_ = 0, false;
+    if (!captured_ && pg::now() >= recapture_at_ && recapture(state_))
+        return false;
     // Before the snapshot, which must not be older than any result's own.
     read_notices();
-    pg::push_statement_snapshot();
-    pg::wait_point("live_snapshot");
-    read_changes(state, feed::committed_frontier(GetActiveSnapshot()));
+    return true;
+}
 
-    RequeryCounts before = state.requeries;
+void Maintainer::take_turn() {
+    frontier_ = feed::committed_frontier(GetActiveSnapshot());
+    read_changes(state_, frontier_);
+    counts_before_ = state_.requeries;
     for (Microseconds end = pg::now() + turn_length; !queue_.empty() && !is_stalled_;) {
-        requery(queue_.front(), state);
+        requery(queue_.front(), state_);
         if (pg::now() >= end)
             break;
     }
     if (queue_.empty())
         queue_.changes.clear();
-    repair_some(state);
-    PopActiveSnapshot();
-    if (state.requeries != before) {
-        store_state(state);
-        pg::wait_point("live_requeried");
+    repair_some(state_);
+}
+
+void Maintainer::end_turn() {
+    if ((is_over_ = belongs_elsewhere())) {
+        state_.is_slow = !is_slow_;
+        task_of(state_).summon_at_commit();
     }
-    acknowledge(state);
-    return true;
+    if (state_.requeries != counts_before_ || is_over_)
+        store_state(state_);
+    if (state_.requeries != counts_before_)
+        pg::wait_point("live_requeried");
+    acknowledge(state_);
 }
 
 /// Locks what the query reads, and has the plan be as the catalogs are. False if that cannot be done now.
@@ -246,6 +254,7 @@ void Maintainer::on_new_row(std::span<const Form_pg_attribute> columns, const Da
 void Maintainer::on_hit(Watcher &watcher, const Pattern &pattern, const Hit &hit) {
     auto &entry = static_cast<Entry &>(watcher);
     entry.is_replay_suspect |= pattern.is_guard;
+    entry.has_stale_routes |= pattern.may_choose_routes;
     queue_.enqueue(entry, kind_for_hits_, &hit);
 }
 

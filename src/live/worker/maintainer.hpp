@@ -11,17 +11,27 @@ namespace trickle::live {
 
 class Maintainer final : Router::Listener {
   public:
-    /// It lives in a context of its own.
-    static Maintainer *create(const char *name);
+    /// It lives in a context of its own. `is_slow` says which task it is of.
+    static Maintainer *create(const char *name, bool is_slow);
     void destroy() const { MemoryContextDelete(context_); }
 
     const char *name() const { return name_; }
-    /// Whether take_turn() is worth a transaction now.
     /// Whether its results have to be requeried with no change to ask for it.
     bool is_polled() const { return plan_ && (plan_->footprint.polled_for || plan_->definition.repair_interval); }
+    /// Whether a turn is worth a transaction now.
     bool is_due();
-    /// In a transaction. If that fails, the maintainer must be destroyed. Returns false if the live query is gone.
-    bool take_turn();
+    /// Whether its turn is likely to neither fail nor set up capture, and so can share a transaction with others.
+    bool is_settled() const { return captured_ && routed_ != 0; }
+    /// Its live query is gone, or has gone to another task.
+    bool is_over() const { return is_over_; }
+
+    // A turn is these three, in one transaction. If that fails, the maintainer must be destroyed.
+
+    /// Takes the locks. Returns false if there is no more to do in this transaction.
+    bool begin_turn();
+    /// Under the active snapshot, which is later than that.
+    void take_turn();
+    void end_turn();
     /// Once that has committed. Returns whether it stored anything that a subscriber waits for.
     bool announce();
     bool has_work_left() const;
@@ -36,11 +46,11 @@ class Maintainer final : Router::Listener {
         uint64 access;
         uint64 catalog_changes;
     };
-    enum class Outcome { Same, News, Unwanted, Blocked };
+    enum class Outcome { Same, News, Unwanted, Blocked, CutShort };
 
     static constexpr core::Microseconds poll_period = core::second;
 
-    explicit Maintainer(const char *name);
+    Maintainer(const char *name, bool is_slow);
     uint32 signals() const;
     void replace(Datum &frontier, const core::Frontier &value) const;
 
@@ -63,10 +73,20 @@ class Maintainer final : Router::Listener {
     void requery(Entry &entry, State &state);
     Outcome bring_up_to_date(Entry &entry, RequeryCounts &counts, pg::Vector<Oid> &found_tables);
     void add_routes(Entry &entry, const Bound &bound, const Scope &scope);
+    bool belongs_elsewhere() const;
     void schedule_repair(Entry &entry, const ErrorData *error);
 
     MemoryContext context_ = CurrentMemoryContext;
     const char *name_;
+    bool is_slow_;
+    bool is_over_ = false;
+    /// Of the turn at hand.
+    State state_ = {};
+    RequeryCounts counts_before_;
+    core::Frontier frontier_;
+    /// How many requeries in a row have been cut short, and when one was last slow.
+    int overruns_ = 0;
+    core::Microseconds slow_at_ = pg::now();
     Plan *plan_ = nullptr;
     Router router_;
     Queue queue_;

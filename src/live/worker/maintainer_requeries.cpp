@@ -16,6 +16,10 @@ using core::Microseconds;
 
 /// How long a turn goes on repairing.
 constexpr Microseconds repair_length = 10 * core::millisecond;
+/// A requery that takes longer is slow. The task that most live queries share cuts it short, and hands its query over
+/// once that has happened a few times in a row.
+constexpr int quick_milliseconds = 25, max_overruns = 3;
+constexpr Microseconds least_stay = 10 * core::second;
 constexpr Microseconds default_repair_interval = 300 * core::second, max_backoff = 60 * core::second;
 
 } // namespace
@@ -37,7 +41,7 @@ void Maintainer::repair_some(State &state) {
     std::ranges::sort(due, {}, &Entry::repair_at);
     for (Entry *entry : due) {
         // The first in any case, since finding them may have taken all the time.
-        if (is_stalled_ || (entry != due[0] && pg::now() > start + repair_length)) {
+        if (is_stalled_ || overruns_ > 0 || (entry != due[0] && pg::now() > start + repair_length)) {
             repair_at_ = start;
             return;
         }
@@ -48,14 +52,25 @@ void Maintainer::repair_some(State &state) {
 }
 
 void Maintainer::add_routes(Entry &entry, const Bound &bound, const Scope &scope) {
-    pg::Vector<Occurrence> places = occurrences_in(bound.query, scope);
+    bool may_compute = !plan_->definition.is_graph() && !plan_->footprint.polled_for;
+    pg::Vector<Occurrence> places =
+        occurrences_in(bound.query, scope, may_compute ? &entry.has_computed_routes : nullptr);
     for (const plan::Source &source : plan_->footprint.sources)
         if (source.with_children && plan_->found_tables.contains(source.table)) {
-            Pattern any_row{source.table, true, source.columns, nullptr, plan_->footprint.has_row_security};
+            Pattern any_row{source.table, true, source.columns, nullptr, plan_->footprint.has_row_security, true};
             places.push_back({any_row, any_row.digest()});
         }
     router_.remove(entry);
     router_.add(entry, places.span());
+    entry.has_stale_routes = false;
+}
+
+bool Maintainer::belongs_elsewhere() const {
+    if (!is_slow_ || pg::now() < slow_at_ + least_stay)
+        return overruns_ >= max_overruns;
+    bool is_quick = queue_.empty();
+    queue_.each([&](const Entry &entry) { is_quick &= !entry.is_slow; });
+    return is_quick;
 }
 
 void Maintainer::requery(Entry &entry, State &state) {
@@ -87,12 +102,15 @@ Maintainer::Outcome Maintainer::bring_up_to_date(Entry &entry, RequeryCounts &co
                                                                  : task.kind;
     Rows before = rows_of(result.id), after = before;
     bool is_outdated = false;
-    ErrorData *error = run_watched(definition, result.scope, found_tables, [&] {
+    bool may_be_cut_short = !is_slow_ && definition.timeout_milliseconds > quick_milliseconds;
+    int timeout = may_be_cut_short ? quick_milliseconds : definition.timeout_milliseconds;
+    Microseconds start = pg::now();
+    ErrorData *error = run_watched(definition, result.scope, timeout, found_tables, [&] {
         Bound bound = bind(definition, result.scope, result.parameters);
         if ((is_outdated = bound.policy_version != result.policy_version))
             return;
         // A function that a route's value comes from may have been replaced.
-        if (entry.links.empty() || done == Requery::Repair)
+        if (entry.links.empty() || done == Requery::Repair || (entry.has_computed_routes && entry.has_stale_routes))
             add_routes(entry, bound, result.scope);
         if (done == Requery::ByKey)
             done = requery_by_key(definition, result.scope, bound, task.hits, queue_.changes, after);
@@ -103,12 +121,18 @@ Maintainer::Outcome Maintainer::bring_up_to_date(Entry &entry, RequeryCounts &co
     if (is_outdated)
         return Outcome::Unwanted;
 
-    // An index, or a table that only a function reads, is locked.
-    if (error && pg::is_busy(error)) {
+    // Half as much, so that a query near the bound does not go back and forth.
+    if ((entry.is_slow = pg::now() - start > quick_milliseconds * core::millisecond / 2))
+        slow_at_ = pg::now();
+    bool is_cut_short = may_be_cut_short && error && error->sqlerrcode == pg::requery_timed_out;
+    overruns_ = is_cut_short ? overruns_ + 1 : 0;
+    // Or an index, or a table that only a function reads, is locked.
+    if (is_cut_short || (error && pg::is_busy(error))) {
         queue_.put_back(entry, done == Requery::ByKey ? Requery::UncertainCoverage : done);
-        return Outcome::Blocked;
+        return is_cut_short ? Outcome::CutShort : Outcome::Blocked;
     }
 
+    result.frontier = error ? result.frontier : frontier_;
     int64 last_head = result.head;
     bool has_news =
         error ? !pg::is_same_text(result.error, error->message) : replace_rows(result, before, after) || result.error;

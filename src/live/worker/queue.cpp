@@ -29,6 +29,7 @@ void Queue::remove(Entry &entry) {
 }
 
 void Queue::enqueue(Entry &entry, Requery kind, const Hit *hit) {
+    entry.has_stale_routes |= hit == nullptr;
     if (entry.is_resting)
         return;
     if (!entry.due) {

@@ -38,16 +38,14 @@ bool wants_own_call(Oid function) {
 
 } // namespace
 
-ErrorData *run_watched(const Definition &definition, const Scope &scope, pg::Vector<Oid> &tables_read,
+ErrorData *run_watched(const Definition &definition, const Scope &scope, int timeout, pg::Vector<Oid> &tables_read,
                        void (*work)(void *), void *argument) {
     watch = {CurrentMemoryContext, &tables_read, std::exchange(ExecutorStart_hook, note_tables),
              std::exchange(needs_fmgr_hook, wants_own_call)};
     // A function that asks for session_user must not be told that it is the superuser.
     pg::become(scope.role);
-    ErrorData *error = pg::peek([&] {
-        pg::with_timeout(definition.timeout_milliseconds,
-                         [&] { run_in_scope(definition, scope, [&] { work(argument); }); });
-    });
+    ErrorData *error =
+        pg::peek([&] { pg::with_timeout(timeout, [&] { run_in_scope(definition, scope, [&] { work(argument); }); }); });
     // The timeout may have struck at the last moment.
     QueryCancelPending = false;
     pg::become(InvalidOid);
@@ -55,8 +53,7 @@ ErrorData *run_watched(const Definition &definition, const Scope &scope, pg::Vec
     needs_fmgr_hook = watch.next_function_hook;
     if (error && error->sqlerrcode == ERRCODE_QUERY_CANCELED) {
         error->sqlerrcode = pg::requery_timed_out;
-        error->message =
-            psprintf("it was canceled, or took longer than its timeout of %d ms", definition.timeout_milliseconds);
+        error->message = psprintf("it was canceled, or took longer than its timeout of %d ms", timeout);
     }
     return error;
 }

@@ -1,0 +1,160 @@
+"""What a page needs of live queries: counts, memberships, its own writes, and a share of the worker and the quota."""
+
+import pytest
+from psycopg.rows import namedtuple_row
+
+from support.checks import raises
+from support.live import NEWEST, TICKETS, LiveQuery
+from support.waiting import WaitPoint, until
+
+MEMBERS = f"""{TICKETS}; CREATE TABLE member (login text, tenant int, PRIMARY KEY (login, tenant));
+    INSERT INTO member VALUES ('ada', 0), ('bea', 1), ('bea', 2);
+    CREATE FUNCTION me() RETURNS text STABLE RETURN current_setting('app.login');
+    CREATE FUNCTION mine() RETURNS SETOF int STABLE SECURITY DEFINER LANGUAGE sql
+        AS 'SELECT tenant FROM public.member WHERE login = public.me()';
+    GRANT SELECT ON ticket, member TO PUBLIC; ALTER TABLE ticket ENABLE ROW LEVEL SECURITY"""
+ALL = "SELECT id, title FROM ticket ORDER BY id LIMIT 100"
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT count(*) AS n, max(title) FROM ticket WHERE tenant = $1",
+        "SELECT title FROM ticket WHERE id = $1",
+        "SELECT title FROM ticket WHERE tenant = $1 ORDER BY rank LIMIT 1",
+        "SELECT tenant, count(*) AS n, max(title) FROM ticket WHERE tenant = $1 GROUP BY tenant",
+        "SELECT a.title, b.title AS other FROM ticket a LEFT JOIN ticket b ON b.id = a.rank + 1 WHERE a.id = $1",
+        "SELECT title FROM titles WHERE id = $1",
+        "SELECT (SELECT title FROM ticket WHERE id = $1) AS title",
+    ],
+)
+def test_a_query_of_at_most_one_row_needs_no_key_order_or_limit(session, query):
+    session.execute(f"{TICKETS}; CREATE VIEW titles AS SELECT id, title FROM ticket")
+    session.execute("SELECT trickle.create_live_query('bare', %s)", (query,))
+    mine = LiveQuery(session, query, key=[]).follow(1)
+    assert mine.after("UPDATE ticket SET title = 'z' WHERE id = 1") == ["UPDATE"]
+    assert mine.after("DELETE FROM ticket") in (["REMOVE"], ["UPDATE"])
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT title FROM ticket WHERE tenant = $1",
+        "SELECT title FROM ticket WHERE id = $1 OR id = 2",
+        "SELECT count(*) FROM ticket GROUP BY tenant",
+        "SELECT b.title FROM ticket a JOIN ticket b ON a.tenant = b.tenant WHERE a.id = $1",
+        "SELECT a.title FROM ticket a LEFT JOIN ticket b ON a.id = 1 AND b.id = 1",
+        "SELECT generate_series(1, id) FROM ticket WHERE id = $1",
+        "SELECT n FROM generate_series(1, 2) n",
+    ],
+)
+def test_a_query_that_may_give_more_needs_them(session, query):
+    session.execute(TICKETS)
+    with raises("0A000"):
+        LiveQuery(session, query, key=[])
+
+
+def test_a_query_that_comes_to_give_more_fails(session):
+    session.execute(TICKETS)
+    mine = LiveQuery(session, "SELECT title FROM ticket WHERE id = 1", key=[]).follow()
+    session.execute("ALTER TABLE ticket DROP CONSTRAINT ticket_pkey; INSERT INTO ticket VALUES (1, 1)")
+    with pytest.raises(Exception, match="more than one row"):
+        mine.kinds("10s")
+
+
+@pytest.mark.parametrize(
+    "policy",
+    [
+        "tenant IN (SELECT tenant FROM member WHERE login = me())",
+        "tenant = ANY (ARRAY(SELECT tenant FROM member WHERE login = (SELECT me())))",
+        "EXISTS (SELECT FROM member m WHERE m.tenant = ticket.tenant AND m.login = me())",
+        "tenant IN (SELECT mine())",
+    ],
+)
+def test_a_membership_policy_routes_a_write_to_its_tenant(session, new_user, policy):
+    session.execute(f"{MEMBERS}; CREATE POLICY own ON ticket USING ({policy})")
+    query = LiveQuery(session, ALL, scope_settings=["app.login"]).grant()
+    users = {login: new_user() for login in ("ada", "bea", "cy")}
+    for login, user in users.items():
+        user.execute(f"SET app.login = '{login}'")
+    ada, bea, cy = (query.follow(session=user) for user in users.values())
+
+    def requeries_for(statement):
+        until(lambda: query.shown("'member'::regclass = ANY (tables)"))
+        session.execute("UPDATE ticket SET title = title || '.'")
+        for each in (ada, bea, cy):
+            each.catch_up()
+        until(lambda: all(progress(each).event == "CURRENT" for each in (ada, bea, cy)))
+        before = query.requeries().total()
+        session.execute(statement)
+        for each in (ada, bea, cy):
+            each.catch_up()
+        return query.requeries().total() - before
+
+    assert requeries_for("UPDATE ticket SET title = 'x' WHERE id = 2") == 1
+    requeries_for("INSERT INTO member VALUES ('cy', 2), ('ada', 2); DELETE FROM member WHERE login = 'bea'")
+    assert requeries_for("UPDATE ticket SET title = 'y' WHERE id = 2") == 2
+    assert requeries_for("UPDATE ticket SET title = 'y' WHERE id = 1") == 0
+    requeries_for("INSERT INTO member VALUES ('cy', 7); INSERT INTO ticket VALUES (70, 7)")
+    assert requeries_for("INSERT INTO ticket VALUES (71, 7)") == 1
+
+
+def progress(subscription):
+    subscription.kinds()
+    cursor = subscription.session.cursor(row_factory=namedtuple_row)
+    rows = cursor.execute("SELECT * FROM trickle.live_events(%s, with_progress => true)", (subscription.token,))
+    return rows.fetchall()[-1]
+
+
+def test_a_call_tells_whether_the_result_shows_a_write(database, session):
+    session.execute(TICKETS)
+    mine = LiveQuery(session, NEWEST).follow(1)
+
+    def write(key):
+        return session.value("UPDATE ticket SET title = 'x' WHERE id = %s RETURNING pg_current_xact_id()", (key,))
+
+    def shows(event, xid):
+        return session.value("SELECT pg_visible_in_snapshot(%s::xid8, %s::pg_snapshot)", (xid, event.snapshot))
+
+    xid = write(16)
+    (event,) = mine.peek("10s")
+    assert shows(event, xid)
+    with WaitPoint(database, "live_snapshot") as stop:
+        xid = write(1)
+        until(stop.stopped)
+        behind = progress(mine)
+        assert (behind.event, shows(behind, xid)) == ("BEHIND", False)
+    current = until(lambda: (event := progress(mine)).event == "CURRENT" and event)
+    assert shows(current, xid) and (current.sequence, current.resume_token) == (mine.sequence, mine.token)
+
+
+def test_a_slow_query_delays_no_other(session):
+    session.execute(
+        f"""{TICKETS}; CREATE TABLE gate AS SELECT 0.1 AS seconds;
+        CREATE FUNCTION dawdle(numeric) RETURNS bool STABLE LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_sleep($1); RETURN true; END'"""
+    )
+    quick = LiveQuery(session, NEWEST).follow(1)
+    slow = LiveQuery(
+        session, "SELECT max(seconds) FROM gate WHERE dawdle(seconds)", [], "slow", timeout="5min"
+    ).follow()
+    session.execute("UPDATE gate SET seconds = 200")
+    is_asleep = """SELECT pid FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()
+        AND xact_start < clock_timestamp() - interval '0.2s'"""
+    ((sleeper,),) = until(lambda: session.rows(is_asleep))
+    assert quick.after("DELETE FROM ticket WHERE id = 16") == ["REMOVE", "ADD"]
+    assert session.rows(is_asleep) == [(sleeper,)]
+    session.execute("UPDATE gate SET seconds = 0.05; SELECT pg_terminate_backend(%s)" % sleeper)
+    slow.catch_up()
+
+
+def test_one_user_cannot_use_up_a_roles_quota(session, new_user):
+    session.execute(f"{MEMBERS}; CREATE POLICY own ON ticket USING (tenant IN (SELECT mine()))")
+    query, app = LiveQuery(session, ALL, scope_settings=["app.login"]).grant(), new_user()
+    session.execute(f"ALTER ROLE {app.value('SELECT current_user')} SET trickle.max_live_subscriptions = 20")
+    for login, share in [("ada", 10), ("bea", 5)]:
+        app.execute(f"SET app.login = '{login}'")
+        for _ in range(share):
+            query.subscribe(session=app)
+        with raises("TK061"):
+            query.subscribe(session=app)
