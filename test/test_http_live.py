@@ -4,10 +4,12 @@ import socket
 from pathlib import Path
 
 import pytest
+import websocket
 
 from support.checks import raises
 from support.live import NEWEST, TICKETS, LiveQuery
 from support.services import LOOPBACK, free_port
+from support.sockets import Socket
 from support.waiting import until
 from support.web import EventStream, Web, access_token
 
@@ -183,3 +185,6 @@ def test_cors_is_for_listed_origins_and_live_queries_only(new_cluster):
         )
     assert web.get("/live/q", Origin=friend).headers[header] == friend
     assert web.get("/metrics", token, Origin=friend).headers[header] is None
+    Socket(web, origin=friend).close()
+    with pytest.raises(websocket.WebSocketBadStatusException, match="403"):
+        Socket(web, origin=friend + "0")

@@ -20,7 +20,8 @@ std::string text_in(const rapidjson::Value &object, const char *name) {
 
 class Channel::Subscription final : public Caller {
   public:
-    Subscription(Channel &channel, std::uint32_t number) : Caller(channel.dispatcher_.new_id()), channel_(channel), number_(number) {}
+    Subscription(Channel &channel, std::uint32_t number)
+        : Caller(channel.dispatcher_.new_id()), channel_(channel), number_(number) {}
     ~Subscription() override { channel_.dispatcher_.remove(*this); }
 
     int fault() const override { return database == 0 ? MHD_HTTP_UNAUTHORIZED : 0; }
@@ -45,14 +46,17 @@ class Channel::Subscription final : public Caller {
     bool is_over = false;
 
   private:
-    void send(std::string_view members) { channel_.socket_->send((R"({"id":)" + std::to_string(number_) + ",").append(members) + "}"); }
+    void send(std::string_view members) {
+        channel_.socket_->send((R"({"id":)" + std::to_string(number_) + ",").append(members) + "}");
+    }
 
     Channel &channel_;
     std::uint32_t number_;
 };
 
 Channel::Channel(Dispatcher &dispatcher, const Exchange &handshake, std::unique_ptr<WebSocket> socket)
-    : dispatcher_(dispatcher), client_(handshake.call.client), database_name_(handshake.database_name()), socket_(std::move(socket)) {}
+    : dispatcher_(dispatcher), client_(handshake.call.client), database_name_(handshake.database_name()),
+      socket_(std::move(socket)) {}
 
 Channel::~Channel() = default;
 
@@ -65,7 +69,8 @@ void Channel::take(std::string message) {
     rapidjson::Document parsed;
     parsed.Parse<rapidjson::kParseIterativeFlag>(message.data(), message.size());
     std::string type = parsed.HasParseError() ? "" : text_in(parsed, "type");
-    if ((type != "subscribe" && type != "unsubscribe" && type != "poll") || !parsed.HasMember("id") || !parsed["id"].IsUint())
+    if ((type != "subscribe" && type != "unsubscribe" && type != "poll") || !parsed.HasMember("id") ||
+        !parsed["id"].IsUint())
         return socket_->refuse("a message is a JSON object with an id, and the type subscribe, unsubscribe or poll");
     std::uint32_t number = parsed["id"].GetUint();
     if (auto found = subscriptions_.find(number); type == "poll" && found != subscriptions_.end()) {

@@ -66,7 +66,8 @@ Dispatcher::Pending &Dispatcher::add_job(std::uint32_t database, bool may_be_slo
 void Dispatcher::add_call(Pending &job, Caller &caller) {
     caller.call.unrecorded = budget_of(caller).offer();
     append_call(job.message, caller.call);
-    job.callers.push_back({caller.id, caller.call.is_poll ? caller.call.place : "", caller.call.method == control::subscribe_method});
+    job.callers.push_back(
+        {caller.id, caller.call.is_poll ? caller.call.place : "", caller.call.method == control::subscribe_method});
     caller.jobs++;
 }
 
@@ -75,7 +76,8 @@ void Dispatcher::refuse(Caller &caller, int status, bool names_its_database) {
     caller.call.refusal = status;
     caller.call.argument.clear();
     std::int64_t offer = budget_of(caller).offer();
-    for (std::uint32_t database : names_its_database ? std::span<const std::uint32_t>(&caller.database, 1) : databases_())
+    for (std::uint32_t database :
+         names_its_database ? std::span<const std::uint32_t>(&caller.database, 1) : databases_())
         if (database != 0 && offer >= 0)
             add_call(add_job(database, false), caller);
     budget_of(caller).spend(offer);
@@ -177,8 +179,8 @@ bool Dispatcher::has_news(const Caller &stream) const {
            });
 }
 
-/// Streams that are held up have jobs of their own, so that they delay no others. A job is made only when the one before
-/// it has begun, and so has all that is due by then.
+/// Streams that are held up have jobs of their own, so that they delay no others. A job is made only when the one
+/// before it has begun, and so has all that is due by then.
 void Dispatcher::poll(Clock::time_point now) {
     using Lane = std::pair<std::uint32_t, bool>;
     std::set<Lane> waiting;

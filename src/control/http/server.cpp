@@ -27,7 +27,8 @@ class Server final : public control::HttpServer {
     explicit Server(const control::HttpSettings &settings)
         : dispatcher_(settings), cors_origins_(settings.cors_origins),
           // Streams leave some connections for the dashboard and the metrics.
-          max_streams_(settings.max_connections - std::min(settings.max_connections / 2, 32)), certificate_(settings.certificate), key_(settings.key) {
+          max_streams_(settings.max_connections - std::min(settings.max_connections / 2, 32)),
+          certificate_(settings.certificate), key_(settings.key) {
         sockaddr_in four = {AF_INET, htons(settings.port)};
         sockaddr_in6 six = {AF_INET6, htons(settings.port)};
         bool is_six = inet_pton(AF_INET6, settings.address, &six.sin6_addr) == 1;
@@ -71,7 +72,8 @@ class Server final : public control::HttpServer {
     long run() override {
         MHD_run(daemon_);
         std::array<epoll_event, 256> events;
-        for (const epoll_event &event : std::span(events.data(), std::max(epoll_wait(epoll_, events.data(), events.size(), 0), 0)))
+        for (const epoll_event &event :
+             std::span(events.data(), std::max(epoll_wait(epoll_, events.data(), events.size(), 0), 0)))
             if (event.data.ptr)
                 static_cast<Channel *>(event.data.ptr)->receive();
         bool has_closed = tend_channels();
@@ -85,7 +87,9 @@ class Server final : public control::HttpServer {
                     true);
         });
         // It frees a connection that has been closed in its next run.
-        MHD_UNSIGNED_LONG_LONG timeout = 0, longest = has_closed ? 0 : std::clamp<long>((dispatcher_.next_poll() - now) / 1ms, 10, 200);
+        MHD_UNSIGNED_LONG_LONG timeout = 0,
+                               longest =
+                                   has_closed ? 0 : std::clamp<long>((dispatcher_.next_poll() - now) / 1ms, 10, 200);
         return static_cast<long>(MHD_get_timeout(daemon_, &timeout) == MHD_YES ? std::min(timeout, longest) : longest);
     }
 
@@ -121,14 +125,15 @@ class Server final : public control::HttpServer {
     /// Returns whether it has closed any.
     bool tend_channels() {
         return std::erase_if(channels_, [&, now = Clock::now()](Watched &each) {
-            WebSocket &socket = each.channel->socket();
-            each.channel->tend(now);
-            if (!socket.is_open())
-                return watch(socket.descriptor(), EPOLL_CTL_DEL, 0, nullptr), true;
-            if (bool is_behind = socket.unsent() > 0; std::exchange(each.is_behind, is_behind) != is_behind)
-                watch(socket.descriptor(), EPOLL_CTL_MOD, is_behind ? EPOLLIN | EPOLLOUT : EPOLLIN, each.channel.get());
-            return false;
-        }) > 0;
+                   WebSocket &socket = each.channel->socket();
+                   each.channel->tend(now);
+                   if (!socket.is_open())
+                       return watch(socket.descriptor(), EPOLL_CTL_DEL, 0, nullptr), true;
+                   if (bool is_behind = socket.unsent() > 0; std::exchange(each.is_behind, is_behind) != is_behind)
+                       watch(socket.descriptor(), EPOLL_CTL_MOD, is_behind ? EPOLLIN | EPOLLOUT : EPOLLIN,
+                             each.channel.get());
+                   return false;
+               }) > 0;
     }
 
     /// Returns whether there is room for more.
@@ -167,7 +172,10 @@ class Server final : public control::HttpServer {
         try {
             made = std::make_unique<WebSocket>(socket, handle, std::string_view(early, early_size));
             handle = nullptr;
-            Channel &channel = *server.channels_.emplace_back(Watched{std::make_unique<Channel>(server.dispatcher_, *static_cast<Exchange *>(state), std::move(made))}).channel;
+            Channel &channel = *server.channels_
+                                    .emplace_back(Watched{std::make_unique<Channel>(
+                                        server.dispatcher_, *static_cast<Exchange *>(state), std::move(made))})
+                                    .channel;
             server.watch(socket, EPOLL_CTL_ADD, EPOLLIN, &channel) ? channel.receive() : channel.socket().cut_off();
         } catch (const std::exception &) {
             if (handle)

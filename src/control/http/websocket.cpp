@@ -19,7 +19,8 @@ const std::uint8_t *bytes_of(std::string_view text) {
 ssize_t outcome_of(ssize_t count, wslay_event_context_ptr context) {
     if (count > 0)
         return count;
-    wslay_event_set_error(context, count < 0 && (errno == EAGAIN || errno == EINTR) ? WSLAY_ERR_WOULDBLOCK : WSLAY_ERR_CALLBACK_FAILURE);
+    wslay_event_set_error(context, count < 0 && (errno == EAGAIN || errno == EINTR) ? WSLAY_ERR_WOULDBLOCK
+                                                                                    : WSLAY_ERR_CALLBACK_FAILURE);
     return -1;
 }
 
@@ -27,7 +28,8 @@ ssize_t outcome_of(ssize_t count, wslay_event_context_ptr context) {
 
 WebSocket::WebSocket(int socket, MHD_UpgradeResponseHandle *handle, std::string_view early)
     : socket_(socket), handle_(handle), context_(nullptr, wslay_event_context_free), early_(early) {
-    wslay_event_callbacks callbacks = {.recv_callback = read_some, .send_callback = write_some, .on_msg_recv_callback = take_message};
+    wslay_event_callbacks callbacks = {
+        .recv_callback = read_some, .send_callback = write_some, .on_msg_recv_callback = take_message};
     wslay_event_context_ptr made = nullptr;
     if (wslay_event_context_server_init(&made, &callbacks, this) != 0)
         throw std::bad_alloc();
@@ -58,9 +60,11 @@ ssize_t WebSocket::read_some(wslay_event_context_ptr context, std::uint8_t *buff
     return outcome_of(count, context);
 }
 
-ssize_t WebSocket::write_some(wslay_event_context_ptr context, const std::uint8_t *data, std::size_t size, int flags, void *self) {
+ssize_t WebSocket::write_some(wslay_event_context_ptr context, const std::uint8_t *data, std::size_t size, int flags,
+                              void *self) {
     auto &own = *static_cast<WebSocket *>(self);
-    ssize_t count = ::send(own.socket_, data, size, MSG_DONTWAIT | MSG_NOSIGNAL | (flags & WSLAY_MSG_MORE ? MSG_MORE : 0));
+    ssize_t count =
+        ::send(own.socket_, data, size, MSG_DONTWAIT | MSG_NOSIGNAL | (flags & WSLAY_MSG_MORE ? MSG_MORE : 0));
     // Its answer to a ping can wait behind a large message for as long as it is reading that.
     if (count > 0 && own.unsent() > max_message_size)
         own.heard_at_ = Clock::now();
@@ -105,7 +109,8 @@ void WebSocket::tend(Clock::time_point now) {
         // A page is not told of pings.
         send("{}");
     }
-    is_cut_off_ |= now > heard_at_ + longest_silence || (wslay_event_want_write(context_.get()) && wslay_event_send(context_.get()) != 0);
+    is_cut_off_ |= now > heard_at_ + longest_silence ||
+                   (wslay_event_want_write(context_.get()) && wslay_event_send(context_.get()) != 0);
 }
 
 bool WebSocket::is_open() const {

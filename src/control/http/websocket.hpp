@@ -36,7 +36,8 @@ class WebSocket {
 
   private:
     static ssize_t read_some(wslay_event_context_ptr context, std::uint8_t *buffer, std::size_t size, int, void *self);
-    static ssize_t write_some(wslay_event_context_ptr context, const std::uint8_t *data, std::size_t size, int, void *self);
+    static ssize_t write_some(wslay_event_context_ptr context, const std::uint8_t *data, std::size_t size, int,
+                              void *self);
     static void take_message(wslay_event_context_ptr, const wslay_event_on_msg_recv_arg *message, void *self) noexcept;
 
     int socket_;

@@ -29,8 +29,8 @@ bool are_same(const live::Parameters &a, const live::Parameters &b) {
 
 } // namespace
 
-Follower Follower::admit(const Request &request, const char *name, const char *parameters, std::string_view resume_token,
-                         const live::TokenSigner &signer, Blame &blame) {
+Follower Follower::admit(const Request &request, const char *name, const char *parameters,
+                         std::string_view resume_token, const live::TokenSigner &signer, Blame &blame) {
     const pg::Options &scope = request.token.scope;
     blame.is_transient = false;
     std::optional<live::Token> resumed = resume_token.empty() ? std::nullopt : std::optional(signer.read(resume_token));
@@ -44,7 +44,8 @@ Follower Follower::admit(const Request &request, const char *name, const char *p
     if (resumed)
         live::require_own(*resumed, definition);
 
-    pg::Json asked{*parameters ? parameters : "[]"}, allowed = scope.has("parameters") ? scope.json("parameters") : asked;
+    pg::Json asked{*parameters ? parameters : "[]"},
+        allowed = scope.has("parameters") ? scope.json("parameters") : asked;
     // A poll has got its token from us.
     if (!resumed || (!request.is_poll && (*parameters || scope.has("parameters")))) {
         live::Parameters values = live::parameters_for(definition, allowed.jsonb());
@@ -60,21 +61,24 @@ Follower Follower::admit(const Request &request, const char *name, const char *p
     return {live::Subscriber(definition, token.parameters), token};
 }
 
-live::Deliveries Follower::deliver(const Request &request, const live::TokenSigner &signer, const core::Frontier &wanted) const {
+live::Deliveries Follower::deliver(const Request &request, const live::TokenSigner &signer,
+                                   const core::Frontier &wanted) const {
     // Other streams' polls wait behind this one.
     core::Microseconds patience = request.is_poll ? 10 * core::millisecond : core::second;
     std::optional<live::Deliveries> found;
     if (subscriber.await_worker(wanted, request.is_poll, patience))
         found = live::deliver(subscriber, signer, token, true, wanted);
     if (!found || found->result == 0)
-        ereport(ERROR, errcode(ERRCODE_CANNOT_CONNECT_NOW),
-                errmsg("live query \"%s\" is catching up with a change in who may see what", subscriber.definition.name),
-                errhint("Try again."));
+        ereport(
+            ERROR, errcode(ERRCODE_CANNOT_CONNECT_NOW),
+            errmsg("live query \"%s\" is catching up with a change in who may see what", subscriber.definition.name),
+            errhint("Try again."));
     return found.value_or(live::Deliveries());
 }
 
 void append_event(StringInfo out, const live::Delivery &event) {
-    appendStringInfo(out, R"({"sequence":)" INT64_FORMAT R"(,"event":"%s","is_last":%s,"row_index":%s,"snapshot":%s,"key":)",
+    appendStringInfo(out,
+                     R"({"sequence":)" INT64_FORMAT R"(,"event":"%s","is_last":%s,"row_index":%s,"snapshot":%s,"key":)",
                      event.sequence, event.event, event.is_last ? "true" : "false",
                      event.row_index ? psprintf("%d", *event.row_index) : "null",
                      pg::Json::string(event.snapshot ? live::snapshot_text(*event.snapshot) : nullptr).source);
@@ -89,7 +93,8 @@ void append_watch(StringInfo out, const live::Deliveries &found) {
 
 Response stream_events(const Request &request, Blame &blame) {
     live::TokenSigner signer;
-    Follower follower = Follower::admit(request, request.path + live_path.size(), request.argument, request.place, signer, blame);
+    Follower follower =
+        Follower::admit(request, request.path + live_path.size(), request.argument, request.place, signer, blame);
     live::Deliveries found = follower.deliver(request, signer, feed::latest_frontier());
     StringInfo events = makeStringInfo(), watch = makeStringInfo();
     for (const live::Delivery &event : found.events) {
@@ -98,7 +103,9 @@ Response stream_events(const Request &request, Blame &blame) {
         pg::append(events, "\n\n");
     }
     append_watch(watch, found);
-    return {200, event_stream_type, {events->data, static_cast<std::size_t>(events->len)},
+    return {200,
+            event_stream_type,
+            {events->data, static_cast<std::size_t>(events->len)},
             found.events.empty() ? request.place : pg::payload(found.events.back().resume_token),
             {watch->data, static_cast<std::size_t>(watch->len)}};
 }

@@ -9,11 +9,12 @@ namespace trickle::control {
 struct Follower {
     /// Takes on the access token's settings, and raises unless that is for what is asked. It subscribes unless there is
     /// a resume token. That and `parameters`, a JSON array, may be empty.
-    static Follower admit(const Request &request, const char *name, const char *parameters, std::string_view resume_token,
-                          const live::TokenSigner &signer, Blame &blame);
+    static Follower admit(const Request &request, const char *name, const char *parameters,
+                          std::string_view resume_token, const live::TokenSigner &signer, Blame &blame);
 
     /// Raises if nothing may be delivered now.
-    live::Deliveries deliver(const Request &request, const live::TokenSigner &signer, const core::Frontier &wanted) const;
+    live::Deliveries deliver(const Request &request, const live::TokenSigner &signer,
+                             const core::Frontier &wanted) const;
 
     live::Subscriber subscriber;
     live::Token token;

@@ -64,7 +64,7 @@ class Front {
                               contents_of(own.key_file),
                               read_signal,
                               enlisted_databases,
- issuing_database};
+                              issuing_database};
         core::Digest digest;
         for (const char *text : {settings.address, settings.cors_origins, settings.certificate, settings.key})
             digest.add(text);

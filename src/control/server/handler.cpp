@@ -96,16 +96,16 @@ Response respond(const HttpCall &call, bool &is_admitted, Blame &blame) {
     is_admitted = true;
     enlist_database();
     pg::become(token->role);
-    Request request{pg::from_utf8(call.path), pg::from_utf8(call.argument), call.place,
-                    call.is_poll != 0, *token};
+    Request request{pg::from_utf8(call.path), pg::from_utf8(call.argument), call.place, call.is_poll != 0, *token};
     // The calls behind this one may be for other tables, and it is made again soon.
     if (call.path.starts_with(live_path))
         pg::set_for_transaction("lock_timeout", "5ms");
     Response response = {};
-    pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds,
-                     [&] {
-        response = call.method == subscribe_method ? serve_subscription(request, blame)
-                   : call.path.starts_with(live_path) ? stream_events(request, blame) : route(request); });
+    pg::with_timeout(call.method == "POST" ? action_timeout_milliseconds : read_timeout_milliseconds, [&] {
+        response = call.method == subscribe_method    ? serve_subscription(request, blame)
+                   : call.path.starts_with(live_path) ? stream_events(request, blame)
+                                                      : route(request);
+    });
     response.body = pg::to_utf8(response.body);
     return response;
 }
@@ -147,8 +147,9 @@ Response answer(const HttpCall &call) {
                 pg::Json::object({{"sqlstate", pg::Json::string(unpack_sql_state(error->sqlerrcode))},
                                   {"message", pg::Json::string(error->message)},
                                   {"hint", pg::Json::string(error->hint)},
- {"is_transient", pg::Json::boolean(status == 429 || status >= 500 || (blame.is_transient && status != 403))},
- {"query", pg::Json::number(blame.query)}})
+                                  {"is_transient", pg::Json::boolean(status == 429 || status >= 500 ||
+                                                                     (blame.is_transient && status != 403))},
+                                  {"query", pg::Json::number(blame.query)}})
                     .source};
     pg::try_transaction([&] { response.body = pg::in_context(context, [&] { return pg::to_utf8(response.body); }); });
     return response;

@@ -40,7 +40,8 @@ struct Position {
     }
 };
 
-pg::Vector<Follower> admit_all(const Request &request, Position &position, const live::TokenSigner &signer, Blame &blame) {
+pg::Vector<Follower> admit_all(const Request &request, Position &position, const live::TokenSigner &signer,
+                               Blame &blame) {
     pg::Vector<Follower> followers;
     for (std::string_view token : position.resume_tokens) {
         blame.query = followers.size();
@@ -55,7 +56,8 @@ pg::Vector<Follower> admit_all(const Request &request, Position &position, const
     for (const pg::Options &query : queries) {
         blame = {false, followers.size()};
         const char *name = query.string("name"), *resume_token = query.string("resume_token");
-        followers.push_back(Follower::admit(request, name ? name : "", query.has("parameters") ? query.json("parameters").source : "",
+        followers.push_back(Follower::admit(request, name ? name : "",
+                                            query.has("parameters") ? query.json("parameters").source : "",
                                             resume_token ? resume_token : "", signer, blame));
         position.resume_tokens.push_back(pg::payload(signer.write(followers.back().token)));
     }
@@ -73,13 +75,18 @@ std::optional<core::Frontier> reached_by(std::span<const live::Deliveries> all) 
 /// Whether the stored results can be given as they are.
 bool are_level(std::span<const live::Deliveries> all, const Position &position) {
     std::optional<core::Frontier> reached = reached_by(all);
-    auto has_passed = [&](const std::optional<core::Frontier> &other) { return reached && other && reached->sees_all_of(*other); };
-    return all.size() == 1 || std::ranges::all_of(all, [](const live::Deliveries &each) { return each.events.empty(); }) ||
-           ((!position.floor || has_passed(position.floor)) && std::ranges::all_of(all, has_passed, &live::Deliveries::since));
+    auto has_passed = [&](const std::optional<core::Frontier> &other) {
+        return reached && other && reached->sees_all_of(*other);
+    };
+    return all.size() == 1 ||
+           std::ranges::all_of(all, [](const live::Deliveries &each) { return each.events.empty(); }) ||
+           ((!position.floor || has_passed(position.floor)) &&
+            std::ranges::all_of(all, has_passed, &live::Deliveries::since));
 }
 
 /// Replaces what has been found with whole results of one new snapshot. Returns false if a policy has just changed.
-bool run_queries(std::span<const Follower> followers, std::span<live::Deliveries> all, const live::TokenSigner &signer, Blame &blame) {
+bool run_queries(std::span<const Follower> followers, std::span<live::Deliveries> all, const live::TokenSigner &signer,
+                 Blame &blame) {
     Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
     for (blame.query = 0; std::cmp_less(blame.query, all.size()); blame.query++) {
         auto [subscriber, token] = followers[blame.query];
@@ -101,7 +108,8 @@ bool run_queries(std::span<const Follower> followers, std::span<live::Deliveries
 std::string_view json_of(std::span<const live::Deliveries> all) {
     StringInfo out = makeStringInfo();
     std::optional<core::Frontier> reached = reached_by(all);
-    appendStringInfo(out, R"("snapshot":%s)", pg::Json::string(reached ? live::snapshot_text(*reached) : nullptr).source);
+    appendStringInfo(out, R"("snapshot":%s)",
+                     pg::Json::string(reached ? live::snapshot_text(*reached) : nullptr).source);
     if (std::ranges::all_of(all, [](const live::Deliveries &each) { return each.events.empty(); }))
         return out->data;
     for (const live::Deliveries &found : all) {
@@ -110,7 +118,8 @@ std::string_view json_of(std::span<const live::Deliveries> all) {
             pg::append(out, "null");
             continue;
         }
-        appendStringInfo(out, R"({"resume_token":"%s","events":)", TextDatumGetCString(found.events.back().resume_token));
+        appendStringInfo(out, R"({"resume_token":"%s","events":)",
+                         TextDatumGetCString(found.events.back().resume_token));
         for (const live::Delivery &event : found.events) {
             pg::append(out, &event == found.events.begin() ? "[" : ",");
             append_event(out, event);
@@ -139,7 +148,8 @@ Response serve_subscription(const Request &request, Blame &blame) {
         position.floor.reset();
     } else {
         position.held_since = position.held_since != 0 ? position.held_since : pg::now();
-        if (pg::now() < position.held_since + longest_hold || !run_queries(followers.span(), {all.begin(), all.end()}, signer, blame))
+        if (pg::now() < position.held_since + longest_hold ||
+            !run_queries(followers.span(), {all.begin(), all.end()}, signer, blame))
             return {503, event_stream_type, {}, position.bytes()};
         position.floor = all[0].through;
     }
@@ -147,12 +157,17 @@ Response serve_subscription(const Request &request, Blame &blame) {
     for (int i = 0; i < all.size(); i++)
         if (!all[i].events.empty())
             position.resume_tokens[i] = pg::payload(all[i].events.back().resume_token);
-    return {200, event_stream_type, json_of(all.span()), position.bytes(), {watches->data, static_cast<std::size_t>(watches->len)}};
+    return {200,
+            event_stream_type,
+            json_of(all.span()),
+            position.bytes(),
+            {watches->data, static_cast<std::size_t>(watches->len)}};
 }
 
 void release_subscriptions(std::string_view place, bool is_of_socket) {
     live::TokenSigner signer;
-    for (std::string_view token : is_of_socket ? Position::from(place).resume_tokens : pg::Vector<std::string_view>{place})
+    for (std::string_view token :
+         is_of_socket ? Position::from(place).resume_tokens : pg::Vector<std::string_view>{place})
         live::release_subscription(signer.read(token).subscription);
 }
 
