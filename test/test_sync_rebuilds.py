@@ -245,3 +245,118 @@ def test_random_migrations_under_writes_leave_every_table_right(session, destina
         session.execute(chance.choices(list(statements), list(statements.values()))[0])
     sync.catch_up()
     sync.catch_up("TABLE tag", "tag")
+
+
+def start_shop(session, destination, action, **options):
+    """Lines refer to baskets, and those to customers, on both sides."""
+    keys = f"""ALTER TABLE basket ADD FOREIGN KEY (customer) REFERENCES customer {action};
+        ALTER TABLE line ADD FOREIGN KEY (basket) REFERENCES basket {action}"""
+    session.execute(
+        """CREATE TABLE customer (id int PRIMARY KEY); CREATE TABLE line (id int PRIMARY KEY, basket int);
+        CREATE TABLE basket (id int PRIMARY KEY, customer int, note text, total int);
+        INSERT INTO customer VALUES (1), (2); INSERT INTO basket VALUES (1, 1, 'a', 5), (2, 2, 'b', 6);
+        INSERT INTO line VALUES (1, 1), (2, 2)"""
+    )
+    session.execute(keys)
+    create_stream(session, "item", "customer", "basket", "line", name="shop")
+    sync = Sync(session, destination).create("shop", on_schema_change="rebuild", **options)
+    sync.catch_up()
+    destination.session.execute(keys)
+    return sync
+
+
+def check_shop(sync):
+    for table in ("item", "customer", "basket", "line"):
+        sync.catch_up(f"TABLE {table}", table, 10)
+
+
+@only("postgres")
+def test_action_does_not_reach_through_a_table_that_stands_still(database, session, destination):
+    sync = start_shop(session, destination, "ON DELETE CASCADE")
+    destination.put("item", WITNESS)
+    with WaitPoint(database, "sync_verifying") as stop:
+        session.execute("ALTER TABLE basket DROP note")
+        until(stop.stopped)
+        session.execute("UPDATE basket SET customer = 2; DELETE FROM customer WHERE id = 1")
+        add_item(session, sync, 100)
+    sync.catch_up("TABLE line", "line", 10)
+    sync.catch_up(WITH_WITNESS)
+    destination.remove("item", 999)
+    check_shop(sync)
+
+
+@only("postgres")
+def test_swap_sets_off_no_action_on_a_table_that_keeps_its_rows(session, destination):
+    sync = start_shop(session, destination, "ON DELETE CASCADE")
+    sync.rebuild(transform={"basket": "SELECT id, customer, note, total WHERE total > 5"})
+    sync.wait_for("coalesce(rebuild_status, 'PAUSED') = 'PAUSED'")
+    assert sync.contents("line") == sync.expected("TABLE line")
+    sync.rebuild(transform=None)
+    check_shop(sync)
+
+
+@only("postgres")
+@pytest.mark.parametrize("action", ["", "DEFERRABLE", "ON DELETE CASCADE"])
+@pytest.mark.parametrize("point", ["sync_verifying", "sync_claiming"])
+def test_truncate_of_a_table_that_one_which_stands_still_refers_to(database, session, destination, action, point):
+    sync = start_shop(session, destination, action)
+    with WaitPoint(database, "sync_verifying") as verifying:
+        session.execute("ALTER TABLE basket DROP note")
+        until(verifying.stopped)
+        add_item(session, sync, 100)
+        truncate = "TRUNCATE customer CASCADE; INSERT INTO customer VALUES (2); INSERT INTO basket VALUES (2, 2)"
+        if point == "sync_verifying":
+            session.execute(truncate)
+            sync.wait_for("queued_transactions = 0 OR reason !~ 'others go on' OR last_error IS NOT NULL")
+        else:
+            # The task that swaps has taken over the live generation.
+            with WaitPoint(database, point) as claiming:
+                verifying.holder.close()
+                until(claiming.stopped)
+                session.execute(truncate)
+                sync.wait_for("queued_transactions > 0")
+    check_shop(sync)
+
+
+@only("postgres")
+@pytest.mark.parametrize("action", ["", "ON DELETE CASCADE"])
+@pytest.mark.parametrize("change", ["total TYPE text", "id TYPE bigint"])
+def test_column_of_a_table_that_others_refer_to_gets_another_type(session, destination, action, change):
+    sync = start_shop(session, destination, action)
+    session.execute(f"ALTER TABLE basket ALTER {change}")
+    session.execute("INSERT INTO basket VALUES (3, 1)")
+    sync.catch_up("TABLE basket", "basket", 10)
+    check_shop(sync)
+
+
+@copies
+def test_replay_is_refused_while_its_table_stands_still(database, session, destination):
+    sync = start(session, destination, on_error="quarantine", max_document_size="1kB")
+    session.execute("INSERT INTO tag VALUES (50, repeat('x', 2000), 1)")
+    ((change,),) = until(sync.quarantined)
+    sync.alter(max_document_size="1MB")
+    with WaitPoint(database, "sync_verifying") as stop:
+        cause_rebuild(session, sync, "new values")
+        until(stop.stopped)
+        sync.resolve(change, "REPLAY")
+        add_item(session, sync, 100)
+        until(lambda: sync.quarantined("error ~ 'stands still'") == [(True,)], 10)
+    sync.catch_up("TABLE tag", "tag")
+    assert sync.quarantined() == []
+
+
+@only("postgres")
+def test_table_that_takes_the_place_of_a_lost_target_keeps_its_rows(database, session, destination):
+    sync = start(session, destination)
+    with WaitPoint(database, "sync_verifying") as stop:
+        destination.session.execute("DROP TABLE tag")
+        until(stop.stopped)
+        add_item(session, sync, 100)
+        destination.session.execute(TAG.split(";")[0] + "; INSERT INTO tag VALUES (77)")
+    sync.wait_for("rebuild_status IS DISTINCT FROM 'ACTIVE'")
+    assert destination.session.rows("SELECT id FROM tag") == [(77,)]
+    sync.wait_for_refusal()
+    add_item(session, sync, 101)
+    destination.remove("tag", 77)
+    sync.catch_up("TABLE tag", "tag")
+    sync.catch_up(WITH_WITNESS)

@@ -34,8 +34,9 @@ class Connection {
 
   private:
     std::string name_of(std::size_t target, bool is_staged) const;
-    /// Empty if one is missing.
-    std::string oids_of(bool is_staged);
+    /// Empty if one is missing. With `held`, a target that is left out counts only if it is among those.
+    std::string oids_of(bool is_staged, const std::string *held = nullptr);
+    std::string left_out_oids();
     std::span<const Table> tables();
     Parameters checkpoint_key(const std::vector<std::string> &more = {}) const;
     std::string lock_checkpoint(const char *expected);
@@ -43,6 +44,8 @@ class Connection {
     void drop_staged(const std::string &oids);
     void notice_foreign_keys(const std::string &oids);
     bool needs_spools(const TrickleBatch &batch);
+    bool rejects_stray_actions(std::span<const TrickleRecord> records) const;
+    void require_no_action_on_left_out(const Table &table, const std::string &staged);
     std::span<const Table> written_tables() const { return spools_ ? spools_->tables() : tables_; }
     bool moves(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
     bool cannot_move(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
@@ -91,12 +94,13 @@ std::string Connection::name_of(std::size_t target, bool is_staged) const {
                      : live_name(host_.targets()[target]);
 }
 
-std::string Connection::oids_of(bool is_staged) {
-    std::string list;
+std::string Connection::oids_of(bool is_staged, const std::string *held) {
+    std::string list, own = held ? "," + held->substr(1, held->size() - 2) + "," : "";
     std::set<std::string> seen;
     for (std::size_t i = 0; i < host_.targets().size(); i++) {
         std::string oid = oid_of(client_, name_of(i, is_staged));
-        if (host_.targets()[i].is_left_out && (is_staged || oid.empty()))
+        if (host_.targets()[i].is_left_out &&
+            (is_staged || oid.empty() || (held && own.find("," + oid + ",") == own.npos)))
             continue;
         if (oid.empty())
             return "";
@@ -104,6 +108,14 @@ std::string Connection::oids_of(bool is_staged) {
             throw Failure("two targets are the table " + name_of(i, is_staged));
         append(list, oid, ",");
     }
+    return "{" + list + "}";
+}
+
+std::string Connection::left_out_oids() {
+    std::string list;
+    for (const TrickleTarget &target : host_.targets())
+        if (std::string oid = target.is_left_out ? oid_of(client_, live_name(target)) : ""; !oid.empty())
+            append(list, oid, ",");
     return "{" + list + "}";
 }
 
@@ -120,6 +132,14 @@ std::span<const Table> Connection::tables() {
                 AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd')))",
                                                                      {table.name, oids_of(host_.sync.is_staged)})
                                                                  .rows() > 0;
+        if (table.has_actions && std::ranges::any_of(host_.targets(), &TrickleTarget::is_left_out)) {
+            Result chains = client_.run(R"(WITH k AS (SELECT conrelid, confrelid FROM pg_catalog.pg_constraint
+                    WHERE confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))
+                SELECT FROM k AS near JOIN k AS far ON far.confrelid = near.conrelid AND far.conrelid <> near.conrelid
+                WHERE near.confrelid = $1::text::regclass AND near.conrelid = ANY ($2::text::oid[]))",
+                                        {table.name, left_out_oids()});
+            table.acts_through_left_out = chains.rows() > 0;
+        }
         tables_.push_back(std::move(table));
     }
     return tables_;
@@ -233,11 +253,12 @@ void Connection::claim(const TrickleClaim &claim) {
     }
     tables_.clear();
     tables();
-    if (!claim.may_displace && find_others(oids_of(host_.sync.is_staged)).rows() > 0)
+    std::string oids = oids_of(host_.sync.is_staged, &old_tables);
+    if (!claim.may_displace && find_others(oids).rows() > 0)
         throw Fenced();
-    displace_others(oids_of(host_.sync.is_staged));
+    displace_others(oids);
     client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3, tables = $4::text::oid[]") + of_this_sync,
-                 checkpoint_key({claim.next, oids_of(host_.sync.is_staged)}));
+                 checkpoint_key({claim.next, oids}));
     client_.run("COMMIT");
 }
 
@@ -402,6 +423,20 @@ void Connection::notice_foreign_keys(const std::string &oids) {
         tables_.clear();
 }
 
+/// The rows of a target that is left out may refer to others than the source's do. An action would take those for its
+/// own, and go on to tables that no swap mends.
+bool Connection::rejects_stray_actions(std::span<const TrickleRecord> records) const {
+    bool rejects = false;
+    for (const TrickleRecord &record : records)
+        if (const Table &table = tables_[record.target];
+            table.acts_through_left_out && record.operation != TRICKLE_INSERT &&
+            (record.operation != TRICKLE_UPDATE || !table.references.empty())) {
+            host_.reject(&record - records.data(), "it could set off an action through a table that stands still");
+            rejects = true;
+        }
+    return rejects;
+}
+
 bool Connection::write(const TrickleBatch &batch) {
     bool is_first = !std::exchange(is_in_transaction_, true);
     if (is_first) {
@@ -411,6 +446,12 @@ bool Connection::write(const TrickleBatch &batch) {
         tables();
         if (needs_spools(batch))
             spools_.emplace(client_, host_.targets(), tables_);
+    }
+    if (rejects_stray_actions(records_of(batch))) {
+        if (is_first)
+            client_.run("ROLLBACK");
+        is_in_transaction_ = !is_first;
+        return false;
     }
     // Deferred constraints are checked within the savepoint, so that a row can still be blamed.
     const char *check = batch.next && !spools_ ? "SET CONSTRAINTS ALL IMMEDIATE" : "SELECT";
@@ -470,6 +511,35 @@ void Connection::scan(std::uint32_t target) {
     client_.run("COMMIT");
 }
 
+/// A target that keeps its rows would not get back those that an action changes, when a row that they refer to goes.
+void Connection::require_no_action_on_left_out(const Table &table, const std::string &staged) {
+    Result keys = client_.run(R"(SELECT conname, conrelid::regclass, attname, (
+            SELECT attname FROM pg_catalog.pg_attribute WHERE attrelid = conrelid AND attnum = k.own)
+        FROM pg_catalog.pg_constraint, ROWS FROM (pg_catalog.unnest(conkey), pg_catalog.unnest(confkey)) AS k (own, other),
+            pg_catalog.pg_attribute
+        WHERE confrelid = $1::text::regclass AND conrelid = ANY ($2::text::oid[]) AND attrelid = confrelid
+            AND attnum = k.other AND (confdeltype IN ('c', 'n', 'd') OR confupdtype IN ('c', 'n', 'd'))
+        ORDER BY conrelid, conname)",
+                              {table.name, left_out_oids()});
+    for (int row = 0, first = 0; first < keys.rows(); first = row) {
+        std::string name = keys.text(first, 0), child = keys.text(first, 1), match;
+        bool is_mapped = true;
+        for (; row < keys.rows() && keys.text(row, 0) == name && keys.text(row, 1) == child; row++) {
+            std::string column = quoted_name(keys.text(row, 2));
+            is_mapped &= std::ranges::count(table.columns, column, &Table::Column::name) > 0;
+            append(match, "p." + column + " = c." + quoted_name(keys.text(row, 3)), " AND ");
+        }
+        auto has_parent = [&](const std::string &rows) {
+            return "EXISTS (SELECT FROM " + rows + " p WHERE " + match + ")";
+        };
+        std::string orphans = "SELECT FROM " + rows_of(client_, child);
+        orphans.append(" c WHERE ").append(has_parent(table.rows)).append(" AND NOT ").append(has_parent(staged));
+        if (is_mapped && client_.run(orphans + " LIMIT 1").rows() > 0)
+            throw Refusal("foreign key " + quoted_name(name) + " would change rows of " + child +
+                          ", which refer to rows that the rebuild of " + table.name + " lacks");
+    }
+}
+
 /// It copies the rows rather than rename the table, which so keeps its grants, views and foreign keys.
 void Connection::swap_in(const char *expected) {
     client_.begin();
@@ -485,6 +555,11 @@ void Connection::swap_in(const char *expected) {
             live[i] = Table::describe(client_, name_of(i, false), target);
             merges.push_back({i, name_of(i, true)});
         }
+    client_.send("SET LOCAL enable_seqscan = on");
+    client_.send("SET LOCAL enable_hashjoin = on");
+    for (const Merge &each : merges)
+        if (live[each.target].has_actions)
+            require_no_action_on_left_out(live[each.target], each.from);
     displace_others(oids_of(false));
     if (!merges.empty())
         run_merge(merge(host_.targets(), live, merges));

@@ -26,6 +26,8 @@ std::vector<long> modifiers_of(std::string_view type) {
 }
 
 /// Whether the second takes every value of the first, and more.
+} // namespace
+
 bool is_wider(std::string_view old_type, std::string_view new_type) {
     constexpr std::string_view steps[][2] = {{"smallint", "integer"},
                                              {"smallint", "bigint"},
@@ -44,8 +46,6 @@ bool is_wider(std::string_view old_type, std::string_view new_type) {
            (before.size() == 1 ? after[0] > before[0]
                                : after.back() >= before[1] && after[0] - after.back() >= before[0] - before[1]);
 }
-
-} // namespace
 
 void follow_source(Client &client, const Host &host, std::uint32_t target) {
     const TrickleTarget &wanted = host.targets()[target];

@@ -5,6 +5,9 @@
 
 namespace trickle::destination::postgres {
 
+/// Whether a column of the old type can get the new one and keep its values.
+bool is_wider(std::string_view old_type, std::string_view new_type);
+
 /// For a sync that may alter the user's table too: gives it the columns that it lacks, and widens those that are too
 /// narrow. In any table of the sync's own, or with that permission, it also renames columns as their sources have been.
 void follow_source(Client &client, const Host &host, std::uint32_t target);

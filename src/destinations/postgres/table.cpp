@@ -2,6 +2,8 @@
 // other comment is the user's, and is never altered.
 #include "destinations/postgres/table.hpp"
 
+#include "destinations/postgres/evolution.hpp"
+
 #include <algorithm>
 #include <map>
 
@@ -73,6 +75,20 @@ void empty_for_alteration(Client &client, const std::string &name) {
     client.send("DELETE FROM " + rows_of(client, name));
 }
 
+/// Whether rows that others refer to can stay, with a null in this column until they are written again.
+bool may_hold_nulls(Client &client, const std::string &name, const char *column) {
+    return client
+               .run(R"(SELECT FROM pg_catalog.pg_attribute
+        WHERE attrelid = $1::text::regclass AND attname = $2 AND NOT attnotnull
+            AND EXISTS (SELECT FROM pg_catalog.pg_constraint WHERE confrelid = attrelid)
+            AND NOT EXISTS (
+                SELECT FROM pg_catalog.pg_constraint WHERE conrelid = attrelid AND attnum = ANY (conkey)
+                    AND contype <> 'f'
+                UNION ALL SELECT FROM pg_catalog.pg_constraint WHERE confrelid = attrelid AND attnum = ANY (confkey)))",
+                    {name, column})
+               .rows() > 0;
+}
+
 void adapt_columns(Client &client, const std::string &name, const TrickleTarget &target, bool may_drop) {
     Result found =
         client.run(R"(SELECT attname, pg_catalog.col_description(attrelid, attnum) FROM pg_catalog.pg_attribute
@@ -92,11 +108,12 @@ void adapt_columns(Client &client, const std::string &name, const TrickleTarget 
             continue;
         std::string type = type_at_destination(client, column.type);
         std::string own = quoted_name(column.name), statement = "ALTER TABLE " + name;
-        if (old && may_drop)
+        bool drops_values = old && may_drop && !is_wider(std::string_view(old.mapped()).substr(mark.size()), type);
+        if (drops_values && (has_heirs || !may_hold_nulls(client, name, column.name)))
             empty_for_alteration(client, name);
         if (old)
             statement.append(" ALTER ").append(own).append(" TYPE ").append(type).append(" USING ").append(
-                may_drop && !has_heirs ? "NULL" : own);
+                drops_values && !has_heirs ? "NULL" : own);
         else
             statement.append(" ADD ").append(own).append(" ").append(type);
         client.send(statement);

@@ -30,6 +30,8 @@ struct Table {
     bool has_actions = false;
     /// Such an action changes the rows of a table that is no target. describe() leaves that to its caller.
     bool has_outside_actions = false;
+    /// Such an action reaches a target that is left out, and goes on from there. That too is left to the caller.
+    bool acts_through_left_out = false;
     /// Each list of the target's columns, other than its key, by which a foreign key with an action refers to it.
     std::vector<std::vector<std::size_t>> references = {};
 

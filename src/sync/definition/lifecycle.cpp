@@ -379,6 +379,15 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
     }
 }
 
+void meet_refusal(Generation &generation, const char *error) {
+    if (!generation.stale_tables.empty())
+        return await_rebuild(generation, "its destination has refused a transaction while some tables stood still");
+    generation.stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
+    generation.group().error = error;
+    generation.failure_count++;
+    generation.store();
+}
+
 void finish_swap(const Generation &staged) {
     Sync sync = Sync::lock(staged.definition.name);
     if (!sync.staged || sync.staged->number != staged.number)

@@ -29,14 +29,15 @@ class Pump {
 
   private:
     Batch collect(relay::Place after, MemoryContext context) const;
-    bool leave_to_rebuild(std::span<const Oid> tables) const;
+    bool leave_to_rebuild(const Batch &batch, std::span<const Rejection> rejections) const;
     void note_sending(const Batch &batch) const;
     Batch next_batch(relay::Place after);
     void look_ahead(relay::Place after);
     void store_poisons(const Batch &batch) const;
     Pumped stop_at(const Batch &batch);
     void update_quarantine(const Batch &batch);
-    pg::Vector<Oid> write(const Batch &batch);
+    pg::Vector<Rejection> write(const Batch &batch);
+    void note_refusals(const Batch &batch, std::span<const Rejection> rejections);
     void acknowledge(const Batch &batch);
 
     Session &session_;
@@ -75,11 +76,14 @@ void Pump::note_sending(const Batch &batch) const {
 
 /// For tables with records that cannot be written. While others stand still, a foreign key to one of those may be the
 /// cause, so the rebuild takes these too. Returns whether it does.
-bool Pump::leave_to_rebuild(std::span<const Oid> tables) const {
+bool Pump::leave_to_rebuild(const Batch &batch, std::span<const Rejection> rejections) const {
     bool leaves = false;
     pg::in_transaction([&] {
+        pg::Vector<Oid> tables;
+        for (const Rejection &rejection : rejections)
+            tables.intern(session_.link->table_of(batch.records[static_cast<int>(rejection.record)].target));
         if (Generation generation = session_.lock(); (leaves = !generation.stale_tables.empty()))
-            await_rebuild(generation, "its destination has refused rows while other tables stood still", tables);
+            await_rebuild(generation, "its destination has refused rows while other tables stood still", tables.span());
     });
     return leaves;
 }
@@ -158,8 +162,7 @@ void Pump::update_quarantine(const Batch &batch) {
     });
 }
 
-/// Returns the tables of any records that the destination has rejected. The same batch then comes without those.
-pg::Vector<Oid> Pump::write(const Batch &batch) {
+pg::Vector<Rejection> Pump::write(const Batch &batch) {
     if (session_.link->keeps_checkpoint())
         note_sending(batch);
     std::optional<Bookmark> end;
@@ -168,26 +171,25 @@ pg::Vector<Oid> Pump::write(const Batch &batch) {
         end->position = batch.end.position;
         end->mark = batch.mark;
     }
-    pg::Vector<Rejection> rejections = pg::in_context(batch_context_, [&] {
+    return pg::in_context(batch_context_, [&] {
         return session_.write(batch.records.span(), end, false, [&] {
             if (batch.is_full && batch.bytes < 2 * Batch::max_bytes)
                 look_ahead(batch.end);
         });
     });
-    pg::Vector<Oid> tables;
+}
+
+/// The same batch then comes without those records.
+void Pump::note_refusals(const Batch &batch, std::span<const Rejection> rejections) {
     for (const Rejection &rejection : rejections) {
         const TrickleRecord &record = batch.records[static_cast<int>(rejection.record)];
         if (record.operation >= TRICKLE_TRUNCATE)
             ereport(ERROR, errcode(pg::destination_failed),
                     errmsg("server \"%s\": %s", session_.link->endpoint().name, rejection.message));
         pg::in_context(refusal_context_, [&] { refusals_.push_back({place_of(record), pstrdup(rejection.message)}); });
-        pg::in_context(batch_context_, [&] { tables.intern(session_.link->table_of(record.target)); });
     }
-    if (rejections.empty())
-        return {};
     std::ranges::sort(refusals_, {}, &Refusal::place);
     ahead_.reset();
-    return tables;
 }
 
 void Pump::acknowledge(const Batch &batch) {
@@ -220,9 +222,10 @@ Pumped Pump::run(core::Microseconds deadline) {
         if (!batch.poisons.empty() || !batch.superseded.empty())
             update_quarantine(batch);
         bool has_news = !batch.records.empty() || batch.start.ordinal != relay::Place::whole;
-        if (pg::Vector<Oid> refused = has_news ? write(batch) : pg::Vector<Oid>(); !refused.empty()) {
-            if (leave_to_rebuild(refused.span()))
+        if (pg::Vector<Rejection> rejections = has_news ? write(batch) : pg::Vector<Rejection>(); !rejections.empty()) {
+            if (leave_to_rebuild(batch, rejections.span()))
                 return Pumped::Stopped;
+            note_refusals(batch, rejections.span());
             continue;
         }
         place = batch.end;

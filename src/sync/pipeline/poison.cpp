@@ -115,6 +115,8 @@ std::optional<TrickleRecord> map_again(const Generation &generation, const Poiso
     relay::Shape shape = relay::schema_version_at(generation.group().stream, generation.standing.position()).shape;
     const relay::Table *table = shape.find(poison.table);
     Mapper mapper(generation);
+    if (mapper.is_left_out(poison.table))
+        ereport(ERROR, errcode(pg::mapping_changed), errmsg("its table stands still until it is rebuilt"));
     Mapper::Entry entry = table ? mapper.of(*table, 1) : Mapper::Entry{};
     if (entry.mapping == nullptr)
         ereport(ERROR, errcode(pg::mapping_changed), errmsg("the mapping of its table has changed"));

@@ -39,6 +39,20 @@ bool pump_through(Session &session, int64 last) {
     return true;
 }
 
+/// The same for the live generation, whose refusals must not stop the staged one.
+bool pump_live_through(Session &live, int64 last) {
+    bool is_there = false;
+    ErrorData *error = pg::catch_error([&] { is_there = pump_through(live, last); });
+    if (error && error->sqlerrcode != pg::destination_refused)
+        ReThrowError(error);
+    if (error)
+        pg::in_transaction([&] {
+            Generation generation = live.lock();
+            meet_refusal(generation, error->message);
+        });
+    return is_there;
+}
+
 int64 head_of(const Session &session) {
     int64 head = 0;
     pg::in_transaction([&] { head = session.load().standing.progress.head; });
@@ -52,7 +66,7 @@ Session *draw_level(feed::ConsumerId live_id, feed::ConsumerId staged_id, Memory
     Session *live = Session::open(live_id, {}, context, nullptr);
     Session *staged = live ? Session::open(staged_id, {}, context, nullptr) : nullptr;
     int64 head = staged ? head_of(*staged) : 0;
-    if (!staged || !pump_through(*live, head) || !pump_through(*staged, head))
+    if (!staged || !pump_live_through(*live, head) || !pump_through(*staged, head))
         return nullptr;
     Bookmark level = staged->bookmark;
     bool is_ready = false;

@@ -150,11 +150,9 @@ void Worker::note_failure(const ErrorData *error) {
         found->halt_reason = !is_occupied ? nullptr
                                           : "a target is not empty or is another's; empty it, or set \"on_existing\" "
                                             "to \"replace\"";
-        if (code == pg::destination_refused && !found->stale_tables.empty())
-            return await_rebuild(*found, "its destination has refused a transaction while some tables stood still");
         if (code == pg::destination_refused)
-            found->stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
-        else if (!pg::is_same_text(group.error, error->message))
+            return meet_refusal(*found, error->message);
+        if (!pg::is_same_text(group.error, error->message))
             ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
         group.error = error->message;
         found->failure_count++;
