@@ -48,7 +48,7 @@ extern "C" {
 #define TRICKLE_OLD_ROWS 0x80U
 /* Since version 2. It heeds is_left_out, so a rebuild can copy some targets while the others go on. */
 #define TRICKLE_PARTIAL_SWAP 0x100U
-/* Since version 2. How it writes a value depends on the column's precision and scale, and a key on its columns' names. */
+/* Since version 2. It writes a value by its column's precision and scale, and a key by its columns' names. */
 #define TRICKLE_TYPED_VALUES 0x200U
 
 /* How a row is given: as a JSON object, or as each column's text. */
@@ -120,8 +120,8 @@ typedef struct TrickleTarget {
     bool is_keyed;
     bool key_may_be_null;
     /*
-     * Since version 2, with TRICKLE_PARTIAL_SWAP. It gets no records, and may be missing or have other columns. It stays
-     * the sync's, and its live rows stay as they are, also in a swap.
+     * Since version 2, with TRICKLE_PARTIAL_SWAP. It gets no records, and may be missing or have other columns. It
+     * stays the sync's, and its live rows stay as they are, also in a swap.
      */
     bool is_left_out;
 } TrickleTarget;

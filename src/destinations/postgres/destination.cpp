@@ -530,7 +530,7 @@ void Connection::require_no_action_on_left_out(const Table &table, const std::st
             append(match, "p." + column + " = c." + quoted_name(keys.text(row, 3)), " AND ");
         }
         auto has_parent = [&](const std::string &rows) {
-            return "EXISTS (SELECT FROM " + rows + " p WHERE " + match + ")";
+            return std::string("EXISTS (SELECT FROM ").append(rows).append(" p WHERE ").append(match).append(")");
         };
         std::string orphans = "SELECT FROM " + rows_of(client_, child);
         orphans.append(" c WHERE ").append(has_parent(table.rows)).append(" AND NOT ").append(has_parent(staged));
