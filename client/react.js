@@ -3,15 +3,15 @@ import { useCallback, useEffect, useRef, useState } from "react";
 
 import { follow } from "./trickle-live.js";
 
-/** @type {Omit<import("./react").LiveQuery<any>, "waitFor">} */
+/** @type {Omit<import("./react.js").LiveQuery<any>, "waitFor">} */
 const BEFORE_FIRST_RESULT = { rows: [], state: "connecting", error: undefined };
 
-/** @type {import("./react").useLiveQuery} */
+/** @type {import("./react.js").useLiveQuery} */
 export function useLiveQuery(url, { token, parameters, group }) {
   // A function that is written in place is a new one in each render, and no reason to subscribe again.
   const key = JSON.stringify([url, typeof token === "string" && token, parameters, group]);
   const latestToken = useRef(token);
-  const result = useRef(/** @type {import("./trickle-live").LiveResult<any> | undefined} */ (undefined));
+  const result = useRef(/** @type {import("./trickle-live.js").LiveResult<any> | undefined} */ (undefined));
   const [shown, setShown] = useState({ key, ...BEFORE_FIRST_RESULT });
 
   useEffect(() => {
@@ -37,7 +37,7 @@ export function useLiveQuery(url, { token, parameters, group }) {
     };
   }, [key]);
 
-  /** @type {import("./react").LiveQuery<any>["waitFor"]} */
+  /** @type {import("./react.js").LiveQuery<any>["waitFor"]} */
   const waitFor = useCallback(
     (xid) => (result.current ? result.current.waitFor(xid) : Promise.reject(new Error("there is no live query"))),
     [],

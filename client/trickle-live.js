@@ -2,10 +2,10 @@
 //
 // All the queries of one server share a WebSocket. A *subscription* on it is for one query, or for those of a group.
 
-/** @typedef {import("./trickle-live").LiveEvent<any>} LiveEvent */
-/** @typedef {import("./trickle-live").LiveError} LiveError */
-/** @typedef {import("./trickle-live").LiveOptions<any>} LiveOptions */
-/** @typedef {import("./trickle-live").LiveState} LiveState */
+/** @typedef {import("./trickle-live.js").LiveEvent<any>} LiveEvent */
+/** @typedef {import("./trickle-live.js").LiveError} LiveError */
+/** @typedef {import("./trickle-live.js").LiveOptions<any>} LiveOptions */
+/** @typedef {import("./trickle-live.js").LiveState} LiveState */
 
 // The server sends something every few seconds, so this much silence is a connection that has died unnoticed.
 const SILENCE_MILLISECONDS = 15000;
@@ -314,7 +314,7 @@ class Connection {
   }
 }
 
-/** @type {import("./trickle-live").follow} */
+/** @type {import("./trickle-live.js").follow} */
 export function follow(url, options) {
   const address = new URL(url, globalThis.location && location.href);
   const [, root, name] = address.pathname.match(/^(.*?\/live)\/([^/]+)$/) || [];

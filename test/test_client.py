@@ -23,7 +23,7 @@ def shared_cluster(http_cluster):
     return http_cluster
 
 
-def test_the_leaderboard_follows_through_a_reconnect(page, web, session, shop):
+def test_the_leaderboard_follows_through_a_reconnect_and_the_end_of_its_token(page, web, session, other, shop):
     def follows():
         shop.catch_up()
         expected = [
@@ -31,8 +31,14 @@ def test_the_leaderboard_follows_through_a_reconnect(page, web, session, shop):
         ]
         until(lambda: sorted(page.texts("#board div")) == sorted(expected))
 
-    with leaderboard_site() as site:
-        page.driver.get(f"{site}/#server={web.url}&token={access_token(session, 'postgres', live_query='leaderboard')}")
+    tokens = []
+
+    def make_token():
+        tokens.append(access_token(other, "postgres", live_query="leaderboard"))
+        return tokens[-1]
+
+    with leaderboard_site(make_token) as site:
+        page.driver.get(f"{site}/#server={web.url}")
         follows()
         page.screenshot("leaderboard")
         session.execute("INSERT INTO orders VALUES (0, 1, 9000)")
@@ -45,6 +51,10 @@ def test_the_leaderboard_follows_through_a_reconnect(page, web, session, shop):
         follows()
         assert page.texts("#state") == ["live"]
         assert session.value("SELECT subscriptions FROM trickle.live_queries") == 1
+        session.execute("SELECT trickle.revoke_access_token(%s)", tokens)
+        session.execute("INSERT INTO orders VALUES (0, 2, 9000)")
+        follows()
+        assert len(tokens) == 2
 
 
 @pytest.fixture
@@ -105,28 +115,96 @@ def test_the_client_keeps_its_array_in_step_and_renews_its_token(page, web, sess
     assert page.driver.execute_script("live.close(); return [live.state, refused.state]") == ["closed", "closed"]
 
 
-def test_the_client_is_not_open_while_its_table_is_locked(page, web, session):
+def run(page, script, *arguments):
+    """As the body of an async function, with follow() at hand."""
+    return page.driver.execute_script(
+        f'return import("/trickle-live.js").then(async ({{ follow }}) => {{ {script} }})', *arguments
+    )
+
+
+def shown(page, expression):
+    return page.driver.execute_script(f"return {expression}")
+
+
+@pytest.fixture
+def token(page, web, session):
     session.execute(TICKETS)
     LiveQuery(session, NEWEST)
-    token = access_token(session, "postgres")
     page.driver.get(web.url)
+    return access_token(session, "postgres")
+
+
+def test_the_client_is_not_open_while_its_table_is_locked(page, session, token):
+    session.execute("CREATE TABLE free AS SELECT 1 AS n")
+    LiveQuery(session, "SELECT sum(n) FROM free", key=[], name="free")
     with session.transaction():
         session.execute("LOCK ticket")
-        page.driver.execute_script(
-            """const [decode, token] = [TextDecoder.prototype.decode, arguments[0]];
-            window.heard = "";
-            TextDecoder.prototype.decode = function (...all) {
-              const text = decode.apply(this, all);
-              return (heard += text), text;
-            };
-            import("/trickle-live.js").then(({ follow }) => {
-              window.live = follow("live/q", { token, parameters: [1] });
-            });""",
+        run(
+            page,
+            'window.all = ["q?parameters=[1]", "free"].map((q) => follow(`live/${q}`, { token: arguments[0] }))',
             token,
         )
-        until(lambda: "waiting" in page.driver.execute_script("return heard"))
-        assert page.driver.execute_script("return live.state") == "connecting"
-    until(lambda: page.driver.execute_script("return [live.state, live.rows.length]") == ["open", 4])
+        until(lambda: shown(page, "all.map((each) => each.state)") == ["connecting", "open"])
+    until(lambda: shown(page, "[all[0].state, all[0].rows.length]") == ["open", 4])
+
+
+def test_eight_tabs_follow_ten_queries_each_and_closing_frees_them(page, web, session, token):
+    driver, first = page.driver, page.driver.current_window_handle
+    for _ in range(8):
+        driver.switch_to.new_window("tab")
+        driver.get(web.url)
+        run(
+            page,
+            'window.all = Array.from("0123456789", () => follow("live/q?parameters=[1]", { token: arguments[0] }))',
+            token,
+        )
+        until(lambda: shown(page, 'all.every((each) => each.state === "open")'))
+    session.execute("UPDATE ticket SET title = 'new' WHERE id = 16")
+    for tab in set(driver.window_handles) - {first}:
+        driver.switch_to.window(tab)
+        until(lambda: shown(page, 'all.every((each) => each.rows[0].title === "new")'))
+        driver.close()
+    driver.switch_to.window(first)
+    until(lambda: session.value("SELECT subscriptions FROM trickle.live_queries") == 0, 10)
+
+
+def test_the_client_survives_a_failing_requery_and_answers_that_are_no_tokens(page, session, token):
+    LiveQuery(session, "SELECT 10 / rank AS share FROM ticket WHERE id = 1", key=[], name="share")
+    run(
+        page,
+        """const answers = ["<html>502\\n</html>", undefined, "", arguments[0]];
+        window.errors = [];
+        window.live = follow("live/share", {
+          token: () => answers.shift(),
+          onState: (state, error) => error && errors.push(error.sqlstate),
+        });""",
+        token,
+    )
+    until(lambda: shown(page, "live.rows") == [{"share": 10}])
+    session.execute("UPDATE ticket SET rank = 0 WHERE id = 1")
+    until(lambda: shown(page, "errors").count("22012") >= 2)
+    session.execute("UPDATE ticket SET rank = 5 WHERE id = 1")
+    until(lambda: shown(page, "[live.state, live.rows]") == ["open", [{"share": 2}]])
+
+
+def test_the_client_waits_for_its_own_write_and_changes_a_group_together(page, session, token):
+    LiveQuery(session, "SELECT id FROM ticket ORDER BY id LIMIT 999", name="list")
+    LiveQuery(session, "SELECT count(*) FROM ticket", key=[], name="badge")
+    run(
+        page,
+        """window.seen = [];
+        const onChange = () => seen.push(list.rows.length - badge.rows[0].count);
+        [window.list, window.badge] = ["list", "badge"].map((name) =>
+          follow(`live/${name}`, { token: arguments[0], group: "inbox", onChange }));""",
+        token,
+    )
+    for key in range(100, 120):
+        xid = session.value("INSERT INTO ticket VALUES (%s, 1) RETURNING pg_current_xact_id()::text", (key,))
+        assert run(page, "await list.waitFor(arguments[0]); return list.rows.at(-1).id", xid) == key
+    xid = session.value("UPDATE ticket SET note = 'unseen' WHERE id = 1 RETURNING pg_current_xact_id()::text")
+    assert run(page, "await badge.waitFor(arguments[0]); return badge.shows(arguments[0])", xid)
+    assert not run(page, "return badge.shows(arguments[0])", str(int(xid) + 1000))
+    assert set(shown(page, "seen")) == {0}
 
 
 def test_the_client_tells_apart_keys_that_would_round_to_one_number(page, web, session):

@@ -1,5 +1,5 @@
-// A page of an application. The URL's fragment gives it the server's address and an access token, which a real one
-// would get from its own backend.
+// A page of an application. The URL's fragment gives it the server's address. Its own backend gives it an access token
+// at /token, and another whenever that one has expired.
 import { follow } from "./trickle-live.js";
 
 const given = new URLSearchParams(location.hash.slice(1));
@@ -37,7 +37,7 @@ function draw(rows) {
 }
 
 follow(`${given.get("server")}/live/leaderboard`, {
-  token: given.get("token"),
+  token: () => fetch("token").then((response) => response.text()),
   onChange: draw,
   onState(now, error) {
     state.className = now;

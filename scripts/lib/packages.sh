@@ -64,6 +64,14 @@ require_webhook_verifier() {
         locked "$1" quietly npm install --ignore-scripts --prefix "$1" standardwebhooks@1.0.0
 }
 
+# require_react FOLDER: what an application that uses the client's package has, from npm. It goes in the folder.
+require_react() {
+    command -v npm >/dev/null || require_packages npm
+    export TRICKLE_REACT=$1/node_modules
+    [[ -d $TRICKLE_REACT/typescript ]] || locked "$1" quietly npm install --ignore-scripts --prefix "$1" \
+        react@18.3.1 react-test-renderer@18.3.1 @types/react@18.3.12 ws@8.18.3 typescript@5.6.3
+}
+
 # unpack PACKAGE FOLDER
 unpack() (
     cd "$SCRATCH" && apt_get update && quietly apt-get download "$1" && dpkg-deb -x "$1"_*.deb "$2"

@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
 ADDRESSES = """4. While the cluster runs, these are open in a browser:
 
     dashboard    {web}/#token={admin}
-    leaderboard  {site}/#server={web}&token={visitor}"""
+    leaderboard  {site}/#server={web}"""
 INVITATION = """
 Your turn. Orders keep coming in, and both stream tables follow within a second. Try:
 
@@ -31,7 +31,12 @@ Your turn. Orders keep coming in, and both stream tables follow within a second.
 def main() -> int:
     print("==> starting a throwaway cluster", flush=True)
     web = Web(free_port())
-    with leaderboard_site() as site, Cluster(
+
+    def visitors_token() -> str:
+        with database.connect() as session:
+            return access_token(session, "visitor", "15 min", live_query="leaderboard")
+
+    with leaderboard_site(visitors_token) as site, Cluster(
         {"max_worker_processes": 16, "trickle.http_port": web.port, "trickle.http_cors_origins": site}
     ) as cluster:
         database = cluster.create_database("shop")
@@ -41,11 +46,7 @@ def main() -> int:
         if status == 0:
             with database.connect() as session:
                 admin = access_token(session, "trickle_admin", "1 day")
-                visitor = access_token(session, "visitor", "1 day", live_query="leaderboard")
-            print(
-                ADDRESSES.format(web=web.wait_until_listening().url, site=site, admin=admin, visitor=visitor),
-                flush=True,
-            )
+            print(ADDRESSES.format(web=web.wait_until_listening().url, site=site, admin=admin), flush=True)
         if status == 0 and sys.stdin.isatty() and sys.stdout.isatty():
             print(INVITATION, flush=True)
             # From here Ctrl-C is psql's, to cancel a query with.

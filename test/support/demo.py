@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -15,15 +15,23 @@ from .database import Database
 from .services import LOOPBACK
 
 
-class QuietHandler(SimpleHTTPRequestHandler):
-    def log_message(self, *_: Any) -> None:
-        pass
-
-
 @contextmanager
-def leaderboard_site() -> Iterator[str]:
-    """Serves the example's files, as an application would. Yields its origin."""
-    handler = partial(QuietHandler, directory=str(ROOT / "examples/leaderboard"))
+def leaderboard_site(make_token: Callable[[], str]) -> Iterator[str]:
+    """Serves the example's files and its tokens, as an application would. Yields its origin."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self) -> None:
+            if self.path != "/token":
+                return super().do_GET()
+            self.send_response(200)
+            self.send_header("Cache-Control", "no-store")
+            self.end_headers()
+            self.wfile.write(make_token().encode())
+
+        def log_message(self, *_: Any) -> None:
+            pass
+
+    handler = partial(Handler, directory=str(ROOT / "examples/leaderboard"))
     with ThreadingHTTPServer((LOOPBACK, 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         try:

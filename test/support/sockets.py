@@ -44,14 +44,18 @@ class Socket:
             if news:
                 self.queries[message["id"]][index]["resume_token"] = news["resume_token"]
 
-    def message(self) -> dict[str, Any]:
-        """The next that is no keep-alive, once it has been applied."""
-        while (text := self.socket.recv()) == "{}":
-            pass
-        if not text:
+    def next_frame(self) -> dict[str, Any]:
+        """Its message, once that has been applied. Empty for a keep-alive."""
+        kind, data = self.socket.recv_data(control_frame=True)
+        if kind == websocket.ABNF.OPCODE_CLOSE:
             raise EOFError("the server has closed the socket")
-        message: dict[str, Any] = json.loads(text)
+        message: dict[str, Any] = json.loads(data) if kind == websocket.ABNF.OPCODE_TEXT else {}
         self.apply(message)
+        return message
+
+    def message(self) -> dict[str, Any]:
+        while not (message := self.next_frame()):
+            pass
         return message
 
     def close(self) -> None:
