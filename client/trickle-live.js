@@ -44,7 +44,9 @@ function sees(snapshot, xid) {
 }
 
 /** @type {(cause: unknown) => LiveError} */
-const failure = (cause) => ({ status: 0, sqlstate: null, message: cause instanceof Error ? cause.message : `${cause}` });
+function failure(cause) {
+  return { status: 0, sqlstate: null, message: cause instanceof Error ? cause.message : String(cause) };
+}
 
 /**
  * What each function has last been asked for, so that the queries which share it ask once.
@@ -292,7 +294,7 @@ class Connection {
     watch();
     socket.onopen = () => this.unsent.splice(0).forEach((message) => socket.send(message));
     socket.onerror = () => {};
-    socket.onclose = ({ reason }) => this.close(reason || "the connection has failed, or the server refuses this origin");
+    socket.onclose = ({ reason }) => this.close(reason || "the connection has failed, or its origin is not listed");
     socket.onmessage = ({ data }) => {
       watch();
       const message = parse(data);

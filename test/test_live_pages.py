@@ -1,5 +1,8 @@
 """What a page needs of live queries: counts, memberships, its own writes, and a share of the worker and the quota."""
 
+import random
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from psycopg.rows import namedtuple_row
 
@@ -13,6 +16,12 @@ MEMBERS = f"""{TICKETS}; CREATE TABLE member (login text, tenant int, PRIMARY KE
     CREATE FUNCTION mine() RETURNS SETOF int STABLE SECURITY DEFINER LANGUAGE sql
         AS 'SELECT tenant FROM public.member WHERE login = public.me()';
     GRANT SELECT ON ticket, member TO PUBLIC; ALTER TABLE ticket ENABLE ROW LEVEL SECURITY"""
+POLICIES = [
+    "tenant IN (SELECT tenant FROM member WHERE login = me())",
+    "tenant = ANY (ARRAY(SELECT tenant FROM member WHERE login = (SELECT me())))",
+    "EXISTS (SELECT FROM member m WHERE m.tenant = ticket.tenant AND m.login = me())",
+    "tenant IN (SELECT mine())",
+]
 ALL = "SELECT id, title FROM ticket ORDER BY id LIMIT 100"
 
 
@@ -62,15 +71,7 @@ def test_a_query_that_comes_to_give_more_fails(session):
         mine.kinds("10s")
 
 
-@pytest.mark.parametrize(
-    "policy",
-    [
-        "tenant IN (SELECT tenant FROM member WHERE login = me())",
-        "tenant = ANY (ARRAY(SELECT tenant FROM member WHERE login = (SELECT me())))",
-        "EXISTS (SELECT FROM member m WHERE m.tenant = ticket.tenant AND m.login = me())",
-        "tenant IN (SELECT mine())",
-    ],
-)
+@pytest.mark.parametrize("policy", POLICIES)
 def test_a_membership_policy_routes_a_write_to_its_tenant(session, new_user, policy):
     session.execute(f"{MEMBERS}; CREATE POLICY own ON ticket USING ({policy})")
     query = LiveQuery(session, ALL, scope_settings=["app.login"]).grant()
@@ -158,3 +159,66 @@ def test_one_user_cannot_use_up_a_roles_quota(session, new_user):
             query.subscribe(session=app)
         with raises("TK061"):
             query.subscribe(session=app)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_memberships_and_writes_keep_every_result_exact(session, new_user, seed):
+    dice = random.Random(seed)
+    session.execute(f"{MEMBERS}; CREATE POLICY own ON ticket USING ({POLICIES[seed]})")
+    queries = [
+        ALL,
+        "SELECT a.id, count(*) FROM ticket a JOIN ticket b USING (tenant) WHERE a.rank IN (1, 2) GROUP BY 1",
+        "SELECT id FROM ticket t WHERE NOT EXISTS (SELECT FROM member m WHERE m.tenant = t.rank AND login = 'cy')",
+        "SELECT id FROM ticket WHERE rank = (SELECT max(tenant) FROM member)",
+        "SELECT t.id, m.login FROM ticket t LEFT JOIN member m ON m.tenant = t.tenant AND m.login IN ('cy')",
+        "SELECT id FROM ticket WHERE rank IN (SELECT rank + 1 FROM ticket WHERE state = 'done')",
+    ]
+    made = [
+        LiveQuery(
+            session,
+            query if query == ALL else f"{query} ORDER BY 1 LIMIT 99",
+            name=f"q{n}",
+            scope_settings=["app.login"],
+        ).grant()
+        for n, query in enumerate(queries)
+    ]
+    followed = []
+    for login in ("ada", "bea"):
+        (user := new_user()).execute(f"SET app.login = '{login}'")
+        followed += [query.follow(session=user) for query in made]
+    for _ in range(20):
+        for _ in range(dice.randint(1, 2)):
+            key, number, login = dice.randint(1, 18), dice.randrange(4), dice.choice(["ada", "bea", "cy"])
+            changes = [
+                f"INSERT INTO member VALUES ('{login}', {number}) ON CONFLICT DO NOTHING",
+                f"DELETE FROM member WHERE login = '{login}' AND tenant = {number}",
+                f"UPDATE ticket SET tenant = {number} WHERE id = {key}",
+                f"UPDATE ticket SET rank = {number} WHERE id % 6 = {key % 6}",
+                f"UPDATE ticket SET state = 'done' WHERE id = {key}",
+            ]
+            session.execute(dice.choice(changes))
+        for each in followed:
+            until(lambda: progress(each).event == "CURRENT")
+            each.kinds()
+            each.check()
+
+
+def test_each_diff_is_the_result_at_its_snapshot(database, session):
+    session.execute("CREATE TABLE note (id int PRIMARY KEY, xid xid8 DEFAULT pg_current_xact_id())")
+    mine = LiveQuery(session, "SELECT id FROM note WHERE id % 3 > 0 ORDER BY id LIMIT 999").follow()
+
+    def write(first):
+        with database.connect() as writer:
+            for key in range(first, 400, 2):
+                with writer.transaction():
+                    writer.execute("INSERT INTO note VALUES (%s)", (key,))
+
+    seen = []
+    with ThreadPoolExecutor(2) as pool:
+        writers = [pool.submit(write, first) for first in (0, 1)]
+        while not all(writer.done() for writer in writers) or len(mine.rows) < 266:
+            for event in mine.peek("10ms"):
+                mine.apply(event)
+                seen += [(event.snapshot, [(row["id"],) for row in mine.rows])] if event.is_last else []
+    visible = "SELECT id FROM note WHERE id %% 3 > 0 AND pg_visible_in_snapshot(xid, %s::pg_snapshot) ORDER BY id"
+    assert len(seen) > 1 and all(session.rows(visible, (snapshot,)) == rows for snapshot, rows in seen)

@@ -789,6 +789,39 @@ ALTER TABLE trickle_store.live_subscription ADD user_digest bigint NOT NULL DEFA
 DROP INDEX trickle_store.live_subscription_by_role;
 CREATE INDEX live_subscription_by_role ON trickle_store.live_subscription (role_id, user_digest);
 
+CREATE OR REPLACE VIEW trickle.live_subscriptions WITH (security_barrier) AS
+SELECT
+    s.id AS subscription_id,
+    s.live_query COLLATE pg_catalog."default" AS live_query,
+    s.role_id::regrole AS subscriber,
+    r.settings,
+    r.parameters,
+    r.id AS result_id,
+    CASE WHEN r.error IS NULL THEN 'ACTIVE' ELSE 'ERROR' END AS status,
+    r.error AS last_error,
+    r.row_count,
+    r.bytes,
+    r.replay_events,
+    r.replay_bytes,
+    c.key_requeries,
+    c.full_requeries,
+    c.full_requery_reasons,
+    s.created_at,
+    s.expires_at
+FROM trickle_store.live_subscription AS s
+INNER JOIN trickle_store.visible_live_query AS v ON s.live_query = v.name
+LEFT JOIN LATERAL (
+    SELECT e.* FROM trickle_store.live_result AS e WHERE e.identity_digest = s.identity_digest ORDER BY e.id LIMIT 1
+) AS r ON true
+CROSS JOIN LATERAL trickle_store.describe_requeries(coalesce(r.requeries, '{}')) AS c
+WHERE v.is_own OR (
+    pg_catalog.pg_get_userbyid(s.role_id) = current_user AND NOT EXISTS (
+        SELECT 1 FROM pg_catalog.unnest(r.settings) AS t (setting)
+        CROSS JOIN LATERAL pg_catalog.split_part(t.setting, '=', 1) AS n (name)
+        WHERE t.setting <> n.name || '=' || coalesce(pg_catalog.current_setting(n.name, true), '')
+    )
+);
+
 CREATE FUNCTION trickle_store.skip_write() RETURNS trigger
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_skip_write';
 

@@ -131,7 +131,7 @@ def against_client(session: Session, destination: Destination, count: int) -> It
     rows = session.rows("SELECT id, to_jsonb(o)::text FROM orders o")
     loads = [rows] if destination.is_keyed else [as_messages(destination, rows), rows]
     trials = take_turns(REPETITIONS, by_sync, *(partial(by_client, load) for load in loads))
-    ours, same, *bare = map(statistics.median, trials)
+    ours, same, *bare = [statistics.median(times) for times in trials]
     yield rates(destination.kind, count, (ours, same), 0.8)
     for seconds in bare:
         yield rates(f"{destination.kind}, to bare rows", count, (ours, seconds), None)

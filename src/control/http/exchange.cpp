@@ -1,10 +1,10 @@
 #include "control/http/exchange.hpp"
 
 #include "control/http/pages.hpp"
-#include "destinations/base64.hpp"
 
 #include <algorithm>
 #include <netdb.h>
+#include <openssl/evp.h>
 #include <openssl/sha.h>
 #include <strings.h>
 #include <utility>
@@ -112,14 +112,14 @@ int Exchange::fault_of_upgrade() const {
 MHD_Result Exchange::upgrade(MHD_UpgradeHandler handler, void *argument) {
     // RFC 6455, section 4.2.2.
     std::string key = value(MHD_HEADER_KIND, "Sec-WebSocket-Key") + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
-    std::string digest(SHA_DIGEST_LENGTH, '\0');
-    SHA1(destination::as_bytes(key), key.size(), destination::as_room(digest));
-    std::string accept = destination::base64_of(digest);
+    unsigned char digest[SHA_DIGEST_LENGTH], accept[2 * SHA_DIGEST_LENGTH];
+    EVP_EncodeBlock(accept, SHA1(reinterpret_cast<const unsigned char *>(key.data()), key.size(), digest),
+                    sizeof digest);
     MHD_Response *response = MHD_create_response_for_upgrade(handler, argument);
     if (response == nullptr)
         return MHD_NO;
     MHD_add_response_header(response, "Upgrade", "websocket");
-    MHD_add_response_header(response, "Sec-WebSocket-Accept", accept.c_str());
+    MHD_add_response_header(response, "Sec-WebSocket-Accept", reinterpret_cast<const char *>(accept));
     MHD_Result result = MHD_queue_response(connection_, MHD_HTTP_SWITCHING_PROTOCOLS, response);
     MHD_destroy_response(response);
     return result;

@@ -39,7 +39,7 @@ void Queue::enqueue(Entry &entry, Requery kind, const Hit *hit) {
     }
     if (entry.due.value_or(Requery::ByKey) == Requery::ByKey)
         entry.due = kind;
-    if (entry.due != Requery::ByKey)
+    if (entry.due != Requery::ByKey || hit == nullptr)
         return;
     Hit *known = std::ranges::find(entry.hits, hit->route, &Hit::route);
     if (known == entry.hits.end())
