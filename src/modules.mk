@@ -15,8 +15,8 @@ webhook_LIBRARIES = -lcurl -lcrypto
 webhook_SHARES = src/destinations/curl
 kafka_HEADERS = librdkafka/rdkafka.h openssl/bn.h
 kafka_LIBRARIES = -lrdkafka -lcrypto
-http_HEADERS = microhttpd.h sys/epoll.h wslay/wslay.h rapidjson/rapidjson.h openssl/sha.h
-http_LIBRARIES = -lmicrohttpd -lwslay -lcrypto
+http_HEADERS = microhttpd.h sys/epoll.h wslay/wslay.h rapidjson/rapidjson.h openssl/core_names.h cjose/cjose.h
+http_LIBRARIES = -lmicrohttpd -lwslay -lcjose -lcrypto
 
 define addon_files
 $(1)_FOLDER = $(if $(filter http,$(1)),src/control/http,src/destinations/$(1))

@@ -2,7 +2,7 @@
 # Installs the Debian packages that a script needs.
 
 BUILD_PACKAGES=(g++ make postgresql-15 postgresql-server-dev-15 libboost-container-dev libxxhash-dev python3-psycopg
-    libmicrohttpd-dev libwslay-dev rapidjson-dev libssl-dev)
+    libmicrohttpd-dev libwslay-dev libcjose-dev rapidjson-dev libssl-dev)
 
 # shellcheck disable=SC2034 # for the scripts that source this
 DESTINATION_PACKAGES=(libpq-dev libhiredis-dev libssl-dev libnats-dev libcurl4-openssl-dev rapidjson-dev libsqlite3-dev

@@ -38,9 +38,9 @@ install_from_conda() {
         touch "$1/.complete"
 }
 
-# lend_to_conda PREFIX: Debian's copies of a small C library that conda-forge lacks, and of one that is only headers.
+# lend_to_conda PREFIX: Debian's copies of two small C libraries that conda-forge lacks, and of one that is only headers.
 lend_to_conda() {
-    ln -sft "$1/include" /usr/include/{wslay,rapidjson} && ln -sft "$1/lib" /usr/lib/*/libwslay.so*
+    ln -sft "$1/include" /usr/include/{wslay,cjose,rapidjson} && ln -sft "$1/lib" /usr/lib/*/lib{wslay,cjose}.so*
 }
 
 remove_extension() {

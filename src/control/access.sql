@@ -1,5 +1,5 @@
 
--- Access tokens, and the one operation that has no layer of its own.
+-- Access tokens, token issuers, and the one operation that has no layer of its own.
 
 CREATE TABLE trickle_store.access_token (
     -- SHA-256 of the token, which is not stored.
@@ -39,6 +39,51 @@ WHERE expires_at > pg_catalog.clock_timestamp()
     AND (pg_catalog.pg_has_role(created_by, 'USAGE') OR trickle_store.admin_role() = 'trickle_admin');
 GRANT SELECT ON trickle.access_tokens TO public;
 COMMENT ON VIEW trickle.access_tokens IS 'the access tokens that are in force';
+
+CREATE TABLE trickle_store.token_issuer (
+    name text COLLATE pg_catalog."C" PRIMARY KEY,
+    -- The option's JSON, which may have secrets in it.
+    keys text NOT NULL,
+    key_descriptions jsonb NOT NULL,
+    issuer text,
+    audience text[],
+    roles oid[] NOT NULL,
+    anonymous_role oid,
+    created_at timestamptz NOT NULL,
+    -- These three are as in access_token.
+    created_by oid NOT NULL,
+    logins oid[] NOT NULL,
+    member oid NOT NULL
+);
+
+CREATE FUNCTION trickle.create_token_issuer(
+    name text, options jsonb, if_not_exists boolean DEFAULT false, or_replace boolean DEFAULT false
+) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_create_token_issuer';
+COMMENT ON FUNCTION trickle.create_token_issuer IS 'accept the JWTs of an application for live queries';
+
+CREATE FUNCTION trickle.drop_token_issuer(name text, if_exists boolean DEFAULT false) RETURNS void
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_token_issuer';
+COMMENT ON FUNCTION trickle.drop_token_issuer IS 'stop accepting the JWTs of a token issuer';
+
+CREATE FUNCTION trickle_store.is_issuer_in_force(name text) RETURNS boolean
+LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_is_issuer_in_force';
+
+CREATE VIEW trickle.token_issuers WITH (security_barrier) AS
+SELECT
+    name COLLATE pg_catalog."default" AS name,
+    key_descriptions AS keys,
+    issuer,
+    audience,
+    roles::regrole[] AS roles,
+    anonymous_role::regrole AS anonymous_role,
+    created_by::regrole AS created_by,
+    created_at,
+    trickle_store.is_issuer_in_force(name) AS is_in_force
+FROM trickle_store.token_issuer
+WHERE pg_catalog.pg_has_role(created_by, 'USAGE') OR trickle_store.admin_role() = 'trickle_admin';
+GRANT SELECT ON trickle.token_issuers TO public;
+COMMENT ON VIEW trickle.token_issuers IS 'whose JWTs are accepted, and as which roles';
 
 CREATE FUNCTION trickle.drop_slot(confirm text) RETURNS void
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_drop_slot';

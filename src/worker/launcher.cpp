@@ -18,12 +18,15 @@ constexpr Microseconds rest_after_leaving = 10 * core::second, exclusive_rest = 
 
 /// Those that are no template; and of them, those that take connections.
 pg::Vector<Oid> databases_in_service, open_databases;
+/// Of those in service, in their order.
+pg::Vector<NameData> database_names;
 
 /// Surveys each database that is new.
 void list_databases() {
     pg::in_transaction([&] {
         pg::Vector<Oid> known = open_databases.copy();
         databases_in_service.truncate(0);
+        database_names.truncate(0);
         open_databases.truncate(0);
         Relation catalog = table_open(DatabaseRelationId, AccessShareLock);
         TableScanDesc scan = table_beginscan_catalog(catalog, 0, nullptr);
@@ -32,6 +35,7 @@ void list_databases() {
                 !database.datistemplate && database.datconnlimit != DATCONNLIMIT_INVALID_DB)
                 pg::in_context(TopMemoryContext, [&] {
                     databases_in_service.push_back(database.oid);
+                    database_names.push_back(database.datname);
                     if (database.datallowconn && !known.contains(open_databases.push_back(database.oid)))
                         Task(survey, InvalidOid, database.oid).summon();
                 });
@@ -187,6 +191,15 @@ void dismiss_orphans() {
 
 bool is_in_service(Oid database) {
     return databases_in_service.contains(database);
+}
+
+const NameData *name_in_service(Oid database) {
+    return is_in_service(database) ? &database_names[databases_in_service.index_of(database)] : nullptr;
+}
+
+bool is_surveying() {
+    return std::ranges::any_of(open_databases,
+                               [](Oid database) { return Task(survey, InvalidOid, database).status().exists; });
 }
 
 BackgroundWorkerHandle *start_process(const char *name, Oid argument, uint64 extra) {

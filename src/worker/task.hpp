@@ -175,6 +175,10 @@ std::optional<Absence> absence();
 void wake_launcher();
 /// For the launcher: false once the database has been dropped, or made a template.
 bool is_in_service(Oid database);
+/// For the launcher: its name as of now. Null if it is not in service.
+const NameData *name_in_service(Oid database);
+/// For the launcher: whether any database has a survey due or running.
+bool is_surveying();
 
 /// With the library preloaded, this asks for shared memory and registers the launcher.
 void install();

@@ -2,6 +2,7 @@
 
 #include "control/http_module.hpp"
 #include "control/server/shared.hpp"
+#include "control/server/token_issuer.hpp"
 #include "live/definition/definition.hpp"
 #include "audit/audit.hpp"
 #include "pg/catalog/catalog.hpp"
@@ -20,26 +21,24 @@ namespace {
 struct StoredToken {
     Datum digest;
     Oid role;
-    Oid creator;
     TimestampTz created_at;
     TimestampTz expires_at;
     pg::Options scope;
     int32 format_version;
-    pg::Vector<Oid> logins;
-    Oid member;
+    Maker maker;
     ItemPointerData place = {};
 };
 
 const pg::Catalog<StoredToken> access_tokens("access_token", [](StoredToken &row, pg::Columns &column) {
     column("digest", row.digest, BYTEAOID);
     column("role_id", row.role);
-    column("created_by", row.creator);
+    column("created_by", row.maker.role);
     column("created_at", row.created_at, TIMESTAMPTZOID);
     column("expires_at", row.expires_at, TIMESTAMPTZOID);
     column("scope", row.scope);
     column("format_version", row.format_version);
-    column("logins", row.logins);
-    column("member", row.member);
+    column("logins", row.maker.logins);
+    column("member", row.maker.member);
     column.place(row.place);
 });
 const auto access_tokens_by_expiry = access_tokens.by("access_token_by_expiry");
@@ -90,7 +89,7 @@ pg::Vector<Oid> session_logins() {
         if (!is_login_valid(role))
             ereport(ERROR, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
                     errmsg("the login of role \"%s\" has expired or been taken away", GetUserNameFromId(role, false)),
-                    errhint("An access token lasts no longer than its maker's login. Renew that first."));
+                    errhint("Tokens and their issuers last no longer than their maker's login. Renew that first."));
     return logins;
 }
 
@@ -132,18 +131,33 @@ std::optional<StoredToken> find_by_id(const char *id) {
 
 } // namespace
 
-std::optional<AccessToken> find_access_token(std::string_view token) {
+Maker Maker::of_session() {
+    // In a SECURITY DEFINER function the session's user need not be a member of the current one.
+    return {GetUserId(), session_logins(),
+            pg::may_set_role(GetSessionUserId(), GetUserId()) ? GetSessionUserId() : GetUserId()};
+}
+
+void Maker::require_right_to(Oid other, const char *what) {
+    if (const char *name = GetUserNameFromId(other, false); !pg::may_set_role(GetUserId(), other))
+        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+                errmsg("permission denied to make %s for role \"%s\"", what, name),
+                errhint("That takes the right to SET ROLE to it."));
+}
+
+bool Maker::may_act_as(Oid other) const {
+    return SearchSysCacheExists1(AUTHOID, other) && pg::may_set_role(role, other) && pg::may_set_role(member, role) &&
+           std::ranges::all_of(logins, is_login_valid) &&
+           DatumGetBool(OidFunctionCall3(F_HAS_DATABASE_PRIVILEGE_OID_OID_TEXT, role, MyDatabaseId,
+                                         CStringGetTextDatum("CONNECT")));
+}
+
+Admission find_access_token(std::string_view token, bool is_poll) {
+    if (!token.starts_with(access_token_prefix) && std::ranges::count(token, '.') == 2)
+        return admit_jwt(token, is_poll);
     std::optional<StoredToken> row = access_tokens.find({pg::sha256(token)});
-    if (!row || has_expired(*row) || !SearchSysCacheExists1(AUTHOID, row->role) ||
-        !pg::may_set_role(row->creator, row->role))
-        return std::nullopt;
-    if (row->format_version != token_format_version || !pg::may_set_role(row->member, row->creator) ||
-        !std::ranges::all_of(row->logins, is_login_valid))
-        return std::nullopt;
-    if (!DatumGetBool(OidFunctionCall3(F_HAS_DATABASE_PRIVILEGE_OID_OID_TEXT, row->creator, MyDatabaseId,
-                                       CStringGetTextDatum("CONNECT"))))
-        return std::nullopt;
-    return AccessToken{row->role, row->scope};
+    if (!row || has_expired(*row) || row->format_version != token_format_version || !row->maker.may_act_as(row->role))
+        return {};
+    return {AccessToken{row->role, row->scope}};
 }
 
 bool has_access_tokens() {
@@ -155,10 +169,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_access_token) {
     table::require_writable("create_access_token()");
     pg::Arguments arguments(fcinfo);
     Oid own_role = DatumGetObjectId(arguments.get(role));
-    if (const char *name = GetUserNameFromId(own_role, false); !pg::may_set_role(GetUserId(), own_role))
-        ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-                errmsg("permission denied to make an access token for role \"%s\"", name),
-                errhint("That takes the right to SET ROLE to it."));
+    Maker::require_right_to(own_role, "an access token");
     TimestampTz expires_at = arguments.deadline(ttl);
     pg::Options own_scope = arguments.options(scope, scope_keys);
     check_scope(own_scope);
@@ -170,10 +181,8 @@ TRICKLE_SQL_FUNCTION(trickle_create_access_token) {
     const char *token = psprintf("%s%u_%s", access_token_prefix.data(), MyDatabaseId, hex_of({secret, sizeof secret}));
     Datum digest = pg::sha256(token);
     remove_some_expired();
-    // In a SECURITY DEFINER function the session's user need not be a member of the current one.
-    Oid member = pg::may_set_role(GetSessionUserId(), GetUserId()) ? GetSessionUserId() : GetUserId();
-    access_tokens.insert({digest, own_role, GetUserId(), GetCurrentTimestamp(), expires_at, own_scope,
-                          token_format_version, session_logins(), member});
+    access_tokens.insert(
+        {digest, own_role, GetCurrentTimestamp(), expires_at, own_scope, token_format_version, Maker::of_session()});
     audit::record({GetUserId(), "create_access_token", id_of(digest), "DONE",
                    pg::Json::object({{"role", pg::Json::string(GetUserNameFromId(own_role, false))},
                                      {"expires_at", pg::Json::string(timestamptz_to_str(expires_at))},
@@ -187,7 +196,7 @@ TRICKLE_SQL_FUNCTION(trickle_revoke_access_token) {
     table::require_writable("revoke_access_token()");
     const char *given = pg::Arguments(fcinfo).string(0);
     std::optional<StoredToken> row = find_by_id(given);
-    if (row && !has_privs_of_role(GetUserId(), row->creator))
+    if (row && !has_privs_of_role(GetUserId(), row->maker.role))
         pg::require_admin_role(pg::AdminRole::Admin, "revoke another role's access token");
     if (row = row ? row : access_tokens.find({pg::sha256(given)}); !row) {
         ereport(NOTICE, errmsg("there is no such access token, skipping"));

@@ -139,6 +139,10 @@ worker::Round run_front(const worker::Run &run) {
 }
 
 core::Microseconds keep_listening() {
+    // Until the first surveys have found the token issuers, a good JWT would be refused, and a browser would give up.
+    static const core::Microseconds patience_ends = pg::now() + 3 * core::second;
+    if (http_settings.port != 0 && pg::now() < patience_ends && worker::is_surveying())
+        return pg::now() + 10 * core::millisecond;
     if (worker::Task front(listening); http_settings.port != 0 && !front.status().exists)
         front.summon();
     return worker::never;

@@ -12,6 +12,7 @@
 #include "control/http_module.hpp"
 #include "control/server/follower.hpp"
 #include "control/server/subscription.hpp"
+#include "control/server/token_issuer.hpp"
 
 namespace trickle::control {
 
@@ -81,14 +82,21 @@ void record_refusal(const HttpCall &call, int status, const ErrorData *error) {
                           {"request", pg::Json::string(is_action ? printable(call.argument) : nullptr)},
                           {"unrecorded_before", pg::Json::number(call.unrecorded)}});
     pg::try_transaction([&] {
-        if (pg::hold_extension())
-            audit::record({find_access_token(call.access_token).value_or(AccessToken{InvalidOid, pg::Options()}).role,
-                           printable(call.method), printable(call.path), status < 500 ? "REFUSED" : "FAILED", details});
+        if (!pg::hold_extension())
+            return;
+        std::optional<AccessToken> token = find_access_token(call.access_token, call.is_poll != 0).token;
+        audit::record({token ? token->role : InvalidOid, printable(call.method), printable(call.path),
+                       status < 500 ? "REFUSED" : "FAILED", details});
     });
 }
 
 Response respond(const HttpCall &call, bool &is_admitted, Blame &blame) {
-    std::optional<AccessToken> token = pg::hold_extension() ? find_access_token(call.access_token) : std::nullopt;
+    Admission admission = pg::hold_extension() ? find_access_token(call.access_token, call.is_poll != 0) : Admission{};
+    const std::optional<AccessToken> &token = admission.token;
+    if (admission.problem)
+        ereport(ERROR, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
+                errmsg("the JWT is refused: %s", admission.problem),
+                errhint("Get a new token. The view trickle.token_issuers shows which are accepted."));
     if (!token)
         ereport(ERROR, errcode(ERRCODE_INVALID_AUTHORIZATION_SPECIFICATION),
                 errmsg("the access token is unknown, expired or revoked"),
@@ -179,8 +187,10 @@ std::string_view answer_all(std::string_view job) {
 }
 
 void survey_tokens() {
-    if (pg::hold_extension() && has_access_tokens())
+    bool is_usable = pg::hold_extension(), has_issuers = is_usable && has_token_issuers();
+    if (has_issuers || (is_usable && has_access_tokens()))
         enlist_database();
+    list_as_issuing(has_issuers);
 }
 
 } // namespace
@@ -189,6 +199,7 @@ const worker::Kind answering = {
     .name = "request",
     .run = [](const worker::Run &run) { return worker::Round{.answer = answer_all(run.request)}; },
     .survey = survey_tokens,
+    .supervise = follow_issuing_databases,
     .lock_timeout = "5s"};
 
 } // namespace trickle::control

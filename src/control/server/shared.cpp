@@ -2,7 +2,46 @@
 
 #include "pg/server.hpp"
 
+extern "C" {
+#include "commands/dbcommands.h"
+}
+
 namespace trickle::control {
+
+namespace {
+
+/// This database, if the transaction has made a token issuer.
+std::optional<IssuingDatabase> issuing_at_commit;
+
+/// It needs a transaction.
+IssuingDatabase own_entry() {
+    IssuingDatabase entry = {MyDatabaseId, {}};
+    namestrcpy(&entry.name, get_database_name(MyDatabaseId));
+    return entry;
+}
+
+/// Puts `entry` in the place of the database `old`. Returns false if that is not listed.
+bool replace_entry(Oid old, const IssuingDatabase &entry) {
+    auto place = std::ranges::find(http_shared->issuing, old, &IssuingDatabase::oid);
+    if (place == http_shared->issuing.end())
+        return false;
+    *place = entry;
+    return true;
+}
+
+/// Returns false if there is no room.
+bool put_entry(const IssuingDatabase &entry) {
+    return with_mutex([&] { return replace_entry(entry.oid, entry) || replace_entry(InvalidOid, entry); });
+}
+
+void on_transaction(XactEvent event, void *) {
+    if (event == XACT_EVENT_PRE_COMMIT)
+        return;
+    if (auto entry = std::exchange(issuing_at_commit, std::nullopt); entry && event == XACT_EVENT_COMMIT)
+        put_entry(*entry);
+}
+
+} // namespace
 
 void install() {
     if (!process_shared_preload_libraries_in_progress)
@@ -13,6 +52,7 @@ void install() {
                                  if (is_new)
                                      SpinLockInit(&http_shared->mutex);
                              }});
+    RegisterXactCallback(on_transaction, nullptr);
     worker::add_kind(listening);
     worker::add_kind(answering);
 }
@@ -27,8 +67,43 @@ void enlist_database() {
         });
 }
 
-Oid issuing_database(std::string_view) noexcept {
-    return InvalidOid;
+void list_as_issuing(bool has_issuers) {
+    if (!http_shared)
+        return;
+    if (!has_issuers)
+        with_mutex([] { replace_entry(MyDatabaseId, {}); });
+    else if (!put_entry(own_entry()))
+        ereport(WARNING, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+                errmsg("the JWTs of database \"%s\" are refused, since %zu other databases have token issuers",
+                       get_database_name(MyDatabaseId), http_shared->issuing.size()),
+                errhint("Drop the token issuers of another database, and then replace one of this database's."));
+}
+
+void list_as_issuing_at_commit() {
+    if (http_shared)
+        issuing_at_commit = own_entry();
+    // The survey has the last word: a subtransaction may yet be rolled back.
+    worker::survey_at_commit();
+}
+
+core::Microseconds follow_issuing_databases() {
+    for (const IssuingDatabase &old : with_mutex([] { return http_shared->issuing; }))
+        if (OidIsValid(old.oid)) {
+            const NameData *name = worker::name_in_service(old.oid);
+            with_mutex([&] { replace_entry(old.oid, name ? IssuingDatabase{old.oid, *name} : IssuingDatabase{}); });
+        }
+    return worker::never;
+}
+
+Oid issuing_database(std::string_view name) noexcept {
+    return with_mutex([&] {
+        Oid found = InvalidOid;
+        for (const IssuingDatabase &each : http_shared->issuing)
+            if (OidIsValid(each.oid) && (name.empty() || name == NameStr(each.name)) &&
+                OidIsValid(std::exchange(found, each.oid)))
+                return InvalidOid;
+        return found;
+    });
 }
 
 void define_http_settings() {

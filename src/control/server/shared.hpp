@@ -10,12 +10,20 @@ namespace trickle::control {
 extern const worker::Kind listening;
 extern const worker::Kind answering;
 
+struct IssuingDatabase {
+    /// Invalid for a free place.
+    Oid oid;
+    NameData name;
+};
+
 struct HttpShared {
     slock_t mutex;
     /// Why it is not listening. Empty if it is.
     std::array<char, 256> problem;
     /// The latest that are known to have access tokens.
     std::array<Oid, 8> databases;
+    /// Those that have token issuers.
+    std::array<IssuingDatabase, 128> issuing;
 };
 
 /// Null unless the library was preloaded.
@@ -29,6 +37,13 @@ auto with_mutex(Work work) {
 void install();
 /// Has refusals that name no database recorded in this one too.
 void enlist_database();
+
+/// Tells the front whether this database has token issuers.
+void list_as_issuing(bool has_issuers);
+/// The same for one that is getting an issuer, so that a request right after the commit finds it.
+void list_as_issuing_at_commit();
+/// For the launcher: keeps that list true when a database is renamed or dropped.
+core::Microseconds follow_issuing_databases();
 
 /// HttpSettings::issuing_database. It needs no database or transaction.
 Oid issuing_database(std::string_view name) noexcept;
