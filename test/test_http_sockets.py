@@ -79,6 +79,7 @@ def test_a_client_that_leaves_frees_its_quota_and_its_result_and_can_resume(web,
 def test_a_poll_tells_when_a_write_that_changed_nothing_is_shown(database, session, socket, token):
     socket.subscribe(1, token, of_tenant(1))
     socket.message()
+    until(lambda: session.value("SELECT full_requeries FROM trickle.live_queries"))
     with WaitPoint(database, "live_snapshot") as stop:
         xid = int(session.value("UPDATE ticket SET title = 'x' WHERE id = 1 RETURNING pg_current_xact_id()::text"))
         until(stop.stopped)

@@ -1,14 +1,10 @@
 // The module's entry point, and its dealings with libmicrohttpd. The library runs in the caller's loop, with no thread.
-#include "control/http/channel.hpp"
+#include "control/http/channels.hpp"
 #include "core/error.hpp"
 
 #include <arpa/inet.h>
-#include <array>
 #include <cstdarg>
 #include <cstring>
-#include <list>
-#include <sys/epoll.h>
-#include <unistd.h>
 #include <utility>
 
 namespace trickle::http {
@@ -59,24 +55,17 @@ class Server final : public control::HttpServer {
         if (daemon_ == nullptr)
             throw core::Error("F0000", std::string(first_complaint_, strcspn(first_complaint_, "\n")),
                               "Check the settings trickle.http_*.");
-        if ((epoll_ = epoll_create1(EPOLL_CLOEXEC)) < 0 ||
-            !watch(MHD_get_daemon_info(daemon_, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd, EPOLL_CTL_ADD, EPOLLIN, nullptr)) {
-            std::string reason = strerror(errno);
-            stop();
-            throw core::Error("58000", reason, "Check the system's limit on open files.");
+        if (!channels_.include(MHD_get_daemon_info(daemon_, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd)) {
+            MHD_stop_daemon(daemon_);
+            throw std::bad_alloc();
         }
     }
 
-    int descriptor() const override { return epoll_; }
+    int descriptor() const override { return channels_.descriptor(); }
 
     long run() override {
         MHD_run(daemon_);
-        std::array<epoll_event, 256> events;
-        for (const epoll_event &event :
-             std::span(events.data(), std::max(epoll_wait(epoll_, events.data(), events.size(), 0), 0)))
-            if (event.data.ptr)
-                static_cast<Channel *>(event.data.ptr)->receive();
-        bool has_closed = tend_channels();
+        bool has_closed = channels_.run();
         dispatcher_.tend(bound_unsent());
         // The library's own timeout is for silence, which a byte now and then would get around.
         Clock::time_point now = Clock::now();
@@ -86,11 +75,10 @@ class Server final : public control::HttpServer {
                              SHUT_RDWR),
                     true);
         });
-        // It frees a connection that has been closed in its next run.
-        MHD_UNSIGNED_LONG_LONG timeout = 0,
-                               longest =
-                                   has_closed ? 0 : std::clamp<long>((dispatcher_.next_poll() - now) / 1ms, 10, 200);
-        return static_cast<long>(MHD_get_timeout(daemon_, &timeout) == MHD_YES ? std::min(timeout, longest) : longest);
+        // The library frees a connection that has been closed in its next run.
+        long longest = has_closed ? 0 : std::clamp<long>((dispatcher_.next_poll() - now) / 1ms, 10, 200);
+        MHD_UNSIGNED_LONG_LONG timeout = 0;
+        return MHD_get_timeout(daemon_, &timeout) == MHD_YES ? std::min(static_cast<long>(timeout), longest) : longest;
     }
 
     std::span<const control::Job> waiting_jobs() override { return dispatcher_.waiting_jobs(); }
@@ -100,58 +88,29 @@ class Server final : public control::HttpServer {
     }
 
     void destroy() override {
-        stop();
+        channels_.close_all();
+        // The library cannot stop while it has a suspended connection.
+        for (const auto &[id, exchange] : exchanges_)
+            exchange->is_upgrade() ? exchange->resume() : exchange->cut_off();
+        MHD_stop_daemon(daemon_);
         delete this;
     }
 
   private:
     ~Server() = default;
 
-    void stop() {
-        channels_.clear();
-        // The library cannot stop while it has a suspended connection.
-        for (const auto &[id, exchange] : exchanges_)
-            if (!exchange->is_upgrade())
-                exchange->cut_off();
-        MHD_stop_daemon(daemon_);
-        close(epoll_);
-    }
-
-    bool watch(int socket, int operation, std::uint32_t events, Channel *channel) const {
-        epoll_event wanted = {events, {channel}};
-        return epoll_ctl(epoll_, operation, socket, &wanted) == 0;
-    }
-
-    /// Returns whether it has closed any.
-    bool tend_channels() {
-        return std::erase_if(channels_, [&, now = Clock::now()](Watched &each) {
-                   WebSocket &socket = each.channel->socket();
-                   each.channel->tend(now);
-                   if (!socket.is_open())
-                       return watch(socket.descriptor(), EPOLL_CTL_DEL, 0, nullptr), true;
-                   if (bool is_behind = socket.unsent() > 0; std::exchange(each.is_behind, is_behind) != is_behind)
-                       watch(socket.descriptor(), EPOLL_CTL_MOD, is_behind ? EPOLLIN | EPOLLOUT : EPOLLIN,
-                             each.channel.get());
-                   return false;
-               }) > 0;
-    }
-
     /// Returns whether there is room for more.
     bool bound_unsent() {
-        std::size_t unsent = 0;
+        std::size_t unsent = channels_.unsent();
         for (const auto &[id, exchange] : exchanges_)
             unsent += exchange->unsent();
-        for (const Watched &each : channels_)
-            unsent += each.channel->socket().unsent();
         if (unsent <= max_unsent)
             return true;
         Clock::time_point long_ago = Clock::now() - 1s;
         for (const auto &[id, exchange] : exchanges_)
             if (exchange->unsent() > 0 && exchange->behind_since < long_ago)
                 exchange->cut_off();
-        for (const Watched &each : channels_)
-            if (WebSocket &socket = each.channel->socket(); socket.unsent() > 0 && socket.behind_since() < long_ago)
-                socket.cut_off();
+        channels_.cut_off_slow(long_ago);
         return false;
     }
 
@@ -172,11 +131,8 @@ class Server final : public control::HttpServer {
         try {
             made = std::make_unique<WebSocket>(socket, handle, std::string_view(early, early_size));
             handle = nullptr;
-            Channel &channel = *server.channels_
-                                    .emplace_back(Watched{std::make_unique<Channel>(
-                                        server.dispatcher_, *static_cast<Exchange *>(state), std::move(made))})
-                                    .channel;
-            server.watch(socket, EPOLL_CTL_ADD, EPOLLIN, &channel) ? channel.receive() : channel.socket().cut_off();
+            server.channels_.add(
+                std::make_unique<Channel>(server.dispatcher_, *static_cast<Exchange *>(state), std::move(made)));
         } catch (const std::exception &) {
             if (handle)
                 MHD_upgrade_action(handle, MHD_UPGRADE_ACTION_CLOSE);
@@ -246,19 +202,11 @@ class Server final : public control::HttpServer {
             vsnprintf(server.first_complaint_, sizeof server.first_complaint_, format, arguments);
     }
 
-    struct Watched {
-        std::unique_ptr<Channel> channel;
-        /// It waits for its socket to take more.
-        bool is_behind = false;
-    };
-
     Dispatcher dispatcher_;
     std::string cors_origins_;
     std::map<std::uint64_t, std::unique_ptr<Exchange>> exchanges_;
-    std::list<Watched> channels_;
+    Channels channels_;
     std::size_t streams_ = 0, max_streams_;
-    /// Of the library's own, and of the WebSockets.
-    int epoll_ = -1;
     std::string certificate_;
     std::string key_;
     MHD_Daemon *daemon_ = nullptr;
