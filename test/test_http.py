@@ -9,6 +9,7 @@ import pytest
 from support.checks import ITEMS, StreamTable, raises, set_capture
 from support.live import LiveQuery
 from support.services import free_port
+from support.sockets import Socket
 from support.streams import Group, create_stream
 from support.tls import Certificates
 from support.waiting import WaitPoint, until
@@ -323,6 +324,13 @@ def test_tls(new_cluster):
     stream = web.follow("q", token := access_token(session, "postgres"))
     session.execute("DELETE FROM item WHERE id = 1")
     assert [stream.event().event for _ in range(3)] == ["INITIAL", "REMOVE", "ADD"]
+    secure = Socket(web)
+    secure.subscribe(1, token, "q")
+    secure.message()
+    session.execute("UPDATE item SET note = repeat('x', 200000)")
+    secure.message()
+    assert [len(row["note"]) for row in secure.rows[1][0]] == [200_000] * 3
+    secure.close()
     with pytest.raises(ConnectionError):
         Web(port).get("/metrics", token)
 
