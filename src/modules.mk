@@ -46,6 +46,8 @@ $(foreach name,$(ADDONS),$(eval $(call addon_rules,$(name))))
 $(foreach folder,$(sort $(foreach name,$(ADDONS),$($(name)_FOLDER) $($(name)_SHARES))),$(eval $(call folder_rule,$(folder))))
 
 $(ADDON_OBJECTS): override CPPFLAGS += -I$(includedir)
+# RapidJSON 1.1.0 has a mistake in a template that nothing uses, which GCC 15 would refuse.
+$(ADDON_OBJECTS): override CXXFLAGS += -Wno-template-body
 $(ADDON_OBJECTS): | addon-folders
 -include src/destinations/*.d
 src/control/http.o: $(wildcard $(ROOT)/src/control/http/web/* $(ROOT)/client/trickle-live.*)
