@@ -6,12 +6,13 @@ import signal
 import pytest
 
 from conftest import LOGICAL
-from support.checks import ITEMS, StreamTable, buffer_of, set_capture, settings_of, triggers_off
+from support.checks import ITEMS, StreamTable, buffer_of, raises, set_capture, settings_of, triggers_off, triggers_on
 from support.live import NEWEST, TICKETS, LiveQuery
 from support.outputs import Consumer, refresh_graph
 from support.services import free_port
 from support.streams import Group, create_stream
-from support.waiting import WaitPoint, impatient, stopped_at, until
+from support.syncs import Sync
+from support.waiting import WaitPoint, has_task, impatient, stopped_at, until
 
 COMPONENTS = """source slot wal buffer scheduler stream_table output_consumer relay group checkpoint snapshot sync retry
     quarantine reconciliation live quota replay http""".split()
@@ -88,6 +89,84 @@ def test_a_stream_table(session, database):
         assert step == f"End the transaction of process {stop.holder.info.backend_pid}."
 
 
+@pytest.fixture
+def viewer(session, new_user):
+    user = new_user()
+    session.execute(f"GRANT trickle_viewer TO {user.value('SELECT current_user')}")
+    return user
+
+
+@pytest.mark.parametrize("call", ["refresh_stream_table", "repair_stream_table"])
+def test_a_manual_refresh_that_fails_is_on_record(session, viewer, call):
+    session.execute("CREATE TABLE t (note text)")
+    table = StreamTable(session, "numbers", "SELECT note::int FROM t")
+    session.execute("INSERT INTO t VALUES ('confidential')")
+    with raises("22P02"):
+        session.execute(f"SELECT trickle.{call}('numbers')")
+    step = expect(session, "ERROR", "stream_table", "public.numbers", "confidential")
+    expect(viewer, "ERROR", "stream_table", "public.numbers", "not valid for the type")
+    assert "confidential" not in str(problems(viewer))
+    assert table.history("initiated_by, action")[-1] == ("MANUAL", None)
+    session.execute("DELETE FROM t")
+    follow(session, step)
+    assert problems(session) == []
+
+
+def test_a_refresh_that_fails_on_its_transactions_own_writes_is_not(session):
+    session.execute(ITEMS)
+    table = StreamTable(session, "ratios", "SELECT id, 1 / amount FROM item")
+    with raises("22012"):
+        session.execute("UPDATE item SET amount = 0; SELECT trickle.refresh_stream_table('ratios')")
+    until(lambda: not has_task(session, "failure"))
+    assert table.shown("status") == "ACTIVE"
+
+
+def test_the_upstream_that_fails_is_named_to_those_who_may_see_it(session, new_user):
+    session.execute(ITEMS)
+    StreamTable(session, "ratios", "SELECT id, 1 / amount AS ratio FROM item")
+    StreamTable(session, "middle", "TABLE ratios")
+    StreamTable(session, "top", "SELECT sum(ratio) FROM middle")
+    session.execute("GRANT SELECT ON top TO PUBLIC; UPDATE item SET amount = 0")
+    with raises("22012"):
+        session.refresh("top")
+    step = expect(session, "ERROR", "stream_table", "public.top", "built on public.ratios")
+    assert step == "See to public.ratios first."
+    reader = new_user()
+    expect(reader, "ERROR", "stream_table", "public.top", "a stream table that this one reads")
+    assert "ratios" not in str(problems(reader))
+
+
+def test_a_table_that_is_late_names_its_suspended_upstream(session, totals):
+    StreamTable(session, "above", "TABLE totals", schedule="0s")
+    totals.alter(status="SUSPENDED")
+    session.execute("DELETE FROM item")
+    expect(session, "WARNING", "stream_table", "public.above", "built on public.totals, which is suspended", "0")
+
+
+@pytest.mark.parametrize("ending", ["", f"; {triggers_on('item')}"])
+def test_disabled_triggers_are_blamed_even_once_another_table_has_mended_them(session, totals, ending):
+    sibling = StreamTable(session, "sibling", "TABLE item")
+    session.execute(f"{triggers_off('item')}; DELETE FROM item WHERE id = 1" + ending)
+    for mended in (sibling, totals):
+        expect(session, "ERROR", "stream_table", "public.totals", "public.item was interrupted, as by DISABLE TRIGGER")
+        assert session.value("SELECT lag > '0' FROM trickle_store.watched_table WHERE name = 'public.totals'")
+        mended.follow("REINITIALIZE")
+    assert problems(session) == []
+
+
+def test_a_viewer_is_told_the_kind_of_a_syncs_error(session, destination, viewer):
+    destination.session.execute("CREATE TABLE item (id int PRIMARY KEY CHECK (id <> 20), ratio numeric)")
+    sync = Sync(session, destination).create(transform="SELECT id, 1.0 / amount AS ratio FROM item")
+    sync.wait_for("NOT is_in_snapshot")
+    for row, cause in [("(10, 1, 0)", "division by zero"), ("(20, 1, 1)", "refuses the record")]:
+        session.execute(f"INSERT INTO item VALUES {row}")
+        follow(session, expect(viewer, "ERROR", "sync", "out", cause).replace("'RETRY'", "'QUARANTINE'"))
+    session.execute(f"ALTER SERVER far OPTIONS (SET url 'postgresql:///missing?host={destination.cluster.folder}')")
+    session.execute("DELETE FROM item")
+    expect(viewer, "ERROR", "retry", "out", "cannot be reached")
+    assert "missing" not in str(problems(viewer))
+
+
 @pytest.mark.slow
 def test_a_table_that_is_cut_off(session, new_user):
     owner = new_user()
@@ -152,11 +231,12 @@ def test_a_stream_that_cannot_go_on(session, new_user):
     expect(session, "ERROR", "relay", "s", "permission denied")
 
 
-def test_poison_and_quarantine(session):
+def test_poison_and_quarantine(session, viewer):
     session.execute(f"{ITEMS}; CREATE FUNCTION fail(jsonb) RETURNS void LANGUAGE plpgsql AS 'BEGIN PERFORM 1 / 0; END'")
     create_stream(session, "item")
     session.execute("SELECT trickle.create_transformation('t', 's', 'fail(jsonb)')")
     session.execute("DELETE FROM item")
+    expect(viewer, "ERROR", "group", "t", "division by zero (SQLSTATE 22012)")
     follow(session, expect(session, "ERROR", "group", "t", "division by zero").replace("'RETRY'", "'QUARANTINE'"))
     expect(session, "WARNING", "quarantine", "t", "in quarantine: 1")
 

@@ -33,6 +33,7 @@ DROP FUNCTION trickle_store.lock_for_update;
 
 -- New columns.
 
+ALTER TABLE trickle_store.retention ADD started_at bytea;
 ALTER TABLE trickle_store.state ADD cursor bytea, ADD collation_versions bigint;
 UPDATE trickle_store.state AS s SET cursor = c.frontier
 FROM trickle_store.consumer_cursor AS c
@@ -599,6 +600,9 @@ INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
 INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table;
 
+ALTER TABLE trickle_store.arrangement
+ADD last_time double precision NOT NULL DEFAULT 0, ADD total_time double precision NOT NULL DEFAULT 0;
+
 CREATE OR REPLACE VIEW trickle.arrangements AS
 SELECT
     a.stream_table::regclass AS stream_table,
@@ -636,7 +640,9 @@ SELECT
         '{}'
     ) AS subscribers,
     a.changes_in,
-    a.deltas_out
+    a.deltas_out,
+    a.last_time,
+    a.total_time
 FROM trickle_store.arrangement AS a
 INNER JOIN trickle_store.visible_table AS v ON a.stream_table = v.stream_table;
 
@@ -986,6 +992,9 @@ FROM trickle_control.stream AS s
 INNER JOIN pg_catalog.pg_class AS c ON s.stream = c.oid
 WHERE trickle_store.is_granted_select(c.oid) OR trickle_store.admin_role() IS NOT NULL;
 
+ALTER TABLE trickle_control.consumer_group ADD error_code text;
+ALTER TABLE trickle_control.quarantine_row ADD error_code text;
+
 CREATE OR REPLACE VIEW trickle_store.visible_group WITH (security_barrier) AS
 SELECT
     g.id,
@@ -1016,14 +1025,15 @@ SELECT
     s.transactions AS queued_transactions,
     s.changes AS queued_changes,
     s.bytes AS queued_bytes,
-    greatest(pg_catalog.clock_timestamp() - s.oldest, interval '0') AS lag
+    greatest(pg_catalog.clock_timestamp() - s.oldest, interval '0') AS lag,
+    CASE WHEN p.error IS NOT NULL THEN p.error_code WHEN g.error IS NOT NULL THEN g.error_code END AS error_code
 FROM trickle_control.consumer_group AS g
 INNER JOIN trickle_store.consumer AS c ON g.id = c.id
 INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
 CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s
 -- What has paused one of a transformation's partitions.
 LEFT JOIN LATERAL (
-    SELECT r.change_id, r.error FROM trickle_control.quarantine AS q
+    SELECT r.change_id, r.error, r.error_code FROM trickle_control.quarantine AS q
     INNER JOIN trickle_control.quarantine_row AS r
         ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal
     WHERE q.group_id = g.id AND q.state = 'PAUSING' COLLATE "C" AND g.handler IS NOT NULL
@@ -1160,6 +1170,76 @@ GRANT SELECT ON trickle.destinations, trickle.syncs TO public;
 
 ALTER TABLE trickle_store.live_key REPLICA IDENTITY FULL;
 
+CREATE FUNCTION trickle_store.cause_of(code text) RETURNS text
+LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
+RETURN coalesce(
+    (
+        SELECT c.words
+        FROM (
+            VALUES
+            ('08', 'a connection has failed'),
+            ('0A', 'something is not supported'),
+            ('21', 'a subquery gives more than one row'),
+            ('22', 'a value is not valid'),
+            ('22001', 'a string is too long for its type'),
+            ('22003', 'a number is out of range'),
+            ('22007', 'a string is not a valid date or time'),
+            ('22008', 'a date or a time is out of range'),
+            ('22012', 'division by zero'),
+            ('22P02', 'a string is not valid for the type that it is cast to'),
+            ('23', 'a constraint is violated'),
+            ('23502', 'a null is in a column that is NOT NULL'),
+            ('23503', 'a foreign key is violated'),
+            ('23505', 'two rows have the same key'),
+            ('23514', 'a check constraint is violated'),
+            ('28', 'a login is refused'),
+            ('40', 'a conflict with another transaction'),
+            ('42', 'a query or a definition is not valid'),
+            ('42501', 'a privilege is missing'),
+            ('42703', 'a column does not exist'),
+            ('42883', 'a function does not exist'),
+            ('42P01', 'a table does not exist'),
+            ('53', 'the server is short of resources'),
+            ('53100', 'the disk is full'),
+            ('53200', 'the server is out of memory'),
+            ('53400', 'a configured limit, such as temp_file_limit, is exceeded'),
+            ('54', 'something is too large or too complex'),
+            ('55', 'an object is not in the state that is needed'),
+            ('55P03', 'a lock was not to be had'),
+            ('57', 'it was canceled, or took too long'),
+            ('58', 'the operating system has reported an error'),
+            ('P0', 'a function has raised an error'),
+            ('XX', 'an internal error, or damaged data'),
+            ('TK001', 'changes to a source are lost'),
+            ('TK002', 'stored changes are corrupt'),
+            ('TK004', 'its inputs show different moments, or one has not been filled'),
+            ('TK005', 'a codec has failed'),
+            ('TK030', 'its output log is full'),
+            ('TK050', 'its destination cannot be reached, or refuses the sync'),
+            ('TK052', 'another writer has changed the checkpoint at its destination'),
+            ('TK053', 'its destination refuses the record'),
+            ('TK054', 'its destination refuses a write'),
+            ('TK055', 'a target is in use')
+        ) AS c (prefix, words)
+        WHERE pg_catalog.starts_with(cause_of.code, c.prefix)
+        ORDER BY pg_catalog.length(c.prefix) DESC
+        LIMIT 1
+    ),
+    'an error that only its owner may see'
+) || ' (SQLSTATE ' || code || ')';
+
+CREATE FUNCTION trickle_store.shown_error(error text, is_own boolean) RETURNS text
+LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
+RETURN CASE
+    -- After an operator's refresh, the text is in the server log alone.
+    WHEN is_own AND error NOT LIKE '%only its owner may see (SQLSTATE _____)' THEN error
+    WHEN error = 'a stream table that this one reads could not be refreshed' THEN error
+    ELSE coalesce(
+        trickle_store.cause_of(pg_catalog.substring(error, '[(]SQLSTATE (.....)[)]$')),
+        'an error that only its owner may see'
+    )
+END;
+
 CREATE OR REPLACE VIEW trickle_store.watched_table AS
 SELECT
     'stream_table:' || d.stream_table AS id,
@@ -1172,17 +1252,22 @@ SELECT
     trickle_store.target_lag(d.schedule) AS target_lag,
     CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
     c.is_cut_off,
-    -- The text can quote data, and the code cannot.
-    CASE
-        WHEN v.is_own THEN s.last_error ELSE pg_catalog.substring(s.last_error, '[(](SQLSTATE .....)[)]$')
-    END AS error,
+    trickle_store.shown_error(s.last_error, v.is_own) AS error,
     s.refresh_count,
     k.reseed_count,
     s.last_refresh_at,
     h.duration AS last_duration,
     s.last_error IS NOT NULL AS has_failed,
     t.obstacle,
-    d.is_fresh
+    d.is_fresh,
+    h.initiated_by AS last_initiator,
+    -- It cannot go on, through no fault of its own.
+    coalesce(
+        s.last_error = 'a stream table that this one reads could not be refreshed'
+        OR s.last_error LIKE '%(SQLSTATE TK004)',
+        t.obstacle = 'a stream table that it is built on cannot be refreshed',
+        false
+    ) AS is_held_up
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
@@ -1190,6 +1275,31 @@ INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table
 INNER JOIN trickle_store.consumer AS k ON d.stream_table = k.id
 CROSS JOIN LATERAL trickle_store.observe_cursor(d.stream_table) AS c
 LEFT JOIN trickle_store.history AS h ON d.stream_table = h.stream_table AND h.slot = (s.refresh_count - 1) % 100;
+
+CREATE VIEW trickle_store.watched_refresh AS
+SELECT
+    h.stream_table,
+    h.refresh_id,
+    h.started_at,
+    h.duration,
+    h.initiated_by,
+    h.action,
+    h.rows_inserted,
+    h.rows_deleted,
+    coalesce(trickle_store.shown_error(h.error, v.is_own), CASE WHEN v.is_own THEN h.reason END) AS note
+FROM trickle_store.history AS h
+INNER JOIN trickle_store.visible_table AS v ON h.stream_table = v.stream_table;
+
+CREATE VIEW trickle_store.table_reader AS
+SELECT DISTINCT
+    coalesce(i.inhparent, s.source) AS upstream,
+    s.consumer,
+    s.ordered_since IS NOT NULL AS is_ordered
+FROM trickle_store.subscription AS s
+INNER JOIN trickle_store.source AS o ON s.source = o.source
+LEFT JOIN pg_catalog.pg_inherits AS i ON s.source = i.inhrelid
+WHERE o.method = 'REFRESH';
+GRANT SELECT ON trickle_store.watched_refresh, trickle_store.table_reader TO public;
 
 CREATE OR REPLACE VIEW trickle_store.watched_output_consumer AS
 SELECT
@@ -1224,7 +1334,7 @@ SELECT
     g.queued_transactions,
     g.queued_bytes,
     g.poison_change,
-    CASE WHEN k.is_own THEN g.error END AS error,
+    coalesce(CASE WHEN k.is_own THEN g.error END, trickle_store.cause_of(g.error_code)) AS error,
     n.failure_count,
     CASE WHEN n.reconciled_at IS NOT NULL THEN n.difference_count END AS difference_count,
     p.taken_at AS snapshot_taken_at,
@@ -1237,7 +1347,11 @@ SELECT
         SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
         WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
     ) AS quarantined,
-    CASE WHEN n.warned_at > pg_catalog.now() - interval '1 day' THEN n.warning END AS warning
+    CASE WHEN n.warned_at > pg_catalog.now() - interval '1 day' THEN n.warning END AS warning,
+    ARRAY(
+        SELECT DISTINCT trickle_store.name_of(i.relation) FROM trickle_control.insertion AS i
+        WHERE i.stream = g.stream AND i.group_id = g.id AND i.relation <> 0
+    ) AS backfilling
 FROM trickle_store.visible_group AS g
 CROSS JOIN LATERAL (
     SELECT
@@ -1288,9 +1402,40 @@ WHERE v.is_own OR trickle_store.admin_role() IS NOT NULL;
 CREATE OR REPLACE FUNCTION trickle_store.table_findings(patience interval) RETURNS SETOF trickle_store.finding
 LANGUAGE sql VOLATILE
 BEGIN ATOMIC
+    WITH RECURSIVE watched AS MATERIALIZED (SELECT * FROM trickle_store.watched_table),
+
+    -- Each table that stands still for a reason of its own, with itself and all that are built on it.
+    stoppage (culprit, name, status, stream_table) AS (
+        SELECT t.stream_table, t.name, t.status, t.stream_table
+        FROM watched AS t
+        WHERE t.status <> 'ACTIVE' AND NOT (t.status = 'ERROR' AND t.is_held_up)
+        UNION
+        SELECT s.culprit, s.name, s.status, r.consumer
+        FROM stoppage AS s
+        INNER JOIN trickle_store.table_reader AS r ON s.stream_table = r.upstream
+    ),
+
+    upstream AS (
+        SELECT DISTINCT ON (s.stream_table)
+            s.stream_table,
+            s.name,
+            pg_catalog.format(
+                'it is built on %s, which %s', s.name,
+                CASE s.status
+                    WHEN 'ERROR' THEN 'cannot be refreshed'
+                    WHEN 'SUSPENDED' THEN 'is suspended'
+                    ELSE 'has not been filled'
+                END
+            ) AS problem
+        FROM stoppage AS s
+        WHERE s.stream_table <> s.culprit
+        ORDER BY s.stream_table, s.status, s.name
+    )
+
     -- From 1 on, only the first that holds, since the later ones follow from it.
     SELECT DISTINCT ON (t.id, f.place = 0) f.severity, 'stream_table' AS component, t.id, t.name, f.problem, f.next_step
-    FROM trickle_store.watched_table AS t
+    FROM watched AS t
+    LEFT JOIN upstream AS u ON t.stream_table = u.stream_table
     LEFT JOIN trickle.rollups AS r ON t.stream_table = r.stream_table
     CROSS JOIN LATERAL (
         VALUES
@@ -1302,28 +1447,42 @@ BEGIN ATOMIC
             'Call trickle.rewrite_history() with that condition, or with the same rows to accept them.'
         ),
         (
-            1, t.status = 'ERROR' AND t.has_failed,
-            'ERROR', 'its refresh fails: ' || coalesce(t.error, 'its owner can see why'),
-            'Mend the cause, which the server log has in full. The scheduler keeps trying.'
+            1, t.status = 'ERROR' AND t.is_held_up,
+            'ERROR', coalesce(u.problem, t.error, t.obstacle),
+            coalesce(
+                'See to ' || u.name || ' first.',
+                'Refresh the stream tables that it reads, or have their owners do so, and then this one.'
+            )
         ),
         (
-            2, t.is_cut_off AND t.lag IS NOT NULL,
+            2, t.status = 'ERROR' AND t.has_failed,
+            'ERROR', 'its refresh fails: ' || t.error,
+            CASE
+                WHEN t.last_initiator = 'MANUAL' AND t.error ~ 'SQLSTATE TK00[12][)]$'
+                    THEN pg_catalog.format('Call trickle.repair_stream_table(%L).', t.name)
+                WHEN t.last_initiator = 'MANUAL'
+                    THEN pg_catalog.format('Mend the cause, then call trickle.refresh_stream_table(%L).', t.name)
+                ELSE 'Mend the cause, which the server log has in full. The scheduler keeps trying.'
+            END
+        ),
+        (
+            3, t.is_cut_off AND t.lag IS NOT NULL,
             'ERROR', 'it has fallen further behind than trickle.max_retention allows',
             pg_catalog.format('Call trickle.repair_stream_table(%L).', t.name)
         ),
         (
-            3, t.status = 'ERROR',
+            4, t.status = 'ERROR',
             'ERROR', t.obstacle,
             pg_catalog.format('Mend that, or call trickle.repair_stream_table(%L).', t.name)
         ),
         (
-            4, t.status = 'SUSPENDED',
+            5, t.status = 'SUSPENDED',
             'WARNING',
             'it is suspended' || coalesce(', and ' || trickle_store.briefly(nullif(t.lag, '0')) || ' behind', ''),
             pg_catalog.format('Call trickle.alter_stream_table(%L, status => ''ACTIVE'').', t.name)
         ),
         (
-            5, t.status = 'INITIALIZING',
+            6, t.status = 'INITIALIZING',
             'WARNING', 'it has not been filled yet',
             CASE
                 WHEN t.is_external THEN 'Have its coordinator refresh it.'
@@ -1331,13 +1490,18 @@ BEGIN ATOMIC
             END
         ),
         (
-            6, t.lag > t.target_lag + patience AND NOT t.is_external,
+            7, t.lag > t.target_lag + patience AND NOT t.is_external,
             'WARNING',
-            pg_catalog.format('it is %s behind, with a target of %s', trickle_store.briefly(t.lag), t.schedule),
-            'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
+            pg_catalog.format(
+                'it is %s behind, with a target of %s%s', trickle_store.briefly(t.lag), t.schedule, ': ' || u.problem
+            ),
+            coalesce(
+                'See to ' || u.name || ' first.',
+                'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
+            )
         ),
         (
-            7, t.is_fresh AND t.target_lag IS DISTINCT FROM interval '0'
+            8, t.is_fresh AND t.target_lag IS DISTINCT FROM interval '0'
             AND (trickle_store.read_counts(t.stream_table)).backlogged_at > pg_catalog.now() - interval '5 min',
             'WARNING', 'fresh reads have had to run its query, because too many changes were pending',
             pg_catalog.format('Give it a faster schedule than %s, with trickle.alter_stream_table().', t.schedule)
@@ -1448,7 +1612,8 @@ BEGIN ATOMIC
         ),
         (
             g.quarantined > 0,
-            'WARNING', 'quarantine', 'changes in quarantine: ' || g.quarantined,
+            'WARNING', 'quarantine',
+            CASE WHEN g.kind = 'group' THEN 'dead letters' ELSE 'changes' END || ' in quarantine: ' || g.quarantined,
             'Have its owner look in trickle.quarantine, then call trickle.resolve_poison() with REPLAY.'
         ),
         (
@@ -1460,18 +1625,62 @@ BEGIN ATOMIC
     WHERE f.is_so;
 END;
 
+CREATE OR REPLACE VIEW trickle_store.node AS
+SELECT
+    id, 'source' AS kind, name, method AS state, NULL::interval AS lag,
+    pg_catalog.jsonb_build_object('buffer_bytes', bytes) AS facts
+FROM trickle_store.watched_source
+WHERE method <> 'REFRESH'
+UNION ALL
+SELECT
+    id, 'stream_table' AS kind, name, status, lag,
+    pg_catalog.jsonb_build_object(
+        'oid', stream_table, 'schedule', schedule, 'is_external', is_external, 'refreshes', refresh_count,
+        'last_refresh_seconds', extract(EPOCH FROM last_duration), 'is_fresh', is_fresh
+    ) AS facts
+FROM trickle_store.watched_table
+UNION ALL
+SELECT id, 'output_consumer' AS kind, name, state, lag, pg_catalog.jsonb_build_object('queued_bytes', bytes) AS facts
+FROM trickle_store.watched_output_consumer
+UNION ALL
+SELECT id, 'stream' AS kind, name, status, NULL AS lag, pg_catalog.jsonb_build_object('head', head_position) AS facts
+FROM trickle_store.watched_stream
+UNION ALL
+SELECT
+    id, kind, name, state, lag,
+    pg_catalog.jsonb_build_object(
+        'stream', stream_name, 'own_name', own_name, 'queued_transactions', queued_transactions,
+        'queued_bytes', queued_bytes, 'poison_change', poison_change, 'quarantined', quarantined,
+        'snapshot_rows', snapshot_rows, 'backfilling', nullif(backfilling, '{}')
+    ) AS facts
+FROM trickle_store.watched_group
+UNION ALL
+SELECT
+    id, 'live_query' AS kind, name, CASE WHEN has_failed THEN 'ERROR' ELSE 'ACTIVE' END AS state, lag,
+    pg_catalog.jsonb_build_object(
+        'subscriptions', subscriptions, 'full_requeries', full_requeries, 'key_requeries', key_requeries
+    ) AS facts
+FROM trickle_store.watched_live_query;
+
 CREATE OR REPLACE VIEW trickle_store.edge AS
 SELECT
-    CASE WHEN o.method = 'REFRESH' THEN 'stream_table:' ELSE 'source:' END || s.source AS upstream,
+    s.upstream,
     coalesce(
         'live_query:' || q.name COLLATE pg_catalog."default",
-        CASE WHEN s.ordered_since IS NULL THEN 'stream_table:' ELSE 'stream:' END || s.consumer
+        CASE WHEN s.is_ordered THEN 'stream:' ELSE 'stream_table:' END || s.consumer
     ) AS downstream
-FROM trickle_store.subscription AS s
-INNER JOIN trickle_store.source AS o ON s.source = o.source
+FROM (
+    SELECT 'source:' || s.source AS upstream, s.consumer, s.ordered_since IS NOT NULL AS is_ordered
+    FROM trickle_store.subscription AS s
+    INNER JOIN trickle_store.source AS o ON s.source = o.source
+    WHERE o.method <> 'REFRESH'
+    UNION ALL
+    -- A shared arrangement is no node.
+    SELECT 'stream_table:' || r.upstream AS upstream, r.consumer, r.is_ordered
+    FROM trickle_store.table_reader AS r
+    INNER JOIN trickle_store.definition AS d ON r.upstream = d.stream_table
+) AS s
 LEFT JOIN trickle_store.live_query AS q ON s.consumer = q.consumer
--- A shared arrangement is no node.
-WHERE o.method <> 'REFRESH' OR s.source IN (SELECT d.stream_table FROM trickle_store.definition AS d)
 UNION ALL
 SELECT 'stream_table:' || c.leader AS upstream, 'output_consumer:' || o.id AS downstream
 FROM trickle_store.output_consumer AS o
@@ -1480,6 +1689,81 @@ UNION ALL
 SELECT 'stream:' || leader AS upstream, pg_catalog.lower(kind) || ':' || id AS downstream
 FROM trickle_store.consumer
 WHERE kind IN ('GROUP', 'TRANSFORMATION', 'SYNC');
+
+CREATE FUNCTION trickle_store.group_report(id text) RETURNS text
+LANGUAGE sql VOLATILE STRICT
+SET jit = off
+RETURN (
+    WITH chosen AS MATERIALIZED (
+        SELECT g.stream_name, g.own_name FROM trickle_store.watched_group AS g WHERE g.id = group_report.id
+    )
+
+    SELECT pg_catalog.jsonb_build_object(
+        'holder', (
+            SELECT g.lease_holder FROM trickle.groups AS g
+            INNER JOIN chosen AS c ON g.stream = c.stream_name AND g.group_name = c.own_name
+        ),
+        'partitions', ARRAY(
+            SELECT pg_catalog.jsonb_build_object(
+                'number', p.partition, 'holder', p.lease_holder, 'position', p.acknowledged_position
+            )
+            FROM trickle.group_partitions AS p
+            INNER JOIN chosen AS c ON p.stream = c.stream_name AND p.group_name = c.own_name
+            ORDER BY p.partition
+        ),
+        'quarantine', ARRAY(
+            SELECT pg_catalog.jsonb_build_object(
+                'change_id', q.change_id, 'at', extract(EPOCH FROM q.quarantined_at), 'error', q.error
+            )
+            FROM trickle.quarantine AS q
+            INNER JOIN chosen AS c ON q.stream = c.stream_name AND q.name = c.own_name
+            WHERE q.part = 1 AND NOT q.is_superseded
+            ORDER BY q.stream_position, q.change_id
+            LIMIT 10
+        )
+    )::text
+);
+
+CREATE OR REPLACE FUNCTION trickle_store.table_report(stream_table oid, with_plan boolean) RETURNS text
+LANGUAGE sql VOLATILE STRICT
+RETURN pg_catalog.jsonb_build_object(
+    'explain', CASE
+        WHEN with_plan THEN ARRAY(SELECT trickle.explain_stream_table(table_report.stream_table))
+        ELSE ARRAY['It cannot be planned now: it, or a table that it reads, is locked.']
+    END,
+    'query', CASE
+        WHEN with_plan
+            THEN (SELECT t.query FROM trickle.stream_tables AS t WHERE t.stream_table = table_report.stream_table)
+        ELSE ''
+    END,
+    'stages', ARRAY(
+        SELECT pg_catalog.jsonb_build_object(
+            'number', a.stage, 'kind', a.kind, 'rows', a.row_count, 'bytes', a.bytes,
+            'last_seconds', a.last_time / 1000, 'total_seconds', a.total_time / 1000
+        )
+        FROM trickle.arrangements AS a
+        WHERE a.stream_table = table_report.stream_table
+        ORDER BY a.stage
+    ),
+    'reads', (
+        SELECT pg_catalog.jsonb_build_object('merged_reads', r.merged, 'evaluated_reads', r.evaluated)
+        FROM trickle_store.read_counts(table_report.stream_table) AS r
+    ),
+    'rollup', (
+        SELECT pg_catalog.to_jsonb(r) - 'stream_table' FROM trickle.rollups AS r
+        WHERE r.stream_table = table_report.stream_table
+    ),
+    'history', ARRAY(
+        SELECT pg_catalog.jsonb_build_object(
+            'at', extract(EPOCH FROM h.started_at), 'seconds', extract(EPOCH FROM h.duration), 'action', h.action,
+            'initiated_by', h.initiated_by, 'rows_inserted', h.rows_inserted, 'rows_deleted', h.rows_deleted,
+            'note', h.note
+        )
+        FROM trickle_store.watched_refresh AS h
+        WHERE h.stream_table = table_report.stream_table
+        ORDER BY h.refresh_id
+    )
+)::text;
 
 CREATE OR REPLACE FUNCTION trickle_store.overview() RETURNS text
 LANGUAGE sql VOLATILE
@@ -1495,6 +1779,15 @@ RETURN pg_catalog.jsonb_build_object(
         WHERE EXISTS (SELECT 1 FROM pg_catalog.pg_replication_slots AS r WHERE r.slot_name = o.slot_name)
     ),
     'findings', (SELECT coalesce(pg_catalog.jsonb_agg(f), '[]') FROM trickle_store.findings() AS f),
+    'progress', ARRAY(
+        SELECT pg_catalog.jsonb_build_object(
+            'id', CASE WHEN p.work = 'REFRESH' THEN 'stream_table:' ELSE 'stream:' END || p.object::oid,
+            'name', trickle_store.name_of(p.object), 'work', p.work, 'step', p.step, 'steps', p.steps,
+            'rows', p.rows_done, 'seconds', extract(EPOCH FROM trickle_store.age_of(p.started_at))
+        )
+        FROM trickle.progress AS p
+        ORDER BY p.started_at
+    ),
     'nodes', (
         SELECT coalesce(pg_catalog.jsonb_agg(
             n.facts || pg_catalog.jsonb_build_object(

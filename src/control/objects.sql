@@ -50,6 +50,78 @@ CREATE FUNCTION trickle_store.age_of(moment timestamptz) RETURNS interval
 LANGUAGE sql VOLATILE PARALLEL SAFE
 RETURN greatest(pg_catalog.clock_timestamp() - moment, interval '0');
 
+-- What kind of error has this SQLSTATE. It is for those who may not see the error's text, which can quote data.
+CREATE FUNCTION trickle_store.cause_of(code text) RETURNS text
+LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
+RETURN coalesce(
+    (
+        SELECT c.words
+        FROM (
+            VALUES
+            ('08', 'a connection has failed'),
+            ('0A', 'something is not supported'),
+            ('21', 'a subquery gives more than one row'),
+            ('22', 'a value is not valid'),
+            ('22001', 'a string is too long for its type'),
+            ('22003', 'a number is out of range'),
+            ('22007', 'a string is not a valid date or time'),
+            ('22008', 'a date or a time is out of range'),
+            ('22012', 'division by zero'),
+            ('22P02', 'a string is not valid for the type that it is cast to'),
+            ('23', 'a constraint is violated'),
+            ('23502', 'a null is in a column that is NOT NULL'),
+            ('23503', 'a foreign key is violated'),
+            ('23505', 'two rows have the same key'),
+            ('23514', 'a check constraint is violated'),
+            ('28', 'a login is refused'),
+            ('40', 'a conflict with another transaction'),
+            ('42', 'a query or a definition is not valid'),
+            ('42501', 'a privilege is missing'),
+            ('42703', 'a column does not exist'),
+            ('42883', 'a function does not exist'),
+            ('42P01', 'a table does not exist'),
+            ('53', 'the server is short of resources'),
+            ('53100', 'the disk is full'),
+            ('53200', 'the server is out of memory'),
+            ('53400', 'a configured limit, such as temp_file_limit, is exceeded'),
+            ('54', 'something is too large or too complex'),
+            ('55', 'an object is not in the state that is needed'),
+            ('55P03', 'a lock was not to be had'),
+            ('57', 'it was canceled, or took too long'),
+            ('58', 'the operating system has reported an error'),
+            ('P0', 'a function has raised an error'),
+            ('XX', 'an internal error, or damaged data'),
+            ('TK001', 'changes to a source are lost'),
+            ('TK002', 'stored changes are corrupt'),
+            ('TK004', 'its inputs show different moments, or one has not been filled'),
+            ('TK005', 'a codec has failed'),
+            ('TK030', 'its output log is full'),
+            ('TK050', 'its destination cannot be reached, or refuses the sync'),
+            ('TK052', 'another writer has changed the checkpoint at its destination'),
+            ('TK053', 'its destination refuses the record'),
+            ('TK054', 'its destination refuses a write'),
+            ('TK055', 'a target is in use')
+        ) AS c (prefix, words)
+        WHERE pg_catalog.starts_with(cause_of.code, c.prefix)
+        ORDER BY pg_catalog.length(c.prefix) DESC
+        LIMIT 1
+    ),
+    'an error that only its owner may see'
+) || ' (SQLSTATE ' || code || ')';
+
+-- The error of a refresh, as far as a role may see it that owns the table or does not.
+CREATE FUNCTION trickle_store.shown_error(error text, is_own boolean) RETURNS text
+LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE
+RETURN CASE
+    -- After an operator's refresh, the text is in the server log alone.
+    WHEN is_own AND error NOT LIKE '%only its owner may see (SQLSTATE _____)' THEN error
+    WHEN error = 'a stream table that this one reads could not be refreshed' THEN error
+    ELSE coalesce(
+        trickle_store.cause_of(pg_catalog.substring(error, '[(]SQLSTATE (.....)[)]$')),
+        'an error that only its owner may see'
+    )
+END;
+
 CREATE VIEW trickle_store.watched_source AS
 SELECT
     'source:' || s.source AS id,
@@ -77,17 +149,22 @@ SELECT
     trickle_store.target_lag(d.schedule) AS target_lag,
     CASE WHEN s.data_snapshot IS NOT NULL THEN trickle_store.lag_of(d.stream_table, true) END AS lag,
     c.is_cut_off,
-    -- The text can quote data, and the code cannot.
-    CASE
-        WHEN v.is_own THEN s.last_error ELSE pg_catalog.substring(s.last_error, '[(](SQLSTATE .....)[)]$')
-    END AS error,
+    trickle_store.shown_error(s.last_error, v.is_own) AS error,
     s.refresh_count,
     k.reseed_count,
     s.last_refresh_at,
     h.duration AS last_duration,
     s.last_error IS NOT NULL AS has_failed,
     t.obstacle,
-    d.is_fresh
+    d.is_fresh,
+    h.initiated_by AS last_initiator,
+    -- It cannot go on, through no fault of its own.
+    coalesce(
+        s.last_error = 'a stream table that this one reads could not be refreshed'
+        OR s.last_error LIKE '%(SQLSTATE TK004)',
+        t.obstacle = 'a stream table that it is built on cannot be refreshed',
+        false
+    ) AS is_held_up
 FROM trickle_store.definition AS d
 INNER JOIN trickle_store.state AS s ON d.stream_table = s.stream_table
 INNER JOIN trickle_store.table_status AS t ON d.stream_table = t.stream_table
@@ -95,6 +172,31 @@ INNER JOIN trickle_store.visible_table AS v ON d.stream_table = v.stream_table
 INNER JOIN trickle_store.consumer AS k ON d.stream_table = k.id
 CROSS JOIN LATERAL trickle_store.observe_cursor(d.stream_table) AS c
 LEFT JOIN trickle_store.history AS h ON d.stream_table = h.stream_table AND h.slot = (s.refresh_count - 1) % 100;
+
+CREATE VIEW trickle_store.watched_refresh AS
+SELECT
+    h.stream_table,
+    h.refresh_id,
+    h.started_at,
+    h.duration,
+    h.initiated_by,
+    h.action,
+    h.rows_inserted,
+    h.rows_deleted,
+    coalesce(trickle_store.shown_error(h.error, v.is_own), CASE WHEN v.is_own THEN h.reason END) AS note
+FROM trickle_store.history AS h
+INNER JOIN trickle_store.visible_table AS v ON h.stream_table = v.stream_table;
+
+-- Each stream table or shared arrangement, with the consumers that read it or one of its partitions.
+CREATE VIEW trickle_store.table_reader AS
+SELECT DISTINCT
+    coalesce(i.inhparent, s.source) AS upstream,
+    s.consumer,
+    s.ordered_since IS NOT NULL AS is_ordered
+FROM trickle_store.subscription AS s
+INNER JOIN trickle_store.source AS o ON s.source = o.source
+LEFT JOIN pg_catalog.pg_inherits AS i ON s.source = i.inhrelid
+WHERE o.method = 'REFRESH';
 
 CREATE VIEW trickle_store.watched_output_consumer AS
 SELECT
@@ -130,7 +232,7 @@ SELECT
     g.queued_transactions,
     g.queued_bytes,
     g.poison_change,
-    CASE WHEN k.is_own THEN g.error END AS error,
+    coalesce(CASE WHEN k.is_own THEN g.error END, trickle_store.cause_of(g.error_code)) AS error,
     n.failure_count,
     CASE WHEN n.reconciled_at IS NOT NULL THEN n.difference_count END AS difference_count,
     p.taken_at AS snapshot_taken_at,
@@ -143,7 +245,11 @@ SELECT
         SELECT pg_catalog.count(DISTINCT q.name_hash) FROM trickle_control.quarantine AS q
         WHERE q.group_id = g.id AND q.state = 'QUARANTINED'
     ) AS quarantined,
-    CASE WHEN n.warned_at > pg_catalog.now() - interval '1 day' THEN n.warning END AS warning
+    CASE WHEN n.warned_at > pg_catalog.now() - interval '1 day' THEN n.warning END AS warning,
+    ARRAY(
+        SELECT DISTINCT trickle_store.name_of(i.relation) FROM trickle_control.insertion AS i
+        WHERE i.stream = g.stream AND i.group_id = g.id AND i.relation <> 0
+    ) AS backfilling
 FROM trickle_store.visible_group AS g
 CROSS JOIN LATERAL (
     SELECT
@@ -232,4 +338,4 @@ COMMENT ON VIEW trickle.progress IS 'the refreshes and snapshots that are runnin
 
 GRANT SELECT ON trickle_store.watched_source, trickle_store.watched_table, trickle_store.watched_output_consumer,
 trickle_store.watched_group, trickle_store.watched_stream, trickle_store.watched_live_query,
-trickle_store.watched_quota TO public;
+trickle_store.watched_quota, trickle_store.watched_refresh, trickle_store.table_reader TO public;

@@ -68,7 +68,9 @@ TRICKLE_SQL_FUNCTION(trickle_observe_cursor) {
     std::optional<TimestampTz> oldest;
     for (const feed::Subscription &subscription : feed::subscriptions_of(PG_GETARG_OID(0))) {
         std::optional<core::Frontier> cursor = feed::live_cursor(subscription);
-        is_cut_off |= !cursor && pg::exists(subscription.source);
+        // An interrupted capture loses a cursor too, and no limit is to blame for that.
+        is_cut_off |= !cursor && pg::exists(subscription.source) && feed::capture_stamp(subscription.source) != 0 &&
+                      !feed::precedes_capture(subscription);
         std::optional<feed::Backlog> backlog =
             cursor && !feed::is_buffer_locked(subscription.source)
                 ? feed::measure_backlog(subscription.source, *cursor, feed::latest_frontier(), 1)

@@ -124,9 +124,40 @@ END;
 CREATE FUNCTION trickle_store.table_findings(patience interval) RETURNS SETOF trickle_store.finding
 LANGUAGE sql VOLATILE
 BEGIN ATOMIC
+    WITH RECURSIVE watched AS MATERIALIZED (SELECT * FROM trickle_store.watched_table),
+
+    -- Each table that stands still for a reason of its own, with itself and all that are built on it.
+    stoppage (culprit, name, status, stream_table) AS (
+        SELECT t.stream_table, t.name, t.status, t.stream_table
+        FROM watched AS t
+        WHERE t.status <> 'ACTIVE' AND NOT (t.status = 'ERROR' AND t.is_held_up)
+        UNION
+        SELECT s.culprit, s.name, s.status, r.consumer
+        FROM stoppage AS s
+        INNER JOIN trickle_store.table_reader AS r ON s.stream_table = r.upstream
+    ),
+
+    upstream AS (
+        SELECT DISTINCT ON (s.stream_table)
+            s.stream_table,
+            s.name,
+            pg_catalog.format(
+                'it is built on %s, which %s', s.name,
+                CASE s.status
+                    WHEN 'ERROR' THEN 'cannot be refreshed'
+                    WHEN 'SUSPENDED' THEN 'is suspended'
+                    ELSE 'has not been filled'
+                END
+            ) AS problem
+        FROM stoppage AS s
+        WHERE s.stream_table <> s.culprit
+        ORDER BY s.stream_table, s.status, s.name
+    )
+
     -- From 1 on, only the first that holds, since the later ones follow from it.
     SELECT DISTINCT ON (t.id, f.place = 0) f.severity, 'stream_table' AS component, t.id, t.name, f.problem, f.next_step
-    FROM trickle_store.watched_table AS t
+    FROM watched AS t
+    LEFT JOIN upstream AS u ON t.stream_table = u.stream_table
     LEFT JOIN trickle.rollups AS r ON t.stream_table = r.stream_table
     CROSS JOIN LATERAL (
         VALUES
@@ -138,28 +169,42 @@ BEGIN ATOMIC
             'Call trickle.rewrite_history() with that condition, or with the same rows to accept them.'
         ),
         (
-            1, t.status = 'ERROR' AND t.has_failed,
-            'ERROR', 'its refresh fails: ' || coalesce(t.error, 'its owner can see why'),
-            'Mend the cause, which the server log has in full. The scheduler keeps trying.'
+            1, t.status = 'ERROR' AND t.is_held_up,
+            'ERROR', coalesce(u.problem, t.error, t.obstacle),
+            coalesce(
+                'See to ' || u.name || ' first.',
+                'Refresh the stream tables that it reads, or have their owners do so, and then this one.'
+            )
         ),
         (
-            2, t.is_cut_off AND t.lag IS NOT NULL,
+            2, t.status = 'ERROR' AND t.has_failed,
+            'ERROR', 'its refresh fails: ' || t.error,
+            CASE
+                WHEN t.last_initiator = 'MANUAL' AND t.error ~ 'SQLSTATE TK00[12][)]$'
+                    THEN pg_catalog.format('Call trickle.repair_stream_table(%L).', t.name)
+                WHEN t.last_initiator = 'MANUAL'
+                    THEN pg_catalog.format('Mend the cause, then call trickle.refresh_stream_table(%L).', t.name)
+                ELSE 'Mend the cause, which the server log has in full. The scheduler keeps trying.'
+            END
+        ),
+        (
+            3, t.is_cut_off AND t.lag IS NOT NULL,
             'ERROR', 'it has fallen further behind than trickle.max_retention allows',
             pg_catalog.format('Call trickle.repair_stream_table(%L).', t.name)
         ),
         (
-            3, t.status = 'ERROR',
+            4, t.status = 'ERROR',
             'ERROR', t.obstacle,
             pg_catalog.format('Mend that, or call trickle.repair_stream_table(%L).', t.name)
         ),
         (
-            4, t.status = 'SUSPENDED',
+            5, t.status = 'SUSPENDED',
             'WARNING',
             'it is suspended' || coalesce(', and ' || trickle_store.briefly(nullif(t.lag, '0')) || ' behind', ''),
             pg_catalog.format('Call trickle.alter_stream_table(%L, status => ''ACTIVE'').', t.name)
         ),
         (
-            5, t.status = 'INITIALIZING',
+            6, t.status = 'INITIALIZING',
             'WARNING', 'it has not been filled yet',
             CASE
                 WHEN t.is_external THEN 'Have its coordinator refresh it.'
@@ -167,13 +212,18 @@ BEGIN ATOMIC
             END
         ),
         (
-            6, t.lag > t.target_lag + patience AND NOT t.is_external,
+            7, t.lag > t.target_lag + patience AND NOT t.is_external,
             'WARNING',
-            pg_catalog.format('it is %s behind, with a target of %s', trickle_store.briefly(t.lag), t.schedule),
-            'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
+            pg_catalog.format(
+                'it is %s behind, with a target of %s%s', trickle_store.briefly(t.lag), t.schedule, ': ' || u.problem
+            ),
+            coalesce(
+                'See to ' || u.name || ' first.',
+                'Look in trickle.progress for a refresh that is slow or blocked, of this table or one that it reads.'
+            )
         ),
         (
-            7, t.is_fresh AND t.target_lag IS DISTINCT FROM interval '0'
+            8, t.is_fresh AND t.target_lag IS DISTINCT FROM interval '0'
             AND (trickle_store.read_counts(t.stream_table)).backlogged_at > pg_catalog.now() - interval '5 min',
             'WARNING', 'fresh reads have had to run its query, because too many changes were pending',
             pg_catalog.format('Give it a faster schedule than %s, with trickle.alter_stream_table().', t.schedule)
@@ -336,7 +386,8 @@ BEGIN ATOMIC
         ),
         (
             g.quarantined > 0,
-            'WARNING', 'quarantine', 'changes in quarantine: ' || g.quarantined,
+            'WARNING', 'quarantine',
+            CASE WHEN g.kind = 'group' THEN 'dead letters' ELSE 'changes' END || ' in quarantine: ' || g.quarantined,
             'Have its owner look in trickle.quarantine, then call trickle.resolve_poison() with REPLAY.'
         ),
         (

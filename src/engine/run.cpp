@@ -103,9 +103,13 @@ void Run::evaluate(const plan::Stage &stage, bool allow_parallel, RowSink sink) 
     }
 }
 
-void Run::show_progress(const plan::Stage &stage) const {
+template <class Work>
+void Run::work_on(const plan::Stage &stage, Work work) {
     pg::own_progress->step = stage.number + 1;
     pg::own_progress->steps = program_.circuit.stages.size();
+    TimestampTz start = GetCurrentTimestamp();
+    work();
+    activity_[stage.number].microseconds += GetCurrentTimestamp() - start;
 }
 
 Delta *Run::write_to_target(Delta &change) {
@@ -154,7 +158,6 @@ Delta *Run::propagate_fold(const plan::Stage &stage, Writer::Access access) {
 }
 
 Delta *Run::propagate(const plan::Stage &stage) {
-    show_progress(stage);
     if (stage.kind == Kind::Recompute || stage.kind == Kind::Clock)
         return apply_difference(stage);
     if (stage.kind == Kind::Fold)
@@ -190,7 +193,8 @@ void Run::propagate(bool moves_clock) {
             continue;
         if (stage->kind == Kind::Recompute && recomputed_ == nullptr)
             recomputed_ = stage;
-        Delta *change = propagate(*stage);
+        Delta *change = nullptr;
+        work_on(*stage, [&] { change = propagate(*stage); });
         evaluator_.bindings.of(*stage).delta = change;
     }
 }
@@ -231,17 +235,21 @@ void Run::recompute() {
 }
 
 void Run::recompute(const plan::Stage &stage) {
-    show_progress(stage);
-    if (reads_itself(stage))
-        fill(stage);
-    else if (&stage == &program_.circuit.root())
-        evaluator_.bindings.of(stage).delta = apply_difference(stage);
-    else
-        apply_difference(stage)->release();
+    work_on(stage, [&] {
+        if (reads_itself(stage))
+            write_all_rows(stage);
+        else if (&stage == &program_.circuit.root())
+            evaluator_.bindings.of(stage).delta = apply_difference(stage);
+        else
+            apply_difference(stage)->release();
+    });
 }
 
 void Run::fill(const plan::Stage &stage) {
-    show_progress(stage);
+    work_on(stage, [&] { write_all_rows(stage); });
+}
+
+void Run::write_all_rows(const plan::Stage &stage) {
     Oid table = program_.storage[stage.number].table;
     Writer writer(table);
     writer.remove_if([](TupleTableSlot *) { return true; });

@@ -9,6 +9,7 @@ namespace trickle::engine {
 struct StageActivity {
     int64 changes_in = 0;
     RowCounts rows = {};
+    int64 microseconds = 0;
 };
 
 /// How one of the tables of a source has changed it.
@@ -59,7 +60,10 @@ class Run {
     pg::Vector<StageActivity> finish();
 
   private:
-    void show_progress(const plan::Stage &stage) const;
+    /// Shows that the stage is being worked on, and counts the time of `work` for it.
+    template <class Work>
+    void work_on(const plan::Stage &stage, Work work);
+    void write_all_rows(const plan::Stage &stage);
     bool has_target(const plan::Stage &stage) const { return program_.target && &stage == &program_.circuit.root(); }
     /// Returns the part that was written.
     Delta *write_to_target(Delta &change);

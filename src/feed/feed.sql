@@ -29,7 +29,9 @@ CREATE TABLE trickle_store.retention (
     source oid PRIMARY KEY,
     cleaned_through bytea NOT NULL,
     -- The frontier at which the latest column was added.
-    widened_at bytea NOT NULL
+    widened_at bytea NOT NULL,
+    -- The frontier at which its capture last began with an empty buffer. NULL if that is not known.
+    started_at bytea
 ) WITH (fillfactor = 25);
 
 CREATE TABLE trickle_store.subscription (

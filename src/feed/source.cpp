@@ -35,6 +35,7 @@ struct Retention {
     Oid source;
     Datum cleaned_through;
     Datum widened_at;
+    pg::NullableValue started_at = {};
 };
 
 struct Cursor {
@@ -70,6 +71,7 @@ const pg::Catalog<Retention> retentions("retention", [](Retention &row, pg::Colu
     column("source", row.source);
     column("cleaned_through", row.cleaned_through, BYTEAOID);
     column("widened_at", row.widened_at, BYTEAOID);
+    column("started_at", row.started_at, BYTEAOID);
 });
 
 const pg::Catalog<Cursor> cursors("consumer_cursor", [](Cursor &row, pg::Columns &column) {
@@ -180,7 +182,13 @@ void store_widened_at(Oid source, const core::Frontier &frontier) {
 }
 
 void start_retention(Oid source, const core::Frontier &frontier) {
-    retentions.put({source, frontier_datum(frontier), frontier_datum(frontier)});
+    Datum start = frontier_datum(frontier);
+    retentions.put({source, start, start, start});
+}
+
+bool has_restarted_after(Oid source, const core::Frontier &frontier) {
+    pg::NullableValue start = retentions.find({source}).value_or(Retention{}).started_at;
+    return start && !frontier.includes(frontier_from(*start));
 }
 
 bool is_recorded_after(Oid source, const core::Frontier &frontier) {

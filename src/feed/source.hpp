@@ -79,6 +79,8 @@ void store_cleaned_through(Oid source, const core::Frontier &frontier);
 void store_widened_at(Oid source, const core::Frontier &frontier);
 /// Sets both.
 void start_retention(Oid source, const core::Frontier &frontier);
+/// Whether the source's capture has begun anew since the frontier, as it does when it is mended.
+bool has_restarted_after(Oid source, const core::Frontier &frontier);
 
 /// False if a change that the frontier does not cover may have been cleaned up, or captured too narrowly.
 bool is_recorded_after(Oid source, const core::Frontier &frontier);

@@ -119,7 +119,9 @@ CREATE TABLE trickle_control.consumer_group (
     -- Whose those two functions were when they were named.
     function_owners oid[] NOT NULL,
     -- What a sync needs to have in dumps.
-    reader_options jsonb NOT NULL
+    reader_options jsonb NOT NULL,
+    -- The SQLSTATE of the error, which unlike its text quotes no data.
+    error_code text
 );
 
 -- A group with no row here takes everything.
@@ -293,5 +295,7 @@ CREATE TABLE trickle_control.quarantine_row (
     changes jsonb NOT NULL,
     -- A record's source row as text, by column number. NULL if it is not known whole.
     cells text[],
+    -- The SQLSTATE with which it first failed.
+    error_code text,
     PRIMARY KEY (group_id, stream_position, ordinal, part)
 );

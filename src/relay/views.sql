@@ -54,14 +54,15 @@ SELECT
     s.transactions AS queued_transactions,
     s.changes AS queued_changes,
     s.bytes AS queued_bytes,
-    greatest(pg_catalog.clock_timestamp() - s.oldest, interval '0') AS lag
+    greatest(pg_catalog.clock_timestamp() - s.oldest, interval '0') AS lag,
+    CASE WHEN p.error IS NOT NULL THEN p.error_code WHEN g.error IS NOT NULL THEN g.error_code END AS error_code
 FROM trickle_control.consumer_group AS g
 INNER JOIN trickle_store.consumer AS c ON g.id = c.id
 INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
 CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s
 -- What has paused one of a transformation's partitions.
 LEFT JOIN LATERAL (
-    SELECT r.change_id, r.error FROM trickle_control.quarantine AS q
+    SELECT r.change_id, r.error, r.error_code FROM trickle_control.quarantine AS q
     INNER JOIN trickle_control.quarantine_row AS r
         ON q.group_id = r.group_id AND q.stream_position = r.stream_position AND q.ordinal = r.ordinal
     WHERE q.group_id = g.id AND q.state = 'PAUSING' COLLATE "C" AND g.handler IS NOT NULL

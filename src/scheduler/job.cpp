@@ -4,7 +4,7 @@
 #include "pg/fence.hpp"
 #include "pg/session/locks.hpp"
 #include "table/definition/lifecycle.hpp"
-#include "table/refresh/refresh.hpp"
+#include "table/refresh/failures.hpp"
 #include "table/definition/restore.hpp"
 #include "core/hash.hpp"
 #include "scheduler/shared.hpp"
@@ -27,19 +27,6 @@ bool is_still_due(Oid table) {
     return definition && definition->is_schedulable();
 }
 
-void record_failure(Oid table, TimestampTz started_at, const char *message) {
-    pg::try_transaction([&] {
-        table::lock_table(table);
-        if (!is_still_due(table))
-            return;
-        table::State state = table::get_state(table);
-        if (state.last_error == nullptr || strcmp(state.last_error, message) != 0)
-            ereport(LOG, errmsg("could not refresh stream table %s: %s", pg::qualified_name(table), message));
-        table::Outcome outcome = {.started_at = started_at};
-        table::record_outcome(state, outcome, table::Initiator::Scheduler, message);
-    });
-}
-
 Outcome refresh(Oid table, std::optional<core::Microseconds> &sleeps_until) {
     TimestampTz started_at = GetCurrentTimestamp();
     auto *request = pg::make<table::Request>(table, table::Upstream::Scheduled, table::Initiator::Scheduler);
@@ -56,12 +43,15 @@ Outcome refresh(Oid table, std::optional<core::Microseconds> &sleeps_until) {
             sleeps_until = std::min(sleeps_until.value_or(INT64_MAX), pg::unix_time(*next));
         table::drop_idle_plans();
     };
+    auto record_failure = [&](Oid failed, Oid culprit, const char *message) {
+        table::record_failure({failed, culprit, table::Initiator::Scheduler, started_at, message}, is_still_due);
+    };
     ErrorData *error = pg::try_transaction(work);
     if (error == nullptr && has_mended)
         error = pg::try_transaction(work);
     if (error && (error->sqlerrcode == pg::history_lost || error->sqlerrcode == pg::feed_corrupt)) {
         Oid broken = request->working_on;
-        record_failure(broken, started_at, error->message);
+        record_failure(broken, broken, error->message);
         error = pg::try_transaction([&] { table::mend_capture(broken, true); });
         if (error == nullptr)
             error = pg::try_transaction([&] { table::repair(broken, table::Initiator::Scheduler); });
@@ -73,14 +63,7 @@ Outcome refresh(Oid table, std::optional<core::Microseconds> &sleeps_until) {
         return is_early ? Outcome::Busy : Outcome::Done;
     if (pg::is_busy(error))
         return Outcome::Busy;
-
-    const char *message = psprintf("%s (SQLSTATE %s)", error->message, unpack_sql_state(error->sqlerrcode));
-    if (OidIsValid(request->working_on) && request->working_on != table) {
-        record_failure(request->working_on, started_at, message);
-        // The upstream table's error may quote data that this table's owner cannot read.
-        message = "a stream table that this one reads could not be refreshed";
-    }
-    record_failure(table, started_at, message);
+    record_failure(table, request->working_on, table::describe_failure(*error));
     return Outcome::Failed;
 }
 

@@ -81,6 +81,9 @@ CREATE TABLE trickle_store.arrangement (
     row_count bigint NOT NULL,
     changes_in bigint NOT NULL,
     deltas_out bigint NOT NULL,
+    -- In milliseconds.
+    last_time double precision NOT NULL DEFAULT 0,
+    total_time double precision NOT NULL DEFAULT 0,
     PRIMARY KEY (stream_table, stage)
 ) WITH (fillfactor = 25);
 

@@ -10,7 +10,7 @@
 #include "table/definition/lifecycle.hpp"
 #include "table/immediate/immediate.hpp"
 #include "table/immediate/maintenance.hpp"
-#include "table/refresh/refresh.hpp"
+#include "table/refresh/failures.hpp"
 #include "table/refresh/upstream.hpp"
 #include "plan/dependencies/settings.hpp"
 #include "table/definition/rule.hpp"
@@ -292,8 +292,9 @@ TRICKLE_SQL_FUNCTION(trickle_drop_stream_table_by_name) {
 
 TRICKLE_SQL_FUNCTION(trickle_repair_stream_table) {
     require_writable("repair_stream_table()");
+    bool records_failure = sees_only_commits();
     audit::record(fcinfo);
-    repair(Arguments(fcinfo).operable_stream_table(0), Initiator::Manual);
+    repair(Arguments(fcinfo).operable_stream_table(0), Initiator::Manual, records_failure);
     maintain_immediate_tables();
     PG_RETURN_VOID();
 }

@@ -6,6 +6,7 @@
 #include "table/immediate/maintenance.hpp"
 #include "table/definition/rule.hpp"
 #include "table/fresh/reads.hpp"
+#include "table/refresh/failures.hpp"
 
 namespace trickle::table {
 
@@ -28,6 +29,7 @@ void install() {
     feed::methods_of(feed::ConsumerKind::StreamTable) = {report_table};
     feed::methods_of(feed::ConsumerKind::OutputDelta) = {report_output_consumer};
     pg::add_describer(describe_table);
+    worker::add_kind(recording_failure);
     install_maintenance();
     install_ddl_handlers();
     install_harness_hooks();

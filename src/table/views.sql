@@ -155,7 +155,9 @@ SELECT
         '{}'
     ) AS subscribers,
     a.changes_in,
-    a.deltas_out
+    a.deltas_out,
+    a.last_time,
+    a.total_time
 FROM trickle_store.arrangement AS a
 INNER JOIN trickle_store.visible_table AS v ON a.stream_table = v.stream_table;
 COMMENT ON VIEW trickle.arrangements IS 'the rows that each stage of a stream table stores; the last is the table';

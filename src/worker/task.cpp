@@ -173,6 +173,15 @@ Task::Status Task::status() const {
 }
 
 bool Task::submit(std::string_view request, Oid role, core::Pace pace) const {
+    return add_job(request, role, pace, MyLatch);
+}
+
+void Task::post(std::string_view request) const {
+    if (has_pool())
+        add_job(request, InvalidOid, core::Pace::Quick, nullptr);
+}
+
+bool Task::add_job(std::string_view request, Oid role, core::Pace pace, Latch *submitter) const {
     Parcel parcel = request.empty() ? 0 : pack(request);
     bool has_room = locked([&] {
         int index = find() == Pool::nobody ? find_or_add() : Pool::nobody;
@@ -180,7 +189,7 @@ bool Task::submit(std::string_view request, Oid role, core::Pace pace) const {
             return false;
         Entry &entry = shared->entries[index];
         entry.is_job = true;
-        entry.submitter = MyLatch;
+        entry.submitter = submitter;
         entry.parcel = parcel;
         shared->pool.tasks()[index].role = role;
         shared->pool.tasks()[index].pace = pace;

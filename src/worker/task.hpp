@@ -116,6 +116,9 @@ class Task {
     /// `role` is whose work it is. Returns false if there is no room.
     bool submit(std::string_view request, Oid role, core::Pace pace) const;
 
+    /// Submits a quick job that nobody will collect. It is dropped if there is no pool or no room.
+    void post(std::string_view request) const;
+
     struct Result {
         /// Empty if its worker ended first.
         std::optional<std::string_view> answer;
@@ -133,6 +136,7 @@ class Task {
     int find() const;
     int find_or_add() const;
     uint64 ask(bool is_awaited) const;
+    bool add_job(std::string_view request, Oid role, core::Pace pace, Latch *submitter) const;
     template <class IsOver>
     bool wait(Microseconds deadline, IsOver is_over) const;
 

@@ -70,10 +70,10 @@ class Bank:
         assert session.rows(DISAGREEMENT) == []
         for name in [*BALANCED, *FRESH]:
             assert session.value(f"SELECT sum(balance) FROM {name}") == ACCOUNTS * OPENING_BALANCE, name
-        # A rebuild or a FULL would cover up a lost change.
+        # A rebuild or a FULL would cover up a lost change. The error of a manual refresh has gone to its caller.
         surprises = session.rows(
             """SELECT stream_table::text, action, reason, error FROM trickle.refresh_history
-               WHERE error IS NOT NULL OR reason <> 'first fill'"""
+               WHERE error IS NOT NULL AND initiated_by <> 'MANUAL' OR reason <> 'first fill'"""
         )
         assert not surprises, surprises
 

@@ -75,6 +75,11 @@ std::optional<core::Frontier> live_cursor(const Subscription &subscription) {
     return cursor && cleaned && cursor->includes(*cleaned) ? cursor : std::nullopt;
 }
 
+bool precedes_capture(const Subscription &subscription) {
+    std::optional<core::Frontier> cursor = find_place(subscription);
+    return cursor && has_restarted_after(subscription.source, *cursor);
+}
+
 void clean_up(Oid relation) {
     // New subscribers wait for this lock, which is worth it only if something is about to vanish.
     if (pg::try_lock(pg::Lock::Feed, relation, ExclusiveLock) && !remove_read_batches(relation))

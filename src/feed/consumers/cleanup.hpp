@@ -14,6 +14,9 @@ core::Frontier place_in(const Subscription &subscription, const core::Frontier &
 /// The consumer's place, unless the source's buffer no longer reaches back to it.
 std::optional<core::Frontier> live_cursor(const Subscription &subscription);
 
+/// For a consumer with no live cursor: whether that is because the source's capture was broken and has been mended.
+bool precedes_capture(const Subscription &subscription);
+
 /// Deletes the batches that every subscriber has read. It leaves them for later rather than wait.
 void clean_up(Oid source);
 

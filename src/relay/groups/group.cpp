@@ -31,6 +31,7 @@ const ControlTable<Group> groups("consumer_group", [](Group &row, pg::Columns &c
     column("error", row.error);
     column("function_owners", row.function_owners);
     column("reader_options", row.reader_options);
+    column("error_code", row.error_code);
 });
 
 const ControlTable<Hold> holds("hold", [](Hold &row, pg::Columns &column) {

@@ -30,7 +30,13 @@ struct Group {
     pg::Vector<Oid> function_owners = {};
     bool is_sync = false;
     pg::Options reader_options = {};
+    /// The SQLSTATE of `error`, while there is one.
+    const char *error_code = nullptr;
 
+    void set_error(const ErrorData &failure) {
+        error = pstrdup(failure.message);
+        error_code = pstrdup(unpack_sql_state(failure.sqlerrcode));
+    }
     feed::Consumer consumer() const;
     /// Whether a user's program reads it.
     bool is_plain() const { return !handler && !is_sync; }

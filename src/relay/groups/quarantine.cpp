@@ -33,6 +33,7 @@ const ControlTable<PoisonRow> poison_rows("quarantine_row", [](PoisonRow &row, p
     column("found_at", row.found_at, TIMESTAMPTZOID);
     column("changes", row.changes, JSONBOID);
     column("cells", row.cells, TEXTARRAYOID);
+    column("error_code", row.error_code);
 });
 
 } // namespace

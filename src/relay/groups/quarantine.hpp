@@ -46,6 +46,7 @@ struct PoisonRow {
     const char *error;
     Datum changes;
     pg::NullableValue cells = {};
+    const char *error_code = nullptr;
     TimestampTz found_at = GetCurrentTimestamp();
     feed::ConsumerId group = InvalidOid;
     RecordPlace place = {};

@@ -55,7 +55,7 @@ void set_poison_aside(Standing &standing, Poison::State state) {
     RecordPlace place{group.poison_position, standing.seat.value_or(0), 0};
     int64 position = each_part(standing, 1, [&](const HandlerBatch &batch) {
         store_poison(group.id, {place, state, InvalidOid, 0, core::hash_bytes(group.poison_change)});
-        store_poison_row(group.id, place, {group.poison_change, 0, group.error, batch.array()});
+        store_poison_row(group.id, place, {group.poison_change, 0, group.error, batch.array(), {}, group.error_code});
         place.part++;
     });
     if (position != 0 && state == Poison::State::Quarantined)
@@ -121,7 +121,7 @@ Handler::Result Handler::apply(int max_rows) {
             if (is_handlers_fault && max_rows == 1) {
                 group.poison_change = MemoryContextStrdup(context, name_poison(batch));
                 group.poison_position = batch.end.position;
-                group.error = MemoryContextStrdup(context, failure->message);
+                pg::in_context(context, [&] { group.set_error(*failure); });
             }
             if (failure)
                 ReThrowError(failure);

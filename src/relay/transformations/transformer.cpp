@@ -27,15 +27,16 @@ std::optional<Standing> take(Oid key) {
 }
 
 /// For a failure that is no change's fault, and so is tried again. Null once it has passed.
-void record_error(Standing &standing, const char *error) {
+void record_error(Standing &standing, const ErrorData *failure) {
     Group &group = standing.group;
     const char *own = standing.seat ? psprintf("partition %d: ", *standing.seat) : "";
     bool is_anothers = group.error && !std::string_view(group.error).starts_with(own);
-    error = error ? psprintf("%s%s", own, error) : nullptr;
+    const char *error = failure ? psprintf("%s%s", own, failure->message) : nullptr;
     if (group.poison_change || is_anothers || pg::is_same_text(group.error, error) ||
         !pg::try_lock(pg::Lock::Group, group.id, ExclusiveLock))
         return;
     group.error = error;
+    group.error_code = failure ? pstrdup(unpack_sql_state(failure->sqlerrcode)) : nullptr;
     store_group(group);
 }
 
@@ -51,7 +52,7 @@ bool run(Oid key) {
     if (error)
         pg::try_transaction([&] {
             if (std::optional<Standing> standing = take(key))
-                record_error(*standing, error->message);
+                record_error(*standing, error);
         });
     return has_more && !error;
 }

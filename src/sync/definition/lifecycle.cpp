@@ -374,16 +374,16 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
             Sync sync = Sync::lock(generation.definition.name);
             rebuild(sync, Options(), Scope::Concerned);
         })) {
-        generation.group().error = error->message;
+        generation.group().set_error(*error);
         generation.store();
     }
 }
 
-void meet_refusal(Generation &generation, const char *error) {
+void meet_refusal(Generation &generation, const ErrorData &error) {
     if (!generation.stale_tables.empty())
         return await_rebuild(generation, "its destination has refused a transaction while some tables stood still");
     generation.stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
-    generation.group().error = error;
+    generation.group().set_error(error);
     generation.failure_count++;
     generation.store();
 }

@@ -26,7 +26,7 @@ bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause, s
 /// Pauses or rebuilds, as its options say.
 void meet_new_mapping(Generation &generation, const char *reason, int64 position);
 /// For a transaction or a swap that the destination has refused as a whole.
-void meet_refusal(Generation &generation, const char *error);
+void meet_refusal(Generation &generation, const ErrorData &error);
 
 /// Makes it the live generation, which it is already at the destination. The caller does not hold its lock.
 void finish_swap(const Generation &staged);

@@ -38,7 +38,8 @@ class Collector {
     void take_row(const Change &change);
     TrickleRecord begin_record(const Change &change, TrickleOperation operation, uint32 target, int32 part);
     void add_row(const Change &change, Mapper::Entry entry, TrickleOperation operation, const Cell *row, int32 part);
-    void add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error);
+    void add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error,
+                    int code);
     std::span<Poison> poisons_with(Oid table, TrickleText id) const;
     bool is_quarantined(Mapper::Entry entry, const Cell *row);
     void supersede(Poison &old, RecordPlace by);
@@ -139,7 +140,8 @@ void Collector::add_truncate(const Change &change, Oid table, uint32 target, int
             supersede(old, place_of(record));
 }
 
-void Collector::add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error) {
+void Collector::add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error,
+                           int code) {
     bool pauses = !mapper_.settings().quarantines || by_row_.size() >= max_quarantined;
     if (pauses && mapper_.settings().quarantines)
         error = psprintf("%s (and the quarantine is full)", error);
@@ -150,7 +152,8 @@ void Collector::add_poison(const TrickleRecord &record, const relay::Table &tabl
         batch_.poisons.push_back({poison,
                                   {pstrdup(described.change_id), described.operation, pstrdup(error),
                                    datumCopy(described.changes, false, -1),
-                                   described.cells ? datumCopy(*described.cells, false, -1) : pg::NullableValue()}});
+                                   described.cells ? datumCopy(*described.cells, false, -1) : pg::NullableValue(),
+                                   pstrdup(unpack_sql_state(code))}});
         by_row_.insert(static_cast<int>(std::ranges::lower_bound(by_row_, poison.row_hash, {}, &Poison::row_hash) -
                                         by_row_.begin()),
                        poison);
@@ -185,7 +188,8 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
         supersede(old, place);
     const Refusal *refusal = std::to_address(std::ranges::lower_bound(refusals_, place, {}, &Refusal::place));
     if (error || (refusal != refusals_.data() + refusals_.size() && refusal->place == place))
-        return add_poison(record, *change.table, row, error ? error->message : refusal->message);
+        return add_poison(record, *change.table, row, error ? error->message : refusal->message,
+                          error ? error->sqlerrcode : pg::poison_record);
     // The change is no poison for lack of it.
     if (mapper_.wants_old_rows() && change.old_cells && record.operation != TRICKLE_INSERT)
         attempt([&] { entry.mapping->add_old_row(record, change.old_cells, store_); });

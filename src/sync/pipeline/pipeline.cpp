@@ -141,6 +141,7 @@ Pumped Pump::stop_at(const Batch &batch) {
         group.poison_change = row.change_id;
         group.poison_position = poison.place.position;
         group.error = row.error;
+        group.error_code = row.error_code;
         generation.failure_count = 0;
         generation.store();
         ereport(WARNING, errcode(pg::poison_record),

@@ -48,7 +48,7 @@ bool pump_live_through(Session &live, int64 last) {
     if (error)
         pg::in_transaction([&] {
             Generation generation = live.lock();
-            meet_refusal(generation, error->message);
+            meet_refusal(generation, *error);
         });
     return is_there;
 }

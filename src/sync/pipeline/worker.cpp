@@ -151,10 +151,10 @@ void Worker::note_failure(const ErrorData *error) {
                                           : "a target is not empty or is another's; empty it, or set \"on_existing\" "
                                             "to \"replace\"";
         if (code == pg::destination_refused)
-            return meet_refusal(*found, error->message);
+            return meet_refusal(*found, *error);
         if (!pg::is_same_text(group.error, error->message))
             ereport(WARNING, errcode(code), errmsg("%s will try again: %s", group.description(), error->message));
-        group.error = error->message;
+        group.set_error(*error);
         found->failure_count++;
         found->retry_at = delay > 0 ? GetCurrentTimestamp() + delay : 0;
         found->note_refusal(is_occupied || found->definition.is_refused);

@@ -13,7 +13,7 @@
 #include "table/output/contract.hpp"
 #include "table/definition/guard.hpp"
 #include "table/immediate/immediate.hpp"
-#include "table/refresh/refresh.hpp"
+#include "table/refresh/failures.hpp"
 #include "table/definition/rule.hpp"
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
@@ -150,7 +150,7 @@ void require_mode(const Compiled &compiled) {
                 errhint("Use refresh mode AUTO, which recomputes that part of the query."));
 }
 
-void repair(Oid table, Initiator initiator) {
+void repair(Oid table, Initiator initiator, bool records_failure) {
     lock_with_upstream(table);
     const Query *query = stored_query(table);
     pg::Vector<Oid> filled;
@@ -166,7 +166,7 @@ void repair(Oid table, Initiator initiator) {
     }
     Request request{table, initiator == Initiator::Manual ? Upstream::All : Upstream::Scheduled, initiator};
     request.demand = {Action::Reinitialize, "repair"};
-    refresh(request);
+    records_failure ? refresh_on_record(request) : refresh(request);
     add_checks(get_definition(table), checks);
     refill(filled.span());
 }

@@ -34,7 +34,7 @@ void refill(std::span<const Oid> tables);
 /// Raises if the table is DIFFERENTIAL and its query cannot be.
 void require_mode(const Compiled &compiled);
 
-void repair(Oid table, Initiator initiator);
+void repair(Oid table, Initiator initiator, bool records_failure = false);
 
 /// If the table is due for a new fill, or has a new partition to read, sets up the capture and returns true. That can
 /// lock a source, so a caller who commits before refreshing spares its users the wait.

@@ -44,6 +44,8 @@ void update_arrangements(const Definition &definition, const Finished &refresh) 
         arrangement.rows += activity.rows.inserted - activity.rows.deleted;
         arrangement.changes_in += activity.changes_in;
         arrangement.deltas_out += deltas;
+        arrangement.last_time = static_cast<double>(activity.microseconds) / 1000;
+        arrangement.total_time += arrangement.last_time;
         store_arrangement(arrangement);
     }
 }

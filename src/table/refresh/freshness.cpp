@@ -50,13 +50,15 @@ const char *break_in(const feed::Subscription &subscription, const Partitions &p
     if (!pg::exists(source) || std::ranges::count(partitions, source, &Partition::table) == 0 ||
         feed::is_buffer_locked(source))
         return nullptr;
-    if (feed::capture_stamp(source) == 0)
-        return "the capture of a source was interrupted, as by DISABLE TRIGGER; its next refresh rebuilds it";
+    bool is_captured = feed::capture_stamp(source) != 0;
     std::optional<core::Frontier> cursor = feed::live_cursor(subscription);
     std::optional<feed::Source> captured = feed::find_source(source);
     std::optional<feed::Backlog> backlog =
-        cursor ? feed::measure_backlog(source, *cursor, feed::latest_frontier(), 1) : std::nullopt;
-    if (!backlog || backlog->is_interrupted ||
+        cursor && is_captured ? feed::measure_backlog(source, *cursor, feed::latest_frontier(), 1) : std::nullopt;
+    if (!is_captured || (backlog && backlog->is_interrupted) || (!cursor && feed::precedes_capture(subscription)))
+        return psprintf("the capture of %s was interrupted, as by DISABLE TRIGGER; its next refresh rebuilds it",
+                        pg::qualified_name(source));
+    if (!backlog ||
         (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_working(*captured)))
         return "changes to a source have been lost, so it has to be rebuilt";
     if (captured && captured->method == feed::Method::Wal && !RecoveryInProgress() && !feed::is_slot_read() &&

@@ -11,6 +11,7 @@
 #include "plan/dependencies/fingerprint.hpp"
 #include "table/immediate/immediate.hpp"
 #include "table/definition/restore.hpp"
+#include "table/refresh/failures.hpp"
 #include "table/refresh/storage.hpp"
 #include "table/refresh/upstream.hpp"
 #include "table/refresh/review.hpp"
@@ -392,7 +393,7 @@ Outcome refresh_for_user(Oid table, bool force_full, bool with_upstream) {
     Request request{table, with_upstream ? Upstream::All : Upstream::None};
     if (force_full)
         request.demand = {Action::Full, "force_full was set"};
-    return refresh(request);
+    return sees_only_commits() ? refresh_on_record(request) : refresh(request);
 }
 
 void require_latest_refresh(Oid table) {

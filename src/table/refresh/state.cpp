@@ -86,6 +86,8 @@ const pg::Catalog<Arrangement> arrangements("arrangement", [](Arrangement &row, 
     column("row_count", row.rows);
     column("changes_in", row.changes_in);
     column("deltas_out", row.deltas_out);
+    column("last_time", row.last_time);
+    column("total_time", row.total_time);
 });
 
 const pg::Catalog<HistoryEntry> history("history", [](HistoryEntry &row, pg::Columns &column) {

@@ -75,6 +75,9 @@ struct Arrangement {
     int64 rows = 0;
     int64 changes_in = 0;
     int64 deltas_out = 0;
+    /// In milliseconds: of its latest refresh, and of all.
+    double last_time = 0;
+    double total_time = 0;
 };
 
 std::optional<Arrangement> find_arrangement(Oid table, int stage);

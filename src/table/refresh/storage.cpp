@@ -237,8 +237,11 @@ void rebuild_stages(const Compiled &compiled) {
     for (Arrangement &arrangement : arrangements) {
         arrangement.rows += activity[arrangement.stage].rows.inserted;
         arrangement.latest_refresh = own.latest_refresh;
+        arrangement.last_time = arrangement.total_time =
+            static_cast<double>(activity[arrangement.stage].microseconds) / 1000;
         if (arrangement.relation == table)
-            std::tie(arrangement.changes_in, arrangement.deltas_out) = std::tie(own.changes_in, own.deltas_out);
+            std::tie(arrangement.changes_in, arrangement.deltas_out, arrangement.last_time, arrangement.total_time) =
+                std::tie(own.changes_in, own.deltas_out, own.last_time, own.total_time);
         store_arrangement(arrangement);
     }
 }
