@@ -39,9 +39,6 @@ def chromium():
         options.add_argument(f"--{argument}")
     options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
     with webdriver.Chrome(service=Service("/usr/bin/chromedriver"), options=options) as driver:
-        driver.execute_cdp_cmd(
-            "Emulation.setDeviceMetricsOverride", dict(width=1440, height=860, deviceScaleFactor=1, mobile=False)
-        )
         yield driver
 
 
@@ -69,13 +66,32 @@ class Page:
         ActionChains(self.driver).send_keys(*keys).perform()
         return self.driver.execute_script("return document.activeElement.textContent")
 
+    def resize(self, width, height):
+        metrics = dict(width=width, height=height, deviceScaleFactor=1, mobile=width < 600)
+        self.driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+    def in_view(self, selector):
+        """The texts of the elements whose middle is on the screen, and neither scrolled away nor covered."""
+        script = """return [...document.querySelectorAll(arguments[0])].filter(e => {
+            const box = e.getBoundingClientRect();
+            return e.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+        }).map(e => e.textContent)"""
+        return self.driver.execute_script(script, selector)
+
+    def too_narrow(self, selector):
+        """The texts of the elements that are narrower than their contents."""
+        narrow = "[...document.querySelectorAll(arguments[0])].filter(e => e.scrollWidth > e.clientWidth)"
+        return self.driver.execute_script(f"return {narrow}.map(e => e.textContent)", selector)
+
     def screenshot(self, name):
         self.driver.save_screenshot(str(self.results / f"{name}.png"))
 
 
 @pytest.fixture
 def page(chromium, results):
-    yield Page(chromium, results)
+    opened = Page(chromium, results)
+    opened.resize(1440, 860)
+    yield opened
     chromium.execute_script("sessionStorage.clear()")
     chromium.get("about:blank")
     assert [entry["message"] for entry in chromium.get_log("browser") if entry["source"] != "network"] == []

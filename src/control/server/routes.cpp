@@ -1,7 +1,9 @@
 #include "control/server/routes.hpp"
 
+#include "core/hash.hpp"
 #include "pg/catalog/catalog.hpp"
 #include "pg/ddl/ddl.hpp"
+#include "pg/session/locks.hpp"
 #include "pg/session/roles.hpp"
 #include "pg/fence.hpp"
 #include "pg/session/settings.hpp"
@@ -40,15 +42,31 @@ constexpr Action actions[] = {
     {"slot", "drop", "drop_slot($3)"},
 };
 
+/// An id is its client's own choice, and counts only within a role.
+Oid lock_key_of_action(const char *id) {
+    return static_cast<Oid>(core::hash_bytes(psprintf("%u %s", GetUserId(), id)));
+}
+
+/// As with pg_cancel_backend(), the action may end before the signal arrives. Its own answer tells which it was.
+Response stop_action(const char *id) {
+    for (pid_t pid : pg::holders_of(pg::Lock::Action, lock_key_of_action(id)))
+        kill(pid, SIGINT);
+    return {200, json_type, "{}"};
+}
+
 Response act(const Request &request) {
-    constexpr const char *members[] = {"kind", "action", "target", "stream", "change_id", "confirm"};
+    constexpr const char *members[] = {"kind", "action", "target", "stream", "change_id", "confirm", "id"};
     pg::Options body(pg::Json{request.argument}.jsonb(), members);
     auto text = [&](const char *key) { return body.has(key) ? body.text(key) : ""; };
+    if (text("kind") == std::string_view("action") && text("action") == std::string_view("stop"))
+        return stop_action(text("target"));
     const Action *action = std::ranges::find_if(
         actions, [&](const Action &each) { return each.kind == text("kind") && each.name == text("action"); });
     if (action == std::end(actions))
         pg::Options::refuse("action", "The manual's page on the dashboard lists the actions for each kind.");
 
+    if (body.has("id"))
+        pg::lock(pg::Lock::Action, lock_key_of_action(text("id")), ShareLock);
     // Unlike what our processes do by themselves, this would not be done again after a crash.
     pg::set_for_transaction("synchronous_commit", "on");
     Oid types[] = {TEXTOID, TEXTOID, TEXTOID};
@@ -81,6 +99,17 @@ Response report_on_table(Datum table) {
     return {200, json_type, pg::payload(report)};
 }
 
+/// Whether it is the id of a group, a transformation or a sync in the overview, rather than the name of a table.
+bool is_group_id(std::string_view name) {
+    return name.starts_with("group:") || name.starts_with("transformation:") || name.starts_with("sync:");
+}
+
+Response report_on_group(const char *id) {
+    Oid function = pg::find_function(pg::store_schema, "group_report", {TEXTOID});
+    return {200, json_type,
+            pg::payload(OidFunctionCall1Coll(function, DEFAULT_COLLATION_OID, CStringGetTextDatum(id)))};
+}
+
 } // namespace
 
 Response route(const Request &request) {
@@ -97,6 +126,8 @@ Response route(const Request &request) {
         return act(request);
     if (path != "/api/table")
         elog(ERROR, "the HTTP module has passed on a path that is no route");
+    if (is_group_id(request.argument))
+        return report_on_group(request.argument);
     return report_on_table(DirectFunctionCall1(regclassin, CStringGetDatum(request.argument)));
 }
 

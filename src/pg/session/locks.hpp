@@ -52,6 +52,8 @@ enum class Lock : uint16 {
     Route = 0x7415,
     /// On a seat of a partitioned group, beside a share of its Group lock: changing that lease or its partitions.
     Seat = 0x7416,
+    /// On a hash of a role and an id: running the HTTP action of that id, which can be stopped by it.
+    Action = 0x7417,
 };
 
 void lock(Lock kind, Oid relation, LOCKMODE mode);

@@ -1,12 +1,15 @@
 // The side panel: the chosen object, or else the database as a whole.
 import { actionButtons } from "./actions.js";
 import { barChart, lineChart } from "./charts.js";
-import { button, bytes, clock, html, seconds, show } from "./dom.js";
+import { button, bytes, clock, counted, html, seconds, show } from "./dom.js";
 import { kindOf, shortName } from "./graph.js";
 
 /** @typedef {import("./server.js").Item} Item */
 /** @typedef {import("./server.js").Overview} Overview */
 /** @typedef {import("./server.js").TableReport} TableReport */
+/** @typedef {import("./server.js").GroupReport} GroupReport */
+/** @typedef {import("./server.js").Report} Report */
+/** @typedef {import("./server.js").Progress} Progress */
 /** @typedef {import("./charts.js").Point} Point */
 
 const number = (/** @type {number} */ value) => value.toLocaleString();
@@ -16,6 +19,16 @@ const FACTS = [
   ["schedule", "Schedule", String],
   ["lag", "Lag", (lag) => (lag ? seconds(lag) : "none")],
   ["refreshes", "Refreshes", number],
+  ["is_fresh", "Reads", (isFresh) => (isFresh ? "fresh" : "stored")],
+  ["merged_reads", "Fresh reads, merged", number],
+  ["evaluated_reads", "Fresh reads, by query", number],
+  ["frozen_range", "Frozen", String],
+  ["late_inserts", "Late inserts", number],
+  ["late_deletes", "Late deletes", number],
+  ["doubtful_range", "In doubt", String],
+  ["holder", "Held by", String],
+  ["snapshot_rows", "Reading a snapshot", (rows) => counted(rows, "row")],
+  ["backfilling", "Backfilling", (tables) => tables.join(", ")],
   ["buffer_bytes", "Change buffer", bytes],
   ["head", "Last position", number],
   ["queued_transactions", "Transactions to go", number],
@@ -29,6 +42,67 @@ const FACTS = [
 const heading = (/** @type {string} */ text) => html("h3", {}, text);
 /** @type {(tag: string, ...cells: (Node | string)[]) => HTMLElement} */
 const row = (tag, ...cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
+
+const noteRow = (/** @type {string} */ text) => html("tr", {}, html("td", { colspan: 4, class: "quiet" }, text));
+
+/** @type {(title: string, columns: string[], rows: HTMLElement[]) => HTMLElement[]} */
+const listing = (title, columns, rows) =>
+  rows.length === 0 ? [] : [heading(title), html("table", { "aria-label": title }, row("th", ...columns), ...rows)];
+
+/** @param {Record<string, any>} values */
+function facts(values) {
+  const known = FACTS.filter(([key]) => values[key] !== undefined && values[key] !== null);
+  return html(
+    "dl",
+    {},
+    ...known.flatMap(([key, label, format]) => [html("dt", {}, label), html("dd", {}, format(values[key]))]),
+  );
+}
+
+/** @param {Progress} progress */
+function progressBar({ name, work, step, steps, rows, seconds: time }) {
+  const what = `${work === "REFRESH" ? "Refresh" : "Snapshot"} of ${name || "a new table"}`;
+  return html(
+    "label",
+    { class: "running" },
+    `${what}: step ${step} of ${steps}, ${counted(rows, "row")} in ${seconds(time)}`,
+    // The step that it is at counts as half done.
+    html("progress", step > 0 ? { value: step - 0.5, max: steps } : {}),
+  );
+}
+
+/** @param {TableReport} report */
+const stages = (report) =>
+  listing(
+    "Stages",
+    ["Stage", "Rows", "Size", "Last", "In all"],
+    report.stages.map((stage) =>
+      row(
+        "td",
+        `${stage.number} ${stage.kind.toLowerCase()}`,
+        number(stage.rows),
+        stage.bytes === null ? "locked" : bytes(stage.bytes),
+        seconds(stage.last_seconds),
+        seconds(stage.total_seconds),
+      ),
+    ),
+  );
+
+/** @type {(item: Item, report: GroupReport) => HTMLElement[]} */
+const partitionsAndQuarantine = (item, { partitions, quarantine }) => [
+  ...listing(
+    "Partitions",
+    ["Partition", "Holder", "Acknowledged"],
+    partitions.map(({ number: place, holder, position }) =>
+      row("td", String(place), holder || (item.kind === "group" ? "nobody" : "a worker"), number(position || 0)),
+    ),
+  ),
+  ...listing(
+    item.kind === "group" ? "Dead letters" : "Quarantine",
+    ["Change", "Since"],
+    quarantine.flatMap((each) => [row("td", each.change_id, clock(each.at)), noteRow(each.error)]),
+  ),
+];
 
 /** @param {TableReport} report */
 function refreshes({ history }) {
@@ -49,20 +123,19 @@ function refreshes({ history }) {
         each.action ? `+${number(each.rows_inserted || 0)} −${number(each.rows_deleted || 0)}` : "",
         seconds(each.seconds),
       ),
-      ...(each.note ? [html("tr", {}, html("td", { colspan: 4, class: "quiet" }, each.note))] : []),
+      ...(each.note ? [noteRow(each.note)] : []),
     ]);
   return [
     heading("Refresh time"),
     barChart("Refresh time", points),
-    heading("History"),
-    html("table", {}, row("th", "Started", "Action", "Rows", "Took"), ...lines),
+    ...listing("History", ["Started", "Action", "Rows", "Took"], lines),
   ];
 }
 
 export class Details {
   /**
    * @param {HTMLElement} root
-   * @param {(id: string) => void} choose
+   * @param {(id: ?string) => void} choose
    * @param {() => void} reload
    */
   constructor(root, choose, reload) {
@@ -73,9 +146,11 @@ export class Details {
     root.replaceChildren(...this.parts);
   }
 
-  /** @type {(overview: Overview, item: Item, lags: Point[], report: TableReport | string | null) => void} */
+  /** @type {(overview: Overview, item: Item, lags: Point[], report: Report) => void} */
   showItem(overview, item, lags, report) {
-    const notes = overview.findings.filter((finding) => finding.id === item.id);
+    const notes = overview.findings.filter((finding) => finding.id === item.id && finding.severity !== "OK");
+    const table = report && typeof report === "object" && "history" in report ? report : null;
+    const group = report && typeof report === "object" && "partitions" in report ? report : null;
     show(
       this.parts[0],
       html(
@@ -85,28 +160,33 @@ export class Details {
         html("span", { class: `pill ${item.severity}` }, item.state),
       ),
       html("p", { class: "quiet" }, item.is_external ? "stream table, refreshed by its coordinator" : kindOf(item)),
-      html("div", { class: "buttons" }, ...actionButtons(item, overview.admin_role, this.reload)),
+      html(
+        "div",
+        { class: "buttons" },
+        ...actionButtons(item, overview.admin_role, this.reload),
+        button("Close", "link close", () => this.choose(null)),
+      ),
     );
-    const facts = FACTS.filter(([key]) => item[key] !== undefined && item[key] !== null);
     show(
       this.parts[1],
-      ...notes.map((note) => html("p", { class: `note ${note.severity}` }, note.problem)),
-      html(
-        "dl",
-        {},
-        ...facts.flatMap(([key, label, format]) => [html("dt", {}, label), html("dd", {}, format(item[key]))]),
+      ...notes.map(({ severity, problem, next_step: nextStep }) =>
+        html("div", { class: `note ${severity}` }, problem, html("p", { class: "quiet" }, nextStep || "")),
       ),
+      ...(item.progress ? [progressBar(item.progress)] : []),
+      facts({ ...item, ...group, ...(table && table.rollup), ...(table && item.is_fresh ? table.reads : {}) }),
+      ...(group ? partitionsAndQuarantine(item, group) : []),
+      ...(table ? stages(table) : []),
       ...(item.lag === null ? [] : [heading("Lag"), lineChart("Lag", lags)]),
-      ...(report && typeof report === "object" ? refreshes(report) : []),
+      ...(table ? refreshes(table) : []),
     );
     if (typeof report === "string") show(this.parts[2], html("p", { class: "note ERROR" }, report));
-    else if (report)
+    else if (table)
       show(
         this.parts[2],
         heading("Explain"),
-        html("pre", {}, report.explain.join("\n")),
+        html("pre", {}, table.explain.join("\n")),
         heading("Query"),
-        html("pre", {}, report.query),
+        html("pre", {}, table.query),
       );
     else show(this.parts[2]);
   }
@@ -125,6 +205,7 @@ export class Details {
     );
     show(
       this.parts[1],
+      ...overview.progress.map(progressBar),
       heading("Greatest lag"),
       lineChart("Greatest lag", lags),
       heading("Slowest new refresh"),

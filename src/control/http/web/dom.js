@@ -32,8 +32,8 @@ export function button(label, className, act, key = label) {
 export const byId = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
 
 /**
- * Leaves the parent alone if it would look the same, and else keeps the focus on the button with the same key. So a
- * refresh takes away neither the keyboard's place nor a selection.
+ * Leaves the parent alone if it would look the same, and else keeps the focus on the button with the same key, or near
+ * it. So a refresh takes away neither the keyboard's place nor a selection.
  * @param {HTMLElement} parent
  * @param {Element[]} children
  */
@@ -43,8 +43,10 @@ export function show(parent, ...children) {
   const focused = document.activeElement;
   const key = focused instanceof HTMLElement && parent.contains(focused) ? focused.dataset.key : undefined;
   parent.replaceChildren(...children);
+  if (key === undefined) return;
   const buttons = [...parent.querySelectorAll("button")];
-  if (key !== undefined && buttons.length > 0) (buttons.find((each) => each.dataset.key === key) || buttons[0]).focus();
+  const successor = buttons.find((each) => each.dataset.key === key) || buttons[0] || parent.closest("[tabindex]");
+  if (successor) successor.focus({ preventScroll: true });
 }
 
 /** @param {number} value */

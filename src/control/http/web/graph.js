@@ -4,15 +4,20 @@ import { html, seconds, svg } from "./dom.js";
 /** @typedef {import("./server.js").Item} Item */
 /** @typedef {{item: Item, column: number, row: number, up: Place[], down: Place[], button: HTMLElement}} Place */
 
-const [WIDTH, HEIGHT, COLUMN, ROW] = [164, 46, 194, 58];
+const [LEAST_WIDTH, HEIGHT, GAP, ROW] = [164, 46, 30, 58];
+/** As in dashboard.css: the font of a node's name, and the room that its padding and borders take. */
+const [NAME_FONT, NAME_MARGIN] = ["600 13px system-ui, sans-serif", 28];
 
 /** @param {Item} item */
 export const kindOf = (item) => item.kind.replace("_", " ");
 /** @param {Item} item */
 export const shortName = (item) => item.name.replace(/^public\./, "");
 
+const label = (/** @type {Item} */ item) => item.own_name || shortName(item);
+
 /** @param {Item} item */
 function caption(item) {
+  if (item.progress) return `running · step ${item.progress.step} of ${item.progress.steps}`;
   const state = item.state === "ACTIVE" ? [] : [item.state.toLowerCase().replace("_", " ")];
   // Room is short, and trouble matters more than the kind.
   const kind = state.length > 0 && item.severity !== "OK" ? [] : [kindOf(item)];
@@ -61,6 +66,21 @@ function arrange(places) {
   return rows;
 }
 
+/**
+ * Where each column begins, and how wide it has to be for its longest name.
+ * @param {Place[]} places
+ */
+function measureColumns(places) {
+  const ruler = /** @type {CanvasRenderingContext2D} */ (document.createElement("canvas").getContext("2d"));
+  ruler.font = NAME_FONT;
+  /** @type {number[]} */
+  const widths = [];
+  for (const { item, column } of places)
+    widths[column] = Math.max(widths[column] || LEAST_WIDTH, ruler.measureText(label(item)).width + NAME_MARGIN);
+  let end = -GAP;
+  return Array.from(widths, (width = 0) => ({ left: end + GAP, width, right: (end += GAP + width) }));
+}
+
 export class Graph {
   /**
    * @param {HTMLElement} root
@@ -75,25 +95,31 @@ export class Graph {
     /** @type {[Place, Place, SVGElement][]} */
     this.wires = [];
     root.addEventListener("keydown", (event) => this.move(event));
-    // It is one stop for the Tab key, however many objects it has.
-    root.addEventListener("focusin", (event) => {
-      for (const { button } of this.places.values()) button.tabIndex = button === event.target ? 0 : -1;
-    });
+    root.addEventListener("focusin", (event) => this.enterAt(event.target));
   }
 
-  /** @type {(items: Item[], edges: [string, string][], chosen: ?string) => void} */
-  show(items, edges, chosen) {
-    const shape = JSON.stringify([items.map((item) => item.id), edges]);
+  /**
+   * The graph is one stop for the Tab key, however many objects it has.
+   * @param {?EventTarget} stop
+   */
+  enterAt(stop) {
+    if (stop === this.root) return;
+    for (const { button } of this.places.values()) button.tabIndex = button === stop ? 0 : -1;
+  }
+
+  /** @type {(items: Item[], edges: [string, string][], chosen: ?string, found: Item[]) => void} */
+  show(items, edges, chosen, found) {
+    const shape = JSON.stringify([items.map((item) => [item.id, item.name]), edges]);
     if (shape !== this.shape) this.build(items, edges);
     this.shape = shape;
     for (const item of items) {
       const place = /** @type {Place} */ (this.places.get(item.id));
       place.item = item;
-      place.button.className = `node ${item.severity}`;
+      place.button.className = `node ${item.severity} ${found.includes(item) ? "found" : ""}`;
       place.button.title = item.name;
       place.button.setAttribute("aria-pressed", String(item.id === chosen));
       place.button.setAttribute("aria-label", `${item.name}, ${caption(item)}, ${item.severity}`);
-      place.button.children[0].textContent = item.own_name || shortName(item);
+      place.button.children[0].textContent = label(item);
       place.button.children[1].textContent = caption(item);
     }
     for (const [from, to, wire] of this.wires)
@@ -106,6 +132,7 @@ export class Graph {
   /** @type {(items: Item[], edges: [string, string][]) => void} */
   build(items, edges) {
     const focused = this.focused();
+    const entry = [...this.places.values()].find((place) => place.button.tabIndex === 0);
     this.places = new Map();
     for (const item of items) {
       const button = html("button", { type: "button", tabindex: -1 }, html("b"), html("small"));
@@ -124,22 +151,23 @@ export class Graph {
       place.down.sort((a, b) => a.item.name.localeCompare(b.item.name, [], { numeric: true }));
     const rows = arrange(places);
     places.sort((a, b) => a.column - b.column || a.row - b.row);
+    const columns = measureColumns(places);
     for (const { button, column, row } of places)
       Object.assign(button.style, {
-        left: `${column * COLUMN}px`,
+        left: `${columns[column].left}px`,
         top: `${row * ROW}px`,
-        width: `${WIDTH}px`,
+        width: `${columns[column].width}px`,
         height: `${HEIGHT}px`,
       });
     for (const [from, to, wire] of this.wires) {
       const [x, y, endX, endY] = [
-        from.column * COLUMN + WIDTH,
+        columns[from.column].right,
         from.row * ROW + HEIGHT / 2,
-        to.column * COLUMN,
+        columns[to.column].left,
         to.row * ROW + HEIGHT / 2,
       ];
-      const middle = x + (COLUMN - WIDTH) / 2;
-      wire.setAttribute("d", `M${x},${y} C${middle},${y} ${middle},${endY} ${x + COLUMN - WIDTH},${endY} H${endX}`);
+      const middle = x + GAP / 2;
+      wire.setAttribute("d", `M${x},${y} C${middle},${y} ${middle},${endY} ${x + GAP},${endY} H${endX}`);
     }
     if (places.length === 0)
       return this.root.replaceChildren(html("p", { class: "quiet" }, "There is nothing to show."));
@@ -147,22 +175,37 @@ export class Graph {
     const wiring = svg("svg", { "aria-hidden": "true" }, ...this.wires.map(([, , wire]) => wire));
     const canvas = html("div", { class: "canvas" }, wiring, ...places.map((place) => place.button));
     Object.assign(canvas.style, {
-      width: `${places[places.length - 1].column * COLUMN + WIDTH}px`,
+      width: `${columns[columns.length - 1].right}px`,
       height: `${rows * ROW}px`,
     });
-    places[0].button.tabIndex = 0;
+    const { button } = (entry && this.places.get(entry.item.id)) || places[0];
+    button.tabIndex = 0;
     this.root.replaceChildren(canvas);
-    if (focused) this.focus(focused.item.id);
+    if (focused) button.focus({ preventScroll: true });
   }
 
   focused() {
     return [...this.places.values()].find((place) => place.button === document.activeElement);
   }
 
+  /**
+   * Scrolls the graph, but not the page, to the object, and has the Tab key come in there.
+   * @param {string} id
+   */
+  reveal(id) {
+    const place = this.places.get(id);
+    if (!place) return;
+    const { offsetLeft, offsetTop, offsetWidth } = place.button;
+    const { clientWidth, clientHeight } = this.root;
+    const margin = Math.max(clientWidth - offsetWidth, 0) / 2;
+    this.root.scrollTo(offsetLeft - margin, offsetTop - (clientHeight - HEIGHT) / 2);
+    this.enterAt(place.button);
+  }
+
   /** @param {string} id */
   focus(id) {
     const place = this.places.get(id);
-    if (place) place.button.focus();
+    (place ? place.button : this.root).focus();
   }
 
   /** @param {KeyboardEvent} event */
