@@ -248,6 +248,7 @@ def test_on_a_phone_a_tap_brings_the_details_into_view(page, web, session, shop)
     page.wait_for("#details pre", "fold")
     page.screenshot("phone_details")
     assert page.in_view("#details h2") == ["public.customer_totals"] and page.too_narrow("html, .panel") == []
+    assert page.in_view("[aria-label=Stages]")
     page.click("#details button", "Close")
     assert "customer_totals" in page.in_view(".node b")
 

@@ -3,6 +3,7 @@
 #include "pg/ddl/version.hpp"
 #include "pg/fence.hpp"
 #include "pg/values/packing.hpp"
+#include "pg/values/json.hpp"
 
 namespace trickle::table {
 
