@@ -22,13 +22,13 @@ export interface LiveError {
 }
 
 export interface LiveOptions<Row> {
-  /** An access token or a JWT. A function is asked again whenever the server refuses its last one. */
+  /** An access token or a JWT. A function is asked for each new query, and whenever the server refuses its last one. */
   token: string | (() => string | Promise<string>);
   /** Unless the token's scope has them. */
   parameters?: unknown[];
   /**
    * The queries with the same group change together, and are always results of one snapshot. They all use the token of
-   * the first.
+   * the first that is not closed.
    */
   group?: string;
   /** Called whenever the rows have changed, with a new array. Rows that have not changed are the same objects. */

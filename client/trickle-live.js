@@ -11,6 +11,7 @@
 const SILENCE_MILLISECONDS = 15000;
 const TOKEN_MILLISECONDS = 10000;
 const [FIRST_DELAY_MILLISECONDS, LONGEST_DELAY_MILLISECONDS] = [250, 10000];
+const MAX_PARAMETERS_LENGTH = 16384;
 
 /**
  * An integer that no JavaScript number can hold becomes a string. Rounded, two keys could be taken for one.
@@ -46,6 +47,23 @@ function sees(snapshot, xid) {
 /** @type {(cause: unknown) => LiveError} */
 function failure(cause) {
   return { status: 0, sqlstate: null, message: cause instanceof Error ? cause.message : String(cause) };
+}
+
+/**
+ * The server could not tell which query such parameters are of, and would end their whole group or connection.
+ * @param {unknown} parameters
+ * @returns {LiveError | undefined}
+ */
+function faultIn(parameters) {
+  try {
+    const json = JSON.stringify(parameters) || "";
+    if (json.length > MAX_PARAMETERS_LENGTH) throw new Error("the parameters take more than 16 kB");
+    if (/\\u(0000|d[89a-f])/.test(json.replaceAll("\\\\", "")))
+      throw new Error("a parameter has a null character, or half of a surrogate pair");
+    return undefined;
+  } catch (cause) {
+    return { ...failure(cause), status: 400, sqlstate: "22023" };
+  }
 }
 
 /**
@@ -140,9 +158,8 @@ class Subscription {
    * @param {Connection} connection
    * @param {LiveOptions} options
    */
-  constructor(connection, { token, group }) {
+  constructor(connection, { group }) {
     this.connection = connection;
-    this.token = token;
     this.group = group;
     /** @type {Follower[]} */
     this.followers = [];
@@ -154,6 +171,10 @@ class Subscription {
     this.timer = undefined;
     this.delay = FIRST_DELAY_MILLISECONDS;
     this.pollDelay = 0;
+  }
+
+  get token() {
+    return this.followers[0].options.token;
   }
 
   /**
@@ -214,7 +235,7 @@ class Subscription {
     if (isRenewable && tokens.get(/** @type {Function} */ (this.token)) === this.usedToken)
       tokens.delete(/** @type {Function} */ (this.token));
     // Its key was retired, or the new token has another scope.
-    if (sqlstate === "TK060") this.followers[query].resumeToken = "";
+    if (sqlstate === "TK060") this.followers.forEach((follower) => (follower.resumeToken = ""));
     const isFinal = !isTransient && !isRenewable && sqlstate !== "TK060" && [400, 401, 403, 404].includes(status);
     this.followers.forEach((follower, index) =>
       follower.enter(isFinal && (status === 401 || index === query) ? "closed" : "reconnecting", error),
@@ -254,7 +275,7 @@ class Connection {
     const { group, token } = options;
     const found = [...this.subscriptions].find((each) => group !== undefined && each.group === group);
     const subscription = found || new Subscription(this, options);
-    if (typeof token === "string" && subscription.token !== token)
+    if (found && typeof token === "string" && found.token !== token)
       throw new Error(`the live queries of group "${group}" need one token`);
     this.subscriptions.add(subscription);
     return subscription;
@@ -329,6 +350,10 @@ export function follow(url, options) {
   connections.set(server, connection);
   const subscription = connection.subscriptionFor(options);
   subscription.followers.push(follower);
+  // Another user may have signed in since it was last asked.
+  if (typeof subscription.token === "function") tokens.delete(subscription.token);
+  const fault = faultIn(follower.options.parameters);
+  if (fault) follower.enter("closed", fault);
   subscription.restart(0);
   return {
     get rows() {

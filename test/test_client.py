@@ -222,3 +222,44 @@ def test_the_client_tells_apart_keys_that_would_round_to_one_number(page, web, s
             "SELECT jsonb_agg(jsonb_build_object('id', id::text, 'title', title) ORDER BY rank) FROM post"
         )
         until(lambda: page.driver.execute_script("return window.live && live.rows") == expected)
+
+
+def test_a_query_that_is_followed_later_never_gets_the_token_of_the_user_before(page, session, token):
+    LiveQuery(session, "SELECT current_setting('app.login') AS login", [], "me", scope_settings=["app.login"])
+    tokens = [access_token(session, "postgres", settings={"app.login": login}) for login in ("ada", "bea")]
+    script = """const token = () => arguments[0].shift(), seen = [];
+        for (const _ of "12") {
+          const all = [];
+          const first = (resolve) => all.push(follow("live/me", { token, onChange: ([row]) => resolve(row.login) }));
+          seen.push(await Promise.all([new Promise(first), new Promise(first)]));
+          all.forEach((each) => each.close());
+        }
+        return seen"""
+    assert run(page, script, tokens) == [["ada", "ada"], ["bea", "bea"]]
+
+
+def test_a_group_does_not_keep_the_token_function_of_a_query_that_has_left(page, session, token):
+    script = """window.all = arguments[0].map((token) => follow("live/q?parameters=[1]", { token: () => token, group: "g" }))"""
+    first = access_token(session, "postgres")
+    run(page, script, [first, token])
+    until(lambda: shown(page, "all[1].state") == "open")
+    session.execute("SELECT trickle.revoke_access_token(%s)", (first,))
+    run(page, "all[0].close()")
+    session.execute("DELETE FROM ticket WHERE id = 16")
+    until(lambda: shown(page, "all[1].rows[0].id") == 13, 10)
+
+
+@pytest.mark.parametrize("value", ['"😀".slice(0, 1)', '"\\0"', '"x".repeat(300000)', "1n"])
+def test_parameters_that_cannot_be_sent_close_only_their_query(page, token, value):
+    script = f"""window.all = [1, {value}].map((value) =>
+        follow("live/q", {{ token: arguments[0], parameters: [value], group: "g" }}))"""
+    run(page, script, token)
+    until(lambda: shown(page, "all.map((each) => each.state)") == ["open", "closed"], 10)
+
+
+def test_a_group_starts_afresh_at_once_when_its_resume_tokens_are_refused(page, session, token):
+    script = """window.all = Array.from("0123456789", () => follow("live/q?parameters=[1]", { token: arguments[0], group: "g" }))"""
+    run(page, script, token)
+    until(lambda: shown(page, "all[9].state") == "open")
+    session.execute("SELECT trickle.rotate_live_key(false); DELETE FROM ticket WHERE id = 16")
+    until(lambda: shown(page, "all[9].rows[0].id") == 13, 10)
