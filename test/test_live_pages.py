@@ -222,3 +222,67 @@ def test_each_diff_is_the_result_at_its_snapshot(database, session):
                 seen += [(event.snapshot, [(row["id"],) for row in mine.rows])] if event.is_last else []
     visible = "SELECT id FROM note WHERE id %% 3 > 0 AND pg_visible_in_snapshot(xid, %s::pg_snapshot) ORDER BY id"
     assert len(seen) > 1 and all(session.rows(visible, (snapshot,)) == rows for snapshot, rows in seen)
+
+
+PARTITIONED = """CREATE TABLE note (id int, n int) PARTITION BY RANGE (id);
+    CREATE TABLE low PARTITION OF note FOR VALUES FROM (0) TO (10); INSERT INTO note VALUES (1, 1);
+    CREATE TABLE high (LIKE note); INSERT INTO high VALUES (11, 1)"""
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "TRUNCATE note",
+        "DROP TABLE low",
+        "ALTER TABLE note DETACH PARTITION low",
+        "ALTER TABLE note ATTACH PARTITION high DEFAULT",
+        "CREATE TABLE rest PARTITION OF note DEFAULT; INSERT INTO note VALUES (20, 1)",
+        "ALTER TABLE note ALTER n TYPE int USING n + 1",
+    ],
+)
+def test_a_result_is_not_current_until_it_shows_what_ddl_has_done(session, change):
+    session.execute(PARTITIONED)
+    mine = LiveQuery(session, "SELECT id, n FROM note ORDER BY id LIMIT 9").follow()
+    until(lambda: progress(mine).event == "CURRENT")
+    session.execute(change)
+    check_when_current(mine)
+
+
+def check_when_current(subscription):
+    cursor = subscription.session.cursor(row_factory=namedtuple_row)
+
+    def is_current():
+        query = "SELECT * FROM trickle.live_events(%s, with_progress => true)"
+        *events, last = cursor.execute(query, (subscription.token,)).fetchall()
+        for event in events:
+            subscription.apply(event)
+        return last.event == "CURRENT"
+
+    until(is_current)
+    subscription.check()
+
+
+def test_a_result_is_not_current_while_a_functions_table_is_not_followed_yet(session):
+    session.execute(MEMBERS)
+    query = LiveQuery(session, "SELECT count(*) FROM ticket WHERE tenant IN (SELECT mine())", [], scope_settings=["app.login"])
+    session.execute("SET app.login = 'cy'")
+    mine = query.follow()
+    for tenant in range(30):
+        session.execute("DELETE FROM member" if tenant % 2 else "INSERT INTO member VALUES ('cy', 1)")
+        check_when_current(mine)
+
+
+def test_a_subquery_that_is_dear_by_itself_does_not_fail_a_cheap_query(session):
+    session.execute(
+        f"""{TICKETS}; CREATE TABLE remark AS SELECT n AS ticket, 'x' AS body FROM generate_series(1, 50000) n;
+        CREATE INDEX ON remark (ticket); ANALYZE remark;
+        CREATE FUNCTION is_rude(text) RETURNS bool STABLE LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_sleep(0.001); RETURN $1 = ''!''; END'"""
+    )
+    mine = LiveQuery(
+        session,
+        """SELECT id FROM ticket t WHERE rank < 3 AND EXISTS (SELECT FROM remark WHERE ticket = t.id AND is_rude(body))
+        ORDER BY id LIMIT 9""",
+        timeout="1s",
+    ).follow()
+    assert mine.after("UPDATE remark SET body = '!' WHERE ticket = 1") == ["ADD"]

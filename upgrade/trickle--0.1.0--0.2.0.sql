@@ -789,6 +789,8 @@ LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_live_events';
 COMMENT ON FUNCTION trickle.live_events IS 'the events of a subscription that follow a resume token';
 
 ALTER TABLE trickle_store.live_query ADD is_slow boolean NOT NULL DEFAULT false;
+ALTER TABLE trickle_store.live_query ADD relations oid[] NOT NULL DEFAULT '{}';
+ALTER TABLE trickle_store.live_query ADD layout bigint NOT NULL DEFAULT 0;
 ALTER TABLE trickle_store.live_result ADD frontier bytea;
 ALTER TABLE trickle_store.live_diff ADD frontier bytea;
 ALTER TABLE trickle_store.live_subscription ADD user_digest bigint NOT NULL DEFAULT 0;

@@ -20,7 +20,10 @@ CREATE TABLE trickle_store.live_query (
     polled_for text,
     error text,
     -- Its requeries are made by a task of its own, so that they delay no others.
-    is_slow boolean NOT NULL DEFAULT false
+    is_slow boolean NOT NULL DEFAULT false,
+    -- What it reads, and a digest of their files and children as all its results show them; zero while some may not.
+    relations oid[] NOT NULL DEFAULT '{}',
+    layout bigint NOT NULL DEFAULT 0
 ) WITH (fillfactor = 25);
 
 -- What the subscriptions with one identity share. Once it is committed, only the worker changes it.

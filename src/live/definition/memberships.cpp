@@ -12,6 +12,9 @@ namespace trickle::live {
 
 namespace {
 
+/// In the planner's units: about as much as a quick requery.
+constexpr Cost max_cost = 5000;
+
 /// Whether it can be run by itself, and gives the same as in its place.
 bool stands_alone(Query *query) {
     // A query is at depth 0, and what is in it at depth 1.
@@ -121,9 +124,15 @@ std::optional<pg::Vector<uint32>> Membership::hashes(std::span<const char *const
             ereport(ERROR, errcode(ERRCODE_CARDINALITY_VIOLATION), errmsg("there are too many values to route by"));
     };
     // The query itself may never come to what fails here.
-    ErrorData *error = pg::attempt_on_data(
-        [&] { engine::run_whole(plan::with_custom_settings(pg::copy(values), settings), false, take, requery_text); });
-    return error ? std::nullopt : std::optional(found);
+    bool is_cheap = false;
+    ErrorData *error = pg::attempt_on_data([&] {
+        const Query *query = plan::with_custom_settings(pg::copy(values), settings);
+        // In its place, it may be run only for a few rows, by an index.
+        is_cheap = engine::plan_whole(query, engine::reads_stored_rows, requery_text)->planTree->total_cost <= max_cost;
+        if (is_cheap)
+            engine::run_whole(query, false, take, requery_text);
+    });
+    return error || !is_cheap ? std::nullopt : std::optional(found);
 }
 
 } // namespace trickle::live

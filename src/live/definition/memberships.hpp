@@ -16,8 +16,8 @@ struct Membership {
     /// It refers to no other query, and its first column has the values.
     Query *values;
 
-    /// Runs it under the active snapshot, with these custom settings. Empty if it fails, or gives more values than
-    /// `most`.
+    /// Runs it under the active snapshot, with these custom settings. Empty if it looks dear, fails, or gives more
+    /// values than `most`.
     std::optional<pg::Vector<uint32>> hashes(std::span<const char *const> settings, int most) const;
 };
 

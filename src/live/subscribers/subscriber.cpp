@@ -36,7 +36,7 @@ bool Subscriber::await_worker(const core::Frontier &committed, bool only_guards,
                        (result->access == access_to(state->found_tables.span()) && !is_behind(*state, committed, true));
         // What a result has failed for may have been mended.
         if (is_safe && (only_guards || (state && !result->requeries.empty() && !(result->error && is_first) &&
-                                        !is_behind(*state, committed, false))))
+                                        !is_behind(*state, committed, false) && !is_unsettled(*state))))
             return true;
         worker::Task task = task_of(state.value_or(State{}));
         if (pg::now() >= deadline) {

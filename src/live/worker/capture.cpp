@@ -15,6 +15,10 @@
 #include "table/rollups/partitioning.hpp"
 #include "live/worker/signals.hpp"
 
+extern "C" {
+#include "catalog/pg_inherits.h"
+}
+
 namespace trickle::live {
 
 namespace {
@@ -28,6 +32,8 @@ const pg::Catalog<State> query_states("live_query", [](State &row, pg::Columns &
     column("polled_for", row.polled_for);
     column("error", row.error);
     column("is_slow", row.is_slow);
+    column("relations", row.relations);
+    column("layout", row.layout);
 });
 
 } // namespace
@@ -100,6 +106,25 @@ uint64 capture_fingerprint(const Footprint &footprint) {
     return digest.value();
 }
 
+uint64 layout_of(std::span<const Oid> relations) {
+    core::Digest digest;
+    InvalidateCatalogSnapshot();
+    for (Oid relation : relations) {
+        pg::each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, relation, nullptr,
+                            [&](HeapTuple row) { digest.add(pg::form_of<FormData_pg_class>(row).relfilenode); });
+        // A sum, because they come in no order. A child that has left and come back has another version of its row.
+        uint64 children = 0;
+        pg::each_system_row(InheritsRelationId, InheritsParentIndexId, Anum_pg_inherits_inhparent, relation, nullptr,
+                            [&](HeapTuple row) { children += HeapTupleHeaderGetRawXmin(row->t_data); });
+        digest.add(children);
+    }
+    return digest.value() | 1;
+}
+
+bool is_unsettled(const State &state) {
+    return !state.polled_for && !state.error && state.layout != layout_of(state.relations.span());
+}
+
 bool is_behind(const State &state, const core::Frontier &frontier, bool only_guards) {
     std::optional<core::Frontier> cursor = feed::find_cursor(state.consumer);
     return cursor && std::ranges::any_of(feed::subscriptions_of(state.consumer), [&](const feed::Subscription &each) {
@@ -113,7 +138,7 @@ worker::Task task_of(const State &state) {
 }
 
 std::optional<core::Frontier> stored_through(const State &state, const core::Frontier &wanted) {
-    if (state.polled_for || state.error)
+    if (state.polled_for || state.error || is_unsettled(state))
         return std::nullopt;
     std::optional<core::Frontier> cursor = feed::find_cursor(state.consumer);
     return is_behind(state, wanted, false) ? cursor : wanted;

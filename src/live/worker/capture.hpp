@@ -19,6 +19,8 @@ struct State {
     const char *polled_for = nullptr;
     const char *error = nullptr;
     bool is_slow = false;
+    pg::Vector<Oid> relations = {};
+    uint64 layout = 0;
 };
 
 /// What to take the Live lock on.
@@ -35,6 +37,13 @@ void capture(const Definition &definition, const State &state, const Footprint &
 
 /// Changes when the tables' rows may have changed with no trace in the feed, or other changes are needed.
 uint64 capture_fingerprint(const Footprint &footprint);
+
+/// Changes when DDL has rewritten one of these, or has given it or taken from it a child. It takes no lock on them, and
+/// is never zero.
+uint64 layout_of(std::span<const Oid> relations);
+
+/// Whether the worker has yet to requery the results for something that the feed does not tell of.
+bool is_unsettled(const State &state);
 
 /// Whether the worker has yet to store the events for a change that the frontier covers, to any table or to a guard.
 bool is_behind(const State &state, const core::Frontier &frontier, bool only_guards);

@@ -98,6 +98,10 @@ void Maintainer::take_turn() {
 }
 
 void Maintainer::end_turn() {
+    if (state_.layout != 0 && (!captured_ || has_found_tables(state_))) {
+        state_.layout = 0;
+        store_state(state_);
+    }
     if ((is_over_ = belongs_elsewhere())) {
         state_.is_slow = !is_slow_;
         task_of(state_).summon_at_commit();
@@ -115,7 +119,7 @@ bool Maintainer::prepare(State &state) {
         if (!ConditionalLockRelationOid(relation, AccessShareLock))
             return false;
     uint64 changes = catalog_changes();
-    if (plan_ && plan_->catalog_changes == changes && plan_->found_tables.size() == state.found_tables.size())
+    if (plan_ && plan_->catalog_changes == changes && !has_found_tables(state))
         return true;
 
     MemoryContext context = pg::make_context("trickle live plan");
@@ -123,15 +127,17 @@ bool Maintainer::prepare(State &state) {
     ErrorData *error = pg::attempt([&] {
         pg::in_context(context, [&] {
             Definition definition = get_definition(name_);
-            plan = pg::make<Plan>(context, definition, footprint_of(definition, state.found_tables.span()),
-                                  state.found_tables.copy(), access_to(state.found_tables.span()), changes);
+            Footprint footprint = footprint_of(definition, state.found_tables.span());
+            plan = pg::make<Plan>(context, definition, footprint, state.found_tables.copy(),
+                                  access_to(state.found_tables.span()),
+                                  footprint.polled_for ? 0 : layout_of(footprint.relations.span()), changes);
         });
     });
     if (error) {
         set_problems(state, state.polled_for, pg::is_busy(error) ? state.error : error->message);
         return false;
     }
-    bool is_same = plan_ && captured_ == capture_fingerprint(plan->footprint) &&
+    bool is_same = plan_ && captured_ == capture_fingerprint(plan->footprint) && plan_->layout == plan->layout &&
                    plan_->definition.function == plan->definition.function &&
                    plan_->definition.fingerprint == plan->definition.fingerprint &&
                    plan_->definition.owner == plan->definition.owner &&
@@ -163,6 +169,7 @@ bool Maintainer::prepare(State &state) {
 
 void Maintainer::lose_track() {
     captured_.reset();
+    will_settle_ = false;
     queue_.enqueue_all(Requery::UncertainCoverage);
 }
 
@@ -175,6 +182,9 @@ bool Maintainer::recapture(State &state) {
     if (error)
         return false;
     captured_ = capture_fingerprint(plan_->footprint);
+    state.relations = plan_->footprint.relations;
+    state.layout = 0;
+    store_state(state);
     if (routed_ != 0)
         pfree(DatumGetPointer(std::exchange(routed_, 0)));
     queue_.each([&](Entry &entry) { router_.remove(entry); });
@@ -222,6 +232,7 @@ void Maintainer::read_changes(const State &state, const core::Frontier &to) {
         has_unacknowledged_ = false;
         awaited_ticket_ = queue_.last_ticket();
         replace(to_acknowledge_, to);
+        will_settle_ = captured_.has_value();
     }
 }
 
@@ -258,11 +269,17 @@ void Maintainer::on_hit(Watcher &watcher, const Pattern &pattern, const Hit &hit
     queue_.enqueue(entry, kind_for_hits_, &hit);
 }
 
-void Maintainer::acknowledge(const State &state) {
+void Maintainer::acknowledge(State &state) {
     if (!awaited_ticket_ || !queue_.has_served(*awaited_ticket_))
         return;
     awaited_ticket_.reset();
     feed::store_cursor(state.consumer, feed::frontier_from(to_acknowledge_));
+    if (will_settle_ && state.layout != plan_->layout && !has_found_tables(state)) {
+        state.layout = plan_->layout;
+        store_state(state);
+    }
+    // What has been routed meanwhile must not wait for another write.
+    look_at_ = has_unacknowledged_ ? 0 : look_at_;
     for (const plan::Source &source : plan_->footprint.sources)
         std::ranges::for_each(source.tables, feed::clean_up);
 }

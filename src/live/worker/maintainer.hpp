@@ -44,6 +44,7 @@ class Maintainer final : Router::Listener {
         Footprint footprint;
         pg::Vector<Oid> found_tables;
         uint64 access;
+        uint64 layout;
         uint64 catalog_changes;
     };
     enum class Outcome { Same, News, Unwanted, Blocked, CutShort };
@@ -55,6 +56,8 @@ class Maintainer final : Router::Listener {
     void replace(Datum &frontier, const core::Frontier &value) const;
 
     bool prepare(State &state);
+    /// That the plan does not have yet.
+    bool has_found_tables(const State &state) const { return plan_->found_tables.size() != state.found_tables.size(); }
     void lose_track();
     bool recapture(State &state);
 
@@ -64,7 +67,7 @@ class Maintainer final : Router::Listener {
     bool route_changes(const core::Frontier &from, const core::Frontier &to);
     void on_new_row(std::span<const Form_pg_attribute> columns, const Datum *values, const bool *nulls) override;
     void on_hit(Watcher &watcher, const Pattern &pattern, const Hit &hit) override;
-    void acknowledge(const State &state);
+    void acknowledge(State &state);
 
     void add_news(int64 result);
 
@@ -104,6 +107,8 @@ class Maintainer final : Router::Listener {
     /// The cursor moves to an earlier `routed_` once all that was queued by then has been stored.
     bool has_unacknowledged_ = false;
     Datum to_acknowledge_ = 0;
+    /// Whether all that was queued by then was for the present plan, with its capture in place.
+    bool will_settle_ = false;
     std::optional<int64> awaited_ticket_;
 
     /// Its last turn came to nothing, as for a lock.
