@@ -18,6 +18,8 @@ export function useLiveQuery(url, { token, parameters, group }) {
     latestToken.current = token;
   });
   useEffect(() => {
+    // If the former key comes back, it may be for another user.
+    setShown((old) => (old.key === key ? old : { key, ...BEFORE_FIRST_RESULT }));
     if (!url) return undefined;
     let isCurrent = true;
     /** @param {object} news */
