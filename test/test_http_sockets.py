@@ -191,3 +191,22 @@ def test_the_server_can_be_reconfigured_while_sockets_are_open(web, session, soc
     finally:
         session.execute("ALTER SYSTEM RESET trickle.http_max_connections")
         session.execute("SELECT pg_reload_conf()")
+
+
+def test_rows_do_not_go_back_when_a_query_of_a_group_is_resumed(database, session, socket, token):
+    LiveQuery(session, OPEN, name="list")
+    LiveQuery(session, "SELECT now() > '2000-01-01' AS is_late", key=[], name="clock", repair_interval="1h")
+    socket.subscribe(1, token, "list", "clock")
+    socket.message()
+    session.execute("DELETE FROM ticket WHERE id = 1")
+    while len(socket.rows[1][0]) > 17:
+        socket.message()
+    with WaitPoint(database, "live_snapshot") as stop:
+        session.execute("DELETE FROM ticket WHERE id = 2")
+        until(stop.stopped)
+        while len(socket.rows[1][0]) > 16:
+            socket.send("poll", 1)
+            socket.message()
+        socket.subscribe(2, token, socket.queries[1][0])
+        until(lambda: socket.message()["id"] == 2)
+        assert len(socket.rows[2][0]) == 16

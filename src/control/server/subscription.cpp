@@ -17,7 +17,7 @@ constexpr core::Microseconds longest_hold = 250 * core::millisecond;
 struct Position {
     /// Since when its results have been out of step; zero if they are not.
     core::Microseconds held_since = 0;
-    /// The snapshot under which it has last run its queries itself. The stored results may be older.
+    /// No older than the snapshot under which its queries were last run for it alone. The stored results may be.
     std::optional<core::Frontier> floor = {};
     pg::Vector<std::string_view> resume_tokens = {};
 
@@ -78,10 +78,15 @@ bool are_level(std::span<const live::Deliveries> all, const Position &position) 
     auto has_passed = [&](const std::optional<core::Frontier> &other) {
         return reached && other && reached->sees_all_of(*other);
     };
-    return all.size() == 1 ||
+    return (all.size() == 1 && !position.floor) ||
            std::ranges::all_of(all, [](const live::Deliveries &each) { return each.events.empty(); }) ||
            ((!position.floor || has_passed(position.floor)) &&
             std::ranges::all_of(all, has_passed, &live::Deliveries::since));
+}
+
+/// Whether its client has rows from run_queries(), which may be newer than the stored ones.
+bool may_be_ahead(const Follower &follower) {
+    return follower.token.sequence > 0 && follower.token.place.result == 0;
 }
 
 /// Replaces what has been found with whole results of one new snapshot. Returns false if a policy has just changed.
@@ -137,6 +142,8 @@ Response serve_subscription(const Request &request, Blame &blame) {
     Position position = request.is_poll ? Position::from(request.place) : Position{};
     pg::Vector<Follower> followers = admit_all(request, position, signer, blame);
     core::Frontier wanted = feed::latest_frontier();
+    if (!request.is_poll && std::ranges::any_of(followers, may_be_ahead))
+        position.floor = wanted;
     pg::Vector<live::Deliveries> all;
     StringInfo watches = makeStringInfo();
     for (const Follower &follower : followers) {
