@@ -239,7 +239,8 @@ def test_a_query_that_is_followed_later_never_gets_the_token_of_the_user_before(
 
 
 def test_a_group_does_not_keep_the_token_function_of_a_query_that_has_left(page, session, token):
-    script = """window.all = arguments[0].map((token) => follow("live/q?parameters=[1]", { token: () => token, group: "g" }))"""
+    script = """window.all = arguments[0].map((token) =>
+        follow("live/q?parameters=[1]", { token: () => token, group: "g" }))"""
     first = access_token(session, "postgres")
     run(page, script, [first, token])
     until(lambda: shown(page, "all[1].state") == "open")
@@ -258,7 +259,8 @@ def test_parameters_that_cannot_be_sent_close_only_their_query(page, token, valu
 
 
 def test_a_group_starts_afresh_at_once_when_its_resume_tokens_are_refused(page, session, token):
-    script = """window.all = Array.from("0123456789", () => follow("live/q?parameters=[1]", { token: arguments[0], group: "g" }))"""
+    script = """window.all = Array.from("0123456789", () =>
+        follow("live/q?parameters=[1]", { token: arguments[0], group: "g" }))"""
     run(page, script, token)
     until(lambda: shown(page, "all[9].state") == "open")
     session.execute("SELECT trickle.rotate_live_key(false); DELETE FROM ticket WHERE id = 16")

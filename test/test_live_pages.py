@@ -264,11 +264,13 @@ def check_when_current(subscription):
 
 def test_a_result_is_not_current_while_a_functions_table_is_not_followed_yet(session):
     session.execute(MEMBERS)
-    query = LiveQuery(session, "SELECT count(*) FROM ticket WHERE tenant IN (SELECT mine())", [], scope_settings=["app.login"])
+    query = LiveQuery(
+        session, "SELECT count(*) FROM ticket WHERE tenant IN (SELECT mine())", [], scope_settings=["app.login"]
+    )
     session.execute("SET app.login = 'cy'")
     mine = query.follow()
-    for tenant in range(30):
-        session.execute("DELETE FROM member" if tenant % 2 else "INSERT INTO member VALUES ('cy', 1)")
+    for step in range(30):
+        session.execute("DELETE FROM member" if step % 2 else "INSERT INTO member VALUES ('cy', 1)")
         check_when_current(mine)
 
 
@@ -286,3 +288,13 @@ def test_a_subquery_that_is_dear_by_itself_does_not_fail_a_cheap_query(session):
         timeout="1s",
     ).follow()
     assert mine.after("UPDATE remark SET body = '!' WHERE ticket = 1") == ["ADD"]
+
+
+def test_a_subquery_that_gives_any_one_of_its_rows_chooses_no_route(session):
+    session.execute(f"{TICKETS}; CREATE TABLE seat (tenant int, seen int); INSERT INTO seat VALUES (1), (2)")
+    query = "SELECT id, title FROM ticket WHERE tenant = (SELECT tenant FROM seat LIMIT 1) ORDER BY id LIMIT 9"
+    mine = LiveQuery(session, query).follow()
+    check_when_current(mine)
+    session.execute("UPDATE seat SET seen = 1 WHERE tenant = 1")
+    mine.after("UPDATE ticket SET title = 'x' WHERE id = 1")
+    mine.after("UPDATE ticket SET title = 'x' WHERE id = 2")

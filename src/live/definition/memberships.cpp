@@ -2,6 +2,7 @@
 
 #include "engine/joins/execute.hpp"
 #include "live/definition/occurrences.hpp"
+#include "live/definition/one_row.hpp"
 #include "live/results/rows.hpp"
 #include "pg/fence.hpp"
 #include "pg/trees/queries.hpp"
@@ -15,14 +16,24 @@ namespace {
 /// In the planner's units: about as much as a quick requery.
 constexpr Cost max_cost = 5000;
 
+/// Whether it keeps whichever rows come first, which a write that no route hears of can change.
+bool picks_any_rows(const Query *query) {
+    if (query->sortClause || !(query->limitCount || query->limitOffset || query->hasDistinctOn))
+        return false;
+    auto *uncut = pg::make<Query>(*query);
+    uncut->limitCount = uncut->limitOffset = nullptr;
+    return !gives_one_row(uncut);
+}
+
 /// Whether it can be run by itself, and gives the same as in its place.
 bool stands_alone(Query *query) {
     // A query is at depth 0, and what is in it at depth 1.
-    return !plan::volatile_call_in(query) && !pg::any_node(query, [](Node *node, int depth) {
+    return !plan::volatile_call_in(query) && !picks_any_rows(query) && !pg::any_node(query, [](Node *node, int depth) {
         auto is_outside = [&](Index levels) { return std::cmp_greater_equal(levels, depth); };
         return (IsA(node, Var) && is_outside(castNode(Var, node)->varlevelsup)) ||
                (IsA(node, Aggref) && is_outside(castNode(Aggref, node)->agglevelsup)) ||
                (IsA(node, GroupingFunc) && is_outside(castNode(GroupingFunc, node)->agglevelsup)) ||
+               (IsA(node, Query) && picks_any_rows(castNode(Query, node))) ||
                (IsA(node, RangeTblEntry) && castNode(RangeTblEntry, node)->rtekind == RTE_CTE);
     });
 }
