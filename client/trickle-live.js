@@ -58,7 +58,7 @@ function faultIn(parameters) {
   try {
     const json = JSON.stringify(parameters) || "";
     if (json.length > MAX_PARAMETERS_LENGTH) throw new Error("the parameters take more than 16 kB");
-    if (/\\u(0000|d[89a-f])/.test(json.replaceAll("\\\\", "")))
+    if (/\\u(0000|d[89a-f])/.test(json.replace(/\\\\/g, "")))
       throw new Error("a parameter has a null character, or half of a surrogate pair");
     return undefined;
   } catch (cause) {
