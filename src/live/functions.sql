@@ -19,7 +19,6 @@ COMMENT ON FUNCTION trickle.live_subscribe IS 'subscribe to a live query, and ge
 CREATE FUNCTION trickle.live_events(
     resume_token text,
     wait interval DEFAULT '0',
-    with_progress boolean DEFAULT false,
     OUT sequence bigint,
     OUT event text,
     OUT key jsonb,
@@ -27,7 +26,8 @@ CREATE FUNCTION trickle.live_events(
     OUT data jsonb,
     OUT is_last boolean,
     OUT resume_token text,
-    OUT snapshot pg_snapshot
+    OUT snapshot pg_snapshot,
+    with_progress boolean DEFAULT false
 ) RETURNS SETOF record
 LANGUAGE c VOLATILE PARALLEL UNSAFE AS 'MODULE_PATHNAME', 'trickle_live_events';
 COMMENT ON FUNCTION trickle.live_events IS 'the events of a subscription that follow a resume token';

@@ -62,12 +62,14 @@ FROM (VALUES
     ('reconcile_sync', 'name text, repair boolean DEFAULT false', 'TABLE(relation text, key jsonb, problem text)'),
     ('drop_sync', 'name text, if_exists boolean', 'void'),
     ('resolve_poison', 'name text, change_id text, action text', 'void'),
-    ('create_live_query', $$name text, query text, key text[], options jsonb DEFAULT '{}'::jsonb, if_not_exists$$, 'void'),
+    ('create_live_query',
+        $$name text, query text, key text[] DEFAULT NULL[], options jsonb DEFAULT '{}'::jsonb, if_not_exists$$, 'void'),
     ('drop_live_query', 'name text, if_exists boolean', 'void'),
     ('live_subscribe', $$name text, parameters jsonb DEFAULT '[]'$$, 'text'),
     ('live_events',
         $$resume_token text, wait interval DEFAULT '00:00:00'::interval, OUT sequence bigint, OUT event text, $$
-        || 'OUT key jsonb, OUT row_index integer, OUT data jsonb, OUT is_last boolean, OUT resume_token text',
+        || 'OUT key jsonb, OUT row_index integer, OUT data jsonb, OUT is_last boolean, OUT resume_token text, '
+        || 'OUT snapshot pg_snapshot',
         'SETOF record'),
     ('live_unsubscribe', 'resume_token text', 'void'),
     ('create_property_graph', 'definition text, if_not_exists boolean', 'regclass'),
