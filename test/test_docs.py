@@ -128,7 +128,9 @@ def test_signatures_have_the_arguments_of_their_functions(session):
     signatures = re.findall(r"^(\w+)\((.*?)\)", "".join(blocks(MANUAL, "text")), re.S | re.M)
     assert len(signatures) > 30
     for name, arguments in signatures:
-        declared = "SELECT proargnames[1:pronargs] FROM pg_proc WHERE oid = %s::regproc"
+        declared = """SELECT array_agg(name ORDER BY n)
+            FROM pg_proc, unnest(proargnames, proargmodes) WITH ORDINALITY AS a (name, mode, n)
+            WHERE oid = %s::regproc AND coalesce(mode, 'i') IN ('i', 'v')"""
         assert [argument.split()[0] for argument in arguments.split(",")] == session.value(
             declared, (f"trickle.{name}",)
         )

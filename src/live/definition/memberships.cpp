@@ -16,9 +16,9 @@ namespace {
 /// In the planner's units: about as much as a quick requery.
 constexpr Cost max_cost = 5000;
 
-/// Whether it keeps whichever rows come first, which a write that no route hears of can change.
+/// Whether it keeps whichever rows come first, at least among ties, which a write that no route hears of can change.
 bool picks_any_rows(const Query *query) {
-    if (query->sortClause || !(query->limitCount || query->limitOffset || query->hasDistinctOn))
+    if (!(query->limitCount || query->limitOffset || query->hasDistinctOn || query->hasWindowFuncs))
         return false;
     auto *uncut = pg::make<Query>(*query);
     uncut->limitCount = uncut->limitOffset = nullptr;

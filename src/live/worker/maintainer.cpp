@@ -159,6 +159,9 @@ bool Maintainer::prepare(State &state) {
             queue_.enqueue(queue_.add(id), Requery::UncertainCoverage);
     if (!is_same && captured_)
         lose_track();
+    // Otherwise setting up the capture sees to it.
+    if (captured_)
+        set_problems(state, state.polled_for, nullptr);
     // It may have been a GRANT, or a DROP ROLE.
     queue_.each([&](Entry &entry) {
         if (entry.is_denied || (OidIsValid(entry.role) && !SearchSysCacheExists1(AUTHOID, entry.role)))

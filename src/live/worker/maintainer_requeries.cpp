@@ -122,8 +122,10 @@ Maintainer::Outcome Maintainer::bring_up_to_date(Entry &entry, RequeryCounts &co
         return Outcome::Unwanted;
 
     // Half as much, so that a query near the bound does not go back and forth.
-    if ((entry.is_slow = pg::now() - start > quick_milliseconds * core::millisecond / 2))
-        slow_at_ = pg::now();
+    bool is_slow = pg::now() - start > quick_milliseconds * core::millisecond / 2;
+    slow_at_ = is_slow ? pg::now() : slow_at_;
+    // Another task would begin with a full requery.
+    entry.is_slow = is_slow || (entry.is_slow && done == Requery::ByKey);
     bool is_cut_short = may_be_cut_short && error && error->sqlerrcode == pg::requery_timed_out;
     overruns_ = is_cut_short ? overruns_ + 1 : 0;
     // Or an index, or a table that only a function reads, is locked.

@@ -24,7 +24,7 @@ struct Entry : Watcher {
     /// Its routes may be for values that a subquery no longer gives, or lack some that it does.
     bool has_stale_routes;
     bool has_computed_routes;
-    /// Its last requery would have delayed other live queries.
+    /// Its last full requery would have delayed other live queries.
     bool is_slow;
     core::Microseconds repair_at;
     /// These say how its last requery has failed, if it has. While it rests, changes do not queue it.
