@@ -298,3 +298,25 @@ def test_a_subquery_that_gives_any_one_of_its_rows_chooses_no_route(session):
     session.execute("UPDATE seat SET seen = 1 WHERE tenant = 1")
     mine.after("UPDATE ticket SET title = 'x' WHERE id = 1")
     mine.after("UPDATE ticket SET title = 'x' WHERE id = 2")
+
+
+@pytest.mark.parametrize(
+    "own, other",
+    [("varchar(9)", "text"), ("text", "varchar(9)"), ("bigint", "smallint"), ("numeric", "int"), ("char(3)", "char(5)")]
+    + [("small", "small"), ("digit", "digit"), ("float8", "float4")],
+)
+@pytest.mark.parametrize(
+    "policy", ["k IN (SELECT k FROM grant_of)", "EXISTS (SELECT FROM grant_of g WHERE g.k = thing.k)"], ids=len
+)
+def test_a_policy_finds_the_same_rows_with_its_values_looked_up_first(session, new_user, own, other, policy):
+    session.execute(
+        f"""CREATE DOMAIN small AS int; CREATE TYPE digit AS ENUM ('1', '2', '3');
+        CREATE TABLE thing (id serial PRIMARY KEY, k {own}); CREATE TABLE grant_of (k {other});
+        INSERT INTO thing (k) VALUES ('1'), ('2'), ('3'), ('1'), (NULL); CREATE INDEX ON thing (k);
+        ALTER TABLE thing ENABLE ROW LEVEL SECURITY; CREATE POLICY own ON thing USING ({policy});
+        GRANT SELECT ON thing, grant_of TO PUBLIC"""
+    )
+    mine = LiveQuery(session, "SELECT id FROM thing ORDER BY id LIMIT 9").grant().follow(session=new_user())
+    for values, count in [("(NULL)", 0), ("('1'), ('1')", 2), ("('3')", 3)]:
+        mine.after(f"INSERT INTO grant_of VALUES {values}")
+        assert len(mine.rows) == count

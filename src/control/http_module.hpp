@@ -90,6 +90,8 @@ struct HttpSettings {
     const char *key;
     // These cannot fail.
     std::uint32_t (*read_signal)(std::uint32_t number) noexcept;
+    /// Changes after any stream's signal has.
+    std::uint32_t (*count_news)() noexcept;
     /// Those in which to record a refusal that names no database. Zero is none.
     std::span<const std::uint32_t> (*databases)() noexcept;
     /// The one whose token issuers a JWT is checked by: that of this name, or with none the only one. Else zero.

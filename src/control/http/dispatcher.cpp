@@ -12,6 +12,8 @@ namespace {
 
 /// How often a quiet stream gets a keep-alive, after its token and its privileges have been checked again.
 constexpr auto recheck_period = 3s;
+/// Between two looks at all streams, unless there is news.
+constexpr auto shortest_rest = 10ms;
 constexpr auto max_wait_for_handler = 10s;
 /// Few of them are of quiet streams, so that those which have news wait little.
 constexpr std::size_t max_polls_in_job = 100, max_rechecks_in_job = 10;
@@ -28,8 +30,8 @@ bool is_long_action(const Call &call) {
 } // namespace
 
 Dispatcher::Dispatcher(const control::HttpSettings &settings)
-    : read_signal_(settings.read_signal), databases_(settings.databases), issuing_database_(settings.issuing_database),
-      rates_(settings.requests_per_second) {}
+    : read_signal_(settings.read_signal), count_news_(settings.count_news), databases_(settings.databases),
+      issuing_database_(settings.issuing_database), rates_(settings.requests_per_second) {}
 
 void Dispatcher::add(Caller &caller, std::string_view database_name) {
     constexpr std::size_t max_size = 128, max_jwt_size = std::size_t{8} * 1024;
@@ -97,6 +99,7 @@ void Dispatcher::dispatch(Caller &caller) {
 }
 
 void Dispatcher::hurry(Caller &stream) {
+    next_poll_ = {};
     stream.is_hurried |= rates_.admit(stream.call.access_token, stream.call.client);
 }
 
@@ -170,6 +173,8 @@ void Dispatcher::finish(std::uint64_t id, Outcome outcome, std::string_view answ
         }
         if (caller.jobs == 0 && !caller.is_stream)
             caller.conclude();
+        else if (caller.is_stream)
+            next_poll_ = std::min(next_poll_, has_news(caller) ? Clock::time_point() : caller.poll_at);
     }
 }
 
@@ -182,6 +187,7 @@ bool Dispatcher::has_news(const Caller &stream) const {
 /// Streams that are held up have jobs of their own, so that they delay no others. A job is made only when the one
 /// before it has begun, and so has all that is due by then.
 void Dispatcher::poll(Clock::time_point now) {
+    next_poll_ = now + recheck_period;
     using Lane = std::pair<std::uint32_t, bool>;
     std::set<Lane> waiting;
     for (const auto &[id, job] : jobs_)
@@ -191,10 +197,10 @@ void Dispatcher::poll(Clock::time_point now) {
     for (const auto &[id, stream] : callers_) {
         if (!stream->is_stream || stream->jobs > 0)
             continue;
-        if (bool is_urgent = has_news(*stream); !is_urgent && now < stream->poll_at)
-            next_poll_ = std::min(next_poll_, stream->poll_at);
-        else if (stream->is_ready() && !waiting.contains({stream->database, stream->is_held_up}))
+        bool is_urgent = has_news(*stream), is_due = is_urgent || now >= stream->poll_at;
+        if (is_due && stream->is_ready() && !waiting.contains({stream->database, stream->is_held_up}))
             due.emplace_back(!is_urgent && !stream->is_held_up, stream);
+        next_poll_ = std::min(next_poll_, std::max(is_due ? now : stream->poll_at, now + shortest_rest));
     }
     std::ranges::sort(due, {}, [](const auto &each) { return each.second->poll_at; });
     std::map<Lane, std::pair<Pending *, std::size_t>> filling;
@@ -211,8 +217,9 @@ void Dispatcher::poll(Clock::time_point now) {
 
 void Dispatcher::tend(bool may_poll) {
     Clock::time_point now = Clock::now();
-    next_poll_ = now + recheck_period;
-    if (may_poll)
+    if (std::uint32_t news = count_news_(); std::exchange(news_seen_, news) != news)
+        next_poll_ = now;
+    if (may_poll && now >= next_poll_)
         poll(now);
     std::vector<std::uint64_t> overdue;
     for (const auto &[id, job] : jobs_)

@@ -67,6 +67,8 @@ class Dispatcher {
     void poll(Clock::time_point now);
 
     std::uint32_t (*read_signal_)(std::uint32_t) noexcept;
+    std::uint32_t (*count_news_)() noexcept;
+    std::uint32_t news_seen_ = 0;
     std::span<const std::uint32_t> (*databases_)() noexcept;
     std::uint32_t (*issuing_database_)(std::string_view) noexcept;
     RequestRates rates_;

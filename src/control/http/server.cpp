@@ -76,7 +76,7 @@ class Server final : public control::HttpServer {
                     true);
         });
         // The library frees a connection that has been closed in its next run.
-        long longest = has_closed ? 0 : std::clamp<long>((dispatcher_.next_poll() - now) / 1ms, 10, 200);
+        long longest = has_closed ? 0 : std::clamp<long>((dispatcher_.next_poll() - now) / 1ms + 1, 1, 200);
         MHD_UNSIGNED_LONG_LONG timeout = 0;
         return MHD_get_timeout(daemon_, &timeout) == MHD_YES ? std::min(static_cast<long>(timeout), longest) : longest;
     }

@@ -34,7 +34,11 @@ const char *contents_of(const char *path) {
 }
 
 uint32 read_signal(uint32 number) noexcept {
-    return live::Signal::numbered(number).read();
+    return live::Signal::numbered(number).glance();
+}
+
+uint32 count_news() noexcept {
+    return live::Signal::of_any_result().read();
 }
 
 std::span<const uint32> enlisted_databases() noexcept {
@@ -63,6 +67,7 @@ class Front {
                               contents_of(own.certificate_file),
                               contents_of(own.key_file),
                               read_signal,
+                              count_news,
                               enlisted_databases,
                               issuing_database};
         core::Digest digest;

@@ -87,8 +87,8 @@ PlannedStmt *plan_whole(const Query *query, int options, const char *text) {
     return pg_plan_query(pg::copy(query), text, options, nullptr);
 }
 
-void run_plan(PlannedStmt *plan, RowSink sink) {
-    run(plan, nullptr, sink, refresh_text);
+void run_plan(PlannedStmt *plan, RowSink sink, const char *text) {
+    run(plan, nullptr, sink, text);
 }
 
 void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text) {

@@ -13,7 +13,7 @@ inline constexpr const char *refresh_text = "(stream table refresh)";
 inline constexpr int reads_stored_rows = 1 << 29, reads_fresh_rows = 1 << 30;
 
 PlannedStmt *plan_whole(const Query *query, int options, const char *text = refresh_text);
-void run_plan(PlannedStmt *plan, RowSink sink);
+void run_plan(PlannedStmt *plan, RowSink sink, const char *text = refresh_text);
 
 /// `sink` runs in a memory context that is reset after each row, and in parallel mode if `allow_parallel`.
 void run_whole(const Query *query, bool allow_parallel, RowSink sink, const char *text = refresh_text);

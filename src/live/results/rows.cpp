@@ -6,6 +6,7 @@
 #include "pg/fence.hpp"
 #include "plan/dependencies/settings.hpp"
 #include "pg/values/json_values.hpp"
+#include "live/definition/memberships.hpp"
 
 namespace trickle::live {
 
@@ -99,6 +100,7 @@ class RowWriter {
 Rows fetch_rows(const Definition &definition, const Scope &scope, const Query *query) {
     // A setting that a process has once had reads as empty from then on, where a new session would have none.
     Query *run = plan::with_custom_settings(pg::copy(query), scope.settings.span());
+    list_memberships(run, scope.settings.span());
     for (TargetEntry *entry : pg::each<TargetEntry>(run->targetList))
         entry->resjunk = false;
     RowWriter writer(definition, run);

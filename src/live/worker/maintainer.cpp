@@ -295,6 +295,8 @@ bool Maintainer::announce() {
     for (int64 id : news_)
         Signal::of_result(id).raise();
     bool has_any = !news_.empty();
+    if (has_any)
+        Signal::of_any_result().raise();
     news_.truncate(0);
     return has_any;
 }

@@ -73,6 +73,10 @@ uint32 Signal::read() const {
     return (count & is_watched ? count : pg_atomic_fetch_or_u32(count_, is_watched)) / signal_step;
 }
 
+uint32 Signal::glance() const {
+    return pg_atomic_read_u32(count_) / signal_step;
+}
+
 void Signal::raise() const {
     pg_atomic_fetch_add_u32(count_, signal_step);
 }

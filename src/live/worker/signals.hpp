@@ -25,11 +25,16 @@ class Signal {
     /// Raised by the worker when it has stored something for the result.
     static Signal of_result(int64 id);
 
+    /// Raised after those of any database's results.
+    static Signal of_any_result() { return numbered(0); }
+
     /// For a process that has no database.
     static Signal numbered(uint32 number);
     uint32 number() const;
 
     uint32 read() const;
+    /// Cheaper, for one who has read it before and is woken after it is raised.
+    uint32 glance() const;
     void raise() const;
 
   private:
