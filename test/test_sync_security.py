@@ -121,3 +121,12 @@ def test_table_owners_code_does_not_run_as_the_syncs_owner(session, destination,
     destination.session.execute("INSERT INTO own VALUES ('{2}')")
     session.add_notice_handler(lambda notice: said.append(notice.message_primary))
     assert sync.reconcile() == [({"id": [2]}, "EXTRA")] and said == [name_of(user)]
+
+
+def test_a_viewer_does_not_see_the_key_of_a_snapshots_poison(session, destination, new_user):
+    sync = Sync(session, destination).create(transform="SELECT id, 1 / (id - 7) AS share")
+    sync.wait_for("""poison_change_id ~ '"id": 7'""")
+    viewer = new_user()
+    session.execute(f"GRANT trickle_viewer TO {viewer.value('SELECT current_user')}")
+    shown = viewer.value("SELECT concat(s, (SELECT array_agg(h) FROM trickle.health() h)) FROM trickle.syncs s")
+    assert "is poison" in shown and ": 7}" not in shown

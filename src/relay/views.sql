@@ -40,7 +40,8 @@ SELECT
     g.handler,
     CASE WHEN c.kind = 'SYNC' THEN c.kind END AS reader,
     g.reader_options,
-    coalesce(g.poison_change, p.change_id) AS poison_change,
+    -- The id of a snapshot's row ends in its key.
+    pg_catalog.regexp_replace(coalesce(g.poison_change, p.change_id), h.hidden, '') AS poison_change,
     -- It can quote rows.
     CASE
         WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN coalesce(p.error, g.error)
@@ -48,7 +49,7 @@ SELECT
     c.reseed_count,
     c.reseed_reason,
     s.state,
-    s.reason,
+    pg_catalog.regexp_replace(s.reason, h.hidden, '') AS reason,
     s.delivered_position,
     s.acknowledged_position,
     s.transactions AS queued_transactions,
@@ -60,6 +61,9 @@ FROM trickle_control.consumer_group AS g
 INNER JOIN trickle_store.consumer AS c ON g.id = c.id
 INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
 CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s
+CROSS JOIN LATERAL (
+    SELECT CASE WHEN trickle_store.is_granted_select(v.stream) THEN '^' ELSE '[{].*[}]' END AS hidden
+) AS h
 -- What has paused one of a transformation's partitions.
 LEFT JOIN LATERAL (
     SELECT r.change_id, r.error, r.error_code FROM trickle_control.quarantine AS q

@@ -16,6 +16,7 @@ namespace {
 constexpr int max_jobs = 16, max_slow_jobs_of_database = 3, max_quick_jobs_of_database = 2;
 /// Most jobs are over by then, and need no other worker.
 constexpr long patience_milliseconds = 50;
+constexpr core::Microseconds max_wait_for_worker = 10 * core::second;
 
 bool is_open_database(Oid oid) {
     bool is_open = false;
@@ -35,6 +36,11 @@ void Jobs::abandon_all() {
 void Jobs::collect(HttpServer &server) {
     submitted_.keep_if([&](const Submitted &each) {
         std::optional<worker::Task::Result> result = each.task.collect();
+        if (!result && !each.job.is_long && pg::now() > each.queued_at + max_wait_for_worker &&
+            !each.task.status().is_placed) {
+            each.task.abandon();
+            result = worker::Task::Result{};
+        }
         if (result)
             pg::call_core([&] {
                 server.finish(each.job.id,

@@ -18,6 +18,7 @@ class Jobs {
     struct Submitted {
         Job job;
         worker::Task task;
+        core::Microseconds queued_at = pg::now() - job.waited_milliseconds * core::millisecond;
     };
 
     bool may_submit(const Job &job) const;

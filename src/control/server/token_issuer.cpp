@@ -198,17 +198,17 @@ void require_control(const Issuer &row, const char *action) {
         pg::require_admin_role(pg::AdminRole::Admin, action);
 }
 
-void record_creation(const Issuer &row, bool replaces) {
+/// For the audit log, which must not have the keys.
+pg::Json details_of(const Issuer &row, bool replaces) {
     pg::Vector<const char *> roles;
     for (Oid role : row.roles)
         roles.push_back(GetUserNameFromId(role, false));
-    audit::record({GetUserId(), "create_token_issuer", row.name, "DONE",
-                   pg::Json::object({{"keys", {pg::json_text(row.key_descriptions)}},
-                                     {"issuer", pg::Json::string(row.issuer)},
-                                     {"audience", pg::string_array(row.audience)},
-                                     {"roles", pg::string_array(roles)},
-                                     {"anonymous_role", pg::Json::string(GetUserNameFromId(row.anonymous_role, true))},
-                                     {"replaced", pg::Json::boolean(replaces)}})});
+    return pg::Json::object({{"keys", {pg::json_text(row.key_descriptions)}},
+                             {"issuer", pg::Json::string(row.issuer)},
+                             {"audience", pg::string_array(row.audience)},
+                             {"roles", pg::string_array(roles)},
+                             {"anonymous_role", pg::Json::string(GetUserNameFromId(row.anonymous_role, true))},
+                             {"replaced", pg::Json::boolean(replaces)}});
 }
 
 } // namespace
@@ -246,7 +246,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_token_issuer) {
             row.created_at = old->created_at;
         }
         issuers.put(row);
-        record_creation(row, old.has_value());
+        audit::record({GetUserId(), "create_token_issuer", row.name, "DONE", details_of(row, old.has_value())});
         enlist_database();
         list_as_issuing_at_commit();
     });
