@@ -368,11 +368,38 @@ def test_a_policy_holds_for_rows_that_are_undone(session, clock, new_user):
         (f"SELECT day, sum(total) OVER (ORDER BY day) FROM ({DAILY}) d", "day < now()", "0A000", "window"),
         ("SELECT at::date AS day, count(*) FROM event GROUP BY ROLLUP (1)", "day < now()", "0A000", "total"),
         ("SELECT DISTINCT ON (shop) shop, at AS day FROM event", "day < now()", "0A000", "DISTINCT ON"),
+        ("SELECT amount::numeric AS n, count(*) FROM event GROUP BY 1", "scale(n) < 2", "0A000", "equal"),
+        ("SELECT DISTINCT amount::numeric AS n FROM event", "length((n + 1)::text) < 2", "0A000", "equal"),
+        ("SELECT amount::numeric AS n FROM event UNION SELECT 1.0", "n / 3 < 2", "0A000", "equal"),
+        ("SELECT DISTINCT at - '2030-01-01' AS age FROM event", "date '2030-02-01' + age < now()", "0A000", "equal"),
+        (
+            "SELECT id, n, count(*) OVER (PARTITION BY n) FROM (SELECT id, amount::numeric AS n FROM event) e",
+            "scale(n) < 2",
+            "0A000",
+            "equal",
+        ),
     ],
 )
 def test_a_condition_that_cannot_work_is_refused(clock, query, frozen, sqlstate, words):
     with raises(sqlstate, words):
         Rollup(clock, "refused", query, frozen)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT a.n, b.label FROM a JOIN b ON a.n = b.n",
+        "SELECT a.n, b.label FROM a LEFT JOIN b ON a.n = b.n",
+        "SELECT n, b.label FROM a FULL JOIN (SELECT * FROM b WHERE n > 0) b USING (n)",
+    ],
+)
+def test_a_join_keeps_partners_that_are_equal_but_written_otherwise(session, clock, query):
+    session.execute("CREATE TABLE a (n numeric); CREATE TABLE b (n numeric, label text)")
+    session.execute("INSERT INTO a VALUES (1.000), (2.0); INSERT INTO b VALUES (1.0, 'one'), (2.000, 'two')")
+    table = Rollup(clock, query=query, frozen="scale(n) < 2")
+    session.execute("UPDATE b SET label = 'other'")
+    table.refresh()
+    table.check()
 
 
 @pytest.mark.parametrize(
@@ -385,6 +412,7 @@ def test_a_condition_that_cannot_work_is_refused(clock, query, frozen, sqlstate,
         ("to_char(at, 'YYYY-MM-DD')", "day < to_char(now() - interval '2 days', 'YYYY-MM-DD')"),
         ("extract(epoch FROM at)::bigint / 3600", "day < extract(epoch FROM now()) / 3600 - 48"),
         ("id / 10", "day < 5"),
+        ("floor(extract(epoch FROM at) / 3600)", "to_timestamp((day + 1) * 3600) < now() - interval '2 days'"),
     ],
 )
 def test_other_keys_and_bounds(session, clock, key, frozen):

@@ -1,6 +1,7 @@
 #include "plan/division/division.hpp"
 
 #include "plan/dependencies/purity.hpp"
+#include "plan/division/forms.hpp"
 #include "plan/rewrites/settle.hpp"
 #include "plan/stages/block.hpp"
 #include "pg/trees/queries.hpp"
@@ -35,7 +36,27 @@ List *keys_of_all_sets(Query *query) {
     return expressions_for(query, clauses);
 }
 
+constexpr const char *cuts_through_equals =
+    "its key tells apart values that the query takes for equal, as it does 1.0 and 1.00";
+
+/// The clauses by which the query puts rows together.
+List *groupings_of(Query *query) {
+    List *groupings = list_make2(query->groupClause, query->distinctClause);
+    for (WindowClause *window : pg::each<WindowClause>(query->windowClause))
+        groupings = lappend(groupings, window->partitionClause);
+    return groupings;
+}
+
+const char *obstacle_to_set_operation(Query *query, Node *key) {
+    bool compares_rows = pg::any_node(query->setOperations, [](Node *node, int) {
+        return IsA(node, SetOperationStmt) && castNode(SetOperationStmt, node)->groupClauses != NIL;
+    });
+    return compares_rows && tells_forms_apart(key, pull_var_clause(key, 0)) ? cuts_through_equals : nullptr;
+}
+
 const char *obstacle_to(Query *query, Node *key) {
+    if (query->setOperations)
+        return obstacle_to_set_operation(query, key);
     if (contain_aggs_of_level(key, 0) || contain_windowfuncs(key))
         return "its column is the result of an aggregate or a window function";
     if (expression_returns_set(key))
@@ -50,6 +71,9 @@ const char *obstacle_to(Query *query, Node *key) {
             return "a window in the query is not partitioned by its column";
     if (query->hasDistinctOn && !follows_from(key, expressions_for(query, query->distinctClause)))
         return "a DISTINCT ON in the query lacks its column";
+    for (List *clauses : pg::each<List>(groupings_of(query)))
+        if (tells_forms_apart(key, expressions_for(query, clauses)))
+            return cuts_through_equals;
     return nullptr;
 }
 
@@ -195,7 +219,7 @@ void Divider::divide_query(Query *query, Node *key, bool is_own) {
     Node *value = pg::expand_group_references(query, pg::copy(substitute(key, pg::outputs_of(query))));
     if (query->limitCount || query->limitOffset)
         division_.obstacle = "a LIMIT or an OFFSET in the query counts rows of all values of its column";
-    else if (!division_.obstacle && !query->setOperations)
+    else if (!division_.obstacle)
         division_.obstacle = obstacle_to(query, value);
     if (division_.obstacle)
         return;
@@ -222,7 +246,8 @@ Divider::Keys Divider::with_equals(const Keys &keys, Node *conditions) const {
     for (int i = 0; i < all.size() && all.size() < max_keys; i++)
         for (auto [one, other] : pairs)
             if (Node *value = replaced(all[i].value, one, other);
-                std::ranges::none_of(all, [&](Key known) { return equal(known.value, value); }))
+                std::ranges::none_of(all, [&](Key known) { return equal(known.value, value); }) &&
+                !tells_forms_apart(all[i].value, list_make1(one)))
                 all.push_back({value, false});
     return all;
 }
@@ -257,7 +282,8 @@ void Divider::divide_join(JoinExpr *join, const Keys &keys, Node **conditions) {
             for (Key key : keys)
                 for (Node *side : {one, other})
                     if (Node *value = replaced(key.value, pg::coalesce(one, other), side);
-                        !equal(value, key.value) && follows_from(value, list_make1(side)))
+                        !equal(value, key.value) && follows_from(value, list_make1(side)) &&
+                        !tells_forms_apart(value, list_make1(side)))
                         of_sides.push_back({value, key.is_own});
         for (Node *side : {join->larg, join->rarg})
             divide_from(side, of_sides, nullptr);

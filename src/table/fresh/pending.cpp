@@ -8,6 +8,7 @@
 #include "pg/fence.hpp"
 #include "pg/session/snapshots.hpp"
 #include "plan/dependencies/relations.hpp"
+#include "plan/division/forms.hpp"
 #include "plan/stages/block.hpp"
 #include "table/fresh/evaluation.hpp"
 #include "table/refresh/finalize.hpp"
@@ -59,21 +60,12 @@ void note_current(const Compiled &compiled, const core::Frontier &now) {
     compiled.current_at = {.xmax = now.xmax, .running = running.span()};
 }
 
-/// Whether equal values of it are the same, which 1.0 and 1.00 are not. Else one group could have several keys.
-bool has_one_form(const Node *value) {
-    TypeCacheEntry *known = lookup_type_cache(getBaseType(exprType(value)), TYPECACHE_BTREE_OPFAMILY);
-    Oid test = get_opfamily_proc(known->btree_opf, known->btree_opintype, known->btree_opintype, BTEQUALIMAGE_PROC);
-    return known->typtype == TYPTYPE_ENUM ||
-           (OidIsValid(test) && (OidIsValid(exprCollation(value)) || !type_is_collatable(known->type_id)) &&
-            DatumGetBool(OidFunctionCall1Coll(test, exprCollation(value), known->btree_opintype)));
-}
-
 /// A comparison tells the forms of the key itself apart only by another collation.
 bool keeps_groups_whole(Node *key) {
     return !pg::any_node(key, [&](Node *node, int) {
         if (IsA(node, List) || IsA(node, CaseWhen) || !contain_var_clause(node))
             return false;
-        return (node != key || OidIsValid(exprCollation(node))) && !has_one_form(node);
+        return (node != key || OidIsValid(exprCollation(node))) && !plan::has_one_form(node);
     });
 }
 
