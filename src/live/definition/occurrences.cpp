@@ -7,7 +7,7 @@
 #include "live/definition/footprint.hpp"
 #include "plan/dependencies/purity.hpp"
 #include "plan/dependencies/settings.hpp"
-#include "live/definition/memberships.hpp"
+#include "live/definition/member_values.hpp"
 
 namespace trickle::live {
 
@@ -218,7 +218,7 @@ class Survey {
             if (!OidIsValid(family) || !op_in_opfamily(membership.equality, family) ||
                 !op_strict(membership.equality) || !is_deterministic(membership.collation))
                 continue;
-            if (std::optional<pg::Vector<uint32>> hashes = membership.hashes(settings_.span(), max_routes))
+            if (std::optional<pg::Vector<uint32>> hashes = hashes_of(membership, settings_.span(), max_routes))
                 return *is_computed_ = true, learn(level, membership.operand, {family, *hashes, true});
         }
         return false;

@@ -6,7 +6,7 @@
 #include "pg/fence.hpp"
 #include "plan/dependencies/settings.hpp"
 #include "pg/values/json_values.hpp"
-#include "live/definition/memberships.hpp"
+#include "live/definition/member_values.hpp"
 
 namespace trickle::live {
 

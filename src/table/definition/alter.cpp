@@ -12,6 +12,7 @@
 #include "table/rollups/rollup.hpp"
 #include "table/rollups/safeguards.hpp"
 #include "table/fresh/reads.hpp"
+#include "table/refresh/key.hpp"
 
 namespace trickle::table {
 

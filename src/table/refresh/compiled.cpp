@@ -14,6 +14,7 @@
 #include "plan/dependencies/relations.hpp"
 #include "plan/rewrites/settle.hpp"
 #include "feed/buffers/writers.hpp"
+#include "table/refresh/key.hpp"
 #include "table/refresh/routes.hpp"
 #include "plan/dependencies/purity.hpp"
 #include "table/refresh/shared.hpp"
@@ -143,41 +144,6 @@ void evict_stale() {
             MemoryContextSetParent(entry->compiled->program.context, evicted);
             hash_search(cache, &entry->table, HASH_REMOVE, nullptr);
         }
-}
-
-plan::Key declared_key(const Definition &definition, const plan::Stage &root) {
-    plan::Key key{{}, true};
-    for (const char *name : definition.key) {
-        const char **found =
-            std::find_if(root.names.begin(), root.names.end(), [&](const char *n) { return strcmp(n, name) == 0; });
-        if (found == root.names.end())
-            ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
-                    errmsg("key column \"%s\" is not a column of the query", name),
-                    errhint("Name the columns as the select list does. Letter case matters."));
-        key.columns.push_back(static_cast<int>(found - root.names.begin()));
-    }
-    return key;
-}
-
-/// A table keeps the key that it has, since foreign keys and the ids of syncs rest on it.
-bool keeps_wider_key(Oid table, const plan::Circuit &circuit) {
-    pg::Vector<int> columns = locating_columns(circuit);
-    if (!OidIsValid(table) || pg::live_columns(table).size() != circuit.root().columns.size())
-        return false;
-    std::optional<engine::Locator> locator = engine::find_locator(table, columns);
-    return locator && (locator->is_hashed || OidIsValid(get_index_constraint(locator->index)));
-}
-
-/// A frozen row and a live one can stem from the same row of a source, and no unique index spans partitions.
-void add_to_key(const Definition &definition, plan::Circuit &circuit, int column) {
-    if (!circuit.key || circuit.key->columns.contains(column) || column >= circuit.root().columns.size())
-        return;
-    if (!definition.key.empty())
-        ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
-                errmsg("the key must include column \"%s\"", circuit.root().names[column]),
-                errhint("Add the columns by which the table is frozen or partitioned to its key."));
-    circuit.key = plan::Key{circuit.key->columns.copy(), false};
-    circuit.key->columns.push_back(column);
 }
 
 /// The server tells no cache of ALTER ROLE ... SET, so this is worked out at each use.
@@ -383,19 +349,7 @@ plan::Circuit circuit_for(const Definition &definition, const Query *query, cons
     plan::Circuit circuit =
         plan::plan_circuit(query, definition.mode == RefreshMode::Full ? "refresh mode FULL" : nullptr,
                            definition.settings_and_defaults().span(), confinement);
-    if (!definition.key.empty())
-        circuit.key = declared_key(definition, circuit.root());
-    // A rollup's key needs the columns that divide it anyway.
-    else if (circuit.smallest_key && !definition.frozen && !definition.partition_width &&
-             !std::ranges::equal(locating_columns(circuit), circuit.smallest_key->columns) &&
-             !keeps_wider_key(definition.table, circuit))
-        circuit.key = circuit.smallest_key;
-    pg::each_node(confinement ? confinement->key : nullptr, [&](Node *node, int) {
-        if (IsA(node, Var))
-            add_to_key(definition, circuit, castNode(Var, node)->varattno - 1);
-    });
-    if (definition.partition_width)
-        add_to_key(definition, circuit, partition_column(definition.table));
+    choose_key(definition, circuit, confinement);
     return circuit;
 }
 
@@ -602,10 +556,6 @@ void hide_session_settings(const Compiled &compiled) {
         pg::set_locally(pnstrdup(setting, strcspn(setting, "=")), strchr(setting, '=') + 1);
     if (compiled.foundations.reads_settings || (compiled.circuit().recompute_stage() && compiled.circuit().is_polled()))
         pg::set_custom_settings_locally(compiled.definition.settings_and_defaults().span());
-}
-
-pg::Vector<int> locating_columns(const plan::Circuit &circuit) {
-    return circuit.key ? circuit.key->columns : engine::whole_row(circuit.root().columns.size());
 }
 
 } // namespace trickle::table

@@ -120,7 +120,4 @@ void free_evicted_plans();
 /// Within run_as_table(): keeps the query's functions from reading the custom settings of whoever refreshes.
 void hide_session_settings(const Compiled &compiled);
 
-/// The columns, of the circuit's last stage, by which rows of the stream table are found.
-pg::Vector<int> locating_columns(const plan::Circuit &circuit);
-
 } // namespace trickle::table

@@ -15,6 +15,7 @@
 #include "plan/dependencies/fingerprint.hpp"
 #include "table/rollups/partitioning.hpp"
 #include "table/rollups/target.hpp"
+#include "table/refresh/key.hpp"
 
 extern "C" {
 #include "catalog/pg_constraint.h"

@@ -7,6 +7,7 @@
 #include "plan/stages/block.hpp"
 #include "table/rollups/partitioning.hpp"
 #include "table/rollups/rollup.hpp"
+#include "table/refresh/key.hpp"
 
 namespace trickle::table {
 
