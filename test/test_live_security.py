@@ -257,11 +257,28 @@ def test_a_policys_table_that_cannot_be_captured_is_polled(session, new_user):
     assert "lacks TRIGGER" in query.shown("polled_for")
 
 
+def test_the_setting_role_is_the_subscribers_own(session, database, new_user):
+    role, query = new_user().value("SELECT current_user"), LiveQuery(session, ALL).grant()
+    protect(session, "(tenant = 1) = (current_setting('role') = 'none')")
+    subscriptions = []
+    for way in ("ROLE", "SESSION AUTHORIZATION"):
+        user = database.connect()
+        user.execute(f"SET {way} {role}")
+        subscriptions.append(query.follow(session=user))
+    assert subscriptions[0].rows != subscriptions[1].rows
+    for number, subscription in enumerate(subscriptions):
+        assert subscription.after(f"UPDATE ticket SET title = 'new {number}'", session)
+
+
 def test_session_user_and_writes_are_refused(session, new_user):
     user, query = new_user(), LiveQuery(session, ALL).grant()
     protect(session, "title = session_user")
     with raises("0A000", "session_user"):
         query.subscribe(session=user)
+    for setting in ("session_authorization", "application_name"):
+        session.execute(f"ALTER POLICY own ON ticket USING (title = current_setting('{setting}'))")
+        with raises("0A000", setting):
+            query.subscribe(session=user)
     session.execute(
         f"""{MEMBERS}; GRANT INSERT ON member TO PUBLIC;
         CREATE FUNCTION log() RETURNS boolean LANGUAGE sql AS 'INSERT INTO member DEFAULT VALUES RETURNING true';

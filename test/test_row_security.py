@@ -171,9 +171,10 @@ def test_custom_setting_that_a_policy_names_is_pinned(session, owner):
     assert len(totals.contents()) == 1
 
 
-def test_policy_on_the_session_user_is_refused(session, owner):
-    session.execute("ALTER POLICY shown ON item USING (note = session_user)")
-    with raises("0A000", "session_user"):
+@pytest.mark.parametrize("value", ["session_user", "current_setting('role')", "current_setting('application_name')"])
+def test_policy_on_the_session_user_is_refused(session, owner, value):
+    session.execute(f"ALTER POLICY shown ON item USING (note = {value})")
+    with raises("0A000", "row security depends on"):
         StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO")
 
 

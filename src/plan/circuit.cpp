@@ -153,10 +153,14 @@ void refuse_policies_on_session_user(const Query *query) {
         return IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER;
     };
     pg::each_node(query, [&](Node *node, int) {
-        if (IsA(node, RangeTblEntry) && pg::any_node(castNode(RangeTblEntry, node)->securityQuals, is_session_user))
+        List *policies = IsA(node, RangeTblEntry) ? castNode(RangeTblEntry, node)->securityQuals : NIL;
+        const char *cause = pg::any_node(policies, is_session_user) ? "session_user" : nullptr;
+        for (const char *name : settings_in(policies))
+            cause = names_the_session(name) ? psprintf("the setting \"%s\"", name) : cause;
+        if (cause)
             ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                    errmsg("a stream table cannot read table \"%s\", whose row security depends on session_user",
-                           get_rel_name(castNode(RangeTblEntry, node)->relid)),
+                    errmsg("a stream table cannot read table \"%s\", whose row security depends on %s",
+                           get_rel_name(castNode(RangeTblEntry, node)->relid), cause),
                     errhint("Use current_user in the policy, which is the stream table's owner."));
     });
 }

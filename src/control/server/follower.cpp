@@ -15,8 +15,9 @@ namespace {
     pg_unreachable();
 }
 
-/// Until the transaction ends.
+/// Until the transaction ends. A policy that was written for PostgREST may ask for the setting `role`.
 void take_on_settings(const live::Definition &definition, const pg::Options &scope) {
+    pg::set_for_transaction("role", GetUserNameFromId(GetUserId(), false));
     pg::Options settings = scope.object("settings");
     for (const char *name : settings.keys())
         if (pg::is_custom_setting(name) || definition.has_scope_setting(name))

@@ -77,10 +77,12 @@ Node *as_list(const Membership &membership, std::span<const char *const> setting
 
 } // namespace
 
-std::optional<pg::Vector<uint32>> hashes_of(const Membership &membership, std::span<const char *const> settings, int most) {
+std::optional<pg::Vector<uint32>> hashes_of(const Membership &membership, std::span<const char *const> settings,
+                                            int most) {
     Oid functions[2];
-    std::optional<pg::Vector<Datum>> all =
-        get_op_hash_functions(membership.equality, &functions[0], &functions[1]) ? evaluate(membership.values, settings, most) : std::nullopt;
+    std::optional<pg::Vector<Datum>> all = get_op_hash_functions(membership.equality, &functions[0], &functions[1])
+                                               ? evaluate(membership.values, settings, most)
+                                               : std::nullopt;
     if (!all)
         return std::nullopt;
     FmgrInfo function;

@@ -6,7 +6,8 @@
 namespace trickle::live {
 
 /// As the equality hashes them. Empty if the subquery looks dear, fails, or gives more values than `most`.
-std::optional<pg::Vector<uint32>> hashes_of(const Membership &membership, std::span<const char *const> settings, int most);
+std::optional<pg::Vector<uint32>> hashes_of(const Membership &membership, std::span<const char *const> settings,
+                                            int most);
 
 /// The server tests a policy's subquery on each row of the table. This adds the condition that the column is among its
 /// values, so that an index can find the rows.

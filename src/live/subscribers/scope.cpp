@@ -54,7 +54,7 @@ pg::Vector<const char *> settings_read_by(Oid function) {
     HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
     bool is_null = true;
     if (Datum body = tuple ? SysCacheGetAttr(PROCOID, tuple, Anum_pg_proc_prosqlbody, &is_null) : 0; !is_null)
-        return plan::custom_settings_in(stringToNode(TextDatumGetCString(body)));
+        return plan::settings_in(stringToNode(TextDatumGetCString(body)));
     pg::Vector<const char *> names;
     constexpr std::string_view call = "current_setting";
     const char *source =
@@ -62,11 +62,22 @@ pg::Vector<const char *> settings_read_by(Oid function) {
     while ((source = strcasestr(source, call.data())) != nullptr) {
         source += call.size();
         source += strspn(source, " \t\r\n(");
-        if (const char *name = *source == '\'' ? pnstrdup(source + 1, strcspn(source + 1, "'")) : "";
-            pg::is_custom_setting(name))
-            names.push_back(name);
+        if (*source == '\'')
+            names.push_back(pnstrdup(source + 1, strcspn(source + 1, "'")));
     }
     return names;
+}
+
+/// Of the settings that name the session, a requery can show only the role, and only none or its own.
+void add_session_setting(const char *name, Scope &scope) {
+    const char *value = session_value(name);
+    if (pg_strcasecmp(name, "role") != 0 ||
+        (strcmp(value, "none") != 0 && strcmp(value, GetUserNameFromId(scope.role, false)) != 0))
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("a live query and its policies cannot use the setting \"%s\" of this session", name),
+                errhint("Use current_user, which is the subscriber."));
+    if (!pg::setting_in(scope.settings.span(), "role"))
+        scope.settings.push_back(psprintf("role=%s", value));
 }
 
 /// A stored query has its names looked up already, so the server would not ask for this.
@@ -177,11 +188,13 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
 }
 
 void complete_scope(const Definition &definition, const Bound &bound, Scope &scope) {
-    pg::Vector<const char *> names = plan::custom_settings_in(bound.query);
+    pg::Vector<const char *> names = plan::settings_in(bound.query);
     for (Oid function : bound.functions)
         names.append(settings_read_by(function));
     for (const char *name : names) {
-        const char *value = session_value(name);
+        if (plan::names_the_session(name))
+            add_session_setting(name, scope);
+        const char *value = pg::is_custom_setting(name) ? session_value(name) : nullptr;
         if (value == nullptr || pg::setting_in(scope.settings.span(), name))
             continue;
         if (strcmp(value, pg::server_value_of(name)) != 0 && pg_strcasecmp(name, claims_setting) != 0)

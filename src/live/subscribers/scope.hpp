@@ -51,8 +51,8 @@ struct Bound {
 /// Within run_in_scope(). Raises if the subscriber lacks any privilege that it takes.
 Bound bind(const Definition &definition, const Scope &scope, const Parameters &parameters);
 
-/// Adds the other custom settings that the query, its policies or its functions can be seen to read. Raises if the
-/// session has a value of its own for any, since its own query would then give other rows.
+/// Adds the role and the other custom settings that the query, its policies or its functions can be seen to read.
+/// Raises if the session has a value of its own for any of the latter, since its own query would then give other rows.
 void complete_scope(const Definition &definition, const Bound &bound, Scope &scope);
 
 /// Subscriptions share a result exactly if this is equal.

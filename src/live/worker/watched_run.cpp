@@ -44,8 +44,11 @@ ErrorData *run_watched(const Definition &definition, const Scope &scope, int tim
              std::exchange(needs_fmgr_hook, wants_own_call)};
     // A function that asks for session_user must not be told that it is the superuser.
     pg::become(scope.role);
-    ErrorData *error =
-        pg::peek([&] { pg::with_timeout(timeout, [&] { run_in_scope(definition, scope, [&] { work(argument); }); }); });
+    ErrorData *error = pg::peek([&] {
+        const char *shown = pg::setting_in(scope.settings.span(), "role");
+        pg::set_for_transaction("role", shown ? shown : GetUserNameFromId(scope.role, false));
+        pg::with_timeout(timeout, [&] { run_in_scope(definition, scope, [&] { work(argument); }); });
+    });
     // The timeout may have struck at the last moment.
     QueryCancelPending = false;
     pg::become(InvalidOid);
