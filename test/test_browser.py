@@ -11,6 +11,7 @@ from browsing import IN_BROWSER
 from support.checks import StreamTable, triggers_off
 from support.services import free_port
 from support.streams import Group, create_stream
+from support.syncs import Sync
 from support.waiting import WaitPoint, stopped_at, until
 from support.web import Web, access_token
 
@@ -218,6 +219,37 @@ def test_cancel_stops_a_repair_whose_progress_is_shown(page, web, database, sess
     assert goes_on == (way_out == "Leave it running")
     until(lambda: not session.rows("TABLE trickle.progress") and len(table.history("action")) == 1 + goes_on)
     assert table.shown("status") == "ACTIVE"
+
+
+def test_an_action_that_was_left_running_tells_of_its_failure(page, web, database, session):
+    StreamTable.totals(session)
+    open_dashboard(page, web, session, "operator")
+    page.click(".node", "totals")
+    page.click("#details button", "Repair")
+    with WaitPoint(database, "refresh_applied") as stop:
+        page.click("dialog button", "Repair")
+        until(stop.stopped)
+        page.click("dialog button", "Leave it running")
+        until(lambda: page.texts("dialog") == [])
+        session.execute("SELECT pg_cancel_backend(pid) FROM trickle.progress")
+        page.wait_for("#action-error", "cancel")
+
+
+def test_a_sync_shows_the_cause_of_its_poison_and_of_an_outage(page, web, session, destination):
+    sync = Sync(session, destination).create()
+    sync.catch_up()
+    destination.session.execute("ALTER TABLE item ADD CHECK (amount < 7000) NOT VALID")
+    session.execute("UPDATE item SET amount = 7777 WHERE id = 1")
+    open_dashboard(page, web, session, "operator")
+    page.click(".node.ERROR", "out")
+    page.wait_for("#details", "its destination refuses the record")
+    assert "7777" not in page.texts("#details")[0]
+    page.click("#details button", "Quarantine")
+    page.click("dialog button", "Quarantine")
+    sync.wait_for_status("ACTIVE")
+    missing = f"postgresql:///missing?host={destination.cluster.folder}"
+    session.execute(f"ALTER SERVER far OPTIONS (SET url '{missing}'); DELETE FROM item")
+    page.wait_for(".finding", "its destination")
 
 
 def test_the_view_goes_to_a_name_and_long_names_are_whole(page, web, session):

@@ -275,7 +275,7 @@ def test_live_subscriptions_quotas_and_replay(session, new_user):
     session.execute("UPDATE ticket SET title = repeat('x', 999)")
     expect(session, "ERROR", "quota", "q", "larger")
     session.execute("UPDATE ticket SET rank = 0")
-    expect(session, "ERROR", "live", "q", "requery fails: 1")
+    expect(session, "ERROR", "live", "q", "requery fails: 1. One cause: division by zero")
 
 
 @pytest.mark.slow

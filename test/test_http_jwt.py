@@ -209,6 +209,14 @@ def test_another_users_resume_token_shows_none_of_their_rows(session, notes, fol
     assert follow(token(BOB), resume_token).next() == [2]
 
 
+def test_a_policy_reads_the_setting_role(session, notes, follow):
+    session.execute("ALTER POLICY own ON note USING (id > 2 OR current_setting('role') <> 'authenticated')")
+    client = follow(token())
+    assert client.next() == [3]
+    session.execute("INSERT INTO note VALUES (0), (4)")
+    assert client.next() == [3, 4]
+
+
 def test_a_policy_reads_any_claim(session, notes, follow):
     session.execute("ALTER POLICY own ON note USING (team = auth.jwt() -> 'app_metadata' ->> 'team')")
     red, blue = (follow(token(app_metadata={"team": team})) for team in ("réd", "blue"))
@@ -345,6 +353,9 @@ def test_streams_go_on_while_the_issuer_accepts_their_token(session, notes, foll
 def test_an_issuer_has_no_more_rights_than_its_maker(web, session, notes, new_user):
     maker = new_user()
     name = maker.value("SELECT current_user")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege, match="CREATE on the database"):
+        create_issuer(maker, "own", roles=[name])
+    session.execute(f"GRANT CREATE ON DATABASE {session.value('SELECT current_database()')} TO {name}")
     with pytest.raises(psycopg.errors.InsufficientPrivilege, match="authenticated"):
         create_issuer(maker, "own")
     session.execute(f"GRANT authenticated TO {name}; ALTER ROLE {name} LOGIN")
@@ -361,6 +372,7 @@ def test_an_issuer_has_no_more_rights_than_its_maker(web, session, notes, new_us
         session.execute(loss)
         assert "no longer in force" in outcome(web, token(key=OTHER_SECRET))
         assert maker.rows("SELECT name, is_in_force FROM trickle.token_issuers") == [("own", False)]
+        assert session.rows("SELECT object FROM trickle.health() WHERE severity = 'ERROR'") == [("own",)]
         session.execute(remedy)
 
 
@@ -417,7 +429,8 @@ def test_a_secret_is_shown_nowhere(cluster, database, session, notes):
             maker.execute(statement)
         shown.append(raised.value.diag.message_primary)
     maker.execute(call("b", keys={"secret": SECRET, "kid": "k"}))
-    for view in ("pg_stat_activity", "trickle.token_issuers", "trickle.audit_log"):
+    session.execute("ANALYZE trickle_store.token_issuer")
+    for view in ("pg_stat_activity", "pg_statistic", "trickle.token_issuers", "trickle.audit_log"):
         shown += session.rows(f"SELECT v::text FROM {view} v")
     shown += [cluster.log.read_text(), cluster.run("pg_dump", database.dsn).stdout]
     assert "swordfish" not in str(shown)

@@ -1013,7 +1013,8 @@ SELECT
     g.handler,
     CASE WHEN c.kind = 'SYNC' THEN c.kind END AS reader,
     g.reader_options,
-    coalesce(g.poison_change, p.change_id) AS poison_change,
+    -- The id of a snapshot's row ends in its key.
+    pg_catalog.regexp_replace(coalesce(g.poison_change, p.change_id), h.hidden, '') AS poison_change,
     -- It can quote rows.
     CASE
         WHEN v.is_own OR pg_catalog.pg_has_role(nullif(c.owner, 0), 'USAGE') THEN coalesce(p.error, g.error)
@@ -1021,7 +1022,7 @@ SELECT
     c.reseed_count,
     c.reseed_reason,
     s.state,
-    s.reason,
+    pg_catalog.regexp_replace(s.reason, h.hidden, '') AS reason,
     s.delivered_position,
     s.acknowledged_position,
     s.transactions AS queued_transactions,
@@ -1033,6 +1034,9 @@ FROM trickle_control.consumer_group AS g
 INNER JOIN trickle_store.consumer AS c ON g.id = c.id
 INNER JOIN trickle_store.visible_stream AS v ON c.leader = v.stream
 CROSS JOIN LATERAL trickle_store.group_status(g.id) AS s
+CROSS JOIN LATERAL (
+    SELECT CASE WHEN trickle_store.is_granted_select(v.stream) THEN '^' ELSE '[{].*[}]' END AS hidden
+) AS h
 -- What has paused one of a transformation's partitions.
 LEFT JOIN LATERAL (
     SELECT r.change_id, r.error, r.error_code FROM trickle_control.quarantine AS q
@@ -1383,7 +1387,8 @@ SELECT
     n.full_requeries,
     r.failing,
     r.oversized,
-    r.shortest_replay
+    r.shortest_replay,
+    trickle_store.cause_of(r.error_code) AS cause
 FROM trickle_store.visible_live_query AS v
 LEFT JOIN trickle_store.live_query AS q ON v.name = q.name
 CROSS JOIN LATERAL trickle_store.observe_cursor(q.consumer) AS c
@@ -1391,6 +1396,7 @@ CROSS JOIN LATERAL trickle_store.describe_requeries(coalesce(q.requeries, '{}'))
 CROSS JOIN LATERAL (
     SELECT
         pg_catalog.count(*) FILTER (WHERE e.error IS NOT NULL AND e.error_code <> 'TK061') AS failing,
+        pg_catalog.min(e.error_code) FILTER (WHERE e.error IS NOT NULL AND e.error_code <> 'TK061') AS error_code,
         pg_catalog.count(*) FILTER (WHERE e.error_code = 'TK061') AS oversized,
         -- A version is a time, in microseconds.
         pg_catalog.min(trickle_store.age_of(pg_catalog.to_timestamp(e.oldest / 1e6))) FILTER (
@@ -1845,6 +1851,8 @@ CREATE TABLE trickle_store.token_issuer (
     logins oid[] NOT NULL,
     member oid NOT NULL
 );
+-- pg_read_all_data may read pg_statistic.
+ALTER TABLE trickle_store.token_issuer ALTER keys SET STATISTICS 0;
 
 CREATE FUNCTION trickle.create_token_issuer(
     name text, options jsonb, if_not_exists boolean DEFAULT false, or_replace boolean DEFAULT false
@@ -1874,6 +1882,63 @@ FROM trickle_store.token_issuer
 WHERE pg_catalog.pg_has_role(created_by, 'USAGE') OR trickle_store.admin_role() = 'trickle_admin';
 GRANT SELECT ON trickle.token_issuers TO public;
 COMMENT ON VIEW trickle.token_issuers IS 'whose JWTs are accepted, and as which roles';
+
+CREATE OR REPLACE FUNCTION trickle_store.live_findings(patience interval) RETURNS SETOF trickle_store.finding
+LANGUAGE sql VOLATILE
+BEGIN ATOMIC
+    SELECT f.severity, f.component, q.id, q.name, f.problem, f.next_step
+    FROM trickle_store.watched_live_query AS q
+    CROSS JOIN LATERAL (
+        VALUES
+        (
+            q.has_failed,
+            'ERROR', 'live', 'the worker cannot follow it' || coalesce(': ' || q.error, ''),
+            'Mend what last_error in trickle.live_queries tells its owner. The worker keeps trying.'
+        ),
+        (
+            q.failing > 0,
+            'ERROR', 'live', 'results whose requery fails: ' || q.failing || coalesce('. One cause: ' || q.cause, ''),
+            'Have its owner look at last_error in trickle.live_subscriptions.'
+        ),
+        (
+            q.lag > patience,
+            'WARNING', 'live', 'it is ' || trickle_store.briefly(q.lag) || ' behind',
+            'Look for a lock on its tables, or for a live query whose requeries need an index.'
+        ),
+        (
+            q.oversized > 0,
+            'ERROR', 'quota', 'results that are larger than their role may have: ' || q.oversized,
+            'Raise trickle.max_live_result for the role.'
+        ),
+        (
+            q.shortest_replay < '10s',
+            'WARNING', 'replay',
+            'a subscriber that is away for ' || trickle_store.briefly(q.shortest_replay) || ' can get a RESET',
+            'Create it with a larger replay_events.'
+        )
+    ) AS f (is_so, severity, component, problem, next_step)
+    WHERE f.is_so
+    UNION ALL
+    SELECT
+        CASE WHEN r.used >= r.quota THEN 'ERROR' ELSE 'WARNING' END AS severity,
+        'quota' AS component,
+        NULL AS id,
+        r.name,
+        pg_catalog.format('the role has %s of the %s live subscriptions that it may', r.used, r.quota) AS problem,
+        'Raise trickle.max_live_subscriptions for the role.' AS next_step
+    FROM trickle_store.watched_quota AS r
+    WHERE r.used >= 0.9 * r.quota
+    UNION ALL
+    SELECT
+        'ERROR' AS severity,
+        'http' AS component,
+        NULL AS id,
+        i.name,
+        'the token issuer is not in force, so its JWTs are refused' AS problem,
+        'Replace it as a role that can log in, and can SET ROLE to each of its roles.' AS next_step
+    FROM trickle.token_issuers AS i
+    WHERE NOT i.is_in_force;
+END;
 
 -- What no view needs any more.
 

@@ -55,6 +55,8 @@ CREATE TABLE trickle_store.token_issuer (
     logins oid[] NOT NULL,
     member oid NOT NULL
 );
+-- pg_read_all_data may read pg_statistic.
+ALTER TABLE trickle_store.token_issuer ALTER keys SET STATISTICS 0;
 
 CREATE FUNCTION trickle.create_token_issuer(
     name text, options jsonb, if_not_exists boolean DEFAULT false, or_replace boolean DEFAULT false

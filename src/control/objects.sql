@@ -290,7 +290,8 @@ SELECT
     n.full_requeries,
     r.failing,
     r.oversized,
-    r.shortest_replay
+    r.shortest_replay,
+    trickle_store.cause_of(r.error_code) AS cause
 FROM trickle_store.visible_live_query AS v
 LEFT JOIN trickle_store.live_query AS q ON v.name = q.name
 CROSS JOIN LATERAL trickle_store.observe_cursor(q.consumer) AS c
@@ -298,6 +299,7 @@ CROSS JOIN LATERAL trickle_store.describe_requeries(coalesce(q.requeries, '{}'))
 CROSS JOIN LATERAL (
     SELECT
         pg_catalog.count(*) FILTER (WHERE e.error IS NOT NULL AND e.error_code <> 'TK061') AS failing,
+        pg_catalog.min(e.error_code) FILTER (WHERE e.error IS NOT NULL AND e.error_code <> 'TK061') AS error_code,
         pg_catalog.count(*) FILTER (WHERE e.error_code = 'TK061') AS oversized,
         -- A version is a time, in microseconds.
         pg_catalog.min(trickle_store.age_of(pg_catalog.to_timestamp(e.oldest / 1e6))) FILTER (

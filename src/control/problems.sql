@@ -413,7 +413,7 @@ BEGIN ATOMIC
         ),
         (
             q.failing > 0,
-            'ERROR', 'live', 'results whose requery fails: ' || q.failing,
+            'ERROR', 'live', 'results whose requery fails: ' || q.failing || coalesce('. One cause: ' || q.cause, ''),
             'Have its owner look at last_error in trickle.live_subscriptions.'
         ),
         (
@@ -443,7 +443,17 @@ BEGIN ATOMIC
         pg_catalog.format('the role has %s of the %s live subscriptions that it may', r.used, r.quota) AS problem,
         'Raise trickle.max_live_subscriptions for the role.' AS next_step
     FROM trickle_store.watched_quota AS r
-    WHERE r.used >= 0.9 * r.quota;
+    WHERE r.used >= 0.9 * r.quota
+    UNION ALL
+    SELECT
+        'ERROR' AS severity,
+        'http' AS component,
+        NULL AS id,
+        i.name,
+        'the token issuer is not in force, so its JWTs are refused' AS problem,
+        'Replace it as a role that can log in, and can SET ROLE to each of its roles.' AS next_step
+    FROM trickle.token_issuers AS i
+    WHERE NOT i.is_in_force;
 END;
 
 CREATE FUNCTION trickle_store.running_findings(patience interval) RETURNS SETOF trickle_store.finding

@@ -49,7 +49,8 @@ Reply refusal(int status) {
                                                    "Try again."};
     if (status == MHD_HTTP_UNAUTHORIZED)
         words = {"the request has no valid access token",
-                 "Get one from trickle.create_access_token(), and send it as Authorization: Bearer."};
+                 "Get one from trickle.create_access_token(), and send it as Authorization: Bearer. A JWT takes at "
+                 "most 8 kB, and needs a token issuer, and ?database= if several databases have one."};
     else if (status == MHD_HTTP_NOT_FOUND)
         words = {"there is no such route", "The routes are /, /metrics and /live/NAME."};
     else if (status == MHD_HTTP_METHOD_NOT_ALLOWED)

@@ -193,6 +193,12 @@ std::optional<Issuer> lock_issuer(const char *name) {
     return issuers.find({name});
 }
 
+/// An issuer here bears on other databases, whose users' URLs must then name theirs.
+void require_right_to_issue() {
+    if (!DatumGetBool(DirectFunctionCall2(has_database_privilege_id, MyDatabaseId, CStringGetTextDatum("CREATE"))))
+        pg::require_admin_role(pg::AdminRole::Admin, "make a token issuer without CREATE on the database");
+}
+
 void require_control(const Issuer &row, const char *action) {
     if (!has_privs_of_role(GetUserId(), row.maker.role))
         pg::require_admin_role(pg::AdminRole::Admin, action);
@@ -235,6 +241,7 @@ TRICKLE_SQL_FUNCTION(trickle_create_token_issuer) {
     enum { name, options, if_not_exists, or_replace };
     hiding_statement([&] {
         table::require_writable("create_token_issuer()");
+        require_right_to_issue();
         pg::Arguments arguments(fcinfo);
         pg::IfTaken if_taken = arguments.if_taken(if_not_exists, or_replace);
         Issuer row = issuer_from(arguments.new_name(name), arguments.options(options, option_keys));

@@ -117,9 +117,10 @@ function confirm(item, action, done) {
     run = null;
     done();
     // It may have been closed meanwhile, and be asking about something else.
-    if (dialog.onsubmit !== question) return;
+    if (dialog.onsubmit !== question) return problem && alert(`${label} ${item.name}: ${problem}`);
     update(problem);
     if (!problem) dialog.close();
+    else if (!dialog.open) dialog.showModal();
   };
   update();
   dialog.showModal();
