@@ -102,10 +102,9 @@ pg::Vector<Membership> memberships_in(Node *conjunct) {
                IsA(conjunct, ScalarArrayOpExpr) && any->useOr) {
         found.push_back({pg::nth(any->args, 0), any->opno, any->inputcollid, 1, elements_of(pg::nth(any->args, 1))});
     } else if (const auto *link = reinterpret_cast<SubLink *>(conjunct); IsA(conjunct, SubLink)) {
-        const OpExpr *test = link->subLinkType == ANY_SUBLINK ? as_comparison(link->testexpr) : nullptr;
-        if (test && IsA(pg::strip_relabels(pg::nth(test->args, 1)), Param))
-            found.push_back(
-                {pg::nth(test->args, 0), test->opno, test->inputcollid, 1, castNode(Query, link->subselect)});
+        const OpExpr *in = link->subLinkType == ANY_SUBLINK ? as_comparison(link->testexpr) : nullptr;
+        if (in && IsA(pg::strip_relabels(pg::nth(in->args, 1)), Param))
+            found.push_back({pg::nth(in->args, 0), in->opno, in->inputcollid, 1, castNode(Query, link->subselect)});
         else if (link->subLinkType == EXISTS_SUBLINK)
             add_correlations(castNode(Query, link->subselect), found);
     }
