@@ -5,6 +5,7 @@
 #include "sync/definition/lifecycle.hpp"
 #include "sync/definition/scope.hpp"
 #include "sync/pipeline/reconcile.hpp"
+#include "pg/fence.hpp"
 
 namespace trickle::sync {
 
