@@ -17,7 +17,7 @@ namespace {
 ProcessUtility_hook_type next_utility_hook = nullptr;
 
 /// In the transaction's memory.
-pg::Vector<Task> due_at_commit;
+pg::Vector<Task> due_at_commit, due_at_release;
 bool changes_databases = false;
 
 Round survey_database(const Run &) {
@@ -35,14 +35,21 @@ Round survey_database(const Run &) {
 void on_transaction(XactEvent event, void *) {
     if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
         return;
-    for (const Task &task : std::exchange(due_at_commit, {}))
-        if (event == XACT_EVENT_COMMIT)
-            task.summon();
+    if (pg::Vector<Task> due = std::exchange(due_at_commit, {}); event == XACT_EVENT_COMMIT)
+        due_at_release = due;
     if (std::exchange(changes_databases, false))
         locked([] {
             shared->have_databases_changed = true;
             wake(shared->launcher);
         });
+}
+
+/// The server tells other processes of a commit's DDL only after on_transaction(). A worker that was summoned before
+/// that could go by its caches, find nothing to do, and not be called again.
+void on_release(ResourceReleasePhase phase, bool, bool, void *) {
+    if (phase == RESOURCE_RELEASE_AFTER_LOCKS)
+        for (const Task &task : std::exchange(due_at_release, {}))
+            task.summon();
 }
 
 /// Ends our workers in a database that a command needs to itself. It takes the lock that the command will, so that
@@ -142,6 +149,7 @@ void survey_at_commit() {
 
 void install() {
     RegisterXactCallback(on_transaction, nullptr);
+    RegisterResourceReleaseCallback(on_release, nullptr);
     if (!process_shared_preload_libraries_in_progress)
         return;
     pg::request_shared_area({"trickle pool", [] { return sizeof(Shared); }, attach});
