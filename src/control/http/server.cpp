@@ -6,6 +6,7 @@
 #include <cstdarg>
 #include <cstring>
 #include <utility>
+#include <algorithm>
 
 namespace trickle::http {
 

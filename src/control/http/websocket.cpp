@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <sys/socket.h>
 #include <utility>
+#include <netinet/in.h>
 
 namespace trickle::http {
 
