@@ -153,6 +153,22 @@ TRICKLE_SQL_FUNCTION(trickle_declared_tables) {
     return oid_array(CatalogTable::check_all());
 }
 
+std::optional<FormData_pg_attribute> latest_attribute(Oid table, AttrNumber number) {
+    ScanKeyData keys[2];
+    ScanKeyInit(&keys[0], Anum_pg_attribute_attrelid, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(table));
+    ScanKeyInit(&keys[1], Anum_pg_attribute_attnum, BTEqualStrategyNumber, F_INT2EQ, Int16GetDatum(number));
+    Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
+    Relation catalog = table_open(AttributeRelationId, AccessShareLock);
+    SysScanDesc scan = systable_beginscan(catalog, AttributeRelidNumIndexId, true, snapshot, 2, keys);
+    std::optional<FormData_pg_attribute> found;
+    if (HeapTuple row = systable_getnext(scan))
+        memcpy(&found.emplace(), GETSTRUCT(row), ATTRIBUTE_FIXED_PART_SIZE);
+    systable_endscan(scan);
+    table_close(catalog, AccessShareLock);
+    UnregisterSnapshot(snapshot);
+    return found;
+}
+
 std::optional<FormData_pg_class> class_of(Oid table, Snapshot snapshot) {
     std::optional<FormData_pg_class> found;
     each_system_row(RelationRelationId, ClassOidIndexId, Anum_pg_class_oid, table, snapshot,

@@ -135,5 +135,7 @@ void each_system_row(Oid catalog, Oid index, AttrNumber column, Oid value, Snaps
 
 /// The table's row in pg_class as the snapshot shows it.
 std::optional<FormData_pg_class> class_of(Oid table, Snapshot snapshot);
+/// For one who has no lock on the table, and whose caches may yet have to hear of a commit that snapshots show.
+std::optional<FormData_pg_attribute> latest_attribute(Oid table, AttrNumber number);
 
 } // namespace trickle::pg

@@ -1,5 +1,6 @@
 #include "sync/mapping/transform.hpp"
 
+#include "pg/catalog/catalog.hpp"
 #include "pg/session/settings.hpp"
 #include "plan/dependencies/purity.hpp"
 #include "plan/dependencies/fingerprint.hpp"
@@ -100,9 +101,9 @@ bool has_type(const relay::Column &column) {
 pg::ColumnType type_of(const relay::Table &table, const relay::Column &column) {
     if (!has_type(column))
         return {TEXTOID, -1, DEFAULT_COLLATION_OID};
-    if (HeapTuple now = SearchSysCacheCopyAttNum(table.root, column.number);
-        now && pg::form_of<FormData_pg_attribute>(now).atttypid == column.type)
-        return pg::ColumnType::of(&pg::form_of<FormData_pg_attribute>(now));
+    if (std::optional<FormData_pg_attribute> now = pg::latest_attribute(table.root, column.number);
+        now && now->atttypid == column.type)
+        return pg::ColumnType::of(&*now);
     return {column.type, -1, get_typcollation(column.type)};
 }
 
