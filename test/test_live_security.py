@@ -93,9 +93,10 @@ def test_a_setting_that_a_policy_reads_must_be_in_the_scope(session, as_tenant):
 
 def test_a_function_sees_the_scope_and_nothing_else_of_the_session(session, as_tenant):
     session.execute(
-        """CREATE FUNCTION may_see(int) RETURNS boolean STABLE LANGUAGE plpgsql AS $$ BEGIN
+        """CREATE FUNCTION may_see(int) RETURNS boolean STABLE LANGUAGE plpgsql AS $$ DECLARE who name; BEGIN
+            EXECUTE 'SELECT session' || '_user' INTO who;
             RETURN $1::text IN (current_setting('app.tenant', true), current_setting('app.' || 'also', true))
-                OR (SELECT rolsuper AND current_setting('role') = 'none' FROM pg_roles WHERE rolname = session_user);
+                OR (SELECT rolsuper AND current_setting('role') = 'none' FROM pg_roles WHERE rolname = who);
         END $$"""
     )
     protect(session, "may_see(tenant)")
@@ -268,6 +269,19 @@ def test_the_setting_role_is_the_subscribers_own(session, database, new_user):
     assert subscriptions[0].rows != subscriptions[1].rows
     for number, subscription in enumerate(subscriptions):
         assert subscription.after(f"UPDATE ticket SET title = 'new {number}'", session)
+
+
+def test_a_function_may_use_session_user_only_if_that_is_the_subscriber(database, session, new_user):
+    user, query = new_user(), LiveQuery(session, ALL).grant()
+    session.execute("CREATE FUNCTION who() RETURNS text STABLE LANGUAGE plpgsql AS 'BEGIN RETURN session_user; END'")
+    protect(session, "title = who()")
+    mine, name = query.subscribe(session=user), user.value("SELECT current_user")
+    mine.kinds()
+    assert mine.after(f"UPDATE ticket SET title = '{name}' WHERE id = 1", session) == ["ADD"]
+    other = database.connect()
+    other.execute(f"SET ROLE {name}")
+    with raises("0A000", "session_user"):
+        query.subscribe(session=other)
 
 
 def test_session_user_and_writes_are_refused(session, new_user):

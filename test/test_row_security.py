@@ -178,6 +178,30 @@ def test_policy_on_the_session_user_is_refused(session, owner, value):
         StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO")
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "LANGUAGE plpgsql AS 'BEGIN RETURN SESSION_USER; END'",
+        "LANGUAGE plpgsql AS $$ BEGIN RETURN current_setting('role'); END $$",
+        "SECURITY DEFINER RETURN session_user",
+        "SECURITY DEFINER RETURN current_setting('application_name')",
+    ],
+)
+def test_policy_whose_function_asks_for_the_session_user_is_refused(session, owner, body):
+    session.execute(
+        f"""CREATE FUNCTION who() RETURNS text STABLE {body};
+        CREATE FUNCTION is_mine(text) RETURNS boolean STABLE LANGUAGE plpgsql AS 'BEGIN RETURN $1 = who(); END';
+        ALTER POLICY shown ON item USING (is_mine(note))"""
+    )
+    with raises("0A000", "row security depends on"):
+        StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO")
+    session.execute(
+        """CREATE OR REPLACE FUNCTION is_mine(text) RETURNS boolean STABLE LANGUAGE plpgsql
+            AS $$ DECLARE answer boolean; BEGIN EXECUTE 'SELECT true' INTO answer; RETURN answer; END $$"""
+    )
+    assert StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO").contents()
+
+
 def test_policy_for_the_owner_of_the_database_follows_that(database, session, owner, role):
     session.execute(f"ALTER POLICY shown ON item TO pg_database_owner; ALTER DATABASE {database.name} OWNER TO {role}")
     totals = StreamTable(owner, "totals", TOTALS)

@@ -14,6 +14,7 @@
 #include "plan/rewrites/inline.hpp"
 #include "plan/rewrites/settle.hpp"
 #include "plan/rewrites/clock.hpp"
+#include "plan/dependencies/foundations.hpp"
 
 extern "C" {
 #include "catalog/pg_inherits.h"
@@ -149,19 +150,22 @@ void add_sources(pg::Vector<Source> &sources, const Stage &reader) {
 }
 
 void refuse_policies_on_session_user(const Query *query) {
-    auto is_session_user = [](Node *node, int) {
-        return IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER;
-    };
     pg::each_node(query, [&](Node *node, int) {
         List *policies = IsA(node, RangeTblEntry) ? castNode(RangeTblEntry, node)->securityQuals : NIL;
-        const char *cause = pg::any_node(policies, is_session_user) ? "session_user" : nullptr;
-        for (const char *name : settings_in(policies))
+        if (policies == NIL)
+            return;
+        Foundations bodies = named_foundations_of(policies);
+        bool reads_user =
+            bodies.reads_session_user || pg::any_node(policies, [](Node *part, int) { return is_session_user(part); });
+        const char *cause = reads_user ? "session_user" : nullptr;
+        bodies.settings.append(settings_in(policies));
+        for (const char *name : bodies.settings)
             cause = names_the_session(name) ? psprintf("the setting \"%s\"", name) : cause;
         if (cause)
             ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                     errmsg("a stream table cannot read table \"%s\", whose row security depends on %s",
                            get_rel_name(castNode(RangeTblEntry, node)->relid), cause),
-                    errhint("Use current_user in the policy, which is the stream table's owner."));
+                    errhint("Use current_user in the policy and its functions. That is the stream table's owner."));
     });
 }
 

@@ -14,6 +14,7 @@
 #include "plan/limits.hpp"
 #include "pg/ddl/dependants.hpp"
 #include "live/definition/rules.hpp"
+#include "plan/dependencies/settings.hpp"
 
 namespace trickle::live {
 
@@ -28,7 +29,7 @@ void require_repeatable(const Query *query) {
         if (IsA(node, RangeTblEntry) && castNode(RangeTblEntry, node)->rtekind == RTE_RELATION &&
             get_rel_persistence(castNode(RangeTblEntry, node)->relid) == RELPERSISTENCE_TEMP)
             cause = "a temporary table";
-        if (IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER)
+        if (plan::is_session_user(node))
             cause = "session_user";
     });
     if (cause)

@@ -49,25 +49,6 @@ const char *session_value(const char *name) {
     return pg::is_background() ? value_or_empty(value) : value;
 }
 
-/// Those whose names stand in its body as they do in current_setting('app.tenant').
-pg::Vector<const char *> settings_read_by(Oid function) {
-    HeapTuple tuple = SearchSysCacheCopy1(PROCOID, ObjectIdGetDatum(function));
-    bool is_null = true;
-    if (Datum body = tuple ? SysCacheGetAttr(PROCOID, tuple, Anum_pg_proc_prosqlbody, &is_null) : 0; !is_null)
-        return plan::settings_in(stringToNode(TextDatumGetCString(body)));
-    pg::Vector<const char *> names;
-    constexpr std::string_view call = "current_setting";
-    const char *source =
-        tuple ? TextDatumGetCString(SysCacheGetAttr(PROCOID, tuple, Anum_pg_proc_prosrc, &is_null)) : "";
-    while ((source = strcasestr(source, call.data())) != nullptr) {
-        source += call.size();
-        source += strspn(source, " \t\r\n(");
-        if (*source == '\'')
-            names.push_back(pnstrdup(source + 1, strcspn(source + 1, "'")));
-    }
-    return names;
-}
-
 /// Of the settings that name the session, a requery can show only the role, and only none or its own.
 void add_session_setting(const char *name, Scope &scope) {
     const char *value = session_value(name);
@@ -100,7 +81,7 @@ void require_privileges(Query *query) {
         return false;
     };
     pg::each_node(query, [&](Node *node, int) {
-        if (IsA(node, SQLValueFunction) && castNode(SQLValueFunction, node)->op == SVFOP_SESSION_USER)
+        if (plan::is_session_user(node))
             ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
                     errmsg("a live query and its policies cannot use session_user"),
                     errhint("Use current_user, which is the subscriber."));
@@ -175,7 +156,8 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
 
     plan::Meaning meaning = plan::meaning_of(bound.query, true);
     plan::Foundations foundations = plan::foundations_of(bound.query);
-    bound.functions = foundations.functions;
+    bound.settings = plan::settings_in(bound.query);
+    bound.settings.append(foundations.settings);
     core::Digest version;
     version.add(definition.fingerprint);
     version.add(meaning.definitions);
@@ -188,10 +170,12 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
 }
 
 void complete_scope(const Definition &definition, const Bound &bound, Scope &scope) {
-    pg::Vector<const char *> names = plan::settings_in(bound.query);
-    for (Oid function : bound.functions)
-        names.append(settings_read_by(function));
-    for (const char *name : names) {
+    if (GetSessionUserId() != scope.role && plan::named_foundations_of(bound.query).reads_session_user)
+        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("a function of live query \"%s\" or of a policy uses session_user, which is not the subscriber",
+                       definition.name),
+                errhint("Use current_user, or log in as the subscriber."));
+    for (const char *name : bound.settings) {
         if (plan::names_the_session(name))
             add_session_setting(name, scope);
         const char *value = pg::is_custom_setting(name) ? session_value(name) : nullptr;

@@ -44,15 +44,15 @@ struct Bound {
     int64 limit;
     /// Changes with the live query, and with any view, policy, function or membership that decides on its rows.
     uint64 policy_version;
-    /// Those of the user's that it may call, at any depth.
-    pg::Vector<Oid> functions;
+    /// Those that it, or a function that it may call, reads by name.
+    pg::Vector<const char *> settings;
 };
 
 /// Within run_in_scope(). Raises if the subscriber lacks any privilege that it takes.
 Bound bind(const Definition &definition, const Scope &scope, const Parameters &parameters);
 
-/// Adds the role and the other custom settings that the query, its policies or its functions can be seen to read.
-/// Raises if the session has a value of its own for any of the latter, since its own query would then give other rows.
+/// Adds to the scope the settings that the query reads beyond it. Raises if the session has a value of its own for one,
+/// or another session_user than a requery would have, since the subscriber's own query would then give other rows.
 void complete_scope(const Definition &definition, const Bound &bound, Scope &scope);
 
 /// Subscriptions share a result exactly if this is equal.
