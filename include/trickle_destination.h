@@ -50,6 +50,8 @@ extern "C" {
 #define TRICKLE_PARTIAL_SWAP 0x100U
 /* Since version 2. It writes a value by its column's precision and scale, and a key by its columns' names. */
 #define TRICKLE_TYPED_VALUES 0x200U
+/* Since version 2. It is a log, and yet two syncs of one server cannot share a target. */
+#define TRICKLE_EXCLUSIVE_TARGETS 0x400U
 
 /* How a row is given: as a JSON object, or as each column's text. */
 #define TRICKLE_FORMAT_JSON 0x1U

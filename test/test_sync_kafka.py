@@ -266,6 +266,13 @@ def test_a_new_prefix_does_not_lead_into_anothers_topic(session, sync, destinati
     sync.catch_up()
 
 
+def test_two_syncs_cannot_start_on_one_empty_topic(session, destination):
+    session.execute("TRUNCATE item")
+    Sync(session, destination).create()
+    with raises("42710", "overlaps"):
+        Sync(session, destination, "second").create()
+
+
 @pytest.mark.slow
 def test_a_target_names_its_topic_and_two_tables_cannot_share_one(session, destination):
     session.execute("CREATE TABLE more (id int PRIMARY KEY); SELECT trickle.create_stream('both', '{item,more}')")

@@ -258,7 +258,8 @@ constexpr TrickleOption options[] = {{"url", TRICKLE_OPTION_REQUIRED, check_url}
 
 // Only JSON names its columns, and a backlog's rows may have others than their target.
 constexpr TrickleDestination destination =
-    describe<Connection>(TRICKLE_DELETES | TRICKLE_OLD_ROWS | TRICKLE_TYPED_VALUES, TRICKLE_FORMAT_JSON, options);
+    describe<Connection>(TRICKLE_DELETES | TRICKLE_OLD_ROWS | TRICKLE_TYPED_VALUES | TRICKLE_EXCLUSIVE_TARGETS,
+                         TRICKLE_FORMAT_JSON, options);
 
 } // namespace
 

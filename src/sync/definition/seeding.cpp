@@ -39,14 +39,14 @@ void require_apart(const Target &target, std::span<const Target> others, const c
         if (&other != &target && overlap(target.name, other.name))
             ereport(ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
                     errmsg("target \"%s\" overlaps target \"%s\" of sync \"%s\"", target.name, other.name, sync),
-                    errdetail("Each would remove the other's rows."),
+                    errdetail("Each would remove or overwrite the other's rows."),
                     errhint("Give it another name, in the option \"targets\"."));
 }
 
 void require_own_targets(const Plan &plan, const Targets &targets, const Endpoint &endpoint) {
     for (const Target &target : targets.all)
         require_apart(target, targets.all.span(), plan.definition.name);
-    if (!endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS))
+    if (!endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS) && !endpoint.can(TRICKLE_EXCLUSIVE_TARGETS))
         return;
     pg::lock_name(plan.server, "targets");
     for (const relay::Group &group : relay::all_groups())

@@ -192,7 +192,7 @@ TRICKLE_SQL_FUNCTION(trickle_capabilities) {
     constexpr const char *names[] = {"TRANSACTIONAL_BATCHES", "IDEMPOTENT_UPSERTS", "DELETES",
                                      "COLOCATED_CHECKPOINT",  "RECONCILIATION",     "ALIAS_SWAP",
                                      "WHOLE_TRANSACTIONS",    "OLD_ROWS",           "PARTIAL_SWAP",
-                                     "TYPED_VALUES"};
+                                     "TYPED_VALUES",          "EXCLUSIVE_TARGETS"};
     uint32 capabilities = module_of(GetForeignDataWrapper(PG_GETARG_OID(0)))->capabilities;
     pg::Vector<const char *> present;
     for (int bit = 0; const char *name : names)
