@@ -254,7 +254,8 @@ struct TrickleHost {
     /* It goes to the server's log. One that comes from write() shows in trickle.health() too. */
     void (*warn)(TrickleHost *host, const char *message);
     void (*reject)(TrickleHost *host, size_t record, const char *message);
-    /* For scan(). Reads id, and document or values; with values, id may be null. Returns false to give up. */
+    /* For scan() and its like. Reads id, and document or values; with values, id may be null. Returns false to give up.
+     */
     bool (*found)(TrickleHost *host, const TrickleRecord *row);
 
     /* The rest is since version 2. Its results last until the call into the module ends. */
@@ -266,6 +267,8 @@ struct TrickleHost {
     void (*put_off)(TrickleHost *host, int32_t milliseconds);
     /* For read_checkpoint(). Call it for every target that has gone, or for none. Only those are copied again. */
     void (*lose)(TrickleHost *host, uint32_t target);
+    /* Like reject(), where a foreign key is the cause. If rows are yet to be backfilled, a rebuild follows. */
+    void (*reject_reference)(TrickleHost *host, size_t record, const char *message);
 };
 
 /* The functions return a TrickleStatus. */
@@ -308,6 +311,18 @@ typedef struct TrickleDestination {
      * row with scan(); and without that too, a first sync needs "on_existing": "replace".
      */
     int32_t (*inspect)(void *connection, uint32_t target, TrickleOccupancy *occupancy);
+    /*
+     * Since version 2. Both may be NULL, and need scan(). With them a scheduled reconciling takes a table in pieces.
+     *
+     * look_up() passes to host->found() the rows that have these keys, which are given as DELETE records.
+     */
+    int32_t (*look_up)(void *connection, uint32_t target, const TrickleRecord *keys, size_t key_count);
+    /*
+     * Passes some thousands of keys to host->found(), as ids or among values, and replaces `cursor` by a text that
+     * says where to go on, perhaps on another connection. That is empty before the first call and after the last. A
+     * key has to come at least once unless its row is written meanwhile.
+     */
+    int32_t (*list_keys)(void *connection, uint32_t target, char cursor[TRICKLE_CHECKPOINT_SIZE]);
 } TrickleDestination;
 
 typedef const TrickleDestination *TrickleGetDestination(void);

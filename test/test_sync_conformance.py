@@ -297,6 +297,26 @@ def test_reconciling_lists_and_repairs(session, destination, sync):
     assert sync.reseeds() == (0, None)
 
 
+def test_scheduled_reconciling_finds_drift_in_every_piece(database, session, destination, sync):
+    if not destination.is_keyed:
+        pytest.skip("a log cannot be reconciled")
+    before = sync.shown("acknowledged_position")
+    session.execute("INSERT INTO item SELECT generate_series(10, 22000)")
+    sync.wait_for(f"acknowledged_position > {before}", 90)
+    for key in (1, 11_000, 21_999):
+        destination.remove("item", key)
+        destination.put("item", {"id": key + 1, "kind": 0, "amount": -3, "note": None})
+        destination.put("item", {"id": -key, "kind": 0, "amount": 0, "note": None})
+    with WaitPoint(database, "sync_scanned") as stop:
+        sync.alter(reconcile_every="1s")
+        until(stop.stopped)
+        # Three pieces of the source's rows come before the first of the destination's keys.
+        for _ in range(3):
+            stop.let_one_pass()
+    sync.wait_for("last_difference_count > 0")
+    assert sync.shown("last_difference_count") == 9
+
+
 def write_until(database, is_over):
     writer, chance = database.connect(), random.Random(7)
     while not is_over.wait(0.005):

@@ -5,7 +5,7 @@ import pytest
 from support.checks import raises
 from support.streams import create_stream
 from support.syncs import Sync
-from support.waiting import WaitPoint, until
+from support.waiting import WaitPoint, impatient, until
 
 
 @pytest.fixture
@@ -34,6 +34,85 @@ def test_sync_goes_on_while_it_is_compared_and_its_changes_are_no_drift(database
         both.catch_up()
     both.wait_for("last_reconciled_at IS NOT NULL")
     assert both.shown("last_difference_count") == 0
+
+
+def compared(sync):
+    sync.alter(reconcile_every="1d")
+    sync.wait_for("last_reconciled_at IS NOT NULL")
+    return sync.shown("last_difference_count")
+
+
+def test_changes_between_pieces_are_no_drift_and_no_lock_is_held_meanwhile(database, session, destination, sync):
+    session.execute("INSERT INTO item SELECT generate_series(10, 70000)")
+    until(lambda: destination.session.value("SELECT count(*) FROM item") == 70000)
+    destination.session.execute("UPDATE item SET id = 0 WHERE id = 69999")
+    other = impatient(database)
+    with WaitPoint(database, "sync_scanned") as stop:
+        sync.alter(reconcile_every="1d")
+        until(stop.stopped)
+        # Seven pieces of rows, and two of keys.
+        for piece in range(1, 9):
+            other.execute("BEGIN; LOCK item; REINDEX TABLE item; COMMIT")
+            other.execute(f"DELETE FROM item WHERE id = {piece * 8000}; INSERT INTO item VALUES (-{piece})")
+            other.execute(f"UPDATE item SET amount = -1 WHERE id % 1000 = {piece}")
+            stop.let_one_pass()
+    sync.wait_for("last_reconciled_at IS NOT NULL")
+    assert sync.shown("last_difference_count") == 2
+
+
+def partitioned(strategy, *bounds):
+    made = f"CREATE TABLE t (gone int, v int, k text PRIMARY KEY) PARTITION BY {strategy} (k); ALTER TABLE t DROP gone"
+    return ";".join([made, *(f"CREATE TABLE t{i} PARTITION OF t {bound}" for i, bound in enumerate(bounds))])
+
+
+HALF = "FOR VALUES WITH (MODULUS 2, REMAINDER {})"
+FILL = "INSERT INTO t (k, v) SELECT 'k:' || n, n FROM generate_series(1, 9) n"
+# Each has the rows of FILL, and the rest of the sync's options.
+SOURCES = {
+    "hash": (f"{partitioned('HASH', HALF.format(0), HALF.format(1))}; {FILL}", {}),
+    "list": (f"""{partitioned('LIST', "FOR VALUES IN ('k:2', 'k:7')", 'DEFAULT')}; {FILL}""", {}),
+    "range": (
+        f"""{partitioned('RANGE', "FOR VALUES FROM ('k:1') TO ('k:5')", "DEFAULT PARTITION BY HASH (k)")};
+        CREATE TABLE t2 PARTITION OF t1 {HALF.format(0)}; CREATE TABLE t3 PARTITION OF t1 {HALF.format(1)}; {FILL}""",
+        {},
+    ),
+    "wider key": (f"CREATE TABLE t (v int, w int DEFAULT 1, k text UNIQUE); {FILL}", {"key": ["w", "k"]}),
+    "null key": (
+        f"CREATE TABLE t (v int, k text UNIQUE NULLS NOT DISTINCT); {FILL}; INSERT INTO t VALUES (0)",
+        {"key": ["k"]},
+    ),
+    "long key": (f"CREATE TABLE t (v int, k text PRIMARY KEY); {FILL}; INSERT INTO t VALUES (0, repeat('x', 500))", {}),
+    "filter": (
+        f"CREATE TABLE t (v int, k text PRIMARY KEY); {FILL}; INSERT INTO t VALUES (-1, 'extra'), (-1, 'hidden')",
+        {"transform": "SELECT k, v WHERE v >= 0"},
+    ),
+    "stream table": (
+        f"""CREATE TABLE b (v int, k text); {FILL.replace('INTO t', 'INTO b')}; INSERT INTO b VALUES (0);
+        SELECT trickle.create_stream_table('t', 'SELECT max(v) AS v, k FROM b GROUP BY k')""",
+        {},
+    ),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_destinations_keys_lead_to_their_rows(session, destination, source):
+    statements, options = SOURCES[source]
+    session.execute(statements)
+    create_stream(session, "t", name="ts")
+    sync = Sync(session, destination).create("ts", **options)
+    sync.wait_for("last_written_at IS NOT NULL AND NOT is_in_snapshot")
+    destination.session.execute("UPDATE t SET k = 'extra' WHERE v = 2; UPDATE t SET v = 70 WHERE v = 7")
+    assert compared(sync) == len(sync.reconcile()) == 3
+
+
+def test_key_that_the_destinations_type_refuses_is_missing(session, destination):
+    destination.session.execute("CREATE TABLE item (id smallint PRIMARY KEY, kind int, amount int, note text)")
+    sync = Sync(session, destination).create(on_error="quarantine")
+    sync.catch_up()
+    session.execute("INSERT INTO item VALUES (100000)")
+    until(sync.quarantined)
+    sync.catch_up("SELECT * FROM item WHERE id < 100")
+    assert compared(sync) == 1
 
 
 def test_comparison_that_outlasts_the_resume_window_is_put_off(database, session, both):

@@ -62,6 +62,24 @@ def test_sync_evolves_by_itself_and_copies_no_other_table(session, any_destinati
     assert sync.shown("generation") == generation and sync.reseeds()[0] == 0 and sync.reconcile() == []
 
 
+@pytest.mark.parametrize("refers_to", ["node", "zone"])
+def test_rows_of_new_tables_may_refer_to_those_of_later_pieces(session, destination, refers_to):
+    tables = f"""CREATE TABLE node (id int PRIMARY KEY, next int); CREATE TABLE zone (id int PRIMARY KEY);
+        ALTER TABLE node ADD FOREIGN KEY (next) REFERENCES {refers_to}"""
+    destination.session.execute(tables)
+    sync, _ = start(session, destination, on_schema_change="evolve")
+    versions = destination.session.rows("SELECT xmin FROM tag ORDER BY id")
+    session.execute(
+        f"""{tables}; INSERT INTO zone SELECT generate_series(1, 9000);
+        INSERT INTO node SELECT n, 9001 - n FROM generate_series(1, 9000) n"""
+    )
+    session.execute("SELECT trickle.alter_stream('both', '{item, tag, node, zone}')")
+    session.execute("DELETE FROM item WHERE id = 1")
+    for table in ("node", "zone", "item"):
+        sync.catch_up(f"TABLE {table}", table)
+    assert destination.session.rows("SELECT xmin FROM tag ORDER BY id") == versions
+
+
 def test_evolving_alters_a_table_of_the_users_own(session, destination):
     destination.session.execute(TAG.split(";")[0])
     sync, _ = start(session, destination, on_schema_change="evolve")

@@ -65,6 +65,9 @@ class Host {
     void lose(std::uint32_t target) const { host_->lose(host_, target); }
     void warn(const std::string &message) const { host_->warn(host_, message.c_str()); }
     void reject(std::size_t record, const std::string &message) const { host_->reject(host_, record, message.c_str()); }
+    void reject_reference(std::size_t record, const std::string &message) const {
+        host_->reject_reference(host_, record, message.c_str());
+    }
 
     /// Returns what `work` does, or the status for what it throws.
     template <class Work>
@@ -141,6 +144,17 @@ constexpr TrickleDestination describe(std::uint32_t capabilities, std::uint32_t 
     if constexpr (requires(Connection connection) { connection.scan(0); }) {
         table.scan = [](void *open, std::uint32_t target) {
             return Call::at(open).host.guard([&] { return Call::at(open).connection.scan(target), TRICKLE_OK; });
+        };
+        table.look_up = [](void *open, std::uint32_t target, const TrickleRecord *keys, std::size_t count) {
+            return Call::at(open).host.guard([&] {
+                return Call::at(open).connection.look_up(target, {keys, count}), TRICKLE_OK;
+            });
+        };
+        table.list_keys = [](void *open, std::uint32_t target, char *cursor) {
+            return Call::at(open).host.guard([&] {
+                std::string next = Call::at(open).connection.list_keys(target, cursor);
+                return cursor[next.copy(cursor, TRICKLE_CHECKPOINT_SIZE - 1)] = '\0', TRICKLE_OK;
+            });
         };
         table.swap = [](void *open, const char *expected) {
             return Call::at(open).host.guard([&] { return Call::at(open).connection.swap_in(expected), TRICKLE_OK; });

@@ -36,6 +36,11 @@ CREATE TABLE trickle_control.generation (
     -- How many tables the scheduled reconciling that is under way has compared, and what it has found in them.
     compared_tables bigint NOT NULL DEFAULT 0,
     differences_so_far bigint NOT NULL DEFAULT 0,
+    -- The same within the next table (TableProgress in definition/generation.hpp).
+    next_leaf oid NOT NULL DEFAULT 0,
+    next_block bigint NOT NULL DEFAULT 0,
+    next_cursor text,
+    differences_in_table bigint NOT NULL DEFAULT 0,
     -- Those that stand still until a rebuild is swapped in, while the others go on.
     stale_tables oid[],
     -- Where the checkpoint is kept here: the last position of the latest batch that was sent.

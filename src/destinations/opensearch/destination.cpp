@@ -23,6 +23,12 @@ class Connection {
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target) { scan_index(host_, http_, in_path(indexes_.index_of(target))); }
+    void look_up(std::uint32_t target, std::span<const TrickleRecord> keys) {
+        look_up_documents(host_, http_, in_path(indexes_.index_of(target)), keys);
+    }
+    std::string list_keys(std::uint32_t target, const std::string &cursor) {
+        return list_ids(host_, http_, in_path(indexes_.index_of(target)), cursor);
+    }
     void swap_in(const char *expected);
 
   private:

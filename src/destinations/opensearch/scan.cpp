@@ -55,6 +55,30 @@ void require_whole(const Json &page) {
         throw Failure("a search has failed in part");
 }
 
+/// Passes the hits to the host.
+Response report_page(const Host &host, Http &http, const std::string &path, const std::string &body) {
+    Response response = http.send({.method = "POST", .path = path, .body = body, .is_parsed = false}).good();
+    std::vector<std::string> sources;
+    response.parsed.Parse<rapidjson::kParseIterativeFlag>(cut_sources(response.body, sources).c_str());
+    require_whole(response.json());
+    for (const Json &hit : response.json()["hits"]["hits"].items()) {
+        std::string id = hit["_id"].text(),
+                    source = hit["_source"] ? std::move(sources.at(hit["_source"].number())) : "";
+        host.found({.id = {id.c_str(), id.size()}, .document = {source.c_str(), source.size()}});
+    }
+    return response;
+}
+
+Response search(Http &http, const std::string &index, const std::string &body) {
+    Response response = http.send({"POST", "/" + index + whole_search, body}).good();
+    require_whole(response.json());
+    return response;
+}
+
+std::int64_t number_of(const Json &hit) {
+    return hit["sort"].items().at(0).number();
+}
+
 } // namespace
 
 void refresh(Http &http, const std::string &index) {
@@ -67,38 +91,55 @@ void refresh(Http &http, const std::string &index) {
 
 bool has_documents(Http &http, const std::string &index) {
     refresh(http, index);
-    Response response = http.send({"POST", "/" + index + whole_search, R"({"size": 1, "_source": false})"}).good();
-    require_whole(response.json());
-    return !response.json()["hits"]["hits"].items().empty();
+    return !search(http, index, R"({"size": 1, "_source": false})").json()["hits"]["hits"].items().empty();
 }
 
 Response search_all(Http &http, const std::string &index) {
     refresh(http, index);
-    Response response = http.send({"POST", "/" + index + whole_search, R"({"size": 10000})"}).good();
-    require_whole(response.json());
-    return response;
+    return search(http, index, R"({"size": 10000})");
 }
 
 void scan_index(const Host &host, Http &http, const std::string &index) {
     refresh(http, index);
     std::string body = R"({"size": 500, "sort": ["_doc"]})";
     for (std::string path = "/" + index + whole_search + "&scroll=5m";; path = "/_search/scroll?scroll=5m") {
-        Response response = http.send({.method = "POST", .path = path, .body = body, .is_parsed = false}).good();
-        std::vector<std::string> sources;
-        response.parsed.Parse<rapidjson::kParseIterativeFlag>(cut_sources(response.body, sources).c_str());
+        Response response = report_page(host, http, path, body);
         Json page = response.json();
-        require_whole(page);
-        std::vector<Json> hits = page["hits"]["hits"].items();
-        for (const Json &hit : hits) {
-            std::string id = hit["_id"].text(),
-                        source = hit["_source"] ? std::move(sources.at(hit["_source"].number())) : "";
-            host.found({.id = {id.c_str(), id.size()}, .document = {source.c_str(), source.size()}});
-        }
         append_json_string(body = R"({"scroll_id": )", page["_scroll_id"].text());
         body += '}';
-        if (hits.empty())
+        if (page["hits"]["hits"].items().empty())
             return page["_scroll_id"] ? void(http.send({"DELETE", "/_search/scroll", body})) : void();
     }
+}
+
+void look_up_documents(const Host &host, Http &http, const std::string &index, std::span<const TrickleRecord> keys) {
+    constexpr std::size_t stride = 500;
+    refresh(http, index);
+    for (std::size_t first = 0; first < keys.size(); first += stride) {
+        std::string body = R"({"size": )" + std::to_string(stride) + R"(, "query": {"ids": {"values": [)";
+        for (const TrickleRecord &key : keys.subspan(first, std::min(stride, keys.size() - first)))
+            append_json_string(body += &key == &keys[first] ? "" : ",", view(key.id));
+        report_page(host, http, "/" + index + whole_search, body + "]}}}");
+    }
+}
+
+/// A scroll would not last from one call to the next. So it goes down the documents' sequence numbers, which each write
+/// raises: one that is written meanwhile is passed over, and cannot keep it from ending.
+std::string list_ids(const Host &host, Http &http, const std::string &index, const std::string &cursor) {
+    constexpr std::size_t size = 5000;
+    refresh(http, index);
+    Response response =
+        search(http, index,
+               R"({"_source": false, "sort": [{"_seq_no": "desc"}], "size": )" + std::to_string(size) +
+                   (cursor.empty() ? "}" : R"(, "search_after": [)" + std::to_string(std::stoll(cursor)) + "]}"));
+    std::vector<Json> hits = response.json()["hits"]["hits"].items();
+    bool is_last = hits.size() < size;
+    // Each shard counts for itself, so the last number may have more documents.
+    std::int64_t last = is_last ? -1 : number_of(hits.back());
+    for (const Json &hit : hits)
+        if (std::string id = hit["_id"].text(); number_of(hit) > last)
+            host.found({.id = {id.c_str(), id.size()}});
+    return is_last ? "" : std::to_string(last + 1);
 }
 
 } // namespace trickle::destination::opensearch

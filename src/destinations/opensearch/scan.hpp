@@ -1,4 +1,4 @@
-// Reading every document of an index.
+// Reading the documents of an index.
 #pragma once
 
 #include "destinations/opensearch/http.hpp"
@@ -17,5 +17,9 @@ Response search_all(Http &http, const std::string &index);
 
 /// Passes each document to the host, byte for byte as it was written.
 void scan_index(const Host &host, Http &http, const std::string &index);
+void look_up_documents(const Host &host, Http &http, const std::string &index, std::span<const TrickleRecord> keys);
+
+/// As list_keys() in trickle_destination.h.
+std::string list_ids(const Host &host, Http &http, const std::string &index, const std::string &cursor);
 
 } // namespace trickle::destination::opensearch

@@ -1,8 +1,9 @@
-// PostgreSQL: claiming a sync's tables, reading them back, and swapping a rebuild in.
+// PostgreSQL: claiming a sync's tables, and swapping a rebuild in.
 #include "destinations/options.hpp"
 #include "destinations/postgres/evolution.hpp"
 #include "destinations/postgres/writer.hpp"
 #include "destinations/text.hpp"
+#include "destinations/postgres/reader.hpp"
 
 #include <algorithm>
 #include <set>
@@ -25,10 +26,17 @@ class Connection {
     Occupancy inspect(std::uint32_t target);
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch) { return writer_.write(batch); }
-    void scan(std::uint32_t target);
+    void scan(std::uint32_t target) { reader_of(target).scan(); }
+    void look_up(std::uint32_t target, std::span<const TrickleRecord> keys) { reader_of(target).look_up(keys); }
+    std::string list_keys(std::uint32_t target, const std::string &cursor) {
+        return reader_of(target).list_keys(cursor);
+    }
     void swap_in(const char *expected);
 
   private:
+    Reader reader_of(std::uint32_t target) {
+        return {host_, client_, target, store_.name_of(target, host_.sync.is_staged)};
+    }
     void require_other_tables();
     Result find_others(const std::string &oids);
     void displace_others(const std::string &oids);
@@ -154,25 +162,6 @@ void Connection::claim(const TrickleClaim &claim) {
     displace_others(oids);
     client_.send(std::string("UPDATE trickle_checkpoint SET checkpoint = $3, tables = $4::text::oid[]") + of_this_sync,
                  store_.checkpoint_key({claim.next, oids}));
-    client_.run("COMMIT");
-}
-
-void Connection::scan(std::uint32_t target) {
-    std::string name = store_.name_of(target, host_.sync.is_staged), columns;
-    if (oid_of(client_, name).empty())
-        return;
-    for (const Table::Column &column : Table::describe(client_, name, host_.targets()[target]).columns)
-        append(columns, column.name);
-    client_.begin();
-    client_.send("SET LOCAL enable_seqscan = on");
-    client_.send("DECLARE trickle_scan NO SCROLL CURSOR FOR SELECT " + columns + " FROM " + rows_of(client_, name));
-    std::vector<TrickleText> values(host_.targets()[target].column_count);
-    for (Result rows(nullptr); (rows = client_.run("FETCH 500 FROM trickle_scan")).rows() > 0;)
-        for (int row = 0; row < rows.rows(); row++) {
-            for (int column = 0; TrickleText & value : values)
-                value = rows.value(row, column++);
-            host_.found({.values = values.data()});
-        }
     client_.run("COMMIT");
 }
 

@@ -30,11 +30,11 @@ std::string text_array(std::span<const TrickleText *const> rows, std::size_t col
     return out;
 }
 
+} // namespace
+
 bool is_of_key(const TrickleTarget &target, std::size_t column) {
     return std::count(target.key, target.key + target.key_count, column) > 0;
 }
-
-} // namespace
 
 std::string column_list(const Table &table) {
     std::string list;
@@ -172,6 +172,16 @@ std::string Statement::condition_of(const Kind &kind) const {
                         : (kind.action == Action::Move ? " = r.k" : " = r.c") + std::to_string(column)),
                " AND ");
     return condition;
+}
+
+std::vector<std::pair<std::string, Parameters>> Statement::searches() const {
+    std::vector<std::pair<std::string, Parameters>> all;
+    for (const auto &[kind, rows] : groups_) {
+        auto &[sql, parameters] = all.emplace_back();
+        sql = " FROM " + tables_[kind.target].rows + " AS t, " + source_of(kind, rows, parameters) + " WHERE " +
+              condition_of(kind);
+    }
+    return all;
 }
 
 void Statement::send(Client &client) const {

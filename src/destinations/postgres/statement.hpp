@@ -54,6 +54,8 @@ class Statement {
     void add_move(const TrickleRecord &old_key, const TrickleRecord &row);
     /// Does nothing if it has no records.
     void send(Client &client) const;
+    /// The FROM and WHERE of the queries that find its records' rows, as t.
+    std::vector<std::pair<std::string, Parameters>> searches() const;
 
   private:
     /// In the order in which they take effect, which frees a unique value before it is taken.
@@ -89,6 +91,8 @@ inline bool is_change_of_key(const TrickleRecord &first, const TrickleRecord &se
 
 /// Whether Statement::add_move() can take such a change, and has to because deleting the row would set off an action.
 bool needs_move(const Table &table, const TrickleTarget &target);
+
+bool is_of_key(const TrickleTarget &target, std::size_t column);
 
 /// The columns that can be written.
 std::string column_list(const Table &table);

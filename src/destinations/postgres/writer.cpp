@@ -103,7 +103,7 @@ bool Writer::write_in_order(std::span<const TrickleRecord> records, bool checks_
             if (!error.is_of_data() || bad != records.size())
                 throw;
             bad = starts.at(client_.passed() - 1);
-            host_.reject(bad, error.what());
+            error.sqlstate == "23503" ? host_.reject_reference(bad, error.what()) : host_.reject(bad, error.what());
             // Or its INSERT would stand beside the row that has kept its old key.
             if (skipped = 1 + moves(records[bad], records); skipped > 1)
                 host_.reject(bad + 1, error.what());

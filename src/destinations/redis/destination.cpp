@@ -110,6 +110,8 @@ class Connection {
     void claim(const TrickleClaim &claim);
     bool write(const TrickleBatch &batch);
     void scan(std::uint32_t target);
+    void look_up(std::uint32_t target, std::span<const TrickleRecord> keys);
+    std::string list_keys(std::uint32_t target, std::string cursor);
     void swap_in(const char *expected);
 
   private:
@@ -128,6 +130,9 @@ class Connection {
                      bool may_wait);
     void run_queued(bool is_busy = false);
     void remove(std::string_view expected, const Command &keys, std::string_view next = "");
+    /// Calls `visit(keys)` for the next few, if there are any. Returns the cursor, which is empty at both ends.
+    template <class Visit>
+    std::string some_keys(const std::string &prefix, const std::string &cursor, Visit visit);
     /// Calls `visit(keys)` for some at a time, until there are no more or `is_done` is set.
     template <class Visit>
     void each_key(const std::string &prefix, Visit visit, const bool &is_done = false);
@@ -135,6 +140,7 @@ class Connection {
     void require_no_eviction(std::string_view expected);
     bool fits(const TrickleRecord &record) const;
     void report_hash(std::uint32_t target, std::string_view id, const redisReply *fields) const;
+    void report_rows(std::uint32_t target, const Command &keys);
 
     const Host &host_;
     Client client_{host_};
@@ -240,22 +246,29 @@ void Connection::remove(std::string_view expected, const Command &keys, std::str
 }
 
 template <class Visit>
-void Connection::each_key(const std::string &prefix, Visit visit, const bool &is_done) {
-    std::string pattern, cursor = "0";
+std::string Connection::some_keys(const std::string &prefix, const std::string &cursor, Visit visit) {
+    std::string pattern;
     for (char byte : prefix)
         (pattern += '\\') += byte;
     pattern += '*';
-    do {
-        Reply reply = client_.run({"SCAN", cursor, "MATCH", pattern, "COUNT", "500"});
-        if (elements_of(reply.get()).size() != 2)
-            throw Failure("it does not answer as Redis would");
-        cursor = view(text_of(reply->element[0]));
-        Command keys;
-        for (const redisReply *key : elements_of(reply->element[1]))
-            if (view(text_of(key)).starts_with(prefix))
-                keys.push_back(view(text_of(key)));
-        keys.empty() ? host_.pause() : visit(keys);
-    } while (cursor != "0" && !is_done);
+    Reply reply = client_.run({"SCAN", cursor.empty() ? "0" : cursor.c_str(), "MATCH", pattern, "COUNT", "500"});
+    if (elements_of(reply.get()).size() != 2)
+        throw Failure("it does not answer as Redis would");
+    Command keys;
+    for (const redisReply *key : elements_of(reply->element[1]))
+        if (view(text_of(key)).starts_with(prefix))
+            keys.push_back(view(text_of(key)));
+    keys.empty() ? host_.pause() : visit(keys);
+    std::string_view next = view(text_of(reply->element[0]));
+    return std::string(next == "0" ? "" : next);
+}
+
+template <class Visit>
+void Connection::each_key(const std::string &prefix, Visit visit, const bool &is_done) {
+    std::string cursor;
+    do
+        cursor = some_keys(prefix, cursor, visit);
+    while (!cursor.empty() && !is_done);
 }
 
 Checkpoint Connection::read_checkpoint() {
@@ -401,23 +414,49 @@ void Connection::report_hash(std::uint32_t target, std::string_view id, const re
     host_.found({.id = {id.data(), id.size()}, .values = is_row ? values.data() : nullptr});
 }
 
+void Connection::report_rows(std::uint32_t target, const Command &keys) {
+    std::size_t prefix_size = prefix_of(target, host_.sync.is_staged).size();
+    // One reply at a time is in memory, however large the rows are.
+    for (std::string_view key : keys)
+        client_.send({is_hashed_ ? "HGETALL" : "GET", key});
+    for (std::string_view key : keys) {
+        Reply reply = client_.receive();
+        key.remove_prefix(prefix_size);
+        if (reply->type == REDIS_REPLY_ERROR && !view(text_of(reply.get())).starts_with("WRONGTYPE"))
+            throw Failure(reply->str);
+        if (reply->type == REDIS_REPLY_NIL || (reply->type == REDIS_REPLY_ARRAY && reply->elements == 0))
+            continue;
+        if (is_hashed_)
+            report_hash(target, key, reply.get());
+        else
+            host_.found({.id = {key.data(), key.size()}, .document = text_of(reply.get())});
+    }
+}
+
 void Connection::scan(std::uint32_t target) {
+    each_key(prefix_of(target, host_.sync.is_staged), [&](const Command &keys) { report_rows(target, keys); });
+}
+
+void Connection::look_up(std::uint32_t target, std::span<const TrickleRecord> keys) {
+    constexpr std::size_t stride = 500;
+    for (std::size_t first = 0; first < keys.size(); first += stride) {
+        std::vector<std::string> names;
+        for (const TrickleRecord &key : keys.subspan(first, std::min(stride, keys.size() - first)))
+            names.push_back(prefix_of(target, host_.sync.is_staged).append(view(key.id)));
+        report_rows(target, {names.begin(), names.end()});
+    }
+}
+
+std::string Connection::list_keys(std::uint32_t target, std::string cursor) {
     std::string prefix = prefix_of(target, host_.sync.is_staged);
-    each_key(prefix, [&](const Command &keys) {
-        // One reply at a time is in memory, however large the rows are.
-        for (std::string_view key : keys)
-            client_.send({is_hashed_ ? "HGETALL" : "GET", key});
-        for (std::string_view key : keys) {
-            Reply reply = client_.receive();
-            key.remove_prefix(prefix.size());
-            if (reply->type == REDIS_REPLY_ERROR && !view(text_of(reply.get())).starts_with("WRONGTYPE"))
-                throw Failure(reply->str);
-            if (is_hashed_)
-                report_hash(target, key, reply.get());
-            else if (reply->type != REDIS_REPLY_NIL)
-                host_.found({.id = {key.data(), key.size()}, .document = text_of(reply.get())});
-        }
-    });
+    int steps = 20;
+    do
+        cursor = some_keys(prefix, cursor, [&](const Command &keys) {
+            for (std::string_view key : keys)
+                host_.found({.id = {key.data() + prefix.size(), key.size() - prefix.size()}});
+        });
+    while (!cursor.empty() && --steps > 0);
+    return cursor;
 }
 
 /// One script for all would stop Redis for as long as that takes. So each key changes by itself, and none goes missing.

@@ -127,10 +127,9 @@ Oid create_hash_index(Oid table, const pg::Vector<int> &columns) {
     return *std::ranges::find_if(hash_indexes(table).span(), [&](Oid index) { return !before.contains(index); });
 }
 
-Lookup::Lookup(const Locator &locator, const Writer &writer)
-    : locator_(locator), slot_(table_slot_create(writer.table(), nullptr)) {
+Lookup::Lookup(const Locator &locator, Relation table) : locator_(locator), slot_(table_slot_create(table, nullptr)) {
     if (!OidIsValid(locator.index)) {
-        whole_scan_ = table_beginscan(writer.table(), GetActiveSnapshot(), 0, nullptr);
+        whole_scan_ = table_beginscan(table, GetActiveSnapshot(), 0, nullptr);
         return;
     }
     index_ = index_open(locator.index, AccessShareLock);
@@ -140,7 +139,7 @@ Lookup::Lookup(const Locator &locator, const Writer &writer)
         ScanKeyEntryInitialize(&keys_.push_back({}), 0, static_cast<AttrNumber>(i + 1), BTEqualStrategyNumber,
                                InvalidOid, index_->rd_indcollation[i], equality, 0);
     }
-    scan_ = pg::begin_index_scan(writer.table(), index_, GetActiveSnapshot(), keys_.size());
+    scan_ = pg::begin_index_scan(table, index_, GetActiveSnapshot(), keys_.size());
 }
 
 void Lookup::start(Row row, int64 hash) {

@@ -30,7 +30,8 @@ const char *column_list(Oid table, const pg::Vector<int> &columns);
 /// Steps through the stored rows that a locator files with a given row.
 class Lookup {
   public:
-    Lookup(const Locator &locator, const Writer &writer);
+    Lookup(const Locator &locator, Relation table);
+    Lookup(const Locator &locator, const Writer &writer) : Lookup(locator, writer.table()) {}
 
     /// `hash` is that of the locator's columns, if it is hashed.
     void start(Row row, int64 hash = 0);

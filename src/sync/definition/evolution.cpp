@@ -164,6 +164,7 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
     generation.definition.options = options;
     generation.stored_targets = targets.datum();
     generation.earliest_version = generation.written_version;
+    generation.restart_comparison();
     generation.halt = Halt::None;
     generation.revision++;
     generation.store();

@@ -8,6 +8,7 @@
 #include "relay/control.hpp"
 #include "sync/pipeline/worker.hpp"
 #include "pg/session/settings.hpp"
+#include "relay/insertions/insertions.hpp"
 
 extern "C" {
 #include "utils/uuid.h"
@@ -44,6 +45,10 @@ const relay::ControlTable<Generation> generations("generation", [](Generation &r
     column.null_if_empty("warned_at", row.warned_at, TIMESTAMPTZOID);
     column("compared_tables", row.compared_tables);
     column("differences_so_far", row.differences_so_far);
+    column("next_leaf", row.progress.leaf);
+    column("next_block", row.progress.block);
+    column("next_cursor", row.progress.cursor);
+    column("differences_in_table", row.progress.differences);
     column.null_if_empty("stale_tables", row.stale_tables);
     column("sent_through", row.sent_through);
     column.null_if_empty("retry_at", row.retry_at, TIMESTAMPTZOID);
@@ -180,10 +185,19 @@ void Generation::forget_failures() {
     }
 }
 
+bool Generation::awaits_backfill() const {
+    return !relay::backfills_of(group()).empty() || standing.hold.last_piece > standing.position();
+}
+
 void Generation::note_differences(int64 count) {
     reconciled_at = GetCurrentTimestamp();
     difference_count = count;
+    restart_comparison();
+}
+
+void Generation::restart_comparison() {
     compared_tables = differences_so_far = 0;
+    progress = {};
 }
 
 void Generation::note_refusal(bool is_refused) {

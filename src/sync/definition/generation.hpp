@@ -25,6 +25,17 @@ struct Definition {
     pg::Options stored() const;
 };
 
+/// How far the scheduled reconciling has come in one table: first through its rows, and then through the keys at the
+/// destination.
+struct TableProgress {
+    /// Where the next of its rows are.
+    Oid leaf = InvalidOid;
+    int64 block = 0;
+    /// The destination's. Null until the rows are done.
+    const char *cursor = nullptr;
+    int64 differences = 0;
+};
+
 /// Its group, and a row of the table `generation`, which explains the fields. Written under the group's lock.
 struct Generation {
     relay::Standing standing;
@@ -50,6 +61,7 @@ struct Generation {
     TimestampTz warned_at = 0;
     int64 compared_tables = 0;
     int64 differences_so_far = 0;
+    TableProgress progress = {};
     pg::Vector<Oid> stale_tables = {};
     int64 sent_through = 0;
     TimestampTz retry_at = 0;
@@ -76,6 +88,8 @@ struct Generation {
     bool is_in_snapshot() const { return standing.checkpoint.snapshot != 0; }
     /// Also if a backlog comes first.
     bool awaits_snapshot() const { return is_in_snapshot() || standing.checkpoint.later_snapshot != 0; }
+    /// Whether pieces of one have yet to be written.
+    bool awaits_backfill() const;
     /// Whether the position is in a log's backlog, which a snapshot follows.
     bool precedes_snapshot(int64 position) const {
         return position != 0 && standing.checkpoint.later_snapshot != 0 &&
@@ -105,6 +119,7 @@ struct Generation {
     void forget_failures();
     /// The result of a whole comparison. A scheduled one that is under way starts again.
     void note_differences(int64 count);
+    void restart_comparison();
     /// Stores it.
     void note_refusal(bool is_refused);
     void stop(Halt why, const char *reason, int64 position = 0);

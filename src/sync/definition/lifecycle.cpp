@@ -358,6 +358,7 @@ bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause, s
                                       ? std::max(generation.written_version, generation.earliest_version)
                                       : 0;
     generation.written_version = 0;
+    generation.restart_comparison();
     // A rebuild is verified anew.
     generation.reconciled_at = is_staged ? 0 : generation.reconciled_at;
     return true;
@@ -382,6 +383,8 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
 void meet_refusal(Generation &generation, const ErrorData &error) {
     if (!generation.stale_tables.empty())
         return await_rebuild(generation, "its destination has refused a transaction while some tables stood still");
+    if (generation.awaits_backfill() && !generation.is_for_log())
+        return await_rebuild(generation, "its destination has refused a transaction before a backfill was complete");
     generation.stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
     generation.group().set_error(error);
     generation.failure_count++;

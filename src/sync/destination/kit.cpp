@@ -51,6 +51,8 @@ class Writer {
 
   private:
     TrickleRecord render(const Step &step, TextStore &store) const;
+    template <class Read>
+    void compare(std::span<const Row> rows, bool heeds_values, Read read) const;
 
     Endpoint endpoint_;
     Link::Request request_;
@@ -141,21 +143,45 @@ void Writer::expect_checkpoint(const char *expected) const {
                psprintf("the checkpoint is \"%s\", and not \"%s\"", found.data(), expected));
 }
 
-void Writer::expect_rows(std::span<const Row> rows) const {
-    if (!endpoint_.module->scan)
-        return;
+/// `read(link, ledger, target)` adds the destination's side.
+template <class Read>
+void Writer::compare(std::span<const Row> rows, bool heeds_values, Read read) const {
     Ledger ledger(targets_, request_.format);
     TextStore store;
     for (const Row &row : rows)
         ledger.add(Ledger::source, render({TRICKLE_INSERT, row}, store), false);
     for (Writer reader(endpoint_, request_.generation, request_.is_staged); const Target &target : targets_.all)
-        ledger.add_destination(*reader.link_, target);
+        read(*reader.link_, ledger, targets_.index_of(&target));
     ledger.rewind();
     while (std::optional<Ledger::Line> line = ledger.next())
-        if (const char *problem = line->problem())
+        if (const char *problem = line->problem(); problem && (heeds_values || !line->source || !line->destination))
             pg::expect(false, psprintf("the row with the id \"%s\" is %s",
                                        endpoint_.fit_to_show(line->record().id.data), problem));
     ledger.end();
+}
+
+void Writer::expect_rows(std::span<const Row> rows) const {
+    if (!endpoint_.module->scan)
+        return;
+    compare(rows, true, [&](Link &link, Ledger &ledger, uint32 target) {
+        ledger.add_destination(link, targets_.all[static_cast<int>(target)]);
+    });
+    if (!link_->reads_in_pieces())
+        return;
+    compare(rows, true, [&](Link &link, Ledger &ledger, uint32 target) {
+        TextStore store;
+        pg::Vector<TrickleRecord> keys = {render({TRICKLE_DELETE, {target, "absent"}}, store)};
+        for (const Row &row : rows)
+            if (row.target == target)
+                keys.push_back(render({TRICKLE_DELETE, row}, store));
+        link.look_up(target, keys.span(), [&](const TrickleRecord &row) { ledger.add_found(target, row); });
+    });
+    compare(rows, false, [&](Link &link, Ledger &ledger, uint32 target) {
+        const char *cursor = "";
+        do
+            cursor = link.list_keys(target, cursor, [&](const TrickleRecord &row) { ledger.add_found(target, row); });
+        while (*cursor != '\0');
+    });
 }
 
 template <class Work>

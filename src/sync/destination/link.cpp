@@ -117,9 +117,7 @@ TrickleHost Link::make_host() {
                 },
             .reject =
                 [](TrickleHost *host, std::size_t record, const char *message) {
-                    Link &link = of(host);
-                    if (record < link.record_count_)
-                        link.guard([&] { link.rejections_.push_back({record, link.endpoint_.fit_to_show(message)}); });
+                    of(host).reject({record, message});
                 },
             .found =
                 [](TrickleHost *host, const TrickleRecord *row) {
@@ -149,7 +147,19 @@ TrickleHost Link::make_host() {
                 [](TrickleHost *host, uint32 target) {
                     if (Link &link = of(host); std::cmp_less(target, link.targets_.all.size()))
                         link.guard([&] { link.lost_tables_.push_back(link.table_of(target)); });
+                },
+            .reject_reference =
+                [](TrickleHost *host, std::size_t record, const char *message) {
+                    of(host).reject({record, message, true});
                 }};
+}
+
+void Link::reject(Rejection rejection) {
+    if (rejection.record < record_count_)
+        guard([&] {
+            rejection.message = endpoint_.fit_to_show(rejection.message);
+            rejections_.push_back(rejection);
+        });
 }
 
 const char *const *Link::labels_of(uint32 target, std::size_t column) const {

@@ -11,6 +11,8 @@ namespace trickle::sync {
 struct Rejection {
     std::size_t record;
     const char *message;
+    /// A foreign key is the cause.
+    bool is_of_reference = false;
 };
 
 /// A destination's failure raises TK050, and a checkpoint other than the one expected TK052. After either, the link is
@@ -63,10 +65,26 @@ class Link {
         return write(batch, [] {});
     }
 
+    /// These three call `visit(record)` for what they find.
     template <class Visit>
     void scan(uint32 target, Visit visit) {
-        visitor_ = {[](void *work, const TrickleRecord *row) { (*static_cast<Visit *>(work))(*row); }, &visit};
-        call([&] { return endpoint_.module->scan(connection_, target); });
+        read(visit, [&] { return endpoint_.module->scan(connection_, target); });
+    }
+    /// Whether the module has the other two.
+    bool reads_in_pieces() const {
+        return endpoint_.module->version >= 2 && endpoint_.module->look_up && endpoint_.module->list_keys;
+    }
+    template <class Visit>
+    void look_up(uint32 target, std::span<const TrickleRecord> keys, Visit visit) {
+        read(visit, [&] { return endpoint_.module->look_up(connection_, target, keys.data(), keys.size()); });
+    }
+    /// Returns where to go on, which is empty at the start and at the end.
+    template <class Visit>
+    const char *list_keys(uint32 target, const char *cursor, Visit visit) {
+        Bookmark::Text text = {};
+        strlcpy(text.data(), cursor, text.size());
+        read(visit, [&] { return endpoint_.module->list_keys(connection_, target, text.data()); });
+        return pnstrdup(text.data(), text.size() - 1);
     }
 
   private:
@@ -78,6 +96,7 @@ class Link {
     static Link &of(TrickleHost *host) { return *reinterpret_cast<Link *>(host); }
     static TrickleHost make_host();
     void look_around() const;
+    void reject(Rejection rejection);
     const char *const *labels_of(uint32 target, std::size_t column) const;
     Bookmark::Text swap_kept_checkpoint(const char *expected, const char *next) const;
     int32 wait(int32 socket, int32 events, int32 milliseconds);
@@ -92,6 +111,11 @@ class Link {
     int32 call(Call into_module) {
         enter();
         return leave(into_module());
+    }
+    template <class Visit, class Call>
+    void read(Visit &visit, Call into_module) {
+        visitor_ = {[](void *work, const TrickleRecord *row) { (*static_cast<Visit *>(work))(*row); }, &visit};
+        call(into_module);
     }
 
     /// First, so that the module's pointer to it is one to this.

@@ -14,6 +14,8 @@ class Mapping {
 
     const Target &target() const { return target_; }
     Renderer &renderer() { return *renderer_; }
+    /// Indexes of the table's columns, in the order of the target's key.
+    const pg::Vector<int> &key() const { return key_; }
 
     /// Of an update's new row.
     bool changes_key(const relay::Cell *row) const;

@@ -51,6 +51,10 @@ std::string_view IdWriter::finish() {
     return {id_->data, static_cast<Size>(id_->len)};
 }
 
+bool IdWriter::is_hash(std::string_view id) {
+    return id.starts_with(hashed);
+}
+
 std::optional<pg::Vector<const char *>> IdWriter::split(std::string_view id, int count) {
     pg::Vector<const char *> values;
     for (Size start = 0; count > 0 && start <= id.size();) {
@@ -138,17 +142,24 @@ Size Renderer::add_row(TrickleRecord &record, const relay::Cell *row, TextStore 
     return size;
 }
 
+const relay::Cell *Renderer::parse_id(std::string_view id) const {
+    std::optional<pg::Vector<const char *>> texts = IdWriter::split(id, target_.key.size());
+    if (!texts)
+        return nullptr;
+    auto *row = pg::make_array<relay::Cell>(fields_.size());
+    ErrorData *error = pg::attempt_on_data([&] {
+        for (int i = 0; int column : target_.key) {
+            const char *text = (*texts)[i++];
+            row[column] = {text ? pg::parse_value(pg::from_utf8(text), fields_[column].type) : 0, text == nullptr};
+        }
+    });
+    return error ? nullptr : row;
+}
+
 const char *Renderer::key_of_id(std::string_view id) {
     const char *key = nullptr;
-    if (std::optional<pg::Vector<const char *>> texts = IdWriter::split(id, target_.key.size()))
-        pg::attempt([&] {
-            auto *row = pg::make_array<relay::Cell>(fields_.size());
-            for (int i = 0; int column : target_.key) {
-                const char *text = (*texts)[i++];
-                row[column] = {text ? pg::parse_value(pg::from_utf8(text), fields_[column].type) : 0, text == nullptr};
-            }
-            key = pstrdup(object_of(sorted_key_.span(), row).data());
-        });
+    if (const relay::Cell *row = parse_id(id))
+        pg::attempt([&] { key = pstrdup(object_of(sorted_key_.span(), row).data()); });
     if (key == nullptr && pg::attempt([&] {
             key = pg::Json::object({{"_id", pg::Json::string(pg::from_utf8(id))}}).source;
         }))

@@ -34,6 +34,7 @@ class IdWriter {
     /// It lasts until the next begin().
     std::string_view finish();
 
+    static bool is_hash(std::string_view id);
     /// The reverse. Empty for a hash, or for what is no id of that many values.
     static std::optional<pg::Vector<const char *>> split(std::string_view id, int count);
 
@@ -52,6 +53,8 @@ class Renderer {
     void add_key(TrickleRecord &record, const relay::Cell *row, TextStore &store);
     Size add_row(TrickleRecord &record, const relay::Cell *row, TextStore &store);
 
+    /// A cell for each of the target's columns, of which the key's are set. Null if the id does not tell the key.
+    const relay::Cell *parse_id(std::string_view id) const;
     /// As a JSON object. If the id does not tell the key, it is the one member, "_id".
     const char *key_of_id(std::string_view id);
 

@@ -24,24 +24,27 @@ bool is_due(const Generation &generation) {
            !relay::has_insertions(generation.group().stream, generation.id());
 }
 
-/// Returns whether it has compared a table.
-bool compare_next_table(feed::ConsumerId id) {
+/// Returns whether there was one.
+bool compare_next_piece(feed::ConsumerId id) {
     std::optional<Generation> found = Generation::hold(id);
     if (!found || !found->can_run() || !is_due(*found))
         return false;
     Targets targets = found->targets();
     int index = static_cast<int>(std::min<int64>(found->compared_tables, targets.all.size() - 1));
-    int64 count = count_differences(*found, targets.all[index].table);
+    TableProgress progress = found->progress;
+    bool ends_table = compare_piece(*found, targets.all[index], progress);
 
     Generation generation = found->locked();
-    if (generation.number != found->number || generation.reconciled_at != found->reconciled_at)
+    if (generation.number != found->number || generation.reconciled_at != found->reconciled_at ||
+        generation.seed() != found->seed() || generation.revision != found->revision)
         return false;
     if (pg::is_same_text(generation.warning, put_off)) {
         generation.warning = nullptr;
         generation.warned_at = 0;
     }
-    generation.differences_so_far += count;
-    if (++generation.compared_tables >= targets.all.size())
+    generation.progress = ends_table ? TableProgress{} : progress;
+    generation.differences_so_far += ends_table ? progress.differences : 0;
+    if (ends_table && ++generation.compared_tables >= targets.all.size())
         generation.note_differences(generation.differences_so_far);
     generation.store();
     return true;
@@ -49,7 +52,7 @@ bool compare_next_table(feed::ConsumerId id) {
 
 worker::Round do_reconciling(const worker::Run &run) {
     bool goes_on = false;
-    ErrorData *error = pg::try_transaction([&] { goes_on = worker::enabled && compare_next_table(run.number); });
+    ErrorData *error = pg::try_transaction([&] { goes_on = worker::enabled && compare_next_piece(run.number); });
     if (error)
         pg::try_transaction([&] {
             if (std::optional<Generation> found = Generation::hold(run.number)) {

@@ -1,4 +1,5 @@
-// Reconciling on a schedule. It is a task of its own, which compares one table in each round while the sync goes on.
+// Reconciling on a schedule. It is a task of its own, which compares a piece of one table in each round while the sync
+// goes on.
 #pragma once
 
 #include "sync/definition/generation.hpp"

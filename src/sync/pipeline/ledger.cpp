@@ -80,28 +80,30 @@ void Ledger::add_unmappable(const TrickleRecord &record) {
     put(source, record, unmappable, false);
 }
 
-void Ledger::add_destination(Link &link, const Target &target) {
-    IdWriter id;
-    MemoryContext row_context = pg::make_context("trickle row");
-    auto add_row = [&](TrickleRecord record) {
-        CHECK_FOR_INTERRUPTS();
+TrickleText Ledger::add_found(uint32 target, TrickleRecord record) {
+    CHECK_FOR_INTERRUPTS();
+    MemoryContextReset(row_context_);
+    return pg::in_context(row_context_, [&] {
         if (!record.id.data && record.values) {
-            id.begin();
-            for (int column : target.key)
-                id.add(record.values[column]);
-            std::string_view made = id.finish();
+            id_.begin();
+            for (int column : targets_.all[static_cast<int>(target)].key)
+                id_.add(record.values[column]);
+            std::string_view made = id_.finish();
             record.id = {made.data(), made.size()};
         }
-        record.target = targets_.index_of(&target);
+        record.target = target;
         record.key = {};
         // No key of ours has a zero byte, and an entry's id ends in one.
-        if (record.id.data && !memchr(record.id.data, 0, record.id.size))
-            add(destination, record, false);
-    };
-    link.scan(targets_.index_of(&target), [&](const TrickleRecord &row) {
-        pg::in_context(row_context, [&] { add_row(row); });
-        MemoryContextReset(row_context);
+        if (!record.id.data || memchr(record.id.data, 0, record.id.size))
+            return TrickleText{};
+        add(destination, record, false);
+        return record.id;
     });
+}
+
+void Ledger::add_destination(Link &link, const Target &target) {
+    uint32 index = targets_.index_of(&target);
+    link.scan(index, [&](const TrickleRecord &row) { add_found(index, row); });
 }
 
 void Ledger::advance() {

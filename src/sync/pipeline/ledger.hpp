@@ -18,6 +18,9 @@ class Ledger {
     /// For a source row that cannot be mapped, and so equals none.
     void add_unmappable(const TrickleRecord &record);
 
+    /// For what a destination has found. Returns its id, which lasts until the next call; null if none of ours could be
+    /// so.
+    TrickleText add_found(uint32 target, TrickleRecord record);
     /// Every row that it has there.
     void add_destination(Link &link, const Target &target);
 
@@ -58,6 +61,8 @@ class Ledger {
     uint32 format_;
     Tuplesortstate *sort_;
     bool is_sorted_ = false;
+    IdWriter id_;
+    MemoryContext row_context_ = pg::make_context("trickle row");
     /// The entry that is being added, or the one that next() has read ahead; empty at the end.
     StringInfo bytes_ = makeStringInfo();
 };

@@ -10,6 +10,7 @@
 #include "sync/definition/evolution.hpp"
 #include "relay/streams/lifecycle.hpp"
 #include "relay/delivery/delivery.hpp"
+#include "relay/insertions/insertions.hpp"
 
 namespace trickle::sync {
 
@@ -74,16 +75,23 @@ void Pump::note_sending(const Batch &batch) const {
     });
 }
 
-/// For tables with records that cannot be written. While others stand still, a foreign key to one of those may be the
-/// cause, so the rebuild takes these too. Returns whether it does.
+/// For tables with records that cannot be written. While others stand still or are being backfilled, a foreign key to
+/// one of those may be the cause, so a rebuild takes them together. Returns whether it does.
 bool Pump::leave_to_rebuild(const Batch &batch, std::span<const Rejection> rejections) const {
     bool leaves = false;
     pg::in_transaction([&] {
         pg::Vector<Oid> tables;
         for (const Rejection &rejection : rejections)
             tables.intern(session_.link->table_of(batch.records[static_cast<int>(rejection.record)].target));
-        if (Generation generation = session_.lock(); (leaves = !generation.stale_tables.empty()))
-            await_rebuild(generation, "its destination has refused rows while other tables stood still", tables.span());
+        Generation generation = session_.lock();
+        if ((leaves = !generation.stale_tables.empty()))
+            return await_rebuild(generation, "its destination has refused rows while other tables stood still",
+                                 tables.span());
+        if ((leaves = std::ranges::any_of(rejections, &Rejection::is_of_reference) && generation.awaits_backfill())) {
+            tables.append(relay::backfills_of(generation.group()));
+            await_rebuild(generation, "a foreign key has refused rows before their backfill was complete",
+                          tables.span());
+        }
     });
     return leaves;
 }

@@ -1,4 +1,4 @@
-// The destination is read at or past the generation's position, and the source under a later snapshot. So a key is the
+// The destination is read at or past the generation's position, and so is the source, in either order. So a key is the
 // same in both unless a transaction after that position has changed it. Where the destination stands still, repairing
 // such a key would do no harm either: its changes are still to come, and the last of them decides.
 #include "sync/pipeline/reconcile.hpp"
@@ -17,6 +17,7 @@
 #include "sync/pipeline/ledger.hpp"
 #include "sync/mapping/mapper.hpp"
 #include "relay/insertions/insertions.hpp"
+#include "sync/pipeline/source.hpp"
 
 namespace trickle::sync {
 
@@ -32,14 +33,24 @@ class Reconciler {
           is_truncated_(pg::make_array<bool>(mapper_.targets().all.size())) {}
 
     int64 run(void (*report)(void *, const Difference &), void *argument);
+    /// These two are for one table. The first finds what is missing or different, and the second what is extra.
+    void compare_rows(TableProgress &progress);
+    /// Returns false if that cannot be done in pieces.
+    bool compare_keys(TableProgress &progress);
 
   private:
     bool compares(Oid table) const {
         return OidIsValid(table_) ? table == table_ : purpose_ != Purpose::Verify || !mapper_.is_left_out(table);
     }
     void read_checkpoint();
-    void read_source();
-    void read_leaf(const relay::Table &table, const relay::Leaf &leaf, Mapper::Entry entry);
+    /// Calls `read(reader)` for each table that it compares.
+    template <class Read>
+    void read_source(Read read);
+    /// Once both sides are read, it finds the keys that may differ with good reason.
+    void find_excuses();
+    /// Calls `visit(line, problem)` for each other key that differs.
+    template <class Visit>
+    void each_difference(Visit visit);
     void await_order(const core::Frontier &frontier) const;
     void read_backlog(relay::Standing standing);
     const char *problem_of(const Ledger::Line &line) const;
@@ -82,32 +93,6 @@ void Reconciler::read_checkpoint() {
         refuse("the destination is not at its checkpoint");
 }
 
-void Reconciler::read_leaf(const relay::Table &table, const relay::Leaf &leaf, Mapper::Entry entry) {
-    Relation relation = table_open(leaf.table, AccessShareLock);
-    TupleTableSlot *slot = table_slot_create(relation, nullptr);
-    TableScanDesc scan = table_beginscan(relation, GetActiveSnapshot(), 0, nullptr);
-    auto *row = pg::make_array<Cell>(table.columns.size());
-    auto add_row = [&] {
-        for (int i = 0; i < table.columns.size(); i++)
-            row[i].value = slot_getattr(slot, leaf.columns[i], &row[i].is_null);
-        TextStore store;
-        TrickleRecord record{.operation = TRICKLE_INSERT, .target = entry.target};
-        bool is_wanted = false;
-        auto map = [&] { is_wanted = entry.mapping->map(record, row, store); };
-        if (ErrorData *error = pg::attempt_on_data(map); error && record.id.data)
-            ledger_.add_unmappable(record);
-        else if (is_wanted)
-            ledger_.add(Ledger::source, record, purpose_ == Purpose::Repair);
-    };
-    for (; table_scan_getnextslot(scan, ForwardScanDirection, slot); MemoryContextReset(row_context_)) {
-        CHECK_FOR_INTERRUPTS();
-        pg::in_context(row_context_, add_row);
-    }
-    table_endscan(scan);
-    ExecDropSingleTupleTableSlot(slot);
-    table_close(relation, AccessShareLock);
-}
-
 void Reconciler::await_order(const core::Frontier &frontier) const {
     auto is_ordered = [&] {
         core::Frontier cursor = feed::find_cursor(generation_.group().stream).value_or(frontier);
@@ -120,7 +105,8 @@ void Reconciler::await_order(const core::Frontier &frontier) const {
             refuse("the relay is behind");
 }
 
-void Reconciler::read_source() {
+template <class Read>
+void Reconciler::read_source(Read read) {
     relay::Stream stream = relay::find_stream(generation_.group().stream).value_or(relay::Stream{});
     const relay::Selection &selection = generation_.standing.selection;
     relay::Shape locked = generation_.present_shape();
@@ -143,8 +129,8 @@ void Reconciler::read_source() {
         Mapper::Entry entry = mapper_.of(table, 1);
         if (mappings_.push_back(entry.mapping) == nullptr)
             refuse("its mapping or its table has changed");
-        for (const relay::Leaf &leaf : compares(table.root) ? table.leaves.span() : std::span<const relay::Leaf>())
-            read_leaf(table, leaf, entry);
+        if (compares(table.root))
+            read(SourceReader(ledger_, table, entry, purpose_ == Purpose::Repair));
     }
     PopActiveSnapshot();
     for (Oid leaf : leaves)
@@ -228,14 +214,7 @@ void Reconciler::repair(bool deletes) {
     MemoryContextDelete(context);
 }
 
-int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument) {
-    read_checkpoint();
-    // First, since DDL on the source and the writers behind that must not wait for a slow destination.
-    for (const Target &target : mapper_.targets().all)
-        if (compares(target.table))
-            ledger_.add_destination(link_, target);
-    pg::wait_point("sync_scanned");
-    read_source();
+void Reconciler::find_excuses() {
     // Dropping a sync does not wait for this, and frees its group's number for another.
     Generation now = Generation::of(relay::Standing::of(generation_.group()));
     if (now.number != generation_.number)
@@ -249,28 +228,74 @@ int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument
         if (poison.state != Poison::State::Superseded)
             excused_.push_back(poison.row_hash);
     std::ranges::sort(excused_);
+}
 
-    int64 count = 0;
+template <class Visit>
+void Reconciler::each_difference(Visit visit) {
+    find_excuses();
     auto compare_line = [&] {
         std::optional<Ledger::Line> line = ledger_.next();
-        if (const char *problem = line ? problem_of(*line) : nullptr; problem && ++count && report) {
-            const TrickleRecord &record = line->record();
-            Mapping &mapping = *mappings_[static_cast<int>(record.target)];
-            report(argument,
-                   {mapping.target().source,
-                    line->source ? pg::from_utf8(view(record.key)) : mapping.renderer().key_of_id(view(record.id)),
-                    problem});
-        }
+        if (const char *problem = line ? problem_of(*line) : nullptr)
+            visit(*line, problem);
         return line.has_value();
     };
     for (ledger_.rewind(); pg::in_context(row_context_, compare_line); MemoryContextReset(row_context_))
         CHECK_FOR_INTERRUPTS();
+}
+
+int64 Reconciler::run(void (*report)(void *, const Difference &), void *argument) {
+    read_checkpoint();
+    // First, since DDL on the source and the writers behind that must not wait for a slow destination.
+    for (const Target &target : mapper_.targets().all)
+        if (compares(target.table))
+            ledger_.add_destination(link_, target);
+    pg::wait_point("sync_scanned");
+    read_source([](SourceReader reader) { reader.read_all(); });
+    int64 count = 0;
+    each_difference([&](const Ledger::Line &line, const char *problem) {
+        const TrickleRecord &record = line.record();
+        Mapping &mapping = *mappings_[static_cast<int>(record.target)];
+        if (++count && report)
+            report(argument,
+                   {mapping.target().source,
+                    line.source ? pg::from_utf8(view(record.key)) : mapping.renderer().key_of_id(view(record.id)),
+                    problem});
+    });
     if (purpose_ == Purpose::Repair && count > 0) {
         repair(true);
         repair(false);
     }
     ledger_.end();
     return count;
+}
+
+void Reconciler::compare_rows(TableProgress &progress) {
+    read_checkpoint();
+    uint32 target = mapper_.targets().index_of(mapper_.targets().find(table_));
+    pg::Vector<TrickleRecord> keys;
+    read_source([&](SourceReader reader) { keys = reader.read_piece(progress); });
+    if (!keys.empty())
+        link_.look_up(target, keys.span(), [&](const TrickleRecord &row) { ledger_.add_found(target, row); });
+    pg::wait_point("sync_scanned");
+    each_difference([&](const Ledger::Line &line, const char *) { progress.differences += line.source.has_value(); });
+    ledger_.end();
+}
+
+bool Reconciler::compare_keys(TableProgress &progress) {
+    read_checkpoint();
+    uint32 target = mapper_.targets().index_of(mapper_.targets().find(table_));
+    pg::Vector<std::string_view> ids;
+    progress.cursor = link_.list_keys(target, progress.cursor, [&](const TrickleRecord &row) {
+        if (TrickleText id = ledger_.add_found(target, row); id.data)
+            ids.push_back(pnstrdup(id.data, id.size));
+    });
+    pg::wait_point("sync_scanned");
+    bool has_read = false;
+    read_source([&](SourceReader reader) { has_read = reader.read_rows_with(ids.span()); });
+    if (has_read)
+        each_difference([&](const Ledger::Line &line, const char *) { progress.differences += !line.source; });
+    ledger_.end();
+    return has_read;
 }
 
 } // namespace
@@ -282,13 +307,23 @@ int64 reconcile(const Generation &generation, Link &link, Purpose purpose, void 
     return count;
 }
 
-int64 count_differences(const Generation &generation, Oid table) {
-    int64 count = 0;
+bool compare_piece(const Generation &generation, const Target &target, TableProgress &progress) {
     generation.endpoint().require_reconciliation();
     Link *link = generation.link(false);
-    pg::run_as(generation.owner(),
-               [&] { count = Reconciler(generation, *link, Purpose::List, table).run(nullptr, nullptr); });
-    return count;
+    bool is_last = true;
+    pg::run_as(generation.owner(), [&] {
+        auto reconciler = [&] { return Reconciler(generation, *link, Purpose::List, target.table); };
+        bool has_pieces = link->reads_in_pieces() && !target.key.empty();
+        if (has_pieces && progress.cursor == nullptr) {
+            reconciler().compare_rows(progress);
+            is_last = false;
+        } else if (has_pieces && reconciler().compare_keys(progress)) {
+            is_last = *progress.cursor == '\0';
+        } else {
+            progress.differences = reconciler().run(nullptr, nullptr);
+        }
+    });
+    return is_last;
 }
 
 } // namespace trickle::sync

@@ -25,7 +25,8 @@ enum class Purpose {
 int64 reconcile(const Generation &generation, Link &link, Purpose purpose,
                 void (*report)(void *argument, const Difference &difference), void *argument);
 
-/// The same for one table of a sync that is running, and goes on meanwhile. It needs a transaction, but not that lock.
-int64 count_differences(const Generation &generation, Oid table);
+/// Counts those in the next piece of one table, for a sync that is running and goes on meanwhile. It needs a
+/// transaction, but not that lock. Returns whether the table is done.
+bool compare_piece(const Generation &generation, const Target &target, TableProgress &progress);
 
 } // namespace trickle::sync
