@@ -3,6 +3,7 @@
 #include "pg/values/options.hpp"
 #include "plan/dependencies/purity.hpp"
 #include "table/rollups/horizon.hpp"
+#include "pg/catalog/catalog.hpp"
 
 extern "C" {
 #include "catalog/objectaccess.h"
@@ -57,11 +58,10 @@ Node *parse_row_condition(const char *text, const Table &table) {
     table::NamedColumns named;
     pg::Vector<AttrNumber> numbers;
     for (const Column &column : table.columns)
-        if (column.is_published) {
-            pg::ColumnType type;
-            get_atttypetypmodcoll(table.root, column.number, &type.type, &type.typmod, &type.collation);
+        if (auto now = column.is_published ? pg::latest_attribute(table.root, column.number) : std::nullopt;
+            now && !now->attisdropped) {
             named.names.push_back(column.name);
-            named.types.push_back({getBaseType(type.type), -1, type.collation});
+            named.types.push_back({getBaseType(now->atttypid), -1, now->attcollation});
             numbers.push_back(column.number);
         }
     Node *condition = pg::rewrite(parse_calling_nothing(text, named), [&](Node *node) {
