@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+from contextlib import contextmanager
 
 import pytest
 from selenium.webdriver import Keys
@@ -202,15 +203,21 @@ def test_a_refresh_that_fails_shows_on_the_table_and_on_those_built_on_it(page, 
     assert "Lagnone" not in page.texts("#details dl")[0]
 
 
-@pytest.mark.parametrize("way_out", ["Cancel", Keys.ESCAPE, "Leave it running"], ids=["cancel", "escape", "leave"])
-def test_cancel_stops_a_repair_whose_progress_is_shown(page, web, database, session, way_out):
-    table = StreamTable.totals(session)
+@contextmanager
+def stopped_repair(page, web, database, session):
     open_dashboard(page, web, session, "operator")
     page.click(".node", "totals")
     page.click("#details button", "Repair")
     with WaitPoint(database, "refresh_applied") as stop:
         page.click("dialog button", "Repair")
         until(stop.stopped)
+        yield stop
+
+
+@pytest.mark.parametrize("way_out", ["Cancel", Keys.ESCAPE, "Leave it running"], ids=["cancel", "escape", "leave"])
+def test_cancel_stops_a_repair_whose_progress_is_shown(page, web, database, session, way_out):
+    table = StreamTable.totals(session)
+    with stopped_repair(page, web, database, session) as stop:
         page.wait_for("#details .running", "Refresh of public.totals: step 1 of 1")
         page.screenshot("repair")
         page.press(way_out) if way_out == Keys.ESCAPE else page.click("dialog button", way_out)
@@ -223,12 +230,7 @@ def test_cancel_stops_a_repair_whose_progress_is_shown(page, web, database, sess
 
 def test_an_action_that_was_left_running_tells_of_its_failure(page, web, database, session):
     StreamTable.totals(session)
-    open_dashboard(page, web, session, "operator")
-    page.click(".node", "totals")
-    page.click("#details button", "Repair")
-    with WaitPoint(database, "refresh_applied") as stop:
-        page.click("dialog button", "Repair")
-        until(stop.stopped)
+    with stopped_repair(page, web, database, session):
         page.click("dialog button", "Leave it running")
         until(lambda: page.texts("dialog") == [])
         session.execute("SELECT pg_cancel_backend(pid) FROM trickle.progress")

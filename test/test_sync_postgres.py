@@ -343,7 +343,7 @@ def test_action_spares_the_children_of_a_values_new_holder(session, destination,
 def test_large_transaction_that_would_set_off_an_action_wrongly_pauses(session, destination):
     sync = start_family(session, destination)
     session.execute("UPDATE parent SET id = -id; INSERT INTO child SELECT generate_series(10, 40000)")
-    sync.wait_for("status = 'PAUSED' AND last_error ~ 'foreign key with an action'")
+    sync.wait_for("status = 'PAUSED' AND last_error ~ '^[^:]*: a value that a foreign key with an action .* row$'")
     assert destination.session.rows("TABLE child ORDER BY 1") == NOTES
 
 

@@ -47,7 +47,24 @@ const char *authorities_of(const Host &host) {
     return PQlibVersion() >= 160000 ? "system" : chosen ? chosen : X509_get_default_cert_file();
 }
 
+constexpr std::string_view own_start = "<<trickle: ", own_end = ">>";
+
+/// Of one that failing_with() has caused, only our own words.
+std::string message_of(const PGresult *result) {
+    std::string message = field_of(result, PG_DIAG_MESSAGE_PRIMARY);
+    std::size_t start = message.find(own_start);
+    if (start == message.npos)
+        return message;
+    start += own_start.size();
+    return message.substr(start, message.find(own_end, start) - start);
+}
+
 } // namespace
+
+/// The row's number keeps the planner from computing it.
+std::string failing_with(std::string_view message) {
+    return "(" + quoted_literal(std::string(own_start).append(message).append(own_end)) + " || r.n)::boolean";
+}
 
 const char *check_url(const char *url) {
     UrlOptions parsed(PQconninfoParse(url, nullptr), PQconninfoFree);
@@ -60,7 +77,7 @@ const char *check_url(const char *url) {
 }
 
 ServerError::ServerError(const PGresult *result)
-    : Failure(field_of(result, PG_DIAG_MESSAGE_PRIMARY)), sqlstate(field_of(result, PG_DIAG_SQLSTATE)) {}
+    : Failure(message_of(result)), sqlstate(field_of(result, PG_DIAG_SQLSTATE)) {}
 
 bool ServerError::is_of_data() const {
     // Data, constraints, WITH CHECK OPTION, limits such as an index's, and what triggers raise.

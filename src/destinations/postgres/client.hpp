@@ -76,6 +76,9 @@ class Client {
 std::string quoted_name(std::string_view name);
 std::string quoted_literal(std::string_view text);
 
+/// A boolean expression that fails with this message, for a row r. SQL has no other way to raise one.
+std::string failing_with(std::string_view message);
+
 /// Adds an item to a list.
 inline void append(std::string &list, const std::string &item, const char *separator = ", ") {
     list += list.empty() ? item : separator + item;

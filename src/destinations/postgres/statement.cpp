@@ -74,8 +74,9 @@ void Upsert::add_insert(Steps &steps, const std::string &condition) const {
                       .append(is_same)
                       .append(" AND (")
                       .append(match)
-                      .append(") IS NOT TRUE THEN ('a value that a foreign key with an action refers to passes to row "
-                              "' || r.n)::boolean END"),
+                      .append(") IS NOT TRUE THEN ")
+                      .append(failing_with("a value that a foreign key with an action refers to passes to another row"))
+                      .append(" END"),
                   true);
     }
     std::string values;
@@ -106,9 +107,7 @@ void Upsert::add_to(Steps &steps, std::optional<std::size_t> count) const {
     if (same_identity != "true")
         steps.add("DELETE FROM " + table.rows + " AS t USING " + source + " WHERE " + match + " AND CASE WHEN " +
                       match + " AND (" + same_identity + ") IS NOT TRUE THEN " +
-                      (table.has_actions
-                           ? "('an identity column cannot change under ON DELETE, in row ' || r.n)::boolean"
-                           : "true") +
+                      (table.has_actions ? failing_with("an identity column cannot change under ON DELETE") : "true") +
                       " END RETURNING 1",
                   true);
     std::string is_there = " WHERE " + match + " AND " + same_identity;
