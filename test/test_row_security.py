@@ -183,6 +183,8 @@ def test_policy_on_the_session_user_is_refused(session, owner, value):
     [
         "LANGUAGE plpgsql AS 'BEGIN RETURN SESSION_USER; END'",
         "LANGUAGE plpgsql AS $$ BEGIN RETURN current_setting('role'); END $$",
+        "LANGUAGE plpgsql AS $$ BEGIN RETURN '--' || current_setting(E'role'); END $$",
+        "LANGUAGE plpgsql AS $$ BEGIN /* It's set. */ RETURN current_setting($q$role$q$); END $$",
         "SECURITY DEFINER RETURN session_user",
         "SECURITY DEFINER RETURN current_setting('application_name')",
     ],
@@ -197,7 +199,8 @@ def test_policy_whose_function_asks_for_the_session_user_is_refused(session, own
         StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO")
     session.execute(
         """CREATE OR REPLACE FUNCTION is_mine(text) RETURNS boolean STABLE LANGUAGE plpgsql
-            AS $$ DECLARE answer boolean; BEGIN EXECUTE 'SELECT true' INTO answer; RETURN answer; END $$"""
+            AS $$ DECLARE answer boolean; -- Not session_user.
+            BEGIN EXECUTE 'SELECT true' INTO answer; RETURN answer; END $$"""
     )
     assert StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO").contents()
 
