@@ -271,6 +271,7 @@ def test_two_syncs_cannot_start_on_one_empty_topic(session, destination):
     Sync(session, destination).create()
     with raises("42710", "overlaps"):
         Sync(session, destination, "second").create()
+    Sync(session, destination, "second").create(targets={"item": "item"})
 
 
 @pytest.mark.slow

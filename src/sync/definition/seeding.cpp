@@ -34,9 +34,11 @@ bool overlap(std::string_view a, std::string_view b) {
     return b.starts_with(a) && (a.size() == b.size() || b[a.size()] == ':');
 }
 
-void require_apart(const Target &target, std::span<const Target> others, const char *sync) {
+/// A log puts a prefix before a name that is not the user's.
+void require_apart(const Target &target, std::span<const Target> others, const char *sync, bool is_log = false) {
     for (const Target &other : others)
-        if (&other != &target && overlap(target.name, other.name))
+        if (&other != &target && (is_log ? target.is_named == other.is_named && strcmp(target.name, other.name) == 0
+                                         : overlap(target.name, other.name)))
             ereport(ERROR, errcode(ERRCODE_DUPLICATE_OBJECT),
                     errmsg("target \"%s\" overlaps target \"%s\" of sync \"%s\"", target.name, other.name, sync),
                     errdetail("Each would remove or overwrite the other's rows."),
@@ -53,7 +55,8 @@ void require_own_targets(const Plan &plan, const Targets &targets, const Endpoin
         if (std::optional<Generation> other = group.is_sync ? Generation::find(group.id) : std::nullopt;
             other && other->server == plan.server && strcmp(other->definition.name, plan.definition.name) != 0)
             for (Targets taken = other->targets(); const Target &target : targets.all)
-                require_apart(target, taken.all.span(), other->definition.name);
+                require_apart(target, taken.all.span(), other->definition.name,
+                              !endpoint.can(TRICKLE_IDEMPOTENT_UPSERTS));
 }
 
 /// A log is one place, whatever its targets. Its backlog may need those that it has had.
