@@ -267,8 +267,8 @@ struct TrickleHost {
     void (*put_off)(TrickleHost *host, int32_t milliseconds);
     /* For read_checkpoint(). Call it for every target that has gone, or for none. Only those are copied again. */
     void (*lose)(TrickleHost *host, uint32_t target);
-    /* Like reject(), where a foreign key is the cause. If rows are yet to be backfilled, a rebuild follows. */
-    void (*reject_reference)(TrickleHost *host, size_t record, const char *message);
+    /* Like reject(), where a foreign key to that target is the cause. If it is being backfilled, a rebuild follows. */
+    void (*reject_reference)(TrickleHost *host, size_t record, uint32_t target, const char *message);
 };
 
 /* The functions return a TrickleStatus. */

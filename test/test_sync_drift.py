@@ -5,7 +5,7 @@ import pytest
 from support.checks import raises
 from support.streams import create_stream
 from support.syncs import Sync
-from support.waiting import WaitPoint, impatient, until
+from support.waiting import Pending, WaitPoint, impatient, until
 
 
 @pytest.fixture
@@ -50,12 +50,28 @@ def test_changes_between_pieces_are_no_drift_and_no_lock_is_held_meanwhile(datab
     with WaitPoint(database, "sync_scanned") as stop:
         sync.alter(reconcile_every="1d")
         until(stop.stopped)
-        # Seven pieces of rows, and two of keys.
+        # Seven pieces of rows, and then those of keys.
         for piece in range(1, 9):
             other.execute("BEGIN; LOCK item; REINDEX TABLE item; COMMIT")
             other.execute(f"DELETE FROM item WHERE id = {piece * 8000}; INSERT INTO item VALUES (-{piece})")
             other.execute(f"UPDATE item SET amount = -1 WHERE id % 1000 = {piece}")
             stop.let_one_pass()
+    sync.wait_for("last_reconciled_at IS NOT NULL")
+    assert sync.shown("last_difference_count") == 2
+
+
+@pytest.mark.parametrize("pieces_before", [0, 4], ids=["source", "destination"])
+def test_rewrite_between_pieces_hides_no_drift(database, session, destination, sync, pieces_before):
+    session.execute("INSERT INTO item SELECT generate_series(10, 40000)")
+    until(lambda: destination.session.value("SELECT count(*) FROM item") == 40000)
+    destination.session.execute("UPDATE item SET id = 50000 WHERE id = 39999")
+    with WaitPoint(database, "sync_scanned") as stop:
+        sync.alter(reconcile_every="1d")
+        until(stop.stopped)
+        for _ in range(pieces_before):
+            stop.let_one_pass()
+        rewriter = destination.session if pieces_before else session
+        rewriter.execute("CREATE INDEX back ON item (id DESC); CLUSTER item USING back")
     sync.wait_for("last_reconciled_at IS NOT NULL")
     assert sync.shown("last_difference_count") == 2
 
@@ -103,6 +119,18 @@ def test_destinations_keys_lead_to_their_rows(session, destination, source):
     sync.wait_for("last_written_at IS NOT NULL AND NOT is_in_snapshot")
     destination.session.execute("UPDATE t SET k = 'extra' WHERE v = 2; UPDATE t SET v = 70 WHERE v = 7")
     assert compared(sync) == len(sync.reconcile()) == 3
+
+
+def test_parent_is_locked_before_its_partitions(database, session, destination):
+    session.execute(SOURCES["hash"][0])
+    create_stream(session, "t", name="ts")
+    sync = Sync(session, destination).create("ts")
+    sync.catch_up("TABLE t", "t")
+    with session.transaction():
+        session.execute("LOCK ONLY t")
+        comparison = Pending(database.connect(), "SELECT trickle.reconcile_sync('out')").wait_until_blocked(session)
+        session.execute("LOCK t NOWAIT")
+    comparison.finish()
 
 
 def test_key_that_the_destinations_type_refuses_is_missing(session, destination):

@@ -80,6 +80,22 @@ def test_rows_of_new_tables_may_refer_to_those_of_later_pieces(session, destinat
     assert destination.session.rows("SELECT xmin FROM tag ORDER BY id") == versions
 
 
+@pytest.mark.parametrize("parent", ["zone", "tag"])
+def test_orphan_stays_in_quarantine_through_a_backfill(session, destination, parent):
+    sync, generation = start(session, destination, on_schema_change="evolve", on_error="quarantine")
+    destination.session.execute(
+        f"""CREATE TABLE zone AS SELECT id FROM tag; ALTER TABLE zone ADD UNIQUE (id);
+        ALTER TABLE tag ADD FOREIGN KEY (hidden) REFERENCES {parent} (id)"""
+    )
+    session.execute("INSERT INTO tag VALUES (-1, 'bad', 0, 99999)")
+    until(sync.quarantined)
+    session.execute("ALTER TABLE tag ADD rank int NOT NULL DEFAULT 7")
+    if parent == "zone":
+        session.execute("INSERT INTO tag VALUES (-2, 'bad', 0, 99999)")
+    sync.catch_up("SELECT * FROM tag WHERE id > 0", "tag")
+    assert sync.shown("generation") == generation
+
+
 def test_evolving_alters_a_table_of_the_users_own(session, destination):
     destination.session.execute(TAG.split(";")[0])
     sync, _ = start(session, destination, on_schema_change="evolve")

@@ -863,8 +863,8 @@ COMMENT ON FUNCTION trickle.drop_transformation IS 'drop a transformation, with 
 
 ALTER TABLE trickle_control.generation ADD warning text, ADD warned_at timestamptz,
 ADD compared_tables bigint NOT NULL DEFAULT 0, ADD differences_so_far bigint NOT NULL DEFAULT 0,
-ADD next_leaf oid NOT NULL DEFAULT 0, ADD next_block bigint NOT NULL DEFAULT 0, ADD next_cursor text,
-ADD differences_in_table bigint NOT NULL DEFAULT 0,
+ADD next_leaf oid NOT NULL DEFAULT 0, ADD next_file oid NOT NULL DEFAULT 0, ADD next_block bigint NOT NULL DEFAULT 0,
+ADD next_cursor text, ADD differences_in_table bigint NOT NULL DEFAULT 0,
 ADD stale_tables oid[], ADD sent_through bigint NOT NULL DEFAULT 0, ADD retry_at timestamptz;
 
 -- Partitions, dead letters, backfills and epochs.

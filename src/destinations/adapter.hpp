@@ -65,8 +65,8 @@ class Host {
     void lose(std::uint32_t target) const { host_->lose(host_, target); }
     void warn(const std::string &message) const { host_->warn(host_, message.c_str()); }
     void reject(std::size_t record, const std::string &message) const { host_->reject(host_, record, message.c_str()); }
-    void reject_reference(std::size_t record, const std::string &message) const {
-        host_->reject_reference(host_, record, message.c_str());
+    void reject_reference(std::size_t record, std::uint32_t target, const std::string &message) const {
+        host_->reject_reference(host_, record, target, message.c_str());
     }
 
     /// Returns what `work` does, or the status for what it throws.

@@ -38,6 +38,7 @@ CREATE TABLE trickle_control.generation (
     differences_so_far bigint NOT NULL DEFAULT 0,
     -- The same within the next table (TableProgress in definition/generation.hpp).
     next_leaf oid NOT NULL DEFAULT 0,
+    next_file oid NOT NULL DEFAULT 0,
     next_block bigint NOT NULL DEFAULT 0,
     next_cursor text,
     differences_in_table bigint NOT NULL DEFAULT 0,

@@ -77,7 +77,10 @@ const char *check_url(const char *url) {
 }
 
 ServerError::ServerError(const PGresult *result)
-    : Failure(message_of(result)), sqlstate(field_of(result, PG_DIAG_SQLSTATE)) {}
+    : Failure(message_of(result)),
+      sqlstate(field_of(result, PG_DIAG_SQLSTATE)), constraint{field_of(result, PG_DIAG_SCHEMA_NAME),
+                                                               field_of(result, PG_DIAG_TABLE_NAME),
+                                                               field_of(result, PG_DIAG_CONSTRAINT_NAME)} {}
 
 bool ServerError::is_of_data() const {
     // Data, constraints, WITH CHECK OPTION, limits such as an index's, and what triggers raise.

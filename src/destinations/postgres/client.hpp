@@ -19,6 +19,8 @@ const char *check_url(const char *url);
 /// A statement has failed, and the connection is still good.
 struct ServerError : Failure {
     std::string sqlstate;
+    /// The schema, table and name of a constraint that is violated.
+    std::vector<std::string> constraint;
 
     explicit ServerError(const PGresult *result);
     /// Whether a row is at fault, as opposed to the server or its set-up.

@@ -61,17 +61,22 @@ void Reader::look_up(std::span<const TrickleRecord> keys) {
     }
 }
 
-/// It takes the same blocks of every partition.
+/// It takes the same blocks of every partition, and begins again if a rewrite has moved their rows.
 std::string Reader::list_keys(const std::string &cursor) {
     if (tables_.empty())
         return "";
-    constexpr long long piece_blocks = 256;
+    constexpr long long piece_blocks = 128;
     long long first = cursor.empty() ? 0 : std::stoll(cursor);
-    Result left = client_.run(R"(SELECT pg_catalog.count(*) FROM (
-            SELECT $1::text::regclass UNION SELECT relid FROM pg_catalog.pg_partition_tree($1::text::regclass)) AS t (relid)
-        WHERE pg_catalog.pg_relation_size(relid) > $2::text::bigint * pg_catalog.current_setting('block_size')::bigint)",
-                              {table().name, std::to_string(first)});
-    long long partitions = std::stoll(left.text());
+    Result files = client_.run(R"(SELECT pg_catalog.sum(pg_catalog.pg_relation_filenode(relid)::bigint),
+            pg_catalog.count(*) FILTER (WHERE pg_catalog.pg_relation_size(relid) > $2::text::bigint
+                * pg_catalog.current_setting('block_size')::bigint)
+        FROM (SELECT $1::text::regclass UNION SELECT relid FROM pg_catalog.pg_partition_tree($1::text::regclass))
+            AS t (relid))",
+                               {table().name, std::to_string(first)});
+    std::string mark = " " + files.text(0, 0);
+    if (!cursor.empty() && !cursor.ends_with(mark))
+        return "0" + mark;
+    long long partitions = std::stoll(files.text(0, 1));
     if (partitions == 0)
         return "";
     std::string end = std::to_string(first + std::max(piece_blocks / partitions, 1LL));
@@ -79,7 +84,7 @@ std::string Reader::list_keys(const std::string &cursor) {
     report(" FROM " + table().rows + " AS t WHERE t.ctid >= '(" + std::to_string(first) + ",0)' AND t.ctid < '(" + end +
                ",0)'",
            {}, true);
-    return end;
+    return end + mark;
 }
 
 } // namespace trickle::destination::postgres

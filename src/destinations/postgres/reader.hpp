@@ -11,7 +11,7 @@ class Reader {
 
     void scan();
     void look_up(std::span<const TrickleRecord> keys);
-    /// The cursor is the number of a block.
+    /// The cursor is the number of a block, and the sum of the files' numbers.
     std::string list_keys(const std::string &cursor);
 
   private:

@@ -58,6 +58,19 @@ bool Writer::send_folded(std::span<const TrickleRecord> records) {
     return true;
 }
 
+void Writer::reject(std::size_t record, const ServerError &error) {
+    Result key = error.sqlstate != "23503" ? Result(nullptr)
+                                           : client_.run(R"(SELECT confrelid
+        FROM pg_catalog.pg_constraint JOIN pg_catalog.pg_class AS c ON c.oid = conrelid
+            JOIN pg_catalog.pg_namespace AS n ON n.oid = relnamespace
+        WHERE nspname = $1::text AND relname = $2::text AND conname = $3::text)",
+                                                         error.constraint);
+    for (std::uint32_t target = 0; key.rows() > 0 && target < tables_.size(); target++)
+        if (key.text() == oid_of(client_, store_.name_of(target, host_.sync.is_staged)))
+            return host_.reject_reference(record, target, error.what());
+    host_.reject(record, error.what());
+}
+
 /// One record at a time, as the source wrote them. That finds the ones at fault, and gets past what only the source's
 /// order allows, such as two rows that trade unique values. Returns whether none was rejected.
 bool Writer::write_in_order(std::span<const TrickleRecord> records, bool checks_at_once) {
@@ -103,13 +116,13 @@ bool Writer::write_in_order(std::span<const TrickleRecord> records, bool checks_
             if (!error.is_of_data() || bad != records.size())
                 throw;
             bad = starts.at(client_.passed() - 1);
-            error.sqlstate == "23503" ? host_.reject_reference(bad, error.what()) : host_.reject(bad, error.what());
+            client_.send("ROLLBACK TO stride");
+            client_.run("RELEASE stride");
+            reject(bad, error);
             // Or its INSERT would stand beside the row that has kept its old key.
             if (skipped = 1 + moves(records[bad], records); skipped > 1)
                 host_.reject(bad + 1, error.what());
             is_clean = false;
-            client_.send("ROLLBACK TO stride");
-            client_.run("RELEASE stride");
         }
     }
     return is_clean;

@@ -21,6 +21,7 @@ class Writer {
     bool moves(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
     bool cannot_move(const TrickleRecord &record, std::span<const TrickleRecord> records) const;
     bool send_folded(std::span<const TrickleRecord> records);
+    void reject(std::size_t record, const ServerError &error);
     bool write_in_order(std::span<const TrickleRecord> records, bool checks_at_once);
     void follow_enums(const ServerError &error);
     void advance_sequences(std::span<const TrickleRecord> records);

@@ -9,6 +9,7 @@
 #include "sync/pipeline/worker.hpp"
 #include "pg/session/settings.hpp"
 #include "relay/insertions/insertions.hpp"
+#include "relay/delivery/snapshot.hpp"
 
 extern "C" {
 #include "utils/uuid.h"
@@ -46,6 +47,7 @@ const relay::ControlTable<Generation> generations("generation", [](Generation &r
     column("compared_tables", row.compared_tables);
     column("differences_so_far", row.differences_so_far);
     column("next_leaf", row.progress.leaf);
+    column("next_file", row.progress.file);
     column("next_block", row.progress.block);
     column("next_cursor", row.progress.cursor);
     column("differences_in_table", row.progress.differences);
@@ -185,8 +187,13 @@ void Generation::forget_failures() {
     }
 }
 
-bool Generation::awaits_backfill() const {
-    return !relay::backfills_of(group()).empty() || standing.hold.last_piece > standing.position();
+pg::Vector<Oid> Generation::unfilled_tables() const {
+    pg::Vector<Oid> tables = relay::backfills_of(group());
+    for (const relay::StoredSnapshot &piece : relay::snapshots_of(group().stream))
+        if (piece.group == id() && piece.position() > standing.position())
+            for (const relay::Table &table : piece.shape.tables)
+                tables.intern(table.root);
+    return tables;
 }
 
 void Generation::note_differences(int64 count) {

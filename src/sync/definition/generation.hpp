@@ -30,6 +30,8 @@ struct Definition {
 struct TableProgress {
     /// Where the next of its rows are.
     Oid leaf = InvalidOid;
+    /// The leaf's relfilenode, since a rewrite moves the rows.
+    Oid file = InvalidOid;
     int64 block = 0;
     /// The destination's. Null until the rows are done.
     const char *cursor = nullptr;
@@ -88,8 +90,8 @@ struct Generation {
     bool is_in_snapshot() const { return standing.checkpoint.snapshot != 0; }
     /// Also if a backlog comes first.
     bool awaits_snapshot() const { return is_in_snapshot() || standing.checkpoint.later_snapshot != 0; }
-    /// Whether pieces of one have yet to be written.
-    bool awaits_backfill() const;
+    /// Those with pieces of a backfill that have yet to be written.
+    pg::Vector<Oid> unfilled_tables() const;
     /// Whether the position is in a log's backlog, which a snapshot follows.
     bool precedes_snapshot(int64 position) const {
         return position != 0 && standing.checkpoint.later_snapshot != 0 &&

@@ -383,7 +383,7 @@ void meet_new_mapping(Generation &generation, const char *reason, int64 position
 void meet_refusal(Generation &generation, const ErrorData &error) {
     if (!generation.stale_tables.empty())
         return await_rebuild(generation, "its destination has refused a transaction while some tables stood still");
-    if (generation.awaits_backfill() && !generation.is_for_log())
+    if (!generation.is_for_log() && !generation.unfilled_tables().empty())
         return await_rebuild(generation, "its destination has refused a transaction before a backfill was complete");
     generation.stop(Halt::Refused, "the destination has refused a transaction or a swap, for no one record");
     generation.group().set_error(error);

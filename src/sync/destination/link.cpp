@@ -149,8 +149,9 @@ TrickleHost Link::make_host() {
                         link.guard([&] { link.lost_tables_.push_back(link.table_of(target)); });
                 },
             .reject_reference =
-                [](TrickleHost *host, std::size_t record, const char *message) {
-                    of(host).reject({record, message, true});
+                [](TrickleHost *host, std::size_t record, uint32 target, const char *message) {
+                    bool is_known = std::cmp_less(target, of(host).targets_.all.size());
+                    of(host).reject({record, message, is_known ? of(host).table_of(target) : InvalidOid});
                 }};
 }
 

@@ -11,8 +11,8 @@ namespace trickle::sync {
 struct Rejection {
     std::size_t record;
     const char *message;
-    /// A foreign key is the cause.
-    bool is_of_reference = false;
+    /// If a foreign key is the cause, the table whose target it refers to.
+    Oid referenced = InvalidOid;
 };
 
 /// A destination's failure raises TK050, and a checkpoint other than the one expected TK052. After either, the link is

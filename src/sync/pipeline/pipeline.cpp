@@ -10,7 +10,6 @@
 #include "sync/definition/evolution.hpp"
 #include "relay/streams/lifecycle.hpp"
 #include "relay/delivery/delivery.hpp"
-#include "relay/insertions/insertions.hpp"
 
 namespace trickle::sync {
 
@@ -87,8 +86,17 @@ bool Pump::leave_to_rebuild(const Batch &batch, std::span<const Rejection> rejec
         if ((leaves = !generation.stale_tables.empty()))
             return await_rebuild(generation, "its destination has refused rows while other tables stood still",
                                  tables.span());
-        if ((leaves = std::ranges::any_of(rejections, &Rejection::is_of_reference) && generation.awaits_backfill())) {
-            tables.append(relay::backfills_of(generation.group()));
+        pg::Vector<Oid> unfilled = generation.unfilled_tables();
+        pg::Vector<Poison> poisons = unfilled.empty() ? pg::Vector<Poison>() : relay::poisons_of(generation.id());
+        auto is_early = [&](const Rejection &rejection) {
+            const TrickleRecord &record = batch.records[static_cast<int>(rejection.record)];
+            // A row that is in quarantine was refused before there was a backfill.
+            return unfilled.contains(rejection.referenced) &&
+                   std::ranges::count(poisons, row_hash(session_.link->table_of(record.target), record.id),
+                                      &Poison::row_hash) == 0;
+        };
+        if ((leaves = std::ranges::any_of(rejections, is_early))) {
+            tables.append(unfilled);
             await_rebuild(generation, "a foreign key has refused rows before their backfill was complete",
                           tables.span());
         }

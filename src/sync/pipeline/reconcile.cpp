@@ -19,6 +19,10 @@
 #include "relay/insertions/insertions.hpp"
 #include "sync/pipeline/source.hpp"
 
+extern "C" {
+#include "catalog/pg_inherits.h"
+}
+
 namespace trickle::sync {
 
 namespace {
@@ -111,7 +115,14 @@ void Reconciler::read_source(Read read) {
     const relay::Selection &selection = generation_.standing.selection;
     relay::Shape locked = generation_.present_shape();
     locked.tables.keep_if([&](const relay::Table &table) { return compares(table.root); });
-    pg::Vector<Oid> leaves = locked.leaves();
+    pg::Vector<Oid> trees, leaves = locked.leaves();
+    // Before their partitions, as DDL does.
+    for (const relay::Table &table : locked.tables)
+        if (get_rel_relkind(table.root) == RELKIND_PARTITIONED_TABLE) {
+            LockRelationOid(table.root, AccessShareLock);
+            for (Oid member : pg::oids(find_all_inheritors(table.root, AccessShareLock, nullptr)))
+                trees.push_back(member);
+        }
     for (Oid leaf : leaves) {
         // Its uncommitted rows would be taken for the source's.
         if (CheckRelationOidLockedByMe(leaf, RowExclusiveLock, true))
@@ -133,8 +144,9 @@ void Reconciler::read_source(Read read) {
             read(SourceReader(ledger_, table, entry, purpose_ == Purpose::Repair));
     }
     PopActiveSnapshot();
-    for (Oid leaf : leaves)
-        UnlockRelationOid(leaf, AccessShareLock);
+    leaves.append(trees);
+    for (Oid relation : leaves)
+        UnlockRelationOid(relation, AccessShareLock);
     if (generation_.can_run())
         await_order(frontier);
 }

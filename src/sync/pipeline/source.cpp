@@ -70,12 +70,16 @@ pg::Vector<TrickleRecord> SourceReader::read_piece(TableProgress &progress) {
     leaves.keep_if([&](const relay::Leaf &leaf) { return leaf.table >= progress.leaf; });
     std::ranges::sort(leaves, {}, &relay::Leaf::table);
     for (const relay::Leaf &leaf : leaves) {
-        int64 first = std::exchange(progress.leaf, leaf.table) == leaf.table ? progress.block : 0, current = -1;
         Relation relation = table_open(leaf.table, NoLock);
         // A table of another access method may have no blocks to go by.
         bool has_blocks = relation->rd_tableam->scan_getnextslot_tidrange != nullptr;
         int64 end = has_blocks ? RelationGetNumberOfBlocks(relation) : 0;
+        Oid file = relation->rd_rel->relfilenode;
         table_close(relation, NoLock);
+        bool is_begun = std::exchange(progress.leaf, leaf.table) == leaf.table;
+        if (std::exchange(progress.file, file) != file && is_begun)
+            return progress = {}, keys;
+        int64 first = is_begun ? progress.block : 0, current = -1;
         progress.block = std::min(first + blocks_left, end);
         auto take = [&](TupleTableSlot *slot) {
             int64 block = ItemPointerGetBlockNumberNoCheck(&slot->tts_tid);
