@@ -40,7 +40,7 @@ bool SourceReader::add(const relay::Leaf &leaf, TupleTableSlot *slot) {
 
 template <class Visit>
 void SourceReader::scan(const relay::Leaf &leaf, std::optional<std::pair<int64, int64>> blocks, Visit goes_on) {
-    Relation relation = table_open(leaf.table, NoLock);
+    Relation relation = table_open(leaf.table, AccessShareLock);
     TupleTableSlot *slot = table_slot_create(relation, nullptr);
     ItemPointerData first, last;
     if (blocks) {
@@ -54,7 +54,7 @@ void SourceReader::scan(const relay::Leaf &leaf, std::optional<std::pair<int64, 
         CHECK_FOR_INTERRUPTS();
     table_endscan(rows);
     ExecDropSingleTupleTableSlot(slot);
-    table_close(relation, NoLock);
+    table_close(relation, AccessShareLock);
 }
 
 void SourceReader::read_all() {
@@ -70,12 +70,12 @@ pg::Vector<TrickleRecord> SourceReader::read_piece(TableProgress &progress) {
     leaves.keep_if([&](const relay::Leaf &leaf) { return leaf.table >= progress.leaf; });
     std::ranges::sort(leaves, {}, &relay::Leaf::table);
     for (const relay::Leaf &leaf : leaves) {
-        Relation relation = table_open(leaf.table, NoLock);
+        Relation relation = table_open(leaf.table, AccessShareLock);
         // A table of another access method may have no blocks to go by.
         bool has_blocks = relation->rd_tableam->scan_getnextslot_tidrange != nullptr;
         int64 end = has_blocks ? RelationGetNumberOfBlocks(relation) : 0;
         Oid file = relation->rd_rel->relfilenode;
-        table_close(relation, NoLock);
+        table_close(relation, AccessShareLock);
         bool is_begun = std::exchange(progress.leaf, leaf.table) == leaf.table;
         if (std::exchange(progress.file, file) != file && is_begun)
             return progress = {}, keys;
@@ -117,7 +117,7 @@ struct SourceReader::Probe {
 /// Its lookup is null if there is no such index.
 SourceReader::Probe *SourceReader::open_probe(const relay::Leaf &leaf) const {
     auto *probe = pg::make<Probe>();
-    probe->relation = table_open(leaf.table, NoLock);
+    probe->relation = table_open(leaf.table, AccessShareLock);
     pg::Vector<Form_pg_attribute> columns = pg::live_columns(probe->relation);
     for (int column : entry_.mapping->key())
         probe->places.push_back(static_cast<int>(
@@ -180,7 +180,7 @@ bool SourceReader::read_rows_with(std::span<const std::string_view> ids) {
             UnlockRelationOid(probe->locator.index, AccessShareLock);
         }
         if (probe)
-            table_close(probe->relation, NoLock);
+            table_close(probe->relation, AccessShareLock);
     }
     return has_read;
 }

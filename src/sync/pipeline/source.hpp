@@ -6,7 +6,7 @@
 
 namespace trickle::sync {
 
-/// It reads under the active snapshot. The caller has locked the table's leaves, and it keeps no other lock.
+/// It reads under the active snapshot, and keeps no lock.
 class SourceReader {
   public:
     SourceReader(Ledger &ledger, const relay::Table &table, Mapper::Entry entry, bool keeps_rows)
