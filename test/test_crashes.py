@@ -25,6 +25,7 @@ from crash.points import (
     POINTS,
     STREAM_POINTS,
     SYNC_POINTS,
+    WAL_POINTS,
     names_in_the_source,
 )
 from crash.workload import Workload, switch
@@ -98,6 +99,7 @@ def test_every_wait_point_is_covered():
         *OUTBOX_POINTS,
         *DRIFT_POINTS,
         *REBUILD_POINTS,
+        *WAL_POINTS,
     }
     assert {point.name for point in POINTS} | elsewhere == names_in_the_source()
 

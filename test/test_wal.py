@@ -4,7 +4,8 @@ import pytest
 
 from conftest import LOGICAL, logged_cluster
 from support.checks import ITEMS, TOTALS, StreamTable, capture_of, raises, retained, set_capture
-from support.waiting import Pending, WaitPoint, stopped_at, until
+from support.streams import Group, create_stream
+from support.waiting import Pending, WaitPoint, impatient, stopped_at, until
 
 SPILLING = {"logical_decoding_work_mem": "64kB", "work_mem": "64kB"}
 SLOT = "FROM pg_replication_slots WHERE database = current_database()"
@@ -344,6 +345,21 @@ def test_switch_with_a_writer_on_each_side_and_refreshes_throughout(
     writer.finish()
     totals.follow()
     assert capture_of(session) == (start if is_killed else end)
+
+
+def test_relay_loses_nothing_if_the_slot_goes_with_a_switch_to_triggers(database, session):
+    session.execute(ITEMS)
+    create_stream(session, "item")
+    group = Group.create(session)
+    set_capture(session, "WAL")
+    with WaitPoint(database, "capture_draining") as stop:
+        session.execute("DELETE FROM item WHERE id = 1")
+        until(stop.stopped)
+        set_capture(impatient(database), "TRIGGER")
+        until(lambda: slots(session) == 0)
+    session.execute("DELETE FROM item WHERE id = 2")
+    group.lease()
+    until(lambda: [row.op for row in group.read_all()] == ["DELETE", "DELETE"])
 
 
 def test_switch_behind_an_open_transaction_is_finished_by_the_decoder(session, totals):

@@ -45,6 +45,8 @@ POINTS = [
 STREAM_POINTS = ["snapshot_taken", "stream_ordered", "stream_acknowledged", "transformation_applied"]
 # test_stream_partitions.py and test_stream_outbox.py stop at these.
 OUTBOX_POINTS = ["share_acquired", "backfill_copied"]
+# test_wal.py stops at this.
+WAL_POINTS = ["capture_draining"]
 # test_sync_drift.py stops at this.
 DRIFT_POINTS = ["sync_scanned"]
 # test_sync_conformance.py stops the worker at these.

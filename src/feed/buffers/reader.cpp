@@ -8,6 +8,7 @@
 #include "pg/trees/nodes.hpp"
 #include "feed/buffers/writers.hpp"
 #include "feed/consumers/route.hpp"
+#include "pg/session/locks.hpp"
 
 namespace trickle::feed {
 
@@ -43,14 +44,18 @@ std::optional<Source> drained_source(Oid relation, const core::Frontier &to) {
     std::optional<Source> source = find_source(relation);
     if (!source || source->method != Method::Wal)
         return source;
+    pg::wait_point("capture_draining");
     Drain drained = drain(*source, to);
+    // The buffer may have got another segment meanwhile. A switch to triggers drains the slot, and then lets it go.
+    std::optional<Source> now = find_source(relation);
+    if (drained != Drain::Done && now && (now->method != Method::Wal || now->proof != source->proof))
+        return drained_source(relation, to);
     if (drained == Drain::Stalled)
         ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
                 errmsg("could not get the latest changes to table \"%s\" from the WAL", get_rel_name(relation)),
                 errdetail("The decoder has made no progress for 10 seconds."),
                 errhint("Look in the server log for its errors, and check that max_worker_processes has room for it."));
-    // The buffer may have got another segment meanwhile.
-    return drained == Drain::Done ? find_source(relation) : std::nullopt;
+    return drained == Drain::Done ? now : std::nullopt;
 }
 
 core::Frontier place_of(ConsumerId routed, Oid source, const core::Frontier &cursor) {
