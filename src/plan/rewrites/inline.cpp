@@ -96,12 +96,12 @@ Query *first_row(Query *body) {
 }
 
 /// Such a key is null in some sets, where a subquery would evaluate it anew from its columns.
-bool has_expression_in_grouping_sets(const Query *query) {
-    return query->groupingSets && std::ranges::any_of(pg::each<SortGroupClause>(query->groupClause), [&](auto *clause) {
-               const auto *key = reinterpret_cast<Var *>(get_sortgroupclause_expr(clause, query->targetList));
-               return !IsA(key, Var) ||
-                      (key->varlevelsup == 0 && rt_fetch(key->varno, query->rtable)->rtekind == RTE_JOIN);
-           });
+bool has_expression_in_grouping_sets(Query *query) {
+    List *keys = query->groupingSets ? get_sortgrouplist_exprs(query->groupClause, query->targetList) : NIL;
+    keys = castNode(List, pg::expand_group_references(query, pg::node(keys)));
+    return std::ranges::any_of(pg::each<Var>(keys), [&](const Var *key) {
+        return !IsA(key, Var) || (key->varlevelsup == 0 && rt_fetch(key->varno, query->rtable)->rtekind == RTE_JOIN);
+    });
 }
 
 class Inliner {
