@@ -276,6 +276,22 @@ def test_silent_host_and_standby_are_passed_over(session, destination):
         assert sync.shown("last_error") is None
 
 
+def test_target_is_followed_through_its_failover(session, destination, sync):
+    primary, name = destination.cluster, destination.session.value("SELECT current_database()")
+    with standby_of(primary) as standby:
+        session.execute(f"ALTER SERVER far OPTIONS (host '{primary.folder},{standby.folder}', port '5432,5432')")
+        session.execute("DELETE FROM item WHERE id = 1")
+        sync.catch_up()
+        destination.crash()
+        try:
+            with standby.database(name).connect() as successor:
+                assert successor.value("SELECT pg_promote()")
+                session.execute("UPDATE item SET amount = -amount")
+                until(lambda: successor.contents("TABLE item") == session.contents("TABLE item"))
+        finally:
+            destination.start()
+
+
 def test_statement_timeout_of_the_destination_does_not_apply(session, destination):
     far = destination.session
     far.execute("CREATE ROLE hasty LOGIN SUPERUSER; ALTER ROLE hasty SET statement_timeout = '10s'")
