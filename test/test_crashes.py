@@ -6,7 +6,10 @@ TRICKLE_CRASH_SEED picks the random choices. TRICKLE_CRASH_ROUNDS multiplies the
 import os
 import random
 import re
+import select
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -30,7 +33,7 @@ from crash.points import (
 )
 from crash.workload import Workload, switch
 from support.checks import capture_of, raises
-from support.kills import KILLS, kill_everything, kill_process
+from support.kills import KILLS, kill_everything, kill_postmaster, kill_process
 from support.waiting import Pending, WaitPoint, has_task, impatient, until
 
 SEED = os.environ.get("TRICKLE_CRASH_SEED", "1")
@@ -242,3 +245,15 @@ def test_worker_whose_refreshes_fail_leaks_nothing(quiet_bank):
 
     check_memory_is_steady(fail_and_succeed, lambda: session.value("SELECT last_value FROM used_bytes"))
     until(lambda: not session.rows(f"SELECT {WORKERS_LOCKS}"))
+
+
+def test_decoder_leaves_the_queue_of_a_lock_when_the_postmaster_dies(quiet_bank):
+    """It waits outside a transaction. Whoever released the lock after it has gone would try to wake it, and crash."""
+    quiet_bank.capture_by("WAL")
+    with WaitPoint(quiet_bank.database, "decoder_confirming") as stop, ThreadPoolExecutor() as threads:
+        quiet_bank.session.execute(SHIFT)
+        decoder, holder = os.pidfd_open(until(stop.stopped)[0]), stop.holder.info.backend_pid
+        os.kill(holder, signal.SIGSTOP)
+        threads.submit(lambda: (select.select([decoder], [], [], 20), os.kill(holder, signal.SIGCONT)))
+        kill_postmaster(quiet_bank.cluster, None)
+    os.close(decoder)

@@ -6,7 +6,7 @@ import signal
 from contextlib import suppress
 
 from .cluster import Cluster
-from .processes import children_of
+from .processes import adopting_orphans, children_of, title_of
 from .waiting import until
 
 
@@ -40,21 +40,26 @@ def kill_process(cluster: Cluster, pid: int) -> None:
 
 
 def kill_postmaster(cluster: Cluster, _: object) -> None:
-    """The others go on until they notice. One that never did would keep the server from starting."""
+    """The others go on until they notice. One that never did would keep the server from starting, and so could one
+    that crashed on its way out, with a lock held."""
     postmaster = postmaster_of(cluster)
     os.kill(postmaster, signal.SIGSTOP)
     os.waitid(os.P_PID, postmaster, os.WSTOPPED)
-    orphans = {pid: os.pidfd_open(pid) for pid in children_of(postmaster)}
-    os.kill(postmaster, signal.SIGKILL)
-    survivors = []
-    for pid, handle in orphans.items():
+    orphans = {title_of(pid): os.pidfd_open(pid) for pid in children_of(postmaster)}
+    with adopting_orphans():
+        os.kill(postmaster, signal.SIGKILL)
+        os.waitid(os.P_PID, postmaster, os.WEXITED | os.WNOWAIT)
+    faults = []
+    for title, handle in orphans.items():
         if not select.select([handle], [], [], 20)[0]:
-            survivors.append(pid)
             signal.pidfd_send_signal(handle, signal.SIGKILL)
+        end = os.waitid(os.P_PIDFD, handle, os.WEXITED)
+        if end and end.si_code != os.CLD_EXITED:
+            faults.append((title, signal.Signals(end.si_status).name))
         os.close(handle)
-    assert not survivors, "these processes outlived the postmaster"
     cluster.stop()
     cluster.start()
+    assert not faults, "these processes outlived the postmaster, or crashed"
 
 
 def kill_everything(cluster: Cluster, _: object) -> None:

@@ -1,16 +1,33 @@
 """Looks at processes, and kills a server the way a power cut would."""
 
+import ctypes
 import os
 import re
 import select
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
 def private_kilobytes(pid: int) -> int:
     (kilobytes,) = re.findall(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(kilobytes)
+
+
+def title_of(pid: int) -> str:
+    return f"{pid} " + Path(f"/proc/{pid}/cmdline").read_text().strip("\0 ")
+
+
+@contextmanager
+def adopting_orphans() -> Iterator[None]:
+    """The children of a descendant that dies meanwhile become ours, so that we can learn how they end."""
+    set_child_subreaper = 36
+    ctypes.CDLL(None).prctl(set_child_subreaper, 1)
+    try:
+        yield
+    finally:
+        ctypes.CDLL(None).prctl(set_child_subreaper, 0)
 
 
 def children_of(parent: int) -> list[int]:

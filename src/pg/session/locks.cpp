@@ -28,13 +28,18 @@ bool acquire(Lock kind, Oid relation, LOCKMODE mode, bool only_try) {
     return true;
 }
 
+/// Outside a transaction, nothing else takes a process off the lock's queue when the postmaster's death ends it.
+void end_wait(int, Datum timeout) {
+    LockErrorCleanup();
+    LockTimeout = DatumGetInt32(timeout);
+}
+
 void wait_without_limit(const LOCKTAG &tag, LOCKMODE mode, bool is_for_session) {
     int timeout = std::exchange(LockTimeout, 0);
-    PG_TRY();
+    PG_ENSURE_ERROR_CLEANUP(end_wait, Int32GetDatum(timeout));
     { LockAcquire(&tag, mode, is_for_session, false); }
-    PG_FINALLY();
-    { LockTimeout = timeout; }
-    PG_END_TRY();
+    PG_END_ENSURE_ERROR_CLEANUP(end_wait, Int32GetDatum(timeout));
+    LockTimeout = timeout;
 }
 
 /// By itself the server looks for a deadlock once in each wait, and whoever finds it is the one to fail.
