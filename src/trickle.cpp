@@ -23,6 +23,7 @@
 #include "pgq/graphs.hpp"
 #include "feed/buffers/dates.hpp"
 #include "table/fresh/reads.hpp"
+#include "pg/session/identity.hpp"
 
 extern "C" {
 
@@ -82,6 +83,10 @@ PGDLLEXPORT void _PG_init(void) {
     DefineCustomIntVariable(
         "trickle.max_audit_records", "Sets how many records of one role and one action the audit log keeps.", nullptr,
         &audit::max_audit_records, audit::max_audit_records, 10, INT_MAX, PGC_SIGHUP, 0, nullptr, nullptr, nullptr);
+    DefineCustomBoolVariable(pg::hides_client_name, "Is on while a query runs for another role.", nullptr,
+                             &pg::hides_client, false, PGC_SUSET,
+                             GUC_NO_SHOW_ALL | GUC_NO_RESET_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE, nullptr,
+                             pg::assign_hides_client, nullptr);
     DefineCustomBoolVariable("trickle.wait_points", "Lets tests stop a backend at named points.", nullptr,
                              &pg::wait_points_enabled, false, PGC_SUSET, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE, nullptr,
                              nullptr, nullptr);

@@ -3,6 +3,7 @@
 import pytest
 
 from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises
+from support.waiting import until
 
 # It is cheap enough for the planner to call it before anything else.
 SNOOP = """CREATE FUNCTION snoop(id int) RETURNS bool LANGUAGE plpgsql IMMUTABLE COST 0.0001
@@ -203,6 +204,54 @@ def test_policy_whose_function_asks_for_the_session_user_is_refused(session, own
             BEGIN EXECUTE 'SELECT true' INTO answer; RETURN answer; END $$"""
     )
     assert StreamTable(owner, "totals", TOTALS, refresh_mode="AUTO").contents()
+
+
+# It asks in ways that no look at its text would find.
+WHO = """CREATE FUNCTION who() RETURNS text STABLE PARALLEL SAFE LANGUAGE plpgsql AS $$ DECLARE login text; BEGIN
+    EXECUTE 'SELECT session_' || 'user' INTO login;
+    RETURN login || (SELECT string_agg('/' || current_setting(name), '')
+                     FROM unnest('{role,session_authorization,is_superuser,application_name}'::text[]) name);
+END $$"""
+
+
+@pytest.mark.parametrize("refresher", ["superuser", "member", "worker", "parallel"])
+def test_policy_finds_the_owner_logged_in_whoever_refreshes(database, session, owner, role, refresher):
+    session.execute(
+        f"""{WHO}; ALTER POLICY shown ON item USING (id % 2 = 1 AND who() = '{role}/none/{role}/off/');
+        CREATE ROLE {role}_member LOGIN IN ROLE {role}"""
+    )
+    seen = StreamTable(owner, "seen", "SELECT id FROM item", refresh_mode="FULL", initialize=False)
+    other = database.connect(user=f"{role}_member" if refresher == "member" else "postgres")
+    other.execute("SET application_name = 'mine'")
+    if refresher in ("member", "parallel"):
+        other.execute(f"SET ROLE {role}")
+    if refresher == "parallel":
+        forces = "debug_parallel_query" if other.info.server_version >= 160000 else "force_parallel_mode"
+        other.execute(f"SET {forces} = on")
+    before = other.value("SELECT who() || current_user")
+    if refresher == "worker":
+        seen.alter(schedule="0s")
+        until(seen.contents)
+    else:
+        other.refresh("seen")
+    assert session.rows("SELECT id FROM seen ORDER BY 1") == owner.rows("SELECT id FROM item ORDER BY 1") != []
+    assert other.value("SELECT who() || current_user") == before
+
+
+def test_a_refresh_that_fails_leaves_the_session_as_it_was(session, owner, role):
+    StreamTable(owner, "seen", "SELECT id, 1 / amount AS share FROM item", refresh_mode="FULL")
+    session.execute(
+        f"""{WHO}; UPDATE item SET amount = 0; SET application_name = 'mine';
+        CREATE FUNCTION attempt() RETURNS text SECURITY DEFINER LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM trickle.refresh_stream_table('seen');
+        EXCEPTION WHEN division_by_zero THEN RETURN who() || current_user; END $$;
+        SET ROLE {role}"""
+    )
+    before = session.value("SELECT who()")
+    assert session.value("SELECT attempt()") == before + "postgres"
+    with raises("22012"):
+        session.refresh("seen")
+    assert session.rows("SELECT who(), current_user") == [(before, role)]
 
 
 def test_policy_for_the_owner_of_the_database_follows_that(database, session, owner, role):

@@ -13,6 +13,7 @@
 #include "control/server/follower.hpp"
 #include "control/server/subscription.hpp"
 #include "control/server/token_issuer.hpp"
+#include "pg/session/identity.hpp"
 
 namespace trickle::control {
 

@@ -5,6 +5,7 @@
 #include "pg/ddl/ddl.hpp"
 #include "pg/trees/nodes.hpp"
 #include "pg/session/process.hpp"
+#include "pg/session/identity.hpp"
 
 namespace trickle::live {
 

@@ -19,11 +19,6 @@ void require_owner(Oid relation) {
         aclcheck_error(ACLCHECK_NOT_OWNER, OBJECT_TABLE, get_rel_name(relation));
 }
 
-void become(Oid role) {
-    static Oid own_role = GetSessionUserId();
-    SetSessionAuthorization(OidIsValid(role) ? role : own_role, !OidIsValid(role) || superuser_arg(role));
-}
-
 Oid extension_owner() {
     HeapTuple tuple = SearchSysCache1(NAMESPACEOID, ObjectIdGetDatum(store_schema_oid()));
     if (!HeapTupleIsValid(tuple))

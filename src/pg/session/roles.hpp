@@ -25,10 +25,6 @@ void run_as(Oid role, Work &&work) {
     SetUserIdAndSecContext(outer_role, outer_context);
 }
 
-/// For a background process, whose own user is a superuser: makes `role` the session's user, until it is called again
-/// with InvalidOid. No abort undoes it.
-void become(Oid role);
-
 template <class Work>
 void run_as_extension_owner(Work &&work) {
     run_as(extension_owner(), [&] {

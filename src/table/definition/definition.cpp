@@ -5,6 +5,7 @@
 #include "pg/fence.hpp"
 #include "plan/dependencies/purity.hpp"
 #include "feed/consumers/consumer.hpp"
+#include "pg/session/identity.hpp"
 
 namespace trickle::table {
 
@@ -164,12 +165,14 @@ pg::Vector<const char *> current_settings() {
 void run_as_table(const Definition &definition, void (*work)(void *), void *argument) {
     Oid owner = pg::owner_of(definition.table);
     bool may_see_messages = has_privs_of_role(GetUserId(), owner);
-    pg::run_as(owner, [&] {
-        apply_settings(definition);
-        if (may_see_messages)
-            work(argument);
-        else
-            run_in_private(get_rel_name(definition.table), work, argument);
+    pg::as_session_of(owner, [&] {
+        pg::run_as(owner, [&] {
+            apply_settings(definition);
+            if (may_see_messages)
+                work(argument);
+            else
+                run_in_private(get_rel_name(definition.table), work, argument);
+        });
     });
 }
 
