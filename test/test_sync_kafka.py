@@ -274,6 +274,21 @@ def test_two_syncs_cannot_start_on_one_empty_topic(session, destination):
     Sync(session, destination, "second").create(targets={"item": "item"})
 
 
+def test_a_sync_pauses_if_another_writer_begins_on_its_topic_at_the_same_moment(session):
+    class Race(kafka.Front):
+        def amended(self, kind, version, answer):
+            if kind == kafka.PRODUCE:
+                destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", input='{"id":77}|{"op":"c"}')
+            return super().amended(kind, version, answer)
+
+    with kafka.MockCluster(1) as behind, Race((destination := Kafka(behind.addresses, behind)).port) as front:
+        create_server(session, "kafka", {**destination.options(), "url": f"kafka://localhost:{front.port}"})
+        session.execute(ITEMS)
+        create_stream(session, "item")
+        Sync(session, destination).create().wait_for("status = 'PAUSED' AND last_error ~ 'another writer began'")
+        assert sorted(events_by_key(destination).values()) == ["c", "r"]
+
+
 @pytest.mark.slow
 def test_a_target_names_its_topic_and_two_tables_cannot_share_one(session, destination):
     session.execute("CREATE TABLE more (id int PRIMARY KEY); SELECT trickle.create_stream('both', '{item,more}')")

@@ -5,6 +5,7 @@ import os
 import socket
 import ssl
 import struct
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -76,8 +77,35 @@ def short_text(text: str) -> bytes:
     return struct.pack(">h", len(text)) + text.encode()
 
 
-class GuardedFront(Proxy):
-    """Before a cluster of one broker, as localhost. It demands TLS, a client's certificate and SASL PLAIN."""
+def requests_from(client: socket.socket) -> Iterator[bytes]:
+    stream = client.makefile("rb")
+    while request := stream.read(*struct.unpack(">i", stream.read(4))):
+        yield request
+
+
+class Front(Proxy):
+    """Before a cluster of one broker, as localhost. It passes on one request at a time."""
+
+    def pass_answers(self, client: socket.socket, server: socket.socket) -> None:
+        """Each is passed on with its request."""
+
+    def pass_requests(self, client: socket.socket, server: socket.socket) -> None:
+        with suppress(struct.error):
+            for request in requests_from(client):
+                client.sendall(framed(self.forwarded(request, server)))
+
+    def forwarded(self, request: bytes, server: socket.socket) -> bytes:
+        server.sendall(framed(request))
+        (size,) = struct.unpack(">i", server.recv(4, socket.MSG_WAITALL))
+        return self.amended(*struct.unpack(">hh", request[:4]), server.recv(size, socket.MSG_WAITALL))
+
+    def amended(self, kind: int, version: int, answer: bytes) -> bytes:
+        far, near = LOOPBACK.encode() + struct.pack(">i", self.far_port), b"localhost" + struct.pack(">i", self.port)
+        return answer.replace(far, near) if kind == METADATA else answer
+
+
+class GuardedFront(Front):
+    """It demands TLS, a client's certificate and SASL PLAIN."""
 
     def __init__(self, far_port: int, files: Certificates, user: str, password: str) -> None:
         super().__init__(far_port)
@@ -86,14 +114,11 @@ class GuardedFront(Proxy):
         self.context.load_cert_chain(files["server.crt"], files["server.key"])
         self.context.verify_mode = ssl.CERT_REQUIRED
 
-    def pass_answers(self, client: socket.socket, server: socket.socket) -> None:
-        """Each is passed on with its request."""
-
     def pass_requests(self, client: socket.socket, server: socket.socket) -> None:
         with suppress(struct.error), self.context.wrap_socket(client, server_side=True) as secure:
-            requests, answers, is_admitted = secure.makefile("rb"), server.makefile("rb"), False
-            while request := requests.read(*struct.unpack(">i", requests.read(4))):
-                kind, version, number = struct.unpack(">hh4s", request[:8])
+            is_admitted = False
+            for request in requests_from(secure):
+                kind, number = struct.unpack(">h2x4s", request[:8])
                 if kind == SASL_HANDSHAKE:
                     answer = number + struct.pack(">hi", 0, 1) + short_text("PLAIN")
                 elif kind == SASL_AUTHENTICATE:
@@ -101,8 +126,7 @@ class GuardedFront(Proxy):
                     error = struct.pack(">h", 0 if is_admitted else NOT_AUTHENTICATED)
                     answer = number + error + short_text("" if is_admitted else "wrong password") + framed(b"")
                 elif is_admitted or kind == API_VERSIONS:
-                    server.sendall(framed(request))
-                    answer = self.amended(kind, version, answers.read(*struct.unpack(">i", answers.read(4))))
+                    answer = self.forwarded(request, server)
                 else:
                     return
                 secure.sendall(framed(answer))
@@ -112,5 +136,4 @@ class GuardedFront(Proxy):
             (count,) = struct.unpack(">i", answer[6:10])
             more = struct.pack(">i6h", count + 2, SASL_HANDSHAKE, 0, 1, SASL_AUTHENTICATE, 0, 0)
             return answer[:6] + more + answer[10:]
-        far, near = LOOPBACK.encode() + struct.pack(">i", self.far_port), b"localhost" + struct.pack(">i", self.port)
-        return answer.replace(far, near) if kind == METADATA else answer
+        return super().amended(kind, version, answer)
