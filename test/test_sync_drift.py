@@ -3,8 +3,9 @@
 import pytest
 
 from support.checks import raises
+from support.kills import kill_everything
 from support.streams import create_stream
-from support.syncs import Sync
+from support.syncs import Sync, prepare
 from support.waiting import Pending, WaitPoint, impatient, until
 
 
@@ -72,6 +73,27 @@ def test_rewrite_between_pieces_hides_no_drift(database, session, destination, s
             stop.let_one_pass()
         rewriter = destination.session if pieces_before else session
         rewriter.execute("CREATE INDEX back ON item (id DESC); CLUSTER item USING back")
+    sync.wait_for("last_reconciled_at IS NOT NULL")
+    assert sync.shown("last_difference_count") == 2
+
+
+def test_comparison_goes_on_where_it_was_after_a_crash(new_cluster, far_cluster):
+    cluster = new_cluster()
+    database = cluster.create_database()
+    session = database.connect()
+    sync, far = Sync(session, prepare(session, far_cluster)).create(), far_cluster.session
+    session.execute("INSERT INTO item SELECT generate_series(10, 40000)")
+    sync.catch_up()
+    far.execute("UPDATE item SET kind = 77 WHERE id IN (10, 39999)")
+    with WaitPoint(database, "sync_scanned") as stop:
+        sync.alter(reconcile_every="1d")
+        until(stop.stopped)
+        stop.let_one_pass()
+        # To begin again would find this mended.
+        far.execute("UPDATE item SET kind = 0 WHERE id = 10")
+        session.execute("CHECKPOINT")
+        kill_everything(cluster, None)
+    sync.session = database.connect()
     sync.wait_for("last_reconciled_at IS NOT NULL")
     assert sync.shown("last_difference_count") == 2
 

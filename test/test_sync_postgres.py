@@ -279,7 +279,7 @@ def test_silent_host_and_standby_are_passed_over(session, destination):
 def test_target_is_followed_through_its_failover(session, destination, sync):
     primary, name = destination.cluster, destination.session.value("SELECT current_database()")
     with standby_of(primary) as standby:
-        session.execute(f"ALTER SERVER far OPTIONS (host '{primary.folder},{standby.folder}', port '5432,5432')")
+        session.execute(f"ALTER SERVER far OPTIONS (host '{standby.folder},{primary.folder}', port '5432,5432')")
         session.execute("DELETE FROM item WHERE id = 1")
         sync.catch_up()
         destination.crash()

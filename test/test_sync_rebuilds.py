@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.destinations import KINDS, running
+from support.destinations import ALL_KINDS, KINDS, running
 from support.streams import create_stream, frozen
 from support.syncs import Sync, prepare
 from support.waiting import WaitPoint, until
@@ -34,7 +34,7 @@ def destination(server, session):
 
 def only(*kinds):
     marks = {"opensearch": [pytest.mark.slow]}
-    wanted = [pytest.param(kind, marks=marks.get(kind, [])) for kind in kinds if kind in KINDS]
+    wanted = [pytest.param(kind, marks=marks.get(kind, [])) for kind in kinds if kind in ALL_KINDS]
     return pytest.mark.parametrize("server", wanted, indirect=True)
 
 
@@ -102,6 +102,46 @@ def test_log_gets_a_snapshot_of_only_that_table(session, destination, cause):
     sync.catch_up(query, target)
     sync.catch_up()
     assert sum("item" in message["subject"] for message in destination.messages("out")[before:]) == 1
+
+
+MANY_TAGS = "INSERT INTO tag SELECT n, 'a', n FROM generate_series(100, 9000) n"
+
+
+@only("nats", "webhook", "kafka")
+def test_logs_other_tables_go_on_while_one_is_copied(database, session, destination):
+    sync = start(session, destination)
+    session.execute(MANY_TAGS)
+    sync.catch_up("TABLE tag", "tag")
+    with WaitPoint(database, "backfill_copied") as stop:
+        query, target = cause_rebuild(session, sync, "a transform")
+        until(stop.stopped, 10)
+        session.execute("UPDATE tag SET id = -id WHERE id > 8990; INSERT INTO item VALUES (100)")
+        stop.let_one_pass()
+        stop.let_one_pass()
+        sync.wait_for("is_in_snapshot")
+        until(lambda: sync.contents() == sync.expected("TABLE item"))
+        assert sync.contents(target).total() < sync.expected(query).total()
+    sync.catch_up(query, target)
+
+
+@only("nats", "redis")
+def test_no_backfill_goes_by_a_key_that_the_sync_does_not_read(database, session, destination):
+    """A row could move to where the backfill has been, in a change that the sync leaves out."""
+    session.execute(f"{TAG}; {MANY_TAGS}; ALTER TABLE tag ADD UNIQUE (weight), ALTER weight SET NOT NULL")
+    create_stream(session, "item", "tag", name="both")
+    options = {"key": {"tag": ["weight"]}, "columns": {"tag": ["name"]}, "on_schema_change": "evolve"}
+    sync = Sync(session, destination).create("both", **options)
+    sync.catch_up()
+    with WaitPoint(database, "backfill_copied") as stop:
+        if destination.is_keyed:
+            session.execute("ALTER TABLE tag RENAME name TO label")
+        else:
+            sync.rebuild(columns={"tag": ["weight"]})
+        until(lambda: stop.stopped() or sync.shown("status = 'PAUSED'" if destination.is_keyed else "NOT is_in_snapshot"))
+        session.execute("UPDATE tag SET id = -id WHERE id > 8990")
+    if sync.shown("status = 'PAUSED'"):
+        sync.rebuild(columns={"tag": ["label"]})
+    sync.catch_up(f"SELECT weight{', label' * destination.is_keyed} FROM tag", "tag", 10)
 
 
 @only("nats")
@@ -226,6 +266,7 @@ def test_rebuild_gets_past_poison_of_its_table_and_waits_for_that_of_another(dat
     sync.catch_up(WITH_WITNESS)
 
 
+@only(*ALL_KINDS)
 @pytest.mark.parametrize("seed", [1, 2])
 def test_random_migrations_under_writes_leave_every_table_right(session, destination, seed):
     chance = random.Random(seed)

@@ -52,13 +52,17 @@ bool backfill(Insertion &insertion, const Standing &standing, const Shape &shape
 
 } // namespace
 
-void ask_for_insertion(const Group &group, Oid table) {
-    int64 latest = 0;
-    for (const Insertion &old : insertions.select({group.stream, group.id})) {
-        latest = old.id;
+void cancel_insertion(const Group &group, Oid table) {
+    for (const Insertion &old : insertions.select({group.stream, group.id}))
         if (old.table == table)
             remove(old);
-    }
+}
+
+void ask_for_insertion(const Group &group, Oid table) {
+    int64 latest = 0;
+    for (const Insertion &old : insertions.select({group.stream, group.id}))
+        latest = old.id;
+    cancel_insertion(group, table);
     insertions.insert({group.stream, group.id, latest + 1, table});
     summon_relay_at_commit();
 }

@@ -21,6 +21,8 @@ struct Insertion {
 /// For a backfill of the table, which begins again if there is one; or with none, for the dead letters that are due.
 /// The caller holds the group's Cursor lock.
 void ask_for_insertion(const Group &group, Oid table);
+/// Under that lock too. The pieces that are stored stay.
+void cancel_insertion(const Group &group, Oid table);
 /// For the tables that have been added to the stream since the last call, under that lock too.
 void ask_for_backfills(const Standing &standing);
 /// For a group that selects other tables than it did.

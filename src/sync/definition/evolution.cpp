@@ -5,6 +5,7 @@
 #include "relay/insertions/insertions.hpp"
 #include "sync/definition/seeding.hpp"
 #include "sync/pipeline/worker.hpp"
+#include "sync/definition/scope.hpp"
 
 namespace trickle::sync {
 
@@ -147,7 +148,8 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
             known && was ? compare(*known, *was, target, table, generation) : Evolution{Extent::Additive, true};
         target.tenure = known ? known->tenure : Target::Tenure::New;
         target.kept_from = known ? known->kept_from : 0;
-        extent = std::max(extent, evolution.needs_rows && table.key.empty() ? Extent::Other : evolution.extent);
+        extent = std::max(extent,
+                          evolution.needs_rows && !can_be_backfilled(target, table) ? Extent::Other : evolution.extent);
         if (evolution.needs_rows)
             to_backfill.push_back(target.table);
     }

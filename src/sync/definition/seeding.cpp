@@ -11,6 +11,7 @@
 #include "sync/pipeline/poison.hpp"
 #include "pg/session/locks.hpp"
 #include "sync/definition/scope.hpp"
+#include "relay/insertions/insertions.hpp"
 
 namespace trickle::sync {
 
@@ -84,17 +85,35 @@ feed::ConsumerId take_over_group(relay::Group group, const Generation &before) {
     return group.id;
 }
 
+/// The changes of the tables that a log keeps are not to wait for the rows of the others. So the snapshot only empties
+/// those, and a backfill follows.
+void queue_copy(const relay::Stream &stream, Generation &generation) {
+    Targets targets = generation.targets();
+    relay::Shape shape = generation.present_shape();
+    pg::Vector<Oid> kept = targets.kept_tables(), left_out = kept.copy();
+    for (const Target &target : targets.all)
+        if (const relay::Table *table = shape.find(target.table);
+            !kept.empty() && table && can_be_backfilled(target, *table))
+            left_out.intern(target.table);
+    relay::queue_snapshot(stream, generation.standing, left_out.span());
+    pg::lock(pg::Lock::Cursor, generation.id(), ExclusiveLock);
+    for (const Target &target : targets.all)
+        if (!left_out.contains(target.table))
+            relay::cancel_insertion(generation.group(), target.table);
+        else if (!kept.contains(target.table))
+            relay::ask_for_insertion(generation.group(), target.table);
+}
+
 } // namespace
 
 void reseed_after_backlog(const relay::Stream &stream, Generation &generation) {
     relay::Standing &standing = generation.standing;
-    pg::Vector<Oid> kept = generation.targets().kept_tables();
     standing.checkpoint.snapshot_epoch =
         pg::next_token(std::max(standing.checkpoint.snapshot_epoch, standing.checkpoint.later_snapshot_epoch));
     if (standing.loss_ahead() || standing.mismatch(true))
         relay::start_group(stream, standing, relay::Start::Resume);
     else
-        relay::queue_snapshot(stream, standing, kept.span());
+        queue_copy(stream, generation);
 }
 
 bool inherits_backlog(const Plan &plan, const Generation &before) {
