@@ -4,6 +4,7 @@
 #include "destinations/text.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <charconv>
 #include <chrono>
 #include <cstdio>
@@ -116,13 +117,13 @@ Converted zoned_timestamp_of(std::string_view text, std::size_t digits) {
     Cursor cursor{text.substr(0, text.rfind('+'))};
     long long year = is_bc ? 1 - cursor.number() : cursor.number();
     // ISO 8601 has a year 0, and a sign before any year that is not from 0 to 9999.
-    char start[32];
-    std::snprintf(start, sizeof start, year < 0 || year > last_short_year ? "\"%+05lld" : "\"%04lld", year);
-    std::string out = start + std::string(cursor.rest);
+    std::string out = year < 0 ? "\"-" : year > last_short_year ? "\"+" : "\"", number = std::to_string(std::abs(year));
+    out.reserve(2 * text.size());
+    out.append(4 - std::min<std::size_t>(number.size(), 4), '0').append(number).append(cursor.rest);
     if (digits > 0 && out.find('.') == std::string::npos)
         out += '.';
     out.resize(std::max(out.size(), digits > 0 ? out.find('.') + 1 + digits : 0), '0');
-    return cursor.is_sound ? Converted(out + "Z\"") : std::nullopt;
+    return cursor.is_sound ? Converted(std::move(out) + "Z\"") : std::nullopt;
 }
 
 /// As in "1 year 2 mons -3 days +04:05:06.7". A year has 365.25 days.
@@ -159,6 +160,13 @@ Converted bytes_of(std::string_view text) {
 
 /// In base64, and in as few bytes of two's complement as hold it, as Java's BigInteger has it.
 std::string big_integer_of(const std::string &digits) {
+    // Most fit a word, which spares them the library's allocations.
+    if (std::int64_t word = 0; std::from_chars(digits.data(), digits.data() + digits.size(), word).ec == std::errc()) {
+        std::string bytes(std::bit_width(static_cast<std::uint64_t>(word < 0 ? ~word : word)) / 8 + 1, '\0');
+        for (auto byte = bytes.rbegin(); byte != bytes.rend(); ++byte, word >>= 8)
+            *byte = static_cast<char>(word);
+        return '"' + base64_of(bytes) + '"';
+    }
     BIGNUM *parsed = nullptr;
     BN_dec2bn(&parsed, digits.c_str());
     std::unique_ptr<BIGNUM, void (*)(BIGNUM *)> number(parsed, BN_free);
@@ -185,6 +193,15 @@ std::string without_last_digits(std::string digits, std::size_t count) {
     return digits;
 }
 
+/// The place of the quote that closes the one at `open`: the first that follows an even number of backslashes.
+std::size_t end_of_string(std::string_view json, std::size_t open) {
+    std::size_t end = open;
+    do
+        end = std::min(json.find('"', end + 1), json.size());
+    while (end < json.size() && (end - json.find_last_not_of('\\', end - 1)) % 2 == 0);
+    return end;
+}
+
 } // namespace
 
 std::optional<Decimals> decimals_named(std::string_view name) {
@@ -201,9 +218,7 @@ std::string_view take_json(std::string_view &inside) {
     for (int depth = 0; end < inside.size() && (depth > 0 || !is_between(inside[end])); end++) {
         char byte = inside[end];
         depth += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
-        if (byte == '"')
-            while (++end < inside.size() && inside[end] != '"')
-                end += inside[end] == '\\';
+        end = byte == '"' ? end_of_string(inside, end) : end;
     }
     std::string_view taken = inside.substr(start, end - start);
     inside.remove_prefix(start + taken.size());

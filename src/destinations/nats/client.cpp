@@ -10,6 +10,8 @@ namespace trickle::destination::nats {
 
 namespace {
 
+constexpr Milliseconds glance(100);
+
 void require(natsStatus status) {
     if (status == NATS_OK)
         return;
@@ -43,7 +45,10 @@ natsStatus give_jwt(char **jwt, char **, void *own) {
 }
 
 Ack parse_ack(std::string_view text) {
-    rapidjson::Document json;
+    // By itself it would allocate 64 kB for each.
+    alignas(std::max_align_t) char room[1024];
+    rapidjson::MemoryPoolAllocator<> pool(room, sizeof room);
+    rapidjson::Document json(&pool);
     if (json.Parse(text.data(), text.size()).HasParseError() || !json.IsObject())
         throw Failure("it does not answer as JetStream would");
     Ack ack;
@@ -188,8 +193,15 @@ void Client::publish(const Message &message) {
         host_.pause();
 }
 
+/// A flush waits for the server to read all, which after a long burst costs more than it saves. If it fails, so does
+/// the wait for an acknowledgement.
+void Client::end_burst() {
+    constexpr std::uint64_t long_burst = 100;
+    if (published_ - before_burst_ < long_burst)
+        natsConnection_FlushTimeout(connection_.get(), glance.count());
+}
+
 Ack Client::next_ack() {
-    constexpr Milliseconds glance(100);
     Owned<natsMsg> reply(nullptr, natsMsg_Destroy);
     for (Clock::time_point deadline = Clock::now() + host_.timeout(); Clock::now() < deadline;) {
         natsStatus status =

@@ -52,6 +52,8 @@ class Client {
     /// Publishes without waiting. The acknowledgements of an earlier burst are ignored from then on.
     void begin_burst();
     void publish(const Message &message);
+    /// Sends the rest now, which the library would hold for another millisecond.
+    void end_burst();
     /// Of one of the burst's messages. In a cluster, a refusal can overtake the acknowledgements of earlier ones.
     Ack next_ack();
 

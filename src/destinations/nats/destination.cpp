@@ -101,6 +101,7 @@ void Connection::require(const char *expected) {
 Ack Connection::publish(const Message &message) {
     client_.begin_burst();
     client_.publish(message);
+    client_.end_burst();
     Ack ack = client_.next_ack();
     if (ack.error == JSStreamWrongLastSequenceErr)
         throw Fenced();
@@ -260,6 +261,7 @@ bool Connection::publish_chain(std::span<const TrickleRecord> records, const Tri
             confirm();
     }
     host_.meanwhile();
+    client_.end_burst();
     while (answered < sent)
         confirm();
     // The missing message cannot be put in its place, so only a new snapshot makes the stream right.

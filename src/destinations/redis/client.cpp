@@ -1,6 +1,8 @@
 #include "destinations/redis/client.hpp"
 
+#include <algorithm>
 #include <array>
+#include <charconv>
 
 namespace trickle::destination::redis {
 
@@ -14,19 +16,26 @@ Client::Client(const Host &host) : host_(host) {
         run({"SELECT", url_.path});
 }
 
+/// Redis is idle meanwhile, and hiredis would call sprintf() for each argument.
 void Client::send(const Command &command) {
-    std::vector<const char *> arguments;
-    std::vector<std::size_t> sizes;
+    constexpr std::size_t max_framing = 24;
+    std::size_t size = max_framing;
+    for (std::string_view argument : command)
+        size += argument.size() + max_framing;
+    auto bytes = std::make_unique_for_overwrite<char[]>(size);
+    char *end = bytes.get();
+    auto add_line = [&](std::string_view text) { end = std::copy_n("\r\n", 2, std::ranges::copy(text, end).out); };
+    auto add_count = [&](char kind, std::size_t count) {
+        *end = kind;
+        end = std::to_chars(end + 1, end + max_framing, count).ptr;
+        add_line("");
+    };
+    add_count('*', command.size());
     for (std::string_view argument : command) {
-        arguments.push_back(argument.data());
-        sizes.push_back(argument.size());
+        add_count('$', argument.size());
+        add_line(argument);
     }
-    char *formatted = nullptr;
-    auto size = redisFormatCommandArgv(&formatted, static_cast<int>(command.size()), arguments.data(), sizes.data());
-    if (size < 0)
-        throw std::bad_alloc();
-    std::unique_ptr<char, void (*)(char *)> bytes(formatted, redisFreeCommand);
-    socket_.write({formatted, static_cast<std::size_t>(size)}, Clock::now() + host_.timeout());
+    socket_.write({bytes.get(), end}, Clock::now() + host_.timeout());
 }
 
 Reply Client::receive() {

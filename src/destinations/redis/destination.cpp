@@ -196,11 +196,15 @@ void Connection::queue_write(const TrickleBatch &batch, const Command &keys, con
     std::string steps = step_key(), msets = steps + ":mset", step = std::to_string(queued_.scripts);
     if (queued_.scripts == 0) {
         // An MSET cannot check the checkpoint for itself.
-        client_.run({"WATCH", checkpoint_key(host_.sync.is_staged)});
-        if (text_at(checkpoint_key(host_.sync.is_staged)) != batch.expected)
+        std::string checkpoint = checkpoint_key(host_.sync.is_staged);
+        for (const Command &command :
+             {Command{"WATCH", checkpoint}, {"GET", checkpoint}, {"DEL", steps, msets}, {"MULTI"}})
+            client_.send(command);
+        client_.result();
+        if (view(text_of(client_.result().get())) != batch.expected)
             throw Fenced();
-        client_.run({"DEL", steps, msets});
-        client_.run({"MULTI"});
+        client_.result();
+        client_.result();
     }
     queued_.keys += keys.size() + rows.size() / 2;
     for (const Command *part : {&keys, &arguments, &std::as_const(rows)})
