@@ -70,10 +70,13 @@ def test_only_its_owner_manages_it_or_sees_its_errors(session, destination, user
 
 def test_transform_runs_as_the_syncs_owner(session, destination, user):
     allow(session, user)
-    user.execute("CREATE FUNCTION who(int) RETURNS text IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN current_user; END'")
+    user.execute(
+        """CREATE FUNCTION who(int) RETURNS text IMMUTABLE LANGUAGE plpgsql
+        AS $$ BEGIN RETURN current_user || session_user || current_setting('is_superuser'); END $$"""
+    )
     Sync(user, destination).create(transform="SELECT id, who(id)")
     sync = Sync(session, destination)
-    sync.catch_up(f"SELECT id, '{name_of(user)}' AS who FROM item")
+    sync.catch_up(f"SELECT id, '{name_of(user) * 2}off' AS who FROM item")
     assert sync.reconcile() == []
 
 

@@ -237,6 +237,19 @@ def test_missing_handler_is_shown_and_loses_nothing(session):
     until(lambda: seen(session) == [10])
 
 
+def test_handler_does_not_pass_for_the_superuser_that_its_worker_is(session, new_user):
+    user = new_user()
+    user.execute(
+        """CREATE TABLE own (id int PRIMARY KEY); CREATE TABLE caller (login name, is_superuser bool);
+        CREATE FUNCTION note(jsonb) RETURNS void LANGUAGE sql
+            AS $$ INSERT INTO caller VALUES (session_user, current_setting('is_superuser')::bool) $$"""
+    )
+    create_stream(user, "own", name="own")
+    user.execute("SELECT trickle.create_transformation('t', 'own', 'note(jsonb)')")
+    user.execute("INSERT INTO own VALUES (1)")
+    assert until(lambda: user.rows("SELECT DISTINCT * FROM caller")) == [(user.value("SELECT current_user"), False)]
+
+
 def test_transformation_is_nobodys_group(session):
     with raises("42P13"):
         create(session, "length(text)")

@@ -70,6 +70,7 @@ Response report_page(const Host &host, Http &http, const std::string &path, cons
 }
 
 Response search(Http &http, const std::string &index, const std::string &body) {
+    refresh(http, index);
     Response response = http.send({"POST", "/" + index + whole_search, body}).good();
     require_whole(response.json());
     return response;
@@ -90,12 +91,10 @@ void refresh(Http &http, const std::string &index) {
 }
 
 bool has_documents(Http &http, const std::string &index) {
-    refresh(http, index);
     return !search(http, index, R"({"size": 1, "_source": false})").json()["hits"]["hits"].items().empty();
 }
 
 Response search_all(Http &http, const std::string &index) {
-    refresh(http, index);
     return search(http, index, R"({"size": 10000})");
 }
 
@@ -127,7 +126,6 @@ void look_up_documents(const Host &host, Http &http, const std::string &index, s
 /// raises: one that is written meanwhile is passed over, and cannot keep it from ending.
 std::string list_ids(const Host &host, Http &http, const std::string &index, const std::string &cursor) {
     constexpr std::size_t size = 5000;
-    refresh(http, index);
     Response response =
         search(http, index,
                R"({"_source": false, "sort": [{"_seq_no": "desc"}], "size": )" + std::to_string(size) +

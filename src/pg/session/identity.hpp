@@ -2,7 +2,7 @@
 // is done for a role gets the same answers whoever does it.
 #pragma once
 
-#include "pg/session/settings.hpp"
+#include "pg/session/roles.hpp"
 
 namespace trickle::pg {
 
@@ -22,6 +22,12 @@ template <class Work>
 void as_session_of(Oid role, Work work) {
     as_session_of(
         role, [](void *argument) { (*static_cast<Work *>(argument))(); }, &work);
+}
+
+/// run_as(), for work that runs the role's own code, which may read any table.
+template <class Work>
+void run_logged_in_as(Oid role, Work work) {
+    as_session_of(role, [&] { run_as(role, work); });
 }
 
 } // namespace trickle::pg

@@ -1,6 +1,6 @@
 #include "relay/transformations/group_code.hpp"
 
-#include "pg/session/roles.hpp"
+#include "pg/session/identity.hpp"
 
 namespace trickle::relay {
 
@@ -52,7 +52,7 @@ Oid find_group_function(const Group &group, const char *name) {
 
 pg::NullableValue call_group_function(const Group &group, Oid function, Datum argument) {
     pg::NullableValue result;
-    run_with_path(pg::owner_of(group.stream), group.search_path, [&] {
+    auto call_it = [&] {
         // Any later, deferred triggers would run as whoever commits.
         if (group.handler)
             AfterTriggerSetState(makeNode(ConstraintsSetStmt));
@@ -63,7 +63,9 @@ pg::NullableValue call_group_function(const Group &group, Oid function, Datum ar
         call->args[0] = {argument, false};
         if (Datum value = FunctionCallInvoke(call); !call->isnull)
             result = value;
-    });
+    };
+    Oid owner = pg::owner_of(group.stream);
+    pg::as_session_of(owner, [&] { run_with_path(owner, group.search_path, call_it); });
     return result;
 }
 

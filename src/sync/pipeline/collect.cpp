@@ -5,6 +5,7 @@
 #include "relay/delivery/delivery.hpp"
 #include "sync/pipeline/batch.hpp"
 #include "sync/mapping/mapper.hpp"
+#include "pg/session/identity.hpp"
 
 namespace trickle::sync {
 
@@ -262,7 +263,9 @@ Batch Collector::run() {
         delivered =
             relay::deliver(generation_.standing, batch_.start, false, relay::Sink::of(sink, relay::Form::Cells));
     };
-    mapper_.settings().options.has("transform") ? pg::with_timeout(mapper_.settings().timeout, deliver) : deliver();
+    pg::as_session_of(generation_.owner(), [&] {
+        mapper_.settings().options.has("transform") ? pg::with_timeout(mapper_.settings().timeout, deliver) : deliver();
+    });
     relay::note_delivery(generation_.standing, delivered);
     // What precedes a gap goes first.
     if (delivered.stop && delivered.place <= batch_.start)

@@ -4,7 +4,7 @@
 #include "pg/fence.hpp"
 #include "pg/values/json.hpp"
 #include "pg/session/process.hpp"
-#include "pg/session/roles.hpp"
+#include "pg/session/identity.hpp"
 #include "pg/values/types.hpp"
 #include "relay/control.hpp"
 #include "sync/mapping/mapper.hpp"
@@ -141,7 +141,7 @@ void replay(Session &session, RecordPlace place) {
         Poison poison = find_poison(session.id, place).value_or(Poison{place});
         ErrorData *error = pg::in_context(context, [&] {
             return pg::attempt_on_data([&] {
-                pg::run_as(generation.owner(), [&] {
+                pg::run_logged_in_as(generation.owner(), [&] {
                     pg::with_timeout(generation.settings().timeout, [&] { record = map_again(generation, poison); });
                 });
             });

@@ -7,7 +7,7 @@
 #include "feed/buffers/reader.hpp"
 #include "pg/fence.hpp"
 #include "pg/session/process.hpp"
-#include "pg/session/roles.hpp"
+#include "pg/session/identity.hpp"
 #include "relay/streams/capture.hpp"
 #include "relay/control.hpp"
 #include "relay/delivery/delivery.hpp"
@@ -315,7 +315,8 @@ bool Reconciler::compare_keys(TableProgress &progress) {
 int64 reconcile(const Generation &generation, Link &link, Purpose purpose, void (*report)(void *, const Difference &),
                 void *argument) {
     int64 count = 0;
-    pg::run_as(generation.owner(), [&] { count = Reconciler(generation, link, purpose).run(report, argument); });
+    pg::run_logged_in_as(generation.owner(),
+                         [&] { count = Reconciler(generation, link, purpose).run(report, argument); });
     return count;
 }
 
@@ -323,7 +324,7 @@ bool compare_piece(const Generation &generation, const Target &target, TableProg
     generation.endpoint().require_reconciliation();
     Link *link = generation.link(false);
     bool is_last = true;
-    pg::run_as(generation.owner(), [&] {
+    pg::run_logged_in_as(generation.owner(), [&] {
         auto reconciler = [&] { return Reconciler(generation, *link, Purpose::List, target.table); };
         bool has_pieces = link->reads_in_pieces() && !target.key.empty();
         if (has_pieces && progress.cursor == nullptr) {

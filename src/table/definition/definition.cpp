@@ -165,14 +165,12 @@ pg::Vector<const char *> current_settings() {
 void run_as_table(const Definition &definition, void (*work)(void *), void *argument) {
     Oid owner = pg::owner_of(definition.table);
     bool may_see_messages = has_privs_of_role(GetUserId(), owner);
-    pg::as_session_of(owner, [&] {
-        pg::run_as(owner, [&] {
-            apply_settings(definition);
-            if (may_see_messages)
-                work(argument);
-            else
-                run_in_private(get_rel_name(definition.table), work, argument);
-        });
+    pg::run_logged_in_as(owner, [&] {
+        apply_settings(definition);
+        if (may_see_messages)
+            work(argument);
+        else
+            run_in_private(get_rel_name(definition.table), work, argument);
     });
 }
 
