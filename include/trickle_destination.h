@@ -170,6 +170,8 @@ enum TrickleOperation {
 #define TRICKLE_RECORD_FRESH 0x2U
 #define TRICKLE_RECORD_ENDS_TRANSACTION 0x4U
 #define TRICKLE_RECORD_OF_SNAPSHOT 0x8U
+/* Since version 2, and only with the one before. Its transaction is one piece of the table, among other changes. */
+#define TRICKLE_RECORD_OF_BACKFILL 0x10U
 
 typedef struct TrickleRecord {
     /* Within a seed, these three name the record and give its order. */

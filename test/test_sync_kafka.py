@@ -276,7 +276,17 @@ def test_two_syncs_cannot_start_on_one_empty_topic(session, destination):
     Sync(session, destination, "second").create(targets={"item": "item"})
 
 
-def test_a_sync_pauses_if_another_writer_begins_on_its_topic_at_the_same_moment(session):
+def test_a_topic_that_was_empty_is_looked_at_again_before_its_first_message(session, destination):
+    session.execute("TRUNCATE item")
+    sync = Sync(session, destination).create()
+    sync.wait_for("last_written_at IS NOT NULL")
+    destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", input='{"id":1}|{"op":"u"}')
+    session.execute("INSERT INTO item VALUES (1)")
+    sync.wait_for("last_error ~ 'on_existing'")
+    assert events_by_key(destination) == {'{"id":1}': "u"}
+
+
+def test_a_sync_stops_if_another_writer_begins_on_its_topic_at_the_same_moment(session):
     class Race(kafka.Front):
         def amended(self, kind, version, answer):
             if kind == kafka.PRODUCE:
@@ -287,7 +297,7 @@ def test_a_sync_pauses_if_another_writer_begins_on_its_topic_at_the_same_moment(
         create_server(session, "kafka", {**destination.options(), "url": f"kafka://localhost:{front.port}"})
         session.execute(ITEMS)
         create_stream(session, "item")
-        Sync(session, destination).create().wait_for("status = 'PAUSED' AND last_error ~ 'another writer began'")
+        Sync(session, destination).create().wait_for("failure_count > 2 AND last_error ~ 'on_existing'")
         assert sorted(events_by_key(destination).values()) == ["c", "r"]
 
 

@@ -7,7 +7,7 @@ import pytest
 from support.destinations import ALL_KINDS, KINDS, running
 from support.streams import create_stream, frozen
 from support.syncs import Sync, prepare
-from support.waiting import WaitPoint, until
+from support.waiting import Pending, WaitPoint, until
 
 TAG = """CREATE TABLE tag (id int PRIMARY KEY, name text, weight int);
     INSERT INTO tag SELECT n, 'a', n FROM generate_series(1, 20) n"""
@@ -122,6 +122,9 @@ def test_logs_other_tables_go_on_while_one_is_copied(database, session, destinat
         until(lambda: sync.contents() == sync.expected("TABLE item"))
         assert sync.contents(target).total() < sync.expected(query).total()
     sync.catch_up(query, target)
+    if destination.kind == "kafka":
+        sources = [each["value"]["source"] for each in destination.messages(target) if each["value"]]
+        assert [source["snapshot"] for source in sources].count("last") <= 1
 
 
 @only("nats", "redis")
@@ -142,6 +145,26 @@ def test_no_backfill_goes_by_a_key_that_the_sync_does_not_read(database, session
     if sync.shown("status = 'PAUSED'"):
         sync.rebuild(columns={"tag": ["label"]})
     sync.catch_up(f"SELECT weight{', label' * destination.is_keyed} FROM tag", "tag", 10)
+
+
+@only("nats", "redis")
+@pytest.mark.parametrize("rest", ["", ", ADD PRIMARY KEY (id) DEFERRABLE"])
+def test_table_that_loses_its_key_during_a_backfill_is_copied_whole(database, session, destination, rest):
+    session.execute(f"{TAG}; {MANY_TAGS}; ALTER TABLE tag ADD UNIQUE (weight), ALTER weight SET NOT NULL")
+    create_stream(session, "item", "tag", name="both")
+    sync = Sync(session, destination).create("both", key={"tag": ["weight"]}, on_schema_change="evolve")
+    sync.catch_up()
+    with WaitPoint(database, "backfill_copied") as stop:
+        if destination.is_keyed:
+            session.execute("ALTER TABLE tag ADD rank int DEFAULT 7")
+        else:
+            sync.rebuild(columns={"tag": ["id"]})
+        until(stop.stopped)
+        change = Pending(database.connect(), f"ALTER TABLE tag DROP CONSTRAINT tag_pkey{rest}")
+        change.wait_until_blocked(session)
+    change.finish()
+    sync.catch_up("TABLE tag" if destination.is_keyed else "SELECT id, weight FROM tag", "tag", 10)
+    sync.wait_for("NOT is_in_snapshot")
 
 
 @only("nats")

@@ -15,8 +15,6 @@ namespace {
 /// More than one message, since a partition's last offsets may be those of transactions' markers.
 constexpr std::int64_t tail = RD_KAFKA_OFFSET_TAIL(10);
 
-constexpr const char *how_to_take_over = R"(to take it over, rebuild the sync with "on_existing" set to "replace")";
-
 class Connection {
   public:
     explicit Connection(const Host &host);
@@ -25,16 +23,7 @@ class Connection {
     bool write(const TrickleBatch &batch);
 
   private:
-    /// Who has written a topic's last messages.
-    struct Writers {
-        bool own = false, other = false;
-    };
-    /// What this connection has found out about a target's topic.
-    enum class Tenure { Unknown, Empty, Own };
-
-    Writers last_writers(const std::string &topic) const;
     const std::string &require_topic(const TrickleRecord &record);
-    void confirm_claim(std::uint32_t target);
     /// Returns the bytes.
     std::size_t send(const TrickleRecord &record, std::size_t tag);
     std::optional<Producer::Loss> flush();
@@ -45,14 +34,15 @@ class Connection {
     std::unique_ptr<Producer> producer_ = std::make_unique<Producer>(host_);
     std::size_t max_size_ = max_message_size(host_);
     std::vector<Table> tables_;
-    std::vector<Tenure> tenures_;
+    /// For each target, whether its topic is known to be this sync's.
+    std::vector<bool> is_own_;
     /// The most bytes to send before a flush. It falls until the brokers take them, which finds a topic's own limit.
     std::size_t window_ = SIZE_MAX;
     Progress stored_;
     std::string key_, value_;
 };
 
-Connection::Connection(const Host &host) : host_(host), tenures_(host.targets().size()) {
+Connection::Connection(const Host &host) : host_(host), is_own_(host.targets().size()) {
     std::map<std::string, const TrickleTarget *> owners;
     for (const TrickleTarget &target : host.targets()) {
         const std::string &topic = tables_.emplace_back(host, target).topic();
@@ -73,37 +63,28 @@ Occupancy Connection::inspect(std::uint32_t target) {
     return {!ends_in_own.empty(), std::ranges::all_of(ends_in_own, [](const auto &each) { return each.second; })};
 }
 
-Connection::Writers Connection::last_writers(const std::string &topic) const {
-    Writers found;
-    Reader(host_).read(topic, tail, [&](const Message &, bool is_own) { (is_own ? found.own : found.other) = true; });
-    return found;
-}
-
+/// trickle calls inspect() only before a snapshot, and a new url or prefix leads to other topics without one.
+///
+/// Kafka has no lock. But an empty topic gets one record and then another look, so of two syncs that begin together at
+/// least one sees the other. That record, which may be two messages, gives it no right to go on.
 const std::string &Connection::require_topic(const TrickleRecord &record) {
     const std::string &topic = tables_[record.target].topic();
-    if (tenures_[record.target] != Tenure::Unknown)
+    if (is_own_[record.target])
         return topic;
     // Brokers that are creating it may say for a moment that there is none.
     constexpr Milliseconds pause(200);
     for (int tries = 10; producer_->count_partitions(topic) == 0; host_.pause(pause))
         if (--tries == 0)
             throw Failure("topic " + topic + " does not exist; create it, or let the brokers create topics");
-    // trickle calls inspect() only before a snapshot. A new url or prefix leads to other topics without one.
-    Writers writers = host_.sync.may_replace ? Writers{.own = true} : last_writers(topic);
-    if (writers.other && !writers.own)
-        throw Failure("topic " + topic + " has messages that this sync has not written; " + how_to_take_over);
-    tenures_[record.target] = writers.own ? Tenure::Own : Tenure::Empty;
+    int own = 0, others = 0;
+    if (!host_.sync.may_replace)
+        Reader(host_).read(topic, tail, [&](const Message &, bool is_own) { (is_own ? own : others)++; });
+    if (others > 0 && own <= 2)
+        throw Failure("topic " + topic +
+                      R"( has messages that this sync has not written; to take it over, rebuild the sync with )"
+                      R"("on_existing" set to "replace")");
+    is_own_[record.target] = host_.sync.may_replace || own > 0;
     return topic;
-}
-
-/// Kafka has no lock. But each sync that finds a topic empty writes one record and looks again, so of two at least one
-/// sees the other. It pauses, since a retry would find its own message there and go on.
-void Connection::confirm_claim(std::uint32_t target) {
-    const std::string &topic = tables_[target].topic();
-    if (last_writers(topic).other)
-        throw Refusal("another writer began on topic " + topic + " along with this sync, which has sent it one " +
-                      "record; " + how_to_take_over);
-    tenures_[target] = Tenure::Own;
 }
 
 std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
@@ -188,8 +169,6 @@ void Connection::truncate(const TrickleRecord &record) {
         if (std::optional<Producer::Loss> loss = flush();
             loss && !(is_keyed && loss->error == RD_KAFKA_RESP_ERR_INVALID_RECORD))
             throw Failure("topic " + topic + " has refused a TRUNCATE: " + producer_->explained(loss->error));
-        if (tenures_[record.target] == Tenure::Empty)
-            confirm_claim(record.target);
     }
     if (is_keyed)
         bury_keys(topic);
@@ -202,7 +181,7 @@ bool Connection::write(const TrickleBatch &batch) {
         bool claims = false;
         for (; end < records.size() && records[end].operation < TRICKLE_TRUNCATE && bytes < window_ && !claims; end++) {
             bytes += send(records[end], end);
-            claims = tenures_[records[end].target] == Tenure::Empty;
+            claims = !is_own_[records[end].target];
         }
         if (end == next && records[end++].operation == TRICKLE_TRUNCATE)
             truncate(records[next]);
@@ -220,8 +199,6 @@ bool Connection::write(const TrickleBatch &batch) {
         }
         if (loss)
             window_ = std::min(window_, bytes) / 2 + 1;
-        else if (claims)
-            confirm_claim(records[end - 1].target);
         next = loss ? loss->tag : end;
     }
     return true;

@@ -48,6 +48,12 @@ char operation_of(const TrickleRecord &record) {
     return is_read ? 'r' : letters.at(record.operation);
 }
 
+const char *snapshot_word(std::uint32_t flags) {
+    if (flags & TRICKLE_RECORD_OF_BACKFILL)
+        return "incremental";
+    return !(flags & TRICKLE_RECORD_OF_SNAPSHOT) ? "false" : flags & TRICKLE_RECORD_ENDS_TRANSACTION ? "last" : "true";
+}
+
 std::string number_or_null(std::uint64_t number) {
     return number != 0 ? std::to_string(number) : "null";
 }
@@ -153,9 +159,7 @@ void Table::write_tail(const TrickleRecord &record) {
     std::string &out = tail_.erase();
     out.append(R"(,"source":{)").append(source_).append(R"(,"ts_ms":)");
     out += std::to_string(record.committed_at != 0 ? record.committed_at / micros_per_milli : now);
-    out += record.flags & TRICKLE_RECORD_OF_SNAPSHOT
-               ? record.flags & TRICKLE_RECORD_ENDS_TRANSACTION ? R"(,"snapshot":"last")" : R"(,"snapshot":"true")"
-               : R"(,"snapshot":"false")";
+    out.append(R"(,"snapshot":")").append(snapshot_word(record.flags)) += '"';
     out.append(R"(,"txId":)").append(number_or_null(record.xid));
     out.append(R"(,"lsn":)").append(number_or_null(record.commit_lsn));
     out.append(R"(},"transaction":null,"op":")") += operation_of(record);

@@ -5,7 +5,6 @@
 #include "relay/insertions/insertions.hpp"
 #include "sync/definition/seeding.hpp"
 #include "sync/pipeline/worker.hpp"
-#include "sync/definition/scope.hpp"
 
 namespace trickle::sync {
 
@@ -140,7 +139,7 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
     Extent extent = std::ranges::all_of(old.all, [&](const Target &target) { return targets.find(target.table); })
                         ? Extent::None
                         : Extent::Other;
-    pg::Vector<Oid> to_backfill;
+    pg::Vector<Oid> to_backfill, unfilled = generation.unfilled_tables();
     for (Target &target : targets.all) {
         const relay::Table &table = *version.shape.find(target.table), *was = before.find(target.table);
         const Target *known = old.find(target.table);
@@ -148,8 +147,9 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
             known && was ? compare(*known, *was, target, table, generation) : Evolution{Extent::Additive, true};
         target.tenure = known ? known->tenure : Target::Tenure::New;
         target.kept_from = known ? known->kept_from : 0;
-        extent = std::max(extent,
-                          evolution.needs_rows && !can_be_backfilled(target, table) ? Extent::Other : evolution.extent);
+        bool is_stuck =
+            (evolution.needs_rows || unfilled.contains(target.table)) && !target.can_be_backfilled(table.key.span());
+        extent = std::max(extent, is_stuck ? Extent::Other : evolution.extent);
         if (evolution.needs_rows)
             to_backfill.push_back(target.table);
     }

@@ -190,7 +190,7 @@ void Generation::forget_failures() {
 pg::Vector<Oid> Generation::unfilled_tables() const {
     pg::Vector<Oid> tables = relay::backfills_of(group());
     for (const relay::StoredSnapshot &piece : relay::snapshots_of(group().stream))
-        if (piece.group == id() && piece.position() > standing.position())
+        if (piece.group == id() && piece.position() > standing.position() && !precedes_snapshot(piece.position()))
             for (const relay::Table &table : piece.shape.tables)
                 tables.intern(table.root);
     return tables;

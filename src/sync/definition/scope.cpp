@@ -71,12 +71,6 @@ void keep_rows(Targets &targets, std::span<const Target> sound) {
     }
 }
 
-bool can_be_backfilled(const Target &target, const relay::Table &table) {
-    return !table.key.empty() && std::ranges::all_of(table.key, [&](int column) {
-        return std::ranges::count(target.inputs, column, &Target::Input::number) > 0;
-    });
-}
-
 bool lacks_tables(const Generation &staged) {
     pg::Vector<Oid> kept = staged.left_out();
     std::optional<Generation> live = kept.empty() ? std::nullopt : Generation::find(staged.definition.name, false);

@@ -18,9 +18,6 @@ pg::Vector<Target> sound_targets(const Generation &live, std::span<const Oid> co
 /// Each target that is like a sound one keeps that one's rows, and the others are to be copied.
 void keep_rows(Targets &targets, std::span<const Target> sound);
 
-/// A backfill goes by the table's key, so the sync has to see each change that moves a row in that.
-bool can_be_backfilled(const Target &target, const relay::Table &table);
-
 /// Whether a rebuild has left out a table that the live generation has given up since.
 bool lacks_tables(const Generation &staged);
 

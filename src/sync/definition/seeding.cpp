@@ -93,7 +93,7 @@ void queue_copy(const relay::Stream &stream, Generation &generation) {
     pg::Vector<Oid> kept = targets.kept_tables(), left_out = kept.copy();
     for (const Target &target : targets.all)
         if (const relay::Table *table = shape.find(target.table);
-            !kept.empty() && table && can_be_backfilled(target, *table))
+            !kept.empty() && table && target.can_be_backfilled(table->key.span()))
             left_out.intern(target.table);
     relay::queue_snapshot(stream, generation.standing, left_out.span());
     pg::lock(pg::Lock::Cursor, generation.id(), ExclusiveLock);

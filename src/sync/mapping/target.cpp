@@ -93,6 +93,12 @@ bool Target::has_lineage_of(const Target &other) const {
            std::ranges::equal(inputs, other.inputs, {}, &Input::number, &Input::number);
 }
 
+bool Target::can_be_backfilled(std::span<const AttrNumber> table_key) const {
+    return !table_key.empty() && std::ranges::all_of(table_key, [&](int column) {
+        return std::ranges::count(inputs, column, &Input::number) > 0;
+    });
+}
+
 void Target::take_lineage_of(const Target &other) {
     unique_index = other.unique_index;
     tenure = other.tenure;

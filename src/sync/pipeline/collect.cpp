@@ -83,7 +83,8 @@ TrickleRecord Collector::begin_record(const Change &change, TrickleOperation ope
             .part = part,
             .operation = operation,
             .target = target,
-            .flags = change[Change::xid] ? 0 : TRICKLE_RECORD_OF_SNAPSHOT,
+            .flags = (change[Change::xid] ? 0 : TRICKLE_RECORD_OF_SNAPSHOT) |
+                     (change.is_of_backfill ? TRICKLE_RECORD_OF_BACKFILL : 0),
             .change_id = change[Change::id] ? store_.keep(pg::payload(change.get(Change::id))) : TrickleText{},
             .committed_at = change[Change::committed_at] ? pg::unix_time(change.number(Change::committed_at)) : 0,
             .commit_lsn = change.get(Change::commit_lsn),
