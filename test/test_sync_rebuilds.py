@@ -5,6 +5,7 @@ import random
 import pytest
 
 from support.destinations import ALL_KINDS, KINDS, running
+from support.kills import kill_everything
 from support.streams import create_stream, frozen
 from support.syncs import Sync, prepare
 from support.waiting import Pending, WaitPoint, until
@@ -127,20 +128,44 @@ def test_logs_other_tables_go_on_while_one_is_copied(database, session, destinat
         assert [source["snapshot"] for source in sources].count("last") <= 1
 
 
+@only("nats", "webhook", "kafka")
+def test_logs_backfill_goes_on_after_a_crash(new_cluster, server):
+    cluster = new_cluster()
+    database = cluster.create_database()
+    session = database.connect()
+    sync = start(session, prepare(session, server))
+    session.execute(MANY_TAGS)
+    with WaitPoint(database, "backfill_copied") as stop:
+        query, target = cause_rebuild(session, sync, "a transform")
+        until(stop.stopped)
+        stop.let_one_pass()
+        kill_everything(cluster, None)
+    sync.session = database.connect()
+    sync.session.execute("UPDATE tag SET id = -id WHERE id > 8990")
+    sync.catch_up(query, target)
+    sync.catch_up()
+
+
+def start_keyed_by_weight(session, destination, **options):
+    session.execute(f"{TAG}; {MANY_TAGS}; ALTER TABLE tag ADD UNIQUE (weight), ALTER weight SET NOT NULL")
+    create_stream(session, "item", "tag", name="both")
+    sync = Sync(session, destination).create("both", key={"tag": ["weight"]}, on_schema_change="evolve", **options)
+    sync.catch_up()
+    return sync
+
+
 @only("nats", "redis")
 def test_no_backfill_goes_by_a_key_that_the_sync_does_not_read(database, session, destination):
     """A row could move to where the backfill has been, in a change that the sync leaves out."""
-    session.execute(f"{TAG}; {MANY_TAGS}; ALTER TABLE tag ADD UNIQUE (weight), ALTER weight SET NOT NULL")
-    create_stream(session, "item", "tag", name="both")
-    options = {"key": {"tag": ["weight"]}, "columns": {"tag": ["name"]}, "on_schema_change": "evolve"}
-    sync = Sync(session, destination).create("both", **options)
-    sync.catch_up()
+    sync = start_keyed_by_weight(session, destination, columns={"tag": ["name"]})
     with WaitPoint(database, "backfill_copied") as stop:
         if destination.is_keyed:
             session.execute("ALTER TABLE tag RENAME name TO label")
         else:
             sync.rebuild(columns={"tag": ["weight"]})
-        until(lambda: stop.stopped() or sync.shown("status = 'PAUSED'" if destination.is_keyed else "NOT is_in_snapshot"))
+        until(
+            lambda: stop.stopped() or sync.shown("status = 'PAUSED'" if destination.is_keyed else "NOT is_in_snapshot")
+        )
         session.execute("UPDATE tag SET id = -id WHERE id > 8990")
     if sync.shown("status = 'PAUSED'"):
         sync.rebuild(columns={"tag": ["label"]})
@@ -150,10 +175,7 @@ def test_no_backfill_goes_by_a_key_that_the_sync_does_not_read(database, session
 @only("nats", "redis")
 @pytest.mark.parametrize("rest", ["", ", ADD PRIMARY KEY (id) DEFERRABLE"])
 def test_table_that_loses_its_key_during_a_backfill_is_copied_whole(database, session, destination, rest):
-    session.execute(f"{TAG}; {MANY_TAGS}; ALTER TABLE tag ADD UNIQUE (weight), ALTER weight SET NOT NULL")
-    create_stream(session, "item", "tag", name="both")
-    sync = Sync(session, destination).create("both", key={"tag": ["weight"]}, on_schema_change="evolve")
-    sync.catch_up()
+    sync = start_keyed_by_weight(session, destination)
     with WaitPoint(database, "backfill_copied") as stop:
         if destination.is_keyed:
             session.execute("ALTER TABLE tag ADD rank int DEFAULT 7")

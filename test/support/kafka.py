@@ -97,7 +97,8 @@ class Front(Proxy):
     def forwarded(self, request: bytes, server: socket.socket) -> bytes:
         server.sendall(framed(request))
         (size,) = struct.unpack(">i", server.recv(4, socket.MSG_WAITALL))
-        return self.amended(*struct.unpack(">hh", request[:4]), server.recv(size, socket.MSG_WAITALL))
+        kind, version = struct.unpack(">hh", request[:4])
+        return self.amended(kind, version, server.recv(size, socket.MSG_WAITALL))
 
     def amended(self, kind: int, version: int, answer: bytes) -> bytes:
         far, near = LOOPBACK.encode() + struct.pack(">i", self.far_port), b"localhost" + struct.pack(">i", self.port)
