@@ -29,11 +29,10 @@ def events(sync):
     return [m["new"] for m in sync.destination.messages("out") if m["op"] == "INSERT" and not m["is_snapshot"]]
 
 
-def resume_until_idle(sync, query="TABLE outbox"):
+def resume_until_idle(sync, query="TABLE outbox", last_id=100):
     sync.alter("ACTIVE")
     # The queue is also empty while the commits have yet to enter it, and the pause is then still to come.
-    is_idle, wanted = "queued_transactions = 0 AND rebuild_status IS NULL", sync.expected(query)
-    until(lambda: sync.shown("status = 'PAUSED'") or (sync.shown(is_idle) and sync.contents("outbox") == wanted), 30)
+    until(lambda: sync.shown("status = 'PAUSED'") or last_id in [row["id"] for row in events(sync)], 30)
     sync.alter("ACTIVE")
     sync.catch_up(query, "outbox")
 
@@ -55,7 +54,7 @@ def test_backlog_precedes_the_snapshot(session, sync, migration):
     sync.wait_for("queued_transactions = 3")
     session.execute(migration)
     emit(session, 3, 4)
-    resume_until_idle(sync)
+    resume_until_idle(sync, last_id=4)
     emit(session, 5)
     sync.wait_for("queued_transactions = 0 AND lag = '0'")
     session.execute("INSERT INTO outbox VALUES (101)")
@@ -120,7 +119,7 @@ def test_backlog_of_a_table_that_was_swapped_and_dropped(session, sync, options)
     session.execute("INSERT INTO old VALUES (2)")
     session.execute("SELECT trickle.alter_stream('events', '{outbox}'); DROP TABLE old")
     emit(session, 3)
-    resume_until_idle(sync)
+    resume_until_idle(sync, last_id=3)
     until(lambda: len(events(sync)) == 3)
     assert [(row["id"], "mood" in row) for row in events(sync)] == [(n, not options) for n in (1, 2, 3)]
 
