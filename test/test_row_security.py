@@ -3,6 +3,7 @@
 import pytest
 
 from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises
+from support.services import LOOPBACK, free_port
 from support.waiting import until
 
 # It is cheap enough for the planner to call it before anything else.
@@ -172,7 +173,16 @@ def test_custom_setting_that_a_policy_names_is_pinned(session, owner):
     assert len(totals.contents()) == 1
 
 
-@pytest.mark.parametrize("value", ["session_user", "current_setting('role')", "current_setting('application_name')"])
+@pytest.mark.parametrize(
+    "value",
+    [
+        "session_user",
+        "current_setting('role')",
+        "current_setting('application_name')",
+        "host(inet_client_addr())",
+        "pg_backend_pid()::text",
+    ],
+)
 def test_policy_on_the_session_user_is_refused(session, owner, value):
     session.execute(f"ALTER POLICY shown ON item USING (note = {value})")
     with raises("0A000", "row security depends on"):
@@ -187,6 +197,8 @@ def test_policy_on_the_session_user_is_refused(session, owner, value):
         "LANGUAGE plpgsql AS $$ BEGIN RETURN '--' || current_setting(E'role'); END $$",
         "LANGUAGE plpgsql AS $$ BEGIN /* It's set. */ RETURN current_setting($q$role$q$); END $$",
         "SECURITY DEFINER RETURN session_user",
+        "LANGUAGE plpgsql AS 'BEGIN RETURN inet_server_port(); END'",
+        "SECURITY DEFINER RETURN pg_backend_pid()",
         "SECURITY DEFINER RETURN current_setting('application_name')",
     ],
 )
@@ -236,6 +248,33 @@ def test_policy_finds_the_owner_logged_in_whoever_refreshes(database, session, o
         other.refresh("seen")
     assert session.rows("SELECT id FROM seen ORDER BY 1") == owner.rows("SELECT id FROM item ORDER BY 1") != []
     assert other.value("SELECT who() || current_user") == before
+
+
+@pytest.mark.parametrize("is_parallel", [False, True])
+def test_policy_finds_no_address_or_login_of_whoever_refreshes(new_cluster, is_parallel):
+    port = free_port()
+    cluster = new_cluster({"listen_addresses": LOOPBACK, "port": port})
+    database = cluster.create_database()
+    database.connect().execute("ALTER ROLE postgres PASSWORD 'secret'")
+    (cluster.data / "pg_hba.conf").write_text("local all all trust\nhost all all all scram-sha-256")
+    cluster.restart()
+    session = database.connect(host=LOOPBACK, password="secret")
+    login = ", system_' || 'user" * (cluster.version >= 16)
+    session.execute(
+        f"""{ITEMS}; CREATE ROLE keeper; GRANT CREATE ON SCHEMA public TO keeper; GRANT SELECT, TRIGGER ON item TO keeper;
+        CREATE FUNCTION whence() RETURNS text STABLE PARALLEL SAFE LANGUAGE plpgsql AS $$ DECLARE answer text; BEGIN
+            EXECUTE 'SELECT concat(inet_client_' || 'addr(), inet_server_' || 'port(){login})' INTO answer;
+            RETURN answer;
+        END $$;
+        ALTER TABLE item ENABLE ROW LEVEL SECURITY; CREATE POLICY shown ON item USING (id = 1 OR whence() <> '');
+        SET ROLE keeper; SET {"debug_parallel_query" if login else "force_parallel_mode"} = {is_parallel}"""
+    )
+    ask = "SELECT whence() || inet_client_addr()::text"
+    before = session.value(ask)
+    assert before.startswith(f"{LOOPBACK}{port}{'scram-sha-256:postgres' if login else ''}")
+    StreamTable(session, "seen", "SELECT id FROM item", refresh_mode="FULL")
+    assert session.rows("TABLE seen") == [(1,)]
+    assert session.value(ask) == before
 
 
 def test_a_refresh_that_fails_leaves_the_session_as_it_was(session, owner, role):

@@ -155,9 +155,8 @@ void refuse_policies_on_session_user(const Query *query) {
         if (policies == NIL)
             return;
         Foundations bodies = named_foundations_of(policies);
-        bool reads_user =
-            bodies.reads_session_user || pg::any_node(policies, [](Node *part, int) { return is_session_user(part); });
-        const char *cause = reads_user ? "session_user" : nullptr;
+        const char *cause = bodies.session_functions.empty() ? nullptr : bodies.session_functions[0];
+        pg::each_node(policies, [&](Node *part, int) { cause = cause ? cause : session_function_at(part); });
         bodies.settings.append(settings_in(policies));
         for (const char *name : bodies.settings)
             cause = names_the_session(name) ? psprintf("the setting \"%s\"", name) : cause;

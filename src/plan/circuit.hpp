@@ -378,7 +378,7 @@ struct Circuit {
     bool follows_only_the_clock() const;
 };
 
-/// The rows would be those of whoever refreshes, which for the scheduler is a superuser.
+/// Also those on anything else about the connection. A refresh has none that is like the owner's own.
 void refuse_policies_on_session_user(const Query *query);
 /// Raises if the query would change or lock rows.
 void refuse_unless_read_only(const Query *query);

@@ -29,8 +29,8 @@ void require_repeatable(const Query *query) {
         if (IsA(node, RangeTblEntry) && castNode(RangeTblEntry, node)->rtekind == RTE_RELATION &&
             get_rel_persistence(castNode(RangeTblEntry, node)->relid) == RELPERSISTENCE_TEMP)
             cause = "a temporary table";
-        if (plan::is_session_user(node))
-            cause = "session_user";
+        if (const char *name = plan::session_function_at(node))
+            cause = name;
     });
     if (cause)
         ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED), errmsg("a live query cannot use %s", cause),

@@ -81,9 +81,9 @@ void require_privileges(Query *query) {
         return false;
     };
     pg::each_node(query, [&](Node *node, int) {
-        if (plan::is_session_user(node))
+        if (const char *name = plan::session_function_at(node))
             ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                    errmsg("a live query and its policies cannot use session_user"),
+                    errmsg("a live query and its policies cannot use %s", name),
                     errhint("Use current_user, which is the subscriber."));
         if (!IsA(node, CoerceViaIO))
             check_functions_in_node(node, require_function, nullptr);
@@ -170,11 +170,13 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
 }
 
 void complete_scope(const Definition &definition, const Bound &bound, Scope &scope) {
-    if (GetSessionUserId() != scope.role && plan::named_foundations_of(bound.query).reads_session_user)
-        ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-                errmsg("a function of live query \"%s\" or of a policy uses session_user, which is not the subscriber",
-                       definition.name),
-                errhint("Use current_user, or log in as the subscriber."));
+    for (const char *name : plan::named_foundations_of(bound.query).session_functions)
+        if (bool is_user = strcmp(name, "session_user") == 0; !is_user || GetSessionUserId() != scope.role)
+            ereport(
+                ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+                errmsg("a function of live query \"%s\" or of a policy uses %s, which would not be the subscriber's",
+                       definition.name, name),
+                errhint("Use current_user%s.", is_user ? ", or log in as the subscriber" : ""));
     for (const char *name : bound.settings) {
         if (plan::names_the_session(name))
             add_session_setting(name, scope);

@@ -52,7 +52,8 @@ struct Bound {
 Bound bind(const Definition &definition, const Scope &scope, const Parameters &parameters);
 
 /// Adds to the scope the settings that the query reads beyond it. Raises if the session has a value of its own for one,
-/// or another session_user than a requery would have, since the subscriber's own query would then give other rows.
+/// or another session_user or address than a requery would have, since the subscriber's own query would then give other
+/// rows.
 void complete_scope(const Definition &definition, const Bound &bound, Scope &scope);
 
 /// Subscriptions share a result exactly if this is equal.

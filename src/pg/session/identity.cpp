@@ -1,5 +1,11 @@
 #include "pg/session/identity.hpp"
 
+// Or the header would need those of Kerberos. Port has the same layout either way.
+#undef ENABLE_GSS
+extern "C" {
+#include "libpq/libpq-be.h"
+}
+
 namespace trickle::pg {
 
 bool hides_client = false;
@@ -32,6 +38,23 @@ GucShowHook &show_hook_of(const char *name) {
     return reinterpret_cast<config_string *>(setting)->show_hook;
 }
 
+/// Hides it, or shows it again. Like a background process, the session then has no addresses and no system_user. The
+/// server cannot be made to forget that name, so here it is empty; parallel workers get none.
+void swap_connection() {
+    static sa_family_t client = AF_UNIX, server = AF_UNIX;
+    if (MyProcPort) {
+        std::swap(MyProcPort->raddr.addr.ss_family, client);
+        std::swap(MyProcPort->laddr.addr.ss_family, server);
+    }
+#if PG_VERSION_NUM >= 160000
+    static const char *login = nullptr;
+    static char initial = '\0';
+    std::swap(MyClientConnectionInfo.authn_id, login);
+    if (const char *name = GetSystemUser())
+        std::swap(*const_cast<char *>(name), initial);
+#endif
+}
+
 } // namespace
 
 /// These two are not set, only shown otherwise: the first takes a superuser, and the second names the session in the
@@ -42,6 +65,8 @@ void assign_hides_client(bool is_hidden, void *) {
     authorization = is_hidden ? +[]() -> const char * { return GetUserNameFromId(GetSessionUserId(), false); }
                               : nullptr;
     application = is_hidden ? +[] { return ""; } : nullptr;
+    if (is_hidden != hides_client)
+        swap_connection();
 }
 
 void become(Oid role) {

@@ -17,7 +17,7 @@ void become(Oid role);
 
 void as_session_of(Oid role, void (*work)(void *), void *argument);
 
-/// Runs `work` as if `role` had logged in, with no SET ROLE and no application_name. The current role stays.
+/// Runs `work` as if `role` had logged in, with no SET ROLE, application_name or address. The current role stays.
 template <class Work>
 void as_session_of(Oid role, Work work) {
     as_session_of(
