@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from support.checks import StreamTable
 from support.destinations import ALL_KINDS, KINDS, running
 from support.kills import kill_everything
 from support.streams import create_stream, frozen
@@ -155,26 +156,68 @@ def start_keyed_by_weight(session, destination, **options):
 
 
 @only("nats", "redis")
-def test_no_backfill_goes_by_a_key_that_the_sync_does_not_read(database, session, destination):
-    """A row could move to where the backfill has been, in a change that the sync leaves out."""
+def test_backfill_goes_by_the_key_that_the_sync_reads(database, session, destination):
+    """By the primary key, a row could move to where the backfill has been in a change that the sync leaves out."""
     sync = start_keyed_by_weight(session, destination, columns={"tag": ["name"]})
     with WaitPoint(database, "backfill_copied") as stop:
         if destination.is_keyed:
             session.execute("ALTER TABLE tag RENAME name TO label")
         else:
             sync.rebuild(columns={"tag": ["weight"]})
-        until(
-            lambda: stop.stopped() or sync.shown("status = 'PAUSED'" if destination.is_keyed else "NOT is_in_snapshot")
-        )
-        session.execute("UPDATE tag SET id = -id WHERE id > 8990")
-    if sync.shown("status = 'PAUSED'"):
-        sync.rebuild(columns={"tag": ["label"]})
+        until(stop.stopped)
+        session.execute("UPDATE tag SET id = -id WHERE id > 8990; UPDATE tag SET weight = -weight WHERE id > 8980")
     sync.catch_up(f"SELECT weight{', label' * destination.is_keyed} FROM tag", "tag", 10)
 
 
+@only("nats")
+@pytest.mark.parametrize(
+    "key",
+    [
+        "a stream table's",
+        "partitioned",
+        "a, b",
+        "a NULLS FIRST, b NULLS FIRST",
+        "a DESC, b DESC NULLS LAST",
+        "b DESC, a",
+    ],
+)
+def test_log_goes_on_while_a_table_with_no_primary_key_is_copied(database, session, destination, key):
+    """Each piece ends at another mix of nulls and values."""
+    rows = """SELECT nullif(a, 0) AS a, nullif(b, 0)::text AS b, 1 AS v
+        FROM generate_series(0, 2) a, generate_series(0, 4499) b
+        UNION ALL SELECT a, NULL, 1 FROM generate_series(3, 4502) a"""
+    if key == "a stream table's":
+        session.execute(f"CREATE TABLE raw AS {rows}")
+        StreamTable(session, "tag", "SELECT a, b, max(v) AS v FROM raw GROUP BY a, b")
+    elif key == "partitioned":
+        session.execute(
+            f"""CREATE TABLE tag (a int, b text, v int, UNIQUE NULLS NOT DISTINCT (a, b)) PARTITION BY LIST (a);
+            CREATE TABLE ones PARTITION OF tag FOR VALUES IN (1);
+            CREATE TABLE others PARTITION OF tag DEFAULT PARTITION BY HASH (b);
+            CREATE TABLE rest PARTITION OF others FOR VALUES WITH (MODULUS 1, REMAINDER 0); INSERT INTO tag {rows}"""
+        )
+    else:
+        session.execute(f"CREATE TABLE tag AS {rows}; CREATE UNIQUE INDEX ON tag ({key}) NULLS NOT DISTINCT")
+    create_stream(session, "item", "tag", name="both")
+    sync = Sync(session, destination).create("both", key={"tag": ["a", "b"]})
+    sync.catch_up("TABLE tag", "tag")
+    before = len(destination.messages("out"))
+    with WaitPoint(database, "backfill_copied") as stop:
+        sync.rebuild(columns={"tag": ["a", "b"]})
+        until(stop.stopped, 10)
+        session.execute("INSERT INTO item VALUES (100)")
+        stop.let_one_pass()
+        stop.let_one_pass()
+        until(lambda: sync.contents() == sync.expected("TABLE item"))
+        assert sync.contents("tag").total() < 18000
+    sync.catch_up("SELECT a, b FROM tag", "tag")
+    # With the TRUNCATE and the item, each row has come once.
+    assert len(destination.messages("out")) - before == 18002
+
+
 @only("nats", "redis")
-@pytest.mark.parametrize("rest", ["", ", ADD PRIMARY KEY (id) DEFERRABLE"])
-def test_table_that_loses_its_key_during_a_backfill_is_copied_whole(database, session, destination, rest):
+@pytest.mark.parametrize("rest", ["pkey", "pkey, ADD PRIMARY KEY (id) DEFERRABLE", "weight_key, ADD UNIQUE (weight)"])
+def test_table_that_loses_a_key_during_a_backfill_is_copied_whole(database, session, destination, rest):
     sync = start_keyed_by_weight(session, destination)
     with WaitPoint(database, "backfill_copied") as stop:
         if destination.is_keyed:
@@ -182,7 +225,7 @@ def test_table_that_loses_its_key_during_a_backfill_is_copied_whole(database, se
         else:
             sync.rebuild(columns={"tag": ["id"]})
         until(stop.stopped)
-        change = Pending(database.connect(), f"ALTER TABLE tag DROP CONSTRAINT tag_pkey{rest}")
+        change = Pending(database.connect(), f"ALTER TABLE tag DROP CONSTRAINT tag_{rest}")
         change.wait_until_blocked(session)
     change.finish()
     sync.catch_up("TABLE tag" if destination.is_keyed else "SELECT id, weight FROM tag", "tag", 10)

@@ -15,6 +15,8 @@ struct Readers {
     void (*forget)(feed::ConsumerId group);
     Status (*status_of)(const Standing &standing);
     bool (*needs_column)(const Group &group, const Table &table, const Column &column);
+    /// The B-tree on the key by which it knows the table's rows, or InvalidOid.
+    Oid (*key_index_of)(const Group &group, Oid table);
     /// False if its changes could be computed again from the tables.
     bool (*keeps_every_change)(const Group &group);
 };

@@ -39,7 +39,7 @@ Status status_of(const Standing &standing) {
         return {"PAUSED", "it was paused"};
     for (Oid root : backfills_of(group))
         if (const Table *table = schema_version_at(group.stream, PG_INT64_MAX).shape.find(root);
-            table && table->key.empty())
+            table && table->key.empty() && !group.is_sync)
             return {"ACTIVE", psprintf("its backfill is waiting for table %s to have a key again", table->name)};
     return {"ACTIVE"};
 }

@@ -10,7 +10,6 @@
 namespace trickle::relay {
 
 /// Stores the next pieces of the insertion's leaf, and notes in it how far they go. Returns whether they end the leaf.
-bool copy_pieces(Insertion &insertion, const Selection &selection, const Table &table, Snapshot snapshot,
-                 LogWriter &log);
+bool copy_pieces(Insertion &insertion, const Standing &standing, const Table &table, Snapshot snapshot, LogWriter &log);
 
 } // namespace trickle::relay

@@ -45,7 +45,7 @@ bool backfill(Insertion &insertion, const Standing &standing, const Shape &shape
         return false;
     if (std::exchange(insertion.leaf, leaf) != leaf)
         insertion.index = InvalidOid;
-    if (copy_pieces(insertion, standing.selection, *table, snapshot, log))
+    if (copy_pieces(insertion, standing, *table, snapshot, log))
         insertion.leaf++;
     return !OidIsValid(first_leaf_from(*table, insertion.leaf));
 }

@@ -147,8 +147,7 @@ bool evolve(Generation &generation, int64 position, bool is_asked) {
             known && was ? compare(*known, *was, target, table, generation) : Evolution{Extent::Additive, true};
         target.tenure = known ? known->tenure : Target::Tenure::New;
         target.kept_from = known ? known->kept_from : 0;
-        bool is_stuck =
-            (evolution.needs_rows || unfilled.contains(target.table)) && !target.can_be_backfilled(table.key.span());
+        bool is_stuck = (evolution.needs_rows || unfilled.contains(target.table)) && !target.can_be_backfilled();
         extent = std::max(extent, is_stuck ? Extent::Other : evolution.extent);
         if (evolution.needs_rows)
             to_backfill.push_back(target.table);

@@ -86,14 +86,12 @@ feed::ConsumerId take_over_group(relay::Group group, const Generation &before) {
 }
 
 /// The changes of the tables that a log keeps are not to wait for the rows of the others. So the snapshot only empties
-/// those, and a backfill follows.
+/// those, and a backfill follows. A table with no key cannot have one: nothing says which of its rows a change is of.
 void queue_copy(const relay::Stream &stream, Generation &generation) {
     Targets targets = generation.targets();
-    relay::Shape shape = generation.present_shape();
     pg::Vector<Oid> kept = targets.kept_tables(), left_out = kept.copy();
     for (const Target &target : targets.all)
-        if (const relay::Table *table = shape.find(target.table);
-            !kept.empty() && table && target.can_be_backfilled(table->key.span()))
+        if (!kept.empty() && target.can_be_backfilled())
             left_out.intern(target.table);
     relay::queue_snapshot(stream, generation.standing, left_out.span());
     pg::lock(pg::Lock::Cursor, generation.id(), ExclusiveLock);

@@ -34,9 +34,7 @@ Mapper::Entry Mapper::compile(const relay::Table &table) {
     Mapping *mapping = known ? map(settings_, table) : nullptr;
     if (mapping == nullptr || !mapping->target().maps_like(*known))
         return {table.root};
-    // A backfill cannot go on without its key.
-    if (!mapping->target().has_lineage_of(*known) ||
-        (!known->can_be_backfilled(table.key.span()) && generation_.unfilled_tables().contains(table.root)))
+    if (!mapping->target().has_lineage_of(*known))
         return {table.root, News::RowsChanged};
     return {table.root, News::Nothing, mapping, targets_.index_of(known)};
 }

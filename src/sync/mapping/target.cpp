@@ -93,10 +93,11 @@ bool Target::has_lineage_of(const Target &other) const {
            std::ranges::equal(inputs, other.inputs, {}, &Input::number, &Input::number);
 }
 
-bool Target::can_be_backfilled(std::span<const AttrNumber> table_key) const {
-    return !table_key.empty() && std::ranges::all_of(table_key, [&](int column) {
-        return std::ranges::count(inputs, column, &Input::number) > 0;
-    });
+Oid Target::key_index() const {
+    Oid of_constraint = get_constraint_index(unique_index),
+        index = OidIsValid(of_constraint) ? of_constraint : unique_index;
+    HeapTuple row = SearchSysCacheCopy1(RELOID, index);
+    return row && pg::form_of<FormData_pg_class>(row).relam == BTREE_AM_OID ? index : InvalidOid;
 }
 
 void Target::take_lineage_of(const Target &other) {

@@ -52,8 +52,10 @@ struct Target {
 
     bool maps_like(const Target &other) const;
     bool has_lineage_of(const Target &other) const;
-    /// A backfill goes by the table's own key, so the sync has to see each change that moves a row in that.
-    bool can_be_backfilled(std::span<const AttrNumber> table_key) const;
+    /// The B-tree on its key, or InvalidOid. A backfill goes by that, since the sync sees each change that moves a row
+    /// in it.
+    Oid key_index() const;
+    bool can_be_backfilled() const { return OidIsValid(key_index()); }
     /// For a migration, which must not hide such a change.
     void take_lineage_of(const Target &other);
 };

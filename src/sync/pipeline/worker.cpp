@@ -208,6 +208,13 @@ bool needs_column(const relay::Group &group, const relay::Table &table, const re
     });
 }
 
+Oid key_index_of(const relay::Group &group, Oid table) {
+    std::optional<Generation> generation = Generation::find(group.id);
+    Targets targets = generation && generation->number != 0 ? generation->targets() : Targets{};
+    const Target *target = targets.find(table);
+    return target ? target->key_index() : InvalidOid;
+}
+
 bool keeps_every_change(const relay::Group &group) {
     std::optional<Generation> generation = Generation::find(group.id);
     return generation && generation->number != 0 && generation->is_for_log();
@@ -221,6 +228,7 @@ void install() {
     relay::readers = {.forget = Generation::forget,
                       .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); },
                       .needs_column = needs_column,
+                      .key_index_of = key_index_of,
                       .keeps_every_change = keeps_every_change};
 }
 
