@@ -151,6 +151,8 @@ typedef struct TrickleSync {
     const char *database;
     /* Since version 2. For each target, the generation that made it: an earlier one, if rebuilds have left it out. */
     const int64_t *generations;
+    /* Since version 2. Tells it from other syncs of its name. Its rebuilds and copies have the same. May be empty. */
+    const char *id;
 } TrickleSync;
 
 enum TrickleOperation {

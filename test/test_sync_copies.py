@@ -1,14 +1,13 @@
 """A copy of the database never writes to the original's destination, until someone says so."""
 
 import shutil
-from contextlib import contextmanager
 
 import pytest
 
 from backups import PRIMARY, recovering, started
 from conftest import SETTINGS
 from support.checks import raises
-from support.replication import Recovering, base_backup
+from support.replication import Recovering, base_backup, restored
 from support.syncs import CHANGES, Sync, create_server, prepare
 from support.waiting import until
 
@@ -33,15 +32,6 @@ def check_takes_over(copy, original):
     original.wait_for_status("SUSPENDED")
     copy.session.execute(CHANGES)
     copy.catch_up()
-
-
-@contextmanager
-def restored(cluster, database):
-    path = cluster.folder / f"{database.name}.dump"
-    cluster.run("pg_dump", f"--dbname={database.dsn}", "--format=custom", f"--file={path}")
-    with cluster.scratch_database(extension=False) as target:
-        assert cluster.run("pg_restore", f"--dbname={target.dsn}", path).stderr == ""
-        yield target
 
 
 def test_restored_dump(cluster, database, session, destination, sync):

@@ -9,6 +9,7 @@ import pytest
 from support import kafka
 from support.checks import ITEMS, raises
 from support.destinations import Kafka, running
+from support.replication import restored
 from support.streams import create_stream, exact_json
 from support.syncs import CHANGES, Sync, create_server, prepare
 from support.tls import Certificates
@@ -286,19 +287,49 @@ def test_a_topic_that_was_empty_is_looked_at_again_before_its_first_message(sess
     assert events_by_key(destination) == {'{"id":1}': "u"}
 
 
-def test_a_sync_stops_if_another_writer_begins_on_its_topic_at_the_same_moment(session):
+@pytest.mark.parametrize("rival", [1, 77])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_sync_takes_its_record_back_if_another_writer_begins_at_the_same_moment(session, rival, rows):
     class Race(kafka.Front):
-        def amended(self, kind, version, answer):
-            if kind == kafka.PRODUCE:
-                destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", input='{"id":77}|{"op":"c"}')
-            return super().amended(kind, version, answer)
+        def forwarded(self, request, server):
+            # The other also writes just before the sync's first attempt to put its row back.
+            if request[:2] == kafka.PRODUCE.to_bytes(2) and (turn := next(turns, None)):
+                message = f'{{"id":{rival}}}|{{"after":{{"turn":{turn}}}}}'
+                murmur = "partitioner=murmur2_random"
+                destination.kcat("-P", "-t", destination.topic("item"), "-X", murmur, "-K", "|", input=message)
+            return super().forwarded(request, server)
 
+    turns = iter([1, 2])
     with kafka.MockCluster(1) as behind, Race((destination := Kafka(behind.addresses, behind)).port) as front:
         create_server(session, "kafka", {**destination.options(), "url": f"kafka://localhost:{front.port}"})
-        session.execute(ITEMS)
+        session.execute(f"{ITEMS}; TRUNCATE item; INSERT INTO item SELECT generate_series(1, {rows})")
         create_stream(session, "item")
         Sync(session, destination).create().wait_for("failure_count > 2 AND last_error ~ 'on_existing'")
-        assert sorted(events_by_key(destination).values()) == ["c", "r"]
+        assert destination.rows("item", "") == [{"turn": 2}]
+
+
+def test_a_namesake_in_another_database_does_not_join_a_topic_but_a_copy_takes_it_over(
+    cluster, database, session, destination
+):
+    session.execute("TRUNCATE item")
+    sync = Sync(session, destination).create()
+    sync.wait_for("last_written_at IS NOT NULL")
+    with cluster.scratch_database() as elsewhere:
+        namesake = Sync(elsewhere.connect(), destination)
+        namesake.session.execute("CREATE TABLE item (id int PRIMARY KEY)")
+        create_stream(namesake.session, "item")
+        create_server(namesake.session, "kafka", destination.options())
+        namesake.create().wait_for("last_written_at IS NOT NULL")
+        session.execute("INSERT INTO item VALUES (1), (2), (3)")
+        sync.catch_up()
+        namesake.session.execute("INSERT INTO item VALUES (77)")
+        namesake.wait_for("last_error ~ 'on_existing'")
+    sync.catch_up()
+    with restored(cluster, database) as target:
+        copy = Sync(target.connect(), destination)
+        copy.session.execute("DELETE FROM item WHERE id = 1")
+        copy.alter("ACTIVE")
+        copy.catch_up()
 
 
 @pytest.mark.slow

@@ -1,6 +1,8 @@
 """Servers that copy another, by PostgreSQL's own physical and logical replication."""
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from psycopg.sql import SQL, Literal
@@ -44,3 +46,13 @@ def subscribe(session: Session, publisher: Database, name: str = "upstream", opt
     command = f"CREATE SUBSCRIPTION {name} CONNECTION {{}} PUBLICATION everything WITH ({options})"
     session.execute(SQL(command).format(Literal(publisher.dsn)))
     until(lambda: not session.rows("SELECT FROM pg_subscription_rel WHERE srsubstate <> 'r'"))
+
+
+@contextmanager
+def restored(cluster: Cluster, database: Database) -> Iterator[Database]:
+    """A copy in the same cluster, by way of a dump."""
+    path = cluster.folder / f"{database.name}.dump"
+    cluster.run("pg_dump", f"--dbname={database.dsn}", "--format=custom", f"--file={path}")
+    with cluster.scratch_database(extension=False) as target:
+        assert cluster.run("pg_restore", f"--dbname={target.dsn}", path).stderr == ""
+        yield target

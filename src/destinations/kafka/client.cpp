@@ -112,7 +112,8 @@ std::size_t max_message_size(const Host &host) {
     return size ? positive_number(size) : usual;
 }
 
-Client::Client(const Host &host, rd_kafka_type_t type) : host_(host) {
+Client::Client(const Host &host, rd_kafka_type_t type)
+    : host_(host), writer_(std::string(host.sync.name) + ' ' + host.sync.id) {
     Config config = config_of(host, type);
     // Only this one is called in the library's threads. The others are called by a poll.
     rd_kafka_conf_set_log_cb(config.get(), [](const rd_kafka_t *, int, const char *, const char *) {});
@@ -240,7 +241,7 @@ void Producer::send(const std::string &topic, const Message &message, std::size_
             handle(), RD_KAFKA_V_RKT(topic_named(topic)), RD_KAFKA_V_PARTITION(message.partition),
             RD_KAFKA_V_MSGFLAGS(RD_KAFKA_MSG_F_COPY), RD_KAFKA_V_KEY(message.key.data(), message.key.size()),
             RD_KAFKA_V_VALUE(const_cast<char *>(message.value.data()), message.value.size()),
-            RD_KAFKA_V_HEADER(sync_header, host_.sync.name, -1), RD_KAFKA_V_OPAQUE(reinterpret_cast<void *>(tag)),
+            RD_KAFKA_V_HEADER(sync_header, writer_.c_str(), -1), RD_KAFKA_V_OPAQUE(reinterpret_cast<void *>(tag)),
             RD_KAFKA_V_END);
         if (error != RD_KAFKA_RESP_ERR__QUEUE_FULL)
             return error ? note_loss(tag, error, error == RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE) : void();
@@ -285,7 +286,7 @@ void Reader::read(const std::string &topic, std::int64_t offset,
             if (!rd_kafka_message_headers(got.get(), &headers))
                 rd_kafka_header_get_last(headers, sync_header, &name, &size);
             visit({view_of(got->key, got->key_len), view_of(got->payload, got->len), got->partition},
-                  view_of(name, size) == host_.sync.name);
+                  view_of(name, size) == writer_);
         }
         heard_at = Clock::now();
     }

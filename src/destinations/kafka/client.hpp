@@ -58,6 +58,8 @@ class Client {
     void note_loss(std::size_t tag, rd_kafka_resp_err_t error, bool is_certain = false) noexcept;
 
     const Host &host_;
+    /// What a header of each message says of the sync.
+    std::string writer_;
     std::optional<Loss> loss_;
     Clock::time_point reported_at_;
     std::unique_ptr<rd_kafka_queue_t, void (*)(rd_kafka_queue_t *)> queue_{nullptr, rd_kafka_queue_destroy};

@@ -23,7 +23,9 @@ class Connection {
     bool write(const TrickleBatch &batch);
 
   private:
-    const std::string &require_topic(const TrickleRecord &record);
+    /// With `is_sent`, that record is the first that it has sent there.
+    const std::string &require_topic(const TrickleRecord &record, bool is_sent = false);
+    void retract(const std::string &topic, std::string_view key);
     /// Returns the bytes.
     std::size_t send(const TrickleRecord &record, std::size_t tag);
     std::optional<Producer::Loss> flush();
@@ -66,8 +68,8 @@ Occupancy Connection::inspect(std::uint32_t target) {
 /// trickle calls inspect() only before a snapshot, and a new url or prefix leads to other topics without one.
 ///
 /// Kafka has no lock. But an empty topic gets one record and then another look, so of two syncs that begin together at
-/// least one sees the other. That record, which may be two messages, gives it no right to go on.
-const std::string &Connection::require_topic(const TrickleRecord &record) {
+/// least one sees the other. It takes that record back, and its messages of one row give it no right to go on.
+const std::string &Connection::require_topic(const TrickleRecord &record, bool is_sent) {
     const std::string &topic = tables_[record.target].topic();
     if (is_own_[record.target])
         return topic;
@@ -76,15 +78,41 @@ const std::string &Connection::require_topic(const TrickleRecord &record) {
     for (int tries = 10; producer_->count_partitions(topic) == 0; host_.pause(pause))
         if (--tries == 0)
             throw Failure("topic " + topic + " does not exist; create it, or let the brokers create topics");
-    int own = 0, others = 0;
+    std::set<std::string> own_rows;
+    bool has_others = false;
     if (!host_.sync.may_replace)
-        Reader(host_).read(topic, tail, [&](const Message &, bool is_own) { (is_own ? own : others)++; });
-    if (others > 0 && own <= 2)
+        Reader(host_).read(topic, tail, [&](const Message &message, bool is_own) {
+            has_others |= !is_own;
+            if (is_own)
+                own_rows.emplace(message.key.data() ? message.key : message.value);
+        });
+    if (has_others && is_sent && record.key.data)
+        retract(topic, key_);
+    if (has_others && own_rows.size() <= 1)
         throw Failure("topic " + topic +
                       R"( has messages that this sync has not written; to take it over, rebuild the sync with )"
                       R"("on_existing" set to "replace")");
-    is_own_[record.target] = host_.sync.may_replace || own > 0;
+    is_own_[record.target] = host_.sync.may_replace || !own_rows.empty();
     return topic;
+}
+
+/// Makes the key's last message what it would be without this sync. It looks again, since the other may be writing.
+void Connection::retract(const std::string &topic, std::string_view key) {
+    for (;;) {
+        std::optional<std::string> last, theirs;
+        Reader(host_).read(topic, RD_KAFKA_OFFSET_BEGINNING, [&](const Message &message, bool is_own) {
+            if (message.key != key)
+                return;
+            last = message.value.data() ? std::optional<std::string>(message.value) : std::nullopt;
+            theirs = is_own ? theirs : last;
+        });
+        if (last == theirs)
+            return;
+        producer_->send(topic, {key, theirs ? *theirs : std::string_view()});
+        if (std::optional<Producer::Loss> loss = flush())
+            throw Failure("topic " + topic +
+                          " is another's, and keeps a message of this sync: " + producer_->explained(loss->error));
+    }
 }
 
 std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
@@ -199,6 +227,8 @@ bool Connection::write(const TrickleBatch &batch) {
         }
         if (loss)
             window_ = std::min(window_, bytes) / 2 + 1;
+        else if (claims)
+            require_topic(records[end - 1], true);
         next = loss ? loss->tag : end;
     }
     return true;

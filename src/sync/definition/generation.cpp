@@ -60,9 +60,9 @@ const relay::ControlTable<Generation> generations("generation", [](Generation &r
 
 Definition Definition::of(const relay::Group &group) {
     const pg::Options &stored = group.reader_options;
-    const char *name = stored.string("name"), *server = stored.string("server");
-    return {name ? name : group.name, server ? server : "", stored.flag("is_staged"), stored.object("options"),
-            stored.flag("is_refused")};
+    const char *name = stored.string("name"), *server = stored.string("server"), *id = stored.string("id");
+    return {name ? name : group.name, server ? server : "",      stored.flag("is_staged"),
+            stored.object("options"), stored.flag("is_refused"), id ? id : ""};
 }
 
 pg::Options Definition::stored() const {
@@ -70,8 +70,10 @@ pg::Options Definition::stored() const {
                                   {"server", Json::string(server)},
                                   {"is_staged", Json::boolean(is_staged)},
                                   {"options", options.json()},
-                                  {"is_refused", Json::boolean(true)}})
+                                  {"is_refused", Json::boolean(true)},
+                                  {"id", Json::string(id)}})
                         .jsonb());
+    all = *id != '\0' ? all : all.without("id");
     return is_refused ? all : all.without("is_refused");
 }
 
@@ -129,7 +131,7 @@ Link *Generation::link(bool is_staged) const {
     Settings own = settings();
     return Link::make(endpoint(),
                       {definition.name, number, is_staged, own.format, own.timeout, own.replaces_existing,
-                       own.on_schema_change == OnSchemaChange::Evolve, left_out()},
+                       own.on_schema_change == OnSchemaChange::Evolve, left_out(), definition.id},
                       targets());
 }
 

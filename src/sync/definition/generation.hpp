@@ -20,6 +20,8 @@ struct Definition {
     pg::Options options;
     /// It has found that its destination is another's. So a copy of it has nothing to inherit there.
     bool is_refused = false;
+    /// Tells it from other syncs of its name, but not from its copies. Empty if 0.1.0 has made it.
+    const char *id = "";
 
     static Definition of(const relay::Group &group);
     pg::Options stored() const;

@@ -21,6 +21,7 @@
 #include "sync/definition/scope.hpp"
 
 extern "C" {
+#include "common/pg_prng.h"
 #include "foreign/foreign.h"
 }
 
@@ -267,7 +268,9 @@ void resume(Generation &generation) {
 
 void create_sync(const char *name, Oid stream, Oid server, const Options &options) {
     relay::require_relay();
-    add_generation({{name, "", false, options}, stream, server, GetUserId(), relay::pinned_search_path()}, nullptr);
+    const char *id = psprintf("%016llx", static_cast<unsigned long long>(pg_prng_uint64(&pg_global_prng_state)));
+    add_generation({{name, "", false, options, false, id}, stream, server, GetUserId(), relay::pinned_search_path()},
+                   nullptr);
 }
 
 void alter_sync(const char *name, const Options &options, std::optional<bool> is_paused) {

@@ -241,7 +241,8 @@ Link *Link::make(const Endpoint &endpoint, const Request &request, const Targets
                    .may_replace = request.may_replace,
                    .may_alter = request.may_alter,
                    .database = store.keep(get_database_name(MyDatabaseId)).data,
-                   .generations = generations.begin()};
+                   .generations = generations.begin(),
+                   .id = store.keep(request.id).data};
     link->targets_ = targets;
     link->on_reset_ = {[](void *argument) {
                            if (auto *own = static_cast<Link *>(argument); own->connection_)

@@ -28,6 +28,7 @@ class Link {
         bool may_replace = false;
         bool may_alter = false;
         pg::Vector<Oid> left_out = {};
+        const char *id = "";
     };
 
     /// It connects in read_checkpoint(), and disconnects when the current context goes. The arguments must last as
