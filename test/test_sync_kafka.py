@@ -308,6 +308,19 @@ def test_a_sync_takes_its_record_back_if_another_writer_begins_at_the_same_momen
         assert destination.rows("item", "") == [{"turn": 2}]
 
 
+def test_a_stray_message_does_not_cost_a_sync_its_topic(session, destination):
+    session.execute("DELETE FROM item WHERE id > 1")
+    sync = Sync(session, destination).create()
+    sync.catch_up()
+    session.execute("UPDATE item SET amount = amount + 1")
+    sync.catch_up()
+    sync.pause()
+    destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", "-Z", input='{"id":77}|')
+    sync.alter("ACTIVE")
+    session.execute("UPDATE item SET amount = 100")
+    sync.catch_up()
+
+
 def test_a_namesake_in_another_database_does_not_join_a_topic_but_a_copy_takes_it_over(
     cluster, database, session, destination
 ):

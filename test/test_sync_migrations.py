@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.checks import StreamTable
 from support.destinations import KINDS, running
 from support.streams import create_stream
 from support.syncs import Sync, prepare
@@ -60,6 +61,53 @@ def test_sync_evolves_by_itself_and_copies_no_other_table(session, any_destinati
     sync.catch_up("TABLE more", "more")
     sync.catch_up()
     assert sync.shown("generation") == generation and sync.reseeds()[0] == 0 and sync.reconcile() == []
+
+
+STORE_AND_LOG = pytest.mark.parametrize("server", [kind for kind in ("postgres", "nats") if kind in KINDS])
+
+
+@STORE_AND_LOG
+@pytest.mark.parametrize("key", ["primary", "named", "proven"])
+def test_sync_with_a_backlog_evolves_to_a_wider_key(session, any_destination, key):
+    source = "raw" if key == "proven" else "tag"
+    session.execute(
+        f"""CREATE TABLE {source} (id int {"PRIMARY KEY" if key == "primary" else "UNIQUE"}, v int);
+        INSERT INTO {source} VALUES (1, 1), (2, 2)"""
+    )
+    if key == "proven":
+        StreamTable(session, "tag", "SELECT id, max(v) AS v FROM raw GROUP BY id", refresh_mode="IMMEDIATE")
+    create_stream(session, "item", "tag", name="both")
+    options = {"key": {"tag": ["id"]}} if key == "named" else {}
+    sync = Sync(session, any_destination).create("both", on_schema_change="evolve", **options)
+    sync.catch_up("TABLE tag", "tag")
+    sync.pause()
+    session.execute(f"UPDATE {source} SET v = 5 WHERE id = 1")
+    if key == "named":
+        # Its deletion takes its twin from the destination.
+        session.execute("ALTER TABLE tag DROP CONSTRAINT tag_id_key; INSERT INTO tag VALUES (2, 0)")
+        session.execute("DELETE FROM tag WHERE v = 0; ALTER TABLE tag ADD UNIQUE (id)")
+    session.execute(f"ALTER TABLE {source} ALTER id TYPE bigint")
+    session.execute(f"INSERT INTO {source} VALUES (5000000000, 3)")
+    sync.alter("ACTIVE")
+    sync.catch_up("TABLE tag", "tag", 10)
+    assert sync.reseeds()[0] == 0
+
+
+@STORE_AND_LOG
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_new_table_that_cannot_be_backfilled_is_rebuilt_unless_more_has_changed(session, any_destination, is_dropped):
+    sync, _ = start(session, any_destination, on_schema_change="evolve")
+    StreamTable(session, "total", "SELECT count(*) FROM item")
+    sync.pause()
+    session.execute("SELECT trickle.alter_stream('both', '{item, tag, total}')")
+    if is_dropped:
+        session.execute("ALTER TABLE tag DROP hidden")
+    sync.alter("ACTIVE")
+    if is_dropped:
+        sync.wait_for_status("PAUSED")
+    else:
+        sync.catch_up("TABLE total", "total", 10)
+        assert any_destination.is_keyed or len(any_destination.messages("out")) < 2 * 1500
 
 
 @pytest.mark.parametrize("refers_to", ["node", "zone"])

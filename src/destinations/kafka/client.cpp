@@ -241,8 +241,8 @@ void Producer::send(const std::string &topic, const Message &message, std::size_
             handle(), RD_KAFKA_V_RKT(topic_named(topic)), RD_KAFKA_V_PARTITION(message.partition),
             RD_KAFKA_V_MSGFLAGS(RD_KAFKA_MSG_F_COPY), RD_KAFKA_V_KEY(message.key.data(), message.key.size()),
             RD_KAFKA_V_VALUE(const_cast<char *>(message.value.data()), message.value.size()),
-            RD_KAFKA_V_HEADER(sync_header, writer_.c_str(), -1), RD_KAFKA_V_OPAQUE(reinterpret_cast<void *>(tag)),
-            RD_KAFKA_V_END);
+            RD_KAFKA_V_HEADER(sync_header, (message.is_claim ? claimant_ : writer_).c_str(), -1),
+            RD_KAFKA_V_OPAQUE(reinterpret_cast<void *>(tag)), RD_KAFKA_V_END);
         if (error != RD_KAFKA_RESP_ERR__QUEUE_FULL)
             return error ? note_loss(tag, error, error == RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE) : void();
         // The queue empties within message.timeout.ms, one way or the other.
@@ -285,8 +285,9 @@ void Reader::read(const std::string &topic, std::int64_t offset,
             std::size_t size = 0;
             if (!rd_kafka_message_headers(got.get(), &headers))
                 rd_kafka_header_get_last(headers, sync_header, &name, &size);
-            visit({view_of(got->key, got->key_len), view_of(got->payload, got->len), got->partition},
-                  view_of(name, size) == writer_);
+            bool is_claim = view_of(name, size) == claimant_;
+            visit({view_of(got->key, got->key_len), view_of(got->payload, got->len), got->partition, is_claim},
+                  is_claim || view_of(name, size) == writer_);
         }
         heard_at = Clock::now();
     }

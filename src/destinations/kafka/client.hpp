@@ -58,8 +58,8 @@ class Client {
     void note_loss(std::size_t tag, rd_kafka_resp_err_t error, bool is_certain = false) noexcept;
 
     const Host &host_;
-    /// What a header of each message says of the sync.
-    std::string writer_;
+    /// What a header of each message says of the sync, and of one that is a claim.
+    std::string writer_, claimant_ = writer_ + " claim";
     std::optional<Loss> loss_;
     Clock::time_point reported_at_;
     std::unique_ptr<rd_kafka_queue_t, void (*)(rd_kafka_queue_t *)> queue_{nullptr, rd_kafka_queue_destroy};
@@ -85,6 +85,8 @@ struct Message {
     std::string_view key, value;
     /// By default, where a Java client puts the key.
     std::int32_t partition = RD_KAFKA_PARTITION_UA;
+    /// This sync has sent it before it knew that the topic was its own.
+    bool is_claim = false;
 };
 
 class Producer : public Client {

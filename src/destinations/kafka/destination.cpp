@@ -68,7 +68,7 @@ Occupancy Connection::inspect(std::uint32_t target) {
 /// trickle calls inspect() only before a snapshot, and a new url or prefix leads to other topics without one.
 ///
 /// Kafka has no lock. But an empty topic gets one record and then another look, so of two syncs that begin together at
-/// least one sees the other. It takes that record back, and its messages of one row give it no right to go on.
+/// least one sees the other. It takes that record back. Such claims give it no right to go on.
 const std::string &Connection::require_topic(const TrickleRecord &record, bool is_sent) {
     const std::string &topic = tables_[record.target].topic();
     if (is_own_[record.target])
@@ -78,21 +78,19 @@ const std::string &Connection::require_topic(const TrickleRecord &record, bool i
     for (int tries = 10; producer_->count_partitions(topic) == 0; host_.pause(pause))
         if (--tries == 0)
             throw Failure("topic " + topic + " does not exist; create it, or let the brokers create topics");
-    std::set<std::string> own_rows;
-    bool has_others = false;
+    bool has_own = false, is_settled = false, has_others = false;
     if (!host_.sync.may_replace)
         Reader(host_).read(topic, tail, [&](const Message &message, bool is_own) {
-            has_others |= !is_own;
-            if (is_own)
-                own_rows.emplace(message.key.data() ? message.key : message.value);
+            (is_own ? has_own : has_others) = true;
+            is_settled |= is_own && !message.is_claim;
         });
     if (has_others && is_sent && record.key.data)
         retract(topic, key_);
-    if (has_others && own_rows.size() <= 1)
+    if (has_others && !is_settled)
         throw Failure("topic " + topic +
                       R"( has messages that this sync has not written; to take it over, rebuild the sync with )"
                       R"("on_existing" set to "replace")");
-    is_own_[record.target] = host_.sync.may_replace || !own_rows.empty();
+    is_own_[record.target] = host_.sync.may_replace || has_own;
     return topic;
 }
 
@@ -108,7 +106,7 @@ void Connection::retract(const std::string &topic, std::string_view key) {
         });
         if (last == theirs)
             return;
-        producer_->send(topic, {key, theirs ? *theirs : std::string_view()});
+        producer_->send(topic, {.key = key, .value = theirs ? *theirs : std::string_view(), .is_claim = true});
         if (std::optional<Producer::Loss> loss = flush())
             throw Failure("topic " + topic +
                           " is another's, and keeps a message of this sync: " + producer_->explained(loss->error));
@@ -125,6 +123,7 @@ std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
         table.write_key(key_, record.key);
         message = {key_};
     }
+    message.is_claim = !is_own_[record.target];
     table.write_value(value_, record);
     // The change is no poison for the size of its old row.
     if (record.old_document.data && message.key.size() + value_.size() + room_for_framing > max_size_) {
@@ -132,7 +131,7 @@ std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
         shorter.old_document = {};
         table.write_value(value_, shorter);
     }
-    producer_->send(topic, {message.key, value_, message.partition}, tag);
+    producer_->send(topic, {message.key, value_, message.partition, message.is_claim}, tag);
     if (record.operation == TRICKLE_DELETE && record.key.data)
         producer_->send(topic, message, tag);
     return message.key.size() + value_.size();

@@ -8,9 +8,16 @@
 
 namespace trickle::sync {
 
-/// For a generation that has come to the schema change at this position, under its lock. Returns false if that is not
+enum class Evolved {
+    No,
+    /// It has not, and only because a table cannot be backfilled.
+    OnlyByRebuild,
+    Yes
+};
+
+/// For a generation that has come to the schema change at this position, under its lock. Not every change is
 /// one to follow so. One that its destination cannot notice always is. Added, renamed and widened columns and added
 /// tables are if its options say so, or if someone has asked and that spares a table its copy.
-bool evolve(Generation &generation, int64 position, bool is_asked);
+Evolved evolve(Generation &generation, int64 position, bool is_asked);
 
 } // namespace trickle::sync

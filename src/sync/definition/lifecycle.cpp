@@ -288,7 +288,7 @@ void alter_sync(const char *name, const Options &options, std::optional<bool> is
     if (options.flag("migrate"))
         relay::have_capture_widened(relay::hold_stream(sync.live.group().stream));
     if (is_paused == false && sync.newest().halt == Halt::MappingChanged &&
-        (sync.staged || !evolve(sync.live, sync.live.halt_position, true)))
+        (sync.staged || evolve(sync.live, sync.live.halt_position, true) != Evolved::Yes))
         rebuild(sync = Sync::lock(name), Options(), Scope::Concerned);
 }
 
@@ -367,12 +367,12 @@ bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause, s
     return true;
 }
 
-void meet_new_mapping(Generation &generation, const char *reason, int64 position) {
+void meet_new_mapping(Generation &generation, const char *reason, int64 position, bool may_rebuild) {
     if (!generation.definition.is_staged && Generation::find(generation.definition.name, true))
         return stand_still(generation, reason, changed_tables(generation).span());
     generation.stop(Halt::MappingChanged, reason, position);
-    if ((generation.settings().on_schema_change != OnSchemaChange::Rebuild && !has_replaced_tables(generation)) ||
-        generation.precedes_snapshot(position))
+    may_rebuild |= generation.settings().on_schema_change == OnSchemaChange::Rebuild;
+    if ((!may_rebuild && !has_replaced_tables(generation)) || generation.precedes_snapshot(position))
         return;
     if (ErrorData *error = pg::attempt_on_data([&] {
             Sync sync = Sync::lock(generation.definition.name);

@@ -23,8 +23,8 @@ void await_rebuild(Generation &live, const char *reason, std::span<const Oid> ta
 /// Gives it a new snapshot. For a log that follows its backlog, and is of only these tables if any are given. Returns
 /// false if it has stopped instead, since its mapping no longer suits its tables.
 bool reseed(const relay::Stream &stream, Generation &generation, Reseed cause, std::span<const Oid> tables);
-/// Pauses or rebuilds, as its options say.
-void meet_new_mapping(Generation &generation, const char *reason, int64 position);
+/// Pauses, unless its options or the caller let it rebuild.
+void meet_new_mapping(Generation &generation, const char *reason, int64 position, bool may_rebuild = false);
 /// For a transaction or a swap that the destination has refused as a whole.
 void meet_refusal(Generation &generation, const ErrorData &error);
 

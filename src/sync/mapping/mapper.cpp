@@ -34,7 +34,13 @@ Mapper::Entry Mapper::compile(const relay::Table &table) {
     Mapping *mapping = known ? map(settings_, table) : nullptr;
     if (mapping == nullptr || !mapping->target().maps_like(*known))
         return {table.root};
-    if (!mapping->target().has_lineage_of(*known))
+    Target made = mapping->target();
+    // The index is the catalog's, and a new type makes a new one. That is judged when its marker comes.
+    if (std::ranges::any_of(mapping->key(), [&](int column) {
+            return get_atttype(table.root, table.columns[column].number) != table.columns[column].type;
+        }))
+        made.unique_index = known->unique_index;
+    if (!made.has_lineage_of(*known))
         return {table.root, News::RowsChanged};
     return {table.root, News::Nothing, mapping, targets_.index_of(known)};
 }

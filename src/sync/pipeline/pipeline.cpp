@@ -131,21 +131,22 @@ void Pump::store_poisons(const Batch &batch) const {
 }
 
 Pumped Pump::stop_at(const Batch &batch) {
-    bool has_evolved = false;
+    Evolved evolved = Evolved::No;
     if (batch.obstacle != Obstacle::Poison)
         pg::in_transaction([&] {
             relay::hold_stream(session_.load().group().stream);
             Generation generation = session_.lock();
-            has_evolved = evolve(generation, batch.obstacle_position, false);
+            evolved = evolve(generation, batch.obstacle_position, false);
         });
-    if (has_evolved)
+    if (evolved == Evolved::Yes)
         return Pumped::Stopped;
     if (batch.obstacle == Obstacle::RowsChanged)
         return Pumped::RowsChanged;
     pg::in_transaction([&] {
         Generation generation = session_.lock();
         if (batch.obstacle == Obstacle::MappingChanged)
-            return meet_new_mapping(generation, mapping_has_changed(batch.obstacle_table), batch.obstacle_position);
+            return meet_new_mapping(generation, mapping_has_changed(batch.obstacle_table), batch.obstacle_position,
+                                    evolved == Evolved::OnlyByRebuild);
         const auto &[poison, row] = batch.poisons.back();
         // The rebuild has that table, and cannot be swapped in unless the others go on.
         if (std::optional<Generation> staged = Generation::find(generation.definition.name, true);
