@@ -283,7 +283,8 @@ def test_a_function_may_use_session_user_only_if_that_is_the_subscriber(database
     with raises("0A000", "session_user"):
         query.subscribe(session=other)
     session.execute(
-        "CREATE OR REPLACE FUNCTION who() RETURNS text STABLE LANGUAGE plpgsql AS 'BEGIN RETURN inet_client_addr(); END'"
+        """CREATE OR REPLACE FUNCTION who() RETURNS text STABLE LANGUAGE plpgsql
+            AS 'BEGIN RETURN inet_client_addr(); END'"""
     )
     with raises("0A000", "inet_client_addr"):
         query.subscribe(session=user)

@@ -261,7 +261,8 @@ def test_policy_finds_no_address_or_login_of_whoever_refreshes(new_cluster, is_p
     session = database.connect(host=LOOPBACK, password="secret")
     login = ", system_' || 'user" * (cluster.version >= 16)
     session.execute(
-        f"""{ITEMS}; CREATE ROLE keeper; GRANT CREATE ON SCHEMA public TO keeper; GRANT SELECT, TRIGGER ON item TO keeper;
+        f"""{ITEMS}; CREATE ROLE keeper; GRANT CREATE ON SCHEMA public TO keeper;
+        GRANT SELECT, TRIGGER ON item TO keeper;
         CREATE FUNCTION whence() RETURNS text STABLE PARALLEL SAFE LANGUAGE plpgsql AS $$ DECLARE answer text; BEGIN
             EXECUTE 'SELECT concat(inet_client_' || 'addr(), inet_server_' || 'port(){login})' INTO answer;
             RETURN answer;

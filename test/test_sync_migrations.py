@@ -104,7 +104,8 @@ def test_new_table_that_cannot_be_backfilled_is_rebuilt_unless_more_has_changed(
         session.execute("ALTER TABLE tag DROP hidden")
     sync.alter("ACTIVE")
     if is_dropped:
-        sync.wait_for_status("PAUSED")
+        sync.wait_for("status = 'PAUSED' AND reason ~ 'mapping'")
+        assert sync.shown("rebuild_status IS NULL") and sync.reseeds()[0] == 0
     else:
         sync.catch_up("TABLE total", "total", 10)
         assert any_destination.is_keyed or len(any_destination.messages("out")) < 2 * 1500
