@@ -101,6 +101,9 @@ def test_new_table_that_cannot_be_backfilled_is_rebuilt_unless_more_has_changed(
     sync.pause()
     session.execute("SELECT trickle.alter_stream('both', '{item, tag, total}')")
     if is_dropped:
+        # Or the two would share a marker.
+        session.execute("INSERT INTO item VALUES (100)")
+        sync.wait_for("queued_transactions > 1")
         session.execute("ALTER TABLE tag DROP hidden")
     sync.alter("ACTIVE")
     if is_dropped:
