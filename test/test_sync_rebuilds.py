@@ -169,8 +169,7 @@ def test_backfill_goes_by_the_key_that_the_sync_reads(database, session, destina
     sync.catch_up(f"SELECT weight{', label' * destination.is_keyed} FROM tag", "tag", 10)
 
 
-@only("nats")
-@pytest.mark.parametrize(
+without_primary_key = pytest.mark.parametrize(
     "key",
     [
         "a stream table's",
@@ -181,7 +180,9 @@ def test_backfill_goes_by_the_key_that_the_sync_reads(database, session, destina
         "b DESC, a",
     ],
 )
-def test_log_goes_on_while_a_table_with_no_primary_key_is_copied(database, session, destination, key):
+
+
+def start_without_primary_key(session, destination, key):
     """Each piece ends at another mix of nulls and values."""
     rows = """SELECT nullif(a, 0) AS a, nullif(b, 0)::text AS b, 1 AS v
         FROM generate_series(0, 2) a, generate_series(0, 4499) b
@@ -199,8 +200,29 @@ def test_log_goes_on_while_a_table_with_no_primary_key_is_copied(database, sessi
     else:
         session.execute(f"CREATE TABLE tag AS {rows}; CREATE UNIQUE INDEX ON tag ({key}) NULLS NOT DISTINCT")
     create_stream(session, "item", "tag", name="both")
-    sync = Sync(session, destination).create("both", key={"tag": ["a", "b"]})
+    sync = Sync(session, destination).create("both", key={"tag": ["a", "b"]}, on_schema_change="evolve")
     sync.catch_up("TABLE tag", "tag")
+    return sync
+
+
+@only("postgres")
+@without_primary_key
+def test_table_with_no_primary_key_is_backfilled(session, destination, key):
+    sync = start_without_primary_key(session, destination, key)
+    if key == "a stream table's":
+        StreamTable(session, "twin", "SELECT DISTINCT a, b FROM raw")
+        session.execute("SELECT trickle.alter_stream('both', '{item, tag, twin}')")
+        sync.catch_up("TABLE twin", "twin")
+    else:
+        session.execute("ALTER TABLE tag ADD rank int DEFAULT 7")
+    sync.catch_up("TABLE tag", "tag")
+    assert sync.reseeds()[0] == 0
+
+
+@only("nats")
+@without_primary_key
+def test_log_goes_on_while_a_table_with_no_primary_key_is_copied(database, session, destination, key):
+    sync = start_without_primary_key(session, destination, key)
     before = len(destination.messages("out"))
     with WaitPoint(database, "backfill_copied") as stop:
         sync.rebuild(columns={"tag": ["a", "b"]})
