@@ -198,6 +198,8 @@ def test_rows_do_not_go_back_when_a_query_of_a_group_is_resumed(database, sessio
     LiveQuery(session, "SELECT now() > '2000-01-01' AS is_late", key=[], name="clock", repair_interval="1h")
     socket.subscribe(1, token, "list", "clock")
     socket.message()
+    # If that came after the change, the two would be in step.
+    until(lambda: session.value("SELECT full_requeries FROM trickle.live_queries WHERE name = 'clock'"))
     session.execute("DELETE FROM ticket WHERE id = 1")
     while len(socket.rows[1][0]) > 17:
         socket.message()

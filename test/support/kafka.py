@@ -7,6 +7,7 @@ import ssl
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Self
 
 from .services import LOOPBACK, Proxy
@@ -46,6 +47,9 @@ class MockCluster:
         """As real brokers do. With Nagle's algorithm, the second of two answers would wait 40 ms."""
         ports = {int(address.rpartition(":")[2]) for address in self.addresses.split(",")}
         for number in map(int, os.listdir("/proc/self/fd")):
+            # fromfd() would leak its copy of anything else.
+            if not Path(f"/proc/self/fd/{number}").is_socket():
+                continue
             with suppress(OSError), socket.fromfd(number, socket.AF_INET, socket.SOCK_STREAM) as own:
                 if own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and ports & {*own.getsockname()[1:2]}:
                     own.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
