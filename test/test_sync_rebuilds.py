@@ -7,7 +7,7 @@ import pytest
 from support.checks import StreamTable
 from support.destinations import ALL_KINDS, KINDS, running
 from support.kills import kill_everything
-from support.streams import create_stream, frozen
+from support.streams import Group, create_stream, frozen
 from support.syncs import Sync, prepare
 from support.waiting import Pending, WaitPoint, until
 
@@ -127,6 +127,22 @@ def test_logs_other_tables_go_on_while_one_is_copied(database, session, destinat
     if destination.kind == "kafka":
         sources = [each["value"]["source"] for each in destination.messages(target) if each["value"]]
         assert [source["snapshot"] for source in sources].count("last") <= 1
+
+
+@only("nats")
+def test_relay_does_not_skip_a_log_past_the_snapshot_that_it_is_being_given(database, session, destination):
+    sync = start(session, destination)
+    Group.create(session, name="quiet", stream="both", holder=None)
+    skipped = "SELECT max(skipped_through) FROM trickle_relay.hold"
+    before = session.value("SELECT head FROM trickle_relay.progress WHERE stream = 'trickle_streams.both'::regclass")
+    with WaitPoint(database, "snapshot_taken") as stop:
+        options = '{"transform": {"tag": "SELECT id WHERE id > 10"}}'
+        rebuild = Pending(database.connect(), f"SELECT trickle.rebuild_sync('out', '{options}')")
+        until(stop.stopped)
+        # It has been round the groups, and has found nothing at the snapshot's position.
+        until(lambda: session.value(skipped) > before)
+    rebuild.finish()
+    sync.catch_up("SELECT id FROM tag WHERE id > 10", "tag", 10)
 
 
 @only("nats", "webhook", "kafka")

@@ -178,6 +178,8 @@ def test_every_kind_of_object_goes_on_when_updated_and_when_restored(cluster, re
     session.execute(MEETING)
     until(lambda: group.shown("queued_transactions") >= 2)
     backlog = group.read_all()
+    # The release writes them into their stream's definition up to a second late.
+    until(lambda: session.value("SELECT jsonb_array_length(definition -> 'groups') FROM trickle_streams.s") == 2)
     cluster.run("pg_dump", "--format=custom", "--file=dump", database.dsn)
 
     def go_on_in(database):

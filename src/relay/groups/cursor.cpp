@@ -189,6 +189,8 @@ void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oi
     Checkpoint &checkpoint = standing.checkpoint;
     ForceSyncCommit();
     require_mended(stream, standing);
+    // Until this commits, the relay finds nothing at the snapshot's position, and would skip the group past it.
+    pg::lock(pg::Lock::Cursor, checkpoint.group, ExclusiveLock);
     PlacedSnapshot snapshot = take_placed_snapshot(stream, standing.selection.without(left_out));
     standing.progress = get_progress(stream.view);
     bool replaces_first =

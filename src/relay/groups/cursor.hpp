@@ -19,7 +19,7 @@ void reseed_group(const Stream &stream, Standing &standing, Start start, const c
 
 void count_reseed(Group &group, const char *reason);
 
-/// Has it get a new snapshot once it has read its backlog.
+/// Has it get a new snapshot once it has read its backlog. It takes the group's Cursor lock.
 void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oid> left_out = {});
 
 /// Moves it there, if all that follows the position is still kept. Returns whether it did.

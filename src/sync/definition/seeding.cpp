@@ -94,7 +94,6 @@ void queue_copy(const relay::Stream &stream, Generation &generation) {
         if (!kept.empty() && target.can_be_backfilled())
             left_out.intern(target.table);
     relay::queue_snapshot(stream, generation.standing, left_out.span());
-    pg::lock(pg::Lock::Cursor, generation.id(), ExclusiveLock);
     for (const Target &target : targets.all)
         if (!left_out.contains(target.table))
             relay::cancel_insertion(generation.group(), target.table);
