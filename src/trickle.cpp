@@ -15,6 +15,7 @@
 #include "sync/pipeline/worker.hpp"
 #include "table/install.hpp"
 #include "pg/catalog/guards.hpp"
+#include "pg/session/policy_guard.hpp"
 #include "audit/audit.hpp"
 #include "plan/tuning/tuning.hpp"
 #include "feed/buffers/writers.hpp"
@@ -102,6 +103,7 @@ PGDLLEXPORT void _PG_init(void) {
     MarkGUCPrefixReserved("trickle");
 
     pg::install_guards();
+    pg::install_policy_guard();
     if (process_shared_preload_libraries_in_progress)
         pg::request_progress_memory();
     worker::install();

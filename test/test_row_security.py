@@ -259,23 +259,57 @@ def test_policy_finds_no_address_or_login_of_whoever_refreshes(new_cluster, is_p
     (cluster.data / "pg_hba.conf").write_text("local all all trust\nhost all all all scram-sha-256")
     cluster.restart()
     session = database.connect(host=LOOPBACK, password="secret")
-    login = ", system_' || 'user" * (cluster.version >= 16)
+    login = ", system_user" * (cluster.version >= 16)
     session.execute(
         f"""{ITEMS}; CREATE ROLE keeper; GRANT CREATE ON SCHEMA public TO keeper;
         GRANT SELECT, TRIGGER ON item TO keeper;
         CREATE FUNCTION whence() RETURNS text STABLE PARALLEL SAFE LANGUAGE plpgsql AS $$ DECLARE answer text; BEGIN
-            EXECUTE 'SELECT concat(inet_client_' || 'addr(), inet_server_' || 'port(){login})' INTO answer;
+            EXECUTE 'SELECT concat(inet_client_' || 'addr(), inet_server_' || 'port())' INTO answer;
             RETURN answer;
         END $$;
         ALTER TABLE item ENABLE ROW LEVEL SECURITY; CREATE POLICY shown ON item USING (id = 1 OR whence() <> '');
         SET ROLE keeper; SET {"debug_parallel_query" if login else "force_parallel_mode"} = {is_parallel}"""
     )
-    ask = "SELECT whence() || inet_client_addr()::text"
+    ask = f"SELECT concat(whence(){login}, inet_client_addr())"
     before = session.value(ask)
     assert before.startswith(f"{LOOPBACK}{port}{'scram-sha-256:postgres' if login else ''}")
     StreamTable(session, "seen", "SELECT id FROM item", refresh_mode="FULL")
     assert session.rows("TABLE seen") == [(1,)]
+    StreamTable(session, "login", f"SELECT concat(''{login})", refresh_mode="FULL")
+    assert session.rows("TABLE login") == [("",)]
     assert session.value(ask) == before
+
+
+@pytest.mark.parametrize("name", ["pg_backend_pid()", "system_user"])
+@pytest.mark.parametrize(
+    "mode, source", [("FULL", "item"), ("DIFFERENTIAL", "item"), ("IMMEDIATE", "item"), ("FULL", "items()")]
+)
+def test_policy_cannot_ask_for_the_process_of_whoever_refreshes(cluster, session, owner, name, mode, source):
+    if name == "system_user" and cluster.version < 16:
+        pytest.skip("It is new in PostgreSQL 16.")
+    session.execute(
+        f"""CREATE FUNCTION is_shown(id int) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+            IF id = 101 THEN EXECUTE 'SELECT {name[:5]}' || '{name[5:]}'; END IF; RETURN true;
+        END $$; ALTER POLICY shown ON item USING (is_shown(id))"""
+    )
+    owner.execute(
+        """CREATE FUNCTION items() RETURNS TABLE (id int) STABLE LANGUAGE plpgsql
+            AS 'BEGIN RETURN QUERY SELECT item.id FROM item; END'"""
+    )
+    seen = StreamTable(owner, "seen", f"SELECT id FROM {source}", refresh_mode=mode)
+    owner.execute(
+        """CREATE TABLE log (pid int DEFAULT pg_backend_pid());
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO log DEFAULT VALUES; RETURN NULL; END';
+        CREATE TRIGGER noted AFTER INSERT ON seen FOR EACH ROW EXECUTE FUNCTION note()"""
+    )
+    session.execute("INSERT INTO item VALUES (100)")
+    session.refresh(seen.name)
+    assert session.value("SELECT count(*) FROM log WHERE pid = pg_backend_pid()") == 1
+    for _ in range(2):
+        with raises("0A000", "which has row security"), session.transaction():
+            session.execute("INSERT INTO item VALUES (101)")
+            session.refresh(seen.name)
 
 
 def test_a_refresh_that_fails_leaves_the_session_as_it_was(session, owner, role):

@@ -304,7 +304,7 @@ TRICKLE_SQL_FUNCTION(trickle_verify_stream_table) {
     Request request{Arguments(fcinfo).own_stream_table(0)};
     request.afterwards = [](Request &verified, const Compiled &compiled) {
         run_as_table(compiled.definition, [&] {
-            hide_session_settings(compiled);
+            hide_session(compiled);
             auto [rows, is_of_scan_order] = engine::verify(compile(verified.table).program);
             if (is_of_scan_order)
                 ereport(

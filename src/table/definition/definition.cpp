@@ -6,6 +6,7 @@
 #include "plan/dependencies/purity.hpp"
 #include "feed/consumers/consumer.hpp"
 #include "pg/session/identity.hpp"
+#include "pg/session/policy_guard.hpp"
 
 namespace trickle::table {
 
@@ -167,10 +168,12 @@ void run_as_table(const Definition &definition, void (*work)(void *), void *argu
     bool may_see_messages = has_privs_of_role(GetUserId(), owner);
     pg::run_logged_in_as(owner, [&] {
         apply_settings(definition);
-        if (may_see_messages)
-            work(argument);
-        else
-            run_in_private(get_rel_name(definition.table), work, argument);
+        pg::with_policy_guard([&] {
+            if (may_see_messages)
+                work(argument);
+            else
+                run_in_private(get_rel_name(definition.table), work, argument);
+        });
     });
 }
 

@@ -104,7 +104,7 @@ template <class Work>
 void as_table(const Compiled &compiled, Work work) {
     run_as_table(compiled.subscriber ? compiled.subscriber->definition : compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
-        hide_session_settings(compiled);
+        hide_session(compiled);
         work();
     });
 }

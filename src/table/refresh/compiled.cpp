@@ -21,6 +21,7 @@
 #include "table/rollups/partitioning.hpp"
 #include "table/rollups/rollup.hpp"
 #include "table/rollups/target.hpp"
+#include "pg/session/policy_guard.hpp"
 
 extern "C" {
 #include "utils/rls.h"
@@ -551,7 +552,9 @@ void free_evicted_plans() {
         MemoryContextDelete(evicted);
 }
 
-void hide_session_settings(const Compiled &compiled) {
+void hide_session(const Compiled &compiled) {
+    if (!compiled.rests_only_on_relations)
+        std::ranges::for_each(compiled.main_relations, pg::guard_policies_of);
     for (const char *setting : compiled.circuit().settings)
         pg::set_locally(pnstrdup(setting, strcspn(setting, "=")), strchr(setting, '=') + 1);
     if (compiled.foundations.reads_settings || (compiled.circuit().recompute_stage() && compiled.circuit().is_polled()))

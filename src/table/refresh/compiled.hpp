@@ -117,7 +117,8 @@ bool retune(Compiled &compiled, plan::Tuning &tuning, const plan::Workload *work
 /// For where no caller can be holding a result of compile().
 void free_evicted_plans();
 
-/// Within run_as_table(): keeps the query's functions from reading the custom settings of whoever refreshes.
-void hide_session_settings(const Compiled &compiled);
+/// Within run_as_table(): keeps the query's functions from reading the custom settings or the process of whoever
+/// refreshes.
+void hide_session(const Compiled &compiled);
 
 } // namespace trickle::table

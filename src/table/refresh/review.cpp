@@ -53,7 +53,7 @@ void review_tuning(const Compiled &compiled, State &state, const Finished &refre
     plan::Workload workload = {engine::estimate, refresh.changes};
     compiled.joinable = {};
     run_as_table(compiled.definition, [&] {
-        hide_session_settings(compiled);
+        hide_session(compiled);
         pg::attempt_on_data([&] {
             Compiled tuned = compiled;
             State next = state;

@@ -273,7 +273,7 @@ Finished update(Compiled &compiled, State &state, std::optional<Demand> demand, 
 
     run_as_table(compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
-        hide_session_settings(compiled);
+        hide_session(compiled);
         Settled settled = compiled.horizon ? freeze(compiled, state, time, refresh.frontier) : Settled();
         refresh.has_frozen = settled.has_moved;
         refresh.frozen_rows = settled.rows;

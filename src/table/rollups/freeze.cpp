@@ -260,7 +260,7 @@ bool close_history(Oid table, HistoryWork work, void *argument) {
     Settled settled;
     run_as_table(compiled.definition, [&] {
         pg::check_permissions(compiled.circuit().permissions);
-        hide_session_settings(compiled);
+        hide_session(compiled);
         settled = freeze(compiled, state, time, frontier, false);
     });
     if (settled.change)
@@ -315,7 +315,7 @@ bool release_frozen_state(const Compiled &compiled, State &state) {
         run_as_table(compiled.definition, [&] {
             if (!is_planned_alike(compiled, next))
                 ereport(ERROR, errcode(ERRCODE_DATA_EXCEPTION), errmsg("the query has changed during the refresh"));
-            hide_session_settings(next);
+            hide_session(next);
             own.rows = rows_in_range(next, {rollup.boundary.in(next.horizon->scale())});
             store_arrangement(own);
             rebuild_stages(next);

@@ -141,7 +141,7 @@ engine::RowCounts Rewriter::run(const Query *rows, bool may_empty) {
 
     engine::RowCounts counts;
     run_as_table(definition, [&] {
-        hide_session_settings(compiled_);
+        hide_session(compiled_);
         plan::Range keys = range();
         pg::Formula is_wanted(pg::all_of(list_make2(scale_.condition(horizon_.key, keys), condition_)), columns());
         pg::Formula key_of(horizon_.key, columns());
