@@ -2,6 +2,7 @@
 
 import base64
 import shutil
+from contextlib import contextmanager
 from decimal import Decimal
 
 import pytest
@@ -287,25 +288,79 @@ def test_a_topic_that_was_empty_is_looked_at_again_before_its_first_message(sess
     assert events_by_key(destination) == {'{"id":1}': "u"}
 
 
-@pytest.mark.parametrize("rival", [1, 77])
-@pytest.mark.parametrize("rows", [1, 20])
-def test_a_sync_takes_its_record_back_if_another_writer_begins_at_the_same_moment(session, rival, rows):
+@contextmanager
+def tied(database, messages, is_cut_off=False):
+    """Another writer gets a message in just before each of the sync's."""
+
     class Race(kafka.Front):
         def forwarded(self, request, server):
-            # The other also writes just before the sync's first attempt to put its row back.
-            if request[:2] == kafka.PRODUCE.to_bytes(2) and (turn := next(turns, None)):
-                message = f'{{"id":{rival}}}|{{"after":{{"turn":{turn}}}}}'
-                murmur = "partitioner=murmur2_random"
-                destination.kcat("-P", "-t", destination.topic("item"), "-X", murmur, "-K", "|", input=message)
-            return super().forwarded(request, server)
+            if request[:2] != kafka.PRODUCE.to_bytes(2) or not (message := next(turns, None)):
+                return super().forwarded(request, server)
+            keyed = ["-X", "partitioner=murmur2_random", "-K", "|"] if "|" in message else ["-p", "0"]
+            destination.kcat("-P", "-t", destination.topic("item"), *keyed, input=message)
+            answer = super().forwarded(request, server)
+            if is_cut_off:
+                session.execute(
+                    """SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
+                    WHERE backend_type ~ '^trickle worker' AND datname = current_database()"""
+                )
+            return answer
 
-    turns = iter([1, 2])
+    turns, session = iter(messages), database.connect()
     with kafka.MockCluster(1) as behind, Race((destination := Kafka(behind.addresses, behind)).port) as front:
         create_server(session, "kafka", {**destination.options(), "url": f"kafka://localhost:{front.port}"})
+        yield destination
+
+
+LOST = "failure_count > 2 AND last_error ~ 'on_existing'"
+
+
+@pytest.mark.parametrize("rival, rows, is_cut_off", [(1, 1, False), (77, 1, False), (1, 20, True), (77, 20, True)])
+def test_a_sync_takes_its_record_back_if_another_writer_begins_at_the_same_moment(
+    database, session, rival, rows, is_cut_off
+):
+    messages = [f'{{"id":{rival}}}|{{"after":{{"turn":{turn}}}}}' for turn in (1, 2)]
+    with tied(database, messages, is_cut_off) as destination:
         session.execute(f"{ITEMS}; TRUNCATE item; INSERT INTO item SELECT generate_series(1, {rows})")
         create_stream(session, "item")
-        Sync(session, destination).create().wait_for("failure_count > 2 AND last_error ~ 'on_existing'")
+        Sync(session, destination).create().wait_for(LOST)
         assert destination.rows("item", "") == [{"turn": 2}]
+
+
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_a_sync_takes_a_record_with_no_key_back(database, session, is_cut_off):
+    with tied(database, ['{"op":"x"}'], is_cut_off) as destination:
+        session.execute("CREATE TABLE item AS SELECT 1 AS id UNION ALL SELECT 2")
+        create_stream(session, "item")
+        Sync(session, destination).create().wait_for(LOST)
+        events = [message["value"] for message in destination.messages("item")]
+        assert [event["op"] for event in events] == ["x", "r", "d"]
+        assert events[1]["after"] == events[2]["before"] == {"id": 1}
+
+
+@pytest.mark.parametrize("rival", [[], ['{"id":1}|{"op":"x"}']])
+def test_a_truncate_goes_only_to_a_topic_that_the_sync_has_won(database, session, rival):
+    with tied(database, rival) as destination:
+        session.execute("CREATE TABLE item (id int PRIMARY KEY)")
+        sync = caught_up(session, destination, "item")
+        session.execute("TRUNCATE item")
+        if rival:
+            sync.wait_for(LOST)
+        else:
+            until(lambda: len(destination.messages("item")) == 2)
+        assert events_by_key(destination) == ({None: "-", '{"id":1}': "x"} if rival else {None: "-t"})
+
+
+def test_a_stray_message_does_not_make_a_sync_take_its_only_row_back(session, destination):
+    session.execute("DELETE FROM item WHERE id > 1")
+    sync = Sync(session, destination).create()
+    sync.catch_up()
+    sync.pause()
+    destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", "-Z", input='{"id":77}|')
+    sync.alter("ACTIVE")
+    session.execute("UPDATE item SET amount = 100")
+    sync.wait_for(LOST)
+    assert events_by_key(destination)['{"id":1}'] == "r"
 
 
 def test_a_stray_message_does_not_cost_a_sync_its_topic(session, destination):

@@ -236,12 +236,13 @@ int Client::count_partitions(const std::string &topic) {
 }
 
 void Producer::send(const std::string &topic, const Message &message, std::size_t tag) {
+    std::string claim = message.claim.empty() ? "" : claimant_ + std::string(message.claim);
     while (!loss_) {
         rd_kafka_resp_err_t error = rd_kafka_producev(
             handle(), RD_KAFKA_V_RKT(topic_named(topic)), RD_KAFKA_V_PARTITION(message.partition),
             RD_KAFKA_V_MSGFLAGS(RD_KAFKA_MSG_F_COPY), RD_KAFKA_V_KEY(message.key.data(), message.key.size()),
             RD_KAFKA_V_VALUE(const_cast<char *>(message.value.data()), message.value.size()),
-            RD_KAFKA_V_HEADER(sync_header, (message.is_claim ? claimant_ : writer_).c_str(), -1),
+            RD_KAFKA_V_HEADER(sync_header, (claim.empty() ? writer_ : claim).c_str(), -1),
             RD_KAFKA_V_OPAQUE(reinterpret_cast<void *>(tag)), RD_KAFKA_V_END);
         if (error != RD_KAFKA_RESP_ERR__QUEUE_FULL)
             return error ? note_loss(tag, error, error == RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE) : void();
@@ -260,13 +261,14 @@ std::optional<Producer::Loss> Producer::flush() {
 }
 
 void Reader::read(const std::string &topic, std::int64_t offset,
-                  const std::function<void(const Message &, bool)> &visit) {
+                  const std::function<void(const Message &, bool)> &visit, std::size_t most) {
     std::size_t count = count_partitions(topic);
     queue_.reset(rd_kafka_queue_new(handle()));
     for (topic_read_ = topic_named(topic); std::cmp_less(partitions_read_, count); partitions_read_++)
         if (rd_kafka_consume_start_queue(topic_read_, partitions_read_, offset, queue_.get()) != 0)
             throw Failure("could not read topic " + topic + ": " + explained(rd_kafka_last_error()));
     std::set<std::int32_t> ended;
+    std::vector<std::size_t> shown(count);
     for (Clock::time_point heard_at = Clock::now(); ended.size() < count;) {
         check_patience(heard_at);
         std::unique_ptr<rd_kafka_message_t, void (*)(rd_kafka_message_t *)> got(
@@ -285,9 +287,12 @@ void Reader::read(const std::string &topic, std::int64_t offset,
             std::size_t size = 0;
             if (!rd_kafka_message_headers(got.get(), &headers))
                 rd_kafka_header_get_last(headers, sync_header, &name, &size);
-            bool is_claim = view_of(name, size) == claimant_;
-            visit({view_of(got->key, got->key_len), view_of(got->payload, got->len), got->partition, is_claim},
-                  is_claim || view_of(name, size) == writer_);
+            std::string_view header = view_of(name, size),
+                             claim = header.starts_with(claimant_) ? header.substr(claimant_.size()) : "";
+            visit({view_of(got->key, got->key_len), view_of(got->payload, got->len), got->partition, claim},
+                  !claim.empty() || header == writer_);
+            if (++shown.at(got->partition) == most)
+                ended.insert(got->partition);
         }
         heard_at = Clock::now();
     }

@@ -58,8 +58,8 @@ class Client {
     void note_loss(std::size_t tag, rd_kafka_resp_err_t error, bool is_certain = false) noexcept;
 
     const Host &host_;
-    /// What a header of each message says of the sync, and of one that is a claim.
-    std::string writer_, claimant_ = writer_ + " claim";
+    /// What a header of each message says of the sync, and how that of a claim begins.
+    std::string writer_, claimant_ = writer_ + " claim ";
     std::optional<Loss> loss_;
     Clock::time_point reported_at_;
     std::unique_ptr<rd_kafka_queue_t, void (*)(rd_kafka_queue_t *)> queue_{nullptr, rd_kafka_queue_destroy};
@@ -85,8 +85,8 @@ struct Message {
     std::string_view key, value;
     /// By default, where a Java client puts the key.
     std::int32_t partition = RD_KAFKA_PARTITION_UA;
-    /// This sync has sent it before it knew that the topic was its own.
-    bool is_claim = false;
+    /// Names its record, if this sync has sent it before it knew that the topic was its own. Else it is empty.
+    std::string_view claim = {};
 };
 
 class Producer : public Client {
@@ -109,9 +109,10 @@ class Reader : public Client {
   public:
     explicit Reader(const Host &host) : Client(host, RD_KAFKA_CONSUMER) {}
 
-    /// Shows each message from that offset of each partition to its end, and whether this sync has written it.
+    /// Shows each message from that offset of each partition to its end, but no more than `most` of each, and whether
+    /// this sync has written it.
     void read(const std::string &topic, std::int64_t offset,
-              const std::function<void(const Message &, bool is_own)> &visit);
+              const std::function<void(const Message &, bool is_own)> &visit, std::size_t most = SIZE_MAX);
 };
 
 } // namespace trickle::destination::kafka

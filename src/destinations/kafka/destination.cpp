@@ -15,6 +15,11 @@ namespace {
 /// More than one message, since a partition's last offsets may be those of transactions' markers.
 constexpr std::int64_t tail = RD_KAFKA_OFFSET_TAIL(10);
 
+/// What the header of a claim calls it. A retry has the same record.
+std::string name_of(const TrickleRecord &record) {
+    return std::to_string(record.position) + '.' + std::to_string(record.ordinal) + '.' + std::to_string(record.part);
+}
+
 class Connection {
   public:
     explicit Connection(const Host &host);
@@ -23,13 +28,15 @@ class Connection {
     bool write(const TrickleBatch &batch);
 
   private:
-    /// With `is_sent`, that record is the first that it has sent there.
-    const std::string &require_topic(const TrickleRecord &record, bool is_sent = false);
-    void retract(const std::string &topic, std::string_view key);
+    /// For the first of the records. With `is_sent`, that is the first that it has sent there.
+    void require_topic(Records rest, bool is_sent = false);
+    const TrickleRecord *find_claim(Records rest);
+    void retract(const TrickleRecord &record);
     /// Returns the bytes.
     std::size_t send(const TrickleRecord &record, std::size_t tag);
     std::optional<Producer::Loss> flush();
-    void truncate(const TrickleRecord &record);
+    /// For the first of the records.
+    void truncate(Records rest);
     void bury_keys(const std::string &topic);
 
     const Host &host_;
@@ -69,10 +76,11 @@ Occupancy Connection::inspect(std::uint32_t target) {
 ///
 /// Kafka has no lock. But an empty topic gets one record and then another look, so of two syncs that begin together at
 /// least one sees the other. It takes that record back. Such claims give it no right to go on.
-const std::string &Connection::require_topic(const TrickleRecord &record, bool is_sent) {
+void Connection::require_topic(Records rest, bool is_sent) {
+    const TrickleRecord &record = rest[0];
     const std::string &topic = tables_[record.target].topic();
     if (is_own_[record.target])
-        return topic;
+        return;
     // Brokers that are creating it may say for a moment that there is none.
     constexpr Milliseconds pause(200);
     for (int tries = 10; producer_->count_partitions(topic) == 0; host_.pause(pause))
@@ -82,48 +90,78 @@ const std::string &Connection::require_topic(const TrickleRecord &record, bool i
     if (!host_.sync.may_replace)
         Reader(host_).read(topic, tail, [&](const Message &message, bool is_own) {
             (is_own ? has_own : has_others) = true;
-            is_settled |= is_own && !message.is_claim;
+            is_settled |= is_own && message.claim.empty();
         });
-    if (has_others && is_sent && record.key.data)
-        retract(topic, key_);
-    if (has_others && !is_settled)
+    if (has_others && !is_settled) {
+        if (const TrickleRecord *claim = is_sent ? &record : find_claim(rest);
+            claim && claim->operation < TRICKLE_TRUNCATE)
+            retract(*claim);
         throw Failure("topic " + topic +
                       R"( has messages that this sync has not written; to take it over, rebuild the sync with )"
                       R"("on_existing" set to "replace")");
+    }
     is_own_[record.target] = host_.sync.may_replace || has_own;
-    return topic;
+}
+
+/// For a sync that was cut off before its second look. The topic was empty at its first, so a claim is near the start.
+const TrickleRecord *Connection::find_claim(Records rest) {
+    constexpr std::size_t near = 100'000;
+    std::set<std::string> claims;
+    Reader(host_).read(
+        tables_[rest[0].target].topic(), RD_KAFKA_OFFSET_BEGINNING,
+        [&](const Message &message, bool) { claims.emplace(message.claim); }, near);
+    auto found = std::ranges::find_if(rest, [&](const TrickleRecord &record) {
+        return record.target == rest[0].target && claims.contains(name_of(record));
+    });
+    return found != rest.end() ? &*found : nullptr;
 }
 
 /// Makes the key's last message what it would be without this sync. It looks again, since the other may be writing.
-void Connection::retract(const std::string &topic, std::string_view key) {
+/// With no key, a second claim undoes the first.
+void Connection::retract(const TrickleRecord &record) {
+    Table &table = tables_[record.target];
+    std::string claim = name_of(record);
+    if (record.key.data)
+        table.write_key(key_, record.key);
     for (;;) {
         std::optional<std::string> last, theirs;
-        Reader(host_).read(topic, RD_KAFKA_OFFSET_BEGINNING, [&](const Message &message, bool is_own) {
-            if (message.key != key)
+        int claims = 0;
+        Reader(host_).read(table.topic(), RD_KAFKA_OFFSET_BEGINNING, [&](const Message &message, bool is_own) {
+            claims += message.claim == claim;
+            if (!record.key.data || message.key != key_)
                 return;
             last = message.value.data() ? std::optional<std::string>(message.value) : std::nullopt;
             theirs = is_own ? theirs : last;
         });
-        if (last == theirs)
+        if (record.key.data ? last == theirs : claims != 1)
             return;
-        producer_->send(topic, {.key = key, .value = theirs ? *theirs : std::string_view(), .is_claim = true});
+        if (record.key.data) {
+            producer_->send(table.topic(),
+                            {.key = key_, .value = theirs ? *theirs : std::string_view(), .claim = claim});
+        } else {
+            TrickleRecord opposite = record;
+            opposite.operation = record.operation == TRICKLE_DELETE ? TRICKLE_INSERT : TRICKLE_DELETE;
+            opposite.old_document = {};
+            send(opposite, 0);
+        }
         if (std::optional<Producer::Loss> loss = flush())
-            throw Failure("topic " + topic +
+            throw Failure("topic " + table.topic() +
                           " is another's, and keeps a message of this sync: " + producer_->explained(loss->error));
     }
 }
 
 std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
     constexpr std::size_t room_for_framing = 200;
-    const std::string &topic = require_topic(record);
     Table &table = tables_[record.target];
+    const std::string &topic = table.topic();
     // Messages with no key have an order only if they share a partition.
     Message message{.partition = 0};
     if (record.key.data) {
         table.write_key(key_, record.key);
         message = {key_};
     }
-    message.is_claim = !is_own_[record.target];
+    std::string claim = is_own_[record.target] ? "" : name_of(record);
+    message.claim = claim;
     table.write_value(value_, record);
     // The change is no poison for the size of its old row.
     if (record.old_document.data && message.key.size() + value_.size() + room_for_framing > max_size_) {
@@ -131,7 +169,7 @@ std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
         shorter.old_document = {};
         table.write_value(value_, shorter);
     }
-    producer_->send(topic, {message.key, value_, message.partition, message.is_claim}, tag);
+    producer_->send(topic, {message.key, value_, message.partition, claim}, tag);
     if (record.operation == TRICKLE_DELETE && record.key.data)
         producer_->send(topic, message, tag);
     return message.key.size() + value_.size();
@@ -185,12 +223,20 @@ void Connection::bury_keys(const std::string &topic) {
 }
 
 /// Debezium's snapshots do not begin with a "t", but a table with no key has no other way to lose its old rows.
-void Connection::truncate(const TrickleRecord &record) {
-    const std::string &topic = require_topic(record);
+void Connection::truncate(Records rest) {
+    const TrickleRecord &record = rest[0];
+    require_topic(rest);
+    const std::string &topic = tables_[record.target].topic();
     bool is_keyed = host_.targets()[record.target].is_keyed;
     const char *events = host_.option("truncate_events");
     if ((!events || std::string_view(events) == "true") &&
         (!(record.flags & TRICKLE_RECORD_OF_SNAPSHOT) || (!is_keyed && inspect(record.target).has_rows))) {
+        // A "t" could not be taken back, so its claim is a message with nothing in it.
+        if (!is_own_[record.target]) {
+            producer_->send(topic, {.partition = 0, .claim = name_of(record)});
+            flush();
+            require_topic(rest, true);
+        }
         send(record, 0);
         // A compacted topic refuses a message with no key, and the tombstones do for it.
         if (std::optional<Producer::Loss> loss = flush();
@@ -207,11 +253,12 @@ bool Connection::write(const TrickleBatch &batch) {
         std::size_t end = next, bytes = 0;
         bool claims = false;
         for (; end < records.size() && records[end].operation < TRICKLE_TRUNCATE && bytes < window_ && !claims; end++) {
+            require_topic(records.subspan(end));
             bytes += send(records[end], end);
             claims = !is_own_[records[end].target];
         }
         if (end == next && records[end++].operation == TRICKLE_TRUNCATE)
-            truncate(records[next]);
+            truncate(records.subspan(next));
         host_.meanwhile();
         std::optional<Producer::Loss> loss = flush();
         if (loss && (loss->is_certain || end - next == 1)) {
@@ -227,7 +274,7 @@ bool Connection::write(const TrickleBatch &batch) {
         if (loss)
             window_ = std::min(window_, bytes) / 2 + 1;
         else if (claims)
-            require_topic(records[end - 1], true);
+            require_topic(records.subspan(end - 1), true);
         next = loss ? loss->tag : end;
     }
     return true;
