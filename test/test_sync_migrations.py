@@ -9,6 +9,10 @@ from support.syncs import Sync, prepare
 from support.waiting import until
 
 
+def on(*kinds):
+    return pytest.mark.parametrize("server", [kind for kind in kinds if kind in KINDS])
+
+
 @pytest.fixture
 def any_destination(request, session, server):
     if server == "postgres":
@@ -37,7 +41,7 @@ def start(session, destination, query="TABLE tag", **options):
     return sync, sync.shown("generation")
 
 
-@pytest.mark.parametrize("server", [kind for kind in ("postgres", "redis", "nats") if kind in KINDS])
+@on("postgres", "redis", "nats")
 def test_change_that_the_destination_cannot_notice_is_none(session, any_destination):
     query = "SELECT id, name FROM tag"
     sync, generation = start(session, any_destination, query, columns={"tag": ["name"]})
@@ -48,7 +52,7 @@ def test_change_that_the_destination_cannot_notice_is_none(session, any_destinat
     assert sync.shown("generation") == generation and sync.reseeds()[0] == 0
 
 
-@pytest.mark.parametrize("server", [kind for kind in ("postgres", "redis") if kind in KINDS])
+@on("postgres", "redis")
 def test_sync_evolves_by_itself_and_copies_no_other_table(session, any_destination):
     sync, generation = start(session, any_destination, on_schema_change="evolve")
     for number, migration in enumerate(MIGRATIONS):
@@ -63,10 +67,7 @@ def test_sync_evolves_by_itself_and_copies_no_other_table(session, any_destinati
     assert sync.shown("generation") == generation and sync.reseeds()[0] == 0 and sync.reconcile() == []
 
 
-STORE_AND_LOG = pytest.mark.parametrize("server", [kind for kind in ("postgres", "nats") if kind in KINDS])
-
-
-@STORE_AND_LOG
+@on("postgres", "nats")
 @pytest.mark.parametrize("key", ["primary", "named", "proven"])
 def test_sync_with_a_backlog_evolves_to_a_wider_key(session, any_destination, key):
     source = "raw" if key == "proven" else "tag"
@@ -93,7 +94,34 @@ def test_sync_with_a_backlog_evolves_to_a_wider_key(session, any_destination, ke
     assert sync.reseeds()[0] == 0
 
 
-@STORE_AND_LOG
+def test_sync_that_will_pause_writes_nothing_of_rows_that_shared_its_key(session, destination):
+    session.execute("CREATE TABLE tag (id int UNIQUE, v int); INSERT INTO tag VALUES (1, 1), (2, 2)")
+    create_stream(session, "tag", name="tags")
+    sync = Sync(session, destination).create("tags", key={"tag": ["id"]})
+    sync.catch_up("TABLE tag", "tag")
+    sync.pause()
+    session.execute("ALTER TABLE tag DROP CONSTRAINT tag_id_key; INSERT INTO tag VALUES (2, 0)")
+    session.execute("DELETE FROM tag WHERE v = 0; ALTER TABLE tag ADD UNIQUE (id)")
+    sync.wait_for("queued_transactions > 1")
+    session.execute("ALTER TABLE tag ALTER id TYPE bigint")
+    sync.alter("ACTIVE")
+    sync.wait_for("status = 'PAUSED'")
+    assert sync.contents("tag") == sync.expected("TABLE tag")
+
+
+@on("nats")
+def test_new_table_with_no_key_joins_a_log(session, any_destination):
+    sync, _ = start(session, any_destination, on_schema_change="evolve")
+    before = len(any_destination.messages("out"))
+    session.execute("CREATE TABLE visit AS SELECT n / 2 AS page FROM generate_series(1, 6) n")
+    session.execute("SELECT trickle.alter_stream('both', '{item, tag, visit}')")
+    session.execute("INSERT INTO item VALUES (100)")
+    sync.catch_up()
+    until(lambda: sum("visit" in message["subject"] for message in any_destination.messages("out")) >= 7)
+    assert len(any_destination.messages("out")) - before == 8
+
+
+@on("postgres", "nats")
 @pytest.mark.parametrize("is_dropped", [False, True])
 def test_new_table_that_cannot_be_backfilled_is_rebuilt_unless_more_has_changed(session, any_destination, is_dropped):
     sync, _ = start(session, any_destination, on_schema_change="evolve")
