@@ -158,6 +158,8 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
     plan::Foundations foundations = plan::foundations_of(bound.query);
     bound.settings = plan::settings_in(bound.query);
     bound.settings.append(foundations.settings);
+    if (!foundations.session_functions.empty())
+        bound.session_functions = plan::named_foundations_of(bound.query).session_functions;
     core::Digest version;
     version.add(definition.fingerprint);
     version.add(meaning.definitions);
@@ -170,7 +172,7 @@ Bound bind(const Definition &definition, const Scope &scope, const Parameters &p
 }
 
 void complete_scope(const Definition &definition, const Bound &bound, Scope &scope) {
-    for (const char *name : plan::named_foundations_of(bound.query).session_functions)
+    for (const char *name : bound.session_functions)
         if (bool is_user = strcmp(name, "session_user") == 0; !is_user || GetSessionUserId() != scope.role)
             ereport(
                 ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),

@@ -45,7 +45,9 @@ struct Bound {
     /// Changes with the live query, and with any view, policy, function or membership that decides on its rows.
     uint64 policy_version;
     /// Those that it, or a function that it may call, reads by name.
-    pg::Vector<const char *> settings;
+    pg::Vector<const char *> settings = {};
+    /// Those that its functions, or a policy's, call by name.
+    pg::Vector<const char *> session_functions = {};
 };
 
 /// Within run_in_scope(). Raises if the subscriber lacks any privilege that it takes.

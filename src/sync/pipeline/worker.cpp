@@ -197,11 +197,15 @@ const worker::Kind syncing = {.name = "sync",
                               .survey = survey_syncs,
                               .follows = &relay::relaying};
 
+/// None before its first snapshot.
+Targets targets_of(const relay::Group &group) {
+    std::optional<Generation> generation = Generation::find(group.id);
+    return generation && generation->number != 0 ? generation->targets() : Targets{};
+}
+
 /// What a transform reads can change with its table, so only the option "columns" leaves any out.
 bool needs_column(const relay::Group &group, const relay::Table &table, const relay::Column &column) {
-    std::optional<Generation> generation =
-        Definition::of(group).options.object("columns").has(table.name) ? Generation::find(group.id) : std::nullopt;
-    Targets targets = generation && generation->number != 0 ? generation->targets() : Targets{};
+    Targets targets = Definition::of(group).options.object("columns").has(table.name) ? targets_of(group) : Targets{};
     const Target *target = targets.find(table.root);
     return !target || std::ranges::any_of(target->inputs, [&](const Target::Input &input) {
         return input.number == column.number || strcmp(input.name, column.name) == 0;
@@ -209,8 +213,7 @@ bool needs_column(const relay::Group &group, const relay::Table &table, const re
 }
 
 Oid key_index_of(const relay::Group &group, Oid table) {
-    std::optional<Generation> generation = Generation::find(group.id);
-    Targets targets = generation && generation->number != 0 ? generation->targets() : Targets{};
+    Targets targets = targets_of(group);
     const Target *target = targets.find(table);
     return target ? target->key_index() : InvalidOid;
 }
