@@ -3,6 +3,7 @@
 import pytest
 
 from support.checks import ITEMS, TOTALS, StreamTable, buffer_of, inventory, raises
+from support.examples import compile_module
 from support.services import LOOPBACK, free_port
 from support.waiting import until
 
@@ -310,6 +311,27 @@ def test_policy_cannot_ask_for_the_process_of_whoever_refreshes(cluster, session
         with raises("0A000", "which has row security"), session.transaction():
             session.execute("INSERT INTO item VALUES (101)")
             session.refresh(seen.name)
+
+
+def test_planner_cannot_ask_for_the_process_of_whoever_refreshes(session, owner):
+    session.execute(
+        """CREATE FUNCTION me() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN pg_backend_pid(); END';
+        CREATE FUNCTION items() RETURNS SETOF int STABLE LANGUAGE plpgsql
+            AS 'BEGIN RETURN QUERY SELECT id FROM item; END';
+        ALTER POLICY shown ON item USING (me() > 0)"""
+    )
+    with raises("0A000", "which has row security"):
+        StreamTable(owner, "seen", "SELECT * FROM items()", refresh_mode="FULL")
+
+
+def test_another_library_may_set_its_hook_during_a_refresh(cluster, session, owner):
+    library = compile_module(cluster, "access_hook")
+    session.execute(f"CREATE FUNCTION join_chain(int) RETURNS int IMMUTABLE LANGUAGE c AS '{library}'")
+    seen = StreamTable(owner, "seen", "SELECT join_chain(id) FROM item", refresh_mode="FULL")
+    for number in (101, 103):
+        session.execute(f"INSERT INTO item VALUES ({number})")
+        owner.refresh(seen.name)
+        assert owner.value("SELECT max(join_chain) FROM seen WHERE pg_backend_pid() > 0") == number
 
 
 def test_a_refresh_that_fails_leaves_the_session_as_it_was(session, owner, role):

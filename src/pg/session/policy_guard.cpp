@@ -4,6 +4,7 @@
 
 extern "C" {
 #include "catalog/objectaccess.h"
+#include "rewrite/rowsecurity.h"
 #include "utils/rls.h"
 }
 
@@ -19,7 +20,9 @@ struct PolicyGuard {
 } policy_guard;
 
 ExecutorStart_hook_type next_guarded_start = nullptr;
-object_access_hook_type next_access_hook = nullptr;
+row_security_policy_hook_type next_policy_hook = nullptr;
+/// Set while the guard is in that chain. It stays there if a library has joined after it.
+std::optional<object_access_hook_type> next_access_hook;
 
 int trigger_depth() {
     return DatumGetInt32(DirectFunctionCall1(pg_trigger_depth, 0));
@@ -39,10 +42,18 @@ void refuse_connection_functions(ObjectAccessType access, Oid catalog, Oid objec
                 errmsg("a stream table cannot use %s, since it reads table \"%s\", which has row security",
                        get_func_name(object), get_rel_name(policy_guard.table)),
                 errhint("Use current_user in the policy and its functions. That is the stream table's owner."));
-    if (next_access_hook)
-        next_access_hook(access, catalog, object, part, more);
+    if (object_access_hook_type next = next_access_hook.value_or(nullptr))
+        next(access, catalog, object, part, more);
 }
 
+/// The planner may call a policy's functions.
+List *on_policies(CmdType command, Relation table) {
+    if (is_in_guarded_work())
+        guard_policies_of(RelationGetRelid(table));
+    return next_policy_hook ? next_policy_hook(command, table) : NIL;
+}
+
+/// For the plans that functions have kept.
 void on_guarded_start(QueryDesc *query, int flags) {
     for (const RangeTblEntry *entry : each<RangeTblEntry>(is_in_guarded_work() ? query->plannedstmt->rtable : NIL))
         if (entry->rtekind == RTE_RELATION)
@@ -53,6 +64,7 @@ void on_guarded_start(QueryDesc *query, int flags) {
 } // namespace
 
 void install_policy_guard() {
+    next_policy_hook = std::exchange(row_security_policy_hook_restrictive, on_policies);
     next_guarded_start = std::exchange(ExecutorStart_hook, on_guarded_start);
 }
 
@@ -61,20 +73,20 @@ void guard_policies_of(Oid table) {
         return;
     policy_guard.table = table;
     // No sooner, since with any such hook the server does not cache search paths.
-    if (object_access_hook != refuse_connection_functions)
+    if (!next_access_hook)
         next_access_hook = std::exchange(object_access_hook, refuse_connection_functions);
 }
 
 void with_policy_guard(void (*work)(void *), void *argument) {
     const PolicyGuard outer = std::exchange(policy_guard, {trigger_depth()});
-    const bool was_hooked = object_access_hook == refuse_connection_functions;
+    const bool was_hooked = next_access_hook.has_value();
     PG_TRY();
     { work(argument); }
     PG_FINALLY();
     {
         policy_guard = outer;
         if (!was_hooked && object_access_hook == refuse_connection_functions)
-            object_access_hook = next_access_hook;
+            object_access_hook = std::exchange(next_access_hook, {}).value_or(nullptr);
     }
     PG_END_TRY();
 }
