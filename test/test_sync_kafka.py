@@ -327,6 +327,26 @@ def test_a_sync_takes_its_record_back_if_another_writer_begins_at_the_same_momen
         assert destination.rows("item", "") == [{"turn": 2}]
 
 
+def test_a_row_that_a_sync_has_put_back_outlasts_compaction(database, session):
+    with tied(database, ['{"id":1}|{"after":{"turn":1}}']) as destination:
+        session.execute(f"{ITEMS}; TRUNCATE item; INSERT INTO item VALUES (1)")
+        create_stream(session, "item")
+        sync = Sync(session, destination).create()
+        sync.wait_for(LOST)
+        sync.pause()
+        _, claim, last = destination.messages("item")
+        # The mock does not compact, so the sync is led to a topic that has what a pass in parts could leave.
+        destination.wipe()
+        produce = ["-P", "-t", destination.topic("item"), "-X", "partitioner=murmur2_random", "-K", "|"]
+        for message in (claim, last):
+            destination.kcat(*produce, "-H", "=".join(message["headers"]), input=f"{last['key']}|{message['payload']}")
+        destination.kcat(*produce, input='{"id":2}|{"after":{"turn":2}}')
+        session.execute(f"ALTER SERVER far OPTIONS (SET prefix '{destination.prefix}')")
+        sync.alter("ACTIVE")
+        sync.wait_for(f"last_error ~ '{destination.prefix}'")
+        assert sorted(row["turn"] for row in destination.rows("item", "")) == [1, 2]
+
+
 @pytest.mark.parametrize("is_cut_off", [False, True])
 def test_a_sync_takes_a_record_with_no_key_back(database, session, is_cut_off):
     with tied(database, ['{"op":"x"}'], is_cut_off) as destination:

@@ -109,8 +109,8 @@ class Reader : public Client {
   public:
     explicit Reader(const Host &host) : Client(host, RD_KAFKA_CONSUMER) {}
 
-    /// Shows each message from that offset of each partition to its end, but no more than `most` of each, and whether
-    /// this sync has written it.
+    /// Shows each message from that offset of each partition to its end, and whether this sync has written it. It may
+    /// stop after `most` of each.
     void read(const std::string &topic, std::int64_t offset,
               const std::function<void(const Message &, bool is_own)> &visit, std::size_t most = SIZE_MAX);
 };

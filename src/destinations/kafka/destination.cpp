@@ -32,8 +32,8 @@ class Connection {
     void require_topic(Records rest, bool is_sent = false);
     const TrickleRecord *find_claim(Records rest);
     void retract(const TrickleRecord &record);
-    /// Returns the bytes.
-    std::size_t send(const TrickleRecord &record, std::size_t tag);
+    /// Returns the bytes. `mark` follows the name of a claim.
+    std::size_t send(const TrickleRecord &record, std::size_t tag, const char *mark = "");
     std::optional<Producer::Loss> flush();
     /// For the first of the records.
     void truncate(Records rest);
@@ -117,32 +117,35 @@ const TrickleRecord *Connection::find_claim(Records rest) {
 }
 
 /// Makes the key's last message what it would be without this sync. It looks again, since the other may be writing.
-/// With no key, a second claim undoes the first.
+/// With no key, it sends the opposite change.
 void Connection::retract(const TrickleRecord &record) {
+    constexpr const char *mark = " undone";
     Table &table = tables_[record.target];
-    std::string claim = name_of(record);
+    std::string undoing = name_of(record) + mark;
     if (record.key.data)
         table.write_key(key_, record.key);
     for (;;) {
         std::optional<std::string> last, theirs;
-        int claims = 0;
+        bool is_undone = false, has_theirs = false;
         Reader(host_).read(table.topic(), RD_KAFKA_OFFSET_BEGINNING, [&](const Message &message, bool is_own) {
-            claims += message.claim == claim;
+            is_undone |= message.claim == undoing;
             if (!record.key.data || message.key != key_)
                 return;
             last = message.value.data() ? std::optional<std::string>(message.value) : std::nullopt;
-            theirs = is_own ? theirs : last;
+            // Compaction may have left only this sync's copy of theirs.
+            theirs = !is_own || (!has_theirs && message.claim == undoing) ? last : theirs;
+            has_theirs |= !is_own;
         });
-        if (record.key.data ? last == theirs : claims != 1)
+        if (record.key.data ? last == theirs : is_undone)
             return;
         if (record.key.data) {
             producer_->send(table.topic(),
-                            {.key = key_, .value = theirs ? *theirs : std::string_view(), .claim = claim});
+                            {.key = key_, .value = theirs ? *theirs : std::string_view(), .claim = undoing});
         } else {
             TrickleRecord opposite = record;
             opposite.operation = record.operation == TRICKLE_DELETE ? TRICKLE_INSERT : TRICKLE_DELETE;
             opposite.old_document = {};
-            send(opposite, 0);
+            send(opposite, 0, mark);
         }
         if (std::optional<Producer::Loss> loss = flush())
             throw Failure("topic " + table.topic() +
@@ -150,7 +153,7 @@ void Connection::retract(const TrickleRecord &record) {
     }
 }
 
-std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
+std::size_t Connection::send(const TrickleRecord &record, std::size_t tag, const char *mark) {
     constexpr std::size_t room_for_framing = 200;
     Table &table = tables_[record.target];
     const std::string &topic = table.topic();
@@ -160,7 +163,7 @@ std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
         table.write_key(key_, record.key);
         message = {key_};
     }
-    std::string claim = is_own_[record.target] ? "" : name_of(record);
+    std::string claim = is_own_[record.target] ? "" : name_of(record) + mark;
     message.claim = claim;
     table.write_value(value_, record);
     // The change is no poison for the size of its old row.
