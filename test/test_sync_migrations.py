@@ -6,7 +6,7 @@ from support.checks import StreamTable
 from support.destinations import KINDS, running
 from support.streams import create_stream
 from support.syncs import Sync, prepare
-from support.waiting import until
+from support.waiting import WaitPoint, until
 
 
 def on(*kinds):
@@ -69,7 +69,7 @@ def test_sync_evolves_by_itself_and_copies_no_other_table(session, any_destinati
 
 @on("postgres", "nats")
 @pytest.mark.parametrize("key", ["primary", "named", "proven"])
-def test_sync_with_a_backlog_evolves_to_a_wider_key(session, any_destination, key):
+def test_sync_with_a_backlog_evolves_to_a_wider_key(database, session, any_destination, key):
     source = "raw" if key == "proven" else "tag"
     session.execute(
         f"""CREATE TABLE {source} (id int {"PRIMARY KEY" if key == "primary" else "UNIQUE"}, v int);
@@ -82,31 +82,41 @@ def test_sync_with_a_backlog_evolves_to_a_wider_key(session, any_destination, ke
     sync = Sync(session, any_destination).create("both", on_schema_change="evolve", **options)
     sync.catch_up("TABLE tag", "tag")
     sync.pause()
+    session.execute("INSERT INTO item VALUES (100)")
     session.execute(f"UPDATE {source} SET v = 5 WHERE id = 1")
     if key == "named":
         # Its deletion takes its twin from the destination.
         session.execute("ALTER TABLE tag DROP CONSTRAINT tag_id_key; INSERT INTO tag VALUES (2, 0)")
         session.execute("DELETE FROM tag WHERE v = 0; ALTER TABLE tag ADD UNIQUE (id)")
-    session.execute(f"ALTER TABLE {source} ALTER id TYPE bigint")
-    session.execute(f"INSERT INTO {source} VALUES (5000000000, 3)")
-    sync.alter("ACTIVE")
+    sync.wait_for(f"queued_transactions >= {4 if key == 'named' else 2}")
+    # The sync gets to its backlog before the relay has placed the marker.
+    with WaitPoint(database, "stream_ordered") as stop:
+        session.execute(f"ALTER TABLE {source} ALTER id TYPE bigint; INSERT INTO {source} VALUES (5000000000, 3)")
+        until(stop.stopped)
+        sync.alter("ACTIVE")
+        until(lambda: sync.contents() == sync.expected("TABLE item"))
     sync.catch_up("TABLE tag", "tag", 10)
-    assert sync.reseeds()[0] == 0
+    assert sync.reseeds()[0] == (key == "named")
 
 
-def test_sync_that_will_pause_writes_nothing_of_rows_that_shared_its_key(session, destination):
-    session.execute("CREATE TABLE tag (id int UNIQUE, v int); INSERT INTO tag VALUES (1, 1), (2, 2)")
+@pytest.mark.parametrize(
+    "policy, first, last", [("pause", "", ""), ("evolve", "", ", DROP w"), ("evolve", "ALTER TABLE tag ADD x int", ", DROP w")]
+)
+def test_sync_that_will_pause_writes_nothing_of_rows_that_shared_its_key(session, destination, policy, first, last):
+    session.execute("CREATE TABLE tag (id int UNIQUE, v int, w int); INSERT INTO tag VALUES (1, 1), (2, 2)")
     create_stream(session, "tag", name="tags")
-    sync = Sync(session, destination).create("tags", key={"tag": ["id"]})
+    sync = Sync(session, destination).create("tags", key={"tag": ["id"]}, on_schema_change=policy)
     sync.catch_up("TABLE tag", "tag")
+    before = sync.contents("tag")
     sync.pause()
+    session.execute(first)
     session.execute("ALTER TABLE tag DROP CONSTRAINT tag_id_key; INSERT INTO tag VALUES (2, 0)")
     session.execute("DELETE FROM tag WHERE v = 0; ALTER TABLE tag ADD UNIQUE (id)")
     sync.wait_for("queued_transactions > 1")
-    session.execute("ALTER TABLE tag ALTER id TYPE bigint")
+    session.execute(f"ALTER TABLE tag ALTER id TYPE bigint{last}")
     sync.alter("ACTIVE")
     sync.wait_for("status = 'PAUSED'")
-    assert sync.contents("tag") == sync.expected("TABLE tag")
+    assert sync.contents("tag") == before
 
 
 @on("nats")

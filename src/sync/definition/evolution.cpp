@@ -115,9 +115,6 @@ Evolution compare(const Target &old, const relay::Table &before, Target &target,
         evolution.needs_rows |= (column.has_other_values && !column.is_only_widened) || is_reformed ||
                                 ((is_new || is_renamed) && !generation.is_for_log());
     }
-    // Rows may have shared a key while it had no index. A shape shows the loss only of the table's own key.
-    evolution.needs_rows |=
-        target.unique_index != old.unique_index && generation.definition.options.object("key").has(table.name);
     return evolution.extent == Extent::Unnoticed && target.maps_like(old) ? Evolution{Extent::Other} : evolution;
 }
 
@@ -125,24 +122,32 @@ Evolution compare(const Target &old, const relay::Table &before, Target &target,
 
 Evolved evolve(Generation &generation, int64 position, bool is_asked) {
     const relay::Standing &standing = generation.standing;
-    relay::SchemaVersion version = relay::schema_version_at(standing.group.stream, position);
     Targets old = generation.targets(), targets;
+    if (position <= old.evolved_through || generation.awaits_snapshot() || generation.definition.is_staged ||
+        Generation::find(generation.definition.name, true))
+        return Evolved::No;
+    relay::SchemaVersion version = relay::schema_version_at(standing.group.stream, position);
+    bool is_early = version.position != position;
+    if (is_early)
+        version = relay::schema_version_after(standing.group.stream, position).value_or(version);
+    bool is_latest = relay::is_same_shape(standing.selection.applied_to(version.shape), generation.present_shape());
+    bool evolves = generation.settings().on_schema_change == OnSchemaChange::Evolve;
+    if (version.position < position)
+        return evolves && !is_latest ? Evolved::NotYet : Evolved::No;
     pg::Options options;
-    if (version.position != position || position <= old.evolved_through || generation.awaits_snapshot() ||
-        generation.definition.is_staged || Generation::find(generation.definition.name, true) ||
-        pg::attempt_on_data([&] {
+    if (pg::attempt_on_data([&] {
             Plan plan = plan_like(generation, pg::Options());
             options = plan.definition.options = with_new_names(plan.definition.options, old, version.shape);
             targets = map_plan(plan, relay::present_part(version.shape)).targets;
         }))
         return Evolved::No;
 
-    relay::Shape before = relay::schema_version_at(standing.group.stream, position - 1).shape;
+    relay::Shape before = relay::schema_version_at(standing.group.stream, version.position - 1).shape;
     Extent extent = std::ranges::all_of(old.all, [&](const Target &target) { return targets.find(target.table); })
                         ? Extent::None
                         : Extent::Other;
     pg::Vector<Oid> to_backfill, unfilled = generation.unfilled_tables();
-    bool is_stuck = false;
+    bool is_stuck = is_early;
     for (Target &target : targets.all) {
         const relay::Table &table = *version.shape.find(target.table), *was = before.find(target.table);
         const Target *known = old.find(target.table);
@@ -150,20 +155,23 @@ Evolved evolve(Generation &generation, int64 position, bool is_asked) {
             known && was ? compare(*known, *was, target, table, generation) : Evolution{Extent::Additive, true};
         target.tenure = known ? known->tenure : Target::Tenure::New;
         target.kept_from = known ? known->kept_from : 0;
+        // Rows may have shared a key while it had no index. A shape shows the loss only of the table's own key. The
+        // backfill that mends them would come after any later marker, which may be one to pause at.
+        if (known && target.unique_index != known->unique_index && options.object("key").has(table.name)) {
+            evolution.needs_rows = true;
+            is_stuck |= !is_latest;
+        }
         is_stuck |= (evolution.needs_rows || unfilled.contains(target.table)) && !target.can_be_backfilled();
         extent = std::max(extent, evolution.extent);
         if (evolution.needs_rows)
             to_backfill.push_back(target.table);
     }
-    bool may_add =
-        generation.settings().on_schema_change == OnSchemaChange::Evolve || (is_asked && targets.all.size() > 1);
-    if (extent == Extent::Other || (extent == Extent::Additive && !may_add))
+    bool may_add = evolves || (is_asked && targets.all.size() > 1);
+    if (extent == Extent::Other || (extent == Extent::Additive ? !may_add : is_early))
         return Evolved::No;
     // A rebuild would also take any later change, which may be one to pause at.
     if (is_stuck)
-        return may_add && relay::is_same_shape(standing.selection.applied_to(version.shape), generation.present_shape())
-                   ? Evolved::OnlyByRebuild
-                   : Evolved::No;
+        return may_add && is_latest ? Evolved::OnlyByRebuild : Evolved::No;
 
     pg::lock(pg::Lock::Cursor, generation.id(), ExclusiveLock);
     for (Oid table : to_backfill)

@@ -35,13 +35,15 @@ Mapper::Entry Mapper::compile(const relay::Table &table) {
     if (mapping == nullptr || !mapping->target().maps_like(*known))
         return {table.root};
     Target made = mapping->target();
-    // The index is the catalog's, and a new type makes a new one. That is judged when its marker comes. But rows may
-    // have shared a key from the option meanwhile, so a sync that may pause there must not write their changes first.
-    if ((settings_.on_schema_change == OnSchemaChange::Evolve || !settings_.options.object("key").has(table.name)) &&
-        std::ranges::any_of(mapping->key(), [&](int column) {
+    // The index is the catalog's, and a new type makes a new one. That is judged when its marker comes.
+    if (std::ranges::any_of(mapping->key(), [&](int column) {
             return get_atttype(table.root, table.columns[column].number) != table.columns[column].type;
-        }))
+        })) {
+        // Rows may have shared such a key meanwhile, and deleting one would take the other from the destination.
+        if (settings_.options.object("key").has(table.name))
+            return {table.root};
         made.unique_index = known->unique_index;
+    }
     if (!made.has_lineage_of(*known))
         return {table.root, News::RowsChanged};
     return {table.root, News::Nothing, mapping, targets_.index_of(known)};

@@ -142,6 +142,9 @@ Pumped Pump::stop_at(const Batch &batch) {
         return Pumped::Stopped;
     if (batch.obstacle == Obstacle::RowsChanged)
         return Pumped::RowsChanged;
+    // The relay wakes it.
+    if (evolved == Evolved::NotYet)
+        return Pumped::CaughtUp;
     pg::in_transaction([&] {
         Generation generation = session_.lock();
         if (batch.obstacle == Obstacle::MappingChanged)
