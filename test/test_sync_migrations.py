@@ -100,7 +100,8 @@ def test_sync_with_a_backlog_evolves_to_a_wider_key(database, session, any_desti
 
 
 @pytest.mark.parametrize(
-    "policy, first, last", [("pause", "", ""), ("evolve", "", ", DROP w"), ("evolve", "ALTER TABLE tag ADD x int", ", DROP w")]
+    "policy, first, last",
+    [("pause", "", ""), ("evolve", "", ", DROP w"), ("evolve", "ALTER TABLE tag ADD x int", ", DROP w")],
 )
 def test_sync_that_will_pause_writes_nothing_of_rows_that_shared_its_key(session, destination, policy, first, last):
     session.execute("CREATE TABLE tag (id int UNIQUE, v int, w int); INSERT INTO tag VALUES (1, 1), (2, 2)")
