@@ -2,6 +2,7 @@
 
 import base64
 import shutil
+import threading
 from contextlib import contextmanager
 from decimal import Decimal
 
@@ -35,7 +36,7 @@ def mock(brokers):
     if not brokers.mock:
         pytest.skip("only the mock cluster injects errors")
     yield brokers.mock
-    for request in (kafka.PRODUCE, kafka.INIT_PRODUCER_ID):
+    for request in (kafka.PRODUCE, kafka.INIT_PRODUCER_ID, kafka.OFFSET_COMMIT):
         brokers.mock.fail_next(request=request)
     brokers.mock.each_broker("set_rtt", 0)
     brokers.start()
@@ -289,105 +290,74 @@ def test_a_topic_that_was_empty_is_looked_at_again_before_its_first_message(sess
 
 
 @contextmanager
-def tied(database, messages, is_cut_off=False):
-    """Another writer gets a message in just before each of the sync's."""
+def stalled(step):
+    """A cluster, and a front that holds back one of the requests by which a sync claims a topic and writes to it."""
+    has_stalled, may_go_on = threading.Event(), threading.Event()
+    steps = iter(range(1, step + 1))
 
-    class Race(kafka.Front):
+    class Stall(kafka.Front):
         def forwarded(self, request, server):
-            if request[:2] != kafka.PRODUCE.to_bytes(2) or not (message := next(turns, None)):
-                return super().forwarded(request, server)
-            keyed = ["-X", "partitioner=murmur2_random", "-K", "|"] if "|" in message else ["-p", "0"]
-            destination.kcat("-P", "-t", destination.topic("item"), *keyed, input=message)
-            answer = super().forwarded(request, server)
-            if is_cut_off:
-                session.execute(
-                    """SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
-                    WHERE backend_type ~ '^trickle worker' AND datname = current_database()"""
-                )
-            return answer
+            is_step = int.from_bytes(request[:2]) in (kafka.OFFSET_FETCH, kafka.OFFSET_COMMIT, kafka.PRODUCE)
+            if is_step and next(steps, None) == step:
+                has_stalled.set()
+                may_go_on.wait()
+            return super().forwarded(request, server)
 
-    turns, session = iter(messages), database.connect()
-    with kafka.MockCluster(1) as behind, Race((destination := Kafka(behind.addresses, behind)).port) as front:
-        create_server(session, "kafka", {**destination.options(), "url": f"kafka://localhost:{front.port}"})
-        yield destination
+    with kafka.MockCluster(1) as behind, Stall((destination := Kafka(behind.addresses, behind)).port) as front:
+        try:
+            yield destination, f"kafka://localhost:{front.port}", has_stalled, may_go_on
+        finally:
+            may_go_on.set()
 
 
-LOST = "failure_count > 2 AND last_error ~ 'on_existing'"
+def rival(session, destination, amount, **server):
+    session.execute(f"CREATE TABLE item (id int PRIMARY KEY, amount int); INSERT INTO item VALUES (1, {amount})")
+    create_stream(session, "item")
+    create_server(session, "kafka", {**destination.options(), **server})
+    return Sync(session, destination).create()
 
 
-@pytest.mark.parametrize("rival, rows, is_cut_off", [(1, 1, False), (77, 1, False), (1, 20, True), (77, 20, True)])
-def test_a_sync_takes_its_record_back_if_another_writer_begins_at_the_same_moment(
-    database, session, rival, rows, is_cut_off
-):
-    messages = [f'{{"id":{rival}}}|{{"after":{{"turn":{turn}}}}}' for turn in (1, 2)]
-    with tied(database, messages, is_cut_off) as destination:
-        session.execute(f"{ITEMS}; TRUNCATE item; INSERT INTO item SELECT generate_series(1, {rows})")
-        create_stream(session, "item")
-        Sync(session, destination).create().wait_for(LOST)
-        assert destination.rows("item", "") == [{"turn": 2}]
+@pytest.mark.parametrize("step", range(1, 7))
+def test_only_one_of_two_syncs_that_begin_together_writes_to_a_topic(cluster, session, step):
+    with stalled(step) as (destination, url, has_stalled, may_go_on), cluster.scratch_database() as elsewhere:
+        slow = rival(session, destination, 1, url=url)
+        until(has_stalled.is_set)
+        quick = rival(elsewhere.connect(), destination, 2)
+        quick.wait_for("last_written_at IS NOT NULL OR last_error IS NOT NULL")
+        may_go_on.set()
+        # The fourth step shuts the door.
+        winner, loser = (slow, quick) if step > 4 else (quick, slow)
+        loser.wait_for("failure_count > 1 AND last_error ~ 'on_existing'")
+        winner.catch_up()
+        assert len({tuple(message["headers"]) for message in destination.messages("item")}) == 1
 
 
-def test_a_row_that_a_sync_has_put_back_outlasts_compaction(database, session):
-    with tied(database, ['{"id":1}|{"after":{"turn":1}}']) as destination:
-        session.execute(f"{ITEMS}; TRUNCATE item; INSERT INTO item VALUES (1)")
-        create_stream(session, "item")
-        sync = Sync(session, destination).create()
-        sync.wait_for(LOST)
-        sync.pause()
-        _, claim, last = destination.messages("item")
-        # The mock does not compact, so the sync is led to a topic that has what a pass in parts could leave.
-        destination.wipe()
-        produce = ["-P", "-t", destination.topic("item"), "-X", "partitioner=murmur2_random", "-K", "|"]
-        for message in (claim, last):
-            destination.kcat(*produce, "-H", "=".join(message["headers"]), input=f"{last['key']}|{message['payload']}")
-        destination.kcat(*produce, input='{"id":2}|{"after":{"turn":2}}')
-        session.execute(f"ALTER SERVER far OPTIONS (SET prefix '{destination.prefix}')")
-        sync.alter("ACTIVE")
-        sync.wait_for(f"last_error ~ '{destination.prefix}'")
-        assert sorted(row["turn"] for row in destination.rows("item", "")) == [1, 2]
-
-
-@pytest.mark.parametrize("is_cut_off", [False, True])
-def test_a_sync_takes_a_record_with_no_key_back(database, session, is_cut_off):
-    with tied(database, ['{"op":"x"}'], is_cut_off) as destination:
-        session.execute("CREATE TABLE item AS SELECT 1 AS id UNION ALL SELECT 2")
-        create_stream(session, "item")
-        Sync(session, destination).create().wait_for(LOST)
-        events = [message["value"] for message in destination.messages("item")]
-        assert [event["op"] for event in events] == ["x", "r", "d"]
-        assert events[1]["after"] == events[2]["before"] == {"id": 1}
-
-
-@pytest.mark.parametrize("rival", [[], ['{"id":1}|{"op":"x"}']])
-def test_a_truncate_goes_only_to_a_topic_that_the_sync_has_won(database, session, rival):
-    with tied(database, rival) as destination:
-        session.execute("CREATE TABLE item (id int PRIMARY KEY)")
-        sync = caught_up(session, destination, "item")
-        session.execute("TRUNCATE item")
-        if rival:
-            sync.wait_for(LOST)
-        else:
-            until(lambda: len(destination.messages("item")) == 2)
-        assert events_by_key(destination) == ({None: "-", '{"id":1}': "x"} if rival else {None: "-t"})
-
-
-def test_a_stray_message_does_not_make_a_sync_take_its_only_row_back(session, destination):
+def test_a_sync_that_is_cut_off_after_its_claim_keeps_the_topic(session, mock, destination):
     session.execute("DELETE FROM item WHERE id > 1")
+    mock.fail_next(*[kafka.NOT_AUTHORIZED] * 2)
+    Sync(session, destination).create().catch_up()
+    assert len(destination.messages("item")) == 1
+
+
+def test_a_sync_that_may_not_claim_says_so_and_writes_nothing(session, mock, destination):
+    mock.fail_next(*[kafka.GROUP_NOT_AUTHORIZED] * 100, request=kafka.OFFSET_COMMIT)
     sync = Sync(session, destination).create()
+    sync.wait_for("last_error ~ 'consumer group trickle.claim.*authorization failed'")
+    assert destination.messages("item") == []
+    sync.alter(on_existing="replace")
     sync.catch_up()
-    sync.pause()
-    destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", "-Z", input='{"id":77}|')
-    sync.alter("ACTIVE")
-    session.execute("UPDATE item SET amount = 100")
-    sync.wait_for(LOST)
-    assert events_by_key(destination)['{"id":1}'] == "r"
+
+
+def test_a_truncate_is_the_first_message_of_an_empty_topic(session, destination):
+    session.execute("CREATE TABLE more (id int PRIMARY KEY)")
+    caught_up(session, destination, "more")
+    session.execute("TRUNCATE more")
+    until(lambda: events_by_key(destination, "more") == {None: "t"})
 
 
 def test_a_stray_message_does_not_cost_a_sync_its_topic(session, destination):
     session.execute("DELETE FROM item WHERE id > 1")
     sync = Sync(session, destination).create()
-    sync.catch_up()
-    session.execute("UPDATE item SET amount = amount + 1")
     sync.catch_up()
     sync.pause()
     destination.kcat("-P", "-t", destination.topic("item"), "-K", "|", "-Z", input='{"id":77}|')

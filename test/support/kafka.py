@@ -15,8 +15,9 @@ from .tls import Certificates
 
 # Requests and errors, by their numbers in Kafka's protocol.
 PRODUCE, METADATA, SASL_HANDSHAKE, API_VERSIONS, INIT_PRODUCER_ID, SASL_AUTHENTICATE = 0, 3, 17, 18, 22, 36
+OFFSET_COMMIT, OFFSET_FETCH, FIND_COORDINATOR = 8, 9, 10
 UNKNOWN_TOPIC, NOT_LEADER, TIMED_OUT, TOO_LARGE, NOT_ENOUGH_REPLICAS, NOT_AUTHORIZED = 3, 6, 7, 10, 19, 29
-CLUSTER_NOT_AUTHORIZED, OUT_OF_ORDER, NOT_AUTHENTICATED, INVALID_RECORD = 31, 45, 58, 87
+GROUP_NOT_AUTHORIZED, CLUSTER_NOT_AUTHORIZED, OUT_OF_ORDER, NOT_AUTHENTICATED, INVALID_RECORD = 30, 31, 45, 58, 87
 # The library's own, for which the mock closes the connection.
 DISCONNECT = -195
 
@@ -106,7 +107,7 @@ class Front(Proxy):
 
     def amended(self, kind: int, version: int, answer: bytes) -> bytes:
         far, near = LOOPBACK.encode() + struct.pack(">i", self.far_port), b"localhost" + struct.pack(">i", self.port)
-        return answer.replace(far, near) if kind == METADATA else answer
+        return answer.replace(far, near) if kind in (METADATA, FIND_COORDINATOR) else answer
 
 
 class GuardedFront(Front):

@@ -14,8 +14,7 @@ namespace trickle::destination::kafka {
 namespace {
 
 constexpr const char *sync_header = "trickle.sync";
-/// In milliseconds. The host is to be asked at least once a second.
-constexpr int glance = 100, longest_call = 1000;
+constexpr std::size_t least_timeout_ms = 100;
 constexpr std::size_t kilobyte = 1024, buffer_size = 16 * kilobyte * kilobyte;
 
 using Config = std::unique_ptr<rd_kafka_conf_t, void (*)(rd_kafka_conf_t *)>;
@@ -51,7 +50,7 @@ void set_login(const Config &config, const Host &host, bool has_tls) {
     set(config, "ssl.key.location", host.option("key_file"));
 }
 
-Config config_of(const Host &host, rd_kafka_type_t type) {
+Config config_of(const Host &host, rd_kafka_type_t type, const char *group) {
     std::optional<Brokers> brokers = Brokers::parse(host.option("url") ? host.option("url") : "");
     if (!brokers)
         throw Failure("the server has no sound url");
@@ -67,8 +66,14 @@ Config config_of(const Host &host, rd_kafka_type_t type) {
         set(config, "partitioner", "murmur2_random");
         set(config, "compression.codec", host.option("compression"));
         set(config, "message.max.bytes", max_message_size(host));
-        set(config, "message.timeout.ms", std::max<std::size_t>(host.timeout().count(), glance));
+        set(config, "message.timeout.ms", std::max<std::size_t>(host.timeout().count(), least_timeout_ms));
         set(config, "queue.buffering.max.kbytes", (buffer_size + max_message_size(host)) / kilobyte);
+    } else if (group) {
+        set(config, "group.id", group);
+        set(config, "enable.auto.commit", "false");
+        // It joins no group. But closing it waits this long for a commit that is on its way.
+        set(config, "session.timeout.ms", "2000");
+        set(config, "socket.timeout.ms", "6000");
     } else {
         set(config, "enable.partition.eof", "true");
         set(config, "auto.offset.reset", "earliest");
@@ -112,9 +117,9 @@ std::size_t max_message_size(const Host &host) {
     return size ? positive_number(size) : usual;
 }
 
-Client::Client(const Host &host, rd_kafka_type_t type)
+Client::Client(const Host &host, rd_kafka_type_t type, const char *group)
     : host_(host), writer_(std::string(host.sync.name) + ' ' + host.sync.id) {
-    Config config = config_of(host, type);
+    Config config = config_of(host, type, group);
     // Only this one is called in the library's threads. The others are called by a poll.
     rd_kafka_conf_set_log_cb(config.get(), [](const rd_kafka_t *, int, const char *, const char *) {});
     rd_kafka_conf_set_opaque(config.get(), this);
@@ -236,14 +241,13 @@ int Client::count_partitions(const std::string &topic) {
 }
 
 void Producer::send(const std::string &topic, const Message &message, std::size_t tag) {
-    std::string claim = message.claim.empty() ? "" : claimant_ + std::string(message.claim);
     while (!loss_) {
         rd_kafka_resp_err_t error = rd_kafka_producev(
             handle(), RD_KAFKA_V_RKT(topic_named(topic)), RD_KAFKA_V_PARTITION(message.partition),
             RD_KAFKA_V_MSGFLAGS(RD_KAFKA_MSG_F_COPY), RD_KAFKA_V_KEY(message.key.data(), message.key.size()),
             RD_KAFKA_V_VALUE(const_cast<char *>(message.value.data()), message.value.size()),
-            RD_KAFKA_V_HEADER(sync_header, (claim.empty() ? writer_ : claim).c_str(), -1),
-            RD_KAFKA_V_OPAQUE(reinterpret_cast<void *>(tag)), RD_KAFKA_V_END);
+            RD_KAFKA_V_HEADER(sync_header, writer_.c_str(), -1), RD_KAFKA_V_OPAQUE(reinterpret_cast<void *>(tag)),
+            RD_KAFKA_V_END);
         if (error != RD_KAFKA_RESP_ERR__QUEUE_FULL)
             return error ? note_loss(tag, error, error == RD_KAFKA_RESP_ERR_MSG_SIZE_TOO_LARGE) : void();
         // The queue empties within message.timeout.ms, one way or the other.
@@ -261,14 +265,13 @@ std::optional<Producer::Loss> Producer::flush() {
 }
 
 void Reader::read(const std::string &topic, std::int64_t offset,
-                  const std::function<void(const Message &, bool)> &visit, std::size_t most) {
+                  const std::function<void(const Message &, bool)> &visit) {
     std::size_t count = count_partitions(topic);
     queue_.reset(rd_kafka_queue_new(handle()));
     for (topic_read_ = topic_named(topic); std::cmp_less(partitions_read_, count); partitions_read_++)
         if (rd_kafka_consume_start_queue(topic_read_, partitions_read_, offset, queue_.get()) != 0)
             throw Failure("could not read topic " + topic + ": " + explained(rd_kafka_last_error()));
     std::set<std::int32_t> ended;
-    std::vector<std::size_t> shown(count);
     for (Clock::time_point heard_at = Clock::now(); ended.size() < count;) {
         check_patience(heard_at);
         std::unique_ptr<rd_kafka_message_t, void (*)(rd_kafka_message_t *)> got(
@@ -287,12 +290,8 @@ void Reader::read(const std::string &topic, std::int64_t offset,
             std::size_t size = 0;
             if (!rd_kafka_message_headers(got.get(), &headers))
                 rd_kafka_header_get_last(headers, sync_header, &name, &size);
-            std::string_view header = view_of(name, size),
-                             claim = header.starts_with(claimant_) ? header.substr(claimant_.size()) : "";
-            visit({view_of(got->key, got->key_len), view_of(got->payload, got->len), got->partition, claim},
-                  !claim.empty() || header == writer_);
-            if (++shown.at(got->partition) == most)
-                ended.insert(got->partition);
+            visit({view_of(got->key, got->key_len), view_of(got->payload, got->len), got->partition},
+                  view_of(name, size) == writer_);
         }
         heard_at = Clock::now();
     }

@@ -36,7 +36,10 @@ class Client {
     int count_partitions(const std::string &topic);
 
   protected:
-    Client(const Host &host, rd_kafka_type_t type);
+    /// In milliseconds. The host is to be asked at least once a second.
+    static constexpr int glance = 100, longest_call = 1000;
+
+    Client(const Host &host, rd_kafka_type_t type, const char *group = nullptr);
 
     rd_kafka_t *handle() const { return handle_.get(); }
     rd_kafka_topic_t *topic_named(const std::string &name);
@@ -58,8 +61,8 @@ class Client {
     void note_loss(std::size_t tag, rd_kafka_resp_err_t error, bool is_certain = false) noexcept;
 
     const Host &host_;
-    /// What a header of each message says of the sync, and how that of a claim begins.
-    std::string writer_, claimant_ = writer_ + " claim ";
+    /// What a header of each message says of the sync.
+    std::string writer_;
     std::optional<Loss> loss_;
     Clock::time_point reported_at_;
     std::unique_ptr<rd_kafka_queue_t, void (*)(rd_kafka_queue_t *)> queue_{nullptr, rd_kafka_queue_destroy};
@@ -85,8 +88,6 @@ struct Message {
     std::string_view key, value;
     /// By default, where a Java client puts the key.
     std::int32_t partition = RD_KAFKA_PARTITION_UA;
-    /// Names its record, if this sync has sent it before it knew that the topic was its own. Else it is empty.
-    std::string_view claim = {};
 };
 
 class Producer : public Client {
@@ -109,10 +110,9 @@ class Reader : public Client {
   public:
     explicit Reader(const Host &host) : Client(host, RD_KAFKA_CONSUMER) {}
 
-    /// Shows each message from that offset of each partition to its end, and whether this sync has written it. It may
-    /// stop after `most` of each.
+    /// Shows each message from that offset of each partition to its end, and whether this sync has written it.
     void read(const std::string &topic, std::int64_t offset,
-              const std::function<void(const Message &, bool is_own)> &visit, std::size_t most = SIZE_MAX);
+              const std::function<void(const Message &, bool is_own)> &visit);
 };
 
 } // namespace trickle::destination::kafka

@@ -1,7 +1,7 @@
 // Kafka: a topic for each table, and a message for each record. trickle keeps the checkpoint, and moves it once every
 // message has been reported as stored. A message that fails can leave a gap, so all that follow it are sent again too,
 // and the last message of each key is right in the end.
-#include "destinations/kafka/client.hpp"
+#include "destinations/kafka/claim.hpp"
 #include "destinations/kafka/envelope.hpp"
 #include "destinations/options.hpp"
 #include "destinations/progress.hpp"
@@ -15,11 +15,6 @@ namespace {
 /// More than one message, since a partition's last offsets may be those of transactions' markers.
 constexpr std::int64_t tail = RD_KAFKA_OFFSET_TAIL(10);
 
-/// What the header of a claim calls it. A retry has the same record.
-std::string name_of(const TrickleRecord &record) {
-    return std::to_string(record.position) + '.' + std::to_string(record.ordinal) + '.' + std::to_string(record.part);
-}
-
 class Connection {
   public:
     explicit Connection(const Host &host);
@@ -28,15 +23,12 @@ class Connection {
     bool write(const TrickleBatch &batch);
 
   private:
-    /// For the first of the records. With `is_sent`, that is the first that it has sent there.
-    void require_topic(Records rest, bool is_sent = false);
-    const TrickleRecord *find_claim(Records rest);
-    void retract(const TrickleRecord &record);
-    /// Returns the bytes. `mark` follows the name of a claim.
-    std::size_t send(const TrickleRecord &record, std::size_t tag, const char *mark = "");
+    /// An empty one is claimed only if there is something to send.
+    void require_topic(std::uint32_t target, bool is_to_send = true);
+    /// Returns the bytes.
+    std::size_t send(const TrickleRecord &record, std::size_t tag);
     std::optional<Producer::Loss> flush();
-    /// For the first of the records.
-    void truncate(Records rest);
+    void truncate(const TrickleRecord &record);
     void bury_keys(const std::string &topic);
 
     const Host &host_;
@@ -45,6 +37,7 @@ class Connection {
     std::vector<Table> tables_;
     /// For each target, whether its topic is known to be this sync's.
     std::vector<bool> is_own_;
+    std::optional<Claims> claims_;
     /// The most bytes to send before a flush. It falls until the brokers take them, which finds a topic's own limit.
     std::size_t window_ = SIZE_MAX;
     Progress stored_;
@@ -73,87 +66,32 @@ Occupancy Connection::inspect(std::uint32_t target) {
 }
 
 /// trickle calls inspect() only before a snapshot, and a new url or prefix leads to other topics without one.
-///
-/// Kafka has no lock. But an empty topic gets one record and then another look, so of two syncs that begin together at
-/// least one sees the other. It takes that record back. Such claims give it no right to go on.
-void Connection::require_topic(Records rest, bool is_sent) {
-    const TrickleRecord &record = rest[0];
-    const std::string &topic = tables_[record.target].topic();
-    if (is_own_[record.target])
+void Connection::require_topic(std::uint32_t target, bool is_to_send) {
+    const std::string &topic = tables_[target].topic();
+    if (is_own_[target])
         return;
     // Brokers that are creating it may say for a moment that there is none.
     constexpr Milliseconds pause(200);
     for (int tries = 10; producer_->count_partitions(topic) == 0; host_.pause(pause))
         if (--tries == 0)
             throw Failure("topic " + topic + " does not exist; create it, or let the brokers create topics");
-    bool has_own = false, is_settled = false, has_others = false;
-    if (!host_.sync.may_replace)
-        Reader(host_).read(topic, tail, [&](const Message &message, bool is_own) {
-            (is_own ? has_own : has_others) = true;
-            is_settled |= is_own && message.claim.empty();
+    bool is_empty = true, is_own = host_.sync.may_replace;
+    if (!is_own)
+        Reader(host_).read(topic, tail, [&](const Message &, bool has_written) {
+            is_empty = false;
+            is_own |= has_written;
         });
-    if (has_others && !is_settled) {
-        if (const TrickleRecord *claim = is_sent ? &record : find_claim(rest);
-            claim && claim->operation < TRICKLE_TRUNCATE)
-            retract(*claim);
-        throw Failure("topic " + topic +
-                      R"( has messages that this sync has not written; to take it over, rebuild the sync with )"
-                      R"("on_existing" set to "replace")");
-    }
-    is_own_[record.target] = host_.sync.may_replace || has_own;
+    if (!is_own && is_empty && !is_to_send)
+        return;
+    if (!is_own && !(is_empty && (claims_ ? *claims_ : claims_.emplace(host_)).claim(topic)))
+        throw Failure(
+            "topic " + topic +
+            (is_empty ? " has been claimed by another sync" : " has messages that this sync has not written") +
+            R"(; to take it over, rebuild the sync with "on_existing" set to "replace")");
+    is_own_[target] = true;
 }
 
-/// For a sync that was cut off before its second look. The topic was empty at its first, so a claim is near the start.
-const TrickleRecord *Connection::find_claim(Records rest) {
-    constexpr std::size_t near = 100'000;
-    std::set<std::string> claims;
-    Reader(host_).read(
-        tables_[rest[0].target].topic(), RD_KAFKA_OFFSET_BEGINNING,
-        [&](const Message &message, bool) { claims.emplace(message.claim); }, near);
-    auto found = std::ranges::find_if(rest, [&](const TrickleRecord &record) {
-        return record.target == rest[0].target && claims.contains(name_of(record));
-    });
-    return found != rest.end() ? &*found : nullptr;
-}
-
-/// Makes the key's last message what it would be without this sync. It looks again, since the other may be writing.
-/// With no key, it sends the opposite change.
-void Connection::retract(const TrickleRecord &record) {
-    constexpr const char *mark = " undone";
-    Table &table = tables_[record.target];
-    std::string undoing = name_of(record) + mark;
-    if (record.key.data)
-        table.write_key(key_, record.key);
-    for (;;) {
-        std::optional<std::string> last, theirs;
-        bool is_undone = false, has_theirs = false;
-        Reader(host_).read(table.topic(), RD_KAFKA_OFFSET_BEGINNING, [&](const Message &message, bool is_own) {
-            is_undone |= message.claim == undoing;
-            if (!record.key.data || message.key != key_)
-                return;
-            last = message.value.data() ? std::optional<std::string>(message.value) : std::nullopt;
-            // Compaction may have left only this sync's copy of theirs.
-            theirs = !is_own || (!has_theirs && message.claim == undoing) ? last : theirs;
-            has_theirs |= !is_own;
-        });
-        if (record.key.data ? last == theirs : is_undone)
-            return;
-        if (record.key.data) {
-            producer_->send(table.topic(),
-                            {.key = key_, .value = theirs ? *theirs : std::string_view(), .claim = undoing});
-        } else {
-            TrickleRecord opposite = record;
-            opposite.operation = record.operation == TRICKLE_DELETE ? TRICKLE_INSERT : TRICKLE_DELETE;
-            opposite.old_document = {};
-            send(opposite, 0, mark);
-        }
-        if (std::optional<Producer::Loss> loss = flush())
-            throw Failure("topic " + table.topic() +
-                          " is another's, and keeps a message of this sync: " + producer_->explained(loss->error));
-    }
-}
-
-std::size_t Connection::send(const TrickleRecord &record, std::size_t tag, const char *mark) {
+std::size_t Connection::send(const TrickleRecord &record, std::size_t tag) {
     constexpr std::size_t room_for_framing = 200;
     Table &table = tables_[record.target];
     const std::string &topic = table.topic();
@@ -163,8 +101,6 @@ std::size_t Connection::send(const TrickleRecord &record, std::size_t tag, const
         table.write_key(key_, record.key);
         message = {key_};
     }
-    std::string claim = is_own_[record.target] ? "" : name_of(record) + mark;
-    message.claim = claim;
     table.write_value(value_, record);
     // The change is no poison for the size of its old row.
     if (record.old_document.data && message.key.size() + value_.size() + room_for_framing > max_size_) {
@@ -172,7 +108,7 @@ std::size_t Connection::send(const TrickleRecord &record, std::size_t tag, const
         shorter.old_document = {};
         table.write_value(value_, shorter);
     }
-    producer_->send(topic, {message.key, value_, message.partition, claim}, tag);
+    producer_->send(topic, {message.key, value_, message.partition}, tag);
     if (record.operation == TRICKLE_DELETE && record.key.data)
         producer_->send(topic, message, tag);
     return message.key.size() + value_.size();
@@ -226,20 +162,14 @@ void Connection::bury_keys(const std::string &topic) {
 }
 
 /// Debezium's snapshots do not begin with a "t", but a table with no key has no other way to lose its old rows.
-void Connection::truncate(Records rest) {
-    const TrickleRecord &record = rest[0];
-    require_topic(rest);
+void Connection::truncate(const TrickleRecord &record) {
     const std::string &topic = tables_[record.target].topic();
     bool is_keyed = host_.targets()[record.target].is_keyed;
     const char *events = host_.option("truncate_events");
-    if ((!events || std::string_view(events) == "true") &&
-        (!(record.flags & TRICKLE_RECORD_OF_SNAPSHOT) || (!is_keyed && inspect(record.target).has_rows))) {
-        // A "t" could not be taken back, so its claim is a message with nothing in it.
-        if (!is_own_[record.target]) {
-            producer_->send(topic, {.partition = 0, .claim = name_of(record)});
-            flush();
-            require_topic(rest, true);
-        }
+    bool has_event = (!events || std::string_view(events) == "true") &&
+                     (!(record.flags & TRICKLE_RECORD_OF_SNAPSHOT) || (!is_keyed && inspect(record.target).has_rows));
+    require_topic(record.target, has_event);
+    if (has_event) {
         send(record, 0);
         // A compacted topic refuses a message with no key, and the tombstones do for it.
         if (std::optional<Producer::Loss> loss = flush();
@@ -254,14 +184,12 @@ bool Connection::write(const TrickleBatch &batch) {
     Records records = records_of(batch);
     for (std::size_t next = stored_.covered(batch, records); next < records.size();) {
         std::size_t end = next, bytes = 0;
-        bool claims = false;
-        for (; end < records.size() && records[end].operation < TRICKLE_TRUNCATE && bytes < window_ && !claims; end++) {
-            require_topic(records.subspan(end));
+        for (; end < records.size() && records[end].operation < TRICKLE_TRUNCATE && bytes < window_; end++) {
+            require_topic(records[end].target);
             bytes += send(records[end], end);
-            claims = !is_own_[records[end].target];
         }
         if (end == next && records[end++].operation == TRICKLE_TRUNCATE)
-            truncate(records.subspan(next));
+            truncate(records[next]);
         host_.meanwhile();
         std::optional<Producer::Loss> loss = flush();
         if (loss && (loss->is_certain || end - next == 1)) {
@@ -276,10 +204,9 @@ bool Connection::write(const TrickleBatch &batch) {
         }
         if (loss)
             window_ = std::min(window_, bytes) / 2 + 1;
-        else if (claims)
-            require_topic(records.subspan(end - 1), true);
         next = loss ? loss->tag : end;
     }
+    claims_.reset();
     return true;
 }
 
