@@ -172,7 +172,9 @@ enum TrickleOperation {
 #define TRICKLE_RECORD_FRESH 0x2U
 #define TRICKLE_RECORD_ENDS_TRANSACTION 0x4U
 #define TRICKLE_RECORD_OF_SNAPSHOT 0x8U
-/* Since version 2, and only with the one before. Its transaction is one piece of the table, among other changes. */
+/* Since version 2, and only with the one before. Its transaction is one piece of the table, among other changes.
+ * Or, if it has an xid, it is a row with no key that has come ahead of its piece, because the next record deletes it.
+ */
 #define TRICKLE_RECORD_OF_BACKFILL 0x10U
 
 typedef struct TrickleRecord {

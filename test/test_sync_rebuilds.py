@@ -130,23 +130,6 @@ def test_logs_other_tables_go_on_while_one_is_copied(database, session, destinat
 
 
 @only("nats")
-def test_log_gets_a_table_with_no_key_whole_and_then_the_transactions_that_follow(session, destination):
-    session.execute("CREATE TABLE tag AS SELECT n / 2 AS id, 1 AS v FROM generate_series(1, 5000) n")
-    create_stream(session, "item", "tag", name="both")
-    sync = Sync(session, destination).create("both")
-    sync.catch_up()
-    until(lambda: sync.shown("NOT is_in_snapshot"))
-    before = len(destination.messages("out"))
-    sync.pause()
-    sync.rebuild(columns={"tag": ["id"]})
-    session.execute("DELETE FROM tag WHERE id = 2500; INSERT INTO item VALUES (100)")
-    sync.alter("ACTIVE")
-    until(lambda: len(destination.messages("out")) >= before + 5003)
-    subjects = [message["subject"] for message in destination.messages("out")[before:]]
-    assert ["item" in subject for subject in subjects] == [False] * 5002 + [True]
-
-
-@only("nats")
 def test_relay_does_not_skip_a_log_past_the_snapshot_that_it_is_being_given(database, session, destination):
     sync = start(session, destination)
     Group.create(session, name="quiet", stream="both", holder=None)

@@ -931,6 +931,9 @@ CREATE TABLE trickle_control.insertion (
     leaf oid NOT NULL,
     key_index oid NOT NULL,
     last_key bytea NOT NULL,
+    -- Or, where no index will do: the snapshot that has the table's rows, and how many of them are in pieces.
+    snapshot_id bigint NOT NULL,
+    copied_rows bigint NOT NULL,
     -- It goes on once the group has been given this position.
     awaited_position bigint NOT NULL,
     PRIMARY KEY (stream, group_id, id)
@@ -1136,6 +1139,31 @@ CREATE TABLE trickle_control.kept_checkpoint (
     sync text COLLATE "C" NOT NULL,
     checkpoint text NOT NULL,
     PRIMARY KEY (server, sync)
+);
+
+-- A table that a log gets in pieces of a stored snapshot (sync/pipeline/tally.hpp).
+CREATE TABLE trickle_control.tally (
+    group_id oid NOT NULL,
+    id bigint NOT NULL,
+    relation oid NOT NULL,
+    -- The position of that snapshot, and the last whose changes have been counted.
+    since bigint NOT NULL,
+    through bigint NOT NULL,
+    -- It is left only until its counts are removed.
+    is_over boolean NOT NULL,
+    PRIMARY KEY (group_id, id)
+) WITH (fillfactor = 25);
+
+-- How things stand after one change, for the rows with one hash. The hash zero stands for a TRUNCATE.
+CREATE TABLE trickle_control.tally_count (
+    tally_id bigint NOT NULL,
+    row_hash bigint NOT NULL,
+    stream_position bigint NOT NULL,
+    ordinal bigint NOT NULL,
+    -- How many the log has, and how many the pieces to come must leave out.
+    held bigint NOT NULL,
+    early bigint NOT NULL,
+    PRIMARY KEY (tally_id, row_hash, stream_position, ordinal)
 );
 
 DROP FUNCTION trickle.drop_sync;

@@ -226,6 +226,9 @@ CREATE TABLE trickle_control.insertion (
     leaf oid NOT NULL,
     key_index oid NOT NULL,
     last_key bytea NOT NULL,
+    -- Or, where no index will do: the snapshot that has the table's rows, and how many of them are in pieces.
+    snapshot_id bigint NOT NULL,
+    copied_rows bigint NOT NULL,
     -- It goes on once the group has been given this position.
     awaited_position bigint NOT NULL,
     PRIMARY KEY (stream, group_id, id)

@@ -57,3 +57,28 @@ CREATE TABLE trickle_control.kept_checkpoint (
     checkpoint text NOT NULL,
     PRIMARY KEY (server, sync)
 );
+
+-- A table that a log gets in pieces of a stored snapshot (sync/pipeline/tally.hpp).
+CREATE TABLE trickle_control.tally (
+    group_id oid NOT NULL,
+    id bigint NOT NULL,
+    relation oid NOT NULL,
+    -- The position of that snapshot, and the last whose changes have been counted.
+    since bigint NOT NULL,
+    through bigint NOT NULL,
+    -- It is left only until its counts are removed.
+    is_over boolean NOT NULL,
+    PRIMARY KEY (group_id, id)
+) WITH (fillfactor = 25);
+
+-- How things stand after one change, for the rows with one hash. The hash zero stands for a TRUNCATE.
+CREATE TABLE trickle_control.tally_count (
+    tally_id bigint NOT NULL,
+    row_hash bigint NOT NULL,
+    stream_position bigint NOT NULL,
+    ordinal bigint NOT NULL,
+    -- How many the log has, and how many the pieces to come must leave out.
+    held bigint NOT NULL,
+    early bigint NOT NULL,
+    PRIMARY KEY (tally_id, row_hash, stream_position, ordinal)
+);

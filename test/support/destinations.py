@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import uuid
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -201,15 +202,17 @@ def encoded(text: str, kept: str) -> str:
 
 def applied(changes: Iterable[dict[str, Any]]) -> list[Document]:
     """The rows that a log's changes to one target leave."""
-    rows: dict[str, Document] = {}
+    rows: defaultdict[str, list[Document]] = defaultdict(list)
     for change in changes:
         if change["op"] == "TRUNCATE":
             rows.clear()
         elif change["op"] == "DELETE":
-            rows.pop(frozen(change.get("key", change.get("old"))), None)
+            del rows[frozen(change.get("key", change.get("old")))][-1:]
+        elif "key" in change:
+            rows[frozen(change["key"])] = [change["new"]]
         else:
-            rows[frozen(change.get("key", change["new"]))] = change["new"]
-    return list(rows.values())
+            rows[frozen(change["new"])].append(change["new"])
+    return [row for equal in rows.values() for row in equal]
 
 
 class Nats(Served):

@@ -55,7 +55,7 @@ void append_transaction(std::string &out, std::span<const std::string> names, Re
     out.append(R"({"stream_position": )").append(std::to_string(first.position));
     out.append(R"(, "xid": )").append(first.xid != 0 ? std::to_string(first.xid) : "null");
     out.append(R"(, "committed_at": )").append(commit_time_of(first));
-    out.append(R"(, "is_snapshot": )").append(json_of(first.flags & TRICKLE_RECORD_OF_SNAPSHOT));
+    out.append(R"(, "is_snapshot": )").append(json_of(first.xid == 0 && (first.flags & TRICKLE_RECORD_OF_SNAPSHOT)));
     out.append(R"(, "is_last": )").append(json_of(records.back().flags & TRICKLE_RECORD_ENDS_TRANSACTION));
     out += R"(, "changes": [)";
     for (const TrickleRecord &record : records)

@@ -98,7 +98,7 @@ StoredSnapshot store_snapshot(const Stream &stream, const Selection &selection, 
                          .frontier = frontier,
                          .shape = selected_part(present_shape(stream, GetActiveSnapshot()), selection),
                          .taken_at = GetCurrentTimestamp()};
-    pg::own_progress->steps = fresh.shape.leaves().size();
+    pg::own_progress->steps += fresh.shape.leaves().size();
     pg::wait_point("snapshot_taken");
 
     if (std::optional<StoredSnapshot> latest = snapshots.at_most({stream.view, PG_INT64_MAX});
@@ -113,7 +113,6 @@ StoredSnapshot store_snapshot(const Stream &stream, const Selection &selection, 
             }
         snapshots.insert(fresh);
     }
-    pg::end_progress();
     return fresh;
 }
 
@@ -180,6 +179,17 @@ void RowCopier::finish() {
     MemoryContextDelete(row_context_);
 }
 
+int64 copy_next_batch(int64 from, int64 after, StoredSnapshot &to) {
+    StoredBatch next = batches.at_least({to.stream, from, after + 1}).value_or(StoredBatch{});
+    if (next.first_row != after + 1)
+        ereport(ERROR, errcode(pg::feed_corrupt), errmsg("a stored snapshot lacks some of its rows"));
+    int64 first = to.rows + 1;
+    to.rows += next.last_row - after;
+    to.bytes += static_cast<int64>(pg::payload(next.batch).size());
+    batches.insert({to.stream, to.id, to.rows, first, next.source, next.batch});
+    return next.last_row;
+}
+
 void store_snapshot_row(const StoredSnapshot &stored) {
     snapshots.insert(stored);
 }
@@ -190,18 +200,20 @@ StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection) {
     CommandCounterIncrement();
     PushCopiedSnapshot(GetLatestSnapshot());
     StoredSnapshot stored = store_snapshot(stream, selection, feed::current_frontier());
+    pg::end_progress();
     PopActiveSnapshot();
     return stored;
 }
 
-PlacedSnapshot take_placed_snapshot(const Stream &stream, const Selection &selection) {
+PlacedSnapshots take_placed_snapshots(const Stream &stream, std::span<const Selection> selections) {
     pg::begin_progress(pg::Progress::Work::Snapshot, stream.view);
     bool is_in_the_way = pg::is_locked(pg::Lock::Order, stream.view, ExclusiveLock);
-    for (Oid leaf : lock_leaves(stream, selection)) {
-        Relation table = table_open(leaf, NoLock);
-        is_in_the_way |= pg::has_new_file(table);
-        table_close(table, NoLock);
-    }
+    for (const Selection &selection : selections)
+        for (Oid leaf : lock_leaves(stream, selection)) {
+            Relation table = table_open(leaf, NoLock);
+            is_in_the_way |= pg::has_new_file(table);
+            table_close(table, NoLock);
+        }
     if (is_in_the_way)
         ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
                 errmsg("cannot take a snapshot of stream \"%s\" behind its backlog in this transaction", stream.name()),
@@ -220,10 +232,13 @@ PlacedSnapshot take_placed_snapshot(const Stream &stream, const Selection &selec
                 errhint("Look at trickle.health(), and try again."));
     Cut found = cut.value_or(Cut{});
     feed::push_snapshot_of(found.frontier, earliest);
-    int64 id = store_snapshot(stream, selection, found.frontier).id;
+    pg::Vector<int64> ids;
+    for (const Selection &selection : selections)
+        ids.push_back(store_snapshot(stream, selection, found.frontier).id);
+    pg::end_progress();
     PopActiveSnapshot();
     UnregisterSnapshot(earliest);
-    return {id, found.position};
+    return {ids, found.position};
 }
 
 std::optional<StoredSnapshot> find_snapshot(Oid stream, int64 id) {

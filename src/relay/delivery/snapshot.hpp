@@ -45,20 +45,24 @@ class RowCopier {
     MemoryContext row_context_ = pg::make_context("trickle row");
 };
 
+/// Adds the batch that follows this many rows of another snapshot. Returns the number that its last row has there.
+int64 copy_next_batch(int64 from, int64 after, StoredSnapshot &to);
+
 void store_snapshot_row(const StoredSnapshot &stored);
 
 /// Of the selected tables as they are now. It keeps no writer waiting, and returns one that is stored already if
 /// nothing has changed since. The caller holds the Retain lock.
 StoredSnapshot take_snapshot(const Stream &stream, const Selection &selection);
 
-struct PlacedSnapshot {
-    int64 id;
+struct PlacedSnapshots {
+    /// One for each selection.
+    pg::Vector<int64> ids;
     int64 position;
 };
 
 /// The same, but of the rows exactly as the transactions before some new position have left them, with nothing of the
 /// present transaction's. So it can follow a backlog, and no change has to be skipped for it.
-PlacedSnapshot take_placed_snapshot(const Stream &stream, const Selection &selection);
+PlacedSnapshots take_placed_snapshots(const Stream &stream, std::span<const Selection> selections);
 
 std::optional<StoredSnapshot> find_snapshot(Oid stream, int64 id);
 /// Of a backfill for this group.

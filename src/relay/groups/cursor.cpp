@@ -185,13 +185,19 @@ void reseed_group(const Stream &stream, Standing &standing, Start start, const c
         count_reseed(standing.group, reason);
 }
 
-void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oid> left_out) {
+void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oid> left_out,
+                    std::span<const Oid> in_pieces) {
     Checkpoint &checkpoint = standing.checkpoint;
     ForceSyncCommit();
     require_mended(stream, standing);
     // Until this commits, the relay finds nothing at the snapshot's position, and would skip the group past it.
     pg::lock(pg::Lock::Cursor, checkpoint.group, ExclusiveLock);
-    PlacedSnapshot snapshot = take_placed_snapshot(stream, standing.selection.without(left_out));
+    pg::Vector<Selection> selections = {standing.selection.without(left_out)};
+    for (Oid table : in_pieces)
+        selections.push_back(standing.selection.only(table));
+    PlacedSnapshots snapshot = take_placed_snapshots(stream, selections.span());
+    for (int i = 1; Oid table : in_pieces)
+        ask_for_insertion(standing.group, table, snapshot.ids[i++]);
     standing.progress = get_progress(stream.view);
     bool replaces_first =
         checkpoint.snapshot != 0 && !has_changes_between(standing, checkpoint.position, snapshot.position);
@@ -200,7 +206,7 @@ void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oi
         (checkpoint.later_snapshot != 0 && standing.hint().delivered >= checkpoint.later_snapshot_position))
         end_leases(standing.group);
     checkpoint.snapshot = replaces_first ? 0 : checkpoint.snapshot;
-    checkpoint.later_snapshot = snapshot.id;
+    checkpoint.later_snapshot = snapshot.ids[0];
     checkpoint.later_snapshot_position = snapshot.position;
     checkpoint.later_snapshot_epoch =
         pg::next_token(std::max(checkpoint.snapshot_epoch, checkpoint.later_snapshot_epoch));

@@ -19,8 +19,10 @@ void reseed_group(const Stream &stream, Standing &standing, Start start, const c
 
 void count_reseed(Group &group, const char *reason);
 
-/// Has it get a new snapshot once it has read its backlog. It takes the group's Cursor lock.
-void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oid> left_out = {});
+/// Has it get a new snapshot once it has read its backlog. It takes the group's Cursor lock. The rows of the tables
+/// `in_pieces`, which are among those left out, are stored at the same position, and follow as backfills.
+void queue_snapshot(const Stream &stream, Standing &standing, std::span<const Oid> left_out = {},
+                    std::span<const Oid> in_pieces = {});
 
 /// Moves it there, if all that follows the position is still kept. Returns whether it did.
 bool rewind_group(Standing &standing, int64 position, bool may_precede_start = false);

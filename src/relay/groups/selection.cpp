@@ -317,8 +317,14 @@ Selection Selection::without(std::span<const Oid> tables) const {
     return rest;
 }
 
+Selection Selection::only(Oid table) const {
+    Selection one = *this;
+    one.only_ = table;
+    return one;
+}
+
 std::optional<Choice> Selection::choice_for(Oid table) const {
-    if (std::ranges::count(left_out_, table) > 0)
+    if (std::ranges::count(left_out_, table) > 0 || only_.value_or(table) != table)
         return std::nullopt;
     if (const Choice *found = std::ranges::find(choices_, table, &Choice::table); found != choices_.end())
         return *found;

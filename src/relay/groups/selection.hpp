@@ -78,6 +78,7 @@ class Selection {
 
     /// One that wants nothing of these tables. It is not for storing.
     Selection without(std::span<const Oid> tables) const;
+    Selection only(Oid table) const;
 
     /// Empty if it wants nothing of the table.
     std::optional<Choice> choice_for(Oid table) const;
@@ -105,6 +106,7 @@ class Selection {
     pg::Vector<Choice> choices_;
     bool wants_others_ = true;
     std::span<const Oid> left_out_;
+    std::optional<Oid> only_;
 };
 
 } // namespace trickle::relay

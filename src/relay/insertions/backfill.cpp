@@ -136,6 +136,19 @@ class KeyScan {
     bool is_at_nulls_ = false;
 };
 
+StoredSnapshot begin_piece(const Insertion &insertion, const Shape &shape, LogWriter &log) {
+    return {.stream = insertion.stream,
+            .id = -log.append_empty(),
+            .frontier = {},
+            .shape = shape,
+            .taken_at = GetCurrentTimestamp(),
+            .group = insertion.group};
+}
+
+bool is_full_piece(const StoredSnapshot &piece) {
+    return piece.rows >= max_piece_rows || piece.bytes >= max_piece_bytes;
+}
+
 } // namespace
 
 bool copy_pieces(Insertion &insertion, const Standing &standing, const Table &table, Snapshot snapshot,
@@ -154,17 +167,12 @@ bool copy_pieces(Insertion &insertion, const Standing &standing, const Table &ta
     KeyScan scan(leaf, index, snapshot, insertion.last_key);
     TupleTableSlot *row = scan.next();
     for (int pieces = 0; row && pieces < pieces_at_once; pieces++) {
-        StoredSnapshot piece{.stream = insertion.stream,
-                             .id = -log.append_empty(),
-                             .frontier = {},
-                             .shape = shape,
-                             .taken_at = GetCurrentTimestamp(),
-                             .group = insertion.group};
+        StoredSnapshot piece = begin_piece(insertion, shape, log);
         RowCopier copier(piece, leaf);
         // Rows that share a hash, or a null, go in one piece.
         for (bool is_full = false; row && (!is_full || scan.key() == insertion.last_key); row = scan.next()) {
             copier.add(row);
-            if ((is_full = piece.rows >= max_piece_rows || piece.bytes >= max_piece_bytes))
+            if ((is_full = is_full_piece(piece)))
                 insertion.last_key = scan.key();
         }
         copier.finish();
@@ -175,6 +183,22 @@ bool copy_pieces(Insertion &insertion, const Standing &standing, const Table &ta
     table_close(leaf, NoLock);
     pg::wait_point("backfill_copied");
     return row == nullptr;
+}
+
+bool copy_stored_pieces(Insertion &insertion, const Standing &standing, const Table &table, LogWriter &log) {
+    // It is gone only if the group has been cut off, and so gets a new one.
+    int64 rows = find_snapshot(insertion.stream, insertion.snapshot).value_or(StoredSnapshot{}).rows;
+    Table whole = table;
+    whole.columns = table.columns.copy();
+    Shape shape = selected_part({{whole}}, standing.selection);
+    for (int pieces = 0; insertion.copied_rows < rows && pieces < pieces_at_once; pieces++) {
+        StoredSnapshot piece = begin_piece(insertion, shape, log);
+        while (insertion.copied_rows < rows && !is_full_piece(piece))
+            insertion.copied_rows = copy_next_batch(insertion.snapshot, insertion.copied_rows, piece);
+        store_snapshot_row(piece);
+    }
+    pg::wait_point("backfill_copied");
+    return insertion.copied_rows >= rows;
 }
 
 } // namespace trickle::relay

@@ -20,6 +20,8 @@ const ControlTable<Insertion> insertions("insertion", [](Insertion &row, pg::Col
     column("leaf", row.leaf);
     column("key_index", row.index);
     column("last_key", row.last_key);
+    column("snapshot_id", row.snapshot);
+    column("copied_rows", row.copied_rows);
     column("awaited_position", row.awaited_position);
 });
 
@@ -41,6 +43,8 @@ bool backfill(Insertion &insertion, const Standing &standing, const Shape &shape
         table && standing.selection.choice_for(table->root) ? first_leaf_from(*table, insertion.leaf) : InvalidOid;
     if (!OidIsValid(leaf))
         return true;
+    if (insertion.snapshot != 0)
+        return copy_stored_pieces(insertion, standing, *table, log);
     if (!CheckRelationOidLockedByMe(leaf, AccessShareLock, true))
         return false;
     if (std::exchange(insertion.leaf, leaf) != leaf)
@@ -58,12 +62,11 @@ void cancel_insertion(const Group &group, Oid table) {
             remove(old);
 }
 
-void ask_for_insertion(const Group &group, Oid table) {
-    int64 latest = 0;
-    for (const Insertion &old : insertions.select({group.stream, group.id}))
-        latest = old.id;
+void ask_for_insertion(const Group &group, Oid table, int64 snapshot) {
+    int64 latest = insertions.at_most({group.stream, group.id, PG_INT64_MAX}).value_or(Insertion{}).id;
     cancel_insertion(group, table);
-    insertions.insert({group.stream, group.id, latest + 1, table});
+    insertions.insert(
+        {.stream = group.stream, .group = group.id, .id = latest + 1, .table = table, .snapshot = snapshot});
     summon_relay_at_commit();
 }
 
@@ -102,6 +105,10 @@ void remove_insertions(const Group &group) {
     remove_snapshots_if(group.stream, [&](const StoredSnapshot &stored) { return stored.group == group.id; });
 }
 
+bool is_backfilling_from(const Group &group, int64 snapshot) {
+    return std::ranges::count(insertions.select({group.stream, group.id}), snapshot, &Insertion::snapshot) > 0;
+}
+
 bool has_insertions(Oid stream, std::optional<feed::ConsumerId> group) {
     return group ? insertions.has({stream, *group}) : insertions.has({stream});
 }
@@ -121,7 +128,7 @@ Inserter::Inserter(const Stream &stream) : stream_(stream.view) {
             continue;
         // Neither TRUNCATE nor a rewrite leaves an older snapshot its rows.
         if (const Table *table = schema_version_at(stream_, PG_INT64_MAX).shape.find(insertion->table))
-            if (Oid leaf = first_leaf_from(*table, insertion->leaf); OidIsValid(leaf))
+            if (Oid leaf = first_leaf_from(*table, insertion->leaf); OidIsValid(leaf) && insertion->snapshot == 0)
                 ConditionalLockRelationOid(leaf, AccessShareLock);
         due_.push_back(*insertion);
     }

@@ -15,12 +15,14 @@ struct Insertion {
     Oid leaf = InvalidOid;
     Oid index = InvalidOid;
     std::string_view last_key = "";
+    int64 snapshot = 0;
+    int64 copied_rows = 0;
     int64 awaited_position = 0;
 };
 
 /// For a backfill of the table, which begins again if there is one; or with none, for the dead letters that are due.
-/// The caller holds the group's Cursor lock.
-void ask_for_insertion(const Group &group, Oid table);
+/// With a snapshot, the backfill has the rows that are stored in that. The caller holds the group's Cursor lock.
+void ask_for_insertion(const Group &group, Oid table, int64 snapshot = 0);
 /// Under that lock too. The pieces that are stored stay.
 void cancel_insertion(const Group &group, Oid table);
 /// For the tables that have been added to the stream since the last call, under that lock too.
@@ -31,6 +33,7 @@ void look_for_backfills_again(const Standing &standing);
 pg::Vector<Oid> backfills_of(const Group &group);
 /// With the pieces that are stored. The caller holds that lock, and shares the Retain lock.
 void remove_insertions(const Group &group);
+bool is_backfilling_from(const Group &group, int64 snapshot);
 bool has_insertions(Oid stream, std::optional<feed::ConsumerId> group = {});
 
 /// One round's part of them.

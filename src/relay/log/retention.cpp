@@ -185,7 +185,8 @@ void trim_stream(const Stream &stream, int server_cap) {
     remove_snapshots_if(stream.view, [&](const StoredSnapshot &stored) {
         return std::ranges::none_of(standings, [&](const Standing &each) {
             return stored.id == each.checkpoint.snapshot || stored.id == each.checkpoint.later_snapshot ||
-                   (stored.group == each.group.id && stored.position() > each.position());
+                   (OidIsValid(stored.group) ? stored.group == each.group.id && stored.position() > each.position()
+                                             : is_backfilling_from(each.group, stored.id));
         });
     });
     end_old_subscriptions(stream.view, progress.retained_after);

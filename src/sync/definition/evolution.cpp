@@ -5,6 +5,7 @@
 #include "relay/insertions/insertions.hpp"
 #include "sync/definition/seeding.hpp"
 #include "sync/pipeline/worker.hpp"
+#include "sync/pipeline/tally.hpp"
 
 namespace trickle::sync {
 
@@ -146,7 +147,7 @@ Evolved evolve(Generation &generation, int64 position, bool is_asked) {
     Extent extent = std::ranges::all_of(old.all, [&](const Target &target) { return targets.find(target.table); })
                         ? Extent::None
                         : Extent::Other;
-    pg::Vector<Oid> to_backfill, unfilled = generation.unfilled_tables();
+    pg::Vector<Oid> to_backfill, tallied = settle_tallies(generation), unfilled = generation.unfilled_tables();
     bool is_stuck = is_early;
     for (Target &target : targets.all) {
         const relay::Table &table = *version.shape.find(target.table), *was = before.find(target.table);
@@ -161,7 +162,10 @@ Evolved evolve(Generation &generation, int64 position, bool is_asked) {
             evolution.needs_rows = true;
             is_stuck |= !is_latest;
         }
-        is_stuck |= (evolution.needs_rows || unfilled.contains(target.table)) && !target.can_be_backfilled();
+        // A tally knows rows by the columns that the mapping had.
+        is_stuck |= tallied.contains(target.table)
+                        ? evolution.needs_rows || evolution.extent > Extent::Unnoticed
+                        : (evolution.needs_rows || unfilled.contains(target.table)) && !target.has_key_index();
         extent = std::max(extent, evolution.extent);
         if (evolution.needs_rows)
             to_backfill.push_back(target.table);

@@ -10,6 +10,7 @@
 #include "pg/session/settings.hpp"
 #include "relay/insertions/insertions.hpp"
 #include "relay/delivery/snapshot.hpp"
+#include "sync/pipeline/tally.hpp"
 
 extern "C" {
 #include "utils/uuid.h"
@@ -107,6 +108,7 @@ void Generation::store() const {
 
 void Generation::forget(feed::ConsumerId id) {
     generations.remove({id});
+    end_tallies(id);
 }
 
 Oid Generation::owner() const {
@@ -192,7 +194,7 @@ void Generation::forget_failures() {
 pg::Vector<Oid> Generation::unfilled_tables() const {
     pg::Vector<Oid> tables = relay::backfills_of(group());
     for (const relay::StoredSnapshot &piece : relay::snapshots_of(group().stream))
-        if (piece.group == id() && piece.position() > standing.position() && !precedes_snapshot(piece.position()))
+        if (piece.group == id() && piece.position() > standing.position())
             for (const relay::Table &table : piece.shape.tables)
                 tables.intern(table.root);
     return tables;

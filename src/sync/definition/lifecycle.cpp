@@ -19,6 +19,7 @@
 #include "sync/pipeline/worker.hpp"
 #include "sync/definition/evolution.hpp"
 #include "sync/definition/scope.hpp"
+#include "sync/pipeline/tally.hpp"
 
 extern "C" {
 #include "common/pg_prng.h"
@@ -209,6 +210,8 @@ void change_mapping(Generation &generation, const Options &options) {
     if (!is_same && !options.flag("migrate"))
         refuse_mapping("The destination has rows that were mapped the old way.",
                        "Call trickle.rebuild_sync(), or add \"migrate\": true to leave those rows as they are.");
+    if (!is_same && !settle_tallies(generation).empty())
+        refuse_mapping("It is being rebuilt.", "Call trickle.rebuild_sync() with the new options.");
     if (!has_same_places(mapped.targets, generation.targets()) || mapped.options.has("tables") != old.has("tables") ||
         strcmp(mapped.options.object("key").json().source, old.object("key").json().source) != 0 ||
         Settings(mapped.options).format != Settings(old).format)

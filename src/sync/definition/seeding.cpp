@@ -12,6 +12,7 @@
 #include "pg/session/locks.hpp"
 #include "sync/definition/scope.hpp"
 #include "relay/insertions/insertions.hpp"
+#include "sync/pipeline/tally.hpp"
 
 namespace trickle::sync {
 
@@ -86,19 +87,27 @@ feed::ConsumerId take_over_group(relay::Group group, const Generation &before) {
 }
 
 /// The changes of the tables that a log keeps are not to wait for the rows of the others. So the snapshot only empties
-/// those, and a backfill follows. A table with no key cannot have one: nothing says which of its rows a change is of.
+/// those, and backfills follow.
 void queue_copy(const relay::Stream &stream, Generation &generation) {
     Targets targets = generation.targets();
-    pg::Vector<Oid> kept = targets.kept_tables(), left_out = kept.copy();
-    for (const Target &target : targets.all)
-        if (!kept.empty() && target.can_be_backfilled())
-            left_out.intern(target.table);
-    relay::queue_snapshot(stream, generation.standing, left_out.span());
-    for (const Target &target : targets.all)
-        if (!left_out.contains(target.table))
+    pg::Vector<Oid> kept = targets.kept_tables(), left_out, unindexed;
+    for (const Target &target : kept.empty() ? std::span<const Target>() : targets.all.span()) {
+        left_out.push_back(target.table);
+        if (!kept.contains(target.table) && !target.has_key_index())
+            unindexed.push_back(target.table);
+    }
+    relay::queue_snapshot(stream, generation.standing, left_out.span(), unindexed.span());
+    for (const Target &target : targets.all) {
+        if (kept.contains(target.table))
+            continue;
+        end_tallies(generation.id(), target.table);
+        if (kept.empty())
             relay::cancel_insertion(generation.group(), target.table);
-        else if (!kept.contains(target.table))
+        else if (unindexed.contains(target.table))
+            begin_tally(generation, target.table);
+        else
             relay::ask_for_insertion(generation.group(), target.table);
+    }
 }
 
 } // namespace

@@ -56,6 +56,9 @@ Mapping::Mapping(const Settings &settings, const relay::Table &table, bool is_fo
     for (int column : inputs_)
         target_.inputs.push_back({table.columns[column].name, table.columns[column].number});
 
+    for (const relay::Column &column : table.columns)
+        forms_.push_back({get_typlen(column.type), get_typbyval(column.type)});
+
     pg::Vector<Oid> types;
     for (const Output &output : outputs_)
         types.push_back(output.type.type);
@@ -159,6 +162,22 @@ bool Mapping::changes_key(const Cell *row) const {
 
 bool Mapping::changes_anything(const Cell *row) const {
     return !std::ranges::all_of(inputs_, [&](int column) { return row[column].is_unchanged; });
+}
+
+uint64 Mapping::identity_of(const Cell *row) const {
+    core::Digest digest;
+    for (int column : target_.is_keyed ? key_ : inputs_) {
+        const Cell &cell = row[column];
+        auto [length, is_by_value] = forms_[column];
+        digest.add(cell.is_null);
+        if (cell.is_null)
+            digest.add(cell.look);
+        else if (is_by_value)
+            digest.add(cell.value);
+        else
+            digest.add(length > 0 ? std::string_view(DatumGetPointer(cell.value), length) : pg::payload(cell.value));
+    }
+    return digest.value() | 1;
 }
 
 void Mapping::require_present(const Cell *row, const pg::Vector<int> &columns) const {

@@ -21,6 +21,9 @@ class Mapping {
     bool changes_key(const relay::Cell *row) const;
     bool changes_anything(const relay::Cell *row) const;
 
+    /// A hash of the row's key, or with none, of all that it reads. It is never zero.
+    uint64 identity_of(const relay::Cell *row) const;
+
     /// Whether it reads a column that was not captured, and cannot do without.
     bool reads_omitted(const relay::Cell *row) const;
 
@@ -53,6 +56,12 @@ class Mapping {
     /// Indexes of the table's columns.
     pg::Vector<int> key_;
     pg::Vector<int> inputs_;
+    /// How the values of each of the table's columns are stored.
+    struct Form {
+        int16 length;
+        bool is_by_value;
+    };
+    pg::Vector<Form> forms_;
     relay::Cell *result_ = nullptr;
 };
 

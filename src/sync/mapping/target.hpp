@@ -55,7 +55,7 @@ struct Target {
     /// The B-tree on its key, or InvalidOid. A backfill goes by that, since the sync sees each change that moves a row
     /// in it.
     Oid key_index() const;
-    bool can_be_backfilled() const { return OidIsValid(key_index()); }
+    bool has_key_index() const { return OidIsValid(key_index()); }
     /// For a migration, which must not hide such a change.
     void take_lineage_of(const Target &other);
 };

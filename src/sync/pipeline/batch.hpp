@@ -3,6 +3,7 @@
 
 #include "sync/definition/generation.hpp"
 #include "sync/pipeline/poison.hpp"
+#include "sync/pipeline/tally.hpp"
 
 namespace trickle::sync {
 
@@ -33,6 +34,8 @@ struct Batch {
     /// What is to change in the quarantine before it is written.
     pg::Vector<NewPoison> poisons = {};
     pg::Vector<RecordPlace> superseded = {};
+    /// And in the tallies. Empty if the generation has none.
+    std::optional<pg::Vector<RowCount>> counts = {};
 
     Obstacle obstacle = Obstacle::None;
     int64 obstacle_position = 0;

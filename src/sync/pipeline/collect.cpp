@@ -37,6 +37,9 @@ class Collector {
     void take_marker(const Change &change);
     void add_truncate(const Change &change, Oid table, uint32 target, int32 part);
     void take_row(const Change &change);
+    /// What a tally makes of a change.
+    enum class Verdict { Send, LeaveOut, SendOldRowFirst };
+    Verdict count(const Change &change, Mapper::Entry entry);
     TrickleRecord begin_record(const Change &change, TrickleOperation operation, uint32 target, int32 part);
     void add_row(const Change &change, Mapper::Entry entry, TrickleOperation operation, const Cell *row, int32 part);
     void add_poison(const TrickleRecord &record, const relay::Table &table, const Cell *row, const char *error,
@@ -56,6 +59,7 @@ class Collector {
     TextStore store_;
     StringInfo scratch_ = makeStringInfo();
     Batch batch_;
+    Counter counter_{generation_, batch_.start};
     int changes_ = 0;
     Size poison_bytes_ = 0;
     /// In order of place, and of row hash.
@@ -84,7 +88,7 @@ TrickleRecord Collector::begin_record(const Change &change, TrickleOperation ope
             .operation = operation,
             .target = target,
             .flags = (change[Change::xid] ? 0 : TRICKLE_RECORD_OF_SNAPSHOT) |
-                     (change.is_of_backfill ? TRICKLE_RECORD_OF_BACKFILL : 0),
+                     (change.is_of_backfill ? TRICKLE_RECORD_OF_SNAPSHOT | TRICKLE_RECORD_OF_BACKFILL : 0),
             .change_id = change[Change::id] ? store_.keep(pg::payload(change.get(Change::id))) : TrickleText{},
             .committed_at = change[Change::committed_at] ? pg::unix_time(change.number(Change::committed_at)) : 0,
             .commit_lsn = change.get(Change::commit_lsn),
@@ -137,6 +141,8 @@ void Collector::take_marker(const Change &change) {
 void Collector::add_truncate(const Change &change, Oid table, uint32 target, int32 part) {
     TrickleRecord record = begin_record(change, TRICKLE_TRUNCATE, target, part);
     pg::in_context(context_, [&] { batch_.records.push_back(record); });
+    if (const Tally *tally = counter_.tally_of(table, change))
+        counter_.take_truncate(*tally, change);
     for (Poison &old : by_row_)
         if (old.table == table)
             supersede(old, place_of(record));
@@ -198,6 +204,26 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
     pg::in_context(context_, [&] { batch_.records.push_back(record); });
 }
 
+Collector::Verdict Collector::count(const Change &change, Mapper::Entry entry) {
+    const Tally *tally = counter_.tally_of(entry.table, change);
+    if (!tally || counter_.is_truncated(*tally))
+        return tally && change.is_of_backfill ? Verdict::LeaveOut : Verdict::Send;
+    const Mapping &mapping = *entry.mapping;
+    bool is_keyed = mapping.target().is_keyed, lacks_old_row = false;
+    if (change.is_of_backfill)
+        return counter_.take_stored(*tally, change, mapping.identity_of(change.new_cells), is_keyed)
+                   ? Verdict::Send
+                   : Verdict::LeaveOut;
+    for (const Cell *row : {change.old_cells, change.new_cells})
+        if (row && is_keyed)
+            counter_.take_key(*tally, change, mapping.identity_of(row));
+        else if (row && row == change.old_cells)
+            lacks_old_row = counter_.take_delete(*tally, change, mapping.identity_of(row));
+        else if (row)
+            counter_.take_insert(*tally, change, mapping.identity_of(row));
+    return lacks_old_row ? Verdict::SendOldRowFirst : Verdict::Send;
+}
+
 void Collector::take_row(const Change &change) {
     Mapper::Entry entry = mapper_.of(change);
     const Cell *old_row = change.old_cells, *new_row = change.new_cells;
@@ -210,6 +236,9 @@ void Collector::take_row(const Change &change) {
     // A quarantined record has the whole row, which a later mapping may read.
     if (old_row && new_row && !entry.mapping->changes_anything(new_row) && !is_quarantined(entry, new_row))
         return;
+    Verdict verdict = count(change, entry);
+    if (verdict == Verdict::LeaveOut)
+        return;
     // A log is not to hear of a row that it never had. Elsewhere a needless DELETE does no harm, and mends a migration.
     if (bool is_left_out = false; old_row && mapper_.is_for_log() &&
                                   !attempt([&] { is_left_out = entry.mapping->leaves_out(old_row); }) && is_left_out)
@@ -217,16 +246,23 @@ void Collector::take_row(const Change &change) {
     // The destination may have a backfill's row already.
     if (old_row ? new_row && !entry.mapping->changes_key(new_row) : change.is_of_backfill && !mapper_.is_for_log())
         return add_row(change, entry, TRICKLE_UPDATE, new_row, 0);
+    int32 part = 0;
+    if (old_row && verdict == Verdict::SendOldRowFirst) {
+        Change early = change;
+        early.is_of_backfill = true;
+        add_row(early, entry, TRICKLE_INSERT, old_row, part++);
+    }
     if (old_row)
-        add_row(change, entry, TRICKLE_DELETE, old_row, 0);
+        add_row(change, entry, TRICKLE_DELETE, old_row, part++);
     if (new_row)
-        add_row(change, entry, TRICKLE_INSERT, new_row, old_row != nullptr);
+        add_row(change, entry, TRICKLE_INSERT, new_row, part);
 }
 
 bool Collector::take(const Change &change) {
     if (!mapper_.passes_over(change))
         change.old_cells || change.new_cells ? take_row(change) : take_marker(change);
-    Size bytes = batch_.bytes = store_.size() + poison_bytes_ + batch_.records.size() * sizeof(TrickleRecord);
+    Size bytes = batch_.bytes = store_.size() + poison_bytes_ + batch_.records.size() * sizeof(TrickleRecord) +
+                                3 * counter_.counts.size() * sizeof(RowCount);
     // A transaction that has needed several batches shares none, so that nothing else waits for its end.
     bool is_enough = batch_.records.size() >= mapper_.settings().max_rows || batch_.continues();
     return batch_.obstacle == Obstacle::None && bytes < Batch::max_bytes && ++changes_ < max_changes &&
@@ -237,6 +273,7 @@ bool Collector::take(const Change &change) {
 void Collector::cut_before(int64 position) {
     batch_.records.keep_if([&](const TrickleRecord &record) { return record.position < position; });
     batch_.poisons.keep_if([&](const Batch::NewPoison &each) { return each.poison.place.position < position; });
+    counter_.counts.keep_if([&](const RowCount &each) { return each.place.position < position; });
     batch_.end = {position - 1};
     batch_.obstacle = Obstacle::None;
 }
@@ -253,6 +290,8 @@ void Collector::finish() {
             records[i].flags |= TRICKLE_RECORD_ENDS_TRANSACTION;
     if (!mapper_.is_for_log())
         fold({records.begin(), records.end()}, mapper_.targets().all.size());
+    if (counter_.has_tallies())
+        batch_.counts = counter_.counts;
     if (batch_.ends_transaction())
         batch_.mark = mark_of(generation_.group().stream, batch_.end.position);
 }

@@ -35,7 +35,7 @@ class Pump {
     void look_ahead(relay::Place after);
     void store_poisons(const Batch &batch) const;
     Pumped stop_at(const Batch &batch);
-    void update_quarantine(const Batch &batch);
+    void store_findings(const Batch &batch);
     pg::Vector<Rejection> write(const Batch &batch);
     void note_refusals(const Batch &batch, std::span<const Rejection> rejections);
     void acknowledge(const Batch &batch);
@@ -170,10 +170,12 @@ Pumped Pump::stop_at(const Batch &batch) {
     return Pumped::Stopped;
 }
 
-void Pump::update_quarantine(const Batch &batch) {
+void Pump::store_findings(const Batch &batch) {
     pg::in_transaction([&] {
         Generation generation = session_.lock();
         store_poisons(batch);
+        if (batch.counts)
+            store_counts(generation, batch.counts->span(), batch.end.position);
         if (!batch.poisons.empty())
             ereport(WARNING, errcode(pg::poison_record),
                     errmsg("%s has quarantined %d records, the first for this: %s", generation.group().description(),
@@ -228,6 +230,7 @@ void Pump::acknowledge(const Batch &batch) {
             generation.warning = warning;
             generation.warned_at = GetCurrentTimestamp();
         }
+        settle_tallies(generation);
         generation.forget_failures();
         generation.store();
     });
@@ -240,8 +243,8 @@ Pumped Pump::run(core::Microseconds deadline) {
             return stop_at(batch);
         if (batch.end <= batch.start)
             return Pumped::CaughtUp;
-        if (!batch.poisons.empty() || !batch.superseded.empty())
-            update_quarantine(batch);
+        if (!batch.poisons.empty() || !batch.superseded.empty() || batch.counts)
+            store_findings(batch);
         bool has_news = !batch.records.empty() || batch.start.ordinal != relay::Place::whole;
         if (pg::Vector<Rejection> rejections = has_news ? write(batch) : pg::Vector<Rejection>(); !rejections.empty()) {
             if (leave_to_rebuild(batch, rejections.span()))

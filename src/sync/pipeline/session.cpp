@@ -7,6 +7,7 @@
 #include "sync/definition/lifecycle.hpp"
 #include "sync/destination/tenancy.hpp"
 #include "sync/definition/scope.hpp"
+#include "sync/pipeline/tally.hpp"
 
 namespace trickle::sync {
 
@@ -94,6 +95,8 @@ std::optional<Bookmark> align(Generation &generation, const Finding &found, Rese
     bool is_live = !generation.definition.is_staged;
     bool has_rebuild = is_live && Generation::find(generation.definition.name, true);
     const char *loss = wanted.reason ? wanted.reason : standing.loss();
+    if (!loss && found.bookmark && lacks_counts(generation, found.bookmark->position))
+        loss = "the destination is ahead of this database";
     if (!loss && standing.mismatch())
         relay::start_group(stream, standing, relay::Start::Checkpoint);
     if (!loss && generation.is_for_log() && found.is_intact && found.bookmark)

@@ -11,6 +11,7 @@
 #include "sync/pipeline/drift.hpp"
 #include "sync/pipeline/swap.hpp"
 #include "sync/definition/scope.hpp"
+#include "sync/pipeline/tally.hpp"
 
 namespace trickle::sync {
 
@@ -228,6 +229,7 @@ bool keeps_every_change(const relay::Group &group) {
 void install() {
     worker::add_kind(syncing);
     install_reconciling();
+    install_tallies();
     relay::readers = {.forget = Generation::forget,
                       .status_of = [](const relay::Standing &standing) { return Generation::of(standing).status(); },
                       .needs_column = needs_column,
