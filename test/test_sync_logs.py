@@ -4,7 +4,7 @@ import pytest
 
 from support.checks import raises, triggers_off, triggers_on
 from support.streams import create_stream
-from support.syncs import Sync
+from support.syncs import Sync, create_server
 from support.waiting import WaitPoint, until
 
 pytestmark = pytest.mark.only_for("nats")
@@ -162,3 +162,16 @@ def test_stream_is_not_dropped_with_its_backlog(session, sync):
         session.execute("SELECT trickle.drop_stream('events')")
     session.execute("SELECT trickle.drop_stream('events', confirm => 'events')")
     assert session.rows("TABLE trickle.syncs") == []
+
+
+def test_a_large_snapshot_shows_its_labels_though_freed_memory_is_overwritten(monkeypatch, new_cluster, nats):
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")
+    session = new_cluster().create_database().connect()
+    create_server(session, "nats", nats.options())
+    session.execute(
+        """CREATE TYPE mood AS ENUM ('calm', 'glad');
+        CREATE TABLE visit (id int PRIMARY KEY, spare int, m mood);
+        INSERT INTO visit SELECT n, 0, 'glad' FROM generate_series(1, 9000) n"""
+    )
+    create_stream(session, "visit", name="visits")
+    Sync(session, nats).create("visits").catch_up("TABLE visit", "visit")

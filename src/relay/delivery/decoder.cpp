@@ -223,7 +223,8 @@ Cell Decoder::cell_of(const Field &field, const Side &side) {
     if (field.widen)
         return {DirectFunctionCall1(field.widen, field.type->from_image(side.values[field.index])), false};
     Look look = look_of(field, side);
-    cell.look = look.json;
+    // A reader may get the change after its batch has been freed.
+    cell.look = look.json.empty() ? std::string_view() : pg::payload(pg::varlena_datum(look.json));
     // Its type was a built-in one by another name, or is no longer as it was described.
     if (cell.look.empty() && look.type && (look.type != field.type || (cell.is_missing && !look.type->can_fail())))
         pg::attempt_on_data(
