@@ -310,14 +310,14 @@ def stalled(step):
             may_go_on.set()
 
 
-def rival(session, destination, amount, **server):
+def rival(session, destination, amount, timeout="30s", **server):
     session.execute(f"CREATE TABLE item (id int PRIMARY KEY, amount int); INSERT INTO item VALUES (1, {amount})")
     create_stream(session, "item")
     create_server(session, "kafka", {**destination.options(), **server})
-    return Sync(session, destination).create()
+    return Sync(session, destination).create(timeout=timeout)
 
 
-@pytest.mark.parametrize("step", range(1, 7))
+@pytest.mark.parametrize("step", range(1, 8))
 def test_only_one_of_two_syncs_that_begin_together_writes_to_a_topic(cluster, session, step):
     with stalled(step) as (destination, url, has_stalled, may_go_on), cluster.scratch_database() as elsewhere:
         slow = rival(session, destination, 1, url=url)
@@ -325,11 +325,40 @@ def test_only_one_of_two_syncs_that_begin_together_writes_to_a_topic(cluster, se
         quick = rival(elsewhere.connect(), destination, 2)
         quick.wait_for("last_written_at IS NOT NULL OR last_error IS NOT NULL")
         may_go_on.set()
-        # The fourth step shuts the door.
-        winner, loser = (slow, quick) if step > 4 else (quick, slow)
+        # The fifth step shuts the door.
+        winner, loser = (slow, quick) if step > 5 else (quick, slow)
         loser.wait_for("failure_count > 1 AND last_error ~ 'on_existing'")
         winner.catch_up()
         assert len({tuple(message["headers"]) for message in destination.messages("item")}) == 1
+
+
+@pytest.mark.slow
+def test_a_sync_does_not_lose_to_a_late_request_of_its_own(session):
+    """Its first try at shutting the door lands just after the second try has found that open."""
+    is_late, may_land, has_landed = threading.Event(), threading.Event(), threading.Event()
+
+    class Late(kafka.Front):
+        def forwarded(self, request, server):
+            kind, is_door = int.from_bytes(request[:2]), b"claim.door" in request
+            if kind == kafka.OFFSET_COMMIT and is_door and not is_late.is_set():
+                is_late.set()
+                may_land.wait()
+                answer = super().forwarded(request, server)
+                has_landed.set()
+                return answer
+            answer = super().forwarded(request, server)
+            if kind == kafka.OFFSET_FETCH and is_door and is_late.is_set():
+                may_land.set()
+                has_landed.wait()
+            return answer
+
+    with kafka.MockCluster(1) as behind, Late((destination := Kafka(behind.addresses, behind)).port) as front:
+        try:
+            sync = rival(session, destination, 1, "3s", url=f"kafka://localhost:{front.port}")
+            sync.catch_up()
+        finally:
+            may_land.set()
+        assert has_landed.is_set()
 
 
 def test_a_sync_that_is_cut_off_after_its_claim_keeps_the_topic(session, mock, destination):

@@ -51,9 +51,10 @@ void Register::set(const std::string &topic, const std::string &text) {
 bool Claims::claim(const std::string &topic) {
     std::string own = std::string(host_.sync.name) + ' ' + host_.sync.id + ' ', shut_by = door_.get(topic);
     if (shut_by.empty()) {
-        // Each try has a name of its own, since a write of an earlier one may still be on its way.
-        std::string name = own + std::to_string(Clock::now().time_since_epoch().count());
-        name_.set(topic, name);
+        // A name is written only once, or a write that was late could undo a rival's after that had won.
+        std::string name = name_.get(topic);
+        if (!name.starts_with(own))
+            name_.set(topic, name = own + std::to_string(Clock::now().time_since_epoch().count()));
         if ((shut_by = door_.get(topic)).empty())
             door_.set(topic, shut_by = name);
     }

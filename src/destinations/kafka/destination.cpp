@@ -84,10 +84,10 @@ void Connection::require_topic(std::uint32_t target, bool is_to_send) {
     if (!is_own && is_empty && !is_to_send)
         return;
     if (!is_own && !(is_empty && (claims_ ? *claims_ : claims_.emplace(host_)).claim(topic)))
-        throw Failure(
-            "topic " + topic +
-            (is_empty ? " has been claimed by another sync" : " has messages that this sync has not written") +
-            R"(; to take it over, rebuild the sync with "on_existing" set to "replace")");
+        throw Failure("topic " + topic +
+                      (is_empty ? " is empty, but this sync has lost the claim to it"
+                                : " has messages that this sync has not written") +
+                      R"(; to take it over, rebuild the sync with "on_existing" set to "replace")");
     is_own_[target] = true;
 }
 
