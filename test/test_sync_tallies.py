@@ -56,10 +56,10 @@ def changes_of(destination):
     return destination.changes("out") if destination.kind == "webhook" else destination.messages("out")
 
 
-def require_right(sync, query=QUERY):
-    """Also that no DELETE has come before its row, and that the counts have gone."""
+def require_right(sync, most=None):
+    """Also that no DELETE has come before its row, no row more than `most` times, and that the counts have gone."""
     sync.wait_for("NOT is_in_snapshot AND queued_transactions = 0")
-    sync.catch_up(query, "visit")
+    sync.catch_up(QUERY, "visit")
     rows = Counter()
     for change in changes_of(sync.destination):
         if change.get("relation") == "public.visit" and change["op"] == "TRUNCATE":
@@ -67,7 +67,7 @@ def require_right(sync, query=QUERY):
         elif change.get("relation") == "public.visit":
             row = frozen(change.get("new") or change["old"])
             rows[row] += 1 if change["op"] == "INSERT" else -1
-            assert rows[row] >= 0
+            assert rows[row] >= 0 and not (most and rows[row] > most)
     left = "SELECT EXISTS (TABLE trickle_relay.tally) OR EXISTS (TABLE trickle_relay.tally_count)"
     until(lambda: not sync.session.value(left))
 
@@ -126,6 +126,33 @@ def test_no_piece_follows_a_truncate(database, session, destination):
     sync = start(session, destination)
     with copying(database, sync):
         session.execute("TRUNCATE visit; INSERT INTO visit VALUES (1, '1'), (2, '2'); DELETE FROM visit WHERE page = 1")
+    require_right(sync)
+
+
+@on("webhook")
+@pytest.mark.parametrize("has_begun, rebuilds", [(False, 1), (True, 1), (True, 2)])
+def test_more_rebuilds_leave_no_row_doubled_or_deleted_early(database, session, destination, has_begun, rebuilds):
+    sync = start(session, destination, transform={"visit": QUERY})
+    if not has_begun:
+        sync.pause()
+    with copying(database, sync, transform={"visit": f"{QUERY} WHERE page > -2"}) as stop:
+        if has_begun:
+            stop.let_one_pass()
+            until(lambda: 0 < sync.contents("visit").total() < 5000)
+            sync.alter("PAUSED")
+    for turn in range(rebuilds):
+        session.execute(f"DELETE FROM visit WHERE page = {999 + turn}")
+        sync.rebuild(transform={"visit": f"{QUERY} WHERE page > {-3 - turn}"})
+    session.execute("DELETE FROM visit WHERE page = 2000")
+    sync.alter("ACTIVE")
+    require_right(sync, most=3)
+
+
+@on("webhook")
+def test_nothing_is_left_of_the_copy_of_an_empty_table(session, destination):
+    sync = start(session, destination)
+    session.execute("TRUNCATE visit")
+    sync.rebuild(columns={"visit": ["page", "name"]})
     require_right(sync)
 
 

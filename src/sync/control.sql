@@ -66,8 +66,10 @@ CREATE TABLE trickle_control.tally (
     -- The position of that snapshot, and the last whose changes have been counted.
     since bigint NOT NULL,
     through bigint NOT NULL,
-    -- It is left only until its counts are removed.
-    is_over boolean NOT NULL,
+    -- The position of the table's next snapshot, if there is one. Zero once only its counts are left to remove.
+    until bigint NOT NULL,
+    -- The next snapshot has taken the place of its own, so the log has kept the table's rows.
+    is_void boolean NOT NULL,
     PRIMARY KEY (group_id, id)
 ) WITH (fillfactor = 25);
 

@@ -43,7 +43,7 @@ SELECT invariant FROM (VALUES
         UNION SELECT group_id FROM trickle_relay.partition
         UNION SELECT group_id FROM trickle_relay.insertion
         UNION SELECT group_id FROM trickle_relay.generation
-        UNION SELECT group_id FROM trickle_relay.tally WHERE NOT is_over
+        UNION SELECT group_id FROM trickle_relay.tally WHERE until <> 0
         UNION SELECT group_id FROM trickle_relay.quarantine
         EXCEPT SELECT id FROM trickle_relay.consumer_group)),
     ('what is in quarantine has its changes', EXISTS (

@@ -96,11 +96,14 @@ void queue_copy(const relay::Stream &stream, Generation &generation) {
         if (!kept.contains(target.table) && !target.has_key_index())
             unindexed.push_back(target.table);
     }
+    const relay::Checkpoint &checkpoint = generation.standing.checkpoint;
+    int64 replaced = checkpoint.later_snapshot != 0 ? checkpoint.later_snapshot_position : 0;
+    settle_tallies(generation);
     relay::queue_snapshot(stream, generation.standing, left_out.span(), unindexed.span());
     for (const Target &target : targets.all) {
         if (kept.contains(target.table))
             continue;
-        end_tallies(generation.id(), target.table);
+        bound_tallies(generation, target.table, replaced);
         if (kept.empty())
             relay::cancel_insertion(generation.group(), target.table);
         else if (unindexed.contains(target.table))

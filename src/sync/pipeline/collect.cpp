@@ -206,7 +206,7 @@ void Collector::add_row(const Change &change, Mapper::Entry entry, TrickleOperat
 
 Collector::Verdict Collector::count(const Change &change, Mapper::Entry entry) {
     const Tally *tally = counter_.tally_of(entry.table, change);
-    if (!tally || counter_.is_truncated(*tally))
+    if (!tally || counter_.needs_no_pieces(*tally))
         return tally && change.is_of_backfill ? Verdict::LeaveOut : Verdict::Send;
     const Mapping &mapping = *entry.mapping;
     bool is_keyed = mapping.target().is_keyed, lacks_old_row = false;

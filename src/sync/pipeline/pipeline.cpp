@@ -230,7 +230,6 @@ void Pump::acknowledge(const Batch &batch) {
             generation.warning = warning;
             generation.warned_at = GetCurrentTimestamp();
         }
-        settle_tallies(generation);
         generation.forget_failures();
         generation.store();
     });

@@ -14,7 +14,8 @@ const relay::ControlTable<Tally> tallies("tally", [](Tally &row, pg::Columns &co
     column("relation", row.table);
     column("since", row.since);
     column("through", row.through);
-    column("is_over", row.is_over);
+    column("until", row.until);
+    column("is_void", row.is_void);
 });
 
 const relay::ControlTable<RowCount> row_counts("tally_count", [](RowCount &row, pg::Columns &column) {
@@ -30,7 +31,7 @@ const relay::ControlTable<RowCount> row_counts("tally_count", [](RowCount &row, 
 worker::Round sweep_tallies(const worker::Run &) {
     ErrorData *error = pg::try_transaction([] {
         for (const Tally &tally : pg::hold_extension() ? tallies.select({}) : pg::Vector<Tally>())
-            if (tally.is_over) {
+            if (tally.is_over()) {
                 row_counts.remove({tally.id});
                 tallies.remove({tally.group, tally.id});
             }
@@ -47,12 +48,22 @@ void survey_tallies() {
 
 const worker::Kind sweeping = {.name = "tally", .run = sweep_tallies, .survey = survey_tallies};
 
-/// Of the tables with pieces that have yet to be written.
+/// Those with pieces, or with changes before a new snapshot, that have yet to be written.
 pg::Vector<Tally> open_tallies(const Generation &generation) {
     pg::Vector<Tally> open = tallies.select({generation.id()});
     pg::Vector<Oid> unfilled = open.empty() ? pg::Vector<Oid>() : generation.unfilled_tables();
-    open.keep_if([&](const Tally &tally) { return !tally.is_over && unfilled.contains(tally.table); });
+    open.keep_if([&](const Tally &tally) {
+        return tally.until == PG_INT64_MAX ? unfilled.contains(tally.table)
+                                           : generation.standing.position() < tally.until;
+    });
     return open;
+}
+
+void end_tally(Tally tally) {
+    if (std::exchange(tally.until, 0) != 0) {
+        tallies.put(tally);
+        worker::Task(sweeping, 0).summon_at_commit();
+    }
 }
 
 } // namespace
@@ -62,22 +73,40 @@ void begin_tally(const Generation &generation, Oid table) {
     tallies.insert({generation.id(), pg_prng_int64p(&pg_global_prng_state), table, since, since});
 }
 
-void end_tallies(feed::ConsumerId group, std::optional<Oid> table) {
-    for (Tally &tally : tallies.select({group}))
-        if (tally.table == table.value_or(tally.table) && !std::exchange(tally.is_over, true)) {
+void bound_tallies(const Generation &generation, Oid table, int64 replaced) {
+    pg::Vector<Tally> open = tallies.select({generation.id()});
+    open.keep_if(
+        [&](const Tally &tally) { return tally.table == table && !tally.is_over() && tally.until >= replaced; });
+    // An earlier one goes on through the place of that snapshot.
+    bool has_earlier = std::ranges::count(open, replaced, &Tally::until) > 0;
+    for (Tally &tally : open)
+        if (tally.since == replaced && has_earlier) {
+            end_tally(tally);
+        } else {
+            tally.until = generation.standing.checkpoint.later_snapshot_position;
+            tally.is_void |= tally.since == replaced;
             tallies.put(tally);
-            worker::Task(sweeping, 0).summon_at_commit();
         }
 }
 
+void end_tallies(feed::ConsumerId group) {
+    std::ranges::for_each(tallies.select({group}), end_tally);
+}
+
 pg::Vector<Oid> settle_tallies(const Generation &generation) {
-    pg::Vector<Oid> tables;
-    for (const Tally &tally : open_tallies(generation))
-        tables.push_back(tally.table);
+    pg::Vector<Tally> open = open_tallies(generation);
     for (const Tally &tally : tallies.select({generation.id()}))
-        if (!tables.contains(tally.table))
-            end_tallies(tally.group, tally.table);
+        if (std::ranges::count(open, tally.id, &Tally::id) == 0)
+            end_tally(tally);
+    pg::Vector<Oid> tables;
+    for (const Tally &tally : open)
+        tables.push_back(tally.table);
     return tables;
+}
+
+void tidy_tallies(const Generation &generation) {
+    if (std::ranges::count(tallies.select({generation.id()}), false, &Tally::is_over) > open_tallies(generation).size())
+        settle_tallies(generation.locked());
 }
 
 void store_counts(const Generation &generation, std::span<const RowCount> counts, int64 through) {
@@ -107,8 +136,11 @@ Counter::Counter(const Generation &generation, relay::Place start) : start_(star
 }
 
 const Tally *Counter::tally_of(Oid table, const relay::Change &change) {
-    const Tally *found = std::ranges::find(tallies_, table, &Tally::table);
-    return found != tallies_.end() && change.number(relay::Change::position) > found->since ? found : nullptr;
+    int64 position = change.number(relay::Change::position);
+    const Tally *found = std::ranges::find_if(tallies_, [&](const Tally &tally) {
+        return tally.table == table && tally.since < position && position < tally.until;
+    });
+    return found != tallies_.end() ? found : nullptr;
 }
 
 RowCount &Counter::count_of(const Tally &tally, uint64 hash) {

@@ -16,7 +16,10 @@ struct Tally {
     Oid table;
     int64 since;
     int64 through;
-    bool is_over = false;
+    int64 until = PG_INT64_MAX;
+    bool is_void = false;
+
+    bool is_over() const { return until == 0; }
 };
 
 /// A row of the table `tally_count`.
@@ -30,10 +33,15 @@ struct RowCount {
 
 /// For the changes after the snapshot that the generation has just been given.
 void begin_tally(const Generation &generation, Oid table);
-/// For that table, or for all. A task removes their counts.
-void end_tallies(feed::ConsumerId group, std::optional<Oid> table = {});
-/// Ends those whose last piece has been written. Returns the tables of the others.
+/// Leaves the table's tallies only the changes before that snapshot. `replaced` is the position of one that the log had
+/// yet to get, or zero.
+void bound_tallies(const Generation &generation, Oid table, int64 replaced);
+/// A task removes their counts.
+void end_tallies(feed::ConsumerId group);
+/// Ends those that have nothing more to count. Returns the tables of the others.
 pg::Vector<Oid> settle_tallies(const Generation &generation);
+/// The same for a caller that lacks the group's lock.
+void tidy_tallies(const Generation &generation);
 /// Before a batch is written.
 void store_counts(const Generation &generation, std::span<const RowCount> counts, int64 through);
 /// Whether its destination has changes up to this position that were counted only on another server.
@@ -57,7 +65,7 @@ class Counter {
     bool take_delete(const Tally &tally, const relay::Change &change, uint64 hash);
     /// No stored row is sent after it.
     void take_truncate(const Tally &tally, const relay::Change &change);
-    bool is_truncated(const Tally &tally) { return count_of(tally, 0).early > 0; }
+    bool needs_no_pieces(const Tally &tally) { return tally.is_void || count_of(tally, 0).early > 0; }
 
     /// In order of place.
     pg::Vector<RowCount> counts;

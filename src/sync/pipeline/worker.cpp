@@ -70,6 +70,7 @@ Worker::Outlook Worker::look() const {
     if (!worker::enabled)
         return {};
     reconcile_if_due(*generation);
+    tidy_tallies(*generation);
     const relay::Standing &standing = generation->standing;
     uint64 endpoint = 0;
     pg::attempt([&] { endpoint = generation->endpoint().digest(); });
