@@ -340,7 +340,7 @@ def test_a_sync_does_not_lose_to_a_late_request_of_its_own(session):
     class Late(kafka.Front):
         def forwarded(self, request, server):
             kind, is_door = int.from_bytes(request[:2]), b"claim.door" in request
-            if kind == kafka.OFFSET_COMMIT and is_door and not is_late.is_set():
+            if kind == kafka.OFFSET_COMMIT and is_door and not may_land.is_set():
                 is_late.set()
                 may_land.wait()
                 answer = super().forwarded(request, server)

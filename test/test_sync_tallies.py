@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from support.checks import raises
+from support.checks import StreamTable, raises
 from support.destinations import ALL_KINDS, running
 from support.kills import kill_everything
 from support.streams import create_stream, frozen
@@ -223,17 +223,14 @@ def test_the_mapping_cannot_be_migrated_during_the_copy(database, session, desti
 
 @on("webhook")
 def test_a_stored_row_does_not_undo_a_later_change_of_its_key(database, session, destination):
-    session.execute(
-        """CREATE TABLE score AS SELECT nullif(n, 1) AS id, n AS v FROM generate_series(1, 12000) n;
-        SELECT trickle.create_stream_table('visit', 'SELECT id, max(v) AS v FROM score GROUP BY id',
-                                           refresh_mode => 'FULL', schedule => '1h')"""
-    )
-    create_stream(session, "item", "visit", name="both")
+    """A table of at most one row has a key of no columns, and so no index."""
+    StreamTable(session, "total", "SELECT count(*) AS n FROM item")
+    create_stream(session, "item", "total", name="both")
     sync = Sync(session, destination).create("both")
-    sync.wait_for("last_written_at IS NOT NULL AND NOT is_in_snapshot")
-    query = "SELECT id, -v AS v FROM visit"
-    with copying(database, sync, transform={"visit": query}):
-        session.execute("UPDATE score SET v = 0 WHERE id % 100 = 0; DELETE FROM score WHERE id % 100 = 1")
-        session.execute("SELECT trickle.refresh_stream_table('visit')")
+    sync.catch_up("TABLE total", "total")
+    query, writer = "SELECT -n AS n FROM total", database.connect()
+    with session.transaction():
+        sync.rebuild(transform={"total": query})
+        writer.execute("DELETE FROM item WHERE id = 1; SELECT trickle.refresh_stream_table('total')")
     sync.wait_for("NOT is_in_snapshot AND queued_transactions = 0")
-    sync.catch_up(query, "visit")
+    assert sync.contents("total") == sync.expected(query)
