@@ -527,3 +527,23 @@ def test_table_that_takes_the_place_of_a_lost_target_keeps_its_rows(database, se
     destination.remove("tag", 77)
     sync.catch_up("TABLE tag", "tag")
     sync.catch_up(WITH_WITNESS)
+
+
+@only("nats")
+def test_no_batch_takes_a_log_past_the_snapshot_of_an_uncommitted_rebuild(database, session, destination):
+    sync = start(session, destination)
+    writer = database.connect()
+    head = "SELECT head_position FROM trickle.streams WHERE stream = 'both'"
+    with session.transaction():
+        with WaitPoint(database, "sync_collecting") as stop:
+            writer.execute("INSERT INTO item VALUES (100)")
+            until(stop.stopped)
+            sync.rebuild(transform={"tag": "SELECT id WHERE id > 10"})
+            snapshot = writer.value(head)
+            writer.execute("INSERT INTO item VALUES (101)")
+            until(lambda: writer.value(head) > snapshot)
+        is_waited_for = "SELECT bool_or(%s = ANY (pg_blocking_pids(pid))) FROM pg_stat_activity"
+        until(lambda: writer.value(is_waited_for, (session.info.backend_pid,)))
+    sync.catch_up("SELECT id FROM tag WHERE id > 10", "tag", 10)
+    sync.catch_up()
+    assert sync.reseeds()[0] == 1

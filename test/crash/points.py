@@ -58,8 +58,8 @@ SYNC_POINTS = [
     "sync_verifying",
     "sync_swapped",
 ]
-# test_sync_rebuilds.py stops the worker at this.
-REBUILD_POINTS = ["sync_level"]
+# test_sync_rebuilds.py stops the worker at these.
+REBUILD_POINTS = ["sync_collecting", "sync_level"]
 # test_live_recovery.py crashes at these.
 LIVE_POINTS = ["live_subscribed", "live_snapshot", "live_requeried"]
 # test_online.py crashes at this.

@@ -111,7 +111,10 @@ Batch Pump::next_batch(relay::Place after) {
         return *ready;
     MemoryContextReset(batch_context_);
     Batch batch;
-    pg::in_transaction([&] { batch = collect(after, batch_context_); });
+    pg::in_transaction([&] {
+        pg::wait_point("sync_collecting");
+        batch = collect(after, batch_context_);
+    });
     return batch;
 }
 
@@ -188,6 +191,9 @@ void Pump::store_findings(const Batch &batch) {
 pg::Vector<Rejection> Pump::write(const Batch &batch) {
     if (session_.link->keeps_checkpoint())
         note_sending(batch);
+    // A rebuild that has yet to commit may have put its snapshot within this batch, which the log would then be past.
+    else if (!session_.link->endpoint().can(TRICKLE_IDEMPOTENT_UPSERTS))
+        pg::in_transaction([&] { session_.lock(); });
     std::optional<Bookmark> end;
     if (batch.ends_transaction()) {
         end = session_.bookmark;
