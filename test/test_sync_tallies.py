@@ -35,8 +35,8 @@ def on(kind):
     return pytest.mark.parametrize("server", [kind] if kind in ALL_KINDS else [], indirect=True)
 
 
-def start(session, destination, **options):
-    session.execute(VISITS)
+def start(session, destination, more="", **options):
+    session.execute(f"{VISITS}; {more}")
     create_stream(session, "item", "visit", name="both")
     sync = Sync(session, destination).create("both", **options)
     sync.wait_for("last_written_at IS NOT NULL AND NOT is_in_snapshot")
@@ -146,6 +146,22 @@ def test_more_rebuilds_leave_no_row_doubled_or_deleted_early(database, session, 
     session.execute("DELETE FROM visit WHERE page = 2000")
     sync.alter("ACTIVE")
     require_right(sync, most=3)
+
+
+@on("webhook")
+def test_a_partition_that_is_dropped_takes_no_equal_row_of_another_along(database, session, destination):
+    parted = """ALTER TABLE visit RENAME TO recent;
+        CREATE TABLE old AS SELECT page, name, 1 AS spare FROM recent WHERE page < 0;
+        CREATE TABLE visit (LIKE recent) PARTITION BY LIST (spare);
+        ALTER TABLE visit ATTACH PARTITION recent FOR VALUES IN (0);
+        ALTER TABLE visit ATTACH PARTITION old FOR VALUES IN (1)"""
+    sync = start(session, destination, parted)
+    with copying(database, sync) as stop:
+        session.execute("DROP TABLE old")
+        stop.let_one_pass()
+        session.execute("CREATE TABLE new PARTITION OF visit FOR VALUES IN (2)")
+    require_right(sync)
+    assert sync.reseeds()[0] == 1
 
 
 @on("webhook")

@@ -149,6 +149,20 @@ bool is_full_piece(const StoredSnapshot &piece) {
     return piece.rows >= max_piece_rows || piece.bytes >= max_piece_bytes;
 }
 
+/// The table with the columns that it has now, by which its reader maps it, and the leaves that its stored rows are of.
+Table with_leaves_of(const Table &earlier, Table table) {
+    table.columns = table.columns.copy();
+    table.leaves = earlier.leaves.copy();
+    for (Leaf &leaf : table.leaves) {
+        pg::Vector<AttrNumber> numbers = std::exchange(leaf.columns, {});
+        for (const Column &column : table.columns) {
+            const Column *was = earlier.find_column(column.number);
+            leaf.columns.push_back(was ? numbers[static_cast<int>(was - earlier.columns.begin())] : AttrNumber{0});
+        }
+    }
+    return table;
+}
+
 } // namespace
 
 bool copy_pieces(Insertion &insertion, const Standing &standing, const Table &table, Snapshot snapshot,
@@ -187,10 +201,11 @@ bool copy_pieces(Insertion &insertion, const Standing &standing, const Table &ta
 
 bool copy_stored_pieces(Insertion &insertion, const Standing &standing, const Table &table, LogWriter &log) {
     // It is gone only if the group has been cut off, and so gets a new one.
-    int64 rows = find_snapshot(insertion.stream, insertion.snapshot).value_or(StoredSnapshot{}).rows;
-    Table whole = table;
-    whole.columns = table.columns.copy();
-    Shape shape = selected_part({{whole}}, standing.selection);
+    std::optional<StoredSnapshot> stored = find_snapshot(insertion.stream, insertion.snapshot);
+    if (!stored || stored->rows == 0)
+        return true;
+    int64 rows = stored->rows;
+    Shape shape = selected_part({{with_leaves_of(stored->shape.tables[0], table)}}, standing.selection);
     for (int pieces = 0; insertion.copied_rows < rows && pieces < pieces_at_once; pieces++) {
         StoredSnapshot piece = begin_piece(insertion, shape, log);
         while (insertion.copied_rows < rows && !is_full_piece(piece))
