@@ -138,11 +138,13 @@ def test_more_rebuilds_leave_no_row_doubled_or_deleted_early(database, session, 
     with copying(database, sync, transform={"visit": f"{QUERY} WHERE page > -2"}) as stop:
         if has_begun:
             stop.let_one_pass()
-            until(lambda: 0 < sync.contents("visit").total() < 5000)
+            # A batch that is not acknowledged may come again.
+            until(lambda: 0 < sync.contents("visit").total() < 5000 and sync.shown("queued_transactions = 0"))
             sync.alter("PAUSED")
     for turn in range(rebuilds):
         session.execute(f"DELETE FROM visit WHERE page = {999 + turn}")
         sync.rebuild(transform={"visit": f"{QUERY} WHERE page > {-3 - turn}"})
+        until(lambda: session.value("SELECT bool_and(copied_rows > 0) IS NOT FALSE FROM trickle_relay.insertion"))
     session.execute("DELETE FROM visit WHERE page = 2000")
     sync.alter("ACTIVE")
     require_right(sync, most=3)

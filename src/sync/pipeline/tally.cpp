@@ -74,15 +74,8 @@ void begin_tally(const Generation &generation, Oid table) {
 }
 
 void bound_tallies(const Generation &generation, Oid table, int64 replaced) {
-    pg::Vector<Tally> open = tallies.select({generation.id()});
-    open.keep_if(
-        [&](const Tally &tally) { return tally.table == table && !tally.is_over() && tally.until >= replaced; });
-    // An earlier one goes on through the place of that snapshot.
-    bool has_earlier = std::ranges::count(open, replaced, &Tally::until) > 0;
-    for (Tally &tally : open)
-        if (tally.since == replaced && has_earlier) {
-            end_tally(tally);
-        } else {
+    for (Tally &tally : tallies.select({generation.id()}))
+        if (tally.table == table && !tally.is_over() && tally.until >= replaced) {
             tally.until = generation.standing.checkpoint.later_snapshot_position;
             tally.is_void |= tally.since == replaced;
             tallies.put(tally);
@@ -137,10 +130,13 @@ Counter::Counter(const Generation &generation, relay::Place start) : start_(star
 
 const Tally *Counter::tally_of(Oid table, const relay::Change &change) {
     int64 position = change.number(relay::Change::position);
-    const Tally *found = std::ranges::find_if(tallies_, [&](const Tally &tally) {
-        return tally.table == table && tally.since < position && position < tally.until;
-    });
-    return found != tallies_.end() ? found : nullptr;
+    const Tally *found = nullptr;
+    // An earlier tally goes on counting through a void one, whose pieces are not its own.
+    for (const Tally &tally : tallies_)
+        if (tally.table == table && tally.since < position && position < tally.until &&
+            (!found || tally.is_void == change.is_of_backfill))
+            found = &tally;
+    return found;
 }
 
 RowCount &Counter::count_of(const Tally &tally, uint64 hash) {
