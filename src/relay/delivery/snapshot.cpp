@@ -6,6 +6,7 @@
 #include "feed/buffers/reader.hpp"
 #include "feed/capture/setup.hpp"
 #include "pg/ddl/ddl.hpp"
+#include "pg/fence.hpp"
 #include "pg/session/locks.hpp"
 #include "pg/session/progress.hpp"
 #include "plan/dependencies/relations.hpp"

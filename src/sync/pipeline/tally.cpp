@@ -4,6 +4,10 @@
 #include "relay/control.hpp"
 #include "worker/task.hpp"
 
+extern "C" {
+#include "common/pg_prng.h"
+}
+
 namespace trickle::sync {
 
 namespace {
