@@ -20,6 +20,7 @@ from crash.bank import SHIFT, Bank
 from crash.leaks import MEMORY, cancellation, check_memory_is_steady, check_nothing_leaks, deadlock
 from crash.points import (
     DRIFT_POINTS,
+    GRAPH_POINTS,
     REBUILD_POINTS,
     LIVE_POINTS,
     METHODS,
@@ -98,6 +99,7 @@ def test_every_wait_point_is_covered():
         *STREAM_POINTS,
         *SYNC_POINTS,
         *LIVE_POINTS,
+        *GRAPH_POINTS,
         *ONLINE_POINTS,
         *OUTBOX_POINTS,
         *DRIFT_POINTS,

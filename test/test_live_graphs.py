@@ -8,7 +8,7 @@ from conftest import LOGICAL
 from support.checks import raises, set_capture
 from support.graphs import SOCIAL, SOCIAL_GRAPH
 from support.live import LiveQuery
-from support.waiting import until
+from support.waiting import WaitPoint, until
 
 OLDEST = """SELECT * FROM GRAPH_TABLE (
         social MATCH (a IS person WHERE a.age > $1)-[k IS knows]->(b) COLUMNS (k.id, k.since, b.name)
@@ -26,6 +26,15 @@ def prepare(session):
 @pytest.fixture(autouse=True)
 def social(session):
     prepare(session)
+
+
+def unhurried(session, *args, **options):
+    """A live query that starts in a task of its own. On a busy machine the shared task would hand it over at some
+    point, and a full requery would follow."""
+    with session.transaction():
+        query = LiveQuery(session, *args, **options)
+        assert session.execute("UPDATE trickle_store.live_query SET is_slow = true").rowcount == 1
+    return query
 
 
 def requeries_for(subscription, change):
@@ -60,14 +69,14 @@ def test_it_depends_on_exactly_the_element_tables_that_it_uses(session):
     ],
 )
 def test_a_change_is_requeried_by_key_or_in_full_for_a_reason(session, change, kind):
-    mine = LiveQuery(session, OLDEST).follow(0)
+    mine = unhurried(session, OLDEST).follow(0)
     counted = requeries_for(mine, change)
     assert set(counted) == {kind} and (counted[kind] == 1 or change.startswith("TRUNCATE"))
     assert kind == "key" or kind in session.value("SELECT full_requery_reasons FROM trickle.live_subscriptions")
 
 
 def test_groups_that_gain_rows_are_requeried_by_key(session):
-    mine = LiveQuery(session, REACH).follow(1)
+    mine = unhurried(session, REACH).follow(1)
     assert requeries_for(mine, "INSERT INTO knows VALUES (10, 2, 5, 0), (11, 2, 5, 0), (12, 1, 5, 0)") == {"key": 1}
     assert mine.rows[0]["id"] == 5
     assert requeries_for(mine, "DELETE FROM knows WHERE id = 12") == {"removal": 1}
@@ -76,9 +85,27 @@ def test_groups_that_gain_rows_are_requeried_by_key(session):
     }
 
 
+def test_a_requery_by_key_that_is_cut_short_is_tried_by_key_again(database, session):
+    session.execute(
+        """CREATE FUNCTION passes(int) RETURNS bool IMMUTABLE LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN true; END'"""
+    )
+    mine = LiveQuery(session, OLDEST.replace("IS knows", "IS knows WHERE passes(k.id)")).follow(0)
+    before = mine.query.requeries()
+    with WaitPoint(database, "live_put_back") as point:
+        session.execute("SELECT pg_advisory_lock(7)")
+        session.execute("INSERT INTO knows VALUES (10, 5, 6, 1)")
+        until(point.stopped)
+        session.execute("SELECT pg_advisory_unlock(7)")
+        session.execute("UPDATE person SET name = 'Bob' WHERE id = 2")
+    mine.catch_up()
+    assert mine.rows[0]["id"] == 10
+    assert set(mine.query.requeries() - before) == {"key"}
+
+
 def test_a_change_that_can_take_rows_away_from_elsewhere_has_uncertain_coverage(session):
     query = OLDEST.replace("ORDER BY", "g WHERE NOT EXISTS (SELECT FROM works_at w WHERE w.since = g.id) ORDER BY")
-    mine = LiveQuery(session, query).follow(0)
+    mine = unhurried(session, query).follow(0)
     assert requeries_for(mine, "INSERT INTO works_at VALUES (5, 1, 1)") == {"uncertain coverage": 1}
     assert requeries_for(mine, "INSERT INTO knows VALUES (10, 5, 6, 0)") == {"key": 1}
 
@@ -86,7 +113,7 @@ def test_a_change_that_can_take_rows_away_from_elsewhere_has_uncertain_coverage(
 def test_a_two_phase_commit_forces_a_full_requery(new_cluster, method):
     with new_cluster(LOGICAL).scratch_database() as database:
         prepare(session := database.connect())
-        query = LiveQuery(session, OLDEST)
+        query = unhurried(session, OLDEST)
         set_capture(session, method, "knows")
         mine = query.follow(0)
         assert requeries_for(mine, "INSERT INTO knows VALUES (9, 5, 6, 1)")["key"] == 1
@@ -110,7 +137,7 @@ def test_a_requery_by_key_runs_as_the_subscriber(session, new_user):
         """GRANT SELECT ON person, knows, social TO PUBLIC; ALTER TABLE person ENABLE ROW LEVEL SECURITY;
         CREATE POLICY open ON person USING (secret IS NULL); UPDATE person SET secret = 'spy' WHERE id = 6"""
     )
-    mine = LiveQuery(session, OLDEST).grant().follow(0, session=new_user())
+    mine = unhurried(session, OLDEST).grant().follow(0, session=new_user())
     assert requeries_for(mine, "INSERT INTO knows VALUES (10, 5, 6, 0), (11, 5, 1, 1)") == {"key": 1}
     assert mine.rows[0]["id"] == 11
     assert requeries_for(mine, "UPDATE person SET secret = NULL") == {"key": 1} and mine.rows[0]["name"] == "Flo"

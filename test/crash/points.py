@@ -62,6 +62,8 @@ SYNC_POINTS = [
 REBUILD_POINTS = ["sync_collecting", "sync_level"]
 # test_live_recovery.py crashes at these.
 LIVE_POINTS = ["live_subscribed", "live_snapshot", "live_requeried"]
+# test_live_graphs.py stops the worker at this.
+GRAPH_POINTS = ["live_put_back"]
 # test_online.py crashes at this.
 ONLINE_POINTS = ["replacement_built"]
 

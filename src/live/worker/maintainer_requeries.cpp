@@ -5,6 +5,7 @@
 #include "live/subscribers/subscription.hpp"
 #include "live/worker/watched_run.hpp"
 #include "pg/fence.hpp"
+#include "pg/session/locks.hpp"
 #include "pg/session/process.hpp"
 #include "pg/values/json.hpp"
 
@@ -113,7 +114,7 @@ Maintainer::Outcome Maintainer::bring_up_to_date(Entry &entry, RequeryCounts &co
         if (entry.links.empty() || done == Requery::Repair || (entry.has_computed_routes && entry.has_stale_routes))
             add_routes(entry, bound, result.scope);
         if (done == Requery::ByKey)
-            done = requery_by_key(definition, result.scope, bound, task.hits, queue_.changes, after);
+            done = requery_by_key(definition, result.scope, bound, task.hits.span(), queue_.changes, after);
         if (done != Requery::ByKey)
             after = fetch_rows(definition, result.scope, bound.query);
         check_rows(definition, result.scope, after);
@@ -130,7 +131,8 @@ Maintainer::Outcome Maintainer::bring_up_to_date(Entry &entry, RequeryCounts &co
     overruns_ = is_cut_short ? overruns_ + 1 : 0;
     // Or an index, or a table that only a function reads, is locked.
     if (is_cut_short || (error && pg::is_busy(error))) {
-        queue_.put_back(entry, done == Requery::ByKey ? Requery::UncertainCoverage : done);
+        queue_.put_back(entry, {done, task.hits});
+        pg::wait_point("live_put_back");
         return is_cut_short ? Outcome::CutShort : Outcome::Blocked;
     }
 

@@ -66,11 +66,12 @@ Queue::Task Queue::take(Entry &entry) {
     (entry.previous ? entry.previous->next : first_) = entry.next;
     (entry.next ? entry.next->previous : last_) = entry.previous;
     entry.previous = entry.next = nullptr;
-    return {std::exchange(entry.due, {}).value_or(Requery::Repair), std::exchange(entry.hits, {}).span()};
+    return {std::exchange(entry.due, {}).value_or(Requery::Repair), std::exchange(entry.hits, {})};
 }
 
-void Queue::put_back(Entry &entry, Requery reason) {
-    entry.due = reason;
+void Queue::put_back(Entry &entry, Task task) {
+    entry.due = task.kind;
+    entry.hits = task.hits;
     entry.ticket = first_ ? std::min(entry.ticket, first_->ticket) : entry.ticket;
     entry.next = std::exchange(first_, &entry);
     (entry.next ? entry.next->previous : last_) = &entry;

@@ -58,12 +58,12 @@ class Queue {
     Entry &front() const { return *first_; }
     struct Task {
         Requery kind;
-        std::span<const Hit> hits;
+        pg::Vector<Hit> hits;
     };
     /// From anywhere in the queue.
     Task take(Entry &entry);
-    /// Undoes that, for a full requery.
-    void put_back(Entry &entry, Requery reason);
+    /// Undoes that.
+    void put_back(Entry &entry, Task task);
 
     int64 last_ticket() const { return last_ticket_; }
     bool has_served(int64 ticket) const { return empty() || first_->ticket > ticket; }
