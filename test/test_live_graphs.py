@@ -85,12 +85,12 @@ def test_groups_that_gain_rows_are_requeried_by_key(session):
     }
 
 
-def test_a_requery_by_key_that_is_cut_short_is_tried_by_key_again(database, session):
+def test_a_requery_by_key_that_meets_a_lock_is_tried_by_key_again(database, session):
     session.execute(
         """CREATE FUNCTION passes(int) RETURNS bool IMMUTABLE LANGUAGE plpgsql
             AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(7); RETURN true; END'"""
     )
-    mine = LiveQuery(session, OLDEST.replace("IS knows", "IS knows WHERE passes(k.id)")).follow(0)
+    mine = unhurried(session, OLDEST.replace("IS knows", "IS knows WHERE passes(k.id)")).follow(0)
     before = mine.query.requeries()
     with WaitPoint(database, "live_put_back") as point:
         session.execute("SELECT pg_advisory_lock(7)")
