@@ -28,6 +28,8 @@ def main() -> bool:
     parser.add_argument("--minutes", type=float, default=30)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
+    # By default glibc keeps large blocks that were freed, so a worker's size jumps by 30 MB, up and down, with no leak.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(128 * 1024)
     with Cluster(settings()) as cluster, ExitStack() as servers:
         servers.callback(lambda: shutil.copyfile(cluster.log, Path(os.environ["BUILD"]) / "soak.log"))
         soak = Soak(cluster, servers, arguments.seed)
