@@ -5,11 +5,11 @@ shows it. The settings of trickle are the defaults, and the writer and the clien
 import random
 import selectors
 import statistics
-import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from support import Cluster
+from support import Cluster, Session
 from support.database import Database
 from support.live import LiveQuery
 from support.services import free_port
@@ -21,6 +21,7 @@ from .measure import Figure
 PORT = free_port()
 SETTINGS = {"trickle.http_port": PORT}
 USERS, USERS_OF_TENANT, TICKETS_OF_TENANT, WRITES_A_SECOND, SECONDS = 200, 4, 200, 100, 20
+QUIET_SECONDS = 5
 SCHEMA = """
     CREATE TABLE member (login int, tenant int, PRIMARY KEY (login, tenant));
     CREATE TABLE ticket (id int PRIMARY KEY, tenant int, assignee int, state text, priority int, title text, stamp int);
@@ -55,13 +56,12 @@ WRITE = (
 )
 
 
-def write(database: Database, tickets: int, sent_at: dict[int, float]) -> None:
+def write(session: Session, tickets: int, sent_at: dict[int, float]) -> None:
     chance, start = random.Random(1), time.perf_counter()
-    with database.connect() as session:
-        for stamp in range(1, WRITES_A_SECOND * SECONDS + 1):
-            time.sleep(max(start + stamp / WRITES_A_SECOND - time.perf_counter(), 0))
-            sent_at[stamp] = time.perf_counter()
-            session.execute(WRITE, (stamp, chance.random() < 1 / 3, chance.randrange(tickets)))
+    for stamp in range(1, WRITES_A_SECOND * SECONDS + 1):
+        time.sleep(max(start + stamp / WRITES_A_SECOND - time.perf_counter(), 0))
+        sent_at[stamp] = time.perf_counter()
+        session.execute(WRITE, (stamp, chance.random() < 1 / 3, chance.randrange(tickets)))
 
 
 def connect(database: Database, users: int) -> list[Socket]:
@@ -84,18 +84,20 @@ def connect(database: Database, users: int) -> list[Socket]:
     return sockets
 
 
-def listen(sockets: list[Socket], writer: threading.Thread, sent_at: dict[int, float]) -> list[float]:
-    """Returns the time of each write to each user of its tenant."""
+def listen(sockets: list[Socket], writer: Future[None], sent_at: dict[int, float]) -> list[float]:
+    """Returns the time of each write to each user of its tenant. It ends once writes and results have both stopped."""
     times, quiet_at = [], 0.0
     with selectors.DefaultSelector() as selector:
         for socket in sockets:
             selector.register(socket.socket.sock, selectors.EVENT_READ, socket)
-        while writer.is_alive() or time.perf_counter() < quiet_at:
-            quiet_at = time.perf_counter() + 2 if writer.is_alive() else quiet_at
+        while not writer.done() or time.perf_counter() < quiet_at:
+            quiet_at = quiet_at if writer.done() else time.perf_counter() + QUIET_SECONDS
             for ready, _ in selector.select(0.1):
                 message = ready.data.next_frame()
                 if error := message.get("error"):
                     raise AssertionError(error)
+                if "results" in message:
+                    quiet_at = time.perf_counter() + QUIET_SECONDS
                 for event in message["results"][0]["events"] if message.get("id") == 0 else []:
                     if event["event"] in ("ADD", "UPDATE") and event["data"]["stamp"] > 0:
                         times.append(time.perf_counter() - sent_at[event["data"]["stamp"]])
@@ -106,6 +108,8 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
     users = max(int(USERS * scale), USERS_OF_TENANT)
     tenants = users // USERS_OF_TENANT
     tickets = tenants * TICKETS_OF_TENANT
+    # This limit and the role's quota keep their defaults unless the scale needs more.
+    cluster.restart({"trickle.http_max_connections": max(2 * users, 2000)})
     with cluster.scratch_database() as database:
         session = database.connect()
         session.execute("CREATE ROLE visitor")
@@ -124,9 +128,11 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
 
         counted = "SELECT sum(full_requeries) FROM trickle.live_queries"
         before, sent_at = session.value(counted), dict[int, float]()
-        writer = threading.Thread(target=write, args=(database, tickets, sent_at))
-        writer.start()
-        times = listen(sockets, writer, sent_at)
+        # The writer takes this session: psycopg could not wait on one that was opened after a thousand sockets.
+        with ThreadPoolExecutor(1) as thread:
+            writer = thread.submit(write, session, tickets, sent_at)
+            times = listen(sockets, writer, sent_at)
+            writer.result()
         yield Figure("requeries", float(session.value(counted) - before) / len(sent_at), "for each write", unit="")
         session.execute("SET ROLE visitor")
         for login, socket in enumerate(sockets):
