@@ -5,6 +5,7 @@ A stream table that differs from its query is an error. A missed target is only 
 
 import argparse
 import os
+import resource
 import sys
 
 from support import Cluster, interrupt_on_termination
@@ -100,6 +101,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    # Some benchmarks open thousands of sockets.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     settings = ", ".join(f"{name} = {value}" for name, value in SETTINGS.items())
     print(f"{os.cpu_count()} cores, scale {arguments.scale:g}, {settings}. Times are medians.")
     verdicts = []

@@ -3,11 +3,10 @@ each must get every event, in order. Memory is the private memory of the HTTP se
 Backlog: health() and /metrics with 200,000 transactions waiting / with ten."""
 
 import json
-import resource
 import selectors
-import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -56,10 +55,10 @@ class Client(Subscription):
 
 
 def clients(database: Database, web: Web, count: int) -> Iterator[Figure]:
-    session = database.connect()
+    # Both before the sockets, as psycopg cannot wait on a descriptor above 1023.
+    session, writer = database.connect(), database.connect()
     session.execute(SCORES)
     query, selector = LiveQuery(session, LEADERS), selectors.DefaultSelector()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     tokens = [access_token(session, "postgres", live_query="q") for _ in range(count)]
     everyone = [Client(query, web, token, number % 10) for number, token in enumerate(tokens)]
     for client in everyone:
@@ -73,16 +72,17 @@ def clients(database: Database, web: Web, count: int) -> Iterator[Figure]:
                 key.data.receive()
 
     def write() -> None:
-        with database.connect() as writer:
-            for number in range(200):
-                writer.execute(WRITE, (number, number * 7 % 1000))
-                time.sleep(0.05)
+        for number in range(200):
+            writer.execute(WRITE, (number, number * 7 % 1000))
+            time.sleep(0.05)
 
     receive_until([client.expected() for client in everyone[:10]])
-    (writer := threading.Thread(target=write)).start()
-    while writer.is_alive():
-        for key, _ in selector.select(0.1):
-            key.data.receive()
+    with ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(write)
+        while not writing.done():
+            for key, _ in selector.select(0.1):
+                key.data.receive()
+        writing.result()
     receive_until([client.expected() for client in everyone[:10]])
 
     processes = session.rows("SELECT pid FROM pg_stat_activity WHERE backend_type ~ '^trickle (http|worker)'")
