@@ -1,18 +1,21 @@
 """Many tables on one source, and many partitions in one."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from conftest import LOGICAL, logged_cluster
 from support.checks import StreamTable, call_janitor, retained, set_capture
 from support.streams import Group, create_stream
-from support.waiting import until
+from support.waiting import WaitPoint, until
 
 TENANTS = 12
 
 
 @pytest.fixture(scope="module")
 def shared_cluster(results, worker_id):
-    with logged_cluster(LOGICAL, results / f"fan_out.{worker_id}.log") as cluster:
+    # Refreshes that a test holds up must leave a worker for the router.
+    with logged_cluster({**LOGICAL, "trickle.max_workers": 2}, results / f"fan_out.{worker_id}.log") as cluster:
         yield cluster
 
 
@@ -28,22 +31,56 @@ def tenants(session):
         return session.value("SELECT count(*) FROM trickle_store.route") == TENANTS
 
     until(is_routed)
-    for table in tables:
-        session.execute("SELECT trickle.wait_until_fresh(%s)", (table.name,))
+    until(lambda: not lagging(session))
     return tables
 
 
-def test_a_change_refreshes_only_the_tables_that_it_concerns(session, tenants):
-    before = [table.history("refresh_id") for table in tenants]
-    for _ in range(3):
+def lagging(session):
+    return {name for (name,) in session.rows("SELECT stream_table::text FROM trickle.stream_tables WHERE lag > '0'")}
+
+
+def histories(tables):
+    return [table.history("refresh_id") for table in tables]
+
+
+def change_for_tenant_1(database, session, tenants):
+    # The scheduler also looks at tables by the clock, and one that got ahead of the router would read the change.
+    with WaitPoint(database, "refresh_snapshot"):
         session.execute("UPDATE item SET amount = amount + 1 WHERE id = 1")
-        tenants[1].catch_up()
-    assert [table.history("refresh_id") for table in tenants[2:]] == before[2:]
-    assert not session.rows(
-        "SELECT FROM trickle.stream_tables WHERE lag > '0' AND stream_table <> 'tenant_1'::regclass"
-    )
+        until(lambda: lagging(session) == {"tenant_1"})
+    tenants[1].catch_up()
+
+
+def test_a_change_refreshes_only_the_tables_that_it_concerns(database, session, tenants):
+    before = histories(tenants[2:])
+    for _ in range(3):
+        change_for_tenant_1(database, session, tenants)
+    assert histories(tenants[2:]) == before
+    assert not lagging(session)
     call_janitor(session)
     until(lambda: retained(session) == 0)
+
+
+def test_a_table_that_read_its_change_before_the_router_is_passed_over_the_next(database, session, tenants):
+    session.execute("UPDATE item SET amount = 7 WHERE id = 0; SELECT trickle.refresh_stream_table('tenant_0')")
+    until(lambda: not lagging(session))
+    before = histories(tenants[:1])
+    change_for_tenant_1(database, session, tenants)
+    assert histories(tenants[:1]) == before
+
+
+def test_a_table_is_passed_over_a_change_that_came_during_its_refresh(database, session, tenants):
+    with ExitStack() as first:
+        finishing = first.enter_context(WaitPoint(database, "refresh_finalized"))
+        session.execute("UPDATE item SET amount = 7 WHERE id = 0")
+        until(finishing.stopped)
+        with WaitPoint(database, "refresh_snapshot"):
+            session.execute("UPDATE item SET amount = 7 WHERE id = 1")
+            until(lambda: lagging(session) == {"tenant_0", "tenant_1"})
+            first.close()
+            until(lambda: lagging(session) == {"tenant_1"})
+    for table in tenants:
+        table.catch_up()
 
 
 def test_every_kind_of_change_reaches_its_tables(session, other, tenants, method):

@@ -2,31 +2,47 @@
 
 #include "feed/consumers/route.hpp"
 #include "pg/fence.hpp"
+#include "pg/values/packing.hpp"
 
 namespace trickle::scheduler {
 
 namespace {
 
-/// The answer is the concerned tables, or one invalid OID if any may be.
+/// The answer is whether there are stragglers, and then the concerned tables. It is empty if any may be concerned.
 worker::Round route(const worker::Run &run) {
     MemoryContext context = CurrentMemoryContext;
-    pg::Vector<Oid> concerned;
-    if (pg::try_transaction([&] {
-            pg::Vector<Oid> found =
-                pg::is_usable() ? feed::route_changes(run.number, !run.request.empty()) : pg::Vector<Oid>();
-            concerned = pg::in_context(context, [&] { return found.copy(); });
-        }))
-        concerned = {InvalidOid};
+    pg::Packer answer;
+    ErrorData *error = pg::try_transaction([&] {
+        feed::Routing found = pg::is_usable() ? feed::route_changes(run.number, !run.request.empty()) : feed::Routing{};
+        pg::in_context(context, [&] {
+            answer << int64{found.has_stragglers};
+            for (Oid table : found.concerned)
+                answer << int64{table};
+        });
+    });
     announce_job_done();
-    return {.answer = {reinterpret_cast<const char *>(concerned.begin()), concerned.span().size_bytes()}};
+    return {.answer = error ? "" : answer.bytes()};
 }
 
 } // namespace
 
 const worker::Kind routing = {.name = "route", .run = route};
 
+core::Microseconds Router::due_at() const {
+    if (is_running || (!has_changes && !has_stragglers))
+        return worker::never;
+    return std::max(started_at + period, has_changes ? 0 : settles_at);
+}
+
+void Router::note_refresh() {
+    // On a busy source the next change comes sooner, and saves this round.
+    constexpr core::Microseconds delay = 100 * core::millisecond;
+    settles_at = std::min(settles_at, pg::now() + delay);
+}
+
 void Router::start(Oid database) {
     started_at = pg::now();
+    settles_at = worker::never;
     is_running = worker::Task(routing, source, database).submit(adopts ? "adopt" : "", owner, core::Pace::Quick);
     has_changes = !is_running;
     adopts &= !is_running;
@@ -40,11 +56,12 @@ bool Router::collect(Oid database, const Timetable &timetable, core::Agenda &age
     if (!result)
         return false;
     is_running = false;
+    pg::Unpacker in(result->answer.value_or(""));
+    bool has_failed = in.at_end();
+    has_stragglers = !has_failed && in.number() != 0;
     pg::Vector<Oid> concerned;
-    for (std::string_view rest = result->answer.value_or(""); rest.size() >= sizeof(Oid);
-         rest.remove_prefix(sizeof(Oid)))
-        memcpy(&concerned.push_back(InvalidOid), rest.data(), sizeof(Oid));
-    bool has_failed = !result->answer || concerned.contains(InvalidOid);
+    while (!in.at_end())
+        concerned.push_back(static_cast<Oid>(in.number()));
     adopts |= has_failed;
     for (int i = 0; i < timetable.tables.size() && (has_failed || !concerned.empty()); i++)
         if (has_failed ? timetable.routed[i].contains(source)

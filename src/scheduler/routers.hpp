@@ -19,9 +19,14 @@ struct Router {
     /// Its tables may not be those of its last round.
     bool adopts = true;
     bool is_running = false;
+    bool has_stragglers = false;
+    /// If it has, when to have a round though nothing has changed. Otherwise they would show a lag that is not theirs.
+    core::Microseconds settles_at = worker::never;
 
-    core::Microseconds due_at() const { return has_changes && !is_running ? started_at + period : worker::never; }
+    core::Microseconds due_at() const;
     void start(Oid database);
+    /// A job with one of its tables has ended.
+    void note_refresh();
     /// Tells the agenda of the tables that a round has found concerned. Returns whether one has ended.
     bool collect(Oid database, const Timetable &timetable, core::Agenda &agenda);
 };

@@ -41,6 +41,7 @@ class Scheduler {
     };
 
     void load(std::string_view packed);
+    void tell_routers(Oid job);
     bool collect();
     void notice_changes();
     pg::Vector<Agenda::Lane> full_lanes() const;
@@ -82,6 +83,14 @@ void Scheduler::load(std::string_view packed) {
     rechecked_at_ = now();
 }
 
+/// That the job of this table has ended.
+void Scheduler::tell_routers(Oid job) {
+    for (int member = 0; member < timetable_.tables.size() && !routers_.empty(); member++)
+        for (Router &router : agenda_->is_in_job(member, job) ? routers_ : pg::Vector<Router>())
+            if ((router.has_stragglers || router.is_running) && timetable_.routed[member].contains(router.source))
+                router.note_refresh();
+}
+
 /// Tells the agenda of the jobs that have ended. Returns whether there were any.
 bool Scheduler::collect() {
     int before = jobs_.size();
@@ -92,6 +101,7 @@ bool Scheduler::collect() {
         Answer answer = {result->was_stopped ? Agenda::Outcome::Busy : Agenda::Outcome::Failed};
         if (result->answer)
             memcpy(&answer, result->answer->data(), sizeof answer);
+        tell_routers(job.table);
         agenda_->finish(job.table, answer.outcome, now(), result->pace != core::Pace::Quick);
         if (answer.sleeps_until)
             agenda_->let_sleep(job.table, *answer.sleeps_until);

@@ -3,6 +3,7 @@
 #include "feed/consumers/route.hpp"
 
 #include "feed/buffers/reader.hpp"
+#include "feed/consumers/cleanup.hpp"
 #include "pg/ddl/ddl.hpp"
 #include "pg/fence.hpp"
 #include "pg/session/locks.hpp"
@@ -82,9 +83,16 @@ const Directory &directory_of(const Router &router) {
     return known;
 }
 
-bool has_read(ConsumerId consumer, const core::Frontier &frontier) {
-    std::optional<core::Frontier> cursor = find_cursor(consumer);
-    return cursor && cursor->sees_all_of(frontier);
+/// Whether the consumer has read the changes that were waiting for it. `is_drained` says that the buffer has them all.
+bool has_caught_up(const Routed &routed, bool is_drained) {
+    std::optional<core::Frontier> cursor = routed.unread_through ? find_cursor(routed.consumer) : std::nullopt;
+    if (!cursor || cursor->sees_all_of(*routed.unread_through))
+        return cursor || !routed.unread_through;
+    if (!is_drained || routed.unread_after.value_or(core::Frontier{}).includes(*cursor))
+        return false;
+    // It may have read them before the router did. A refresh that then finds nothing leaves the cursor where it is.
+    std::optional<Backlog> left = measure_backlog(routed.source, *cursor, *routed.unread_through, 1);
+    return left && left->batches == 0 && !left->is_interrupted && reaches(routed.source, *cursor);
 }
 
 /// Makes the routes those of the subscriptions. Returns whether any has changed.
@@ -108,13 +116,13 @@ bool adopt(Router &router) {
         }
     for (const Subscription &subscription : subscriptions)
         if (!has(known, subscription)) {
-            Routed fresh = {router.source, subscription.consumer, subscription.route};
             // What was routed before it came is not known to be of no concern.
-            if (!has_read(subscription.consumer, router.routed_through)) {
-                fresh.unread_after = core::Frontier{};
-                fresh.unread_through = router.routed_through;
+            Routed fresh = {router.source, subscription.consumer, subscription.route, core::Frontier{},
+                            router.routed_through};
+            if (has_caught_up(fresh, false))
+                fresh = {router.source, subscription.consumer, subscription.route};
+            else
                 router.concerned.push_back(subscription.consumer);
-            }
             routes.insert(fresh);
             has_changed = true;
         }
@@ -160,14 +168,14 @@ bool is_concerned(const Route &route, const pg::Vector<int> &places, const bool 
 }
 
 /// Records who is concerned by the changes up to `now`, and who has caught up with earlier ones.
-void record(Router &router, const pg::Vector<ConsumerId> &concerned, const core::Frontier &now) {
+void record(Router &router, const pg::Vector<ConsumerId> &concerned, const core::Frontier &now, bool is_drained) {
     pg::Vector<ConsumerId> all = router.concerned.copy();
     all.append(concerned);
     all.sort_distinct();
     router.concerned = {};
     for (ConsumerId consumer : all) {
         Routed routed = routes.find({router.source, consumer}).value_or(Routed{router.source, consumer});
-        bool had_none = !routed.unread_through || has_read(consumer, *routed.unread_through);
+        bool had_none = has_caught_up(routed, is_drained);
         if (std::ranges::binary_search(concerned, consumer))
             routes.put(
                 {routed.source, consumer, routed.route, had_none ? router.routed_through : routed.unread_after, now});
@@ -198,7 +206,7 @@ core::Frontier skip_unconcerned(const Subscription &subscription, const core::Fr
     return place;
 }
 
-pg::Vector<ConsumerId> route_changes(Oid source, bool adopts) {
+Routing route_changes(Oid source, bool adopts) {
     pg::lock(pg::Lock::Route, source, ExclusiveLock);
     LockRelationOid(source, AccessShareLock);
     std::optional<core::Frontier> cleaned = find_cleaned_through(source);
@@ -212,7 +220,7 @@ pg::Vector<ConsumerId> route_changes(Oid source, bool adopts) {
     const bool *is_found = nullptr;
     bool has_changes = true;
     // If changes are lost, each consumer is to find that out for itself.
-    pg::attempt_on_data([&] {
+    bool is_drained = !pg::attempt_on_data([&] {
         Reader reader(source, router.routed_through, now);
         has_changes = reader.backlog().batches > 0;
         is_found = has_changes ? values_in(reader, directory) : nullptr;
@@ -221,11 +229,11 @@ pg::Vector<ConsumerId> route_changes(Oid source, bool adopts) {
     for (int i = 0; has_changes && i < directory.members.size(); i++)
         if (!is_found || is_concerned(directory.members[i].route, directory.places[i], is_found))
             concerned.push_back(directory.members[i].consumer);
-    if (has_changes)
-        record(router, concerned, now);
-    if (has_changes || has_news)
+    int waiting = router.concerned.size();
+    record(router, concerned, has_changes ? now : router.routed_through, is_drained);
+    if (has_changes || has_news || router.concerned.size() != waiting)
         routers.put(router);
-    return concerned;
+    return {adopts ? router.concerned : concerned, router.concerned.size() > concerned.size()};
 }
 
 void remove_unused_routes() {
