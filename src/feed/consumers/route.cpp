@@ -85,10 +85,12 @@ const Directory &directory_of(const Router &router) {
 
 /// Whether the consumer has read the changes that were waiting for it. `is_drained` says that the buffer has them all.
 bool has_caught_up(const Routed &routed, bool is_drained) {
-    std::optional<core::Frontier> cursor = routed.unread_through ? find_cursor(routed.consumer) : std::nullopt;
-    if (!cursor || cursor->sees_all_of(*routed.unread_through))
-        return cursor || !routed.unread_through;
-    if (!is_drained || routed.unread_after.value_or(core::Frontier{}).includes(*cursor))
+    if (!routed.unread_through)
+        return true;
+    std::optional<core::Frontier> cursor = find_cursor(routed.consumer);
+    if (cursor && cursor->sees_all_of(*routed.unread_through))
+        return true;
+    if (!cursor || !is_drained || routed.unread_after.value_or(core::Frontier{}).includes(*cursor))
         return false;
     // It may have read them before the router did. A refresh that then finds nothing leaves the cursor where it is.
     std::optional<Backlog> left = measure_backlog(routed.source, *cursor, *routed.unread_through, 1);
