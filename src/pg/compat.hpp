@@ -117,6 +117,15 @@ inline bool is_held(const LOCKTAG &tag, LOCKMODE mode) {
 #endif
 }
 
+/// It lasts until it is freed.
+inline WaitEventSet *make_wait_event_set(int events) {
+#if PG_VERSION_NUM >= 170000
+    return CreateWaitEventSet(nullptr, events);
+#else
+    return CreateWaitEventSet(TopMemoryContext, events);
+#endif
+}
+
 /// The value belongs to the caller. False at the end.
 inline bool next_sorted(Tuplesortstate *sort, Datum &value) {
     bool is_null;

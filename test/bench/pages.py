@@ -84,12 +84,25 @@ def connect(database: Database, users: int) -> list[Socket]:
     return sockets
 
 
+def selector_of(sockets: list[Socket]) -> selectors.BaseSelector:
+    selector = selectors.DefaultSelector()
+    for socket in sockets:
+        selector.register(socket.socket.sock, selectors.EVENT_READ, socket)
+    return selector
+
+
+def skip_keep_alives(sockets: list[Socket]) -> None:
+    """A page reads them as they come. Here they have piled up while the others connected."""
+    with selector_of(sockets) as selector:
+        while waiting := selector.select(0):
+            for ready, _ in waiting:
+                ready.data.next_frame()
+
+
 def listen(sockets: list[Socket], writer: Future[None], sent_at: dict[int, float]) -> list[float]:
     """Returns the time of each write to each user of its tenant. It ends once writes and results have both stopped."""
     times, quiet_at = [], 0.0
-    with selectors.DefaultSelector() as selector:
-        for socket in sockets:
-            selector.register(socket.socket.sock, selectors.EVENT_READ, socket)
+    with selector_of(sockets) as selector:
         while not writer.done() or time.perf_counter() < quiet_at:
             quiet_at = quiet_at if writer.done() else time.perf_counter() + QUIET_SECONDS
             for ready, _ in selector.select(0.1):
@@ -128,6 +141,7 @@ def run(cluster: Cluster, scale: float) -> Iterator[Figure]:
 
         counted = "SELECT sum(full_requeries) FROM trickle.live_queries"
         before, sent_at = session.value(counted), dict[int, float]()
+        skip_keep_alives(sockets)
         # The writer takes this session: psycopg could not wait on one that was opened after a thousand sockets.
         with ThreadPoolExecutor(1) as thread:
             writer = thread.submit(write, session, tickets, sent_at)

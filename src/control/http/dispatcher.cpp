@@ -12,11 +12,9 @@ namespace {
 
 /// How often a quiet stream gets a keep-alive, after its token and its privileges have been checked again.
 constexpr auto recheck_period = 3s;
-/// Between two looks at all streams, unless there is news.
+/// Between two looks for due streams, unless there is news.
 constexpr auto shortest_rest = 10ms;
 constexpr auto max_wait_for_handler = 10s;
-/// Few of them are of quiet streams, so that those which have news wait little.
-constexpr std::size_t max_polls_in_job = 100, max_rechecks_in_job = 10;
 /// In one database. That leaves a handler for new streams and for the other actions.
 constexpr int max_long_actions = 2;
 
@@ -31,7 +29,8 @@ bool is_long_action(const Call &call) {
 
 Dispatcher::Dispatcher(const control::HttpSettings &settings)
     : read_signal_(settings.read_signal), count_news_(settings.count_news), databases_(settings.databases),
-      issuing_database_(settings.issuing_database), rates_(settings.requests_per_second) {}
+      issuing_database_(settings.issuing_database), rates_(settings.requests_per_second),
+      streams_(settings.read_signal) {}
 
 void Dispatcher::add(Caller &caller, std::string_view database_name) {
     constexpr std::size_t max_size = 128, max_jwt_size = std::size_t{8} * 1024;
@@ -52,6 +51,7 @@ void Dispatcher::release(std::uint32_t database, const std::string &place, bool 
 
 void Dispatcher::remove(const Caller &caller) noexcept {
     callers_.erase(caller.id);
+    streams_.remove(caller);
     try {
         // One that has a job is released when that ends.
         if (caller.call.is_poll && caller.jobs == 0)
@@ -101,6 +101,8 @@ void Dispatcher::dispatch(Caller &caller) {
 void Dispatcher::hurry(Caller &stream) {
     next_poll_ = {};
     stream.is_hurried |= rates_.admit(stream.call.access_token, stream.call.client);
+    if (streams_.remove(stream))
+        streams_.add(stream);
 }
 
 void Dispatcher::take_first(Caller &caller, Reply reply) {
@@ -174,51 +176,34 @@ void Dispatcher::finish(std::uint64_t id, Outcome outcome, std::string_view answ
         if (caller.jobs == 0 && !caller.is_stream)
             caller.conclude();
         else if (caller.is_stream)
-            next_poll_ = std::min(next_poll_, has_news(caller) ? Clock::time_point() : caller.poll_at);
+            streams_.add(caller);
     }
+    next_poll_ = std::min(next_poll_, streams_.due_at());
 }
 
-bool Dispatcher::has_news(const Caller &stream) const {
-    return stream.is_hurried || std::ranges::any_of(stream.watches, [&](control::Watch watch) {
-               return read_signal_(watch.signal) != watch.count;
-           });
-}
-
-/// Streams that are held up have jobs of their own, so that they delay no others. A job is made only when the one
-/// before it has begun, and so has all that is due by then.
+/// A job is made only when the one before it in its lane has begun, and so has all that is due by then.
 void Dispatcher::poll(Clock::time_point now) {
-    next_poll_ = now + recheck_period;
-    using Lane = std::pair<std::uint32_t, bool>;
-    std::set<Lane> waiting;
+    std::set<StreamQueue::Lane> busy;
     for (const auto &[id, job] : jobs_)
         if (job.is_poll && !job.is_started)
-            waiting.emplace(job.database, job.may_be_slow);
-    std::vector<std::pair<bool, Caller *>> due;
-    for (const auto &[id, stream] : callers_) {
-        if (!stream->is_stream || stream->jobs > 0)
-            continue;
-        bool is_urgent = has_news(*stream), is_due = is_urgent || now >= stream->poll_at;
-        if (is_due && stream->is_ready() && !waiting.contains({stream->database, stream->is_held_up}))
-            due.emplace_back(!is_urgent && !stream->is_held_up, stream);
-        next_poll_ = std::min(next_poll_, std::max(is_due ? now : stream->poll_at, now + shortest_rest));
-    }
-    std::ranges::sort(due, {}, [](const auto &each) { return each.second->poll_at; });
-    std::map<Lane, std::pair<Pending *, std::size_t>> filling;
-    for (auto [is_quiet, stream] : due) {
-        auto &[job, rechecks] = filling[{stream->database, stream->is_held_up}];
-        if (job == nullptr)
-            (job = &add_job(stream->database, stream->is_held_up))->is_poll = true;
-        if (job->callers.size() < max_polls_in_job && (!is_quiet || rechecks++ < max_rechecks_in_job)) {
+            busy.emplace(job.database, job.may_be_slow);
+    for (const auto &[lane, streams] : streams_.take_due(now, busy)) {
+        Pending &job = add_job(lane.first, lane.second);
+        job.is_poll = true;
+        for (Caller *stream : streams) {
             stream->is_hurried = false;
-            add_call(*job, *stream);
+            add_call(job, *stream);
         }
     }
+    next_poll_ = std::clamp(streams_.due_at(), now + shortest_rest, now + recheck_period);
 }
 
 void Dispatcher::tend(bool may_poll) {
     Clock::time_point now = Clock::now();
-    if (std::uint32_t news = count_news_(); std::exchange(news_seen_, news) != news)
+    if (std::uint32_t news = count_news_(); std::exchange(news_seen_, news) != news) {
+        streams_.notice_signals();
         next_poll_ = now;
+    }
     if (may_poll && now >= next_poll_)
         poll(now);
     std::vector<std::uint64_t> overdue;

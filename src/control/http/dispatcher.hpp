@@ -6,6 +6,7 @@
 
 #include "control/http/exchange.hpp"
 #include "control/http/limits.hpp"
+#include "control/http/stream_queue.hpp"
 
 #include <map>
 #include <memory>
@@ -63,7 +64,6 @@ class Dispatcher {
     void release(std::uint32_t database, const std::string &place, bool is_of_socket);
     void take_first(Caller &caller, Reply reply);
     void take_next(Caller &caller, Reply reply);
-    bool has_news(const Caller &stream) const;
     void poll(Clock::time_point now);
 
     std::uint32_t (*read_signal_)(std::uint32_t) noexcept;
@@ -72,6 +72,8 @@ class Dispatcher {
     std::span<const std::uint32_t> (*databases_)() noexcept;
     std::uint32_t (*issuing_database_)(std::string_view) noexcept;
     RequestRates rates_;
+    /// Those that have no job.
+    StreamQueue streams_;
     RecordBudget records_;
     RecordBudget strangers_records_;
 

@@ -80,7 +80,11 @@ class Front {
         close();
         auto open = reinterpret_cast<OpenHttpServer>(
             load_external_function("trickle_http", "trickle_http_open", true, nullptr));
+        events_ = pg::make_wait_event_set(3);
         server_ = pg::call_core([&] { return open(settings); });
+        AddWaitEventToSet(events_, WL_LATCH_SET, PGINVALID_SOCKET, MyLatch, nullptr);
+        AddWaitEventToSet(events_, WL_EXIT_ON_PM_DEATH, PGINVALID_SOCKET, nullptr, nullptr);
+        AddWaitEventToSet(events_, WL_SOCKET_READABLE, server_->descriptor(), nullptr, nullptr);
         configured_ = digest.value();
         ereport(LOG, errmsg("trickle is listening for %s on %s, port %d", *settings.key ? "HTTPS" : "HTTP",
                             settings.address, settings.port));
@@ -88,6 +92,8 @@ class Front {
 
     void close() {
         jobs_.abandon_all();
+        if (WaitEventSet *old = std::exchange(events_, nullptr))
+            FreeWaitEventSet(old);
         if (HttpServer *old = std::exchange(server_, nullptr))
             old->destroy();
     }
@@ -98,12 +104,14 @@ class Front {
         jobs_.collect(*server_);
         long timeout = pg::call_core([&] { return server_->run(); });
         timeout = std::min(timeout, jobs_.submit(*server_));
-        WaitLatchOrSocket(MyLatch, WL_LATCH_SET | WL_SOCKET_READABLE | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-                          server_->descriptor(), timeout, PG_WAIT_EXTENSION);
+        WaitEvent event;
+        WaitEventSetWait(events_, timeout, &event, 1, PG_WAIT_EXTENSION);
     }
 
   private:
     HttpServer *server_ = nullptr;
+    /// Kept, since Linux walks all the sockets whenever the server's descriptor is added to a set.
+    WaitEventSet *events_ = nullptr;
     uint64 configured_ = 0;
     Jobs jobs_;
 };
