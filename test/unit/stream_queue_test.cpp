@@ -111,6 +111,16 @@ TEST_F(StreamQueueTest, NeitherNewsNorRechecksCrowdOutTheOther) {
     EXPECT_EQ(taken[10], 200U);
 }
 
+TEST_F(StreamQueueTest, ThoseThatWaitForALockDoNotCrowdOutAnOlderOneWithNews) {
+    add({{1, 0}}, -2s, true);
+    for (int i = 0; i < 200; i++)
+        add({}, -1s, true);
+    raise(1);
+    Ids taken = take();
+    ASSERT_EQ(taken.size(), 100U);
+    EXPECT_EQ(taken[0], 0U);
+}
+
 } // namespace
 
 } // namespace trickle::http

@@ -63,7 +63,10 @@ std::map<StreamQueue::Lane, std::vector<Caller *>> StreamQueue::take_due(Clock::
                     taken.push_back(each->second);
         };
         take(waiting.quiet, now, lane.second ? max_polls_in_job : max_rechecks_in_job);
-        take(waiting.with_news, Clock::time_point::max(), max_polls_in_job);
+        take(waiting.with_news, Clock::time_point::max(), taken.size() + max_polls_in_job);
+        // The oldest first, whatever their kind: a handler may not get to the end of its job.
+        std::ranges::stable_sort(taken, {}, &Caller::poll_at);
+        taken.resize(std::min(taken.size(), max_polls_in_job));
         for (const Caller *stream : taken)
             remove(*stream);
         if (!taken.empty())
